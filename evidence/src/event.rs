@@ -1,0 +1,209 @@
+//! What can be recorded.
+
+use std::net::SocketAddr;
+
+use casemate_protocol::frame::Message;
+use serde::{Deserialize, Serialize};
+
+/// One entry in a run's record, before it gets its number and time.
+#[derive(Debug, Serialize)]
+#[serde(tag = "kind")]
+pub enum Event {
+    /// A sandbox is about to start. Always the first event.
+    #[serde(rename = "run.start")]
+    RunStart {
+        /// The run's id.
+        run: String,
+        /// The name that the user gave it.
+        name: Option<String>,
+        /// The version of Casemate.
+        casemate: &'static str,
+        /// `kvm` or `emulated`.
+        engine: &'static str,
+        /// The number of vCPUs.
+        cpus: u8,
+        /// Memory in MiB.
+        memory_mib: u32,
+        /// The kernel's digest.
+        kernel: String,
+        /// The initramfs's digest.
+        initramfs: String,
+        /// The root disk's digest.
+        image: String,
+        /// The digest of the blob that holds the effective policy.
+        policy: String,
+    },
+    /// A jail was checked, and its program is about to run.
+    #[serde(rename = "jail.start")]
+    JailStart {
+        /// `vmm`, `qemu` or `broker`.
+        role: &'static str,
+        /// Its process id on the host.
+        pid: u32,
+        /// Its user id on the host.
+        uid: u32,
+        /// The controls that were found in force.
+        checks: Vec<JailCheck>,
+    },
+    /// The guest's init has spoken.
+    #[serde(rename = "guest.ready")]
+    GuestReady,
+    /// The guest is about to be asked to start a process.
+    #[serde(rename = "process.start")]
+    ProcessStart {
+        /// Its number within the run.
+        process: u32,
+        /// Its container's number within the run.
+        container: u32,
+        /// The digest of the blob that holds the arguments, each followed by a zero byte.
+        args: String,
+        /// The start of the command line, for people.
+        command: String,
+    },
+    /// A signal is about to be passed to a process.
+    #[serde(rename = "process.signal")]
+    ProcessSignal {
+        /// The process.
+        process: u32,
+        /// The signal's number.
+        signal: i32,
+    },
+    /// The guest says that a process has ended, or could not start.
+    #[serde(rename = "process.exit")]
+    ProcessExit {
+        /// The process.
+        process: u32,
+        /// Its status as a shell would give it.
+        exit_code: u8,
+    },
+    /// Every process of the sandbox has ended. Always the last event of a sealed log.
+    #[serde(rename = "run.end")]
+    RunEnd {
+        /// What ended it.
+        outcome: Outcome,
+        /// For a failure, the reason.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    /// Something that the broker saw.
+    #[serde(untagged)]
+    Crossing(Crossing),
+}
+
+impl Event {
+    pub(crate) fn origin(&self) -> &'static str {
+        match self {
+            Self::ProcessExit { .. } => "reported",
+            _ => "observed",
+        }
+    }
+}
+
+/// One control of a jail that was found in force.
+#[derive(Debug, Serialize)]
+pub struct JailCheck {
+    /// The control.
+    pub control: &'static str,
+    /// Where the supervisor saw it.
+    pub by: &'static str,
+}
+
+/// What ended a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// Its work was over.
+    Finished,
+    /// Its time ran out.
+    Timeout,
+    /// The user ended it.
+    Interrupted,
+    /// The sandbox broke.
+    Failed,
+}
+
+/// The only events that the broker can have recorded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind")]
+pub enum Crossing {
+    /// The guest looked a name up. Nothing left the host.
+    #[serde(rename = "dns.query")]
+    Query {
+        /// The name.
+        host: String,
+        /// The question's type, by its IANA number.
+        record_type: u16,
+        /// Whether any rule covers the name.
+        #[serde(flatten)]
+        decision: Decision,
+    },
+    /// The broker is about to resolve an allowed name on the host.
+    #[serde(rename = "net.resolve")]
+    Resolve {
+        /// The connection's number within the run.
+        connection: u64,
+        /// The name.
+        host: String,
+        /// The rule that allows it.
+        #[serde(flatten)]
+        decision: Decision,
+    },
+    /// The guest asked for a connection. If it is allowed, the broker is about to make it.
+    #[serde(rename = "net.connect")]
+    Connect {
+        /// The connection's number within the run.
+        connection: u64,
+        /// The name or address that the guest asked for.
+        host: String,
+        /// The port that the guest asked for.
+        port: u16,
+        /// The address that was decided on, if it came to one.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        address: Option<SocketAddr>,
+        /// The decision.
+        #[serde(flatten)]
+        decision: Decision,
+    },
+    /// An allowed connection is over, or could not be made.
+    #[serde(rename = "net.close")]
+    Close {
+        /// The connection's number within the run.
+        connection: u64,
+        /// Bytes written to the server.
+        bytes_out: u64,
+        /// Bytes passed to the guest.
+        bytes_in: u64,
+        /// What broke it, if anything did.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    },
+    /// The guest sent something that is no request, or went past a limit.
+    #[serde(rename = "broker.refuse")]
+    Refuse {
+        /// The denial.
+        #[serde(flatten)]
+        decision: Decision,
+    },
+}
+
+impl Message for Crossing {
+    const LIMIT: usize = 16 << 10;
+}
+
+/// What was decided about a request, and by which rule.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "decision", rename_all = "snake_case")]
+pub enum Decision {
+    /// It may go ahead.
+    Allow {
+        /// The file and line, or the flag, of the rule.
+        rule: String,
+    },
+    /// It may not.
+    Deny {
+        /// The built-in rule that stopped it.
+        rule: String,
+        /// Why, for people.
+        reason: String,
+    },
+}

@@ -1,0 +1,184 @@
+//! Checks a record against its signed checkpoint, in bounded memory.
+
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::checkpoint::{Checkpoint, FORMAT, Note};
+use crate::locate::{self, Fault, FaultKind};
+use crate::merkle::{self, Tree};
+use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, KEY_FILE, PublicKey, read};
+
+/// What can be said about a record.
+#[derive(Debug, Serialize)]
+pub struct Verification {
+    /// The answer.
+    pub status: Status,
+    /// The answer, for people.
+    pub message: String,
+    /// The run that the checkpoint names.
+    pub run: Option<String>,
+    /// The key that signed the checkpoint.
+    pub key: Option<String>,
+    /// Whether the checkpoint says that the log is complete.
+    pub sealed: bool,
+    /// How many events the checkpoint covers.
+    pub events: u64,
+    /// How many lines follow them in an unsealed log.
+    pub unsigned_events: u64,
+    /// The first event that differs, where one can be named.
+    pub fault: Option<Fault>,
+}
+
+/// The answers of [`verify`]. The first that applies wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// It is not what was signed.
+    Broken,
+    /// It agrees with the key that it carries, but anyone could have made that key.
+    UnknownKey,
+    /// What was signed is intact, but the run is still going or was cut off.
+    Unsealed,
+    /// Sealed, complete and unchanged.
+    Whole,
+}
+
+/// Verifies the record in `folder`. If `trusted` did not sign it, it is broken when `required`,
+/// and otherwise checked against the key that it carries. An error means that it cannot be read.
+pub fn verify(
+    folder: &Path,
+    trusted: Option<&PublicKey>,
+    required: bool,
+) -> io::Result<Verification> {
+    let mut result = Verification {
+        status: Status::Broken,
+        message: String::new(),
+        run: None,
+        key: None,
+        sealed: false,
+        events: 0,
+        unsigned_events: 0,
+        fault: None,
+    };
+    let text = read::small_text(&folder.join(CHECKPOINT_FILE)).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot read its checkpoint: {error}"))
+    })?;
+    let Some(note) = Note::parse(&text) else {
+        return Ok(result.with(Status::Broken, "the checkpoint is not a signed note"));
+    };
+    let carried = read::small_text(&folder.join(KEY_FILE)).ok().and_then(|key| key.parse().ok());
+    let mut candidates = trusted.into_iter().chain(carried.as_ref().filter(|_| !required));
+    let Some(signer) = candidates.find(|key| note.signed_by(key)) else {
+        let why = "the checkpoint was changed, or another key signed it";
+        return Ok(result.with(Status::Broken, why));
+    };
+    if let Some(format) = note.format().filter(|format| *format != FORMAT) {
+        return Err(io::Error::other(format!("it has format {format}: use a later Casemate")));
+    }
+    let Some(checkpoint) = note.format().and(note.checkpoint()) else {
+        return Ok(result.with(Status::Broken, "the signed note is not a checkpoint"));
+    };
+    result.run = Some(checkpoint.run.clone());
+    result.key = Some(signer.to_string());
+    (result.sealed, result.events) = (checkpoint.sealed, checkpoint.size);
+
+    if let Some(damage) = compare(folder, &checkpoint, &mut result)? {
+        return Ok(result.with(Status::Broken, &damage));
+    }
+    let (events, unsigned) = (result.events, result.unsigned_events);
+    let state = if checkpoint.sealed {
+        format!("{events} events, sealed and unchanged")
+    } else {
+        format!(
+            "the run is still going or was cut off. Its {events} signed events are unchanged, \
+             and {unsigned} unsigned ones follow"
+        )
+    };
+    Ok(if Some(signer) != trusted {
+        result.with(Status::UnknownKey, &format!("{state}, but only by the key that it carries"))
+    } else if checkpoint.sealed {
+        result.with(Status::Whole, &state)
+    } else {
+        result.with(Status::Unsealed, &state)
+    })
+}
+
+impl Verification {
+    fn with(self, status: Status, message: &str) -> Self {
+        Self { status, message: message.into(), ..self }
+    }
+}
+
+/// Describes the damage to the events and their blobs, if there is any.
+fn compare(
+    folder: &Path,
+    checkpoint: &Checkpoint,
+    result: &mut Verification,
+) -> io::Result<Option<String>> {
+    let (mut tree, mut later, mut bad_blob) = (Tree::default(), 0, None);
+    let lines = match read::lines(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Ok(Some("events.jsonl is missing".into()));
+        }
+        lines => lines?,
+    };
+    for line in lines {
+        let (line, seq) = (line?, tree.size());
+        if seq == checkpoint.size {
+            later += 1;
+            continue;
+        }
+        if !line.complete {
+            // The bytes may be right, but readers pass over a line without its newline.
+            result.fault.get_or_insert(Fault { kind: FaultKind::Changed, seq });
+        }
+        tree.push(merkle::leaf(&line.bytes));
+        if bad_blob.is_none() && !blobs_intact(folder, &line.bytes)? {
+            bad_blob = Some(format!("a blob that event {seq} names is missing or was changed"));
+        }
+    }
+    if tree.size() != checkpoint.size || tree.root() != checkpoint.root {
+        result.fault = locate::first_fault(folder, checkpoint)?;
+        let unplaced = "the events are not those that were signed, and `leaves`, which would \
+            name the first, is missing or was changed too";
+        return Ok(Some(result.fault.map_or(unplaced.into(), |fault| fault.to_string())));
+    }
+    if !checkpoint.sealed {
+        result.unsigned_events = later;
+    } else if later > 0 {
+        result.fault.get_or_insert(Fault { kind: FaultKind::Added, seq: checkpoint.size });
+    }
+    Ok(result.fault.map(|fault| fault.to_string()).or(bad_blob))
+}
+
+/// The fields of an event that name a blob.
+#[derive(Default, Deserialize)]
+struct BlobNames {
+    policy: Option<String>,
+    args: Option<String>,
+}
+
+fn blobs_intact(folder: &Path, line: &[u8]) -> io::Result<bool> {
+    let BlobNames { policy, args } = serde_json::from_slice(line).unwrap_or_default();
+    for name in [policy, args].iter().flatten() {
+        let Some(digest) = name.strip_prefix("sha256:").and_then(|text| hex::decode(text).ok())
+        else {
+            return Ok(false);
+        };
+        let mut blob = match read::open(&folder.join(BLOBS_FOLDER).join(hex::encode(&digest))) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            blob => blob?,
+        };
+        let (mut hash, mut buffer) = (Sha256::new(), [0; 16 << 10]);
+        while let length @ 1.. = blob.read(&mut buffer)? {
+            hash.update(&buffer[..length]);
+        }
+        if hash.finalize()[..] != digest {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

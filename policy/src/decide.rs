@@ -1,0 +1,191 @@
+//! The decision function. Only it can make an [`Endpoint`] or a [`Lookup`].
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::host::Kind;
+use crate::{Host, Policy, Rule, address};
+
+/// How an allowed connection goes on.
+#[derive(Debug)]
+pub enum Route<'a> {
+    /// The policy itself gave the address.
+    Direct(Endpoint<'a>),
+    /// The name may be resolved, and what it resolves to must then be checked.
+    Resolve(Lookup<'a>),
+}
+
+/// An address that may be connected to.
+#[derive(Debug)]
+pub struct Endpoint<'a> {
+    address: SocketAddr,
+    rule: &'a Rule,
+}
+
+/// A name that may be resolved.
+#[derive(Debug)]
+pub struct Lookup<'a> {
+    name: &'a str,
+    port: u16,
+    narrowest: &'a Rule,
+    rules: Vec<&'a Rule>,
+}
+
+/// Why a request is not allowed.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    /// No rule covers the host, or the host and port.
+    #[error("no rule allows {0}")]
+    NoRule(String),
+    /// An allowed name resolved to an address that the policy would have to list.
+    #[error("{name} resolves to {kind} address, which its rule does not list in `addresses`")]
+    Address {
+        /// The name.
+        name: String,
+        /// The kind of address.
+        kind: &'static str,
+    },
+}
+
+impl Policy {
+    /// Decides a DNS query: the source of the narrowest rule for `host`, on any port.
+    pub fn decide_query(&self, host: &Host) -> Result<&str, Denial> {
+        let rules = self.egress.iter().filter(|rule| rule.host.matches(host));
+        match rules.min_by_key(|rule| precedence(rule)) {
+            Some(rule) => Ok(&rule.source),
+            None => Err(Denial::NoRule(host.to_string())),
+        }
+    }
+
+    /// Decides a connection. Where several rules cover it, the narrowest sets the route.
+    pub fn decide_connect<'a>(&'a self, host: &'a Host, port: u16) -> Result<Route<'a>, Denial> {
+        let mut rules: Vec<_> = self.egress.iter().filter(|rule| rule.covers(host, port)).collect();
+        rules.sort_by_key(|rule| precedence(rule));
+        let rule = *rules.first().ok_or_else(|| Denial::NoRule(host.with_port(port)))?;
+        Ok(match (rule.connect_to, &host.0) {
+            (Some(address), _) => Route::Direct(Endpoint { address, rule }),
+            (None, Kind::Address(ip)) => {
+                Route::Direct(Endpoint { address: SocketAddr::new(*ip, port), rule })
+            }
+            (None, Kind::Name(name)) => {
+                Route::Resolve(Lookup { name, port, narrowest: rule, rules })
+            }
+        })
+    }
+}
+
+fn precedence(rule: &Rule) -> Reverse<(usize, bool)> {
+    Reverse((rule.host.narrowness(), rule.connect_to.is_some()))
+}
+
+impl<'a> Endpoint<'a> {
+    /// The address.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The source of the rule that allows it.
+    pub fn rule(&self) -> &'a str {
+        &self.rule.source
+    }
+}
+
+impl<'a> Lookup<'a> {
+    /// The name.
+    pub fn name(&self) -> &'a str {
+        self.name
+    }
+
+    /// The source of the rule that allows it.
+    pub fn rule(&self) -> &'a str {
+        &self.narrowest.source
+    }
+
+    /// Decides one address that the name resolved to.
+    pub fn admit(&self, ip: IpAddr) -> Result<Endpoint<'a>, Denial> {
+        let ip = ip.to_canonical();
+        let lists_it = |rule: &&Rule| rule.addresses.iter().any(|net| net.contains(&ip));
+        let rule = match address::special(ip) {
+            None => self.narrowest,
+            Some(kind) => (self.rules.iter().copied().find(lists_it))
+                .ok_or_else(|| Denial::Address { name: self.name.into(), kind })?,
+        };
+        Ok(Endpoint { address: SocketAddr::new(ip, self.port), rule })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const VERSION_1: &[u8] = include_bytes!("../fixtures/v1.toml");
+
+    /// Where a connection ends up if every name resolves to `resolved`.
+    fn reach(policy: &Policy, host: &str, port: u16, resolved: &str) -> Option<String> {
+        let host = host.parse().unwrap();
+        let endpoint = match policy.decide_connect(&host, port).ok()? {
+            Route::Direct(endpoint) => endpoint,
+            Route::Resolve(lookup) => lookup.admit(resolved.parse().unwrap()).ok()?,
+        };
+        Some(endpoint.address().to_string())
+    }
+
+    #[test]
+    fn no_policy_allows_nothing() {
+        assert_eq!(reach(&Policy::default(), "a.test", 443, "11.0.0.1"), None);
+        assert!(Policy::default().decide_query(&"a.test".parse().unwrap()).is_err());
+    }
+
+    #[test]
+    fn the_version_1_fixture_keeps_its_meaning() {
+        let policy = Policy::parse("v1.toml", VERSION_1).unwrap();
+        for (host, port, resolved, expected) in [
+            ("api.example.com", 443, "11.0.0.1", Some("11.0.0.1:443")),
+            ("api.example.com", 80, "11.0.0.1", None),
+            ("api.example.com", 443, "127.0.0.1", None),
+            ("api.example.com", 443, "::ffff:169.254.169.254", None),
+            ("11.0.0.1", 443, "11.0.0.1", None),
+            ("db.internal", 5432, "10.0.8.7", Some("10.0.8.7:5432")),
+            ("db.internal", 5432, "10.0.9.7", None),
+            ("model.internal", 80, "11.0.0.1", Some("127.0.0.1:8000")),
+            ("a.b.internal", 80, "11.0.0.1", Some("11.0.0.1:80")),
+            ("10.1.2.3", 22, "11.0.0.1", Some("10.1.2.3:22")),
+        ] {
+            assert_eq!(reach(&policy, host, port, resolved).as_deref(), expected, "{host}:{port}");
+        }
+    }
+
+    #[test]
+    fn a_flag_allows_one_port_of_one_host() {
+        let mut policy = Policy::default();
+        for flag in ["a.test", "*.b.test:80", "[::1]:22", "2001:db8::1"] {
+            policy.allow(flag).unwrap();
+        }
+        for (host, port) in [("a.test", 443), ("x.b.test", 80), ("::1", 22), ("2001:db8::1", 443)] {
+            assert!(reach(&policy, host, port, "11.0.0.1").is_some(), "{host}");
+            assert!(reach(&policy, host, port + 1, "11.0.0.1").is_none(), "{host}");
+        }
+        for flag in ["a.test:0", "a.test:", "a.test:http", "https://a.test", ":80"] {
+            assert!(policy.allow(flag).is_err(), "{flag}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn order_never_matters(
+            rules in Just(Policy::parse("v1.toml", VERSION_1).unwrap().egress).prop_shuffle(),
+            host in "(api\\.example\\.com|(db|model|x|x\\.y)\\.internal|10\\.1\\.2\\.3)",
+            port in prop::sample::select(vec![22, 80, 443, 5432]),
+            resolved in "(11\\.0\\.0\\.1|10\\.0\\.8\\.1|127\\.0\\.0\\.1)",
+        ) {
+            let written = Policy::parse("v1.toml", VERSION_1).unwrap();
+            let shuffled = Policy { egress: rules };
+            prop_assert_eq!(
+                reach(&written, &host, port, &resolved),
+                reach(&shuffled, &host, port, &resolved)
+            );
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! The policy file: TOML, version 1.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::rule::{DEFAULT_PORT, Protocol, Rule};
+
+/// The largest policy file, in bytes.
+pub const FILE_LIMIT: usize = 1 << 20;
+const VERSION: i64 = 1;
+
+/// What is wrong with a policy, and where.
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {message}")]
+pub struct ParseError {
+    pub(crate) place: String,
+    pub(crate) message: String,
+}
+
+/// Read first, so that a later version is named as such and not by its unknown keys.
+#[derive(Deserialize)]
+struct Header {
+    version: Option<Spanned<i64>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "version")]
+    _version: i64,
+    #[serde(default)]
+    egress: Vec<Spanned<Entry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[egress]] table")]
+struct Entry {
+    host: Spanned<String>,
+    ports: Option<Spanned<Vec<i64>>>,
+    #[serde(default)]
+    protocol: Protocol,
+    #[serde(default)]
+    addresses: Vec<Spanned<String>>,
+    connect_to: Option<Spanned<String>>,
+}
+
+pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Rule>, ParseError> {
+    let whole_file = |message: &str| ParseError { place: name.into(), message: message.into() };
+    if bytes.len() > FILE_LIMIT {
+        return Err(whole_file("a policy file may hold at most 1 MiB"));
+    }
+    let text = str::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'))
+        .ok_or_else(|| whole_file("it is not UTF-8 text: save it as UTF-8"))?;
+    let source = Source::new(name, text.trim_start_matches('\u{feff}'));
+
+    match source.read::<Header>()?.version {
+        Some(version) if *version.get_ref() == VERSION => {}
+        Some(version) => {
+            let message =
+                format!("this Casemate reads policy version 1, not {}", version.get_ref());
+            return Err(source.error(version.span(), message));
+        }
+        None => return Err(whole_file("it has no version: put `version = 1` on its first line")),
+    }
+    let mut rules = Vec::new();
+    for entry in source.read::<Document>()?.egress {
+        let rule = source.rule(&entry)?;
+        if let Some(other) = rules.iter().find(|other| disagree(other, &rule)) {
+            let message = format!("{} gives this host and port another connect_to", other.source);
+            return Err(source.error(entry.span(), message));
+        }
+        rules.push(rule);
+    }
+    Ok(rules)
+}
+
+/// Whether only their order could choose between two rules.
+fn disagree(a: &Rule, b: &Rule) -> bool {
+    a.connect_to.zip(b.connect_to).is_some_and(|(a, b)| a != b)
+        && a.host == b.host
+        && a.ports.iter().any(|port| b.ports.contains(port))
+}
+
+struct Source<'a> {
+    name: &'a str,
+    text: &'a str,
+    newlines: Vec<usize>,
+}
+
+impl<'a> Source<'a> {
+    fn new(name: &'a str, text: &'a str) -> Self {
+        Self { name, text, newlines: text.match_indices('\n').map(|(at, _)| at).collect() }
+    }
+
+    fn read<T: Deserialize<'a>>(&self) -> Result<T, ParseError> {
+        toml::from_str(self.text)
+            .map_err(|error| self.error(error.span().unwrap_or_default(), error.message().into()))
+    }
+
+    fn rule(&self, spanned: &Spanned<Entry>) -> Result<Rule, ParseError> {
+        let entry = spanned.get_ref();
+        if let (Some(target), false) = (&entry.connect_to, entry.addresses.is_empty()) {
+            let message = "with connect_to nothing is resolved, so `addresses` would do nothing";
+            return Err(self.error(target.span(), message.into()));
+        }
+        let host = |text: &str| text.parse().map_err(|error| format!("is not a host: {error}"));
+        let addresses = entry.addresses.iter().map(|text| self.value(text, network));
+        Ok(Rule {
+            source: self.place(spanned.span()),
+            host: self.value(&entry.host, host)?,
+            ports: entry.ports.as_ref().map_or(Ok(vec![DEFAULT_PORT]), |list| self.ports(list))?,
+            protocol: entry.protocol,
+            addresses: addresses.collect::<Result<_, _>>()?,
+            connect_to: entry
+                .connect_to
+                .as_ref()
+                .map(|text| self.value(text, target))
+                .transpose()?,
+        })
+    }
+
+    fn ports(&self, list: &Spanned<Vec<i64>>) -> Result<Vec<u16>, ParseError> {
+        let port = |number: &i64| u16::try_from(*number).ok().filter(|port| *port != 0);
+        let ports: Option<Vec<u16>> = list.get_ref().iter().map(port).collect();
+        ports.filter(|ports| !ports.is_empty()).ok_or_else(|| {
+            self.error(list.span(), "`ports` takes one or more numbers from 1 to 65535".into())
+        })
+    }
+
+    fn value<T>(
+        &self,
+        text: &Spanned<String>,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<T, ParseError> {
+        parse(text.get_ref())
+            .map_err(|why| self.error(text.span(), format!("{:?} {why}", text.get_ref())))
+    }
+
+    fn place(&self, span: Range<usize>) -> String {
+        format!("{}:{}", self.name, self.newlines.partition_point(|at| *at < span.start) + 1)
+    }
+
+    fn error(&self, span: Range<usize>, message: String) -> ParseError {
+        ParseError { place: self.place(span), message }
+    }
+}
+
+fn network(text: &str) -> Result<IpNet, String> {
+    let network = (text.parse::<IpNet>().ok())
+        .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
+        .ok_or("is not an address, or a range such as 10.0.8.0/24")?;
+    if network != network.trunc() {
+        let (address, range) = (network.addr(), network.trunc());
+        return Err(format!("could mean the address {address} or the range {range}: write one"));
+    }
+    Ok(network)
+}
+
+fn target(text: &str) -> Result<SocketAddr, String> {
+    (text.parse::<SocketAddr>().ok())
+        .filter(|target| target.port() != 0)
+        .ok_or_else(|| "is not an address and port, such as 127.0.0.1:8000".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(text: &str) -> String {
+        parse("p.toml", text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_mistake_in_a_rule_is_named_with_its_line() {
+        for (line, expected) in [
+            ("port = [80]", "p.toml:4: unknown field `port`"),
+            ("deny = [\"* /x\"]", "p.toml:4: unknown field `deny`"),
+            ("ports = [0]", "p.toml:4: `ports` takes"),
+            ("ports = [65536]", "p.toml:4: `ports` takes"),
+            ("ports = []", "p.toml:4: `ports` takes"),
+            ("protocol = \"udp\"", "p.toml:4: unknown variant `udp`"),
+            ("addresses = [\"10.0.0.1/8\"]", "p.toml:4: \"10.0.0.1/8\" could mean"),
+            ("addresses = [\"lan\"]", "p.toml:4: \"lan\" is not an address"),
+            ("connect_to = \"127.0.0.1\"", "p.toml:4: \"127.0.0.1\" is not an address and port"),
+            ("connect_to = \"[::1]:1\"\naddresses = [\"::1\"]", "p.toml:4: with connect_to"),
+        ] {
+            let error = error(&format!("version = 1\n[[egress]]\nhost = \"a.test\"\n{line}"));
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_version_is_checked_before_the_keys() {
+        assert!(error("version = 2\nnovel = 1").contains("version 1, not 2"));
+        assert!(error("").contains("no version"));
+    }
+
+    #[test]
+    fn rules_that_only_order_could_settle_are_refused() {
+        let rule = |port| format!("[[egress]]\nhost = \"a.test\"\nconnect_to = \"[::1]:{port}\"\n");
+        let error = error(&format!("version = 1\n{}{}", rule(1), rule(2)));
+        assert_eq!(error, "p.toml:5: p.toml:2 gives this host and port another connect_to");
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_means_the_same() {
+        let text = "\u{feff}version = 1\r\n\r\n[[egress]]\r\nhost = \"A.Test\"\r\n";
+        let rules = parse("p.toml", text.as_bytes()).unwrap();
+        assert!(rules[0].covers(&"a.test".parse().unwrap(), 443));
+        assert_eq!(rules[0].source, "p.toml:3");
+    }
+
+    #[test]
+    fn other_encodings_and_huge_files_are_refused() {
+        assert!(parse("p", b"\xff\xfev\0").unwrap_err().to_string().contains("UTF-8"));
+        assert!(error(&"#".repeat(FILE_LIMIT + 1)).contains("at most 1 MiB"));
+    }
+}

@@ -1,0 +1,58 @@
+//! One egress rule.
+
+use std::net::SocketAddr;
+use std::num::NonZeroU16;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::host::{Host, HostError, Pattern};
+
+/// The port of a rule that names none.
+pub(crate) const DEFAULT_PORT: u16 = 443;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Rule {
+    /// The file and line, or the flag, that it came from.
+    pub(crate) source: String,
+    pub(crate) host: Pattern,
+    pub(crate) ports: Vec<u16>,
+    pub(crate) protocol: Protocol,
+    /// What the name may resolve to, besides public addresses.
+    pub(crate) addresses: Vec<IpNet>,
+    /// Where to connect instead of resolving the name.
+    pub(crate) connect_to: Option<SocketAddr>,
+}
+
+/// What a rule's connections carry.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Protocol {
+    #[default]
+    Http,
+    Tcp,
+}
+
+impl Rule {
+    pub(crate) fn from_flag(target: &str) -> Result<Self, String> {
+        let (host, port) = match (target.parse::<Pattern>(), target.rsplit_once(':')) {
+            (Err(HostError::Port), Some((host, port))) => {
+                let port = port.parse::<NonZeroU16>();
+                (host.parse(), port.map_err(|_| "a port is a number from 1 to 65535")?.get())
+            }
+            (host, _) => (host, DEFAULT_PORT),
+        };
+        Ok(Self {
+            source: format!("--allow {target}"),
+            host: host.map_err(|error| format!("not a host: {error}"))?,
+            ports: vec![port],
+            protocol: Protocol::default(),
+            addresses: Vec::new(),
+            connect_to: None,
+        })
+    }
+
+    pub(crate) fn covers(&self, host: &Host, port: u16) -> bool {
+        self.ports.contains(&port) && self.host.matches(host)
+    }
+}

@@ -1,0 +1,26 @@
+//! What the guest and the host's processes say to each other.
+//!
+//! Every conversation is a stream of [`frame`]s. Those on the [`STREAM_PORT`] and the
+//! [`EGRESS_PORT`] turn into opaque bytes after their opening frames.
+#![forbid(unsafe_code)]
+
+pub mod control;
+pub mod egress;
+pub mod frame;
+pub mod handoff;
+pub mod machine;
+
+/// Sent by the guest in [`control::Notice::Hello`]. The host refuses any other.
+pub const VERSION: u32 = 1;
+
+/// The host's vsock address (virtio 1.2, 5.10.4).
+pub const HOST_CID: u32 = 2;
+/// Every guest's vsock address. Guests share no bus, so they need no distinct ones.
+pub const GUEST_CID: u32 = 3;
+
+/// Host port, served by the supervisor: one [`control`] conversation for each boot.
+pub const CONTROL_PORT: u32 = 1;
+/// Host port, served by the broker: one connection for each [`egress::Request`].
+pub const EGRESS_PORT: u32 = 2;
+/// Guest port, served by init: one connection for each [`control::Attach`].
+pub const STREAM_PORT: u32 = 3;

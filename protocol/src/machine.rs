@@ -1,0 +1,69 @@
+//! What the VMM is to run: its one argument, as JSON. Files are inherited descriptors, by number.
+
+use std::os::fd::RawFd;
+
+use serde::{Deserialize, Serialize};
+
+/// The most vCPUs in one guest.
+pub const MAX_CPUS: u8 = 64;
+/// The most memory in one guest, in MiB. It keeps RAM below the range that AMD reserves at 1012 GiB.
+pub const MAX_MEMORY_MIB: u32 = 1000 << 10;
+
+/// The VMM's job.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Job {
+    /// Run a guest on KVM. Its serial console is standard output.
+    Kvm(Machine),
+    /// Serve only the vsock device, to an emulator.
+    VhostUser {
+        /// A listening socket on which the emulator's connection waits.
+        listener: RawFd,
+        /// The device.
+        vsock: Vsock,
+    },
+}
+
+/// A whole virtual machine.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Machine {
+    /// `/dev/kvm`.
+    pub kvm: RawFd,
+    /// An ELF or bzImage kernel.
+    pub kernel: RawFd,
+    /// The initramfs.
+    pub initramfs: RawFd,
+    /// The kernel's command line.
+    pub cmdline: String,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// Memory in MiB.
+    pub memory_mib: u32,
+    /// Block devices.
+    pub disks: Vec<Disk>,
+    /// The vsock device.
+    pub vsock: Option<Vsock>,
+    /// Whether there is an entropy device.
+    pub entropy: bool,
+}
+
+/// A raw disk image. It is read-only to the guest if its descriptor is.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Disk {
+    /// The image.
+    pub file: RawFd,
+    /// What the guest finds it by: at most 20 bytes.
+    pub serial: String,
+}
+
+/// The host's side of the vsock device, as [`handoff`](crate::handoff) channels.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vsock {
+    /// Each host port that the guest may connect to, and the channel that takes the connection.
+    pub listeners: Vec<(u32, RawFd)>,
+    /// The channel on which connections to the guest arrive.
+    pub dialer: RawFd,
+}
