@@ -1,0 +1,229 @@
+//! What the child does between `clone` and `exec`. Nothing here allocates or takes a lock.
+
+use std::ffi::{CStr, c_long};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use landlock::AccessFs;
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::process::{self, Gid, Resource, Rlimit, Signal, Uid};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use crate::plan::Plan;
+
+/// The user and group inside every jail. It is not 0, so `exec` grants no capability.
+pub(crate) const INNER_ID: u32 = 65534;
+/// The most descriptors that a jailed program may hold.
+const DESCRIPTOR_LIMIT: u64 = 16384;
+
+/// What the child could not do, and why.
+type Step<T = ()> = Result<T, (&'static str, Errno)>;
+
+trait Named<T> {
+    fn to(self, action: &'static str) -> Step<T>;
+}
+
+impl<T> Named<T> for Result<T, Errno> {
+    fn to(self, action: &'static str) -> Step<T> {
+        self.map_err(|errno| (action, errno))
+    }
+}
+
+/// The child's whole life. It tells the parent a zero byte when the jail stands, and on failure an
+/// error number followed by the action.
+pub(crate) fn run(plan: &mut Plan) -> ! {
+    let mut link = plan.link.as_raw_fd();
+    if let Err((action, errno)) = enter(plan, &mut link) {
+        let number = [errno.raw_os_error().to_le_bytes()[0]];
+        let parts = [std::io::IoSlice::new(&number), std::io::IoSlice::new(action.as_bytes())];
+        let _ = rustix::io::writev(borrow(link), &parts);
+    }
+    // SAFETY: `_exit` runs none of the parent's exit handlers.
+    unsafe { libc::_exit(1) }
+}
+
+fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
+    // Out of the terminal's reach: Ctrl-C is for the supervisor to pass on.
+    process::setsid().to("start a session")?;
+    wait_for_parent(*link)?;
+    // The files may lie where only the supervisor's user can go.
+    for bind in &mut plan.binds {
+        bind.mount = Some(read_only_copy(&bind.source).to("bind a file")?);
+    }
+    become_user(plan.drop_groups).to("change user")?;
+    change_root(plan)?;
+    rustix::system::sethostname(b"casemate").to("set the host name")?;
+    limit_resources().to("set limits")?;
+    drop_capabilities().to("drop capabilities")?;
+    apply_landlock(plan)?;
+    // A change of user clears this, so it comes after. An earlier death shows on the link.
+    process::set_parent_process_death_signal(Some(Signal::KILL)).to("follow the parent")?;
+    arrange_descriptors(plan, link).to("arrange descriptors")?;
+    for filter in &plan.filters {
+        seccompiler::apply_filter(filter).map_err(|_| last_errno()).to("install seccomp")?;
+    }
+    rustix::io::write(borrow(*link), &[0]).to("tell the parent")?;
+    wait_for_parent(*link)?;
+
+    let (args, env) = (plan.args.pointers.as_ptr(), plan.env.pointers.as_ptr());
+    let (program, flags) = (plan.program_number, libc::AT_EMPTY_PATH);
+    // SAFETY: both lists end in a null pointer, and `plan` keeps their strings alive.
+    check(unsafe { libc::syscall(libc::SYS_execveat, program, c"".as_ptr(), args, env, flags) })
+        .to("run the program")
+}
+
+fn wait_for_parent(link: RawFd) -> Step {
+    let read = rustix::io::retry_on_intr(|| rustix::io::read(borrow(link), &mut [0]));
+    read.and_then(|length| if length == 1 { Ok(()) } else { Err(Errno::PIPE) })
+        .to("hear the parent")
+}
+
+fn read_only_copy(path: &CStr) -> Result<OwnedFd, Errno> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let copy = mount::open_tree(CWD, path, flags)?;
+    make_read_only(copy.as_fd())?;
+    Ok(copy)
+}
+
+fn make_read_only(mount: BorrowedFd) -> Result<(), Errno> {
+    let attr_set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    let propagation = libc::MS_PRIVATE;
+    let change = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd: 0 };
+    let (fd, path, flags) = (mount.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH);
+    let size = size_of_val(&change);
+    // SAFETY: the call reads only the path and `size` bytes of `change`.
+    check(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, path, flags, &raw const change, size)
+    })
+}
+
+fn become_user(drop_groups: bool) -> Result<(), Errno> {
+    if drop_groups {
+        thread::set_thread_groups(&[])?;
+    }
+    let (uid, gid) = (Uid::from_raw(INNER_ID), Gid::from_raw(INNER_ID));
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)
+}
+
+fn change_root(plan: &Plan) -> Step {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    mount::mount_change(c"/", private).to("make mounts private")?;
+    let root = empty_root().to("mount a root")?;
+    fill(root.as_fd(), plan).to("fill the root")?;
+    make_read_only(root.as_fd()).to("make the root read-only")?;
+    // The old root lands on top of the new one, and is then taken off (pivot_root(2), NOTES).
+    process::fchdir(&root)
+        .and_then(|()| process::pivot_root(c".", c"."))
+        .and_then(|()| mount::unmount(c".", UnmountFlags::DETACH))
+        .to("change root")
+}
+
+fn empty_root() -> Result<OwnedFd, Errno> {
+    let tmpfs = mount::fsopen(c"tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_create(&tmpfs)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    let root = mount::fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+    mount::move_mount(&root, c"", CWD, c"/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    Ok(root)
+}
+
+fn fill(root: BorrowedFd, plan: &Plan) -> Result<(), Errno> {
+    process::umask(Mode::empty());
+    for folder in &plan.folders {
+        rustix::fs::mkdirat(root, folder.as_c_str(), Mode::RWXU)?;
+    }
+    for (path, bytes) in &plan.files {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(root, path.as_c_str(), flags, Mode::RUSR)?;
+        if rustix::io::write(&file, bytes)? != bytes.len() {
+            return Err(Errno::NOSPC);
+        }
+    }
+    for bind in &plan.binds {
+        let (copy, target) = (bind.mount.as_ref().ok_or(Errno::BADF)?, bind.target.as_c_str());
+        mount::move_mount(copy, c"", root, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    }
+    Ok(())
+}
+
+fn limit_resources() -> Result<(), Errno> {
+    let both = |limit| Rlimit { current: Some(limit), maximum: Some(limit) };
+    let hard = process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    process::setrlimit(Resource::Nofile, both(hard.min(DESCRIPTOR_LIMIT)))?;
+    process::setrlimit(Resource::Core, both(0))
+}
+
+fn drop_capabilities() -> Result<(), Errno> {
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
+        {
+            Err(Errno::INVAL) => break, // Past the last that this kernel has.
+            result => result?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    thread::set_no_new_privs(true)
+}
+
+/// Landlock does not show in /proc, so its effect is tried: a folder outside the jail must open
+/// through a descriptor before, and not after.
+fn apply_landlock(plan: &Plan) -> Step {
+    /// `struct landlock_path_beneath_attr`.
+    #[repr(C, packed)]
+    struct PathBeneath(u64, RawFd);
+    const RULE_PATH_BENEATH: u32 = 1;
+
+    let folder = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let try_canary = || rustix::fs::openat(&plan.canary, c".", folder, Mode::empty()).map(drop);
+    try_canary().to("open the host's root before Landlock")?;
+
+    let root = rustix::fs::open(c"/", folder, Mode::empty()).to("open the root")?;
+    let access = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::Execute;
+    let (rule, ruleset) = (PathBeneath(access.bits(), root.as_raw_fd()), plan.landlock.as_raw_fd());
+    // SAFETY: the call only reads `rule`, which has the layout that its type number asks for.
+    check(unsafe {
+        libc::syscall(libc::SYS_landlock_add_rule, ruleset, RULE_PATH_BENEATH, &raw const rule, 0)
+    })
+    // SAFETY: the call takes no pointer.
+    .and_then(|()| check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset, 0) }))
+    .to("apply Landlock")?;
+    match try_canary() {
+        Err(Errno::ACCESS) => Ok(()),
+        _ => Err(Errno::NOTSUP).to("see Landlock take effect"),
+    }
+}
+
+fn arrange_descriptors(plan: &Plan, link: &mut RawFd) -> Result<(), Errno> {
+    // SAFETY: this replaces descriptors that the parent's objects own. The child never returns to
+    // those objects, and never drops them.
+    let place =
+        |fd: &OwnedFd, at, flags| check(unsafe { libc::dup3(fd.as_raw_fd(), at, flags) }.into());
+    for (number, descriptor) in (0..).zip(&plan.descriptors) {
+        place(descriptor, number, 0)?;
+    }
+    place(&plan.program, plan.program_number, libc::O_CLOEXEC)?;
+    place(&plan.link, plan.link_number, libc::O_CLOEXEC)?;
+    *link = plan.link_number;
+    // SAFETY: as above.
+    check(unsafe { libc::syscall(libc::SYS_close_range, plan.link_number + 1, u32::MAX, 0) })
+}
+
+fn borrow(link: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: the link stays open until the child execs or exits.
+    unsafe { BorrowedFd::borrow_raw(link) }
+}
+
+fn check(result: c_long) -> Result<(), Errno> {
+    if result < 0 { Err(last_errno()) } else { Ok(()) }
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)
+}

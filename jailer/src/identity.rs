@@ -1,0 +1,79 @@
+//! Who a sandbox's jails are on the host.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{getegid, geteuid};
+
+/// Above the ranges that `useradd` and systemd give to users and containers.
+const SANDBOX_IDS: Range<u32> = 0x7000_0000..0x7001_0000;
+/// Byte `n` is locked while id `n` is in use. The kernel drops the lock however its holder ends.
+const LEASES: &str = "/run/casemate-uids.lock";
+
+/// The user and group of one sandbox's jails.
+#[derive(Debug)]
+pub struct Identity {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    lease: Option<File>,
+}
+
+impl Identity {
+    /// For the host's root, an id that no other sandbox has. For anyone else, their own: that
+    /// includes the root of a user namespace, who is an ordinary user outside it.
+    pub fn acquire() -> Result<Self> {
+        let map = fs::read_to_string("/proc/self/uid_map").context("cannot read /proc")?;
+        let has_every_id = map.split_whitespace().eq(["0", "0", "4294967295"]);
+        if !(geteuid().is_root() && has_every_id) {
+            return Ok(Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), lease: None });
+        }
+        let mut options = File::options();
+        options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let leases = options.open(LEASES).with_context(|| format!("cannot open {LEASES}"))?;
+        for id in SANDBOX_IDS {
+            if try_lock(&leases, id).with_context(|| format!("cannot lock {LEASES}"))? {
+                return Ok(Self { uid: id, gid: id, lease: Some(leases) });
+            }
+        }
+        bail!("all {} sandbox user ids are in use", SANDBOX_IDS.len())
+    }
+
+    /// The user id, as the supervisor sees it.
+    pub fn uid(&self) -> u32 {
+        self.uid
+    }
+
+    /// Whether the id is this sandbox's alone.
+    pub fn is_dedicated(&self) -> bool {
+        self.lease.is_some()
+    }
+}
+
+fn try_lock(file: &File, byte: u32) -> io::Result<bool> {
+    let l_type = libc::F_WRLCK.try_into().map_err(io::Error::other)?;
+    let lock = libc::flock { l_type, l_whence: 0, l_start: byte.into(), l_len: 1, l_pid: 0 };
+    // SAFETY: the descriptor is open, and the call only reads `lock`.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) } == 0 {
+        return Ok(true);
+    }
+    let error = io::Error::last_os_error();
+    if error.kind() == io::ErrorKind::WouldBlock { Ok(false) } else { Err(error) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leased_id_is_refused_to_a_second_holder() {
+        let first = tempfile::NamedTempFile::new().unwrap();
+        let second = first.reopen().unwrap();
+        assert!(try_lock(first.as_file(), 7).unwrap());
+        assert!(!try_lock(&second, 7).unwrap());
+        assert!(try_lock(&second, 8).unwrap());
+    }
+}

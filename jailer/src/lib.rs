@@ -1,0 +1,112 @@
+//! Starts a program in a jail, and checks the jail from outside before the program runs.
+//!
+//! A jail has its own namespaces, a read-only root holding only what was listed, no capabilities,
+//! a Landlock domain, a seccomp allow-list, and no descriptor but those passed in.
+
+mod child;
+mod identity;
+mod inherit;
+mod inspect;
+mod plan;
+mod process;
+mod syscalls;
+
+use std::ffi::OsString;
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::PathBuf;
+
+pub use identity::Identity;
+pub use inherit::inherited;
+pub use inspect::Check;
+pub use process::{Jailed, Ready};
+
+/// What a jail is for. It decides the system calls and the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Our VMM.
+    Vmm,
+    /// QEMU, for the emulated engine.
+    Qemu,
+    /// The broker: the one role that stays in the host's network namespace.
+    Broker,
+}
+
+impl Role {
+    /// Its name in records and messages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vmm => "vmm",
+            Self::Qemu => "qemu",
+            Self::Broker => "broker",
+        }
+    }
+
+    /// Whether it can reach the host's network.
+    pub fn has_network(self) -> bool {
+        self == Self::Broker
+    }
+}
+
+/// A jail that is being described.
+pub struct Jail {
+    role: Role,
+    program: PathBuf,
+    args: Vec<OsString>,
+    env: Vec<OsString>,
+    files: Vec<(PathBuf, Content)>,
+    /// The descriptor at index `n` gets the number `n`.
+    descriptors: Vec<OwnedFd>,
+}
+
+enum Content {
+    HostFile(PathBuf),
+    Bytes(Vec<u8>),
+}
+
+impl Jail {
+    /// A jail with an empty root and environment. `program` need not be visible in it.
+    pub fn new(role: Role, program: PathBuf, stdio: [OwnedFd; 3]) -> Self {
+        let (args, descriptors) = (vec![program.clone().into()], stdio.into());
+        Self { role, program, args, env: Vec::new(), files: Vec::new(), descriptors }
+    }
+
+    /// Adds arguments.
+    pub fn args(&mut self, args: impl IntoIterator<Item = impl Into<OsString>>) {
+        self.args.extend(args.into_iter().map(Into::into));
+    }
+
+    /// Adds a `NAME=value` to the environment.
+    pub fn env(&mut self, assignment: impl Into<OsString>) {
+        self.env.push(assignment.into());
+    }
+
+    /// Shows one of the host's files at `path`, read-only.
+    pub fn bind(&mut self, path: impl Into<PathBuf>, host_file: impl Into<PathBuf>) {
+        self.files.push((path.into(), Content::HostFile(host_file.into())));
+    }
+
+    /// Puts a read-only file at `path`.
+    pub fn file(&mut self, path: impl Into<PathBuf>, bytes: impl Into<Vec<u8>>) {
+        self.files.push((path.into(), Content::Bytes(bytes.into())));
+    }
+
+    /// Passes a descriptor in, and returns the number that it has inside.
+    pub fn pass(&mut self, descriptor: impl Into<OwnedFd>) -> RawFd {
+        let number = self.next_number();
+        self.descriptors.push(descriptor.into());
+        number
+    }
+
+    /// Builds the jail and checks it. The program has not run yet.
+    ///
+    /// The kernel kills the jail when the thread that called this ends.
+    pub fn build(self, identity: &Identity) -> anyhow::Result<Ready> {
+        let role = self.role.name();
+        process::build(self, identity)
+            .map_err(|error| error.context(format!("cannot jail the {role}")))
+    }
+
+    fn next_number(&self) -> RawFd {
+        RawFd::try_from(self.descriptors.len()).unwrap_or(RawFd::MAX)
+    }
+}

@@ -1,0 +1,141 @@
+//! Everything that the child needs, worked out before it exists.
+//!
+//! The child is a copy of a process with threads, whose locks it may find held for ever. So it
+//! must not allocate, and the work that does is done here.
+
+use std::collections::BTreeSet;
+use std::ffi::{CString, OsStr, c_char};
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use landlock::{ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, Scope};
+use landlock::{RulesetAttr, RulesetCreatedAttr};
+use seccompiler::BpfProgram;
+
+use crate::{Content, Identity, Jail, Role, syscalls};
+
+pub(crate) struct Plan {
+    pub(crate) role: Role,
+    /// Only root may, and must, drop its supplementary groups.
+    pub(crate) drop_groups: bool,
+    /// Relative to the new root, parents first.
+    pub(crate) folders: Vec<CString>,
+    pub(crate) files: Vec<(CString, Vec<u8>)>,
+    pub(crate) binds: Vec<Bind>,
+    pub(crate) landlock: OwnedFd,
+    /// The host's root folder, on which Landlock is tried.
+    pub(crate) canary: OwnedFd,
+    pub(crate) filters: Vec<BpfProgram>,
+    /// These are all numbered past `program_number` and `link_number`, so that moving one into
+    /// its place never closes another.
+    pub(crate) descriptors: Vec<OwnedFd>,
+    pub(crate) program: OwnedFd,
+    pub(crate) link: OwnedFd,
+    /// Where the last two go. They close when the program starts.
+    pub(crate) program_number: RawFd,
+    pub(crate) link_number: RawFd,
+    pub(crate) args: Strings,
+    pub(crate) env: Strings,
+}
+
+pub(crate) struct Bind {
+    pub(crate) source: CString,
+    pub(crate) target: CString,
+    /// Room for the child's handle on the mount.
+    pub(crate) mount: Option<OwnedFd>,
+}
+
+impl Plan {
+    pub(crate) fn new(jail: Jail, identity: &Identity, link: OwnedFd) -> Result<Self> {
+        let program = File::open(&jail.program)
+            .with_context(|| format!("cannot open {}", jail.program.display()))?;
+        let program_number = jail.next_number();
+        let link_number = program_number + 1;
+        let lift = |fd: &dyn AsFd| rustix::io::fcntl_dupfd_cloexec(fd, link_number + 1);
+
+        let (mut folders, mut files, mut binds) = (BTreeSet::new(), Vec::new(), Vec::new());
+        for (path, content) in jail.files {
+            let path = beneath_root(&path);
+            folders.extend(path.ancestors().skip(1).map(Path::to_owned));
+            let target = c_string(&path)?;
+            match content {
+                Content::Bytes(bytes) => files.push((target, bytes)),
+                Content::HostFile(source) => {
+                    source
+                        .metadata()
+                        .with_context(|| format!("cannot find {}", source.display()))?;
+                    files.push((target.clone(), Vec::new()));
+                    binds.push(Bind { source: c_string(&source)?, target, mount: None });
+                }
+            }
+        }
+        folders.remove(Path::new(""));
+
+        Ok(Self {
+            role: jail.role,
+            drop_groups: identity.is_dedicated(),
+            folders: folders.iter().map(c_string).collect::<Result<_>>()?,
+            files,
+            binds,
+            landlock: ruleset(jail.role, &program)?,
+            canary: File::open("/").context("cannot open /")?.into(),
+            filters: syscalls::filters(jail.role)?,
+            descriptors: jail.descriptors.iter().map(|fd| lift(fd)).collect::<Result<_, _>>()?,
+            program: lift(&program)?,
+            link: lift(&link)?,
+            program_number,
+            link_number,
+            args: Strings::new(&jail.args)?,
+            env: Strings::new(&jail.env)?,
+        })
+    }
+}
+
+/// Forbids all that the kernel's Landlock can, but running the program and, for the broker,
+/// connecting. The child adds reading beneath its root, which does not exist yet.
+fn ruleset(role: Role, program: &File) -> Result<OwnedFd> {
+    const TARGET: ABI = ABI::V6;
+    let network =
+        if role.has_network() { AccessNet::BindTcp.into() } else { AccessNet::from_all(TARGET) };
+    let ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(TARGET))?
+        .handle_access(network)?
+        .scope(Scope::from_all(TARGET))?
+        .create()?
+        .add_rule(PathBeneath::new(program, AccessFs::ReadFile | AccessFs::Execute))?;
+    Option::from(ruleset)
+        .context("this kernel has no Landlock: use Linux 5.13 or later, with landlock in lsm=")
+}
+
+fn beneath_root(path: &Path) -> PathBuf {
+    let mut relative = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => relative.push(name),
+            Component::ParentDir => drop(relative.pop()),
+            _ => {}
+        }
+    }
+    relative
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
+    Ok(CString::new(text.as_ref().as_bytes())?)
+}
+
+/// A list as `execve` takes it.
+pub(crate) struct Strings {
+    pub(crate) pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl Strings {
+    fn new(texts: &[impl AsRef<OsStr>]) -> Result<Self> {
+        let owned: Vec<CString> = texts.iter().map(c_string).collect::<Result<_>>()?;
+        let pointers = owned.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
+        Ok(Self { pointers, _owned: owned })
+    }
+}

@@ -1,0 +1,133 @@
+//! The parent's side: makes the child, leads it into the jail, and holds it.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use anyhow::{Context, Result, bail};
+use rustix::io::retry_on_intr;
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
+use rustix::process::{Signal, WaitId, WaitIdOptions};
+
+use crate::child::{self, INNER_ID};
+use crate::inspect::{self, Check};
+use crate::plan::Plan;
+use crate::{Identity, Jail};
+
+/// A jail that has passed its checks, and waits to run its program.
+pub struct Ready {
+    process: Jailed,
+    link: OwnedFd,
+    checks: Vec<Check>,
+}
+
+/// A jailed process. Dropping it kills it and waits for its end.
+pub struct Jailed {
+    pid: u32,
+    pidfd: OwnedFd,
+}
+
+impl Ready {
+    /// Its process id on the host.
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
+    /// The controls that were found in force.
+    pub fn checks(&self) -> &[Check] {
+        &self.checks
+    }
+
+    /// Runs the program.
+    pub fn start(self) -> Result<Jailed> {
+        advance(&self.link)?;
+        Ok(self.process)
+    }
+}
+
+impl Jailed {
+    /// Waits for its end. Any number of threads may.
+    pub fn wait(&self) -> io::Result<ExitStatus> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let status = retry_on_intr(|| rustix::process::waitid(self.id(), options))?;
+        let code = |status: rustix::process::WaitIdStatus| {
+            status.exit_status().map(|code| code << 8).or(status.terminating_signal())
+        };
+        status.and_then(code).map(ExitStatus::from_raw).ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    /// Kills it, and with it everything in its process id namespace.
+    pub fn kill(&self) {
+        // The only failure is that it has ended already.
+        let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    fn id(&self) -> WaitId<'_> {
+        WaitId::PidFd(self.pidfd.as_fd())
+    }
+}
+
+impl Drop for Jailed {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = retry_on_intr(|| rustix::process::waitid(self.id(), WaitIdOptions::EXITED));
+    }
+}
+
+pub(crate) fn build(jail: Jail, identity: &Identity) -> Result<Ready> {
+    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    let (link, far_end) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+    let mut plan = Plan::new(jail, identity, far_end)?;
+    let (process, link) = clone(&mut plan, link).context("cannot make namespaces")?;
+    // With the parent's copy of the far end gone, the child's end shows as the link's.
+    let expected = inspect::Expected::of(plan, identity)?;
+    map_ids(process.pid, identity).context("cannot map its user id")?;
+    if !advance(&link)? {
+        bail!("it ended while it was being set up");
+    }
+    let checks = expected.check(process.pid)?;
+    Ok(Ready { process, link, checks })
+}
+
+fn clone(plan: &mut Plan, link: OwnedFd) -> io::Result<(Jailed, OwnedFd)> {
+    let namespaces = inspect::namespaces(plan.role).fold(0, |flags, (_, flag)| flags | flag);
+    let flags = libc::c_long::from(namespaces | libc::CLONE_PIDFD | libc::SIGCHLD);
+    let mut pidfd: RawFd = -1;
+    // SAFETY: with no stack and no CLONE_VM this is `fork`. The child runs only `child::run`,
+    // which neither allocates nor locks, and never returns.
+    let pid =
+        unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) };
+    match u32::try_from(pid) {
+        Err(_) => Err(io::Error::last_os_error()),
+        Ok(0) => {
+            drop(link);
+            child::run(plan)
+        }
+        // SAFETY: the kernel has just made this descriptor for us.
+        Ok(pid) => Ok((Jailed { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }, link)),
+    }
+}
+
+fn map_ids(pid: u32, identity: &Identity) -> io::Result<()> {
+    if !identity.is_dedicated() {
+        fs::write(format!("/proc/{pid}/setgroups"), "deny")?;
+    }
+    fs::write(format!("/proc/{pid}/gid_map"), format!("{INNER_ID} {} 1", identity.gid))?;
+    fs::write(format!("/proc/{pid}/uid_map"), format!("{INNER_ID} {} 1", identity.uid))
+}
+
+/// Lets the child go on, and says whether it is waiting again, as opposed to gone or running.
+fn advance(link: &OwnedFd) -> Result<bool> {
+    // If the child has failed already, its reason is still there to be read.
+    let _ = rustix::net::send(link, &[0], SendFlags::NOSIGNAL);
+    let mut reply = [0; 128];
+    let length = retry_on_intr(|| rustix::io::read(link, &mut reply))?;
+    match &reply[..length] {
+        [] => Ok(false),
+        [0] => Ok(true),
+        [errno, action @ ..] => Err(io::Error::from_raw_os_error((*errno).into()))
+            .context(format!("cannot {}", String::from_utf8_lossy(action))),
+    }
+}
