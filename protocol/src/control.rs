@@ -57,6 +57,8 @@ pub enum Request {
         /// Whether its whole process group gets the signal, as from a terminal.
         group: bool,
     },
+    /// Asks for [`Notice::Pong`]. It shows that a stream which has ended was not cut off.
+    Ping,
 }
 
 /// A program and its surroundings.
@@ -93,6 +95,8 @@ pub enum Notice {
     },
     /// The process ended. Its output may still be on the way.
     Exited(ProcessId, Exit),
+    /// The answer to [`Request::Ping`].
+    Pong,
     /// Init cannot go on, for this reason.
     Failed(String),
 }

@@ -1,0 +1,171 @@
+//! virtio-blk (5.2) on a raw image. The image's contents are never interpreted.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+
+use anyhow::{Result, ensure};
+use rustix::fs::OFlags;
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
+use super::buffers::Buffers;
+use super::{Broken, Device, QUEUE_SIZE, Ring};
+
+const SECTOR: u64 = 512;
+const SERIAL_LENGTH: usize = 20;
+
+const OK: u8 = 0;
+const IO_ERROR: u8 = 1;
+const UNSUPPORTED: u8 = 2;
+
+pub struct Block {
+    file: File,
+    sectors: u64,
+    read_only: bool,
+    serial: [u8; SERIAL_LENGTH],
+}
+
+impl Block {
+    /// The descriptor's own mode decides whether the guest can write, so the kernel enforces it.
+    pub fn new(mut file: File, name: &str) -> Result<Self> {
+        ensure!(name.len() <= SERIAL_LENGTH, "the disk's serial number {name:?} is too long");
+        let mut serial = [0; SERIAL_LENGTH];
+        serial[..name.len()].copy_from_slice(name.as_bytes());
+        let read_only = !rustix::fs::fcntl_getfl(&file)?.contains(OFlags::RDWR);
+        Ok(Self { sectors: file.seek(SeekFrom::End(0))? / SECTOR, file, read_only, serial })
+    }
+
+    /// Returns the request's status.
+    fn serve(&self, header: [u8; 16], outgoing: &mut Buffers, incoming: &mut Buffers) -> u8 {
+        let [a, b, c, d, _, _, _, _, sector @ ..] = header;
+        let sector = u64::from_le_bytes(sector);
+        let done = match u32::from_le_bytes([a, b, c, d]) {
+            VIRTIO_BLK_T_IN => {
+                self.transfer(sector, incoming, |data, at| data.fill_from(&self.file, at))
+            }
+            VIRTIO_BLK_T_OUT => {
+                self.transfer(sector, outgoing, |data, at| data.drain_to(&self.file, at))
+            }
+            VIRTIO_BLK_T_FLUSH if self.read_only => Some(()),
+            VIRTIO_BLK_T_FLUSH => self.file.sync_data().ok(),
+            VIRTIO_BLK_T_GET_ID => incoming.write(&self.serial),
+            _ => return UNSUPPORTED,
+        };
+        if done.is_some() { OK } else { IO_ERROR }
+    }
+
+    fn transfer(
+        &self,
+        sector: u64,
+        data: &mut Buffers,
+        step: impl Fn(&mut Buffers, Option<i64>) -> io::Result<usize>,
+    ) -> Option<()> {
+        let length = data.len() as u64;
+        if !length.is_multiple_of(SECTOR) || sector.checked_add(length / SECTOR)? > self.sectors {
+            return None;
+        }
+        let mut offset = sector * SECTOR;
+        while !data.is_empty() {
+            offset +=
+                step(data, Some(offset.try_into().ok()?)).ok().filter(|done| *done > 0)? as u64;
+        }
+        Some(())
+    }
+}
+
+impl Device for Block {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_BLOCK
+    }
+
+    fn queues(&self) -> usize {
+        1
+    }
+
+    fn features(&self) -> u64 {
+        let access = if self.read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_FLUSH };
+        1 << VIRTIO_BLK_F_SEG_MAX | 1 << access
+    }
+
+    /// `capacity`, `size_max` and `seg_max`. The header and the status take a descriptor each.
+    fn config(&self) -> Vec<u8> {
+        let segments = u32::from(QUEUE_SIZE) - 2;
+        [&self.sectors.to_le_bytes()[..], &[0; 4], &segments.to_le_bytes()].concat()
+    }
+
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
+        let [ring] = rings else { return Err(Broken) };
+        while let Some(mut request) = ring.pop()? {
+            let mut header = [0; 16];
+            request.readable.read(&mut header).ok_or(Broken)?;
+            let room = request.writable.len().checked_sub(1).ok_or(Broken)?;
+            let mut incoming = request.writable.take(room).ok_or(Broken)?;
+            let status = self.serve(header, &mut request.readable, &mut incoming);
+            request.writable.write(&[status]).ok_or(Broken)?;
+            ring.complete(request, room - incoming.len() + 1)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use tempfile::NamedTempFile;
+
+    use super::*;
+    use crate::virtio::driver::Driver;
+
+    fn disk(writable: bool) -> (NamedTempFile, Block) {
+        let image = NamedTempFile::new().unwrap();
+        fs::write(&image, [7; 2048]).unwrap();
+        let file = File::options().read(true).write(writable).open(&image).unwrap();
+        (image, Block::new(file, "root").unwrap())
+    }
+
+    /// What the device wrote, which ends in the status.
+    fn ask(block: &mut Block, kind: u32, sector: u64, data: &[&[u8]], room: &[u32]) -> Vec<u8> {
+        let header = [u64::from(kind).to_le_bytes(), sector.to_le_bytes()].concat();
+        let mut driver = Driver::new(1);
+        driver.add(0, &[&[&header[..]], data].concat(), room);
+        driver.kick(block).unwrap();
+        driver.used(0).remove(0)
+    }
+
+    #[test]
+    fn what_is_written_is_read_back_however_it_is_split() {
+        let (_image, mut block) = disk(true);
+        assert_eq!(ask(&mut block, VIRTIO_BLK_T_OUT, 3, &[&[1; 100], &[2; 412]], &[1]), [OK]);
+        assert_eq!(ask(&mut block, VIRTIO_BLK_T_FLUSH, 0, &[], &[1]), [OK]);
+        let expected = [&[7; 512][..], &[1; 100], &[2; 412], &[OK]].concat();
+        assert_eq!(ask(&mut block, VIRTIO_BLK_T_IN, 2, &[], &[1000, 25]), expected);
+    }
+
+    #[test]
+    fn a_write_past_the_end_fails_and_does_not_grow_the_image() {
+        let (image, mut block) = disk(true);
+        for sector in [3, 4, u64::MAX, 1 << 55] {
+            assert_eq!(ask(&mut block, VIRTIO_BLK_T_OUT, sector, &[&[1; 1024]], &[1]), [IO_ERROR]);
+        }
+        assert_eq!(fs::read(&image).unwrap(), [7; 2048]);
+    }
+
+    #[test]
+    fn a_read_only_disk_refuses_writes() {
+        let (image, mut block) = disk(false);
+        assert_ne!(block.features() & 1 << VIRTIO_BLK_F_RO, 0);
+        assert_eq!(ask(&mut block, VIRTIO_BLK_T_OUT, 0, &[&[1; 512]], &[1]), [IO_ERROR]);
+        assert_eq!(fs::read(&image).unwrap(), [7; 2048]);
+    }
+
+    #[test]
+    fn it_gives_its_serial_number_and_declines_the_unknown() {
+        let (_image, mut block) = disk(false);
+        assert!(ask(&mut block, VIRTIO_BLK_T_GET_ID, 0, &[], &[20, 1]).starts_with(b"root\0"));
+        assert_eq!(ask(&mut block, 99, 0, &[], &[1]), [UNSUPPORTED]);
+    }
+}

@@ -1,0 +1,62 @@
+//! Virtio 1.2 devices, apart from how they are attached.
+
+mod block;
+mod buffers;
+#[cfg(test)]
+mod driver;
+mod entropy;
+mod mmio;
+mod ring;
+mod vsock;
+
+use std::os::fd::RawFd;
+
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+
+pub use block::Block;
+pub use entropy::Entropy;
+pub use mmio::Transport;
+pub use ring::Ring;
+pub use vsock::Vsock;
+
+/// The most descriptors in a queue, and in one request.
+const QUEUE_SIZE: u16 = 256;
+
+pub trait Device: Send {
+    /// Its device id (section 5).
+    fn id(&self) -> u32;
+
+    fn queues(&self) -> usize;
+
+    /// The features of its own type.
+    fn features(&self) -> u64 {
+        0
+    }
+
+    /// Its configuration space, which never changes.
+    fn config(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// A descriptor that signals when the host has something for it to do.
+    fn host_events(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Does everything that can be done now, on all of its queues.
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken>;
+
+    /// Forgets the driver.
+    fn reset(&mut self) {}
+}
+
+/// The driver broke the specification, and the device stops until it is reset.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Broken;
+
+/// All the features that a device offers.
+pub fn offered(device: &dyn Device) -> u64 {
+    let shared = [VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC];
+    shared.iter().fold(device.features(), |features, bit| features | 1 << bit)
+}

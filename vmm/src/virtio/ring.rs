@@ -1,0 +1,97 @@
+//! A device's view of one virtqueue.
+
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use vm_memory::GuestMemoryBackend;
+
+use super::buffers::Buffers;
+use super::{Broken, QUEUE_SIZE};
+use crate::memory::Memory;
+
+pub struct Ring<'a> {
+    queue: &'a mut Queue,
+    memory: &'a Memory,
+    used_any: bool,
+}
+
+/// One descriptor chain. It is read once and checked whole, so the driver cannot change it under
+/// the device, and how the driver split it up does not matter (2.7.4).
+pub struct Request<'a> {
+    head: u16,
+    pub readable: Buffers<'a>,
+    pub writable: Buffers<'a>,
+}
+
+impl<'a> Ring<'a> {
+    pub fn new(queue: &'a mut Queue, memory: &'a Memory) -> Self {
+        Self { queue, memory, used_any: false }
+    }
+
+    /// The next request. If there is none, the driver is asked to kick when it adds one.
+    pub fn pop(&mut self) -> Result<Option<Request<'a>>, Broken> {
+        let mut chain = self.next_chain()?;
+        if chain.is_none() && self.queue.enable_notification(self.memory).or(Err(Broken))? {
+            chain = self.next_chain()?;
+        }
+        chain.map(|chain| self.gather(chain)).transpose()
+    }
+
+    /// Leaves the request that was last popped for later.
+    pub fn put_back(&mut self, _: Request) {
+        self.queue.go_to_previous_position();
+    }
+
+    /// Returns a request to the driver, with `written` bytes of its writable part filled.
+    pub fn complete(&mut self, request: Request, written: usize) -> Result<(), Broken> {
+        self.used_any = true;
+        let written = u32::try_from(written).or(Err(Broken))?;
+        self.queue.add_used(self.memory, request.head, written).or(Err(Broken))
+    }
+
+    pub fn needs_interrupt(&mut self) -> Result<bool, Broken> {
+        Ok(self.used_any && self.queue.needs_notification(self.memory).or(Err(Broken))?)
+    }
+
+    fn next_chain(&mut self) -> Result<Option<DescriptorChain<&'a Memory>>, Broken> {
+        Ok(self.queue.iter(self.memory).or(Err(Broken))?.next())
+    }
+
+    fn gather(&self, chain: DescriptorChain<&'a Memory>) -> Result<Request<'a>, Broken> {
+        let (head, mut ended) = (chain.head_index(), false);
+        let (mut readable, mut writable) = (Buffers::default(), Buffers::default());
+        for descriptor in chain.take(QUEUE_SIZE.into()) {
+            let part = if descriptor.is_write_only() { &mut writable } else { &mut readable };
+            for slice in self.memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
+                part.push(slice.or(Err(Broken))?);
+            }
+            ended = !descriptor.has_next();
+        }
+        // The iterator stops in silence at a loop or a bad index.
+        if ended { Ok(Request { head, readable, writable }) } else { Err(Broken) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::virtio::driver::{self, Driver, NEXT};
+
+    fn pop_after(descriptor: (u64, u32, u16, u16)) -> Result<bool, Broken> {
+        let mut driver = Driver::new(1);
+        driver.set_descriptor(0, 0, descriptor);
+        driver.offer(0, 0);
+        Ring::new(&mut driver.queues[0], driver.memory).pop().map(|request| request.is_some())
+    }
+
+    #[test]
+    fn a_buffer_must_lie_wholly_in_guest_memory() {
+        assert_eq!(pop_after((driver::RAM - 8, 8, 0, 0)), Ok(true));
+        assert_eq!(pop_after((driver::RAM - 8, 9, 0, 0)), Err(Broken));
+        assert_eq!(pop_after((u64::MAX - 3, 8, 0, 0)), Err(Broken));
+    }
+
+    #[test]
+    fn a_chain_that_loops_or_leaves_the_table_is_refused() {
+        assert_eq!(pop_after((0, 8, NEXT, 0)), Err(Broken));
+        assert_eq!(pop_after((0, 8, NEXT, QUEUE_SIZE)), Err(Broken));
+    }
+}

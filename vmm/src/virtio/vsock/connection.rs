@@ -1,0 +1,237 @@
+//! One vsock stream, relayed to a Unix socket on the host.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use super::packet::{self, Header, NO_EITHER, NO_RECEIVE, NO_SEND, PAYLOAD_LIMIT, Ports};
+use crate::virtio::buffers::Buffers;
+
+/// How far the guest may send ahead of the host's reader, and so the most that is buffered.
+pub const WINDOW: u32 = 256 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    /// The guest has asked to connect, and is owed the answer.
+    Accepting,
+    /// The host wants to connect, and the guest has not been asked.
+    Dialing,
+    /// The guest has been asked.
+    Ringing,
+    Open,
+    /// The guest broke the protocol, and is owed a reset.
+    Aborting,
+    /// A reset has passed, one way or the other. What the guest sent before it is still delivered.
+    Closed,
+}
+
+pub struct Connection {
+    ports: Ports,
+    socket: UnixStream,
+    state: State,
+    /// Whether it has a place in the device's line for receive buffers.
+    pub in_line: bool,
+
+    /// What the guest has sent and the socket has not taken.
+    backlog: VecDeque<u8>,
+    forwarded: u32,
+    /// The value of `forwarded` that the guest last heard.
+    forwarded_told: u32,
+    credit_requested: bool,
+
+    /// Whether the socket may have bytes or an end to read. It is watched on edges.
+    readable: bool,
+    sent: u32,
+    guest_window: u32,
+    guest_forwarded: u32,
+
+    /// What each side will do no more, and how much of the host's the guest has heard.
+    guest_shut: u32,
+    host_shut: u32,
+    host_shut_told: u32,
+}
+
+impl Connection {
+    pub fn new(ports: Ports, socket: UnixStream, state: State) -> Self {
+        Self {
+            ports,
+            socket,
+            state,
+            in_line: false,
+            backlog: VecDeque::new(),
+            forwarded: 0,
+            forwarded_told: 0,
+            credit_requested: false,
+            readable: false,
+            sent: 0,
+            guest_window: 0,
+            guest_forwarded: 0,
+            guest_shut: 0,
+            host_shut: 0,
+            host_shut_told: 0,
+        }
+    }
+
+    /// Whether nothing is left to do, in either direction.
+    pub fn is_over(&self) -> bool {
+        self.state == State::Closed && self.backlog.is_empty()
+    }
+
+    /// Whether the guest has been done with these ports, and may be using them anew.
+    pub fn is_closed(&self) -> bool {
+        self.state == State::Closed
+    }
+
+    /// Every packet from the guest carries its credit (5.10.6.3).
+    pub fn note_credit(&mut self, header: &Header) {
+        (self.guest_window, self.guest_forwarded) = (header.buf_alloc, header.fwd_cnt);
+    }
+
+    pub fn on_packet(&mut self, header: &Header, payload: &mut Buffers) {
+        self.note_credit(header);
+        match (self.state, header.op) {
+            (_, packet::RESET) => self.state = State::Closed,
+            (State::Ringing, packet::RESPONSE) => self.state = State::Open,
+            (State::Open, packet::DATA) => {
+                let within_credit = self.backlog.len() + header.len as usize <= WINDOW as usize;
+                let allowed = within_credit && self.guest_shut & NO_SEND == 0;
+                match payload.take(header.len as usize).filter(|_| allowed) {
+                    Some(payload) => self.forward(payload),
+                    None => self.state = State::Aborting,
+                }
+            }
+            (State::Open, packet::SHUTDOWN) => {
+                self.guest_shut |= header.flags & NO_EITHER;
+                if self.guest_shut & NO_RECEIVE != 0 {
+                    let _ = self.socket.shutdown(Shutdown::Read);
+                }
+                self.flush();
+            }
+            (State::Open, packet::CREDIT_REQUEST) => self.credit_requested = true,
+            (State::Open, packet::CREDIT_UPDATE) => {}
+            _ => self.state = State::Aborting,
+        }
+    }
+
+    /// The socket has changed: it may be readable, writable, or closed for good.
+    pub fn on_socket(&mut self, readable: bool, hung_up: bool) {
+        self.readable |= readable || hung_up;
+        self.flush();
+        if hung_up {
+            self.stop_forwarding();
+        }
+    }
+
+    /// Whether [`Self::next_packet`] is worth a receive buffer.
+    pub fn has_packet(&self) -> bool {
+        self.can_read() || self.owed().is_some()
+    }
+
+    /// The next packet for the guest, with its payload put in `room`.
+    pub fn next_packet(&mut self, room: &mut Buffers) -> Option<Header> {
+        let len = if self.can_read() { self.read(room) } else { 0 };
+        let op = if len > 0 { packet::DATA } else { self.owed()? };
+        let mut flags = 0;
+        match op {
+            packet::REQUEST => self.state = State::Ringing,
+            packet::RESPONSE => self.state = State::Open,
+            packet::RESET => self.state = State::Closed,
+            packet::SHUTDOWN => (flags, self.host_shut_told) = (self.host_shut, self.host_shut),
+            _ => self.sent = self.sent.wrapping_add(len),
+        }
+        (self.forwarded_told, self.credit_requested) = (self.forwarded, false);
+        Some(Header {
+            ports: self.ports,
+            op,
+            len,
+            flags,
+            buf_alloc: WINDOW,
+            fwd_cnt: self.forwarded,
+        })
+    }
+
+    /// The operation, other than data, that the guest should hear next.
+    fn owed(&self) -> Option<u16> {
+        let inbound_done = self.host_shut & NO_SEND != 0 || self.guest_shut & NO_RECEIVE != 0;
+        let outbound_done = self.guest_shut & NO_SEND != 0 || self.host_shut & NO_RECEIVE != 0;
+        // Linux also holds itself to its own buffer's size, so that may be the window that counts.
+        let untold = self.forwarded.wrapping_sub(self.forwarded_told);
+        let short_of_credit = untold > WINDOW.min(self.guest_window) / 4;
+        match self.state {
+            State::Accepting => Some(packet::RESPONSE),
+            State::Dialing => Some(packet::REQUEST),
+            State::Aborting => Some(packet::RESET),
+            State::Ringing | State::Closed => None,
+            State::Open if self.guest_shut == NO_EITHER => Some(packet::RESET),
+            State::Open if self.host_shut != self.host_shut_told => Some(packet::SHUTDOWN),
+            State::Open if inbound_done && outbound_done => Some(packet::RESET),
+            State::Open if self.credit_requested || short_of_credit => Some(packet::CREDIT_UPDATE),
+            State::Open => None,
+        }
+    }
+
+    /// The guest controls both of its numbers, and can only shrink its own credit with them.
+    fn credit(&self) -> u32 {
+        self.guest_window.saturating_sub(self.sent.wrapping_sub(self.guest_forwarded))
+    }
+
+    fn can_read(&self) -> bool {
+        let open = self.state == State::Open && self.host_shut & NO_SEND == 0;
+        open && self.guest_shut & NO_RECEIVE == 0 && self.readable && self.credit() > 0
+    }
+
+    fn read(&mut self, room: &mut Buffers) -> u32 {
+        let most = room.len().min(self.credit().min(PAYLOAD_LIMIT) as usize);
+        match room.take(most).unwrap_or_default().fill_from(&self.socket, None) {
+            Ok(length @ 1..) => return length.try_into().unwrap_or(PAYLOAD_LIMIT),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+            Ok(0) | Err(_) => self.host_shut |= NO_SEND,
+        }
+        0
+    }
+
+    /// Writes straight from guest memory where it can, and keeps the rest.
+    fn forward(&mut self, mut payload: Buffers) {
+        if self.backlog.is_empty() && self.host_shut & NO_RECEIVE == 0 {
+            let written = payload.drain_to(&self.socket, None);
+            self.count(written);
+        }
+        if self.host_shut & NO_RECEIVE == 0 {
+            let mut rest = vec![0; payload.len()];
+            payload.read(&mut rest);
+            self.backlog.extend(&rest);
+        }
+    }
+
+    fn flush(&mut self) {
+        while !self.backlog.is_empty() {
+            let written = self.socket.write(self.backlog.as_slices().0);
+            match self.count(written) {
+                0 => return,
+                length => drop(self.backlog.drain(..length)),
+            }
+        }
+        self.backlog = VecDeque::new();
+        if self.guest_shut & NO_SEND != 0 {
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Takes note of a write to the socket, and returns its length.
+    fn count(&mut self, written: std::io::Result<usize>) -> usize {
+        let length = written.unwrap_or_else(|error| {
+            if error.kind() != ErrorKind::WouldBlock {
+                self.stop_forwarding();
+            }
+            0
+        });
+        self.forwarded = self.forwarded.wrapping_add(length.try_into().unwrap_or(WINDOW));
+        length
+    }
+
+    fn stop_forwarding(&mut self) {
+        self.host_shut |= NO_RECEIVE;
+        self.backlog = VecDeque::new();
+    }
+}

@@ -1,0 +1,235 @@
+//! virtio-vsock (5.10), for stream sockets. Each connection is a Unix socket on the host, which
+//! comes and goes by [`handoff`].
+
+mod connection;
+mod packet;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+
+use casemate_jailer::inherited;
+use casemate_protocol::{GUEST_CID, handoff, machine};
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+
+use super::buffers::Buffers;
+use super::{Broken, Device, Ring};
+use connection::{Connection, State};
+use packet::{HEADER_SIZE, Header, Ports};
+
+/// The most connections at once, in both directions together.
+const CONNECTION_LIMIT: usize = 2048;
+/// The most refusals that wait for a receive buffer. Later ones go unanswered.
+const REFUSAL_LIMIT: usize = 1024;
+/// The host's end of a connection that it starts gets a port from here up.
+const FIRST_DIALED_PORT: u32 = 1 << 30;
+/// The dialer's epoll token. No connection has host port 0.
+const DIALER: u64 = 0;
+
+pub struct Vsock {
+    listeners: Vec<(u32, OwnedFd)>,
+    dialer: OwnedFd,
+    epoll: Epoll,
+    connections: HashMap<Ports, Connection>,
+    /// The connections with something for the guest. They take turns, a packet each.
+    line: VecDeque<Ports>,
+    refusals: VecDeque<Ports>,
+    dialed: u32,
+}
+
+impl Vsock {
+    pub fn inherit(config: &machine::Vsock) -> io::Result<Self> {
+        let listeners = config.listeners.iter().map(|(port, fd)| Ok((*port, inherited(*fd)?)));
+        Self::new(listeners.collect::<io::Result<_>>()?, inherited(config.dialer)?)
+    }
+
+    fn new(listeners: Vec<(u32, OwnedFd)>, dialer: OwnedFd) -> io::Result<Self> {
+        let epoll = Epoll::new()?;
+        rustix::io::ioctl_fionbio(&dialer, true)?;
+        let event = EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, DIALER);
+        epoll.ctl(ControlOperation::Add, dialer.as_raw_fd(), event)?;
+        let (connections, line, refusals) = Default::default();
+        Ok(Self { listeners, dialer, epoll, connections, line, refusals, dialed: 0 })
+    }
+
+    fn poll_host(&mut self) {
+        let mut events = [EpollEvent::default(); 64];
+        loop {
+            let count = self.epoll.wait(0, &mut events).unwrap_or(0);
+            for event in &events[..count] {
+                if event.data() == DIALER {
+                    self.dial();
+                    continue;
+                }
+                let (ports, events) = (ports(event.data()), event.event_set());
+                if let Some(connection) = self.connections.get_mut(&ports) {
+                    let hung_up = events.intersects(EventSet::HANG_UP | EventSet::ERROR);
+                    connection.on_socket(events.contains(EventSet::IN), hung_up);
+                    self.settle(ports);
+                }
+            }
+            if count < events.len() {
+                return;
+            }
+        }
+    }
+
+    /// Starts the connections that the host wants. One that cannot be made is closed.
+    fn dial(&mut self) {
+        loop {
+            let (guest, socket) = match handoff::accept(&self.dialer) {
+                Ok(Some(call)) => call,
+                Err(error) if error.kind() == ErrorKind::InvalidData => continue,
+                Ok(None) | Err(_) => return,
+            };
+            let mut ports = Ports { host: 0, guest };
+            while ports.host == 0 || self.connections.contains_key(&ports) {
+                self.dialed = (self.dialed + 1) % FIRST_DIALED_PORT;
+                ports.host = FIRST_DIALED_PORT + self.dialed;
+            }
+            if self.add(ports, State::Dialing, |_| Ok(socket)).is_ok() {
+                self.settle(ports);
+            }
+        }
+    }
+
+    fn on_packet(&mut self, header: &Header, payload: &mut Buffers) {
+        let ports = header.ports;
+        let connect = |device: &Self| {
+            let listener = device.listeners.iter().find(|(port, _)| *port == ports.host);
+            handoff::open(&listener.ok_or(ErrorKind::ConnectionRefused)?.1, ports.host)
+        };
+        let delivered = match self.connections.get_mut(&ports) {
+            Some(connection) if connection.is_closed() => false,
+            Some(connection) => {
+                connection.on_packet(header, payload);
+                true
+            }
+            None if header.op == packet::REQUEST => self
+                .add(ports, State::Accepting, connect)
+                .map(|new| new.note_credit(header))
+                .is_ok(),
+            None => false,
+        };
+        if delivered {
+            self.settle(ports);
+        } else if header.op != packet::RESET && self.refusals.len() < REFUSAL_LIMIT {
+            self.refusals.push_back(ports);
+        }
+    }
+
+    fn add(
+        &mut self,
+        ports: Ports,
+        state: State,
+        socket: impl FnOnce(&Self) -> io::Result<UnixStream>,
+    ) -> io::Result<&mut Connection> {
+        if self.connections.len() >= CONNECTION_LIMIT {
+            return Err(ErrorKind::QuotaExceeded.into());
+        }
+        let socket = socket(self)?;
+        socket.set_nonblocking(true)?;
+        let events = EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED;
+        let event = EpollEvent::new(events, token(ports));
+        self.epoll.ctl(ControlOperation::Add, socket.as_raw_fd(), event)?;
+        Ok(self.connections.entry(ports).or_insert(Connection::new(ports, socket, state)))
+    }
+
+    /// After a connection has changed: drops it if it is over, or lines it up if it has a packet.
+    fn settle(&mut self, ports: Ports) {
+        let Some(connection) = self.connections.get_mut(&ports) else { return };
+        if connection.is_over() {
+            if connection.in_line {
+                self.line.retain(|waiting| *waiting != ports);
+            }
+            self.connections.remove(&ports);
+        } else if !connection.in_line && connection.has_packet() {
+            connection.in_line = true;
+            self.line.push_back(ports);
+        }
+    }
+
+    /// With no buffer to be had, the host's sockets are left unread until the driver kicks.
+    fn deliver(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+        while !(self.line.is_empty() && self.refusals.is_empty()) {
+            let Some(mut request) = ring.pop()? else { break };
+            let mut front = request.writable.take(HEADER_SIZE).ok_or(Broken)?;
+            // An empty read would look like the end of a stream.
+            if request.writable.is_empty() {
+                return Err(Broken);
+            }
+            match self.next_packet(&mut request.writable) {
+                Some(header) => {
+                    front.write(&header.encode()).ok_or(Broken)?;
+                    ring.complete(request, HEADER_SIZE + header.len as usize)?;
+                }
+                None => ring.put_back(request),
+            }
+        }
+        Ok(())
+    }
+
+    fn next_packet(&mut self, room: &mut Buffers) -> Option<Header> {
+        if let Some(ports) = self.refusals.pop_front() {
+            return Some(Header { ports, op: packet::RESET, ..Header::default() });
+        }
+        let ports = self.line.pop_front()?;
+        let connection = self.connections.get_mut(&ports)?;
+        connection.in_line = false;
+        let header = connection.next_packet(room);
+        self.settle(ports);
+        header
+    }
+}
+
+impl Device for Vsock {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_VSOCK
+    }
+
+    /// Receive, transmit and events.
+    fn queues(&self) -> usize {
+        3
+    }
+
+    fn config(&self) -> Vec<u8> {
+        u64::from(GUEST_CID).to_le_bytes().into()
+    }
+
+    fn host_events(&self) -> Option<RawFd> {
+        Some(self.epoll.as_raw_fd())
+    }
+
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
+        let [receive, transmit, ..] = rings else { return Err(Broken) };
+        while let Some(mut request) = transmit.pop()? {
+            let mut bytes = [0; HEADER_SIZE];
+            request.readable.read(&mut bytes).ok_or(Broken)?;
+            if let Some(header) = Header::decode(&bytes) {
+                self.on_packet(&header, &mut request.readable);
+            }
+            transmit.complete(request, 0)?;
+        }
+        self.poll_host();
+        self.deliver(receive)
+    }
+
+    fn reset(&mut self) {
+        self.connections.clear();
+        self.line.clear();
+        self.refusals.clear();
+    }
+}
+
+fn token(ports: Ports) -> u64 {
+    u64::from(ports.host) << 32 | u64::from(ports.guest)
+}
+
+fn ports(token: u64) -> Ports {
+    let [a, b, c, d, host @ ..] = token.to_le_bytes();
+    Ports { host: u32::from_le_bytes(host), guest: u32::from_le_bytes([a, b, c, d]) }
+}

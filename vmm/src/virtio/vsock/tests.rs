@@ -1,0 +1,247 @@
+//! The device between a scripted driver and real sockets.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+
+use proptest::prelude::*;
+
+use super::connection::WINDOW;
+use super::packet::*;
+use super::*;
+use crate::virtio::driver::Driver;
+
+const PORTS: Ports = Ports { host: 9, guest: 1000 };
+
+struct Rig {
+    device: Vsock,
+    driver: Driver,
+    listener: OwnedFd,
+    dialer: OwnedFd,
+    /// Receive buffers that the device has not used.
+    buffers: usize,
+}
+
+/// Turns a header from the host into the same one from the guest, and back.
+fn mirror(mut bytes: [u8; HEADER_SIZE]) -> [u8; HEADER_SIZE] {
+    bytes[..16].rotate_left(8);
+    bytes[16..24].rotate_left(4);
+    bytes
+}
+
+fn header(op: u16) -> Header {
+    Header { ports: PORTS, op, buf_alloc: WINDOW, ..Header::default() }
+}
+
+impl Rig {
+    fn new() -> Self {
+        let (listener, dialer) = (handoff::channel().unwrap(), handoff::channel().unwrap());
+        let device = Vsock::new(vec![(PORTS.host, listener.1)], dialer.1).unwrap();
+        Self { device, driver: Driver::new(3), listener: listener.0, dialer: dialer.0, buffers: 0 }
+    }
+
+    fn connected() -> (Self, UnixStream) {
+        let mut rig = Self::new();
+        rig.send(header(REQUEST), &[]);
+        assert_eq!(rig.operations(), [(RESPONSE, 0)]);
+        let (_, socket) = handoff::accept(&rig.listener).unwrap().unwrap();
+        socket.set_nonblocking(true).unwrap();
+        (rig, socket)
+    }
+
+    fn send(&mut self, header: Header, pieces: &[&[u8]]) {
+        let header = mirror(header.encode());
+        self.driver.add(1, &[&[&header[..]], pieces].concat(), &[]);
+        self.driver.kick(&mut self.device).unwrap();
+        assert_eq!(self.driver.used(1).len(), 1);
+    }
+
+    fn send_data(&mut self, pieces: &[&[u8]]) {
+        self.send(
+            Header { len: pieces.concat().len().try_into().unwrap(), ..header(DATA) },
+            pieces,
+        );
+    }
+
+    /// Offers buffers, split at odd places, until the device has no more to say.
+    fn receive(&mut self) -> Vec<(Header, Vec<u8>)> {
+        let mut packets = Vec::new();
+        loop {
+            (self.buffers..8).for_each(|_| self.driver.add(0, &[], &[30, 1000, 3000]));
+            self.driver.kick(&mut self.device).unwrap();
+            let used = self.driver.used(0);
+            self.buffers = 8 - used.len();
+            if used.is_empty() {
+                return packets;
+            }
+            for bytes in used {
+                let (header, payload) = bytes.split_first_chunk().unwrap();
+                packets.push((Header::decode(&mirror(*header)).unwrap(), payload.to_vec()));
+            }
+        }
+    }
+
+    fn operations(&mut self) -> Vec<(u16, u32)> {
+        self.receive().iter().map(|(header, _)| (header.op, header.flags)).collect()
+    }
+
+    fn payload(&mut self) -> Vec<u8> {
+        self.receive().into_iter().flat_map(|(_, payload)| payload).collect()
+    }
+}
+
+/// What a socket holds now, and whether its stream has ended.
+fn drain(socket: &mut UnixStream) -> (Vec<u8>, bool) {
+    let mut bytes = Vec::new();
+    let ended = socket.read_to_end(&mut bytes).is_ok();
+    (bytes, ended)
+}
+
+fn pattern(length: usize) -> Vec<u8> {
+    (0..=250).cycle().take(length).collect()
+}
+
+#[test]
+fn a_payload_that_spans_descriptors_arrives_whole() {
+    let (mut rig, mut socket) = Rig::connected();
+    let data = pattern(64 << 10);
+    rig.send_data(&data.chunks(4096).collect::<Vec<_>>());
+    assert_eq!(drain(&mut socket), (data.clone(), false));
+    socket.write_all(&data).unwrap();
+    assert_eq!(rig.payload(), data);
+}
+
+#[test]
+fn a_port_with_no_listener_is_reset_and_a_reset_is_never_answered() {
+    let mut rig = Rig::new();
+    rig.send(Header { ports: Ports { host: 8, ..PORTS }, ..header(REQUEST) }, &[]);
+    assert_eq!(rig.operations(), [(RESET, 0)]);
+    rig.send(header(RESET), &[]);
+    assert_eq!(rig.operations(), []);
+}
+
+#[test]
+fn the_host_can_connect_to_the_guest_and_sees_a_refusal_as_an_end() {
+    let mut rig = Rig::new();
+    for (answer, expected) in [(RESPONSE, &b"early"[..]), (RESET, b"")] {
+        let mut socket = handoff::open(&rig.dialer, 5).unwrap();
+        socket.write_all(b"early").unwrap();
+        let [(request, _)] = rig.receive()[..] else { panic!("one packet") };
+        assert_eq!((request.op, request.ports.guest), (REQUEST, 5));
+        rig.send(Header { ports: request.ports, ..header(answer) }, &[]);
+        assert_eq!(rig.payload(), expected);
+        assert_eq!(socket.write(b"x").is_ok(), answer == RESPONSE);
+        rig.receive();
+        drop(socket);
+        rig.receive();
+    }
+}
+
+#[test]
+fn the_host_sends_no_more_than_the_guest_has_room_for() {
+    let (mut rig, mut socket) = Rig::connected();
+    rig.send(Header { buf_alloc: 10, ..header(CREDIT_UPDATE) }, &[]);
+    socket.write_all(&pattern(100)).unwrap();
+    assert_eq!(rig.payload(), pattern(10));
+    rig.send(Header { buf_alloc: 10, fwd_cnt: 4, ..header(CREDIT_UPDATE) }, &[]);
+    assert_eq!(rig.payload(), pattern(14)[10..]);
+}
+
+#[test]
+fn the_guest_hears_of_credit_as_the_host_reads() {
+    let (mut rig, mut socket) = Rig::connected();
+    for _ in 0..2 {
+        rig.send_data(&[&pattern(60_000)]);
+        drain(&mut socket);
+    }
+    let [(update, _)] = rig.receive()[..] else { panic!("one packet") };
+    assert_eq!((update.op, update.fwd_cnt), (CREDIT_UPDATE, 120_000));
+}
+
+#[test]
+fn a_guest_that_ignores_credit_is_reset() {
+    let (mut rig, _unread) = Rig::connected();
+    (0..64).for_each(|_| rig.send_data(&[&pattern(64 << 10)]));
+    assert!(rig.operations().contains(&(RESET, 0)));
+}
+
+#[test]
+fn a_length_past_its_buffers_is_reset() {
+    let (mut rig, mut socket) = Rig::connected();
+    rig.send(Header { len: 9, ..header(DATA) }, &[b"short"]);
+    assert_eq!(rig.operations(), [(RESET, 0)]);
+    assert_eq!(drain(&mut socket), (vec![], true));
+}
+
+#[test]
+fn after_the_guest_half_closes_the_host_can_still_answer() {
+    let (mut rig, mut socket) = Rig::connected();
+    rig.send_data(&[b"question"]);
+    rig.send(Header { flags: NO_SEND, ..header(SHUTDOWN) }, &[]);
+    assert_eq!(drain(&mut socket), (b"question".to_vec(), true));
+    socket.write_all(b"answer").unwrap();
+    drop(socket);
+    assert_eq!(rig.operations(), [(DATA, 0), (SHUTDOWN, NO_EITHER), (RESET, 0)]);
+    assert!(rig.device.connections.is_empty());
+}
+
+#[test]
+fn after_the_host_half_closes_the_guest_can_still_answer() {
+    let (mut rig, mut socket) = Rig::connected();
+    socket.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(rig.operations(), [(SHUTDOWN, NO_SEND)]);
+    rig.send_data(&[b"answer"]);
+    assert_eq!(drain(&mut socket), (b"answer".to_vec(), false));
+}
+
+#[test]
+fn a_slow_reader_gets_everything_that_was_sent_before_a_close() {
+    let (mut rig, mut socket) = Rig::connected();
+    let data = pattern(384 << 10);
+    data.chunks(64 << 10).for_each(|chunk| rig.send_data(&[chunk]));
+    rig.send(Header { flags: NO_EITHER, ..header(SHUTDOWN) }, &[]);
+    assert_eq!(rig.operations().last(), Some(&(RESET, 0)));
+    let mut received = Vec::new();
+    for _ in 0..8 {
+        received.extend(drain(&mut socket).0);
+        rig.receive();
+    }
+    assert!(received == data && drain(&mut socket).1);
+}
+
+#[test]
+fn refusals_are_bounded_and_flow_again_when_buffers_come() {
+    let mut rig = Rig::new();
+    (0..REFUSAL_LIMIT + 50).for_each(|_| rig.send(header(DATA), &[]));
+    assert_eq!(rig.receive().len(), REFUSAL_LIMIT);
+}
+
+#[test]
+fn connections_past_the_limit_are_refused() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
+    let mut rig = Rig::new();
+    for guest in (0..).take(CONNECTION_LIMIT + 1) {
+        rig.send(Header { ports: Ports { guest, ..PORTS }, ..header(REQUEST) }, &[]);
+        if (guest as usize) < CONNECTION_LIMIT {
+            handoff::accept(&rig.listener).unwrap();
+        }
+    }
+    assert_eq!(rig.device.connections.len(), CONNECTION_LIMIT);
+}
+
+proptest! {
+    #[test]
+    fn any_packets_leave_nothing_behind_a_reset(
+        packets in prop::collection::vec((0..9u16, 0..20u32, 0..4u32, any::<[u32; 2]>()), 0..60),
+    ) {
+        let (mut rig, mut socket) = Rig::connected();
+        socket.write_all(&pattern(5000)).unwrap();
+        for (op, len, flags, [buf_alloc, fwd_cnt]) in packets {
+            rig.send(Header { ports: PORTS, op, len, flags, buf_alloc, fwd_cnt }, &[&[0; 10]]);
+            rig.receive();
+        }
+        rig.send(header(RESET), &[]);
+        prop_assert!(rig.device.connections.is_empty() && rig.device.line.is_empty());
+    }
+}

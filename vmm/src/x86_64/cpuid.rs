@@ -1,0 +1,132 @@
+//! The CPU that the guest sees: the host's, as one package of single-threaded cores, without
+//! nested virtualisation or performance counters.
+
+use anyhow::{Context, Result};
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+};
+use kvm_ioctls::{Cap, Kvm};
+
+const FEATURES: u32 = 1;
+const INTEL_CACHES: u32 = 4;
+const PERFORMANCE_COUNTERS: u32 = 0xa;
+const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
+const AMD_FEATURES: u32 = 0x8000_0001;
+const SIZES: u32 = 0x8000_0008;
+const AMD_SVM: u32 = 0x8000_000a;
+const AMD_CACHES: u32 = 0x8000_001d;
+const AMD_TOPOLOGY: u32 = 0x8000_001e;
+const AMD_PERFORMANCE_COUNTERS: u32 = 0x8000_0022;
+
+const VMX: u32 = 1 << 5;
+const TSC_DEADLINE: u32 = 1 << 24;
+const HYPERVISOR: u32 = 1 << 31;
+const MANY_CORES: u32 = 1 << 28;
+const SVM: u32 = 1 << 2;
+const AMD_CORE_COUNTERS: u32 = 1 << 23;
+
+/// What all vCPUs share.
+pub fn supported(kvm: &Kvm) -> Result<Vec<kvm_cpuid_entry2>> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM gives no CPUID")?;
+    // KVM emulates this timer, but reports it apart (Documentation/virt/kvm/api.rst, 4.46).
+    let timer = if kvm.check_extension(Cap::TscDeadlineTimer) { TSC_DEADLINE } else { 0 };
+    let mut leaves = supported.as_slice().to_vec();
+    leaves.iter_mut().for_each(|leaf| restrict(leaf, timer));
+    Ok(leaves)
+}
+
+fn restrict(leaf: &mut kvm_cpuid_entry2, timer: u32) {
+    match leaf.function {
+        FEATURES => leaf.ecx = leaf.ecx & !VMX | HYPERVISOR | timer,
+        AMD_FEATURES => leaf.ecx &= !(SVM | AMD_CORE_COUNTERS),
+        PERFORMANCE_COUNTERS | AMD_PERFORMANCE_COUNTERS | AMD_SVM => {
+            [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = [0; 4];
+        }
+        _ => {}
+    }
+}
+
+/// How many bits a guest's physical address has.
+pub fn address_width(leaves: &[kvm_cpuid_entry2]) -> u32 {
+    leaves.iter().find(|leaf| leaf.function == SIZES).map_or(36, |leaf| leaf.eax & 0x3f)
+}
+
+/// The leaves of vCPU `index`, whose APIC id is `index` too.
+pub fn for_vcpu(template: &[kvm_cpuid_entry2], index: u8, count: u8) -> Result<CpuId> {
+    let (id, count) = (u32::from(index), u32::from(count));
+    let core_bits = count.next_power_of_two().ilog2();
+    let is_amd =
+        template.iter().any(|leaf| leaf.function == 0 && leaf.ebx != u32::from_le_bytes(*b"Genu"));
+    let mut leaves = Vec::new();
+    for mut leaf in template.iter().copied() {
+        match leaf.function {
+            FEATURES => {
+                leaf.ebx = leaf.ebx & 0xffff | count.next_power_of_two() << 16 | id << 24;
+                leaf.edx = leaf.edx & !MANY_CORES | if count > 1 { MANY_CORES } else { 0 };
+            }
+            INTEL_CACHES | AMD_CACHES if leaf.eax & 0x1f != 0 => {
+                let (level, others) = (leaf.eax >> 5 & 7, (1 << core_bits) - 1);
+                let sharing = if level >= 3 { others } else { 0 };
+                let cores = if leaf.function == INTEL_CACHES { others } else { 0 };
+                leaf.eax = leaf.eax & 0x3fff | sharing << 14 | cores << 26;
+            }
+            SIZES if is_amd => leaf.ecx = core_bits << 12 | (count - 1),
+            AMD_TOPOLOGY => [leaf.eax, leaf.ebx, leaf.ecx] = [id, id, 0],
+            function if TOPOLOGY.contains(&function) => {
+                if leaf.index == 0 {
+                    leaves.extend(topology(function, id, count, core_bits));
+                }
+                continue;
+            }
+            _ => {}
+        }
+        leaves.push(leaf);
+    }
+    Ok(CpuId::from_entries(&leaves)?)
+}
+
+/// The thread level, the core level, and the end of the list (Intel SDM vol. 2A, leaf 0BH).
+fn topology(function: u32, id: u32, count: u32, core_bits: u32) -> [kvm_cpuid_entry2; 3] {
+    [(0, 1, 0, 1), (1, 2, core_bits, count), (2, 0, 0, 0)].map(|(index, kind, shift, members)| {
+        let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kind << 8 | index);
+        kvm_cpuid_entry2 {
+            function,
+            index,
+            flags,
+            eax: shift,
+            ebx: members,
+            ecx,
+            edx: id,
+            padding: [0; 3],
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn leaf(function: u32, eax: u32) -> kvm_cpuid_entry2 {
+        kvm_cpuid_entry2 { function, eax, ecx: u32::MAX, ..Default::default() }
+    }
+
+    #[test]
+    fn nested_virtualisation_is_hidden() {
+        for (function, bit) in [(FEATURES, VMX), (AMD_FEATURES, SVM)] {
+            let mut leaf = leaf(function, 0);
+            restrict(&mut leaf, 0);
+            assert_eq!(leaf.ecx & bit, 0);
+        }
+    }
+
+    #[test]
+    fn the_last_of_64_intel_vcpus_is_the_last_core_of_one_package() {
+        let level_3_cache = 3 << 5 | 3;
+        let template = [leaf(FEATURES, 0), leaf(INTEL_CACHES, level_3_cache), leaf(0xb, 0)];
+        let cpuid = for_vcpu(&template, 63, 64).unwrap();
+        let [features, cache, threads, cores, _] = cpuid.as_slice() else { panic!() };
+        assert_eq!(features.ebx >> 16, 63 << 8 | 64);
+        assert_eq!((cache.eax >> 26, cache.eax >> 14 & 0xfff), (63, 63));
+        assert_eq!((threads.ebx, cores.eax, cores.ebx, cores.edx), (1, 6, 64, 63));
+    }
+}

@@ -1,0 +1,91 @@
+//! The guest's physical addresses, ports and interrupts.
+//!
+//! | From | Use |
+//! |---|---|
+//! | 0 | RAM, with the boot structures |
+//! | `0x000a_0000` | Not RAM to the guest. Free for a snapshot's generation id, up to the ACPI tables |
+//! | `0x000e_0000` | ACPI tables |
+//! | 1 MiB | RAM, with the kernel, and the initramfs at its top |
+//! | `0xc000_0000` | Kept free for 32-bit PCI BARs |
+//! | `0xe000_0000` | Kept free for PCIe's ECAM, 256 buses |
+//! | `0xf000_0000` | virtio-mmio |
+//! | `0xfec0_0000` | The APICs, and KVM's own pages |
+//! | 4 GiB | The rest of RAM |
+//! | The end of RAM | Kept free for 64-bit PCI BARs, up to the CPU's address width |
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+
+pub const GDT: u64 = 0x1000;
+/// PVH's start info, or the boot protocol's zero page.
+pub const BOOT_INFO: u64 = 0x2000;
+pub const PVH_MODULES: u64 = 0x3000;
+pub const PVH_MEMORY_MAP: u64 = 0x3100;
+pub const CMDLINE: u32 = 0x4000;
+/// Six pages, which map the first 4 GiB to themselves.
+pub const PAGE_TABLES: u64 = 0x8000;
+/// Below the extended BIOS data area.
+pub const BASE_RAM_END: u64 = 0x9_fc00;
+/// Where a kernel searches for the root pointer if it is not told.
+pub const ACPI_TABLES: u64 = 0xe_0000;
+pub const KERNEL: u64 = 1 << 20;
+pub const LOW_RAM_END: u64 = 0xc000_0000;
+const VIRTIO: u32 = 0xf000_0000;
+pub const IO_APIC: u32 = 0xfec0_0000;
+pub const LOCAL_APIC: u32 = 0xfee0_0000;
+pub const KVM_TSS: usize = 0xfffb_d000;
+const HIGH_RAM: u64 = 1 << 32;
+
+pub const SERIAL_PORT: u16 = 0x3f8;
+pub const SERIAL_IRQ: u32 = 4;
+pub const SLEEP_PORT: u16 = 0x600;
+pub const RESET_PORT: u16 = 0x601;
+/// The I/O APIC's pins above the serial port's.
+const VIRTIO_IRQS: Range<u32> = 5..24;
+
+/// The start and size of each range that `size` bytes of RAM take.
+pub fn ram(size: u64) -> Vec<(u64, u64)> {
+    let low = size.min(LOW_RAM_END);
+    [(0, low), (HIGH_RAM, size - low)].into_iter().filter(|(_, size)| *size > 0).collect()
+}
+
+/// The place of one virtio-mmio device.
+pub struct Slot {
+    pub address: u32,
+    pub irq: u32,
+}
+
+impl Slot {
+    pub const SIZE: u32 = 0x1000;
+
+    pub fn new(index: usize) -> Result<Self> {
+        let irq = (VIRTIO_IRQS.clone().nth(index))
+            .with_context(|| format!("a guest has at most {} devices", VIRTIO_IRQS.len()))?;
+        Ok(Self { address: VIRTIO + (irq - VIRTIO_IRQS.start) * Self::SIZE, irq })
+    }
+
+    /// The index of the slot that an address would be in, and the offset within it.
+    pub fn locate(address: u64) -> Option<(usize, u32)> {
+        let offset = u32::try_from(address).ok()?.checked_sub(VIRTIO)?;
+        Some(((offset / Self::SIZE) as usize, offset % Self::SIZE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ram_goes_round_the_device_window() {
+        assert_eq!(ram(3 << 30), [(0, 3 << 30)]);
+        assert_eq!(ram(5 << 30), [(0, 3 << 30), (4 << 30, 2 << 30)]);
+    }
+
+    #[test]
+    fn slots_are_found_by_their_addresses_and_run_out() {
+        let last = Slot::new(18).unwrap();
+        assert_eq!(Slot::locate(u64::from(last.address) + 0x50), Some((18, 0x50)));
+        assert!(Slot::new(19).is_err());
+    }
+}
