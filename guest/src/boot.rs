@@ -1,0 +1,49 @@
+//! Makes a bare kernel usable.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+use rustix::mount::MountFlags;
+use rustix::process::{Resource, Rlimit};
+
+/// The initramfs holds the drivers that the kernel lacks, named in the order that they load.
+const MODULES: &str = "/modules";
+/// As high as Docker's, and as the kernel allows by default.
+const DESCRIPTOR_LIMIT: u64 = 1 << 20;
+
+pub fn prepare() -> Result<()> {
+    mount("devtmpfs", "/dev", "")?;
+    mount("proc", "/proc", "")?;
+    mount("sysfs", "/sys", "")?;
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
+    }
+    let limit = Some(DESCRIPTOR_LIMIT);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
+    load_modules()
+}
+
+/// Mounts a file system that has no device, making `target` if need be.
+pub fn mount(kind: &str, target: &str, options: &str) -> Result<()> {
+    let options = std::ffi::CString::new(options)?;
+    fs::create_dir_all(target)
+        .and_then(|()| {
+            Ok(rustix::mount::mount(kind, target, kind, MountFlags::empty(), &*options)?)
+        })
+        .with_context(|| format!("cannot mount {kind} on {target}"))
+}
+
+fn load_modules() -> Result<()> {
+    let mut paths =
+        fs::read_dir(MODULES)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths {
+        match rustix::system::finit_module(File::open(&path)?, c"", 0) {
+            Ok(()) | Err(Errno::EXIST) => fs::remove_file(&path)?,
+            Err(error) => return Err(error).context(format!("cannot load {}", path.display())),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! The first process in every guest. It serves the host's requests, and relays DNS and TCP.
+//!
+//! Nothing here is trusted: a guest that replaces all of it gains nothing.
+
+mod boot;
+mod container;
+mod control;
+mod net;
+mod process;
+mod relay;
+mod vsock;
+
+use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::system::{RebootCommand, reboot};
+
+fn main() -> ExitCode {
+    // It mounts over / and powers off, which must never happen on a host.
+    if !rustix::process::getpid().is_init() {
+        eprintln!("casemate-init runs only as the first process of a guest");
+        return ExitCode::FAILURE;
+    }
+    if let [_, role, device] = &std::env::args().collect::<Vec<_>>()[..]
+        && role == container::HOLDER
+    {
+        return container::hold(device);
+    }
+    if let Err(error) = boot::prepare().and_then(|()| control::serve()) {
+        eprintln!("casemate-init: {error:#}");
+        // The console is written from an interrupt, and the reason must be out before the end.
+        let _ = rustix::termios::tcdrain(std::io::stderr());
+    }
+    let _ = reboot(RebootCommand::Restart);
+    ExitCode::FAILURE
+}
+
+/// A panic aborts init, so no lock is ever left poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work` on a thread of its own. If none can be had, `work` is dropped, and with it the
+/// connection that it was to serve.
+fn background(work: impl FnOnce() + Send + 'static) {
+    let _ = std::thread::Builder::new().stack_size(256 << 10).spawn(work);
+}

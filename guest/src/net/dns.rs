@@ -1,0 +1,48 @@
+//! Answers DNS queries. None leaves the guest as a packet.
+
+use std::net::UdpSocket;
+use std::sync::Mutex;
+
+use casemate_protocol::egress::Request;
+use simple_dns::rdata::RData;
+use simple_dns::{CLASS, Packet, PacketFlag, ResourceRecord};
+
+use super::names::Names;
+use crate::lock;
+
+const TYPE_A: u16 = 1;
+const LIFETIME_SECONDS: u32 = 60;
+
+pub fn serve(socket: &UdpSocket, names: &Mutex<Names>) {
+    let mut query = [0; 1500];
+    loop {
+        let Ok((length, client)) = socket.recv_from(&mut query) else { continue };
+        if let Some((request, answer)) = answer(&query[..length], names) {
+            // This is for the record. A denied name gets an address all the same, so that the
+            // client connects and hears why it is refused.
+            let _ = super::ask_broker(&request);
+            let _ = socket.send_to(&answer, client);
+        }
+    }
+}
+
+/// Every name has one IPv4 address, and no record of any other type.
+fn answer(query: &[u8], names: &Mutex<Names>) -> Option<(Request, Vec<u8>)> {
+    let query = Packet::parse(query).ok()?;
+    let question = query.questions.first()?;
+    let (name, record_type) = (question.qname.to_string(), u16::from(question.qtype));
+
+    let mut reply = Packet::new_reply(query.id());
+    reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+    reply.questions.push(question.clone());
+    if record_type == TYPE_A {
+        let data = RData::A(lock(names).address(&name).into());
+        reply.answers.push(ResourceRecord::new(
+            question.qname.clone(),
+            CLASS::IN,
+            LIFETIME_SECONDS,
+            data,
+        ));
+    }
+    Some((Request::Query { name, record_type }, reply.build_bytes_vec_compressed().ok()?))
+}

@@ -1,0 +1,179 @@
+//! The broker between a scripted guest, a scripted supervisor and a server on loopback.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener};
+use std::os::unix::net::UnixStream as Stream;
+use std::sync::Mutex;
+
+use casemate_policy::Lookup;
+
+use super::*;
+use crate::asynchronous;
+use crate::recorder::Recorded;
+
+/// Resolves every name to loopback, and remembers it.
+#[derive(Clone, Default)]
+struct Spy(Arc<Mutex<Vec<String>>>);
+
+impl Resolver for Spy {
+    async fn resolve(&self, lookup: &Recorded<Lookup<'_>>) -> io::Result<Vec<IpAddr>> {
+        self.0.lock().unwrap().push(lookup.get().name().into());
+        Ok(vec![Ipv4Addr::LOCALHOST.into()])
+    }
+}
+
+struct Rig {
+    guests: tokio::sync::mpsc::UnboundedSender<Stream>,
+    supervisor: Stream,
+    server: TcpListener,
+    port: u16,
+    spy: Spy,
+}
+
+impl Rig {
+    /// `listed.test` may resolve to loopback; `public.test` may not.
+    fn new() -> Self {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = server.local_addr().unwrap().port();
+        let policy = format!(
+            "version = 1\n[[egress]]\nhost = 'public.test'\nports = [{port}]\n\
+             [[egress]]\nhost = 'listed.test'\nports = [{port}]\naddresses = ['127.0.0.1']"
+        );
+        let policy = Policy::parse("p", policy.as_bytes()).unwrap();
+        let ((supervisor, recorder), spy) = (Stream::pair().unwrap(), Spy::default());
+        supervisor.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let (guests, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+        let resolver = spy.clone();
+        let broker = async move {
+            let recorder = Recorder::new(asynchronous(recorder).unwrap());
+            let mut egress = Egress::new(policy, recorder, resolver);
+            egress.room = Arc::new(Semaphore::new(3));
+            let egress = Arc::new(egress);
+            while let Some(guest) = arrivals.recv().await {
+                egress.admit(asynchronous(guest).unwrap()).await.unwrap();
+            }
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::spawn(move || runtime.block_on(broker));
+        Self { guests, supervisor, server, port, spy }
+    }
+
+    fn guest(&self) -> Stream {
+        let (guest, far_end) = Stream::pair().unwrap();
+        self.guests.send(far_end).unwrap();
+        guest
+    }
+
+    fn ask(&self, request: &Request) -> Stream {
+        let guest = self.guest();
+        frame::write(&guest, request).unwrap();
+        guest
+    }
+
+    fn connect(&self, host: &str) -> Stream {
+        self.ask(&Request::Connect { host: host.into(), port: self.port })
+    }
+
+    fn unanswered_event(&self) -> serde_json::Value {
+        serde_json::to_value(frame::read::<Crossing>(&self.supervisor).unwrap()).unwrap()
+    }
+
+    fn event(&self) -> serde_json::Value {
+        let event = self.unanswered_event();
+        (&self.supervisor).write_all(&[0]).unwrap();
+        event
+    }
+
+    fn resolved(&self) -> Vec<String> {
+        self.spy.0.lock().unwrap().clone()
+    }
+
+    fn server_was_reached(&self) -> bool {
+        self.server.set_nonblocking(true).unwrap();
+        self.server.accept().is_ok()
+    }
+}
+
+fn answer(guest: &Stream) -> Option<Reply> {
+    frame::read(guest).unwrap()
+}
+
+#[test]
+fn an_allowed_name_is_resolved_once_and_relayed_with_half_close() {
+    let rig = Rig::new();
+    let mut guest = rig.connect("Listed.Test.");
+    assert_eq!(rig.event()["kind"], "net.resolve");
+    let event = rig.event();
+    assert_eq!((&event["decision"], &event["rule"]), (&"allow".into(), &"p:5".into()));
+    assert_eq!(answer(&guest), Some(Reply::Allowed));
+
+    let (mut server, _) = rig.server.accept().unwrap();
+    guest.write_all(b"question").unwrap();
+    guest.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(io::read_to_string(&server).unwrap(), "question");
+    server.write_all(b"answer").unwrap();
+    drop(server);
+    assert_eq!(io::read_to_string(&guest).unwrap(), "answer");
+    let close = rig.event();
+    assert_eq!((&close["bytes_out"], &close["bytes_in"]), (&8.into(), &6.into()));
+    assert_eq!(rig.resolved(), ["listed.test"]);
+}
+
+#[test]
+fn no_query_and_no_denied_connection_resolves_anything() {
+    let rig = Rig::new();
+    for (name, decision) in [("secret.other.test", "deny"), ("listed.test", "allow")] {
+        let guest = rig.ask(&Request::Query { name: name.into(), record_type: 1 });
+        assert_eq!(rig.event()["decision"], decision);
+        assert!(answer(&guest).is_some());
+    }
+    for host in ["secret.other.test", "127.0.0.1", "2130706433", "listed.test\0"] {
+        let guest = rig.connect(host);
+        assert_eq!(rig.event()["decision"], "deny", "{host}");
+        assert!(matches!(answer(&guest), Some(Reply::Denied(_))));
+    }
+    assert!(rig.resolved().is_empty() && !rig.server_was_reached());
+}
+
+#[test]
+fn a_name_that_resolves_to_loopback_is_denied_unless_listed() {
+    let rig = Rig::new();
+    let guest = rig.connect("public.test");
+    rig.event();
+    assert_eq!(rig.event()["rule"], "address");
+    assert!(matches!(answer(&guest), Some(Reply::Denied(why)) if why.contains("loopback")));
+    assert!(!rig.server_was_reached());
+}
+
+#[test]
+fn what_cannot_be_recorded_does_not_happen() {
+    for recorded in [0, 1] {
+        let rig = Rig::new();
+        let guest = rig.connect("listed.test");
+        (0..recorded).for_each(|_| drop(rig.event()));
+        rig.unanswered_event();
+        rig.supervisor.shutdown(Shutdown::Both).unwrap();
+        assert_eq!(answer(&guest), None);
+        assert_eq!(rig.resolved().len(), recorded);
+        assert!(!rig.server_was_reached());
+    }
+}
+
+#[test]
+fn garbage_is_refused_and_recorded() {
+    let rig = Rig::new();
+    for garbage in [&b"GET / HTTP/1.1\r\n"[..], b"\x02\0\0\0{}"] {
+        let mut guest = rig.guest();
+        guest.write_all(garbage).unwrap();
+        assert_eq!(rig.event()["rule"], "malformed");
+        assert!(guest.read(&mut [0; 256]).unwrap() > 0);
+    }
+}
+
+#[test]
+fn a_connection_past_the_limit_is_refused_at_once() {
+    let rig = Rig::new();
+    let guests = [(); 4].map(|()| rig.guest());
+    assert_eq!(rig.event()["rule"], "limit");
+    assert!(matches!(answer(&guests[3]), Some(Reply::Denied(_))));
+}
