@@ -1,0 +1,101 @@
+//! `casemate events`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use casemate_runtime::Home;
+use serde_json::Value;
+
+use crate::{YES, record, say, say_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run's name or id, or an exported folder [default: the newest run]
+    #[arg(value_name = "RUN|DIR")]
+    run: Option<PathBuf>,
+    /// Show only the events after the one with this cursor
+    #[arg(long, value_name = "CURSOR")]
+    after: Option<String>,
+    /// A line of text or of JSON for each event
+    #[arg(long, default_value = "text")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+pub fn show(home: &Home, args: &Args) -> Result<u8> {
+    let folder = record::locate(home, args.run.as_deref())?;
+    let unreadable = || format!("cannot read the events in {}", folder.display());
+    for line in
+        casemate_evidence::events(&folder, args.after.as_deref()).with_context(unreadable)?
+    {
+        let line = line.with_context(unreadable)?;
+        let event = serde_json::from_str(&line).with_context(unreadable)?;
+        if args.json || args.format == Format::Json { say_json(&line)? } else { say(&row(&event))? }
+    }
+    Ok(YES)
+}
+
+fn row(event: &Value) -> String {
+    let field = |name: &str| match &event[name] {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    let with = |label: &str, name| {
+        Some(field(name))
+            .filter(|text| !text.is_empty())
+            .map_or(String::new(), |text| format!("{label}{text}"))
+    };
+    let why =
+        if event["decision"] == "deny" { with(": ", "reason") } else { with(", by ", "rule") };
+    let detail = match field("kind").as_str() {
+        "run.start" => format!(
+            "{}{}, on the {} engine",
+            field("run"),
+            with(" named ", "name"),
+            field("engine")
+        ),
+        "jail.start" => format!("{}, pid {}, uid {}", field("role"), field("pid"), field("uid")),
+        "process.start" => field("command"),
+        "process.signal" => with("signal ", "signal"),
+        "process.exit" => format!("exit code {}, as the guest reports", field("exit_code")),
+        "dns.query" => format!("{} {}{why}", field("host"), record_type(&field("record_type"))),
+        "net.resolve" => format!("{}{why}", field("host")),
+        "net.connect" => {
+            format!("{} port {}{}{why}", field("host"), field("port"), with(" at ", "address"))
+        }
+        "net.close" => format!(
+            "{} bytes out, {} in{}",
+            field("bytes_out"),
+            field("bytes_in"),
+            with(": ", "error")
+        ),
+        "run.end" => format!("{}{}", field("outcome"), with(": ", "reason")),
+        _ => field("reason"),
+    };
+    let time = field("time");
+    let clock = time.get(11..23).unwrap_or(&time);
+    let row = format!(
+        "{:>4} {clock} {:14} {:5} {detail}",
+        field("seq"),
+        field("kind"),
+        field("decision")
+    );
+    row.trim_end().into()
+}
+
+fn record_type(number: &str) -> String {
+    match number {
+        "1" => "A".into(),
+        "28" => "AAAA".into(),
+        _ => format!("TYPE{number}"),
+    }
+}

@@ -1,0 +1,90 @@
+//! `casemate verify` and `casemate export`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use casemate_evidence::{PublicKey, Status};
+use casemate_runtime::Home;
+use serde_json::json;
+
+use crate::{CANNOT_TELL, NO, YES, say, say_json};
+
+#[derive(clap::Args)]
+pub struct VerifyArgs {
+    /// A run's name or id, or an exported folder [default: the newest run]
+    #[arg(value_name = "RUN|DIR")]
+    run: Option<PathBuf>,
+    /// The public key that must have signed it, or a file that holds the key [default: your own]
+    #[arg(long)]
+    key: Option<String>,
+    /// Print the answer as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    /// The run's name or id
+    run: String,
+    /// A folder that is empty or does not exist yet
+    dir: PathBuf,
+    /// Print the folder and the key as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// The folder of a run, or else the folder that was named. `./NAME` is always a folder.
+pub fn locate(home: &Home, run: Option<&Path>) -> Result<PathBuf> {
+    home.find(run.map(Path::to_string_lossy).as_deref())
+        .or_else(|error| run.filter(|path| path.is_dir()).map(PathBuf::from).ok_or(error))
+}
+
+pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
+    let folder = locate(home, args.run.as_deref())?;
+    let key =
+        args.key.as_deref().map_or_else(|| home.public_key(), |key| read_key(key).map(Some))?;
+    let result = casemate_evidence::verify(&folder, key.as_ref(), args.key.is_some())
+        .with_context(|| format!("cannot verify {}", folder.display()))?;
+    let (word, code) = match result.status {
+        Status::Whole => ("whole", YES),
+        Status::Broken => ("BROKEN", NO),
+        Status::Unsealed => ("unsealed", CANNOT_TELL),
+        Status::UnknownKey => ("unknown key", CANNOT_TELL),
+    };
+    if args.json {
+        say_json(&serde_json::to_string(&result)?)?;
+        return Ok(code);
+    }
+    say(&format!("{word}: {}", result.message))?;
+    if let (Some(run), Some(key)) = (&result.run, &result.key) {
+        say(&format!("run {run}, signed by {key}"))?;
+    }
+    if result.status == Status::UnknownKey {
+        say("Get the key from whoever made the run, and pass it with --key.")?;
+    }
+    Ok(code)
+}
+
+pub fn export(home: &Home, args: &ExportArgs) -> Result<u8> {
+    let (folder, dir) = (home.find(Some(&args.run))?, args.dir.display());
+    casemate_evidence::export(&folder, &args.dir)
+        .with_context(|| format!("cannot export to {dir}"))?;
+    let key = home.public_key()?.map(|key| key.to_string());
+    if args.json {
+        say_json(&json!({ "folder": dir.to_string(), "key": key }).to_string())?;
+    } else {
+        say(&format!("exported to {dir}"))?;
+        key.map_or(Ok(()), |key| say(&format!("To verify it elsewhere, pass --key {key}")))?;
+    }
+    Ok(YES)
+}
+
+fn read_key(argument: &str) -> Result<PublicKey> {
+    argument.parse().or_else(|_| {
+        let text = File::open(argument).and_then(|file| io::read_to_string(file.take(4096)));
+        let text = text.context("--key is neither a public key nor a file that can be read")?;
+        text.parse().with_context(|| format!("cannot use {argument}"))
+    })
+}

@@ -1,0 +1,81 @@
+//! The built-in image: a static busybox and little else.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use object::read::elf::{ElfFile64, ProgramHeader};
+
+use crate::cache::{self, Artifact, Cache};
+use crate::erofs::{Kind, Tree};
+use crate::packages;
+
+const PACKAGE: &str = "busybox-static";
+const PLACES: [&str; 4] =
+    ["/usr/bin/busybox", "/bin/busybox", "/usr/sbin/busybox", "/bin/busybox.static"];
+
+const FILES: [(&str, &str); 3] = [
+    ("etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n"),
+    ("etc/group", "root:x:0:\nnogroup:x:65534:\n"),
+    ("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
+];
+
+impl Cache {
+    /// A static busybox: the host's, or else the one in the distribution's package.
+    pub fn busybox(&self) -> Result<PathBuf> {
+        let folder = self.entry("programs", "busybox", |folder| {
+            let installed =
+                PLACES.iter().filter_map(|path| fs::read(path).ok()).find(|bytes| is_static(bytes));
+            let bytes = installed.map_or_else(|| self.download_busybox(folder), Ok)?;
+            cache::write_file(&folder.join("busybox"), &bytes, 0o755)
+        })?;
+        Ok(folder.join("busybox"))
+    }
+
+    /// The root disk of a sandbox that names no image.
+    pub fn builtin_image(&self) -> Result<Artifact> {
+        let folder = self.entry("images", "builtin", |folder| {
+            Artifact::write(&folder.join("disk"), &tree(&self.busybox()?)?.write()?)
+        })?;
+        Artifact::open(folder.join("disk"))
+    }
+
+    fn download_busybox(&self, scratch: &Path) -> Result<Vec<u8>> {
+        ensure!(packages::has_apt(), "there is no static busybox: install your distribution's");
+        self.announce(&format!("downloading {PACKAGE}, once"));
+        let mut bytes = Vec::new();
+        packages::read(PACKAGE, scratch, |path, file| {
+            if path.ends_with("bin/busybox") {
+                file.read_to_end(&mut bytes)?;
+            }
+            Ok(())
+        })?;
+        Some(bytes).filter(|bytes| is_static(bytes)).context("the package holds no static busybox")
+    }
+}
+
+fn is_static(program: &[u8]) -> bool {
+    ElfFile64::<object::Endianness>::parse(program).is_ok_and(|elf| {
+        let mut segments = elf.elf_program_headers().iter();
+        segments.all(|segment| segment.p_type(elf.endian()) != object::elf::PT_INTERP)
+    })
+}
+
+fn tree(busybox: &Path) -> Result<Tree> {
+    let mut tree = Tree::default();
+    for (folder, mode) in [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o700), ("run", 0o755)] {
+        tree.insert(folder, mode, Kind::folder())?;
+    }
+    for (path, text) in FILES {
+        tree.insert(path, 0o644, Kind::File(text.into()))?;
+    }
+    for applet in packages::output(Command::new(busybox).arg("--list"))?.lines() {
+        tree.insert(&format!("bin/{applet}"), 0o777, Kind::Link("busybox".into()))?;
+    }
+    tree.insert("bin/busybox", 0o755, Kind::File(fs::read(busybox)?))?;
+    for (path, target) in [("sbin", "bin"), ("usr/bin", "../bin"), ("usr/sbin", "../bin")] {
+        tree.insert(path, 0o777, Kind::Link(target.into()))?;
+    }
+    Ok(tree)
+}

@@ -1,0 +1,143 @@
+//! The cache: one folder for each thing made, which appears whole or not at all.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+/// The version of the cache's layout. Everything in it can be made again.
+const LAYOUT: &str = "v1";
+
+/// Where made things are kept.
+pub struct Cache {
+    root: PathBuf,
+    announce: fn(&str),
+}
+
+/// A cached file.
+#[derive(Clone, Debug)]
+pub struct Artifact {
+    /// Where it is.
+    pub path: PathBuf,
+    /// `sha256:` and its digest, taken when it was made.
+    pub digest: String,
+}
+
+impl Cache {
+    /// The cache in `root`. It calls `announce` before anything slow.
+    pub fn new(root: &Path, announce: fn(&str)) -> Self {
+        Self { root: root.join(LAYOUT), announce }
+    }
+
+    /// A program, as a file that can be run. `id` must differ for different bytes.
+    pub fn program(&self, name: &str, id: &str, bytes: &[u8]) -> Result<PathBuf> {
+        let folder = self.entry("programs", &format!("{name}-{id}"), |folder| {
+            write_file(&folder.join(name), bytes, 0o755)
+        })?;
+        Ok(folder.join(name))
+    }
+
+    pub(crate) fn announce(&self, text: &str) {
+        (self.announce)(text);
+    }
+
+    /// The folder `kind/name`, which `make` fills if it is not there yet.
+    pub(crate) fn entry(
+        &self,
+        kind: &str,
+        name: &str,
+        make: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let (parent, folder) = (self.root.join(kind), self.root.join(kind).join(name));
+        if folder.exists() {
+            return Ok(folder);
+        }
+        let cannot_write = || format!("cannot write to the cache in {}", parent.display());
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&parent)
+            .with_context(cannot_write)?;
+        let lock = File::open(&parent)?;
+        lock.lock()?;
+        if folder.exists() {
+            return Ok(folder);
+        }
+        // Under the lock, one that is there already is what a killed process left.
+        let partial = parent.join(".partial");
+        match fs::remove_dir_all(&partial) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(error).with_context(cannot_write);
+            }
+            _ => fs::create_dir(&partial).with_context(cannot_write)?,
+        }
+        make(&partial).inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
+        fs::rename(&partial, &folder).with_context(cannot_write)?;
+        Ok(folder)
+    }
+}
+
+impl Artifact {
+    /// Jails run as other users, so the file is readable by all. Its folders keep others out.
+    pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+        write_file(path, bytes, 0o644)?;
+        write_file(&path.with_extension("sha256"), digest(bytes).as_bytes(), 0o644)
+    }
+
+    pub(crate) fn open(path: PathBuf) -> Result<Self> {
+        let folder = path.parent().unwrap_or(&path).display();
+        let digest = fs::read_to_string(path.with_extension("sha256"))
+            .with_context(|| format!("the cache is damaged: remove {folder}"))?;
+        Ok(Self { path, digest: format!("sha256:{digest}") })
+    }
+}
+
+/// Synced, so that a power cut cannot leave a finished entry with empty files.
+pub(crate) fn write_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    fs::write(path, bytes)
+        .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
+        .and_then(|()| File::open(path)?.sync_all())
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn digest(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// A name for an entry that is made from `text`.
+pub(crate) fn key(text: &str) -> String {
+    digest(text.as_bytes())[..32].into()
+}
+
+/// Text that changes whenever the file does, without reading it.
+pub(crate) fn fingerprint(path: &Path) -> Result<String> {
+    let file = fs::metadata(path)?;
+    Ok(format!(
+        "{:?} {} {}.{}",
+        fs::canonicalize(path)?,
+        file.len(),
+        file.ctime(),
+        file.ctime_nsec()
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_entry_leaves_nothing_and_a_finished_one_is_made_once() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(root.path(), |_| ());
+        let half = |folder: &Path| {
+            write_file(&folder.join("half"), b"", 0o644).and(Err(anyhow::anyhow!("no")))
+        };
+        assert!(cache.entry("kind", "name", half).is_err());
+        let folder = cache.entry("kind", "name", |_| Ok(())).unwrap();
+        assert_eq!(cache.entry("kind", "name", half).unwrap(), folder);
+        assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+    }
+}

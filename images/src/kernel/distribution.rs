@@ -1,0 +1,134 @@
+//! A kernel from the distribution: downloaded where there is apt, and else the running one.
+
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Kernel, format, modules};
+use crate::cache::{Artifact, Cache};
+use crate::packages;
+
+/// Which of the distribution's kernels.
+#[derive(Clone, Copy, Debug)]
+pub enum Flavor {
+    /// The small one for virtual machines, for guests.
+    Cloud,
+    /// The one with every driver, for the lab.
+    Generic,
+}
+
+impl Flavor {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cloud => "cloud",
+            Self::Generic => "generic",
+        }
+    }
+
+    /// Matches Debian's and Ubuntu's metapackages, which outlive the point releases.
+    fn metapackages(self) -> &'static str {
+        match self {
+            Self::Cloud => r"^linux-image-(([0-9]+\.[0-9]+-)?cloud-amd64|virtual)$",
+            Self::Generic => r"^linux-image-(([0-9]+\.[0-9]+-)?amd64|generic)$",
+        }
+    }
+}
+
+impl Cache {
+    /// The distribution's kernel. It is unpacked into the cache and never installed on the host.
+    pub fn distribution_kernel(&self, flavor: Flavor) -> Result<Kernel> {
+        let folder = self
+            .entry("kernels", flavor.name(), |folder| {
+                if packages::has_apt() {
+                    self.download(flavor, folder)?
+                } else {
+                    copy_running(folder)?
+                }
+                let packed =
+                    fs::read(folder.join("boot/vmlinuz")).context("there is no vmlinuz")?;
+                // The guest would take far longer to unpack it, and would do so at every boot.
+                Artifact::write(
+                    &folder.join("boot/kernel"),
+                    &format::unpack(&packed).unwrap_or(packed),
+                )
+            })
+            .context("cannot get a guest kernel (--kernel takes your own)")?;
+        let image = Artifact::open(folder.join("boot/kernel"))?;
+        Ok(Kernel {
+            image,
+            original: folder.join("boot/vmlinuz"),
+            modules: Some(folder.join("lib/modules")),
+        })
+    }
+
+    fn download(&self, flavor: Flavor, folder: &Path) -> Result<()> {
+        let mut images = Vec::new();
+        for metapackage in packages::search(flavor.metapackages())? {
+            let dependencies = packages::dependencies(&metapackage)?;
+            images.extend(dependencies.into_iter().filter(|name| name.starts_with("linux-image-")));
+        }
+        let image = (images.into_iter().max_by_key(|name| numbers(name)))
+            .context("apt knows of no kernel package. Run: sudo apt-get update")?;
+        // Ubuntu and later Debian releases split a kernel over several packages.
+        let mut parts = packages::dependencies(&image)?;
+        parts
+            .retain(|name| name.starts_with("linux-modules-") || name.starts_with("linux-binary-"));
+        self.announce(&format!("downloading {image}, once"));
+        for package in parts.iter().chain([&image]) {
+            packages::read(package, folder, |path, file| keep(folder, path, file))?;
+        }
+        Ok(())
+    }
+}
+
+/// The numbers in a name, by which releases sort.
+fn numbers(name: &str) -> Vec<u32> {
+    name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
+}
+
+fn copy_running(folder: &Path) -> Result<()> {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let tree = Path::new("/lib/modules").join(release.trim());
+    let places = [tree.join("vmlinuz"), format!("/boot/vmlinuz-{}", release.trim()).into()];
+    let image = places.into_iter().find(|path| path.is_file());
+    let image = image.context("there is no apt, and the running kernel's file was not found")?;
+    for path in modules::index(&tree)?.into_values().chain([image]) {
+        let mut file =
+            fs::File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        keep(folder, &path, &mut file)?;
+    }
+    Ok(())
+}
+
+/// Stores the kernel and its modules, in the layout that [`Cache::own_kernel`] also reads.
+fn keep(folder: &Path, path: &Path, file: &mut dyn Read) -> Result<()> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let target: PathBuf = if name.starts_with("vmlinuz") {
+        "boot/vmlinuz".into()
+    } else if let (Some(_), Some(release)) = (modules::name(path), release(path)) {
+        Path::new("lib/modules").join(release).join(&*name)
+    } else {
+        return Ok(());
+    };
+    let (target, mut bytes) = (folder.join(target), Vec::new());
+    file.read_to_end(&mut bytes)?;
+    ensure!(!bytes.is_empty(), "{name} is empty");
+    fs::create_dir_all(target.parent().unwrap_or(folder))?;
+    fs::write(&target, bytes).with_context(|| format!("cannot write {}", target.display()))
+}
+
+fn release(module: &Path) -> Option<&std::ffi::OsStr> {
+    module.iter().skip_while(|part| *part != "modules").nth(1).filter(|release| *release != "..")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releases_sort_by_number() {
+        assert!(numbers("linux-image-6.12.9+deb12-amd64") > numbers("linux-image-6.9.0-59-amd64"));
+    }
+}

@@ -1,0 +1,116 @@
+//! Kernel files: ELF, and bzImage (Documentation/arch/x86/boot.rst).
+
+use std::io::Read;
+
+use anyhow::{Result, bail, ensure};
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{Architecture, Endianness, Object, ObjectKind};
+
+/// Where a bzImage's header has its fields.
+const SETUP_SECTORS: usize = 0x1f1;
+const SYSTEM_SIZE: usize = 0x1f4;
+const MAGIC: usize = 0x202;
+const VERSION_POINTER: usize = 0x20e;
+const PAYLOAD_OFFSET: usize = 0x248;
+const PAYLOAD_LENGTH: usize = 0x24c;
+
+/// The note that gives the PVH entry point: the lengths of its name and value, type 18, "Xen".
+const PVH_NOTES: [&[u8]; 2] =
+    [b"\x04\0\0\0\x08\0\0\0\x12\0\0\0Xen\0", b"\x04\0\0\0\x04\0\0\0\x12\0\0\0Xen\0"];
+
+/// Checks that this is a whole kernel, and returns its release if it names one.
+pub(super) fn release(kernel: &[u8]) -> Result<Option<String>> {
+    let banner = if kernel.get(MAGIC..MAGIC + 4) == Some(b"HdrS") {
+        let length = setup_length(kernel)
+            .zip(field(kernel, SYSTEM_SIZE, 4))
+            .map(|(setup, units)| setup + units * 16);
+        ensure!(length.is_some_and(|length| length < kernel.len() + 16), "it is cut short");
+        field(kernel, VERSION_POINTER, 2).and_then(|pointer| kernel.get(pointer + 0x200..))
+    } else if kernel.starts_with(b"\x7fELF") {
+        let Ok(elf) = ElfFile64::<Endianness>::parse(kernel) else {
+            bail!("it is cut short, or is not 64-bit")
+        };
+        ensure!(elf.architecture() == Architecture::X86_64, "it is not for x86-64");
+        let needs_no_loader = |segment: &object::elf::ProgramHeader64<Endianness>| {
+            segment.p_type(elf.endian()) != object::elf::PT_INTERP
+        };
+        let is_kernel = elf.kind() == ObjectKind::Executable
+            && elf.elf_program_headers().iter().all(needs_no_loader);
+        ensure!(is_kernel, "it is a program, not a kernel");
+        let banners = memchr::memmem::find_iter(kernel, b"Linux version ");
+        banners
+            .map(|at| &kernel[at + 14..])
+            .find(|rest| rest.first().is_some_and(u8::is_ascii_digit))
+    } else {
+        bail!("it is neither an ELF kernel (vmlinux) nor a bzImage (vmlinuz)");
+    };
+    let is_plain = |byte: &&u8| byte.is_ascii_alphanumeric() || b".+-_~".contains(byte);
+    Ok(banner.map(|text| {
+        text.iter().take(64).take_while(is_plain).map(|byte| char::from(*byte)).collect()
+    }))
+}
+
+/// The ELF kernel inside a bzImage, if it can be unpacked and has a PVH entry, as QEMU needs.
+pub(super) fn unpack(bzimage: &[u8]) -> Option<Vec<u8>> {
+    let start = setup_length(bzimage)? + field(bzimage, PAYLOAD_OFFSET, 4)?;
+    let payload = bzimage.get(start..start + field(bzimage, PAYLOAD_LENGTH, 4)?)?;
+    // The payload ends in its unpacked size, which only gzip counts as part of its stream.
+    let elf =
+        decompress(payload.split_last_chunk::<4>()?.0).or_else(|_| decompress(payload)).ok()?;
+    PVH_NOTES.iter().any(|note| memchr::memmem::find(&elf, note).is_some()).then_some(elf)
+}
+
+/// Undoes zstd, xz or gzip. An ELF file is returned as it is.
+pub(super) fn decompress(mut bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut plain = Vec::new();
+    match bytes {
+        [0x7f, b'E', b'L', b'F', ..] => plain.extend(bytes),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+            // Kernels are packed at the highest level, whose window is 128 MiB.
+            let mut decoder =
+                ruzstd::decoding::StreamingDecoder::new_with_max_window_size(bytes, 1 << 27)?;
+            decoder.read_to_end(&mut plain)?;
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => lzma_rs::xz_decompress(&mut bytes, &mut plain)?,
+        [0x1f, 0x8b, ..] => drop(flate2::read::GzDecoder::new(bytes).read_to_end(&mut plain)?),
+        _ => bail!("its compression is not zstd, xz or gzip"),
+    }
+    Ok(plain)
+}
+
+fn setup_length(bzimage: &[u8]) -> Option<usize> {
+    field(bzimage, SETUP_SECTORS, 1)
+        .map(|sectors| (if sectors == 0 { 4 } else { sectors } + 1) * 512)
+}
+
+fn field(bytes: &[u8], at: usize, size: usize) -> Option<usize> {
+    Some(bytes.get(at..at + size)?.iter().rfold(0, |value, byte| value << 8 | usize::from(*byte)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bzimage_names_its_release_unless_it_is_cut_short() {
+        let mut image = vec![0; 1024 + 160];
+        for (at, bytes) in [
+            (SETUP_SECTORS, &[1][..]),
+            (SYSTEM_SIZE, &[10]),
+            (MAGIC, b"HdrS"),
+            (VERSION_POINTER, &[0, 1]),
+            (0x300, b"6.1.0+x/../y (builder)"),
+        ] {
+            image[at..at + bytes.len()].copy_from_slice(bytes);
+        }
+        assert_eq!(release(&image).unwrap().as_deref(), Some("6.1.0+x"));
+        assert!(release(&image[..1100]).unwrap_err().to_string().contains("cut short"));
+    }
+
+    #[test]
+    fn other_files_are_not_kernels() {
+        let program = std::fs::read("/bin/sh").unwrap();
+        assert!(release(&program).unwrap_err().to_string().contains("a program"));
+        assert!(release(b"").unwrap_err().to_string().contains("neither"));
+    }
+}

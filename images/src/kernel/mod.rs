@@ -1,0 +1,69 @@
+//! Guest kernels, from the distribution's package or from the user's own file.
+
+mod distribution;
+mod format;
+mod modules;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cache::{self, Artifact, Cache};
+pub use distribution::Flavor;
+
+/// What the guest's init needs, where the kernel does not have it built in.
+pub(crate) const GUEST_DRIVERS: &[&str] =
+    &["virtio_mmio", "virtio_blk", "virtio_rng", "vmw_vsock_virtio_transport", "erofs", "overlay"];
+
+/// The largest kernel file. One with all its debugging information fits.
+const SIZE_LIMIT: u64 = 1 << 30;
+
+/// A cached kernel, and where its modules are.
+pub struct Kernel {
+    /// What is booted.
+    pub image: Artifact,
+    /// The file that it came from, as it was.
+    pub original: PathBuf,
+    modules: Option<PathBuf>,
+}
+
+impl Kernel {
+    pub(crate) fn modules(&self, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
+        self.modules
+            .as_ref()
+            .map_or(Ok(Vec::new()), |folder| modules::in_load_order(folder, wanted))
+    }
+
+    /// Text that differs between kernels.
+    pub(crate) fn key(&self) -> String {
+        format!("{} {:?}", self.image.digest, self.modules)
+    }
+}
+
+impl Cache {
+    /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
+    /// beside its folder, as in an unpacked package, and then in the host's.
+    pub fn own_kernel(&self, path: &Path) -> Result<Kernel> {
+        let import = || {
+            let file = fs::metadata(path)?;
+            ensure!(file.is_file(), "it is not a file");
+            ensure!(file.len() <= SIZE_LIMIT, "it is larger than 1 GiB");
+            let folder =
+                self.entry("kernels", &cache::key(&cache::fingerprint(path)?), |folder| {
+                    let bytes = fs::read(path)?;
+                    let release = format::release(&bytes)?.unwrap_or_default();
+                    cache::write_file(&folder.join("release"), release.as_bytes(), 0o644)?;
+                    Artifact::write(&folder.join("kernel"), &bytes)
+                })?;
+            let (original, release) =
+                (fs::canonicalize(path)?, fs::read_to_string(folder.join("release"))?);
+            let roots = original.ancestors().nth(2).into_iter().chain([Path::new("/")]);
+            let places: Vec<_> =
+                roots.map(|root| root.join("lib/modules").join(&release)).collect();
+            let modules = places.into_iter().find(|place| !release.is_empty() && place.is_dir());
+            Ok(Kernel { image: Artifact::open(folder.join("kernel"))?, original, modules })
+        };
+        import().with_context(|| format!("cannot use {} as a kernel", path.display()))
+    }
+}

@@ -1,0 +1,64 @@
+//! Reads files out of the distribution's packages, without installing them and without root.
+//! apt checks each download against the distribution's signatures.
+
+use std::io::Read;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) fn has_apt() -> bool {
+    Command::new("apt-cache").arg("--version").output().is_ok()
+}
+
+/// The names of the packages that match a regular expression.
+pub(crate) fn search(pattern: &str) -> Result<Vec<String>> {
+    let found = output(Command::new("apt-cache").args(["search", "--names-only", pattern]))?;
+    Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
+}
+
+pub(crate) fn dependencies(package: &str) -> Result<Vec<String>> {
+    let text = output(Command::new("apt-cache").args(["depends", package]))?;
+    Ok(text
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Depends: "))
+        .map(String::from)
+        .collect())
+}
+
+/// Downloads a package, and gives `visit` the path and contents of each regular file in it.
+pub(crate) fn read(
+    package: &str,
+    scratch: &Path,
+    mut visit: impl FnMut(&Path, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
+    let folder = tempfile::tempdir_in(scratch)?;
+    output(Command::new("apt-get").args(["download", "--quiet", package]).current_dir(&folder))
+        .with_context(|| format!("cannot download {package} (`sudo apt-get update` may help)"))?;
+    let archive = folder.path().read_dir()?.next().context("apt-get downloaded nothing")??.path();
+
+    let mut unpack = Command::new("dpkg-deb");
+    let unpack = unpack.arg("--fsys-tarfile").arg(archive).stdout(Stdio::piped());
+    let mut unpack = unpack.spawn().context("cannot run dpkg-deb")?;
+    let mut tar = tar::Archive::new(unpack.stdout.take().context("no pipe")?);
+    let visited = tar.entries()?.try_for_each(|entry| {
+        let mut entry = entry?;
+        let path = entry.path()?.into_owned();
+        if entry.header().entry_type().is_file() { visit(&path, &mut entry) } else { Ok(()) }
+    });
+    std::io::copy(&mut tar.into_inner(), &mut std::io::sink())?;
+    ensure!(unpack.wait()?.success(), "cannot unpack {package}");
+    visited
+}
+
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    let output =
+        command.env("LC_ALL", "C").output().with_context(|| format!("cannot run {name}"))?;
+    ensure!(
+        output.status.success(),
+        "{name} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}

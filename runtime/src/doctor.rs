@@ -1,0 +1,161 @@
+//! Finds out what works on this host, by trying it.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use casemate_evidence::Outcome;
+use casemate_images::Flavor;
+use casemate_jailer::{Identity, Jail, Role};
+use casemate_protocol::control::{self, ContainerId, Exit, Notice, ProcessId};
+use serde::Serialize;
+use signal_hook::consts::SIGSYS;
+
+use crate::jails::null;
+use crate::{Engine, Happening, Home, Sandbox, Spec, programs};
+
+/// The state of a host.
+#[derive(Serialize)]
+pub struct Health {
+    /// Whether a sandbox ran, and every jail held.
+    pub ok: bool,
+    /// What was tried.
+    pub checks: Vec<Finding>,
+}
+
+/// One thing that was tried.
+#[derive(Serialize)]
+pub struct Finding {
+    /// What it was.
+    pub name: String,
+    /// Whether it worked.
+    pub ok: bool,
+    /// What was seen, or what is wrong and how to mend it.
+    pub detail: String,
+}
+
+/// Settings that keep users from making namespaces: the file, its bad value, and the mend.
+const NAMESPACE_SWITCHES: [(&str, &str, &str); 3] = [
+    ("user/max_user_namespaces", "0", "user.max_user_namespaces=15000"),
+    ("kernel/unprivileged_userns_clone", "0", "kernel.unprivileged_userns_clone=1"),
+    (
+        "kernel/apparmor_restrict_unprivileged_userns",
+        "1",
+        "kernel.apparmor_restrict_unprivileged_userns=0",
+    ),
+];
+
+/// Fetches the guest's files if need be, probes each jail, and boots a guest on the best engine.
+pub fn examine(home: &Home, boot_timeout: Duration) -> Health {
+    let cache = home.cache();
+    let mut checks = vec![
+        finding(
+            "state",
+            home.signing_key().map(|key| format!("records are signed by {}", key.public())),
+        ),
+        finding(
+            "kernel",
+            cache
+                .distribution_kernel(Flavor::Cloud)
+                .map(|kernel| kernel.image.path.display().to_string()),
+        ),
+        finding("image", cache.builtin_image().map(|image| image.path.display().to_string())),
+    ];
+    for role in [Role::Vmm, Role::Qemu, Role::Broker] {
+        checks.push(finding(&format!("jail.{}", role.name()), probe(home, role)));
+    }
+    let sound = checks.iter().all(|check| check.ok);
+    let mut ok = false;
+    for engine in [Engine::Kvm, Engine::Emulated] {
+        let state = engine.check().and_then(|()| {
+            ensure!(sound, "not tried, because of the above");
+            if ok {
+                Ok("installed; not tried, since kvm works".into())
+            } else {
+                boot(home, engine, boot_timeout)
+            }
+        });
+        ok |= state.is_ok();
+        checks.push(finding(&format!("engine.{}", engine.name()), state));
+    }
+    Health { ok, checks }
+}
+
+fn finding(name: &str, result: Result<String>) -> Finding {
+    Finding {
+        name: name.into(),
+        ok: result.is_ok(),
+        detail: result.unwrap_or_else(|error| format!("{error:#}")),
+    }
+}
+
+/// Each forbidden thing must work outside the jail and fail inside it.
+fn probe(home: &Home, role: Role) -> Result<String> {
+    let (program, identity) = (programs::PROBE.path(&home.cache())?, Identity::acquire()?);
+    let inside = |args: &[&str]| {
+        let mut jail = Jail::new(role, program.clone(), [null()?, null()?, null()?]);
+        jail.args(args);
+        anyhow::Ok(jail.build(&identity).map_err(with_mend)?.start()?.wait()?)
+    };
+    ensure!(inside(&["nothing"])?.success(), "a harmless program does not run in it");
+
+    let mut attempts =
+        vec![("a host file", &["open", "/etc/passwd"][..]), ("a Unix socket", &["unix-socket"])];
+    attempts.extend((!role.has_network()).then_some(("a network socket", &["network-socket"][..])));
+    for (what, args) in &attempts {
+        ensure!(
+            Command::new(&program).args(*args).status()?.success(),
+            "{what} does not open even outside it"
+        );
+        let status = inside(args)?;
+        ensure!(
+            status.code() == Some(1) || status.signal() == Some(SIGSYS),
+            "a probe in it opened {what} ({status})"
+        );
+    }
+    let user = if identity.is_dedicated() { "a user of its own" } else { "rootless" };
+    let refused: Vec<_> = attempts.iter().map(|(what, _)| *what).collect();
+    Ok(format!("{user}; a probe cannot open {}", refused.join(", ")))
+}
+
+fn with_mend(error: anyhow::Error) -> anyhow::Error {
+    let is_off = |(file, bad, _): &&(&str, &str, &str)| {
+        fs::read_to_string(format!("/proc/sys/{file}")).is_ok_and(|value| value.trim() == *bad)
+    };
+    match NAMESPACE_SWITCHES.iter().find(is_off) {
+        Some((_, _, mend)) => anyhow!("{error:#}. Run: sudo sysctl {mend}"),
+        None => anyhow!(
+            "{error:#}. Jails need user namespaces and Landlock, which a container or a chroot may withhold"
+        ),
+    }
+}
+
+/// Runs `true` in a sandbox whose record is thrown away.
+fn boot(home: &Home, engine: Engine, boot_timeout: Duration) -> Result<String> {
+    let (scratch, start) = (tempfile::tempdir()?, Instant::now());
+    let home = Home::new(scratch.path().into(), home.cache_folder().into(), home.note);
+    let policy = casemate_policy::Policy::default();
+    let spec =
+        Spec { name: None, engine, cpus: 1, memory_mib: 256, kernel: None, policy, boot_timeout };
+    let mut sandbox = Sandbox::create(&home, spec)?;
+    sandbox.launch()?;
+    sandbox.next(None)?;
+    let args = vec!["/bin/true".into()];
+    sandbox.create_container(ContainerId(0))?;
+    sandbox.spawn(
+        ProcessId(0),
+        ContainerId(0),
+        control::Command { args, env: Vec::new(), workdir: "/".into(), stdin: false },
+    )?;
+    loop {
+        match sandbox.next(Instant::now().checked_add(boot_timeout))? {
+            Some(Happening::Guest(Notice::Started(_))) => {}
+            Some(Happening::Guest(Notice::Exited(_, Exit::Code(0)))) => break,
+            other => bail!("the guest came up, but did not run a command: {other:?}"),
+        }
+    }
+    sandbox.end(Outcome::Finished, None)?;
+    Ok(format!("a guest ran a command in {:.1} s", start.elapsed().as_secs_f32()))
+}

@@ -1,0 +1,81 @@
+//! The `emulated` engine: QEMU in one jail, and our VMM in another serving only its vsock device.
+
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use casemate_images::Cache;
+use casemate_jailer::Role;
+use casemate_protocol::machine::Job;
+
+use super::{Boot, CMDLINE, ROOT_DISK, Wiring, pass_vsock, qemu};
+use crate::home::RunFolder;
+use crate::jails::{Launch, null};
+use crate::programs;
+
+pub(super) fn launches(
+    cache: &Cache,
+    boot: &Boot,
+    wiring: Wiring,
+    run: &RunFolder,
+) -> Result<[Launch; 2]> {
+    let (listener, client) =
+        connected_listener(run).context("cannot make the vhost-user socket")?;
+    let mut vmm = Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, null()?)?;
+    let vsock = pass_vsock(&mut vmm.jail, wiring.listeners, wiring.dialer);
+    let job = Job::VhostUser { listener: vmm.jail.pass(listener), vsock };
+    vmm.jail.args([serde_json::to_string(&job)?]);
+
+    let program = qemu::program()?;
+    let mut emulator = Launch::new(Role::Qemu, program.clone(), null()?, wiring.console)?;
+    let jail = &mut emulator.jail;
+    qemu::furnish(jail, &program)?;
+    jail.bind("/kernel", &boot.kernel.path);
+    jail.bind("/initramfs", &boot.initramfs.path);
+    jail.bind("/root.erofs", &boot.root.path);
+    let (cpus, memory, socket) = (boot.cpus, boot.memory_mib, jail.pass(client));
+    let options = format!(
+        "-nodefaults -no-user-config -display none -no-reboot -serial stdio \
+         -accel tcg,thread=multi,tb-size=256 -cpu max,-svm,-la57 -smp {cpus} -m {memory}M \
+         -M microvm,acpi=on,memory-backend=ram \
+         -object memory-backend-memfd,id=ram,size={memory}M,share=on \
+         -global virtio-mmio.force-legacy=false \
+         -drive if=none,id=root,format=raw,readonly=on,file.locking=off,file.filename=/root.erofs \
+         -device virtio-blk-device,drive=root,serial={ROOT_DISK} -device virtio-rng-device \
+         -chardev socket,id=vsock,fd={socket} -device vhost-user-vsock-device,chardev=vsock \
+         -kernel /kernel -initrd /initramfs -append"
+    );
+    jail.args(options.split_whitespace());
+    jail.args([format!("{CMDLINE} tsc_early_khz={}", tsc_khz())]);
+    Ok([vmm, emulator])
+}
+
+/// The vhost-user library takes only a listener. This one has our connection waiting, and no name
+/// by which another could be made. The path goes through /proc, as it must fit in 108 bytes.
+fn connected_listener(run: &RunFolder) -> Result<(UnixListener, UnixStream)> {
+    let path = format!("/proc/self/fd/{}/vhost-user", run.lock.as_raw_fd());
+    let listener = UnixListener::bind(&path)?;
+    let client = UnixStream::connect(&path);
+    fs::remove_file(&path)?;
+    Ok((listener, client?))
+}
+
+/// The rate of the host's time-stamp counter, which QEMU passes through. A guest that measures it
+/// against an emulated timer fails on a busy host, and may hang.
+fn tsc_khz() -> u128 {
+    let ticks = safe_arch::read_timestamp_counter;
+    // Of several tries, the one least disturbed between the two clocks.
+    let sample = || {
+        let tries = [(); 8].map(|()| (ticks(), Instant::now(), ticks()));
+        let (before, now, _) = tries.into_iter().fold(tries[0], |a, b| {
+            std::cmp::min_by_key(a, b, |(before, _, after)| after.wrapping_sub(*before))
+        });
+        (before, now)
+    };
+    let start = sample();
+    thread::sleep(Duration::from_millis(10));
+    let end = sample();
+    u128::from(end.0.wrapping_sub(start.0)) * 1_000_000 / (end.1 - start.1).as_nanos()
+}

@@ -1,0 +1,59 @@
+//! The `kvm` engine: our VMM, in a jail whose root is empty.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use casemate_images::{Artifact, Cache};
+use casemate_jailer::Role;
+use casemate_protocol::machine::{Disk, Job, Machine};
+
+use super::{Boot, CMDLINE, ROOT_DISK, Wiring, pass_vsock};
+use crate::jails::{Launch, null};
+use crate::programs;
+
+/// Opens `/dev/kvm` if the CPU's own virtualisation is behind it. On some cloud machines it opens,
+/// but is backed by software that cannot run a stock kernel.
+pub(super) fn open() -> Result<File> {
+    let cpu = std::arch::x86_64::__cpuid;
+    let module = if cpu(1).ecx & 1 << 5 != 0 {
+        "kvm_intel"
+    } else if cpu(0x8000_0001).ecx & 1 << 2 != 0 {
+        "kvm_amd"
+    } else {
+        bail!(
+            "this CPU shows neither vmx nor svm: enable virtualisation in the firmware, or nesting on the hypervisor"
+        );
+    };
+    if Path::new("/sys/module").exists() && !Path::new("/sys/module").join(module).exists() {
+        bail!("KVM's driver is not loaded. Run: sudo modprobe {module}");
+    }
+    File::options().read(true).write(true).open("/dev/kvm").map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => {
+            anyhow!("you may not open /dev/kvm. Run: sudo usermod -aG kvm $USER, and log in again")
+        }
+        _ => anyhow!("cannot open /dev/kvm: {error}. In a container, pass --device /dev/kvm"),
+    })
+}
+
+pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring) -> Result<Launch> {
+    let mut launch = Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, wiring.console)?;
+    let jail = &mut launch.jail;
+    let read = |file: &Artifact| {
+        File::open(&file.path).with_context(|| format!("cannot open {}", file.path.display()))
+    };
+    let machine = Machine {
+        kvm: jail.pass(open()?),
+        kernel: jail.pass(read(&boot.kernel)?),
+        initramfs: jail.pass(read(&boot.initramfs)?),
+        cmdline: CMDLINE.into(),
+        cpus: boot.cpus,
+        memory_mib: boot.memory_mib,
+        disks: vec![Disk { file: jail.pass(read(&boot.root)?), serial: ROOT_DISK.into() }],
+        vsock: Some(pass_vsock(jail, wiring.listeners, wiring.dialer)),
+        entropy: true,
+    };
+    jail.args([serde_json::to_string(&Job::Kvm(machine))?]);
+    Ok(launch)
+}

@@ -1,0 +1,93 @@
+//! What runs a guest. Everything else is the same on both engines.
+
+mod emulated;
+mod kvm;
+mod qemu;
+
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use casemate_images::{Artifact, Cache};
+use casemate_jailer::{Jail, Role};
+use casemate_protocol::machine;
+
+use crate::home::RunFolder;
+use crate::jails::Launch;
+
+/// The serial number of the image's disk.
+pub(crate) const ROOT_DISK: &str = "root";
+
+/// A panic or a reboot ends the VM at once. The rest skips probes for what is not there.
+const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr_uarts=1 \
+    i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd swiotlb=noforce no_timer_check \
+    cryptomgr.notests tsc=reliable rcupdate.rcu_expedited=1";
+
+/// What runs a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// Our VMM, on hardware virtualisation.
+    Kvm,
+    /// QEMU's software emulation, with our vsock device.
+    Emulated,
+}
+
+/// The machine that an engine is to boot.
+pub(crate) struct Boot {
+    pub(crate) cpus: u8,
+    pub(crate) memory_mib: u32,
+    pub(crate) kernel: Artifact,
+    pub(crate) initramfs: Artifact,
+    pub(crate) root: Artifact,
+}
+
+/// The engine's ends of what joins it to the supervisor and the broker.
+pub(crate) struct Wiring {
+    pub(crate) console: OwnedFd,
+    pub(crate) listeners: Vec<(u32, OwnedFd)>,
+    pub(crate) dialer: OwnedFd,
+}
+
+impl Engine {
+    /// Its name on the command line and in the record.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kvm => "kvm",
+            Self::Emulated => "emulated",
+        }
+    }
+
+    /// Whether this host has what it needs. The error says how to mend that.
+    pub fn check(self) -> Result<()> {
+        match self {
+            Self::Kvm => kvm::open().map(drop),
+            Self::Emulated => qemu::program().map(drop),
+        }
+    }
+
+    /// The jail in which the guest runs.
+    pub(crate) fn role(self) -> Role {
+        match self {
+            Self::Kvm => Role::Vmm,
+            Self::Emulated => Role::Qemu,
+        }
+    }
+
+    pub(crate) fn launches(
+        self,
+        cache: &Cache,
+        boot: &Boot,
+        wiring: Wiring,
+        run: &RunFolder,
+    ) -> Result<Vec<Launch>> {
+        match self {
+            Self::Kvm => kvm::launch(cache, boot, wiring).map(|vmm| vec![vmm]),
+            Self::Emulated => emulated::launches(cache, boot, wiring, run).map(Vec::from),
+        }
+    }
+}
+
+fn pass_vsock(jail: &mut Jail, listeners: Vec<(u32, OwnedFd)>, dialer: OwnedFd) -> machine::Vsock {
+    let listeners =
+        listeners.into_iter().map(|(port, channel)| (port, jail.pass(channel))).collect();
+    machine::Vsock { listeners, dialer: jail.pass(dialer) }
+}

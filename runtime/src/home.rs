@@ -1,0 +1,189 @@
+//! Where a user's runs, key and cache are kept.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use casemate_evidence::{PublicKey, SigningKey};
+use casemate_images::Cache;
+
+const KEY: &str = "signing.key";
+/// A link to the newest run. No run can have this name.
+const LATEST: &str = ".latest";
+
+/// One user's state.
+pub struct Home {
+    state: PathBuf,
+    cache: PathBuf,
+    pub(crate) note: fn(&str),
+}
+
+/// A new run's folder, locked for as long as its supervisor lives.
+pub(crate) struct RunFolder {
+    pub(crate) id: String,
+    pub(crate) path: PathBuf,
+    pub(crate) lock: File,
+}
+
+impl Home {
+    /// `$CASEMATE_HOME` and `$CASEMATE_CACHE`, or the XDG folders. `note` gets the lines that the
+    /// user should see along the way.
+    pub fn from_env(note: fn(&str)) -> Result<Self> {
+        let set =
+            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let folder = |own, xdg, default| {
+            let base = || set(xdg).or_else(|| Some(std::env::home_dir()?.join(default)));
+            let folder = set(own).or_else(|| Some(base()?.join("casemate")));
+            anyhow::Ok(std::path::absolute(folder.with_context(|| format!("set {own} or HOME"))?)?)
+        };
+        let state = folder("CASEMATE_HOME", "XDG_STATE_HOME", ".local/state")?;
+        Ok(Self::new(state, folder("CASEMATE_CACHE", "XDG_CACHE_HOME", ".cache")?, note))
+    }
+
+    /// State and cache in the given folders.
+    pub fn new(state: PathBuf, cache: PathBuf, note: fn(&str)) -> Self {
+        Self { state, cache, note }
+    }
+
+    /// The folder of the cache.
+    pub fn cache_folder(&self) -> &Path {
+        &self.cache
+    }
+
+    /// The cache.
+    pub fn cache(&self) -> Cache {
+        Cache::new(&self.cache, self.note)
+    }
+
+    /// The folder of the run with this id or name, or of the newest run.
+    pub fn find(&self, run: Option<&str>) -> Result<PathBuf> {
+        let Some(run) = run else {
+            let latest = self.state.join("names").join(LATEST);
+            return fs::canonicalize(latest).ok().context("there has been no run yet");
+        };
+        let places = ["runs", "names"].map(|kind| self.state.join(kind).join(run));
+        let found =
+            places.iter().filter(|_| is_name(run)).find_map(|place| fs::canonicalize(place).ok());
+        found.with_context(|| format!("there is no run with the name or id {run:?}"))
+    }
+
+    /// The key that checks this user's records, if there has been a run.
+    pub fn public_key(&self) -> Result<Option<PublicKey>> {
+        Ok(self.read_key()?.map(|key| key.public().clone()))
+    }
+
+    pub(crate) fn signing_key(&self) -> Result<SigningKey> {
+        if let Some(key) = self.read_key()? {
+            return Ok(key);
+        }
+        // Written whole and then linked, so that of two first runs both get the same key.
+        let mut file = tempfile::NamedTempFile::new_in(self.private_folder("")?)
+            .with_context(|| format!("cannot write in {}", self.state.display()))?;
+        writeln!(file, "{}", SigningKey::generate()?.expose())?;
+        file.as_file().sync_all()?;
+        let stored = file.persist_noclobber(self.state.join(KEY));
+        self.read_key()?
+            .with_context(|| format!("cannot store the signing key: {:?}", stored.err()))
+    }
+
+    /// A name passes to the new run, unless the run that has it is still going.
+    pub(crate) fn create_run(&self, name: Option<&str>) -> Result<RunFolder> {
+        let (runs, names) = (self.private_folder("runs")?, self.private_folder("names")?);
+        let naming = File::open(&names)?;
+        naming.lock()?;
+        if let Some(name) = name {
+            ensure!(
+                is_name(name),
+                "{name:?} cannot name a run: use up to 63 letters, digits, _ . and -, starting with a letter or digit"
+            );
+            ensure!(
+                !runs.join(name).exists(),
+                "{name:?} is the id of another run: choose another name"
+            );
+            if File::open(names.join(name)).is_ok_and(|holder| holder.try_lock_shared().is_err()) {
+                bail!("a sandbox named {name:?} is running: choose another name");
+            }
+        }
+        let mut random = [0; 8];
+        getrandom::fill(&mut random).map_err(io::Error::other)?;
+        let id = hex::encode(random);
+        let path = runs.join(&id);
+        fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
+        let lock = File::open(&path)?;
+        lock.lock()?;
+        for link in name.into_iter().chain([LATEST]) {
+            let next = names.join(format!(".{id}"));
+            symlink(Path::new("../runs").join(&id), &next)?;
+            fs::rename(next, names.join(link))?;
+        }
+        Ok(RunFolder { id, path, lock })
+    }
+
+    fn read_key(&self) -> Result<Option<SigningKey>> {
+        let path = self.state.join(KEY);
+        let key = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            text => text.map_err(anyhow::Error::from).and_then(|text| Ok(text.parse()?)),
+        };
+        key.map(Some).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn private_folder(&self, name: &str) -> Result<PathBuf> {
+        let path = self.state.join(name);
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        made.with_context(|| format!("cannot make {} (CASEMATE_HOME moves it)", path.display()))?;
+        Ok(path)
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    text.len() < 64
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    fn home() -> (tempfile::TempDir, Home) {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::new(folder.path().canonicalize().unwrap(), PathBuf::new(), |_| ());
+        (folder, home)
+    }
+
+    #[test]
+    fn a_name_passes_on_only_when_its_run_is_over() {
+        let (_folder, home) = home();
+        let first = home.create_run(Some("job")).unwrap();
+        assert!(home.create_run(Some("job")).is_err());
+        first.lock.unlock().unwrap();
+        let second = home.create_run(Some("job")).unwrap();
+        assert_eq!(home.find(Some("job")).unwrap(), second.path);
+        assert_eq!(home.find(None).unwrap(), second.path);
+        assert_eq!(home.find(Some(&first.id)).unwrap(), first.path);
+    }
+
+    #[test]
+    fn a_name_cannot_be_a_path() {
+        let (_folder, home) = home();
+        home.create_run(None).unwrap();
+        for name in ["..", "../runs", "/tmp", "", "a/b"] {
+            assert!(
+                home.create_run(Some(name)).is_err() && home.find(Some(name)).is_err(),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_key_is_made_once_and_is_private() {
+        let (folder, home) = home();
+        assert_eq!(home.signing_key().unwrap().public(), home.signing_key().unwrap().public());
+        assert_eq!(fs::metadata(folder.path().join(KEY)).unwrap().permissions().mode() & 0o077, 0);
+    }
+}

@@ -1,0 +1,151 @@
+//! A sandbox's host processes: starting them on the record, and watching for their end.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use casemate_evidence::{Event, JailCheck};
+use casemate_jailer::{Identity, Jail, Jailed, Role};
+
+use crate::recorder::Recorder;
+
+/// How much is kept of the guest's console, and of each jail's standard error.
+const TAIL_LIMIT: usize = 64 << 10;
+/// How long the broker has to record its last connections, once the guest is gone.
+const BROKER_GRACE: Duration = Duration::from_secs(1);
+
+/// A jail that is yet to start.
+pub(crate) struct Launch {
+    pub(crate) jail: Jail,
+    role: Role,
+    stderr: PipeReader,
+}
+
+impl Launch {
+    pub(crate) fn new(
+        role: Role,
+        program: PathBuf,
+        stdin: OwnedFd,
+        stdout: OwnedFd,
+    ) -> Result<Self> {
+        let (stderr, far_end) = io::pipe()?;
+        Ok(Self { jail: Jail::new(role, program, [stdin, stdout, far_end.into()]), role, stderr })
+    }
+}
+
+pub(crate) fn null() -> Result<OwnedFd> {
+    Ok(File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .context("cannot open /dev/null")?
+        .into())
+}
+
+/// A jail has ended.
+pub(crate) struct Death {
+    pub(crate) role: Role,
+    pub(crate) status: io::Result<ExitStatus>,
+    pub(crate) stderr: Vec<u8>,
+}
+
+/// Dropping it ends them all.
+pub(crate) struct Jails {
+    running: Vec<(Role, Arc<Jailed>)>,
+    /// Disconnects when the broker has ended.
+    broker_alive: Option<mpsc::Receiver<()>>,
+    identity: Identity,
+}
+
+impl Jails {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self { running: Vec::new(), broker_alive: None, identity: Identity::acquire()? })
+    }
+
+    /// Builds and checks a jail, records it, and only then runs its program.
+    pub(crate) fn start(
+        &mut self,
+        Launch { jail, role, stderr }: Launch,
+        recorder: &Recorder,
+        on_death: impl FnOnce(Death) + Send + 'static,
+    ) -> Result<()> {
+        let ready = jail
+            .build(&self.identity)
+            .map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
+        let checks =
+            ready.checks().iter().map(|check| JailCheck { control: check.control, by: check.by });
+        let (pid, uid) = (ready.pid(), self.identity.uid());
+        recorder.record(&Event::JailStart {
+            role: role.name(),
+            pid,
+            uid,
+            checks: checks.collect(),
+        })?;
+        let process =
+            Arc::new(ready.start().with_context(|| format!("cannot start the {}", role.name()))?);
+        self.running.push((role, process.clone()));
+
+        let (alive, ended) = mpsc::channel();
+        if role == Role::Broker {
+            self.broker_alive = Some(ended);
+        }
+        let stderr = tail(stderr)?;
+        thread::Builder::new().spawn(move || {
+            let status = process.wait();
+            drop((process, alive));
+            on_death(Death { role, status, stderr: stderr.join().unwrap_or_default() });
+        })?;
+        Ok(())
+    }
+
+    /// Returns when every process has ended.
+    pub(crate) fn end(&mut self) {
+        for (_, process) in self.running.iter().filter(|(role, _)| *role != Role::Broker) {
+            process.kill();
+        }
+        if let Some(alive) = self.broker_alive.take() {
+            let _ = alive.recv_timeout(BROKER_GRACE);
+        }
+        for (_, process) in self.running.drain(..) {
+            process.kill();
+            let _ = process.wait();
+        }
+    }
+}
+
+impl Drop for Jails {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// Reads a stream to its end, and keeps only the last of it.
+pub(crate) fn tail(mut from: impl Read + Send + 'static) -> io::Result<JoinHandle<Vec<u8>>> {
+    thread::Builder::new().spawn(move || {
+        let (mut kept, mut buffer) = (VecDeque::new(), [0; 4096]);
+        while let Ok(length @ 1..) = from.read(&mut buffer) {
+            kept.drain(..(kept.len() + length).saturating_sub(TAIL_LIMIT));
+            kept.extend(&buffer[..length]);
+        }
+        kept.into()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_leaves_only_its_end() {
+        let flood = io::repeat(b'x').take(10 << 20).chain(&b"the end"[..]);
+        let kept = tail(flood).unwrap().join().unwrap();
+        assert!(kept.len() == TAIL_LIMIT && kept.ends_with(b"the end"));
+    }
+}

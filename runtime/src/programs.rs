@@ -1,0 +1,35 @@
+//! The static programs that `casemate` carries inside it. build.rs makes them.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use casemate_images::Cache;
+
+pub(crate) struct Program {
+    name: &'static str,
+    /// The start of its digest.
+    pub(crate) id: &'static str,
+    pub(crate) bytes: &'static [u8],
+}
+
+macro_rules! embed {
+    ($name:literal) => {
+        Program {
+            name: $name,
+            id: include_str!(concat!(env!("OUT_DIR"), "/", $name, ".id")),
+            bytes: include_bytes!(concat!(env!("OUT_DIR"), "/", $name)),
+        }
+    };
+}
+
+pub(crate) static VMM: Program = embed!("casemate-vmm");
+pub(crate) static BROKER: Program = embed!("casemate-broker");
+pub(crate) static INIT: Program = embed!("casemate-init");
+pub(crate) static PROBE: Program = embed!("casemate-probe");
+
+impl Program {
+    /// As a file in the cache, so that all sandboxes share its pages.
+    pub(crate) fn path(&self, cache: &Cache) -> Result<PathBuf> {
+        cache.program(self.name, self.id, self.bytes)
+    }
+}

@@ -1,0 +1,120 @@
+//! The supervisor's hold on the log, and its side of the broker's way into it.
+
+use std::collections::HashSet;
+use std::io::{BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use casemate_evidence::{Crossing, Decision, Event, Log};
+use casemate_protocol::frame;
+
+use crate::{lock, printable};
+
+/// The most refusals that are shown to the user in one run. The record has them all.
+const NOTE_LIMIT: usize = 20;
+const UNWRITABLE: &str = "cannot write the record";
+
+#[derive(Clone)]
+pub(crate) struct Recorder(Arc<Mutex<Log>>);
+
+impl Recorder {
+    pub(crate) fn new(log: Log) -> Self {
+        Self(Arc::new(Mutex::new(log)))
+    }
+
+    pub(crate) fn record(&self, event: &Event) -> Result<()> {
+        lock(&self.0).append(event).context(UNWRITABLE)
+    }
+
+    pub(crate) fn blob(&self, body: &[u8]) -> Result<String> {
+        lock(&self.0).add_blob(body).context(UNWRITABLE)
+    }
+
+    pub(crate) fn checkpoint(&self) -> Result<()> {
+        lock(&self.0).checkpoint().context(UNWRITABLE)
+    }
+
+    pub(crate) fn seal(&self, last: &Event) -> Result<()> {
+        lock(&self.0).seal(last).context(UNWRITABLE)
+    }
+
+    /// Records the broker's events, and answers each when it is in the log. Returns when the
+    /// broker has gone. After an error the broker gets no answer, and so does not act.
+    pub(crate) fn serve(&self, broker: &UnixStream, note: fn(&str)) -> Result<()> {
+        let (mut events, mut noted) = (BufReader::new(broker), HashSet::new());
+        loop {
+            let crossing: Crossing = match frame::read(&mut events) {
+                Ok(Some(crossing)) => crossing,
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                    return Err(error).context("the broker sent something that is no event");
+                }
+                Ok(None) | Err(_) => return Ok(()),
+            };
+            let refusal = refusal(&crossing);
+            self.record(&Event::Crossing(crossing))?;
+            if let Some(text) =
+                refusal.filter(|text| noted.len() < NOTE_LIMIT && noted.insert(text.clone()))
+            {
+                note(&text);
+                if noted.len() == NOTE_LIMIT {
+                    note("further refusals are shown only by `casemate events`");
+                }
+            }
+            if (&*broker).write_all(&[0]).is_err() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// What to tell the user of a refused connection.
+fn refusal(crossing: &Crossing) -> Option<String> {
+    match crossing {
+        Crossing::Connect { decision: Decision::Deny { reason, .. }, .. }
+        | Crossing::Refuse { decision: Decision::Deny { reason, .. } } => {
+            Some(format!("refused a connection: {}", printable(reason)))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use casemate_evidence::SigningKey;
+
+    use super::*;
+
+    /// What a broker hears back when it sends `frame`, and whether the recorder failed.
+    fn exchange(frame: &[u8], prepare: impl FnOnce(&Recorder)) -> (usize, bool) {
+        let folder = tempfile::tempdir().unwrap();
+        let recorder = Recorder::new(
+            Log::create(folder.path(), "r", SigningKey::generate().unwrap()).unwrap(),
+        );
+        prepare(&recorder);
+        let (mut broker, ours) = UnixStream::pair().unwrap();
+        broker.write_all(frame).unwrap();
+        broker.shutdown(std::net::Shutdown::Write).unwrap();
+        let failed = recorder.serve(&ours, |_| ()).is_err();
+        drop(ours);
+        (broker.read(&mut [0; 8]).unwrap(), failed)
+    }
+
+    #[test]
+    fn an_event_is_answered_only_if_it_was_written() {
+        let close = Crossing::Close { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
+        let frame = frame::encode(&close).unwrap();
+        assert_eq!(exchange(&frame, |_| ()), (1, false));
+        assert_eq!(
+            exchange(&frame, |recorder| recorder.seal(&Event::GuestReady).unwrap()),
+            (0, true)
+        );
+    }
+
+    #[test]
+    fn the_broker_cannot_record_the_supervisors_events() {
+        assert_eq!(exchange(b"\x16\0\0\0{\"kind\":\"guest.ready\"}", |_| ()), (0, true));
+    }
+}

@@ -1,0 +1,347 @@
+//! One sandbox, from its record's first event to its seal.
+
+use std::fs;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Error, Result, anyhow, bail};
+use casemate_evidence::{Event, Log, Outcome};
+use casemate_images::{Cache, Flavor};
+use casemate_policy::Policy;
+use casemate_protocol::control::{Attach, Command, ContainerId, Notice, ProcessId, Request};
+use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STREAM_PORT, VERSION, frame, handoff};
+
+use crate::engine::{Boot, Engine, ROOT_DISK, Wiring};
+use crate::failure::{diagnose, last_words};
+use crate::home::{Home, RunFolder};
+use crate::jails::{self, Jails};
+use crate::recorder::Recorder;
+use crate::{broker, guest, printable, programs};
+
+/// How long an event may go unsigned.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+/// When one process dies the others follow. This is how long the first cause has to show itself.
+const DIAGNOSIS: Duration = Duration::from_secs(2);
+/// The most happenings that wait for the supervisor. Past it the guest waits.
+const INBOX_LIMIT: usize = 64;
+
+/// What sandbox to make.
+pub struct Spec {
+    /// A name to find it by.
+    pub name: Option<String>,
+    /// What runs it.
+    pub engine: Engine,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// Memory in MiB.
+    pub memory_mib: u32,
+    /// The user's own kernel.
+    pub kernel: Option<PathBuf>,
+    /// What it may do.
+    pub policy: Policy,
+    /// How long its guest has to come up.
+    pub boot_timeout: Duration,
+}
+
+/// Something for whoever drives the sandbox to act on.
+#[derive(Debug)]
+pub enum Happening {
+    /// The guest said this.
+    Guest(Notice),
+    /// The supervisor got this signal.
+    Signal(i32),
+    /// One of a process's output streams has been passed on in full.
+    Drained,
+}
+
+pub(crate) enum Message {
+    Happened(Happening),
+    /// The sandbox cannot go on.
+    Broke(Error),
+    /// Nor after this, but it is likely to be the echo of another failure.
+    Echo(Error),
+    /// The guest powered off, reset or panicked.
+    Stopped,
+}
+
+/// A sandbox. The thread that launches it must outlive it.
+pub struct Sandbox {
+    spec: Spec,
+    boot: Boot,
+    cache: Cache,
+    note: fn(&str),
+    jails: Jails,
+    folder: RunFolder,
+    recorder: Recorder,
+    inbox: Receiver<Message>,
+    pub(crate) messages: SyncSender<Message>,
+    link: Option<Link>,
+    console: Option<JoinHandle<Vec<u8>>>,
+    /// The console's last lines, once the guest has been stopped for a failure of its own.
+    last_words: String,
+    /// Set from the launch until the guest's first message.
+    boot_deadline: Option<Instant>,
+    next_checkpoint: Instant,
+}
+
+struct Link {
+    requests: Sender<Request>,
+    dialer: OwnedFd,
+}
+
+impl Sandbox {
+    /// Gets the guest's files, which may take a download, and starts the record. Nothing runs yet.
+    pub fn create(home: &Home, spec: Spec) -> Result<Self> {
+        spec.engine.check()?;
+        let cache = home.cache();
+        let kernel = match &spec.kernel {
+            Some(path) => cache.own_kernel(path)?,
+            None => cache.distribution_kernel(Flavor::Cloud)?,
+        };
+        let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
+        let (cpus, memory_mib, root) = (spec.cpus, spec.memory_mib, cache.builtin_image()?);
+        let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root };
+
+        let (jails, key) = (Jails::new()?, home.signing_key()?);
+        let folder = home.create_run(spec.name.as_deref())?;
+        let log = Log::create(&folder.path, &folder.id, key).context("cannot start the record")?;
+        let recorder = Recorder::new(log);
+        recorder.record(&Event::RunStart {
+            run: folder.id.clone(),
+            name: spec.name.clone(),
+            casemate: env!("CARGO_PKG_VERSION"),
+            engine: spec.engine.name(),
+            cpus,
+            memory_mib,
+            kernel: boot.kernel.digest.clone(),
+            initramfs: boot.initramfs.digest.clone(),
+            image: boot.root.digest.clone(),
+            policy: recorder.blob(&serde_json::to_vec(&spec.policy)?)?,
+        })?;
+        let (messages, inbox) = mpsc::sync_channel(INBOX_LIMIT);
+        Ok(Self {
+            spec,
+            boot,
+            cache,
+            note: home.note,
+            jails,
+            folder,
+            recorder,
+            inbox,
+            messages,
+            link: None,
+            console: None,
+            last_words: String::new(),
+            boot_deadline: None,
+            next_checkpoint: Instant::now() + CHECKPOINT_INTERVAL,
+        })
+    }
+
+    /// Starts the jails. Requests can be made once the guest has said `Hello`.
+    pub fn launch(&mut self) -> Result<()> {
+        let (control, egress, dialer) =
+            (handoff::channel()?, handoff::channel()?, handoff::channel()?);
+        let (console, events) = (io::pipe()?, UnixStream::pair()?);
+        let listeners = vec![(CONTROL_PORT, control.1), (EGRESS_PORT, egress.1)];
+        let wiring = Wiring { console: console.1.into(), listeners, dialer: dialer.1 };
+        self.console = Some(jails::tail(console.0)?);
+        self.boot_deadline = Instant::now().checked_add(self.spec.boot_timeout);
+
+        // The guest boots while the broker starts.
+        let mut launches =
+            self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.folder)?;
+        let policy = serde_json::to_vec(&self.spec.policy)?;
+        launches.push(broker::launch(&self.cache, &policy, egress.0, events.1)?);
+        for launch in launches {
+            let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
+            let on_death = move |death| drop(messages.send(diagnose(&death, runs_guest)));
+            self.jails.start(launch, &self.recorder, on_death)?;
+        }
+
+        let (recorder, messages, note) = (self.recorder.clone(), self.messages.clone(), self.note);
+        thread::Builder::new().spawn(move || {
+            recorder
+                .serve(&events.0, note)
+                .or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
+        })?;
+        let messages = self.messages.clone();
+        let requests = guest::connect(control.0, move |heard| {
+            let message = match heard {
+                Ok(Some(notice)) => Message::Happened(Happening::Guest(notice)),
+                Ok(None) => Message::Echo(anyhow!("the guest closed its control connection")),
+                Err(error) => Message::Broke(anyhow!(
+                    "the guest broke the protocol: {}",
+                    printable(&error.to_string())
+                )),
+            };
+            messages.send(message).is_ok()
+        })?;
+        self.link = Some(Link { requests, dialer: dialer.0 });
+        Ok(())
+    }
+
+    /// Waits for the next happening, or returns `None` at the deadline. The first from the guest
+    /// is its `Hello`. After an error the sandbox can only be ended.
+    pub fn next(&mut self, deadline: Option<Instant>) -> Result<Option<Happening>> {
+        loop {
+            let now = Instant::now();
+            if now >= self.next_checkpoint {
+                self.recorder.checkpoint()?;
+                self.next_checkpoint = now + CHECKPOINT_INTERVAL;
+            }
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return Ok(None);
+            }
+            if self.boot_deadline.is_some_and(|deadline| now >= deadline) {
+                let limit = self.spec.boot_timeout;
+                return Err(self.blame_guest(&format!(
+                    "did not come up within {limit:?} (see --boot-timeout)"
+                )));
+            }
+            let wake = [deadline, self.boot_deadline]
+                .into_iter()
+                .flatten()
+                .fold(self.next_checkpoint, Instant::min);
+            match self.inbox.recv_timeout(wake - now) {
+                Ok(Message::Happened(Happening::Guest(notice))) => {
+                    return self.hear(notice).map(Some);
+                }
+                Ok(Message::Happened(happening)) => return Ok(Some(happening)),
+                Ok(Message::Broke(error)) => return Err(error),
+                Ok(Message::Echo(error)) => return Err(self.first_cause(error)),
+                Ok(Message::Stopped) => return Err(self.stopped()),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Asks for a container on the sandbox's image.
+    pub fn create_container(&self, container: ContainerId) -> Result<()> {
+        self.send(Request::CreateContainer { container, disk: ROOT_DISK.into() })
+    }
+
+    /// Asks for the end of a container and all that runs in it.
+    pub fn remove_container(&self, container: ContainerId) -> Result<()> {
+        self.send(Request::RemoveContainer(container))
+    }
+
+    /// Records a process, and asks for it.
+    pub fn spawn(
+        &self,
+        process: ProcessId,
+        container: ContainerId,
+        command: Command,
+    ) -> Result<()> {
+        let args: Vec<u8> = command
+            .args
+            .iter()
+            .flat_map(|arg| arg.as_bytes().iter().chain(&[0]))
+            .copied()
+            .collect();
+        let shown = String::from_utf8_lossy(&args)
+            .trim_end_matches('\0')
+            .replace('\0', " ")
+            .chars()
+            .take(200)
+            .collect();
+        let args = self.recorder.blob(&args)?;
+        self.recorder.record(&Event::ProcessStart {
+            process: process.0,
+            container: container.0,
+            args,
+            command: shown,
+        })?;
+        self.send(Request::Spawn { process, container, command })
+    }
+
+    /// Records a signal, and sends it.
+    pub fn signal(&self, process: ProcessId, signal: i32, group: bool) -> Result<()> {
+        self.recorder.record(&Event::ProcessSignal { process: process.0, signal })?;
+        self.send(Request::Signal { process, signal, group })
+    }
+
+    /// Connects to one of a started process's streams.
+    pub fn attach(&self, attach: Attach) -> Result<UnixStream> {
+        let stream =
+            handoff::open(&self.link()?.dialer, STREAM_PORT).context("cannot reach the guest")?;
+        frame::write(&stream, &attach).context("cannot reach the guest")?;
+        Ok(stream)
+    }
+
+    /// Ends every process and seals the record.
+    pub fn end(mut self, outcome: Outcome, reason: Option<String>) -> Result<()> {
+        self.halt();
+        self.recorder.seal(&Event::RunEnd { outcome, reason })
+    }
+
+    pub(crate) fn record_exit(&self, process: ProcessId, exit_code: u8) -> Result<()> {
+        self.recorder.record(&Event::ProcessExit { process: process.0, exit_code })
+    }
+
+    /// If the connection has gone, [`Self::next`] says why.
+    pub(crate) fn send(&self, request: Request) -> Result<()> {
+        let _ = self.link()?.requests.send(request);
+        Ok(())
+    }
+
+    fn link(&self) -> Result<&Link> {
+        self.link.as_ref().context("the sandbox has not been launched")
+    }
+
+    fn hear(&mut self, notice: Notice) -> Result<Happening> {
+        match (&notice, self.boot_deadline.take()) {
+            (Notice::Hello { version: VERSION }, Some(_)) => {
+                self.recorder.record(&Event::GuestReady)?;
+                self.send(Request::Configure {
+                    hostname: self.folder.id.clone(),
+                    now: SystemTime::now(),
+                })?;
+            }
+            (Notice::Failed(reason), _) => bail!("the guest reports: {}", printable(reason)),
+            (Notice::Hello { .. }, _) | (_, Some(_)) => {
+                bail!("the guest broke the protocol: it greeted wrongly")
+            }
+            _ => {}
+        }
+        Ok(Happening::Guest(notice))
+    }
+
+    fn first_cause(&mut self, echo: Error) -> Error {
+        let deadline = Instant::now() + DIAGNOSIS;
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            match self.inbox.recv_timeout(left) {
+                Ok(Message::Broke(error)) => return error,
+                Ok(Message::Stopped) => return self.stopped(),
+                _ => {}
+            }
+        }
+        echo
+    }
+
+    fn stopped(&mut self) -> Error {
+        self.blame_guest(match self.boot_deadline {
+            Some(_) => "stopped before it came up",
+            None => "stopped while its command was running",
+        })
+    }
+
+    fn blame_guest(&mut self, what: &str) -> Error {
+        self.halt();
+        anyhow!("the guest {what}{}", self.last_words)
+    }
+
+    fn halt(&mut self) {
+        self.jails.end();
+        if let Some(console) = self.console.take().and_then(|tail| tail.join().ok()) {
+            self.last_words = last_words(&console);
+            // It is a convenience, and no part of the record.
+            let _ = fs::write(self.folder.path.join("console.log"), console);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+#!/busybox sh
+# The lab's first process. If it fails, the kernel panics and QEMU ends.
+set -eu
+. /job
+
+/busybox mkdir -p /bin /host /layers /new
+/busybox --install -s /bin
+export PATH=/bin
+for module in /modules/*; do insmod "$module"; done
+
+share() { mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$2" "$1" "$3"; }
+share host cache=loose,ro /host
+mount -t tmpfs tmpfs /layers
+mkdir /layers/changes /layers/work
+mount -t overlay -o lowerdir=/host,upperdir=/layers/changes,workdir=/layers/work overlay /new
+mount -t proc proc /new/proc
+mount -t sysfs sysfs /new/sys
+mount -t devtmpfs devtmpfs /new/dev
+mount -t tmpfs -o mode=755 tmpfs /new/run
+mkdir -p /new/dev/pts /new/dev/shm /new/run/lab/bin /new/run/lab/tools /new/run/lab/exchange
+mount -t devpts devpts /new/dev/pts
+mount -t tmpfs tmpfs /new/dev/shm
+ln -s /proc/self/fd /new/dev/fd
+ln -s fd/0 /new/dev/stdin
+ln -s fd/1 /new/dev/stdout
+ln -s fd/2 /new/dev/stderr
+chmod 666 /new/dev/kvm
+ip link set lo up
+mkdir -p "/new$checkout"
+share checkout cache=mmap "/new$checkout"
+share exchange cache=none /new/run/lab/exchange
+cp "/new$program" /new/run/lab/bin/casemate
+cp /busybox /new/run/lab/tools/
+
+# The root is replaced and not just entered, because no user namespace can be made in a chroot.
+cat >/new/run/lab/run <<'END'
+lab=/run/lab
+$lab/tools/busybox --install -s $lab/tools
+command_path=$lab/bin:$1
+cd "$2"
+export HOME=/root CASEMATE_CACHE="$3" CASEMATE_HOME=$lab/home CASEMATE_BOOT_TIMEOUT=5m
+shift 3
+PATH=$lab/tools
+mkfifo $lab/stdout $lab/stderr
+cat $lab/stdout >>$lab/exchange/stdout &
+out=$!
+cat $lab/stderr >>$lab/exchange/stderr &
+err=$!
+touch $lab/exchange/started
+$lab/tools/setsid /usr/bin/env PATH="$command_path" "$@" </dev/null >$lab/stdout 2>$lab/stderr
+status=$?
+# What the command left running would hold its output open.
+for process in /proc/[0-9]*; do
+    case ${process#/proc/} in 1 | "$out" | "$err") ;; *) kill -9 "${process#/proc/}" 2>/dev/null ;; esac
+done
+wait "$out" "$err"
+sync
+echo $status >$lab/exchange/status
+poweroff -f
+END
+cd /new
+mount --move . /
+exec chroot . /run/lab/tools/busybox sh /run/lab/run "$host_path" "$checkout" "$cache" "$@"

@@ -1,0 +1,116 @@
+//! The lab: a server that QEMU emulates, with AMD-V, so that KVM works in it on any host.
+//!
+//! It sees the host's files under an overlay, and only what it writes to the checkout is kept. It
+//! has no network card. `lab-init.sh` is its side of this.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+use casemate_images::{Flavor, Initramfs};
+
+use crate::checkout;
+use crate::setup::Casemate;
+
+const DRIVERS: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay", "kvm_amd"];
+const CMDLINE: &str =
+    "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests";
+/// How long the lab has to reach the command.
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
+
+/// Returns the command's exit code.
+pub fn run(casemate: &Casemate, command: &[OsString], count_instructions: bool) -> Result<u8> {
+    let (cache, exchange) = (casemate.cache(), tempfile::tempdir()?);
+    let file = |name| exchange.path().join(name);
+    let kernel = cache.distribution_kernel(Flavor::Generic)?;
+    let mut initramfs = Initramfs::new(&kernel, DRIVERS)?;
+    initramfs.file("busybox", &fs::read(cache.busybox()?)?)?;
+    initramfs.file("init", include_bytes!("lab-init.sh"))?;
+    initramfs.file("job", &job(casemate, command))?;
+    fs::write(file("initramfs"), initramfs.finish()?)?;
+
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args(
+        "-nodefaults -no-user-config -display none -no-reboot -M q35 -cpu max -m 4096".split(' '),
+    );
+    qemu.args(if count_instructions {
+        "-smp 1 -accel tcg,thread=single -icount shift=0,sleep=off".split(' ')
+    } else {
+        "-smp 2 -accel tcg,thread=multi".split(' ')
+    });
+    share(&mut qemu, Path::new("/"), "host,readonly=on");
+    share(&mut qemu, checkout(), "checkout");
+    share(&mut qemu, exchange.path(), "exchange");
+    qemu.arg("-kernel").arg(&kernel.image.path).arg("-initrd").arg(file("initramfs"));
+    qemu.args(["-append", CMDLINE, "-serial", "stdio"]);
+
+    let open = |name| File::create(file(name)).and_then(|_| File::open(file(name)));
+    let (mut stdout, mut stderr) = (open("stdout")?, open("stderr")?);
+    qemu.stdin(Stdio::null()).stdout(File::create(file("console"))?);
+    let (mut qemu, start) = (qemu.spawn().context("cannot run QEMU")?, Instant::now());
+    loop {
+        let over = qemu.try_wait()?.is_some();
+        let relayed = io::copy(&mut stdout, &mut io::stdout())
+            .and_then(|_| io::stdout().flush())
+            .and_then(|()| io::copy(&mut stderr, &mut io::stderr()));
+        if over || relayed.is_err() || (start.elapsed() > BOOT_LIMIT && !file("started").exists()) {
+            qemu.kill().and_then(|()| qemu.wait()).and(relayed)?;
+            break;
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    match fs::read_to_string(file("status")).map(|status| status.trim().parse()) {
+        Ok(Ok(status)) => Ok(status),
+        _ => bail!(
+            "the lab stopped early. Its console:\n{}",
+            String::from_utf8_lossy(&fs::read(file("console"))?)
+        ),
+    }
+}
+
+fn share(qemu: &mut Command, folder: &Path, tag: &str) {
+    let folder = folder.to_string_lossy().replace(',', ",,");
+    qemu.arg("-virtfs")
+        .arg(format!("local,path={folder},security_model=none,multidevs=remap,mount_tag={tag}"));
+}
+
+/// Shell text that sets what `lab-init.sh` needs.
+fn job(casemate: &Casemate, command: &[OsString]) -> Vec<u8> {
+    let host = |name| env::var_os(name).unwrap_or_default();
+    let mut text = Vec::new();
+    for (name, value) in [
+        ("checkout=", checkout().as_os_str()),
+        ("program=", casemate.program.as_os_str()),
+        ("cache=", casemate.cache_folder.as_os_str()),
+        ("host_path=", &host("PATH")),
+    ] {
+        text.extend([name.as_bytes(), &quoted(value), b"\n"].concat());
+    }
+    text.extend(b"set --");
+    text.extend(command.iter().flat_map(|arg| [&b" "[..], &quoted(arg)].concat()));
+    text
+}
+
+fn quoted(word: &OsStr) -> Vec<u8> {
+    let pieces: Vec<_> = word.as_bytes().split(|byte| *byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_a_quoted_word_back_unchanged() {
+        let word = OsStr::from_bytes(b"it's $(x) `y` \"z\"\n\\ \xff");
+        let script = [&b"printf %s "[..], &quoted(word)].concat();
+        let output = Command::new("sh").arg("-c").arg(OsStr::from_bytes(&script)).output().unwrap();
+        assert_eq!(output.stdout, word.as_bytes());
+    }
+}

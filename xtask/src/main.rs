@@ -1,0 +1,66 @@
+//! `cargo xtask`: set-up, the demo, the tests and the lab.
+#![forbid(unsafe_code)]
+
+mod demo;
+mod lab;
+mod setup;
+mod test;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+/// Each task first installs what is missing, and builds Casemate
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run a sandbox against a server on loopback, and show its record
+    Demo,
+    /// Run the unit tests, then the end-to-end suite on both engines
+    Test {
+        /// Run only the end-to-end tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Run a command as root on an emulated server that has KVM
+    Lab {
+        /// Use one CPU, whose clock advances 1 ns for each instruction and skips idle time
+        #[arg(long)]
+        count_instructions: bool,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let result = setup::prepare().and_then(|casemate| match task {
+        Task::Demo => demo::run(&casemate).map(|()| 0),
+        Task::Test { filter } => test::run(&casemate, filter.as_deref()).map(|()| 0),
+        Task::Lab { count_instructions, command } => {
+            lab::run(&casemate, &command, count_instructions)
+        }
+    });
+    ExitCode::from(result.unwrap_or_else(|error| {
+        say(&format!("{error:#}"));
+        125
+    }))
+}
+
+fn say(text: &str) {
+    eprintln!("xtask: {text}");
+}
+
+fn checkout() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask)
+}
+
+/// Runs a command that must succeed.
+fn must(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(status.success(), "{command:?} failed with {status}");
+    Ok(())
+}
