@@ -39,11 +39,13 @@ pub fn run(casemate: &Casemate, command: &[OsString], count_instructions: bool) 
     qemu.args(
         "-nodefaults -no-user-config -display none -no-reboot -M q35 -cpu max -m 4096".split(' '),
     );
-    qemu.args(if count_instructions {
-        "-smp 1 -accel tcg,thread=single -icount shift=0,sleep=off".split(' ')
-    } else {
-        "-smp 2 -accel tcg,thread=multi".split(' ')
-    });
+    // One CPU, because QEMU 7.2 is not sound with more. With a thread for each, it can run stale
+    // code after the kernel patches itself, as KVM does when a VM starts. With one thread for all,
+    // a switch of CPUs can deliver a nested guest's interrupt twice.
+    qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]);
+    if count_instructions {
+        qemu.args(["-icount", "shift=0,sleep=off"]);
+    }
     share(&mut qemu, Path::new("/"), "host,readonly=on");
     share(&mut qemu, checkout(), "checkout");
     share(&mut qemu, exchange.path(), "exchange");

@@ -26,7 +26,7 @@ enum Task {
     },
     /// Run a command as root on an emulated server that has KVM
     Lab {
-        /// Use one CPU, whose clock advances 1 ns for each instruction and skips idle time
+        /// Make the lab's clock advance 1 ns for each instruction, and skip idle time
         #[arg(long)]
         count_instructions: bool,
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]

@@ -36,9 +36,11 @@ pub(super) fn launches(
     jail.bind("/initramfs", &boot.initramfs.path);
     jail.bind("/root.erofs", &boot.root.path);
     let (cpus, memory, socket) = (boot.cpus, boot.memory_mib, jail.pass(client));
+    // One thread runs all vCPUs. With several, QEMU 7.2 can run stale code after the kernel patches
+    // itself, and the guest dies on a stray int3.
     let options = format!(
         "-nodefaults -no-user-config -display none -no-reboot -serial stdio \
-         -accel tcg,thread=multi,tb-size=256 -cpu max,-svm,-la57 -smp {cpus} -m {memory}M \
+         -accel tcg,thread=single,tb-size=256 -cpu max,-svm,-la57 -smp {cpus} -m {memory}M \
          -M microvm,acpi=on,memory-backend=ram \
          -object memory-backend-memfd,id=ram,size={memory}M,share=on \
          -global virtio-mmio.force-legacy=false \

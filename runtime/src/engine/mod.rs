@@ -19,7 +19,7 @@ pub(crate) const ROOT_DISK: &str = "root";
 
 /// A panic or a reboot ends the VM at once. The rest skips probes for what is not there.
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr_uarts=1 \
-    i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd swiotlb=noforce no_timer_check \
+    swiotlb=noforce no_timer_check \
     cryptomgr.notests tsc=reliable rcupdate.rcu_expedited=1";
 
 /// What runs a guest.

@@ -10,9 +10,6 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::layout::{RESET_PORT, SERIAL_IRQ, SERIAL_PORT, SLEEP_PORT};
 
-/// The keyboard controller is absent but for its reset line, which `reboot=k` pulls.
-const KEYBOARD_COMMAND_PORT: u16 = 0x64;
-const KEYBOARD_RESET: u8 = 0xfe;
 /// SLP_EN in the sleep control register (ACPI 6.5, 4.8.3.7). The only sleep state is off.
 const SLEEP_ENABLE: u8 = 1 << 5;
 
@@ -28,11 +25,9 @@ impl Ports {
     }
 
     pub fn read(&mut self, port: u16, data: &mut [u8]) {
-        match (port, serial_register(port), data) {
-            (_, Some(register), [byte]) => *byte = self.serial.read(register),
-            // "Ready for a command", so that a reset does not wait.
-            (KEYBOARD_COMMAND_PORT, _, data) => data.fill(0),
-            (_, _, data) => data.fill(0xff),
+        match (serial_register(port), data) {
+            (Some(register), [byte]) => *byte = self.serial.read(register),
+            (_, data) => data.fill(0xff),
         }
     }
 
@@ -42,7 +37,7 @@ impl Ports {
             // A console that nobody reads is no reason to stop the guest.
             (_, Some(register), [byte]) => drop(self.serial.write(register, *byte)),
             (SLEEP_PORT, _, [value]) if value & SLEEP_ENABLE != 0 => return ControlFlow::Break(()),
-            (RESET_PORT, _, _) | (KEYBOARD_COMMAND_PORT, _, [KEYBOARD_RESET]) => {
+            (RESET_PORT, _, _) => {
                 return ControlFlow::Break(());
             }
             _ => {}

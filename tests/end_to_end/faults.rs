@@ -1,0 +1,90 @@
+//! When a part of the sandbox fails, all of it ends.
+
+use std::fs::File;
+use std::io;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::servers::Server;
+use crate::user::{Running, User, busybox, eventually, is_alive, is_emulated, isolated};
+
+fn idle(user: &User) -> Running {
+    let mut running = user.start(&[], "echo up; sleep 9999");
+    running.expect_line("up");
+    running
+}
+
+#[test]
+fn killing_any_jail_ends_the_others() {
+    let roles: &[_] = if is_emulated() { &["vmm", "qemu", "broker"] } else { &["vmm", "broker"] };
+    for (index, role) in roles.iter().enumerate() {
+        let user = User::new();
+        let (running, jails) = (idle(&user), user.jails());
+        assert!(jails.iter().map(|(role, _)| role).eq(roles));
+        assert!(jails.iter().all(|(_, pid)| is_alive(*pid)));
+        kill_process(Pid::from_raw(jails[index].1).unwrap(), Signal::KILL).unwrap();
+        running.finish().assert_failed(&format!("the {role} was ended by signal"));
+        user.assert_ended("failed");
+    }
+}
+
+#[test]
+fn killing_the_supervisor_ends_the_jails_and_leaves_the_log_unsealed() {
+    let user = User::new();
+    let running = idle(&user);
+    // A checkpoint comes while the run is going.
+    eventually(|| user.casemate(&["verify"]).text(2).contains("and 0 unsigned"));
+    // Even a jail that can notice nothing must go.
+    for (_, pid) in user.jails() {
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::STOP).unwrap();
+    }
+    running.signal(Signal::KILL);
+    assert_eq!(running.finish().code, None);
+    for (_, pid) in user.jails() {
+        eventually(|| !is_alive(pid));
+    }
+    assert!(user.casemate(&["verify"]).text(2).starts_with("unsealed"));
+}
+
+#[test]
+fn a_guest_that_panics_is_reported_with_its_console() {
+    let user = User::new();
+    let run = user.sh(&[], r"printf '\033[2J\n' >/dev/console; echo c >/proc/sysrq-trigger");
+    run.assert_failed("Kernel panic");
+    assert!(!run.stderr.contains('\x1b'));
+    user.assert_ended("failed");
+}
+
+#[test]
+fn a_guest_that_powers_off_has_no_exit_code() {
+    let user = User::new();
+    user.sh(&[], "echo o >/proc/sysrq-trigger; sleep 9999")
+        .assert_failed("the guest stopped while");
+    user.assert_ended("failed");
+}
+
+#[test]
+fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
+    isolated(|| {
+        let (user, server) = (User::new(), Server::http("hello\n"));
+        std::fs::create_dir(user.path("home")).unwrap();
+        let home = user.path("home");
+        busybox(&["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", home.to_str().unwrap()]);
+        user.file("p.toml", server.policy());
+        let script =
+            "echo up; read go; while wget -qO- http://allowed.test/; do :; done; sleep 9999";
+        let mut running = user.start(&["-i", "--policy", "p.toml"], script);
+        running.expect_line("up");
+        eventually(|| user.casemate(&["verify"]).text(2).contains("and 0 unsigned"));
+        io::copy(&mut io::repeat(1), &mut File::create(home.join("filler")).unwrap()).unwrap_err();
+        running.send_line();
+
+        let run = running.finish();
+        run.text(125);
+        assert!(run.stderr.contains("cannot write the record"), "{}", run.stderr);
+        assert!(server.connections() <= user.events("net.connect").len());
+        assert!(user.jails().iter().all(|(_, pid)| !is_alive(*pid)));
+        user.casemate(&["verify"]).text(2);
+        busybox(&["umount", home.to_str().unwrap()]);
+    });
+}

@@ -1,0 +1,127 @@
+//! The jails, seen from inside by a probe and from outside while they run.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::servers::Server;
+use crate::user::{Running, User, busybox, is_root, setting};
+
+const NOBODY: u32 = 65534;
+
+fn assert_probes_failed(doctor: &str, user: &str) {
+    let health: Value = serde_json::from_str(doctor).unwrap();
+    for (name, refused) in [
+        ("jail.vmm", "a host file, a Unix socket, a network socket"),
+        ("jail.qemu", "a host file, a Unix socket, a network socket"),
+        ("jail.broker", "a host file, a Unix socket"),
+    ] {
+        let check = health["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|check| check["name"] == name)
+            .unwrap();
+        assert_eq!(check["ok"], true, "{check}");
+        assert_eq!(check["detail"], format!("{user}; a probe cannot open {refused}"));
+    }
+}
+
+fn has_dedicated_users() -> bool {
+    is_root() && fs::read_to_string("/proc/self/uid_map").unwrap().contains("4294967295")
+}
+
+fn files_under(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let name = |path: &Path| path.file_name().unwrap().to_str().unwrap().to_owned();
+    entries
+        .flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![name(&path)] })
+        .collect()
+}
+
+#[test]
+fn a_probe_in_each_jail_opens_no_host_file_and_no_socket() {
+    let user = if has_dedicated_users() { "a user of its own" } else { "rootless" };
+    assert_probes_failed(&User::new().casemate(&["doctor", "--json"]).text(0), user);
+}
+
+#[test]
+fn running_jails_hold_only_what_they_need_and_share_no_user_with_a_neighbour() {
+    let users = [User::new(), User::new()];
+    let mut sandboxes = users.each_ref().map(|user| user.start(&["-i"], "echo up; read done"));
+    sandboxes.iter_mut().for_each(|sandbox| sandbox.expect_line("up"));
+
+    for (role, pid) in users[0].jails() {
+        let process = Path::new("/proc").join(pid.to_string());
+        for thread in fs::read_dir(process.join("task")).unwrap() {
+            // QEMU's workers come and go.
+            let Ok(status) = fs::read_to_string(thread.unwrap().path().join("status")) else {
+                continue;
+            };
+            for line in ["CapEff:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+                assert!(status.contains(line), "the {role} lacks {line}");
+            }
+        }
+        let mut files = files_under(&process.join("root"));
+        files.retain(|name| role != "qemu" || !(name.contains(".so") || name.ends_with(".bin")));
+        files.sort();
+        let expected: &[&str] = match role.as_str() {
+            "vmm" => &[],
+            "qemu" => &["initramfs", "kernel", "root.erofs"],
+            _ => &["host.conf", "hosts", "nsswitch.conf", "resolv.conf"],
+        };
+        assert_eq!(files, expected);
+        for descriptor in fs::read_dir(process.join("fd")).unwrap() {
+            let target = fs::read_link(descriptor.unwrap().path()).unwrap_or_default();
+            assert!(!target.starts_with(users[0].path("home")), "the {role} holds {target:?}");
+        }
+        let network = |process: &Path| fs::read_link(process.join("ns/net")).unwrap();
+        assert_eq!(network(&process) == network("/proc/self".as_ref()), role == "broker");
+    }
+
+    let uids = users
+        .each_ref()
+        .map(|user| fs::metadata(format!("/proc/{}", user.jails()[0].1)).unwrap().uid());
+    let own = rustix::process::geteuid().as_raw();
+    if has_dedicated_users() {
+        assert!(uids[0] != uids[1] && !uids.contains(&own), "{uids:?}");
+    } else {
+        assert_eq!(uids, [own, own]);
+    }
+    assert_eq!(users[0].events("jail.start")[0]["checks"].as_array().unwrap().len(), 8);
+    for mut sandbox in sandboxes {
+        sandbox.send_line();
+        sandbox.finish().text(0);
+    }
+}
+
+#[test]
+fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
+    let (user, server) = (User::new(), Server::http("hello\n"));
+    user.file("p.toml", server.policy());
+    let program = user.path("casemate");
+    busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
+    let cache = user.own_cache(&["kernels/cloud", "programs/busybox"]);
+    if has_dedicated_users() {
+        fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+        busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);
+    }
+    let casemate = |args: &[&str]| {
+        let mut command = user.command_of(&program, args);
+        if has_dedicated_users() {
+            let kvm_group =
+                fs::metadata("/dev/kvm").map(|device| device.gid()).ok().filter(|gid| *gid != 0);
+            command.uid(NOBODY).gid(kvm_group.unwrap_or(NOBODY));
+        }
+        Running::start(command.env("CASEMATE_CACHE", &cache)).finish().text(0)
+    };
+    assert_eq!(
+        casemate(&["run", "--policy", "p.toml", "wget", "-qO-", "http://allowed.test/"]),
+        "hello\n"
+    );
+    user.assert_ended("finished");
+    assert_probes_failed(&casemate(&["doctor", "--json"]), "rootless");
+}

@@ -1,0 +1,78 @@
+//! Servers on loopback.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE, rdata::RData};
+
+pub struct Server {
+    pub port: u16,
+    connections: Arc<AtomicUsize>,
+}
+
+impl Server {
+    pub fn tcp(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server =
+            Self { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
+        let (connections, serve) = (server.connections.clone(), Arc::new(serve));
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                connections.fetch_add(1, Ordering::SeqCst);
+                let serve = serve.clone();
+                thread::spawn(move || serve(client));
+            }
+        });
+        server
+    }
+
+    pub fn http(body: impl Into<Vec<u8>>) -> Self {
+        let body = body.into();
+        Self::tcp(move |mut client| {
+            BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+            let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len());
+            let _ = client.write_all(head.as_bytes()).and_then(|()| client.write_all(&body));
+        })
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(Ordering::SeqCst)
+    }
+
+    /// The demo's policy, which allows `allowed.test:80`, pointed at this server.
+    pub fn policy(&self) -> String {
+        include_str!("../../examples/demo.toml").replace("18080", &self.port.to_string())
+    }
+}
+
+/// A name server on port 53 that gives 127.0.0.1 for every name. Returns the names of the address
+/// questions that it gets.
+pub fn name_server() -> Arc<Mutex<Vec<String>>> {
+    let (socket, asked) =
+        (UdpSocket::bind("127.0.0.1:53").unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let names = asked.clone();
+    thread::spawn(move || {
+        let mut buffer = [0; 1500];
+        while let Ok((length, client)) = socket.recv_from(&mut buffer) {
+            let query = Packet::parse(&buffer[..length]).unwrap();
+            let (question, mut reply) = (&query.questions[0], Packet::new_reply(query.id()));
+            reply.set_flags(PacketFlag::RECURSION_AVAILABLE);
+            reply.questions.push(question.clone());
+            if question.qtype == QTYPE::TYPE(TYPE::A) {
+                names.lock().unwrap().push(question.qname.to_string());
+                let address = RData::A(Ipv4Addr::LOCALHOST.into());
+                reply.answers.push(ResourceRecord::new(
+                    question.qname.clone(),
+                    CLASS::IN,
+                    0,
+                    address,
+                ));
+            }
+            socket.send_to(&reply.build_bytes_vec().unwrap(), client).unwrap();
+        }
+    });
+    asked
+}
