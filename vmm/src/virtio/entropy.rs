@@ -1,5 +1,6 @@
 //! virtio-rng (5.4), from the host kernel's generator.
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::{Broken, Device, Ring};
@@ -22,9 +23,10 @@ impl Device for Entropy {
         let [ring] = rings else { return Err(Broken) };
         while let Some(mut request) = ring.pop()? {
             let bytes = &mut [0; REQUEST_LIMIT][..request.writable.len().min(REQUEST_LIMIT)];
-            getrandom::fill(bytes).or(Err(Broken))?;
-            request.writable.write(bytes).ok_or(Broken)?;
-            ring.complete(request, bytes.len())?;
+            // The system call itself: in a static program the getrandom crate opens /dev/urandom.
+            let length = getrandom(&mut *bytes, GetRandomFlags::empty()).or(Err(Broken))?;
+            request.writable.write(&bytes[..length]).ok_or(Broken)?;
+            ring.complete(request, length)?;
         }
         Ok(())
     }

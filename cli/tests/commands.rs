@@ -1,0 +1,109 @@
+//! The commands that need no guest.
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+/// The exit code and all output, in the fixtures' folder and with nothing on PATH.
+fn casemate(home: &Path, args: &[&str]) -> (i32, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_casemate"));
+    command.args(args).current_dir(FIXTURES).env_clear().env("PATH", "/nonexistent");
+    let output = command.env("CASEMATE_HOME", home).env("CASEMATE_CACHE", home).output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+#[track_caller]
+fn expect(args: &[&str], code: i32, text: &str) {
+    let home = tempfile::tempdir().unwrap();
+    let (actual, output) = casemate(home.path(), args);
+    assert!(actual == code && output.contains(text), "{args:?} gave {actual}: {output}");
+    assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0, "{args:?} left files");
+}
+
+#[test]
+fn a_wrong_flag_or_policy_is_125_and_leaves_nothing() {
+    for (flags, text) in [
+        (["--frobnicate", "1"], "--frobnicate"),
+        (["--cpus", "65"], "1..=64"),
+        (["--cpus", "0"], "1..=64"),
+        (["--memory", "512"], "such as 512M"),
+        (["--timeout", "soon"], "such as 30s"),
+        (["--engine", "xen"], "emulated"),
+        (["--allow", "https://a.test/"], "it is a URL"),
+        (["--policy", "missing.toml"], "cannot read the policy missing.toml"),
+        (["--policy", "README.md"], "README.md:1: "),
+        (["--policy", "/dev/zero"], "at most 1 MiB"),
+        (["-w", "relative"], "must start with /"),
+        (["-e", "=x"], "has no name"),
+    ] {
+        expect(&[&["run"], &flags[..], &["--", "true"]].concat(), 125, text);
+    }
+    expect(&["run"], 125, "<CMD>");
+}
+
+#[test]
+fn a_missing_qemu_is_125_with_the_command_that_mends_it() {
+    expect(&["run", "--engine", "emulated", "true"], 125, "apt-get install qemu-system-x86");
+}
+
+#[test]
+fn policy_check_answers_yes_no_or_cannot_tell() {
+    expect(&["policy", "check", "../../../examples/demo.toml"], 0, "valid");
+    expect(&["policy", "check", "README.md", "--json"], 1, r#""valid":false"#);
+    expect(&["policy", "check", "missing.toml"], 2, "cannot read");
+}
+
+#[test]
+fn a_run_that_does_not_exist_cannot_be_told_about() {
+    expect(&["verify"], 2, "no run yet");
+    expect(&["events", "nope"], 2, "no run with the name or id \"nope\"");
+    expect(&["verify", "home-v1"], 2, "cannot read its checkpoint");
+}
+
+#[test]
+fn a_strangers_record_is_whole_only_with_their_key() {
+    expect(&["verify", "record-v1"], 2, "--key");
+    expect(&["verify", "record-v1", "--key", "record-v1/key.pub"], 0, "whole");
+    expect(&["verify", "record-v1", "--key", "home-v1/signing.key"], 2, "cannot use");
+}
+
+#[test]
+fn the_version_1_record_and_key_still_open() {
+    let home = Path::new(FIXTURES).join("home-v1");
+    let (code, verdict) = casemate(&home, &["verify", "record-v1", "--json"]);
+    let verdict: Value = serde_json::from_str(&verdict).unwrap();
+    assert_eq!((code, &verdict["status"], &verdict["events"]), (0, &json!("whole"), &json!(15)));
+
+    let stored = fs::read_to_string(Path::new(FIXTURES).join("record-v1/events.jsonl")).unwrap();
+    assert_eq!(casemate(&home, &["events", "record-v1", "--format", "json"]), (0, stored));
+    let (_, table) = casemate(&home, &["events", "record-v1"]);
+    assert!(
+        table.contains("allow allowed.test port 80 at 127.0.0.1:18080, by examples/demo.toml:4")
+    );
+}
+
+#[test]
+fn a_guests_text_reaches_no_terminal_as_an_escape() {
+    let folder = tempfile::tempdir().unwrap();
+    let host = "\u{1b}[2J\u{9b}\u{7f}\u{202e}\n";
+    let event = json!({ "seq": 0, "kind": "net.connect", "host": host });
+    fs::write(folder.path().join("events.jsonl"), format!("{event}\n")).unwrap();
+    let show = |format| {
+        casemate(folder.path(), &["events", folder.path().to_str().unwrap(), "--format", format]).1
+    };
+    for shown in [show("text"), show("json")] {
+        assert!(
+            shown.contains("[2J")
+                && shown.trim_end().bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        );
+    }
+    assert_eq!(serde_json::from_str::<Value>(&show("json")).unwrap(), event);
+}
