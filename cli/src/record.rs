@@ -45,8 +45,14 @@ pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
     let folder = locate(home, args.run.as_deref())?;
     let key =
         args.key.as_deref().map_or_else(|| home.public_key(), |key| read_key(key).map(Some))?;
-    let result = casemate_evidence::verify(&folder, key.as_ref(), args.key.is_some())
+    let mut result = casemate_evidence::verify(&folder, key.as_ref(), args.key.is_some())
         .with_context(|| format!("cannot verify {}", folder.display()))?;
+    // The same key signs all of a user's runs, so one record could be put in another's place.
+    let is_own_run = args.run.as_ref() != Some(&folder);
+    if let Some(run) = result.run.as_ref().filter(|run| is_own_run && !folder.ends_with(run)) {
+        (result.status, result.message) =
+            (Status::Broken, format!("it is the record of another run, {run}"));
+    }
     let (word, code) = match result.status {
         Status::Whole => ("whole", YES),
         Status::Broken => ("BROKEN", NO),

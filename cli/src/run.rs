@@ -39,7 +39,7 @@ pub struct Args {
     /// The guest's memory, which also holds the files that it writes
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::memory_mib)]
     memory: u32,
-    /// End the sandbox, with exit code 124, if the command takes longer
+    /// End the sandbox, with exit code 124, if the command and its output take longer
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     timeout: Option<Duration>,
     /// What runs the guest

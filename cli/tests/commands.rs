@@ -107,3 +107,14 @@ fn a_guests_text_reaches_no_terminal_as_an_escape() {
     }
     assert_eq!(serde_json::from_str::<Value>(&show("json")).unwrap(), event);
 }
+
+#[test]
+fn one_runs_record_does_not_verify_as_anothers() {
+    let (home, fixtures) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES));
+    fs::copy(fixtures.join("home-v1/signing.key"), home.path().join("signing.key")).unwrap();
+    for (id, code) in [("0effd6381838a0a3", 0), ("1111111111111111", 1)] {
+        casemate_evidence::export(&fixtures.join("record-v1"), &home.path().join("runs").join(id))
+            .unwrap();
+        assert_eq!(casemate(home.path(), &["verify", id]).0, code);
+    }
+}

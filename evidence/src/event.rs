@@ -44,6 +44,8 @@ pub enum Event {
         uid: u32,
         /// The controls that were found in force.
         checks: Vec<JailCheck>,
+        /// The kernel's version of Landlock, which decides how much that control covers.
+        landlock_abi: u32,
     },
     /// The guest's init has spoken.
     #[serde(rename = "guest.ready")]

@@ -11,8 +11,9 @@ use rustix::time::ClockId;
 use socket2::Socket;
 
 use crate::container::Container;
+use crate::net::Network;
 use crate::process::Processes;
-use crate::{background, lock, net, relay, vsock};
+use crate::{background, lock, relay, vsock};
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
@@ -40,8 +41,14 @@ pub fn serve() -> Result<()> {
 
     let processes = Processes::new(host.clone());
     let attach = processes.clone();
-    background(move || relay::serve(&streams, move |socket| attach.attach(&socket)));
-    let mut guest = Guest { containers: HashMap::new(), processes, host: host.clone() };
+    background(move || {
+        loop {
+            let (socket, processes) = (relay::accept(&streams), attach.clone());
+            background(move || processes.attach(&socket));
+        }
+    });
+    let mut guest =
+        Guest { containers: HashMap::new(), processes, host: host.clone(), network: None };
     while let Some(request) = frame::read(&control)? {
         if let Err(error) = guest.handle(request) {
             host.tell(&Notice::Failed(brief(&format!("{error:#}"))));
@@ -54,16 +61,26 @@ struct Guest {
     containers: HashMap<ContainerId, Container>,
     processes: Processes,
     host: Host,
+    network: Option<Arc<Network>>,
 }
 
 impl Guest {
     fn handle(&mut self, request: Request) -> Result<()> {
         match request {
-            Request::Configure { hostname, now } => configure(&hostname, now)?,
+            Request::Configure { hostname, now } => {
+                configure(&hostname, now)?;
+                self.network = Some(Network::capture()?);
+            }
             Request::CreateContainer { container, disk } => {
                 self.containers.insert(container, Container::create(&disk)?);
             }
-            Request::Ping => self.host.tell(&Notice::Pong),
+            Request::Flush => {
+                let (network, host) = (self.network.clone(), self.host.clone());
+                background(move || {
+                    network.inspect(|network| network.flush());
+                    host.tell(&Notice::Flushed);
+                });
+            }
             Request::RemoveContainer(container) => drop(self.containers.remove(&container)),
             Request::Spawn { process, container, command } => {
                 self.processes.spawn(process, self.containers.get(&container), &command);
@@ -78,6 +95,5 @@ impl Guest {
 
 fn configure(hostname: &str, now: SystemTime) -> Result<()> {
     rustix::time::clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?)?;
-    rustix::system::sethostname(hostname.as_bytes())?;
-    net::capture()
+    Ok(rustix::system::sethostname(hostname.as_bytes())?)
 }

@@ -1,7 +1,6 @@
 //! Moves bytes between descriptors.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::Shutdown;
 use std::thread;
 use std::time::Duration;
 
@@ -11,15 +10,25 @@ use socket2::Socket;
 const LARGE_BUFFER: usize = 64 << 10;
 const SMALL_BUFFER: usize = 4 << 10;
 
-/// Copies until `from` ends. Only a stream that proves busy gets a large buffer.
-pub fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+/// Copies until `from` ends.
+pub fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
+    each_read(from, 0, |bytes| to.write_all(bytes))
+}
+
+/// Gives `take` all that `from` holds, piece by piece, each after `room` spare bytes. Only a
+/// stream that proves busy gets a large buffer.
+pub fn each_read(
+    mut from: impl Read,
+    room: usize,
+    mut take: impl FnMut(&mut [u8]) -> io::Result<()>,
+) -> io::Result<()> {
     let mut buffer = vec![0; SMALL_BUFFER];
     loop {
-        match from.read(&mut buffer) {
+        match from.read(&mut buffer[room..]) {
             Ok(0) => return Ok(()),
             Ok(length) => {
-                to.write_all(&buffer[..length])?;
-                if length == SMALL_BUFFER {
+                take(&mut buffer[..room + length])?;
+                if room + length == SMALL_BUFFER {
                     buffer.resize(LARGE_BUFFER, 0);
                 }
             }
@@ -29,31 +38,11 @@ pub fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     }
 }
 
-/// Relays both ways until both have ended, passing each end on as a half-close.
-pub fn join(client: &Socket, host: &Socket) -> io::Result<()> {
-    thread::scope(|scope| {
-        thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, || {
-            // If the host takes no more, what it has sent is still to be delivered.
-            let _ = copy(client, host);
-            let _ = host.shutdown(Shutdown::Write);
-        })?;
-        let delivered = copy(host, client);
-        let _ = client.shutdown(if delivered.is_ok() { Shutdown::Write } else { Shutdown::Both });
-        if delivered.is_err() {
-            let _ = host.shutdown(Shutdown::Both);
-        }
-        Ok(())
-    })
-}
-
-/// Accepts connections for ever, each served on its own thread.
-pub fn serve(listener: &Socket, handle: impl Fn(Socket) + Clone + Send + 'static) {
+/// The next connection.
+pub fn accept(listener: &Socket) -> Socket {
     loop {
         match listener.accept() {
-            Ok((socket, _)) => {
-                let handle = handle.clone();
-                crate::background(move || handle(socket));
-            }
+            Ok((socket, _)) => return socket,
             // Out of memory or descriptors, which time may mend.
             Err(_) => thread::sleep(Duration::from_millis(10)),
         }

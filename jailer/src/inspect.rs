@@ -19,6 +19,15 @@ pub struct Check {
     pub by: &'static str,
 }
 
+/// The kernel's version of Landlock, or 0. It covers files from 1, TCP from 4 and signals from 6.
+pub fn landlock_abi() -> u32 {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the call takes no pointer, and makes nothing.
+    let version =
+        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) };
+    version.try_into().unwrap_or(0)
+}
+
 /// The namespaces of a role, by their names in /proc and their `clone` flags.
 pub(crate) fn namespaces(role: Role) -> impl Iterator<Item = (&'static str, c_int)> {
     let always = [

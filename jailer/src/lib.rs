@@ -17,7 +17,7 @@ use std::path::PathBuf;
 
 pub use identity::Identity;
 pub use inherit::inherited;
-pub use inspect::Check;
+pub use inspect::{Check, landlock_abi};
 pub use process::{Jailed, Ready};
 
 /// What a jail is for. It decides the system calls and the network.

@@ -79,12 +79,13 @@ pub(crate) fn filters(role: Role) -> Result<Vec<BpfProgram>> {
     if role != Role::Qemu {
         rules.only(SYS_mmap, 2, MaskedEq(bits(PROT_EXEC)), 0)?;
         rules.only(SYS_mprotect, 2, MaskedEq(bits(PROT_EXEC)), 0)?;
-        rules.only(SYS_socketpair, 0, Eq, bits(AF_UNIX))?;
     }
     let refuse = SeccompAction::Errno(ENOSYS.unsigned_abs());
     match role {
         Role::Vmm => {
             rules.any(VMM);
+            // Not for the broker, where one end could be aimed at the host's abstract sockets.
+            rules.only(SYS_socketpair, 0, Eq, bits(AF_UNIX))?;
             for request in KVM_REQUESTS {
                 rules.only(SYS_ioctl, 1, MaskedEq(0xffff), *request)?;
             }

@@ -29,7 +29,9 @@ pub(crate) struct Rule {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Protocol {
     #[default]
+    #[serde(alias = "HTTP")]
     Http,
+    #[serde(alias = "TCP")]
     Tcp,
 }
 

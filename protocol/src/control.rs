@@ -57,8 +57,9 @@ pub enum Request {
         /// Whether its whole process group gets the signal, as from a terminal.
         group: bool,
     },
-    /// Asks for [`Notice::Pong`]. It shows that a stream which has ended was not cut off.
-    Ping,
+    /// Asks for [`Notice::Flushed`] once all that programs sent to the network has left the guest
+    /// and the broker. The answer also shows that a stream which ended before it was not cut off.
+    Flush,
 }
 
 /// A program and its surroundings.
@@ -95,8 +96,8 @@ pub enum Notice {
     },
     /// The process ended. Its output may still be on the way.
     Exited(ProcessId, Exit),
-    /// The answer to [`Request::Ping`].
-    Pong,
+    /// The answer to [`Request::Flush`].
+    Flushed,
     /// Init cannot go on, for this reason.
     Failed(String),
 }

@@ -1,26 +1,41 @@
 //! The guest's conversation with the broker: one [`Request`], one [`Reply`].
+//!
+//! An allowed connection's bytes then go both ways in chunks: a little-endian `u32` length and that
+//! many bytes. An empty chunk is a half-close. A stream that ends without one is a reset, which
+//! vsock itself cannot tell from a close.
 
 use serde::{Deserialize, Serialize};
 
 use crate::frame::{GUEST_LIMIT, Message};
 
-/// What a program in the guest tried to do.
+/// The size of the length before a chunk.
+pub const CHUNK_PREFIX: usize = 4;
+
+/// Fills in the length of a chunk whose bytes follow room for it.
+pub fn seal_chunk(chunk: &mut [u8]) {
+    let (prefix, bytes) = chunk.split_at_mut(CHUNK_PREFIX);
+    prefix.copy_from_slice(&(bytes.len() as u64).to_le_bytes()[..CHUNK_PREFIX]);
+}
+
+/// What the guest asks of the broker.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// It sent a DNS query. The broker decides and records it, and asks nobody.
+    /// A program sent a DNS query. The broker decides and records it, and asks nobody.
     Query {
         /// The name in the question.
         name: String,
         /// The question's type, by its IANA number.
         record_type: u16,
     },
-    /// It opened a TCP connection. After [`Reply::Allowed`] the stream carries its bytes.
+    /// A program opened a TCP connection. After [`Reply::Allowed`] the stream carries chunks.
     Connect {
         /// The name that it had looked up, or else the bare address.
         host: String,
         /// The port.
         port: u16,
     },
+    /// Asks for [`Reply::Allowed`] once no connection has more to send to its server.
+    Flush,
 }
 
 /// The broker's answer.

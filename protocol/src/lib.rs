@@ -1,7 +1,7 @@
 //! What the guest and the host's processes say to each other.
 //!
 //! Every conversation is a stream of [`frame`]s. Those on the [`STREAM_PORT`] and the
-//! [`EGRESS_PORT`] turn into opaque bytes after their opening frames.
+//! [`EGRESS_PORT`] carry a program's own bytes after their opening frames.
 #![forbid(unsafe_code)]
 
 pub mod control;

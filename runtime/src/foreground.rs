@@ -1,6 +1,6 @@
 //! `casemate run`: one command in a sandbox, on this process's own streams and signals.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,22 +10,23 @@ use casemate_evidence::Outcome;
 use casemate_protocol::control::{
     Attach, Command, ContainerId, Notice, ProcessId, Request, Stream,
 };
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use crate::sandbox::Message;
+use crate::stream::copy;
 use crate::{Happening, Home, Sandbox, Spec, printable};
 
 const CONTAINER: ContainerId = ContainerId(0);
 const PROCESS: ProcessId = ProcessId(0);
+/// How long servers have to take what the command sent before it ended.
+const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 
 /// What to run.
 pub struct Job {
     /// The command.
     pub command: Command,
-    /// How long it may take, from when the guest is up.
+    /// How long it may take, from when the guest is up until its output has been passed on.
     pub timeout: Option<Duration>,
 }
 
@@ -49,13 +50,14 @@ enum Stage {
     Running,
     /// The command has ended with this status, and its output is on the way.
     Draining(u8),
-    /// The output has ended too. If the guest still answers, that was its true end.
-    Confirming(u8),
+    /// The output has ended too, and what the command sent to the network is on the way.
+    Flushing(u8),
 }
 
 /// Runs the job in a new sandbox. However it returns, no process is left and the record is sealed,
 /// unless it is the record that failed.
 pub fn run(home: &Home, spec: Spec, job: Job) -> Result<Ending> {
+    let start_limit = spec.boot_timeout;
     let mut sandbox = Sandbox::create(home, spec)?;
     let ending = forward_signals(&sandbox).and_then(|()| sandbox.launch()).and_then(|()| {
         let stage = Stage::Booting;
@@ -64,6 +66,9 @@ pub fn run(home: &Home, spec: Spec, job: Job) -> Result<Ending> {
             job,
             stage,
             deadline: None,
+            step_deadline: None,
+            start_limit,
+            note: home.note,
             outputs: 2,
             asked_to_stop: false,
         }
@@ -73,7 +78,7 @@ pub fn run(home: &Home, spec: Spec, job: Job) -> Result<Ending> {
         Ok(Ending::Exited(_) | Ending::NotStarted(..)) => (Outcome::Finished, None),
         Ok(Ending::TimedOut) => (Outcome::Timeout, None),
         Ok(Ending::Interrupted(_)) => (Outcome::Interrupted, None),
-        // Later lines are the console's, which the host did not observe to be true.
+        // Later lines are the guest's own words, which have no place in an observed event.
         Err(error) => (Outcome::Failed, format!("{error:#}").lines().next().map(String::from)),
     };
     let sealed = sandbox.end(outcome, reason);
@@ -85,6 +90,10 @@ struct Foreground<'a> {
     job: Job,
     stage: Stage,
     deadline: Option<Instant>,
+    /// The limit of a stage that is not the command's own time.
+    step_deadline: Option<Instant>,
+    start_limit: Duration,
+    note: fn(&str),
     /// The output streams that have not ended.
     outputs: u8,
     asked_to_stop: bool,
@@ -93,8 +102,9 @@ struct Foreground<'a> {
 impl Foreground<'_> {
     fn drive(mut self) -> Result<Ending> {
         loop {
-            let ending = match self.sandbox.next(self.deadline)? {
-                None => Some(Ending::TimedOut),
+            let deadline = self.deadline.into_iter().chain(self.step_deadline).min();
+            let ending = match self.sandbox.next(deadline)? {
+                None => Some(self.on_deadline(deadline == self.deadline)?),
                 Some(Happening::Guest(notice)) => self.on_notice(notice)?,
                 Some(Happening::Signal(signal)) => self.on_signal(signal)?,
                 Some(Happening::Drained) => {
@@ -106,9 +116,21 @@ impl Foreground<'_> {
                 return Ok(ending);
             }
             if let (Stage::Draining(status), 0) = (self.stage, self.outputs) {
-                self.sandbox.send(Request::Ping)?;
-                self.stage = Stage::Confirming(status);
+                self.sandbox.send(Request::Flush)?;
+                (self.stage, self.step_deadline) =
+                    (Stage::Flushing(status), Some(Instant::now() + FLUSH_LIMIT));
             }
+        }
+    }
+
+    fn on_deadline(&self, is_timeout: bool) -> Result<Ending> {
+        match self.stage {
+            Stage::Flushing(status) => {
+                (self.note)("a server had not taken all that the command sent it, and was cut off");
+                Ok(Ending::Exited(status))
+            }
+            _ if is_timeout => Ok(Ending::TimedOut),
+            _ => bail!("the guest came up, but did not start the command (see --boot-timeout)"),
         }
     }
 
@@ -117,11 +139,13 @@ impl Foreground<'_> {
             (Stage::Booting, Notice::Hello { .. }) => {
                 self.deadline =
                     self.job.timeout.and_then(|limit| Instant::now().checked_add(limit));
+                self.step_deadline = Instant::now().checked_add(self.start_limit);
                 self.sandbox.create_container(CONTAINER)?;
                 self.sandbox.spawn(PROCESS, CONTAINER, self.job.command.clone())?;
                 Stage::Starting
             }
             (Stage::Starting, Notice::Started(PROCESS)) => {
+                self.step_deadline = None;
                 self.relay_output(Stream::Stdout, io::stdout())?;
                 self.relay_output(Stream::Stderr, io::stderr())?;
                 if self.job.command.stdin {
@@ -140,7 +164,7 @@ impl Foreground<'_> {
                 self.sandbox.remove_container(CONTAINER)?;
                 Stage::Draining(exit.status())
             }
-            (Stage::Confirming(status), Notice::Pong) => return Ok(Some(Ending::Exited(status))),
+            (Stage::Flushing(status), Notice::Flushed) => return Ok(Some(Ending::Exited(status))),
             _ => bail!("the guest broke the protocol: it spoke out of turn"),
         };
         Ok(None)
@@ -207,44 +231,4 @@ fn is_ignored(signal: i32) -> bool {
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
-}
-
-/// Copies until either side closes, which is no error: the other side then sees the same.
-fn copy(from: impl AsFd, to: impl AsFd) -> io::Result<()> {
-    let mut buffer = vec![0; 64 << 10];
-    let mut step = || {
-        let length = when_ready(&from, PollFlags::IN, || rustix::io::read(&from, &mut buffer[..]))?;
-        let mut rest = &buffer[..length];
-        while !rest.is_empty() {
-            rest = &rest[when_ready(&to, PollFlags::OUT, || rustix::io::write(&to, rest))?..];
-        }
-        io::Result::Ok(length > 0)
-    };
-    loop {
-        match step() {
-            Ok(true) => {}
-            Err(error)
-                if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-            {
-                return Err(error);
-            }
-            _ => return Ok(()),
-        }
-    }
-}
-
-/// Whoever started us may have left our streams non-blocking.
-fn when_ready(
-    fd: &impl AsFd,
-    flags: PollFlags,
-    mut call: impl FnMut() -> Result<usize, Errno>,
-) -> io::Result<usize> {
-    loop {
-        match call() {
-            Err(Errno::AGAIN | Errno::INTR) => {
-                let _ = rustix::event::poll(&mut [PollFd::new(fd, flags)], None);
-            }
-            result => return Ok(result?),
-        }
-    }
 }

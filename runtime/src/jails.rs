@@ -87,6 +87,7 @@ impl Jails {
             pid,
             uid,
             checks: checks.collect(),
+            landlock_abi: casemate_jailer::landlock_abi(),
         })?;
         let process =
             Arc::new(ready.start().with_context(|| format!("cannot start the {}", role.name()))?);

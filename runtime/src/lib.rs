@@ -13,6 +13,7 @@ mod jails;
 mod programs;
 mod recorder;
 mod sandbox;
+mod stream;
 mod text;
 
 pub use doctor::{Finding, Health, examine};

@@ -176,7 +176,7 @@ impl Sandbox {
                 Ok(Some(notice)) => Message::Happened(Happening::Guest(notice)),
                 Ok(None) => Message::Echo(anyhow!("the guest closed its control connection")),
                 Err(error) => Message::Broke(anyhow!(
-                    "the guest broke the protocol: {}",
+                    "the guest broke the protocol\n{}",
                     printable(&error.to_string())
                 )),
             };
@@ -303,7 +303,9 @@ impl Sandbox {
                     now: SystemTime::now(),
                 })?;
             }
-            (Notice::Failed(reason), _) => bail!("the guest reports: {}", printable(reason)),
+            (Notice::Failed(reason), _) => {
+                bail!("the guest cannot go on\nIt reports: {}", printable(reason))
+            }
             (Notice::Hello { .. }, _) | (_, Some(_)) => {
                 bail!("the guest broke the protocol: it greeted wrongly")
             }

@@ -1,7 +1,9 @@
 //! What leaves the guest, and the record of it.
 
-use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 
@@ -66,6 +68,39 @@ fn many_connections_at_once_each_half_close_and_get_their_own_answer() {
     let expected: String = (1..=30).map(|n| format!("re {n}\n")).collect();
     assert_eq!(user.sh(&["--policy", "p.toml"], script).text(0), expected);
     assert_eq!(user.events("net.close").len(), 30);
+}
+
+#[test]
+fn what_a_command_sent_before_it_exited_reaches_a_slow_server() {
+    let (user, (report, received)) = (User::new(), mpsc::channel());
+    let server = Server::tcp(move |mut client| {
+        // It reads so slowly that every buffer on the way is full when the command exits.
+        rustix::net::sockopt::set_socket_recv_buffer_size(&client, 64 << 10).unwrap();
+        let mut total = 0;
+        while let Ok(length @ 1..) = io::copy(&mut (&mut client).take(64 << 10), &mut io::sink()) {
+            total += length;
+            thread::sleep(Duration::from_millis(20));
+        }
+        report.send(total).unwrap();
+    });
+    user.file("p.toml", server.policy());
+    user.sh(&["--policy", "p.toml"], "nc allowed.test 80 -e dd if=/dev/zero bs=64k count=160")
+        .text(0);
+    assert_eq!(received.recv().unwrap(), 10 << 20);
+    assert_eq!(user.events("net.close")[0]["error"], Value::Null);
+}
+
+#[test]
+fn a_servers_reset_is_not_taken_for_the_end_of_its_answer() {
+    let user = User::new();
+    let server = Server::tcp(|mut client| {
+        assert!(client.read(&mut [0; 1024]).unwrap() > 0);
+        client.write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf of").unwrap();
+        rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO)).unwrap();
+    });
+    user.file("p.toml", server.policy());
+    user.sh(&["--policy", "p.toml"], "wget -qO- http://allowed.test/").text(1);
+    assert!(user.events("net.close")[0]["error"].to_string().contains("reset"));
 }
 
 #[test]

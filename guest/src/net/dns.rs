@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use casemate_protocol::egress::Request;
 use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Packet, PacketFlag, ResourceRecord};
+use simple_dns::{CLASS, Packet, PacketFlag, RCODE, ResourceRecord};
 
 use super::names::Names;
 use crate::lock;
@@ -22,6 +22,8 @@ pub fn serve(socket: &UdpSocket, names: &Mutex<Names>) {
             // client connects and hears why it is refused.
             let _ = super::ask_broker(&request);
             let _ = socket.send_to(&answer, client);
+        } else if let Some(refusal) = not_implemented(&query[..length]) {
+            let _ = socket.send_to(&refusal, client);
         }
     }
 }
@@ -45,4 +47,11 @@ fn answer(query: &[u8], names: &Mutex<Names>) -> Option<(Request, Vec<u8>)> {
         ));
     }
     Some((Request::Query { name, record_type }, reply.build_bytes_vec_compressed().ok()?))
+}
+
+/// For a query that cannot be read, such as one of a new type. Silence would make its client wait.
+fn not_implemented(query: &[u8]) -> Option<Vec<u8>> {
+    let mut reply = Packet::new_reply(u16::from_be_bytes(*query.first_chunk()?));
+    *reply.rcode_mut() = RCODE::NotImplemented;
+    reply.build_bytes_vec().ok()
 }

@@ -4,6 +4,7 @@
 //! loopback, and a socket lookup program hands it all to one listener. The address that a client
 //! dialled gives the name back, and the broker is asked for that name.
 
+mod chunks;
 mod dns;
 mod names;
 mod routes;
@@ -12,31 +13,79 @@ mod tcp;
 
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Context, Result};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::{EGRESS_PORT, frame};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
-use crate::{background, relay, vsock};
+use crate::{background, lock, relay, vsock};
 
 /// Where init answers DNS.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 
-pub fn capture() -> Result<()> {
-    routes::install()
-        .context("cannot route TCP to loopback, which needs IP_MULTIPLE_TABLES in the kernel")?;
-    let listener = tcp::listen().context("cannot listen for TCP")?;
-    steer::all_to(&listener)
-        .context("cannot capture TCP, which needs BPF_SYSCALL and NET_NS in the kernel")?;
-    let resolver = UdpSocket::bind((RESOLVER, 53)).context("cannot listen for DNS")?;
+pub struct Network {
+    listener: Socket,
+    names: Mutex<names::Names>,
+    /// How many accepted connections may have more to send.
+    senders: Mutex<usize>,
+    sender_left: Condvar,
+}
 
-    let names = Arc::new(Mutex::new(names::Names::default()));
-    let for_dns = names.clone();
-    background(move || dns::serve(&resolver, &for_dns));
-    background(move || relay::serve(&listener, move |client| tcp::serve(&client, &names)));
-    Ok(())
+/// One connection's place among the senders.
+struct Sending(Arc<Network>);
+
+impl Network {
+    pub fn capture() -> Result<Arc<Self>> {
+        routes::install().context(
+            "cannot route TCP to loopback, which needs IP_MULTIPLE_TABLES in the kernel",
+        )?;
+        let listener = tcp::listen().context("cannot listen for TCP")?;
+        steer::all_to(&listener)
+            .context("cannot capture TCP, which needs BPF_SYSCALL and NET_NS in the kernel")?;
+        let resolver = UdpSocket::bind((RESOLVER, 53)).context("cannot listen for DNS")?;
+
+        let (names, senders, sender_left) = Default::default();
+        let network = Arc::new(Self { listener, names, senders, sender_left });
+        let (for_dns, for_tcp) = (network.clone(), network.clone());
+        background(move || dns::serve(&resolver, &for_dns.names));
+        background(move || for_tcp.serve());
+        Ok(network)
+    }
+
+    /// Waits until what clients have sent is with their servers. A client may write and exit, and
+    /// rely on its kernel for the rest; but this kernel is about to go.
+    pub fn flush(&self) {
+        let busy =
+            |senders: &mut usize| *senders > 0 || self.has_client(Some(&Timespec::default()));
+        drop(self.sender_left.wait_while(lock(&self.senders), busy));
+        let _ = ask_broker(&Request::Flush);
+    }
+
+    fn serve(self: Arc<Self>) {
+        loop {
+            // Counted before it is accepted, so that `flush` sees it in one place or the other.
+            if self.has_client(None) {
+                *lock(&self.senders) += 1;
+                let (sending, network) = (Sending(self.clone()), self.clone());
+                let client = relay::accept(&self.listener);
+                background(move || tcp::serve(&client, &network.names, sending));
+            }
+        }
+    }
+
+    fn has_client(&self, wait: Option<&Timespec>) -> bool {
+        poll(&mut [PollFd::new(&self.listener, PollFlags::IN)], wait) == Ok(1)
+    }
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        *lock(&self.0.senders) -= 1;
+        self.0.sender_left.notify_all();
+    }
 }
 
 fn ask_broker(request: &Request) -> io::Result<(Reply, Socket)> {

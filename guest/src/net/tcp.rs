@@ -10,7 +10,8 @@ use casemate_protocol::egress::{Reply, Request};
 use socket2::{Domain, Socket, Type};
 
 use super::names::Names;
-use crate::{lock, relay};
+use super::{Sending, chunks};
+use crate::lock;
 
 /// How long a refused client has to show that it speaks HTTP.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -31,14 +32,14 @@ pub fn listen() -> io::Result<Socket> {
     Ok(listener)
 }
 
-pub fn serve(client: &Socket, names: &Mutex<Names>) {
-    if forward(client, names).is_err() {
+pub(super) fn serve(client: &Socket, names: &Mutex<Names>, sending: Sending) {
+    if forward(client, names, sending).is_err() {
         // Closing now sends a reset, which the client cannot take for an empty answer.
         let _ = client.set_linger(Some(Duration::ZERO));
     }
 }
 
-fn forward(client: &Socket, names: &Mutex<Names>) -> io::Result<()> {
+fn forward(client: &Socket, names: &Mutex<Names>, sending: Sending) -> io::Result<()> {
     let dialled = client.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
     let address = dialled.ip().to_canonical();
     let name = match address {
@@ -47,7 +48,7 @@ fn forward(client: &Socket, names: &Mutex<Names>) -> io::Result<()> {
     };
     let host = name.unwrap_or_else(|| address.to_string());
     match super::ask_broker(&Request::Connect { host, port: dialled.port() })? {
-        (Reply::Allowed, broker) => relay::join(client, &broker),
+        (Reply::Allowed, broker) => chunks::join(client, &broker, sending),
         (Reply::Denied(reason), _) => refuse(client, "403 Forbidden", &reason),
         (Reply::Failed(reason), _) => refuse(client, "502 Bad Gateway", &reason),
     }

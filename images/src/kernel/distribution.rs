@@ -79,6 +79,13 @@ impl Cache {
         for package in parts.iter().chain([&image]) {
             packages::read(package, folder, |path, file| keep(folder, path, file))?;
         }
+        // Some of Ubuntu's kernels keep EROFS in a package that the image does not depend on.
+        if !modules::index(folder)?.contains_key("erofs") {
+            let extra = image.replace("linux-image-", "linux-modules-extra-");
+            if packages::search("^linux-modules-extra-")?.contains(&extra) {
+                packages::read(&extra, folder, |path, file| keep(folder, path, file))?;
+            }
+        }
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
-use tokio::sync::{Semaphore, SetOnce};
+use tokio::sync::{Semaphore, SetOnce, watch};
 
 use crate::recorder::Recorder;
 pub use network::{HostResolver, Resolver};
@@ -39,6 +39,8 @@ pub struct Egress<R> {
     room: Arc<Semaphore>,
     connections: AtomicU64,
     stopping: SetOnce<()>,
+    /// Each connection that may have more to send to its server holds a receiver of this.
+    senders: watch::Sender<()>,
 }
 
 /// One request for a connection, as the record names it.
@@ -69,6 +71,7 @@ impl<R: Resolver> Egress<R> {
             room,
             connections: AtomicU64::new(0),
             stopping: SetOnce::new(),
+            senders: watch::Sender::new(()),
         }
     }
 
@@ -99,6 +102,11 @@ impl<R: Resolver> Egress<R> {
         match request.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(Request::Query { name, record_type }) => self.query(guest, &name, record_type).await,
             Ok(Request::Connect { host, port }) => self.connect(guest, &host, port).await,
+            Ok(Request::Flush) => {
+                self.senders.closed().await;
+                reply(&mut guest, &Reply::Allowed).await;
+                Ok(())
+            }
             Err(error) => {
                 let reason = format!("the guest sent no valid request: {}", error.kind());
                 self.refuse(&mut guest, Refusal("malformed", reason)).await
@@ -131,8 +139,9 @@ impl<R: Resolver> Egress<R> {
         let attempt = Attempt { connection, host, port };
         match self.open(&attempt, parsed).await {
             Ok(server) => {
+                let sending = self.senders.subscribe();
                 reply(&mut guest, &Reply::Allowed).await;
-                let totals = relay::join(guest, server, self.stopping.wait()).await;
+                let totals = relay::join(guest, server, sending, self.stopping.wait()).await;
                 self.recorder.record(attempt.closed(totals)).await?;
             }
             Err(Stop::Denied(refusal, address)) => {
@@ -165,7 +174,7 @@ impl<R: Resolver> Egress<R> {
         let (connection, decision) = (attempt.connection, allow(lookup.rule()));
         let event = Crossing::Resolve { connection, host: attempt.host.clone(), decision };
         let lookup = self.recorder.permit(lookup, event).await.map_err(Stop::Unrecorded)?;
-        let addresses = self.resolver.resolve(&lookup).await.map_err(Stop::Failed)?;
+        let addresses = self.unless_stopped(self.resolver.resolve(&lookup)).await?;
 
         let (mut admitted, mut stop) =
             (Vec::new(), Stop::Failed(io::Error::other("it has no address")));
@@ -187,7 +196,18 @@ impl<R: Resolver> Egress<R> {
     async fn dial(&self, attempt: &Attempt, endpoint: Endpoint<'_>) -> Result<TcpStream, Stop> {
         let event = attempt.decided(Some(endpoint.address()), allow(endpoint.rule()));
         let endpoint = self.recorder.permit(endpoint, event).await.map_err(Stop::Unrecorded)?;
-        network::connect(&endpoint).await.map_err(Stop::Failed)
+        self.unless_stopped(network::connect(&endpoint)).await
+    }
+
+    async fn unless_stopped<T>(
+        &self,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> Result<T, Stop> {
+        tokio::select! {
+            biased;
+            _ = self.stopping.wait() => Err(Stop::Failed(relay::ended())),
+            result = work => result.map_err(Stop::Failed),
+        }
     }
 }
 

@@ -108,12 +108,11 @@ fn an_allowed_name_is_resolved_once_and_relayed_with_half_close() {
     assert_eq!(answer(&guest), Some(Reply::Allowed));
 
     let (mut server, _) = rig.server.accept().unwrap();
-    guest.write_all(b"question").unwrap();
-    guest.shutdown(Shutdown::Write).unwrap();
+    guest.write_all(b"\x05\0\0\0quest\x03\0\0\0ion\0\0\0\0").unwrap();
     assert_eq!(io::read_to_string(&server).unwrap(), "question");
     server.write_all(b"answer").unwrap();
     drop(server);
-    assert_eq!(io::read_to_string(&guest).unwrap(), "answer");
+    assert_eq!(io::read_to_string(&guest).unwrap(), "\x06\0\0\0answer\0\0\0\0");
     let close = rig.event();
     assert_eq!((&close["bytes_out"], &close["bytes_in"]), (&8.into(), &6.into()));
     assert_eq!(rig.resolved(), ["listed.test"]);
@@ -176,4 +175,16 @@ fn a_connection_past_the_limit_is_refused_at_once() {
     let guests = [(); 4].map(|()| rig.guest());
     assert_eq!(rig.event()["rule"], "limit");
     assert!(matches!(answer(&guests[3]), Some(Reply::Denied(_))));
+}
+
+#[test]
+fn a_guest_that_stops_without_a_half_close_resets_the_server() {
+    let rig = Rig::new();
+    let guest = rig.connect("listed.test");
+    (0..2).for_each(|_| drop(rig.event()));
+    assert_eq!(answer(&guest), Some(Reply::Allowed));
+    let (server, _) = rig.server.accept().unwrap();
+    drop(guest);
+    assert_eq!(rig.event()["error"], "the guest reset the connection");
+    assert_eq!(io::read_to_string(server).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
 }

@@ -10,6 +10,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::task::Poll;
 
 use casemate_jailer::inherited;
 use casemate_protocol::{GUEST_CID, handoff, machine};
@@ -27,8 +28,9 @@ const CONNECTION_LIMIT: usize = 2048;
 const REFUSAL_LIMIT: usize = 1024;
 /// The host's end of a connection that it starts gets a port from here up.
 const FIRST_DIALED_PORT: u32 = 1 << 30;
-/// The dialer's epoll token. No connection has host port 0.
+/// Epoll tokens that name no connection, since none has host port 0.
 const DIALER: u64 = 0;
+const LISTENER: u64 = 1;
 
 pub struct Vsock {
     listeners: Vec<(u32, OwnedFd)>,
@@ -52,6 +54,10 @@ impl Vsock {
         rustix::io::ioctl_fionbio(&dialer, true)?;
         let event = EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, DIALER);
         epoll.ctl(ControlOperation::Add, dialer.as_raw_fd(), event)?;
+        for (_, listener) in &listeners {
+            let event = EpollEvent::new(EventSet::OUT | EventSet::EDGE_TRIGGERED, LISTENER);
+            epoll.ctl(ControlOperation::Add, listener.as_raw_fd(), event)?;
+        }
         let (connections, line, refusals) = Default::default();
         Ok(Self { listeners, dialer, epoll, connections, line, refusals, dialed: 0 })
     }
@@ -97,7 +103,8 @@ impl Vsock {
         }
     }
 
-    fn on_packet(&mut self, header: &Header, payload: &mut Buffers) {
+    /// `Pending` if it asks for a connection that the listener has no room for yet.
+    fn on_packet(&mut self, header: &Header, payload: &mut Buffers) -> Poll<()> {
         let ports = header.ports;
         let connect = |device: &Self| {
             let listener = device.listeners.iter().find(|(port, _)| *port == ports.host);
@@ -109,10 +116,12 @@ impl Vsock {
                 connection.on_packet(header, payload);
                 true
             }
-            None if header.op == packet::REQUEST => self
-                .add(ports, State::Accepting, connect)
-                .map(|new| new.note_credit(header))
-                .is_ok(),
+            None if header.op == packet::REQUEST => {
+                match self.add(ports, State::Accepting, connect) {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Poll::Pending,
+                    added => added.map(|connection| connection.note_credit(header)).is_ok(),
+                }
+            }
             None => false,
         };
         if delivered {
@@ -120,6 +129,7 @@ impl Vsock {
         } else if header.op != packet::RESET && self.refusals.len() < REFUSAL_LIMIT {
             self.refusals.push_back(ports);
         }
+        Poll::Ready(())
     }
 
     fn add(
@@ -206,15 +216,20 @@ impl Device for Vsock {
 
     fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
         let [receive, transmit, ..] = rings else { return Err(Broken) };
+        // First, so that whatever happens on the host from here on brings another call.
+        self.poll_host();
         while let Some(mut request) = transmit.pop()? {
             let mut bytes = [0; HEADER_SIZE];
             request.readable.read(&mut bytes).ok_or(Broken)?;
-            if let Some(header) = Header::decode(&bytes) {
-                self.on_packet(&header, &mut request.readable);
+            let header = Header::decode(&bytes);
+            if header
+                .is_some_and(|header| self.on_packet(&header, &mut request.readable).is_pending())
+            {
+                transmit.put_back(request);
+                break;
             }
             transmit.complete(request, 0)?;
         }
-        self.poll_host();
         self.deliver(receive)
     }
 

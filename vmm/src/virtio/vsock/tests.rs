@@ -230,6 +230,23 @@ fn connections_past_the_limit_are_refused() {
     assert_eq!(rig.device.connections.len(), CONNECTION_LIMIT);
 }
 
+#[test]
+fn a_listener_that_is_behind_holds_the_guest_up_and_refuses_nothing() {
+    let mut rig = Rig::new();
+    rustix::net::sockopt::set_socket_send_buffer_size(&rig.device.listeners[0].1, 0).unwrap();
+    for guest in 0..100 {
+        let request = Header { ports: Ports { guest, ..PORTS }, ..header(REQUEST) };
+        rig.driver.add(1, &[&mirror(request.encode())], &[]);
+    }
+    let (mut answers, mut accepted) = (rig.operations(), Vec::new());
+    assert!(answers.len() < 100);
+    while answers.len() < 100 {
+        accepted.push(handoff::accept(&rig.listener).unwrap());
+        answers.extend(rig.operations());
+    }
+    assert_eq!(answers, [(RESPONSE, 0); 100]);
+}
+
 proptest! {
     #[test]
     fn any_packets_leave_nothing_behind_a_reset(
