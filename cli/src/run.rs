@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use casemate_policy::Policy;
 use casemate_protocol::control::Command;
 use casemate_protocol::machine::MAX_CPUS;
@@ -121,7 +121,7 @@ fn choose(choice: Choice) -> Result<Engine> {
         Choice::Emulated => Engine::Emulated,
         Choice::Auto if Engine::Kvm.check().is_ok() => Engine::Kvm,
         Choice::Auto => {
-            Engine::Emulated.check()?;
+            Engine::Emulated.check().context("there is no hardware KVM here, nor the emulator")?;
             note("no hardware KVM here, so the guest is emulated (`casemate doctor` says why)");
             Engine::Emulated
         }

@@ -98,7 +98,9 @@ struct Link {
 impl Sandbox {
     /// Gets the guest's files, which may take a download, and starts the record. Nothing runs yet.
     pub fn create(home: &Home, spec: Spec) -> Result<Self> {
-        spec.engine.check()?;
+        spec.engine
+            .check()
+            .with_context(|| format!("cannot use the {} engine", spec.engine.name()))?;
         let cache = home.cache();
         let kernel = match &spec.kernel {
             Some(path) => cache.own_kernel(path)?,

@@ -15,7 +15,7 @@ const HUGE_PAGE: usize = 2 << 20;
 pub fn create(vm: &VmFd, ranges: &[(u64, u64)]) -> Result<&'static Memory> {
     let mut regions = Vec::new();
     for (slot, &(start, size)) in (0..).zip(ranges) {
-        let mapping = map(size.try_into()?).context("cannot map the guest's memory")?;
+        let mapping = map(size.try_into()?, start == 0).context("cannot map the guest's memory")?;
         let slot = kvm_userspace_memory_region {
             slot,
             flags: 0,
@@ -32,7 +32,10 @@ pub fn create(vm: &VmFd, ranges: &[(u64, u64)]) -> Result<&'static Memory> {
 }
 
 /// Maps `size` bytes at a huge page boundary, between pages that cannot be touched.
-fn map(size: usize) -> Result<MmapRegion> {
+///
+/// The bottom of RAM holds a few boot structures and is the last that a guest allocates from, so
+/// it gets small pages: clearing a huge one for it would be wasted.
+fn map(size: usize, is_bottom: bool) -> Result<MmapRegion> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let outer = MmapRegion::<()>::build(None, size + 2 * HUGE_PAGE, libc::PROT_NONE, flags)?;
@@ -43,8 +46,11 @@ fn map(size: usize) -> Result<MmapRegion> {
         if libc::mprotect(start.cast(), size, access) != 0 {
             return Err(std::io::Error::last_os_error().into());
         }
-        // Both are advice, which a kernel may lack.
+        // These are advice, which a kernel may lack.
         libc::madvise(start.cast(), size, libc::MADV_HUGEPAGE);
+        if is_bottom {
+            libc::madvise(start.cast(), size.min(HUGE_PAGE), libc::MADV_NOHUGEPAGE);
+        }
         libc::madvise(start.cast(), size, libc::MADV_DONTDUMP);
         Ok(MmapRegion::build_raw(start, size, access, flags)?)
     }

@@ -16,9 +16,12 @@ const MODULE: &str = "qemu/accel-tcg-x86_64.so";
 
 pub(super) fn program() -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).map(|folder| folder.join(PROGRAM)).find(|file| file.is_file()).with_context(|| {
-        format!("the emulated engine needs {PROGRAM} on PATH. Run: sudo apt-get install qemu-system-x86")
-    })
+    env::split_paths(&path)
+        .map(|folder| folder.join(PROGRAM))
+        .find(|file| file.is_file())
+        .with_context(|| {
+            format!("{PROGRAM} is not on PATH. Run: sudo apt-get install qemu-system-x86")
+        })
 }
 
 /// Puts QEMU's libraries and firmware in its jail, file by file.
