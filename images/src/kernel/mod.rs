@@ -13,8 +13,16 @@ use crate::cache::{self, Artifact, Cache};
 pub use distribution::Flavor;
 
 /// What the guest's init needs, where the kernel does not have it built in.
-pub(crate) const GUEST_DRIVERS: &[&str] =
-    &["virtio_mmio", "virtio_blk", "virtio_rng", "vmw_vsock_virtio_transport", "erofs", "overlay"];
+pub(crate) const GUEST_DRIVERS: &[&str] = &[
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_rng",
+    "virtio_balloon",
+    "vmw_vsock_virtio_transport",
+    "erofs",
+    "ext4",
+    "overlay",
+];
 
 /// The largest kernel file. One with all its debugging information fits.
 const SIZE_LIMIT: u64 = 1 << 30;
