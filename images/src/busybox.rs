@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use object::read::elf::{ElfFile64, ProgramHeader};
 
 use crate::cache::{self, Artifact, Cache};
-use crate::erofs::{Kind, Tree};
+use crate::image::{Image, ImageConfig};
 use crate::packages;
+use crate::root::{Kind, Metadata, Root};
 
 const PACKAGE: &str = "busybox-static";
 const PLACES: [&str; 4] =
@@ -33,10 +34,23 @@ impl Cache {
         Ok(folder.join("busybox"))
     }
 
+    /// The image of a sandbox that names none.
+    pub fn builtin(&self) -> Result<Image> {
+        let config = ImageConfig { command: vec!["sh".into()], ..ImageConfig::default() };
+        Ok(Image {
+            disk: self.builtin_image()?,
+            reference: None,
+            digest: None,
+            config,
+            _hold: None,
+        })
+    }
+
     /// The root disk of a sandbox that names no image.
     pub fn builtin_image(&self) -> Result<Artifact> {
         let folder = self.entry("images", "builtin", |folder| {
-            Artifact::write(&folder.join("disk"), &tree(&self.busybox()?)?.write()?)
+            let digest = root(&self.busybox()?, folder)?.write(&folder.join("disk"), &|_| ())?;
+            cache::write_file(&folder.join("disk.sha256"), digest.hex().as_bytes(), 0o644)
         })?;
         Artifact::open(folder.join("disk"))
     }
@@ -62,20 +76,24 @@ fn is_static(program: &[u8]) -> bool {
     })
 }
 
-fn tree(busybox: &Path) -> Result<Tree> {
-    let mut tree = Tree::default();
+fn root(busybox: &Path, scratch: &Path) -> Result<Root> {
+    let mut root = Root::new(scratch)?;
+    let mut nodes = Vec::new();
     for (folder, mode) in [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o700), ("run", 0o755)] {
-        tree.insert(folder, mode, Kind::folder())?;
+        nodes.push((folder.into(), mode, Kind::folder()));
     }
     for (path, text) in FILES {
-        tree.insert(path, 0o644, Kind::File(text.into()))?;
+        nodes.push((path.into(), 0o644, root.file(text.as_bytes())?));
     }
     for applet in packages::output(Command::new(busybox).arg("--list"))?.lines() {
-        tree.insert(&format!("bin/{applet}"), 0o777, Kind::Link("busybox".into()))?;
+        nodes.push((format!("bin/{applet}"), 0o777, Kind::link(b"busybox")?));
     }
-    tree.insert("bin/busybox", 0o755, Kind::File(fs::read(busybox)?))?;
+    nodes.push(("bin/busybox".into(), 0o755, root.file(&fs::read(busybox)?)?));
     for (path, target) in [("sbin", "bin"), ("usr/bin", "../bin"), ("usr/sbin", "../bin")] {
-        tree.insert(path, 0o777, Kind::Link(target.into()))?;
+        nodes.push((path.into(), 0o777, Kind::link(target.as_bytes())?));
     }
-    Ok(tree)
+    for (path, mode, kind) in nodes {
+        root.insert(path.as_bytes(), Metadata::with_mode(mode), kind)?;
+    }
+    Ok(root)
 }

@@ -6,14 +6,17 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use sha2::{Digest, Sha256};
 
-/// The version of the cache's layout. Everything in it can be made again.
+use crate::digest::Digest;
+use crate::store::Store;
+
+/// The folder of all that can be made again, named for the version of its layout.
 const LAYOUT: &str = "v1";
 
 /// Where made things are kept.
 pub struct Cache {
     root: PathBuf,
+    pub(crate) store: Store,
     announce: fn(&str),
 }
 
@@ -29,7 +32,7 @@ pub struct Artifact {
 impl Cache {
     /// The cache in `root`. It calls `announce` before anything slow.
     pub fn new(root: &Path, announce: fn(&str)) -> Self {
-        Self { root: root.join(LAYOUT), announce }
+        Self { root: root.join(LAYOUT), store: Store::new(root), announce }
     }
 
     /// A program, as a file that can be run. `id` must differ for different bytes.
@@ -104,7 +107,7 @@ pub(crate) fn write_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
 }
 
 fn digest(bytes: &[u8]) -> String {
-    hex::encode(Sha256::digest(bytes))
+    Digest::of(bytes).hex().into()
 }
 
 /// A name for an entry that is made from `text`.

@@ -3,11 +3,27 @@
 
 mod busybox;
 mod cache;
-mod erofs;
+mod digest;
+mod image;
+mod import;
 mod initramfs;
 mod kernel;
+mod limits;
+mod name;
+mod oci;
 mod packages;
+mod progress;
+#[cfg(feature = "registry")]
+mod registry;
+mod root;
+mod store;
+#[cfg(test)]
+mod testing;
 
 pub use cache::{Artifact, Cache};
+pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
 pub use kernel::{Flavor, Kernel};
+pub use name::Name;
+pub use progress::{Meter, Progress};
+pub use store::Tag;

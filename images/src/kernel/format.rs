@@ -61,7 +61,7 @@ pub(super) fn unpack(bzimage: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Undoes zstd, xz or gzip. An ELF file is returned as it is.
-pub(super) fn decompress(mut bytes: &[u8]) -> Result<Vec<u8>> {
+pub(super) fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut plain = Vec::new();
     match bytes {
         [0x7f, b'E', b'L', b'F', ..] => plain.extend(bytes),
@@ -71,7 +71,9 @@ pub(super) fn decompress(mut bytes: &[u8]) -> Result<Vec<u8>> {
                 ruzstd::decoding::StreamingDecoder::new_with_max_window_size(bytes, 1 << 27)?;
             decoder.read_to_end(&mut plain)?;
         }
-        [0xfd, b'7', b'z', b'X', b'Z', ..] => lzma_rs::xz_decompress(&mut bytes, &mut plain)?,
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => {
+            lzma_rust2::XzReader::new(bytes, false).read_to_end(&mut plain)?;
+        }
         [0x1f, 0x8b, ..] => drop(flate2::read::GzDecoder::new(bytes).read_to_end(&mut plain)?),
         _ => bail!("its compression is not zstd, xz or gzip"),
     }

@@ -1,0 +1,196 @@
+//! Gets manifests and blobs from one repository, and tries again where that may help.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::StreamExt;
+use oci_client::client::BlobResponse;
+use oci_client::manifest as media;
+use oci_client::{Client, Reference};
+use sha2::{Digest as _, Sha256};
+use tokio::sync::Mutex;
+
+use super::credentials::Credentials;
+use super::failure::{Failure, bounded};
+use super::login::{self, Session};
+use super::transport::Transport;
+use crate::name::{Name, Version};
+use crate::oci::Descriptor;
+use crate::progress::Progress;
+
+/// The pauses before each further try, in milliseconds.
+const BACKOFF: [u64; 4] = [250, 1000, 2000, 4000];
+const ACCEPT: [&str; 4] = [
+    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
+    media::OCI_IMAGE_MEDIA_TYPE,
+    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
+    media::IMAGE_MANIFEST_MEDIA_TYPE,
+];
+
+pub(super) struct Registry {
+    transport: Transport,
+    credentials: Credentials,
+    repository: Reference,
+    session: Mutex<Option<Arc<Session>>>,
+    progress: Arc<dyn Progress>,
+}
+
+/// A blob that is arriving.
+#[derive(Default)]
+struct Download {
+    hasher: Sha256,
+    length: u64,
+}
+
+/// The tries of one request.
+#[derive(Default)]
+struct Tries {
+    failed: usize,
+    renewed: bool,
+}
+
+impl Registry {
+    pub(super) fn new(name: &Name, progress: Arc<dyn Progress>) -> Result<Self> {
+        let transport = Transport::new(&name.registry)?;
+        let repository =
+            Reference::with_tag(transport.host.clone(), name.repository.clone(), String::new());
+        let credentials = Credentials::find(&name.registry)?;
+        Ok(Self { transport, credentials, repository, session: Mutex::default(), progress })
+    }
+
+    pub(super) async fn manifest(self: Arc<Self>, version: Version) -> Result<Vec<u8>> {
+        let (host, path) = (self.repository.registry().into(), self.repository.repository().into());
+        let reference = match version {
+            Version::Tag(tag) => Reference::with_tag(host, path, tag),
+            Version::Digest(digest) => Reference::with_digest(host, path, digest.to_string()),
+        };
+        let mut tries = Tries::default();
+        loop {
+            let attempt = async {
+                let Session { client, auth } = &*self.session().await?;
+                bounded(client.pull_manifest_raw(&reference, auth, &ACCEPT)).await
+            };
+            match attempt.await {
+                Ok((bytes, _)) => return Ok(bytes.into()),
+                Err(failure) => self.recover(failure, &mut tries).await?,
+            }
+        }
+    }
+
+    pub(super) async fn small_blob(self: Arc<Self>, blob: Descriptor) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let mut keep = |at, chunk: &[u8]| {
+            bytes.truncate(usize::try_from(at)?);
+            Ok(bytes.write_all(chunk)?)
+        };
+        self.blob(&blob, &mut keep).await?;
+        Ok(bytes)
+    }
+
+    pub(super) async fn layer(&self, blob: &Descriptor, file: File, label: &str) -> Result<File> {
+        let meter = self.progress.step(label, Some(blob.size));
+        let mut keep = |at, chunk: &[u8]| {
+            meter(at + chunk.len() as u64);
+            file.write_all_at(chunk, at)
+                .context("cannot write to the cache (CASEMATE_CACHE moves it)")
+        };
+        self.blob(blob, &mut keep).await?;
+        Ok(file)
+    }
+
+    /// Gives `keep` each piece and its place. If this succeeds, their size and digest are right.
+    async fn blob(&self, blob: &Descriptor, keep: &mut Keep<'_>) -> Result<()> {
+        let (mut download, mut tries, mut furthest) = (Download::default(), Tries::default(), 0);
+        loop {
+            let attempt = async {
+                let session = self.session().await?;
+                self.resume(&session.client, blob, &mut download, keep).await
+            };
+            let Err(failure) = attempt.await else { return Ok(()) };
+            // A large layer on a poor line may break off any number of times, if it gets on.
+            if download.length >= furthest + (1 << 20) {
+                (tries, furthest) = (Tries::default(), download.length);
+            }
+            self.recover(failure, &mut tries).await?;
+        }
+    }
+
+    async fn resume(
+        &self,
+        client: &Client,
+        blob: &Descriptor,
+        download: &mut Download,
+        keep: &mut Keep<'_>,
+    ) -> Result<(), Failure> {
+        // Given a digest and not a descriptor, oci-client has no foreign URLs to follow.
+        let (digest, from) = (blob.digest.to_string(), download.length);
+        let answer = if from == 0 || from == blob.size {
+            BlobResponse::Full(bounded(client.pull_blob_stream(&self.repository, &*digest)).await?)
+        } else {
+            bounded(client.pull_blob_stream_partial(&self.repository, &*digest, from, None)).await?
+        };
+        let mut body = match answer {
+            BlobResponse::Partial(body) => body.stream,
+            BlobResponse::Full(body) => {
+                *download = Download::default();
+                body.stream
+            }
+        };
+        let mut ending = Ok(());
+        while let Some(chunk) = body.next().await {
+            let Ok(chunk) = chunk.map_err(|error| ending = Err(error)) else { break };
+            let length = download.length + chunk.len() as u64;
+            if length > blob.size {
+                return blob.check_size(length).map_err(Failure::Lasting);
+            }
+            keep(download.length, &chunk).map_err(Failure::Lasting)?;
+            download.hasher.update(&chunk);
+            download.length = length;
+        }
+        if download.length < blob.size {
+            let cut = anyhow!("it ended after {} of {} bytes", download.length, blob.size);
+            return Err(Failure::Passing(match ending {
+                Ok(()) => cut,
+                Err(error) => Failure::cause(&error).context(cut),
+            }));
+        }
+        blob.digest.check(&std::mem::take(download).hasher.into()).map_err(Failure::Passing)
+    }
+
+    async fn session(&self) -> Result<Arc<Session>, Failure> {
+        let mut session = self.session.lock().await;
+        if let Some(session) = &*session {
+            return Ok(session.clone());
+        }
+        let new = login::log_in(&self.transport, &self.credentials, &self.repository).await?;
+        Ok(session.insert(Arc::new(new)).clone())
+    }
+
+    /// Gets ready for another try, or gives up.
+    async fn recover(&self, failure: Failure, tries: &mut Tries) -> Result<()> {
+        match failure {
+            // A token may last only a minute.
+            Failure::Unauthorized if !tries.renewed => {
+                tries.renewed = true;
+                *self.session.lock().await = None;
+            }
+            Failure::Unauthorized => return Err(self.credentials.refused()),
+            Failure::Lasting(error) => return Err(error),
+            Failure::Passing(error) => {
+                let Some(pause) = BACKOFF.get(tries.failed) else {
+                    return Err(error.context(format!("gave up after {} tries", tries.failed + 1)));
+                };
+                *tries = Tries { failed: tries.failed + 1, renewed: false };
+                self.progress.note(&format!("trying again: {error:#}"));
+                tokio::time::sleep(Duration::from_millis(*pause)).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+type Keep<'a> = dyn FnMut(u64, &[u8]) -> Result<()> + Send + 'a;

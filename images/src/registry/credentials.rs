@@ -1,0 +1,242 @@
+//! Finds what `docker login` stored for a registry: in config.json, or with a credential helper.
+//!
+//! Parsers quote what they stumble on, so their errors are never passed on.
+
+use std::collections::BTreeMap;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+
+use crate::name::{DOCKER_HUB, canonical_registry};
+
+/// The name under which Docker keeps Docker Hub's credentials.
+const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
+
+pub(super) struct Credentials {
+    registry: String,
+    pub(super) secret: Secret,
+    /// Where the secret is from, or why there is none.
+    source: String,
+}
+
+/// It has no `Debug` and no `Display`.
+#[cfg_attr(test, derive(PartialEq))]
+pub(super) enum Secret {
+    None,
+    Password {
+        user: String,
+        password: String,
+    },
+    /// An OAuth refresh token, for the token server.
+    Identity(String),
+    /// A token for the registry itself.
+    Access(String),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Config {
+    auths: Option<BTreeMap<String, Stored>>,
+    creds_store: Option<String>,
+    cred_helpers: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    auth: Option<String>,
+    username: Option<String>,
+    password: Option<String>,
+    identitytoken: Option<String>,
+    registrytoken: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct HelperAnswer {
+    #[serde(default)]
+    username: String,
+    secret: String,
+}
+
+pub(super) fn docker_folder() -> Option<PathBuf> {
+    let set = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
+    set.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker")))
+}
+
+impl Credentials {
+    pub(super) fn find(registry: &str) -> Result<Self> {
+        let Some(path) = docker_folder().map(|folder| folder.join("config.json")) else {
+            return Self::from_config(registry, Path::new("config.json"), "");
+        };
+        let text = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+            text => text.map_err(anyhow::Error::from),
+        };
+        text.and_then(|text| Self::from_config(registry, &path, &text))
+            .with_context(|| format!("cannot read {} (DOCKER_CONFIG moves it)", path.display()))
+    }
+
+    /// What to tell the user when the registry says no.
+    pub(super) fn refused(&self) -> anyhow::Error {
+        let Self { registry, source, .. } = self;
+        let what = match self.secret {
+            Secret::None => format!("it is private or does not exist, and {source}"),
+            _ => {
+                format!("it does not exist, or the registry refused the credentials from {source}")
+            }
+        };
+        anyhow!("{what}. Check the name, or run: docker login {registry}")
+    }
+
+    fn from_config(registry: &str, path: &Path, text: &str) -> Result<Self> {
+        let config: Config = match text.trim_start_matches('\u{feff}') {
+            text if text.trim().is_empty() => Config::default(),
+            text => serde_json::from_str(text).map_err(|error| {
+                let what = if error.is_data() { "a value of the wrong type" } else { "not JSON" };
+                anyhow!("line {}, column {} is {what}", error.line(), error.column())
+            })?,
+        };
+        let mut source = path.display().to_string();
+        let mut lacking = format!("{source} has no credentials for it");
+        let mut secret = Secret::None;
+        let helper = entry(config.cred_helpers, registry).or(config.creds_store);
+        if let Some(helper) = helper.filter(|helper| !helper.is_empty()) {
+            let program = format!("docker-credential-{helper}");
+            // A public image needs none, so a helper's failure matters only if the registry refuses.
+            match ask(&program, if registry == DOCKER_HUB { DOCKER_HUB_KEY } else { registry }) {
+                Ok(answer) => (secret, source) = (answer, program),
+                Err(why) => lacking = format!("{program} gave no credentials for it: {why:#}"),
+            }
+        }
+        if let (Secret::None, Some(stored)) = (&secret, entry(config.auths, registry)) {
+            secret =
+                stored.secret().with_context(|| format!("the entry for {registry} is wrong"))?;
+        }
+        let source = if matches!(secret, Secret::None) { lacking } else { source };
+        Ok(Self { registry: registry.into(), secret, source })
+    }
+}
+
+impl Stored {
+    fn secret(self) -> Result<Secret> {
+        let given = |text: Option<String>| text.filter(|text| !text.is_empty());
+        if let Some(token) = given(self.registrytoken) {
+            return Ok(Secret::Access(token));
+        }
+        if let Some(token) = given(self.identitytoken) {
+            return Ok(Secret::Identity(token));
+        }
+        let pair = match given(self.auth) {
+            // `echo user:password | base64` breaks its lines, and encodes echo's newline.
+            Some(auth) => (STANDARD.decode(auth.split_whitespace().collect::<String>()).ok())
+                .and_then(|bytes| String::from_utf8(bytes).ok())
+                .and_then(|pair| {
+                    let (user, password) = pair.trim_end_matches(['\r', '\n']).split_once(':')?;
+                    Some(Some((user.into(), password.into())))
+                })
+                .context("its \"auth\" must be USER:PASSWORD in base64")?,
+            None => given(self.username).zip(self.password),
+        };
+        Ok(pair.map_or(Secret::None, |(user, password)| Secret::Password { user, password }))
+    }
+}
+
+/// A key is a registry, or a URL on it.
+fn entry<T>(entries: Option<BTreeMap<String, T>>, registry: &str) -> Option<T> {
+    let mut entries = entries?;
+    let is_own = |key: &str| {
+        let address = key.trim().split_once("://").map_or(key.trim(), |(_, address)| address);
+        address.split('/').next().is_some_and(|host| canonical_registry(host) == registry)
+    };
+    let exact = entries.remove(registry);
+    exact.or_else(|| entries.into_iter().find(|(key, _)| is_own(key)).map(|(_, entry)| entry))
+}
+
+/// The protocol of docker-credential-helpers.
+fn ask(program: &str, server: &str) -> Result<Secret> {
+    ensure!(!program.contains('/'), "a helper's name is not a path");
+    let mut command = Command::new(program);
+    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut helper = command.spawn().context("it cannot be run")?;
+    // One that has no need of the name may have ended already.
+    let _ = helper.stdin.take().context("no pipe")?.write_all(server.as_bytes());
+    let output = helper.wait_with_output()?;
+    ensure!(output.status.success(), "it ended with {}", output.status);
+    match serde_json::from_slice(&output.stdout) {
+        Ok(HelperAnswer { secret, .. }) if secret.is_empty() => bail!("it has none"),
+        Ok(HelperAnswer { username, secret }) if username == "<token>" => {
+            Ok(Secret::Identity(secret))
+        }
+        Ok(HelperAnswer { username, secret }) => {
+            Ok(Secret::Password { user: username, password: secret })
+        }
+        Err(_) => bail!("its answer is not JSON with Username and Secret"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn secret(registry: &str, config: &serde_json::Value) -> Secret {
+        Credentials::from_config(registry, "c".as_ref(), &config.to_string()).unwrap().secret
+    }
+
+    fn password() -> Secret {
+        Secret::Password { user: "ada".into(), password: "a:b".into() }
+    }
+
+    #[test]
+    fn credentials_go_only_to_their_own_registry() {
+        let auth = json!({ "auth": STANDARD.encode("ada:a:b") });
+        for (key, registry, found) in [
+            (DOCKER_HUB_KEY, DOCKER_HUB, true),
+            ("https://A.test:5000/v2/", "a.test:5000", true),
+            ("a.test", "a.test", true),
+            ("a.test", "a.test:5000", false),
+            ("a.test.evil.test", "a.test", false),
+            ("a.test", "a.test.evil.test", false),
+            (DOCKER_HUB_KEY, "a.test", false),
+        ] {
+            let secret = secret(registry, &json!({ "auths": { key: auth } }));
+            assert!(secret == if found { password() } else { Secret::None }, "{key} {registry}");
+        }
+    }
+
+    #[test]
+    fn an_entry_may_be_written_in_several_ways() {
+        for (entry, expected) in [
+            (json!({ "username": "ada", "password": "a:b" }), password()),
+            (json!({ "auth": STANDARD.encode("ada:a:b\n") }), password()),
+            (
+                json!({ "auth": STANDARD.encode("0:"), "identitytoken": "t" }),
+                Secret::Identity("t".into()),
+            ),
+            (json!({ "registrytoken": "t" }), Secret::Access("t".into())),
+            (json!({ "auth": "" }), Secret::None),
+        ] {
+            assert!(
+                secret("a.test", &json!({ "auths": { "a.test": entry } })) == expected,
+                "{entry}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_wrong_file_is_not_quoted() {
+        for text in
+            [r#"{"auths":{"a.test":"hunter2"}}"#, r#"{"auths":{"a.test":{"auth":"hunter2"}}}"#]
+        {
+            let error = Credentials::from_config("a.test", "c".as_ref(), text).err().unwrap();
+            assert!(!format!("{error:#}").contains("hunter2"), "{error:#}");
+        }
+    }
+}

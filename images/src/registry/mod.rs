@@ -1,0 +1,93 @@
+//! Pulls images from registries (OCI distribution-spec).
+
+mod client;
+mod credentials;
+mod failure;
+mod login;
+mod transport;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::runtime::{self, Runtime};
+use tokio::sync::Semaphore;
+
+use crate::cache::Cache;
+use crate::digest::Digest;
+use crate::image::Image;
+use crate::name::{Name, Version};
+use crate::oci::{self, Configuration, Descriptor, Manifest};
+use crate::progress::Progress;
+use crate::root::Root;
+use crate::store::Origin;
+use client::Registry;
+
+/// The layers that are downloaded at once, as for Docker.
+const PARALLEL: usize = 3;
+
+impl Cache {
+    /// Asks the registry what `name` is now, and stores that. Layers are downloaded unless a stored
+    /// image has just the same ones. No thread is left when this returns.
+    pub fn pull(&self, name: &Name, progress: Arc<dyn Progress>) -> Result<Image> {
+        let pull = || {
+            let registry = Arc::new(Registry::new(name, progress.clone())?);
+            // This thread converts one layer while that one downloads the next.
+            let runtime =
+                runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+            self.pull_from(&runtime, &registry, name, &*progress)
+        };
+        pull().with_context(|| format!("cannot pull {name}"))
+    }
+
+    fn pull_from(
+        &self,
+        runtime: &Runtime,
+        registry: &Arc<Registry>,
+        name: &Name,
+        progress: &dyn Progress,
+    ) -> Result<Image> {
+        let top = wait(runtime, registry.clone().manifest(name.version.clone()))?;
+        let digest = Digest::of(&top);
+        if let Version::Digest(wanted) = &name.version {
+            wanted.check(&digest)?;
+        }
+        let manifest = Manifest::select(top, |entry| {
+            wait(runtime, registry.clone().manifest(Version::Digest(entry.digest.clone())))
+        })?;
+        let fetch = |blob: &Descriptor| wait(runtime, registry.clone().small_blob(blob.clone()));
+        let count = manifest.layers.len();
+        let configuration = Configuration::parse(&manifest.config.document(fetch)?, count)?;
+        let origin = Origin {
+            index: (digest != manifest.digest).then_some(digest),
+            manifest: Some(manifest.digest),
+            layers: Some(configuration.diff_ids.clone()),
+        };
+        let work = self.store.begin(&format!("{:?}", origin.layers), progress)?;
+        if let Some(image) = work.reuse(name, &origin, &configuration.config)? {
+            return Ok(image);
+        }
+
+        let (turns, mut downloads) = (Arc::new(Semaphore::new(PARALLEL)), Vec::new());
+        for (index, layer) in manifest.layers.into_iter().enumerate() {
+            let (registry, turns) = (registry.clone(), turns.clone());
+            let file = tempfile::tempfile_in(work.folder())?;
+            downloads.push(runtime.spawn(async move {
+                let _turn = turns.acquire().await?;
+                let label = format!("downloading {}", oci::layer_label(index, count));
+                anyhow::Ok((layer.size, registry.layer(&layer, file, &label).await?))
+            }));
+        }
+        let mut root = Root::new(work.folder())?;
+        configuration
+            .unpack(&mut root, progress, |index| runtime.block_on(&mut downloads[index])?)?;
+        work.finish(name, root, origin, configuration.config, progress)
+    }
+}
+
+/// Runs a request on the worker, where [`failure::bounded`] needs it to be.
+fn wait<T: Send + 'static>(
+    runtime: &Runtime,
+    request: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    runtime.block_on(runtime.spawn(request))?
+}

@@ -1,0 +1,230 @@
+//! The names in a root file system, and what layers do to them (OCI image-spec, layer.md).
+//!
+//! Links can make a tree far deeper than any path, so nothing here is recursive.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::node::{Child, Folder, Kind, Metadata, Node, Xattr};
+use super::shown;
+use crate::limits::{self, Budget};
+
+pub(super) const ROOT: usize = 0;
+/// The links that one path may pass through, as in Linux.
+const LINKS: usize = 40;
+
+pub(super) struct Tree {
+    /// Those that have lost their names stay here, and are never written.
+    nodes: Vec<Node>,
+    layer: usize,
+    pub(super) entries: Budget,
+    pub(super) metadata: Budget,
+}
+
+/// How far a path leads.
+struct Walk {
+    /// The nodes that it passes through, from the root's child on.
+    found: Vec<(Box<[u8]>, usize)>,
+    /// The names that are still to be made beneath the last of them.
+    missing: Vec<Box<[u8]>>,
+}
+
+/// The names in a path from an archive. A leading `/` is the image's root.
+pub(super) fn split(path: &[u8]) -> Result<Vec<&[u8]>> {
+    ensure!(path.len() <= limits::PATH, "its path is past the limit of {} bytes", limits::PATH);
+    ensure!(!path.contains(&0), "its path holds a NUL");
+    let mut names = Vec::new();
+    for name in path.split(|byte| *byte == b'/') {
+        match name {
+            b"" | b"." => (),
+            b".." => drop(names.pop().context("its path climbs out of the image")?),
+            _ => names.push(name),
+        }
+    }
+    Ok(names)
+}
+
+impl Tree {
+    pub(super) fn new() -> Self {
+        let root = Node { metadata: Metadata::with_mode(0o755), kind: Kind::folder() };
+        Self {
+            nodes: vec![root],
+            layer: 0,
+            entries: Budget::entries(),
+            metadata: Budget::metadata(),
+        }
+    }
+
+    pub(super) fn start_layer(&mut self) {
+        self.layer += 1;
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub(super) fn node(&self, node: usize) -> &Node {
+        &self.nodes[node]
+    }
+
+    /// A folder's names in order, with their nodes.
+    pub(super) fn children(&self, node: usize) -> impl Iterator<Item = (&[u8], usize)> {
+        let children = self.folder(node).into_iter().flat_map(|folder| &folder.children);
+        children.map(|(name, child)| (&**name, child.node))
+    }
+
+    /// The node at a path, with all links followed.
+    pub(super) fn resolve(&self, path: &[u8]) -> Option<usize> {
+        self.find(&split(path).ok()?).ok()?
+    }
+
+    /// A folder over a folder changes only its metadata. Anything else replaces what was there.
+    pub(super) fn insert(&mut self, path: &[&[u8]], metadata: Metadata, kind: Kind) -> Result<()> {
+        let xattrs = metadata.xattrs.iter();
+        let xattrs = xattrs.map(|xattr| size_of::<Xattr>() + xattr.rest.len() + xattr.value.len());
+        let target = if let Kind::Link(target) = &kind { target.len() } else { 0 };
+        self.metadata.spend((xattrs.sum::<usize>() + target) as u64)?;
+
+        let is_folder = matches!(kind, Kind::Folder(_));
+        let Some((name, above)) = path.split_last() else {
+            ensure!(is_folder, "the root must be a folder");
+            self.nodes[ROOT].metadata = metadata;
+            return Ok(());
+        };
+        let parent = self.make_folders(above)?;
+        let old = self.child(parent, name).map(|child| child.node);
+        match old.filter(|old| is_folder && self.folder(*old).is_some()) {
+            Some(old) => {
+                self.nodes[old].metadata = metadata;
+                self.name(parent, name, old)
+            }
+            None => self.add(parent, name, Node { metadata, kind }).map(drop),
+        }
+    }
+
+    pub(super) fn hard_link(&mut self, path: &[&[u8]], target: &[u8]) -> Result<()> {
+        let about = || format!("it is a hard link to {}", shown(target));
+        let names = split(target).with_context(about)?;
+        let node = self.locate(&names)?.and_then(|(folder, name)| self.child(folder, name));
+        let node = node.with_context(|| format!("{}, which is not in the image", about()))?.node;
+        ensure!(self.folder(node).is_none(), "{}, which is a folder", about());
+        let (name, above) = path.split_last().context("the root must be a folder")?;
+        let parent = self.make_folders(above)?;
+        self.name(parent, name, node)
+    }
+
+    /// Hides what lower layers have at `path`. This layer's own entries stay, whatever the order.
+    pub(super) fn whiteout(&mut self, path: &[&[u8]]) -> Result<()> {
+        let Some((parent, name)) = self.locate(path)? else { return Ok(()) };
+        match self.child(parent, name) {
+            Some(child) if child.layer == self.layer => self.hide_lower(child.node),
+            _ => drop(self.folder_mut(parent).map(|folder| folder.children.remove(name))),
+        }
+        Ok(())
+    }
+
+    /// Hides what lower layers have beneath `path`.
+    pub(super) fn make_opaque(&mut self, path: &[&[u8]]) -> Result<()> {
+        let folder = self.make_folders(path)?;
+        self.hide_lower(folder);
+        Ok(())
+    }
+
+    fn hide_lower(&mut self, top: usize) {
+        let (layer, mut pending) = (self.layer, vec![top]);
+        while let Some(node) = pending.pop() {
+            // Once is enough, or a layer of whiteouts could take quadratic time.
+            if let Some(folder) = self.folder_mut(node).filter(|folder| folder.opaque_in != layer) {
+                folder.opaque_in = layer;
+                folder.children.retain(|_, child| child.layer == layer);
+                pending.extend(folder.children.values().map(|child| child.node));
+            }
+        }
+    }
+
+    /// The folder at `path`. It and those above it now belong to this layer too.
+    fn make_folders(&mut self, path: &[&[u8]]) -> Result<usize> {
+        let (Walk { found, missing }, layer) = (self.walk(path)?, self.layer);
+        let implied = || Node { metadata: Metadata::with_mode(0o755), kind: Kind::folder() };
+        let mut at = ROOT;
+        for (name, node) in found {
+            let is_folder = self.folder(node).is_some();
+            at = match self.folder_mut(at).and_then(|folder| folder.children.get_mut(&name)) {
+                Some(child) if is_folder => {
+                    child.layer = layer;
+                    node
+                }
+                Some(child) if child.layer == layer => bail!("{} is not a folder", shown(&name)),
+                _ => self.add(at, &name, implied())?,
+            };
+        }
+        for name in missing {
+            self.entries.spend(1)?;
+            at = self.add(at, &name, implied())?;
+        }
+        Ok(at)
+    }
+
+    fn add(&mut self, parent: usize, name: &[u8], node: Node) -> Result<usize> {
+        let index = self.nodes.len();
+        self.nodes.push(node);
+        self.name(parent, name, index).map(|()| index)
+    }
+
+    fn name(&mut self, parent: usize, name: &[u8], node: usize) -> Result<()> {
+        ensure!(name.len() <= limits::NAME, "a name is past the limit of {} bytes", limits::NAME);
+        self.metadata.spend(name.len() as u64)?;
+        let child = Child { node, layer: self.layer };
+        let folder = self.folder_mut(parent).context("it is not in a folder")?;
+        folder.children.insert(name.into(), child);
+        Ok(())
+    }
+
+    /// The node that would hold the last name of `path`, and that name.
+    fn locate<'a>(&self, path: &[&'a [u8]]) -> Result<Option<(usize, &'a [u8])>> {
+        let Some((name, above)) = path.split_last() else { return Ok(None) };
+        Ok(self.find(above)?.map(|folder| (folder, *name)))
+    }
+
+    fn find(&self, path: &[&[u8]]) -> Result<Option<usize>> {
+        let Walk { found, missing } = self.walk(path)?;
+        Ok(missing.is_empty().then(|| found.last().map_or(ROOT, |(_, node)| *node)))
+    }
+
+    /// Follows links as a process inside the image would, for which `/..` is `/`.
+    fn walk(&self, path: &[&[u8]]) -> Result<Walk> {
+        let mut pending: Vec<_> = path.iter().rev().copied().collect();
+        let (mut found, mut missing, mut links) = (Vec::new(), Vec::new(), 0);
+        while let Some(name) = pending.pop() {
+            let at = found.last().map_or(ROOT, |(_, node)| *node);
+            let child = self.child(at, name).filter(|_| missing.is_empty());
+            match (name, child.map(|child| (child.node, &self.nodes[child.node].kind))) {
+                (b"" | b".", _) => (),
+                (b"..", _) if missing.is_empty() => drop(found.pop()),
+                (b"..", _) => drop(missing.pop()),
+                (_, Some((_, Kind::Link(target)))) => {
+                    links += 1;
+                    ensure!(links <= LINKS, "its path passes through more than {LINKS} links");
+                    if target.starts_with(b"/") {
+                        found.clear();
+                    }
+                    pending.extend(target.rsplit(|byte| *byte == b'/'));
+                }
+                (_, Some((node, _))) => found.push((name.into(), node)),
+                (_, None) => missing.push(name.into()),
+            }
+        }
+        Ok(Walk { found, missing })
+    }
+
+    fn child(&self, parent: usize, name: &[u8]) -> Option<Child> {
+        self.folder(parent)?.children.get(name).copied()
+    }
+
+    fn folder(&self, node: usize) -> Option<&Folder> {
+        if let Kind::Folder(folder) = &self.nodes[node].kind { Some(folder) } else { None }
+    }
+
+    fn folder_mut(&mut self, node: usize) -> Option<&mut Folder> {
+        if let Kind::Folder(folder) = &mut self.nodes[node].kind { Some(folder) } else { None }
+    }
+}
