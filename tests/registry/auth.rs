@@ -133,6 +133,14 @@ fn a_helper_is_asked_and_its_failure_matters_only_for_a_private_image() {
 }
 
 #[test]
+fn a_config_that_cannot_be_read_matters_only_for_a_private_image() {
+    let (private, public, user) = (with_passwords(), Registry::new(), User::new());
+    user.file(".docker/config.json", "{\n,");
+    user.cannot_pull(&private.name("agent"), "config.json cannot be read: line 2");
+    user.pull(&public.name("agent"));
+}
+
+#[test]
 fn a_password_does_not_follow_a_redirect_to_another_server() {
     let (registry, user) = (with_passwords(), User::new());
     let address = registry.address.clone();

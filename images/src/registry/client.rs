@@ -58,7 +58,7 @@ impl Registry {
         let transport = Transport::new(&name.registry)?;
         let repository =
             Reference::with_tag(transport.host.clone(), name.repository.clone(), String::new());
-        let credentials = Credentials::find(&name.registry)?;
+        let credentials = Credentials::find(&name.registry, &*progress);
         Ok(Self { transport, credentials, repository, session: Mutex::default(), progress })
     }
 

@@ -14,6 +14,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
 use crate::name::{DOCKER_HUB, canonical_registry};
+use crate::progress::Progress;
 
 /// The name under which Docker keeps Docker Hub's credentials.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
@@ -52,7 +53,9 @@ struct Stored {
     auth: Option<String>,
     username: Option<String>,
     password: Option<String>,
+    #[serde(alias = "identityToken")]
     identitytoken: Option<String>,
+    #[serde(alias = "registryToken")]
     registrytoken: Option<String>,
 }
 
@@ -70,16 +73,21 @@ pub(super) fn docker_folder() -> Option<PathBuf> {
 }
 
 impl Credentials {
-    pub(super) fn find(registry: &str) -> Result<Self> {
+    /// As for Docker, a file that cannot be read is worth a warning, and public images still come.
+    pub(super) fn find(registry: &str, progress: &dyn Progress) -> Self {
+        let none = |source| Self { registry: registry.into(), secret: Secret::None, source };
         let Some(path) = docker_folder().map(|folder| folder.join("config.json")) else {
-            return Self::from_config(registry, Path::new("config.json"), "");
+            return none("neither DOCKER_CONFIG nor HOME is set".into());
         };
         let text = match fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
             text => text.map_err(anyhow::Error::from),
         };
-        text.and_then(|text| Self::from_config(registry, &path, &text))
-            .with_context(|| format!("cannot read {} (DOCKER_CONFIG moves it)", path.display()))
+        text.and_then(|text| Self::from_config(registry, &path, &text)).unwrap_or_else(|why| {
+            let unread = format!("{} cannot be read: {why:#}", path.display());
+            progress.note(&format!("going on without credentials, since {unread}"));
+            none(unread)
+        })
     }
 
     /// What to tell the user when the registry says no.

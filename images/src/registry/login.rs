@@ -20,7 +20,7 @@ use super::transport::{Transport, is_loopback};
 /// The longest answer from a token server.
 const ANSWER_LIMIT: usize = 1 << 20;
 
-/// A client that is logged in, and so never does that by itself.
+/// A client that has whatever the registry asked for.
 pub(super) struct Session {
     pub(super) client: Client,
     pub(super) auth: RegistryAuth,

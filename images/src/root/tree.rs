@@ -1,6 +1,6 @@
 //! The names in a root file system, and what layers do to them (OCI image-spec, layer.md).
 //!
-//! Links can make a tree far deeper than any path, so nothing here is recursive.
+//! A tree can be thousands of folders deep, so nothing here is recursive.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -193,7 +193,7 @@ impl Tree {
     /// Follows links as a process inside the image would, for which `/..` is `/`.
     fn walk(&self, path: &[&[u8]]) -> Result<Walk> {
         let mut pending: Vec<_> = path.iter().rev().copied().collect();
-        let (mut found, mut missing, mut links) = (Vec::new(), Vec::new(), 0);
+        let (mut found, mut missing, mut links, mut followed) = (Vec::new(), Vec::new(), 0, 0);
         while let Some(name) = pending.pop() {
             let at = found.last().map_or(ROOT, |(_, node)| *node);
             let child = self.child(at, name).filter(|_| missing.is_empty());
@@ -202,8 +202,14 @@ impl Tree {
                 (b"..", _) if missing.is_empty() => drop(found.pop()),
                 (b"..", _) => drop(missing.pop()),
                 (_, Some((_, Kind::Link(target)))) => {
-                    links += 1;
+                    (links, followed) = (links + 1, followed + target.len());
                     ensure!(links <= LINKS, "its path passes through more than {LINKS} links");
+                    // Or each entry of 512 bytes could cost 80,000 steps.
+                    ensure!(
+                        followed <= limits::PATH,
+                        "the links in its path are past the limit of {} bytes",
+                        limits::PATH
+                    );
                     if target.starts_with(b"/") {
                         found.clear();
                     }

@@ -109,12 +109,13 @@ fn limits_hold_across_layers() {
 }
 
 #[test]
-fn links_may_make_a_tree_far_deeper_than_the_stack() {
+fn links_can_make_a_tree_deep_but_not_without_limit() {
     let deep = "d/".repeat(2000);
-    let step = |n| format!("l{n}/{deep} l{}->l{n}/{deep}", n + 1);
-    let layer = format!("l0->top {}", (0..30).map(step).collect::<Vec<_>>().join(" "));
-    let root = stack(&[&layer, "l30/a .wh.top"]).unwrap();
-    assert!(root.tree.resolve(b"l30/a").is_some() && disk(&root).len() > 60_000 * 64);
+    let layer = format!("one->{deep} two->one/{deep} one/{deep}");
+    let root = stack(&[&layer, "one/a .wh.d"]).unwrap();
+    assert!(root.tree.resolve(b"one/a").is_some());
+    assert!(disk(&stack(&[&layer]).unwrap()).len() > 4000 * 64);
+    assert_refused(stack(&[&layer, "two/a"]), "the links in its path are past the limit");
 }
 
 #[test]
