@@ -5,6 +5,7 @@ mod demo;
 mod lab;
 mod setup;
 mod test;
+mod test_image;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -19,9 +20,9 @@ use clap::Parser;
 enum Task {
     /// Run a sandbox against a server on loopback, and show its record
     Demo,
-    /// Run the unit tests, then the end-to-end suite on both engines
+    /// Run the unit tests, the registry suite, and the end-to-end suite on both engines
     Test {
-        /// Run only the end-to-end tests whose names contain this
+        /// Run only the registry and end-to-end tests whose names contain this
         filter: Option<String>,
     },
     /// Run a command as root on an emulated server that has KVM
@@ -36,7 +37,8 @@ enum Task {
 
 fn main() -> ExitCode {
     let task = Task::parse();
-    let result = setup::prepare().and_then(|casemate| match task {
+    let tools = if matches!(task, Task::Test { .. }) { test::TOOLS } else { &[] };
+    let result = setup::prepare(tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { filter } => test::run(&casemate, filter.as_deref()).map(|()| 0),
         Task::Lab { count_instructions, command } => {

@@ -39,8 +39,9 @@ impl Casemate {
     }
 }
 
-pub fn prepare() -> Result<Casemate> {
-    install_packages()?;
+/// `tools` are further programs that must be there, each in a package of the same name.
+pub fn prepare(tools: &[&str]) -> Result<Casemate> {
+    install_packages(tools)?;
     let program = build(&["build", "--release", "--package", "casemate"], "casemate")?;
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let base = || set("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -84,15 +85,17 @@ pub fn build(args: &[&str], target: &str) -> Result<PathBuf> {
         .context("cargo made no program")
 }
 
-fn install_packages() -> Result<()> {
+fn install_packages(tools: &[&str]) -> Result<()> {
     let static_libc = output("cc", &["-print-file-name=libc.a"]);
     let needs = [
         ("qemu-system-x86", output("qemu-system-x86_64", &["-version"]).is_some()),
         ("libc6-dev", static_libc.is_some_and(|path| Path::new(path.trim()).is_absolute())),
     ];
-    let missing: Vec<_> =
-        needs.iter().filter(|(_, present)| !present).map(|(name, _)| *name).collect();
+    let is_there = |tool| output("sh", &["-c", r#"command -v "$0""#, tool]).is_some();
+    let needs = needs.into_iter().chain(tools.iter().map(|tool| (*tool, is_there(tool))));
+    let missing: Vec<_> = needs.filter(|(_, present)| !present).map(|(name, _)| name).collect();
     let Some(kernels) = output("apt-cache", &["pkgnames", "linux-image-"]) else {
+        ensure!(tools.is_empty(), "the tests build a Debian image, so they need Debian or Ubuntu");
         return if missing.is_empty() { Ok(()) } else { bail!(ELSEWHERE) };
     };
     if !missing.is_empty() || kernels.is_empty() {
@@ -127,7 +130,8 @@ pub fn as_root() -> Command {
     sudo
 }
 
-fn output(program: &str, args: &[&str]) -> Option<String> {
+/// What a program prints, if it succeeds.
+pub fn output(program: &str, args: &[&str]) -> Option<String> {
     let output =
         Command::new(program).args(args).output().ok().filter(|output| output.status.success())?;
     String::from_utf8(output.stdout).ok()

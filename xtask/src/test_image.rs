@@ -1,0 +1,170 @@
+//! The image that the end-to-end suite works in: the host's distribution, with Python, git and curl.
+//!
+//! It is built once. It then takes the way that a user's image does, through a registry.
+
+use std::fs::{self, File};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::setup::{Casemate, as_root, output};
+use crate::{must, say};
+
+/// Change this with anything below that goes into the image.
+const VERSION: &str = "1";
+const PACKAGES: &str = "python3,git,curl,ca-certificates";
+const CONFIG: [&str; 5] = [
+    "--config.env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "--config.env=LANG=C.UTF-8",
+    "--config.env=FROM_IMAGE=yes",
+    "--config.workingdir=/srv",
+    "--config.cmd=bash",
+];
+/// Fixed, so that the image's name is the same in every run.
+const ADDRESS: &str = "127.0.0.1:18081";
+
+/// Debian's docker-registry. It is unpacked and not installed, which would start it as a service.
+pub fn registry_program(casemate: &Casemate) -> Result<PathBuf> {
+    let folder = once(casemate, "docker-registry", |folder| {
+        say("downloading docker-registry, once");
+        let mut download = Command::new("apt-get");
+        download.args(["download", "--quiet", "--quiet", "docker-registry"]).current_dir(folder);
+        must(&mut download)?;
+        let package = folder.read_dir()?.next().context("apt-get downloaded nothing")??.path();
+        must(Command::new("dpkg-deb").arg("--extract").arg(&package).arg(folder))?;
+        Ok(fs::remove_file(package)?)
+    })?;
+    Ok(folder.join("usr/bin/docker-registry"))
+}
+
+/// Leaves the image in the cache, and gives its name.
+pub fn prepare(casemate: &Casemate) -> Result<String> {
+    let folder = once(casemate, &format!("test-image-{VERSION}"), build)?;
+    let (scratch, name) = (tempfile::tempdir()?, format!("{ADDRESS}/debian:{VERSION}"));
+    let _registry = Registry::start(&registry_program(casemate)?, scratch.path())?;
+    let mut push = Command::new("skopeo");
+    push.args(["--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false"]);
+    must(push.args(["oci:layout:test", &format!("docker://{name}")]).current_dir(folder))?;
+    let mut pull = Command::new(&casemate.program);
+    pull.args(["image", "pull", &name]).env("CASEMATE_CACHE", &casemate.cache_folder);
+    must(pull.env("DOCKER_CONFIG", scratch.path()).stdout(Stdio::null()))?;
+    Ok(name)
+}
+
+/// A folder in the cache, which `make` fills if it is not there yet.
+fn once(casemate: &Casemate, name: &str, make: fn(&Path) -> Result<()>) -> Result<PathBuf> {
+    let parent = casemate.cache_folder.join("xtask");
+    let folder = parent.join(name);
+    if !folder.exists() {
+        fs::create_dir_all(&parent)?;
+        let partial = tempfile::tempdir_in(parent)?;
+        make(partial.path())?;
+        fs::rename(partial.path(), &folder)?;
+    }
+    Ok(folder)
+}
+
+fn build(folder: &Path) -> Result<()> {
+    say("building the test image with mmdebstrap, once");
+    let release =
+        output("sh", &["-c", ". /etc/os-release; echo ${UBUNTU_CODENAME:-$VERSION_CODENAME}"]);
+    let release = release.context("cannot read /etc/os-release")?.trim().to_owned();
+    let scratch = tempfile::tempdir()?;
+    let [sources, settings, root] =
+        ["sources.list", "apt.conf", "root.tar"].map(|name| scratch.path().join(name));
+    fs::write(&sources, own_sources(&release)?)?;
+    fs::write(&settings, own_settings())?;
+
+    let mut bootstrap = as_root();
+    bootstrap.args(["mmdebstrap", "--mode=root", "--variant=essential", "--format=tar"]);
+    bootstrap.args(["--include", PACKAGES, "--dpkgopt=force-unsafe-io", "--aptopt"]).arg(settings);
+    for unread in ["doc", "info", "locale", "man"] {
+        bootstrap.arg(format!("--dpkgopt=path-exclude=/usr/share/{unread}/*"));
+    }
+    // The host's sources and settings may hold passwords.
+    bootstrap.arg(r#"--customize-hook=find "$1/etc/apt" -name '*sources.list' -delete -o -name 99mmdebstrap -delete"#);
+    must(
+        bootstrap
+            .args([&release, "-"])
+            .arg(sources)
+            .stdin(Stdio::null())
+            .stdout(File::create(&root)?),
+    )?;
+
+    let umoci = |args: &[&str]| {
+        let mut umoci = Command::new("umoci");
+        umoci.args(args).current_dir(folder);
+        umoci
+    };
+    must(&mut umoci(&["init", "--layout=layout"]))?;
+    must(&mut umoci(&["new", "--image=layout:test"]))?;
+    must(umoci(&["raw", "add-layer", "--image=layout:test"]).arg(root))?;
+    must(umoci(&["config", "--image=layout:test"]).args(CONFIG))
+}
+
+/// Those of the host's sources that hold its distribution's main packages.
+fn own_sources(release: &str) -> Result<String> {
+    let format = "--format=deb $(REPO_URI) $(RELEASE) main";
+    let of = |origin| {
+        let wanted = ["Identifier: Packages", "Component: main", origin];
+        output("apt-get", &[&["indextargets", format], &wanted[..]].concat()).unwrap_or_default()
+    };
+    let all = of("Origin: Debian") + &of("Origin: Ubuntu");
+    let mut lines: Vec<_> = all.lines().filter(|line| !line.contains("-backports ")).collect();
+    lines.dedup();
+    ensure!(!lines.is_empty(), "apt has no source for {release}: run `sudo apt-get update`");
+    Ok(lines.join("\n") + "\n")
+}
+
+/// How the host's apt reaches its sources. sudo would drop a proxy that is in the environment.
+fn own_settings() -> String {
+    let proxy = |scheme| {
+        let proxy = env::var(format!("{scheme}_proxy")).ok()?;
+        Some(format!("Acquire::{scheme}::Proxy {proxy:?};\n"))
+    };
+    let mut text: String = ["http", "https"].into_iter().filter_map(proxy).collect();
+    let wanted = [
+        "dump",
+        "--no-empty",
+        "Acquire::http",
+        "Acquire::https",
+        "Acquire::Check-Date",
+        "Acquire::Check-Valid-Until",
+    ];
+    text += &output("apt-config", &wanted).unwrap_or_default();
+    text + "Dir::Etc::netrc \"/etc/apt/auth.conf\";\nDir::Etc::netrcparts \"/etc/apt/auth.conf.d\";\n"
+}
+
+struct Registry(Child);
+
+impl Registry {
+    fn start(program: &Path, folder: &Path) -> Result<Self> {
+        TcpListener::bind(ADDRESS).with_context(|| format!("cannot listen on {ADDRESS}"))?;
+        let config = serde_json::json!({
+            "version": "0.1",
+            "http": { "addr": ADDRESS },
+            "storage": { "filesystem": { "rootdirectory": folder } },
+        });
+        let (settings, log) = (folder.join("registry.yml"), folder.join("log"));
+        fs::write(&settings, config.to_string())?;
+        let mut command = Command::new(program);
+        command.arg("serve").arg(settings).stdout(Stdio::null()).stderr(File::create(&log)?);
+        let (mut registry, start) = (Self(command.spawn()?), Instant::now());
+        while TcpStream::connect(ADDRESS).is_err() {
+            let is_starting = registry.0.try_wait()?.is_none() && start.elapsed().as_secs() < 120;
+            ensure!(is_starting, "docker-registry did not start:\n{}", fs::read_to_string(&log)?);
+            thread::sleep(Duration::from_millis(20));
+        }
+        Ok(registry)
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
