@@ -6,6 +6,7 @@ use casemate_runtime::{Home, examine};
 use crate::{NO, YES, run::Boot, say, say_json};
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  casemate doctor --json")]
 pub struct Args {
     /// Print the findings as JSON
     #[arg(long)]

@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::{YES, record, say, say_json};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  casemate events work\n  casemate events --json | grep deny")]
 pub struct Args {
     /// A run's name or id, or an exported folder [default: the newest run]
     #[arg(value_name = "RUN|DIR")]
@@ -58,15 +59,41 @@ fn row(event: &Value) -> String {
         if event["decision"] == "deny" { with(": ", "reason") } else { with(", by ", "rule") };
     let detail = match field("kind").as_str() {
         "run.start" => format!(
-            "{}{}, on the {} engine",
+            "{}{}{}, on the {} engine",
             field("run"),
             with(" named ", "name"),
+            with(", in ", "image_reference"),
             field("engine")
         ),
         "jail.start" => format!("{}, pid {}, uid {}", field("role"), field("pid"), field("uid")),
-        "process.start" => field("command"),
-        "process.signal" => with("signal ", "signal"),
-        "process.exit" => format!("exit code {}, as the guest reports", field("exit_code")),
+        "limits.set" => format!(
+            "{} MiB and {} CPUs, by cgroups v{}",
+            field("memory_mib"),
+            field("cpus"),
+            field("cgroup")
+        ),
+        "process.start" => format!("#{} {}", field("process"), field("command")),
+        "process.signal" => format!("#{} signal {}", field("process"), field("signal")),
+        "process.kill" => format!("#{} {}", field("process"), field("reason")),
+        "process.exit" => format!(
+            "#{} exit code {}{}, as the guest reports",
+            field("process"),
+            field("exit_code"),
+            if event["out_of_memory"] == true { ", out of memory" } else { "" }
+        ),
+        "copy.start" if event["direction"] == "in" => {
+            format!("in, {} to {}", field("host_path"), field("guest_path"))
+        }
+        "copy.start" => format!("out, {} to {}", field("guest_path"), field("host_path")),
+        "copy.end" => format!(
+            "{} entries, {} bytes{}",
+            field("entries"),
+            field("bytes"),
+            if event["complete"] == true { "" } else { ", incomplete" }
+        ),
+        "net.accept" => {
+            format!("{} at {} for port {}{why}", field("peer"), field("address"), field("port"))
+        }
         "dns.query" => format!("{} {}{why}", field("host"), record_type(&field("record_type"))),
         "net.resolve" => format!("{}{why}", field("host")),
         "net.connect" => {

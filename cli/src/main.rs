@@ -1,18 +1,25 @@
 //! The `casemate` command: arguments in, text out.
 #![forbid(unsafe_code)]
 
+mod copy;
 mod doctor;
 mod events;
+mod exec;
+mod image;
+mod logs;
 mod policy;
+mod process;
+mod ps;
 mod record;
 mod run;
+mod stop;
 mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use casemate_runtime::{Home, printable};
-use clap::{Parser, Subcommand};
+use casemate_runtime::{Home, line_end, printable};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Casemate's own failure, as `docker run` has it.
 const FAILED: u8 = 125;
@@ -23,7 +30,16 @@ const CANNOT_TELL: u8 = 2;
 
 /// Runs untrusted agents in microVMs, and keeps a record that they cannot touch
 #[derive(Parser)]
-#[command(version)]
+#[command(
+    version,
+    after_help = "\
+Examples:
+  casemate run --image python:3.12 -d --name work --allow pypi.org -- sleep infinity
+  casemate cp ./project work:/src
+  casemate exec -it -w /src work -- bash
+  casemate stop work
+  casemate events work"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -32,7 +48,22 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a command in a new sandbox
-    Run(run::Args),
+    Run(Box<run::Args>),
+    /// Run another command in a running sandbox
+    Exec(exec::Args),
+    /// Copy files into or out of a running sandbox
+    Cp(copy::Args),
+    /// Show what a sandbox's command has written
+    Logs(logs::Args),
+    /// List sandboxes
+    Ps(ps::Args),
+    /// End sandboxes
+    Stop(stop::StopArgs),
+    /// Remove sandboxes, and keep their records
+    Rm(stop::RemoveArgs),
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(image::Command),
     /// Show what happened in a run
     Events(events::Args),
     /// Check that a record is whole: exit 0 if so, 1 if not, 2 if that cannot be told
@@ -44,11 +75,18 @@ enum Command {
     Policy(policy::Command),
     /// Show what works on this host, and how to mend what does not
     Doctor(doctor::Args),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "\
+Examples:
+  casemate completions bash > ~/.local/share/bash-completion/completions/casemate
+  casemate completions zsh > ~/.zfunc/_casemate
+  casemate completions fish > ~/.config/fish/completions/casemate.fish")]
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
-    // A mistake in `run`'s flags must not look like the command's own exit code.
-    let is_run = std::env::args_os().nth(1).is_some_and(|name| name == "run");
+    // A mistake in the flags of `run` or `exec` must not look like the command's own exit code.
+    let is_run = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
     let failure = if is_run { FAILED } else { CANNOT_TELL };
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
@@ -57,17 +95,28 @@ fn main() -> ExitCode {
             return if error.use_stderr() { failure } else { YES }.into();
         }
     };
-    let result = Home::from_env(note).and_then(|home| match command {
-        Command::Run(args) => run::run(&home, args),
+    let result = Home::from_env(note).inspect(Home::reconcile).and_then(|home| match command {
+        Command::Run(args) => run::run(&home, *args),
+        Command::Exec(args) => exec::run(&home, args),
+        Command::Cp(args) => copy::run(&home, &args),
+        Command::Logs(args) => logs::run(&home, &args),
+        Command::Ps(args) => ps::run(&home, &args),
+        Command::Stop(args) => stop::stop(&home, &args),
+        Command::Rm(args) => stop::remove(&home, &args),
+        Command::Image(command) => image::run(&home, command),
         Command::Events(args) => events::show(&home, &args),
         Command::Verify(args) => record::verify(&home, &args),
         Command::Export(args) => record::export(&home, &args),
         Command::Policy(command) => policy::run(&command),
         Command::Doctor(args) => doctor::run(&home, &args),
+        Command::Completions { shell } => completions(shell),
     });
     ExitCode::from(result.unwrap_or_else(|error| {
+        // With no context around it, it comes from printing.
         let reader_left = error
-            .downcast_ref::<io::Error>()
+            .chain()
+            .next()
+            .and_then(|error| error.downcast_ref::<io::Error>())
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
         if is_run || !reader_left {
             note(&format!("{error:#}"));
@@ -76,10 +125,16 @@ fn main() -> ExitCode {
     }))
 }
 
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "casemate", &mut script);
+    Ok(io::stdout().write_all(&script).map(|()| YES)?)
+}
+
 /// Tells the user something, on standard error.
 fn note(text: &str) {
-    let lines: Vec<_> = text.lines().map(printable).collect();
-    let _ = io::stderr().write_all(format!("casemate: {}\n", lines.join("\n")).as_bytes());
+    let lines: String = text.lines().map(|line| printable(line) + line_end()).collect();
+    let _ = io::stderr().write_all(format!("casemate: {lines}").as_bytes());
 }
 
 /// Prints one line of a report.

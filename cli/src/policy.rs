@@ -13,6 +13,7 @@ use crate::{NO, YES, say, say_json};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Check a policy file: exit 0 if it is valid, 1 if not, 2 if it cannot be read
+    #[command(after_help = "Example:\n  casemate policy check policy.toml")]
     Check {
         file: PathBuf,
         /// Print the answer as JSON

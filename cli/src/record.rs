@@ -12,6 +12,9 @@ use serde_json::json;
 use crate::{CANNOT_TELL, NO, YES, say, say_json};
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  casemate verify work\n  casemate verify ./record --key runner.pub"
+)]
 pub struct VerifyArgs {
     /// A run's name or id, or an exported folder [default: the newest run]
     #[arg(value_name = "RUN|DIR")]
@@ -25,6 +28,7 @@ pub struct VerifyArgs {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  casemate export work ./record")]
 pub struct ExportArgs {
     /// The run's name or id
     run: String,
@@ -37,8 +41,10 @@ pub struct ExportArgs {
 
 /// The folder of a run, or else the folder that was named. `./NAME` is always a folder.
 pub fn locate(home: &Home, run: Option<&Path>) -> Result<PathBuf> {
-    home.find(run.map(Path::to_string_lossy).as_deref())
-        .or_else(|error| run.filter(|path| path.is_dir()).map(PathBuf::from).ok_or(error))
+    let name = run.map(Path::to_string_lossy);
+    let is_run = name.as_deref().is_some_and(|name| home.find_exactly(name).is_some());
+    run.filter(|path| !is_run && path.is_dir())
+        .map_or_else(|| home.find(name.as_deref()), |path| Ok(path.into()))
 }
 
 pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {

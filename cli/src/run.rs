@@ -1,47 +1,61 @@
 //! `casemate run`.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use casemate_evidence::Published;
 use casemate_policy::Policy;
-use casemate_protocol::control::Command;
 use casemate_protocol::machine::MAX_CPUS;
-use casemate_runtime::{Ending, Engine, Home, Job, Spec};
+use casemate_runtime::{Engine, Home, Job, Spec};
 use clap::ValueEnum;
 
+use crate::image::{self, Pull};
+use crate::process::{Flags, conclude};
 use crate::{note, policy, units};
 
-const TIMED_OUT: u8 = 124;
-const DEFAULT_ENV: [(&str, &str); 2] =
-    [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("HOME", "/root")];
-
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  casemate run --allow example.com:80 -- wget -qO- http://example.com/"
-)]
+#[command(after_help = "\
+Examples:
+  casemate run --allow example.com:80 -- wget -qO- http://example.com/
+  casemate run --image python:3.12 -it -- python
+  casemate run --image python:3.12 -d --name work -- sleep infinity
+  casemate run --image python:3.12 --publish 8000:8000 -- python -m http.server")]
 pub struct Args {
     /// A name to find the run by
     #[arg(long)]
     name: Option<String>,
+    /// The image to run in [default: a built-in busybox]
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+    /// When to pull the image
+    #[arg(long, value_name = "WHEN", default_value = "missing")]
+    pull: Pull,
+    /// Run this in place of the image's entrypoint and command. It may be empty
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<OsString>,
     /// What the sandbox may do. With no policy and no --allow, it may do nothing
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// Allow connections to a host, on port 443 unless another is given
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
+    /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest
+    #[arg(short, long, value_name = "[ADDR:]PORT:PORT", value_parser = units::published)]
+    publish: Vec<Published>,
     /// The number of vCPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
     cpus: u8,
-    /// The guest's memory, which also holds the files that it writes
-    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::memory_mib)]
+    /// The guest's memory
+    #[arg(short, long, value_name = "SIZE", default_value = "512M", value_parser = units::memory_mib)]
     memory: u32,
-    /// End the sandbox, with exit code 124, if the command and its output take longer
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    timeout: Option<Duration>,
+    /// The size of the disk that takes what the guest writes
+    #[arg(long, value_name = "SIZE", default_value = "8G", value_parser = units::disk_mib)]
+    disk: u32,
     /// What runs the guest
     #[arg(long, env = "CASEMATE_ENGINE", default_value = "auto")]
     engine: Choice,
@@ -50,17 +64,16 @@ pub struct Args {
     kernel: Option<PathBuf>,
     #[command(flatten)]
     boot: Boot,
-    /// Pass standard input to the command
-    #[arg(short, long)]
-    interactive: bool,
-    /// Set a variable. A name alone passes the host's value, if it has one
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// The command's working folder
-    #[arg(short, long, value_name = "DIR", default_value = "/")]
-    workdir: PathBuf,
-    /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    #[command(flatten)]
+    flags: Flags,
+    /// When the sandbox ends, keep nothing of it but its record
+    #[arg(long)]
+    rm: bool,
+    /// This process is the one that `--detach` leaves running.
+    #[arg(long, hide = true)]
+    supervisor: bool,
+    /// The command and its arguments [default: the image's]
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
@@ -82,41 +95,51 @@ enum Choice {
 }
 
 pub fn run(home: &Home, args: Args) -> Result<u8> {
+    if args.flags.detach && !args.supervisor {
+        return start_supervisor();
+    }
     let mut policy = args.policy.as_deref().map_or_else(|| Ok(Policy::default()), policy::read)?;
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
-    ensure!(args.workdir.is_absolute(), "--workdir {} must start with /", args.workdir.display());
-    let program = args.command[0].display().to_string();
-    let command = Command {
-        args: args.command,
-        env: environment(&args.env)?,
-        workdir: args.workdir.into(),
-        stdin: args.interactive,
+    let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
+    let image = match &args.image {
+        Some(reference) => image::resolve(home, reference, args.pull)?,
+        None => home.cache().builtin()?,
     };
+    let mut job = Job::new(&image.config, args.entrypoint, order)?;
+    (job.detach, job.remove) = (args.flags.detach, args.rm);
     let spec = Spec {
         name: args.name,
-        engine: choose(args.engine)?,
+        engine,
+        image,
         cpus: args.cpus,
         memory_mib: args.memory,
+        disk_mib: args.disk,
         kernel: args.kernel,
         policy,
+        published: args.publish,
         boot_timeout: args.boot.boot_timeout,
     };
-    Ok(match casemate_runtime::run(home, spec, Job { command, timeout: args.timeout })? {
-        Ending::Exited(status) => status,
-        Ending::NotStarted(status, reason) => {
-            note(&format!("cannot run {program:?}: {reason}"));
-            status
-        }
-        Ending::TimedOut => {
-            note("the time ran out, and the sandbox was ended");
-            TIMED_OUT
-        }
-        Ending::Interrupted(signal) => u8::try_from(128 + signal)?,
-    })
+    Ok(conclude(&casemate_runtime::run(home, spec, job)?))
+}
+
+/// Runs this same command line in a child, which prints the run's id and closes its output once
+/// the command has started. Until then it shares our terminal, for its messages and for Ctrl-C.
+fn start_supervisor() -> Result<u8> {
+    let mut child = Command::new(env::current_exe()?);
+    child.args(["run", "--supervisor"]).args(env::args_os().skip(2)).stdout(Stdio::piped());
+    let mut child = child.spawn().context("cannot start a supervisor")?;
+    let id = io::read_to_string(child.stdout.take().context("no pipe")?)?;
+    if !id.is_empty() {
+        return Ok(io::stdout().write_all(id.as_bytes()).map(|()| 0)?);
+    }
+    let status = child.wait()?;
+    Ok(u8::try_from(
+        status.code().with_context(|| format!("the supervisor was ended by {status}"))?,
+    )?)
 }
 
 fn choose(choice: Choice) -> Result<Engine> {
-    Ok(match choice {
+    let engine = match choice {
         Choice::Kvm => Engine::Kvm,
         Choice::Emulated => Engine::Emulated,
         Choice::Auto if Engine::Kvm.check().is_ok() => Engine::Kvm,
@@ -125,17 +148,8 @@ fn choose(choice: Choice) -> Result<Engine> {
             note("no hardware KVM here, so the guest is emulated (`casemate doctor` says why)");
             Engine::Emulated
         }
-    })
-}
-
-fn environment(flags: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
-    let mut variables = Vec::from(DEFAULT_ENV.map(|(name, value)| (name.into(), value.into())));
-    for flag in flags {
-        let mut parts = flag.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().unwrap_or_default();
-        ensure!(!name.is_empty(), "--env {flag:?} has no name");
-        let value = parts.next().map(OsString::from).or_else(|| env::var_os(name));
-        variables.extend(value.map(|value| (name.into(), value)));
-    }
-    Ok(variables)
+    };
+    // Before a pull that may take long.
+    engine.check().with_context(|| format!("cannot use the {} engine", engine.name()))?;
+    Ok(engine)
 }

@@ -1,24 +1,61 @@
-//! Sizes and times on the command line.
+//! Sizes, times and ports on the command line.
 
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use casemate_evidence::Published;
 use casemate_protocol::machine::MAX_MEMORY_MIB;
 
-/// The least memory in which any kernel gets as far as saying that it has too little.
-const MIN_MEMORY_MIB: u32 = 32;
+/// From the least in which any kernel gets as far as saying that it has too little.
+const MEMORY_MIB: RangeInclusive<u32> = 32..=MAX_MEMORY_MIB;
+const DISK_MIB: RangeInclusive<u32> = 16..=4 << 20;
 
 /// `512M`, `2G`, `1.5GiB` and the like, in MiB. As for Docker, all units are powers of two.
-pub fn memory_mib(text: &str) -> Result<u32, String> {
+pub fn mib(text: &str) -> Result<u32, String> {
+    const HINT: &str = "give a size such as 512M or 2G";
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let scale = match unit.to_ascii_lowercase().as_str() {
         "m" | "mb" | "mi" | "mib" => 1.0,
         "g" | "gb" | "gi" | "gib" => 1024.0,
-        _ => return Err("give a size such as 512M or 2G".into()),
+        "t" | "tb" | "ti" | "tib" => 1024.0 * 1024.0,
+        _ => return Err(HINT.into()),
     };
-    let number: f64 = number.trim().parse().map_err(|_| "give a size such as 512M or 2G")?;
-    let mib = format!("{:.0}", (number * scale).ceil()).parse().ok();
-    mib.filter(|mib| (MIN_MEMORY_MIB..=MAX_MEMORY_MIB).contains(mib))
-        .ok_or_else(|| format!("a guest has from {MIN_MEMORY_MIB}M to {}G", MAX_MEMORY_MIB >> 10))
+    let number: f64 = number.trim().parse().or(Err(HINT))?;
+    Ok(format!("{:.0}", (number * scale).ceil()).parse().or(Err(HINT))?)
+}
+
+pub fn memory_mib(text: &str) -> Result<u32, String> {
+    within(mib(text)?, MEMORY_MIB, "a guest")
+}
+
+pub fn disk_mib(text: &str) -> Result<u32, String> {
+    within(mib(text)?, DISK_MIB, "a disk")
+}
+
+fn within(mib: u32, range: RangeInclusive<u32>, what: &str) -> Result<u32, String> {
+    let refusal = || format!("{what} has from {}M to {}G", range.start(), range.end() >> 10);
+    Some(mib).filter(|mib| range.contains(mib)).ok_or_else(refusal)
+}
+
+/// `[ADDR:]HOST-PORT:GUEST-PORT`. As for Docker, a host port that is 0 or left out is any free one.
+pub fn published(text: &str) -> Result<Published, String> {
+    let mut parts = text.strip_suffix("/tcp").unwrap_or(text).rsplitn(3, ':');
+    let mut parse = || {
+        let port = parts.next()?.parse().ok().filter(|port| *port > 0)?;
+        let host_port = parts.next().filter(|port| !port.is_empty()).unwrap_or("0").parse().ok()?;
+        let address = match parts.next() {
+            None | Some("localhost") => SocketAddr::new(Ipv4Addr::LOCALHOST.into(), host_port),
+            Some(address) => format!("{address}:{host_port}").parse().ok()?,
+        };
+        Some(Published { address, port })
+    };
+    Ok(parse().ok_or("give TCP ports as in 8080:80, 0.0.0.0:8080:80 or [::1]:8080:80")?)
+}
+
+/// As [`duration`], or none at all.
+pub fn duration_or_none(text: &str) -> Result<Duration, String> {
+    if matches!(text, "0" | "0s") { Ok(Duration::ZERO) } else { duration(text) }
 }
 
 /// `30s`, `10m`, `1h30m`, or a number of seconds, up to a year.
@@ -40,6 +77,24 @@ mod tests {
         assert_eq!(["512m", "2G", "1.5GiB"].map(memory_mib), [Ok(512), Ok(2048), Ok(1536)]);
         for text in ["512", "", "M", "-1G", "1M", "1001G", "1e9G", "nanG", "5X"] {
             assert!(memory_mib(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_port_is_published_on_loopback_unless_an_address_is_given() {
+        for (text, address) in [
+            ("8080:80", "127.0.0.1:8080"),
+            ("80/tcp", "127.0.0.1:0"),
+            ("0.0.0.0::80", "0.0.0.0:0"),
+            ("[::1]:1:80", "[::1]:1"),
+        ] {
+            assert_eq!(
+                published(text),
+                Ok(Published { address: address.parse().unwrap(), port: 80 })
+            );
+        }
+        for text in ["", "80:0", "80:80/udp", "a.test:80:80", "65536:80", "::80:80", "1.2.3.4:80"] {
+            assert!(published(text).is_err(), "{text}");
         }
     }
 

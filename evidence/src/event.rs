@@ -30,8 +30,34 @@ pub enum Event {
         initramfs: String,
         /// The root disk's digest.
         image: String,
+        /// The image's name, unless it is the built-in one.
+        image_reference: Option<String>,
+        /// The digest of the image's manifest, if it had one.
+        image_manifest: Option<String>,
+        /// The size of the scratch disk in MiB.
+        disk_mib: u32,
+        /// Each published address on the host, with the guest's port for it.
+        published: Vec<Published>,
         /// The digest of the blob that holds the effective policy.
         policy: String,
+    },
+    /// The supervisor has put itself, and so every jail to come, under these limits.
+    #[serde(rename = "limits.set")]
+    LimitsSet {
+        /// The version of cgroups.
+        cgroup: u8,
+        /// The most memory for all of the sandbox's processes, in MiB.
+        memory_mib: u32,
+        /// The most CPUs' worth of time.
+        cpus: u8,
+        /// The most threads.
+        threads: u32,
+    },
+    /// The host gave the sandbox no cgroup, so only the size of its VM limits it.
+    #[serde(rename = "limits.missing")]
+    LimitsMissing {
+        /// Why.
+        reason: String,
     },
     /// A jail was checked, and its program is about to run.
     #[serde(rename = "jail.start")]
@@ -61,6 +87,12 @@ pub enum Event {
         args: String,
         /// The start of the command line, for people.
         command: String,
+        /// Who it is to run as. Empty is root.
+        user: String,
+        /// Its working folder.
+        workdir: String,
+        /// Whether it gets a terminal.
+        terminal: bool,
     },
     /// A signal is about to be passed to a process.
     #[serde(rename = "process.signal")]
@@ -70,6 +102,14 @@ pub enum Event {
         /// The signal's number.
         signal: i32,
     },
+    /// The guest is about to be asked to kill a process and all that it started.
+    #[serde(rename = "process.kill")]
+    ProcessKill {
+        /// The process.
+        process: u32,
+        /// `timeout`, or `abandoned` if whoever started it has gone.
+        reason: &'static str,
+    },
     /// The guest says that a process has ended, or could not start.
     #[serde(rename = "process.exit")]
     ProcessExit {
@@ -77,6 +117,32 @@ pub enum Event {
         process: u32,
         /// Its status as a shell would give it.
         exit_code: u8,
+        /// Whether the guest's kernel killed it, or anything that it started, for lack of memory.
+        out_of_memory: bool,
+    },
+    /// Files are about to be copied.
+    #[serde(rename = "copy.start")]
+    CopyStart {
+        /// The copy's number within the run.
+        copy: u32,
+        /// `in` to the guest, or `out` of it.
+        direction: &'static str,
+        /// The path on the host.
+        host_path: String,
+        /// The path in the guest.
+        guest_path: String,
+    },
+    /// A copy is over.
+    #[serde(rename = "copy.end")]
+    CopyEnd {
+        /// The copy.
+        copy: u32,
+        /// The files, folders and links that the host sent or wrote.
+        entries: u64,
+        /// The bytes in the files.
+        bytes: u64,
+        /// Whether all of it arrived.
+        complete: bool,
     },
     /// Every process of the sandbox has ended. Always the last event of a sealed log.
     #[serde(rename = "run.end")]
@@ -101,6 +167,15 @@ impl Event {
     }
 }
 
+/// A port of the guest that can be reached from the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Published {
+    /// Where the host listens.
+    pub address: SocketAddr,
+    /// The guest's port.
+    pub port: u16,
+}
+
 /// One control of a jail that was found in force.
 #[derive(Debug, Serialize)]
 pub struct JailCheck {
@@ -111,7 +186,7 @@ pub struct JailCheck {
 }
 
 /// What ended a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// Its work was over.
@@ -120,6 +195,8 @@ pub enum Outcome {
     Timeout,
     /// The user ended it.
     Interrupted,
+    /// `casemate stop` ended it.
+    Stopped,
     /// The sandbox broke.
     Failed,
 }
@@ -166,12 +243,27 @@ pub enum Crossing {
         #[serde(flatten)]
         decision: Decision,
     },
+    /// A client connected to a published port, and is about to be passed to the guest.
+    #[serde(rename = "net.accept")]
+    Accept {
+        /// The connection's number within the run.
+        connection: u64,
+        /// The client.
+        peer: SocketAddr,
+        /// The host's address that it connected to.
+        address: SocketAddr,
+        /// The guest's port.
+        port: u16,
+        /// The flag that allows it.
+        #[serde(flatten)]
+        decision: Decision,
+    },
     /// An allowed connection is over, or could not be made.
     #[serde(rename = "net.close")]
     Close {
         /// The connection's number within the run.
         connection: u64,
-        /// Bytes written to the server.
+        /// Bytes from the guest that were passed on.
         bytes_out: u64,
         /// Bytes passed to the guest.
         bytes_in: u64,

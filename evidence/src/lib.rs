@@ -12,7 +12,7 @@ mod merkle;
 mod read;
 mod verify;
 
-pub use event::{Crossing, Decision, Event, JailCheck, Outcome};
+pub use event::{Crossing, Decision, Event, JailCheck, Outcome, Published};
 pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};
 pub use log::Log;

@@ -23,7 +23,17 @@ impl Record {
         let mut log = Log::create(folder.path(), "run", key).unwrap();
         let args = log.add_blob(b"true\0").unwrap();
         let command = "true".into();
-        log.append(&Event::ProcessStart { process: 0, container: 0, args, command }).unwrap();
+        let (user, workdir, terminal) = (String::new(), "/".into(), false);
+        let start = Event::ProcessStart {
+            process: 0,
+            container: 0,
+            args,
+            command,
+            user,
+            workdir,
+            terminal,
+        };
+        log.append(&start).unwrap();
         (2..LENGTH).for_each(|_| log.append(&Event::GuestReady).unwrap());
         Self { folder, key: public, log }
     }

@@ -22,6 +22,9 @@ pub fn prepare() -> Result<()> {
     }
     let limit = Some(DESCRIPTOR_LIMIT);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
+    // As Docker does, so that an image's own user can serve on port 80.
+    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+        .context("the kernel needs PROC_SYSCTL")?;
     load_modules()
 }
 

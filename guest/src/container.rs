@@ -6,12 +6,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use rustix::mount::MountFlags;
+use rustix::process::{Pid, PidfdFlags, Signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::boot::mount;
@@ -20,34 +21,48 @@ use crate::net::RESOLVER;
 /// The argument that makes this program a holder.
 pub const HOLDER: &str = "hold";
 const READY: &str = "ready";
+/// Where the scratch disk is mounted. Each container has a folder on it.
+const SCRATCH: &str = "/scratch";
 
 pub struct Container {
-    holder: Option<Child>,
+    /// Its pidfd.
+    holder: File,
     pid_namespace: File,
     mount_namespace: File,
 }
 
+/// Must come before the first container.
+pub fn mount_scratch(disk: &str) -> Result<()> {
+    fs::create_dir(SCRATCH)?;
+    // It does not outlive the guest, so nothing need reach the host's own disk.
+    rustix::mount::mount(device(disk)?, SCRATCH, "ext4", MountFlags::NOATIME, c"nobarrier")
+        .context("cannot mount the scratch disk, which needs EXT4_FS in the kernel")
+}
+
 impl Container {
-    pub fn create(disk: &str) -> Result<Self> {
+    pub fn create(id: u32, disk: &str) -> Result<Self> {
         let mut command = Command::new("/init");
-        command.args([HOLDER, &device(disk)?]).stdin(Stdio::null()).stdout(Stdio::piped());
-        let mut holder = on_own_thread(|| {
+        command.args([HOLDER, &device(disk)?, &format!("{SCRATCH}/{id}")]);
+        command.stdin(Stdio::null()).stdout(Stdio::piped());
+        let mut child = on_own_thread(|| {
             unshare(UnshareFlags::NEWPID)?;
             command.spawn()
         })
         .context("cannot make a process id namespace")?;
         let mut report = String::new();
-        holder.stdout.take().context("no pipe")?.read_to_string(&mut report)?;
+        child.stdout.take().context("no pipe")?.read_to_string(&mut report)?;
         ensure!(report == READY, "cannot make a container: {report}");
-        let namespace = |name| File::open(format!("/proc/{}/ns/{name}", holder.id()));
+        // Its death would be that of the whole container.
+        fs::write(format!("/proc/{}/oom_score_adj", child.id()), "-1000")?;
+        let namespace = |name| File::open(format!("/proc/{}/ns/{name}", child.id()));
         let (pid_namespace, mount_namespace) = (namespace("pid")?, namespace("mnt")?);
-        Ok(Self { holder: Some(holder), pid_namespace, mount_namespace })
+        let holder = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+        crate::background(move || drop(child.wait()));
+        Ok(Self { holder: holder.into(), pid_namespace, mount_namespace })
     }
 
-    /// Starts `command` inside, in a session of its own and in `workdir`.
-    pub fn spawn(&self, mut command: Command, workdir: &std::path::Path) -> io::Result<Child> {
-        // SAFETY: `setsid` is one system call, which is safe between fork and exec.
-        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    /// Does `work` with the container's files. Processes that it starts are the container's.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         on_own_thread(|| {
             unshare(UnshareFlags::FS)?;
             move_into_link_name_space(
@@ -58,21 +73,13 @@ impl Container {
                 self.pid_namespace.as_fd(),
                 Some(LinkNameSpaceType::ProcessID),
             )?;
-            fs::create_dir_all(workdir).map_err(|error| {
-                io::Error::other(format!("cannot make {}: {error}", workdir.display()))
-            })?;
-            command.current_dir(workdir).spawn()
+            work()
         })
     }
-}
 
-impl Drop for Container {
     /// The kernel kills a namespace's processes when its first one dies.
-    fn drop(&mut self) {
-        if let Some(mut holder) = self.holder.take() {
-            let _ = holder.kill();
-            crate::background(move || drop(holder.wait()));
-        }
+    pub fn kill(&self) {
+        let _ = rustix::process::pidfd_send_signal(&self.holder, Signal::KILL);
     }
 }
 
@@ -100,8 +107,8 @@ fn device(serial: &str) -> Result<String> {
 }
 
 /// The holder's life: it reports on standard output, closes that, and waits to be killed.
-pub fn hold(device: &str) -> ExitCode {
-    if let Err(error) = build_root(device) {
+pub fn hold(device: &str, folder: &str) -> ExitCode {
+    if let Err(error) = build_root(device, folder) {
         print!("{error:#}");
         return ExitCode::FAILURE;
     }
@@ -117,25 +124,32 @@ pub fn hold(device: &str) -> ExitCode {
     }
 }
 
-fn build_root(device: &str) -> Result<()> {
+fn build_root(device: &str, folder: &str) -> Result<()> {
     unshare(UnshareFlags::NEWNS)?;
-    mount("tmpfs", "/layers", "")?;
-    for folder in ["/layers/image", "/layers/changes", "/layers/work"] {
-        fs::create_dir(folder)?;
-    }
-    rustix::mount::mount(device, "/layers/image", "erofs", MountFlags::RDONLY, None)
+    fs::create_dir(folder)?;
+    rustix::process::chdir(folder)?;
+    ["image", "changes", "work"].into_iter().try_for_each(fs::create_dir)?;
+    rustix::mount::mount(device, "image", "erofs", MountFlags::RDONLY, None)
         .context("cannot mount the image, which needs EROFS in the kernel")?;
-    let layers = "lowerdir=/layers/image,upperdir=/layers/changes,workdir=/layers/work";
-    mount("overlay", "/layers/root", layers)?;
+    // The overlay's root looks like that of its upper layer.
+    let root = fs::metadata("image")?;
+    chown("changes", Some(root.uid()), Some(root.gid()))?;
+    fs::set_permissions("changes", root.permissions())?;
+    // Without redirects, renaming one of the image's folders fails. `volatile` skips every sync.
+    mount(
+        "overlay",
+        "root",
+        "lowerdir=image,upperdir=changes,workdir=work,redirect_dir=on,volatile",
+    )?;
     // An initramfs cannot be pivoted away from, only covered.
-    rustix::process::chdir("/layers/root")?;
+    rustix::process::chdir("root")?;
     rustix::mount::mount_move(".", "/")?;
     rustix::process::chroot(".")?;
 
     mount("proc", "/proc", "")?;
     mount("sysfs", "/sys", "")?;
     mount("devtmpfs", "/dev", "")?;
-    mount("devpts", "/dev/pts", "ptmxmode=0666")?;
+    mount("devpts", "/dev/pts", "ptmxmode=0666,mode=0620,gid=5")?;
     mount("tmpfs", "/dev/shm", "")?;
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     fs::create_dir_all("/etc")?;

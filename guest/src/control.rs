@@ -1,19 +1,20 @@
 //! Serves the supervisor's requests.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use casemate_protocol::control::{ContainerId, Notice, Request};
+use casemate_protocol::control::{Attach, ContainerId, Notice, Request, microseconds};
 use casemate_protocol::{CONTROL_PORT, STREAM_PORT, VERSION, frame};
 use rustix::time::ClockId;
 use socket2::Socket;
 
-use crate::container::Container;
+use crate::container::{self, Container};
 use crate::net::Network;
 use crate::process::Processes;
-use crate::{background, lock, relay, vsock};
+use crate::{background, copy, lock, relay, vsock};
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
@@ -39,61 +40,101 @@ pub fn serve() -> Result<()> {
     let host = Host(Arc::new(Mutex::new(control.try_clone()?)));
     host.tell(&Notice::Hello { version: VERSION });
 
-    let processes = Processes::new(host.clone());
-    let attach = processes.clone();
+    let guest = Arc::new(Guest {
+        containers: Mutex::default(),
+        processes: Arc::new(Processes::new(host.clone())?),
+        host,
+        network: Mutex::default(),
+    });
+    let for_streams = guest.clone();
     background(move || {
         loop {
-            let (socket, processes) = (relay::accept(&streams), attach.clone());
-            background(move || processes.attach(&socket));
+            let (socket, guest) = (relay::accept(&streams), for_streams.clone());
+            background(move || guest.attach(socket));
         }
     });
-    let mut guest =
-        Guest { containers: HashMap::new(), processes, host: host.clone(), network: None };
     while let Some(request) = frame::read(&control)? {
         if let Err(error) = guest.handle(request) {
-            host.tell(&Notice::Failed(brief(&format!("{error:#}"))));
+            guest.host.tell(&Notice::Failed(brief(&format!("{error:#}"))));
         }
     }
     Ok(())
 }
 
 struct Guest {
-    containers: HashMap<ContainerId, Container>,
-    processes: Processes,
+    containers: Mutex<HashMap<ContainerId, Arc<Container>>>,
+    processes: Arc<Processes>,
     host: Host,
-    network: Option<Arc<Network>>,
+    network: Mutex<Option<Arc<Network>>>,
 }
 
 impl Guest {
-    fn handle(&mut self, request: Request) -> Result<()> {
+    fn handle(&self, request: Request) -> Result<()> {
         match request {
-            Request::Configure { hostname, now } => {
-                configure(&hostname, now)?;
-                self.network = Some(Network::capture()?);
+            Request::Configure { hostname, now, scratch, ingress } => {
+                set_clock(microseconds(now));
+                rustix::system::sethostname(hostname.as_bytes())?;
+                container::mount_scratch(&scratch)?;
+                let network = Network::capture()?;
+                if ingress {
+                    network.serve_published_ports();
+                }
+                *lock(&self.network) = Some(network);
+            }
+            Request::ReadClock => self.host.tell(&Notice::Clock(microseconds(SystemTime::now()))),
+            Request::ShiftClock(by) => {
+                set_clock(microseconds(SystemTime::now()).saturating_add(by))
             }
             Request::CreateContainer { container, disk } => {
-                self.containers.insert(container, Container::create(&disk)?);
+                let made = Container::create(container.0, &disk)?;
+                lock(&self.containers).insert(container, made.into());
             }
+            Request::RemoveContainer(container) => {
+                lock(&self.containers).remove(&container).inspect(|container| container.kill());
+            }
+            Request::Spawn { process, container, command } => {
+                self.processes.spawn(process, self.container(container), &command);
+            }
+            Request::Signal { process, signal, group } => {
+                self.processes.signal(process, signal, group)
+            }
+            Request::Kill(process) => self.processes.kill(process)?,
+            Request::Resize(process, size) => self.processes.resize(process, size),
+            Request::Release(process) => self.processes.release(process),
             Request::Flush => {
-                let (network, host) = (self.network.clone(), self.host.clone());
+                let (network, host) = (lock(&self.network).clone(), self.host.clone());
                 background(move || {
                     network.inspect(|network| network.flush());
                     host.tell(&Notice::Flushed);
                 });
             }
-            Request::RemoveContainer(container) => drop(self.containers.remove(&container)),
-            Request::Spawn { process, container, command } => {
-                self.processes.spawn(process, self.containers.get(&container), &command);
-            }
-            Request::Signal { process, signal, group } => {
-                self.processes.signal(process, signal, group)
-            }
         }
         Ok(())
     }
+
+    fn attach(&self, socket: Socket) {
+        match frame::read(&socket) {
+            Ok(Some(Attach::Stream(id, stream))) => self.processes.attach(id, stream, socket),
+            Ok(Some(Attach::CopyIn { container, path, name, user })) => {
+                let container = self.container(container);
+                copy::inward(container, &socket, path.as_ref(), name.as_deref(), &user);
+            }
+            Ok(Some(Attach::CopyOut { container, path })) => {
+                copy::outward(self.container(container), &socket, path.as_ref());
+            }
+            Ok(None) | Err(_) => {}
+        }
+    }
+
+    fn container(&self, id: ContainerId) -> io::Result<Arc<Container>> {
+        let container = lock(&self.containers).get(&id).cloned();
+        container.ok_or_else(|| io::Error::other("its container does not exist"))
+    }
 }
 
-fn configure(hostname: &str, now: SystemTime) -> Result<()> {
-    rustix::time::clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?)?;
-    Ok(rustix::system::sethostname(hostname.as_bytes())?)
+/// A shift can overshoot if a program sets the clock meanwhile. The host's next look mends that.
+fn set_clock(microseconds: i64) {
+    if let Ok(time) = Duration::from_micros(microseconds.max(0).unsigned_abs()).try_into() {
+        let _ = rustix::time::clock_settime(ClockId::Realtime, time);
+    }
 }

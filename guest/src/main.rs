@@ -5,9 +5,14 @@
 mod boot;
 mod container;
 mod control;
+mod copy;
+mod family;
+mod launch;
 mod net;
+mod output;
 mod process;
 mod relay;
+mod user;
 mod vsock;
 
 use std::process::ExitCode;
@@ -21,10 +26,10 @@ fn main() -> ExitCode {
         eprintln!("casemate-init runs only as the first process of a guest");
         return ExitCode::FAILURE;
     }
-    if let [_, role, device] = &std::env::args().collect::<Vec<_>>()[..]
+    if let [_, role, device, folder] = &std::env::args().collect::<Vec<_>>()[..]
         && role == container::HOLDER
     {
-        return container::hold(device);
+        return container::hold(device, folder);
     }
     if let Err(error) = boot::prepare().and_then(|()| control::serve()) {
         eprintln!("casemate-init: {error:#}");

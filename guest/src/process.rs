@@ -1,98 +1,144 @@
-//! The processes that the host asked for: starting them, their streams, signals and ends.
+//! The processes that the host asked for: their streams, signals and ends.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{self, Child, Stdio};
+use std::process::Child;
 use std::sync::{Arc, Mutex};
 
-use casemate_protocol::control::{Attach, Command, Exit, Notice, ProcessId, Stream};
-use casemate_protocol::frame;
-use rustix::process::{Pid, Signal};
+use anyhow::Result;
+use casemate_protocol::control::{Command, Exit, Notice, ProcessId, Size, Stream};
+use rustix::process::{Pid, PidfdFlags, Signal};
 use socket2::Socket;
 
 use crate::container::Container;
 use crate::control::{Host, brief};
+use crate::family::{Families, Family};
+use crate::launch::{self, Launched};
+use crate::output::Output;
 use crate::{background, lock, relay};
 
-#[derive(Clone)]
 pub struct Processes {
     host: Host,
-    running: Arc<Mutex<HashMap<ProcessId, Pid>>>,
-    /// The pipes that the host has yet to attach.
-    pipes: Arc<Mutex<HashMap<Attach, OwnedFd>>>,
+    known: Mutex<HashMap<ProcessId, Process>>,
+    families: Mutex<Families>,
+}
+
+/// From its start until the host releases it.
+struct Process {
+    /// Until it ends.
+    pid: Option<Pid>,
+    pidfd: Arc<OwnedFd>,
+    family: Family,
+    /// Those that the host has yet to attach.
+    streams: HashMap<Stream, OwnedFd>,
+    terminal: Option<OwnedFd>,
 }
 
 impl Processes {
-    pub fn new(host: Host) -> Self {
-        Self { host, running: Arc::default(), pipes: Arc::default() }
+    pub fn new(host: Host) -> Result<Self> {
+        Ok(Self { host, known: Mutex::default(), families: Mutex::new(Families::mount()?) })
     }
 
-    pub fn spawn(&self, process: ProcessId, container: Option<&Container>, command: &Command) {
-        let mut child = match start(container, command) {
-            Ok(child) => child,
-            Err(error) => {
-                let (not_found, reason) =
-                    (error.kind() == ErrorKind::NotFound, brief(&error.to_string()));
-                return self.host.tell(&Notice::NotStarted { process, not_found, reason });
+    pub fn spawn(
+        self: &Arc<Self>,
+        id: ProcessId,
+        container: io::Result<Arc<Container>>,
+        command: &Command,
+    ) {
+        match container.and_then(|container| self.start(&container, command)) {
+            Ok((process, child)) => {
+                lock(&self.known).insert(id, process);
+                self.host.tell(&Notice::Started(id));
+                let processes = self.clone();
+                background(move || processes.wait(id, child));
             }
-        };
-        let pipes = [
-            (Stream::Stdin, child.stdin.take().map(OwnedFd::from)),
-            (Stream::Stdout, child.stdout.take().map(OwnedFd::from)),
-            (Stream::Stderr, child.stderr.take().map(OwnedFd::from)),
-        ];
-        let pipes =
-            pipes.into_iter().filter_map(|(stream, pipe)| Some((Attach(process, stream), pipe?)));
-        lock(&self.pipes).extend(pipes);
-        lock(&self.running).insert(process, Pid::from_child(&child));
-        self.host.tell(&Notice::Started(process));
-        let processes = self.clone();
-        background(move || processes.wait(process, child));
-    }
-
-    pub fn signal(&self, process: ProcessId, signal: i32, group: bool) {
-        use rustix::process::{kill_process, kill_process_group};
-        if let (Some(pid), Some(signal)) =
-            (lock(&self.running).get(&process), Signal::from_named_raw(signal))
-        {
-            // It fails only if the process has just ended.
-            let _ =
-                if group { kill_process_group(*pid, signal) } else { kill_process(*pid, signal) };
+            Err(error) => self.host.tell(&Notice::NotStarted {
+                process: id,
+                not_found: error.kind() == ErrorKind::NotFound,
+                reason: brief(&error.to_string()),
+            }),
         }
     }
 
-    /// Relays the stream that a connection from the host names. When either end goes, so does the
-    /// other: the process sees the end of its input, or a broken pipe.
-    pub fn attach(&self, socket: &Socket) {
-        let Ok(Some(attach @ Attach(_, stream))) = frame::read(socket) else { return };
-        let Some(pipe) = lock(&self.pipes).remove(&attach).map(File::from) else { return };
-        let _ = match stream {
-            Stream::Stdin => relay::copy(socket, pipe),
-            Stream::Stdout | Stream::Stderr => relay::copy(pipe, socket),
-        };
+    pub fn signal(&self, id: ProcessId, signal: i32, group: bool) {
+        if let Some(pid) = lock(&self.known).get(&id).and_then(|process| process.pid) {
+            let pid = pid.as_raw_pid();
+            // SAFETY: it takes no pointer. It fails only if the process has just ended.
+            unsafe { libc::kill(if group { -pid } else { pid }, signal) };
+        }
     }
 
-    fn wait(&self, process: ProcessId, mut child: Child) {
-        let status = child.wait();
-        lock(&self.running).remove(&process);
-        let byte = |number: i32| number.to_le_bytes()[0];
-        self.host.tell(&match status.map(|status| (status.code(), status.signal())) {
-            Ok((Some(code), _)) => Notice::Exited(process, Exit::Code(byte(code))),
-            Ok((_, Some(signal))) => Notice::Exited(process, Exit::Signal(byte(signal))),
+    pub fn kill(&self, id: ProcessId) -> Result<()> {
+        lock(&self.known).get(&id).map_or(Ok(()), |process| process.family.kill())
+    }
+
+    pub fn resize(&self, id: ProcessId, size: Size) {
+        if let Some(Process { terminal: Some(terminal), .. }) = lock(&self.known).get(&id) {
+            let _ = launch::resize(terminal, size);
+        }
+    }
+
+    pub fn release(&self, id: ProcessId) {
+        if let Some(process) = lock(&self.known).remove(&id) {
+            lock(&self.families).release(process.family);
+        }
+        self.host.tell(&Notice::Released(id));
+    }
+
+    /// Relays one stream. When either end goes, so does the other: the process sees the end of its
+    /// input, a broken pipe, or a hang-up.
+    pub fn attach(&self, id: ProcessId, stream: Stream, socket: Socket) {
+        let take = |process: &mut Process| {
+            let pipe = File::from(process.streams.remove(&stream)?);
+            Some((pipe, process.pidfd.clone(), process.terminal.is_some()))
+        };
+        let Some((pipe, pidfd, is_terminal)) = lock(&self.known).get_mut(&id).and_then(take) else {
+            return;
+        };
+        if stream == Stream::Stdin {
+            let _ = relay::copy(socket, pipe);
+        } else if relay::copy(Output::new(&pipe, &pidfd), socket).is_ok() {
+            // What it left in the background is not to die of a broken pipe.
+            let _ = relay::copy(pipe, io::sink());
+        } else if is_terminal {
+            self.signal(id, Signal::HUP.as_raw(), true);
+        }
+    }
+
+    fn start(&self, container: &Container, command: &Command) -> io::Result<(Process, Child)> {
+        let family = lock(&self.families).create()?;
+        let launch = || {
+            let door = family.door()?;
+            let launched = container.enter(|| launch::launch(command, door))?;
+            let pid = Pid::from_child(&launched.child);
+            io::Result::Ok((launched, pid, rustix::process::pidfd_open(pid, PidfdFlags::empty())?))
+        };
+        match launch() {
+            Ok((Launched { child, streams, terminal }, pid, pidfd)) => Ok((
+                Process { pid: Some(pid), pidfd: pidfd.into(), family, streams, terminal },
+                child,
+            )),
+            Err(error) => {
+                lock(&self.families).release(family);
+                Err(error)
+            }
+        }
+    }
+
+    fn wait(&self, id: ProcessId, mut child: Child) {
+        let status = child.wait().map(|end| end.code().or(end.signal().map(|signal| 128 + signal)));
+        let out_of_memory = lock(&self.known).get_mut(&id).is_some_and(|process| {
+            process.pid = None;
+            process.family.ran_out_of_memory()
+        });
+        self.host.tell(&match status {
+            Ok(Some(status)) => {
+                Notice::Exited(id, Exit { status: status.to_le_bytes()[0], out_of_memory })
+            }
             other => Notice::Failed(format!("cannot wait for a process: {other:?}")),
         });
     }
-}
-
-fn start(container: Option<&Container>, command: &Command) -> io::Result<Child> {
-    let container = container.ok_or_else(|| io::Error::other("its container does not exist"))?;
-    let (program, args) = command.args.split_first().ok_or(ErrorKind::NotFound)?;
-    let mut child = process::Command::new(program);
-    child.args(args).env_clear().envs(command.env.iter().cloned());
-    child.stdin(if command.stdin { Stdio::piped() } else { Stdio::null() });
-    child.stdout(Stdio::piped()).stderr(Stdio::piped());
-    container.spawn(child, command.workdir.as_ref())
 }

@@ -3,6 +3,7 @@
 //! A jail has its own namespaces, a read-only root holding only what was listed, no capabilities,
 //! a Landlock domain, a seccomp allow-list, and no descriptor but those passed in.
 
+mod cgroup;
 mod child;
 mod identity;
 mod inherit;
@@ -15,6 +16,7 @@ use std::ffi::OsString;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
+pub use cgroup::{Cgroup, Limits};
 pub use identity::Identity;
 pub use inherit::inherited;
 pub use inspect::{Check, landlock_abi};

@@ -26,19 +26,21 @@ const EVERY_ROLE: &[c_long] = &[
 
 const VMM: &[c_long] = &[SYS_preadv, SYS_pwritev, SYS_pread64, SYS_fdatasync, SYS_accept4];
 
-/// The resolver reads its three files, and sends both of its questions at once.
+/// The resolver reads its three files, and sends both of its questions at once. The broker can
+/// accept on the listeners that it is given, and can make none.
 #[rustfmt::skip]
 const BROKER: &[c_long] = &[
     SYS_openat, SYS_connect, SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_sendmmsg,
+    SYS_accept4,
 ];
 
-/// QEMU is linked dynamically, reads its firmware, and generates code.
+/// QEMU is linked dynamically, reads its firmware, generates code, and punches holes in memory.
 #[rustfmt::skip]
 const QEMU: &[c_long] = &[
     SYS_openat, SYS_access, SYS_readlink, SYS_getdents64, SYS_getcwd, SYS_fstatfs, SYS_sysinfo,
     SYS_mmap, SYS_mprotect, SYS_memfd_create, SYS_ftruncate, SYS_pread64, SYS_preadv,
     SYS_pipe2, SYS_signalfd4, SYS_getsockopt, SYS_getsockname, SYS_getpeername, SYS_clock_getres,
-    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
+    SYS_pwrite64, SYS_pwritev, SYS_fallocate, SYS_dup, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
 ];
 
 /// What the C library tries in the VMM and can do without. `clone3` keeps its flags in memory,

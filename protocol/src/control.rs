@@ -6,7 +6,7 @@
 //! not wait between requests.
 
 use std::ffi::OsString;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,15 @@ pub enum Request {
         hostname: String,
         /// The host's clock.
         now: SystemTime,
+        /// The serial number of the disk that takes what containers write.
+        scratch: String,
+        /// Whether the broker has connections from published ports to give.
+        ingress: bool,
     },
+    /// Asks for [`Notice::Clock`].
+    ReadClock,
+    /// Moves the clock by this many microseconds. A shift stays right however late it arrives.
+    ShiftClock(i64),
     /// Mounts a read-only disk under a writable overlay, as the root of a new container.
     CreateContainer {
         /// The new container.
@@ -37,7 +45,7 @@ pub enum Request {
         /// The serial number of the disk.
         disk: String,
     },
-    /// Kills every process in a container, and drops what it wrote.
+    /// Kills every process in a container.
     RemoveContainer(ContainerId),
     /// Starts a process. Answered by [`Notice::Started`] or [`Notice::NotStarted`].
     Spawn {
@@ -57,6 +65,13 @@ pub enum Request {
         /// Whether its whole process group gets the signal, as from a terminal.
         group: bool,
     },
+    /// Kills a process and all that it started, whether or not it has ended itself.
+    Kill(ProcessId),
+    /// Sets the size of a process's terminal.
+    Resize(ProcessId, Size),
+    /// Has init forget a process. The answer, [`Notice::Released`], shows that a stream which ended
+    /// before it was not cut off.
+    Release(ProcessId),
     /// Asks for [`Notice::Flushed`] once all that programs sent to the network has left the guest
     /// and the broker. The answer also shows that a stream which ended before it was not cut off.
     Flush,
@@ -67,12 +82,55 @@ pub enum Request {
 pub struct Command {
     /// The program, looked up in the `PATH` of `env`, and its arguments.
     pub args: Vec<OsString>,
-    /// The whole environment. The last value of a name wins.
+    /// The environment. The last value of a name wins. Init adds `HOME`, `HOSTNAME` and, for a
+    /// terminal, `TERM`, if they are missing.
     pub env: Vec<(OsString, OsString)>,
     /// The working folder, made if it is missing.
     pub workdir: OsString,
+    /// `USER` or `USER:GROUP`, each a number or a name in the container. Empty is root.
+    pub user: String,
     /// Whether the host will attach standard input. If not, it is empty.
     pub stdin: bool,
+    /// Where its output goes.
+    pub output: Output,
+}
+
+impl Command {
+    /// The streams that the host is to attach.
+    pub fn streams(&self) -> Vec<Stream> {
+        let outputs: &[_] = match self.output {
+            Output::Pipes => &[Stream::Stdout, Stream::Stderr],
+            Output::Terminal(_) => &[Stream::Stdout],
+            Output::Discarded => &[],
+        };
+        self.stdin.then_some(Stream::Stdin).iter().chain(outputs).copied().collect()
+    }
+}
+
+/// Where a process's output goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    /// To the host, as two streams.
+    Pipes,
+    /// To a terminal of this size, which is its input too. The host gets it as standard output.
+    Terminal(Size),
+    /// Nowhere.
+    Discarded,
+}
+
+/// The size of a terminal, in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    /// Its height.
+    pub rows: u16,
+    /// Its width.
+    pub columns: u16,
+}
+
+/// A time as [`Notice::Clock`] gives it.
+pub fn microseconds(time: SystemTime) -> i64 {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 /// From the guest to the host. All of it is the guest's own word.
@@ -96,35 +154,63 @@ pub enum Notice {
     },
     /// The process ended. Its output may still be on the way.
     Exited(ProcessId, Exit),
+    /// The answer to [`Request::Release`].
+    Released(ProcessId),
+    /// The guest's clock, in microseconds since 1970.
+    Clock(i64),
     /// The answer to [`Request::Flush`].
     Flushed,
     /// Init cannot go on, for this reason.
     Failed(String),
 }
 
-/// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Exit {
-    /// By itself, with this code.
-    Code(u8),
-    /// By this signal.
-    Signal(u8),
-}
-
-impl Exit {
-    /// The status that a shell would give.
-    pub fn status(self) -> u8 {
-        match self {
-            Self::Code(code) => code,
-            Self::Signal(signal) => signal.saturating_add(128),
+impl Notice {
+    /// The process that it is about.
+    pub fn process(&self) -> Option<ProcessId> {
+        match *self {
+            Self::Started(process)
+            | Self::NotStarted { process, .. }
+            | Self::Exited(process, _)
+            | Self::Released(process) => Some(process),
+            Self::Hello { .. } | Self::Clock(_) | Self::Flushed | Self::Failed(_) => None,
         }
     }
 }
 
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell would give it.
+    pub status: u8,
+    /// Whether the kernel killed it, or anything that it started, for lack of memory.
+    pub out_of_memory: bool,
+}
+
 /// Opens a connection to the [`STREAM_PORT`](crate::STREAM_PORT). Each stream has a connection of
 /// its own, so a slow reader of one holds up no other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Attach(pub ProcessId, pub Stream);
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Attach {
+    /// One of a started process's streams.
+    Stream(ProcessId, Stream),
+    /// A [`tree`](crate::tree) follows, which init [acknowledges](crate::tree::acknowledge).
+    CopyIn {
+        /// Where it goes.
+        container: ContainerId,
+        /// The destination.
+        path: OsString,
+        /// Its name if the destination is a folder.
+        name: Option<OsString>,
+        /// Who is to own it, as in [`Command::user`].
+        user: String,
+    },
+    /// Init answers with a [`tree`](crate::tree).
+    CopyOut {
+        /// Where it comes from.
+        container: ContainerId,
+        /// The file or folder.
+        path: OsString,
+    },
+}
 
 /// One of a process's standard streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -147,5 +233,5 @@ impl Message for Notice {
 }
 
 impl Message for Attach {
-    const LIMIT: usize = GUEST_LIMIT;
+    const LIMIT: usize = 64 << 10;
 }

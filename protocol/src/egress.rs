@@ -34,6 +34,9 @@ pub enum Request {
         /// The port.
         port: u16,
     },
+    /// Asks for the next connection to a published port. After [`Reply::Incoming`] the stream
+    /// carries chunks.
+    Accept,
     /// Asks for [`Reply::Allowed`] once no connection has more to send to its server.
     Flush,
 }
@@ -43,6 +46,8 @@ pub enum Request {
 pub enum Reply {
     /// The policy allows it, and for a connection the server has accepted.
     Allowed,
+    /// A client on the host wants this port of the guest.
+    Incoming(u16),
     /// The policy does not allow it, for this reason.
     Denied(String),
     /// The policy allows it, but it did not work, for this reason.

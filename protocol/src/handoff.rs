@@ -22,13 +22,19 @@ pub fn channel() -> io::Result<(OwnedFd, OwnedFd)> {
 /// Makes a connection for `port`, sends one end and returns the other. Never blocks.
 pub fn open(channel: impl AsFd, port: u32) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
+    send(channel, port, &theirs)?;
+    Ok(ours)
+}
+
+/// Sends a connection that exists already. Never blocks.
+pub fn send(channel: impl AsFd, port: u32, stream: &UnixStream) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    let descriptors = [theirs.as_fd()];
+    let descriptors = [stream.as_fd()];
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     rustix::net::sendmsg(channel, &[IoSlice::new(&port.to_le_bytes())], &mut control, flags)?;
-    Ok(ours)
+    Ok(())
 }
 
 /// Takes the next connection and its port. `None` means that the other side has gone.

@@ -9,6 +9,7 @@ pub mod egress;
 pub mod frame;
 pub mod handoff;
 pub mod machine;
+pub mod tree;
 
 /// Sent by the guest in [`control::Notice::Hello`]. The host refuses any other.
 pub const VERSION: u32 = 1;

@@ -46,6 +46,8 @@ pub struct Machine {
     pub vsock: Option<Vsock>,
     /// Whether there is an entropy device.
     pub entropy: bool,
+    /// Whether the guest can give the memory that it has freed back to the host.
+    pub balloon: bool,
 }
 
 /// A raw disk image. It is read-only to the guest if its descriptor is.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Seek, Write};
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
@@ -19,6 +20,7 @@ pub(crate) fn launch(
     policy: &[u8],
     guest: OwnedFd,
     recorder: UnixStream,
+    published: Vec<(TcpListener, u16)>,
 ) -> Result<Launch> {
     let mut input = File::from(rustix::fs::memfd_create("policy", MemfdFlags::CLOEXEC)?);
     input.write_all(policy)?;
@@ -27,6 +29,10 @@ pub(crate) fn launch(
         Launch::new(Role::Broker, programs::BROKER.path(cache)?, input.into(), null()?)?;
     let descriptors = [launch.jail.pass(guest), launch.jail.pass(recorder)];
     launch.jail.args(descriptors.map(|number| number.to_string()));
+    for (listener, port) in published {
+        let listener = launch.jail.pass(listener);
+        launch.jail.args([listener.to_string(), port.to_string()]);
+    }
     add_resolver(&mut launch.jail);
     Ok(launch)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use casemate_evidence::Outcome;
 use casemate_images::Flavor;
-use casemate_jailer::{Identity, Jail, Role};
+use casemate_jailer::{Cgroup, Identity, Jail, Limits, Role};
 use casemate_protocol::control::{self, ContainerId, Exit, Notice, ProcessId};
 use serde::Serialize;
 use signal_hook::consts::SIGSYS;
@@ -67,6 +67,8 @@ pub fn examine(home: &Home, boot_timeout: Duration) -> Health {
         checks.push(finding(&format!("jail.{}", role.name()), probe(home, role)));
     }
     let sound = checks.iter().all(|check| check.ok);
+    // Sandboxes run without it, and their records say so.
+    checks.push(finding("limits", try_cgroup()));
     let mut ok = false;
     for engine in [Engine::Kvm, Engine::Emulated] {
         let state = engine.check().and_then(|()| {
@@ -88,6 +90,18 @@ fn finding(name: &str, result: Result<String>) -> Finding {
         name: name.into(),
         ok: result.is_ok(),
         detail: result.unwrap_or_else(|error| format!("{error:#}")),
+    }
+}
+
+fn try_cgroup() -> Result<String> {
+    let cgroup = Cgroup::locate(&format!("casemate-doctor-{}", std::process::id()));
+    let limits = Limits { memory_mib: 1024, cpus: 1, threads: 64 };
+    match cgroup.and_then(|cgroup| cgroup.enter(limits).map(|()| cgroup.version())) {
+        Ok(version) => Ok(format!("cgroups v{version} limit each sandbox's processes")),
+        Err(error) => bail!(
+            "{error:#}\nOnly the size of its VM will limit a sandbox. Run casemate as root, or under: \
+             systemd-run --user --scope"
+        ),
     }
 }
 
@@ -136,10 +150,8 @@ fn with_mend(error: anyhow::Error) -> anyhow::Error {
 fn boot(home: &Home, engine: Engine, boot_timeout: Duration) -> Result<String> {
     let (scratch, start) = (tempfile::tempdir()?, Instant::now());
     let home = Home::new(scratch.path().into(), home.cache_folder().into(), home.note);
-    let policy = casemate_policy::Policy::default();
-    let spec =
-        Spec { name: None, engine, cpus: 1, memory_mib: 256, kernel: None, policy, boot_timeout };
-    let mut sandbox = Sandbox::create(&home, spec)?;
+    let mut sandbox =
+        Sandbox::create(&home, Spec::minimal(engine, home.cache().builtin()?, boot_timeout))?;
     sandbox.launch()?;
     sandbox.next(None)?;
     let args = vec!["/bin/true".into()];
@@ -147,12 +159,19 @@ fn boot(home: &Home, engine: Engine, boot_timeout: Duration) -> Result<String> {
     sandbox.spawn(
         ProcessId(0),
         ContainerId(0),
-        control::Command { args, env: Vec::new(), workdir: "/".into(), stdin: false },
+        control::Command {
+            args,
+            env: Vec::new(),
+            workdir: "/".into(),
+            user: String::new(),
+            stdin: false,
+            output: control::Output::Discarded,
+        },
     )?;
     loop {
         match sandbox.next(Instant::now().checked_add(boot_timeout))? {
             Some(Happening::Guest(Notice::Started(_))) => {}
-            Some(Happening::Guest(Notice::Exited(_, Exit::Code(0)))) => break,
+            Some(Happening::Guest(Notice::Exited(_, Exit { status: 0, .. }))) => break,
             other => bail!("the guest came up, but did not run a command: {other:?}"),
         }
     }

@@ -12,10 +12,12 @@ use casemate_images::Cache;
 const KEY: &str = "signing.key";
 /// A link to the newest run. No run can have this name.
 const LATEST: &str = ".latest";
+/// The fewest characters of an id that stand for it.
+const SHORTEST_ID: usize = 4;
 
 /// One user's state.
 pub struct Home {
-    state: PathBuf,
+    pub(crate) state: PathBuf,
     cache: PathBuf,
     pub(crate) note: fn(&str),
 }
@@ -57,16 +59,26 @@ impl Home {
         Cache::new(&self.cache, self.note)
     }
 
-    /// The folder of the run with this id or name, or of the newest run.
+    /// The folder of the run with this name, id or start of an id, or of the newest run.
     pub fn find(&self, run: Option<&str>) -> Result<PathBuf> {
         let Some(run) = run else {
             let latest = self.state.join("names").join(LATEST);
-            return fs::canonicalize(latest).ok().context("there has been no run yet");
+            return fs::canonicalize(latest).ok().context("there is no newest run: name one");
         };
-        let places = ["runs", "names"].map(|kind| self.state.join(kind).join(run));
-        let found =
-            places.iter().filter(|_| is_name(run)).find_map(|place| fs::canonicalize(place).ok());
+        if let Some(folder) = self.find_exactly(run) {
+            return Ok(folder);
+        }
+        let mut ids = self.entries("runs")?;
+        ids.retain(|id| run.len() >= SHORTEST_ID && id.starts_with(run));
+        ensure!(ids.len() < 2, "the ids of {} runs start with {run:?}", ids.len());
+        let found = ids.first().and_then(|id| self.find_exactly(id));
         found.with_context(|| format!("there is no run with the name or id {run:?}"))
+    }
+
+    /// The folder of the run with this name or whole id.
+    pub fn find_exactly(&self, run: &str) -> Option<PathBuf> {
+        let places = ["runs", "names"].map(|kind| self.state.join(kind).join(run));
+        places.iter().filter(|_| is_name(run)).find_map(|place| fs::canonicalize(place).ok())
     }
 
     /// The key that checks this user's records, if there has been a run.
@@ -102,7 +114,7 @@ impl Home {
                 !runs.join(name).exists(),
                 "{name:?} is the id of another run: choose another name"
             );
-            if File::open(names.join(name)).is_ok_and(|holder| holder.try_lock_shared().is_err()) {
+            if is_running(&names.join(name)) {
                 bail!("a sandbox named {name:?} is running: choose another name");
             }
         }
@@ -121,6 +133,36 @@ impl Home {
         Ok(RunFolder { id, path, lock })
     }
 
+    pub(crate) fn run_folder(&self, id: &str) -> PathBuf {
+        self.state.join("runs").join(id)
+    }
+
+    /// The names in one of the state's folders, which need not exist yet.
+    pub(crate) fn entries(&self, folder: &str) -> Result<Vec<String>> {
+        let path = self.state.join(folder);
+        match fs::read_dir(&path) {
+            Ok(entries) => {
+                Ok(entries.flatten().flat_map(|entry| entry.file_name().into_string()).collect())
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    /// Removes a run's folder, and the names that lead to it.
+    pub(crate) fn remove_run(&self, folder: &Path) -> io::Result<()> {
+        let names = self.state.join("names");
+        let naming = File::open(&names)?;
+        naming.lock()?;
+        for name in fs::read_dir(&names)? {
+            let name = name?.path();
+            if fs::read_link(&name).is_ok_and(|run| run.file_name() == folder.file_name()) {
+                fs::remove_file(name)?;
+            }
+        }
+        fs::remove_dir_all(folder)
+    }
+
     fn read_key(&self) -> Result<Option<SigningKey>> {
         let path = self.state.join(KEY);
         let key = match fs::read_to_string(&path) {
@@ -130,12 +172,17 @@ impl Home {
         key.map(Some).with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn private_folder(&self, name: &str) -> Result<PathBuf> {
+    pub(crate) fn private_folder(&self, name: &str) -> Result<PathBuf> {
         let path = self.state.join(name);
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
         made.with_context(|| format!("cannot make {} (CASEMATE_HOME moves it)", path.display()))?;
         Ok(path)
     }
+}
+
+/// Whether the run in this folder still has its supervisor.
+pub fn is_running(folder: &Path) -> bool {
+    File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
 }
 
 fn is_name(text: &str) -> bool {
@@ -166,6 +213,8 @@ mod tests {
         assert_eq!(home.find(Some("job")).unwrap(), second.path);
         assert_eq!(home.find(None).unwrap(), second.path);
         assert_eq!(home.find(Some(&first.id)).unwrap(), first.path);
+        assert_eq!(home.find(Some(&first.id[..12])).unwrap(), first.path);
+        assert!(home.find(Some(&first.id[..3])).is_err());
     }
 
     #[test]

@@ -3,24 +3,39 @@
 #![forbid(unsafe_code)]
 
 mod broker;
+mod clock;
+mod control;
 mod doctor;
 mod engine;
 mod failure;
-mod foreground;
 mod guest;
 mod home;
 mod jails;
+mod job;
+mod listing;
+mod output;
 mod programs;
 mod recorder;
 mod sandbox;
+mod scratch;
+mod signals;
+mod spec;
 mod stream;
+mod supervisor;
+mod terminal;
 mod text;
 
+pub use control::Client;
 pub use doctor::{Finding, Health, examine};
 pub use engine::Engine;
-pub use foreground::{Ending, Job, run};
-pub use home::Home;
-pub use sandbox::{Happening, Sandbox, Spec};
+pub use home::{Home, is_running};
+pub use job::{Ending, Job, Order};
+pub use listing::{State, Summary};
+pub use output::{OutputReader, Piece};
+pub use sandbox::{Happening, Sandbox};
+pub use spec::Spec;
+pub use supervisor::run;
+pub use terminal::{line_end, terminal_size};
 pub use text::printable;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

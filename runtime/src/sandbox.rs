@@ -2,10 +2,10 @@
 
 use std::fs;
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
@@ -13,16 +13,19 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Error, Result, anyhow, bail};
 use casemate_evidence::{Event, Log, Outcome};
 use casemate_images::{Cache, Flavor};
-use casemate_policy::Policy;
-use casemate_protocol::control::{Attach, Command, ContainerId, Notice, ProcessId, Request};
+use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
+use casemate_protocol::control::{ProcessId, Request};
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STREAM_PORT, VERSION, frame, handoff};
 
-use crate::engine::{Boot, Engine, ROOT_DISK, Wiring};
+use crate::clock::{Clock, Now};
+use crate::control::Heard;
+use crate::engine::{Boot, ROOT_DISK, SCRATCH_DISK, Wiring};
 use crate::failure::{diagnose, last_words};
 use crate::home::{Home, RunFolder};
 use crate::jails::{self, Jails};
 use crate::recorder::Recorder;
-use crate::{broker, guest, printable, programs};
+use crate::signals::Wish;
+use crate::{Spec, broker, guest, listing, printable, programs, scratch};
 
 /// How long an event may go unsigned.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,31 +34,15 @@ const DIAGNOSIS: Duration = Duration::from_secs(2);
 /// The most happenings that wait for the supervisor. Past it the guest waits.
 const INBOX_LIMIT: usize = 64;
 
-/// What sandbox to make.
-pub struct Spec {
-    /// A name to find it by.
-    pub name: Option<String>,
-    /// What runs it.
-    pub engine: Engine,
-    /// The number of vCPUs.
-    pub cpus: u8,
-    /// Memory in MiB.
-    pub memory_mib: u32,
-    /// The user's own kernel.
-    pub kernel: Option<PathBuf>,
-    /// What it may do.
-    pub policy: Policy,
-    /// How long its guest has to come up.
-    pub boot_timeout: Duration,
-}
-
 /// Something for whoever drives the sandbox to act on.
 #[derive(Debug)]
 pub enum Happening {
     /// The guest said this.
     Guest(Notice),
-    /// The supervisor got this signal.
-    Signal(i32),
+    /// The supervisor got a signal.
+    Signal(Wish),
+    /// The client of the control socket with this number said something.
+    Client(u32, Heard),
     /// One of a process's output streams has been passed on in full.
     Drained,
 }
@@ -72,12 +59,13 @@ pub(crate) enum Message {
 
 /// A sandbox. The thread that launches it must outlive it.
 pub struct Sandbox {
-    spec: Spec,
+    pub(crate) spec: Spec,
+    listeners: Vec<(TcpListener, u16)>,
     boot: Boot,
     cache: Cache,
     note: fn(&str),
     jails: Jails,
-    folder: RunFolder,
+    pub(crate) folder: RunFolder,
     recorder: Recorder,
     inbox: Receiver<Message>,
     pub(crate) messages: SyncSender<Message>,
@@ -88,6 +76,8 @@ pub struct Sandbox {
     /// Set from the launch until the guest's first message.
     boot_deadline: Option<Instant>,
     next_checkpoint: Instant,
+    /// From when the guest is up.
+    clock: Option<Clock>,
 }
 
 struct Link {
@@ -97,17 +87,14 @@ struct Link {
 
 impl Sandbox {
     /// Gets the guest's files, which may take a download, and starts the record. Nothing runs yet.
-    pub fn create(home: &Home, spec: Spec) -> Result<Self> {
-        spec.engine
-            .check()
-            .with_context(|| format!("cannot use the {} engine", spec.engine.name()))?;
-        let cache = home.cache();
+    pub fn create(home: &Home, mut spec: Spec) -> Result<Self> {
+        let (cache, listeners) = (home.cache(), spec.listen()?);
         let kernel = match &spec.kernel {
             Some(path) => cache.own_kernel(path)?,
             None => cache.distribution_kernel(Flavor::Cloud)?,
         };
         let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
-        let (cpus, memory_mib, root) = (spec.cpus, spec.memory_mib, cache.builtin_image()?);
+        let (cpus, memory_mib, root) = (spec.cpus, spec.memory_mib, spec.image.disk.clone());
         let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root };
 
         let (jails, key) = (Jails::new()?, home.signing_key()?);
@@ -124,11 +111,16 @@ impl Sandbox {
             kernel: boot.kernel.digest.clone(),
             initramfs: boot.initramfs.digest.clone(),
             image: boot.root.digest.clone(),
+            image_reference: spec.image.reference.clone(),
+            image_manifest: spec.image.digest.clone(),
+            disk_mib: spec.disk_mib,
+            published: spec.published.clone(),
             policy: recorder.blob(&serde_json::to_vec(&spec.policy)?)?,
         })?;
         let (messages, inbox) = mpsc::sync_channel(INBOX_LIMIT);
         Ok(Self {
             spec,
+            listeners,
             boot,
             cache,
             note: home.note,
@@ -142,6 +134,7 @@ impl Sandbox {
             last_words: String::new(),
             boot_deadline: None,
             next_checkpoint: Instant::now() + CHECKPOINT_INTERVAL,
+            clock: None,
         })
     }
 
@@ -151,7 +144,8 @@ impl Sandbox {
             (handoff::channel()?, handoff::channel()?, handoff::channel()?);
         let (console, events) = (io::pipe()?, UnixStream::pair()?);
         let listeners = vec![(CONTROL_PORT, control.1), (EGRESS_PORT, egress.1)];
-        let wiring = Wiring { console: console.1.into(), listeners, dialer: dialer.1 };
+        let scratch = scratch::create(&self.folder.path, self.spec.disk_mib)?;
+        let wiring = Wiring { console: console.1.into(), listeners, dialer: dialer.1, scratch };
         self.console = Some(jails::tail(console.0)?);
         self.boot_deadline = Instant::now().checked_add(self.spec.boot_timeout);
 
@@ -159,7 +153,8 @@ impl Sandbox {
         let mut launches =
             self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.folder)?;
         let policy = serde_json::to_vec(&self.spec.policy)?;
-        launches.push(broker::launch(&self.cache, &policy, egress.0, events.1)?);
+        let published = std::mem::take(&mut self.listeners);
+        launches.push(broker::launch(&self.cache, &policy, egress.0, events.1, published)?);
         for launch in launches {
             let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
             let on_death = move |death| drop(messages.send(diagnose(&death, runs_guest)));
@@ -197,6 +192,9 @@ impl Sandbox {
                 self.recorder.checkpoint()?;
                 self.next_checkpoint = now + CHECKPOINT_INTERVAL;
             }
+            if self.clock.as_mut().is_some_and(|clock| clock.is_due(Now::read())) {
+                self.send(Request::ReadClock)?;
+            }
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(None);
             }
@@ -211,6 +209,9 @@ impl Sandbox {
                 .flatten()
                 .fold(self.next_checkpoint, Instant::min);
             match self.inbox.recv_timeout(wake - now) {
+                Ok(Message::Happened(Happening::Guest(Notice::Clock(time)))) => {
+                    self.set_right(time)?
+                }
                 Ok(Message::Happened(Happening::Guest(notice))) => {
                     return self.hear(notice).map(Some);
                 }
@@ -240,24 +241,16 @@ impl Sandbox {
         container: ContainerId,
         command: Command,
     ) -> Result<()> {
-        let args: Vec<u8> = command
-            .args
-            .iter()
-            .flat_map(|arg| arg.as_bytes().iter().chain(&[0]))
-            .copied()
-            .collect();
-        let shown = String::from_utf8_lossy(&args)
-            .trim_end_matches('\0')
-            .replace('\0', " ")
-            .chars()
-            .take(200)
-            .collect();
-        let args = self.recorder.blob(&args)?;
+        let args = command.args.iter().flat_map(|arg| arg.as_bytes().iter().chain(&[0]));
+        let brief = |text: &str| text.chars().take(4096).collect();
         self.recorder.record(&Event::ProcessStart {
             process: process.0,
             container: container.0,
-            args,
-            command: shown,
+            args: self.recorder.blob(&args.copied().collect::<Vec<_>>())?,
+            command: shown(&command),
+            user: brief(&command.user),
+            workdir: brief(&command.workdir.to_string_lossy()),
+            terminal: matches!(command.output, Output::Terminal(_)),
         })?;
         self.send(Request::Spawn { process, container, command })
     }
@@ -268,22 +261,33 @@ impl Sandbox {
         self.send(Request::Signal { process, signal, group })
     }
 
-    /// Connects to one of a started process's streams.
-    pub fn attach(&self, attach: Attach) -> Result<UnixStream> {
+    /// Connects to one of a started process's streams, or starts a copy.
+    pub fn attach(&self, attach: &Attach) -> Result<UnixStream> {
         let stream =
             handoff::open(&self.link()?.dialer, STREAM_PORT).context("cannot reach the guest")?;
-        frame::write(&stream, &attach).context("cannot reach the guest")?;
+        frame::write(&stream, attach).context("cannot reach the guest")?;
         Ok(stream)
     }
 
     /// Ends every process and seals the record.
-    pub fn end(mut self, outcome: Outcome, reason: Option<String>) -> Result<()> {
+    pub fn end(&mut self, outcome: Outcome, reason: Option<String>) -> Result<()> {
         self.halt();
         self.recorder.seal(&Event::RunEnd { outcome, reason })
     }
 
-    pub(crate) fn record_exit(&self, process: ProcessId, exit_code: u8) -> Result<()> {
-        self.recorder.record(&Event::ProcessExit { process: process.0, exit_code })
+    /// Records why a process and all that it started are to be killed, and asks for that.
+    pub(crate) fn kill(&self, process: ProcessId, reason: &'static str) -> Result<()> {
+        self.record(&Event::ProcessKill { process: process.0, reason })?;
+        self.send(Request::Kill(process))
+    }
+
+    pub(crate) fn record_exit(&self, process: ProcessId, exit: Exit) -> Result<()> {
+        let Exit { status: exit_code, out_of_memory } = exit;
+        self.record(&Event::ProcessExit { process: process.0, exit_code, out_of_memory })
+    }
+
+    pub(crate) fn record(&self, event: &Event) -> Result<()> {
+        self.recorder.record(event)
     }
 
     /// If the connection has gone, [`Self::next`] says why.
@@ -303,7 +307,10 @@ impl Sandbox {
                 self.send(Request::Configure {
                     hostname: self.folder.id.clone(),
                     now: SystemTime::now(),
+                    scratch: SCRATCH_DISK.into(),
+                    ingress: !self.spec.published.is_empty(),
                 })?;
+                self.clock = Some(Clock::new(Now::read()));
             }
             (Notice::Failed(reason), _) => {
                 bail!("the guest cannot go on\nIt reports: {}", printable(reason))
@@ -314,6 +321,14 @@ impl Sandbox {
             _ => {}
         }
         Ok(Happening::Guest(notice))
+    }
+
+    fn set_right(&mut self, guest_time: i64) -> Result<()> {
+        let clock = self.clock.as_mut().filter(|clock| clock.is_waiting());
+        let clock = clock.context("the guest broke the protocol: it spoke out of turn")?;
+        clock
+            .correct(guest_time, Now::read())
+            .map_or(Ok(()), |by| self.send(Request::ShiftClock(by)))
     }
 
     fn first_cause(&mut self, echo: Error) -> Error {
@@ -345,7 +360,13 @@ impl Sandbox {
         if let Some(console) = self.console.take().and_then(|tail| tail.join().ok()) {
             self.last_words = last_words(&console);
             // It is a convenience, and no part of the record.
-            let _ = fs::write(self.folder.path.join("console.log"), console);
+            let _ = fs::write(self.folder.path.join(listing::CONSOLE), console);
         }
     }
+}
+
+/// The start of a command line, for people.
+pub(crate) fn shown(command: &Command) -> String {
+    let words: Vec<_> = command.args.iter().map(|arg| arg.to_string_lossy()).collect();
+    words.join(" ").chars().take(200).collect()
 }

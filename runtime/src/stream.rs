@@ -7,11 +7,15 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 /// Copies until either side closes, which is no error: the other side then sees the same.
-pub(crate) fn copy(from: impl AsFd, to: impl AsFd) -> io::Result<()> {
+/// `watch` sees each piece first.
+pub(crate) fn copy(from: impl AsFd, to: impl AsFd, watch: impl Fn(&[u8])) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     let mut step = || {
         let length = when_ready(&from, PollFlags::IN, || rustix::io::read(&from, &mut buffer[..]))?;
         let mut rest = &buffer[..length];
+        if length > 0 {
+            watch(rest);
+        }
         while !rest.is_empty() {
             rest = &rest[when_ready(&to, PollFlags::OUT, || rustix::io::write(&to, rest))?..];
         }

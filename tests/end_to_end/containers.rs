@@ -4,7 +4,9 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, ProcessId, Stream};
+use casemate_protocol::control::{
+    Attach, Command, ContainerId, Exit, Notice, Output, ProcessId, Stream,
+};
 use casemate_runtime::{Engine, Happening, Home, Sandbox, Spec};
 
 use crate::user::{PATIENCE, User, is_emulated, setting};
@@ -16,17 +18,28 @@ fn hear(sandbox: &mut Sandbox) -> Notice {
     }
 }
 
+fn exit(status: u8) -> Exit {
+    Exit { status, out_of_memory: false }
+}
+
 fn start(sandbox: &mut Sandbox, process: u32, container: u32, script: &str) -> UnixStream {
     let args = ["/bin/sh", "-c", script].map(Into::into).into();
-    let command = Command { args, env: Vec::new(), workdir: "/".into(), stdin: false };
+    let command = Command {
+        args,
+        env: Vec::new(),
+        workdir: "/".into(),
+        user: String::new(),
+        stdin: false,
+        output: Output::Pipes,
+    };
     sandbox.spawn(ProcessId(process), ContainerId(container), command).unwrap();
     assert_eq!(hear(sandbox), Notice::Started(ProcessId(process)));
-    sandbox.attach(Attach(ProcessId(process), Stream::Stdout)).unwrap()
+    sandbox.attach(&Attach::Stream(ProcessId(process), Stream::Stdout)).unwrap()
 }
 
 fn output(sandbox: &mut Sandbox, process: u32, container: u32, script: &str) -> String {
     let stdout = start(sandbox, process, container, script);
-    assert_eq!(hear(sandbox), Notice::Exited(ProcessId(process), Exit::Code(0)));
+    assert_eq!(hear(sandbox), Notice::Exited(ProcessId(process), exit(0)));
     io::read_to_string(stdout).unwrap()
 }
 
@@ -34,15 +47,8 @@ fn output(sandbox: &mut Sandbox, process: u32, container: u32, script: &str) -> 
 fn containers_share_loopback_and_nothing_else_and_end_one_by_one() {
     let user = User::new();
     let home = Home::new(user.path("home"), setting("CASEMATE_CACHE").into(), |_| ());
-    let spec = Spec {
-        name: None,
-        engine: if is_emulated() { Engine::Emulated } else { Engine::Kvm },
-        cpus: 1,
-        memory_mib: 256,
-        kernel: None,
-        policy: casemate_policy::Policy::default(),
-        boot_timeout: PATIENCE,
-    };
+    let engine = if is_emulated() { Engine::Emulated } else { Engine::Kvm };
+    let spec = Spec::minimal(engine, home.cache().builtin().unwrap(), PATIENCE);
     let sandbox = &mut Sandbox::create(&home, spec).unwrap();
     sandbox.launch().unwrap();
     assert!(matches!(hear(sandbox), Notice::Hello { .. }));
@@ -56,6 +62,6 @@ fn containers_share_loopback_and_nothing_else_and_end_one_by_one() {
     assert_eq!(output(sandbox, 2, 1, look), "0\npage\n");
 
     sandbox.remove_container(ContainerId(0)).unwrap();
-    assert_eq!(hear(sandbox), Notice::Exited(ProcessId(0), Exit::Signal(9)));
+    assert_eq!(hear(sandbox), Notice::Exited(ProcessId(0), exit(137)));
     assert_eq!(output(sandbox, 3, 1, "echo alive"), "alive\n");
 }

@@ -99,7 +99,10 @@ fn a_servers_reset_is_not_taken_for_the_end_of_its_answer() {
         rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO)).unwrap();
     });
     user.file("p.toml", server.policy());
-    user.sh(&["--policy", "p.toml"], "wget -qO- http://allowed.test/").text(1);
+    // Not wget, which overlooks an error that comes in the same `fread` as the last bytes.
+    let script = "nc allowed.test 80 -e sh -c 'echo GET; cat >/tmp/got 2>&1'; cat /tmp/got";
+    let got = user.sh(&["--policy", "p.toml"], script).text(0);
+    assert!(got.ends_with("Connection reset by peer\n"), "{got}");
     assert!(user.events("net.close")[0]["error"].to_string().contains("reset"));
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::servers::Server;
-use crate::user::{Running, User, busybox, is_root, setting};
+use crate::user::{Running, User, busybox, is_emulated, is_root, setting};
 
 const NOBODY: u32 = 65534;
 
@@ -75,8 +75,16 @@ fn running_jails_hold_only_what_they_need_and_share_no_user_with_a_neighbour() {
         };
         assert_eq!(files, expected);
         for descriptor in fs::read_dir(process.join("fd")).unwrap() {
-            let target = fs::read_link(descriptor.unwrap().path()).unwrap_or_default();
-            assert!(!target.starts_with(users[0].path("home")), "the {role} holds {target:?}");
+            let descriptor = descriptor.unwrap().path();
+            let target = fs::read_link(&descriptor).unwrap_or_default();
+            let is_scratch_disk = role == if is_emulated() { "qemu" } else { "vmm" }
+                && descriptor
+                    .metadata()
+                    .is_ok_and(|file| (file.nlink(), file.len()) == (0, 8 << 30));
+            assert!(
+                is_scratch_disk || !target.starts_with(users[0].path("home")),
+                "the {role} holds {target:?}"
+            );
         }
         let network = |process: &Path| fs::read_link(process.join("ns/net")).unwrap();
         assert_eq!(network(&process) == network("/proc/self".as_ref()), role == "broker");

@@ -4,10 +4,17 @@
 
 mod bad_input;
 mod containers;
+mod copy;
 mod egress;
+mod exec;
 mod faults;
+mod images;
 mod jails;
+mod lifecycle;
 mod machine;
 mod process;
+mod publish;
+mod resources;
 mod servers;
+mod terminal;
 mod user;

@@ -48,6 +48,33 @@ impl User {
         Self(tempfile::tempdir().unwrap())
     }
 
+    /// With a sandbox named `box`, which sleeps.
+    pub fn with_sandbox(flags: &[&str]) -> Self {
+        let user = Self::new();
+        user.start_sandbox(flags);
+        user
+    }
+
+    pub fn start_sandbox(&self, flags: &[&str]) {
+        self.casemate(&[&["run", "-d", "--name", "box"], flags, &["sleep", "9999"]].concat())
+            .text(0);
+    }
+
+    /// Runs `casemate exec FLAGS box -- sh -c SCRIPT`.
+    pub fn exec(&self, flags: &[&str], script: &str) -> Finished {
+        self.casemate(&[&["exec"], flags, &["box", "--", "sh", "-c", script]].concat())
+    }
+
+    /// What `ps` says of the newest sandbox.
+    pub fn summary(&self) -> Value {
+        let all = self.casemate(&["ps", "--all", "--json"]).text(0);
+        serde_json::from_str::<Value>(&all).unwrap()[0].take()
+    }
+
+    pub fn supervisor(&self) -> i32 {
+        self.summary()["pid"].to_string().parse().unwrap()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -71,12 +98,16 @@ impl User {
     }
 
     pub fn casemate(&self, args: &[&str]) -> Finished {
-        Running::start(&mut self.command(args)).finish()
+        self.begin(args).finish()
+    }
+
+    pub fn begin(&self, args: &[&str]) -> Running {
+        Running::start(&mut self.command(args))
     }
 
     /// Starts `casemate run FLAGS -- sh -c SCRIPT`.
     pub fn start(&self, flags: &[&str], script: &str) -> Running {
-        Running::start(&mut self.command(&[&["run"], flags, &["--", "sh", "-c", script]].concat()))
+        self.begin(&[&["run"], flags, &["--", "sh", "-c", script]].concat())
     }
 
     pub fn sh(&self, flags: &[&str], script: &str) -> Finished {
@@ -134,7 +165,23 @@ impl User {
     }
 }
 
+impl Drop for User {
+    /// Ends what a test has left running.
+    fn drop(&mut self) {
+        for live in fs::read_dir(self.path("home/live")).into_iter().flatten().flatten() {
+            let _ = self.command(&["rm", "--force"]).arg(live.file_name()).output();
+        }
+    }
+}
+
 impl Finished {
+    /// The message of a command that runs none in the guest, and failed.
+    #[track_caller]
+    pub fn refusal(self) -> String {
+        self.text(2);
+        self.stderr
+    }
+
     /// Standard output, given that the exit code was `code`.
     #[track_caller]
     pub fn text(&self, code: i32) -> String {
@@ -207,6 +254,13 @@ impl Running {
 pub fn is_alive(pid: i32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/status"))
         .is_ok_and(|status| !status.contains("(zombie)"))
+}
+
+/// The folders of a run's cgroups.
+pub fn cgroups(id: &str) -> Vec<PathBuf> {
+    let mut find = Command::new("find");
+    let found = find.args(["/sys/fs/cgroup", "-name", &format!("casemate-{id}")]).output().unwrap();
+    String::from_utf8(found.stdout).unwrap().lines().map(PathBuf::from).collect()
 }
 
 #[track_caller]

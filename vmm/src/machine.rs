@@ -14,7 +14,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::memory::{self, Memory};
 use crate::vcpu::{self, Bus};
-use crate::virtio::{Block, Device, Entropy, Transport, Vsock};
+use crate::virtio::{Balloon, Block, Device, Entropy, Transport, Vsock};
 use crate::{arch, finish, lock};
 
 /// Returns only with an error. Otherwise the vCPU that sees the guest stop ends the process.
@@ -64,6 +64,9 @@ fn devices(machine: &Machine) -> Result<Vec<Box<dyn Device>>> {
     }
     if machine.entropy {
         devices.push(Box::new(Entropy));
+    }
+    if machine.balloon {
+        devices.push(Box::new(Balloon));
     }
     Ok(devices)
 }

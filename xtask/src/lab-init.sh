@@ -15,6 +15,7 @@ mkdir /layers/changes /layers/work
 mount -t overlay -o lowerdir=/host,upperdir=/layers/changes,workdir=/layers/work overlay /new
 mount -t proc proc /new/proc
 mount -t sysfs sysfs /new/sys
+mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /new/dev
 mount -t tmpfs -o mode=755 tmpfs /new/run
 mkdir -p /new/dev/pts /new/dev/shm /new/run/lab/bin /new/run/lab/tools /new/run/lab/exchange

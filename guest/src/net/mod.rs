@@ -6,6 +6,7 @@
 
 mod chunks;
 mod dns;
+mod ingress;
 mod names;
 mod routes;
 mod steer;
@@ -55,6 +56,11 @@ impl Network {
         Ok(network)
     }
 
+    pub fn serve_published_ports(self: &Arc<Self>) {
+        let network = self.clone();
+        background(move || ingress::serve(&network));
+    }
+
     /// Waits until what clients have sent is with their servers. A client may write and exit, and
     /// rely on its kernel for the rest; but this kernel is about to go.
     pub fn flush(&self) {
@@ -68,8 +74,7 @@ impl Network {
         loop {
             // Counted before it is accepted, so that `flush` sees it in one place or the other.
             if self.has_client(None) {
-                *lock(&self.senders) += 1;
-                let (sending, network) = (Sending(self.clone()), self.clone());
+                let (sending, network) = (Sending::new(&self), self.clone());
                 let client = relay::accept(&self.listener);
                 background(move || tcp::serve(&client, &network.names, sending));
             }
@@ -78,6 +83,13 @@ impl Network {
 
     fn has_client(&self, wait: Option<&Timespec>) -> bool {
         poll(&mut [PollFd::new(&self.listener, PollFlags::IN)], wait) == Ok(1)
+    }
+}
+
+impl Sending {
+    fn new(network: &Arc<Network>) -> Self {
+        *lock(&network.senders) += 1;
+        Self(network.clone())
     }
 }
 

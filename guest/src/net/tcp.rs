@@ -51,6 +51,7 @@ fn forward(client: &Socket, names: &Mutex<Names>, sending: Sending) -> io::Resul
         (Reply::Allowed, broker) => chunks::join(client, &broker, sending),
         (Reply::Denied(reason), _) => refuse(client, "403 Forbidden", &reason),
         (Reply::Failed(reason), _) => refuse(client, "502 Bad Gateway", &reason),
+        (Reply::Incoming(_), _) => Err(io::ErrorKind::InvalidData.into()),
     }
 }
 

@@ -10,7 +10,7 @@ use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
 
-use super::{Boot, CMDLINE, ROOT_DISK, Wiring, pass_vsock, qemu};
+use super::{Boot, CMDLINE, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock, qemu};
 use crate::home::RunFolder;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -36,6 +36,7 @@ pub(super) fn launches(
     jail.bind("/initramfs", &boot.initramfs.path);
     jail.bind("/root.erofs", &boot.root.path);
     let (cpus, memory, socket) = (boot.cpus, boot.memory_mib, jail.pass(client));
+    let scratch = jail.pass(wiring.scratch);
     // One thread runs all vCPUs. With several, QEMU 7.2 can run stale code after the kernel patches
     // itself, and the guest dies on a stray int3.
     let options = format!(
@@ -45,7 +46,11 @@ pub(super) fn launches(
          -object memory-backend-memfd,id=ram,size={memory}M,share=on \
          -global virtio-mmio.force-legacy=false \
          -drive if=none,id=root,format=raw,readonly=on,file.locking=off,file.filename=/root.erofs \
-         -device virtio-blk-device,drive=root,serial={ROOT_DISK} -device virtio-rng-device \
+         -device virtio-blk-device,drive=root,serial={ROOT_DISK} \
+         -add-fd fd={scratch},set=1 \
+         -drive if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off,file.auto-read-only=off,file.filename=/dev/fdset/1 \
+         -device virtio-blk-device,drive=scratch,serial={SCRATCH_DISK} \
+         -device virtio-rng-device -device virtio-balloon-device,free-page-reporting=on \
          -chardev socket,id=vsock,fd={socket} -device vhost-user-vsock-device,chardev=vsock \
          -kernel /kernel -initrd /initramfs -append"
     );

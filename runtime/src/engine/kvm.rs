@@ -9,7 +9,7 @@ use casemate_images::{Artifact, Cache};
 use casemate_jailer::Role;
 use casemate_protocol::machine::{Disk, Job, Machine};
 
-use super::{Boot, CMDLINE, ROOT_DISK, Wiring, pass_vsock};
+use super::{Boot, CMDLINE, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock};
 use crate::jails::{Launch, null};
 use crate::programs;
 
@@ -50,9 +50,13 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring) -> Result<Launc
         cmdline: CMDLINE.into(),
         cpus: boot.cpus,
         memory_mib: boot.memory_mib,
-        disks: vec![Disk { file: jail.pass(read(&boot.root)?), serial: ROOT_DISK.into() }],
+        disks: vec![
+            Disk { file: jail.pass(read(&boot.root)?), serial: ROOT_DISK.into() },
+            Disk { file: jail.pass(wiring.scratch), serial: SCRATCH_DISK.into() },
+        ],
         vsock: Some(pass_vsock(jail, wiring.listeners, wiring.dialer)),
         entropy: true,
+        balloon: true,
     };
     jail.args([serde_json::to_string(&Job::Kvm(machine))?]);
     Ok(launch)

@@ -4,6 +4,7 @@ mod emulated;
 mod kvm;
 mod qemu;
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
@@ -16,6 +17,8 @@ use crate::jails::Launch;
 
 /// The serial number of the image's disk.
 pub(crate) const ROOT_DISK: &str = "root";
+/// That of the disk that takes what the guest writes.
+pub(crate) const SCRATCH_DISK: &str = "scratch";
 
 /// A panic or a reboot ends the VM at once. The rest skips probes for what is not there.
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr_uarts=1 \
@@ -40,11 +43,13 @@ pub(crate) struct Boot {
     pub(crate) root: Artifact,
 }
 
-/// The engine's ends of what joins it to the supervisor and the broker.
+/// What only the engine holds: its ends of what joins it to the supervisor and the broker, and the
+/// scratch disk.
 pub(crate) struct Wiring {
     pub(crate) console: OwnedFd,
     pub(crate) listeners: Vec<(u32, OwnedFd)>,
     pub(crate) dialer: OwnedFd,
+    pub(crate) scratch: File,
 }
 
 impl Engine {

@@ -61,6 +61,21 @@ impl<'a> Buffers<'a> {
         Some(())
     }
 
+    /// Gives the whole pages among these bytes back to the host. They then read as zeros.
+    pub fn discard(&mut self) {
+        const PAGE: usize = 4096;
+        for slice in self.slices.drain(..) {
+            let start = slice.ptr_guard_mut().as_ptr();
+            let skipped = start.align_offset(PAGE);
+            let length = slice.len().saturating_sub(skipped) / PAGE * PAGE;
+            // SAFETY: the pages lie within the slice, which is guest memory: it stays mapped, and
+            // no Rust reference points into it. A failure only leaves the pages as they were.
+            unsafe {
+                libc::madvise(start.wrapping_add(skipped).cast(), length, libc::MADV_DONTNEED)
+            };
+        }
+    }
+
     /// One `readv` from `file` into the guest, at `offset` if there is one.
     pub fn fill_from(&mut self, file: impl AsFd, offset: Option<i64>) -> io::Result<usize> {
         let fd = file.as_fd().as_raw_fd();

@@ -10,7 +10,7 @@ use crate::memory::Memory;
 
 pub const RAM: u64 = 64 << 20;
 pub const NEXT: u16 = 1;
-const WRITE: u16 = 2;
+pub const WRITE: u16 = 2;
 
 pub struct Driver {
     pub memory: &'static Memory,

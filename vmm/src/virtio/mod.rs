@@ -1,5 +1,6 @@
 //! Virtio 1.2 devices, apart from how they are attached.
 
+mod balloon;
 mod block;
 mod buffers;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::os::fd::RawFd;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
+pub use balloon::Balloon;
 pub use block::Block;
 pub use entropy::Entropy;
 pub use mmio::Transport;

@@ -1,14 +1,18 @@
 //! The broker between a scripted guest, a scripted supervisor and a server on loopback.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream as Stream;
 use std::sync::Mutex;
+use std::time::Duration;
 
-use casemate_policy::Lookup;
+use casemate_evidence::Crossing;
+use casemate_policy::{Lookup, Policy};
+use casemate_protocol::egress::{Reply, Request};
+use casemate_protocol::frame;
 
 use super::*;
-use crate::asynchronous;
+use crate::egress::Resolver;
 use crate::recorder::Recorded;
 
 /// Resolves every name to loopback, and remembers it.
@@ -27,6 +31,7 @@ struct Rig {
     supervisor: Stream,
     server: TcpListener,
     port: u16,
+    published: std::net::SocketAddr,
     spy: Spy,
 }
 
@@ -43,19 +48,20 @@ impl Rig {
         let ((supervisor, recorder), spy) = (Stream::pair().unwrap(), Spy::default());
         supervisor.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         let (guests, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
-        let resolver = spy.clone();
+        let (resolver, listener) = (spy.clone(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let published = listener.local_addr().unwrap();
         let broker = async move {
-            let recorder = Recorder::new(asynchronous(recorder).unwrap());
-            let mut egress = Egress::new(policy, recorder, resolver);
-            egress.room = Arc::new(Semaphore::new(3));
-            let egress = Arc::new(egress);
+            let traffic = Arc::new(Traffic::new(Recorder::new(asynchronous(recorder).unwrap())));
+            let egress = Egress::new(policy, traffic.clone(), resolver);
+            let ingress = Ingress::new(vec![(listener, 80)]).unwrap();
+            let gate = Arc::new(Gate::new(traffic, egress, ingress, 3));
             while let Some(guest) = arrivals.recv().await {
-                egress.admit(asynchronous(guest).unwrap()).await.unwrap();
+                gate.admit(asynchronous(guest).unwrap()).await.unwrap();
             }
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         std::thread::spawn(move || runtime.block_on(broker));
-        Self { guests, supervisor, server, port, spy }
+        Self { guests, supervisor, server, port, published, spy }
     }
 
     fn guest(&self) -> Stream {
@@ -187,4 +193,25 @@ fn a_guest_that_stops_without_a_half_close_resets_the_server() {
     drop(guest);
     assert_eq!(rig.event()["error"], "the guest reset the connection");
     assert_eq!(io::read_to_string(server).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn a_client_of_a_published_port_reaches_the_guest_only_once_it_is_recorded() {
+    let rig = Rig::new();
+    let (guest, mut client) =
+        (rig.ask(&Request::Accept), TcpStream::connect(rig.published).unwrap());
+    client.write_all(b"hi").unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
+    let event = rig.event();
+    assert_eq!((&event["kind"], &event["port"]), (&"net.accept".into(), &80.into()));
+    assert_eq!(event["peer"], client.local_addr().unwrap().to_string());
+    assert_eq!(answer(&guest), Some(Reply::Incoming(80)));
+    let mut chunks = [0; 10];
+    (&guest).read_exact(&mut chunks).unwrap();
+    assert_eq!(&chunks, b"\x02\0\0\0hi\0\0\0\0");
+
+    let (guest, _client) = (rig.ask(&Request::Accept), TcpStream::connect(rig.published).unwrap());
+    rig.unanswered_event();
+    rig.supervisor.shutdown(Shutdown::Both).unwrap();
+    assert_eq!(answer(&guest), None);
 }

@@ -1,4 +1,5 @@
 //! Carries an allowed connection between the guest's chunks and the server, and counts its bytes.
+//! On a published port, "the server" is the host's client.
 
 use std::io::{self, ErrorKind};
 use std::sync::OnceLock;

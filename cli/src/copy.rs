@@ -1,0 +1,56 @@
+//! `casemate cp`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Context, Result, bail};
+use casemate_runtime::Home;
+
+use crate::exec::connect;
+use crate::{YES, note, say_json, units};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  casemate cp ./project work:/src        makes /src, or /src/project if /src exists
+  casemate cp ./project/. work:/src      copies the folder's contents
+  casemate cp work:/src/report.txt .")]
+pub struct Args {
+    /// A file or folder of the host, or RUN:PATH
+    source: OsString,
+    /// RUN:PATH, or a path on the host
+    destination: OsString,
+    /// The most to take from the guest
+    #[arg(long, value_name = "SIZE", default_value = "64G", value_parser = units::mib)]
+    max_size: u32,
+    /// Print the totals as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(home: &Home, args: &Args) -> Result<u8> {
+    let totals = match (in_guest(&args.source), in_guest(&args.destination)) {
+        (None, Some((run, path))) => connect(home, run)?.copy_in(args.source.as_ref(), path),
+        (Some((run, path)), None) => {
+            let limit = u64::from(args.max_size) << 20;
+            connect(home, run)?.copy_out(path, args.destination.as_ref(), limit)
+        }
+        _ => bail!(
+            "give one side as RUN:PATH, and one as a path on the host (./a:b if it has a colon)"
+        ),
+    };
+    let totals = totals.context("cannot copy")?;
+    if args.json {
+        say_json(&serde_json::to_string(&totals)?)?;
+    } else if totals.skipped > 0 {
+        note(&format!("left out {} devices, sockets or FIFOs", totals.skipped));
+    }
+    Ok(YES)
+}
+
+fn in_guest(argument: &OsStr) -> Option<(&str, &OsStr)> {
+    let mut parts = argument.as_bytes().splitn(2, |byte| *byte == b':');
+    let (run, path) = (str::from_utf8(parts.next()?).ok()?, OsStr::from_bytes(parts.next()?));
+    (run.starts_with(|c: char| c.is_ascii_alphanumeric()) && !run.contains('/'))
+        .then_some((run, path))
+}

@@ -1,0 +1,70 @@
+//! A process and all that it starts, held together by a control group.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+const ROOT: &str = "/families";
+
+pub struct Family {
+    folder: PathBuf,
+    /// The group's count of kills when this family got it.
+    earlier_kills: u64,
+}
+
+/// Groups are used again, since one that is removed lingers for as long as its cached pages do.
+pub struct Families {
+    made: usize,
+    released: Vec<PathBuf>,
+}
+
+impl Families {
+    pub fn mount() -> Result<Self> {
+        crate::boot::mount("cgroup2", ROOT, "")
+            .and_then(|()| Ok(fs::write(format!("{ROOT}/cgroup.subtree_control"), "+memory")?))
+            .context("the kernel needs CGROUPS and MEMCG")?;
+        Ok(Self { made: 0, released: Vec::new() })
+    }
+
+    pub fn create(&mut self) -> io::Result<Family> {
+        let is_empty = |folder: &PathBuf| count(folder.join("cgroup.events"), "populated") == 0;
+        let folder = match self.released.iter().position(is_empty) {
+            Some(index) => self.released.swap_remove(index),
+            None => {
+                self.made += 1;
+                let folder = PathBuf::from(format!("{ROOT}/{}", self.made));
+                fs::create_dir(&folder).map(|()| folder)?
+            }
+        };
+        Ok(Family { earlier_kills: count(folder.join("memory.events"), "oom_kill"), folder })
+    }
+
+    /// What is left of it lives on.
+    pub fn release(&mut self, family: Family) {
+        self.released.push(family.folder);
+    }
+}
+
+impl Family {
+    /// A process joins by writing `0` to this.
+    pub fn door(&self) -> io::Result<File> {
+        File::options().write(true).open(self.folder.join("cgroup.procs"))
+    }
+
+    pub fn kill(&self) -> Result<()> {
+        fs::write(self.folder.join("cgroup.kill"), "1")
+            .context("cannot kill a process tree, which needs Linux 5.14")
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        count(self.folder.join("memory.events"), "oom_kill") > self.earlier_kills
+    }
+}
+
+fn count(file: PathBuf, name: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    value.and_then(|value| value.parse().ok()).unwrap_or(0)
+}

@@ -1,0 +1,195 @@
+//! A control group around this process and all that it starts, on cgroups v1 or v2.
+//!
+//! It is made where no limit that this process is under would be left behind.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::Access;
+
+const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+/// The microseconds over which CPU time is counted.
+const PERIOD: u64 = 100_000;
+
+/// What a group's processes may take together.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Memory and swap, in MiB.
+    pub memory_mib: u32,
+    /// CPUs' worth of time.
+    pub cpus: u8,
+    /// Threads.
+    pub threads: u32,
+}
+
+/// A group. Dropping it leaves and removes it.
+pub struct Cgroup {
+    /// One on v2. On v1, one for each of [`CONTROLLERS`].
+    places: Vec<Place>,
+}
+
+struct Place {
+    /// The group that this process was in.
+    origin: PathBuf,
+    folder: PathBuf,
+}
+
+impl Cgroup {
+    /// Finds where a group of this name can go, without making it.
+    pub fn locate(name: &str) -> Result<Self> {
+        let (groups, mounts) =
+            (fs::read_to_string("/proc/self/cgroup")?, fs::read_to_string("/proc/self/mountinfo")?);
+        let own = |controller| own_group(&groups, &mounts, controller);
+        let v1: Option<Vec<_>> = CONTROLLERS.into_iter().map(own).collect();
+        let places = match (v1, own("")) {
+            (Some(origins), _) => origins
+                .into_iter()
+                .map(|origin| Place { folder: origin.join(name), origin })
+                .collect(),
+            (None, Some(origin)) => vec![Place { folder: v2_parent(&origin)?.join(name), origin }],
+            (None, None) => bail!("no cgroups are mounted"),
+        };
+        Ok(Self { places })
+    }
+
+    /// 1 or 2.
+    pub fn version(&self) -> u8 {
+        if self.places.len() == 1 { 2 } else { 1 }
+    }
+
+    /// What has to be removed if this process is killed.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        self.places.iter().map(|place| place.folder.clone()).collect()
+    }
+
+    /// Makes the group, sets its limits, and moves this process in.
+    pub fn enter(&self, limits: Limits) -> Result<()> {
+        for Place { folder, .. } in &self.places {
+            fs::create_dir_all(folder)
+                .with_context(|| format!("cannot make {}", folder.display()))?;
+        }
+        let (memory, quota) = (u64::from(limits.memory_mib) << 20, u64::from(limits.cpus) * PERIOD);
+        // The files for swap are missing where the kernel does not count it.
+        let (always, if_there) = (None, Some(ErrorKind::NotFound));
+        let settings = match self.version() {
+            1 => vec![
+                (0, "memory.limit_in_bytes", memory.to_string(), always),
+                (0, "memory.memsw.limit_in_bytes", memory.to_string(), if_there),
+                (1, "cpu.cfs_period_us", PERIOD.to_string(), always),
+                // v1 refuses a quota above the parent's, which then binds.
+                (1, "cpu.cfs_quota_us", quota.to_string(), Some(ErrorKind::InvalidInput)),
+                (2, "pids.max", limits.threads.to_string(), always),
+            ],
+            _ => vec![
+                (0, "memory.max", memory.to_string(), always),
+                (0, "memory.swap.max", "0".into(), if_there),
+                (0, "cpu.max", format!("{quota} {PERIOD}"), always),
+                (0, "pids.max", limits.threads.to_string(), always),
+            ],
+        };
+        let joins = (0..self.places.len()).map(|place| (place, "cgroup.procs", "0".into(), always));
+        for (place, name, value, excused) in settings.into_iter().chain(joins) {
+            let file = self.places[place].folder.join(name);
+            match write(&file, &value) {
+                Err(error) if Some(error.kind()) == excused => {}
+                result => result.with_context(|| format!("cannot write {}", file.display()))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the host's kernel has killed one of its processes for lack of memory.
+    pub fn ran_out_of_memory(&self) -> bool {
+        let name = if self.version() == 1 { "memory.oom_control" } else { "memory.events" };
+        let counts = fs::read_to_string(self.places[0].folder.join(name)).unwrap_or_default();
+        counts.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        for Place { origin, folder } in self.places.iter().filter(|place| place.folder.exists()) {
+            // The origin may have been removed while it was empty.
+            let leave = |to: &Path| write(&to.join("cgroup.procs"), "0").is_ok();
+            let _ = origin.ancestors().any(leave) && fs::remove_dir(folder).is_ok();
+        }
+    }
+}
+
+/// Creates no file, so that a missing one is an error of that kind.
+fn write(file: &Path, value: &str) -> io::Result<()> {
+    io::Write::write_all(&mut fs::File::options().write(true).open(file)?, value.as_bytes())
+}
+
+/// The folder of this process's group for a v1 controller, or with `""` for v2.
+fn own_group(groups: &str, mounts: &str, controller: &str) -> Option<PathBuf> {
+    let lists = |list: &str| list.split(',').any(|name| name == controller);
+    let path = groups.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        lists(controllers).then_some(Path::new(path))
+    })?;
+    mounts.lines().rev().find_map(|line| {
+        let (mount, kind) = line.split_once(" - ")?;
+        let (mut mount, mut kind) = (mount.split(' ').skip(3), kind.split(' '));
+        let matches = match kind.next()? {
+            "cgroup" => lists(kind.nth(1)?),
+            other => other == "cgroup2" && controller.is_empty(),
+        };
+        let beneath = path.strip_prefix(mount.next()?).ok().filter(|_| matches)?;
+        Some(Path::new(mount.next()?).components().chain(beneath.components()).collect())
+    })
+}
+
+/// On v2 a group that holds processes cannot limit groups beneath it, so ours usually goes beside.
+fn v2_parent(own: &Path) -> Result<&Path> {
+    for group in own.ancestors().take_while(|group| group.join("cgroup.procs").exists()) {
+        let read = |name| fs::read_to_string(group.join(name)).unwrap_or_default();
+        let enabled = read("cgroup.subtree_control");
+        let has = |wanted: &&str| enabled.split_whitespace().any(|name| name == *wanted);
+        let enable = || write(&group.join("cgroup.subtree_control"), "+memory +cpu +pids").is_ok();
+        let is_ours = rustix::fs::access(group.join("cgroup.procs"), Access::WRITE_OK).is_ok();
+        if is_ours && (CONTROLLERS.iter().all(has) || enable()) {
+            return Ok(group);
+        }
+        let limits = ["memory.max", "memory.high", "cpu.max", "cpuset.cpus"].map(read);
+        if limits.iter().any(|limit| limit.starts_with(|c: char| c.is_ascii_digit())) {
+            bail!("{} has limits of its own, which a new group would escape", group.display());
+        }
+    }
+    bail!("no cgroup above {} is ours to divide", own.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_found_beneath_its_own_mount() {
+        let groups = "4:memory:/box/job\n1:cpu,cpuacct:/\n0::/user.slice/a:b\n";
+        let mounts = "37 36 0:33 / /cg/cpu rw shared:1 - cgroup cgroup rw,cpu,cpuacct\n\
+            40 36 0:36 /box /cg/memory rw - cgroup cgroup rw,memory\n\
+            46 36 0:42 / /cg/unified rw - cgroup2 cgroup2 rw\n";
+        let found = ["memory", "cpu", "pids", ""].map(|name| own_group(groups, mounts, name));
+        let expected =
+            [Some("/cg/memory/job"), Some("/cg/cpu"), None, Some("/cg/unified/user.slice/a:b")];
+        assert_eq!(found, expected.map(|path| path.map(PathBuf::from)));
+    }
+
+    #[test]
+    fn a_v2_group_goes_beside_ours_unless_that_would_escape_a_limit() {
+        let root = tempfile::tempdir().unwrap();
+        let own = root.path().join("own");
+        fs::create_dir(&own).unwrap();
+        fs::write(root.path().join("cgroup.subtree_control"), "cpu io memory pids\n").unwrap();
+        for file in
+            [root.path().join("cgroup.procs"), own.join("cgroup.procs"), own.join("cpu.max")]
+        {
+            fs::write(file, "max 100000\n").unwrap();
+        }
+        assert_eq!(v2_parent(&own).unwrap(), root.path());
+        fs::write(own.join("memory.max"), "1073741824\n").unwrap();
+        assert!(v2_parent(&own).unwrap_err().to_string().contains("escape"));
+    }
+}

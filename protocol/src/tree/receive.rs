@@ -1,0 +1,247 @@
+//! Writes a tree that may come from a hostile sender. Every step is one name beneath an open
+//! folder, and follows no link.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::io::Errno;
+
+use super::{DEPTH_LIMIT, ENTRY_LIMIT, Entry, Header, Totals};
+use super::{at, cut_off, malformed, next, too_deep};
+
+const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+
+/// Where a tree goes, by the rules of `cp -r`.
+pub struct Destination<'a> {
+    /// What the user named.
+    pub path: &'a Path,
+    /// The tree's name if `path` is a folder. With none, the tree's entries go straight in.
+    pub name: Option<&'a OsStr>,
+    /// Who sends it.
+    pub trust: Trust,
+}
+
+/// How far the sender is believed.
+#[derive(Clone, Copy)]
+pub enum Trust {
+    /// It is the host, and this user and group are to own what it sends.
+    Host(u32, u32),
+    /// It is the guest, which may send this many bytes and no set-id bit. The destination may not
+    /// be a link, since an earlier copy could have put that there.
+    Guest(u64),
+}
+
+/// Takes one tree. A file is replaced only once all of the new one is there.
+pub fn receive(from: impl Read, to: &Destination, totals: &mut Totals) -> io::Result<()> {
+    let mut from = BufReader::with_capacity(64 << 10, from);
+    let top = next(&mut from)?;
+    let is_folder = match top {
+        Entry::File(..) => false,
+        Entry::Folder(_) => true,
+        _ => return Err(malformed()),
+    };
+    let (folder, name) = to.place(is_folder).map_err(|error| at(to.path, error))?;
+    let parent = rustix::fs::open(folder, FOLDER, Mode::empty());
+    let parent = parent.map_err(|error| at(folder, error.into()))?;
+    let mut writer = Writer { from, trust: to.trust, totals, path: folder.join(name) };
+    writer.write(parent.as_fd(), name, top, 0).map_err(|error| at(&writer.path, error))
+}
+
+impl Destination<'_> {
+    /// The folder in which the top entry goes, and its name there.
+    fn place(&self, is_folder: bool) -> io::Result<(&Path, &OsStr)> {
+        let refuse = |reason| Err(io::Error::other(reason));
+        if matches!(self.trust, Trust::Guest(_)) && self.path.is_symlink() {
+            return refuse("it is a symbolic link, which is not followed. Name its target");
+        }
+        match fs::metadata(self.path) {
+            Ok(found) if found.is_dir() => {
+                return Ok((self.path, self.name.unwrap_or(".".as_ref())));
+            }
+            Ok(found) if !found.is_file() => return refuse("it is neither a file nor a folder"),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(_) if !is_folder && self.path.as_os_str().as_bytes().ends_with(b"/") => {
+                return refuse("there is no such folder");
+            }
+            _ => {}
+        }
+        let parent = self.path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        Ok((parent.unwrap_or(Path::new(".")), self.path.file_name().ok_or(ErrorKind::NotFound)?))
+    }
+}
+
+struct Writer<'a, R> {
+    from: BufReader<R>,
+    trust: Trust,
+    totals: &'a mut Totals,
+    /// What is being written, for messages.
+    path: PathBuf,
+}
+
+impl<R: Read> Writer<'_, R> {
+    fn write(
+        &mut self,
+        parent: BorrowedFd,
+        name: &OsStr,
+        entry: Entry,
+        depth: usize,
+    ) -> io::Result<()> {
+        match entry {
+            Entry::File(header, size) => self.file(parent, name, &header, size)?,
+            Entry::Folder(_) if depth == DEPTH_LIMIT => return Err(too_deep()),
+            Entry::Folder(header) => self.folder(parent, name, &header, depth)?,
+            Entry::Link(_, target) => {
+                let make = |draft: &OsStr| rustix::fs::symlinkat(&target, parent, draft);
+                let (draft, ()) = Draft::new(parent, make)?;
+                self.own(parent, &draft.name)?;
+                draft.publish(name)?;
+            }
+            _ => return Err(malformed()),
+        }
+        self.totals.entries += 1;
+        Ok(())
+    }
+
+    fn file(
+        &mut self,
+        parent: BorrowedFd,
+        name: &OsStr,
+        header: &Header,
+        size: u64,
+    ) -> io::Result<()> {
+        if let Trust::Guest(limit) = self.trust
+            && self.totals.bytes.saturating_add(size) > limit
+        {
+            return Err(io::Error::other(format!(
+                "the copy would be past its limit of {limit} bytes (see --max-size)"
+            )));
+        }
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let make = |draft: &OsStr| rustix::fs::openat(parent, draft, flags, permissions(header));
+        let (draft, file) = Draft::new(parent, make)?;
+        let mut file = File::from(file);
+        if io::copy(&mut (&mut self.from).take(size), &mut file)? < size {
+            return Err(cut_off());
+        }
+        self.own(parent, &draft.name)?;
+        self.finish(&file.into(), header)?;
+        self.totals.bytes += size;
+        draft.publish(name)
+    }
+
+    /// One that exists is added to, and keeps its own mode and owner.
+    fn folder(
+        &mut self,
+        parent: BorrowedFd,
+        name: &OsStr,
+        header: &Header,
+        depth: usize,
+    ) -> io::Result<()> {
+        let is_new = match rustix::fs::mkdirat(parent, name, permissions(header) | Mode::RWXU) {
+            Err(Errno::EXIST) => false,
+            made => made.map(|()| true)?,
+        };
+        let folder =
+            match rustix::fs::openat(parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()) {
+                Err(Errno::NOTDIR | Errno::LOOP) => {
+                    return Err(io::Error::other("a folder cannot replace a file or a link"));
+                }
+                folder => folder?,
+            };
+        loop {
+            let entry = next(&mut self.from)?;
+            if self.totals.entries + self.totals.skipped >= ENTRY_LIMIT {
+                return Err(io::Error::other(format!("a copy has at most {ENTRY_LIMIT} entries")));
+            }
+            let name = match &entry {
+                Entry::File(Header { name, .. }, _)
+                | Entry::Folder(Header { name, .. })
+                | Entry::Link(name, _) => single_name(name)?,
+                Entry::Skipped => {
+                    self.totals.skipped += 1;
+                    continue;
+                }
+                Entry::End | Entry::Failed(_) => break,
+            };
+            self.path.push(&name);
+            self.write(folder.as_fd(), &name, entry, depth + 1)?;
+            self.path.pop();
+        }
+        if is_new {
+            self.own(parent, name)?;
+            self.finish(&folder, header)?;
+        }
+        Ok(())
+    }
+
+    fn own(&self, parent: BorrowedFd, name: &OsStr) -> io::Result<()> {
+        let Trust::Host(uid, gid) = self.trust else { return Ok(()) };
+        let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+        Ok(rustix::fs::chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    fn finish(&self, file: &OwnedFd, header: &Header) -> io::Result<()> {
+        let allowed = match self.trust {
+            Trust::Host(..) => 0o7777,
+            // What it was made with, which the user's umask has narrowed.
+            Trust::Guest(_) => rustix::fs::fstat(file)?.st_mode & 0o777,
+        };
+        rustix::fs::fchmod(file, Mode::from_raw_mode(header.mode & allowed))?;
+        let time = Timespec { tv_sec: header.modified.0, tv_nsec: header.modified.1 };
+        Ok(rustix::fs::futimens(file, &Timestamps { last_access: time, last_modification: time })?)
+    }
+}
+
+fn permissions(header: &Header) -> Mode {
+    Mode::from_raw_mode(header.mode & 0o777)
+}
+
+fn single_name(name: &OsStr) -> io::Result<OsString> {
+    let bytes = name.as_bytes();
+    if matches!(bytes, b"" | b"." | b"..") || bytes.contains(&b'/') {
+        return Err(io::Error::other(format!("{name:?} cannot be the name of a file")));
+    }
+    Ok(name.into())
+}
+
+/// A new entry under a passing name. Renaming it replaces a link, soft or hard, and never writes
+/// through one. Dropping it removes it.
+struct Draft<'a> {
+    parent: BorrowedFd<'a>,
+    name: OsString,
+}
+
+impl<'a> Draft<'a> {
+    fn new<T>(
+        parent: BorrowedFd<'a>,
+        make: impl Fn(&OsStr) -> Result<T, Errno>,
+    ) -> io::Result<(Self, T)> {
+        for attempt in 0..100 {
+            let name = OsString::from(format!(".casemate-{}-{attempt}", std::process::id()));
+            match make(&name) {
+                Err(Errno::EXIST) => {}
+                made => return Ok(made.map(|made| (Self { parent, name }, made))?),
+            }
+        }
+        Err(ErrorKind::AlreadyExists.into())
+    }
+
+    fn publish(mut self, name: &OsStr) -> io::Result<()> {
+        rustix::fs::renameat(self.parent, &self.name, self.parent, name)?;
+        self.name.clear();
+        Ok(())
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if !self.name.is_empty() {
+            let _ = rustix::fs::unlinkat(self.parent, &self.name, AtFlags::empty());
+        }
+    }
+}

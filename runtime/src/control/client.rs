@@ -1,0 +1,228 @@
+//! `exec`, `cp` and `stop`, as their own processes see them.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use casemate_protocol::control::Output;
+use casemate_protocol::tree::{self, Destination, Totals, Trust};
+use casemate_protocol::{frame, handoff};
+use rustix::process::{PidfdFlags, Signal};
+
+use super::{Answer, Call, Remark, Transfer};
+use crate::home::is_running;
+use crate::signals::{self, Wish};
+use crate::terminal::{Raw, terminal_size};
+use crate::{Ending, Order, stream};
+
+/// How long a supervisor has to finish, past the command's time to stop, before it is killed.
+const WIND_UP: Duration = Duration::from_secs(30);
+
+/// A connection to a running sandbox.
+pub struct Client {
+    folder: PathBuf,
+    socket: UnixStream,
+}
+
+enum Step {
+    Answered(Result<Answer>),
+    Wished(Wish),
+    /// One of the output streams has ended.
+    Relayed(Result<()>),
+}
+
+impl Client {
+    /// Connects to the sandbox whose run has this folder, unless it has ended.
+    pub fn connect(folder: &Path) -> Result<Option<Self>> {
+        let handle = File::open(folder)?;
+        loop {
+            match UnixStream::connect(super::path(&handle)) {
+                Ok(socket) => return Ok(Some(Self { folder: folder.into(), socket })),
+                Err(_) if !is_running(folder) => return Ok(None),
+                // Its supervisor has only just started, or is about to exit.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::NotFound | ErrorKind::ConnectionRefused
+                    ) =>
+                {
+                    thread::sleep(Duration::from_millis(10));
+                }
+                Err(error) => return Err(error).context("cannot reach the sandbox's supervisor"),
+            }
+        }
+    }
+
+    /// Runs a command on this process's own streams and signals. If this process ends first, the
+    /// command is killed with all that it started.
+    pub fn exec(self, order: Order) -> Result<Ending> {
+        let (has_input, has_terminal) = (order.stdin, matches!(order.output, Output::Terminal(_)));
+        frame::write(&self.socket, &Call::Exec(order)).context("cannot send the command")?;
+        let mut streams = match hear(&self.socket)? {
+            Answer::Streams(count) => self.streams(count)?.into_iter(),
+            other => return ending(other),
+        };
+        let (steps, inbox) = mpsc::channel();
+        let for_signals = steps.clone();
+        signals::watch(move |wish| for_signals.send(Step::Wished(wish)).is_ok())?;
+        let _raw = (has_input && has_terminal).then(Raw::enter).transpose()?;
+        if let Some(input) = has_input.then(|| streams.next()).flatten() {
+            let steps = steps.clone();
+            thread::Builder::new().spawn(move || {
+                let failure =
+                    stream::copy(io::stdin(), &input, |_| ()).context("cannot read standard input");
+                failure.or_else(|error| steps.send(Step::Answered(Err(error))).map_err(drop))
+            })?;
+        }
+        let mut outputs = streams.len();
+        streams.next().map(|from| relay(from, io::stdout(), &steps)).transpose()?;
+        streams.next().map(|from| relay(from, io::stderr(), &steps)).transpose()?;
+        let socket = self.socket.try_clone()?;
+        thread::Builder::new().spawn(move || steps.send(Step::Answered(hear(&socket))).is_ok())?;
+        loop {
+            let remark = match inbox.recv()? {
+                Step::Answered(answer) => return ending(answer?),
+                Step::Wished(Wish::End(signal)) => return Ok(Ending::Interrupted(signal)),
+                Step::Wished(Wish::Pass { signal, group }) => Remark::Signal { signal, group },
+                Step::Wished(Wish::Resize) => Remark::Resize(terminal_size()),
+                Step::Relayed(result) => {
+                    result?;
+                    outputs -= 1;
+                    if outputs > 0 {
+                        continue;
+                    }
+                    Remark::Drained
+                }
+            };
+            // If the supervisor has gone, the next answer says so.
+            let _ = frame::write(&self.socket, &remark);
+        }
+    }
+
+    /// Copies a file or folder of the host into the guest.
+    pub fn copy_in(self, source: &Path, destination: &OsStr) -> Result<Totals> {
+        source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
+        let name = own_name(source.as_os_str());
+        self.copy(true, source, destination, name, |guest, totals| {
+            match tree::send(source, guest, totals) {
+                // The guest has stopped taking it, and says why.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+                    ) =>
+                {
+                    tree::acknowledgement(guest).and(Err(error))
+                }
+                sent => sent.and_then(|()| tree::acknowledgement(guest)),
+            }
+        })
+    }
+
+    /// Copies a file or folder out of the guest, up to `limit` bytes.
+    pub fn copy_out(self, source: &OsStr, destination: &Path, limit: u64) -> Result<Totals> {
+        let to =
+            Destination { path: destination, name: own_name(source), trust: Trust::Guest(limit) };
+        self.copy(false, destination, source, None, |guest, totals| {
+            tree::receive(guest, &to, totals)
+        })
+    }
+
+    /// Returns when the supervisor, and so the sandbox, has ended.
+    pub fn stop(self, grace: Duration) -> Result<()> {
+        let pid = rustix::net::sockopt::socket_peercred(&self.socket).map(|peer| peer.pid);
+        let supervisor = pid.and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()));
+        // If it cannot be told, it is ending already.
+        let _ = frame::write(&self.socket, &Call::Stop(grace));
+        if !self.ends_within(grace + WIND_UP) {
+            let kill = |pidfd: OwnedFd| rustix::process::pidfd_send_signal(pidfd, Signal::KILL);
+            supervisor
+                .and_then(kill)
+                .context("its supervisor neither answers nor can be killed")?;
+            ensure!(self.ends_within(WIND_UP), "its supervisor has been killed, and has not ended");
+        }
+        Ok(())
+    }
+
+    fn ends_within(&self, limit: Duration) -> bool {
+        let start = Instant::now();
+        while is_running(&self.folder) && start.elapsed() < limit {
+            thread::sleep(Duration::from_millis(5));
+        }
+        !is_running(&self.folder)
+    }
+
+    fn copy(
+        self,
+        inward: bool,
+        host_path: &Path,
+        guest_path: &OsStr,
+        name: Option<&OsStr>,
+        transfer: impl FnOnce(&UnixStream, &mut Totals) -> io::Result<()>,
+    ) -> Result<Totals> {
+        let host_path = std::path::absolute(host_path)?.to_string_lossy().into();
+        let (guest_path, name) = (guest_path.into(), name.map(Into::into));
+        frame::write(&self.socket, &Call::Copy(Transfer { inward, host_path, guest_path, name }))?;
+        let Answer::Streams(count) = hear(&self.socket)? else { bail!("the sandbox has ended") };
+        let (guest, mut totals) =
+            (self.streams(count)?.pop().context("no stream came")?, Totals::default());
+        let result = transfer(&guest, &mut totals);
+        drop(guest);
+        // The copy stands even if the sandbox has ended since.
+        let remark = Remark::Copied { totals, complete: result.is_ok() };
+        let _ = frame::write(&self.socket, &remark).map(|()| hear(&self.socket));
+        Ok(result.map(|()| totals)?)
+    }
+
+    fn streams(&self, count: usize) -> Result<Vec<UnixStream>> {
+        let next = |_| Ok(handoff::accept(&self.socket)?.context("the sandbox has ended")?.1);
+        (0..count).map(next).collect()
+    }
+}
+
+fn hear(socket: &UnixStream) -> Result<Answer> {
+    match frame::read(socket) {
+        Ok(Some(Answer::Refused(reason))) => bail!(reason),
+        Ok(Some(answer)) => Ok(answer),
+        Ok(None) | Err(_) => bail!("the sandbox has ended (`casemate ps --all` says how)"),
+    }
+}
+
+fn ending(answer: Answer) -> Result<Ending> {
+    let Answer::Ended(ending) = answer else { bail!("its supervisor spoke out of turn") };
+    Ok(ending)
+}
+
+fn relay(from: UnixStream, to: impl AsFd + Send + 'static, steps: &Sender<Step>) -> io::Result<()> {
+    let steps = steps.clone();
+    let copy = move || stream::copy(from, to, |_| ()).context("cannot write the command's output");
+    thread::Builder::new().spawn(move || steps.send(Step::Relayed(copy())).is_ok()).map(drop)
+}
+
+/// The last part of a path, if it is a name. `Path::file_name` would skip a last `.`, which
+/// stands for a folder's contents.
+fn own_name(path: &OsStr) -> Option<&OsStr> {
+    let last = path.as_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty())?;
+    (!matches!(last, b"." | b"..")).then(|| OsStr::from_bytes(last))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_source_has_a_name_unless_it_ends_in_dots() {
+        let name =
+            |path: &'static str| super::own_name(path.as_ref()).and_then(|name| name.to_str());
+        assert_eq!(
+            ["a/b", "b/", "a/.", "a/..", "/"].map(name),
+            [Some("b"), Some("b"), None, None, None]
+        );
+    }
+}

@@ -1,0 +1,87 @@
+//! The control socket, by which `exec`, `cp` and `stop` reach a sandbox's supervisor.
+//!
+//! It is `control` in the run's folder. A connection makes one [`Call`]. The streams of the guest
+//! that it needs are then handed over as descriptors, so no client's bytes pass through the supervisor.
+
+mod client;
+mod server;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use casemate_protocol::control::{Request, Size};
+use casemate_protocol::frame::Message;
+use casemate_protocol::tree::Totals;
+use serde::{Deserialize, Serialize};
+
+use crate::{Ending, Order};
+pub use client::Client;
+pub use server::Heard;
+pub(crate) use server::{Caller, listen};
+
+pub(crate) const SOCKET: &str = "control";
+
+/// What opens a connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    Exec(Order),
+    Copy(Transfer),
+    /// Signal the sandbox's command, and end the sandbox after this long at the latest.
+    Stop(Duration),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Transfer {
+    pub(crate) inward: bool,
+    /// For the record.
+    pub(crate) host_path: String,
+    pub(crate) guest_path: OsString,
+    /// The source's own name.
+    pub(crate) name: Option<OsString>,
+}
+
+/// What a client may say after its call.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Remark {
+    Signal {
+        signal: i32,
+        group: bool,
+    },
+    Resize(Size),
+    /// It has passed all of the process's output on.
+    Drained,
+    Copied {
+        totals: Totals,
+        complete: bool,
+    },
+}
+
+/// From the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// This many streams follow.
+    Streams(usize),
+    Ended(Ending),
+    /// A copy's end is in the record.
+    Recorded,
+    Refused(String),
+}
+
+impl Message for Call {
+    const LIMIT: usize = Request::LIMIT / 2;
+}
+
+impl Message for Remark {
+    const LIMIT: usize = 4096;
+}
+
+impl Message for Answer {
+    const LIMIT: usize = Request::LIMIT;
+}
+
+/// The socket's path through /proc, as it must fit in 108 bytes.
+fn path(folder: &File) -> String {
+    format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())
+}

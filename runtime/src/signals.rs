@@ -1,0 +1,78 @@
+//! The signals that `run` and `exec` get on their command's behalf.
+
+use std::io;
+use std::thread;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::iterator::Signals;
+
+/// What a signal asks for.
+#[derive(Clone, Copy, Debug)]
+pub enum Wish {
+    /// That the command, or its whole process group, gets this signal.
+    Pass { signal: i32, group: bool },
+    /// An end, with no more asking: it is the second SIGINT or SIGTERM.
+    End(i32),
+    /// That the guest's terminal gets the size of ours.
+    Resize,
+}
+
+/// Gives each wish to `deliver`, until that returns false.
+pub(crate) fn watch(deliver: impl Fn(Wish) -> bool + Send + 'static) -> io::Result<()> {
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    let wanted = [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH];
+    let (mut signals, mut asked_to_end) = (Signals::new(wanted.into_iter().chain(hangup))?, false);
+    let wish = move |signal| match signal {
+        SIGWINCH => Wish::Resize,
+        SIGINT | SIGTERM if std::mem::replace(&mut asked_to_end, true) => Wish::End(signal),
+        // A terminal sends these to the whole foreground group.
+        _ => Wish::Pass { signal, group: matches!(signal, SIGINT | SIGQUIT | SIGHUP) },
+    };
+    thread::Builder::new().spawn(move || signals.forever().map(wish).all(deliver)).map(drop)
+}
+
+impl Wish {
+    /// The signal by which it ends everything. With no command to take them, more of them do.
+    pub(crate) fn ends(self, has_command: bool) -> Option<i32> {
+        match self {
+            Self::End(signal) => Some(signal),
+            Self::Pass { signal: SIGUSR1 | SIGUSR2, .. } | Self::Resize => None,
+            Self::Pass { signal, .. } => (!has_command).then_some(signal),
+        }
+    }
+}
+
+/// A signal by its number or its name, as an image's `StopSignal` gives it.
+pub(crate) fn signal_number(text: &str) -> Option<i32> {
+    const REAL_TIME: i32 = 34;
+    let name = text.to_ascii_uppercase();
+    let name = name.strip_prefix("SIG").unwrap_or(&name);
+    let is_named = |signal: &i32| {
+        signal_hook::low_level::signal_name(*signal).is_some_and(|own| own[3..] == *name)
+    };
+    let number = match name.strip_prefix("RTMIN") {
+        Some("") => Some(REAL_TIME),
+        Some(offset) => offset.parse::<u8>().ok().map(|offset| REAL_TIME + i32::from(offset)),
+        None => name.parse().ok().or_else(|| (1..32).find(is_named)),
+    };
+    number.filter(|number| (1..=64).contains(number))
+}
+
+/// As SIGHUP is under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn signals_go_by_name_or_number() {
+        let numbers =
+            ["SIGQUIT", "int", "9", "SIGRTMIN+3", "0", "65", "SIG"].map(super::signal_number);
+        assert_eq!(numbers, [Some(3), Some(2), Some(9), Some(37), None, None, None]);
+    }
+}

@@ -1,0 +1,77 @@
+//! What a sandbox is to be.
+
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use casemate_evidence::Published;
+use casemate_images::Image;
+use casemate_jailer::Limits;
+use casemate_policy::Policy;
+
+use crate::Engine;
+
+/// Room for 64 vCPUs, QEMU's workers, and a thread for each client of the control socket.
+const THREAD_LIMIT: u32 = 1024;
+
+/// What sandbox to make.
+pub struct Spec {
+    /// A name to find it by.
+    pub name: Option<String>,
+    /// What runs it.
+    pub engine: Engine,
+    /// Its root.
+    pub image: Image,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// Memory in MiB.
+    pub memory_mib: u32,
+    /// The size of the scratch disk in MiB.
+    pub disk_mib: u32,
+    /// The user's own kernel.
+    pub kernel: Option<PathBuf>,
+    /// What it may do.
+    pub policy: Policy,
+    /// The ways in. A host port of 0 is any that is free.
+    pub published: Vec<Published>,
+    /// How long its guest has to come up.
+    pub boot_timeout: Duration,
+}
+
+impl Spec {
+    /// A small sandbox that may do nothing.
+    pub fn minimal(engine: Engine, image: Image, boot_timeout: Duration) -> Self {
+        Self {
+            name: None,
+            engine,
+            image,
+            cpus: 1,
+            memory_mib: 256,
+            disk_mib: 64,
+            kernel: None,
+            policy: Policy::default(),
+            published: Vec::new(),
+            boot_timeout,
+        }
+    }
+
+    /// Binds the published ports, and fills in those that the kernel picked.
+    pub(crate) fn listen(&mut self) -> Result<Vec<(TcpListener, u16)>> {
+        let bind = |Published { address, port }: &mut Published| {
+            let listener = TcpListener::bind(*address)
+                .with_context(|| format!("cannot publish port {port} on {address}"))?;
+            *address = listener.local_addr()?;
+            Ok((listener, *port))
+        };
+        self.published.iter_mut().map(bind).collect()
+    }
+
+    /// For all of its processes on the host. Beyond the guest's memory they need page tables,
+    /// connections' buffers and the disks' cached pages, and QEMU its translated code.
+    pub(crate) fn limits(&self) -> Limits {
+        let allowance = if self.engine == Engine::Kvm { 256 } else { 640 };
+        let memory_mib = self.memory_mib + self.memory_mib / 128 + allowance;
+        Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
+    }
+}

@@ -1,0 +1,22 @@
+//! Turns a supervisor into a background process, for `run -d`.
+
+use std::fs;
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use crate::jails::null;
+
+/// Prints the run's id, and lets go of everything that whoever started us could be waiting on.
+pub(super) fn detach(id: &str) -> Result<()> {
+    rustix::process::setsid()?;
+    std::env::set_current_dir("/")?;
+    let open = fs::read_dir("/proc/self/fd")?.flatten();
+    let open: Vec<_> = open.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+    open.into_iter().for_each(|number| drop(casemate_jailer::inherited(number)));
+    writeln!(io::stdout(), "{id}")?;
+    let null = null()?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
+    Ok(rustix::stdio::dup2_stdout(&null)?)
+}

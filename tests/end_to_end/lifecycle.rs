@@ -1,0 +1,82 @@
+//! Detached sandboxes: listing, output, stopping, removing, and what a crash leaves.
+
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::user::{User, cgroups, eventually, is_alive};
+
+#[test]
+fn a_detached_sandbox_is_listed_logged_stopped_and_removed_and_its_record_stays() {
+    let user = User::new();
+    let script = "\x1b[2J 2>/dev/null; trap 'echo bye; exit 7' TERM; echo out; echo err >&2
+        while :; do sleep 0.1; done";
+    let id = user.sh(&["-d", "--name", "box"], script).text(0);
+    assert_eq!(user.casemate(&["ps", "--quiet"]).text(0), id);
+    let table = user.casemate(&["ps"]).text(0);
+    assert!(table.contains(" box ") && table.contains("running") && !table.contains('\x1b'));
+    user.sh(&["-d", "--name", "box"], "true").assert_failed("is running");
+    assert!(user.casemate(&["rm", "box"]).refusal().contains("stop it first"));
+
+    let mut follower = user.begin(&["logs", "--follow", "box"]);
+    follower.expect_line("out");
+    assert_eq!(user.casemate(&["stop", "--time", "10m", &id[..6]]).text(0).trim(), &id[..6]);
+    let followed = follower.finish();
+    assert_eq!((followed.text(0).as_str(), followed.stderr.as_str()), ("bye\n", "err\n"));
+    user.assert_ended("stopped");
+    assert_eq!(user.casemate(&["logs", "--tail", "1", "box"]).text(0), "bye\n");
+    assert_eq!(user.casemate(&["ps", "--quiet"]).text(0), "");
+    assert!(user.casemate(&["ps", "--all"]).text(0).contains("exited (7, stopped)"));
+    user.exec(&[], "true").assert_failed("is not running");
+
+    user.casemate(&["rm", "box"]).text(0);
+    assert_eq!(user.casemate(&["ps", "--all", "--json"]).text(0), "[]\n");
+    assert!(user.casemate(&["logs", "box"]).refusal().contains("removed"));
+    user.casemate(&["verify", "box"]).text(0);
+    user.casemate(&["rm", "--record", "box"]).text(0);
+    assert_eq!(fs::read_dir(user.path("home/runs")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_detached_command_that_cannot_start_says_so_and_rm_leaves_only_the_record() {
+    let user = User::new();
+    let run = user.casemate(&["run", "-d", "--rm", "no-such-command"]);
+    assert_eq!(run.text(127), "");
+    assert!(run.stderr.contains("no-such-command"), "{}", run.stderr);
+    assert_eq!(user.casemate(&["ps", "--all", "--quiet"]).text(0), "");
+    user.assert_ended("finished");
+}
+
+#[test]
+fn a_guest_that_answers_nothing_holds_up_neither_a_timeout_nor_stop() {
+    let user = User::with_sandbox(&[]);
+    let mut visitor = user.begin(&["exec", "box", "sh", "-c", "echo up; sleep 9999"]);
+    visitor.expect_line("up");
+    for (_, pid) in user.jails() {
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::STOP).unwrap();
+    }
+    let late = user.exec(&["--timeout", "1s"], "true");
+    late.text(124);
+    assert!(late.stderr.contains("has not reported"), "{}", late.stderr);
+    user.casemate(&["stop", "--time", "1s", "box"]).text(0);
+    visitor.finish().text(137);
+    user.assert_ended("stopped");
+}
+
+#[test]
+fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
+    let user = User::with_sandbox(&[]);
+    let (jails, supervisor) = (user.jails(), user.supervisor());
+    let (folder, id) =
+        (user.path("home/names/box"), user.summary()["id"].as_str().unwrap().to_owned());
+    assert_eq!(cgroups(&id).is_empty(), user.events("limits.set").is_empty());
+    kill_process(Pid::from_raw(supervisor).unwrap(), Signal::KILL).unwrap();
+    eventually(|| !is_alive(supervisor) && jails.iter().all(|(_, pid)| !is_alive(*pid)));
+    assert!(folder.join("control").exists());
+
+    assert_eq!(user.summary()["state"], "dead");
+    assert!(!folder.join("control").exists() && cgroups(&id).is_empty());
+    assert_eq!(fs::read_dir(user.path("home/live")).unwrap().count(), 0);
+    assert!(user.casemate(&["verify", "box"]).text(2).starts_with("unsealed"));
+    assert_eq!(user.events("process.start").len(), 1);
+}
