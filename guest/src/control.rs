@@ -14,7 +14,7 @@ use socket2::Socket;
 use crate::container::{self, Container};
 use crate::net::Network;
 use crate::process::Processes;
-use crate::{background, copy, lock, relay, vsock};
+use crate::{background, copy, lock, relay, thrashing, vsock};
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
@@ -80,6 +80,7 @@ impl Guest {
                     network.serve_published_ports();
                 }
                 *lock(&self.network) = Some(network);
+                background(|| drop(thrashing::watch()));
             }
             Request::ReadClock => self.host.tell(&Notice::Clock(microseconds(SystemTime::now()))),
             Request::ShiftClock(by) => {

@@ -12,6 +12,7 @@ mod net;
 mod output;
 mod process;
 mod relay;
+mod thrashing;
 mod user;
 mod vsock;
 

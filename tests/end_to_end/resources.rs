@@ -19,8 +19,9 @@ fn writes_go_to_a_disk_of_the_given_size_and_not_to_memory() {
 #[test]
 fn a_kill_for_lack_of_memory_is_reported_as_such_and_no_other_kill_is() {
     let user = User::with_sandbox(&["--memory", "128M"]);
-    let greedy =
-        user.exec(&[], r#"exec awk 'BEGIN { while (1) kept[n++] = sprintf("%1000000s", "") }'"#);
+    // Small steps, on which a kernel left to itself thrashes for minutes.
+    let leak = "exec awk 'BEGIN { s = 1; while (i++ < 18) s = s s; while (1) kept[++n] = s n }'";
+    let greedy = user.exec(&[], leak);
     greedy.text(137);
     assert!(greedy.stderr.contains("ran out of memory"), "{}", greedy.stderr);
     let killed = user.exec(&[], "kill -9 $$");
