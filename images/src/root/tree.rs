@@ -124,8 +124,9 @@ impl Tree {
 
     /// Hides what lower layers have beneath `path`.
     pub(super) fn make_opaque(&mut self, path: &[&[u8]]) -> Result<()> {
-        let folder = self.make_folders(path)?;
-        self.hide_lower(folder);
+        if let Some(folder) = self.find(path)? {
+            self.hide_lower(folder);
+        }
         Ok(())
     }
 

@@ -12,7 +12,7 @@ fn expect(layers: &[&str], tree: &str) {
 
 #[test]
 fn a_whiteout_removes_a_file_or_a_whole_folder() {
-    expect(&["a b d/e/f", ".wh.a .wh.d .wh.never no/.wh.such"], "b");
+    expect(&["a b d/e/f", ".wh.a .wh.d .wh.never no/.wh.such no/.wh..wh..opq"], "b");
 }
 
 #[test]
