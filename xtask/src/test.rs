@@ -16,7 +16,10 @@ pub fn run(casemate: &Casemate, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         must(cargo().args(["test", "--workspace", "--locked"]))?;
     }
-    let args = ["test", "--release", "--no-run", "--package", "casemate-tests", "--features", "vm"];
+    // With the command's package named too, all that they share has the same features, and is built.
+    let args = "test --release --no-run --package casemate --package casemate-tests \
+                --features casemate-tests/vm --test registry --test end_to_end";
+    let args: Vec<_> = args.split_whitespace().collect();
     let (registry_suite, suite) = (build(&args, "registry")?, build(&args, "end_to_end")?);
     let assign = |name: &str, value: &OsStr| OsString::from_iter([name.as_ref(), value]);
     let command = |suite: &Path, settings: &[OsString]| {
