@@ -181,11 +181,19 @@ fn a_token_server_needs_tls_unless_it_is_on_loopback() {
 #[test]
 fn a_token_that_is_unfit_for_a_header_or_too_long_is_refused() {
     for (token, text) in
-        [("a\nb".into(), "no usable token"), ("t".repeat(2 << 20), "answer is too long")]
+        [("a\nb".into(), "no usable token"), ("t".repeat(5 << 20), "answer is too long")]
     {
         let answer = json!({ "token": token }).to_string();
         let tokens = Server::start(move |_, client| respond(client, "200 OK", &answer));
         User::new()
             .cannot_pull(&challenger(format!("http://{}/", tokens.address)).name("agent"), text);
     }
+}
+
+#[test]
+fn an_open_registry_is_greeted_once() {
+    let registry = Registry::new();
+    let front = Server::front(&registry, |_, answer, mut client| client.write_all(&answer));
+    User::new().pull(&front.name("agent"));
+    assert_eq!(front.requests("/v2/").iter().filter(|request| request.target == "/v2/").count(), 1);
 }

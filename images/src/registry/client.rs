@@ -11,20 +11,22 @@ use futures_util::StreamExt;
 use oci_client::client::BlobResponse;
 use oci_client::manifest as media;
 use oci_client::{Client, Reference};
+use reqwest::header::ACCEPT;
 use sha2::{Digest as _, Sha256};
 use tokio::sync::Mutex;
 
 use super::credentials::Credentials;
 use super::failure::{Failure, bounded};
 use super::login::{self, Session};
-use super::transport::Transport;
+use super::transport::{self, Transport};
+use crate::digest::Digest;
 use crate::name::{Name, Version};
 use crate::oci::Descriptor;
 use crate::progress::Progress;
 
 /// The pauses before each further try, in milliseconds.
 const BACKOFF: [u64; 4] = [250, 1000, 2000, 4000];
-const ACCEPT: [&str; 4] = [
+const MANIFEST_TYPES: [&str; 4] = [
     media::OCI_IMAGE_INDEX_MEDIA_TYPE,
     media::OCI_IMAGE_MEDIA_TYPE,
     media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
@@ -63,22 +65,32 @@ impl Registry {
     }
 
     pub(super) async fn manifest(self: Arc<Self>, version: Version) -> Result<Vec<u8>> {
-        let (host, path) = (self.repository.registry().into(), self.repository.repository().into());
-        let reference = match version {
-            Version::Tag(tag) => Reference::with_tag(host, path, tag),
-            Version::Digest(digest) => Reference::with_digest(host, path, digest.to_string()),
+        let version = match version {
+            Version::Tag(tag) => tag,
+            Version::Digest(digest) => digest.to_string(),
         };
+        let path = format!("{}/manifests/{version}", self.repository.repository());
         let mut tries = Tries::default();
         loop {
-            let attempt = async {
-                let Session { client, auth } = &*self.session().await?;
-                bounded(client.pull_manifest_raw(&reference, auth, &ACCEPT)).await
-            };
-            match attempt.await {
-                Ok((bytes, _)) => return Ok(bytes.into()),
+            match self.try_manifest(&path).await {
+                Ok(bytes) => return Ok(bytes),
                 Err(failure) => self.recover(failure, &mut tries).await?,
             }
         }
+    }
+
+    /// Not through oci-client, which has no limit on a manifest, and would log in again by itself.
+    async fn try_manifest(&self, path: &str) -> Result<Vec<u8>, Failure> {
+        let request = self.session().await?.get(&self.transport, path);
+        let response = request.header(ACCEPT, MANIFEST_TYPES.join(", ")).send().await?;
+        let claimed = response.headers().get("Docker-Content-Digest");
+        let claimed =
+            claimed.and_then(|text| Digest::try_from(text.to_str().ok()?.to_owned()).ok());
+        let bytes = transport::document(response).await?;
+        if let Some(claimed) = claimed {
+            claimed.check(&Digest::of(&bytes)).map_err(Failure::Passing)?;
+        }
+        Ok(bytes)
     }
 
     pub(super) async fn small_blob(self: Arc<Self>, blob: Descriptor) -> Result<Vec<u8>> {

@@ -22,9 +22,9 @@ pub(super) enum Failure {
     Unauthorized,
 }
 
-/// oci-client reads a manifest, and the body of any error, whole and with no limit. But the
-/// connection runs on the same thread as this and hands over one buffer, of up to 408 KiB, at a
-/// time. So a limit on turns is a limit on memory. A real answer takes a few dozen.
+/// oci-client reads the body of an error whole, with no limit. But the connection runs on the same
+/// thread as this and hands over one buffer, of up to 408 KiB, at a time. So a limit on turns is a
+/// limit on memory. A real answer takes a few dozen at most.
 pub(super) async fn bounded<T>(
     request: impl Future<Output = Result<T, OciDistributionError>>,
 ) -> Result<T, Failure> {
@@ -98,9 +98,6 @@ impl From<OciDistributionError> for Failure {
                 ) => StatusCode::NOT_FOUND,
                 _ => StatusCode::BAD_REQUEST,
             },
-            Oci::DigestError(error) => {
-                return Self::Passing(Self::cause(&error).context("it is damaged"));
-            }
             error => return Self::Lasting(Self::cause(&error)),
         };
         Self::status(status)

@@ -10,20 +10,31 @@ use oci_client::secrets::RegistryAuth;
 use oci_client::token_cache::RegistryTokenType;
 use oci_client::{Client, Reference, RegistryOperation};
 use reqwest::header::WWW_AUTHENTICATE;
-use reqwest::{Response, StatusCode, Url};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 
 use super::credentials::{Credentials, Secret};
 use super::failure::Failure;
-use super::transport::{Transport, is_loopback};
+use super::transport::{Transport, document, is_loopback};
 
-/// The longest answer from a token server.
-const ANSWER_LIMIT: usize = 1 << 20;
-
-/// A client that has whatever the registry asked for.
+/// A way in to the registry.
 pub(super) struct Session {
+    /// For blobs.
     pub(super) client: Client,
-    pub(super) auth: RegistryAuth,
+    /// The API's root.
+    root: Url,
+    auth: RegistryAuth,
+}
+
+impl Session {
+    pub(super) fn get(&self, transport: &Transport, path: &str) -> RequestBuilder {
+        let request = transport.http.get(format!("{}{path}", self.root));
+        match &self.auth {
+            RegistryAuth::Anonymous => request,
+            RegistryAuth::Basic(user, password) => request.basic_auth(user, Some(password)),
+            RegistryAuth::Bearer(token) => request.bearer_auth(token),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -37,51 +48,56 @@ pub(super) async fn log_in(
     credentials: &Credentials,
     repository: &Reference,
 ) -> Result<Session, Failure> {
-    let (protocol, greeting) = greet(transport).await?;
+    let (root, greeting) = greet(transport).await?;
     let headers =
         greeting.headers().get_all(WWW_AUTHENTICATE).iter().flat_map(|value| value.to_str());
     let challenges: Vec<_> =
         headers.flat_map(|text| ChallengeParser::new(text).flatten()).collect();
     let offered = |scheme| challenges.iter().find(|own| own.scheme.eq_ignore_ascii_case(scheme));
+    let protocol =
+        if root.scheme() == "http" { ClientProtocol::Http } else { ClientProtocol::Https };
     let client = transport.oci_client(protocol)?;
     let auth = match (offered("Bearer"), offered("Basic"), &credentials.secret) {
         (Some(_), _, Secret::Access(token)) => bearer(Some(token.clone()))?,
         (Some(challenge), ..) => {
-            bearer(token(transport, credentials, repository, challenge, greeting.url()).await?)?
+            bearer(token(transport, credentials, repository, challenge, &root).await?)?
         }
         (None, Some(_), Secret::Password { user, password }) => {
             let basic = RegistryTokenType::Basic(user.clone(), password.clone());
             client.tokens.insert(repository, RegistryOperation::Pull, basic).await;
-            RegistryAuth::Anonymous
+            RegistryAuth::Basic(user.clone(), password.clone())
         }
         _ if greeting.status() == StatusCode::UNAUTHORIZED => return Err(Failure::Unauthorized),
         _ => RegistryAuth::Anonymous,
     };
-    client.store_auth_if_needed(repository.resolve_registry(), &auth).await;
-    Ok(Session { client, auth })
+    // Told to be anonymous, oci-client would greet the registry again before each request.
+    if auth != RegistryAuth::Anonymous {
+        client.store_auth_if_needed(repository.resolve_registry(), &auth).await;
+    }
+    Ok(Session { client, root, auth })
 }
 
 /// Asks for the API's root, which draws the challenge. Only loopback may do without TLS.
-async fn greet(transport: &Transport) -> Result<(ClientProtocol, Response), Failure> {
-    let mut url = Url::parse(&format!("https://{}/v2/", transport.host))
-        .map_err(|error| Failure::Lasting(error.into()))?;
-    let (protocol, greeting) =
-        match transport.http.get(url.clone()).send().await.map_err(Failure::from) {
-            Err(Failure::Passing(_)) if is_loopback(&url) => {
-                url = Url::parse(&format!("http://{}/v2/", transport.host)).unwrap_or(url);
-                (ClientProtocol::Http, transport.http.get(url).send().await?)
-            }
-            Err(Failure::Passing(why))
-                if why.root_cause().to_string().contains("corrupt message") =>
-            {
-                let why = anyhow!("it does not speak TLS, and plain HTTP is only for loopback");
-                return Err(Failure::Lasting(why));
-            }
-            greeting => (ClientProtocol::Https, greeting?),
-        };
+async fn greet(transport: &Transport) -> Result<(Url, Response), Failure> {
+    let root = |scheme| {
+        let url = Url::parse(&format!("{scheme}://{}/v2/", transport.host));
+        url.context("the registry's address is not valid").map_err(Failure::Lasting)
+    };
+    let mut url = root("https")?;
+    let greeting = match transport.http.get(url.clone()).send().await.map_err(Failure::from) {
+        Err(Failure::Passing(_)) if is_loopback(&url) => {
+            url = root("http")?;
+            transport.http.get(url.clone()).send().await?
+        }
+        Err(Failure::Passing(why)) if why.root_cause().to_string().contains("corrupt message") => {
+            let why = anyhow!("it does not speak TLS, and plain HTTP is only for loopback");
+            return Err(Failure::Lasting(why));
+        }
+        greeting => greeting?,
+    };
     match Failure::status(greeting.status()) {
         failure @ Failure::Passing(_) => Err(failure),
-        _ => Ok((protocol, greeting)),
+        _ => Ok((url, greeting)),
     }
 }
 
@@ -117,20 +133,12 @@ async fn token(
         }
         Secret::None | Secret::Access(_) => transport.http.get(realm).query(&fields),
     };
-    let (mut response, mut body) = (request.send().await?, Vec::new());
-    match response.status() {
-        StatusCode::OK => (),
-        // This is how OAuth refuses a refresh token.
-        StatusCode::BAD_REQUEST => return Err(Failure::Unauthorized),
-        status => return Err(Failure::status(status)),
+    let response = request.send().await?;
+    // This is how OAuth refuses a refresh token.
+    if response.status() == StatusCode::BAD_REQUEST {
+        return Err(Failure::Unauthorized);
     }
-    while let Some(chunk) = response.chunk().await? {
-        body.extend(chunk);
-        if body.len() > ANSWER_LIMIT {
-            return Err(Failure::Lasting(anyhow!("its token server's answer is too long")));
-        }
-    }
-    let answer = serde_json::from_slice::<Answer>(&body).ok();
+    let answer = serde_json::from_slice::<Answer>(&document(response).await?).ok();
     Ok(answer
         .and_then(|answer| answer.token.filter(|token| !token.is_empty()).or(answer.access_token)))
 }

@@ -7,11 +7,12 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
-use reqwest::{NoProxy, Proxy, Url};
+use reqwest::{NoProxy, Proxy, Response, Url};
 
 use super::credentials::docker_folder;
 use super::failure::Failure;
 use crate::name::DOCKER_HUB;
+use crate::oci;
 
 const USER_AGENT: &str = concat!("casemate/", env!("CARGO_PKG_VERSION"));
 /// How long a registry may be silent, unless `CASEMATE_PULL_TIMEOUT` gives other seconds.
@@ -21,7 +22,7 @@ const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
 
 pub(super) struct Transport {
     pub(super) host: String,
-    /// For logging in.
+    /// For tokens and manifests.
     pub(super) http: reqwest::Client,
     authorities: Vec<Vec<u8>>,
     silence: Duration,
@@ -98,6 +99,20 @@ impl Transport {
         };
         Ok(config.try_into()?)
     }
+}
+
+/// The body of a manifest or of a token server's answer.
+pub(super) async fn document(mut response: Response) -> Result<Vec<u8>, Failure> {
+    if !response.status().is_success() {
+        return Err(Failure::status(response.status()));
+    }
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        let fits = oci::check_document_size(body.len() as u64);
+        fits.context("the registry's answer is too long").map_err(Failure::Lasting)?;
+    }
+    Ok(body)
 }
 
 /// Whether plain HTTP will do, since it stays on this machine.

@@ -68,7 +68,7 @@ fn endless(header: tar::Header, filler: u8) -> anyhow::Result<()> {
 #[test]
 fn a_huge_header_or_file_is_refused_before_it_is_read() {
     for kind in [EntryType::GNULongName, EntryType::XHeader, EntryType::XGlobalHeader] {
-        assert_refused(endless(header(kind, 1 << 32), b'a'), "exceeds limit");
+        assert_refused(endless(header(kind, 1 << 30), b'a'), "exceeds limit");
     }
     assert_refused(endless(header(EntryType::Regular, 129 << 30), 0), "limit of 128 GiB");
 }
