@@ -43,10 +43,14 @@ fn a_wrong_flag_or_policy_is_125_and_leaves_nothing() {
         (["--policy", "/dev/zero"], "at most 1 MiB"),
         (["-w", "relative"], "must start with /"),
         (["-e", "=x"], "has no name"),
+        (["--disk", "1M"], "from 16M to 4096G"),
+        (["--publish", "53:53/udp"], "TCP ports"),
+        (["-i", "-t"], "need a terminal"),
     ] {
         expect(&[&["run"], &flags[..], &["--", "true"]].concat(), 125, text);
     }
-    expect(&["run"], 125, "<CMD>");
+    expect(&["exec", "box"], 125, "<CMD>");
+    expect(&["exec", "box", "true"], 125, "no run with the name");
 }
 
 #[test]

@@ -63,7 +63,9 @@ impl Home {
     pub fn find(&self, run: Option<&str>) -> Result<PathBuf> {
         let Some(run) = run else {
             let latest = self.state.join("names").join(LATEST);
-            return fs::canonicalize(latest).ok().context("there is no newest run: name one");
+            return fs::canonicalize(latest)
+                .ok()
+                .context("there has been no run yet, or the newest was removed");
         };
         if let Some(folder) = self.find_exactly(run) {
             return Ok(folder);

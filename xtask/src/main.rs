@@ -1,6 +1,7 @@
-//! `cargo xtask`: set-up, the demo, the tests and the lab.
+//! `cargo xtask`: set-up, the demo, the tests, the benchmark and the lab.
 #![forbid(unsafe_code)]
 
+mod bench;
 mod demo;
 mod lab;
 mod setup;
@@ -25,6 +26,8 @@ enum Task {
         /// Run only the registry and end-to-end tests whose names contain this
         filter: Option<String>,
     },
+    /// Time the start of a 10 MiB image and of a 1 GiB one, on both engines
+    Bench,
     /// Run a command as root on an emulated server that has KVM
     Lab {
         /// Make the lab's clock advance 1 ns for each instruction, and skip idle time
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
     let result = setup::prepare(tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { filter } => test::run(&casemate, filter.as_deref()).map(|()| 0),
+        Task::Bench => bench::run(&casemate).map(|()| 0),
         Task::Lab { count_instructions, command } => {
             lab::run(&casemate, &command, count_instructions)
         }
