@@ -54,8 +54,12 @@ pub fn run(casemate: &Casemate, command: &[OsString], count_instructions: bool) 
 
     let open = |name| File::create(file(name)).and_then(|_| File::open(file(name)));
     let (mut stdout, mut stderr) = (open("stdout")?, open("stderr")?);
-    qemu.stdin(Stdio::null()).stdout(File::create(file("console"))?);
+    qemu.stdin(Stdio::piped()).stdout(File::create(file("console"))?);
     let (mut qemu, start) = (qemu.spawn().context("cannot run QEMU")?, Instant::now());
+    // When counting instructions, one thread runs both the CPU and its timers.
+    if let Some(keyboard) = qemu.stdin.take().filter(|_| !count_instructions) {
+        thread::spawn(move || keep_awake(keyboard));
+    }
     loop {
         let over = qemu.try_wait()?.is_some();
         let relayed = io::copy(&mut stdout, &mut io::stdout())
@@ -73,6 +77,14 @@ pub fn run(casemate: &Casemate, command: &[OsString], count_instructions: bool) 
             "the lab stopped early. Its console:\n{}",
             String::from_utf8_lossy(&fs::read(file("console"))?)
         ),
+    }
+}
+
+/// QEMU 7.2 can lose a timer's interrupt that comes while a nested guest enters or exits, and the
+/// lab then sleeps for good. Any later interrupt brings it back, so this presses backspace.
+fn keep_awake(mut keyboard: impl Write) {
+    while keyboard.write_all(b"\x7f").is_ok() {
+        thread::sleep(Duration::from_millis(250));
     }
 }
 
