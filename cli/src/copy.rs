@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use casemate_runtime::Home;
 
 use crate::exec::connect;
@@ -29,6 +29,10 @@ pub struct Args {
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
+    ensure!(
+        args.source != "-" && args.destination != "-",
+        "cp takes no tar stream: pipe one through `casemate exec -i`"
+    );
     let totals = match (in_guest(&args.source), in_guest(&args.destination)) {
         (None, Some((run, path))) => connect(home, run)?.copy_in(args.source.as_ref(), path),
         (Some((run, path)), None) => {

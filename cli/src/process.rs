@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use casemate_protocol::control::Output;
-use casemate_runtime::{Ending, Order, terminal_size};
+use casemate_runtime::{Caught, Ending, Order, terminal_size};
 
 use crate::{note, units};
 
@@ -68,13 +68,17 @@ pub fn conclude(ending: &Ending) -> u8 {
             );
         }
         Ending::NotStarted(_, reason) => note(reason),
-        Ending::TimedOut { killed: true } => note("the time ran out, and the command was killed"),
-        Ending::TimedOut { killed: false } => note(
+        Ending::TimedOut(Caught::Running) => note("the time ran out, and the command was killed"),
+        Ending::TimedOut(Caught::Finished) => note(
+            "the time ran out after the command had ended, and the rest of its output was cut off",
+        ),
+        Ending::TimedOut(Caught::Unanswered) => note(
             "the time ran out, and the guest has not reported the command's end. \
              `casemate stop` ends the sandbox without its help",
         ),
         Ending::Cut => note("the sandbox was ended before the command"),
-        Ending::Exited(_) | Ending::Interrupted(_) | Ending::Detached => {}
+        Ending::Interrupted(_) => note("interrupted: the command was not waited for"),
+        Ending::Exited(_) | Ending::Detached => {}
     }
     ending.exit_code()
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use casemate_evidence::Published;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
-use casemate_runtime::{Engine, Home, Job, Spec};
+use casemate_runtime::{Ending, Engine, Home, Job, Spec};
 use clap::ValueEnum;
 
 use crate::image::{self, Pull};
@@ -119,7 +119,12 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,
     };
-    Ok(conclude(&casemate_runtime::run(home, spec, job)?))
+    let ending = casemate_runtime::run(home, spec, job)?;
+    let code = conclude(&ending);
+    if let (Ending::NotStarted(127, _), None) = (ending, args.image) {
+        note("that was in the built-in image. To use your own: casemate run --image REF -- CMD");
+    }
+    Ok(code)
 }
 
 /// Runs this same command line in a child, which prints the run's id and closes its output once

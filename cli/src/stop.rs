@@ -25,7 +25,7 @@ pub struct StopArgs {
     after_help = "Examples:\n  casemate rm --force work\n  casemate rm $(casemate ps --all --quiet)"
 )]
 pub struct RemoveArgs {
-    /// End a sandbox that is running, at once
+    /// End a sandbox that is running, at once, and pass over one that does not exist
     #[arg(short, long)]
     force: bool,
     /// Remove its record too, for good
@@ -46,11 +46,11 @@ struct Runs {
 }
 
 pub fn stop(home: &Home, args: &StopArgs) -> Result<u8> {
-    args.runs.each(home, "stop", |folder| end(home, folder, args.time))
+    args.runs.each(home, "stop", false, |folder| end(home, folder, args.time))
 }
 
 pub fn remove(home: &Home, args: &RemoveArgs) -> Result<u8> {
-    args.runs.each(home, "remove", |folder| {
+    args.runs.each(home, "remove", args.force, |folder| {
         if args.force {
             end(home, folder, Duration::ZERO)?;
         }
@@ -71,17 +71,24 @@ impl Runs {
         &self,
         home: &Home,
         verb: &str,
+        may_be_missing: bool,
         act: impl Fn(&Path) -> Result<()> + Sync,
     ) -> Result<u8> {
         const AT_ONCE: usize = 64;
         let one = |run: &String| {
-            let folder = home.find(Some(run))?;
+            let folder = match home.find(Some(run)) {
+                Err(error) if may_be_missing => {
+                    note(&format!("{error:#}"));
+                    return Ok(None);
+                }
+                folder => folder?,
+            };
             act(&folder).with_context(|| format!("cannot {verb} {run}"))?;
-            Ok(folder.file_name().unwrap_or_default().to_string_lossy().into_owned())
+            Ok(folder.file_name().map(|id| id.to_string_lossy().into_owned()))
         };
         let (mut done, mut code) = (Vec::new(), YES);
         for runs in self.runs.chunks(AT_ONCE) {
-            let results: Vec<Result<String>> = thread::scope(|scope| {
+            let results: Vec<Result<Option<String>>> = thread::scope(|scope| {
                 let threads: Vec<_> = runs.iter().map(|run| scope.spawn(|| one(run))).collect();
                 let joined = threads.into_iter().map(|thread| thread.join());
                 joined
@@ -90,7 +97,8 @@ impl Runs {
             });
             for (run, result) in runs.iter().zip(results) {
                 match result {
-                    Ok(id) if self.json => done.push(id),
+                    Ok(None) => {}
+                    Ok(Some(id)) if self.json => done.push(id),
                     Ok(_) => say(run)?,
                     Err(error) => {
                         note(&format!("{error:#}"));

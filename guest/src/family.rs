@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-const ROOT: &str = "/families";
+const MOUNT: &str = "/cgroups";
+const ROOT: &str = "/cgroups/families";
 
 pub struct Family {
     folder: PathBuf,
@@ -22,9 +23,14 @@ pub struct Families {
 
 impl Families {
     pub fn mount() -> Result<Self> {
-        crate::boot::mount("cgroup2", ROOT, "")
-            .and_then(|()| Ok(fs::write(format!("{ROOT}/cgroup.subtree_control"), "+memory")?))
+        let enable = |group| fs::write(format!("{group}/cgroup.subtree_control"), "+memory");
+        crate::boot::mount("cgroup2", MOUNT, "")
+            .and_then(|()| {
+                Ok(enable(MOUNT).and(fs::create_dir(ROOT)).and_then(|()| enable(ROOT))?)
+            })
             .context("the kernel needs CGROUPS and MEMCG")?;
+        // A kernel without CGROUP_PIDS leaves init to wait for threads with everyone else.
+        let _ = reserve_threads();
         Ok(Self { made: 0, released: Vec::new() })
     }
 
@@ -61,6 +67,14 @@ impl Family {
     pub fn ran_out_of_memory(&self) -> bool {
         count(self.folder.join("memory.events"), "oom_kill") > self.earlier_kills
     }
+}
+
+/// Keeps a quarter of the kernel's threads for init, so that a fork bomb can still be killed.
+fn reserve_threads() -> Result<()> {
+    let all: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse()?;
+    let ids: u64 = fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse()?;
+    fs::write(format!("{MOUNT}/cgroup.subtree_control"), "+pids")?;
+    Ok(fs::write(format!("{ROOT}/pids.max"), (all.min(ids) / 4 * 3).to_string())?)
 }
 
 fn count(file: PathBuf, name: &str) -> u64 {

@@ -21,7 +21,13 @@ pub struct Launched {
     pub child: Child,
     /// Our ends of the streams that the host is to attach.
     pub streams: HashMap<Stream, OwnedFd>,
-    pub terminal: Option<OwnedFd>,
+    pub terminal: Option<Terminal>,
+}
+
+pub struct Terminal {
+    pub near: OwnedFd,
+    /// Held until the process ends, since it may close its own and open `/dev/tty` later.
+    pub far: Option<OwnedFd>,
 }
 
 /// Starts `command` in the container that this thread is in, in a session of its own and in the
@@ -68,7 +74,7 @@ fn connect(
     child: &mut process::Command,
     command: &Command,
     user: &User,
-) -> io::Result<(HashMap<Stream, OwnedFd>, Option<OwnedFd>)> {
+) -> io::Result<(HashMap<Stream, OwnedFd>, Option<Terminal>)> {
     let (wanted, mut ours) = (command.streams(), HashMap::new());
     if let Output::Terminal(size) = command.output {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
@@ -77,11 +83,11 @@ fn connect(
         resize(&near, size)?;
         let far = pty::ioctl_tiocgptpeer(&near, flags)?;
         fchown(&far, Some(user.uid), None)?;
-        child.stdin(far.try_clone()?).stdout(far.try_clone()?).stderr(far);
+        child.stdin(far.try_clone()?).stdout(far.try_clone()?).stderr(far.try_clone()?);
         for stream in wanted {
             ours.insert(stream, near.try_clone()?);
         }
-        return Ok((ours, Some(near)));
+        return Ok((ours, Some(Terminal { near, far: Some(far) })));
     }
     let mut far_end = |stream| {
         if !wanted.contains(&stream) {

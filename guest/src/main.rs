@@ -17,7 +17,9 @@ mod user;
 mod vsock;
 
 use std::process::ExitCode;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
 
 use rustix::system::{RebootCommand, reboot};
 
@@ -46,8 +48,15 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `work` on a thread of its own. If none can be had, `work` is dropped, and with it the
-/// connection that it was to serve.
+/// Runs `work` on a thread of its own, and waits for one if need be.
 fn background(work: impl FnOnce() + Send + 'static) {
-    let _ = std::thread::Builder::new().stack_size(256 << 10).spawn(work);
+    let work = Arc::new(Mutex::new(Some(work)));
+    loop {
+        let work = work.clone();
+        let run = move || lock(&work).take().map(|work| work());
+        if thread::Builder::new().stack_size(256 << 10).spawn(run).is_ok() {
+            return;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
 }

@@ -16,7 +16,7 @@ use socket2::Socket;
 use crate::container::Container;
 use crate::control::{Host, brief};
 use crate::family::{Families, Family};
-use crate::launch::{self, Launched};
+use crate::launch::{self, Launched, Terminal};
 use crate::output::Output;
 use crate::{background, lock, relay};
 
@@ -34,7 +34,7 @@ struct Process {
     family: Family,
     /// Those that the host has yet to attach.
     streams: HashMap<Stream, OwnedFd>,
-    terminal: Option<OwnedFd>,
+    terminal: Option<Terminal>,
 }
 
 impl Processes {
@@ -77,7 +77,7 @@ impl Processes {
 
     pub fn resize(&self, id: ProcessId, size: Size) {
         if let Some(Process { terminal: Some(terminal), .. }) = lock(&self.known).get(&id) {
-            let _ = launch::resize(terminal, size);
+            let _ = launch::resize(&terminal.near, size);
         }
     }
 
@@ -132,6 +132,7 @@ impl Processes {
         let status = child.wait().map(|end| end.code().or(end.signal().map(|signal| 128 + signal)));
         let out_of_memory = lock(&self.known).get_mut(&id).is_some_and(|process| {
             process.pid = None;
+            process.terminal.iter_mut().for_each(|terminal| terminal.far = None);
             process.family.ran_out_of_memory()
         });
         self.host.tell(&match status {

@@ -64,6 +64,14 @@ impl Jailed {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 
+    /// Stops it, or lets it go on.
+    pub fn pause(&self, paused: bool) {
+        let _ = rustix::process::pidfd_send_signal(
+            &self.pidfd,
+            if paused { Signal::STOP } else { Signal::CONT },
+        );
+    }
+
     fn id(&self) -> WaitId<'_> {
         WaitId::PidFd(self.pidfd.as_fd())
     }

@@ -106,6 +106,13 @@ impl Jails {
         Ok(())
     }
 
+    /// Stops them all and this process too, until it is continued. A guest must not run unwatched.
+    pub(crate) fn suspend(&self) {
+        self.running.iter().for_each(|(_, process)| process.pause(true));
+        let _ = signal_hook::low_level::raise(signal_hook::consts::SIGSTOP);
+        self.running.iter().for_each(|(_, process)| process.pause(false));
+    }
+
     /// Returns when every process has ended.
     pub(crate) fn end(&mut self) {
         for (_, process) in self.running.iter().filter(|(role, _)| *role != Role::Broker) {

@@ -103,16 +103,24 @@ pub enum Ending {
     /// The guest could not start it: 126 or 127, and why.
     NotStarted(u8, String),
     /// The time ran out.
-    TimedOut {
-        /// Whether it is known to be dead. For an `exec` that takes the guest's word.
-        killed: bool,
-    },
+    TimedOut(Caught),
     /// This signal to us ended it.
     Interrupted(i32),
     /// Its sandbox was ended under it.
     Cut,
     /// It runs on in the background.
     Detached,
+}
+
+/// What a command was doing when its time ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Caught {
+    /// It was running, and has been killed. For an `exec` that takes the guest's word.
+    Running,
+    /// It had ended, and its output had yet to be taken.
+    Finished,
+    /// It was running, and may still be.
+    Unanswered,
 }
 
 impl Ending {

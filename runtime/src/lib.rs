@@ -29,7 +29,7 @@ pub use control::Client;
 pub use doctor::{Finding, Health, examine};
 pub use engine::Engine;
 pub use home::{Home, is_running};
-pub use job::{Ending, Job, Order};
+pub use job::{Caught, Ending, Job, Order};
 pub use listing::{State, Summary};
 pub use output::{OutputReader, Piece};
 pub use sandbox::{Happening, Sandbox};

@@ -64,7 +64,7 @@ pub struct Sandbox {
     boot: Boot,
     cache: Cache,
     note: fn(&str),
-    jails: Jails,
+    pub(crate) jails: Jails,
     pub(crate) folder: RunFolder,
     recorder: Recorder,
     inbox: Receiver<Message>,

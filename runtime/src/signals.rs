@@ -3,7 +3,7 @@
 use std::io;
 use std::thread;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::Signals;
 
 /// What a signal asks for.
@@ -15,15 +15,22 @@ pub enum Wish {
     End(i32),
     /// That the guest's terminal gets the size of ours.
     Resize,
+    /// A pause, as for Ctrl-Z.
+    Suspend,
 }
 
-/// Gives each wish to `deliver`, until that returns false.
-pub(crate) fn watch(deliver: impl Fn(Wish) -> bool + Send + 'static) -> io::Result<()> {
+/// Gives each wish to `deliver`, until that returns false. `also` are more signals to catch.
+pub(crate) fn watch(
+    also: &[i32],
+    deliver: impl Fn(Wish) -> bool + Send + 'static,
+) -> io::Result<()> {
     let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
     let wanted = [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH];
-    let (mut signals, mut asked_to_end) = (Signals::new(wanted.into_iter().chain(hangup))?, false);
+    let (mut signals, mut asked_to_end) =
+        (Signals::new(wanted.into_iter().chain(hangup).chain(also.iter().copied()))?, false);
     let wish = move |signal| match signal {
         SIGWINCH => Wish::Resize,
+        SIGTSTP => Wish::Suspend,
         SIGINT | SIGTERM if std::mem::replace(&mut asked_to_end, true) => Wish::End(signal),
         // A terminal sends these to the whole foreground group.
         _ => Wish::Pass { signal, group: matches!(signal, SIGINT | SIGQUIT | SIGHUP) },
@@ -36,7 +43,7 @@ impl Wish {
     pub(crate) fn ends(self, has_command: bool) -> Option<i32> {
         match self {
             Self::End(signal) => Some(signal),
-            Self::Pass { signal: SIGUSR1 | SIGUSR2, .. } | Self::Resize => None,
+            Self::Pass { signal: SIGUSR1 | SIGUSR2, .. } | Self::Resize | Self::Suspend => None,
             Self::Pass { signal, .. } => (!has_command).then_some(signal),
         }
     }

@@ -34,6 +34,18 @@ pub(crate) fn copy(from: impl AsFd, to: impl AsFd, watch: impl Fn(&[u8])) -> io:
     }
 }
 
+/// Copies standard input. A background job waits for its terminal, since reading would stop it.
+pub(crate) fn copy_input(to: impl AsFd) -> io::Result<()> {
+    let is_in_background = || {
+        rustix::termios::tcgetpgrp(io::stdin())
+            .is_ok_and(|group| group != rustix::process::getpgrp())
+    };
+    while is_in_background() {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    copy(io::stdin(), to, |_| ())
+}
+
 /// Whoever started us may have left our streams non-blocking.
 fn when_ready(
     fd: &impl AsFd,

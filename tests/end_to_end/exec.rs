@@ -55,6 +55,7 @@ fn a_timeout_or_a_lost_client_kills_the_whole_tree_and_nothing_else() {
     // What a command leaves behind on purpose lives on, though it holds the output open.
     user.exec(&[], "sleep 1111 &").text(0);
     user.exec(&["-d"], "exec sleep 2222").text(0);
+    user.exec(&["-d", "--timeout", "3s"], "sleep 5555 &").text(0);
 
     let tree = "trap '' TERM HUP; (setsid sleep 3333 >/dev/null 2>&1 &); echo up; sleep 4444";
     let mut running = user.begin(&["exec", "box", "sh", "-c", tree]);
@@ -67,5 +68,5 @@ fn a_timeout_or_a_lost_client_kills_the_whole_tree_and_nothing_else() {
     eventually(|| sleepers() == "1111 2222 9999\n");
     let reasons: Vec<_> =
         user.events("process.kill").iter().map(|kill| kill["reason"].clone()).collect();
-    assert_eq!(reasons, ["abandoned", "timeout"]);
+    assert_eq!(reasons, ["timeout", "abandoned", "timeout"]);
 }

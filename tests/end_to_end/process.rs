@@ -8,7 +8,7 @@ use std::thread;
 
 use rustix::process::{Pid, Signal};
 
-use crate::user::{Running, User, noise};
+use crate::user::{Running, User, eventually, noise};
 
 #[test]
 fn the_exit_code_and_both_streams_come_back_though_a_child_lingers() {
@@ -94,6 +94,21 @@ fn ctrl_c_reaches_the_command_and_a_second_ends_the_sandbox() {
     ctrl_c();
     running.finish().text(130);
     user.assert_ended("interrupted");
+}
+
+#[test]
+fn ctrl_z_stops_the_guest_with_its_supervisor() {
+    let user = User::new();
+    let mut running = user.start(&["-i"], "echo up; read go; echo on");
+    running.expect_line("up");
+    let pids: Vec<_> = user.jails().iter().map(|jail| jail.1).chain([user.supervisor()]).collect();
+    running.signal(Signal::TSTP);
+    let is_stopped =
+        |pid| std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("(stopped)");
+    eventually(|| pids.iter().all(is_stopped));
+    running.signal(Signal::CONT);
+    running.send_line();
+    assert_eq!(running.finish().text(0), "on\n");
 }
 
 #[test]

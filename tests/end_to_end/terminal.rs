@@ -78,5 +78,7 @@ fn so_does_exec_beside_a_detached_shell_that_waits_for_input() {
     user.casemate(&["run", "-dit", "--name", "box"]).text(0);
     Terminal::open(&user, &["exec", "-it", "box", "sh"]).use_a_shell();
     assert_eq!(user.exec(&["-t"], "test -t 1 && echo yes >&2").text(0), "yes\r\n");
+    let prompt = "exec </dev/null >/dev/null 2>&1; sleep 1; echo password >/dev/tty";
+    assert_eq!(user.exec(&["-t"], prompt).text(0), "password\r\n");
     assert_eq!(user.summary()["state"], "running");
 }

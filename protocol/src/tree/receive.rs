@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
@@ -15,6 +16,10 @@ use super::{DEPTH_LIMIT, ENTRY_LIMIT, Entry, Header, Totals};
 use super::{at, cut_off, malformed, next, too_deep};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+/// The modification time that marks a guest's links on the host: 2 January 1970.
+const PLANTED: i64 = 24 * 3600;
+/// What an entry is taken to cost on disk, apart from its contents.
+const ENTRY_SIZE: u64 = 4096;
 
 /// Where a tree goes, by the rules of `cp -r`.
 pub struct Destination<'a> {
@@ -31,8 +36,7 @@ pub struct Destination<'a> {
 pub enum Trust {
     /// It is the host, and this user and group are to own what it sends.
     Host(u32, u32),
-    /// It is the guest, which may send this many bytes and no set-id bit. The destination may not
-    /// be a link, since an earlier copy could have put that there.
+    /// It is the guest, which may fill this many bytes of disk, and set no set-id bit.
     Guest(u64),
 }
 
@@ -45,7 +49,8 @@ pub fn receive(from: impl Read, to: &Destination, totals: &mut Totals) -> io::Re
         Entry::Folder(_) => true,
         _ => return Err(malformed()),
     };
-    let (folder, name) = to.place(is_folder).map_err(|error| at(to.path, error))?;
+    let path = to.resolve()?;
+    let (folder, name) = to.place(&path, is_folder).map_err(|error| at(to.path, error))?;
     let parent = rustix::fs::open(folder, FOLDER, Mode::empty());
     let parent = parent.map_err(|error| at(folder, error.into()))?;
     let mut writer = Writer { from, trust: to.trust, totals, path: folder.join(name) };
@@ -53,25 +58,37 @@ pub fn receive(from: impl Read, to: &Destination, totals: &mut Totals) -> io::Re
 }
 
 impl Destination<'_> {
-    /// The folder in which the top entry goes, and its name there.
-    fn place(&self, is_folder: bool) -> io::Result<(&Path, &OsStr)> {
-        let refuse = |reason| Err(io::Error::other(reason));
-        if matches!(self.trust, Trust::Guest(_)) && self.path.is_symlink() {
-            return refuse("it is a symbolic link, which is not followed. Name its target");
+    /// Follows links, but none that an earlier copy out of a guest has made.
+    fn resolve(&self) -> io::Result<PathBuf> {
+        let is_planted = |path: &&Path| {
+            let link = path.components().as_path().symlink_metadata();
+            link.is_ok_and(|link| link.is_symlink() && link.mtime() == PLANTED)
+        };
+        if let Some(link) = self.path.ancestors().find(is_planted) {
+            return Err(at(
+                link,
+                io::Error::other("a guest made this symbolic link, so it is not followed"),
+            ));
         }
-        match fs::metadata(self.path) {
+        Ok(fs::canonicalize(self.path).unwrap_or_else(|_| self.path.into()))
+    }
+
+    /// The folder in which the top entry goes, and its name there.
+    fn place<'a>(&'a self, path: &'a Path, is_folder: bool) -> io::Result<(&'a Path, &'a OsStr)> {
+        let refuse = |reason| Err(io::Error::other(reason));
+        match fs::metadata(path) {
             Ok(found) if found.is_dir() => {
-                return Ok((self.path, self.name.unwrap_or(".".as_ref())));
+                return Ok((path, self.name.unwrap_or(".".as_ref())));
             }
             Ok(found) if !found.is_file() => return refuse("it is neither a file nor a folder"),
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            Err(_) if !is_folder && self.path.as_os_str().as_bytes().ends_with(b"/") => {
+            Err(_) if !is_folder && path.as_os_str().as_bytes().ends_with(b"/") => {
                 return refuse("there is no such folder");
             }
             _ => {}
         }
-        let parent = self.path.parent().filter(|parent| !parent.as_os_str().is_empty());
-        Ok((parent.unwrap_or(Path::new(".")), self.path.file_name().ok_or(ErrorKind::NotFound)?))
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        Ok((parent.unwrap_or(Path::new(".")), path.file_name().ok_or(ErrorKind::NotFound)?))
     }
 }
 
@@ -91,6 +108,15 @@ impl<R: Read> Writer<'_, R> {
         entry: Entry,
         depth: usize,
     ) -> io::Result<()> {
+        let size = if let Entry::File(_, size) = entry { size } else { 0 };
+        let used = (self.totals.bytes + self.totals.entries * ENTRY_SIZE).saturating_add(size);
+        if let Trust::Guest(limit) = self.trust
+            && used > limit
+        {
+            let reason =
+                format!("the copy would be past its limit of {limit} bytes (see --max-size)");
+            return Err(io::Error::other(reason));
+        }
         match entry {
             Entry::File(header, size) => self.file(parent, name, &header, size)?,
             Entry::Folder(_) if depth == DEPTH_LIMIT => return Err(too_deep()),
@@ -99,6 +125,10 @@ impl<R: Read> Writer<'_, R> {
                 let make = |draft: &OsStr| rustix::fs::symlinkat(&target, parent, draft);
                 let (draft, ()) = Draft::new(parent, make)?;
                 self.own(parent, &draft.name)?;
+                if let Trust::Guest(_) = self.trust {
+                    let times = times((PLANTED, 0));
+                    rustix::fs::utimensat(parent, &draft.name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
+                }
                 draft.publish(name)?;
             }
             _ => return Err(malformed()),
@@ -114,13 +144,6 @@ impl<R: Read> Writer<'_, R> {
         header: &Header,
         size: u64,
     ) -> io::Result<()> {
-        if let Trust::Guest(limit) = self.trust
-            && self.totals.bytes.saturating_add(size) > limit
-        {
-            return Err(io::Error::other(format!(
-                "the copy would be past its limit of {limit} bytes (see --max-size)"
-            )));
-        }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let make = |draft: &OsStr| rustix::fs::openat(parent, draft, flags, permissions(header));
         let (draft, file) = Draft::new(parent, make)?;
@@ -192,9 +215,13 @@ impl<R: Read> Writer<'_, R> {
             Trust::Guest(_) => rustix::fs::fstat(file)?.st_mode & 0o777,
         };
         rustix::fs::fchmod(file, Mode::from_raw_mode(header.mode & allowed))?;
-        let time = Timespec { tv_sec: header.modified.0, tv_nsec: header.modified.1 };
-        Ok(rustix::fs::futimens(file, &Timestamps { last_access: time, last_modification: time })?)
+        Ok(rustix::fs::futimens(file, &times(header.modified))?)
     }
+}
+
+fn times((tv_sec, tv_nsec): (i64, i64)) -> Timestamps {
+    let time = Timespec { tv_sec, tv_nsec };
+    Timestamps { last_access: time, last_modification: time }
 }
 
 fn permissions(header: &Header) -> Mode {

@@ -13,6 +13,10 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags};
 use super::{DEPTH_LIMIT, Entry, Header, Totals, at, failed, too_deep};
 use crate::frame;
 
+/// Files in /proc and /sys claim this size or none, so such a file is read first, up to a limit.
+const PAGE: u64 = 4096;
+const SMALL_LIMIT: u64 = 16 << 20;
+
 /// Sends a file or a folder. A link is followed only if it is `source` itself.
 pub fn send(source: &Path, to: impl Write, totals: &mut Totals) -> io::Result<()> {
     let to = BufWriter::with_capacity(64 << 10, to);
@@ -51,8 +55,12 @@ impl<W: Write> Walk<'_, W> {
                 };
                 if facts.is_dir() {
                     self.folder(&file, header, depth)?;
-                } else {
+                } else if facts.len() > PAGE {
                     self.file(&file, header, facts.len())?;
+                } else {
+                    let mut bytes = Vec::new();
+                    file.take(SMALL_LIMIT).read_to_end(&mut bytes)?;
+                    self.file(&bytes[..], header, bytes.len() as u64)?;
                 }
             }
             FileType::Symlink => {
@@ -69,7 +77,7 @@ impl<W: Write> Walk<'_, W> {
         Ok(())
     }
 
-    fn file(&mut self, file: &File, header: Header, size: u64) -> io::Result<()> {
+    fn file(&mut self, file: impl Read, header: Header, size: u64) -> io::Result<()> {
         frame::write(&mut self.to, &Entry::File(header, size))?;
         self.in_file = true;
         if io::copy(&mut file.take(size), &mut self.to)? < size {

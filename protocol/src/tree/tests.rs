@@ -24,7 +24,8 @@ impl Host {
     /// Receives, and checks that nothing outside changed.
     fn take(&self, stream: &[u8], path: &str, name: Option<&str>) -> Result<Totals, String> {
         let (path, mut totals) = (self.path(path), Totals::default());
-        let to = Destination { path: &path, name: name.map(OsStr::new), trust: Trust::Guest(1000) };
+        let to =
+            Destination { path: &path, name: name.map(OsStr::new), trust: Trust::Guest(1 << 20) };
         let result = receive(stream, &to, &mut totals);
         assert_eq!(fs::read_dir(self.0.path()).unwrap().count(), 2);
         assert_eq!(fs::read_dir(self.path("outside")).unwrap().count(), 1);
@@ -108,13 +109,25 @@ fn nothing_is_written_through_a_link() {
     let through = folder("", &[link("a", host.path("outside")), folder("a", &[file("secret")])]);
     assert!(host.take(&through, "in", None).unwrap_err().contains("cannot replace"));
     // Nor through one that an earlier copy left.
-    assert!(host.take(&file(""), "in/a", Some("secret")).unwrap_err().contains("symbolic link"));
+    for path in ["in/a", "in/a/", "in/a/.", "in/a/secret", "in/a/../outside"] {
+        assert!(host.take(&file(""), path, Some("secret")).unwrap_err().contains("symbolic link"));
+    }
     assert!(host.take(&link("", host.path("outside")), "in/top", None).is_err());
 
     fs::hard_link(host.path("outside/secret"), host.path("in/hard")).unwrap();
     let over = folder("", &[link("b", host.path("outside/secret")), file("b"), file("hard")]);
     host.take(&over, "in", None).unwrap();
     assert_eq!(fs::read(host.path("in/b")).unwrap(), b"evil");
+}
+
+#[test]
+fn the_users_own_link_is_followed_and_a_file_with_a_false_size_arrives_whole() {
+    let (host, mut stream) = (Host::new(), Vec::new());
+    fs::write(host.path("in/target"), "old").unwrap();
+    symlink("target", host.path("in/own")).unwrap();
+    send(Path::new("/proc/version"), &mut stream, &mut Totals::default()).unwrap();
+    host.take(&stream, "in/own", None).unwrap();
+    assert_eq!(fs::read(host.path("in/target")).unwrap(), fs::read("/proc/version").unwrap());
 }
 
 #[test]
@@ -139,8 +152,11 @@ fn a_copy_that_is_cut_off_leaves_the_old_file_and_no_other() {
 fn size_and_depth_have_limits() {
     let host = Host::new();
     let files = |count| folder("", &vec![file("f"); count]);
-    host.take(&files(250), "in", None).unwrap();
-    assert!(host.take(&files(251), "in", None).unwrap_err().contains("limit of 1000"));
+    host.take(&files(256), "in", None).unwrap();
+    let huge = frame::encode(&Entry::File(header(""), u64::MAX)).unwrap();
+    for past in [files(257), huge] {
+        assert!(host.take(&past, "in", Some("g")).unwrap_err().contains("limit of 1048576"));
+    }
     let nest = |depth| (0..depth).fold(Vec::new(), |inner, _| folder("d", &[inner]));
     host.take(&nest(DEPTH_LIMIT), "in", None).unwrap();
     assert!(host.take(&nest(DEPTH_LIMIT + 1), "in", None).unwrap_err().contains("deep"));

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -72,13 +73,12 @@ impl Client {
         };
         let (steps, inbox) = mpsc::channel();
         let for_signals = steps.clone();
-        signals::watch(move |wish| for_signals.send(Step::Wished(wish)).is_ok())?;
+        signals::watch(&[], move |wish| for_signals.send(Step::Wished(wish)).is_ok())?;
         let _raw = (has_input && has_terminal).then(Raw::enter).transpose()?;
         if let Some(input) = has_input.then(|| streams.next()).flatten() {
             let steps = steps.clone();
             thread::Builder::new().spawn(move || {
-                let failure =
-                    stream::copy(io::stdin(), &input, |_| ()).context("cannot read standard input");
+                let failure = stream::copy_input(&input).context("cannot read standard input");
                 failure.or_else(|error| steps.send(Step::Answered(Err(error))).map_err(drop))
             })?;
         }
@@ -92,6 +92,7 @@ impl Client {
                 Step::Answered(answer) => return ending(answer?),
                 Step::Wished(Wish::End(signal)) => return Ok(Ending::Interrupted(signal)),
                 Step::Wished(Wish::Pass { signal, group }) => Remark::Signal { signal, group },
+                Step::Wished(Wish::Suspend) => continue,
                 Step::Wished(Wish::Resize) => Remark::Resize(terminal_size()),
                 Step::Relayed(result) => {
                     result?;
@@ -174,8 +175,13 @@ impl Client {
         let Answer::Streams(count) = hear(&self.socket)? else { bail!("the sandbox has ended") };
         let (guest, mut totals) =
             (self.streams(count)?.pop().context("no stream came")?, Totals::default());
+        // Ending the stream has either side remove the file that it is half way through.
+        let handle = guest.try_clone()?;
+        signals::watch(&[], move |wish| {
+            wish.ends(false).is_none() || handle.shutdown(Shutdown::Both).is_ok()
+        })?;
         let result = transfer(&guest, &mut totals);
-        drop(guest);
+        let _ = guest.shutdown(Shutdown::Both);
         // The copy stands even if the sandbox has ended since.
         let remark = Remark::Copied { totals, complete: result.is_ok() };
         let _ = frame::write(&self.socket, &remark).map(|()| hear(&self.socket));

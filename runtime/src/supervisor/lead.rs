@@ -14,9 +14,9 @@ use super::{CONTAINER, detach::detach};
 use crate::output::OutputWriter;
 use crate::sandbox::Message;
 use crate::signals::Wish;
-use crate::stream::copy;
+use crate::stream::{copy, copy_input};
 use crate::terminal::{Raw, terminal_size};
-use crate::{Ending, Happening, Job, Sandbox, lock};
+use crate::{Caught, Ending, Happening, Job, Sandbox, lock};
 
 pub(super) const PROCESS: ProcessId = ProcessId(0);
 /// How long servers and clients have to take what was sent to them before the command ended.
@@ -98,7 +98,8 @@ impl Lead {
                 (self.note)("a server had not taken all that the command sent it, and was cut off");
                 Ending::Exited(exit)
             }
-            _ if has_passed(self.time_up) => Ending::TimedOut { killed: true },
+            Stage::Draining(_) if has_passed(self.time_up) => Ending::TimedOut(Caught::Finished),
+            _ if has_passed(self.time_up) => Ending::TimedOut(Caught::Running),
             _ if has_passed(self.stop_deadline) => Ending::Cut,
             _ => bail!("the guest came up, but did not start the command (see --boot-timeout)"),
         }))
@@ -143,6 +144,7 @@ impl Lead {
 
     pub(super) fn on_wish(&self, sandbox: &Sandbox, wish: Wish) -> Result<Option<Ending>> {
         match wish {
+            Wish::Suspend => sandbox.jails.suspend(),
             _ if !self.has_command() => {}
             Wish::Pass { signal, group } => sandbox.signal(PROCESS, signal, group)?,
             Wish::Resize => sandbox.send(Request::Resize(PROCESS, terminal_size()))?,
@@ -226,7 +228,7 @@ fn relay_output(
 fn relay_input(sandbox: &Sandbox, to: UnixStream) -> io::Result<()> {
     let messages = sandbox.messages.clone();
     thread::Builder::new().spawn(move || {
-        if let Err(error) = copy(io::stdin(), &to, |_| ()) {
+        if let Err(error) = copy_input(&to) {
             let _ = messages.send(Message::Broke(anyhow!("cannot read standard input: {error}")));
         }
     })?;

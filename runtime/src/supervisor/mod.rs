@@ -22,6 +22,9 @@ const CONTAINER: ContainerId = ContainerId(0);
 /// Runs the job in a new sandbox. However it returns, no process is left and the record is sealed,
 /// unless it is the record that failed.
 pub fn run(home: &Home, spec: Spec, job: Job) -> Result<Ending> {
+    if job.detach {
+        detach::follow_parent()?;
+    }
     let mut sandbox = Sandbox::create(home, spec)?;
     let mut listing = Listing::new(summary(&sandbox, &job), job.remove);
     let mut visitors = Visitors::new(job.command.clone());
@@ -47,7 +50,7 @@ pub fn run(home: &Home, spec: Spec, job: Job) -> Result<Ending> {
         Ok(_) if lead.was_stopped() => (Outcome::Stopped, None),
         Ok(_) => (Outcome::Finished, None),
     };
-    let sealed = sandbox.end(outcome, reason.clone());
+    let sealed = visitors.cut_copies(&sandbox).and(sandbox.end(outcome, reason.clone()));
     let ending = ending.and_then(|ending| sealed.map(|()| ending));
     drop(in_force);
     listing.summary = Summary {
@@ -84,7 +87,7 @@ fn summary(Sandbox { spec, folder, .. }: &Sandbox, job: &Job) -> Summary {
 /// Lets signals and clients in.
 fn open_doors(sandbox: &Sandbox) -> Result<()> {
     let (for_signals, for_clients) = (sandbox.messages.clone(), sandbox.messages.clone());
-    signals::watch(move |wish| {
+    signals::watch(&[signal_hook::consts::SIGTSTP], move |wish| {
         for_signals.send(Message::Happened(Happening::Signal(wish))).is_ok()
     })?;
     let deliver = move |number, heard| {

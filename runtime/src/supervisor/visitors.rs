@@ -11,7 +11,7 @@ use casemate_protocol::tree::Totals;
 use super::CONTAINER;
 use super::lead::Stage;
 use crate::control::{Answer, Call, Caller, Heard, Remark, Transfer};
-use crate::{Ending, Order, Sandbox};
+use crate::{Caught, Ending, Order, Sandbox};
 
 /// How long the guest has to report the death of a command whose time has run out.
 const KILL_LIMIT: Duration = Duration::from_secs(10);
@@ -36,7 +36,7 @@ struct Exec {
     /// Whether the client has all of the output that it will take.
     drained: bool,
     deadline: Option<Instant>,
-    timed_out: bool,
+    timed_out: Option<Caught>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,8 +54,9 @@ impl Visitors {
         Self { base, waiting, execs, copies, last_process: 0, last_copy: 0 }
     }
 
+    /// Whether no client is waiting for anything.
     pub(super) fn is_empty(&self) -> bool {
-        self.execs.is_empty() && self.copies.is_empty()
+        self.execs.values().all(|exec| exec.client.is_none()) && self.copies.is_empty()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -137,10 +138,9 @@ impl Visitors {
                 sandbox.record_exit(process, exit)?;
                 return exec.release_if_done(sandbox, process);
             }
-            (Step::Releasing(_), Notice::Released(_)) if exec.timed_out => {
-                Ending::TimedOut { killed: true }
+            (Step::Releasing(exit), Notice::Released(_)) => {
+                exec.timed_out.map_or(Ending::Exited(exit), Ending::TimedOut)
             }
-            (Step::Releasing(exit), Notice::Released(_)) => Ending::Exited(exit),
             _ => bail!(OUT_OF_TURN),
         };
         exec.finish(ending);
@@ -154,16 +154,23 @@ impl Visitors {
             if exec.deadline.take_if(|deadline| now >= *deadline).is_none() {
                 continue;
             }
-            if std::mem::replace(&mut exec.timed_out, true) {
-                let killed = matches!(exec.step, Step::Exited(_) | Step::Releasing(_));
-                exec.finish(Ending::TimedOut { killed });
-                exec.release_if_done(sandbox, process)?;
+            let is_over = matches!(exec.step, Step::Exited(_) | Step::Releasing(_));
+            if let Some(caught) = exec.timed_out {
+                exec.finish(Ending::TimedOut(if is_over { caught } else { Caught::Unanswered }));
             } else {
                 sandbox.kill(process, "timeout")?;
+                exec.timed_out = Some(if is_over { Caught::Finished } else { Caught::Running });
                 exec.deadline = Some(now + KILL_LIMIT);
             }
+            exec.release_if_done(sandbox, process)?;
         }
         Ok(())
+    }
+
+    /// Records the end of each copy that is still going.
+    pub(super) fn cut_copies(&self, sandbox: &Sandbox) -> Result<()> {
+        let end = |copy| Event::CopyEnd { copy, entries: 0, bytes: 0, complete: false };
+        self.copies.values().try_for_each(|(_, copy)| sandbox.record(&end(*copy)))
     }
 
     /// Tells those that are left that the sandbox has been ended.
@@ -180,7 +187,7 @@ impl Visitors {
         let (client, step) = (Some(client), Step::Starting);
         self.execs.insert(
             process,
-            Exec { client, command, step, drained: false, deadline, timed_out: false },
+            Exec { client, command, step, drained: false, deadline, timed_out: None },
         );
         Ok(())
     }
@@ -231,6 +238,13 @@ impl Exec {
 
     fn release_if_done(&mut self, sandbox: &Sandbox, process: ProcessId) -> Result<()> {
         let (Step::Exited(exit), true) = (self.step, self.drained) else { return Ok(()) };
+        // The time limit of a detached command holds for what it left running too.
+        if self.command.output == Output::Discarded
+            && self.deadline.is_some()
+            && self.timed_out.is_none()
+        {
+            return Ok(());
+        }
         self.step = Step::Releasing(exit);
         sandbox.send(Request::Release(process))
     }
