@@ -97,8 +97,21 @@ fn row(event: &Value) -> String {
         "dns.query" => format!("{} {}{why}", field("host"), record_type(&field("record_type"))),
         "net.resolve" => format!("{}{why}", field("host")),
         "net.connect" => {
-            format!("{} port {}{}{why}", field("host"), field("port"), with(" at ", "address"))
+            let way = with(" at ", "address") + &with(" through ", "proxy");
+            format!("{} port {}{way}{why}", field("host"), field("port"))
         }
+        "http.request" => {
+            format!("#{} {} {}{why}", field("request"), field("method"), field("url"))
+        }
+        "credential.use" => format!("#{} {}{why}", field("request"), field("credential")),
+        "http.response" => format!(
+            "#{} {}, {} bytes out, {} in{}",
+            field("request"),
+            event["status"].as_u64().map_or("no status".into(), |status| status.to_string()),
+            field("bytes_out"),
+            field("bytes_in"),
+            with(": ", "error")
+        ),
         "net.close" => format!(
             "{} bytes out, {} in{}",
             field("bytes_out"),

@@ -1,11 +1,12 @@
 //! `casemate policy`, and reading a policy for `run`.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use casemate_policy::{FILE_LIMIT, ParseError, Policy};
+use casemate_policy::{FILE_LIMIT, PRESETS, ParseError, Policy, preset};
 use serde_json::json;
 
 use crate::{NO, YES, say, say_json};
@@ -20,14 +21,53 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a built-in policy, or list them all
+    #[command(after_help = "Example:\n  casemate policy preset github > policy.toml")]
+    Preset {
+        name: Option<String>,
+        /// Print each one's name and text as JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
-pub fn run(Command::Check { file, json }: &Command) -> Result<u8> {
+pub fn run(command: &Command) -> Result<u8> {
+    match command {
+        Command::Check { file, json } => check(file, *json),
+        Command::Preset { name, json } => show_presets(name.as_deref(), *json),
+    }
+}
+
+fn show_presets(name: Option<&str>, json: bool) -> Result<u8> {
+    let one = name.map(preset).transpose().map_err(anyhow::Error::msg)?;
+    match (one, json) {
+        (_, true) => {
+            let all: BTreeMap<_, _> =
+                one.map_or(PRESETS.into(), |one| vec![one]).into_iter().collect();
+            say_json(&serde_json::to_string(&all)?)?;
+        }
+        (Some((_, text)), _) => text.lines().try_for_each(say)?,
+        (None, _) => PRESETS.iter().try_for_each(|(name, text)| {
+            say(&format!(
+                "{name:12}{}",
+                text.split(['#', '\n'])
+                    .nth(1)
+                    .unwrap_or_default()
+                    .split(". ")
+                    .next()
+                    .unwrap_or_default()
+            ))
+        })?,
+    }
+    Ok(YES)
+}
+
+fn check(file: &Path, json: bool) -> Result<u8> {
     let error = match read(file) {
         Ok(_) => None,
         Err(error) => Some(error.downcast::<ParseError>()?.to_string()),
     };
-    if *json {
+    if json {
         say_json(&json!({ "valid": error.is_none(), "error": error }).to_string())?;
     } else {
         say(error.as_deref().unwrap_or("valid"))?;

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ use crate::{note, policy, units};
 #[command(after_help = "\
 Examples:
   casemate run --allow example.com:80 -- wget -qO- http://example.com/
+  casemate run --image python:3.12 --allow preset:pypi --allow preset:openai --credential openai
   casemate run --image python:3.12 -it -- python
   casemate run --image python:3.12 -d --name work -- sleep infinity
   casemate run --image python:3.12 --publish 8000:8000 -- python -m http.server")]
@@ -41,9 +42,14 @@ pub struct Args {
     /// What the sandbox may do. With no policy and no --allow, it may do nothing
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Allow connections to a host, on port 443 unless another is given
+    /// Allow HTTP to a host, on port 443 unless another is given. HOST:PORT/tcp allows any bytes,
+    /// and preset:NAME adds a built-in policy
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
+    /// Take a credential of the policy or of a preset from a variable of the host [default
+    /// VARIABLE: the one that holds its placeholder in the guest]
+    #[arg(long, value_name = "NAME[=VARIABLE]")]
+    credential: Vec<String>,
     /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest
     #[arg(short, long, value_name = "[ADDR:]PORT:PORT", value_parser = units::published)]
     publish: Vec<Published>,
@@ -100,6 +106,11 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     }
     let mut policy = args.policy.as_deref().map_or_else(|| Ok(Policy::default()), policy::read)?;
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
+    args.credential.iter().try_for_each(|flag| policy.bind(flag))?;
+    let mut policy_folder = env::current_dir().unwrap_or_else(|_| "/".into());
+    // A policy that came through a pipe has no folder of its own.
+    policy_folder
+        .extend(args.policy.as_deref().filter(|path| path.is_file()).and_then(Path::parent));
     let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
     let image = match &args.image {
         Some(reference) => image::resolve(home, reference, args.pull)?,
@@ -116,6 +127,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         disk_mib: args.disk,
         kernel: args.kernel,
         policy,
+        policy_folder,
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,
     };

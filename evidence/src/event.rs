@@ -239,6 +239,9 @@ pub enum Crossing {
         /// The address that was decided on, if it came to one.
         #[serde(skip_serializing_if = "Option::is_none")]
         address: Option<SocketAddr>,
+        /// The host's proxy, if the connection goes through one.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        proxy: Option<String>,
         /// The decision.
         #[serde(flatten)]
         decision: Decision,
@@ -263,10 +266,56 @@ pub enum Crossing {
     Close {
         /// The connection's number within the run.
         connection: u64,
-        /// Bytes from the guest that were passed on.
+        /// Bytes to the other side.
         bytes_out: u64,
-        /// Bytes passed to the guest.
+        /// Bytes from the other side.
         bytes_in: u64,
+        /// What broke it, if anything did.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    },
+    /// The guest made an HTTP request. If it is allowed, the broker is about to send it.
+    #[serde(rename = "http.request")]
+    Request {
+        /// Its number within the run.
+        request: u64,
+        /// Its method.
+        method: String,
+        /// Where it goes.
+        url: String,
+        /// The names of the credentials that it is to carry.
+        credentials: Vec<String>,
+        /// The decision.
+        #[serde(flatten)]
+        decision: Decision,
+    },
+    /// A request has a credential's placeholder in a header. If that is allowed, the secret is
+    /// about to take its place.
+    #[serde(rename = "credential.use")]
+    Credential {
+        /// The request.
+        request: u64,
+        /// The credential's name.
+        credential: String,
+        /// The decision.
+        #[serde(flatten)]
+        decision: Decision,
+    },
+    /// An allowed request is over.
+    #[serde(rename = "http.response")]
+    Response {
+        /// The request.
+        request: u64,
+        /// The server's status, if it gave one.
+        status: Option<u16>,
+        /// The size of the request's body.
+        bytes_out: u64,
+        /// Its digest.
+        digest_out: String,
+        /// The size of the response's body, as the guest got it.
+        bytes_in: u64,
+        /// Its digest.
+        digest_in: String,
         /// What broke it, if anything did.
         #[serde(skip_serializing_if = "Option::is_none")]
         error: Option<String>,
@@ -281,7 +330,7 @@ pub enum Crossing {
 }
 
 impl Message for Crossing {
-    const LIMIT: usize = 16 << 10;
+    const LIMIT: usize = 256 << 10;
 }
 
 /// What was decided about a request, and by which rule.
@@ -295,9 +344,12 @@ pub enum Decision {
     },
     /// It may not.
     Deny {
-        /// The built-in rule that stopped it.
+        /// The built-in rule that stopped it, or the file and line of a rule that denies it.
         rule: String,
         /// Why, for people.
         reason: String,
+        /// What would allow it, for people.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        remedy: Option<String>,
     },
 }

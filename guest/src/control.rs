@@ -12,9 +12,9 @@ use rustix::time::ClockId;
 use socket2::Socket;
 
 use crate::container::{self, Container};
-use crate::net::Network;
+use crate::net::{self, Network};
 use crate::process::Processes;
-use crate::{background, copy, lock, relay, thrashing, vsock};
+use crate::{background, copy, lock, relay, thrashing, trust, vsock};
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
@@ -88,6 +88,8 @@ impl Guest {
             }
             Request::CreateContainer { container, disk } => {
                 let made = Container::create(container.0, &disk)?;
+                let authority = net::authority().context("cannot get the run's CA")?;
+                made.enter(|| trust::install(&authority)).context("cannot install the run's CA")?;
                 lock(&self.containers).insert(container, made.into());
             }
             Request::RemoveContainer(container) => {

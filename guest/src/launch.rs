@@ -15,6 +15,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::Winsize;
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
+use crate::trust;
 use crate::user::User;
 
 pub struct Launched {
@@ -43,7 +44,7 @@ pub fn launch(command: &Command, door: File) -> io::Result<Launched> {
     child.args(args).current_dir(workdir).env_clear().env("HOME", &user.home);
     child.env("HOSTNAME", &*rustix::system::uname().nodename().to_string_lossy());
     child.envs(matches!(command.output, Output::Terminal(_)).then_some(("TERM", "xterm")));
-    child.envs(command.env.iter().cloned());
+    child.envs(command.env.iter().cloned()).envs(trust::variables(&command.env));
     let (streams, terminal) = connect(&mut child, command, &user)
         .map_err(|error| io::Error::other(format!("cannot make its streams: {error}")))?;
 

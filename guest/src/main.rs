@@ -13,6 +13,7 @@ mod output;
 mod process;
 mod relay;
 mod thrashing;
+mod trust;
 mod user;
 mod vsock;
 

@@ -26,7 +26,7 @@ const EVERY_ROLE: &[c_long] = &[
 
 const VMM: &[c_long] = &[SYS_preadv, SYS_pwritev, SYS_pread64, SYS_fdatasync, SYS_accept4];
 
-/// The resolver reads its three files, and sends both of its questions at once. The broker can
+/// The resolver reads its files, and sends both of its questions at once. The broker can
 /// accept on the listeners that it is given, and can make none.
 #[rustfmt::skip]
 const BROKER: &[c_long] = &[

@@ -35,8 +35,8 @@ pub struct Lookup<'a> {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Denial {
     /// No rule covers the host, or the host and port.
-    #[error("no rule allows {0}")]
-    NoRule(String),
+    #[error("no rule allows {}", .1.map_or(.0.to_string(), |port| .0.with_port(port)))]
+    NoRule(Host, Option<u16>),
     /// An allowed name resolved to an address that the policy would have to list.
     #[error("{name} resolves to {kind} address, which its rule does not list in `addresses`")]
     Address {
@@ -45,6 +45,55 @@ pub enum Denial {
         /// The kind of address.
         kind: &'static str,
     },
+    /// Rules cover the endpoint, and none of them this request.
+    #[error("no rule allows {pattern} on {endpoint}")]
+    NoPattern {
+        /// The host and port.
+        endpoint: String,
+        /// The narrowest pattern that would.
+        pattern: String,
+        /// The source of the narrowest rule for the endpoint.
+        nearest: String,
+    },
+    /// A rule denies the request.
+    #[error("{rule} denies \"{pattern}\"")]
+    Forbidden {
+        /// The rule's source.
+        rule: String,
+        /// Its pattern.
+        pattern: String,
+    },
+    /// Servers could take the path for another.
+    #[error("the path is ambiguous: {0}")]
+    Ambiguous(&'static str),
+}
+
+impl Denial {
+    /// The rule that decided: a built-in one's name, or a source.
+    pub fn rule(&self) -> &str {
+        match self {
+            Self::NoRule(..) | Self::NoPattern { .. } => "default",
+            Self::Address { .. } => "address",
+            Self::Forbidden { rule, .. } => rule,
+            Self::Ambiguous(_) => "malformed",
+        }
+    }
+
+    /// What would allow it.
+    pub fn remedy(&self) -> Option<String> {
+        match self {
+            Self::NoRule(host, Some(port)) => {
+                Some(format!("pass --allow {}", host.with_port(*port)))
+            }
+            Self::NoPattern { endpoint, pattern, nearest } if nearest.starts_with("preset:") => {
+                Some(format!("add a rule for {endpoint} with allow = [\"{pattern}\"]"))
+            }
+            Self::NoPattern { pattern, nearest, .. } => {
+                Some(format!("add \"{pattern}\" to `allow` in the rule at {nearest}"))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Policy {
@@ -53,15 +102,14 @@ impl Policy {
         let rules = self.egress.iter().filter(|rule| rule.host.matches(host));
         match rules.min_by_key(|rule| precedence(rule)) {
             Some(rule) => Ok(&rule.source),
-            None => Err(Denial::NoRule(host.to_string())),
+            None => Err(Denial::NoRule(host.clone(), None)),
         }
     }
 
     /// Decides a connection. Where several rules cover it, the narrowest sets the route.
     pub fn decide_connect<'a>(&'a self, host: &'a Host, port: u16) -> Result<Route<'a>, Denial> {
-        let mut rules: Vec<_> = self.egress.iter().filter(|rule| rule.covers(host, port)).collect();
-        rules.sort_by_key(|rule| precedence(rule));
-        let rule = *rules.first().ok_or_else(|| Denial::NoRule(host.with_port(port)))?;
+        let rules = self.covering(host, port);
+        let rule = *rules.first().ok_or_else(|| Denial::NoRule(host.clone(), Some(port)))?;
         Ok(match (rule.connect_to, &host.0) {
             (Some(address), _) => Route::Direct(Endpoint { address, rule }),
             (None, Kind::Address(ip)) => {
@@ -71,6 +119,13 @@ impl Policy {
                 Route::Resolve(Lookup { name, port, narrowest: rule, rules })
             }
         })
+    }
+
+    /// The rules for an endpoint, the narrowest first.
+    pub(crate) fn covering(&self, host: &Host, port: u16) -> Vec<&Rule> {
+        let mut rules: Vec<_> = self.egress.iter().filter(|rule| rule.covers(host, port)).collect();
+        rules.sort_by_key(|rule| precedence(rule));
+        rules
     }
 }
 
@@ -87,6 +142,11 @@ impl<'a> Endpoint<'a> {
     /// The source of the rule that allows it.
     pub fn rule(&self) -> &'a str {
         &self.rule.source
+    }
+
+    /// Whether the policy gave the address with `connect_to`.
+    pub fn is_redirected(&self) -> bool {
+        self.rule.connect_to.is_some()
     }
 }
 
@@ -181,7 +241,7 @@ mod tests {
             resolved in "(11\\.0\\.0\\.1|10\\.0\\.8\\.1|127\\.0\\.0\\.1)",
         ) {
             let written = Policy::parse("v1.toml", VERSION_1).unwrap();
-            let shuffled = Policy { egress: rules };
+            let shuffled = Policy { egress: rules, ..Policy::default() };
             prop_assert_eq!(
                 reach(&written, &host, port, &resolved),
                 reach(&shuffled, &host, port, &resolved)

@@ -1,6 +1,8 @@
 //! The policy file: TOML, version 1.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::num::{NonZeroU16, NonZeroU32};
 use std::ops::Range;
 
 use ipnet::IpNet;
@@ -8,6 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
+use crate::{Credential, Limits, Policy, credential};
 
 /// The largest policy file, in bytes.
 pub const FILE_LIMIT: usize = 1 << 20;
@@ -34,6 +37,35 @@ struct Document {
     _version: i64,
     #[serde(default)]
     egress: Vec<Spanned<Entry>>,
+    #[serde(default)]
+    presets: Vec<Spanned<String>>,
+    #[serde(default)]
+    credentials: BTreeMap<String, CredentialEntry>,
+    #[serde(default)]
+    limits: LimitsEntry,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [credentials.NAME] table")]
+struct CredentialEntry {
+    from: Option<credential::Source>,
+    guest_env: Option<Spanned<String>>,
+    lifetime: Option<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [limits] table")]
+struct LimitsEntry {
+    connections: Option<NonZeroU16>,
+    requests_per_second: Option<NonZeroU32>,
+    bytes_out: Option<Spanned<Size>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "give a size such as \"500M\"")]
+enum Size {
+    Bytes(u64),
+    Text(String),
 }
 
 #[derive(Deserialize)]
@@ -46,9 +78,14 @@ struct Entry {
     #[serde(default)]
     addresses: Vec<Spanned<String>>,
     connect_to: Option<Spanned<String>>,
+    allow: Option<Vec<Spanned<String>>>,
+    #[serde(default)]
+    deny: Vec<Spanned<String>>,
+    credential: Option<String>,
+    ca: Option<String>,
 }
 
-pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Rule>, ParseError> {
+pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
     let whole_file = |message: &str| ParseError { place: name.into(), message: message.into() };
     if bytes.len() > FILE_LIMIT {
         return Err(whole_file("a policy file may hold at most 1 MiB"));
@@ -68,16 +105,29 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Rule>, ParseError> {
         }
         None => return Err(whole_file("it has no version: put `version = 1` on its first line")),
     }
-    let mut rules = Vec::new();
-    for entry in source.read::<Document>()?.egress {
+    let document = source.read::<Document>()?;
+    let mut policy = Policy { limits: source.limits(document.limits)?, ..Policy::default() };
+    for (name, entry) in document.credentials {
+        policy.credentials.insert(name, source.credential(entry)?);
+    }
+    for name in document.presets {
+        policy.include(name.get_ref()).map_err(|message| source.error(name.span(), message))?;
+    }
+    for entry in document.egress {
         let rule = source.rule(&entry)?;
-        if let Some(other) = rules.iter().find(|other| disagree(other, &rule)) {
+        if let Some(name) =
+            rule.credential.as_ref().filter(|name| !policy.credentials.contains_key(*name))
+        {
+            return Err(source
+                .error(entry.span(), format!("there is no [credentials.{name}] for this rule")));
+        }
+        if let Some(other) = policy.egress.iter().find(|other| disagree(other, &rule)) {
             let message = format!("{} gives this host and port another connect_to", other.source);
             return Err(source.error(entry.span(), message));
         }
-        rules.push(rule);
+        policy.egress.push(rule);
     }
-    Ok(rules)
+    Ok(policy)
 }
 
 /// Whether only their order could choose between two rules.
@@ -109,6 +159,18 @@ impl<'a> Source<'a> {
             let message = "with connect_to nothing is resolved, so `addresses` would do nothing";
             return Err(self.error(target.span(), message.into()));
         }
+        let is_for_http = entry.allow.is_some()
+            || !entry.deny.is_empty()
+            || entry.credential.is_some()
+            || entry.ca.is_some();
+        if is_for_http && entry.protocol == Protocol::Tcp {
+            let message =
+                "a \"tcp\" rule sees no requests, so it takes no allow, deny, credential or ca";
+            return Err(self.error(spanned.span(), message.into()));
+        }
+        let patterns = |list: &Vec<Spanned<String>>| {
+            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
+        };
         let host = |text: &str| text.parse().map_err(|error| format!("is not a host: {error}"));
         let addresses = entry.addresses.iter().map(|text| self.value(text, network));
         Ok(Rule {
@@ -122,6 +184,39 @@ impl<'a> Source<'a> {
                 .as_ref()
                 .map(|text| self.value(text, target))
                 .transpose()?,
+            allow: entry.allow.as_ref().map(patterns).transpose()?,
+            deny: patterns(&entry.deny)?,
+            credential: entry.credential.clone(),
+            ca: entry.ca.clone(),
+        })
+    }
+
+    fn credential(&self, entry: CredentialEntry) -> Result<Credential, ParseError> {
+        let variable = |text: Spanned<String>| {
+            let name = credential::variable(text.get_ref());
+            name.map_err(|why| self.error(text.span(), format!("`guest_env` {why}")))
+        };
+        let time = |text: &str| {
+            humantime::parse_duration(text).or(Err("is not a time such as \"50m\"".into()))
+        };
+        Ok(Credential {
+            from: entry.from,
+            guest_env: entry.guest_env.map(variable).transpose()?,
+            lifetime: entry.lifetime.map(|text| self.value(&text, time)).transpose()?,
+        })
+    }
+
+    fn limits(&self, entry: LimitsEntry) -> Result<Limits, ParseError> {
+        let bytes = |size: Spanned<Size>| match size.get_ref() {
+            Size::Bytes(bytes) => Ok(*bytes),
+            Size::Text(text) => {
+                self.value(&Spanned::new(size.span(), text.clone()), credential::size)
+            }
+        };
+        Ok(Limits {
+            connections: entry.connections.map(Into::into),
+            requests_per_second: entry.requests_per_second.map(Into::into),
+            bytes_out: entry.bytes_out.map(bytes).transpose()?,
         })
     }
 
@@ -180,7 +275,13 @@ mod tests {
     fn a_mistake_in_a_rule_is_named_with_its_line() {
         for (line, expected) in [
             ("port = [80]", "p.toml:4: unknown field `port`"),
-            ("deny = [\"* /x\"]", "p.toml:4: unknown field `deny`"),
+            ("deny = ['/x']", "p.toml:4: \"/x\" is not a method and a path"),
+            ("allow = ['GET /x?y=1']", "p.toml:4: \"GET /x?y=1\" has a query"),
+            ("allow = ['GET x']", "p.toml:4: \"GET x\" has a path that cannot match"),
+            ("deny = ['* /x']\nprotocol = 'tcp'", "p.toml:2: a \"tcp\" rule sees no requests"),
+            ("credential = 'key'", "p.toml:2: there is no [credentials.key]"),
+            ("[limits]\nbytes_out = 'lots'", "p.toml:5: \"lots\" is not a size"),
+            ("[credentials.key]\nlifetime = '5'", "p.toml:5: \"5\" is not a time"),
             ("ports = [0]", "p.toml:4: `ports` takes"),
             ("ports = [65536]", "p.toml:4: `ports` takes"),
             ("ports = []", "p.toml:4: `ports` takes"),
@@ -211,7 +312,7 @@ mod tests {
     #[test]
     fn a_file_saved_on_windows_means_the_same() {
         let text = "\u{feff}version = 1\r\n\r\n[[egress]]\r\nhost = \"A.Test\"\r\n";
-        let rules = parse("p.toml", text.as_bytes()).unwrap();
+        let rules = parse("p.toml", text.as_bytes()).unwrap().egress;
         assert!(rules[0].covers(&"a.test".parse().unwrap(), 443));
         assert_eq!(rules[0].source, "p.toml:3");
     }

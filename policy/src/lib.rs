@@ -2,14 +2,23 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod credential;
 mod decide;
 mod file;
 mod host;
+mod path;
+mod preset;
+mod request;
 mod rule;
 
+pub use credential::{Credential, Limits, Source};
 pub use decide::{Denial, Endpoint, Lookup, Route};
 pub use file::{FILE_LIMIT, ParseError};
 pub use host::{Host, HostError};
+pub use preset::{PRESETS, preset};
+pub use request::{Grant, Request};
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use rule::Rule;
 use serde::{Deserialize, Serialize};
@@ -18,19 +27,67 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
     egress: Vec<Rule>,
+    credentials: BTreeMap<String, Credential>,
+    limits: Limits,
 }
 
 impl Policy {
     /// Reads a policy file. Its rules remember `name` and their line as their source.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, ParseError> {
-        file::parse(name, bytes).map(|egress| Self { egress })
+        file::parse(name, bytes)
     }
 
-    /// Adds the rule of an `--allow HOST[:PORT]` flag.
+    /// Adds what an `--allow` flag does: `HOST[:PORT][/tcp]` or `preset:NAME`.
     pub fn allow(&mut self, target: &str) -> Result<(), ParseError> {
-        let rule = Rule::from_flag(target)
-            .map_err(|message| ParseError { place: format!("--allow {target}"), message })?;
-        self.egress.push(rule);
+        let added = match target.strip_prefix("preset:") {
+            Some(name) => self.include(name),
+            None => Rule::from_flag(target).map(|rule| self.egress.push(rule)),
+        };
+        added.map_err(|message| ParseError { place: format!("--allow {target}"), message })
+    }
+
+    /// Does what a `--credential NAME[=VARIABLE]` flag does: takes a credential from a variable of
+    /// the host, by default the one that the guest finds it in.
+    pub fn bind(&mut self, flag: &str) -> Result<(), ParseError> {
+        let (name, variable) = flag.split_once('=').map_or((flag, None), |(a, b)| (a, Some(b)));
+        let error = |message: String| ParseError { place: "--credential".into(), message };
+        let unknown = || error("no policy or preset that is in use has that credential".into());
+        let own = self.credentials.get_mut(name).ok_or_else(unknown)?;
+        let variable = variable.or(own.guest_env.as_deref()).unwrap_or_default();
+        own.from = Some(Source::Env(
+            credential::variable(variable).map_err(|why| error(format!("it {why}")))?,
+        ));
+        Ok(())
+    }
+
+    /// The credentials, by name.
+    pub fn credentials(&self) -> &BTreeMap<String, Credential> {
+        &self.credentials
+    }
+
+    /// The limits.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// The file of every private CA, as the rules name it.
+    pub fn authorities(&self) -> BTreeSet<&str> {
+        self.egress.iter().filter_map(|rule| rule.ca.as_deref()).collect()
+    }
+
+    /// Whether a rule names this credential.
+    pub fn uses(&self, credential: &str) -> bool {
+        self.egress.iter().any(|rule| rule.credential.as_deref() == Some(credential))
+    }
+
+    fn include(&mut self, name: &str) -> Result<(), String> {
+        let (name, text) = preset(name)?;
+        let other = Self::parse(&format!("preset:{name}"), text.as_bytes());
+        let other = other.map_err(|error| error.to_string())?;
+        self.egress.extend(other.egress);
+        for (name, credential) in other.credentials {
+            self.credentials.entry(name).or_default().complete(credential);
+        }
         Ok(())
     }
 }

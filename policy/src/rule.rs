@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::host::{Host, HostError, Pattern};
+use crate::path::RequestPattern;
 
 /// The port of a rule that names none.
 pub(crate) const DEFAULT_PORT: u16 = 443;
@@ -22,10 +23,17 @@ pub(crate) struct Rule {
     pub(crate) addresses: Vec<IpNet>,
     /// Where to connect instead of resolving the name.
     pub(crate) connect_to: Option<SocketAddr>,
+    /// The requests that it allows. None is any.
+    pub(crate) allow: Option<Vec<RequestPattern>>,
+    pub(crate) deny: Vec<RequestPattern>,
+    /// The credential that the requests which it allows may carry.
+    pub(crate) credential: Option<String>,
+    /// The file of a private CA.
+    pub(crate) ca: Option<String>,
 }
 
 /// What a rule's connections carry.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Protocol {
     #[default]
@@ -36,7 +44,9 @@ pub(crate) enum Protocol {
 }
 
 impl Rule {
-    pub(crate) fn from_flag(target: &str) -> Result<Self, String> {
+    pub(crate) fn from_flag(flag: &str) -> Result<Self, String> {
+        let (target, protocol) =
+            flag.strip_suffix("/tcp").map_or((flag, Protocol::Http), |rest| (rest, Protocol::Tcp));
         let (host, port) = match (target.parse::<Pattern>(), target.rsplit_once(':')) {
             (Err(HostError::Port), Some((host, port))) => {
                 let port = port.parse::<NonZeroU16>();
@@ -45,12 +55,16 @@ impl Rule {
             (host, _) => (host, DEFAULT_PORT),
         };
         Ok(Self {
-            source: format!("--allow {target}"),
+            source: format!("--allow {flag}"),
             host: host.map_err(|error| format!("not a host: {error}"))?,
             ports: vec![port],
-            protocol: Protocol::default(),
+            protocol,
             addresses: Vec::new(),
             connect_to: None,
+            allow: None,
+            deny: Vec::new(),
+            credential: None,
+            ca: None,
         })
     }
 

@@ -37,6 +37,8 @@ pub enum Request {
     /// Asks for the next connection to a published port. After [`Reply::Incoming`] the stream
     /// carries chunks.
     Accept,
+    /// Asks for [`Reply::Authority`].
+    Trust,
     /// Asks for [`Reply::Allowed`] once no connection has more to send to its server.
     Flush,
 }
@@ -44,10 +46,13 @@ pub enum Request {
 /// The broker's answer.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    /// The policy allows it, and for a connection the server has accepted.
+    /// The policy allows the query, or the connection has someone at its other end: a server, or
+    /// the broker itself, which may yet refuse what is sent.
     Allowed,
     /// A client on the host wants this port of the guest.
     Incoming(u16),
+    /// The certificate of the run's CA, as PEM.
+    Authority(String),
     /// The policy does not allow it, for this reason.
     Denied(String),
     /// The policy allows it, but it did not work, for this reason.

@@ -4,6 +4,7 @@
 //! [`EGRESS_PORT`] carry a program's own bytes after their opening frames.
 #![forbid(unsafe_code)]
 
+pub mod briefing;
 pub mod control;
 pub mod egress;
 pub mod frame;

@@ -1,40 +1,122 @@
 //! The broker's jail.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use casemate_images::Cache;
 use casemate_jailer::{Jail, Role};
+use casemate_policy::Policy;
+use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret};
 use rustix::fs::MemfdFlags;
 
 use crate::jails::{Launch, null};
-use crate::programs;
+use crate::{programs, secrets};
 
-/// `policy` is JSON, `guest` the channel from the VMM, and `recorder` the stream to the record.
-pub(crate) fn launch(
-    cache: &Cache,
-    policy: &[u8],
-    guest: OwnedFd,
-    recorder: UnixStream,
-    published: Vec<(TcpListener, u16)>,
-) -> Result<Launch> {
-    let mut input = File::from(rustix::fs::memfd_create("policy", MemfdFlags::CLOEXEC)?);
-    input.write_all(policy)?;
-    input.rewind()?;
-    let mut launch =
-        Launch::new(Role::Broker, programs::BROKER.path(cache)?, input.into(), null()?)?;
-    let descriptors = [launch.jail.pass(guest), launch.jail.pass(recorder)];
-    launch.jail.args(descriptors.map(|number| number.to_string()));
-    for (listener, port) in published {
-        let listener = launch.jail.pass(listener);
-        launch.jail.args([listener.to_string(), port.to_string()]);
+/// Where distributions keep the CAs that they trust.
+const BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+/// The largest file of CAs.
+const BUNDLE_LIMIT: u64 = 4 << 20;
+
+/// What the broker gets from the host. It is gathered before the run starts, as that can fail.
+#[derive(Default)]
+pub(crate) struct Supplies {
+    listeners: Vec<(TcpListener, u16)>,
+    authorities: BTreeMap<String, String>,
+    roots: String,
+}
+
+/// The broker's ends of what joins it to the VMM and the supervisor.
+pub(crate) struct Wiring {
+    pub(crate) guest: OwnedFd,
+    pub(crate) recorder: UnixStream,
+    pub(crate) renewals: UnixStream,
+}
+
+impl Supplies {
+    /// The policy's relative paths start in `folder`.
+    pub(crate) fn gather(
+        policy: &Policy,
+        folder: &Path,
+        listeners: Vec<(TcpListener, u16)>,
+    ) -> Result<Self> {
+        let read = |path: PathBuf| {
+            let mut bytes = Vec::new();
+            let read =
+                File::open(&path).and_then(|file| file.take(BUNDLE_LIMIT).read_to_end(&mut bytes));
+            read.with_context(|| format!("cannot read the CAs in {}", path.display()))?;
+            anyhow::Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+        };
+        let private = policy
+            .authorities()
+            .into_iter()
+            .map(|name| Ok((name.into(), read(secrets::beneath(folder, name))?)));
+        let usual = || BUNDLES.into_iter().map(PathBuf::from).find(|path| path.is_file());
+        let roots =
+            variable("SSL_CERT_FILE").map(PathBuf::from).or_else(usual).map(read).transpose()?;
+        Ok(Self {
+            listeners,
+            authorities: private.collect::<Result<_>>()?,
+            roots: roots.unwrap_or_default(),
+        })
     }
-    add_resolver(&mut launch.jail);
-    Ok(launch)
+
+    pub(crate) fn launch(
+        self,
+        cache: &Cache,
+        policy: &Policy,
+        loans: Vec<Loan>,
+        wiring: Wiring,
+    ) -> Result<Launch> {
+        let mut input = File::from(rustix::fs::memfd_create("briefing", MemfdFlags::CLOEXEC)?);
+        let mut launch = Launch::new(
+            Role::Broker,
+            programs::BROKER.path(cache)?,
+            input.try_clone()?.into(),
+            null()?,
+        )?;
+        let jail = &mut launch.jail;
+        let proxy = |name| Secret::new(variable(name).unwrap_or_default());
+        let briefing = Briefing {
+            policy,
+            guest: jail.pass(wiring.guest),
+            recorder: jail.pass(wiring.recorder),
+            renewals: jail.pass(wiring.renewals),
+            published: self
+                .listeners
+                .into_iter()
+                .map(|(listener, port)| (jail.pass(listener), port))
+                .collect(),
+            loans,
+            authorities: self.authorities,
+            proxies: Proxies {
+                https: proxy("HTTPS_PROXY"),
+                http: proxy("HTTP_PROXY"),
+                except: variable("NO_PROXY").unwrap_or_default(),
+            },
+        };
+        input.write_all(&serde_json::to_vec(&briefing)?)?;
+        input.rewind()?;
+        jail.file(ROOTS, self.roots);
+        add_resolver(jail);
+        Ok(launch)
+    }
+}
+
+/// In upper case, or else in lower case.
+fn variable(name: &str) -> Option<String> {
+    let names = [name.to_owned(), name.to_ascii_lowercase()];
+    names.into_iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }
 
 /// Copies of the host's hosts file and name servers. A host may have neither.

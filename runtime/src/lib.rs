@@ -18,6 +18,7 @@ mod programs;
 mod recorder;
 mod sandbox;
 mod scratch;
+mod secrets;
 mod signals;
 mod spec;
 mod stream;

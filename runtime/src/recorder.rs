@@ -43,6 +43,7 @@ impl Recorder {
     /// broker has gone. After an error the broker gets no answer, and so does not act.
     pub(crate) fn serve(&self, broker: &UnixStream, note: fn(&str)) -> Result<()> {
         let (mut events, mut noted) = (BufReader::new(broker), HashSet::new());
+        let mut answers = Vec::new();
         loop {
             let crossing: Crossing = match frame::read(&mut events) {
                 Ok(Some(crossing)) => crossing,
@@ -61,22 +62,31 @@ impl Recorder {
                     note("further refusals are shown only by `casemate events`");
                 }
             }
-            if (&*broker).write_all(&[0]).is_err() {
+            // Events that came together are answered together.
+            answers.push(0);
+            if events.buffer().is_empty()
+                && (&*broker).write_all(&std::mem::take(&mut answers)).is_err()
+            {
                 return Ok(());
             }
         }
     }
 }
 
-/// What to tell the user of a refused connection.
+/// What to tell the user of a refusal. A request that shares its connection's reads the same.
 fn refusal(crossing: &Crossing) -> Option<String> {
-    match crossing {
-        Crossing::Connect { decision: Decision::Deny { reason, .. }, .. }
-        | Crossing::Refuse { decision: Decision::Deny { reason, .. } } => {
-            Some(format!("refused a connection: {}", printable(reason)))
+    let (what, decision) = match crossing {
+        Crossing::Connect { decision, .. }
+        | Crossing::Request { decision, .. }
+        | Crossing::Refuse { decision } => ("refused", decision),
+        Crossing::Credential { decision, .. } => {
+            ("sent a placeholder and not its secret", decision)
         }
-        _ => None,
-    }
+        _ => return None,
+    };
+    let Decision::Deny { reason, remedy, .. } = decision else { return None };
+    let remedy = remedy.as_ref().map(|remedy| format!(". To allow it, {remedy:.500}"));
+    Some(printable(&format!("{what}: {reason:.500}{}", remedy.unwrap_or_default())))
 }
 
 #[cfg(test)]

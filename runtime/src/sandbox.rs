@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io;
-use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -24,6 +23,7 @@ use crate::failure::{diagnose, last_words};
 use crate::home::{Home, RunFolder};
 use crate::jails::{self, Jails};
 use crate::recorder::Recorder;
+use crate::secrets::Secrets;
 use crate::signals::Wish;
 use crate::{Spec, broker, guest, listing, printable, programs, scratch};
 
@@ -60,7 +60,8 @@ pub(crate) enum Message {
 /// A sandbox. The thread that launches it must outlive it.
 pub struct Sandbox {
     pub(crate) spec: Spec,
-    listeners: Vec<(TcpListener, u16)>,
+    supplies: broker::Supplies,
+    pub(crate) secrets: Secrets,
     boot: Boot,
     cache: Cache,
     note: fn(&str),
@@ -89,6 +90,8 @@ impl Sandbox {
     /// Gets the guest's files, which may take a download, and starts the record. Nothing runs yet.
     pub fn create(home: &Home, mut spec: Spec) -> Result<Self> {
         let (cache, listeners) = (home.cache(), spec.listen()?);
+        let supplies = broker::Supplies::gather(&spec.policy, &spec.policy_folder, listeners)?;
+        let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
         let kernel = match &spec.kernel {
             Some(path) => cache.own_kernel(path)?,
             None => cache.distribution_kernel(Flavor::Cloud)?,
@@ -120,7 +123,8 @@ impl Sandbox {
         let (messages, inbox) = mpsc::sync_channel(INBOX_LIMIT);
         Ok(Self {
             spec,
-            listeners,
+            supplies,
+            secrets,
             boot,
             cache,
             note: home.note,
@@ -152,9 +156,14 @@ impl Sandbox {
         // The guest boots while the broker starts.
         let mut launches =
             self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.folder)?;
-        let policy = serde_json::to_vec(&self.spec.policy)?;
-        let published = std::mem::take(&mut self.listeners);
-        launches.push(broker::launch(&self.cache, &policy, egress.0, events.1, published)?);
+        let (supplies, renewals) = (std::mem::take(&mut self.supplies), UnixStream::pair()?);
+        let wiring = broker::Wiring { guest: egress.0, recorder: events.1, renewals: renewals.1 };
+        launches.push(supplies.launch(
+            &self.cache,
+            &self.spec.policy,
+            self.secrets.loans(),
+            wiring,
+        )?);
         for launch in launches {
             let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
             let on_death = move |death| drop(messages.send(diagnose(&death, runs_guest)));
@@ -167,6 +176,8 @@ impl Sandbox {
                 .serve(&events.0, note)
                 .or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
         })?;
+        let secrets = self.secrets.clone();
+        thread::Builder::new().spawn(move || secrets.renew(&renewals.0, note))?;
         let messages = self.messages.clone();
         let requests = guest::connect(control.0, move |heard| {
             let message = match heard {

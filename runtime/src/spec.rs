@@ -33,6 +33,8 @@ pub struct Spec {
     pub kernel: Option<PathBuf>,
     /// What it may do.
     pub policy: Policy,
+    /// Where the policy's relative paths start. It is absolute.
+    pub policy_folder: PathBuf,
     /// The ways in. A host port of 0 is any that is free.
     pub published: Vec<Published>,
     /// How long its guest has to come up.
@@ -51,6 +53,7 @@ impl Spec {
             disk_mib: 64,
             kernel: None,
             policy: Policy::default(),
+            policy_folder: "/".into(),
             published: Vec::new(),
             boot_timeout,
         }

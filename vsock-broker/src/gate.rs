@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use casemate_evidence::Crossing;
 use casemate_protocol::egress::{Reply, Request};
-use casemate_protocol::frame;
-use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
-use crate::egress::{Egress, Resolver};
+use crate::egress::Egress;
 use crate::ingress::Ingress;
+use crate::read_frame;
 use crate::traffic::{Refusal, Traffic, reply};
 
 /// The most requests and connections at once.
@@ -20,23 +19,22 @@ pub const CONNECTION_LIMIT: u16 = 1024;
 /// How long the guest has to send its request.
 const REQUEST_LIMIT: Duration = Duration::from_secs(60);
 
-pub struct Gate<R> {
+pub struct Gate {
     traffic: Arc<Traffic>,
-    egress: Egress<R>,
+    egress: Egress,
     ingress: Ingress,
     limit: u16,
     room: Arc<Semaphore>,
 }
 
-impl<R: Resolver> Gate<R> {
-    pub fn new(traffic: Arc<Traffic>, egress: Egress<R>, ingress: Ingress, limit: u16) -> Self {
+impl Gate {
+    pub fn new(traffic: Arc<Traffic>, egress: Egress, ingress: Ingress, limit: u16) -> Self {
         Self { traffic, egress, ingress, limit, room: Arc::new(Semaphore::new(limit.into())) }
     }
 
     /// Cuts the open connections, and returns when their totals are in the record.
     pub async fn stop(&self) {
-        self.traffic.stop();
-        let _ = self.room.acquire_many(self.limit.into()).await;
+        self.traffic.stop().await;
     }
 
     /// Serves a connection from the guest in a task of its own, or refuses it if there are too
@@ -44,10 +42,10 @@ impl<R: Resolver> Gate<R> {
     pub async fn admit(self: &Arc<Self>, mut guest: UnixStream) -> io::Result<()> {
         let Ok(place) = self.room.clone().try_acquire_owned() else {
             let reason = format!("a sandbox may have {} connections at once", self.limit);
-            return self.refuse(&mut guest, Refusal("limit", reason)).await;
+            return self.refuse(&mut guest, Refusal::new("limit", reason)).await;
         };
         let gate = self.clone();
-        tokio::spawn(async move {
+        self.traffic.spawn(async move {
             // The only failure is the record's, and the supervisor ends the sandbox for that.
             let _ = gate.serve(guest).await;
             drop(place);
@@ -56,13 +54,17 @@ impl<R: Resolver> Gate<R> {
     }
 
     async fn serve(&self, mut guest: UnixStream) -> io::Result<()> {
-        let request = tokio::time::timeout(REQUEST_LIMIT, read_request(&mut guest)).await;
+        let request = tokio::time::timeout(REQUEST_LIMIT, read_frame(&mut guest)).await;
         match request.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(Request::Query { name, record_type }) => {
                 self.egress.query(guest, &name, record_type).await
             }
             Ok(Request::Connect { host, port }) => self.egress.connect(guest, &host, port).await,
             Ok(Request::Accept) => self.ingress.accept(&self.traffic, guest).await,
+            Ok(Request::Trust) => {
+                reply(&mut guest, &Reply::Authority(self.egress.authority().into())).await;
+                Ok(())
+            }
             Ok(Request::Flush) => {
                 self.traffic.flush().await;
                 reply(&mut guest, &Reply::Allowed).await;
@@ -70,22 +72,14 @@ impl<R: Resolver> Gate<R> {
             }
             Err(error) => {
                 let reason = format!("the guest sent no valid request: {}", error.kind());
-                self.refuse(&mut guest, Refusal("malformed", reason)).await
+                self.refuse(&mut guest, Refusal::new("malformed", reason)).await
             }
         }
     }
 
     async fn refuse(&self, guest: &mut UnixStream, refusal: Refusal) -> io::Result<()> {
         self.traffic.recorder.record(Crossing::Refuse { decision: refusal.decision() }).await?;
-        reply(guest, &Reply::Denied(refusal.1)).await;
+        reply(guest, &Reply::Denied(refusal.reason)).await;
         Ok(())
     }
-}
-
-async fn read_request(guest: &mut UnixStream) -> io::Result<Request> {
-    let mut prefix = [0; 4];
-    guest.read_exact(&mut prefix).await?;
-    let mut body = vec![0; frame::length::<Request>(prefix)?];
-    guest.read_exact(&mut body).await?;
-    frame::decode(&body)
 }

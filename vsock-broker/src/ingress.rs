@@ -3,14 +3,16 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::Poll;
 
-use casemate_evidence::{Crossing, Decision};
+use casemate_evidence::Crossing;
 use casemate_protocol::egress::Reply;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Mutex;
 
-use crate::traffic::{Traffic, reply};
+use crate::peer::Peer;
+use crate::traffic::{Traffic, allow, reply};
 
 /// Each listener, with the guest's port for it.
 pub struct Ingress(Mutex<Vec<(TcpListener, u16)>>);
@@ -25,10 +27,9 @@ impl Ingress {
     }
 
     /// Joins `guest` to the next client, once that is in the record.
-    pub async fn accept(&self, traffic: &Traffic, mut guest: UnixStream) -> io::Result<()> {
+    pub async fn accept(&self, traffic: &Arc<Traffic>, mut guest: UnixStream) -> io::Result<()> {
         let connect = async {
             let (client, peer, port) = self.next().await?;
-            client.set_nodelay(true)?;
             Ok((peer, client.local_addr()?, port, client))
         };
         let (peer, address, port, client) = match traffic.unless_stopped(connect).await {
@@ -38,13 +39,15 @@ impl Ingress {
                 return Ok(());
             }
         };
-        let (connection, decision) =
-            (traffic.number(), Decision::Allow { rule: "--publish".into() });
+        let (connection, decision) = (traffic.number(), allow("--publish"));
         traffic
             .recorder
             .record(Crossing::Accept { connection, peer, address, port, decision })
             .await?;
-        traffic.carry(connection, guest, &Reply::Incoming(port), client).await
+        Peer::new(client, traffic.clone(), connection)
+            .carry(guest, &Reply::Incoming(port), None)
+            .await;
+        Ok(())
     }
 
     async fn next(&self) -> io::Result<(TcpStream, SocketAddr, u16)> {

@@ -1,35 +1,43 @@
 //! The guest's one way out. It decides each request by policy, has the supervisor record the
 //! decision, and only then acts.
 //!
-//! It reads the policy as JSON from standard input. Its arguments are inherited descriptors: the
-//! channel on which the guest's connections arrive, the stream to the recorder, and then each
-//! published port's listener with the guest's port for it.
+//! Its standard input is a [`Briefing`], as JSON.
 #![forbid(unsafe_code)]
 
+mod credentials;
 mod egress;
 mod gate;
+mod http;
 mod ingress;
+mod peer;
 mod recorder;
 mod relay;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod traffic;
 
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use casemate_jailer::inherited;
+use casemate_policy::Policy;
+use casemate_protocol::briefing::Briefing;
+use casemate_protocol::frame::{self, Message};
 use casemate_protocol::handoff;
-use tokio::io::Interest;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
-use egress::{Egress, HostResolver};
+use credentials::Vault;
+use egress::{Dialer, Egress, HostResolver, Resolver};
 use gate::{CONNECTION_LIMIT, Gate};
+use http::Web;
 use ingress::Ingress;
 use recorder::Recorder;
+use tls::Trust;
 use traffic::Traffic;
 
 /// The most names that are being resolved at once. Each takes a thread.
@@ -42,35 +50,42 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let args: Vec<_> = std::env::args().collect();
-    let [_, guest, recorder, published @ ..] = &args[..] else {
-        bail!("usage: casemate-broker GUEST RECORDER [LISTENER PORT]...");
-    };
-    let (guest, recorder) = (inherited(guest.parse()?)?, inherited(recorder.parse()?)?);
-    let mut listeners = Vec::new();
-    for [listener, port] in published.as_chunks().0 {
-        listeners.push((inherited(listener.parse()?)?.into(), port.parse()?));
-    }
-    let mut policy = Vec::new();
-    io::stdin().read_to_end(&mut policy)?;
-    let policy = serde_json::from_slice(&policy).context("cannot read the policy")?;
+    let mut briefing = Vec::new();
+    io::stdin().read_to_end(&mut briefing)?;
+    // The parser's own error could quote a secret.
+    let briefing = serde_json::from_slice(&briefing).ok().context("cannot read its briefing")?;
 
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().max_blocking_threads(RESOLVER_THREADS).build()?;
-    let result = runtime.block_on(async {
-        let traffic = Arc::new(Traffic::new(Recorder::new(asynchronous(recorder.into())?)));
-        let egress = Egress::new(policy, traffic.clone(), HostResolver);
-        let gate = Gate::new(traffic, egress, Ingress::new(listeners)?, CONNECTION_LIMIT);
-        accept(guest, Arc::new(gate)).await
-    });
+    let result =
+        runtime.block_on(serve(briefing, inherited, Box::new(HostResolver), CONNECTION_LIMIT));
     runtime.shutdown_background();
     result
 }
 
-/// Returns when the VMM has gone.
-async fn accept(channel: OwnedFd, gate: Arc<Gate<HostResolver>>) -> Result<()> {
+/// Returns when the VMM has gone. `take` gives each descriptor that the briefing names.
+async fn serve(
+    briefing: Briefing<Policy>,
+    mut take: impl FnMut(RawFd) -> io::Result<OwnedFd>,
+    resolver: Box<dyn Resolver>,
+    connection_limit: u16,
+) -> Result<()> {
+    let Briefing { policy, guest, recorder, renewals, published, loans, authorities, proxies } =
+        briefing;
+    let listeners =
+        published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
+    let ingress = Ingress::new(listeners.collect::<io::Result<_>>()?)?;
+    let mut stream = |number| asynchronous(take(number)?.into());
+    let traffic =
+        Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy.limits().bytes_out));
+    let dialer = Arc::new(Dialer::new(policy, traffic.clone(), resolver, &proxies)?);
+    let web =
+        Web::new(dialer.clone(), Trust::new(authorities)?, Vault::new(loans, stream(renewals)?))?;
+    let gate =
+        Arc::new(Gate::new(traffic, Egress::new(dialer, web.into()), ingress, connection_limit));
+
     // It is no stream, but tokio is only asked when it is readable.
-    let channel = asynchronous(channel.into())?;
+    let channel = stream(guest)?;
     loop {
         let next = channel.async_io(Interest::READABLE, || handoff::accept(&channel));
         let Some((_, guest)) = next.await.context("cannot take a connection from the VMM")? else {
@@ -84,4 +99,17 @@ async fn accept(channel: OwnedFd, gate: Arc<Gate<HostResolver>>) -> Result<()> {
 fn asynchronous(stream: std::os::unix::net::UnixStream) -> io::Result<UnixStream> {
     stream.set_nonblocking(true)?;
     UnixStream::from_std(stream)
+}
+
+async fn read_frame<M: Message>(from: &mut UnixStream) -> io::Result<M> {
+    let mut prefix = [0; 4];
+    from.read_exact(&mut prefix).await?;
+    let mut body = vec![0; frame::length::<M>(prefix)?];
+    from.read_exact(&mut body).await?;
+    frame::decode(&body)
+}
+
+/// A panic aborts the broker, so no lock is ever left poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

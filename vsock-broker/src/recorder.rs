@@ -7,13 +7,16 @@ use casemate_evidence::Crossing;
 use casemate_protocol::frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::Mutex;
+use tokio::sync::{mpsc, oneshot};
 
-pub struct Recorder {
-    /// Empty while an event is on its way, and for good if that was cut short. So an answer can
-    /// never be taken for that of a later event.
-    stream: Mutex<Option<UnixStream>>,
-}
+/// The most events that are sent before their answers are read.
+const BATCH: usize = 64;
+
+/// An event's frame, and who waits for its answer.
+type Entry = (Vec<u8>, oneshot::Sender<()>);
+
+/// A task of its own holds the stream, so a request that is dropped half way leaves it in step.
+pub struct Recorder(mpsc::Sender<Entry>);
 
 /// A permission whose decision is in the record. Only [`Recorder::permit`] makes one.
 pub struct Recorded<T>(T);
@@ -22,26 +25,44 @@ impl<T> Recorded<T> {
     pub fn get(&self) -> &T {
         &self.0
     }
+
+    pub fn into_inner(self) -> T {
+        self.0
+    }
 }
 
 impl Recorder {
     pub fn new(stream: UnixStream) -> Self {
-        Self { stream: Mutex::new(Some(stream)) }
+        let (entries, queue) = mpsc::channel(BATCH);
+        tokio::spawn(deliver(queue, stream));
+        Self(entries)
     }
 
     /// Returns when the event is in the log.
     pub async fn record(&self, event: Crossing) -> io::Result<()> {
-        let frame = frame::encode(&event)?;
-        let mut slot = self.stream.lock().await;
-        let mut stream = slot.take().ok_or_else(|| io::Error::other("the record is closed"))?;
-        stream.write_all(&frame).await?;
-        stream.read_u8().await?;
-        *slot = Some(stream);
-        Ok(())
+        let ((done, answer), closed) =
+            (oneshot::channel(), || io::Error::other("the record is closed"));
+        self.0.send((frame::encode(&event)?, done)).await.map_err(|_| closed())?;
+        answer.await.map_err(|_| closed())
     }
 
     /// Records the event that grants `permission`, which can then be acted on.
     pub async fn permit<T>(&self, permission: T, event: Crossing) -> io::Result<Recorded<T>> {
         self.record(event).await.map(|()| Recorded(permission))
     }
+}
+
+/// After an error no event is answered again.
+async fn deliver(mut queue: mpsc::Receiver<Entry>, mut supervisor: UnixStream) -> io::Result<()> {
+    let mut batch = Vec::new();
+    while queue.recv_many(&mut batch, BATCH).await > 0 {
+        let (frames, mut waiting): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
+        supervisor.write_all(&frames.concat()).await?;
+        while !waiting.is_empty() {
+            let answers = supervisor.read(&mut [0; BATCH][..waiting.len()]).await?;
+            (answers > 0).then_some(()).ok_or(io::ErrorKind::UnexpectedEof)?;
+            waiting.drain(..answers).for_each(|done| done.send(()).unwrap_or(()));
+        }
+    }
+    Ok(())
 }

@@ -1,55 +1,56 @@
-//! Carries an allowed connection between the guest's chunks and the server, and counts its bytes.
-//! On a published port, "the server" is the host's client.
+//! Carries a connection between the guest's chunks and a peer: a server, the client of a published
+//! port, or our own HTTP server.
 
 use std::io::{self, ErrorKind};
 use std::sync::OnceLock;
 
 use casemate_protocol::egress::{CHUNK_PREFIX, seal_chunk};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpStream, UnixStream, tcp, unix};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{UnixStream, unix};
 
 /// A whole vsock packet.
-const BUFFER: usize = 64 << 10;
+pub const BUFFER: usize = 64 << 10;
 
-#[derive(Default)]
-pub struct Totals {
-    pub bytes_out: u64,
-    pub bytes_in: u64,
+/// Looks at all that the guest has sent so far, and says whether it has seen enough. Nothing is
+/// passed on until it has, or after it fails.
+pub type Screen<'a> = &'a mut (dyn FnMut(&[u8]) -> io::Result<bool> + Send);
+
+pub struct End {
+    /// Whether the guest finished what it was sending. If not, the peer should be reset.
+    pub is_whole: bool,
     pub error: Option<io::Error>,
 }
 
-/// How the outward direction ended: whole, or with the server's refusal to take more.
+/// How the outward direction ended: whole, or with the peer's refusal to take more.
 type Sent = OnceLock<Option<ErrorKind>>;
 
 /// Relays both ways until both have ended, or until `stop`. A half-close or a reset on one side
 /// becomes the same on the other. `sending` is dropped when the guest has no more to send.
 pub async fn join(
     mut guest: UnixStream,
-    mut server: TcpStream,
+    peer: impl AsyncRead + AsyncWrite,
+    screen: Option<Screen<'_>>,
     sending: impl Sized,
     stop: impl Future,
-) -> Totals {
-    let ((from_guest, to_guest), (from_server, to_server)) = (guest.split(), server.split());
-    let (mut bytes_out, mut bytes_in, sent) = (0, 0, Sent::new());
+) -> End {
+    let ((from_guest, to_guest), (from_peer, to_peer)) = (guest.split(), tokio::io::split(peer));
+    let sent = Sent::new();
     // A server may answer and close before it has read everything. Its answer is still wanted, so
     // its refusal does not end the other direction.
     let outward = async {
-        let refusal = send(from_guest, to_server, &mut bytes_out).await?;
+        let chunks = Chunks { guest: BufReader::with_capacity(BUFFER, from_guest), left: Some(0) };
+        let refusal = send(chunks, to_peer, screen).await?;
         sent.get_or_init(|| refusal);
         drop(sending);
         Ok(())
     };
-    let both =
-        async { tokio::try_join!(outward, receive(from_server, to_guest, &mut bytes_in, &sent)) };
+    let both = async { tokio::try_join!(outward, receive(from_peer, to_guest, &sent)) };
     let error = tokio::select! {
         biased;
         result = both => result.err(),
         _ = stop => sent.get().is_none().then(ended),
     };
-    if sent.get().is_none() {
-        let _ = server.set_zero_linger();
-    }
-    Totals { bytes_out, bytes_in, error: error.or_else(|| Some((*sent.get()?)?.into())) }
+    End { is_whole: sent.get().is_some(), error: error.or_else(|| Some((*sent.get()?)?.into())) }
 }
 
 /// The error of what was cut off with the sandbox.
@@ -57,45 +58,73 @@ pub fn ended() -> io::Error {
     io::Error::other("the sandbox ended")
 }
 
-/// Fails if the guest does. If the server does, that is the result.
-async fn send(
-    guest: unix::ReadHalf<'_>,
-    mut server: tcp::WriteHalf<'_>,
-    total: &mut u64,
-) -> io::Result<Option<ErrorKind>> {
-    let reset = || io::Error::other("the guest reset the connection");
-    let mut guest = BufReader::with_capacity(BUFFER, guest);
-    loop {
-        let mut left = guest.read_u32_le().await.map_err(|_| reset())? as usize;
-        if left == 0 {
-            // It fails only if the server has closed already, which the other direction will see.
-            let _ = server.shutdown().await;
-            return Ok(None);
+struct Chunks<'a> {
+    guest: BufReader<unix::ReadHalf<'a>>,
+    /// What is left of this chunk. None after the last.
+    left: Option<usize>,
+}
+
+impl Chunks<'_> {
+    /// The next bytes. There are none at the end.
+    async fn peek(&mut self) -> io::Result<&[u8]> {
+        let reset = || io::Error::other("the guest reset the connection");
+        if self.left == Some(0) {
+            let length = self.guest.read_u32_le().await.map_err(|_| reset())?;
+            self.left = (length > 0).then_some(length as usize);
         }
-        while left > 0 {
-            let bytes =
-                guest.fill_buf().await.ok().filter(|bytes| !bytes.is_empty()).ok_or_else(reset)?;
-            let written = match server.write(&bytes[..bytes.len().min(left)]).await {
-                Ok(written) => written,
-                Err(error) => return Ok(Some(error.kind())),
-            };
-            guest.consume(written);
-            left -= written;
-            *total += written as u64;
-        }
+        let Some(left) = self.left else { return Ok(&[]) };
+        let bytes = self.guest.fill_buf().await.ok().filter(|bytes| !bytes.is_empty());
+        bytes.map(|bytes| &bytes[..bytes.len().min(left)]).ok_or_else(reset)
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.guest.consume(count);
+        self.left = self.left.map(|left| left - count);
     }
 }
 
+/// Fails if the guest or one of our guards does. If the peer does, that is the result.
+async fn send(
+    mut chunks: Chunks<'_>,
+    mut peer: impl AsyncWrite + Unpin,
+    screen: Option<Screen<'_>>,
+) -> io::Result<Option<ErrorKind>> {
+    let refused = |error: io::Error| match error.kind() {
+        ErrorKind::QuotaExceeded => Err(error),
+        kind => Ok(Some(kind)),
+    };
+    if let Some(screen) = screen {
+        let (mut start, mut seen_enough) = (Vec::new(), false);
+        while !seen_enough && let bytes @ [_, ..] = chunks.peek().await? {
+            start.extend_from_slice(bytes);
+            let count = bytes.len();
+            chunks.consume(count);
+            seen_enough = screen(&start)?;
+        }
+        if let Err(error) = peer.write_all(&start).await {
+            return refused(error);
+        }
+    }
+    while let bytes @ [_, ..] = chunks.peek().await? {
+        match peer.write(bytes).await {
+            Ok(written) => chunks.consume(written),
+            Err(error) => return refused(error),
+        }
+    }
+    // It fails only if the peer has closed already, which the other direction will see.
+    let _ = peer.shutdown().await;
+    Ok(None)
+}
+
 async fn receive(
-    mut server: tcp::ReadHalf<'_>,
+    mut peer: impl AsyncRead + Unpin,
     mut guest: unix::WriteHalf<'_>,
-    total: &mut u64,
     sent: &Sent,
 ) -> io::Result<()> {
     let mut chunk = Vec::with_capacity(BUFFER);
     loop {
         chunk.resize(CHUNK_PREFIX, 0);
-        let length = server.read_buf(&mut chunk).await?;
+        let length = peer.read_buf(&mut chunk).await?;
         // A socket reports a reset once. If a write took that, reading sees only an end.
         if length == 0 && sent.get() == Some(&Some(ErrorKind::ConnectionReset)) {
             return Err(ErrorKind::ConnectionReset.into());
@@ -106,6 +135,5 @@ async fn receive(
             return Ok(());
         }
         written?;
-        *total += length as u64;
     }
 }

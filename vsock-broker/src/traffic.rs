@@ -1,33 +1,52 @@
-//! What connections in both directions share: their numbers, the record, and how they end.
+//! What all connections share: the record, their numbers, the count of bytes out, and their end.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use casemate_evidence::{Crossing, Decision};
+use casemate_policy::Denial;
 use casemate_protocol::egress::Reply;
 use casemate_protocol::frame;
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::{SetOnce, watch};
 
 use crate::recorder::Recorder;
-use crate::relay::{self, Totals};
+use crate::relay;
 
 pub struct Traffic {
     pub recorder: Recorder,
     connections: AtomicU64,
+    /// How many more bytes may leave.
+    budget: AtomicU64,
     stopping: SetOnce<()>,
-    /// Each connection on which the guest may have more to send holds a receiver of this.
     senders: watch::Sender<()>,
+    tasks: watch::Sender<()>,
 }
 
-/// The built-in rule that denies a request, and the reason.
-pub struct Refusal(pub &'static str, pub String);
+/// Held by whatever has bytes of the guest's that have yet to reach their server.
+pub type Sending = watch::Receiver<()>;
+
+/// Why a request is denied.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    /// A built-in rule's name, or a rule's source.
+    pub rule: String,
+    pub reason: String,
+    pub remedy: Option<String>,
+}
 
 impl Traffic {
-    pub fn new(recorder: Recorder) -> Self {
-        let (connections, stopping) = (AtomicU64::new(0), SetOnce::new());
-        Self { recorder, connections, stopping, senders: watch::Sender::new(()) }
+    pub fn new(recorder: Recorder, bytes_out: Option<u64>) -> Self {
+        Self {
+            recorder,
+            connections: AtomicU64::new(0),
+            budget: AtomicU64::new(bytes_out.unwrap_or(u64::MAX)),
+            stopping: SetOnce::new(),
+            senders: watch::Sender::new(()),
+            tasks: watch::Sender::new(()),
+        }
     }
 
     /// The number of a new connection.
@@ -35,23 +54,17 @@ impl Traffic {
         self.connections.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Answers the guest, relays until the connection is over, and records its end.
-    pub async fn carry(
-        &self,
-        connection: u64,
-        mut guest: UnixStream,
-        answer: &Reply,
-        peer: TcpStream,
-    ) -> io::Result<()> {
-        let sending = self.senders.subscribe();
-        reply(&mut guest, answer).await;
-        self.close(connection, relay::join(guest, peer, sending, self.stopping.wait()).await).await
+    pub fn budget(&self) -> u64 {
+        self.budget.load(Ordering::Relaxed)
     }
 
-    pub async fn close(&self, connection: u64, totals: Totals) -> io::Result<()> {
-        let Totals { bytes_out, bytes_in, error } = totals;
-        let error = error.map(|error| error.to_string());
-        self.recorder.record(Crossing::Close { connection, bytes_out, bytes_in, error }).await
+    /// One thread runs every connection, so nothing is spent between a look at the budget and this.
+    pub fn spend(&self, bytes: u64) {
+        self.budget.store(self.budget().saturating_sub(bytes), Ordering::Relaxed);
+    }
+
+    pub fn sending(&self) -> Sending {
+        self.senders.subscribe()
     }
 
     /// Returns when the guest has no more to send on any connection.
@@ -59,8 +72,29 @@ impl Traffic {
         self.senders.closed().await;
     }
 
-    pub fn stop(&self) {
+    /// Runs a task to its end, which [`Self::stop`] waits for.
+    pub fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
+        let running = self.tasks.subscribe();
+        tokio::spawn(async move {
+            task.await;
+            drop(running);
+        });
+    }
+
+    /// Records the end of something that is being dropped. The supervisor sees to a failure.
+    pub fn record_soon(self: &Arc<Self>, event: Crossing) {
+        let traffic = self.clone();
+        self.spawn(async move { traffic.recorder.record(event).await });
+    }
+
+    /// Cuts the open connections, and returns when their totals are in the record.
+    pub async fn stop(&self) {
         let _ = self.stopping.set(());
+        self.tasks.closed().await;
+    }
+
+    pub async fn stopped(&self) {
+        self.stopping.wait().await;
     }
 
     pub async fn unless_stopped<T>(
@@ -69,16 +103,35 @@ impl Traffic {
     ) -> io::Result<T> {
         tokio::select! {
             biased;
-            _ = self.stopping.wait() => Err(relay::ended()),
+            () = self.stopped() => Err(relay::ended()),
             result = work => result,
         }
     }
 }
 
 impl Refusal {
-    pub fn decision(&self) -> Decision {
-        Decision::Deny { rule: self.0.into(), reason: self.1.clone() }
+    pub fn new(rule: &str, reason: impl Into<String>) -> Self {
+        Self { rule: rule.into(), reason: reason.into(), remedy: None }
     }
+
+    pub fn over_budget() -> Self {
+        Self::new("limit", "the run would send more than its policy's limits.bytes_out")
+    }
+
+    pub fn decision(&self) -> Decision {
+        let Self { rule, reason, remedy } = self.clone();
+        Decision::Deny { rule, reason, remedy }
+    }
+}
+
+impl From<Denial> for Refusal {
+    fn from(denial: Denial) -> Self {
+        Self { rule: denial.rule().into(), reason: denial.to_string(), remedy: denial.remedy() }
+    }
+}
+
+pub fn allow(rule: &str) -> Decision {
+    Decision::Allow { rule: rule.into() }
 }
 
 /// A reply fits in an empty socket, so this never waits. A guest that has gone needs none.

@@ -100,6 +100,14 @@ impl Drop for Sending {
     }
 }
 
+/// The certificate under which the broker ends TLS.
+pub fn authority() -> io::Result<String> {
+    match ask_broker(&Request::Trust)? {
+        (Reply::Authority(pem), _) => Ok(pem),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
 fn ask_broker(request: &Request) -> io::Result<(Reply, Socket)> {
     let broker = vsock::connect(EGRESS_PORT)?;
     frame::write(&broker, request)?;

@@ -21,11 +21,12 @@ const CONTAINER: ContainerId = ContainerId(0);
 
 /// Runs the job in a new sandbox. However it returns, no process is left and the record is sealed,
 /// unless it is the record that failed.
-pub fn run(home: &Home, spec: Spec, job: Job) -> Result<Ending> {
+pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     if job.detach {
         detach::follow_parent()?;
     }
     let mut sandbox = Sandbox::create(home, spec)?;
+    sandbox.secrets.disguise(&mut job.command);
     let mut listing = Listing::new(summary(&sandbox, &job), job.remove);
     let mut visitors = Visitors::new(job.command.clone());
     let mut lead = Lead::new(job, sandbox.spec.boot_timeout, home.note);

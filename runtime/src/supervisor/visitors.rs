@@ -180,7 +180,8 @@ impl Visitors {
 
     fn exec(&mut self, sandbox: &Sandbox, client: (u32, Caller), order: Order) -> Result<()> {
         let deadline = order.timeout.and_then(|limit| Instant::now().checked_add(limit));
-        let command = order.over(&self.base);
+        let mut command = order.over(&self.base);
+        sandbox.secrets.disguise(&mut command);
         self.last_process += 1;
         let process = ProcessId(self.last_process);
         sandbox.spawn(process, CONTAINER, command.clone())?;

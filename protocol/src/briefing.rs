@@ -1,0 +1,90 @@
+//! What the supervisor tells the broker: a [`Briefing`] on its standard input, and later fresh
+//! secrets. None of it is in an argument or a variable, where other processes could look.
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::frame::Message;
+
+/// Where the broker's jail has the CAs that the host trusts.
+pub const ROOTS: &str = "/etc/roots.pem";
+
+/// All that the broker needs. Descriptors are inherited, by number.
+#[derive(Serialize, Deserialize)]
+pub struct Briefing<Policy> {
+    /// What the guest may do.
+    pub policy: Policy,
+    /// The channel on which the guest's connections arrive.
+    pub guest: RawFd,
+    /// The stream to the record.
+    pub recorder: RawFd,
+    /// The stream on which a [`Renewal`] gets a [`Renewed`].
+    pub renewals: RawFd,
+    /// Each published port's listener, with the guest's port for it.
+    pub published: Vec<(RawFd, u16)>,
+    /// The credentials that are bound.
+    pub loans: Vec<Loan>,
+    /// The text of each private CA's file, by the name that the policy gives it.
+    pub authorities: BTreeMap<String, String>,
+    /// The host's own proxies.
+    pub proxies: Proxies,
+}
+
+/// A secret, and what stands for it in the guest.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Loan {
+    /// The credential's name.
+    pub name: String,
+    /// What the guest holds.
+    pub placeholder: String,
+    /// What servers get.
+    pub secret: Secret,
+    /// How long until it must be read again.
+    pub lifetime: Option<Duration>,
+}
+
+/// The values of `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, or nothing. A URL may hold a password.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Proxies {
+    /// For TLS and opaque connections.
+    pub https: Secret,
+    /// For plain HTTP.
+    pub http: Secret,
+    /// The hosts that are reached directly.
+    pub except: String,
+}
+
+/// Text that cannot be printed, since it has neither `Debug` nor `Display`.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Wraps it.
+    pub fn new(text: String) -> Self {
+        Self(text)
+    }
+
+    /// The text, for the few places that must have it.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Asks for the source of the credential of this name to be read again.
+#[derive(Serialize, Deserialize)]
+pub struct Renewal(pub String);
+
+/// The fresh secret, if its source gave one.
+#[derive(Serialize, Deserialize)]
+pub struct Renewed(pub Option<Secret>);
+
+impl Message for Renewal {
+    const LIMIT: usize = 2 << 20;
+}
+
+impl Message for Renewed {
+    const LIMIT: usize = 64 << 10;
+}

@@ -1,0 +1,119 @@
+//! Takes secrets out of a response's body, through its compression or its framing.
+
+use std::io::{self, Write};
+
+use bytes::{Buf, Bytes};
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use hyper::HeaderMap;
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
+
+use super::{Disguises, Scrubber};
+
+/// How much is decompressed at a time. It can grow a thousandfold.
+const STEP: usize = 1024;
+/// A flag and a length come before each gRPC message.
+const GRPC_PREFIX: usize = 5;
+
+pub struct Filter {
+    pub disguises: Disguises,
+    scrubber: Scrubber,
+    form: Form,
+    has_input: bool,
+}
+
+enum Form {
+    Plain,
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Deflate(Box<ZlibDecoder<Vec<u8>>>),
+    /// Nothing is held back past the end of a message, since the next may wait for an answer.
+    Grpc {
+        prefix: Vec<u8>,
+        left: usize,
+    },
+}
+
+impl Filter {
+    /// Makes the headers say what the body will be. Fails for a body that cannot be searched.
+    pub fn new(disguises: Disguises, headers: &mut HeaderMap, has_body: bool) -> io::Result<Self> {
+        let codings = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers.get_all(name));
+        let codings = codings
+            .iter()
+            .flatten()
+            .map(|value| String::from_utf8_lossy(value.as_bytes()).to_lowercase());
+        let codings = codings.collect::<Vec<_>>().join(",");
+        let codings = codings
+            .split(',')
+            .map(str::trim)
+            .filter(|name| !["", "identity", "chunked"].contains(name));
+        let is_grpc = headers.get(CONTENT_TYPE).is_some_and(|kind| {
+            kind == "application/grpc" || kind.as_bytes().starts_with(b"application/grpc+")
+        });
+        let form = match codings.filter(|_| has_body).collect::<Vec<_>>()[..] {
+            [] if is_grpc => Form::Grpc { prefix: Vec::new(), left: 0 },
+            [] => Form::Plain,
+            ["gzip" | "x-gzip"] => Form::Gzip(MultiGzDecoder::new(Vec::new()).into()),
+            ["deflate"] => Form::Deflate(ZlibDecoder::new(Vec::new()).into()),
+            _ => return Err(unsearchable()),
+        };
+        let is_compressed = matches!(form, Form::Gzip(_) | Form::Deflate(_));
+        if is_compressed {
+            headers.remove(CONTENT_ENCODING);
+        }
+        if is_compressed || (has_body && !disguises.keep_length()) {
+            headers.remove(CONTENT_LENGTH);
+        }
+        let scrubber = Scrubber::new(if is_grpc { disguises.fitted() } else { disguises.clone() });
+        Ok(Self { disguises, scrubber, form, has_input: false })
+    }
+
+    /// Takes some of `input`, and gives what can be passed on.
+    pub fn step(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
+        self.has_input = true;
+        let some = &input[..input.len().min(STEP)];
+        let (taken, plain) = match &mut self.form {
+            Form::Plain => return Ok(self.scrubber.feed(&std::mem::take(input), false)),
+            Form::Gzip(decoder) => (pour(decoder, some)?, std::mem::take(decoder.get_mut())),
+            Form::Deflate(decoder) => (pour(decoder, some)?, std::mem::take(decoder.get_mut())),
+            Form::Grpc { prefix, left } => {
+                let mut clean = Vec::new();
+                while !input.is_empty() {
+                    let piece = input.split_to(input.len().min((*left).max(1)));
+                    if *left > 0 {
+                        *left -= piece.len();
+                        clean.extend(self.scrubber.feed(&piece, *left == 0));
+                        continue;
+                    }
+                    prefix.extend(piece);
+                    if let Ok([flag, length @ ..]) = <[u8; GRPC_PREFIX]>::try_from(&prefix[..]) {
+                        (flag == 0).then_some(()).ok_or_else(unsearchable)?;
+                        *left = u32::from_be_bytes(length) as usize;
+                        clean.append(prefix);
+                    }
+                }
+                return Ok(clean);
+            }
+        };
+        input.advance(taken);
+        Ok(self.scrubber.feed(&plain, false))
+    }
+
+    /// The last of the body.
+    pub fn finish(&mut self) -> io::Result<Vec<u8>> {
+        let rest = match std::mem::replace(&mut self.form, Form::Plain) {
+            Form::Gzip(decoder) if self.has_input => decoder.finish()?,
+            Form::Deflate(decoder) if self.has_input => decoder.finish()?,
+            _ => Vec::new(),
+        };
+        Ok(self.scrubber.feed(&rest, true))
+    }
+}
+
+fn pour(decoder: &mut impl Write, input: &[u8]) -> io::Result<usize> {
+    decoder.write_all(input).and_then(|()| decoder.flush()).map(|()| input.len())
+}
+
+fn unsearchable() -> io::Error {
+    io::Error::other(
+        "the server compressed its answer in a way that cannot be searched for secrets",
+    )
+}

@@ -1,0 +1,154 @@
+//! Secrets: swapped into the headers of requests, and taken out of responses.
+
+mod filter;
+mod scrub;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
+use casemate_protocol::frame;
+use hyper::HeaderMap;
+use hyper::header::HeaderValue;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+use crate::recorder::Recorded;
+use crate::{lock, read_frame};
+pub use filter::Filter;
+pub use scrub::{Disguises, Scrubber};
+
+/// How many of each credential's secrets, the newest included, responses are searched for.
+const MEMORY: usize = 4;
+
+pub struct Vault {
+    credentials: Vec<Credential>,
+    /// Empty while an answer is awaited, and for good if that was cut short.
+    renewals: tokio::sync::Mutex<Option<UnixStream>>,
+    disguises: Mutex<Disguises>,
+}
+
+pub struct Credential {
+    loan: Loan,
+    /// When it was last read, by a clock that counts the host's sleep, and its secrets, newest first.
+    held: Mutex<(SystemTime, VecDeque<Secret>)>,
+}
+
+impl Vault {
+    pub fn new(loans: Vec<Loan>, renewals: UnixStream) -> Self {
+        let hold = |loan: Loan| Credential {
+            held: Mutex::new((SystemTime::now(), [loan.secret.clone()].into())),
+            loan,
+        };
+        let credentials: Vec<_> = loans.into_iter().map(hold).collect();
+        Self {
+            disguises: Mutex::new(disguises(&credentials)),
+            credentials,
+            renewals: Some(renewals).into(),
+        }
+    }
+
+    /// The credentials whose placeholders are in these headers.
+    pub fn asked_for(&self, headers: &HeaderMap) -> Vec<&Credential> {
+        let is_in = |credential: &&Credential, value| {
+            swapped(value, &credential.loan.placeholder, "").is_some()
+        };
+        self.credentials
+            .iter()
+            .filter(|own| headers.values().any(|value| is_in(own, value)))
+            .collect()
+    }
+
+    /// What to look for in a response, if there is anything.
+    pub fn disguises(&self) -> Option<Disguises> {
+        (!self.credentials.is_empty()).then(|| lock(&self.disguises).clone())
+    }
+
+    /// Puts the secret in its placeholder's place. `sent` learns the encodings that this made.
+    pub async fn lend(
+        self: &Arc<Self>,
+        credential: &Recorded<&Credential>,
+        headers: &mut HeaderMap,
+        sent: &mut Disguises,
+    ) -> io::Result<()> {
+        let Credential { loan, held } = credential.get();
+        if credential.get().is_stale() {
+            // In a task of its own, since a client that leaves must not cut the exchange short.
+            let (vault, name) = (self.clone(), loan.name.clone());
+            tokio::spawn(async move { vault.renew(&name).await }).await??;
+        }
+        let secret = lock(held).1.front().cloned().unwrap_or_default();
+        for value in headers.values_mut() {
+            let Some(new) = swapped(value, &loan.placeholder, secret.expose()) else { continue };
+            if let (Some(old), Some(new)) = (basic(value.as_bytes()), basic(&new)) {
+                sent.add(new, old);
+            }
+            *value = HeaderValue::from_bytes(&new).map_err(io::Error::other)?;
+            value.set_sensitive(true);
+        }
+        Ok(())
+    }
+
+    async fn renew(&self, name: &str) -> io::Result<()> {
+        let mut slot = self.renewals.lock().await;
+        // Another request may have had it renewed meanwhile.
+        let Some(credential) =
+            self.credentials.iter().find(|own| own.name() == name && own.is_stale())
+        else {
+            return Ok(());
+        };
+        let failed = || io::Error::other(format!("the host could not renew the credential {name}"));
+        let (mut supervisor, asked) = (slot.take().ok_or_else(failed)?, SystemTime::now());
+        supervisor.write_all(&frame::encode(&Renewal(name.into()))?).await?;
+        let Renewed(secret) = read_frame(&mut supervisor).await.map_err(|_| failed())?;
+        *slot = Some(supervisor);
+        let secret = secret.ok_or_else(failed)?;
+        let mut secrets = std::mem::take(&mut lock(&credential.held).1);
+        secrets.retain(|old| *old != secret);
+        secrets.push_front(secret);
+        secrets.truncate(MEMORY);
+        *lock(&credential.held) = (asked, secrets);
+        *lock(&self.disguises) = disguises(&self.credentials);
+        Ok(())
+    }
+}
+
+impl Credential {
+    pub fn name(&self) -> &str {
+        &self.loan.name
+    }
+
+    fn is_stale(&self) -> bool {
+        let age = lock(&self.held).0.elapsed();
+        self.loan.lifetime.is_some_and(|lifetime| age.ok().is_none_or(|age| age >= lifetime))
+    }
+}
+
+fn disguises(credentials: &[Credential]) -> Disguises {
+    let mut all = Disguises::default();
+    for Credential { loan, held } in credentials {
+        lock(held).1.iter().for_each(|secret| all.add_secret(secret.expose(), &loan.placeholder));
+    }
+    all
+}
+
+/// A header's value with `from` replaced, also within a Basic login. None if it has no `from`.
+fn swapped(value: &HeaderValue, from: &str, to: &str) -> Option<Vec<u8>> {
+    let replace = |text: &[u8]| {
+        Some(str::from_utf8(text).ok().filter(|text| text.contains(from))?.replace(from, to))
+    };
+    replace(value.as_bytes()).map(String::into_bytes).or_else(|| {
+        let encoded = str::from_utf8(basic(value.as_bytes())?).ok()?.trim_end_matches('=');
+        let login = replace(&BASE64_STANDARD_NO_PAD.decode(encoded).ok()?)?;
+        Some(format!("Basic {}", BASE64_STANDARD.encode(login)).into_bytes())
+    })
+}
+
+fn basic(value: &[u8]) -> Option<&[u8]> {
+    let (scheme, login) = value.split_at_checked(6)?;
+    scheme.eq_ignore_ascii_case(b"basic ").then(|| login.trim_ascii())
+}

@@ -1,0 +1,194 @@
+//! Replaces secrets in a stream of bytes, wherever its pieces happen to be cut.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use hyper::HeaderMap;
+use hyper::header::HeaderValue;
+use memchr::memmem;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// An encoded form that is shorter would turn up in innocent data.
+const SHORTEST_ENCODING: usize = 8;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// What must not reach the guest, each with what it gets instead.
+#[derive(Clone, Default)]
+pub struct Disguises(Vec<Arc<(Vec<u8>, Vec<u8>)>>);
+
+impl Disguises {
+    pub fn add(&mut self, secret: &[u8], disguise: &[u8]) {
+        if !secret.is_empty() && self.0.iter().all(|pair| pair.0 != secret) {
+            self.0.push(Arc::new((secret.into(), disguise.into())));
+        }
+    }
+
+    /// The secret as it is, and as servers commonly write it: in JSON, in a URL, and in base64
+    /// after any number of other bytes.
+    pub fn add_secret(&mut self, secret: &str, placeholder: &str) {
+        self.add(secret.as_bytes(), placeholder.as_bytes());
+        let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
+        let escaped =
+            [json.replace('/', "\\/"), json, utf8_percent_encode(secret, RESERVED).to_string()];
+        let encoded =
+            (0..3).map(|shift| [secret, placeholder].map(|text| base64_core(text, shift)));
+        for [form, disguise] in
+            escaped.map(|form| [form, placeholder.into()]).into_iter().chain(encoded)
+        {
+            if form.len() >= SHORTEST_ENCODING {
+                self.add(form.as_bytes(), &fitted(disguise.as_bytes(), form.len()));
+            }
+        }
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Whether a body is as long afterwards as before.
+    pub fn keep_length(&self) -> bool {
+        self.0.iter().all(|pair| pair.0.len() == pair.1.len())
+    }
+
+    /// For formats that state their own lengths: each disguise cut or padded to its secret's.
+    pub fn fitted(&self) -> Self {
+        Self(
+            self.0
+                .iter()
+                .map(|pair| Arc::new((pair.0.clone(), fitted(&pair.1, pair.0.len()))))
+                .collect(),
+        )
+    }
+
+    pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
+        Scrubber::new(self.clone()).feed(bytes, true)
+    }
+
+    /// A header that has a secret in its very name is dropped.
+    pub fn scrub_headers(&self, headers: &mut HeaderMap) {
+        let leaks = |name: &str, secret: &[u8]| {
+            name.as_bytes().windows(secret.len()).any(|part| part.eq_ignore_ascii_case(secret))
+        };
+        let named =
+            headers.keys().filter(|name| self.0.iter().any(|pair| leaks(name.as_str(), &pair.0)));
+        named.cloned().collect::<Vec<_>>().into_iter().for_each(|name| drop(headers.remove(name)));
+        for value in headers.values_mut() {
+            *value = HeaderValue::from_bytes(&self.scrub(value.as_bytes()))
+                .unwrap_or(HeaderValue::from_static(""));
+        }
+    }
+}
+
+/// The characters of `text` in base64 that do not depend on its neighbours.
+fn base64_core(text: &str, shift: usize) -> String {
+    let encoded = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..shift], text.as_bytes()].concat());
+    encoded.get((shift * 8).div_ceil(6)..(shift + text.len()) * 8 / 6).unwrap_or_default().into()
+}
+
+fn fitted(disguise: &[u8], length: usize) -> Vec<u8> {
+    disguise.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
+}
+
+pub struct Scrubber {
+    disguises: Disguises,
+    /// The end of the last piece, if that could be the start of a secret. No more is held back, so
+    /// a stream of events flows as it comes.
+    held: Vec<u8>,
+}
+
+impl Scrubber {
+    pub fn new(disguises: Disguises) -> Self {
+        Self { disguises, held: Vec::new() }
+    }
+
+    /// What can be passed on now. After the last piece of a message that is all of it.
+    pub fn feed(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
+        let (pairs, bytes) = (&self.disguises.0, [&self.held, piece].concat());
+        let find =
+            |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
+        let unfinished = |from: usize| {
+            let starts = |secret: &[u8]| {
+                let earliest = from.max((bytes.len() + 1).saturating_sub(secret.len()));
+                (earliest..bytes.len()).find(|at| secret.starts_with(&bytes[*at..]))
+            };
+            pairs
+                .iter()
+                .filter(|_| !is_last)
+                .filter_map(|pair| starts(&pair.0))
+                .min()
+                .unwrap_or(bytes.len())
+        };
+        let mut next: Vec<_> = pairs.iter().map(|pair| find(&pair.0, 0)).collect();
+        let (mut clean, mut done, mut end) = (Vec::with_capacity(bytes.len()), 0, unfinished(0));
+        loop {
+            // The earliest, and of those the longest.
+            let found = next.iter().zip(pairs).filter_map(|(at, pair)| Some(((*at)?, pair)));
+            let found = found.min_by_key(|(at, pair)| (*at, std::cmp::Reverse(pair.0.len())));
+            let Some((at, pair)) = found.filter(|(at, _)| *at < end) else { break };
+            clean.extend_from_slice(&bytes[done..at]);
+            clean.extend_from_slice(&pair.1);
+            done = at + pair.0.len();
+            for (at, pair) in
+                next.iter_mut().zip(pairs).filter(|(at, _)| at.is_some_and(|at| at < done))
+            {
+                *at = find(&pair.0, done);
+            }
+            if end < done {
+                end = unfinished(done);
+            }
+        }
+        clean.extend_from_slice(&bytes[done..end]);
+        self.held = bytes[end..].into();
+        clean
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::BASE64_STANDARD;
+
+    use super::*;
+
+    const SECRET: &str = "sk-sk/secret+0123";
+
+    fn disguises() -> Disguises {
+        let mut disguises = Disguises::default();
+        disguises.add_secret(SECRET, "casemate012345678");
+        disguises
+    }
+
+    #[test]
+    fn a_secret_is_found_wherever_two_cuts_fall() {
+        let text = format!("sk-{SECRET}{SECRET} sk-sk/sec");
+        for (first, second) in (0..=text.len()).flat_map(|b| (0..=b).map(move |a| (a, b))) {
+            let (mut scrubber, text) = (Scrubber::new(disguises()), text.as_bytes());
+            let pieces =
+                [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
+            let clean = pieces.map(|(piece, is_last)| scrubber.feed(piece, is_last)).concat();
+            assert_eq!(clean, b"sk-casemate012345678casemate012345678 sk-sk/sec");
+        }
+    }
+
+    #[test]
+    fn only_what_could_start_a_secret_is_held_back() {
+        let mut scrubber = Scrubber::new(disguises());
+        assert_eq!(scrubber.feed(b"data: sk\n\n", false), b"data: sk\n\n");
+        assert_eq!(scrubber.feed(b"data: sk", false), b"data: ");
+    }
+
+    #[test]
+    fn common_encodings_are_found_too_and_keep_their_length() {
+        assert!(disguises().keep_length());
+        for form in ["sk-sk\\/secret+0123", "sk-sk%2Fsecret%2B0123"] {
+            assert!(disguises().scrub(form.as_bytes()).starts_with(b"casemate012345678"));
+        }
+        for user in ["a", "ab", "abc"] {
+            let clean =
+                disguises().scrub(BASE64_STANDARD.encode(format!("{user}:{SECRET}!")).as_bytes());
+            let login =
+                String::from_utf8_lossy(&BASE64_STANDARD.decode(clean).unwrap()).into_owned();
+            assert!(login.contains("asemate01234567"), "{login}");
+        }
+    }
+}

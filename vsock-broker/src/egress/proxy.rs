@@ -1,0 +1,72 @@
+//! The host's own HTTP proxies, which are asked for tunnels (RFC 9110, 9.3.6).
+
+use std::io;
+
+use anyhow::{Result, ensure};
+use casemate_policy::Host;
+use casemate_protocol::briefing;
+use hyper_util::client::proxy::matcher::Matcher;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+/// As in Go, these never go through a proxy, where they would mean another machine.
+const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
+/// The longest answer from a proxy.
+const HEAD_LIMIT: usize = 16 << 10;
+
+pub struct Proxies(Matcher);
+
+/// A proxy, and the tunnel that is wanted of it.
+pub struct Proxy {
+    /// Its host and port.
+    pub address: String,
+    request: Vec<u8>,
+}
+
+impl Proxies {
+    /// A proxy that cannot be used is an error: going round it could be worse.
+    pub fn new(briefing::Proxies { https, http, except }: &briefing::Proxies) -> Result<Self> {
+        for (name, url) in [("HTTPS_PROXY", https.expose()), ("HTTP_PROXY", http.expose())] {
+            let proxy = Matcher::builder()
+                .all(url)
+                .build()
+                .intercept(&hyper::Uri::from_static("https://a/"));
+            let is_usable = proxy.is_some_and(|proxy| proxy.uri().scheme_str() == Some("http"));
+            ensure!(url.is_empty() || is_usable, "{name} must be an http:// URL, or be unset");
+        }
+        let except = if except.trim() == "*" { "*".into() } else { format!("{LOOPBACK},{except}") };
+        Ok(Self(Matcher::builder().https(https.expose()).http(http.expose()).no(except).build()))
+    }
+
+    pub fn for_endpoint(&self, host: &Host, port: u16, is_secure: bool) -> Option<Proxy> {
+        let (scheme, target) = (if is_secure { "https" } else { "http" }, host.with_port(port));
+        let proxy = self.0.intercept(&format!("{scheme}://{target}/").parse().ok()?)?;
+        let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n").into_bytes();
+        if let Some(login) = proxy.basic_auth() {
+            request.extend([b"Proxy-Authorization: ", login.as_bytes(), b"\r\n"].concat());
+        }
+        request.extend(b"\r\n");
+        Some(Proxy {
+            address: format!("{}:{}", proxy.uri().host()?, proxy.uri().port_u16().unwrap_or(80)),
+            request,
+        })
+    }
+}
+
+impl Proxy {
+    /// Reads the answer and not a byte more, since the server may speak first.
+    pub(super) async fn ask(&self, proxy: &mut TcpStream) -> io::Result<()> {
+        proxy.write_all(&self.request).await?;
+        let mut head = Vec::new();
+        while !(head.ends_with(b"\n\r\n") || head.ends_with(b"\n\n")) && head.len() < HEAD_LIMIT {
+            head.push(proxy.read_u8().await?);
+        }
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut answer = httparse::Response::new(&mut headers);
+        match (answer.parse(&head), answer.code) {
+            (Ok(httparse::Status::Complete(_)), Some(200..300)) => Ok(()),
+            (_, Some(code)) => Err(io::Error::other(format!("the host's proxy answered {code}"))),
+            _ => Err(io::Error::other("the host's proxy did not answer in HTTP")),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Bodies, passed on piece by piece as they are asked for.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::HeaderMap;
+use hyper::body::{Frame, Incoming, SizeHint};
+use tokio::sync::oneshot;
+
+use super::ledger::{Ledger, Way};
+use crate::credentials::Filter;
+
+type Polled = Poll<Option<io::Result<Frame<Bytes>>>>;
+
+#[derive(Default)]
+pub struct Body {
+    /// Until it has ended.
+    source: Option<Incoming>,
+    /// What has come from the source and has yet to go through the filter.
+    pending: Bytes,
+    trailers: Option<HeaderMap>,
+    filter: Option<Filter>,
+    ledger: Option<(Arc<Ledger>, Way)>,
+    /// Dropped with the body.
+    pub watcher: Option<oneshot::Sender<()>>,
+}
+
+impl Body {
+    pub fn text(text: String) -> Self {
+        let mut body = Self::default();
+        body.pending = text.into();
+        body
+    }
+
+    pub fn relayed(
+        source: Incoming,
+        ledger: Arc<Ledger>,
+        way: Way,
+        filter: Option<Filter>,
+    ) -> Self {
+        let mut body = Self::default();
+        (body.source, body.ledger, body.filter) = (Some(source), Some((ledger, way)), filter);
+        body
+    }
+
+    fn next(&mut self, context: &mut Context) -> Polled {
+        loop {
+            let data = match (&mut self.filter, &mut self.source) {
+                (Some(filter), _) if !self.pending.is_empty() => {
+                    filter.step(&mut self.pending)?.into()
+                }
+                (None, _) if !self.pending.is_empty() => std::mem::take(&mut self.pending),
+                (_, Some(source)) => {
+                    let frame = ready!(hyper::body::Body::poll_frame(Pin::new(source), context));
+                    match frame.transpose().map_err(io::Error::other)?.map(Frame::into_data) {
+                        Some(Ok(data)) => self.pending = data,
+                        last => {
+                            self.trailers =
+                                last.and_then(|frame| frame.err()?.into_trailers().ok());
+                            self.source = None;
+                        }
+                    }
+                    continue;
+                }
+                (Some(filter), None) => {
+                    self.trailers
+                        .iter_mut()
+                        .for_each(|trailers| filter.disguises.scrub_headers(trailers));
+                    let rest = filter.finish()?;
+                    self.filter = None;
+                    rest.into()
+                }
+                (None, None) => {
+                    return Poll::Ready(self.trailers.take().map(Frame::trailers).map(Ok));
+                }
+            };
+            if !data.is_empty() {
+                self.ledger.iter().for_each(|(ledger, way)| ledger.note_bytes(*way, &data));
+                return Poll::Ready(Some(Ok(Frame::data(data))));
+            }
+        }
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Polled {
+        let frame = ready!(self.next(context));
+        if let (Some(Err(error)), Some((ledger, _))) = (&frame, &self.ledger) {
+            ledger.note_error(&super::upstream::explain(error));
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let is_drained =
+            self.pending.is_empty() && self.trailers.is_none() && self.filter.is_none();
+        is_drained && self.source.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match (&self.filter, &self.source) {
+            (Some(_), _) => SizeHint::default(),
+            (None, Some(source)) => source.size_hint(),
+            (None, None) => SizeHint::with_exact(self.pending.len() as u64),
+        }
+    }
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        let is_cut =
+            self.source.as_ref().is_some_and(|source| !hyper::body::Body::is_end_stream(source));
+        if let (Some((ledger, Way::In)), true) = (&self.ledger, is_cut) {
+            ledger.note_error("the guest did not take all of the answer");
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! One request: decided, recorded, given its secrets, sent, and answered.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use casemate_evidence::Crossing;
+use casemate_policy::{Grant, Route};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Request, Response, StatusCode, Version};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::body::Body;
+use super::head::{self, TARGET_LIMIT};
+use super::ledger::{Ledger, Way};
+use super::refusal::{failed, refused};
+use super::{Link, REQUEST_LIMIT, Tasks, Web, websocket};
+use crate::credentials::{Credential, Disguises, Filter};
+use crate::egress::Stop;
+use crate::recorder::Recorded;
+use crate::traffic::{Refusal, allow};
+
+/// How long the body of a refused request is read for. A client that is still sending when the
+/// connection closes may never read why.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// How long a request counts as on its way once its last byte has been handed over.
+const SETTLING: Duration = Duration::from_secs(1);
+
+/// A credential that a request asks for, with the rule that binds it or why none does.
+type Asked<'a> = (&'a Credential, Result<&'a str, Refusal>);
+
+impl Web {
+    pub(super) async fn exchange(
+        self: &Arc<Self>,
+        link: &Link,
+        request: Request<Incoming>,
+    ) -> Response<Body> {
+        let ((head, body), traffic) = (request.into_parts(), &self.dialer.traffic);
+        let (request, sending) = (self.requests.fetch_add(1, Ordering::Relaxed), traffic.sending());
+        let admitted = self.admit(link, &head, &body);
+        let asked = admitted
+            .as_ref()
+            .map(|(grant, _)| self.credentials(link, &head, grant))
+            .unwrap_or_default();
+        let brief = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
+        let event = Crossing::Request {
+            request,
+            method: brief(head.method.as_str(), 64),
+            url: brief(&link.url(&head), TARGET_LIMIT + 300),
+            credentials: asked
+                .iter()
+                .filter(|own| own.1.is_ok())
+                .map(|own| own.0.name().into())
+                .collect(),
+            decision: admitted
+                .as_ref()
+                .map_or_else(Refusal::decision, |(grant, _)| allow(grant.rule())),
+        };
+        let response = match (traffic.recorder.permit(head, event).await, admitted) {
+            (Err(error), _) => failed(&error.to_string()),
+            (Ok(head), Err(refusal)) => {
+                drop(sending);
+                drain(head.get(), body).await;
+                refused(&refusal)
+            }
+            (Ok(head), Ok((_, place))) => {
+                let ledger = Arc::new(Ledger::new(traffic.clone(), request, place));
+                let (mut body, (watcher, body_gone)) =
+                    (Body::relayed(body, ledger.clone(), Way::Out, None), oneshot::channel());
+                body.watcher = Some(watcher);
+                let settle = async {
+                    let _ = body_gone.await;
+                    tokio::time::sleep(SETTLING).await;
+                    drop(sending);
+                    std::future::pending().await
+                };
+                let result = tokio::select! {
+                    result = self.relay(link, (request, asked), head, body, &ledger) => result,
+                    never = settle => never,
+                };
+                result.inspect_err(|stop| ledger.note_error(&stop.to_string())).unwrap_or_else(
+                    |stop| match stop {
+                        Stop::Denied(refusal) => refused(&refusal),
+                        Stop::Failed(reason) => failed(&reason),
+                    },
+                )
+            }
+        };
+        link.heads.expect_another();
+        response
+    }
+
+    fn admit(
+        &self,
+        link: &Link,
+        head: &Parts,
+        body: &Incoming,
+    ) -> Result<(Grant<'_>, OwnedSemaphorePermit), Refusal> {
+        let grant = link.decide(&self.dialer.policy, head)?;
+        if body.size_hint().lower() >= self.dialer.traffic.budget() {
+            return Err(Refusal::over_budget());
+        }
+        let busy = |_| {
+            Refusal::new("rate", format!("a sandbox may have {REQUEST_LIMIT} requests at once"))
+        };
+        let place = self.room.clone().try_acquire_owned().map_err(busy)?;
+        if !self.pace.admits(Instant::now()) {
+            return Err(Refusal::new(
+                "rate",
+                "the run is past its policy's limits.requests_per_second",
+            ));
+        }
+        Ok((grant, place))
+    }
+
+    fn credentials<'a>(&'a self, link: &Link, head: &Parts, grant: &Grant<'a>) -> Vec<Asked<'a>> {
+        let decide = |credential: &'a Credential| {
+            let route = self.dialer.policy.decide_connect(&link.host, link.port);
+            let is_safe =
+                link.has_tls || matches!(route, Ok(Route::Direct(to)) if to.is_redirected());
+            let (name, endpoint) = (credential.name(), link.host.with_port(link.port));
+            let reason = match grant.binds(name) {
+                Some(rule) if is_safe => return (credential, Ok(rule)),
+                Some(_) => format!("the credential {name} does not go to {endpoint} without TLS"),
+                None => format!(
+                    "no rule that allows this request to {endpoint} names the credential {name}"
+                ),
+            };
+            (credential, Err(Refusal::new("credential", reason)))
+        };
+        self.vault.asked_for(&head.headers).into_iter().map(decide).collect()
+    }
+
+    async fn relay(
+        self: &Arc<Self>,
+        link: &Link,
+        (request, asked): (u64, Vec<Asked<'_>>),
+        head: Recorded<Parts>,
+        body: Body,
+        ledger: &Arc<Ledger>,
+    ) -> Result<Response<Body>, Stop> {
+        let fail = |error: &dyn std::error::Error| Stop::Failed(error.to_string());
+        let mut head = head.into_inner();
+        let is_http2 = head.version == Version::HTTP_2;
+        let upgrade =
+            head.extensions.remove::<OnUpgrade>().filter(|_| head::is_websocket(&head.headers));
+        link.forward(&mut head, upgrade.is_some()).map_err(|error| fail(&error))?;
+
+        // A placeholder that may not be swapped goes on as the harmless text that it is.
+        let mut sent = Disguises::default();
+        for (credential, bound) in asked {
+            let decision = bound.as_ref().map_or_else(Refusal::decision, |rule| allow(rule));
+            let event =
+                Crossing::Credential { request, credential: credential.name().into(), decision };
+            let credential = self
+                .dialer
+                .traffic
+                .recorder
+                .permit(credential, event)
+                .await
+                .map_err(|error| fail(&error))?;
+            if bound.is_ok() {
+                self.vault
+                    .lend(&credential, &mut head.headers, &mut sent)
+                    .await
+                    .map_err(|error| fail(&error))?;
+            }
+        }
+        // A server that has ever had a secret may give it back in any answer.
+        let is_searched = self.dialer.policy.has_credential(&link.host, link.port)
+            && self.vault.disguises().is_some();
+        if is_searched {
+            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            head.headers.remove("grpc-accept-encoding");
+            head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+        }
+        let response = self.upstream.send(Request::from_parts(head, body), is_http2).await;
+        let disguises = self.vault.disguises().filter(|_| is_searched).map(|known| {
+            sent.extend(known);
+            sent
+        });
+        match (response, disguises) {
+            (Ok(response), disguises) => {
+                self.answer(response, upgrade, disguises, ledger).map_err(|error| fail(&error))
+            }
+            // An error can quote the server.
+            (Err(Stop::Failed(reason)), Some(disguises)) => Err(Stop::Failed(
+                String::from_utf8_lossy(&disguises.scrub(reason.as_bytes())).into(),
+            )),
+            (Err(stop), _) => Err(stop),
+        }
+    }
+
+    fn answer(
+        &self,
+        response: Response<Incoming>,
+        upgrade: Option<OnUpgrade>,
+        disguises: Option<Disguises>,
+        ledger: &Arc<Ledger>,
+    ) -> std::io::Result<Response<Body>> {
+        let (mut head, body) = response.into_parts();
+        ledger.note_status(head.status);
+        head.version = Version::HTTP_11;
+        let mut filter = None;
+        if let Some(disguises) = &disguises {
+            let has_body = !body.is_end_stream();
+            filter = Some(Filter::new(disguises.clone(), &mut head.headers, has_body)?)
+                .filter(|_| has_body);
+            disguises.scrub_headers(&mut head.headers);
+            head.extensions.remove::<ReasonPhrase>();
+        }
+        let is_switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
+        if is_switching {
+            let ends = upgrade
+                .zip(head.extensions.remove::<OnUpgrade>())
+                .filter(|_| head::is_websocket(&head.headers));
+            let ends = ends.ok_or_else(|| {
+                std::io::Error::other("the server switched to a protocol that was not asked for")
+            })?;
+            let tunnel = websocket::tunnel(ends, disguises, ledger.clone());
+            hyper::rt::Executor::execute(&Tasks(self.dialer.traffic.clone()), tunnel);
+        }
+        head::strip_hop_by_hop(&mut head.headers, is_switching);
+        Ok(Response::from_parts(head, Body::relayed(body, ledger.clone(), Way::In, filter)))
+    }
+}
+
+/// HTTP/2 needs none of this, nor does a client that waits to be told to send.
+async fn drain(head: &Parts, mut body: Incoming) {
+    if head.version != Version::HTTP_2 && !head.headers.contains_key(header::EXPECT) {
+        let read = async { while let Some(Ok(_)) = body.frame().await {} };
+        let _ = tokio::time::timeout(DRAIN_LIMIT, read).await;
+    }
+}

@@ -1,0 +1,176 @@
+//! Checks a request's head, and rewrites what concerns only one hop (RFC 9110, 7.6.1).
+
+use casemate_policy::{Grant, Host, Policy};
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::Authority;
+use hyper::{Method, Version};
+
+use super::Link;
+use crate::traffic::Refusal;
+
+/// The longest path and query.
+pub const TARGET_LIMIT: usize = 16 << 10;
+const METHOD_LIMIT: usize = 64;
+/// Frameworks take the method from these, and the path from those.
+const METHOD_OVERRIDES: [&str; 3] =
+    ["x-http-method-override", "x-http-method", "x-method-override"];
+const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "proxy-authorization",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+
+impl Link {
+    /// With the port unless it is the scheme's own.
+    fn authority(&self) -> String {
+        let full = self.host.with_port(self.port);
+        full.strip_suffix(if self.has_tls { ":443" } else { ":80" }).unwrap_or(&full).into()
+    }
+
+    /// Where a request on this connection goes, whatever else it says.
+    pub(super) fn url(&self, request: &Parts) -> String {
+        let target = request.uri.path_and_query().map_or("", |target| target.as_str());
+        let slash = if target.starts_with('/') { "" } else { "/" };
+        format!(
+            "{}://{}{slash}{target}",
+            if self.has_tls { "https" } else { "http" },
+            self.authority()
+        )
+    }
+
+    pub(super) fn decide<'a>(
+        &self,
+        policy: &'a Policy,
+        request: &Parts,
+    ) -> Result<Grant<'a>, Refusal> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
+        self.check_form(request).map_err(|reason| Refusal::new("malformed", reason))?;
+        let hosts = request.headers.get_all(header::HOST).into_iter().map(HeaderValue::as_bytes);
+        for named in hosts.chain(request.uri.authority().map(|own| own.as_str().as_bytes())) {
+            if !self.is_named_by(named) {
+                let named = String::from_utf8_lossy(&named[..named.len().min(256)]);
+                let reason =
+                    format!("a request to {} is for {named}", self.host.with_port(self.port));
+                return Err(Refusal::new("mismatch", reason));
+            }
+        }
+        let (host, port, path) = (&self.host, self.port, request.uri.path());
+        if PATH_OVERRIDES.iter().any(|name| request.headers.contains_key(*name))
+            && policy.looks_at_paths(host, port)
+        {
+            return Err(Refusal::new(
+                "malformed",
+                "the request has a header that overrides its path",
+            ));
+        }
+        let decide = |method: &str| {
+            policy.decide_request(casemate_policy::Request { host, port, method, path })
+        };
+        for other in METHOD_OVERRIDES.iter().flat_map(|name| tokens(&request.headers, name)) {
+            decide(&other.to_ascii_uppercase().chars().take(METHOD_LIMIT).collect::<String>())?;
+        }
+        Ok(decide(request.method.as_str())?)
+    }
+
+    fn check_form(
+        &self,
+        Parts { method, uri, headers, version, .. }: &Parts,
+    ) -> Result<(), &'static str> {
+        let codings: Vec<_> = tokens(headers, "transfer-encoding").collect();
+        let hosts = headers.get_all(header::HOST).iter().count();
+        Err(if method.as_str().eq_ignore_ascii_case(Method::CONNECT.as_str()) {
+            "a CONNECT would hide what it carries. No proxy is needed here"
+        } else if uri.path_and_query().is_none_or(|target| !target.path().starts_with('/')) {
+            "the request has no path"
+        } else if uri.path_and_query().is_some_and(|target| target.as_str().len() > TARGET_LIMIT)
+            || method.as_str().len() > METHOD_LIMIT
+        {
+            "the request's path and query are longer than 16 KiB, or its method than 64 bytes"
+        } else if hosts > 1 || (hosts == 0 && *version == Version::HTTP_11) {
+            "the request does not have exactly one Host"
+        } else if !codings.is_empty() && (codings != ["chunked"] || self.heads.had_content_length())
+        {
+            "the length of the request's body is ambiguous"
+        } else {
+            return Ok(());
+        })
+    }
+
+    fn is_named_by(&self, authority: &[u8]) -> bool {
+        Authority::try_from(authority).is_ok_and(|named| {
+            let port = named.as_str().strip_prefix(named.host());
+            named.host().parse::<Host>().is_ok_and(|host| host == self.host)
+                && port.is_some_and(|port| port.is_empty() || port == format!(":{}", self.port))
+        })
+    }
+
+    /// Makes an allowed request ours to send. The server gets the host in its one spelling, and the
+    /// path exactly as it came.
+    pub(super) fn forward(
+        &self,
+        request: &mut Parts,
+        is_websocket: bool,
+    ) -> Result<(), hyper::http::Error> {
+        request.uri = self.url(request).parse()?;
+        let headers = &mut request.headers;
+        let wants_trailers = tokens(headers, "te").any(|token| token == "trailers");
+        let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
+        let host = [self.host.with_port(self.port), self.host.to_string()];
+        let host = host
+            .into_iter()
+            .find(|own| headers.get(header::HOST).is_some_and(|given| given == own));
+        strip_hop_by_hop(headers, is_websocket);
+        headers.remove(header::EXPECT);
+        if wants_trailers {
+            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        }
+        if is_chunked {
+            headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if std::mem::replace(&mut request.version, Version::HTTP_11) != Version::HTTP_2 {
+            headers.insert(header::HOST, host.unwrap_or_else(|| self.authority()).try_into()?);
+            return Ok(());
+        }
+        headers.remove(header::HOST);
+        // HTTP/2 splits this field, and the server may speak only HTTP/1.1 (RFC 9113, 8.2.3).
+        let cookies: Vec<_> =
+            headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        if cookies.len() > 1 {
+            headers.insert(header::COOKIE, cookies.join(&b"; "[..]).try_into()?);
+        }
+        Ok(())
+    }
+}
+
+/// Whether a request asks for a WebSocket, or a response grants one. No other upgrade is passed on.
+pub fn is_websocket(headers: &HeaderMap) -> bool {
+    tokens(headers, "upgrade").eq(["websocket"])
+        && tokens(headers, "connection").any(|token| token == "upgrade")
+}
+
+pub fn strip_hop_by_hop(headers: &mut HeaderMap, is_websocket: bool) {
+    let named: Vec<_> =
+        tokens(headers, "connection").filter(|name| name != "content-length").collect();
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP).flat_map(HeaderName::try_from) {
+        headers.remove(name);
+    }
+    if is_websocket {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    }
+}
+
+/// The members of a field that is a list, in lower case.
+fn tokens<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = String> + use<'a> {
+    let members = headers
+        .get_all(name)
+        .into_iter()
+        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    members.map(|member| String::from_utf8_lossy(member.trim_ascii()).to_ascii_lowercase())
+}

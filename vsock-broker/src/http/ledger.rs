@@ -1,0 +1,72 @@
+//! What is noted of an allowed request while it runs, and recorded when it is over.
+
+use std::sync::{Arc, Mutex};
+
+use casemate_evidence::Crossing;
+use sha2::{Digest, Sha256};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::lock;
+use crate::traffic::Traffic;
+
+/// Shared by the two bodies. The last to be dropped records it.
+pub struct Ledger {
+    traffic: Arc<Traffic>,
+    request: u64,
+    notes: Mutex<Notes>,
+    _place: OwnedSemaphorePermit,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    Out,
+    In,
+}
+
+#[derive(Default)]
+struct Notes {
+    status: Option<u16>,
+    /// The size and digest of each [`Way`].
+    bodies: [(u64, Sha256); 2],
+    error: Option<String>,
+}
+
+impl Ledger {
+    pub fn new(traffic: Arc<Traffic>, request: u64, _place: OwnedSemaphorePermit) -> Self {
+        Self { traffic, request, notes: Mutex::default(), _place }
+    }
+
+    pub fn note_status(&self, status: hyper::StatusCode) {
+        lock(&self.notes).status = Some(status.as_u16());
+    }
+
+    pub fn note_bytes(&self, way: Way, bytes: &[u8]) {
+        let (size, digest) = &mut lock(&self.notes).bodies[way as usize];
+        *size += bytes.len() as u64;
+        digest.update(bytes);
+    }
+
+    /// Only the first is kept.
+    pub fn note_error(&self, error: &str) {
+        lock(&self.notes).error.get_or_insert_with(|| error.chars().take(1000).collect());
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        let Notes { status, bodies, error } = std::mem::take(&mut *lock(&self.notes));
+        let [(bytes_out, digest_out), (bytes_in, digest_in)] = bodies
+            .map(|(size, digest)| (size, format!("sha256:{}", hex::encode(digest.finalize()))));
+        let error = error.or_else(|| status.is_none().then(|| "it was given up".into()));
+        let request = self.request;
+        self.traffic.record_soon(Crossing::Response {
+            request,
+            status,
+            bytes_out,
+            digest_out,
+            bytes_in,
+            digest_in,
+            error,
+        });
+    }
+}

@@ -1,0 +1,41 @@
+//! The answers that the broker gives itself.
+
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderValue};
+use hyper::{Response, StatusCode};
+
+use super::body::Body;
+use crate::traffic::Refusal;
+
+pub fn refused(refusal: &Refusal) -> Response<Body> {
+    let status = match &*refusal.rule {
+        "malformed" => StatusCode::BAD_REQUEST,
+        "rate" => StatusCode::TOO_MANY_REQUESTS,
+        _ => StatusCode::FORBIDDEN,
+    };
+    let remedy = refusal
+        .remedy
+        .as_ref()
+        .map(|remedy| format!("To allow it, the sandbox's owner can {remedy}\n"));
+    let mut response = answer(status, &refusal.reason, &remedy.unwrap_or_default());
+    if status == StatusCode::TOO_MANY_REQUESTS {
+        response.headers_mut().insert(header::RETRY_AFTER, 1.into());
+    }
+    response
+}
+
+pub fn failed(reason: &str) -> Response<Body> {
+    answer(StatusCode::BAD_GATEWAY, reason, "")
+}
+
+/// The reason is in the status line too, because many clients show only that.
+fn answer(status: StatusCode, reason: &str, more: &str) -> Response<Body> {
+    let reason = reason.replace(|c: char| !(' '..='~').contains(&c), "?");
+    let mut response = Response::new(Body::text(format!("casemate: {reason}\n{more}")));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    let phrase =
+        format!("{} (casemate: {reason:.300})", status.canonical_reason().unwrap_or_default());
+    ReasonPhrase::try_from(phrase).map(|phrase| response.extensions_mut().insert(phrase)).ok();
+    response
+}

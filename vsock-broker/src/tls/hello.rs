@@ -1,0 +1,97 @@
+//! Holds the name in a TLS hello against the host that was connected to.
+
+use std::io;
+
+use casemate_policy::Host;
+use rustls::server::Acceptor;
+
+use crate::traffic::Refusal;
+
+/// Far more than any client sends, in however many records.
+const HELLO_LIMIT: usize = 128 << 10;
+
+/// Why a hello with this server name cannot go to `host`. A hello may name none.
+pub fn mismatch(host: &Host, name: Option<&str>) -> Option<Refusal> {
+    let other = name.filter(|name| name.parse().as_ref() != Ok(host))?;
+    Some(Refusal::new("mismatch", format!("a connection to {host} asked TLS for {other}")))
+}
+
+/// A [`Screen`](crate::relay::Screen) for an opaque connection. What starts as TLS must be a hello
+/// for `host`, and anything else passes.
+pub fn screen(host: &Host, refuse: impl Fn(&Refusal)) -> impl FnMut(&[u8]) -> io::Result<bool> {
+    let (mut acceptor, mut fed) = (Acceptor::default(), 0);
+    move |start| {
+        match start {
+            [20..=23] | [22, _] | [22, _, _] | [22, _, _, _] | [22, _, _, _, _] => {
+                return Ok(false);
+            }
+            // Servers skip empty records and warnings before a hello, and take odd version numbers.
+            [20..=23, 3, ..] | [22, 0..16, _, 0, 0, ..] | [22, 0..16, _, _, _, 1, ..] => {}
+            _ => return Ok(true),
+        }
+        let unreadable =
+            || Refusal::new("malformed", format!("a TLS hello to {host} cannot be read"));
+        let refusal = loop {
+            if fed == start.len() {
+                return Ok(false);
+            }
+            match acceptor.read_tls(&mut &start[fed..]) {
+                Ok(count @ 1..) if fed < HELLO_LIMIT => fed += count,
+                _ => break Some(unreadable()),
+            }
+            match acceptor.accept() {
+                Ok(None) => {}
+                Ok(Some(hello)) => break mismatch(host, hello.client_hello().server_name()),
+                Err(_) => break Some(unreadable()),
+            }
+        };
+        refusal.inspect(&refuse).map_or(Ok(true), |refusal| Err(io::Error::other(refusal.reason)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConfig, ClientConnection, RootCertStore};
+
+    use super::*;
+
+    fn hello(name: &'static str) -> Vec<u8> {
+        let config = ClientConfig::builder_with_provider(crate::tls::provider());
+        let config = config.with_safe_default_protocol_versions().unwrap();
+        let mut config =
+            config.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+        config.max_fragment_size = Some(64);
+        let mut client = ClientConnection::new(config.into(), name.try_into().unwrap()).unwrap();
+        let mut bytes = Vec::new();
+        while client.write_tls(&mut bytes).unwrap() > 0 {}
+        bytes
+    }
+
+    /// Sends it byte by byte.
+    fn passes(bytes: &[u8]) -> bool {
+        let host = "a.test".parse().unwrap();
+        let mut screen = screen(&host, |_| ());
+        let mut verdicts = (1..=bytes.len()).map(|length| screen(&bytes[..length]).ok());
+        verdicts.find(|verdict| *verdict != Some(false)).unwrap().is_some()
+    }
+
+    #[test]
+    fn a_hello_for_another_host_is_refused_however_it_is_dressed() {
+        for fine in
+            [&hello("A.test")[..], &hello("192.0.2.1"), b"SSH-2.0", b"\x16\x01\0\x01\x85\xa6"]
+        {
+            assert!(passes(fine));
+        }
+        let mut odd_version = hello("b.test");
+        odd_version[1] = 0;
+        let after = |record: &[u8]| [record, &hello("b.test")].concat();
+        for other in [
+            hello("b.test"),
+            odd_version,
+            after(b"\x15\x03\x01\0\x02\x01\x5a"),
+            after(b"\x16\x03\x01\0\0"),
+        ] {
+            assert!(!passes(&other));
+        }
+    }
+}
