@@ -23,7 +23,11 @@ fn one_request_is_answered_one_is_refused_and_the_record_proves_it() {
     let run = user.sh(&["--name", "story", "--policy", "demo.toml"], script);
     assert_eq!(run.text(1), "hello\n");
     assert!(run.stderr.contains("403 Forbidden (casemate: no rule allows other.test:80)"));
-    assert!(run.stderr.contains("casemate: refused a connection: no rule allows other.test:80"));
+    let advice = "casemate: refused: no rule allows other.test:80. To allow it, pass --allow other.test:80\n";
+    assert_eq!(
+        (run.stderr.matches(advice).count(), run.stderr.matches("casemate: refused").count()),
+        (1, 1)
+    );
     assert_eq!(server.connections(), 1);
     assert_eq!(
         decisions(&user),
@@ -83,7 +87,7 @@ fn what_a_command_sent_before_it_exited_reaches_a_slow_server() {
         }
         report.send(total).unwrap();
     });
-    user.file("p.toml", server.policy());
+    user.file("p.toml", server.policy() + "protocol = \"tcp\"\n");
     user.sh(&["--policy", "p.toml"], "nc allowed.test 80 -e dd if=/dev/zero bs=64k count=160")
         .text(0);
     assert_eq!(received.recv().unwrap(), 10 << 20);
@@ -98,7 +102,7 @@ fn a_servers_reset_is_not_taken_for_the_end_of_its_answer() {
         client.write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf of").unwrap();
         rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO)).unwrap();
     });
-    user.file("p.toml", server.policy());
+    user.file("p.toml", server.policy() + "protocol = \"tcp\"\n");
     // Not wget, which overlooks an error that comes in the same `fread` as the last bytes.
     let script = "nc allowed.test 80 -e sh -c 'echo GET; cat >/tmp/got 2>&1'; cat /tmp/got";
     let got = user.sh(&["--policy", "p.toml"], script).text(0);

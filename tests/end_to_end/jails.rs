@@ -71,7 +71,7 @@ fn running_jails_hold_only_what_they_need_and_share_no_user_with_a_neighbour() {
         let expected: &[&str] = match role.as_str() {
             "vmm" => &[],
             "qemu" => &["initramfs", "kernel", "root.erofs"],
-            _ => &["host.conf", "hosts", "nsswitch.conf", "resolv.conf"],
+            _ => &["host.conf", "hosts", "nsswitch.conf", "resolv.conf", "roots.pem"],
         };
         assert_eq!(files, expected);
         for descriptor in fs::read_dir(process.join("fd")).unwrap() {

@@ -5,6 +5,7 @@
 mod bad_input;
 mod containers;
 mod copy;
+mod credentials;
 mod egress;
 mod exec;
 mod faults;

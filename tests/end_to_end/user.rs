@@ -93,6 +93,10 @@ impl User {
         let mut command = Command::new(program);
         command.args(args).env("CASEMATE_HOME", self.path("home")).current_dir(self.0.path());
         command.env("CASEMATE_BOOT_TIMEOUT", PATIENCE.as_secs().to_string());
+        // Nothing may go to the host's own proxy.
+        for name in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
+            command.env_remove(name);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

@@ -13,7 +13,7 @@ pub use trust::Trust;
 /// What is offered by ALPN, the preferred first.
 pub const PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     #[allow(deprecated, reason = "ring has no post-quantum keys, but builds far sooner")]
     Arc::new(rustls::crypto::ring::default_provider())
 }

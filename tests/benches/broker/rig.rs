@@ -1,0 +1,123 @@
+//! The broker alone, with a real record, and the guest's side of its protocol.
+
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use casemate_evidence::{Event, Log, SigningKey};
+use casemate_policy::Policy;
+use casemate_protocol::briefing::{Briefing, Proxies};
+use casemate_protocol::egress::{Reply, Request};
+use casemate_protocol::{frame, handoff};
+
+pub struct Killed(pub Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+pub struct Broker {
+    process: Killed,
+    channel: OwnedFd,
+}
+
+impl Broker {
+    /// `authority` is the policy's `ca.pem`.
+    pub fn start(policy: &str, authority: &str) -> Self {
+        let (channel, recorder, renewals) =
+            (handoff::channel().unwrap(), UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let [guest, events, renewals] = [channel.1.as_fd(), recorder.1.as_fd(), renewals.1.as_fd()]
+            .map(|fd| rustix::io::dup(fd).unwrap());
+        let briefing = Briefing {
+            policy: Policy::parse("policy", policy.as_bytes()).unwrap(),
+            guest: guest.as_raw_fd(),
+            recorder: events.as_raw_fd(),
+            renewals: renewals.as_raw_fd(),
+            published: Vec::new(),
+            loans: Vec::new(),
+            authorities: [("ca.pem".into(), authority.into())].into(),
+            proxies: Proxies::default(),
+        };
+        // This program is in TARGET/release/deps, and runtime/build.rs has built that one.
+        let target = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().to_owned();
+        let program = target.join("programs/x86_64-unknown-linux-gnu/embedded/casemate-broker");
+        let mut process = Killed(Command::new(program).stdin(Stdio::piped()).spawn().unwrap());
+        serde_json::to_writer(process.0.stdin.take().unwrap(), &briefing).unwrap();
+        std::thread::spawn(move || record(&recorder.0));
+        Self { process, channel: channel.0 }
+    }
+
+    pub fn ask(&self, request: &Request) -> (Reply, Chunked) {
+        let stream = handoff::open(&self.channel, 0).unwrap();
+        frame::write(&stream, request).unwrap();
+        (
+            frame::read(&stream).unwrap().unwrap(),
+            Chunked { stream: BufReader::new(stream), left: 0 },
+        )
+    }
+
+    pub fn connect(&self, port: u16) -> Chunked {
+        self.ask(&Request::Connect { host: "localhost".into(), port }).1
+    }
+
+    pub fn resident_kib(&self) -> u64 {
+        let pages =
+            std::fs::read_to_string(format!("/proc/{}/statm", self.process.0.id())).unwrap();
+        pages.split(' ').nth(1).unwrap().parse::<u64>().unwrap() * 4
+    }
+}
+
+/// As the supervisor does.
+fn record(mut broker: &UnixStream) -> io::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let mut log = Log::create(folder.path(), "bench", SigningKey::generate()?)?;
+    let (mut events, mut answers, mut signed) =
+        (BufReader::new(broker), Vec::new(), Instant::now());
+    while let Some(event) = frame::read(&mut events)? {
+        log.append(&Event::Crossing(event))?;
+        answers.push(0);
+        if events.buffer().is_empty() {
+            broker.write_all(&std::mem::take(&mut answers))?;
+        }
+        if signed.elapsed() > Duration::from_secs(1) {
+            signed = log.checkpoint().map(|()| Instant::now())?;
+        }
+    }
+    Ok(())
+}
+
+pub struct Chunked {
+    stream: BufReader<UnixStream>,
+    left: usize,
+}
+
+impl Read for Chunked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.left == 0 {
+            let mut prefix = [0; 4];
+            self.stream.read_exact(&mut prefix)?;
+            self.left = u32::from_le_bytes(prefix) as usize;
+        }
+        let most = buffer.len().min(self.left);
+        if most == 0 {
+            Ok(0)
+        } else {
+            self.stream.read(&mut buffer[..most]).inspect(|length| self.left -= length)
+        }
+    }
+}
+
+impl Write for Chunked {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let prefix = u32::try_from(bytes.len()).unwrap().to_le_bytes();
+        self.stream.get_mut().write_all(&[&prefix, bytes].concat()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! Where a secret goes, and where it does not.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use casemate_protocol::briefing::{Renewal, Renewed, Secret};
+use flate2::Compression;
+use flate2::write::{GzEncoder, ZlibEncoder};
+
+use super::server::{Server, exchange, get, status, until};
+use super::*;
+
+const SECRET: &str = "sk-real-secret-0123";
+const PLACEHOLDER: &str = "casemate0123456789a";
+
+fn setup(rules: String, server: &Server, secret: &str) -> Setup {
+    let loan = Loan {
+        name: "key".into(),
+        placeholder: PLACEHOLDER.into(),
+        secret: Secret::new(secret.into()),
+        lifetime: None,
+    };
+    let (policy, authority) =
+        (format!("[credentials.key]\n{rules}"), Some(server.certificate.clone()));
+    Setup { policy, authority, loans: vec![loan], ..Setup::default() }
+}
+
+fn start(server: &Server, secret: &str) -> (Broker, Events) {
+    let broker = setup(server.rule("a.test", "credential = 'key'"), server, secret).start();
+    let events = broker.record_all();
+    (broker, events)
+}
+
+#[test]
+fn a_secret_goes_in_headers_alone_and_comes_back_as_its_placeholder() {
+    for secret in [SECRET, "tiny"] {
+        let server = Server::echo(None);
+        let (broker, events) = start(&server, secret);
+        let request = |header: &str| {
+            let login = BASE64_STANDARD.encode(format!("ada:{header}"));
+            format!(
+                "POST /?{PLACEHOLDER} HTTP/1.1\nHost: a.test\nX-Key: a {header}\nAuthorization: Basic {login}\n\
+                 Content-Length: 19\nAccept-Encoding: identity\n\n{PLACEHOLDER}"
+            )
+        };
+        let response = exchange(&mut broker.open("a.test", 80), &request(PLACEHOLDER));
+        assert_eq!(server.requests(), [request(secret).replace('\n', "\r\n")]);
+        assert!(response.ends_with(&request(PLACEHOLDER).replace('\n', "\r\n")), "{response}");
+        assert_eq!(events.next("http.request")["credentials"][0], "key");
+        assert_eq!(events.next("credential.use")["decision"], "allow");
+    }
+}
+
+#[test]
+fn a_secret_goes_only_with_its_own_rule_and_never_in_the_clear_to_a_name() {
+    let server = Server::echo(None);
+    let port = server.address.port();
+    let rules = server.rule("a.test", "allow = ['GET /bound']\ncredential = 'key'")
+        + &server.rule("a.test", "allow = ['GET /other']")
+        + &server.rule("b.test", "")
+        + &format!(
+            "[[egress]]\nhost = 'c.test'\nports = [{port}]\naddresses = ['127.0.0.1']\ncredential = 'key'"
+        );
+    let broker = setup(rules, &server, SECRET).start();
+    let events = broker.record_all();
+    for (host, port, path) in
+        [("a.test", 80, "/other"), ("b.test", 80, "/bound"), ("c.test", port, "/bound")]
+    {
+        let request = format!("GET {path} HTTP/1.1\nHost: {host}\nX-Key: {PLACEHOLDER}\n\n");
+        assert_eq!(status(&exchange(&mut broker.open(host, port), &request)), "200");
+        assert_eq!(events.next("credential.use")["decision"], "deny");
+    }
+    assert!(server.requests().iter().all(|request| request.contains(PLACEHOLDER)));
+}
+
+#[test]
+fn an_echo_is_caught_in_the_head_across_chunks_and_under_compression() {
+    let server = Server::start(None, |request, client| {
+        let (coding, text) =
+            (&request[5..request.find(" HTTP").unwrap()], format!("<{SECRET}>").repeat(50));
+        let (mut gzip, mut zlib) = (
+            GzEncoder::new(Vec::new(), Compression::best()),
+            ZlibEncoder::new(Vec::new(), Compression::best()),
+        );
+        gzip.write_all(text.as_bytes()).and(zlib.write_all(text.as_bytes()))?;
+        let body = match coding {
+            "gzip" => gzip.finish()?,
+            "deflate" => zlib.finish()?,
+            _ => text.into(),
+        };
+        write!(client, "HTTP/1.1 200 {SECRET}\r\nX-Echo: {SECRET}\r\nx-{SECRET}: 1\r\n")?;
+        write!(client, "Content-Encoding: {coding}\r\nTransfer-Encoding: chunked\r\n\r\n")?;
+        for piece in body.chunks(7) {
+            client
+                .write_all(&[format!("{}\r\n", piece.len()).as_bytes(), piece, b"\r\n"].concat())?;
+        }
+        write!(client, "0\r\n\r\n")
+    });
+    let (broker, _) = start(&server, SECRET);
+    for coding in ["identity", "gzip", "deflate"] {
+        let response = get(&mut broker.open("a.test", 80), &format!("/{coding}"), "");
+        assert!(response.ends_with(&format!("<{PLACEHOLDER}>").repeat(50)), "{response}");
+        assert!(
+            response.contains(&format!("X-Echo: {PLACEHOLDER}")) && !response.contains(SECRET),
+            "{response}"
+        );
+    }
+    let unknown = get(&mut broker.open("a.test", 80), "/br", "");
+    assert!(status(&unknown) == "502" && !unknown.contains(SECRET));
+}
+
+#[test]
+fn an_echo_is_caught_across_the_fragments_of_a_websocket_message() {
+    let upgrade = "Connection: Upgrade\nUpgrade: websocket\n";
+    let server = Server::start(None, move |_, client| {
+        write!(client, "HTTP/1.1 101 Switching\r\n{}\r\n", upgrade.replace('\n', "\r\n"))?;
+        until(client, "ping")?;
+        client.write_all(
+            &[b"\x01\x05", &SECRET.as_bytes()[..5], b"\x80\x0f", &SECRET.as_bytes()[5..], b"s"]
+                .concat(),
+        )
+    });
+    let (broker, _) = start(&server, SECRET);
+    let mut client = broker.open("a.test", 80);
+    assert_eq!(
+        status(&get(
+            &mut client,
+            "/",
+            &format!("{upgrade}Sec-WebSocket-Extensions: permessage-deflate\n")
+        )),
+        "101"
+    );
+    client.write_all(b"ping").unwrap();
+    let mut frames = [0; 24];
+    client.read_exact(&mut frames).unwrap();
+    assert_eq!(frames[..], [b"\x01\x00\x80\x14", PLACEHOLDER.as_bytes(), b"s"].concat());
+    assert!(!server.requests()[0].contains("deflate"));
+}
+
+#[test]
+fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
+    let server = Server::echo(None);
+    let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
+    setup.loans[0].lifetime = Some(Duration::ZERO);
+    let broker = setup.start();
+    let (_events, renewals) = (broker.record_all(), broker.renewals.try_clone().unwrap());
+    std::thread::spawn(move || {
+        for secret in [Some(Secret::new("a-fresh-and-longer-secret".into())), None] {
+            assert_eq!(frame::read::<Renewal>(&renewals).unwrap().unwrap().0, "key");
+            frame::write(&renewals, &Renewed(secret)).unwrap();
+        }
+    });
+    let fetch = || {
+        get(
+            &mut broker.open("a.test", 80),
+            &format!("/{SECRET}"),
+            &format!("X-Key: {PLACEHOLDER}\n"),
+        )
+    };
+    // The old secret is still looked for too.
+    assert_eq!(fetch().matches(PLACEHOLDER).count(), 2);
+    assert!(fetch().contains("could not renew the credential key"));
+    assert!(
+        server.requests().len() == 1
+            && server.requests()[0].contains("X-Key: a-fresh-and-longer-secret")
+    );
+}
