@@ -41,11 +41,11 @@ pub fn install(authority: &str) -> io::Result<()> {
         fs::write(path, bytes)
     };
     put(OWN.as_ref(), authority.as_bytes())?;
-    let mut bundles =
-        [BUNDLE].into_iter().chain(OTHER_BUNDLES).map(Path::new).filter(|path| path.is_file());
-    let bundle = bundles.next().map(fs::read).transpose()?.unwrap_or_default();
+    let others = OTHER_BUNDLES.iter().map(Path::new).filter(|path| path.is_file());
+    let first = Some(Path::new(BUNDLE)).filter(|path| path.is_file()).or(others.clone().next());
+    let bundle = first.map(fs::read).transpose()?.unwrap_or_default();
     let bundle = format!("{}\n{authority}", String::from_utf8_lossy(&bundle));
-    bundles.try_for_each(|path| append(path, authority))?;
+    others.clone().try_for_each(|path| append(path, authority))?;
     put(BUNDLE.as_ref(), bundle.as_bytes())?;
     put(KEY_STORE.as_ref(), &key_store(&bundle))?;
     // Only those tools need these.

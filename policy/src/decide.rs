@@ -75,7 +75,7 @@ impl Denial {
             Self::NoRule(..) | Self::NoPattern { .. } => "default",
             Self::Address { .. } => "address",
             Self::Forbidden { rule, .. } => rule,
-            Self::Ambiguous(_) => "malformed",
+            Self::Ambiguous(_) => "ambiguous",
         }
     }
 

@@ -136,6 +136,21 @@ mod tests {
     }
 
     #[test]
+    fn the_version_1_fixture_still_means_the_same() {
+        let policy = Policy::parse("p", include_bytes!("../fixtures/v1-requests.toml")).unwrap();
+        let decide = |host: &str, path| {
+            let request = Request { host: &host.parse().unwrap(), port: 443, method: "GET", path };
+            policy.decide_request(request).ok().map(|grant| grant.binds("github"))
+        };
+        assert_eq!(decide("api.github.com", "/repos/acme/site"), Some(Some("p:4")));
+        assert_eq!(decide("api.github.com", "/repos/acme/payroll"), None);
+        assert_eq!(decide("pypi.org", "/simple/"), Some(None));
+        assert_eq!(policy.credentials()["github"].lifetime.unwrap().as_secs(), 3000);
+        assert_eq!(policy.limits().bytes_out, Some(100 << 20));
+        assert!(policy.authorities().contains("ca.pem"));
+    }
+
+    #[test]
     fn a_tcp_rule_does_not_get_round_a_deny() {
         for policy in policies() {
             let host = &"db.a.test".parse().unwrap();

@@ -37,6 +37,9 @@ pub async fn connect(endpoint: &Recorded<Endpoint<'_>>) -> io::Result<TcpStream>
 }
 
 pub async fn tunnel(proxy: &Recorded<Proxy>) -> io::Result<TcpStream> {
+    if !proxy.get().is_http {
+        return Err(io::Error::other("the host's proxy for it is not an http:// URL"));
+    }
     let open = async {
         let unreachable =
             |error| io::Error::other(format!("the host's proxy cannot be reached: {error}"));

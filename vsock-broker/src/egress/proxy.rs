@@ -20,19 +20,22 @@ pub struct Proxies(Matcher);
 pub struct Proxy {
     /// Its host and port.
     pub address: String,
+    pub(super) is_http: bool,
     request: Vec<u8>,
 }
 
 impl Proxies {
-    /// A proxy that cannot be used is an error: going round it could be worse.
+    /// A proxy that cannot be understood is an error: going round it could be worse.
     pub fn new(briefing::Proxies { https, http, except }: &briefing::Proxies) -> Result<Self> {
         for (name, url) in [("HTTPS_PROXY", https.expose()), ("HTTP_PROXY", http.expose())] {
             let proxy = Matcher::builder()
                 .all(url)
                 .build()
                 .intercept(&hyper::Uri::from_static("https://a/"));
-            let is_usable = proxy.is_some_and(|proxy| proxy.uri().scheme_str() == Some("http"));
-            ensure!(url.is_empty() || is_usable, "{name} must be an http:// URL, or be unset");
+            ensure!(
+                url.is_empty() || proxy.is_some(),
+                "{name} must be an http:// URL, or be unset"
+            );
         }
         let except = if except.trim() == "*" { "*".into() } else { format!("{LOOPBACK},{except}") };
         Ok(Self(Matcher::builder().https(https.expose()).http(http.expose()).no(except).build()))
@@ -48,6 +51,7 @@ impl Proxies {
         request.extend(b"\r\n");
         Some(Proxy {
             address: format!("{}:{}", proxy.uri().host()?, proxy.uri().port_u16().unwrap_or(80)),
+            is_http: proxy.uri().scheme_str() == Some("http"),
             request,
         })
     }

@@ -65,7 +65,7 @@ impl Link {
             && policy.looks_at_paths(host, port)
         {
             return Err(Refusal::new(
-                "malformed",
+                "ambiguous",
                 "the request has a header that overrides its path",
             ));
         }

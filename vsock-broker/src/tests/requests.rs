@@ -55,9 +55,9 @@ fn each_request_of_a_connection_is_decided_and_a_refusal_says_what_is_missing() 
     assert_eq!(events.next("http.request")["decision"], "deny");
     for (request, expected) in [
         ("GET /open/%53ecret HTTP/1.1\nHost: a.test\n\n", "403"),
-        ("GET /open/../other HTTP/1.1\nHost: a.test\n\n", "400"),
+        ("GET /open/../other HTTP/1.1\nHost: a.test\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: a.test\nX-HTTP-Method-Override: DELETE\n\n", "403"),
-        ("GET /open/x HTTP/1.1\nHost: a.test\nX-Original-URL: /other\n\n", "400"),
+        ("GET /open/x HTTP/1.1\nHost: a.test\nX-Original-URL: /other\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: b.test\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: a.test:81\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: b.test@a.test\n\n", "403"),
