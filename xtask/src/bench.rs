@@ -6,8 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
+use crate::lab::Lab;
 use crate::setup::{Casemate, build};
-use crate::{lab, must, say};
+use crate::{must, say};
 
 /// Each image, and how many files it has beside its program.
 const IMAGES: [(&str, usize); 2] =
@@ -34,7 +35,10 @@ pub fn run(casemate: &Casemate) -> Result<()> {
             return must(Command::new("env").args(on("kvm")));
         }
         say("on our VMM in the lab, where a millisecond is a million instructions");
-        ensure!(lab::run(casemate, &on("kvm"), true)? == 0, "the benchmark failed in the lab");
+        ensure!(
+            Lab::start(casemate, &on("kvm"), true)?.finish()? == 0,
+            "the benchmark failed in the lab"
+        );
         Ok(())
     };
     let measured = measure();

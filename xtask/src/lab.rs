@@ -8,12 +8,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
 use casemate_images::{Flavor, Initramfs};
+use tempfile::TempDir;
 
 use crate::checkout;
 use crate::setup::Casemate;
@@ -24,59 +25,85 @@ const CMDLINE: &str =
 /// How long the lab has to reach the command.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 
-/// Returns the command's exit code.
-pub fn run(casemate: &Casemate, command: &[OsString], count_instructions: bool) -> Result<u8> {
-    let (cache, exchange) = (casemate.cache(), tempfile::tempdir()?);
-    let file = |name| exchange.path().join(name);
-    let kernel = cache.distribution_kernel(Flavor::Generic)?;
-    let mut initramfs = Initramfs::new(&kernel, DRIVERS)?;
-    initramfs.file("busybox", &fs::read(cache.busybox()?)?)?;
-    initramfs.file("init", include_bytes!("lab-init.sh"))?;
-    initramfs.file("job", &job(casemate, command))?;
-    fs::write(file("initramfs"), initramfs.finish()?)?;
+/// A lab that is running a command. Dropping it switches it off.
+pub struct Lab {
+    qemu: Child,
+    exchange: TempDir,
+    start: Instant,
+}
 
-    let mut qemu = Command::new("qemu-system-x86_64");
-    qemu.args(
-        "-nodefaults -no-user-config -display none -no-reboot -M q35 -cpu max -m 4096".split(' '),
-    );
-    // One CPU, because QEMU 7.2 is not sound with more. With a thread for each, it can run stale
-    // code after the kernel patches itself, as KVM does when a VM starts. With one thread for all,
-    // a switch of CPUs can deliver a nested guest's interrupt twice.
-    qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]);
-    if count_instructions {
-        qemu.args(["-icount", "shift=0,sleep=off"]);
-    }
-    share(&mut qemu, Path::new("/"), "host,readonly=on");
-    share(&mut qemu, checkout(), "checkout");
-    share(&mut qemu, exchange.path(), "exchange");
-    qemu.arg("-kernel").arg(&kernel.image.path).arg("-initrd").arg(file("initramfs"));
-    qemu.args(["-append", CMDLINE, "-serial", "stdio"]);
+impl Lab {
+    /// The command's output is held back until `finish`.
+    pub fn start(
+        casemate: &Casemate,
+        command: &[OsString],
+        count_instructions: bool,
+    ) -> Result<Self> {
+        let (cache, exchange) = (casemate.cache(), tempfile::tempdir()?);
+        let file = |name| exchange.path().join(name);
+        let kernel = cache.distribution_kernel(Flavor::Generic)?;
+        let mut initramfs = Initramfs::new(&kernel, DRIVERS)?;
+        initramfs.file("busybox", &fs::read(cache.busybox()?)?)?;
+        initramfs.file("init", include_bytes!("lab-init.sh"))?;
+        initramfs.file("job", &job(casemate, command))?;
+        fs::write(file("initramfs"), initramfs.finish()?)?;
 
-    let open = |name| File::create(file(name)).and_then(|_| File::open(file(name)));
-    let (mut stdout, mut stderr) = (open("stdout")?, open("stderr")?);
-    qemu.stdin(Stdio::piped()).stdout(File::create(file("console"))?);
-    let (mut qemu, start) = (qemu.spawn().context("cannot run QEMU")?, Instant::now());
-    // When counting instructions, one thread runs both the CPU and its timers.
-    if let Some(keyboard) = qemu.stdin.take().filter(|_| !count_instructions) {
-        thread::spawn(move || keep_awake(keyboard));
-    }
-    loop {
-        let over = qemu.try_wait()?.is_some();
-        let relayed = io::copy(&mut stdout, &mut io::stdout())
-            .and_then(|_| io::stdout().flush())
-            .and_then(|()| io::copy(&mut stderr, &mut io::stderr()));
-        if over || relayed.is_err() || (start.elapsed() > BOOT_LIMIT && !file("started").exists()) {
-            qemu.kill().and_then(|()| qemu.wait()).and(relayed)?;
-            break;
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(
+            "-nodefaults -no-user-config -display none -no-reboot -M q35 -cpu max -m 4096"
+                .split(' '),
+        );
+        // One CPU, because QEMU 7.2 is not sound with more. With a thread for each, it can run stale
+        // code after the kernel patches itself, as KVM does when a VM starts. With one thread for all,
+        // a switch of CPUs can deliver a nested guest's interrupt twice.
+        qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]);
+        if count_instructions {
+            qemu.args(["-icount", "shift=0,sleep=off"]);
         }
-        thread::sleep(Duration::from_millis(50));
+        share(&mut qemu, Path::new("/"), "host,readonly=on");
+        share(&mut qemu, checkout(), "checkout");
+        share(&mut qemu, exchange.path(), "exchange");
+        qemu.arg("-kernel").arg(&kernel.image.path).arg("-initrd").arg(file("initramfs"));
+        qemu.args(["-append", CMDLINE, "-serial", "stdio"]);
+
+        File::create(file("stdout"))?;
+        File::create(file("stderr"))?;
+        qemu.stdin(Stdio::piped()).stdout(File::create(file("console"))?);
+        let (mut qemu, start) = (qemu.spawn().context("cannot run QEMU")?, Instant::now());
+        // When counting instructions, one thread runs both the CPU and its timers.
+        if let Some(keyboard) = qemu.stdin.take().filter(|_| !count_instructions) {
+            thread::spawn(move || keep_awake(keyboard));
+        }
+        Ok(Self { qemu, exchange, start })
     }
-    match fs::read_to_string(file("status")).map(|status| status.trim().parse()) {
-        Ok(Ok(status)) => Ok(status),
-        _ => bail!(
-            "the lab stopped early. Its console:\n{}",
-            String::from_utf8_lossy(&fs::read(file("console"))?)
-        ),
+
+    /// Relays the command's output, and returns its exit code.
+    pub fn finish(mut self) -> Result<u8> {
+        let file = |name| self.exchange.path().join(name);
+        let (mut stdout, mut stderr) = (File::open(file("stdout"))?, File::open(file("stderr"))?);
+        loop {
+            let over = self.qemu.try_wait()?.is_some();
+            io::copy(&mut stdout, &mut io::stdout())?;
+            io::stdout().flush()?;
+            io::copy(&mut stderr, &mut io::stderr())?;
+            if over || (self.start.elapsed() > BOOT_LIMIT && !file("started").exists()) {
+                break;
+            }
+            thread::sleep(Duration::from_millis(50));
+        }
+        match fs::read_to_string(file("status")).map(|status| status.trim().parse()) {
+            Ok(Ok(status)) => Ok(status),
+            _ => bail!(
+                "the lab stopped early. Its console:\n{}",
+                String::from_utf8_lossy(&fs::read(file("console"))?)
+            ),
+        }
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill().and_then(|()| self.qemu.wait());
     }
 }
 

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod clients_image;
 mod demo;
 mod lab;
 mod setup;
@@ -15,6 +16,8 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use crate::lab::Lab;
+
 /// Each task first installs what is missing, and builds Casemate
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -23,7 +26,10 @@ enum Task {
     Demo,
     /// Run the unit tests, the registry suite, and the end-to-end suite on both engines
     Test {
-        /// Run only the registry and end-to-end tests whose names contain this
+        /// Also run real clients, such as pip, npm and git, through the broker
+        #[arg(long)]
+        all: bool,
+        /// Skip the unit tests, and run only the others whose names contain this
         filter: Option<String>,
     },
     /// Time the start of a 10 MiB image and of a 1 GiB one, on both engines
@@ -40,13 +46,16 @@ enum Task {
 
 fn main() -> ExitCode {
     let task = Task::parse();
-    let tools = if matches!(task, Task::Test { .. }) { test::TOOLS } else { &[] };
-    let result = setup::prepare(tools).and_then(|casemate| match task {
+    let tools = match task {
+        Task::Test { all, .. } => test::tools(all),
+        _ => Vec::new(),
+    };
+    let result = setup::prepare(&tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
-        Task::Test { filter } => test::run(&casemate, filter.as_deref()).map(|()| 0),
+        Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
         Task::Bench => bench::run(&casemate).map(|()| 0),
         Task::Lab { count_instructions, command } => {
-            lab::run(&casemate, &command, count_instructions)
+            Lab::start(&casemate, &command, count_instructions)?.finish()
         }
     });
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -16,6 +16,9 @@ const ELSEWHERE: &str = "install QEMU for x86-64, the static C library and a sta
     Arch:     qemu-system-x86 busybox\n  \
     openSUSE: qemu-x86 glibc-devel-static busybox-static";
 
+/// The distribution's own, which sees its `python3-*` packages.
+pub const PYTHON: &str = "/usr/bin/python3";
+
 /// A release build that is ready to run sandboxes.
 pub struct Casemate {
     pub program: PathBuf,
@@ -29,6 +32,15 @@ impl Casemate {
         Cache::new(&self.cache_folder, say)
     }
 
+    /// The same build with another cache.
+    pub fn with_cache(&self, folder: &Path) -> Self {
+        Self {
+            program: self.program.clone(),
+            cache_folder: folder.into(),
+            health: self.health.clone(),
+        }
+    }
+
     /// Whether the doctor's check of this name passed. If not, the error is what the doctor said.
     pub fn check(&self, name: &str) -> Result<()> {
         let mut checks = self.health["checks"].as_array().into_iter().flatten();
@@ -39,7 +51,7 @@ impl Casemate {
     }
 }
 
-/// `tools` are further programs that must be there, each in a package of the same name.
+/// `tools` are further packages that must be there. Any program of the same name will do for one.
 pub fn prepare(tools: &[&str]) -> Result<Casemate> {
     install_packages(tools)?;
     let program = build(&["build", "--release", "--package", "casemate"], "casemate")?;
@@ -91,7 +103,11 @@ fn install_packages(tools: &[&str]) -> Result<()> {
         ("qemu-system-x86", output("qemu-system-x86_64", &["-version"]).is_some()),
         ("libc6-dev", static_libc.is_some_and(|path| Path::new(path.trim()).is_absolute())),
     ];
-    let is_there = |tool| output("sh", &["-c", r#"command -v "$0""#, tool]).is_some();
+    let is_there = |tool| {
+        output("sh", &["-c", r#"command -v "$0""#, tool]).is_some()
+            || output("dpkg-query", &["--show", "--showformat=${db:Status-Status}", tool])
+                .is_some_and(|status| status == "installed")
+    };
     let needs = needs.into_iter().chain(tools.iter().map(|tool| (*tool, is_there(tool))));
     let missing: Vec<_> = needs.filter(|(_, present)| !present).map(|(name, _)| name).collect();
     let Some(kernels) = output("apt-cache", &["pkgnames", "linux-image-"]) else {

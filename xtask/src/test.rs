@@ -1,58 +1,127 @@
-//! The unit tests, the registry suite, and then the end-to-end suite on each engine.
+//! The unit tests, the registry suite, and the end-to-end and clients suites on each engine.
+//!
+//! The end-to-end suite in the lab takes longest and has one core, so all else runs beside it.
 
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
 
+use crate::lab::Lab;
 use crate::setup::{Casemate, build, cargo};
-use crate::{checkout, lab, must, say, test_image};
+use crate::{checkout, clients_image, must, say, test_image};
 
-/// The programs that only the tests need.
-pub const TOOLS: &[&str] = &["mmdebstrap", "openssl", "skopeo", "umoci"];
+/// The packages that only the tests need.
+pub fn tools(all: bool) -> Vec<&'static str> {
+    let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci"];
+    if all {
+        tools.extend(["git", "python3-grpcio", "python3-pip", "python3-websockets"]);
+    }
+    tools
+}
 
-pub fn run(casemate: &Casemate, filter: Option<&str>) -> Result<()> {
+pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
+    casemate.check("jail.qemu").context("jails do not work here")?;
+    let has_kvm = casemate.check("engine.kvm").is_ok();
+    let image = test_image::prepare(casemate)?;
+    let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", image)?;
+    let lab = (!has_kvm).then(|| end_to_end.start_in_lab(casemate)).transpose()?;
+
     if filter.is_none() {
+        say("the unit tests");
         must(cargo().args(["test", "--workspace", "--locked"]))?;
     }
-    // With the command's package named too, all that they share has the same features, and is built.
-    let args = "test --release --no-run --package casemate --package casemate-tests \
-                --features casemate-tests/vm --test registry --test end_to_end";
-    let args: Vec<_> = args.split_whitespace().collect();
-    let (registry_suite, suite) = (build(&args, "registry")?, build(&args, "end_to_end")?);
-    let assign = |name: &str, value: &OsStr| OsString::from_iter([name.as_ref(), value]);
-    let command = |suite: &Path, settings: &[OsString]| {
-        let mut command = vec![
-            "env".into(),
-            assign("CASEMATE_TEST_PROGRAM=", casemate.program.as_ref()),
-            assign("CASEMATE_CACHE=", casemate.cache_folder.as_ref()),
-        ];
-        command.extend_from_slice(settings);
-        command.push(suite.into());
-        command.extend(filter.map(OsString::from));
-        command
-    };
-    let here = |command: Vec<OsString>| {
-        must(Command::new(&command[0]).args(&command[1..]).current_dir(checkout()))
-    };
-
-    say("the registry suite");
     let registry = test_image::registry_program(casemate)?;
-    here(command(&registry_suite, &[assign("CASEMATE_TEST_REGISTRY=", registry.as_ref())]))?;
-
-    let image = assign("CASEMATE_TEST_IMAGE=", test_image::prepare(casemate)?.as_ref());
-    let on = |engine: &str| {
-        command(&suite, &[image.clone(), assign("CASEMATE_ENGINE=", engine.as_ref())])
-    };
-    say("the end-to-end suite, on the emulated engine");
-    casemate.check("jail.qemu").context("jails do not work here")?;
-    here(on("emulated"))?;
-    if casemate.check("engine.kvm").is_ok() {
-        say("the end-to-end suite, on our VMM");
-        return here(on("kvm"));
+    Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
+    end_to_end.run(casemate, Some("emulated"))?;
+    if all {
+        let image = clients_image::prepare(casemate)?;
+        let clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
+        clients.run(casemate, Some("emulated"))?;
+        if has_kvm {
+            clients.run(casemate, Some("kvm"))?;
+        } else {
+            clients.start_in_lab(casemate)?.finish()?;
+        }
     }
-    say("the end-to-end suite, on our VMM in the lab");
-    ensure!(lab::run(casemate, &on("kvm"), false)? == 0, "the suite failed in the lab");
-    Ok(())
+    lab.map_or_else(|| end_to_end.run(casemate, Some("kvm")), InLab::finish)
+}
+
+/// A test target of `tests`, built.
+struct Suite<'a> {
+    name: &'static str,
+    program: PathBuf,
+    filter: Option<&'a str>,
+    /// The variable that names its image or its registry.
+    input: OsString,
+}
+
+impl<'a> Suite<'a> {
+    fn build(
+        name: &'static str,
+        filter: Option<&'a str>,
+        variable: &str,
+        value: impl AsRef<OsStr>,
+    ) -> Result<Self> {
+        // With the command's package named too, all that they share has the same features, and is built.
+        let args = "test --release --no-run --package casemate --package casemate-tests \
+                    --features casemate-tests/vm --test";
+        let args: Vec<_> = args.split_whitespace().chain([name]).collect();
+        Ok(Self { name, program: build(&args, name)?, filter, input: assign(variable, value) })
+    }
+
+    fn run(&self, casemate: &Casemate, engine: Option<&str>) -> Result<()> {
+        let on = engine.map(|engine| format!(", on the {engine} engine")).unwrap_or_default();
+        say(&format!("tests/{}{on}", self.name));
+        must(Command::new("env").args(self.arguments(casemate, engine)).current_dir(checkout()))
+    }
+
+    fn start_in_lab(&self, casemate: &Casemate) -> Result<InLab> {
+        say(&format!("starting tests/{} in the lab", self.name));
+        // Other suites add and remove images meanwhile, and the lab's overlay must not see that.
+        let cache = tempfile::tempdir_in(casemate.cache_folder.join("xtask"))?;
+        let mut link = Command::new("cp");
+        must(
+            link.args(["--archive", "--link"])
+                .arg(casemate.cache_folder.join("v1"))
+                .arg(cache.path()),
+        )?;
+        let casemate = casemate.with_cache(cache.path());
+        let command = [vec!["env".into()], self.arguments(&casemate, Some("kvm"))].concat();
+        Ok(InLab { name: self.name, lab: Lab::start(&casemate, &command, false)?, _cache: cache })
+    }
+
+    /// What `env` takes to run it.
+    fn arguments(&self, casemate: &Casemate, engine: Option<&str>) -> Vec<OsString> {
+        let mut arguments = vec![
+            assign("CASEMATE_TEST_PROGRAM", &casemate.program),
+            assign("CASEMATE_CACHE", &casemate.cache_folder),
+            self.input.clone(),
+        ];
+        arguments.extend(engine.map(|engine| assign("CASEMATE_ENGINE", engine)));
+        arguments.push(self.program.clone().into());
+        arguments.extend(self.filter.map(OsString::from));
+        arguments
+    }
+}
+
+/// A suite that is running on our VMM in the lab.
+struct InLab {
+    name: &'static str,
+    lab: Lab,
+    _cache: TempDir,
+}
+
+impl InLab {
+    fn finish(self) -> Result<()> {
+        say(&format!("tests/{}, on the kvm engine in the lab", self.name));
+        ensure!(self.lab.finish()? == 0, "tests/{} failed in the lab", self.name);
+        Ok(())
+    }
+}
+
+fn assign(name: &str, value: impl AsRef<OsStr>) -> OsString {
+    OsString::from_iter([name.as_ref(), "=".as_ref(), value.as_ref()])
 }

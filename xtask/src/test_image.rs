@@ -70,30 +70,9 @@ fn once(casemate: &Casemate, name: &str, make: fn(&Path) -> Result<()>) -> Resul
 
 fn build(folder: &Path) -> Result<()> {
     say("building the test image with mmdebstrap, once");
-    let release =
-        output("sh", &["-c", ". /etc/os-release; echo ${UBUNTU_CODENAME:-$VERSION_CODENAME}"]);
-    let release = release.context("cannot read /etc/os-release")?.trim().to_owned();
     let scratch = tempfile::tempdir()?;
-    let [sources, settings, root] =
-        ["sources.list", "apt.conf", "root.tar"].map(|name| scratch.path().join(name));
-    fs::write(&sources, own_sources(&release)?)?;
-    fs::write(&settings, own_settings())?;
-
-    let mut bootstrap = as_root();
-    bootstrap.args(["mmdebstrap", "--mode=root", "--variant=essential", "--format=tar"]);
-    bootstrap.args(["--include", PACKAGES, "--dpkgopt=force-unsafe-io", "--aptopt"]).arg(settings);
-    for unread in ["doc", "info", "locale", "man"] {
-        bootstrap.arg(format!("--dpkgopt=path-exclude=/usr/share/{unread}/*"));
-    }
-    // The host's sources and settings may hold passwords.
-    bootstrap.arg(r#"--customize-hook=find "$1/etc/apt" -name '*sources.list' -delete -o -name 99mmdebstrap -delete"#);
-    must(
-        bootstrap
-            .args([&release, "-"])
-            .arg(sources)
-            .stdin(Stdio::null())
-            .stdout(File::create(&root)?),
-    )?;
+    let root = scratch.path().join("root.tar");
+    bootstrap(PACKAGES, &[], &root)?;
 
     let umoci = |args: &[&str]| {
         let mut umoci = Command::new("umoci");
@@ -104,6 +83,34 @@ fn build(folder: &Path) -> Result<()> {
     must(&mut umoci(&["new", "--image=layout:test"]))?;
     must(umoci(&["raw", "add-layer", "--image=layout:test"]).arg(root))?;
     must(umoci(&["config", "--image=layout:test"]).args(CONFIG))
+}
+
+/// Writes a tar archive of the host's distribution to `root`. `options` are for mmdebstrap.
+pub fn bootstrap(packages: &str, options: &[String], root: &Path) -> Result<()> {
+    let release =
+        output("sh", &["-c", ". /etc/os-release; echo ${UBUNTU_CODENAME:-$VERSION_CODENAME}"]);
+    let release = release.context("cannot read /etc/os-release")?.trim().to_owned();
+    let scratch = tempfile::tempdir()?;
+    let [sources, settings] = ["sources.list", "apt.conf"].map(|name| scratch.path().join(name));
+    fs::write(&sources, own_sources(&release)?)?;
+    fs::write(&settings, own_settings())?;
+
+    let mut bootstrap = as_root();
+    bootstrap.args(["mmdebstrap", "--mode=root", "--variant=essential", "--format=tar"]);
+    bootstrap.args(["--include", packages, "--dpkgopt=force-unsafe-io", "--aptopt"]).arg(settings);
+    for unread in ["doc", "info", "locale", "man"] {
+        bootstrap.arg(format!("--dpkgopt=path-exclude=/usr/share/{unread}/*"));
+    }
+    // The host's sources and settings may hold passwords.
+    bootstrap.arg(r#"--customize-hook=find "$1/etc/apt" -name '*sources.list' -delete -o -name 99mmdebstrap -delete"#);
+    must(
+        bootstrap
+            .args(options)
+            .args([&release, "-"])
+            .arg(sources)
+            .stdin(Stdio::null())
+            .stdout(File::create(root)?),
+    )
 }
 
 /// Those of the host's sources that hold its distribution's main packages.

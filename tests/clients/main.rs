@@ -1,0 +1,11 @@
+//! Unmodified clients in a guest, against real servers on loopback, through the broker. None is
+//! told of a CA or holds a secret. `cargo xtask test --all` sets this up.
+#![allow(clippy::unwrap_used)]
+
+mod packages;
+mod site;
+mod streams;
+#[allow(dead_code)]
+#[path = "../end_to_end/user.rs"]
+mod user;
+mod web;

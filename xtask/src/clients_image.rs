@@ -1,0 +1,49 @@
+//! The image that the clients suite works in: the host's distribution, with every client in it.
+
+use std::io;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+
+use crate::setup::{Casemate, PYTHON};
+use crate::{must, say, test_image};
+
+/// Change the tag with anything below that goes into the image.
+const NAME: &str = "casemate-test/clients:1";
+const PACKAGES: &str = "apt,ca-certificates,curl,default-jre-headless,git,nodejs,npm,\
+                        python3,python3-grpcio,python3-pip,python3-websockets";
+const OPENAI: &str = "openai==3.76.1";
+
+/// Leaves the image in the cache, and gives its name.
+pub fn prepare(casemate: &Casemate) -> Result<&'static str> {
+    let image = |args: &[&str]| {
+        let mut command = Command::new(&casemate.program);
+        command.arg("image").args(args).env("CASEMATE_CACHE", &casemate.cache_folder);
+        command
+    };
+    if String::from_utf8_lossy(&image(&["ls", "--json"]).output()?.stdout).contains(NAME) {
+        return Ok(NAME);
+    }
+    say("building the clients' image with pip and mmdebstrap, once");
+    let scratch = tempfile::tempdir()?;
+    let (opt, root) = (scratch.path().join("opt"), scratch.path().join("root.tar"));
+    install_openai(&opt.join("openai"))?;
+    let copy = format!("--customize-hook=copy-in '{}' /", opt.display());
+    // Java's package fails to install without it.
+    let manuals = r#"--essential-hook=mkdir -p "$1/usr/share/man/man1""#.into();
+    test_image::bootstrap(PACKAGES, &[manuals, copy], &root)?;
+    must(image(&["import", "--tag", NAME]).arg(root).stdout(Stdio::null()))?;
+    Ok(NAME)
+}
+
+/// The host's Python is the image's, so its wheels and bytecode fit.
+fn install_openai(folder: &Path) -> Result<()> {
+    let mut pip = Command::new(PYTHON);
+    pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", OPENAI]);
+    must(
+        pip.arg("--target").arg(folder).env("PIP_ROOT_USER_ACTION", "ignore").stdout(io::stderr()),
+    )?;
+    let compile = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash"];
+    must(Command::new(PYTHON).args(compile).arg(folder))
+}
