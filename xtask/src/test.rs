@@ -82,12 +82,14 @@ impl<'a> Suite<'a> {
         say(&format!("starting tests/{} in the lab", self.name));
         // Other suites add and remove images meanwhile, and the lab's overlay must not see that.
         let cache = tempfile::tempdir_in(casemate.cache_folder.join("xtask"))?;
-        let mut link = Command::new("cp");
-        must(
-            link.args(["--archive", "--link"])
-                .arg(casemate.cache_folder.join("v1"))
-                .arg(cache.path()),
-        )?;
+        for entry in casemate.cache_folder.read_dir()? {
+            let entry = entry?.path();
+            if !cache.path().starts_with(&entry) {
+                must(
+                    Command::new("cp").args(["--archive", "--link"]).arg(entry).arg(cache.path()),
+                )?;
+            }
+        }
         let casemate = casemate.with_cache(cache.path());
         let command = [vec!["env".into()], self.arguments(&casemate, Some("kvm"))].concat();
         Ok(InLab { name: self.name, lab: Lab::start(&casemate, &command, false)?, _cache: cache })
