@@ -51,12 +51,14 @@ impl Readings {
         if decode(&text).is_none_or(|again| again != text) {
             return Err("it is encoded too many times");
         }
+        // It leads nowhere, and apt sends it.
+        readings.iter_mut().for_each(|reading| reading.retain(|segment| segment != "."));
         let is_dots = |segment: &String| {
             let name = without_parameters(segment).trim();
             !name.is_empty() && name.chars().all(|c| c == '.' || c == ' ')
         };
         if readings.iter().flatten().any(is_dots) {
-            return Err("it has a . or .. segment");
+            return Err("it has a segment that could mean ..");
         }
         Ok(Self(readings))
     }
@@ -240,6 +242,8 @@ mod tests {
             ("* /**/x*y*.whl", "PUT /a/b/x1y2.whl", true),
             ("* /x*x", "GET /x", false),
             ("GET /", "GET /", true),
+            ("GET /a/*", "GET /a/./b", true),
+            ("GET /a/*/b", "GET /a/./b", false),
             ("GET /%2A", "GET /a", false),
             ("GET /é", "GET /%C3%A9", true),
             ("GET /**", "GET /@scope%2fname", true),
@@ -266,6 +270,7 @@ mod tests {
             "GET /a/b%2fb/secret",
             "GET /a;x/b/secret;y=1",
             "GET /a/b/secret.",
+            "GET /a/b/%2e/Secret",
             "GET /a/b/secret%20",
             "GET /a/b/secret%3f/more",
             "GET /a/b/secret%00.png",
@@ -282,7 +287,7 @@ mod tests {
     fn a_path_that_could_climb_or_hide_has_no_reading() {
         for path in [
             "/a/../b",
-            "/./a",
+            "/.;/a",
             "/a/%2e%2E/b",
             "/a/..%2fb",
             "/a/..;x/b",

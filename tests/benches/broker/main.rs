@@ -26,11 +26,11 @@ const TRANSFER: u64 = 1 << 30;
 const CLIENTS: usize = 8;
 
 fn main() {
-    #[allow(deprecated, reason = "it is the broker's")]
-    rustls::crypto::ring::default_provider().install_default().unwrap();
     let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     let key = PrivateKeyDer::Pkcs8(own.signing_key.serialize_der().into());
-    let config = ServerConfig::builder().with_no_client_auth();
+    let config =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let config = config.unwrap().with_no_client_auth();
     let config = Arc::new(config.with_single_cert(vec![own.cert.der().clone()], key).unwrap());
     let https = listen(move |client| {
         serve_http(StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), client))
@@ -195,11 +195,18 @@ fn drink(mut from: impl Read, size: u64, mut pause: impl FnMut()) -> io::Result<
 fn secure<T: Read + Write>(stream: T, authority: &str) -> StreamOwned<ClientConnection, T> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
-    let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let config =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
     StreamOwned::new(
         ClientConnection::new(config.into(), "localhost".try_into().unwrap()).unwrap(),
         stream,
     )
+}
+
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    #[allow(deprecated, reason = "it is the broker's")]
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn listen(serve: impl Fn(TcpStream) -> io::Result<()> + Clone + Send + 'static) -> u16 {
