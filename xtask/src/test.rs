@@ -13,6 +13,9 @@ use crate::lab::Lab;
 use crate::setup::{Casemate, build, cargo};
 use crate::{checkout, clients_image, must, say, test_image};
 
+/// The clients that are left out of the lab, where they would take two minutes more.
+const SLOW_CLIENTS: &[&str] = &["::java_", "::npm_", "::pip_"];
+
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
     let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci"];
@@ -27,7 +30,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let has_kvm = casemate.check("engine.kvm").is_ok();
     let image = test_image::prepare(casemate)?;
     let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", image)?;
-    let lab = (!has_kvm).then(|| end_to_end.start_in_lab(casemate)).transpose()?;
+    let lab = (!has_kvm).then(|| end_to_end.start_in_lab(casemate, &[])).transpose()?;
 
     if filter.is_none() {
         say("the unit tests");
@@ -43,7 +46,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
         if has_kvm {
             clients.run(casemate, Some("kvm"))?;
         } else {
-            clients.start_in_lab(casemate)?.finish()?;
+            clients.start_in_lab(casemate, SLOW_CLIENTS)?.finish()?;
         }
     }
     lab.map_or_else(|| end_to_end.run(casemate, Some("kvm")), InLab::finish)
@@ -78,7 +81,7 @@ impl<'a> Suite<'a> {
         must(Command::new("env").args(self.arguments(casemate, engine)).current_dir(checkout()))
     }
 
-    fn start_in_lab(&self, casemate: &Casemate) -> Result<InLab> {
+    fn start_in_lab(&self, casemate: &Casemate, left_out: &[&str]) -> Result<InLab> {
         say(&format!("starting tests/{} in the lab", self.name));
         // Other suites add and remove images meanwhile, and the lab's overlay must not see that.
         let cache = tempfile::tempdir_in(casemate.cache_folder.join("xtask"))?;
@@ -91,7 +94,9 @@ impl<'a> Suite<'a> {
             }
         }
         let casemate = casemate.with_cache(cache.path());
-        let command = [vec!["env".into()], self.arguments(&casemate, Some("kvm"))].concat();
+        let mut command = vec!["env".into()];
+        command.extend(self.arguments(&casemate, Some("kvm")));
+        command.extend(left_out.iter().map(|name| format!("--skip={name}").into()));
         Ok(InLab { name: self.name, lab: Lab::start(&casemate, &command, false)?, _cache: cache })
     }
 

@@ -65,7 +65,8 @@ def debian(name, root, suite, component):
         deb += data + b"\n" * (len(data) % 2)
     file = f"pool/{name}_{version}_all.deb"
     index = f"{control}Filename: {file}\nSize: {len(deb)}\nSHA256: {sha256(deb)}\n".encode()
-    release = "Date: Sat, 01 Jan 2000 00:00:00 UTC\n"
+    release = "Suite: stable\n" if suite else ""
+    release += "Date: Sat, 01 Jan 2000 00:00:00 UTC\n"
     release += f"SHA256:\n {sha256(index)} {len(index)} {component}Packages\n"
     return {
         f"{root}{file}": deb,
