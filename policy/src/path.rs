@@ -41,6 +41,10 @@ impl Readings {
         if !path.starts_with('/') {
             return Err("it does not start with /");
         }
+        // To many parsers of URLs, the first is the start of a host, and the second is a slash.
+        if path.starts_with("//") || path.contains('\\') {
+            return Err("it starts with // or has a backslash");
+        }
         let decoded = |segment: &str| decode(segment).ok_or("it is not UTF-8, once decoded");
         let mut readings = vec![path[1..].split('/').map(decoded).collect::<Result<Vec<_>, _>>()?];
         let mut text = path[1..].to_owned();
@@ -262,10 +266,10 @@ mod tests {
             "GET /a/b/%53ecret",
             "GET /a/b/%2573ecret",
             "GET /a/b/%C5%BFecret",
-            "GET //a/b//secret/",
+            "GET /a//b//secret/",
             "GET /a/b%2fsecret",
             "GET /a/b%252Fsecret",
-            "GET /a/b\\secret",
+            "GET /a/b%5csecret",
             "GET /a/b%2fb/Secret",
             "GET /a/b%2fb/secret",
             "GET /a;x/b/secret;y=1",
@@ -288,6 +292,8 @@ mod tests {
         for path in [
             "/a/../b",
             "/.;/a",
+            "//host/a",
+            "/a\\b",
             "/a/%2e%2E/b",
             "/a/..%2fb",
             "/a/..;x/b",

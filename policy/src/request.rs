@@ -20,17 +20,27 @@ pub struct Request<'a> {
 
 /// A request that may be sent.
 #[derive(Debug)]
-pub struct Grant<'a>(Vec<&'a Rule>);
+pub struct Grant<'a> {
+    narrowest: &'a Rule,
+    rules: Vec<&'a Rule>,
+}
 
 impl<'a> Grant<'a> {
     /// The source of the narrowest rule that allows it.
     pub fn rule(&self) -> &'a str {
-        self.0.first().map_or("", |rule| &rule.source)
+        &self.narrowest.source
+    }
+
+    /// For a request that a server may take for another: keeps only the credentials of both.
+    pub fn narrow(&mut self, other: &Self) {
+        self.rules.retain(|rule| {
+            rule.credential.as_ref().is_some_and(|name| other.binds(name).is_some())
+        });
     }
 
     /// The source of a rule that allows it and binds this credential to it.
     pub fn binds(&self, credential: &str) -> Option<&'a str> {
-        let rule = self.0.iter().find(|rule| rule.credential.as_deref() == Some(credential));
+        let rule = self.rules.iter().find(|rule| rule.credential.as_deref() == Some(credential));
         rule.map(|rule| rule.source.as_str())
     }
 }
@@ -84,8 +94,8 @@ impl Policy {
             }
             (Some(_), Err(_)) => false,
         });
-        if !rules.is_empty() {
-            return Ok(Grant(rules));
+        if let Some(&narrowest) = rules.first() {
+            return Ok(Grant { narrowest, rules });
         }
         readings.map_err(Denial::Ambiguous)?;
         Err(Denial::NoPattern {

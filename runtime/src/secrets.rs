@@ -1,5 +1,6 @@
 //! Reads credentials from their sources, and makes the placeholders that stand for them.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,7 +8,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
 use casemate_protocol::control::Command;
 use casemate_protocol::frame;
 use rustix::process::{Resource, Rlimit};
+
+use crate::lock;
 
 /// A shorter secret would be found, and replaced, all over innocent answers.
 const LENGTHS: std::ops::RangeInclusive<usize> = 4..=16 << 10;
@@ -28,6 +31,8 @@ const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub(crate) struct Secrets {
     held: Vec<Held>,
+    /// The latest secret of each credential that has been renewed.
+    renewed: Arc<Mutex<HashMap<String, Secret>>>,
     /// Where the policy's relative paths start.
     folder: PathBuf,
 }
@@ -56,7 +61,7 @@ impl Secrets {
                 Loan { name: name.clone(), placeholder, secret, lifetime: credential.lifetime };
             held.push(Held { loan, source, guest_env: credential.guest_env.clone() });
         }
-        Ok(Self { held, folder: folder.into() })
+        Ok(Self { held, renewed: Arc::default(), folder: folder.into() })
     }
 
     pub(crate) fn loans(&self) -> Vec<Loan> {
@@ -66,8 +71,11 @@ impl Secrets {
     /// Gives a command its placeholders, also in place of any secret that the user put in it.
     pub(crate) fn disguise(&self, command: &mut Command) {
         for Held { loan, guest_env, .. } in &self.held {
-            let values = command.env.iter_mut().map(|(_, value)| value);
-            command.args.iter_mut().chain(values).for_each(|text| replace(text, loan));
+            for secret in lock(&self.renewed).get(&loan.name).into_iter().chain([&loan.secret]) {
+                let texts =
+                    command.args.iter_mut().chain(command.env.iter_mut().map(|(_, value)| value));
+                texts.for_each(|text| replace(text, secret, &loan.placeholder));
+            }
             command.env.extend(
                 guest_env.as_ref().map(|name| (name.into(), loan.placeholder.clone().into())),
             );
@@ -85,7 +93,9 @@ impl Secrets {
             let secret = secret.inspect_err(|error| {
                 note(&format!("cannot renew the credential {name}: {error:#}"))
             });
-            frame::write(broker, &Renewed(secret.unwrap_or_default()))?;
+            let secret = secret.unwrap_or_default();
+            lock(&self.renewed).extend(secret.clone().map(|secret| (name, secret)));
+            frame::write(broker, &Renewed(secret))?;
         }
         Ok(())
     }
@@ -98,11 +108,10 @@ fn placeholder(length: usize) -> Result<String> {
     Ok(format!("casemate{}", hex::encode(&random))[..random.len()].into())
 }
 
-fn replace(text: &mut OsString, loan: &Loan) {
-    let (secret, mut rest, mut clean) =
-        (loan.secret.expose().as_bytes(), text.as_bytes(), Vec::new());
+fn replace(text: &mut OsString, secret: &Secret, placeholder: &str) {
+    let (secret, mut rest, mut clean) = (secret.expose().as_bytes(), text.as_bytes(), Vec::new());
     while let Some(at) = rest.windows(secret.len()).position(|part| part == secret) {
-        clean.extend([&rest[..at], loan.placeholder.as_bytes()].concat());
+        clean.extend([&rest[..at], placeholder.as_bytes()].concat());
         rest = &rest[at + secret.len()..];
     }
     *text = OsString::from_vec([&clean, rest].concat());

@@ -12,6 +12,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 /// An encoded form that is shorter would turn up in innocent data.
 const SHORTEST_ENCODING: usize = 8;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
 /// What must not reach the guest, each with what it gets instead.
 #[derive(Clone, Default)]
@@ -29,13 +30,16 @@ impl Disguises {
     pub fn add_secret(&mut self, secret: &str, placeholder: &str) {
         self.add(secret.as_bytes(), placeholder.as_bytes());
         let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
-        let escaped =
-            [json.replace('/', "\\/"), json, utf8_percent_encode(secret, RESERVED).to_string()];
+        let in_url = |set| utf8_percent_encode(secret, set).to_string();
+        let lower =
+            in_url(RESERVED).replace("%2F", "%2f").replace("%2B", "%2b").replace("%3D", "%3d");
+        let escaped = [json.replace('/', "\\/"), json, in_url(RESERVED), in_url(IN_PATH), lower];
         let encoded =
             (0..3).map(|shift| [secret, placeholder].map(|text| base64_core(text, shift)));
-        for [form, disguise] in
-            escaped.map(|form| [form, placeholder.into()]).into_iter().chain(encoded)
-        {
+        let url_safe =
+            encoded.clone().map(|pair| pair.map(|text| text.replace('+', "-").replace('/', "_")));
+        let escaped = escaped.map(|form| [form, placeholder.into()]);
+        for [form, disguise] in escaped.into_iter().chain(encoded).chain(url_safe) {
             if form.len() >= SHORTEST_ENCODING {
                 self.add(form.as_bytes(), &fitted(disguise.as_bytes(), form.len()));
             }
@@ -92,14 +96,20 @@ fn fitted(disguise: &[u8], length: usize) -> Vec<u8> {
 
 pub struct Scrubber {
     disguises: Disguises,
-    /// The end of the last piece, if that could be the start of a secret. No more is held back, so
-    /// a stream of events flows as it comes.
+    /// The end of the last piece, as far back as its bytes are of the kind that secrets are made of.
+    /// How much that is must not depend on whether they match: a guest that can have its guesses
+    /// echoed would see where the pieces are cut, and learn a secret character by character.
     held: Vec<u8>,
+    is_secret_like: [bool; 256],
 }
 
 impl Scrubber {
     pub fn new(disguises: Disguises) -> Self {
-        Self { disguises, held: Vec::new() }
+        let mut is_secret_like = [false; 256];
+        let usual = (b'0'..=b'9').chain(b'a'..=b'z').chain(b'A'..=b'Z').chain(*b"-_.~+/=%\\:");
+        let own = disguises.0.iter().flat_map(|pair| pair.0.iter().copied());
+        usual.chain(own).for_each(|byte| is_secret_like[usize::from(byte)] = true);
+        Self { disguises, held: Vec::new(), is_secret_like }
     }
 
     /// What can be passed on now. After the last piece of a message that is all of it.
@@ -107,20 +117,12 @@ impl Scrubber {
         let (pairs, bytes) = (&self.disguises.0, [&self.held, piece].concat());
         let find =
             |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
-        let unfinished = |from: usize| {
-            let starts = |secret: &[u8]| {
-                let earliest = from.max((bytes.len() + 1).saturating_sub(secret.len()));
-                (earliest..bytes.len()).find(|at| secret.starts_with(&bytes[*at..]))
-            };
-            pairs
-                .iter()
-                .filter(|_| !is_last)
-                .filter_map(|pair| starts(&pair.0))
-                .min()
-                .unwrap_or(bytes.len())
-        };
+        let longest = pairs.iter().map(|pair| pair.0.len()).max().filter(|_| !is_last).unwrap_or(1);
+        let tail = bytes.iter().rev().take(longest - 1);
+        let end =
+            bytes.len() - tail.take_while(|byte| self.is_secret_like[usize::from(**byte)]).count();
         let mut next: Vec<_> = pairs.iter().map(|pair| find(&pair.0, 0)).collect();
-        let (mut clean, mut done, mut end) = (Vec::with_capacity(bytes.len()), 0, unfinished(0));
+        let (mut clean, mut done) = (Vec::with_capacity(bytes.len()), 0);
         loop {
             // The earliest, and of those the longest.
             let found = next.iter().zip(pairs).filter_map(|(at, pair)| Some(((*at)?, pair)));
@@ -134,10 +136,8 @@ impl Scrubber {
             {
                 *at = find(&pair.0, done);
             }
-            if end < done {
-                end = unfinished(done);
-            }
         }
+        let end = end.max(done);
         clean.extend_from_slice(&bytes[done..end]);
         self.held = bytes[end..].into();
         clean
@@ -171,16 +171,26 @@ mod tests {
     }
 
     #[test]
-    fn only_what_could_start_a_secret_is_held_back() {
+    fn a_line_is_not_held_back_and_a_right_guess_is_held_like_a_wrong_one() {
         let mut scrubber = Scrubber::new(disguises());
         assert_eq!(scrubber.feed(b"data: sk\n\n", false), b"data: sk\n\n");
-        assert_eq!(scrubber.feed(b"data: sk", false), b"data: ");
+        for guess in ["sk-s", "sk-x", "qqqq"] {
+            assert_eq!(
+                Scrubber::new(disguises()).feed(format!("data: {guess}").as_bytes(), false),
+                b"data: "
+            );
+        }
     }
 
     #[test]
     fn common_encodings_are_found_too_and_keep_their_length() {
         assert!(disguises().keep_length());
-        for form in ["sk-sk\\/secret+0123", "sk-sk%2Fsecret%2B0123"] {
+        for form in [
+            "sk-sk\\/secret+0123",
+            "sk-sk%2Fsecret%2B0123",
+            "sk-sk/secret%2B0123",
+            "sk-sk%2fsecret%2b0123",
+        ] {
             assert!(disguises().scrub(form.as_bytes()).starts_with(b"casemate012345678"));
         }
         for user in ["a", "ab", "abc"] {

@@ -92,7 +92,10 @@ impl hyper::body::Body for Body {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Polled {
         let frame = ready!(self.next(context));
         if let (Some(Err(error)), Some((ledger, _))) = (&frame, &self.ledger) {
-            ledger.note_error(&super::upstream::explain(error));
+            // It can quote the server.
+            let text = super::upstream::explain(error).into_bytes();
+            let clean = self.filter.as_ref().map(|filter| filter.disguises.scrub(&text));
+            ledger.note_error(&String::from_utf8_lossy(&clean.unwrap_or(text)));
         }
         Poll::Ready(frame)
     }

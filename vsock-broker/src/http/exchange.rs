@@ -31,6 +31,9 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a request counts as on its way once its last byte has been handed over.
 const SETTLING: Duration = Duration::from_secs(1);
 
+/// How long an answer has to start once the client has closed. It may only have half-closed.
+const HALF_CLOSE_LIMIT: Duration = Duration::from_secs(5);
+
 /// A credential that a request asks for, with the rule that binds it or why none does.
 type Asked<'a> = (&'a Credential, Result<&'a str, Refusal>);
 
@@ -82,6 +85,7 @@ impl Web {
                 let result = tokio::select! {
                     result = self.relay(link, (request, asked), head, body, &ledger) => result,
                     never = settle => never,
+                    () = link.abandoned() => Err(Stop::Failed("the client closed its connection".into())),
                 };
                 result.inspect_err(|stop| ledger.note_error(&stop.to_string())).unwrap_or_else(
                     |stop| match stop {
@@ -149,7 +153,8 @@ impl Web {
         let is_http2 = head.version == Version::HTTP_2;
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| head::is_websocket(&head.headers));
-        link.forward(&mut head, upgrade.is_some()).map_err(|error| fail(&error))?;
+        link.forward(&mut head, upgrade.is_some(), !body.is_end_stream())
+            .map_err(|error| fail(&error))?;
 
         // A placeholder that may not be swapped goes on as the harmless text that it is.
         let mut sent = Disguises::default();
@@ -227,6 +232,13 @@ impl Web {
         }
         head::strip_hop_by_hop(&mut head.headers, is_switching);
         Ok(Response::from_parts(head, Body::relayed(body, ledger.clone(), Way::In, filter)))
+    }
+}
+
+impl Link {
+    async fn abandoned(&self) {
+        let _ = self.guest_sending.clone().changed().await;
+        tokio::time::sleep(HALF_CLOSE_LIMIT).await;
     }
 }
 

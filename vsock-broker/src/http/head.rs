@@ -61,9 +61,14 @@ impl Link {
             }
         }
         let (host, port, path) = (&self.host, self.port, request.uri.path());
-        if PATH_OVERRIDES.iter().any(|name| request.headers.contains_key(*name))
-            && policy.looks_at_paths(host, port)
-        {
+        // CGI and its heirs take `_` in a name for `-`.
+        let among = |names: &'static [&str]| {
+            request
+                .headers
+                .keys()
+                .filter(move |name| names.contains(&&*name.as_str().replace('_', "-")))
+        };
+        if among(&PATH_OVERRIDES).next().is_some() && policy.looks_at_paths(host, port) {
             return Err(Refusal::new(
                 "ambiguous",
                 "the request has a header that overrides its path",
@@ -72,10 +77,14 @@ impl Link {
         let decide = |method: &str| {
             policy.decide_request(casemate_policy::Request { host, port, method, path })
         };
-        for other in METHOD_OVERRIDES.iter().flat_map(|name| tokens(&request.headers, name)) {
-            decide(&other.to_ascii_uppercase().chars().take(METHOD_LIMIT).collect::<String>())?;
+        let mut grant = decide(request.method.as_str())?;
+        for other in
+            among(&METHOD_OVERRIDES).flat_map(|name| tokens(&request.headers, name.as_str()))
+        {
+            let other: String = other.to_ascii_uppercase().chars().take(METHOD_LIMIT).collect();
+            grant.narrow(&decide(&other)?);
         }
-        Ok(decide(request.method.as_str())?)
+        Ok(grant)
     }
 
     fn check_form(
@@ -116,11 +125,12 @@ impl Link {
         &self,
         request: &mut Parts,
         is_websocket: bool,
+        has_body: bool,
     ) -> Result<(), hyper::http::Error> {
         request.uri = self.url(request).parse()?;
         let headers = &mut request.headers;
         let wants_trailers = tokens(headers, "te").any(|token| token == "trailers");
-        let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
+        let is_chunked = has_body && !headers.contains_key(header::CONTENT_LENGTH);
         let host = [self.host.with_port(self.port), self.host.to_string()];
         let host = host
             .into_iter()

@@ -25,7 +25,7 @@ use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio_rustls::LazyConfigAcceptor;
 
 use crate::credentials::Vault;
@@ -51,7 +51,8 @@ pub struct Web {
     dialer: Arc<Dialer>,
     vault: Arc<Vault>,
     upstream: Upstream,
-    server: auto::Builder<Tasks>,
+    /// For HTTP/1.1 and for HTTP/2.
+    servers: [auto::Builder<Tasks>; 2],
     requests: AtomicU64,
     room: Arc<Semaphore>,
     pace: Pace,
@@ -65,6 +66,8 @@ struct Link {
     /// What every request on it gets, if the connection itself is refused.
     refusal: Option<Refusal>,
     heads: Heads,
+    /// Closes when the guest has sent all that it will.
+    guest_sending: watch::Receiver<()>,
 }
 
 impl Web {
@@ -82,7 +85,7 @@ impl Web {
             authority: Authority::new()?,
             vault: vault.into(),
             upstream: Upstream::new(&dialer, trust),
-            server,
+            servers: [server.clone(), server.http2_only()],
             requests: AtomicU64::new(0),
             room: Semaphore::new(REQUEST_LIMIT).into(),
             pace: Pace::new(dialer.policy.limits().requests_per_second),
@@ -101,7 +104,9 @@ impl Web {
         let (traffic, (near, far)) = (&self.dialer.traffic, tokio::io::duplex(relay::BUFFER));
         let (sending, broke) = (traffic.sending(), AtomicBool::new(false));
         reply(&mut guest, &Reply::Allowed).await;
-        let link = Link { host, port, has_tls: false, refusal, heads: Heads::default() };
+        let (more, guest_sending) = watch::channel(());
+        let link =
+            Link { host, port, has_tls: false, refusal, heads: Heads::default(), guest_sending };
         let converse = async {
             broke.store(self.converse(far, link).await.is_none(), Ordering::Relaxed);
             std::future::pending().await
@@ -109,7 +114,7 @@ impl Web {
         let (from_us, to_us) = tokio::io::split(near);
         let pipe = tokio::io::join(Breakable(from_us, &broke), to_us);
         tokio::select! {
-            _ = relay::join(guest, pipe, None, sending, traffic.stopped()) => Ok(()),
+            _ = relay::join(guest, pipe, None, (sending, more), traffic.stopped()) => Ok(()),
             never = converse => never,
         }
     }
@@ -121,7 +126,7 @@ impl Web {
         mut link: Link,
     ) -> Option<()> {
         // Reads that are larger than this buffer go past it.
-        let mut client = BufReader::with_capacity(16, client);
+        let mut client = BufReader::with_capacity(64, client);
         let limit = if link.refusal.is_some() { REFUSED_SILENCE } else { SILENCE };
         let start =
             tokio::time::timeout(limit, client.fill_buf()).await.map(Result::unwrap_or_default);
@@ -129,7 +134,8 @@ impl Web {
             Ok([]) => return Some(()),
             Ok([22, ..]) => link.has_tls = true,
             Ok(start) if framing::could_be_http(start) => {
-                return self.speak_http(client, link).await;
+                let is_http2 = start.starts_with(b"PRI ");
+                return self.speak_http(client, link, is_http2).await;
             }
             _ => return self.misfit(&link, "does not speak HTTP"),
         }
@@ -139,7 +145,10 @@ impl Web {
         // A client that names another host is answered as that host, so that it reads the refusal.
         let posed = name.and_then(|name| name.parse().ok()).unwrap_or_else(|| link.host.clone());
         match hello.into_stream(self.authority.pose_as(&posed).ok()?).await {
-            Ok(client) => self.speak_http(client, link).await,
+            Ok(client) => {
+                let is_http2 = client.get_ref().1.alpn_protocol() == Some(tls::PROTOCOLS[0]);
+                self.speak_http(client, link, is_http2).await
+            }
             Err(error) if error.kind() == io::ErrorKind::InvalidData => self
                 .misfit(&link, &format!("does not accept the broker's TLS ({error})"))
                 .or(Some(())),
@@ -151,6 +160,7 @@ impl Web {
         self: &Arc<Self>,
         client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         link: Link,
+        is_http2: bool,
     ) -> Option<()> {
         let (client, link) =
             (TokioIo::new(Watched::new(client, link.heads.clone())), Arc::new(link));
@@ -158,9 +168,11 @@ impl Web {
             let (web, link) = (self.clone(), link.clone());
             async move { Ok::<_, Infallible>(web.exchange(&link, request).await) }
         });
-        let Err(error) = self.server.serve_connection_with_upgrades(client, service).await else {
-            return Some(());
+        let served = match is_http2 {
+            true => self.servers[1].serve_connection(client, service).await,
+            false => self.servers[0].serve_connection_with_upgrades(client, service).await,
         };
+        let Err(error) = served else { return Some(()) };
         // hyper has answered these itself, and the answer must arrive.
         let error = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())?;
         let refusal = Refusal::new(

@@ -16,7 +16,7 @@ pub fn refused(refusal: &Refusal) -> Response<Body> {
     let remedy = refusal
         .remedy
         .as_ref()
-        .map(|remedy| format!("To allow it, the sandbox's owner can {remedy}\n"));
+        .map(|remedy| format!("To allow it, the sandbox's owner can {remedy:.500}\n"));
     let mut response = answer(status, &refusal.reason, &remedy.unwrap_or_default());
     if status == StatusCode::TOO_MANY_REQUESTS {
         response.headers_mut().insert(header::RETRY_AFTER, 1.into());
@@ -31,7 +31,7 @@ pub fn failed(reason: &str) -> Response<Body> {
 /// The reason is in the status line too, because many clients show only that.
 fn answer(status: StatusCode, reason: &str, more: &str) -> Response<Body> {
     let reason = reason.replace(|c: char| !(' '..='~').contains(&c), "?");
-    let mut response = Response::new(Body::text(format!("casemate: {reason}\n{more}")));
+    let mut response = Response::new(Body::text(format!("casemate: {reason:.500}\n{more}")));
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
     let phrase =

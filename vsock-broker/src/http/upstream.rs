@@ -45,6 +45,10 @@ impl Upstream {
         builder.http1_preserve_header_case(true).http1_title_case_headers(true);
         builder.http1_max_buf_size(HEAD_LIMIT as usize).http1_max_headers(FIELD_LIMIT);
         builder.http2_max_header_list_size(HEAD_LIMIT);
+        // Far apart, so that answers which the guest does not read hold up no others.
+        builder
+            .http2_initial_stream_window_size(1 << 20)
+            .http2_initial_connection_window_size(1 << 30);
         let trust = Arc::new(trust);
         let connector =
             |protocols| Connector { dialer: dialer.clone(), trust: trust.clone(), protocols };

@@ -55,7 +55,7 @@ fn a_secret_goes_only_with_its_own_rule_and_never_in_the_clear_to_a_name() {
     let server = Server::echo(None);
     let port = server.address.port();
     let rules = server.rule("a.test", "allow = ['GET /bound']\ncredential = 'key'")
-        + &server.rule("a.test", "allow = ['GET /other']")
+        + &server.rule("a.test", "allow = ['GET /other', 'DELETE /bound']")
         + &server.rule("b.test", "")
         + &format!(
             "[[egress]]\nhost = 'c.test'\nports = [{port}]\naddresses = ['127.0.0.1']\ncredential = 'key'"
@@ -69,6 +69,12 @@ fn a_secret_goes_only_with_its_own_rule_and_never_in_the_clear_to_a_name() {
         assert_eq!(status(&exchange(&mut broker.open(host, port), &request)), "200");
         assert_eq!(events.next("credential.use")["decision"], "deny");
     }
+    get(
+        &mut broker.open("a.test", 80),
+        "/bound",
+        &format!("X-Key: {PLACEHOLDER}\nX-HTTP-Method: DELETE\n"),
+    );
+    assert_eq!(events.next("credential.use")["decision"], "deny");
     assert!(server.requests().iter().all(|request| request.contains(PLACEHOLDER)));
 }
 

@@ -58,6 +58,7 @@ fn each_request_of_a_connection_is_decided_and_a_refusal_says_what_is_missing() 
         ("GET /open/../other HTTP/1.1\nHost: a.test\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: a.test\nX-HTTP-Method-Override: DELETE\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: a.test\nX-Original-URL: /other\n\n", "403"),
+        ("GET /open/x HTTP/1.1\nHost: a.test\nX_HTTP_Method: DELETE\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: b.test\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: a.test:81\n\n", "403"),
         ("GET /open/x HTTP/1.1\nHost: b.test@a.test\n\n", "403"),
@@ -154,6 +155,29 @@ fn events_flow_as_they_are_sent_and_a_broken_answer_is_a_reset() {
     go.send(()).unwrap();
     assert_eq!(io::read_to_string(client).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     assert!(events.next("http.response")["error"].is_string());
+}
+
+#[test]
+fn a_request_whose_client_has_gone_is_given_up() {
+    let server = Server::start(None, |_, _| Ok(()));
+    let (broker, events) = start(&server, "");
+    let mut client = broker.open("a.test", 80);
+    client.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    client.guest.write_all(&[0; 4]).unwrap();
+    assert_eq!(events.next("http.response")["error"], "the client closed its connection");
+}
+
+#[test]
+fn http2_without_tls_is_decided_too_though_its_preface_comes_in_pieces() {
+    let (broker, events) = start(&Server::echo(None), "allow = []");
+    let mut client = broker.open("a.test", 80);
+    client.write_all(b"PRI * HTTP/2.0\r\n").unwrap();
+    // The server's settings.
+    client.read_exact(&mut [0; 9]).unwrap();
+    let (settings, get) =
+        (b"\0\0\0\x04\0\0\0\0\0", b"\0\0\x0b\x01\x05\0\0\0\x01\x82\x86\x84\x01\x06a.test");
+    client.write_all(&[&b"\r\nSM\r\n\r\n"[..], settings, get].concat()).unwrap();
+    assert_eq!(events.next("http.request")["reason"], "no rule allows GET / on a.test:80");
 }
 
 #[test]
