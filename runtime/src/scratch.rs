@@ -68,7 +68,7 @@ impl Layout {
         }
         put(self.bitmaps(0) + 1, 0, &bitmap(LOST_AND_FOUND, self.inodes_per_group))?;
 
-        let folders: [(u32, u32, &[(u32, &str)]); 2] = [
+        let folders: [(_, _, &[_]); 2] = [
             (ROOT, 3, &[(ROOT, "."), (ROOT, ".."), (LOST_AND_FOUND, "lost+found")]),
             (LOST_AND_FOUND, 2, &[(LOST_AND_FOUND, "."), (ROOT, "..")]),
         ];
