@@ -90,6 +90,7 @@ fn last_lines(mut pieces: Vec<Piece>, lines: usize) -> Vec<Piece> {
     if let Some((_, (piece, offset, _))) = ends.nth(lines) {
         pieces.drain(..piece);
         pieces[0].1.drain(..=offset);
+        pieces.retain(|(_, bytes)| !bytes.is_empty());
     }
     pieces
 }
