@@ -13,7 +13,7 @@ const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/clients");
 
 pub struct Site {
     pub user: User,
-    _server: Running,
+    server: Running,
 }
 
 impl Site {
@@ -41,7 +41,7 @@ impl Site {
             );
         }
         user.file("policy.toml", policy);
-        Self { user, _server: server }
+        Self { user, server }
     }
 
     /// Runs a script that must succeed in a new sandbox, and gives its output.
@@ -77,6 +77,13 @@ impl Site {
     pub fn assert_seen(&self, request: &str) {
         let seen = self.seen();
         assert!(seen.iter().any(|own| own == request), "{request} is not in {seen:?}");
+    }
+}
+
+impl Drop for Site {
+    /// The watchdog may not act before this process exits, and the server holds its standard error.
+    fn drop(&mut self) {
+        let _ = self.server.child.kill().and_then(|()| self.server.child.wait());
     }
 }
 
