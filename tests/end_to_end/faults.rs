@@ -1,7 +1,9 @@
 //! When a part of the sandbox fails, all of it ends.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -66,13 +68,18 @@ fn a_guest_that_powers_off_has_no_exit_code() {
 #[test]
 fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
     isolated(|| {
-        let (user, server) = (User::new(), Server::http("hello\n"));
+        let (user, requests) = (User::new(), Arc::new(AtomicUsize::new(0)));
+        let seen = requests.clone();
+        let server = Server::tcp(move |mut client| {
+            seen.fetch_add(client.read(&mut [0]).unwrap_or(0), Ordering::SeqCst);
+        });
         std::fs::create_dir(user.path("home")).unwrap();
         let home = user.path("home");
         busybox(&["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", home.to_str().unwrap()]);
         user.file("p.toml", server.policy());
+        // Its event cannot fit in what is left of the log's last page.
         let script =
-            "echo up; read go; while wget -qO- http://allowed.test/; do :; done; sleep 9999";
+            "echo up; read go; wget -qO- http://allowed.test/$(printf %05000d 0); sleep 9999";
         let mut running = user.start(&["-i", "--policy", "p.toml"], script);
         running.expect_line("up");
         eventually(|| user.casemate(&["verify"]).text(2).contains("and 0 unsigned"));
@@ -83,8 +90,15 @@ fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
         run.text(125);
         assert!(run.stderr.contains("cannot write the record"), "{}", run.stderr);
         assert!(server.connections() <= user.events("net.connect").len());
+        assert_eq!((requests.load(Ordering::SeqCst), user.events("http.request").len()), (0, 0));
         assert!(user.jails().iter().all(|(_, pid)| !is_alive(*pid)));
-        user.casemate(&["verify"]).text(2);
+        // If a checkpoint is the first write to fail, the log is not torn, and can say why it ends.
+        let (verify, ends) = (user.casemate(&["verify"]), user.events("run.end"));
+        if verify.code == Some(0) {
+            assert!(ends[0]["reason"].as_str().unwrap().contains("cannot write the record"));
+        } else {
+            verify.text(2);
+        }
         busybox(&["umount", home.to_str().unwrap()]);
     });
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use casemate_images::Flavor;
 use tempfile::TempDir;
 
 use crate::lab::Lab;
@@ -83,6 +84,7 @@ impl<'a> Suite<'a> {
 
     fn start_in_lab(&self, casemate: &Casemate, left_out: &[&str]) -> Result<InLab> {
         say(&format!("starting tests/{} in the lab", self.name));
+        casemate.cache().distribution_kernel(Flavor::Generic)?;
         // Other suites add and remove images meanwhile, and the lab's overlay must not see that.
         let cache = tempfile::tempdir_in(casemate.cache_folder.join("xtask"))?;
         for entry in casemate.cache_folder.read_dir()? {
