@@ -11,15 +11,17 @@ use std::{env, fs};
 use sha2::{Digest, Sha256};
 
 /// Each program, and the package that holds it.
-const PROGRAMS: [(&str, &str); 4] = [
+const PROGRAMS: [(&str, &str); 5] = [
     ("casemate-vmm", "casemate-vmm"),
     ("casemate-broker", "casemate-broker"),
+    ("casemate-files", "casemate-shares"),
     ("casemate-init", "casemate-init"),
     ("casemate-probe", "casemate-jailer"),
 ];
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
     "vmm",
     "vsock-broker",
+    "shares",
     "guest",
     "jailer",
     "evidence",

@@ -118,6 +118,26 @@ fn row(event: &Value) -> String {
             field("bytes_in"),
             with(": ", "error")
         ),
+        "share.add" => {
+            let access = if event["writable"] == true { "writable" } else { "read-only" };
+            format!("{} as {}, {access}{why}", field("host_path"), field("guest_path"))
+        }
+        "share.end" => {
+            format!("{} bytes read, {} written", field("bytes_read"), field("bytes_written"))
+        }
+        "file.changed" => format!("{} {}{}", field("path"), field("change"), with(", ", "digest")),
+        kind if kind.starts_with("file.") && event["decision"] == "allow" => {
+            let access = if event["write"] == true { " for writing" } else { "" };
+            let detail = [
+                (", a ", "type"),
+                (" to ", "target"),
+                (" to ", "to"),
+                (" to ", "mode"),
+                (" to ", "size"),
+            ];
+            let detail = detail.map(|(label, name)| with(label, name)).concat();
+            format!("{}{access}{detail}{why}", field("path"))
+        }
         "run.end" => format!("{}{}", field("outcome"), with(": ", "reason")),
         _ => field("reason"),
     };

@@ -11,7 +11,9 @@ mod policy;
 mod process;
 mod ps;
 mod record;
+mod report;
 mod run;
+mod share;
 mod stop;
 mod units;
 
@@ -53,6 +55,8 @@ enum Command {
     Exec(exec::Args),
     /// Copy files into or out of a running sandbox
     Cp(copy::Args),
+    /// Give a running sandbox one more folder or file of the host
+    Share(share::Args),
     /// Show what a sandbox's command has written
     Logs(logs::Args),
     /// List sandboxes
@@ -66,6 +70,8 @@ enum Command {
     Image(image::Command),
     /// Show what happened in a run
     Events(events::Args),
+    /// List the files of the host that a run changed
+    Report(report::Args),
     /// Check that a record is whole: exit 0 if so, 1 if not, 2 if that cannot be told
     Verify(record::VerifyArgs),
     /// Copy a run's record into a folder that verifies anywhere
@@ -99,12 +105,14 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&home, *args),
         Command::Exec(args) => exec::run(&home, args),
         Command::Cp(args) => copy::run(&home, &args),
+        Command::Share(args) => share::run(&home, &args),
         Command::Logs(args) => logs::run(&home, &args),
         Command::Ps(args) => ps::run(&home, &args),
         Command::Stop(args) => stop::stop(&home, &args),
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
         Command::Events(args) => events::show(&home, &args),
+        Command::Report(args) => report::run(&home, &args),
         Command::Verify(args) => record::verify(&home, &args),
         Command::Export(args) => record::export(&home, &args),
         Command::Policy(command) => policy::run(&command),

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use casemate_evidence::{PublicKey, Status};
+use casemate_evidence::{PublicKey, Status, Verification};
 use casemate_runtime::Home;
 use serde_json::json;
 
@@ -47,18 +47,27 @@ pub fn locate(home: &Home, run: Option<&Path>) -> Result<PathBuf> {
         .map_or_else(|| home.find(name.as_deref()), |path| Ok(path.into()))
 }
 
-pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
-    let folder = locate(home, args.run.as_deref())?;
-    let key =
-        args.key.as_deref().map_or_else(|| home.public_key(), |key| read_key(key).map(Some))?;
-    let mut result = casemate_evidence::verify(&folder, key.as_ref(), args.key.is_some())
+/// Finds a record and verifies it, by `key` or else by the user's own.
+pub fn check(
+    home: &Home,
+    run: Option<&Path>,
+    key: Option<&str>,
+) -> Result<(PathBuf, Verification)> {
+    let folder = locate(home, run)?;
+    let trusted = key.map_or_else(|| home.public_key(), |key| read_key(key).map(Some))?;
+    let mut result = casemate_evidence::verify(&folder, trusted.as_ref(), key.is_some())
         .with_context(|| format!("cannot verify {}", folder.display()))?;
     // The same key signs all of a user's runs, so one record could be put in another's place.
-    let is_own_run = args.run.as_ref() != Some(&folder);
+    let is_own_run = run != Some(&folder);
     if let Some(run) = result.run.as_ref().filter(|run| is_own_run && !folder.ends_with(run)) {
         (result.status, result.message) =
             (Status::Broken, format!("it is the record of another run, {run}"));
     }
+    Ok((folder, result))
+}
+
+pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
+    let (_, result) = check(home, args.run.as_deref(), args.key.as_deref())?;
     let (word, code) = match result.status {
         Status::Whole => ("whole", YES),
         Status::Broken => ("BROKEN", NO),

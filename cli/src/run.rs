@@ -16,13 +16,14 @@ use clap::ValueEnum;
 
 use crate::image::{self, Pull};
 use crate::process::{Flags, conclude};
-use crate::{note, policy, units};
+use crate::{note, policy, share, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   casemate run --allow example.com:80 -- wget -qO- http://example.com/
   casemate run --image python:3.12 --allow preset:pypi --allow preset:openai --credential openai
+  casemate run --image python:3.12 --share ./repo:/work -w /work -- python -m unittest
   casemate run --image python:3.12 -it -- python
   casemate run --image python:3.12 -d --name work -- sleep infinity
   casemate run --image python:3.12 --publish 8000:8000 -- python -m http.server")]
@@ -50,6 +51,9 @@ pub struct Args {
     /// VARIABLE: the one that holds its placeholder in the guest]
     #[arg(long, value_name = "NAME[=VARIABLE]")]
     credential: Vec<String>,
+    /// Give the guest a folder or file of the host, which it may change unless :ro follows
+    #[arg(long, value_name = "HOST:GUEST[:ro]")]
+    share: Vec<String>,
     /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest
     #[arg(short, long, value_name = "[ADDR:]PORT:PORT", value_parser = units::published)]
     publish: Vec<Published>,
@@ -107,10 +111,13 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     let mut policy = args.policy.as_deref().map_or_else(|| Ok(Policy::default()), policy::read)?;
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
     args.credential.iter().try_for_each(|flag| policy.bind(flag))?;
-    let mut policy_folder = env::current_dir().unwrap_or_else(|_| "/".into());
+    for flag in &args.share {
+        policy.share(share::parse("--share", flag)?)?;
+    }
+    let here = env::current_dir().unwrap_or_else(|_| "/".into());
     // A policy that came through a pipe has no folder of its own.
-    policy_folder
-        .extend(args.policy.as_deref().filter(|path| path.is_file()).and_then(Path::parent));
+    let policy_file = args.policy.filter(|path| path.is_file()).map(|path| here.join(path));
+    let policy_folder = policy_file.as_deref().and_then(Path::parent).map_or(here, Into::into);
     let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
     let image = match &args.image {
         Some(reference) => image::resolve(home, reference, args.pull)?,
@@ -128,6 +135,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         kernel: args.kernel,
         policy,
         policy_folder,
+        policy_file,
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,
     };

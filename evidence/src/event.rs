@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use casemate_protocol::frame::Message;
 use serde::{Deserialize, Serialize};
 
+use crate::FileEvent;
+
 /// One entry in a run's record, before it gets its number and time.
 #[derive(Debug, Serialize)]
 #[serde(tag = "kind")]
@@ -62,7 +64,7 @@ pub enum Event {
     /// A jail was checked, and its program is about to run.
     #[serde(rename = "jail.start")]
     JailStart {
-        /// `vmm`, `qemu` or `broker`.
+        /// `vmm`, `qemu`, `broker` or `files`.
         role: &'static str,
         /// Its process id on the host.
         pid: u32,
@@ -144,6 +146,21 @@ pub enum Event {
         /// Whether all of it arrived.
         complete: bool,
     },
+    /// The guest is about to be given some of the host's files.
+    #[serde(rename = "share.add")]
+    ShareAdd {
+        /// The share's number within the run.
+        share: u32,
+        /// Its path on the host, with links followed.
+        host_path: String,
+        /// Its path in the guest.
+        guest_path: String,
+        /// Whether the guest may change it.
+        writable: bool,
+        /// The rule that allows it.
+        #[serde(flatten)]
+        decision: Decision,
+    },
     /// Every process of the sandbox has ended. Always the last event of a sealed log.
     #[serde(rename = "run.end")]
     RunEnd {
@@ -156,6 +173,15 @@ pub enum Event {
     /// Something that the broker saw.
     #[serde(untagged)]
     Crossing(Crossing),
+    /// Something that a share's server saw.
+    #[serde(untagged)]
+    File {
+        /// What it was.
+        #[serde(flatten)]
+        event: FileEvent,
+        /// The share's number within the run.
+        share: u32,
+    },
 }
 
 impl Event {

@@ -3,8 +3,10 @@
 //! docs/record.md describes the files.
 #![forbid(unsafe_code)]
 
+mod changes;
 mod checkpoint;
 mod event;
+mod file;
 mod key;
 mod locate;
 mod log;
@@ -12,7 +14,9 @@ mod merkle;
 mod read;
 mod verify;
 
+pub use changes::{Changed, Changes, changes};
 pub use event::{Crossing, Decision, Event, JailCheck, Outcome, Published};
+pub use file::{Action, Change, FileEvent, Kind};
 pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};
 pub use log::Log;

@@ -84,7 +84,7 @@ impl Log {
             return Err(io::Error::other("an event is past the limit of 1 MiB"));
         }
         // The host's own events still fit, so that a full record can say why the run ended.
-        if let Event::Crossing(_) = event {
+        if let Event::Crossing(_) | Event::File { .. } = event {
             self.room = (self.room.checked_sub(length))
                 .ok_or_else(|| io::Error::other("the record has reached its limit of 1 GiB"))?;
         }

@@ -11,6 +11,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
@@ -80,6 +81,12 @@ impl Container {
     /// The kernel kills a namespace's processes when its first one dies.
     pub fn kill(&self) {
         let _ = rustix::process::pidfd_send_signal(&self.holder, Signal::KILL);
+    }
+
+    /// Returns when all of its processes have ended.
+    pub fn wait(&self) {
+        let holder = &mut [PollFd::new(&self.holder, PollFlags::IN)];
+        let _ = rustix::io::retry_on_intr(|| rustix::event::poll(holder, None));
     }
 }
 

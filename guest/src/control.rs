@@ -14,6 +14,7 @@ use socket2::Socket;
 use crate::container::{self, Container};
 use crate::net::{self, Network};
 use crate::process::Processes;
+use crate::shares::Shares;
 use crate::{background, copy, lock, relay, thrashing, trust, vsock};
 
 /// The way to tell the host something, from any thread.
@@ -42,6 +43,8 @@ pub fn serve() -> Result<()> {
 
     let guest = Arc::new(Guest {
         containers: Mutex::default(),
+        dying: Mutex::default(),
+        shares: Arc::default(),
         processes: Arc::new(Processes::new(host.clone())?),
         host,
         network: Mutex::default(),
@@ -63,6 +66,9 @@ pub fn serve() -> Result<()> {
 
 struct Guest {
     containers: Mutex<HashMap<ContainerId, Arc<Container>>>,
+    /// Removed containers whose processes may still have writes for a share.
+    dying: Mutex<Vec<Arc<Container>>>,
+    shares: Arc<Shares>,
     processes: Arc<Processes>,
     host: Host,
     network: Mutex<Option<Arc<Network>>>,
@@ -93,7 +99,14 @@ impl Guest {
                 lock(&self.containers).insert(container, made.into());
             }
             Request::RemoveContainer(container) => {
-                lock(&self.containers).remove(&container).inspect(|container| container.kill());
+                let removed = lock(&self.containers).remove(&container).inspect(|own| own.kill());
+                lock(&self.dying).extend(removed.filter(|_| !self.shares.is_empty()));
+            }
+            Request::Mount { share, container, path, is_folder, user } => {
+                let place = (path.as_ref(), is_folder);
+                let mounted = self.shares.mount(share, self.container(container), place, &user);
+                let failure = mounted.err().map(|error| brief(&format!("{error:#}")));
+                self.host.tell(&Notice::Mounted(share, failure));
             }
             Request::Spawn { process, container, command } => {
                 self.processes.spawn(process, self.container(container), &command);
@@ -106,7 +119,11 @@ impl Guest {
             Request::Release(process) => self.processes.release(process),
             Request::Flush => {
                 let (network, host) = (lock(&self.network).clone(), self.host.clone());
+                let (dying, shares) =
+                    (std::mem::take(&mut *lock(&self.dying)), self.shares.clone());
                 background(move || {
+                    dying.iter().for_each(|container| container.wait());
+                    shares.flush();
                     network.inspect(|network| network.flush());
                     host.tell(&Notice::Flushed);
                 });
@@ -118,6 +135,7 @@ impl Guest {
     fn attach(&self, socket: Socket) {
         match frame::read(&socket) {
             Ok(Some(Attach::Stream(id, stream))) => self.processes.attach(id, stream, socket),
+            Ok(Some(Attach::Share(share))) => self.shares.attach(share, socket),
             Ok(Some(Attach::CopyIn { container, path, name, user })) => {
                 let container = self.container(container);
                 copy::inward(container, &socket, path.as_ref(), name.as_deref(), &user);

@@ -1,4 +1,4 @@
-//! The first process in every guest. It serves the host's requests, and relays DNS and TCP.
+//! The first process in every guest. It serves the host's requests, and relays DNS, TCP and FUSE.
 //!
 //! Nothing here is trusted: a guest that replaces all of it gains nothing.
 
@@ -12,6 +12,7 @@ mod net;
 mod output;
 mod process;
 mod relay;
+mod shares;
 mod thrashing;
 mod trust;
 mod user;

@@ -1,6 +1,6 @@
 //! What the child does between `clone` and `exec`. Nothing here allocates or takes a lock.
 
-use std::ffi::{CStr, c_long};
+use std::ffi::{CStr, c_int, c_long};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use landlock::AccessFs;
@@ -11,7 +11,7 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{self, Gid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use crate::plan::Plan;
+use crate::plan::{Bind, Plan, ShareBind};
 
 /// The user and group inside every jail. It is not 0, so `exec` grants no capability.
 pub(crate) const INNER_ID: u32 = 65534;
@@ -52,6 +52,9 @@ fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
     for bind in &mut plan.binds {
         bind.mount = Some(read_only_copy(&bind.source).to("bind a file")?);
     }
+    if let Some(share) = &mut plan.share {
+        share.bind.mount = Some(share_copy(share).to("bind the share")?);
+    }
     become_user(plan.drop_groups).to("change user")?;
     change_root(plan)?;
     rustix::system::sethostname(b"casemate").to("set the host name")?;
@@ -87,11 +90,25 @@ fn read_only_copy(path: &CStr) -> Result<OwnedFd, Errno> {
     Ok(copy)
 }
 
+fn share_copy(share: &ShareBind) -> Result<OwnedFd, Errno> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let copy = mount::open_tree(CWD, &*share.bind.source, flags | OpenTreeFlags::AT_RECURSIVE)?;
+    let read_only = if share.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
+    let inert = libc::MOUNT_ATTR_NOEXEC | libc::MOUNT_ATTR_NOSYMFOLLOW;
+    set_attributes(copy.as_fd(), read_only | inert, libc::AT_RECURSIVE)?;
+    Ok(copy)
+}
+
 fn make_read_only(mount: BorrowedFd) -> Result<(), Errno> {
-    let attr_set = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    // What is mounted in it keeps its own attributes.
+    set_attributes(mount, libc::MOUNT_ATTR_RDONLY, 0)
+}
+
+fn set_attributes(mount: BorrowedFd, attributes: u64, flags: c_int) -> Result<(), Errno> {
+    let attr_set = attributes | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
     let propagation = libc::MS_PRIVATE;
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd: 0 };
-    let (fd, path, flags) = (mount.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH);
+    let (fd, path, flags) = (mount.as_raw_fd(), c"".as_ptr(), flags | libc::AT_EMPTY_PATH);
     let size = size_of_val(&change);
     // SAFETY: the call reads only the path and `size` bytes of `change`.
     check(unsafe {
@@ -142,7 +159,7 @@ fn fill(root: BorrowedFd, plan: &Plan) -> Result<(), Errno> {
             return Err(Errno::NOSPC);
         }
     }
-    for bind in &plan.binds {
+    for bind in plan.binds.iter().chain(plan.share.as_ref().map(|share| &share.bind)) {
         let (copy, target) = (bind.mount.as_ref().ok_or(Errno::BADF)?, bind.target.as_c_str());
         mount::move_mount(copy, c"", root, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     }
@@ -186,14 +203,27 @@ fn apply_landlock(plan: &Plan) -> Step {
 
     let root = rustix::fs::open(c"/", folder, Mode::empty()).to("open the root")?;
     let access = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::Execute;
-    let (rule, ruleset) = (PathBeneath(access.bits(), root.as_raw_fd()), plan.landlock.as_raw_fd());
-    // SAFETY: the call only reads `rule`, which has the layout that its type number asks for.
-    check(unsafe {
-        libc::syscall(libc::SYS_landlock_add_rule, ruleset, RULE_PATH_BENEATH, &raw const rule, 0)
-    })
+    let ruleset = plan.landlock.as_raw_fd();
+    let allow = |rights, beneath: &OwnedFd| {
+        let rule = PathBeneath(rights, beneath.as_raw_fd());
+        // SAFETY: the call only reads `rule`, which has the layout that its type number asks for.
+        check(unsafe {
+            libc::syscall(
+                libc::SYS_landlock_add_rule,
+                ruleset,
+                RULE_PATH_BENEATH,
+                &raw const rule,
+                0,
+            )
+        })
+    };
+    allow(access.bits(), &root).to("add the root to Landlock")?;
+    if let Some(ShareBind { bind: Bind { mount: Some(mount), .. }, rights, .. }) = &plan.share {
+        allow(*rights, mount).to("add the share to Landlock")?;
+    }
     // SAFETY: the call takes no pointer.
-    .and_then(|()| check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset, 0) }))
-    .to("apply Landlock")?;
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset, 0) })
+        .to("apply Landlock")?;
     match try_canary() {
         Err(Errno::ACCESS) => Ok(()),
         _ => Err(Errno::NOTSUP).to("see Landlock take effect"),

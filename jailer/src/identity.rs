@@ -19,6 +19,8 @@ const LEASES: &str = "/run/casemate-uids.lock";
 pub struct Identity {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
+    /// Whether root chose it. Otherwise it is the supervisor's own.
+    pub(crate) is_assigned: bool,
     lease: Option<File>,
 }
 
@@ -29,17 +31,29 @@ impl Identity {
         let map = fs::read_to_string("/proc/self/uid_map").context("cannot read /proc")?;
         let has_every_id = map.split_whitespace().eq(["0", "0", "4294967295"]);
         if !(geteuid().is_root() && has_every_id) {
-            return Ok(Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), lease: None });
+            return Ok(Self {
+                uid: geteuid().as_raw(),
+                gid: getegid().as_raw(),
+                is_assigned: false,
+                lease: None,
+            });
         }
         let mut options = File::options();
         options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let leases = options.open(LEASES).with_context(|| format!("cannot open {LEASES}"))?;
         for id in SANDBOX_IDS {
             if try_lock(&leases, id).with_context(|| format!("cannot lock {LEASES}"))? {
-                return Ok(Self { uid: id, gid: id, lease: Some(leases) });
+                return Ok(Self { uid: id, gid: id, is_assigned: true, lease: Some(leases) });
             }
         }
         bail!("all {} sandbox user ids are in use", SANDBOX_IDS.len())
+    }
+
+    /// Who is to serve files that belong to `uid` and `gid`. Root hands that to their owner, since
+    /// a jail cannot override permissions. Anyone else serves them in person.
+    pub fn for_files_of(&self, uid: u32, gid: u32) -> Self {
+        let (uid, gid) = if self.is_assigned { (uid, gid) } else { (self.uid, self.gid) };
+        Self { uid, gid, is_assigned: self.is_assigned, lease: None }
     }
 
     /// The user id, as the supervisor sees it.

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::plan::Plan;
-use crate::{Identity, Role};
+use crate::{Identity, Role, SHARE};
 
 /// A control that was found in force.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +46,8 @@ pub(crate) struct Expected<'a> {
     role: Role,
     identity: &'a Identity,
     binds: usize,
+    /// The device and inode of its share, and whether that is writable.
+    share: Option<((u64, u64), bool)>,
     filters: usize,
     /// The device and inode behind each descriptor, in order.
     descriptors: Vec<(u64, u64)>,
@@ -69,7 +72,8 @@ impl<'a> Expected<'a> {
             .map(|fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)))
             .collect::<Result<_, _>>()?;
         let (binds, filters) = (plan.binds.len(), plan.filters.len());
-        Ok(Self { role: plan.role, identity, binds, filters, descriptors })
+        let share = plan.share.map(|share| (share.file, share.writable));
+        Ok(Self { role: plan.role, identity, binds, share, filters, descriptors })
     }
 
     pub(crate) fn check(&self, pid: u32) -> Result<Vec<Check>> {
@@ -99,21 +103,35 @@ impl<'a> Expected<'a> {
             ensure!(ids.split_whitespace().all(|own| own == id.to_string()), "{field} is {ids}");
         }
         let groups = status.field("Groups")?;
-        ensure!(groups.is_empty() || !self.identity.is_dedicated(), "it has the groups {groups}");
+        ensure!(groups.is_empty() || !self.identity.is_assigned, "it has the groups {groups}");
         Ok(())
     }
 
     fn root(&self, process: &str) -> Result<()> {
         let table = fs::read_to_string(format!("{process}/mountinfo"))?;
         let mounts: Vec<Vec<&str>> = table.lines().map(|line| line.split(' ').collect()).collect();
-        ensure!(mounts.len() == self.binds + 1, "it has {} mounts", mounts.len());
+        let (share, mut others) = (Path::new("/").join(SHARE.to_str()?), 0);
         // The fields are in proc_pid_mountinfo(5).
         for mount in &mounts {
             let [_, _, _, _, place, options, rest @ ..] = &mount[..] else {
                 anyhow::bail!("its mounts cannot be read");
             };
-            ensure!(options.starts_with("ro,nosuid,nodev"), "{place} is mounted {options}");
+            let wanted: &[_] = match self.share.filter(|_| Path::new(place).starts_with(&share)) {
+                Some((_, true)) => &["nosuid", "nodev", "noexec", "nosymfollow"],
+                Some((_, false)) => &["ro", "nosuid", "nodev", "noexec", "nosymfollow"],
+                None => {
+                    others += 1;
+                    &["ro", "nosuid", "nodev"]
+                }
+            };
+            let has = |option: &&str| options.split(',').any(|own| own == *option);
+            ensure!(wanted.iter().all(has), "{place} is mounted {options}");
             ensure!(*place != "/" || rest.contains(&"tmpfs"), "its root is not its own");
+        }
+        ensure!(others == self.binds + 1, "it has {others} mounts");
+        if let Some((file, _)) = self.share {
+            let found = fs::metadata(format!("{process}/root{}", share.display()))?;
+            ensure!((found.dev(), found.ino()) == file, "its share was replaced meanwhile");
         }
         Ok(())
     }
@@ -180,7 +198,8 @@ mod tests {
         let mut identity = Identity::acquire().unwrap();
         identity.uid += 1;
         let (role, descriptors) = (Role::Vmm, vec![(0, 0)]);
-        let expected = Expected { role, identity: &identity, binds: 0, filters: 1, descriptors };
+        let expected =
+            Expected { role, identity: &identity, binds: 0, share: None, filters: 1, descriptors };
         // Some containers set this for every process in them.
         let inherited = Status::of(OURSELVES).unwrap().field("NoNewPrivs").unwrap() == "1";
         for (control, check) in Expected::CONTROLS {

@@ -12,7 +12,7 @@ mod plan;
 mod process;
 mod syscalls;
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
@@ -21,6 +21,9 @@ pub use identity::Identity;
 pub use inherit::inherited;
 pub use inspect::{Check, landlock_abi};
 pub use process::{Jailed, Ready};
+
+/// The name of a [share](Jail::share) in its jail's root.
+pub const SHARE: &CStr = c"share";
 
 /// What a jail is for. It decides the system calls and the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +34,8 @@ pub enum Role {
     Qemu,
     /// The broker: the one role that stays in the host's network namespace.
     Broker,
+    /// The server of one share.
+    Files,
 }
 
 impl Role {
@@ -40,6 +45,7 @@ impl Role {
             Self::Vmm => "vmm",
             Self::Qemu => "qemu",
             Self::Broker => "broker",
+            Self::Files => "files",
         }
     }
 
@@ -56,8 +62,16 @@ pub struct Jail {
     args: Vec<OsString>,
     env: Vec<OsString>,
     files: Vec<(PathBuf, Content)>,
+    share: Option<Share>,
     /// The descriptor at index `n` gets the number `n`.
     descriptors: Vec<OwnedFd>,
+}
+
+struct Share {
+    path: PathBuf,
+    /// What `path` must still lead to.
+    file: OwnedFd,
+    writable: bool,
 }
 
 enum Content {
@@ -69,7 +83,7 @@ impl Jail {
     /// A jail with an empty root and environment. `program` need not be visible in it.
     pub fn new(role: Role, program: PathBuf, stdio: [OwnedFd; 3]) -> Self {
         let (args, descriptors) = (vec![program.clone().into()], stdio.into());
-        Self { role, program, args, env: Vec::new(), files: Vec::new(), descriptors }
+        Self { role, program, args, env: Vec::new(), files: Vec::new(), share: None, descriptors }
     }
 
     /// Adds arguments.
@@ -85,6 +99,12 @@ impl Jail {
     /// Shows one of the host's files at `path`, read-only.
     pub fn bind(&mut self, path: impl Into<PathBuf>, host_file: impl Into<PathBuf>) {
         self.files.push((path.into(), Content::HostFile(host_file.into())));
+    }
+
+    /// Shows a folder or file of the host as [`SHARE`], with what is mounted beneath it. Nothing in
+    /// it can be run, opened as a device or followed as a link. `file` is `path`, already open.
+    pub fn share(&mut self, path: PathBuf, file: OwnedFd, writable: bool) {
+        self.share = Some(Share { path, file, writable });
     }
 
     /// Puts a read-only file at `path`.

@@ -13,9 +13,13 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result};
 use landlock::{ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, Scope};
 use landlock::{RulesetAttr, RulesetCreatedAttr};
+use rustix::fs::FileType;
 use seccompiler::BpfProgram;
 
-use crate::{Content, Identity, Jail, Role, syscalls};
+use crate::{Content, Identity, Jail, Role, SHARE, Share, syscalls};
+
+/// The newest version whose rights we know.
+const LANDLOCK: ABI = ABI::V6;
 
 pub(crate) struct Plan {
     pub(crate) role: Role,
@@ -25,6 +29,7 @@ pub(crate) struct Plan {
     pub(crate) folders: Vec<CString>,
     pub(crate) files: Vec<(CString, Vec<u8>)>,
     pub(crate) binds: Vec<Bind>,
+    pub(crate) share: Option<ShareBind>,
     pub(crate) landlock: OwnedFd,
     /// The host's root folder, on which Landlock is tried.
     pub(crate) canary: OwnedFd,
@@ -46,6 +51,33 @@ pub(crate) struct Bind {
     pub(crate) target: CString,
     /// Room for the child's handle on the mount.
     pub(crate) mount: Option<OwnedFd>,
+}
+
+pub(crate) struct ShareBind {
+    pub(crate) bind: Bind,
+    pub(crate) writable: bool,
+    /// What Landlock allows in it.
+    pub(crate) rights: u64,
+    /// The device and inode that must be found there.
+    pub(crate) file: (u64, u64),
+}
+
+impl ShareBind {
+    fn new(share: &Share) -> Result<(Self, bool)> {
+        let stat = rustix::fs::fstat(&share.file)?;
+        let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
+        let abi = ABI::from(i32::try_from(crate::landlock_abi())?).min(LANDLOCK);
+        let mut rights = if is_folder { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
+        rights.remove(
+            AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev,
+        );
+        if !share.writable {
+            rights &= AccessFs::from_read(abi);
+        }
+        let bind = Bind { source: c_string(&share.path)?, target: SHARE.into(), mount: None };
+        let file = (stat.st_dev, stat.st_ino);
+        Ok((Self { bind, writable: share.writable, rights: rights.bits(), file }, is_folder))
+    }
 }
 
 impl Plan {
@@ -73,13 +105,20 @@ impl Plan {
             }
         }
         folders.remove(Path::new(""));
+        let share = jail.share.as_ref().map(ShareBind::new).transpose()?;
+        match share {
+            Some((_, true)) => drop(folders.insert(SHARE.to_str()?.into())),
+            Some((_, false)) => files.push((SHARE.into(), Vec::new())),
+            None => {}
+        }
 
         Ok(Self {
             role: jail.role,
-            drop_groups: identity.is_dedicated(),
+            drop_groups: identity.is_assigned,
             folders: folders.iter().map(c_string).collect::<Result<_>>()?,
             files,
             binds,
+            share: share.map(|(share, _)| share),
             landlock: ruleset(jail.role, &program)?,
             canary: File::open("/").context("cannot open /")?.into(),
             filters: syscalls::filters(jail.role)?,
@@ -97,13 +136,12 @@ impl Plan {
 /// Forbids all that the kernel's Landlock can, but running the program and, for the broker,
 /// connecting. The child adds reading beneath its root, which does not exist yet.
 fn ruleset(role: Role, program: &File) -> Result<OwnedFd> {
-    const TARGET: ABI = ABI::V6;
     let network =
-        if role.has_network() { AccessNet::BindTcp.into() } else { AccessNet::from_all(TARGET) };
+        if role.has_network() { AccessNet::BindTcp.into() } else { AccessNet::from_all(LANDLOCK) };
     let ruleset = Ruleset::default()
-        .handle_access(AccessFs::from_all(TARGET))?
+        .handle_access(AccessFs::from_all(LANDLOCK))?
         .handle_access(network)?
-        .scope(Scope::from_all(TARGET))?
+        .scope(Scope::from_all(LANDLOCK))?
         .create()?
         .add_rule(PathBeneath::new(program, AccessFs::ReadFile | AccessFs::Execute))?;
     Option::from(ruleset)

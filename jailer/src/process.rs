@@ -119,7 +119,7 @@ fn clone(plan: &mut Plan, link: OwnedFd) -> io::Result<(Jailed, OwnedFd)> {
 }
 
 fn map_ids(pid: u32, identity: &Identity) -> io::Result<()> {
-    if !identity.is_dedicated() {
+    if !identity.is_assigned {
         fs::write(format!("/proc/{pid}/setgroups"), "deny")?;
     }
     fs::write(format!("/proc/{pid}/gid_map"), format!("{INNER_ID} {} 1", identity.gid))?;

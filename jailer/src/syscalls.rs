@@ -34,6 +34,14 @@ const BROKER: &[c_long] = &[
     SYS_accept4,
 ];
 
+/// The file server changes no owner and no extended attribute.
+#[rustfmt::skip]
+const FILES: &[c_long] = &[
+    SYS_openat, SYS_openat2, SYS_getdents64, SYS_readlinkat, SYS_fstatfs, SYS_pread64, SYS_pwritev2,
+    SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync, SYS_flock, SYS_fchmod, SYS_fchmodat,
+    SYS_utimensat, SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2,
+];
+
 /// QEMU is linked dynamically, reads its firmware, generates code, and punches holes in memory.
 #[rustfmt::skip]
 const QEMU: &[c_long] = &[
@@ -101,6 +109,7 @@ pub(crate) fn filters(role: Role) -> Result<Vec<BpfProgram>> {
             ]);
         }
         Role::Qemu => rules.any(QEMU),
+        Role::Files => rules.any(FILES),
         Role::Broker => {
             rules.any(BROKER);
             rules.only(SYS_ioctl, 1, Eq, FIONREAD)?;

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
+use crate::share::{self, Access, PATTERN_LIMIT, Quota, Share};
 use crate::{Credential, Limits, Policy, credential};
 
 /// The largest policy file, in bytes.
@@ -43,6 +44,32 @@ struct Document {
     credentials: BTreeMap<String, CredentialEntry>,
     #[serde(default)]
     limits: LimitsEntry,
+    #[serde(default)]
+    shares: Vec<Spanned<ShareEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[shares]] table")]
+struct ShareEntry {
+    host: Spanned<String>,
+    guest: Spanned<String>,
+    #[serde(default)]
+    access: Access,
+    #[serde(default)]
+    hide: Vec<Spanned<String>>,
+    #[serde(default)]
+    read_only: Vec<Spanned<String>>,
+    protect_git: Option<bool>,
+    #[serde(default)]
+    limits: QuotaEntry,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { files = 1000 }")]
+struct QuotaEntry {
+    bytes_written: Option<Spanned<Size>>,
+    files: Option<u32>,
+    open_handles: Option<Spanned<u32>>,
 }
 
 #[derive(Deserialize)]
@@ -127,6 +154,9 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
         }
         policy.egress.push(rule);
     }
+    for entry in document.shares {
+        policy.share(source.share(&entry)?)?;
+    }
     Ok(policy)
 }
 
@@ -207,17 +237,55 @@ impl<'a> Source<'a> {
     }
 
     fn limits(&self, entry: LimitsEntry) -> Result<Limits, ParseError> {
-        let bytes = |size: Spanned<Size>| match size.get_ref() {
+        Ok(Limits {
+            connections: entry.connections.map(Into::into),
+            requests_per_second: entry.requests_per_second.map(Into::into),
+            bytes_out: entry.bytes_out.map(|size| self.size(&size)).transpose()?,
+        })
+    }
+
+    fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share, ParseError> {
+        let (entry, usual) = (spanned.get_ref(), Quota::default());
+        if entry.hide.len() + entry.read_only.len() > PATTERN_LIMIT {
+            let message = format!("a share has at most {PATTERN_LIMIT} patterns");
+            return Err(self.error(spanned.span(), message));
+        }
+        let QuotaEntry { bytes_written, files, open_handles } = &entry.limits;
+        if let Some(count) = open_handles.as_ref().filter(|n| *n.get_ref() > Quota::MOST_HANDLES) {
+            let message = format!("`open_handles` is at most {}", Quota::MOST_HANDLES);
+            return Err(self.error(count.span(), message));
+        }
+        let patterns = |list: &[Spanned<String>]| {
+            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
+        };
+        let host = |text: &str| match text {
+            "" => Err("is not a path: write \".\" for the policy's own folder".into()),
+            _ => Ok(text.into()),
+        };
+        let bytes_written = bytes_written.as_ref().map(|size| self.size(size)).transpose()?;
+        Ok(Share {
+            source: self.place(spanned.span()),
+            host: self.value(&entry.host, host)?,
+            guest: self.value(&entry.guest, share::guest_path)?,
+            access: entry.access,
+            hide: patterns(&entry.hide)?,
+            read_only: patterns(&entry.read_only)?,
+            protect_git: entry.protect_git.unwrap_or(true),
+            limits: Quota {
+                bytes_written: bytes_written.unwrap_or(usual.bytes_written),
+                files: files.unwrap_or(usual.files),
+                open_handles: open_handles.as_ref().map_or(usual.open_handles, |n| *n.get_ref()),
+            },
+        })
+    }
+
+    fn size(&self, size: &Spanned<Size>) -> Result<u64, ParseError> {
+        match size.get_ref() {
             Size::Bytes(bytes) => Ok(*bytes),
             Size::Text(text) => {
                 self.value(&Spanned::new(size.span(), text.clone()), credential::size)
             }
-        };
-        Ok(Limits {
-            connections: entry.connections.map(Into::into),
-            requests_per_second: entry.requests_per_second.map(Into::into),
-            bytes_out: entry.bytes_out.map(bytes).transpose()?,
-        })
+        }
     }
 
     fn ports(&self, list: &Spanned<Vec<i64>>) -> Result<Vec<u16>, ParseError> {
@@ -292,6 +360,22 @@ mod tests {
             ("connect_to = \"[::1]:1\"\naddresses = [\"::1\"]", "p.toml:4: with connect_to"),
         ] {
             let error = error(&format!("version = 1\n[[egress]]\nhost = \"a.test\"\n{line}"));
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_a_share_is_named_with_its_line() {
+        for (line, expected) in [
+            ("access = 'rw'", "p.toml:5: unknown variant `rw`"),
+            ("hidden = []", "p.toml:5: unknown field `hidden`"),
+            ("hide = ['*.{a,b}']", "p.toml:5: \"*.{a,b}\" has `{`"),
+            ("limits.open_handles = 16001", "p.toml:5: `open_handles` is at most"),
+            ("[[shares]]\nhost = 'b'\nguest = 'w'", "p.toml:7: \"w\" must be absolute"),
+            ("[[shares]]\nhost = 'b'\nguest = '/w/'", "p.toml:5: /w is taken by p.toml:2"),
+        ] {
+            let error =
+                error(&format!("version = 1\n[[shares]]\nhost = 'a'\nguest = '/w'\n{line}"));
             assert!(error.starts_with(expected), "{error}");
         }
     }

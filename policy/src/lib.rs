@@ -10,6 +10,7 @@ mod path;
 mod preset;
 mod request;
 mod rule;
+pub mod share;
 
 pub use credential::{Credential, Limits, Source};
 pub use decide::{Denial, Endpoint, Lookup, Route};
@@ -22,6 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rule::Rule;
 use serde::{Deserialize, Serialize};
+use share::Share;
 
 /// Everything that a sandbox may do. The default allows nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +31,8 @@ pub struct Policy {
     egress: Vec<Rule>,
     credentials: BTreeMap<String, Credential>,
     limits: Limits,
+    #[serde(default)]
+    shares: Vec<Share>,
 }
 
 impl Policy {
@@ -58,6 +62,20 @@ impl Policy {
             credential::variable(variable).map_err(|why| error(format!("it {why}")))?,
         ));
         Ok(())
+    }
+
+    /// Adds a share, unless its place is taken.
+    pub fn share(&mut self, share: Share) -> Result<(), ParseError> {
+        if let Some(message) = share.clash(self.shares.iter()) {
+            return Err(ParseError { place: share.source, message });
+        }
+        self.shares.push(share);
+        Ok(())
+    }
+
+    /// The shares.
+    pub fn shares(&self) -> &[Share] {
+        &self.shares
     }
 
     /// The credentials, by name.

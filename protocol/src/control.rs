@@ -20,6 +20,10 @@ pub struct ContainerId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessId(pub u32);
 
+/// Names a share within one VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ShareId(pub u32);
+
 /// From the host to the guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -47,6 +51,19 @@ pub enum Request {
     },
     /// Kills every process in a container.
     RemoveContainer(ContainerId),
+    /// Mounts a share, once its [`Attach::Share`] has come. Answered by [`Notice::Mounted`].
+    Mount {
+        /// The share.
+        share: ShareId,
+        /// Where it goes.
+        container: ContainerId,
+        /// Its path there, which is made if it is missing.
+        path: String,
+        /// Whether it is a folder, and not a single file.
+        is_folder: bool,
+        /// Who is to own the host's files, as in [`Command::user`].
+        user: String,
+    },
     /// Starts a process. Answered by [`Notice::Started`] or [`Notice::NotStarted`].
     Spawn {
         /// The new process.
@@ -72,8 +89,8 @@ pub enum Request {
     /// Has init forget a process. The answer, [`Notice::Released`], shows that a stream which ended
     /// before it was not cut off.
     Release(ProcessId),
-    /// Asks for [`Notice::Flushed`] once all that programs sent to the network has left the guest
-    /// and the broker. The answer also shows that a stream which ended before it was not cut off.
+    /// Asks for [`Notice::Flushed`] once all that programs sent to the network or wrote to
+    /// shares has left the guest and the broker. The answer also shows that a stream which ended before it was not cut off.
     Flush,
 }
 
@@ -156,6 +173,8 @@ pub enum Notice {
     Exited(ProcessId, Exit),
     /// The answer to [`Request::Release`].
     Released(ProcessId),
+    /// The answer to [`Request::Mount`], with the reason if it failed.
+    Mounted(ShareId, Option<String>),
     /// The guest's clock, in microseconds since 1970.
     Clock(i64),
     /// The answer to [`Request::Flush`].
@@ -172,7 +191,11 @@ impl Notice {
             | Self::NotStarted { process, .. }
             | Self::Exited(process, _)
             | Self::Released(process) => Some(process),
-            Self::Hello { .. } | Self::Clock(_) | Self::Flushed | Self::Failed(_) => None,
+            Self::Hello { .. }
+            | Self::Mounted(..)
+            | Self::Clock(_)
+            | Self::Flushed
+            | Self::Failed(_) => None,
         }
     }
 }
@@ -192,6 +215,8 @@ pub struct Exit {
 pub enum Attach {
     /// One of a started process's streams.
     Stream(ProcessId, Stream),
+    /// The way to a share's server, which speaks [`fuse`](crate::fuse).
+    Share(ShareId),
     /// A [`tree`](crate::tree) follows, which init [acknowledges](crate::tree::acknowledge).
     CopyIn {
         /// Where it goes.

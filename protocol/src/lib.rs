@@ -8,6 +8,7 @@ pub mod briefing;
 pub mod control;
 pub mod egress;
 pub mod frame;
+pub mod fuse;
 pub mod handoff;
 pub mod machine;
 pub mod tree;

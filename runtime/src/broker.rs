@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{Read, Seek, Write};
+use std::io::Read;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -13,9 +13,8 @@ use casemate_images::Cache;
 use casemate_jailer::{Jail, Role};
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret};
-use rustix::fs::MemfdFlags;
 
-use crate::jails::{Launch, null};
+use crate::jails::Launch;
 use crate::{programs, secrets};
 
 /// Where distributions keep the CAs that they trust.
@@ -78,16 +77,8 @@ impl Supplies {
         loans: Vec<Loan>,
         wiring: Wiring,
     ) -> Result<Launch> {
-        let mut input = File::from(rustix::fs::memfd_create("briefing", MemfdFlags::CLOEXEC)?);
-        let mut launch = Launch::new(
-            Role::Broker,
-            programs::BROKER.path(cache)?,
-            input.try_clone()?.into(),
-            null()?,
-        )?;
-        let jail = &mut launch.jail;
         let proxy = |name| Secret::new(variable(name).unwrap_or_default());
-        let briefing = Briefing {
+        let brief = |jail: &mut Jail| Briefing {
             policy,
             guest: jail.pass(wiring.guest),
             recorder: jail.pass(wiring.recorder),
@@ -105,10 +96,9 @@ impl Supplies {
                 except: variable("NO_PROXY").unwrap_or_default(),
             },
         };
-        input.write_all(&serde_json::to_vec(&briefing)?)?;
-        input.rewind()?;
-        jail.file(ROOTS, self.roots);
-        add_resolver(jail);
+        let mut launch = Launch::briefed(Role::Broker, programs::BROKER.path(cache)?, brief)?;
+        launch.jail.file(ROOTS, self.roots);
+        add_resolver(&mut launch.jail);
         Ok(launch)
     }
 }

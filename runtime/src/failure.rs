@@ -13,19 +13,25 @@ const CONSOLE_LINES: usize = 8;
 const LINE_LIMIT: usize = 200;
 
 /// What the end of a jail means. `runs_guest` is the role whose clean exit is the guest's own.
-pub(crate) fn diagnose(death: &Death, runs_guest: Role) -> Message {
-    let role = death.role.name();
+pub(crate) fn diagnose(death: &Death, runs_guest: Role) -> Option<Message> {
+    let role = if death.role == Role::Files { "file server" } else { death.role.name() };
     let said = String::from_utf8_lossy(&death.stderr);
     let said = said.lines().rfind(|line| !line.is_empty()).map(shown);
-    Message::Broke(match (&death.status, said) {
-        (Ok(status), _) if status.success() && death.role == runs_guest => return Message::Stopped,
-        (Ok(status), _) if status.success() => return Message::Echo(anyhow!("the {role} ended")),
+    Some(Message::Broke(match (&death.status, said) {
+        // The guest has let go of the share, and its changes are in the record.
+        (Ok(status), _) if status.success() && death.role == Role::Files => return None,
+        (Ok(status), _) if status.success() && death.role == runs_guest => {
+            return Some(Message::Stopped);
+        }
+        (Ok(status), _) if status.success() => {
+            return Some(Message::Echo(anyhow!("the {role} ended")));
+        }
         (Ok(status), Some(said)) if status.signal().is_none() => {
             anyhow!("the {role} failed: {said}")
         }
         (Ok(status), _) => anyhow!("the {role} was ended by {status}"),
         (Err(error), _) => anyhow!("cannot watch the {role}: {error}"),
-    })
+    }))
 }
 
 /// The console's last lines as the rest of a message, with a panic's reason if that came earlier.

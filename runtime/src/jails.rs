@@ -2,17 +2,19 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use casemate_evidence::{Event, JailCheck};
 use casemate_jailer::{Identity, Jail, Jailed, Role};
+use rustix::fs::MemfdFlags;
+use serde::Serialize;
 
 use crate::recorder::Recorder;
 
@@ -20,10 +22,14 @@ use crate::recorder::Recorder;
 const TAIL_LIMIT: usize = 64 << 10;
 /// How long the broker has to record its last connections, once the guest is gone.
 const BROKER_GRACE: Duration = Duration::from_secs(1);
+/// How long a share's server has to record what was changed.
+const FILES_GRACE: Duration = casemate_shares::DIGEST_TIME.saturating_mul(2);
 
 /// A jail that is yet to start.
 pub(crate) struct Launch {
     pub(crate) jail: Jail,
+    /// The user and group whose files it serves.
+    pub(crate) serves_for: Option<(u32, u32)>,
     role: Role,
     stderr: PipeReader,
 }
@@ -36,7 +42,21 @@ impl Launch {
         stdout: OwnedFd,
     ) -> Result<Self> {
         let (stderr, far_end) = io::pipe()?;
-        Ok(Self { jail: Jail::new(role, program, [stdin, stdout, far_end.into()]), role, stderr })
+        let jail = Jail::new(role, program, [stdin, stdout, far_end.into()]);
+        Ok(Self { jail, serves_for: None, role, stderr })
+    }
+
+    /// With what `brief` gives on its standard input, as JSON.
+    pub(crate) fn briefed<B: Serialize>(
+        role: Role,
+        program: PathBuf,
+        brief: impl FnOnce(&mut Jail) -> B,
+    ) -> Result<Self> {
+        let mut input = File::from(rustix::fs::memfd_create("briefing", MemfdFlags::CLOEXEC)?);
+        let mut launch = Self::new(role, program, input.try_clone()?.into(), null()?)?;
+        input.write_all(&serde_json::to_vec(&brief(&mut launch.jail))?)?;
+        input.rewind()?;
+        Ok(launch)
     }
 }
 
@@ -59,29 +79,30 @@ pub(crate) struct Death {
 /// Dropping it ends them all.
 pub(crate) struct Jails {
     running: Vec<(Role, Arc<Jailed>)>,
-    /// Disconnects when the broker has ended.
-    broker_alive: Option<mpsc::Receiver<()>>,
+    /// Those that end by themselves after the guest: how long each may take, and what disconnects then.
+    finishing: Vec<(Duration, mpsc::Receiver<()>)>,
     identity: Identity,
 }
 
 impl Jails {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { running: Vec::new(), broker_alive: None, identity: Identity::acquire()? })
+        Ok(Self { running: Vec::new(), finishing: Vec::new(), identity: Identity::acquire()? })
     }
 
     /// Builds and checks a jail, records it, and only then runs its program.
     pub(crate) fn start(
         &mut self,
-        Launch { jail, role, stderr }: Launch,
+        Launch { jail, serves_for, role, stderr }: Launch,
         recorder: &Recorder,
         on_death: impl FnOnce(Death) + Send + 'static,
     ) -> Result<()> {
-        let ready = jail
-            .build(&self.identity)
-            .map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
+        let server = serves_for.map(|(uid, gid)| self.identity.for_files_of(uid, gid));
+        let identity = server.as_ref().unwrap_or(&self.identity);
+        let ready =
+            jail.build(identity).map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
         let checks =
             ready.checks().iter().map(|check| JailCheck { control: check.control, by: check.by });
-        let (pid, uid) = (ready.pid(), self.identity.uid());
+        let (pid, uid) = (ready.pid(), identity.uid());
         recorder.record(&Event::JailStart {
             role: role.name(),
             pid,
@@ -94,9 +115,7 @@ impl Jails {
         self.running.push((role, process.clone()));
 
         let (alive, ended) = mpsc::channel();
-        if role == Role::Broker {
-            self.broker_alive = Some(ended);
-        }
+        self.finishing.extend(grace(role).map(|grace| (grace, ended)));
         let stderr = tail(stderr)?;
         thread::Builder::new().spawn(move || {
             let status = process.wait();
@@ -115,16 +134,25 @@ impl Jails {
 
     /// Returns when every process has ended.
     pub(crate) fn end(&mut self) {
-        for (_, process) in self.running.iter().filter(|(role, _)| *role != Role::Broker) {
+        for (_, process) in self.running.iter().filter(|(role, _)| grace(*role).is_none()) {
             process.kill();
         }
-        if let Some(alive) = self.broker_alive.take() {
-            let _ = alive.recv_timeout(BROKER_GRACE);
+        let start = Instant::now();
+        for (grace, alive) in self.finishing.drain(..) {
+            let _ = alive.recv_timeout(grace.saturating_sub(start.elapsed()));
         }
         for (_, process) in self.running.drain(..) {
             process.kill();
             let _ = process.wait();
         }
+    }
+}
+
+fn grace(role: Role) -> Option<Duration> {
+    match role {
+        Role::Broker => Some(BROKER_GRACE),
+        Role::Files => Some(FILES_GRACE),
+        Role::Vmm | Role::Qemu => None,
     }
 }
 

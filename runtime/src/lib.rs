@@ -19,6 +19,7 @@ mod recorder;
 mod sandbox;
 mod scratch;
 mod secrets;
+mod shares;
 mod signals;
 mod spec;
 mod stream;

@@ -24,6 +24,7 @@ macro_rules! embed {
 
 pub(crate) static VMM: Program = embed!("casemate-vmm");
 pub(crate) static BROKER: Program = embed!("casemate-broker");
+pub(crate) static FILES: Program = embed!("casemate-files");
 pub(crate) static INIT: Program = embed!("casemate-init");
 pub(crate) static PROBE: Program = embed!("casemate-probe");
 

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use casemate_evidence::{Crossing, Decision, Event, Log};
+use casemate_evidence::{Crossing, Decision, Event, FileEvent, Log};
 use casemate_protocol::frame;
 
 use crate::{lock, printable};
@@ -39,21 +39,26 @@ impl Recorder {
         lock(&self.0).seal(last).context(UNWRITABLE)
     }
 
-    /// Records the broker's events, and answers each when it is in the log. Returns when the
-    /// broker has gone. After an error the broker gets no answer, and so does not act.
-    pub(crate) fn serve(&self, broker: &UnixStream, note: fn(&str)) -> Result<()> {
+    /// Records the events of the broker or of a share's server, and answers each when it is in the
+    /// log. Returns when that process has gone. After an error it gets no answer, and so does not act.
+    pub(crate) fn serve<M: frame::Message>(
+        &self,
+        broker: &UnixStream,
+        into_event: impl Fn(M) -> Event,
+        note: fn(&str),
+    ) -> Result<()> {
         let (mut events, mut noted) = (BufReader::new(broker), HashSet::new());
         let mut answers = Vec::new();
         loop {
-            let crossing: Crossing = match frame::read(&mut events) {
-                Ok(Some(crossing)) => crossing,
+            let event = match frame::read(&mut events) {
+                Ok(Some(message)) => into_event(message),
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                     return Err(error).context("the broker sent something that is no event");
                 }
                 Ok(None) | Err(_) => return Ok(()),
             };
-            let refusal = refusal(&crossing);
-            self.record(&Event::Crossing(crossing))?;
+            let refusal = refusal(&event);
+            self.record(&event)?;
             if let Some(text) =
                 refusal.filter(|text| noted.len() < NOTE_LIMIT && noted.insert(text.clone()))
             {
@@ -74,12 +79,15 @@ impl Recorder {
 }
 
 /// What to tell the user of a refusal. A request that shares its connection's reads the same.
-fn refusal(crossing: &Crossing) -> Option<String> {
-    let (what, decision) = match crossing {
-        Crossing::Connect { decision, .. }
-        | Crossing::Request { decision, .. }
-        | Crossing::Refuse { decision } => ("refused", decision),
-        Crossing::Credential { decision, .. } => {
+fn refusal(event: &Event) -> Option<String> {
+    let (what, decision) = match event {
+        Event::Crossing(
+            Crossing::Connect { decision, .. }
+            | Crossing::Request { decision, .. }
+            | Crossing::Refuse { decision },
+        )
+        | Event::File { event: FileEvent::Request { decision, .. }, .. } => ("refused", decision),
+        Event::Crossing(Crossing::Credential { decision, .. }) => {
             ("sent a placeholder and not its secret", decision)
         }
         _ => return None,
@@ -107,7 +115,7 @@ mod tests {
         let (mut broker, ours) = UnixStream::pair().unwrap();
         broker.write_all(frame).unwrap();
         broker.shutdown(std::net::Shutdown::Write).unwrap();
-        let failed = recorder.serve(&ours, |_| ()).is_err();
+        let failed = recorder.serve(&ours, Event::Crossing, |_| ()).is_err();
         drop(ours);
         (broker.read(&mut [0; 8]).unwrap(), failed)
     }

@@ -21,9 +21,10 @@ use crate::control::Heard;
 use crate::engine::{Boot, ROOT_DISK, SCRATCH_DISK, Wiring};
 use crate::failure::{diagnose, last_words};
 use crate::home::{Home, RunFolder};
-use crate::jails::{self, Jails};
+use crate::jails::{self, Jails, Launch};
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
+use crate::shares::Shares;
 use crate::signals::Wish;
 use crate::{Spec, broker, guest, listing, printable, programs, scratch};
 
@@ -62,8 +63,9 @@ pub struct Sandbox {
     pub(crate) spec: Spec,
     supplies: broker::Supplies,
     pub(crate) secrets: Secrets,
+    pub(crate) shares: Shares,
     boot: Boot,
-    cache: Cache,
+    pub(crate) cache: Cache,
     note: fn(&str),
     pub(crate) jails: Jails,
     pub(crate) folder: RunFolder,
@@ -92,6 +94,7 @@ impl Sandbox {
         let (cache, listeners) = (home.cache(), spec.listen()?);
         let supplies = broker::Supplies::gather(&spec.policy, &spec.policy_folder, listeners)?;
         let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
+        let shares = Shares::find(home, &spec)?;
         let kernel = match &spec.kernel {
             Some(path) => cache.own_kernel(path)?,
             None => cache.distribution_kernel(Flavor::Cloud)?,
@@ -125,6 +128,7 @@ impl Sandbox {
             spec,
             supplies,
             secrets,
+            shares,
             boot,
             cache,
             note: home.note,
@@ -164,19 +168,10 @@ impl Sandbox {
             self.secrets.loans(),
             wiring,
         )?);
-        for launch in launches {
-            let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
-            let on_death = move |death| drop(messages.send(diagnose(&death, runs_guest)));
-            self.jails.start(launch, &self.recorder, on_death)?;
-        }
+        launches.into_iter().try_for_each(|launch| self.start(launch))?;
 
-        let (recorder, messages, note) = (self.recorder.clone(), self.messages.clone(), self.note);
-        thread::Builder::new().spawn(move || {
-            recorder
-                .serve(&events.0, note)
-                .or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
-        })?;
-        let secrets = self.secrets.clone();
+        self.record_from(events.0, Event::Crossing)?;
+        let (secrets, note) = (self.secrets.clone(), self.note);
         thread::Builder::new().spawn(move || secrets.renew(&renewals.0, note))?;
         let messages = self.messages.clone();
         let requests = guest::connect(control.0, move |heard| {
@@ -274,10 +269,36 @@ impl Sandbox {
 
     /// Connects to one of a started process's streams, or starts a copy.
     pub fn attach(&self, attach: &Attach) -> Result<UnixStream> {
-        let stream =
-            handoff::open(&self.link()?.dialer, STREAM_PORT).context("cannot reach the guest")?;
-        frame::write(&stream, attach).context("cannot reach the guest")?;
-        Ok(stream)
+        let (ours, theirs) = UnixStream::pair()?;
+        frame::write(&ours, attach)?;
+        self.dial(&theirs).map(|()| ours)
+    }
+
+    /// Joins a stream to the guest's init, which expects it to start with an [`Attach`].
+    pub(crate) fn dial(&self, stream: &UnixStream) -> Result<()> {
+        handoff::send(&self.link()?.dialer, STREAM_PORT, stream).context("cannot reach the guest")
+    }
+
+    /// Starts a jail, whose failure is then the sandbox's.
+    pub(crate) fn start(&mut self, launch: Launch) -> Result<()> {
+        let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
+        let on_death =
+            move |death| drop(diagnose(&death, runs_guest).map(|own| messages.send(own)));
+        self.jails.start(launch, &self.recorder, on_death)
+    }
+
+    /// Records what a jail sends on `events`.
+    pub(crate) fn record_from<M: frame::Message>(
+        &self,
+        events: UnixStream,
+        into_event: impl Fn(M) -> Event + Send + 'static,
+    ) -> Result<()> {
+        let (recorder, messages, note) = (self.recorder.clone(), self.messages.clone(), self.note);
+        thread::Builder::new().spawn(move || {
+            let served = recorder.serve(&events, into_event, note);
+            served.or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
+        })?;
+        Ok(())
     }
 
     /// Ends every process and seals the record.

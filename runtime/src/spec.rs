@@ -35,6 +35,8 @@ pub struct Spec {
     pub policy: Policy,
     /// Where the policy's relative paths start. It is absolute.
     pub policy_folder: PathBuf,
+    /// The policy's own file, which no share lets the guest change. It is absolute.
+    pub policy_file: Option<PathBuf>,
     /// The ways in. A host port of 0 is any that is free.
     pub published: Vec<Published>,
     /// How long its guest has to come up.
@@ -54,6 +56,7 @@ impl Spec {
             kernel: None,
             policy: Policy::default(),
             policy_folder: "/".into(),
+            policy_file: None,
             published: Vec::new(),
             boot_timeout,
         }

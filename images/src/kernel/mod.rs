@@ -22,6 +22,7 @@ pub(crate) const GUEST_DRIVERS: &[&str] = &[
     "erofs",
     "ext4",
     "overlay",
+    "fuse",
 ];
 
 /// The largest kernel file. One with all its debugging information fits.

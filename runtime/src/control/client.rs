@@ -1,4 +1,4 @@
-//! `exec`, `cp` and `stop`, as their own processes see them.
+//! `exec`, `cp`, `share` and `stop`, as their own processes see them.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -13,6 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_policy::share::Share;
 use casemate_protocol::control::Output;
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{frame, handoff};
@@ -135,6 +136,13 @@ impl Client {
         self.copy(false, destination, source, None, |guest, totals| {
             tree::receive(guest, &to, totals)
         })
+    }
+
+    /// Returns when the guest has mounted one more share, whose host path must be absolute.
+    pub fn share(self, share: Share) -> Result<()> {
+        frame::write(&self.socket, &Call::Share(share))?;
+        ensure!(matches!(hear(&self.socket)?, Answer::Mounted), "its supervisor spoke out of turn");
+        Ok(())
     }
 
     /// Returns when the supervisor, and so the sandbox, has ended.

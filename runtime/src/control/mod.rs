@@ -1,4 +1,4 @@
-//! The control socket, by which `exec`, `cp` and `stop` reach a sandbox's supervisor.
+//! The control socket, by which `exec`, `cp`, `share` and `stop` reach a sandbox's supervisor.
 //!
 //! It is `control` in the run's folder. A connection makes one [`Call`]. The streams of the guest
 //! that it needs are then handed over as descriptors, so no client's bytes pass through the supervisor.
@@ -11,6 +11,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use casemate_policy::share::Share;
 use casemate_protocol::control::{Request, Size};
 use casemate_protocol::frame::Message;
 use casemate_protocol::tree::Totals;
@@ -28,6 +29,8 @@ pub(crate) const SOCKET: &str = "control";
 pub enum Call {
     Exec(Order),
     Copy(Transfer),
+    /// Its host path is absolute.
+    Share(Share),
     /// Signal the sandbox's command, and end the sandbox after this long at the latest.
     Stop(Duration),
 }
@@ -66,6 +69,8 @@ pub(crate) enum Answer {
     Ended(Ending),
     /// A copy's end is in the record.
     Recorded,
+    /// The guest has the share.
+    Mounted,
     Refused(String),
 }
 

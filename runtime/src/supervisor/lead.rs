@@ -25,6 +25,8 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
     Booting,
+    /// The container has been asked for, and its shares come before the command.
+    Mounting,
     Starting,
     Running,
     /// The command has ended, and its output is on the way.
@@ -95,7 +97,9 @@ impl Lead {
             Stage::Flushed(exit) if is_alone || is_late => Ending::Exited(exit),
             _ if !is_late => return Ok(None),
             Stage::Flushing(exit) => {
-                (self.note)("a server had not taken all that the command sent it, and was cut off");
+                (self.note)(
+                    "a server or a share had not taken all that the command sent it, and was cut off",
+                );
                 Ending::Exited(exit)
             }
             Stage::Draining(_) if has_passed(self.time_up) => Ending::TimedOut(Caught::Finished),
@@ -103,6 +107,15 @@ impl Lead {
             _ if has_passed(self.stop_deadline) => Ending::Cut,
             _ => bail!("the guest came up, but did not start the command (see --boot-timeout)"),
         }))
+    }
+
+    /// Asks for the command, if only the shares were keeping it.
+    pub(super) fn start(&mut self, sandbox: &Sandbox) -> Result<()> {
+        if self.stage == Stage::Mounting {
+            sandbox.spawn(PROCESS, CONTAINER, self.job.command.clone())?;
+            self.stage = Stage::Starting;
+        }
+        Ok(())
     }
 
     pub(super) fn on_notice(
@@ -115,8 +128,7 @@ impl Lead {
                 self.time_up = self.job.timeout.and_then(|limit| Instant::now().checked_add(limit));
                 self.stage_deadline = Instant::now().checked_add(self.start_limit);
                 sandbox.create_container(CONTAINER)?;
-                sandbox.spawn(PROCESS, CONTAINER, self.job.command.clone())?;
-                Stage::Starting
+                Stage::Mounting
             }
             (Stage::Starting, Notice::Started(PROCESS)) => {
                 self.stage_deadline = None;
@@ -159,7 +171,7 @@ impl Lead {
         }
         self.stop_deadline =
             self.stop_deadline.into_iter().chain(Instant::now().checked_add(grace)).min();
-        Ok((self.stage == Stage::Booting).then_some(Ending::Cut))
+        Ok(matches!(self.stage, Stage::Booting | Stage::Mounting).then_some(Ending::Cut))
     }
 
     pub(super) fn on_drained(&mut self) {

@@ -2,6 +2,7 @@
 
 mod detach;
 mod lead;
+mod mounts;
 mod visitors;
 
 use std::time::Instant;
@@ -9,12 +10,13 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use casemate_evidence::{Event, Outcome};
 use casemate_jailer::{Cgroup, Limits};
-use casemate_protocol::control::ContainerId;
+use casemate_protocol::control::{ContainerId, Notice};
 
 use crate::listing::{Listing, State, Summary, cgroup_name};
 use crate::sandbox::{Message, shown};
 use crate::{Ending, Happening, Home, Job, Sandbox, Spec, control, signals};
 use lead::Lead;
+use mounts::Mounts;
 use visitors::Visitors;
 
 const CONTAINER: ContainerId = ContainerId(0);
@@ -29,6 +31,7 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     sandbox.secrets.disguise(&mut job.command);
     let mut listing = Listing::new(summary(&sandbox, &job), job.remove);
     let mut visitors = Visitors::new(job.command.clone());
+    let mut mounts = Mounts::new(job.command.user.clone());
     let mut lead = Lead::new(job, sandbox.spec.boot_timeout, home.note);
 
     let cgroup = Cgroup::locate(&cgroup_name(&sandbox.folder.id));
@@ -37,7 +40,8 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     let mut ending = open_doors(&sandbox).and_then(|()| home.list(&listing)).and_then(|()| {
         in_force = confine(&sandbox, cgroup)?;
         sandbox.launch()?;
-        drive(&mut sandbox, &mut lead, &mut visitors)
+        mounts.prepare(&mut sandbox)?;
+        drive(&mut sandbox, &mut lead, &mut visitors, &mut mounts)
     });
     if in_force.as_ref().is_some_and(Cgroup::ran_out_of_memory) {
         ending = ending.context("the sandbox's processes went past their memory limit on the host");
@@ -51,6 +55,7 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
         Ok(_) if lead.was_stopped() => (Outcome::Stopped, None),
         Ok(_) => (Outcome::Finished, None),
     };
+    drop(mounts);
     let sealed = visitors.cut_copies(&sandbox).and(sandbox.end(outcome, reason.clone()));
     let ending = ending.and_then(|ending| sealed.map(|()| ending));
     drop(in_force);
@@ -108,7 +113,12 @@ fn confine(sandbox: &Sandbox, cgroup: Result<Cgroup>) -> Result<Option<Cgroup>> 
     Ok(cgroup.ok())
 }
 
-fn drive(sandbox: &mut Sandbox, lead: &mut Lead, visitors: &mut Visitors) -> Result<Ending> {
+fn drive(
+    sandbox: &mut Sandbox,
+    lead: &mut Lead,
+    visitors: &mut Visitors,
+    mounts: &mut Mounts,
+) -> Result<Ending> {
     loop {
         let deadline = lead.deadline().into_iter().chain(visitors.deadline()).min();
         let happening = sandbox.next(deadline)?;
@@ -120,15 +130,28 @@ fn drive(sandbox: &mut Sandbox, lead: &mut Lead, visitors: &mut Visitors) -> Res
             {
                 visitors.on_notice(sandbox, notice)?;
             }
+            Some(Happening::Guest(Notice::Mounted(share, failure))) => {
+                mounts.on_mounted(sandbox, share, failure)?;
+            }
             Some(Happening::Guest(notice)) => ending = lead.on_notice(sandbox, notice)?,
             Some(Happening::Signal(wish)) => ending = lead.on_wish(sandbox, wish)?,
             Some(Happening::Drained) => lead.on_drained(),
             Some(Happening::Client(_, control::Heard::Call(_, control::Call::Stop(grace)))) => {
                 ending = lead.on_stop(sandbox, grace)?;
             }
+            Some(Happening::Client(
+                _,
+                control::Heard::Call(caller, control::Call::Share(share)),
+            )) => {
+                mounts.on_call(caller, share);
+            }
             Some(Happening::Client(number, heard)) => visitors.on_client(sandbox, number, heard)?,
         }
         if ending.is_none() {
+            mounts.advance(sandbox, lead.stage())?;
+            if mounts.is_idle() {
+                lead.start(sandbox)?;
+            }
             visitors.admit(sandbox, lead.stage())?;
             ending = lead.advance(sandbox, visitors.is_empty())?;
         }

@@ -65,7 +65,7 @@ impl Visitors {
 
     /// Takes up the waiting calls, once the sandbox's own command has started.
     pub(super) fn admit(&mut self, sandbox: &Sandbox, stage: Stage) -> Result<()> {
-        if matches!(stage, Stage::Booting | Stage::Starting) {
+        if matches!(stage, Stage::Booting | Stage::Mounting | Stage::Starting) {
             return Ok(());
         }
         for (client, caller, call) in std::mem::take(&mut self.waiting) {

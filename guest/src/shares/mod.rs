@@ -1,0 +1,142 @@
+//! Mounts the host's shares, and relays FUSE between the kernel and their servers.
+
+mod ahead;
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use casemate_protocol::control::ShareId;
+use casemate_protocol::frame;
+use casemate_protocol::fuse::{MESSAGE_LIMIT, Messages, Owner, TRANSFER_LIMIT};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
+use rustix::mount::MountFlags;
+use socket2::Socket;
+
+use crate::container::Container;
+use crate::user::User;
+use crate::{background, lock};
+use ahead::Ahead;
+
+/// How far the kernel reads ahead in a file, in KiB.
+const READ_AHEAD: &str = "2048";
+
+#[derive(Default)]
+pub struct Shares {
+    /// The connections that have come and are not mounted yet.
+    arrived: Mutex<HashMap<ShareId, Socket>>,
+    arrival: Condvar,
+    roots: Mutex<Vec<Arc<OwnedFd>>>,
+}
+
+impl Shares {
+    pub fn attach(&self, share: ShareId, server: Socket) {
+        lock(&self.arrived).insert(share, server);
+        self.arrival.notify_all();
+    }
+
+    /// Waits for the share's connection.
+    pub fn mount(
+        &self,
+        share: ShareId,
+        container: io::Result<Arc<Container>>,
+        (path, is_folder): (&Path, bool),
+        user: &str,
+    ) -> Result<()> {
+        let arrived = self.arrival.wait_while(lock(&self.arrived), |all| !all.contains_key(&share));
+        let server = arrived.unwrap_or_else(PoisonError::into_inner).remove(&share);
+        let (server, container) = (server.context("its connection is gone")?, container?);
+        let device = File::options().read(true).write(true).open("/dev/fuse");
+        let device = device.context("the kernel needs FUSE_FS")?;
+        // The host refuses what is read-only. If the kernel did, that would not be in the record.
+        let options = CString::new(format!(
+            "fd={},rootmode={:o},user_id=0,group_id=0,allow_other,default_permissions",
+            device.as_raw_fd(),
+            if is_folder { libc::S_IFDIR } else { libc::S_IFREG },
+        ))?;
+        let (root, owner) = container.enter(|| {
+            // A user that does not exist is for the command's start to report.
+            let (uid, gid) = User::find(user).map_or((0, 0), |user| (user.uid, user.gid));
+            make_mount_point(path, is_folder)?;
+            let flags = MountFlags::NOSUID | MountFlags::NODEV;
+            rustix::mount::mount("casemate", path, "fuse", flags, &*options)?;
+            let root = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            Ok((Arc::new(root), Owner { uid, gid }))
+        })?;
+        frame::write(&server, &owner)?;
+        let (from_kernel, to_server) = (device.try_clone()?, server.try_clone()?);
+        let ahead = Ahead::new(root.clone());
+        background(move || drop(pass_requests(from_kernel, &to_server, ahead)));
+        background(move || drop(pass_replies(&server, device)));
+
+        // This waits for the server's first answer, which would undo the setting.
+        let stat = rustix::fs::statx(&root, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?;
+        let name = format!("{}:{}", stat.stx_dev_major, stat.stx_dev_minor);
+        let _ = fs::write(format!("/sys/class/bdi/{name}/read_ahead_kb"), READ_AHEAD);
+        lock(&self.roots).push(root);
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.roots).is_empty()
+    }
+
+    /// Returns when the writes so far are on the host. The kernel does not wait for those of mapped
+    /// pages, but a server answers in order, so any later answer shows that they are done.
+    pub fn flush(&self) {
+        let roots = lock(&self.roots).clone();
+        for root in roots {
+            let _ = rustix::fs::fstatfs(root);
+        }
+    }
+}
+
+fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
+    match fs::metadata(path).map(|found| found.is_dir()) {
+        Ok(found) if found == is_folder => Ok(()),
+        Ok(true) => Err(io::Error::other("a folder is there, and the share is a file")),
+        Ok(false) => Err(io::Error::other("a file is there, and the share is a folder")),
+        Err(_) if is_folder => fs::create_dir_all(path),
+        Err(_) => {
+            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, ""))
+        }
+    }
+}
+
+fn pass_requests(mut kernel: File, mut server: &Socket, mut ahead: Ahead) -> io::Result<()> {
+    const _: () =
+        assert!(MESSAGE_LIMIT >= TRANSFER_LIMIT + 80, "the kernel wants room for a write");
+    never_wait_for_writeback();
+    let mut buffer = vec![0; MESSAGE_LIMIT];
+    loop {
+        match kernel.read(&mut buffer) {
+            Ok(length) => {
+                server.write_all(&buffer[..length])?;
+                ahead.observe(&buffer[..length]);
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn pass_replies(server: &Socket, mut kernel: File) -> io::Result<()> {
+    never_wait_for_writeback();
+    let mut replies = Messages::new(server);
+    loop {
+        // It fails for a request that was given up, which is no harm to the rest.
+        let _ = kernel.write(replies.read()?);
+    }
+}
+
+/// When memory is short, this thread is the one that would have to do it.
+fn never_wait_for_writeback() {
+    const PR_SET_IO_FLUSHER: i32 = 57;
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::prctl(PR_SET_IO_FLUSHER, 1usize, 0usize, 0usize, 0usize) };
+}

@@ -1,0 +1,156 @@
+//! Patterns of paths, in the manner of `.gitignore`. They ignore case, as some file systems do.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// The longest pattern, in bytes.
+const LENGTH_LIMIT: usize = 1024;
+
+/// Matches paths, and with each all that is beneath it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Glob {
+    text: String,
+    pub(super) parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Part {
+    /// `**`: any number of names, or none.
+    Names,
+    Name(Vec<Token>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Token {
+    Many,
+    One,
+    Exactly(char),
+}
+
+impl Glob {
+    /// As it was written.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+}
+
+impl FromStr for Glob {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > LENGTH_LIMIT {
+            return Err(format!("is longer than {LENGTH_LIMIT} bytes"));
+        }
+        if text.is_empty() || text.trim() != text {
+            return Err("is empty, or has a space at one end: write `?` for such a space".into());
+        }
+        if text.starts_with(['!', '~']) {
+            return Err("must be a path within the share, and cannot be negated".into());
+        }
+        let is_anchored =
+            text.trim_end_matches('/').contains('/') || matches!(text, "/" | "." | "./");
+        let mut parts = Vec::from_iter((!is_anchored).then_some(Part::Names));
+        for name in text.split('/').filter(|name| !matches!(*name, "" | ".")) {
+            parts.push(part(name)?);
+        }
+        parts.dedup_by(|a, b| *a == Part::Names && *b == Part::Names);
+        Ok(Self { text: text.into(), parts })
+    }
+}
+
+impl TryFrom<String> for Glob {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Glob> for String {
+    fn from(glob: Glob) -> Self {
+        glob.text
+    }
+}
+
+fn part(name: &str) -> Result<Part, String> {
+    match name {
+        "**" => return Ok(Part::Names),
+        ".." => return Err("must be a path within the share, without `..`".into()),
+        _ if name.contains("**") => return Err("has `**` within a name: write `**/*.x`".into()),
+        _ => {}
+    }
+    let (mut tokens, mut chars) = (Vec::new(), name.chars());
+    while let Some(c) = chars.next() {
+        tokens.push(match c {
+            '*' => Token::Many,
+            '?' => Token::One,
+            '[' | '{' => {
+                return Err(format!("has `{c}`, which is no wildcard here: write `\\{c}`"));
+            }
+            '\\' => Token::Exactly(
+                (chars.next().filter(char::is_ascii_punctuation))
+                    .ok_or("has a backslash that escapes nothing: separate folders with /")?,
+            ),
+            c => Token::Exactly(fold(c)),
+        });
+    }
+    Ok(Part::Name(tokens))
+}
+
+/// The parts that match an absolute path and no other.
+pub(super) fn literal(path: &Path) -> impl Iterator<Item = Part> {
+    let tokens = |name| folded(name).into_iter().map(Token::Exactly).collect();
+    path.iter().skip(1).map(move |name| Part::Name(tokens(name.as_bytes())))
+}
+
+pub(super) fn folded(name: &[u8]) -> Vec<char> {
+    String::from_utf8_lossy(name).chars().map(fold).collect()
+}
+
+/// By way of upper case, so that the Kelvin sign and the long s become `k` and `s`.
+fn fold(c: char) -> char {
+    c.to_uppercase().next().and_then(|c| c.to_lowercase().next()).unwrap_or(c)
+}
+
+/// Only the last `*` is ever tried again, so the time is bounded by the product of the lengths.
+pub(super) fn matches(tokens: &[Token], name: &[char]) -> bool {
+    let (mut token, mut at, mut retry) = (0, 0, None);
+    while at < name.len() {
+        (token, at) = match (tokens.get(token), retry) {
+            (Some(Token::Many), _) => *retry.insert((token + 1, at)),
+            (Some(Token::One), _) => (token + 1, at + 1),
+            (Some(Token::Exactly(c)), _) if *c == name[at] => (token + 1, at + 1),
+            (_, Some((token, at))) => *retry.insert((token, at + 1)),
+            (_, None) => return false,
+        };
+    }
+    tokens[token..].iter().all(|token| *token == Token::Many)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_matches_with_wildcards_in_any_case() {
+        let is_match = |pattern, name: &[u8]| {
+            let Ok(Part::Name(tokens)) = part(pattern) else { panic!("{pattern}") };
+            matches(&tokens, &folded(name))
+        };
+        assert!(is_match("*.pem", b".pem") && is_match("*.pem", b"a.pem.PEM"));
+        assert!(is_match("*.pem", b"\xff.pem") && is_match("a?c*", b"abc"));
+        assert!(is_match("hooks", "hoo\u{212a}\u{17f}".as_bytes()) && is_match(r"\[x]", b"[x]"));
+        assert!(!is_match("*.pem", b"a.pem~") && !is_match("a?", b"a") && !is_match(r"\*", b"x"));
+    }
+
+    #[test]
+    fn a_pattern_that_would_not_do_what_it_seems_to_is_refused() {
+        for bad in ["", " .env", "!a", "../a", "**.pem", "*.{a,b}", "[ab]", r"a\b", "~/.ssh"] {
+            assert!(bad.parse::<Glob>().is_err(), "{bad}");
+        }
+    }
+}

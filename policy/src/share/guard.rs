@@ -1,0 +1,256 @@
+//! Decides what may be done at each path of a share.
+//!
+//! A path is read a name at a time, keeping how far each pattern has matched. That also tells what
+//! a rule could still match further down, which is what a symbolic link must be judged by.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::glob::{self, Glob, Part};
+use super::{Access, Share};
+
+/// Within a repository's own folder: what git runs, or takes its settings from.
+const GIT_FILES: [&str; 4] = ["hooks", "config", "config.worktree", "commondir"];
+/// Where submodules and other work trees have theirs.
+const GIT_FOLDERS: [&str; 3] = ["", "modules/*/**", "worktrees/*"];
+
+/// A pattern of the host's paths that guests may not see, or may not change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fence {
+    parts: Vec<Part>,
+    hides: bool,
+    refusal: Refusal,
+}
+
+/// Why something may not be done.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// The file and line or the flag of the rule, or the name of a built-in one.
+    pub rule: String,
+    /// The rest of a sentence that starts with a path.
+    pub reason: String,
+    /// What would allow it.
+    pub remedy: Option<String>,
+}
+
+impl Refusal {
+    /// One that nothing would lift.
+    pub fn new(rule: &str, reason: impl Into<String>) -> Self {
+        Self { rule: rule.into(), reason: reason.into(), remedy: None }
+    }
+
+    /// That of the protection of git.
+    pub fn git(reason: &str) -> Self {
+        let remedy = "give the share `protect_git = false` in a policy".into();
+        Self { remedy: Some(remedy), ..Self::new("protect-git", reason) }
+    }
+}
+
+impl Fence {
+    /// Hides an absolute path.
+    pub fn hide(path: &Path, refusal: Refusal) -> Self {
+        Self { parts: glob::literal(path).collect(), hides: true, refusal }
+    }
+
+    /// Keeps an absolute path from change.
+    pub fn protect(path: &Path, refusal: Refusal) -> Self {
+        Self { hides: false, ..Self::hide(path, refusal) }
+    }
+
+    fn beneath(share: &Share, pattern: &Glob, hides: bool) -> Self {
+        let state = if hides { "hidden" } else { "read-only" };
+        let refusal = Refusal::new(&share.source, format!("is {state} by {:?}", pattern.text()));
+        let parts = glob::literal(&share.host).chain(pattern.parts.iter().cloned()).collect();
+        Self { parts, hides, refusal }
+    }
+}
+
+/// The rules of one share.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Guard {
+    /// Those of git come first. They start at each repository, and the rest at the host's root.
+    fences: Vec<Fence>,
+    git_fences: usize,
+    root: Place,
+}
+
+/// A path, as far as the rules care.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Place {
+    /// Each fence that could yet match, with the part of it that comes next.
+    live: Vec<(usize, usize)>,
+    hidden_by: Option<usize>,
+    protected_by: Option<usize>,
+}
+
+impl Guard {
+    /// Joins the rules of `share` with those of the sandbox's `others`, so that a second share of
+    /// the same files is no way round them. All host paths are absolute, and free of links.
+    /// `is_repository` says whether a folder at or above the share is a repository's own.
+    pub fn new(
+        share: &Share,
+        others: &[Share],
+        extra: &[Fence],
+        is_repository: impl Fn(&Path) -> bool,
+    ) -> Self {
+        let mut fences = if share.protect_git { git_fences() } else { Vec::new() };
+        let git_fences = fences.len();
+        fences.extend_from_slice(extra);
+        for other in others.iter().filter(|other| other.guest != share.guest).chain([share]) {
+            fences.extend(other.hide.iter().map(|glob| Fence::beneath(other, glob, true)));
+            fences.extend(other.read_only.iter().map(|glob| Fence::beneath(other, glob, false)));
+            let is_within = other.host.starts_with(&share.host) && other.host != share.host;
+            if other.access == Access::ReadOnly && (is_within || other.guest == share.guest) {
+                let refusal = Refusal::new(&other.source, "is in a read-only share");
+                fences.push(Fence::protect(&other.host, refusal));
+            }
+        }
+        let mut guard = Self { fences, git_fences, root: Place::default() };
+        let mut place = Place::default();
+        (git_fences..guard.fences.len()).for_each(|fence| guard.reach(&mut place, fence, 0));
+        let mut path = Path::new("/").to_owned();
+        for name in share.host.iter().skip(1) {
+            path.push(name);
+            place = guard.enter(&place, name.as_bytes());
+            if is_repository(&path) {
+                guard.start_repository(&mut place);
+            }
+        }
+        guard.root = place;
+        guard
+    }
+
+    /// The share itself.
+    pub fn root(&self) -> &Place {
+        &self.root
+    }
+
+    /// The place of `name` within `parent`.
+    pub fn enter(&self, parent: &Place, name: &[u8]) -> Place {
+        let mut place = Place { live: Vec::new(), ..*parent };
+        let name = if parent.live.is_empty() { Vec::new() } else { glob::folded(name) };
+        for &(fence, at) in &parent.live {
+            match &self.fences[fence].parts[at] {
+                Part::Names => self.reach(&mut place, fence, at),
+                Part::Name(own) if glob::matches(own, &name) => {
+                    self.reach(&mut place, fence, at + 1)
+                }
+                Part::Name(_) => {}
+            }
+        }
+        place.live.sort_unstable();
+        place.live.dedup();
+        place
+    }
+
+    /// Takes `place` as the folder in which git keeps one of the host's repositories.
+    pub fn start_repository(&self, place: &mut Place) {
+        (0..self.git_fences).for_each(|fence| self.reach(place, fence, 0));
+    }
+
+    /// Why it may not be seen.
+    pub fn hidden(&self, place: &Place) -> Option<&Refusal> {
+        place.hidden_by.map(|fence| &self.fences[fence].refusal)
+    }
+
+    /// Why it may not be made, changed or removed.
+    pub fn protected(&self, place: &Place) -> Option<&Refusal> {
+        place.hidden_by.or(place.protected_by).map(|fence| &self.fences[fence].refusal)
+    }
+
+    /// Why it may not be a symbolic link: a rule names paths through it, which would then be other
+    /// files. A pattern that matches at any depth of the share holds wherever the link leads.
+    pub fn leads_to_protected(&self, place: &Place) -> Option<&Refusal> {
+        let holds_anywhere = |&(fence, at): &(usize, usize)| {
+            let is_any_depth = |at: usize| {
+                self.fences[fence].parts[at] == Part::Names && self.root.live.contains(&(fence, at))
+            };
+            is_any_depth(at) || at.checked_sub(1).is_some_and(is_any_depth)
+        };
+        let (fence, _) = place.live.iter().find(|state| !holds_anywhere(state))?;
+        Some(&self.fences[*fence].refusal)
+    }
+
+    /// Whether it, or anything that could be beneath it, is hidden.
+    pub fn may_hide(&self, place: &Place) -> bool {
+        place.hidden_by.is_some() || place.live.iter().any(|(fence, _)| self.fences[*fence].hides)
+    }
+
+    fn reach(&self, place: &mut Place, fence: usize, at: usize) {
+        match self.fences[fence].parts.get(at) {
+            None if self.fences[fence].hides => place.hidden_by = place.hidden_by.or(Some(fence)),
+            None => place.protected_by = place.protected_by.or(Some(fence)),
+            Some(part) => {
+                place.live.push((fence, at));
+                if *part == Part::Names {
+                    self.reach(place, fence, at + 1);
+                }
+            }
+        }
+    }
+}
+
+fn git_fences() -> Vec<Fence> {
+    let paths =
+        GIT_FOLDERS.iter().flat_map(|folder| GIT_FILES.map(|file| format!("/{folder}/{file}")));
+    let refusal = Refusal::git("holds settings or hooks that the host's git would run");
+    let fence = |glob: Glob| Fence { parts: glob.parts, hides: false, refusal: refusal.clone() };
+    paths.filter_map(|path| path.parse().ok()).map(fence).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn share(flag: &str, hide: &[&str], read_only: &[&str]) -> Share {
+        let globs = |list: &[&str]| list.iter().map(|text| text.parse().unwrap()).collect();
+        let share = Share::from_flag(flag, flag.into()).unwrap();
+        Share { hide: globs(hide), read_only: globs(read_only), ..share }
+    }
+
+    /// A letter for each path: hidden, protected, no link may be there, or free.
+    fn verdicts(share: &Share, others: &[Share], paths: &str) -> String {
+        let guard = Guard::new(share, others, &[], |path| path.ends_with(".git"));
+        let verdict = |path: &str| {
+            let enter = |place, name: &str| guard.enter(&place, name.as_bytes());
+            let place = path.split('/').fold(guard.root().clone(), enter);
+            let tests = [Guard::hidden, Guard::protected, Guard::leads_to_protected];
+            let first = tests.iter().position(|test| test(&guard, &place).is_some());
+            ['h', 'p', 'l', '-'][first.unwrap_or(3)]
+        };
+        paths.split(' ').map(verdict).collect()
+    }
+
+    #[test]
+    fn a_bare_name_matches_at_any_depth_and_a_path_from_the_root() {
+        let share = share("/r:/w", &[".env", "keys/**"], &["/Makefile", "a/*/c"]);
+        assert_eq!(verdicts(&share, &[], ".env x/y/.ENV .env/x keys keys/x x/keys"), "hhhhh-");
+        assert_eq!(verdicts(&share, &[], "Makefile x/Makefile a a/b a/b/c/d a/b/d"), "p-llp-");
+    }
+
+    #[test]
+    fn a_link_is_refused_only_where_a_rule_has_begun_to_match() {
+        let share = share("/r:/w", &["**/conf/key"], &["src/**/gen.rs"]);
+        assert_eq!(verdicts(&share, &[], "x x/conf x/conf/y src/a/b src/a/gen.rs"), "-l-lp");
+    }
+
+    #[test]
+    fn another_share_of_the_same_files_keeps_their_rules() {
+        let all = [share("/r/in:/a", &["/key", "**/.env"], &[]), share("/r/ro:/b:ro", &[], &[])];
+        assert_eq!(verdicts(&share("/r:/w", &[], &[]), &all, "in/key key ro/x in"), "h-pl");
+        assert_eq!(verdicts(&share("/r/in/x:/w", &[], &[]), &all, ".env key"), "h-");
+        assert_eq!(verdicts(&share("/r/ro/out:/w", &[], &[]), &all, "x"), "-");
+        assert_eq!(verdicts(&all[1], &all, "x"), "p");
+    }
+
+    #[test]
+    fn git_is_protected_from_within_its_own_folder_unless_that_is_lifted() {
+        let mut share = share("/r/.git:/w", &[], &[]);
+        let paths = "hooks/x config modules/a/b/config worktrees/a/commondir refs/heads/config";
+        assert_eq!(verdicts(&share, &[], paths), "pppp-");
+        share.protect_git = false;
+        assert_eq!(verdicts(&share, &[], paths), "-----");
+    }
+}

@@ -1,0 +1,180 @@
+//! Finds shares on the host, and describes the jail of each one's server.
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use casemate_images::Cache;
+use casemate_jailer::Role;
+use casemate_policy::Source;
+use casemate_policy::share::{Access, Fence, Guard, Refusal, Share};
+use casemate_shares::{Briefing, Terms, holds_repository, is_kernel_interface, is_repository};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+
+use crate::jails::Launch;
+use crate::secrets::beneath;
+use crate::{Home, Spec, programs};
+
+/// A sandbox's shares.
+pub(crate) struct Shares {
+    /// Their host paths are absolute, and free of links.
+    all: Vec<Share>,
+    /// Those that have yet to be served, in the order in which they are mounted.
+    pub(crate) waiting: Vec<Found>,
+    /// What no share may give away.
+    fences: Vec<Fence>,
+}
+
+/// A share that exists, and may be served.
+pub(crate) struct Found {
+    pub(crate) share: Share,
+    pub(crate) is_folder: bool,
+    file: OwnedFd,
+    owner: (u32, u32),
+}
+
+impl Shares {
+    /// Those of the policy.
+    pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
+        let mut shares = Self { all: Vec::new(), waiting: Vec::new(), fences: fences(home, spec) };
+        for share in spec.policy.shares() {
+            let host = beneath(&spec.policy_folder, &share.host.to_string_lossy());
+            let found = open(Share { host, ..share.clone() })?;
+            shares.all.push(found.share.clone());
+            shares.waiting.push(found);
+        }
+        shares.waiting.sort_by_key(|found| found.share.guest.len());
+        shares.waiting.iter().try_for_each(|found| shares.check(&found.share))?;
+        Ok(shares)
+    }
+
+    /// One more, for a guest that has been running, and may have laid a trap in its path.
+    pub(crate) fn find_another(&self, share: Share) -> Result<Found> {
+        share.clash(self.all.iter()).map_or(Ok(()), |reason| Err(anyhow::Error::msg(reason)))?;
+        let found = open(share.clone())?;
+        let writable = self.all.iter().filter(|own| own.access == Access::ReadWrite);
+        let roots: Vec<_> = writable.map(|own| &own.host).collect();
+        ensure!(
+            resolve_outside(&share.host, &roots, &mut 0)
+                .is_some_and(|path| path == found.share.host),
+            "cannot share {}: it goes through a link that the guest could have made",
+            share.host.display()
+        );
+        self.check(&found.share).map(|()| found)
+    }
+
+    /// Takes note of one that [`Self::find_another`] gave.
+    pub(crate) fn add(&mut self, share: Share) {
+        self.all.push(share);
+    }
+
+    /// Frees a place in the guest, after a mount has failed.
+    pub(crate) fn withdraw(&mut self, guest_path: &str) {
+        self.all.retain(|share| share.guest != guest_path);
+    }
+
+    pub(crate) fn launch(
+        &self,
+        cache: &Cache,
+        Found { share, file, owner, .. }: Found,
+        (guest, recorder): (UnixStream, UnixStream),
+    ) -> Result<Launch> {
+        let terms = Terms {
+            guard: self.guard(&share),
+            in_work_tree: share.host.ancestors().skip(1).any(holds_repository),
+            rule: share.source,
+            guest_path: share.guest,
+            protect_git: share.protect_git,
+            limits: share.limits,
+        };
+        let mut launch = Launch::briefed(Role::Files, programs::FILES.path(cache)?, |jail| {
+            jail.share(share.host, file, share.access == Access::ReadWrite);
+            Briefing { terms, guest: jail.pass(guest), recorder: jail.pass(recorder) }
+        })?;
+        launch.serves_for = Some(owner);
+        Ok(launch)
+    }
+
+    fn guard(&self, share: &Share) -> Guard {
+        Guard::new(share, &self.all, &self.fences, is_repository)
+    }
+
+    fn check(&self, share: &Share) -> Result<()> {
+        let guard = self.guard(share);
+        let Some(Refusal { rule, reason, .. }) = guard.hidden(guard.root()) else { return Ok(()) };
+        bail!("cannot share {}: it {reason} ({rule})", share.host.display())
+    }
+}
+
+fn open(share: Share) -> Result<Found> {
+    let what = format!("cannot share {} ({})", share.host.display(), share.source);
+    let open = || {
+        let host = fs::canonicalize(&share.host)?;
+        let (flags, exactly) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        let file = rustix::fs::openat2(CWD, &host, flags, Mode::empty(), exactly)?;
+        let stat = rustix::fs::fstat(&file)?;
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        ensure!(kind.is_dir() || kind.is_file(), "it is neither a folder nor a regular file");
+        ensure!(!is_kernel_interface(&file)?, "it is an interface of the host's kernel");
+        File::open(&host).context("it cannot be read")?;
+        let (is_folder, owner) = (kind.is_dir(), (stat.st_uid, stat.st_gid));
+        Ok(Found { share: Share { host, ..share }, is_folder, file, owner })
+    };
+    open().context(what)
+}
+
+/// Where an absolute path leads, unless it takes a link that lies beneath one of `roots`.
+fn resolve_outside(path: &Path, roots: &[&PathBuf], links: &mut u32) -> Option<PathBuf> {
+    const LINK_LIMIT: u32 = 40;
+    let mut resolved = PathBuf::new();
+    for name in path {
+        let next = resolved.join(name);
+        resolved = match fs::read_link(&next) {
+            Ok(_) if *links >= LINK_LIMIT || roots.iter().any(|root| next.starts_with(root)) => {
+                return None;
+            }
+            Ok(target) => {
+                *links += 1;
+                resolve_outside(&resolved.join(target), roots, links)?
+            }
+            Err(_) if name == ".." => resolved.parent().unwrap_or(&resolved).into(),
+            Err(_) => next,
+        };
+    }
+    Some(resolved)
+}
+
+/// Records, keys and secrets are hidden. What decides this run or the next is read-only.
+fn fences(home: &Home, spec: &Spec) -> Vec<Fence> {
+    let named = |path: &str| beneath(&spec.policy_folder, path);
+    let mut hidden = vec![home.state.clone(), home.cache_folder().into()];
+    let mut protected = Vec::from_iter(spec.policy.authorities().into_iter().map(named));
+    protected.extend(spec.policy_file.clone());
+    for credential in spec.policy.credentials().values() {
+        match &credential.from {
+            Some(Source::File(path)) => hidden.push(named(path)),
+            Some(Source::Command(words)) => {
+                protected
+                    .extend(words.iter().map(|word| named(word)).filter(|path| path.is_file()));
+            }
+            Some(Source::Env(_)) | None => {}
+        }
+    }
+    let refusal = |reason| Refusal::new("casemate", reason);
+    let hide =
+        |path: PathBuf| Fence::hide(&path, refusal("holds Casemate's own state, or a secret"));
+    let protect = |path: PathBuf| Fence::protect(&path, refusal("is part of the sandbox's policy"));
+    let (hidden, protected) = (hidden.into_iter().flat_map(spellings), protected.into_iter());
+    hidden.map(hide).chain(protected.flat_map(spellings).map(protect)).collect()
+}
+
+/// A path with more and more of its links followed, so that each of those is kept too.
+fn spellings(path: PathBuf) -> Vec<PathBuf> {
+    let spell =
+        |start: &Path| Some(fs::canonicalize(start).ok()?.join(path.strip_prefix(start).ok()?));
+    let mut all: Vec<_> = path.ancestors().filter_map(spell).collect();
+    all.dedup();
+    all
+}

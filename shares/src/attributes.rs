@@ -1,0 +1,185 @@
+//! A file's size, mode, times and owner.
+
+use std::os::fd::OwnedFd;
+
+use casemate_evidence::{Action, Kind};
+use casemate_protocol::fuse::Owner;
+use rustix::fs::{self, AtFlags, Mode, OFlags, Timestamps};
+use rustix::io::{Errno, Result};
+
+use crate::recorder::Recorded;
+use crate::reply::Attributes;
+use crate::request::Wanted;
+use crate::rules::{Verdict, no_set_id, refuse};
+use crate::server::Server;
+use crate::tree::{Key, Site, Stat};
+
+const PERMISSIONS: u32 = 0o7777;
+/// The most files that have an owner of their own. Further ones get the share's.
+const OWNER_LIMIT: usize = 1 << 20;
+
+/// The way to a file whose attributes are to change.
+enum Way {
+    Name(Site),
+    /// It is open for writing, or has no name left anywhere. The handle's path is for the record.
+    Handle {
+        file: OwnedFd,
+        path: Vec<u8>,
+        is_writable: bool,
+    },
+}
+
+impl Server {
+    pub fn get_attributes(&self, node: u64) -> Result<Attributes> {
+        let remains = |errno| self.nodes.get(node)?.remains.as_deref().copied().ok_or(errno);
+        let stat = match self.held(node) {
+            Some(file) => self.tree.stat(file, b""),
+            None => self.locate(node).map(|(_, stat)| stat).or_else(remains),
+        };
+        Ok(self.attributes(stat?))
+    }
+
+    pub fn set_attributes(&mut self, node: u64, wanted: &Wanted) -> Result<Attributes> {
+        let (way, stat) = self.way(node)?;
+        if let Some(size) = wanted.size {
+            self.resize(node, &way, &stat, wanted.handle, size)?;
+        }
+        if let Some(mode) = wanted.mode.filter(|mode| (mode ^ stat.mode) & PERMISSIONS != 0) {
+            self.set_mode(&way, &stat, mode & PERMISSIONS)?;
+            self.note_change(node);
+        }
+        if let Some([last_access, last_modification]) = wanted.times {
+            self.set_times(&way, &stat, &Timestamps { last_access, last_modification })?;
+        }
+        let was = self.attributes(stat).owner;
+        let owner =
+            Owner { uid: wanted.uid.unwrap_or(was.uid), gid: wanted.gid.unwrap_or(was.gid) };
+        if owner != was {
+            if let Way::Name(site) = &way {
+                let verdict = self.may_hold(&site.place, Kind::File);
+                verdict.map_err(|denial| self.deny(Action::Owner, &site.path, denial))?;
+            }
+            self.give(stat.key, owner);
+        }
+        Ok(self.attributes(match &way {
+            Way::Name(site) => self.tree.restat(site)?,
+            Way::Handle { file, .. } => self.tree.stat(file, b"")?,
+        }))
+    }
+
+    /// Owners last as long as the run, and never reach the host.
+    pub fn give(&mut self, key: Key, owner: Owner) {
+        self.owners.remove(&key);
+        if owner != self.owner && self.owners.len() < OWNER_LIMIT {
+            self.owners.insert(key, owner);
+        }
+    }
+
+    fn way(&self, node: u64) -> Result<(Way, Stat)> {
+        let open = self.nodes.get(node)?.open.iter().filter_map(|id| self.handles.get(*id).ok());
+        let best = open.max_by_key(|handle| handle.is_writable);
+        let path = match self.locate(node) {
+            Ok((site, stat)) if !best.is_some_and(|handle| handle.is_writable) => {
+                return Ok((Way::Name(site), stat));
+            }
+            located => located.map(|(site, _)| site.path),
+        };
+        let handle = best.ok_or(path.as_ref().err().copied().unwrap_or(Errno::STALE))?;
+        let stat = self.tree.stat(&handle.file, b"")?;
+        // A file that is open only for reading may live on outside the share.
+        if !handle.is_writable && stat.links > 0 {
+            return Err(Errno::STALE);
+        }
+        let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
+        let path = path.unwrap_or_else(|_| handle.path.clone());
+        Ok((Way::Handle { file, path, is_writable: handle.is_writable }, stat))
+    }
+
+    fn permit(
+        &mut self,
+        action: Action,
+        way: &Way,
+        stat: &Stat,
+        also: Verdict,
+    ) -> Result<Recorded> {
+        match way {
+            Way::Name(site) => {
+                let verdict = self.may_change(site, stat).and(also);
+                self.decide(action, &site.path, verdict)
+            }
+            Way::Handle { path, .. } => {
+                let verdict = self.may_hold(self.terms.guard.root(), Kind::File).and(also);
+                self.decide(action, path, verdict)
+            }
+        }
+    }
+
+    fn resize(
+        &mut self,
+        node: u64,
+        way: &Way,
+        stat: &Stat,
+        handle: Option<u64>,
+        size: u64,
+    ) -> Result<()> {
+        if let Some(handle) = handle {
+            return self.truncate(handle, size);
+        }
+        let is_file = match stat.key.kind {
+            Kind::File => Ok(()),
+            _ => refuse(Errno::INVAL, "special-files", "is not a regular file"),
+        };
+        let recorded = self.permit(Action::Truncate { size }, way, stat, is_file)?;
+        match way {
+            Way::Name(site) => {
+                let (at, name) = site.reach(&recorded);
+                let flags = OFlags::WRONLY | crate::files::CAREFUL;
+                let file = fs::openat(at, name, flags, Mode::empty())?;
+                if self.tree.stat(&file, b"")?.key != stat.key {
+                    return Err(Errno::STALE);
+                }
+                fs::ftruncate(file, size)?;
+            }
+            Way::Handle { file, .. } => fs::ftruncate(file, size)?,
+        }
+        self.note_change(node);
+        Ok(())
+    }
+
+    fn set_mode(&mut self, way: &Way, stat: &Stat, mode: u32) -> Result<()> {
+        if stat.is(Kind::Symlink) {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let action = Action::Mode { mode: format!("{mode:04o}") };
+        let recorded = self.permit(action, way, stat, no_set_id(stat.key.kind, mode))?;
+        let mode = Mode::from_raw_mode(mode);
+        let site = match way {
+            Way::Handle { file, .. } => return fs::fchmod(file, mode),
+            Way::Name(site) => site,
+        };
+        let (at, name) = site.reach(&recorded);
+        // `fchmodat` would follow a link that the host had just put there, so a descriptor is used
+        // where one can be had. For the rest, the jail's mount follows no link.
+        let can_open = matches!(stat.key.kind, Kind::File | Kind::Folder);
+        match can_open.then(|| fs::openat(at, name, crate::files::CAREFUL, Mode::empty())) {
+            Some(Ok(file)) if self.tree.stat(&file, b"")?.key == stat.key => fs::fchmod(file, mode),
+            None | Some(Err(Errno::ACCESS)) => fs::chmodat(at, name, mode, AtFlags::empty()),
+            Some(_) => Err(Errno::STALE),
+        }
+    }
+
+    fn set_times(&mut self, way: &Way, stat: &Stat, times: &Timestamps) -> Result<()> {
+        // Its opening is the record of that, as of its writes.
+        if let Way::Handle { file, is_writable: true, .. } = way {
+            return fs::futimens(file, times);
+        }
+        let recorded = self.permit(Action::Touch, way, stat, Ok(()))?;
+        match way {
+            Way::Name(site) => {
+                let (at, name) = site.reach(&recorded);
+                fs::utimensat(at, name, times, AtFlags::SYMLINK_NOFOLLOW)
+            }
+            Way::Handle { file, .. } => fs::futimens(file, times),
+        }
+    }
+}

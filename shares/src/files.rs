@@ -1,0 +1,260 @@
+//! Open files.
+
+use std::collections::HashMap;
+use std::io::IoSlice;
+use std::os::fd::OwnedFd;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use casemate_evidence::{Action, Kind};
+use casemate_protocol::fuse::Owner;
+use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
+use rustix::io::{Errno, ReadWriteFlags, Result};
+
+use crate::reply::{Entry, Opened};
+use crate::rules::{Verdict, no_set_id, refuse, within};
+use crate::server::Server;
+use crate::tree::{Stat, join};
+
+/// The host may have put something else at the name since it was looked at.
+pub const CAREFUL: OFlags =
+    OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+pub struct Handle {
+    pub file: OwnedFd,
+    pub node: u64,
+    /// The path at which it was opened.
+    pub path: Vec<u8>,
+    pub is_writable: bool,
+    is_changed: bool,
+    was_refused: bool,
+}
+
+#[derive(Default)]
+pub struct Handles {
+    open: HashMap<u64, Handle>,
+    last: u64,
+}
+
+impl Handles {
+    pub fn get(&self, handle: u64) -> Result<&Handle> {
+        self.open.get(&handle).ok_or(Errno::BADF)
+    }
+
+    fn get_mut(&mut self, handle: u64) -> Result<&mut Handle> {
+        self.open.get_mut(&handle).ok_or(Errno::BADF)
+    }
+}
+
+/// Whether `flags` ask to read, and to write. Truncating is writing.
+fn access(flags: OFlags) -> (bool, bool) {
+    let mode = flags & OFlags::ACCMODE;
+    (mode != OFlags::WRONLY, mode != OFlags::RDONLY || flags.contains(OFlags::TRUNC))
+}
+
+fn mode_flags(read: bool, write: bool) -> OFlags {
+    match (read, write) {
+        (true, true) => OFlags::RDWR,
+        (false, true) => OFlags::WRONLY,
+        _ => OFlags::RDONLY,
+    }
+}
+
+impl Server {
+    pub fn open(&mut self, node: u64, flags: u32) -> Result<Opened> {
+        let flags = OFlags::from_bits_retain(flags);
+        let (read, write) = access(flags);
+        let (file, path, stat) = match self.locate(node) {
+            Ok((site, stat)) => {
+                let verdict = match stat.key.kind {
+                    Kind::File if write => self.may_change(&site, &stat),
+                    Kind::File => self.may_read(&stat),
+                    _ => refuse(Errno::ACCESS, "special-files", "is not a regular file"),
+                };
+                let verdict = verdict.and(self.may_hold_more());
+                let recorded = self.decide(Action::Open { read, write }, &site.path, verdict)?;
+                let (at, name) = site.reach(&recorded);
+                let file = fs::openat(at, name, mode_flags(read, write) | CAREFUL, Mode::empty())?;
+                let found = self.tree.stat(&file, b"")?;
+                if found.key != stat.key || found.links > stat.links {
+                    return Err(Errno::STALE);
+                }
+                (file, site.path, found)
+            }
+            Err(errno) => self.reopen(node, read, write)?.ok_or(errno)?,
+        };
+        let mut opened = self.hold(node, file, path, write)?;
+        opened.is_unchanged = self.is_as_cached(node, &stat)?;
+        if flags.contains(OFlags::TRUNC) {
+            let truncated = self.truncate(opened.handle, 0);
+            truncated.inspect_err(|_| self.release(opened.handle))?;
+        }
+        Ok(opened)
+    }
+
+    pub fn create(
+        &mut self,
+        (folder, name): (u64, &[u8]),
+        flags: u32,
+        mode: u32,
+        by: Owner,
+    ) -> Result<(Entry, Opened)> {
+        let (site, flags) = (self.child(folder, name)?, OFlags::from_bits_retain(flags));
+        // The host has made it since the guest looked. The guest looks again, and opens it.
+        let is_exclusive = flags.contains(OFlags::EXCL);
+        let retry =
+            |errno| if errno == Errno::EXIST && !is_exclusive { Errno::STALE } else { errno };
+        let verdict = no_set_id(Kind::File, mode).and(self.may_hold_more());
+        let recorded = self.admit(&site, Kind::File, None, verdict).map_err(retry)?;
+        let ((at, name), (read, write)) = (site.reach(&recorded), access(flags));
+        let flags = mode_flags(read, write) | OFlags::CREATE | OFlags::EXCL | CAREFUL;
+        let file = fs::openat(at, name, flags, Mode::from_raw_mode(mode)).map_err(retry)?;
+        let entry = self.made(folder, &site, self.tree.stat(&file, b"")?, by)?;
+        let opened = self.hold(entry.node, file, site.path, write)?;
+        Ok((entry, opened))
+    }
+
+    pub fn release(&mut self, id: u64) {
+        let Some(handle) = self.handles.open.remove(&id) else { return };
+        if let Ok(node) = self.nodes.get_mut(handle.node) {
+            node.open.retain(|own| *own != id);
+        }
+        self.nodes.forget(handle.node, 0);
+    }
+
+    /// A short read tells the guest that the file ends there.
+    pub fn read(&mut self, handle: u64, offset: u64, into: &mut [u8]) -> Result<usize> {
+        let (file, mut done) = (&self.handles.get(handle)?.file, 0);
+        while done < into.len() {
+            match rustix::io::pread(file, &mut into[done..], offset.saturating_add(done as u64))? {
+                0 => break,
+                length => done += length,
+            }
+        }
+        self.bytes_read += done as u64;
+        Ok(done)
+    }
+
+    /// Appending goes to the file's real end, which the host may have moved.
+    pub fn write(&mut self, handle: u64, offset: u64, append: bool, bytes: &[u8]) -> Result<usize> {
+        // To `pwritev2`, the largest offset means the descriptor's own.
+        i64::try_from(offset).or(Err(Errno::INVAL))?;
+        let file = self.change_through(handle, bytes.len() as u64)?;
+        let flags = if append { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+        let written = rustix::io::pwritev2(file, &[IoSlice::new(bytes)], offset, flags)?;
+        self.bytes_written += written as u64;
+        Ok(written)
+    }
+
+    pub fn truncate(&mut self, handle: u64, size: u64) -> Result<()> {
+        fs::ftruncate(self.change_through(handle, 0)?, size)
+    }
+
+    pub fn allocate(&mut self, handle: u64, offset: u64, length: u64, mode: u32) -> Result<()> {
+        let mode = FallocateFlags::from_bits_retain(mode);
+        let known =
+            FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        if !known.contains(mode) {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let cost = if mode.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { length };
+        let result = fs::fallocate(self.change_through(handle, cost)?, mode, offset, length);
+        // One that fails for lack of space may keep all that it got.
+        if matches!(result, Ok(()) | Err(Errno::NOSPC | Errno::DQUOT)) {
+            self.bytes_written += cost;
+        }
+        result
+    }
+
+    pub fn seek(&self, handle: u64, offset: u64, whence: u32) -> Result<u64> {
+        let from = match whence {
+            3 => SeekFrom::Data(offset),
+            4 => SeekFrom::Hole(offset),
+            _ => return Err(Errno::INVAL),
+        };
+        fs::seek(&self.handles.get(handle)?.file, from)
+    }
+
+    pub fn sync(&self, handle: u64, data_only: bool) -> Result<()> {
+        let file = &self.handles.get(handle)?.file;
+        if data_only { fs::fdatasync(file) } else { fs::fsync(file) }
+    }
+
+    pub fn may_hold_more(&self) -> Verdict {
+        let limit = self.terms.limits.open_handles;
+        within(self.handles.open.len() < limit as usize, Errno::MFILE, "open_handles", limit.into())
+    }
+
+    pub fn hold(&mut self, node: u64, file: OwnedFd, path: Vec<u8>, write: bool) -> Result<Opened> {
+        self.handles.last += 1;
+        self.nodes.get_mut(node)?.open.push(self.handles.last);
+        let handle =
+            Handle { file, node, path, is_writable: write, is_changed: false, was_refused: false };
+        self.handles.open.insert(self.handles.last, handle);
+        Ok(Opened { handle: self.handles.last, is_unchanged: false })
+    }
+
+    /// The descriptor of a handle through which `bytes` may be written. Its opening is the record.
+    pub fn change_through(&mut self, id: u64, bytes: u64) -> Result<&OwnedFd> {
+        let (handle, limit) = (self.handles.get(id)?, self.terms.limits.bytes_written);
+        let is_within = self.bytes_written.checked_add(bytes).is_some_and(|sum| sum <= limit);
+        let verdict = match handle.is_writable {
+            true => within(is_within, Errno::DQUOT, "bytes_written", limit),
+            false => refuse(Errno::BADF, "protocol", "is not open for writing"),
+        };
+        if let Err(denial) = verdict {
+            if std::mem::replace(&mut self.handles.get_mut(id)?.was_refused, true) {
+                return Err(denial.errno);
+            }
+            return Err(self.deny(Action::Write, &self.handles.get(id)?.path.clone(), denial));
+        }
+        if !handle.is_changed {
+            self.note_change(handle.node);
+            self.handles.get_mut(id)?.is_changed = true;
+        }
+        Ok(&self.handles.get(id)?.file)
+    }
+
+    /// Lists each name by which the guest knows a file as changed.
+    pub fn note_change(&mut self, id: u64) {
+        let Ok(node) = self.nodes.get(id) else { return };
+        let path =
+            |(folder, name): &(u64, Box<[u8]>)| Some(join(&self.route(*folder).ok()?.0, name));
+        let mut paths: Vec<_> = node.names.iter().filter_map(path).collect();
+        paths.extend((id == crate::nodes::ROOT).then(|| self.tree.root.clone()));
+        paths.iter().for_each(|path| self.changes.modified(path));
+    }
+
+    /// Opens a file that has lost its name, as `/proc/self/fd` can, if a handle has the same rights.
+    fn reopen(
+        &mut self,
+        node: u64,
+        read: bool,
+        write: bool,
+    ) -> Result<Option<(OwnedFd, Vec<u8>, Stat)>> {
+        let suffices = |handle: &&Handle| {
+            let held = fs::fcntl_getfl(&handle.file).map_or((false, false), access);
+            (held.0 || !read) && (held.1 || !write)
+        };
+        let node = self.nodes.get(node)?;
+        let mut held = node.open.iter().filter_map(|id| self.handles.get(*id).ok());
+        let Some(handle) = held.find(suffices).filter(|_| node.key.kind == Kind::File) else {
+            return Ok(None);
+        };
+        let stat = self.tree.stat(&handle.file, b"")?;
+        if stat.links > 0 {
+            return Ok(None);
+        }
+        let (file, path) = (rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?, handle.path.clone());
+        self.decide(Action::Open { read, write }, &path, self.may_hold_more())?;
+        Ok(Some((file, path, stat)))
+    }
+
+    /// The host's clock for files is coarse, so a file that has only just changed could change
+    /// again unnoticed.
+    fn is_as_cached(&mut self, node: u64, stat: &Stat) -> Result<bool> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let is_settled = stat.changed.0.saturating_add(2) < now.cast_signed();
+        let cached = &mut self.nodes.get_mut(node)?.cached;
+        Ok(std::mem::replace(cached, is_settled.then_some(stat.changed)) == Some(stat.changed))
+    }
+}

@@ -1,0 +1,130 @@
+//! Finding, making and removing names.
+
+use casemate_evidence::{Action, Kind};
+use casemate_protocol::fuse::Owner;
+use rustix::fs::{self, AtFlags, FileType, Mode};
+use rustix::io::{Errno, Result};
+
+use crate::nodes::Link;
+use crate::recorder::{Recorded, text};
+use crate::reply::Entry;
+use crate::rules::{Verdict, no_set_id, within};
+use crate::server::Server;
+use crate::tree::{self, Site, Stat};
+
+const SET_GROUP: u32 = 0o2000;
+
+impl Server {
+    /// A hidden name is refused whether or not it exists.
+    pub fn lookup(&mut self, folder: u64, name: &[u8]) -> Result<Option<Entry>> {
+        let site = self.child(folder, name)?;
+        if let Err(denial) = self.may_see(&site.place, site.stat.as_ref()) {
+            self.deny(Action::Lookup, &site.path, denial);
+            return Ok(None);
+        }
+        site.stat.map(|stat| self.entry(folder, name, stat)).transpose()
+    }
+
+    pub fn read_link(&self, node: u64) -> Result<Vec<u8>> {
+        self.locate(node)?.0.read_link()
+    }
+
+    pub fn make_folder(&mut self, folder: u64, name: &[u8], mode: u32, by: Owner) -> Result<Entry> {
+        let site = self.child(folder, name)?;
+        let recorded = self.admit(&site, Kind::Folder, None, Ok(()))?;
+        let (at, name) = site.reach(&recorded);
+        fs::mkdirat(at, name, Mode::from_raw_mode(mode))?;
+        self.made(folder, &site, self.tree.restat(&site)?, by)
+    }
+
+    pub fn make_node(&mut self, folder: u64, name: &[u8], mode: u32, by: Owner) -> Result<Entry> {
+        let (site, kind) = (self.child(folder, name)?, tree::kind(mode));
+        if matches!(kind, Kind::Folder | Kind::Symlink) {
+            return Err(Errno::INVAL);
+        }
+        let recorded = self.admit(&site, kind, None, no_set_id(kind, mode))?;
+        let (at, name) = site.reach(&recorded);
+        fs::mknodat(at, name, FileType::from_raw_mode(mode), Mode::from_raw_mode(mode), 0)?;
+        self.made(folder, &site, self.tree.restat(&site)?, by)
+    }
+
+    /// The link may say anything, since only the guest follows it.
+    pub fn symlink(&mut self, folder: u64, name: &[u8], target: &[u8], by: Owner) -> Result<Entry> {
+        let site = self.child(folder, name)?;
+        let recorded = self.admit(&site, Kind::Symlink, Some(text(target)), Ok(()))?;
+        let (at, name) = site.reach(&recorded);
+        fs::symlinkat(target, at, name)?;
+        self.made(folder, &site, self.tree.restat(&site)?, by)
+    }
+
+    pub fn link(&mut self, folder: u64, name: &[u8], file: u64) -> Result<Entry> {
+        let (site, (source, stat)) = (self.child(folder, name)?, self.locate(file)?);
+        let kind = stat.key.kind;
+        if kind == Kind::Folder {
+            return Err(Errno::PERM);
+        }
+        let verdict = self.may_change(&source, &stat).and(no_set_id(kind, stat.mode));
+        let recorded = self.admit(&site, kind, Some(self.shown(&source.path)), verdict)?;
+        let (from, to) = (source.reach(&recorded), site.reach(&recorded));
+        fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty())?;
+        self.census.linked(&stat);
+        self.changes.made(&site.path);
+        self.claim(name, &stat);
+        self.entry(folder, name, self.tree.restat(&site)?)
+    }
+
+    pub fn remove(&mut self, folder: u64, name: &[u8], is_folder: bool) -> Result<()> {
+        let site = self.child(folder, name)?;
+        let stat = self.existing(Action::Remove, &site)?;
+        let recorded = self.decide(Action::Remove, &site.path, self.may_remove(&site, &stat))?;
+        let (at, name) = site.reach(&recorded);
+        fs::unlinkat(at, name, if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() })?;
+        self.removed(&site, &stat, &(folder, name.into()));
+        Ok(())
+    }
+
+    /// What is at a site, if the guest may know.
+    pub fn existing(&mut self, action: Action, site: &Site) -> Result<Stat> {
+        let verdict = self.may_see(&site.place, site.stat.as_ref());
+        verdict.map_err(|denial| self.deny(action, &site.path, denial))?;
+        site.stat.ok_or(Errno::NOENT)
+    }
+
+    /// Decides and records a new name. `verdict` is that of what is special to its kind.
+    pub fn admit(
+        &mut self,
+        site: &Site,
+        kind: Kind,
+        target: Option<String>,
+        verdict: Verdict,
+    ) -> Result<Recorded> {
+        if site.stat.is_some() && self.is_visible(site) {
+            return Err(Errno::EXIST);
+        }
+        let limit = self.terms.limits.files;
+        let count = within(self.changes.files_made() < limit, Errno::DQUOT, "files", limit.into());
+        let verdict = self.may_create(site, kind).and(verdict).and(count);
+        self.decide(Action::Create { kind, target }, &site.path, verdict)
+    }
+
+    /// Takes note of a new file, which belongs to whoever made it.
+    pub fn made(&mut self, folder: u64, site: &Site, stat: Stat, mut by: Owner) -> Result<Entry> {
+        self.changes.made(&site.path);
+        self.claim(site.name(), &stat);
+        let group = self.owners.get(&self.nodes.get(folder)?.key).unwrap_or(&self.owner).gid;
+        if group != by.gid && self.locate(folder).is_ok_and(|own| own.1.mode & SET_GROUP != 0) {
+            by.gid = group;
+        }
+        self.give(stat.key, by);
+        self.entry(folder, site.name(), stat)
+    }
+
+    pub fn removed(&mut self, site: &Site, stat: &Stat, link: &Link) {
+        self.changes.removed(&site.path);
+        self.census.unlinked(stat);
+        self.nodes.removed(stat, link);
+        if stat.is(Kind::Folder) || stat.links <= 1 {
+            self.own_repositories.remove(&(stat.key, stat.born));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Renaming. Moving a folder moves every path beneath it, so each of those is judged too.
+
+use casemate_evidence::{Action, Kind};
+use casemate_policy::share::Place;
+use rustix::fs::{self, RenameFlags};
+use rustix::io::{Errno, Result};
+
+use crate::git::is_dot_git;
+use crate::rules::{Denial, Verdict, refuse};
+use crate::server::Server;
+use crate::tree::{PATH_LIMIT, Site, Stat, split};
+
+impl Server {
+    pub fn rename(&mut self, old: (u64, &[u8]), new: (u64, &[u8]), flags: u32) -> Result<()> {
+        let flags = RenameFlags::from_bits_retain(flags);
+        // A whiteout is a device.
+        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
+            return Err(Errno::INVAL);
+        }
+        let (from, to) = (self.child(old.0, old.1)?, self.child(new.0, new.1)?);
+        let exchange = flags.contains(RenameFlags::EXCHANGE);
+        let action = Action::Rename { to: self.shown(&to.path), exchange };
+        let stat = self.existing(action.clone(), &from)?;
+
+        let (mut there, mut back) = (Vec::new(), Vec::new());
+        let verdict = self.may_move(&from, &stat, &to, &mut there).and_then(|()| match &to.stat {
+            Some(other) if exchange => self.may_move(&to, other, &from, &mut back),
+            Some(other) => self.may_remove(&to, other),
+            None => Ok(()),
+        });
+        let recorded = self.decide(action, &from.path, verdict)?;
+        let (source, target) = (from.reach(&recorded), to.reach(&recorded));
+        fs::renameat_with(source.0, source.1, target.0, target.1, flags)?;
+
+        let (old, new) = ((old.0, old.1.into()), (new.0, new.1.into()));
+        match &to.stat {
+            // Two names of one file both stay.
+            Some(other) if other.key == stat.key => return Ok(()),
+            Some(other) if exchange => {
+                self.claim(from.name(), other);
+                self.nodes.moved(other.key, &new, old.clone());
+            }
+            Some(other) => self.removed(&to, other, &new),
+            None => {}
+        }
+        self.claim(to.name(), &stat);
+        self.nodes.moved(stat.key, &old, new);
+        self.changes.moved(&[(&from.path, &to.path, &there), (&to.path, &from.path, &back)]);
+        Ok(())
+    }
+
+    /// Fills `moved` with what follows the top in each path that moves, the empty one included.
+    fn may_move(&self, from: &Site, stat: &Stat, to: &Site, moved: &mut Vec<Vec<u8>>) -> Verdict {
+        self.may_remove(from, stat)?;
+        self.may_create(to, stat.key.kind)?;
+        moved.push(Vec::new());
+        if !stat.is(Kind::Folder) {
+            return Ok(());
+        }
+        let mut bytes = 0;
+        let visit = |(old, new): &(Place, Place), path: &[u8], stat: &Stat| {
+            let (name, rest, guard) = (split(path).1, &path[from.path.len()..], &self.terms.guard);
+            let places = (guard.enter(old, name), guard.enter(new, name));
+            let judge = || {
+                self.may_hold(&places.0, stat.key.kind)?;
+                self.may_hold(&places.1, stat.key.kind)?;
+                self.spares_repository(name, stat)?;
+                if is_dot_git(name) { self.may_nest(split(&to.path).0) } else { Ok(()) }
+            };
+            judge().map_err(within_folder)?;
+            if to.path.len() + rest.len() >= PATH_LIMIT {
+                refuse(Errno::NAMETOOLONG, "limit", "holds a path that would be too long")?;
+            }
+            bytes += path.len() + to.path.len() + rest.len();
+            self.changes.has_room(bytes, 2 * moved.len())?;
+            moved.push(rest.into());
+            Ok(places)
+        };
+        if !self.tree.walk(&from.path, (from.place.clone(), to.place.clone()), visit)?.is_empty() {
+            return refuse(Errno::ACCESS, "unreadable", "holds a folder that cannot be searched");
+        }
+        Ok(())
+    }
+}
+
+fn within_folder(mut denial: Denial) -> Denial {
+    denial.refusal.reason.insert_str(0, "holds a path that, before or after the move, ");
+    denial
+}

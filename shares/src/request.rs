@@ -1,0 +1,266 @@
+//! Reads the requests of linux/fuse.h, version 7.31 and later.
+
+use casemate_protocol::fuse::{Owner, TRANSFER_LIMIT};
+use rustix::fs::{Timespec, UTIME_NOW, UTIME_OMIT};
+use rustix::io::{Errno, Result};
+
+/// `NAME_MAX`.
+const NAME_LIMIT: usize = 255;
+
+pub struct Header {
+    opcode: u32,
+    pub unique: u64,
+    pub node: u64,
+    /// The guest's word for who is asking.
+    pub caller: Owner,
+}
+
+/// One step down a path: never empty, `.` or `..`, and with no slash or zero byte.
+#[derive(Clone, Copy)]
+pub struct Name<'a>(&'a [u8]);
+
+impl<'a> Name<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self> {
+        if bytes.len() > NAME_LIMIT {
+            return Err(Errno::NAMETOOLONG);
+        }
+        if matches!(bytes, b"" | b"." | b"..") || bytes.contains(&b'/') || bytes.contains(&0) {
+            return Err(Errno::INVAL);
+        }
+        Ok(Self(bytes))
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        self.0
+    }
+}
+
+/// Names are as the guest sent them, so that a bad one can be refused on the record.
+pub enum Request<'a> {
+    Init {
+        major: u32,
+        minor: u32,
+        flags: u32,
+    },
+    Lookup(&'a [u8]),
+    /// Each node, and by how many lookups.
+    Forget(Vec<(u64, u64)>),
+    GetAttributes,
+    SetAttributes(Wanted),
+    ReadLink,
+    Symlink {
+        name: &'a [u8],
+        target: &'a [u8],
+    },
+    MakeNode {
+        name: &'a [u8],
+        mode: u32,
+    },
+    MakeFolder {
+        name: &'a [u8],
+        mode: u32,
+    },
+    Remove {
+        name: &'a [u8],
+        folder: bool,
+    },
+    Rename {
+        name: &'a [u8],
+        to: (u64, &'a [u8]),
+        flags: u32,
+    },
+    Link {
+        name: &'a [u8],
+        file: u64,
+    },
+    Open {
+        flags: u32,
+    },
+    Create {
+        name: &'a [u8],
+        flags: u32,
+        mode: u32,
+    },
+    Read {
+        handle: u64,
+        offset: u64,
+        size: usize,
+    },
+    Write {
+        handle: u64,
+        offset: u64,
+        append: bool,
+        bytes: &'a [u8],
+    },
+    Allocate {
+        handle: u64,
+        offset: u64,
+        length: u64,
+        mode: u32,
+    },
+    Seek {
+        handle: u64,
+        offset: u64,
+        whence: u32,
+    },
+    Sync {
+        handle: u64,
+        data_only: bool,
+    },
+    Release {
+        handle: u64,
+    },
+    OpenFolder,
+    List {
+        handle: u64,
+        offset: u64,
+        size: usize,
+    },
+    Lock {
+        handle: u64,
+        kind: u32,
+        wait: bool,
+    },
+    Interrupt {
+        unique: u64,
+    },
+    Statistics,
+}
+
+/// The attributes that are to change.
+pub struct Wanted {
+    pub handle: Option<u64>,
+    pub size: Option<u64>,
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    /// Of access and of modification, as `utimensat` takes them.
+    pub times: Option<[Timespec; 2]>,
+}
+
+/// An error is a message too short for its header.
+pub fn split(message: &[u8]) -> Result<(Header, &[u8])> {
+    let mut fields = Fields(message);
+    let (opcode, unique, node) = (fields.skip(4)?.u32()?, fields.u64()?, fields.u64()?);
+    let caller = Owner { uid: fields.u32()?, gid: fields.u32()? };
+    Ok((Header { opcode, unique, node, caller }, fields.skip(8)?.0))
+}
+
+/// `ENOSYS` tells the guest's kernel to do without, as for extended attributes and `ioctl`.
+pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
+    const WRITE_FROM_CACHE: u32 = 1;
+    const WHOLE_FILE_LOCK: u32 = 1;
+    let mut f = Fields(body);
+    Ok(match header.opcode {
+        1 => Request::Lookup(f.text()?),
+        2 => Request::Forget(vec![(header.node, f.u64()?)]),
+        3 => Request::GetAttributes,
+        4 => Request::SetAttributes(wanted(f)?),
+        5 => Request::ReadLink,
+        6 => Request::Symlink { name: f.text()?, target: f.text()? },
+        8 => Request::MakeNode { mode: f.u32()?, name: f.skip(12)?.text()? },
+        9 => Request::MakeFolder { mode: f.u32()?, name: f.skip(4)?.text()? },
+        10 | 11 => Request::Remove { name: f.text()?, folder: header.opcode == 11 },
+        12 | 45 => {
+            let folder = f.u64()?;
+            let flags = if header.opcode == 45 { (f.u32()?, f.u32()?).0 } else { 0 };
+            Request::Rename { name: f.text()?, to: (folder, f.text()?), flags }
+        }
+        13 => Request::Link { file: f.u64()?, name: f.text()? },
+        14 => Request::Open { flags: f.u32()? },
+        15 => Request::Read { handle: f.u64()?, offset: f.u64()?, size: f.size()? },
+        16 => {
+            let (handle, offset, size, how) = (f.u64()?, f.u64()?, f.size()?, f.u32()?);
+            let is_appending = f.skip(8)?.u32()? & rustix::fs::OFlags::APPEND.bits() != 0;
+            let append = is_appending && how & WRITE_FROM_CACHE == 0;
+            Request::Write { handle, offset, append, bytes: f.skip(4)?.take(size)? }
+        }
+        17 => Request::Statistics,
+        18 | 29 => Request::Release { handle: f.u64()? },
+        20 | 30 => Request::Sync { handle: f.u64()?, data_only: f.u32()? & 1 != 0 },
+        26 => Request::Init { major: f.u32()?, minor: f.u32()?, flags: f.skip(4)?.u32()? },
+        27 => Request::OpenFolder,
+        32 | 33 => {
+            let (handle, kind) = (f.u64()?, f.skip(24)?.u32()?);
+            if f.skip(4)?.u32()? & WHOLE_FILE_LOCK == 0 {
+                return Err(Errno::NOSYS);
+            }
+            Request::Lock { handle, kind, wait: header.opcode == 33 }
+        }
+        35 => Request::Create { flags: f.u32()?, mode: f.u32()?, name: f.skip(8)?.text()? },
+        36 => Request::Interrupt { unique: f.u64()? },
+        42 => {
+            let count = (f.u32()?, f.u32()?).0;
+            Request::Forget((0..count).map(|_| Ok((f.u64()?, f.u64()?))).collect::<Result<_>>()?)
+        }
+        43 => Request::Allocate {
+            handle: f.u64()?,
+            offset: f.u64()?,
+            length: f.u64()?,
+            mode: f.u32()?,
+        },
+        44 => Request::List { handle: f.u64()?, offset: f.u64()?, size: f.size()? },
+        46 => Request::Seek { handle: f.u64()?, offset: f.u64()?, whence: f.u32()? },
+        _ => return Err(Errno::NOSYS),
+    })
+}
+
+/// `fuse_setattr_in`, whose first field has a bit for each of the others.
+fn wanted(mut f: Fields) -> Result<Wanted> {
+    let valid = f.u32()?;
+    let has = |bit: u32| valid & 1 << bit != 0;
+    let (handle, size) = (f.skip(4)?.u64()?, f.u64()?);
+    let (accessed, modified) = (f.skip(8)?.u64()?, f.u64()?);
+    let nanoseconds = (f.skip(8)?.u32()?, f.u32()?);
+    let (mode, uid, gid) = (f.skip(4)?.u32()?, f.skip(4)?.u32()?, f.u32()?);
+    let time = |seconds: u64, nanoseconds: u32, set, now| Timespec {
+        tv_sec: seconds.cast_signed(),
+        tv_nsec: match (has(set), has(now)) {
+            (_, true) => UTIME_NOW,
+            (true, _) => nanoseconds.into(),
+            _ => UTIME_OMIT,
+        },
+    };
+    let times = [time(accessed, nanoseconds.0, 4, 7), time(modified, nanoseconds.1, 5, 8)];
+    Ok(Wanted {
+        mode: has(0).then_some(mode),
+        uid: has(1).then_some(uid),
+        gid: has(2).then_some(gid),
+        size: has(3).then_some(size),
+        handle: has(6).then_some(handle),
+        times: times.iter().any(|time| time.tv_nsec != UTIME_OMIT).then_some(times),
+    })
+}
+
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..length).ok_or(Errno::INVAL)
+    }
+
+    fn skip(&mut self, length: usize) -> Result<&mut Self> {
+        self.take(length).map(|_| self)
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.take(4)?.try_into().map(u32::from_le_bytes).or(Err(Errno::INVAL))
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        self.take(8)?.try_into().map(u64::from_le_bytes).or(Err(Errno::INVAL))
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        Some(self.u32()? as usize).filter(|size| *size <= TRANSFER_LIMIT).ok_or(Errno::INVAL)
+    }
+
+    /// Up to a zero byte, and at most as long as a path.
+    fn text(&mut self) -> Result<&'a [u8]> {
+        let length = self.0.iter().position(|byte| *byte == 0).ok_or(Errno::INVAL)?;
+        if length >= crate::tree::PATH_LIMIT {
+            return Err(Errno::NAMETOOLONG);
+        }
+        Ok(&self.take(length + 1)?[..length])
+    }
+}

@@ -1,0 +1,231 @@
+//! The one way to the host's files: by a path from the share's root, through no link.
+
+use std::cell::RefCell;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use casemate_evidence::Kind;
+use casemate_policy::share::Place;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
+use rustix::io::{Errno, Result};
+
+use crate::recorder::Recorded;
+use crate::request::Name;
+
+/// `PATH_MAX`. The server's own name for the share counts towards it.
+pub const PATH_LIMIT: usize = 4096;
+
+/// The file systems whose files are the kernel's controls, by their numbers in linux/magic.h: proc,
+/// sysfs, both cgroups, debugfs, tracefs, securityfs, selinuxfs, configfs, efivarfs, bpf, pstore,
+/// binfmt_misc, fusectl, resctrl and nsfs.
+#[rustfmt::skip]
+const KERNEL_INTERFACES: [i64; 16] = [
+    0x9fa0, 0x6265_6572, 0x0027_e0eb, 0x6367_7270, 0x6462_6720, 0x7472_6163, 0x7363_6673,
+    0xf97c_ff8c, 0x6265_6570, 0xde5e_81e4, 0xcafe_4a11, 0x6165_676c, 0x4249_4e4d, 0x6573_5543,
+    0x0765_5821, 0x6e73_6673,
+];
+
+/// Whether a file is one of the kernel's controls, as in /proc and /sys. None is ever served.
+pub fn is_kernel_interface(file: impl AsFd) -> Result<bool> {
+    Ok(KERNEL_INTERFACES.contains(&fs::fstatfs(file)?.f_type))
+}
+
+/// What tells files apart. A number can be used again once its file is gone.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    device: u64,
+    pub inode: u64,
+    pub kind: Kind,
+}
+
+/// Seconds and nanoseconds.
+pub type Time = (i64, u32);
+
+#[derive(Clone, Copy)]
+pub struct Stat {
+    pub key: Key,
+    /// The guest's inode number: the host's, with the top byte telling file systems apart.
+    pub number: u64,
+    pub is_kernel_interface: bool,
+    pub mode: u32,
+    pub links: u32,
+    pub size: u64,
+    pub blocks: u64,
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+    pub born: Time,
+}
+
+impl Stat {
+    pub fn is(&self, kind: Kind) -> bool {
+        self.key.kind == kind
+    }
+}
+
+/// A name in a folder that has just been found within the share.
+pub struct Site {
+    folder: OwnedFd,
+    pub path: Vec<u8>,
+    pub place: Place,
+    /// What is there, if anything.
+    pub stat: Option<Stat>,
+}
+
+impl Site {
+    pub fn name(&self) -> &[u8] {
+        split(&self.path).1
+    }
+
+    /// What a system call needs in order to open or change it.
+    pub fn reach(&self, _: &Recorded) -> (BorrowedFd<'_>, &[u8]) {
+        (self.folder.as_fd(), self.name())
+    }
+
+    pub fn read_link(&self) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(&self.folder, self.name(), Vec::new())?.into_bytes())
+    }
+}
+
+/// Paths start with the share's name in `base`, so that a single file is no special case.
+pub struct Tree {
+    base: OwnedFd,
+    pub root: Vec<u8>,
+    /// Each file system met, and whether it is a kernel interface.
+    devices: RefCell<Vec<(u64, bool)>>,
+}
+
+impl Tree {
+    pub fn new(base: OwnedFd, root: &[u8]) -> Self {
+        Self { base, root: root.into(), devices: RefCell::default() }
+    }
+
+    /// Never blocks on a pipe, and gives no terminal. The empty path is the base.
+    pub fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        let careful = OFlags::NONBLOCK | OFlags::NOCTTY;
+        let flags = if flags.contains(OFlags::PATH) { flags } else { flags | careful };
+        let path = if path.is_empty() { b"." } else { path };
+        let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        fs::openat2(&self.base, path, flags | OFlags::CLOEXEC, Mode::empty(), within)
+    }
+
+    /// With `parent`, the folder that holds `path` must be that one.
+    pub fn site(&self, path: Vec<u8>, place: Place, parent: Option<Key>) -> Result<Site> {
+        if path.len() >= PATH_LIMIT {
+            return Err(Errno::NAMETOOLONG);
+        }
+        let (folder, name) = split(&path);
+        let folder = self.open(folder, OFlags::PATH | OFlags::DIRECTORY).map_err(stale)?;
+        if parent.is_some() && parent != Some(self.stat(&folder, b"")?.key) {
+            return Err(Errno::STALE);
+        }
+        let stat = absent(self.stat(&folder, name))?;
+        Ok(Site { folder, path, place, stat })
+    }
+
+    /// What is at a site now.
+    pub fn restat(&self, site: &Site) -> Result<Stat> {
+        self.stat(&site.folder, site.name())
+    }
+
+    /// Of `name` in a folder, or with no name, of the descriptor itself.
+    pub fn stat(&self, at: impl AsFd, name: &[u8]) -> Result<Stat> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT;
+        let found = fs::statx(&at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+        let device = fs::makedev(found.stx_dev_major, found.stx_dev_minor);
+        let mut devices = self.devices.borrow_mut();
+        let index = devices.iter().position(|own| own.0 == device).unwrap_or(devices.len());
+        if index == devices.len() {
+            let itself = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let is_interface = match name {
+                [] => is_kernel_interface(&at)?,
+                _ => is_kernel_interface(fs::openat(&at, name, itself, Mode::empty())?)?,
+            };
+            devices.push((device, is_interface));
+        }
+        let time = |time: fs::StatxTimestamp| (time.tv_sec, time.tv_nsec);
+        Ok(Stat {
+            key: Key { device, inode: found.stx_ino, kind: kind(found.stx_mode.into()) },
+            number: found.stx_ino ^ (index as u64).reverse_bits(),
+            is_kernel_interface: devices[index].1,
+            mode: found.stx_mode.into(),
+            links: found.stx_nlink,
+            size: found.stx_size,
+            blocks: found.stx_blocks,
+            accessed: time(found.stx_atime),
+            modified: time(found.stx_mtime),
+            changed: time(found.stx_ctime),
+            born: time(found.stx_btime),
+        })
+    }
+
+    /// Visits all that is beneath a folder. What `visit` returns for a folder, it is given with each
+    /// of its entries. Returns that of each folder that could not be read in full.
+    pub fn walk<T, E>(
+        &self,
+        path: &[u8],
+        top: T,
+        mut visit: impl FnMut(&T, &[u8], &Stat) -> std::result::Result<T, E>,
+    ) -> std::result::Result<Vec<T>, E> {
+        let (mut folders, mut unread) = (vec![(path.to_vec(), top)], Vec::new());
+        let mut buffer = vec![MaybeUninit::uninit(); 32 << 10];
+        'folders: while let Some((path, state)) = folders.pop() {
+            let Ok(folder) = self.open(&path, OFlags::DIRECTORY) else {
+                unread.push(state);
+                continue;
+            };
+            let mut entries = RawDir::new(&folder, &mut buffer);
+            while let Some(entry) = entries.next() {
+                let found = entry.and_then(|entry| {
+                    let Ok(name) = Name::new(entry.file_name().to_bytes()) else { return Ok(None) };
+                    let stat = absent(self.stat(&folder, name.bytes()))?;
+                    Ok(stat.map(|stat| (join(&path, name.bytes()), stat)))
+                });
+                match found {
+                    Ok(Some((path, stat))) => {
+                        let inner = visit(&state, &path, &stat)?;
+                        if stat.is(Kind::Folder) && !stat.is_kernel_interface {
+                            folders.push((path, inner));
+                        }
+                    }
+                    Ok(None) => {}
+                    Err(_) => {
+                        unread.push(state);
+                        continue 'folders;
+                    }
+                }
+            }
+        }
+        Ok(unread)
+    }
+}
+
+pub fn kind(mode: u32) -> Kind {
+    match FileType::from_raw_mode(mode) {
+        FileType::RegularFile => Kind::File,
+        FileType::Directory => Kind::Folder,
+        FileType::Symlink => Kind::Symlink,
+        FileType::Fifo => Kind::Fifo,
+        FileType::Socket => Kind::Socket,
+        _ => Kind::Device,
+    }
+}
+
+pub fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
+    [folder, b"/", name].concat()
+}
+
+/// A path's folder and its last name.
+pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    let slash = path.iter().rposition(|byte| *byte == b'/');
+    slash.map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
+}
+
+pub fn absent<T>(result: Result<T>) -> Result<Option<T>> {
+    result.map(Some).or_else(|errno| if errno == Errno::NOENT { Ok(None) } else { Err(errno) })
+}
+
+/// The host has moved or replaced a folder. `ESTALE` has the guest look the path up again.
+fn stale(errno: Errno) -> Errno {
+    if matches!(errno, Errno::NOENT | Errno::NOTDIR | Errno::LOOP) { Errno::STALE } else { errno }
+}
