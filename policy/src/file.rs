@@ -381,6 +381,17 @@ mod tests {
     }
 
     #[test]
+    fn the_version_1_shares_still_mean_the_same() {
+        let shares = parse("p", include_bytes!("../fixtures/v1-shares.toml")).unwrap().shares;
+        let terms = |Share { access, hide, read_only, protect_git, limits, .. }: &Share| {
+            let limits = (limits.bytes_written, limits.files, limits.open_handles);
+            (*access, hide.len(), read_only.len(), *protect_git, limits)
+        };
+        assert_eq!(terms(&shares[0]), (Access::ReadWrite, 1, 2, false, (1 << 30, 10, 20)));
+        assert_eq!(terms(&shares[1]), (Access::ReadOnly, 0, 0, true, (1 << 40, 500_000, 16000)));
+    }
+
+    #[test]
     fn the_version_is_checked_before_the_keys() {
         assert!(error("version = 2\nnovel = 1").contains("version 1, not 2"));
         assert!(error("").contains("no version"));

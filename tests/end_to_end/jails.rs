@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::servers::Server;
-use crate::user::{Running, User, busybox, is_emulated, is_root, setting};
+use crate::user::{Running, User, busybox, has_dedicated_users, is_emulated, setting};
 
 const NOBODY: u32 = 65534;
 
@@ -17,6 +17,7 @@ fn assert_probes_failed(doctor: &str, user: &str) {
     for (name, refused) in [
         ("jail.vmm", "a host file, a Unix socket, a network socket"),
         ("jail.qemu", "a host file, a Unix socket, a network socket"),
+        ("jail.files", "a host file, a Unix socket, a network socket"),
         ("jail.broker", "a host file, a Unix socket"),
     ] {
         let check = health["checks"]
@@ -28,10 +29,6 @@ fn assert_probes_failed(doctor: &str, user: &str) {
         assert_eq!(check["ok"], true, "{check}");
         assert_eq!(check["detail"], format!("{user}; a probe cannot open {refused}"));
     }
-}
-
-fn has_dedicated_users() -> bool {
-    is_root() && fs::read_to_string("/proc/self/uid_map").unwrap().contains("4294967295")
 }
 
 fn files_under(folder: &Path) -> Vec<String> {
@@ -126,9 +123,12 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
         }
         Running::start(command.env("CASEMATE_CACHE", &cache)).finish().text(0)
     };
+    let run = "run --policy p.toml --share .:/w wget -qO /w/page http://allowed.test/";
+    casemate(&Vec::from_iter(run.split(' ')));
+    assert_eq!(fs::read_to_string(user.path("page")).unwrap(), "hello\n");
     assert_eq!(
-        casemate(&["run", "--policy", "p.toml", "wget", "-qO-", "http://allowed.test/"]),
-        "hello\n"
+        user.path("page").metadata().unwrap().uid(),
+        user.path("").metadata().unwrap().uid()
     );
     user.assert_ended("finished");
     assert_probes_failed(&casemate(&["doctor", "--json"]), "rootless");

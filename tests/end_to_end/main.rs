@@ -17,5 +17,6 @@ mod process;
 mod publish;
 mod resources;
 mod servers;
+mod shares;
 mod terminal;
 mod user;

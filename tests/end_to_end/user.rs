@@ -27,6 +27,10 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
+pub fn has_dedicated_users() -> bool {
+    is_root() && fs::read_to_string("/proc/self/uid_map").unwrap().contains("4294967295")
+}
+
 pub fn cache() -> Cache {
     Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ())
 }
