@@ -1,4 +1,4 @@
-//! `cargo xtask`: set-up, the demo, the tests, the benchmark and the lab.
+//! `cargo xtask`: set-up, the demo, the tests, the benchmarks and the lab.
 #![forbid(unsafe_code)]
 
 mod bench;
@@ -16,6 +16,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use crate::bench::Bench;
 use crate::lab::Lab;
 
 /// Each task first installs what is missing, and builds Casemate
@@ -32,8 +33,11 @@ enum Task {
         /// Skip the unit tests, and run only the others whose names contain this
         filter: Option<String>,
     },
-    /// Time the start of a 10 MiB image and of a 1 GiB one, on both engines
-    Bench,
+    /// Run a benchmark [default: images]
+    Bench {
+        #[command(subcommand)]
+        bench: Option<Bench>,
+    },
     /// Run a command as root on an emulated server that has KVM
     Lab {
         /// Make the lab's clock advance 1 ns for each instruction, and skip idle time
@@ -48,12 +52,13 @@ fn main() -> ExitCode {
     let task = Task::parse();
     let tools = match task {
         Task::Test { all, .. } => test::tools(all),
+        Task::Bench { bench: Some(Bench::Shares { .. }) } => bench::share_tools(),
         _ => Vec::new(),
     };
     let result = setup::prepare(&tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
-        Task::Bench => bench::run(&casemate).map(|()| 0),
+        Task::Bench { bench } => bench::run(&casemate, bench.unwrap_or(Bench::Images)).map(|()| 0),
         Task::Lab { count_instructions, command } => {
             Lab::start(&casemate, &command, count_instructions)?.finish()
         }

@@ -35,8 +35,23 @@ pub(super) fn launches(
     jail.bind("/kernel", &boot.kernel.path);
     jail.bind("/initramfs", &boot.initramfs.path);
     jail.bind("/root.erofs", &boot.root.path);
-    let (cpus, memory, socket) = (boot.cpus, boot.memory_mib, jail.pass(client));
-    let scratch = jail.pass(wiring.scratch);
+    let (socket, scratch) = (jail.pass(client), jail.pass(wiring.scratch));
+    let devices = format!(
+        "-drive if=none,id=root,format=raw,readonly=on,file.locking=off,file.filename=/root.erofs \
+         -device virtio-blk-device,drive=root,serial={ROOT_DISK} \
+         -add-fd fd={scratch},set=1 \
+         -drive if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off,file.auto-read-only=off,file.filename=/dev/fdset/1 \
+         -device virtio-blk-device,drive=scratch,serial={SCRATCH_DISK} \
+         -device virtio-rng-device -device virtio-balloon-device,free-page-reporting=on \
+         -chardev socket,id=vsock,fd={socket} -device vhost-user-vsock-device,chardev=vsock \
+         -kernel /kernel -initrd /initramfs"
+    );
+    jail.args(machine(boot.cpus, boot.memory_mib));
+    jail.args(devices.split_whitespace());
+    Ok([vmm, emulator])
+}
+
+pub(super) fn machine(cpus: u8, memory: u32) -> Vec<String> {
     // One thread runs all vCPUs. With several, QEMU 7.2 can run stale code after the kernel patches
     // itself, and the guest dies on a stray int3.
     let options = format!(
@@ -44,19 +59,10 @@ pub(super) fn launches(
          -accel tcg,thread=single,tb-size=256 -cpu max,-svm,-la57 -smp {cpus} -m {memory}M \
          -M microvm,acpi=on,memory-backend=ram \
          -object memory-backend-memfd,id=ram,size={memory}M,share=on \
-         -global virtio-mmio.force-legacy=false \
-         -drive if=none,id=root,format=raw,readonly=on,file.locking=off,file.filename=/root.erofs \
-         -device virtio-blk-device,drive=root,serial={ROOT_DISK} \
-         -add-fd fd={scratch},set=1 \
-         -drive if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off,file.auto-read-only=off,file.filename=/dev/fdset/1 \
-         -device virtio-blk-device,drive=scratch,serial={SCRATCH_DISK} \
-         -device virtio-rng-device -device virtio-balloon-device,free-page-reporting=on \
-         -chardev socket,id=vsock,fd={socket} -device vhost-user-vsock-device,chardev=vsock \
-         -kernel /kernel -initrd /initramfs -append"
+         -global virtio-mmio.force-legacy=false -append"
     );
-    jail.args(options.split_whitespace());
-    jail.args([format!("{CMDLINE} tsc_early_khz={}", tsc_khz())]);
-    Ok([vmm, emulator])
+    let cmdline = format!("{CMDLINE} tsc_early_khz={}", tsc_khz());
+    options.split_whitespace().map(String::from).chain([cmdline]).collect()
 }
 
 /// The vhost-user library takes only a listener. This one has our connection waiting, and no name

@@ -69,6 +69,12 @@ impl Engine {
         }
     }
 
+    /// QEMU's arguments for the emulated engine's machine and kernel command line, without its
+    /// devices and files. A benchmark gives its peer the same.
+    pub fn emulated_machine(cpus: u8, memory_mib: u32) -> Vec<String> {
+        emulated::machine(cpus, memory_mib)
+    }
+
     /// The jail in which the guest runs.
     pub(crate) fn role(self) -> Role {
         match self {

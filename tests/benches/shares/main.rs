@@ -1,0 +1,156 @@
+//! A host file share beside QEMU's virtiofsd, turn by turn, with the same guest under the same
+//! emulation. `cargo xtask bench shares` prepares the image, and passes the program and its name.
+//!
+//! Each figure is from a guest of its own, and `guest.sh` takes it, so boot is left out.
+
+mod peer;
+mod workload;
+
+use std::env;
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use peer::Peer;
+use workload::{Share, Workload};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const USAGE: &str = "run: cargo xtask bench shares, or with CASEMATE_CACHE set: \
+    shares PROGRAM IMAGE [read] [status] [unpack] [casemate] [virtiofsd] [ROUNDS]";
+const ROUNDS: usize = 5;
+const CPUS: u8 = 1;
+const MEMORY_MIB: u32 = 512;
+/// How long one guest may live.
+const TIMEOUT: &str = "600s";
+/// What both guests run, with bash, in the share at `/mnt`.
+const SCRIPT: &str = include_str!("guest.sh");
+
+fn main() -> ExitCode {
+    let Err(error) = Plan::from_arguments().and_then(|plan| plan.run()) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("shares: {error}");
+    ExitCode::FAILURE
+}
+
+/// What serves the share.
+#[derive(Clone, Copy)]
+enum Side {
+    Casemate,
+    Virtiofsd,
+}
+
+impl Side {
+    const ALL: [Self; 2] = [Self::Casemate, Self::Virtiofsd];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Casemate => "casemate",
+            Self::Virtiofsd => "virtiofsd",
+        }
+    }
+}
+
+struct Plan {
+    program: PathBuf,
+    image: String,
+    cache: PathBuf,
+    workloads: Vec<Workload>,
+    sides: Vec<Side>,
+    rounds: usize,
+}
+
+impl Plan {
+    fn from_arguments() -> Result<Self> {
+        let mut words = env::args().skip(1);
+        let (program, image) = words.next().zip(words.next()).ok_or(USAGE)?;
+        let cache = env::var_os("CASEMATE_CACHE").ok_or(USAGE)?.into();
+        let mut words: Vec<_> = words.collect();
+        let workloads = choose(&mut words, &Workload::ALL, Workload::name);
+        let sides = choose(&mut words, &Side::ALL, Side::name);
+        let rounds = match &words[..] {
+            [] => ROUNDS,
+            [rounds] => rounds.parse().ok().filter(|rounds| *rounds > 0).ok_or(USAGE)?,
+            _ => return Err(USAGE.into()),
+        };
+        Ok(Self { program: program.into(), image, cache, workloads, sides, rounds })
+    }
+
+    fn run(&self) -> Result<()> {
+        let (peer, home) = (Peer::new(&self.cache, &self.image)?, tempfile::tempdir()?);
+        for &workload in &self.workloads {
+            // A share for each side, since git's index holds what one guest saw of the files.
+            let turn = |&side| Ok((side, Share::new(workload)?, Vec::new()));
+            let mut turns = self.sides.iter().map(turn).collect::<Result<Vec<_>>>()?;
+            for round in 1..=self.rounds {
+                for (side, share, times) in &mut turns {
+                    let label = format!("{}, round {round}, {}", workload.name(), side.name());
+                    let took = share.time(|folder, arguments| match side {
+                        Side::Casemate => self.in_casemate(home.path(), folder, arguments),
+                        Side::Virtiofsd => peer.run(folder, arguments),
+                    });
+                    let took = took.map_err(|error| format!("{label}: {error}"))?;
+                    eprintln!("  {label}: {took:.2} s");
+                    times.push(took);
+                }
+            }
+            let (mut line, mut medians) = (format!("{:8}", workload.name()), Vec::new());
+            for (side, _, times) in &mut turns {
+                times.sort_by(f64::total_cmp);
+                let last = times.len() - 1;
+                let median = times[last / 2].midpoint(times[last.div_ceil(2)]);
+                let (name, least, most) = (side.name(), times[0], times[last]);
+                line += &format!("  {name} {median:6.2} s ({least:.2} to {most:.2})");
+                medians.push(median);
+            }
+            if let [ours, theirs] = medians[..] {
+                line += &format!("  ratio {:.2}", ours / theirs);
+            }
+            println!("{line}");
+        }
+        Ok(())
+    }
+
+    /// Runs the script, and returns its output.
+    fn in_casemate(&self, home: &Path, folder: &Path, arguments: &[String]) -> Result<String> {
+        let mut run = Command::new(&self.program);
+        run.args(["run", "--rm", "--engine", "emulated", "--timeout", TIMEOUT]);
+        run.args([format!("--cpus={CPUS}"), format!("--memory={MEMORY_MIB}M")]);
+        run.args(["--pull", "never", "--image", &self.image]);
+        run.args(["--share", &format!("{}:/mnt", folder.display())]);
+        run.args(["--", "bash", "-c", SCRIPT, "guest.sh"]).args(arguments);
+        output(run.env("CASEMATE_HOME", home))
+    }
+}
+
+/// Those of `all` that `words` names, or else all of them. The names are taken out of `words`.
+fn choose<T: Copy>(words: &mut Vec<String>, all: &[T], name: fn(T) -> &'static str) -> Vec<T> {
+    let is_named = |one: &T| words.iter().any(|word| word == name(*one));
+    let named: Vec<_> = all.iter().copied().filter(is_named).collect();
+    words.retain(|word| named.iter().all(|one| word != name(*one)));
+    if named.is_empty() { all.into() } else { named }
+}
+
+/// What a command prints. It must succeed.
+fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.map_err(|error| format!("cannot run {program}: {error}"))?;
+    let text = String::from_utf8_lossy(&output.stdout).into_owned();
+    if output.status.success() {
+        Ok(text)
+    } else {
+        Err(format!("{program} failed with {}\n{text}", output.status).trim_end().into())
+    }
+}
+
+/// `env`, under `sudo` unless we are root.
+fn as_root() -> Command {
+    if rustix::process::geteuid().is_root() {
+        return Command::new("env");
+    }
+    let mut sudo = Command::new("sudo");
+    sudo.arg("env");
+    sudo
+}
