@@ -15,6 +15,8 @@ done
 /busybox mkdir /image/dev/shm
 /busybox mount -t tmpfs tmpfs /image/dev/shm
 /busybox mount -t virtiofs share /image/mnt
+# A copy of READ_AHEAD in guest/src/shares/mod.rs. It speeds up virtiofs too, so both get it.
+echo 2048 >"/image/sys/class/bdi/0:$(/busybox stat -c %d /image/mnt)/read_ahead_kb"
 
 # One argument to a line.
 IFS='
