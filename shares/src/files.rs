@@ -251,7 +251,7 @@ impl Server {
 
     /// The host's clock for files is coarse, so a file that has only just changed could change
     /// again unnoticed.
-    fn is_as_cached(&mut self, node: u64, stat: &Stat) -> Result<bool> {
+    pub fn is_as_cached(&mut self, node: u64, stat: &Stat) -> Result<bool> {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let is_settled = stat.changed.0.saturating_add(2) < now.cast_signed();
         let cached = &mut self.nodes.get_mut(node)?.cached;

@@ -11,7 +11,8 @@ use crate::request::Name;
 use crate::server::Server;
 
 impl Server {
-    pub fn open_folder(&mut self, node: u64) -> Result<Opened> {
+    /// With `O_NOATIME` the listing is never from the guest's cache, which holds no attributes.
+    pub fn open_folder(&mut self, node: u64, flags: u32) -> Result<Opened> {
         let (site, stat) = self.locate(node)?;
         let action = Action::Open { read: true, write: false };
         self.may_hold_more().map_err(|denial| self.deny(action, &site.path, denial))?;
@@ -19,7 +20,8 @@ impl Server {
         if self.tree.stat(&folder, b"")?.key != stat.key {
             return Err(Errno::STALE);
         }
-        self.hold(node, folder, site.path, false)
+        let is_unchanged = self.is_as_cached(node, &stat)? && flags & OFlags::NOATIME.bits() == 0;
+        Ok(Opened { is_unchanged, ..self.hold(node, folder, site.path, false)? })
     }
 
     /// Offsets are the host's own, so a listing keeps its place as entries come and go.

@@ -88,8 +88,9 @@ impl Reply {
 
     pub fn opened(&mut self, opened: &Opened) {
         const KEEP_CACHE: u32 = 1 << 1;
+        const CACHE_LISTING: u32 = 1 << 3;
         const NO_FLUSH: u32 = 1 << 5;
-        let flags = if opened.is_unchanged { NO_FLUSH | KEEP_CACHE } else { NO_FLUSH };
+        let flags = NO_FLUSH | CACHE_LISTING | if opened.is_unchanged { KEEP_CACHE } else { 0 };
         self.u64s([opened.handle]).u32s([flags, 0]);
     }
 

@@ -110,7 +110,9 @@ pub enum Request<'a> {
     Release {
         handle: u64,
     },
-    OpenFolder,
+    OpenFolder {
+        flags: u32,
+    },
     List {
         handle: u64,
         offset: u64,
@@ -179,7 +181,7 @@ pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
         18 | 29 => Request::Release { handle: f.u64()? },
         20 | 30 => Request::Sync { handle: f.u64()?, data_only: f.u32()? & 1 != 0 },
         26 => Request::Init { major: f.u32()?, minor: f.u32()?, flags: f.skip(4)?.u32()? },
-        27 => Request::OpenFolder,
+        27 => Request::OpenFolder { flags: f.u32()? },
         32 | 33 => {
             let (handle, kind) = (f.u64()?, f.skip(24)?.u32()?);
             if f.skip(4)?.u32()? & WHOLE_FILE_LOCK == 0 {

@@ -138,7 +138,7 @@ impl Session<'_> {
             }
             Request::Sync { handle, data_only } => server.sync(handle, data_only)?,
             Request::Release { handle } => server.release(handle),
-            Request::OpenFolder => reply.opened(&server.open_folder(node)?),
+            Request::OpenFolder { flags } => reply.opened(&server.open_folder(node, flags)?),
             Request::List { handle, offset, size } => server.list(handle, offset, size, reply)?,
             Request::Statistics => {
                 let root = server.tree.open(&server.tree.root, OFlags::PATH)?;

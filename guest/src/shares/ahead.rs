@@ -6,41 +6,39 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags, RawDir};
 
-use crate::background;
-
 /// How many lookups in a folder within `WINDOW` start a listing.
-const LOOKUPS: u32 = 6;
+const LOOKUPS: u32 = 4;
 /// About as long as the kernel trusts what a listing brought.
 const WINDOW: Duration = Duration::from_millis(700);
 /// The most entries in one listing, so that a huge folder costs a few lookups little.
 const ENTRIES: usize = 512;
-/// The most folders that are counted, or waiting to be listed.
-const FOLDERS: usize = 64;
+/// The most folders that are counted.
+const FOLDERS: usize = 256;
+/// The most folders that are listed at once. `git status` has up to 20 threads, each in its own.
+const LISTERS: usize = 20;
 
 pub struct Ahead {
     /// By node: the lookups since a time.
     counts: HashMap<u64, (u32, Instant)>,
-    folders: SyncSender<u64>,
+    /// Each thread that is listing has a clone.
+    mount: Arc<Mount>,
+}
+
+struct Mount {
+    root: Arc<OwnedFd>,
+    /// Opening by handle needs more than `O_PATH`.
+    opened: OnceLock<Option<OwnedFd>>,
 }
 
 impl Ahead {
     pub fn new(root: Arc<OwnedFd>) -> Self {
-        let (folders, queue) = mpsc::sync_channel(FOLDERS);
-        background(move || {
-            let mut mount = None;
-            for node in queue {
-                let open = || rustix::fs::openat(&root, c".", OFlags::CLOEXEC, Mode::empty()).ok();
-                mount = mount.or_else(open);
-                mount.as_ref().and_then(|mount| open_node(mount, node)).inspect(list);
-            }
-        });
-        Self { counts: HashMap::new(), folders }
+        Self { counts: HashMap::new(), mount: Arc::new(Mount { root, opened: OnceLock::new() }) }
     }
 
     /// Takes note of a request, by the opcode and node in its `fuse_in_header`.
@@ -59,10 +57,21 @@ impl Ahead {
             }
             let own = self.counts.entry(node).or_insert((0, now));
             *own = if now - own.1 > WINDOW { (1, now) } else { (own.0 + 1, own.1) };
-            if own.0 == LOOKUPS {
-                let _ = self.folders.try_send(node);
+            if own.0 == LOOKUPS && Arc::strong_count(&self.mount) <= LISTERS {
+                let mount = self.mount.clone();
+                let _ = thread::Builder::new().stack_size(64 << 10).spawn(move || mount.list(node));
             }
         }
+    }
+}
+
+impl Mount {
+    fn list(&self, node: u64) -> Option<usize> {
+        let open = || rustix::fs::openat(&self.root, c".", OFlags::CLOEXEC, Mode::empty()).ok();
+        let folder = open_node(self.opened.get_or_init(open).as_ref()?, node)?;
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut entries = RawDir::new(folder, &mut buffer);
+        Some((0..ENTRIES).take_while(|_| entries.next().is_some_and(|own| own.is_ok())).count())
     }
 }
 
@@ -71,7 +80,8 @@ fn open_node(mount: &OwnedFd, node: u64) -> Option<OwnedFd> {
     // `struct file_handle`: its length and type, then the node's two halves and its generation.
     let (high, low) = ((node >> 32).try_into().ok()?, (node & 0xffff_ffff).try_into().ok()?);
     let handle: [u32; 5] = [12, FILEID_INO64_GEN, high, low, 0];
-    let flags = libc::O_DIRECTORY | libc::O_CLOEXEC;
+    // `O_NOATIME` has the server list it anew.
+    let flags = libc::O_NOATIME | libc::O_DIRECTORY | libc::O_CLOEXEC;
     // SAFETY: the call only reads `handle`, which is as long as it says.
     let fd = unsafe {
         libc::syscall(libc::SYS_open_by_handle_at, mount.as_raw_fd(), &raw const handle, flags)
@@ -79,10 +89,4 @@ fn open_node(mount: &OwnedFd, node: u64) -> Option<OwnedFd> {
     let fd = fd.try_into().ok().filter(|fd| *fd >= 0)?;
     // SAFETY: the kernel has just made this descriptor for us.
     Some(unsafe { OwnedFd::from_raw_fd(fd) })
-}
-
-fn list(folder: &OwnedFd) {
-    let mut buffer = [MaybeUninit::uninit(); 8192];
-    let mut entries = RawDir::new(folder, &mut buffer);
-    (0..ENTRIES).take_while(|_| entries.next().is_some_and(|entry| entry.is_ok())).for_each(drop);
 }

@@ -53,10 +53,11 @@ pub(super) fn launches(
 
 pub(super) fn machine(cpus: u8, memory: u32) -> Vec<String> {
     // One thread runs all vCPUs. With several, QEMU 7.2 can run stale code after the kernel patches
-    // itself, and the guest dies on a stray int3.
+    // itself, and the guest dies on a stray int3. With ERMS or FSRM, the guest would copy memory
+    // by an instruction that QEMU runs a byte at a time.
     let options = format!(
         "-nodefaults -no-user-config -display none -no-reboot -serial stdio \
-         -accel tcg,thread=single,tb-size=256 -cpu max,-svm,-la57 -smp {cpus} -m {memory}M \
+         -accel tcg,thread=single,tb-size=256 -cpu max,-svm,-la57,-erms,-fsrm -smp {cpus} -m {memory}M \
          -M microvm,acpi=on,memory-backend=ram \
          -object memory-backend-memfd,id=ram,size={memory}M,share=on \
          -global virtio-mmio.force-legacy=false -append"

@@ -20,9 +20,10 @@ pub(crate) const ROOT_DISK: &str = "root";
 /// That of the disk that takes what the guest writes.
 pub(crate) const SCRATCH_DISK: &str = "scratch";
 
-/// A panic or a reboot ends the VM at once. The rest skips probes for what is not there.
+/// A panic or a reboot ends the VM at once. The rest skips probes for what is not there, and the
+/// clearing of kernel memory, which has one tenant.
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr_uarts=1 \
-    swiotlb=noforce no_timer_check \
+    swiotlb=noforce no_timer_check init_on_alloc=0 \
     cryptomgr.notests tsc=reliable rcupdate.rcu_expedited=1";
 
 /// What runs a guest.
