@@ -11,6 +11,7 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{self, Gid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use crate::Node;
 use crate::plan::{Bind, Plan, ShareBind};
 
 /// The user and group inside every jail. It is not 0, so `exec` grants no capability.
@@ -59,6 +60,7 @@ fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
     change_root(plan)?;
     rustix::system::sethostname(b"casemate").to("set the host name")?;
     limit_resources().to("set limits")?;
+    plan.node.as_ref().map_or(Ok(()), move_to).to("move to its NUMA node")?;
     drop_capabilities().to("drop capabilities")?;
     apply_landlock(plan)?;
     // A change of user clears this, so it comes after. An earlier death shows on the link.
@@ -171,6 +173,16 @@ fn limit_resources() -> Result<(), Errno> {
     let hard = process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     process::setrlimit(Resource::Nofile, both(hard.min(DESCRIPTOR_LIMIT)))?;
     process::setrlimit(Resource::Core, both(0))
+}
+
+/// The node is preferred and not required, since memory that is far is better than none.
+fn move_to(Node { cpus, memory }: &Node) -> Result<(), Errno> {
+    thread::sched_setaffinity(None, cpus)?;
+    let bits = 8 * size_of_val(memory);
+    // SAFETY: the call reads at most `bits` bits of `memory`.
+    check(unsafe {
+        libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, memory.as_ptr(), bits)
+    })
 }
 
 fn drop_capabilities() -> Result<(), Errno> {

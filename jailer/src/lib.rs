@@ -16,6 +16,8 @@ use std::ffi::{CStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
+use rustix::thread::CpuSet;
+
 pub use cgroup::{Cgroup, Limits};
 pub use identity::Identity;
 pub use inherit::inherited;
@@ -63,8 +65,18 @@ pub struct Jail {
     env: Vec<OsString>,
     files: Vec<(PathBuf, Content)>,
     share: Option<Share>,
+    /// If it may use VFIO, how many bytes it may pin.
+    pinned: Option<u64>,
+    node: Option<Node>,
     /// The descriptor at index `n` gets the number `n`.
     descriptors: Vec<OwnedFd>,
+}
+
+/// A NUMA node, as the masks that the kernel takes.
+#[derive(Clone, Copy)]
+struct Node {
+    cpus: CpuSet,
+    memory: [u64; 16],
 }
 
 struct Share {
@@ -83,7 +95,17 @@ impl Jail {
     /// A jail with an empty root and environment. `program` need not be visible in it.
     pub fn new(role: Role, program: PathBuf, stdio: [OwnedFd; 3]) -> Self {
         let (args, descriptors) = (vec![program.clone().into()], stdio.into());
-        Self { role, program, args, env: Vec::new(), files: Vec::new(), share: None, descriptors }
+        Self {
+            role,
+            program,
+            args,
+            env: Vec::new(),
+            files: Vec::new(),
+            share: None,
+            pinned: None,
+            node: None,
+            descriptors,
+        }
     }
 
     /// Adds arguments.
@@ -105,6 +127,31 @@ impl Jail {
     /// it can be run, opened as a device or followed as a link. `file` is `path`, already open.
     pub fn share(&mut self, path: PathBuf, file: OwnedFd, writable: bool) {
         self.share = Some(Share { path, file, writable });
+    }
+
+    /// Lets a VMM use the VFIO descriptors that it is passed, and pin this many bytes for them.
+    pub fn allow_vfio(&mut self, pinned: u64) {
+        self.pinned = Some(pinned);
+    }
+
+    /// Keeps it to those of a NUMA node's `cpus` that we may use ourselves, and has it take memory from
+    /// that node first. Returns false, and does nothing, if there are none.
+    pub fn keep_to_node(&mut self, node: u32, cpus: &[usize]) -> bool {
+        let (ours, mut own) = (
+            rustix::thread::sched_getaffinity(None),
+            Node { cpus: CpuSet::new(), memory: [0; 16] },
+        );
+        let is_ours = |cpu: &&usize| {
+            **cpu < CpuSet::MAX_CPU && ours.as_ref().is_ok_and(|ours| ours.is_set(**cpu))
+        };
+        cpus.iter().filter(is_ours).for_each(|cpu| own.cpus.set(*cpu));
+        let Some(word) = own.memory.get_mut(node as usize / 64).filter(|_| own.cpus.count() > 0)
+        else {
+            return false;
+        };
+        *word = 1 << (node % 64);
+        self.node = Some(own);
+        true
     }
 
     /// Puts a read-only file at `path`.

@@ -16,7 +16,7 @@ use landlock::{RulesetAttr, RulesetCreatedAttr};
 use rustix::fs::FileType;
 use seccompiler::BpfProgram;
 
-use crate::{Content, Identity, Jail, Role, SHARE, Share, syscalls};
+use crate::{Content, Identity, Jail, Node, Role, SHARE, Share, syscalls};
 
 /// The newest version whose rights we know.
 const LANDLOCK: ABI = ABI::V6;
@@ -30,6 +30,7 @@ pub(crate) struct Plan {
     pub(crate) files: Vec<(CString, Vec<u8>)>,
     pub(crate) binds: Vec<Bind>,
     pub(crate) share: Option<ShareBind>,
+    pub(crate) node: Option<Node>,
     pub(crate) landlock: OwnedFd,
     /// The host's root folder, on which Landlock is tried.
     pub(crate) canary: OwnedFd,
@@ -119,9 +120,10 @@ impl Plan {
             files,
             binds,
             share: share.map(|(share, _)| share),
+            node: jail.node,
             landlock: ruleset(jail.role, &program)?,
             canary: File::open("/").context("cannot open /")?.into(),
-            filters: syscalls::filters(jail.role)?,
+            filters: syscalls::filters(jail.role, jail.pinned.is_some())?,
             descriptors: jail.descriptors.iter().map(|fd| lift(fd)).collect::<Result<_, _>>()?,
             program: lift(&program)?,
             link: lift(&link)?,

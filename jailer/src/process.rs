@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, bail};
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
-use rustix::process::{Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions};
 
 use crate::child::{self, INNER_ID};
 use crate::inspect::{self, Check};
@@ -87,10 +87,12 @@ impl Drop for Jailed {
 pub(crate) fn build(jail: Jail, identity: &Identity) -> Result<Ready> {
     let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
     let (link, far_end) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+    let pinned = jail.pinned;
     let mut plan = Plan::new(jail, identity, far_end)?;
     let (process, link) = clone(&mut plan, link).context("cannot make namespaces")?;
     // With the parent's copy of the far end gone, the child's end shows as the link's.
     let expected = inspect::Expected::of(plan, identity)?;
+    pinned.map_or(Ok(()), |bytes| allow_pinning(process.pid, bytes))?;
     map_ids(process.pid, identity).context("cannot map its user id")?;
     if !advance(&link)? {
         bail!("it ended while it was being set up");
@@ -116,6 +118,17 @@ fn clone(plan: &mut Plan, link: OwnedFd) -> io::Result<(Jailed, OwnedFd)> {
         // SAFETY: the kernel has just made this descriptor for us.
         Ok(pid) => Ok((Jailed { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }, link)),
     }
+}
+
+/// The child could not raise the limit itself. iommufd counts all of a user's processes against it, so
+/// a higher one that the user has already is kept.
+fn allow_pinning(pid: u32, bytes: u64) -> Result<()> {
+    let limit = rustix::process::getrlimit(Resource::Memlock).maximum.map(|own| own.max(bytes));
+    let (pid, both) = (Pid::from_raw(pid.try_into()?), Rlimit { current: limit, maximum: limit });
+    rustix::process::prlimit(pid, Resource::Memlock, both).map(drop).with_context(|| {
+        let (mib, mend) = (bytes >> 20, "raise `memlock` in /etc/security/limits.conf");
+        format!("devices need {mib} MiB of locked memory, which is past your limit: {mend}")
+    })
 }
 
 fn map_ids(pid: u32, identity: &Identity) -> io::Result<()> {

@@ -76,11 +76,34 @@ const KVM_REQUESTS: &[u64] = &[
     0xae90, // SET_CPUID2
 ];
 
+/// What a VMM with devices asks besides: of KVM, VFIO (linux/vfio.h) and iommufd (linux/iommufd.h).
+#[rustfmt::skip]
+const PASSTHROUGH_REQUESTS: &[u64] = &[
+    0xae6a, // SET_GSI_ROUTING
+    0xaee0, // CREATE_DEVICE
+    0xaee1, // SET_DEVICE_ATTR
+    0x3b66, // SET_IOMMU
+    0x3b67, // GROUP_GET_STATUS
+    0x3b68, // GROUP_SET_CONTAINER
+    0x3b6a, // GROUP_GET_DEVICE_FD
+    0x3b6b, // DEVICE_GET_INFO
+    0x3b6c, // DEVICE_GET_REGION_INFO
+    0x3b6e, // DEVICE_SET_IRQS
+    0x3b6f, // DEVICE_RESET
+    0x3b70, // IOMMU_GET_INFO
+    0x3b71, // IOMMU_MAP_DMA
+    0x3b76, // DEVICE_BIND_IOMMUFD
+    0x3b77, // DEVICE_ATTACH_IOMMUFD_PT
+    0x3b81, // IOAS_ALLOC
+    0x3b84, // IOAS_IOVA_RANGES
+    0x3b85, // IOAS_MAP
+];
+
 /// The filters of a role, in the order in which they are installed.
 ///
 /// Any other call kills the VMM, whose calls are all known. The others get `ENOSYS`, because
 /// QEMU's libraries and the resolver try different things from one version to the next.
-pub(crate) fn filters(role: Role) -> Result<Vec<BpfProgram>> {
+pub(crate) fn filters(role: Role, has_devices: bool) -> Result<Vec<BpfProgram>> {
     let mut rules = Rules::default();
     rules.any(EVERY_ROLE);
     rules.only(SYS_clone, 0, MaskedEq(bits(CLONE_THREAD)), bits(CLONE_THREAD))?;
@@ -96,7 +119,10 @@ pub(crate) fn filters(role: Role) -> Result<Vec<BpfProgram>> {
             rules.any(VMM);
             // Not for the broker, where one end could be aimed at the host's abstract sockets.
             rules.only(SYS_socketpair, 0, Eq, bits(AF_UNIX))?;
-            for request in KVM_REQUESTS {
+            rules.any(if has_devices { &[SYS_pwrite64] } else { &[] });
+            for request in
+                KVM_REQUESTS.iter().chain(PASSTHROUGH_REQUESTS.iter().filter(|_| has_devices))
+            {
                 rules.only(SYS_ioctl, 1, MaskedEq(0xffff), *request)?;
             }
             // Of several filters the harshest answer counts, so the second must let these by.

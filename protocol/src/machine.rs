@@ -9,12 +9,17 @@ pub const MAX_CPUS: u8 = 64;
 /// The most memory in one guest, in MiB. It keeps RAM below the range that AMD reserves at 1012 GiB.
 pub const MAX_MEMORY_MIB: u32 = 1000 << 10;
 
+/// The most PCI devices in one guest, each of up to eight functions.
+pub const MAX_SLOTS: usize = 31;
+
 /// The VMM's job.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Job {
     /// Run a guest on KVM. Its serial console is standard output.
     Kvm(Machine),
+    /// Reset devices, and run no guest.
+    Reset(Passthrough),
     /// Serve only the vsock device, to an emulator.
     VhostUser {
         /// A listening socket on which the emulator's connection waits.
@@ -48,6 +53,44 @@ pub struct Machine {
     pub entropy: bool,
     /// Whether the guest can give the memory that it has freed back to the host.
     pub balloon: bool,
+    /// The host's devices that it gets. They pin its memory, so it must have no balloon.
+    pub passthrough: Option<Passthrough>,
+}
+
+/// PCI devices of the host, which VFIO holds.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Passthrough {
+    /// `/dev/vfio/vfio` if there are `groups`, and otherwise `/dev/iommu`.
+    pub iommu: RawFd,
+    /// Each `/dev/vfio/GROUP`.
+    pub groups: Vec<RawFd>,
+    /// The functions of each device.
+    pub slots: Vec<Vec<Function>>,
+    /// Whether the devices can reach each other's BARs.
+    pub peer_to_peer: bool,
+}
+
+/// One function of a PCI device.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Function {
+    /// Its address on the host.
+    pub address: String,
+    /// The way to it.
+    pub access: Access,
+    /// Whether the host has a way to reset it.
+    pub can_reset: bool,
+}
+
+/// The way to a PCI function.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// Through the one of [`Passthrough::groups`] with this index.
+    Group(usize),
+    /// Its own file, for iommufd.
+    Device(RawFd),
 }
 
 /// A raw disk image. It is read-only to the guest if its descriptor is.

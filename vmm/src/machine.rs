@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +15,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use crate::memory::{self, Memory};
 use crate::vcpu::{self, Bus};
 use crate::virtio::{Balloon, Block, Device, Entropy, Transport, Vsock};
-use crate::{arch, finish, lock};
+use crate::{arch, finish, lock, pci};
 
 /// Returns only with an error. Otherwise the vCPU that sees the guest stop ends the process.
 pub fn run(machine: &Machine) -> Result<()> {
@@ -27,13 +27,15 @@ pub fn run(machine: &Machine) -> Result<()> {
         (inherited(machine.kernel)?.into(), inherited(machine.initramfs)?.into());
     let devices = devices(machine)?;
 
-    let vm = kvm.create_vm().context("cannot create a KVM virtual machine")?;
+    let vm = Arc::new(kvm.create_vm().context("cannot create a KVM virtual machine")?);
     // Memory goes first: each slot waits out a grace period, which is slow once the VM has more.
     let memory = memory::create(&vm, &arch::ram(u64::from(machine.memory_mib) << 20))?;
     arch::create_interrupt_controller(&vm).context("cannot create the interrupt controller")?;
     let entry = arch::load(memory, &mut kernel, &mut initramfs, &machine.cmdline)?;
     drop((kernel, initramfs));
-    arch::describe(memory, machine.cpus, devices.len())?;
+    let pci =
+        machine.passthrough.as_ref().map(|own| pci::build(&kvm, &vm, memory, own)).transpose()?;
+    arch::describe(memory, machine.cpus, devices.len(), pci.as_ref())?;
     let vcpus = arch::create_vcpus(&kvm, &vm, memory, machine.cpus, &entry)?;
 
     let mut events = EventManager::new()?;
@@ -44,7 +46,7 @@ pub fn run(machine: &Machine) -> Result<()> {
         events.add_subscriber(attached);
     }
     let ports = Mutex::new(arch::Ports::new(&vm)?);
-    let bus: &Bus = Box::leak(Box::new(Bus { ports, transports }));
+    let bus: &Bus = Box::leak(Box::new(Bus { ports, transports, pci }));
     for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
         let thread = thread::Builder::new().name(format!("vcpu{index}"));
         thread.spawn(move || finish(vcpu::run(vcpu, bus))).context("cannot start a vCPU")?;
@@ -66,6 +68,8 @@ fn devices(machine: &Machine) -> Result<Vec<Box<dyn Device>>> {
         devices.push(Box::new(Entropy));
     }
     if machine.balloon {
+        // The devices would keep the pages that the guest gave back, and it would get new ones.
+        ensure!(machine.passthrough.is_none(), "a guest with devices can have no balloon");
         devices.push(Box::new(Balloon));
     }
     Ok(devices)

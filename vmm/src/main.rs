@@ -3,7 +3,9 @@
 
 mod machine;
 mod memory;
+mod pci;
 mod vcpu;
+mod vfio;
 mod vhost_user;
 mod virtio;
 mod x86_64;
@@ -23,6 +25,7 @@ fn run() -> Result<()> {
     let job = std::env::args().nth(1).context("usage: casemate-vmm JOB")?;
     match serde_json::from_str(&job).context("cannot read the job")? {
         Job::Kvm(machine) => machine::run(&machine),
+        Job::Reset(devices) => vfio::reset(&devices),
         Job::VhostUser { listener, vsock } => vhost_user::serve(listener, &vsock),
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 
+use crate::pci::Pci;
 use crate::virtio::Transport;
 use crate::{arch, lock};
 
@@ -13,6 +14,7 @@ pub struct Bus {
     pub ports: Mutex<arch::Ports>,
     /// By their [`arch::Slot`].
     pub transports: Vec<&'static Mutex<Transport>>,
+    pub pci: Option<Pci>,
 }
 
 impl Bus {
@@ -32,15 +34,16 @@ pub fn run(mut vcpu: VcpuFd, bus: &Bus) -> Result<()> {
                     return Ok(());
                 }
             }
-            Ok(VcpuExit::MmioRead(address, data)) => match bus.transport(address) {
-                Some((transport, offset)) => lock(transport).read(offset, data),
-                None => data.fill(0xff),
+            Ok(VcpuExit::MmioRead(address, data)) => match (bus.transport(address), &bus.pci) {
+                (Some((transport, offset)), _) => lock(transport).read(offset, data),
+                (None, Some(pci)) => pci.read(address, data),
+                (None, None) => data.fill(0xff),
             },
-            Ok(VcpuExit::MmioWrite(address, data)) => {
-                if let Some((transport, offset)) = bus.transport(address) {
-                    lock(transport).write(offset, data);
-                }
-            }
+            Ok(VcpuExit::MmioWrite(address, data)) => match (bus.transport(address), &bus.pci) {
+                (Some((transport, offset)), _) => lock(transport).write(offset, data),
+                (None, Some(pci)) => pci.write(address, data)?,
+                (None, None) => {}
+            },
             Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => return Ok(()),
             Ok(exit) => bail!("KVM cannot run the guest: {exit:?}"),
             // EAGAIN is how a secondary vCPU comes back from waiting to be started.

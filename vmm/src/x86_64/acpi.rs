@@ -1,35 +1,43 @@
 //! The ACPI tables that tell the guest its CPUs and devices. The platform is hardware-reduced
 //! (ACPI 6.5, 4.1), so the guest looks for no PIC, PIT or power management block.
 
+use std::ops::Range;
+
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
 use acpi_tables::madt::{
     EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic,
 };
-use acpi_tables::{Aml, aml, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
+use acpi_tables::{Aml, aml, mcfg::MCFG, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 use anyhow::Result;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::layout::{self, Slot};
 use crate::memory::Memory;
+use crate::pci::Pci;
 
 const OEM: [u8; 6] = *b"CASEMT";
 const TABLE: [u8; 8] = *b"CASEMATE";
 /// IAPC_BOOT_ARCH (5.2.9.3): no VGA and no CMOS clock. The unset bits mean no keyboard controller.
 const ABSENT_HARDWARE: u16 = 1 << 2 | 1 << 5;
 
-/// Writes the tables for `cpus` vCPUs and the first `devices` slots.
-pub fn describe(memory: &Memory, cpus: u8, devices: usize) -> Result<()> {
+/// Writes the tables for `cpus` vCPUs, the first `devices` slots, and PCI if there is any.
+pub fn describe(memory: &Memory, cpus: u8, devices: usize, pci: Option<&Pci>) -> Result<()> {
     let mut next = layout::ACPI_TABLES + Rsdp::len() as u64;
     let mut place = |table: &dyn Aml| {
         let (address, bytes) = (next.next_multiple_of(16), encode(table));
         next = address + bytes.len() as u64;
         memory.write_slice(&bytes, GuestAddress(address)).map(|()| address)
     };
-    let dsdt = place(&dsdt(devices)?)?;
+    let dsdt = place(&dsdt(devices, pci)?)?;
     let mut xsdt = XSDT::new(OEM, TABLE, 1);
     xsdt.add_entry(place(&fadt(dsdt).finalize())?);
     xsdt.add_entry(place(&madt(cpus))?);
+    if let Some(pci) = pci {
+        let mut mcfg = MCFG::new(OEM, TABLE, 1);
+        mcfg.add_ecam(layout::ECAM.start, 0, 0, pci.last_bus());
+        xsdt.add_entry(place(&mcfg)?);
+    }
     let rsdp = Rsdp::new(OEM, place(&xsdt)?);
     Ok(memory.write_slice(&encode(&rsdp), GuestAddress(layout::ACPI_TABLES))?)
 }
@@ -55,7 +63,7 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(devices: usize) -> Result<Sdt> {
+fn dsdt(devices: usize, pci: Option<&Pci>) -> Result<Sdt> {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE, 1);
     let ports = aml::IO::new(layout::SERIAL_PORT, layout::SERIAL_PORT, 1, 8);
     let mut code = device("COM1", &aml::EISAName::new("PNP0501"), 0, &ports, layout::SERIAL_IRQ);
@@ -64,9 +72,33 @@ fn dsdt(devices: usize) -> Result<Sdt> {
         let registers = aml::Memory32Fixed::new(true, address, Slot::SIZE);
         code.extend(device(&format!("V{index:03}"), &"LNRO0005", index, &registers, irq));
     }
+    code.extend(pci.into_iter().flat_map(host_bridge));
     code.extend(encode(&aml::Name::new("_S5_".into(), &aml::Package::new(vec![&5u8]))));
     dsdt.append_slice(&code);
     Ok(dsdt)
+}
+
+/// The bridge with its windows, and the reservation without which Linux would not use ECAM.
+fn host_bridge(pci: &Pci) -> Vec<u8> {
+    let memory = |kind, range: &Range<u64>| {
+        aml::AddressSpace::new_memory(kind, true, range.start, range.end - 1, None)
+    };
+    let (plain, prefetchable) =
+        (aml::AddressSpaceCacheable::NotCacheable, aml::AddressSpaceCacheable::PreFetchable);
+    let (buses, low) = (
+        aml::AddressSpace::new_bus_number(0, u16::from(pci.last_bus())),
+        memory(plain, &layout::LOW_BARS),
+    );
+    let high: Vec<_> = pci.windows.iter().map(|window| memory(prefetchable, window)).collect();
+    let mut windows: Vec<&dyn Aml> = vec![&buses, &low];
+    windows.extend(high.iter().map(|window| window as &dyn Aml));
+    let device = |name: &str, id, resources| {
+        let id = aml::Name::new("_HID".into(), &aml::EISAName::new(id));
+        let resources = aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(resources));
+        encode(&aml::Device::new(name.into(), vec![&id, &resources]))
+    };
+    let ecam = memory(plain, &layout::ECAM);
+    [device("_SB_.PCI0", "PNP0A08", windows), device("_SB_.ECAM", "PNP0C02", vec![&ecam])].concat()
 }
 
 fn device(name: &str, id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: u32) -> Vec<u8> {

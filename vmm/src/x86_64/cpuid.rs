@@ -48,7 +48,9 @@ fn restrict(leaf: &mut kvm_cpuid_entry2, timer: u32) {
 
 /// How many bits a guest's physical address has.
 pub fn address_width(leaves: &[kvm_cpuid_entry2]) -> u32 {
-    leaves.iter().find(|leaf| leaf.function == SIZES).map_or(36, |leaf| leaf.eax & 0x3f)
+    let sizes = leaves.iter().find(|leaf| leaf.function == SIZES).map_or(36, |leaf| leaf.eax);
+    // The second field, if it is set, is how many of the CPU's bits KVM can map.
+    [sizes & 0x3f, sizes >> 16 & 0x3f].into_iter().filter(|bits| *bits > 0).min().unwrap_or(36)
 }
 
 /// The leaves of vCPU `index`, whose APIC id is `index` too.

@@ -6,12 +6,12 @@
 //! | `0x000a_0000` | Not RAM to the guest. Free for a snapshot's generation id, up to the ACPI tables |
 //! | `0x000e_0000` | ACPI tables |
 //! | 1 MiB | RAM, with the kernel, and the initramfs at its top |
-//! | `0xc000_0000` | Kept free for 32-bit PCI BARs |
-//! | `0xe000_0000` | Kept free for PCIe's ECAM, 256 buses |
+//! | `0xc000_0000` | 32-bit PCI BARs |
+//! | `0xe000_0000` | PCIe's ECAM |
 //! | `0xf000_0000` | virtio-mmio |
 //! | `0xfec0_0000` | The APICs, and KVM's own pages |
 //! | 4 GiB | The rest of RAM |
-//! | The end of RAM | Kept free for 64-bit PCI BARs, up to the CPU's address width |
+//! | The end of RAM | 64-bit PCI BARs, up to the CPU's address width, but for AMD's 12 GiB below 1 TiB |
 
 use std::ops::Range;
 
@@ -31,11 +31,16 @@ pub const BASE_RAM_END: u64 = 0x9_fc00;
 pub const ACPI_TABLES: u64 = 0xe_0000;
 pub const KERNEL: u64 = 1 << 20;
 pub const LOW_RAM_END: u64 = 0xc000_0000;
+pub const LOW_BARS: Range<u64> = LOW_RAM_END..ECAM.start;
+/// A MiB for each of 32 buses.
+pub const ECAM: Range<u64> = 0xe000_0000..0xe200_0000;
 const VIRTIO: u32 = 0xf000_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 pub const KVM_TSS: usize = 0xfffb_d000;
 const HIGH_RAM: u64 = 1 << 32;
+/// AMD's CPUs and IOMMUs keep these for themselves.
+const HYPERTRANSPORT: Range<u64> = 0xfd_0000_0000..1 << 40;
 
 pub const SERIAL_PORT: u16 = 0x3f8;
 pub const SERIAL_IRQ: u32 = 4;
@@ -48,6 +53,12 @@ const VIRTIO_IRQS: Range<u32> = 5..24;
 pub fn ram(size: u64) -> Vec<(u64, u64)> {
     let low = size.min(LOW_RAM_END);
     [(0, low), (HIGH_RAM, size - low)].into_iter().filter(|(_, size)| *size > 0).collect()
+}
+
+/// Where 64-bit BARs can go, given the end of RAM and the number of address bits.
+pub fn high_bars(ram_end: u64, width: u32) -> Vec<Range<u64>> {
+    let (start, end) = (ram_end.max(HIGH_RAM), 1 << width);
+    vec![start..end.min(HYPERTRANSPORT.start), start.max(HYPERTRANSPORT.end)..end]
 }
 
 /// The place of one virtio-mmio device.

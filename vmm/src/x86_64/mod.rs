@@ -7,10 +7,20 @@ mod cpuid;
 mod layout;
 mod ports;
 
+use std::ops::Range;
+
+use kvm_bindings::{
+    KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQCHIP_IOAPIC, kvm_irq_routing_entry, kvm_irq_routing_irqchip,
+};
+use vm_memory::GuestMemoryBackend;
+
+use crate::memory::Memory;
 pub use acpi::describe;
 pub use boot::load;
 pub use cpu::create_vcpus;
-pub use layout::{Slot, ram};
+pub use layout::{ECAM, Slot, ram};
+#[cfg(test)]
+pub use layout::{LOW_BARS, high_bars};
 pub use ports::Ports;
 
 /// Creates KVM's own local APICs and I/O APIC. There is no PIT: guests use kvmclock and the TSC
@@ -18,4 +28,24 @@ pub use ports::Ports;
 pub fn create_interrupt_controller(vm: &kvm_ioctls::VmFd) -> Result<(), kvm_ioctls::Error> {
     vm.set_tss_address(layout::KVM_TSS)?;
     vm.create_irq_chip()
+}
+
+/// The I/O APIC's pins, as the start of KVM's table of routes. A line's number is its index.
+pub fn wired_routes() -> Vec<kvm_irq_routing_entry> {
+    let route = |pin| {
+        let mut entry = kvm_irq_routing_entry {
+            gsi: pin,
+            type_: KVM_IRQ_ROUTING_IRQCHIP,
+            ..Default::default()
+        };
+        entry.u.irqchip = kvm_irq_routing_irqchip { irqchip: KVM_IRQCHIP_IOAPIC, pin };
+        entry
+    };
+    (0..kvm_bindings::KVM_IOAPIC_NUM_PINS).map(route).collect()
+}
+
+/// The addresses for BARs, below 4 GiB and above.
+pub fn bar_spaces(kvm: &kvm_ioctls::Kvm, memory: &Memory) -> anyhow::Result<[Vec<Range<u64>>; 2]> {
+    let width = cpuid::address_width(&cpuid::supported(kvm)?);
+    Ok([[layout::LOW_BARS].into(), layout::high_bars(memory.last_addr().0 + 1, width)])
 }

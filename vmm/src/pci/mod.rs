@@ -1,0 +1,109 @@
+//! PCI Express, for devices that are passed through: a host bridge, and a root port above each slot.
+//!
+//! Port `n` is device `n + 1` of bus 0, and its slot is bus `n + 1`. The VMM places every BAR, as
+//! firmware would, and the guest cannot move one.
+
+mod build;
+mod config;
+mod function;
+mod placement;
+mod port;
+mod registers;
+#[cfg(test)]
+mod tests;
+mod vectors;
+
+use std::io;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::{arch, lock};
+pub use build::build;
+use function::Function;
+use registers::Registers;
+
+/// The region of a function that is its configuration space. 0 to 5 are its BARs.
+pub const CONFIG: usize = 7;
+const PAGE: u64 = 4096;
+
+/// A function of the host.
+pub trait Hardware: Send {
+    fn read(&self, region: usize, offset: u64, data: &mut [u8]) -> io::Result<()>;
+
+    fn write(&self, region: usize, offset: u64, data: &[u8]) -> io::Result<()>;
+
+    /// Has each of its first vectors signal an event. With none, it turns that kind off.
+    fn signal(&self, kind: Signal, events: &[&EventFd]) -> io::Result<()>;
+}
+
+/// A kind of interrupt, by VFIO's index for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Msi = 1,
+    MsiX = 2,
+}
+
+pub struct Pci {
+    /// The host bridge, and then the ports.
+    bridges: Vec<Mutex<Registers>>,
+    slots: Vec<Vec<Mutex<Function>>>,
+    /// Each BAR's addresses, with its slot, function and index.
+    bars: Vec<(Range<u64>, [usize; 3])>,
+    /// What the host bridge passes on above 4 GiB.
+    pub windows: Vec<Range<u64>>,
+}
+
+enum Target<'a> {
+    Bridge(&'a Mutex<Registers>, usize),
+    Config(&'a Mutex<Function>, usize),
+    Bar(&'a Mutex<Function>, usize, u64),
+}
+
+impl Pci {
+    /// The number of the last bus.
+    pub fn last_bus(&self) -> u8 {
+        self.slots.len().try_into().unwrap_or(u8::MAX)
+    }
+
+    /// What nothing answers reads as all ones.
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        data.fill(0xff);
+        match self.target(address, data.len()) {
+            Some(Target::Bridge(bridge, at)) => lock(bridge).read(at, data),
+            Some(Target::Config(function, at)) => lock(function).read_config(at, data),
+            Some(Target::Bar(function, bar, at)) => lock(function).read_bar(bar, at, data),
+            None => {}
+        }
+    }
+
+    /// An error is the host's failure to set up an interrupt.
+    pub fn write(&self, address: u64, data: &[u8]) -> Result<()> {
+        match self.target(address, data.len()) {
+            Some(Target::Bridge(bridge, at)) => lock(bridge).write(at, data),
+            Some(Target::Config(function, at)) => lock(function).write_config(at, data)?,
+            Some(Target::Bar(function, bar, at)) => lock(function).write_bar(bar, at, data)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn target(&self, address: u64, length: usize) -> Option<Target<'_>> {
+        let Some(offset) = arch::ECAM.contains(&address).then(|| address - arch::ECAM.start) else {
+            let (range, [slot, function, bar]) =
+                self.bars.iter().find(|own| own.0.contains(&address))?;
+            return Some(Target::Bar(&self.slots[*slot][*function], *bar, address - range.start));
+        };
+        // PCI Express 5.0, 7.2.2. An access lies within one aligned register of 32 bits.
+        let offset = usize::try_from(offset).ok().filter(|offset| offset % 4 + length <= 4)?;
+        let (bus, device, function, at) =
+            (offset >> 20, offset >> 15 & 31, offset >> 12 & 7, offset & 0xfff);
+        match (bus, device, function) {
+            (0, _, 0) => Some(Target::Bridge(self.bridges.get(device)?, at)),
+            (1.., 0, _) => Some(Target::Config(self.slots.get(bus - 1)?.get(function)?, at)),
+            _ => None,
+        }
+    }
+}
