@@ -12,6 +12,9 @@ pub const MAX_MEMORY_MIB: u32 = 1000 << 10;
 /// The most PCI devices in one guest, each of up to eight functions.
 pub const MAX_SLOTS: usize = 31;
 
+/// The exit code of a [`Job::Reset`] that opened its devices, and could not reset them.
+pub const RESET_FAILED: u8 = 2;
+
 /// The VMM's job.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]

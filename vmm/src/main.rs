@@ -13,7 +13,7 @@ mod x86_64;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use casemate_protocol::machine::Job;
+use casemate_protocol::machine::{Job, RESET_FAILED};
 
 use x86_64 as arch;
 
@@ -25,7 +25,10 @@ fn run() -> Result<()> {
     let job = std::env::args().nth(1).context("usage: casemate-vmm JOB")?;
     match serde_json::from_str(&job).context("cannot read the job")? {
         Job::Kvm(machine) => machine::run(&machine),
-        Job::Reset(devices) => vfio::reset(&devices),
+        Job::Reset(devices) => vfio::reset(&devices)?.or_else(|error| {
+            eprintln!("{error:#}");
+            std::process::exit(RESET_FAILED.into())
+        }),
         Job::VhostUser { listener, vsock } => vhost_user::serve(listener, &vsock),
     }
 }

@@ -1,4 +1,5 @@
-//! The lab: a server that QEMU emulates, with AMD-V, so that KVM works in it on any host.
+//! The lab: a server that QEMU emulates, with AMD-V and an IOMMU, so that KVM and VFIO work in it on
+//! any host.
 //!
 //! It sees the host's files under an overlay, and only what it writes to the checkout is kept. It
 //! has no network card. `lab-init.sh` is its side of this.
@@ -19,9 +20,28 @@ use tempfile::TempDir;
 use crate::checkout;
 use crate::setup::Casemate;
 
-const DRIVERS: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay", "kvm_amd"];
+const DRIVERS: &[&str] = &[
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "kvm_amd",
+    "vfio_pci",
+    "vfio_iommu_type1",
+    "nvme",
+];
+/// An IOMMU, and the devices that `tests/devices/lab.rs` describes. Paths are in the exchange folder.
+const DEVICES: &str = "-device intel-iommu,intremap=on,caching-mode=on,aw-bits=48 \
+    -device edu,addr=10,dma_mask=0xffffffffffff \
+    -drive if=none,id=a,format=raw,file=disk-a -device nvme,addr=11,serial=a,drive=a,msix_qsize=8 \
+    -object memory-backend-file,id=huge,mem-path=huge-bar,size=128G,share=on \
+    -device ivshmem-plain,addr=12,memdev=huge \
+    -drive if=none,id=b,format=raw,file=disk-b -device nvme,addr=13.0,serial=b,drive=b,msix_qsize=8,multifunction=on \
+    -drive if=none,id=c,format=raw,file=disk-c -device nvme,addr=13.1,serial=c,drive=c,msix_qsize=8 \
+    -device pcie-root-port,addr=14,id=one,chassis=1 -device bochs-display,bus=one,romfile= \
+    -device pcie-root-port,addr=15,id=two,chassis=2 -device bochs-display,bus=two,romfile=";
 const CMDLINE: &str =
-    "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests";
+    "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests intel_iommu=on";
 /// How long the lab has to reach the command.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 
@@ -60,6 +80,10 @@ impl Lab {
         if count_instructions {
             qemu.args(["-icount", "shift=0,sleep=off"]);
         }
+        for disk in ["disk-a", "disk-b", "disk-c"] {
+            File::create(file(disk))?.set_len(16 << 20)?;
+        }
+        qemu.args(DEVICES.split_whitespace()).current_dir(exchange.path());
         share(&mut qemu, Path::new("/"), "host,readonly=on");
         share(&mut qemu, checkout(), "checkout");
         share(&mut qemu, exchange.path(), "exchange");
@@ -134,8 +158,13 @@ fn job(casemate: &Casemate, command: &[OsString]) -> Vec<u8> {
         text.extend([name.as_bytes(), &quoted(value), b"\n"].concat());
     }
     text.extend(b"set --");
-    text.extend(command.iter().flat_map(|arg| [&b" "[..], &quoted(arg)].concat()));
+    text.extend(words(command));
     text
+}
+
+/// Shell text for these arguments, each after a space.
+pub fn words(arguments: &[OsString]) -> Vec<u8> {
+    arguments.iter().flat_map(|argument| [&b" "[..], &quoted(argument)].concat()).collect()
 }
 
 fn quoted(word: &OsStr) -> Vec<u8> {

@@ -1,8 +1,10 @@
-//! The unit tests, the registry suite, and the end-to-end and clients suites on each engine.
+//! The unit tests, the registry suite, the end-to-end and clients suites on each engine, and the
+//! devices suite in the lab.
 //!
-//! The end-to-end suite in the lab takes longest and has one core, so all else runs beside it.
+//! The lab takes longest and has one core, so all else runs beside it.
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -10,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use casemate_images::Flavor;
 use tempfile::TempDir;
 
-use crate::lab::Lab;
+use crate::lab::{self, Lab};
 use crate::setup::{Casemate, build, cargo};
 use crate::{checkout, clients_image, must, say, test_image};
 
@@ -30,8 +32,11 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     casemate.check("jail.qemu").context("jails do not work here")?;
     let has_kvm = casemate.check("engine.kvm").is_ok();
     let image = test_image::prepare(casemate)?;
-    let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", image)?;
-    let lab = (!has_kvm).then(|| end_to_end.start_in_lab(casemate, &[])).transpose()?;
+    let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
+    // Devices are bound only in the lab, even where KVM works.
+    let devices = Suite::build("devices", filter, "CASEMATE_TEST_IMAGE", image)?;
+    let in_lab = [&end_to_end, &devices];
+    let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..], &[])?;
 
     if filter.is_none() {
         say("the unit tests");
@@ -47,10 +52,13 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
         if has_kvm {
             clients.run(casemate, Some("kvm"))?;
         } else {
-            clients.start_in_lab(casemate, SLOW_CLIENTS)?.finish()?;
+            InLab::start(casemate, &[&clients], SLOW_CLIENTS)?.finish()?;
         }
     }
-    lab.map_or_else(|| end_to_end.run(casemate, Some("kvm")), InLab::finish)
+    if has_kvm {
+        end_to_end.run(casemate, Some("kvm"))?;
+    }
+    lab.finish()
 }
 
 /// A test target of `tests`, built.
@@ -82,26 +90,6 @@ impl<'a> Suite<'a> {
         must(Command::new("env").args(self.arguments(casemate, engine)).current_dir(checkout()))
     }
 
-    fn start_in_lab(&self, casemate: &Casemate, left_out: &[&str]) -> Result<InLab> {
-        say(&format!("starting tests/{} in the lab", self.name));
-        casemate.cache().distribution_kernel(Flavor::Generic)?;
-        // Other suites add and remove images meanwhile, and the lab's overlay must not see that.
-        let cache = tempfile::tempdir_in(casemate.cache_folder.join("xtask"))?;
-        for entry in casemate.cache_folder.read_dir()? {
-            let entry = entry?.path();
-            if !cache.path().starts_with(&entry) {
-                must(
-                    Command::new("cp").args(["--archive", "--link"]).arg(entry).arg(cache.path()),
-                )?;
-            }
-        }
-        let casemate = casemate.with_cache(cache.path());
-        let mut command = vec!["env".into()];
-        command.extend(self.arguments(&casemate, Some("kvm")));
-        command.extend(left_out.iter().map(|name| format!("--skip={name}").into()));
-        Ok(InLab { name: self.name, lab: Lab::start(&casemate, &command, false)?, _cache: cache })
-    }
-
     /// What `env` takes to run it.
     fn arguments(&self, casemate: &Casemate, engine: Option<&str>) -> Vec<OsString> {
         let mut arguments = vec![
@@ -116,17 +104,44 @@ impl<'a> Suite<'a> {
     }
 }
 
-/// A suite that is running on our VMM in the lab.
+/// Suites that are running on our VMM in the lab, one after another.
 struct InLab {
-    name: &'static str,
+    name: String,
     lab: Lab,
     _cache: TempDir,
 }
 
 impl InLab {
+    fn start(casemate: &Casemate, suites: &[&Suite], left_out: &[&str]) -> Result<Self> {
+        let name = Vec::from_iter(suites.iter().map(|suite| format!("tests/{}", suite.name)))
+            .join(" and ");
+        say(&format!("starting {name} in the lab"));
+        casemate.cache().distribution_kernel(Flavor::Generic)?;
+        // Other suites add and remove images meanwhile, and the lab's overlay must not see that.
+        let cache = tempfile::tempdir_in(casemate.cache_folder.join("xtask"))?;
+        for entry in casemate.cache_folder.read_dir()? {
+            let entry = entry?.path();
+            if !cache.path().starts_with(&entry) {
+                must(
+                    Command::new("cp").args(["--archive", "--link"]).arg(entry).arg(cache.path()),
+                )?;
+            }
+        }
+        let casemate = casemate.with_cache(cache.path());
+        let mut script = b"status=0".to_vec();
+        for suite in suites {
+            let mut words = suite.arguments(&casemate, Some("kvm"));
+            words.extend(left_out.iter().map(|name| format!("--skip={name}").into()));
+            script.extend([&b"; env"[..], &lab::words(&words), b" || status=1"].concat());
+        }
+        script.extend(b"; exit $status");
+        let command = ["sh".into(), "-c".into(), OsString::from_vec(script)];
+        Ok(Self { name, lab: Lab::start(&casemate, &command, false)?, _cache: cache })
+    }
+
     fn finish(self) -> Result<()> {
-        say(&format!("tests/{}, on the kvm engine in the lab", self.name));
-        ensure!(self.lab.finish()? == 0, "tests/{} failed in the lab", self.name);
+        say(&format!("{}, on the kvm engine in the lab", self.name));
+        ensure!(self.lab.finish()? == 0, "{} failed in the lab", self.name);
         Ok(())
     }
 }

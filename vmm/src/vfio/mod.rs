@@ -137,12 +137,16 @@ impl Domain {
     }
 }
 
-/// Resets each device that can be, and checks that it answers afterwards.
-pub fn reset(passthrough: &Passthrough) -> Result<()> {
+/// Resets each device that can be, and checks that it answers afterwards. The outer error is one of
+/// opening them.
+pub fn reset(passthrough: &Passthrough) -> Result<Result<()>> {
     let (_domain, slots) = Domain::open(passthrough)?;
-    let wanted = passthrough.slots.iter().flatten().map(|function| function.can_reset);
-    for (device, _) in slots.iter().flatten().zip(wanted).filter(|(_, wanted)| *wanted) {
-        device.reset().with_context(|| format!("cannot reset {}", device.name))?;
-    }
-    Ok(())
+    let mut devices = slots
+        .iter()
+        .flatten()
+        .zip(passthrough.slots.iter().flatten())
+        .filter(|own| own.1.can_reset);
+    Ok(devices.try_for_each(|(device, _)| {
+        device.reset().with_context(|| format!("cannot reset {}", device.name))
+    }))
 }

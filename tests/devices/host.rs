@@ -1,0 +1,85 @@
+//! Binding, and refusals that need no guest.
+
+use std::fs;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+
+use rustix::fs::OFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::lab::{EDU, GPUS, NVME, Operator, PAIR, sysfs, words};
+use crate::user::{Running, busybox, eventually, setting};
+
+#[test]
+fn a_whole_group_is_bound_and_gets_its_drivers_back() {
+    let operator = Operator::binding(&[]);
+    let drivers = || PAIR.map(|device| operator.listed(device)["driver"].clone());
+    assert_eq!(drivers(), ["nvme"; 2]);
+    assert!(operator.listed(PAIR[0])["unusable"].as_str().unwrap().contains("casemate gpu bind"));
+    let open_disk = || {
+        let controller = fs::read_dir(sysfs(PAIR[1], "nvme")).ok()?.next()?.ok()?.file_name();
+        let path = format!("/dev/{}n1", controller.display());
+        fs::File::options()
+            .read(true)
+            .custom_flags(OFlags::EXCL.bits().cast_signed())
+            .open(path)
+            .ok()
+    };
+    eventually(|| open_disk().is_some());
+    let disk = open_disk().unwrap();
+    let refusal = operator.user.casemate(&["gpu", "bind", PAIR[0]]).refusal();
+    assert!(refusal.contains(PAIR[1]) && drivers() == ["nvme"; 2], "{refusal}");
+    drop(disk);
+
+    operator.user.casemate(&["gpu", "bind", PAIR[0]]).text(0);
+    assert_eq!(drivers(), ["vfio-pci"; 2]);
+    assert!(operator.listed(PAIR[0])["unusable"].is_null());
+    operator.user.casemate(&["gpu", "release", PAIR[1]]).text(0);
+    assert_eq!(drivers(), ["nvme"; 2]);
+}
+
+#[test]
+fn a_device_that_cannot_be_passed_safely_is_refused_with_the_reason() {
+    let operator = Operator::binding(&[EDU, GPUS[0], PAIR[0]]);
+    let refused =
+        |flags: &str, reason| operator.user.sh(&words(flags), "true").assert_failed(reason);
+    refused(&format!("--gpu {EDU}"), "--gpu-allow-no-reset");
+    refused(&format!("--gpu {NVME}"), "casemate gpu bind");
+    refused("--gpu 2", "2 GPUs");
+    refused("--gpu 1 --engine emulated", "emulated engine");
+
+    let unsafe_interrupts = "/sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
+    fs::write(unsafe_interrupts, "Y").unwrap();
+    let run = operator.user.sh(&["--gpu", GPUS[0]], "true");
+    fs::write(unsafe_interrupts, "N").unwrap();
+    run.assert_failed("allow_unsafe_interrupts");
+
+    fs::write(sysfs(PAIR[1], "driver/unbind"), PAIR[1]).unwrap();
+    fs::write(sysfs(PAIR[1], "driver_override"), "\n").unwrap();
+    fs::write("/sys/bus/pci/drivers_probe", PAIR[1]).unwrap();
+    refused(&format!("--gpu {}", PAIR[0]), "shares IOMMU group");
+    assert!(operator.user.casemate(&["events"]).refusal().contains("no run yet"));
+}
+
+#[test]
+fn an_ordinary_user_gets_a_device_that_was_bound_for_them_within_their_locked_memory() {
+    const NOBODY: u32 = 65534;
+    let operator = Operator::binding(&[]);
+    let (user, program) = (&operator.user, operator.user.path("casemate"));
+    user.casemate(&["gpu", "bind", GPUS[0], "--user", &NOBODY.to_string()]).text(0);
+    busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
+    let cache = user.own_cache(&["kernels/cloud", "programs/busybox"]);
+    fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);
+    let run = |mib: u64| {
+        let (before, limit) = (getrlimit(Resource::Memlock), Some(mib << 20));
+        setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+        let args = words("run -m 128M --gpu 1 cat /sys/bus/pci/devices/0000:01:00.0/class");
+        let mut command = user.command_of(&program, &args);
+        let running = Running::start(command.uid(NOBODY).gid(NOBODY).env("CASEMATE_CACHE", &cache));
+        setrlimit(Resource::Memlock, before).unwrap();
+        running.finish()
+    };
+    run(100).assert_failed("144 MiB of locked memory");
+    assert_eq!(run(144).text(0), "0x038000\n");
+}

@@ -1,0 +1,11 @@
+//! Passes the lab's PCI devices through our VMM, with a real IOMMU and real VFIO. It binds devices, so
+//! it runs nowhere else. `cargo xtask test` sets that up.
+#![allow(clippy::unwrap_used)]
+
+mod guest;
+mod host;
+mod lab;
+mod tenants;
+#[allow(dead_code)]
+#[path = "../end_to_end/user.rs"]
+mod user;

@@ -1,0 +1,119 @@
+//! One tenant after another: leases, resets, quarantine and scrubbing.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::lab::{GPUS, NVME, Operator, sysfs};
+use crate::user::{User, cache, eventually};
+
+#[test]
+fn of_two_sandboxes_one_wins_and_after_sigkill_the_device_is_reset_for_the_next() {
+    let (operator, rival) = (Operator::binding(&[NVME]), User::new());
+    let flags = ["-i", "-m", "128M", "--gpu", NVME];
+    let mut racers = vec![
+        operator.user.start(&flags, "echo up; read end"),
+        rival.start(&flags, "echo up; read end"),
+    ];
+    let mut loser = None;
+    eventually(|| {
+        loser = racers.iter_mut().position(|racer| racer.child.try_wait().unwrap().is_some());
+        loser.is_some()
+    });
+    racers.remove(loser.unwrap()).finish().assert_failed("holds it");
+    racers[0].expect_line("up");
+    assert!(operator.user.casemate(&["gpu", "release", NVME]).refusal().contains("holds it"));
+    racers[0].signal(Signal::KILL);
+    racers.remove(0).finish();
+
+    operator.user.sh(&flags, "true").text(0);
+    let expected = [
+        "gpu.lease true",
+        "gpu.scrub false",
+        "gpu.reset before done",
+        "gpu.reset after done",
+        "gpu.release false",
+    ];
+    assert_eq!(operator.story(), expected);
+    let seq = |kind| operator.user.events(kind)[0]["seq"].as_u64();
+    assert!(seq("gpu.reset") < seq("jail.start"));
+}
+
+#[test]
+fn a_failed_reset_quarantines_the_device_until_it_passes_its_check() {
+    let operator = Operator::binding(&[NVME]);
+    let (user, flags) = (&operator.user, ["-i", "-m", "128M", "--gpu", NVME]);
+    let mut running = user.start(&flags, "echo up; read end");
+    running.expect_line("up");
+    fs::write(sysfs(NVME, "reset_method"), "\n").unwrap();
+    running.send_line();
+    running.finish().assert_failed("It is quarantined");
+    assert_eq!(operator.story()[3..], ["gpu.reset after failed", "gpu.release true"]);
+    user.assert_ended("failed");
+    let check = || user.casemate(&["gpu", "check", NVME, "--json"]);
+    assert!(check().text(1).contains("no reset method"));
+
+    fs::write(sysfs(NVME, "reset_method"), "default").unwrap();
+    user.sh(&flags, "true").assert_failed("casemate gpu check");
+    let check: Value = serde_json::from_str(&check().text(0)).unwrap();
+    let stage =
+        |name| check["stages"].as_array().unwrap().iter().find(|own| own["name"] == name).unwrap();
+    assert_eq!([&stage("BARs")["detail"], &stage("driver")["detail"]], ["0: 16 KiB", "nvme"]);
+    assert!(stage("interrupts")["ok"] == true && stage("nvidia-smi")["ok"].is_null());
+    assert!(operator.listed(NVME)["unusable"].is_null());
+}
+
+#[test]
+fn a_scrub_runs_between_tenants_and_its_failure_is_a_quarantine() {
+    let operator = Operator::binding(&[GPUS[0]]);
+    let user = &operator.user;
+    let video = "video=$(/busybox sed -n '1s/ .*//p' /sys/bus/pci/devices/0000:01:00.0/resource)";
+    import(user, "scrub:good", &format!("{video}; /busybox devmem $video 32 0x5c5c5c5c"));
+    import(user, "scrub:bad", "echo it is stuck; exit 3");
+    let run =
+        |image, script: &str| user.sh(&["-m", "128M", "--gpu", "1", "--gpu-scrub", image], script);
+
+    let script = format!("{}; devmem $video 32", video.replace("/busybox ", ""));
+    assert_eq!(run("scrub:good", &script).text(0), "0x5C5C5C5C\n");
+    let scrub = user.events("gpu.scrub").remove(0);
+    assert_eq!(scrub["scrubbed"], true);
+    user.casemate(&["verify", scrub["by"].as_str().unwrap()]).text(0);
+
+    let failed = run("scrub:bad", "echo ran");
+    assert!(
+        failed.text(125).is_empty() && failed.stderr.contains("it is stuck"),
+        "{}",
+        failed.stderr
+    );
+    assert!(operator.listed(GPUS[0])["quarantine"].as_str().unwrap().contains("scrub failed"));
+}
+
+/// An image whose command is `script`, as `docker save` would write it.
+fn import(user: &User, tag: &str, script: &str) {
+    let archive = |files: &[(&str, &[u8])]| {
+        let mut archive = tar::Builder::new(Vec::new());
+        for (name, bytes) in files {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(bytes.len() as u64);
+            header.set_mode(0o755);
+            header.set_uid(0);
+            header.set_gid(0);
+            archive.append_data(&mut header, name, *bytes).unwrap();
+        }
+        archive.into_inner().unwrap()
+    };
+    let layer = archive(&[("busybox", &fs::read(cache().busybox().unwrap()).unwrap())]);
+    let config = json!({
+        "architecture": "amd64",
+        "os": "linux",
+        "config": { "Cmd": ["/busybox", "sh", "-c", script] },
+        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", hex::encode(Sha256::digest(&layer)))] },
+    });
+    let manifest = json!([{ "Config": "config.json", "Layers": ["layer.tar"] }]);
+    let [config, manifest] = [config, manifest].map(|json| json.to_string().into_bytes());
+    let saved =
+        archive(&[("manifest.json", &manifest), ("config.json", &config), ("layer.tar", &layer)]);
+    user.casemate(&["image", "import", &user.file("saved.tar", saved), "--tag", tag]).text(0);
+}
