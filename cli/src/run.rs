@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use casemate_evidence::Published;
+use casemate_gpus::Want;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
-use casemate_runtime::{Ending, Engine, Home, Job, Spec};
+use casemate_runtime::{Ending, Engine, GpuRequest, Home, Job, Spec};
 use clap::ValueEnum;
 
 use crate::image::{self, Pull};
@@ -57,6 +58,15 @@ pub struct Args {
     /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest
     #[arg(short, long, value_name = "[ADDR:]PORT:PORT", value_parser = units::published)]
     publish: Vec<Published>,
+    /// Give the guest this many free GPUs, or the PCI device at this address
+    #[arg(long, value_name = "N|ADDR")]
+    gpu: Vec<Want>,
+    /// Take a device that cannot be reset, and so is as its last tenant left it
+    #[arg(long, requires = "gpu")]
+    gpu_allow_no_reset: bool,
+    /// First run this image on the devices, unless one has been since their last tenant
+    #[arg(long, env = "CASEMATE_GPU_SCRUB", value_name = "REF")]
+    gpu_scrub: Option<String>,
     /// The number of vCPUs
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
     cpus: u8,
@@ -125,6 +135,8 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     };
     let mut job = Job::new(&image.config, args.entrypoint, order)?;
     (job.detach, job.remove) = (args.flags.detach, args.rm);
+    let scrub = args.gpu_scrub.filter(|_| !args.gpu.is_empty());
+    let scrub = scrub.map(|reference| image::resolve(home, &reference, args.pull)).transpose()?;
     let spec = Spec {
         name: args.name,
         engine,
@@ -132,6 +144,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         cpus: args.cpus,
         memory_mib: args.memory,
         disk_mib: args.disk,
+        gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
         kernel: args.kernel,
         policy,
         policy_folder,

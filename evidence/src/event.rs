@@ -161,6 +161,53 @@ pub enum Event {
         #[serde(flatten)]
         decision: Decision,
     },
+    /// One of the host's PCI functions is this run's alone.
+    #[serde(rename = "gpu.lease")]
+    GpuLease {
+        /// Its address on the host.
+        address: String,
+        /// What it is.
+        model: String,
+        /// Its IOMMU group.
+        iommu_group: Option<u32>,
+        /// Its NUMA node, if the host names one.
+        numa_node: Option<u32>,
+        /// The ways in which the host can reset it. With none, it is as its last tenant left it.
+        reset_methods: Vec<String>,
+        /// Whether its last tenant's supervisor ended without giving it back.
+        abandoned: bool,
+    },
+    /// Whether an operator's image has been run on it since its last tenant.
+    #[serde(rename = "gpu.scrub")]
+    GpuScrub {
+        /// The function.
+        address: String,
+        /// Whether one has, and exited with 0.
+        scrubbed: bool,
+        /// The id of that run, if it was made for this one.
+        by: Option<String>,
+    },
+    /// It has been reset, or has not.
+    #[serde(rename = "gpu.reset")]
+    GpuReset {
+        /// The function.
+        address: String,
+        /// Before or after the guest had it.
+        when: Reset,
+        /// What came of it.
+        result: ResetResult,
+        /// For a failure, the reason.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    /// The run is about to let go of it.
+    #[serde(rename = "gpu.release")]
+    GpuRelease {
+        /// The function.
+        address: String,
+        /// Whether it is kept from further tenants, as its reset failed.
+        quarantined: bool,
+    },
     /// Every process of the sandbox has ended. Always the last event of a sealed log.
     #[serde(rename = "run.end")]
     RunEnd {
@@ -209,6 +256,28 @@ pub struct JailCheck {
     pub control: &'static str,
     /// Where the supervisor saw it.
     pub by: &'static str,
+}
+
+/// Which of a run's two resets of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reset {
+    /// Before its guest starts.
+    Before,
+    /// When its guest has gone.
+    After,
+}
+
+/// What came of a reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ResetResult {
+    /// The kernel did it, and the device answered afterwards.
+    Done,
+    /// The device has no reset method.
+    Unavailable,
+    /// It or another function of its group could not be reset.
+    Failed,
 }
 
 /// What ended a run.

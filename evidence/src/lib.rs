@@ -15,7 +15,7 @@ mod read;
 mod verify;
 
 pub use changes::{Changed, Changes, changes};
-pub use event::{Crossing, Decision, Event, JailCheck, Outcome, Published};
+pub use event::{Crossing, Decision, Event, JailCheck, Outcome, Published, Reset, ResetResult};
 pub use file::{Action, Change, FileEvent, Kind};
 pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};

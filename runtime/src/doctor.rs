@@ -9,12 +9,12 @@ use anyhow::{Result, anyhow, bail, ensure};
 use casemate_evidence::Outcome;
 use casemate_images::Flavor;
 use casemate_jailer::{Cgroup, Identity, Jail, Limits, Role};
-use casemate_protocol::control::{self, ContainerId, Exit, Notice, ProcessId};
 use serde::Serialize;
 use signal_hook::consts::SIGSYS;
 
 use crate::jails::null;
-use crate::{Engine, Happening, Home, Sandbox, Spec, programs};
+use crate::trial::Trial;
+use crate::{Engine, Home, Sandbox, Spec, programs};
 
 /// The state of a host.
 #[derive(Serialize)]
@@ -152,29 +152,8 @@ fn boot(home: &Home, engine: Engine, boot_timeout: Duration) -> Result<String> {
     let home = Home::new(scratch.path().into(), home.cache_folder().into(), home.note);
     let mut sandbox =
         Sandbox::create(&home, Spec::minimal(engine, home.cache().builtin()?, boot_timeout))?;
-    sandbox.launch()?;
-    sandbox.next(None)?;
-    let args = vec!["/bin/true".into()];
-    sandbox.create_container(ContainerId(0))?;
-    sandbox.spawn(
-        ProcessId(0),
-        ContainerId(0),
-        control::Command {
-            args,
-            env: Vec::new(),
-            workdir: "/".into(),
-            user: String::new(),
-            stdin: false,
-            output: control::Output::Discarded,
-        },
-    )?;
-    loop {
-        match sandbox.next(Instant::now().checked_add(boot_timeout))? {
-            Some(Happening::Guest(Notice::Started(_))) => {}
-            Some(Happening::Guest(Notice::Exited(_, Exit { status: 0, .. }))) => break,
-            other => bail!("the guest came up, but did not run a command: {other:?}"),
-        }
-    }
-    sandbox.end(Outcome::Finished, None)?;
+    let ran = Trial::start(&mut sandbox).and_then(|mut trial| trial.sh("true", boot_timeout));
+    let (code, output) = sandbox.end(ran, Outcome::Finished)?;
+    ensure!(code == 0, "the guest came up, but did not run a command: {output:.200?}");
     Ok(format!("a guest ran a command in {:.1} s", start.elapsed().as_secs_f32()))
 }

@@ -102,8 +102,15 @@ impl Home {
             .with_context(|| format!("cannot store the signing key: {:?}", stored.err()))
     }
 
+    /// An id for a run.
+    pub(crate) fn new_id() -> Result<String> {
+        let mut random = [0; 8];
+        getrandom::fill(&mut random).map_err(io::Error::other)?;
+        Ok(hex::encode(random))
+    }
+
     /// A name passes to the new run, unless the run that has it is still going.
-    pub(crate) fn create_run(&self, name: Option<&str>) -> Result<RunFolder> {
+    pub(crate) fn create_run(&self, id: String, name: Option<&str>) -> Result<RunFolder> {
         let (runs, names) = (self.private_folder("runs")?, self.private_folder("names")?);
         let naming = File::open(&names)?;
         naming.lock()?;
@@ -120,9 +127,6 @@ impl Home {
                 bail!("a sandbox named {name:?} is running: choose another name");
             }
         }
-        let mut random = [0; 8];
-        getrandom::fill(&mut random).map_err(io::Error::other)?;
-        let id = hex::encode(random);
         let path = runs.join(&id);
         fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
         let lock = File::open(&path)?;

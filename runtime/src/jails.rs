@@ -89,6 +89,10 @@ impl Jails {
         Ok(Self { running: Vec::new(), finishing: Vec::new(), identity: Identity::acquire()? })
     }
 
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
     /// Builds and checks a jail, records it, and only then runs its program.
     pub(crate) fn start(
         &mut self,

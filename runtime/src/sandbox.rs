@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use casemate_evidence::{Event, Log, Outcome};
 use casemate_images::{Cache, Flavor};
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
@@ -18,8 +18,9 @@ use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STREAM_PORT, VERSION, frame, 
 
 use crate::clock::{Clock, Now};
 use crate::control::Heard;
-use crate::engine::{Boot, ROOT_DISK, SCRATCH_DISK, Wiring};
+use crate::engine::{Boot, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
 use crate::failure::{diagnose, last_words};
+use crate::gpus::{Gpus, Means};
 use crate::home::{Home, RunFolder};
 use crate::jails::{self, Jails, Launch};
 use crate::recorder::Recorder;
@@ -68,6 +69,8 @@ pub struct Sandbox {
     pub(crate) cache: Cache,
     note: fn(&str),
     pub(crate) jails: Jails,
+    /// After the jails, so that the leases outlast the VMM.
+    pub(crate) gpus: Gpus,
     pub(crate) folder: RunFolder,
     recorder: Recorder,
     inbox: Receiver<Message>,
@@ -89,8 +92,22 @@ struct Link {
 }
 
 impl Sandbox {
-    /// Gets the guest's files, which may take a download, and starts the record. Nothing runs yet.
+    /// Leases its devices and has them scrubbed, gets the guest's files, which may take a download, and
+    /// starts the record. Nothing of its own runs yet.
     pub fn create(home: &Home, mut spec: Spec) -> Result<Self> {
+        ensure!(
+            spec.gpus.wants.is_empty() || spec.engine == Engine::Kvm,
+            "the emulated engine cannot pass a device through. Run: casemate doctor"
+        );
+        let id = Home::new_id()?;
+        let gpus = Gpus::lease(&spec.gpus, &id, false)?;
+        spec.driver = spec.driver.or_else(|| gpus.driver());
+        let gpus = gpus.scrub(home, &spec)?;
+        Self::create_with(home, spec, id, gpus)
+    }
+
+    /// With devices that are leased already.
+    pub(crate) fn create_with(home: &Home, mut spec: Spec, id: String, gpus: Gpus) -> Result<Self> {
         let (cache, listeners) = (home.cache(), spec.listen()?);
         let supplies = broker::Supplies::gather(&spec.policy, &spec.policy_folder, listeners)?;
         let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
@@ -104,7 +121,7 @@ impl Sandbox {
         let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root };
 
         let (jails, key) = (Jails::new()?, home.signing_key()?);
-        let folder = home.create_run(spec.name.as_deref())?;
+        let folder = home.create_run(id, spec.name.as_deref())?;
         let log = Log::create(&folder.path, &folder.id, key).context("cannot start the record")?;
         let recorder = Recorder::new(log);
         recorder.record(&Event::RunStart {
@@ -133,6 +150,7 @@ impl Sandbox {
             cache,
             note: home.note,
             jails,
+            gpus,
             folder,
             recorder,
             inbox,
@@ -148,6 +166,7 @@ impl Sandbox {
 
     /// Starts the jails. Requests can be made once the guest has said `Hello`.
     pub fn launch(&mut self) -> Result<()> {
+        self.gpus.take(&Means { cache: &self.cache, jails: &self.jails, recorder: &self.recorder })?;
         let (control, egress, dialer) =
             (handoff::channel()?, handoff::channel()?, handoff::channel()?);
         let (console, events) = (io::pipe()?, UnixStream::pair()?);
@@ -159,7 +178,7 @@ impl Sandbox {
 
         // The guest boots while the broker starts.
         let mut launches =
-            self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.folder)?;
+            self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.gpus, &self.folder)?;
         let (supplies, renewals) = (std::mem::take(&mut self.supplies), UnixStream::pair()?);
         let wiring = broker::Wiring { guest: egress.0, recorder: events.1, renewals: renewals.1 };
         launches.push(supplies.launch(
@@ -301,10 +320,21 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Ends every process and seals the record.
-    pub fn end(&mut self, outcome: Outcome, reason: Option<String>) -> Result<()> {
+    /// Ends every process, resets the devices, and seals the record. It says `outcome`, unless `result`
+    /// or a reset is a failure.
+    pub fn end<T>(&mut self, result: Result<T>, outcome: Outcome) -> Result<T> {
         self.halt();
-        self.recorder.seal(&Event::RunEnd { outcome, reason })
+        let means = Means { cache: &self.cache, jails: &self.jails, recorder: &self.recorder };
+        let result = match (result, self.gpus.give_back(&means)) {
+            (Err(error), Err(also)) => {
+                (self.note)(&format!("{also:#}"));
+                Err(error)
+            }
+            (result, reset) => reset.and(result),
+        };
+        let (outcome, reason) = result.as_ref().map_or_else(|error| (Outcome::Failed, reason(error)), |_| (outcome, None));
+        let sealed = self.recorder.seal(&Event::RunEnd { outcome, reason });
+        result.and_then(|value| sealed.map(|()| value))
     }
 
     /// Records why a process and all that it started are to be killed, and asks for that.
@@ -395,6 +425,11 @@ impl Sandbox {
             let _ = fs::write(self.folder.path.join(listing::CONSOLE), console);
         }
     }
+}
+
+/// Later lines are the guest's own words, which have no place in an observed event.
+pub(crate) fn reason(error: &Error) -> Option<String> {
+    format!("{error:#}").lines().next().map(String::from)
 }
 
 /// The start of a command line, for people.

@@ -10,7 +10,7 @@ use casemate_images::Image;
 use casemate_jailer::Limits;
 use casemate_policy::Policy;
 
-use crate::Engine;
+use crate::{Engine, GpuRequest};
 
 /// Room for 64 vCPUs, QEMU's workers, and a thread for each client of the control socket.
 const THREAD_LIMIT: u32 = 1024;
@@ -29,6 +29,8 @@ pub struct Spec {
     pub memory_mib: u32,
     /// The size of the scratch disk in MiB.
     pub disk_mib: u32,
+    /// The host's devices that it gets.
+    pub gpus: GpuRequest,
     /// The user's own kernel.
     pub kernel: Option<PathBuf>,
     /// What it may do.
@@ -53,6 +55,7 @@ impl Spec {
             cpus: 1,
             memory_mib: 256,
             disk_mib: 64,
+            gpus: GpuRequest::default(),
             kernel: None,
             policy: Policy::default(),
             policy_folder: "/".into(),
@@ -74,10 +77,11 @@ impl Spec {
     }
 
     /// For all of its processes on the host. Beyond the guest's memory they need page tables,
-    /// connections' buffers and the disks' cached pages, and QEMU its translated code.
-    pub(crate) fn limits(&self) -> Limits {
+    /// connections' buffers and the disks' cached pages, and QEMU its translated code. Each of
+    /// `peers` GPUs has its BARs in the CPU's and the IOMMU's tables, which is 1 GiB for 256 GiB.
+    pub(crate) fn limits(&self, peers: u32) -> Limits {
         let allowance = if self.engine == Engine::Kvm { 256 } else { 640 };
-        let memory_mib = self.memory_mib + self.memory_mib / 128 + allowance;
+        let memory_mib = self.memory_mib + self.memory_mib / 128 + allowance + peers * 1280;
         Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
     }
 }

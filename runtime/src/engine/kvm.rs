@@ -10,6 +10,7 @@ use casemate_jailer::Role;
 use casemate_protocol::machine::{Disk, Job, Machine};
 
 use super::{Boot, CMDLINE, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock};
+use crate::gpus::Gpus;
 use crate::jails::{Launch, null};
 use crate::programs;
 
@@ -37,7 +38,7 @@ pub(super) fn open() -> Result<File> {
     })
 }
 
-pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring) -> Result<Launch> {
+pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) -> Result<Launch> {
     let mut launch = Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, wiring.console)?;
     let jail = &mut launch.jail;
     let read = |file: &Artifact| {
@@ -47,7 +48,7 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring) -> Result<Launc
         kvm: jail.pass(open()?),
         kernel: jail.pass(read(&boot.kernel)?),
         initramfs: jail.pass(read(&boot.initramfs)?),
-        cmdline: CMDLINE.into(),
+        cmdline: if gpus.is_empty() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") },
         cpus: boot.cpus,
         memory_mib: boot.memory_mib,
         disks: vec![
@@ -56,7 +57,8 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring) -> Result<Launc
         ],
         vsock: Some(pass_vsock(jail, wiring.listeners, wiring.dialer)),
         entropy: true,
-        balloon: true,
+        balloon: gpus.is_empty(),
+        passthrough: gpus.pass(jail, boot.memory_mib)?,
     };
     jail.args([serde_json::to_string(&Job::Kvm(machine))?]);
     Ok(launch)

@@ -12,6 +12,7 @@ use casemate_images::{Artifact, Cache};
 use casemate_jailer::{Jail, Role};
 use casemate_protocol::machine;
 
+use crate::gpus::Gpus;
 use crate::home::RunFolder;
 use crate::jails::Launch;
 
@@ -89,10 +90,11 @@ impl Engine {
         cache: &Cache,
         boot: &Boot,
         wiring: Wiring,
+        gpus: &Gpus,
         run: &RunFolder,
     ) -> Result<Vec<Launch>> {
         match self {
-            Self::Kvm => kvm::launch(cache, boot, wiring).map(|vmm| vec![vmm]),
+            Self::Kvm => kvm::launch(cache, boot, wiring, gpus).map(|vmm| vec![vmm]),
             Self::Emulated => emulated::launches(cache, boot, wiring, run).map(Vec::from),
         }
     }

@@ -82,7 +82,7 @@ impl Check<'_> {
         let worked = self
             .stage("boot", Trial::start(&mut sandbox).map(|trial| (detail, trial)))
             .and_then(|mut trial| work(self, &mut trial));
-        let ended = sandbox.end(if worked.is_ok() { Outcome::Finished } else { Outcome::Failed }, None);
+        let ended = sandbox.end(Ok(()), worked.as_ref().map_or(Outcome::Failed, |()| Outcome::Finished));
         worked?;
         match (ended, &device.reset_methods[..]) {
             (Ok(()), []) => self.tell("reset", None, "it has no reset method".into()),

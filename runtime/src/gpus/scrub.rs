@@ -41,7 +41,7 @@ impl Gpus {
             ensure!(code == 0, "its command exited with {code}\nIt said last: {:.200}", printable(last));
             Ok(())
         });
-        let scrubbed = sandbox.conclude(scrubbed, Outcome::Finished);
+        let scrubbed = sandbox.end(scrubbed, Outcome::Finished);
         self = std::mem::take(&mut sandbox.gpus);
         if scrubbed.is_err() && has_started {
             let reason = format!("its scrub failed, in run {id}");

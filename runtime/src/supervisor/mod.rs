@@ -13,7 +13,7 @@ use casemate_jailer::{Cgroup, Limits};
 use casemate_protocol::control::{ContainerId, Notice};
 
 use crate::listing::{Listing, State, Summary, cgroup_name};
-use crate::sandbox::{Message, shown};
+use crate::sandbox::{Message, reason, shown};
 use crate::{Ending, Happening, Home, Job, Sandbox, Spec, control, signals};
 use lead::Lead;
 use mounts::Mounts;
@@ -47,24 +47,22 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
         ending = ending.context("the sandbox's processes went past their memory limit on the host");
     }
 
-    let (outcome, reason) = match &ending {
-        // Later lines are the guest's own words, which have no place in an observed event.
-        Err(error) => (Outcome::Failed, format!("{error:#}").lines().next().map(String::from)),
-        Ok(Ending::TimedOut { .. }) => (Outcome::Timeout, None),
-        Ok(Ending::Interrupted(_)) => (Outcome::Interrupted, None),
-        Ok(_) if lead.was_stopped() => (Outcome::Stopped, None),
-        Ok(_) => (Outcome::Finished, None),
+    let outcome = match &ending {
+        Ok(Ending::TimedOut { .. }) => Outcome::Timeout,
+        Ok(Ending::Interrupted(_)) => Outcome::Interrupted,
+        _ if lead.was_stopped() => Outcome::Stopped,
+        _ => Outcome::Finished,
     };
     drop(mounts);
-    let sealed = visitors.cut_copies(&sandbox).and(sandbox.end(outcome, reason.clone()));
-    let ending = ending.and_then(|ending| sealed.map(|()| ending));
+    let cut = visitors.cut_copies(&sandbox);
+    let ending = sandbox.end(ending.and_then(|ending| cut.map(|()| ending)), outcome);
     drop(in_force);
     listing.summary = Summary {
         state: State::Exited,
         exit_code: Some(ending.as_ref().map_or(125, Ending::exit_code)),
         out_of_memory: matches!(ending, Ok(Ending::Exited(exit)) if exit.out_of_memory),
-        outcome: Some(outcome),
-        reason,
+        outcome: Some(if ending.is_ok() { outcome } else { Outcome::Failed }),
+        reason: ending.as_ref().err().and_then(reason),
         ..listing.summary
     };
     // If this fails, a later command does it.
@@ -104,7 +102,7 @@ fn open_doors(sandbox: &Sandbox) -> Result<()> {
 
 /// Enters the cgroup, so that every jail is born in it. Where the host gives none, the record says so.
 fn confine(sandbox: &Sandbox, cgroup: Result<Cgroup>) -> Result<Option<Cgroup>> {
-    let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits();
+    let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits(sandbox.gpus.peers());
     let cgroup = cgroup.and_then(|cgroup| cgroup.enter(limits).map(|()| cgroup));
     sandbox.record(&match &cgroup {
         Ok(cgroup) => Event::LimitsSet { cgroup: cgroup.version(), memory_mib, cpus, threads },
