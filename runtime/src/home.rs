@@ -212,10 +212,10 @@ mod tests {
     #[test]
     fn a_name_passes_on_only_when_its_run_is_over() {
         let (_folder, home) = home();
-        let first = home.create_run(Some("job")).unwrap();
-        assert!(home.create_run(Some("job")).is_err());
+        let first = home.create_run(Home::new_id().unwrap(), Some("job")).unwrap();
+        assert!(home.create_run(Home::new_id().unwrap(), Some("job")).is_err());
         first.lock.unlock().unwrap();
-        let second = home.create_run(Some("job")).unwrap();
+        let second = home.create_run(Home::new_id().unwrap(), Some("job")).unwrap();
         assert_eq!(home.find(Some("job")).unwrap(), second.path);
         assert_eq!(home.find(None).unwrap(), second.path);
         assert_eq!(home.find(Some(&first.id)).unwrap(), first.path);
@@ -226,10 +226,10 @@ mod tests {
     #[test]
     fn a_name_cannot_be_a_path() {
         let (_folder, home) = home();
-        home.create_run(None).unwrap();
+        home.create_run(Home::new_id().unwrap(), None).unwrap();
         for name in ["..", "../runs", "/tmp", "", "a/b"] {
             assert!(
-                home.create_run(Some(name)).is_err() && home.find(Some(name)).is_err(),
+                home.create_run(Home::new_id().unwrap(), Some(name)).is_err() && home.find(Some(name)).is_err(),
                 "{name}"
             );
         }
