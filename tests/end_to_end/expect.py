@@ -53,7 +53,8 @@ lock, log = os.open("lock", os.O_RDONLY), os.open("log", os.O_WRONLY | os.O_APPE
 held = os.open("edit", os.O_RDONLY)
 assert is_taken(fcntl.flock, lock)
 assert (os.pread(held, 9, 0), read("swap"), os.path.exists("late")) == (b"one", "old", False)
-print(number)
+# The top bits tell file systems apart, and an overlay counts as several.
+print(number % (1 << 48))
 fcntl.flock(lock, fcntl.LOCK_EX)
 sys.stdin.readline()
 os.write(log, b"c")

@@ -131,7 +131,26 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
     assert!(run.stderr.contains("`protect_git = false`"), "{}", run.stderr);
     files.iter().for_each(|(path, text)| assert_eq!(read(&user, path), *text));
     let denials = user.events("file").into_iter().filter(|event| event["decision"] == "deny");
-    assert!(denials.count() >= attempts.len());
+    let mut denials = rows(&Vec::from_iter(denials), &["kind", "path", "rule"]);
+    // The guest remembers for a moment that a name is not there.
+    denials.dedup();
+    let expected = [
+        "file.lookup /work/a/.env p.toml:8",
+        "file.lookup /again/.env p.toml:8",
+        "file.lookup /work/token casemate",
+        "file.lookup /work/home casemate",
+        "file.open /work/p.toml casemate",
+        "file.open /work/a/lock p.toml:8",
+        "file.create /work/x p.toml:8",
+        "file.rename /work/a p.toml:8",
+        "file.open /work/.git/config protect-git",
+        "file.create /work/.git/hooks/new protect-git",
+        "file.rename /work/.git protect-git",
+        "file.create /work/a/.git protect-git",
+        "file.create /work/null special-files",
+        "file.mode /work/free special-files",
+    ];
+    assert_eq!(denials, expected);
     assert_eq!(rows(report(&user)["files"].as_array().unwrap(), &["path"]), ["/work/free"]);
 }
 
@@ -146,7 +165,7 @@ fn programs_get_what_they_expect_of_a_file_system_that_the_host_uses_too() {
     let image = setting("CASEMATE_TEST_IMAGE");
     let flags = ["-i", "--image", &image, "--share", "w:/w", "-w", "/w"];
     let mut running = user.start(&flags, "python3 -SIu expect.py");
-    running.expect_line(&inode.to_string());
+    running.expect_line(&(inode % (1 << 48)).to_string());
 
     user.file("w/edit", "two");
     fs::rename(user.file("w/next", "new"), user.path("w/swap")).unwrap();
