@@ -45,6 +45,17 @@ impl Server {
             && !self.own_repositories.contains(&(stat.key, stat.born))
     }
 
+    /// Whether git keeps one of the host's repositories in the folder that is now at this path. In
+    /// doubt, it does.
+    pub fn is_hosts_folder(&self, path: &[u8]) -> bool {
+        let name = split(path).1;
+        let found = || self.tree.stat(self.tree.open(path, OFlags::PATH)?, b"");
+        self.terms.protect_git
+            && is_git_name(name, Kind::Folder)
+            && (self.own_repositories.is_empty()
+                || found().map_or(true, |stat| self.is_hosts_repository(name, &stat)))
+    }
+
     /// The place of a file that exists, as its own entries see it.
     pub fn descend(&self, parent: &Place, name: &[u8], stat: &Stat) -> Place {
         let mut place = self.terms.guard.enter(parent, name);

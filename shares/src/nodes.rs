@@ -21,8 +21,6 @@ pub struct Node {
     lookups: u64,
     /// Where it was last seen, the latest first. Each is checked when it is used.
     pub names: Vec<Link>,
-    /// Whether git keeps one of the host's repositories in it.
-    pub is_repository: bool,
     /// Its handles.
     pub open: Vec<u64>,
     /// The time of its last change, as of which the guest may have cached it.
@@ -55,7 +53,7 @@ impl Nodes {
 
     /// Counts one more lookup. All of a file's names give the same node, so that the guest keeps
     /// one cache and one set of locks for it.
-    pub fn remember(&mut self, key: Key, link: Link, is_repository: bool) -> Result<u64> {
+    pub fn remember(&mut self, key: Key, link: Link) -> Result<u64> {
         let id = match self.by_key.get(&key) {
             Some(&ROOT) => return Err(Errno::LOOP),
             Some(&id) => id,
@@ -63,7 +61,7 @@ impl Nodes {
             None => self.add(key),
         };
         let node = self.get_mut(id)?;
-        (node.lookups, node.is_repository) = (node.lookups + 1, is_repository);
+        node.lookups += 1;
         node.name(link);
         Ok(id)
     }
@@ -100,8 +98,8 @@ impl Nodes {
         }
     }
 
-    /// The folders from the root's child down to `id`, each with its name.
-    pub fn lineage(&self, mut id: u64) -> Result<Vec<(&[u8], &Node)>> {
+    /// The names of the folders from the root's child down to `id`.
+    pub fn lineage(&self, mut id: u64) -> Result<Vec<&[u8]>> {
         let (mut lineage, mut length) = (Vec::new(), 0);
         while id != ROOT {
             let node = self.get(id)?;
@@ -112,7 +110,7 @@ impl Nodes {
             if length >= PATH_LIMIT {
                 return Err(Errno::NAMETOOLONG);
             }
-            lineage.push((&name[..], node));
+            lineage.push(&name[..]);
             id = *parent;
         }
         lineage.reverse();
@@ -122,7 +120,7 @@ impl Nodes {
     fn add(&mut self, key: Key) -> u64 {
         let (id, (names, open, cached, remains)) = (self.next, Default::default());
         self.next += 1;
-        let node = Node { key, lookups: 0, names, is_repository: false, open, cached, remains };
+        let node = Node { key, lookups: 0, names, open, cached, remains };
         self.nodes.insert(id, node);
         self.by_key.insert(key, id);
         id

@@ -62,10 +62,10 @@ impl Server {
         }
         let guard = &self.terms.guard;
         let (mut path, mut place) = (self.tree.root.clone(), guard.root().clone());
-        for (name, node) in self.nodes.lineage(folder)? {
+        for name in self.nodes.lineage(folder)? {
             path.extend([b"/", name].into_iter().flatten());
             place = guard.enter(&place, name);
-            if node.is_repository {
+            if self.is_hosts_folder(&path) {
                 guard.start_repository(&mut place);
             }
         }
@@ -115,8 +115,7 @@ impl Server {
 
     /// Tells the guest of a file, which counts as a lookup.
     pub fn entry(&mut self, folder: u64, name: &[u8], stat: Stat) -> Result<Entry> {
-        let is_repository = self.is_hosts_repository(name, &stat);
-        let node = self.nodes.remember(stat.key, (folder, name.into()), is_repository)?;
+        let node = self.nodes.remember(stat.key, (folder, name.into()))?;
         Ok(Entry { node, attributes: self.attributes(stat) })
     }
 
