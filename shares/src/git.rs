@@ -92,12 +92,14 @@ impl Server {
         unless(refusal.as_ref(), Errno::ACCESS)
     }
 
-    /// Whether a repository of the guest's may lie in this folder, at any depth.
+    /// Whether a repository of the guest's may lie in this folder, at any depth. A bare one of the
+    /// host's counts too, as git would prefer a `.git` within it.
     pub fn may_nest(&self, folder: &[u8]) -> Verdict {
         let parents = std::iter::successors(Some(folder), |path| Some(split(path).0));
         let mut parents = parents.take_while(|path| !path.is_empty());
-        let is_nested = self.terms.protect_git && self.terms.in_work_tree
-            || parents.any(|path| self.has_hosts_repository(path));
+        let is_nested = self.terms.protect_git
+            && (self.terms.in_work_tree || self.terms.guard.is_in_repository())
+            || parents.any(|path| self.has_hosts_repository(path) || self.is_hosts_folder(path));
         let refusal =
             is_nested.then(|| Refusal::git("would be a repository within one of the host's"));
         unless(refusal.as_ref(), Errno::ACCESS)

@@ -14,7 +14,7 @@ use super::{Access, Share};
 /// Within a repository's own folder: what git runs, or takes its settings from.
 const GIT_FILES: [&str; 4] = ["hooks", "config", "config.worktree", "commondir"];
 /// Where submodules and other work trees have theirs.
-const GIT_FOLDERS: [&str; 3] = ["", "modules/*/**", "worktrees/*"];
+const GIT_FOLDERS: [&str; 4] = ["", "modules/*/**", "worktrees/*", "worktrees/*/modules/*/**"];
 
 /// A pattern of the host's paths that guests may not see, or may not change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,6 +74,7 @@ pub struct Guard {
     fences: Vec<Fence>,
     git_fences: usize,
     root: Place,
+    is_in_repository: bool,
 }
 
 /// A path, as far as the rules care.
@@ -107,7 +108,8 @@ impl Guard {
                 fences.push(Fence::protect(&other.host, refusal));
             }
         }
-        let mut guard = Self { fences, git_fences, root: Place::default() };
+        let mut guard =
+            Self { fences, git_fences, root: Place::default(), is_in_repository: false };
         let mut place = Place::default();
         (git_fences..guard.fences.len()).for_each(|fence| guard.reach(&mut place, fence, 0));
         let mut path = Path::new("/").to_owned();
@@ -116,6 +118,7 @@ impl Guard {
             place = guard.enter(&place, name.as_bytes());
             if is_repository(&path) {
                 guard.start_repository(&mut place);
+                guard.is_in_repository = true;
             }
         }
         guard.root = place;
@@ -125,6 +128,11 @@ impl Guard {
     /// The share itself.
     pub fn root(&self) -> &Place {
         &self.root
+    }
+
+    /// Whether the share is, or lies within, the folder in which git keeps a repository.
+    pub fn is_in_repository(&self) -> bool {
+        self.is_in_repository
     }
 
     /// The place of `name` within `parent`.
