@@ -25,6 +25,8 @@ enum Way {
     Handle {
         file: OwnedFd,
         path: Vec<u8>,
+        /// Whether it still has that path.
+        is_there: bool,
         is_writable: bool,
     },
 }
@@ -42,11 +44,11 @@ impl Server {
     pub fn set_attributes(&mut self, node: u64, wanted: &Wanted) -> Result<Attributes> {
         let (way, stat) = self.way(node)?;
         if let Some(size) = wanted.size {
-            self.resize(node, &way, &stat, wanted.handle, size)?;
+            self.resize(&way, &stat, wanted.handle, size)?;
         }
         if let Some(mode) = wanted.mode.filter(|mode| (mode ^ stat.mode) & PERMISSIONS != 0) {
             self.set_mode(&way, &stat, mode & PERMISSIONS)?;
-            self.note_change(node);
+            self.note_change(&way, &stat);
         }
         if let Some([last_access, last_modification]) = wanted.times {
             self.set_times(&way, &stat, &Timestamps { last_access, last_modification })?;
@@ -91,8 +93,16 @@ impl Server {
             return Err(Errno::STALE);
         }
         let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
-        let path = path.unwrap_or_else(|_| handle.path.clone());
-        Ok((Way::Handle { file, path, is_writable: handle.is_writable }, stat))
+        let (is_there, path) = (path.is_ok(), path.unwrap_or_else(|_| handle.path.clone()));
+        Ok((Way::Handle { file, path, is_there, is_writable: handle.is_writable }, stat))
+    }
+
+    fn note_change(&mut self, way: &Way, stat: &Stat) {
+        let path = match way {
+            Way::Name(site) => Some(&site.path[..]),
+            Way::Handle { path, is_there, .. } => is_there.then_some(&path[..]),
+        };
+        self.changes.modified(path, stat);
     }
 
     fn permit(
@@ -114,14 +124,7 @@ impl Server {
         }
     }
 
-    fn resize(
-        &mut self,
-        node: u64,
-        way: &Way,
-        stat: &Stat,
-        handle: Option<u64>,
-        size: u64,
-    ) -> Result<()> {
+    fn resize(&mut self, way: &Way, stat: &Stat, handle: Option<u64>, size: u64) -> Result<()> {
         if let Some(handle) = handle {
             return self.truncate(handle, size);
         }
@@ -142,7 +145,7 @@ impl Server {
             }
             Way::Handle { file, .. } => fs::ftruncate(file, size)?,
         }
-        self.note_change(node);
+        self.note_change(way, stat);
         Ok(())
     }
 

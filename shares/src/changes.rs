@@ -1,6 +1,6 @@
 //! The paths that the guest has changed, and what is at each when it has gone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::rules::{Verdict, refuse};
 use crate::server::Server;
-use crate::tree::Site;
+use crate::tree::{Key, Site, Stat, Time};
 
 /// How long the server reads changed files for their digests, the smallest first.
 pub const DIGEST_TIME: Duration = Duration::from_secs(10);
@@ -31,6 +31,8 @@ type Move<'a> = (&'a [u8], &'a [u8], &'a [Vec<u8>]);
 pub struct Changes {
     /// Whether each existed before the guest first touched it.
     paths: BTreeMap<Box<[u8]>, bool>,
+    /// Changed files that may have other names than those. They are searched for at the end.
+    sought: HashSet<(Key, Time)>,
     size: usize,
     files_made: u32,
 }
@@ -53,8 +55,19 @@ impl Changes {
         self.note(path, false);
     }
 
-    pub fn modified(&mut self, path: &[u8]) {
-        self.note(path, true);
+    /// `path` is one of the file's names, if any is known.
+    pub fn modified(&mut self, path: Option<&[u8]>, stat: &Stat) {
+        if let Some(path) = path {
+            self.note(path, true);
+        }
+        if stat.links > u32::from(path.is_some()) && !stat.is(Kind::Folder) {
+            self.sought.insert((stat.key, stat.born));
+        }
+    }
+
+    /// Takes note that a file has lost its last name.
+    pub fn gone(&mut self, stat: &Stat) {
+        self.sought.remove(&(stat.key, stat.born));
     }
 
     pub fn removed(&mut self, path: &[u8]) {
@@ -93,6 +106,7 @@ impl Server {
     pub fn account(mut self) -> io::Result<()> {
         drop(std::mem::take(&mut self.handles));
         let deadline = Instant::now() + DIGEST_TIME;
+        self.find_other_names();
         let mut paths = Vec::from_iter(std::mem::take(&mut self.changes.paths));
         let site = |path: &[u8]| self.tree.site(path.into(), Place::default(), None);
         paths.sort_by_cached_key(|(path, _)| Some(site(path).ok()?.stat?.size));
@@ -103,6 +117,19 @@ impl Server {
         }
         let Self { bytes_read, bytes_written, .. } = self;
         self.recorder.record(&[FileEvent::End { bytes_read, bytes_written }]).map(drop)
+    }
+
+    fn find_other_names(&mut self) {
+        let Self { tree, changes, .. } = self;
+        if changes.sought.is_empty() {
+            return;
+        }
+        let Ok(_) = tree.walk(&tree.root, (), |(), path, stat| {
+            if changes.sought.contains(&(stat.key, stat.born)) {
+                changes.note(path, true);
+            }
+            Ok::<_, std::convert::Infallible>(())
+        });
     }
 
     fn describe(&self, path: &[u8], existed: bool, deadline: Instant) -> Option<FileEvent> {

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use casemate_evidence::{Action, Kind};
+use casemate_policy::share::Place;
 use casemate_protocol::fuse::Owner;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
@@ -13,7 +14,7 @@ use rustix::io::{Errno, ReadWriteFlags, Result};
 use crate::reply::{Entry, Opened};
 use crate::rules::{Verdict, no_set_id, refuse, within};
 use crate::server::Server;
-use crate::tree::{Stat, join};
+use crate::tree::Stat;
 
 /// The host may have put something else at the name since it was looked at.
 pub const CAREFUL: OFlags =
@@ -110,6 +111,8 @@ impl Server {
         let file = fs::openat(at, name, flags, Mode::from_raw_mode(mode)).map_err(retry)?;
         let entry = self.made(folder, &site, self.tree.stat(&file, b"")?, by)?;
         let opened = self.hold(entry.node, file, site.path, write)?;
+        // It is on the list already.
+        self.handles.get_mut(opened.handle)?.is_changed = true;
         Ok((entry, opened))
     }
 
@@ -208,20 +211,13 @@ impl Server {
             return Err(self.deny(Action::Write, &self.handles.get(id)?.path.clone(), denial));
         }
         if !handle.is_changed {
-            self.note_change(handle.node);
+            let stat = self.tree.stat(&handle.file, b"")?;
+            let site = self.tree.site(handle.path.clone(), Place::default(), None);
+            let is_there = site.is_ok_and(|site| site.stat.is_some_and(|own| own.key == stat.key));
+            self.changes.modified(is_there.then_some(&handle.path), &stat);
             self.handles.get_mut(id)?.is_changed = true;
         }
         Ok(&self.handles.get(id)?.file)
-    }
-
-    /// Lists each name by which the guest knows a file as changed.
-    pub fn note_change(&mut self, id: u64) {
-        let Ok(node) = self.nodes.get(id) else { return };
-        let path =
-            |(folder, name): &(u64, Box<[u8]>)| Some(join(&self.route(*folder).ok()?.0, name));
-        let mut paths: Vec<_> = node.names.iter().filter_map(path).collect();
-        paths.extend((id == crate::nodes::ROOT).then(|| self.tree.root.clone()));
-        paths.iter().for_each(|path| self.changes.modified(path));
     }
 
     /// Opens a file that has lost its name, as `/proc/self/fd` can, if a handle has the same rights.

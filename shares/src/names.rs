@@ -124,6 +124,7 @@ impl Server {
         self.census.unlinked(stat);
         self.nodes.removed(stat, link);
         if stat.is(Kind::Folder) || stat.links <= 1 {
+            self.changes.gone(stat);
             self.own_repositories.remove(&(stat.key, stat.born));
         }
     }
