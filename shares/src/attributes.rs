@@ -133,7 +133,7 @@ impl Server {
             _ => refuse(Errno::INVAL, "special-files", "is not a regular file"),
         };
         let recorded = self.permit(Action::Truncate { size }, way, stat, is_file)?;
-        match way {
+        let file = match way {
             Way::Name(site) => {
                 let (at, name) = site.reach(&recorded);
                 let flags = OFlags::WRONLY | crate::files::CAREFUL;
@@ -141,10 +141,12 @@ impl Server {
                 if self.tree.stat(&file, b"")?.key != stat.key {
                     return Err(Errno::STALE);
                 }
-                fs::ftruncate(file, size)?;
+                file
             }
-            Way::Handle { file, .. } => fs::ftruncate(file, size)?,
-        }
+            Way::Handle { file, .. } => rustix::io::fcntl_dupfd_cloexec(file, 0)?,
+        };
+        crate::files::clear_set_id(&file, stat);
+        fs::ftruncate(file, size)?;
         self.note_change(way, stat);
         Ok(())
     }

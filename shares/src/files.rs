@@ -12,7 +12,7 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use crate::reply::{Entry, Opened};
-use crate::rules::{Verdict, no_set_id, refuse, within};
+use crate::rules::{SET_ID, Verdict, no_set_id, refuse, within};
 use crate::server::Server;
 use crate::tree::Stat;
 
@@ -57,6 +57,13 @@ fn mode_flags(read: bool, write: bool) -> OFlags {
         (true, true) => OFlags::RDWR,
         (false, true) => OFlags::WRONLY,
         _ => OFlags::RDONLY,
+    }
+}
+
+/// Linux does this on a write, but not for a privileged writer. It also does it where we may not.
+pub fn clear_set_id(file: &OwnedFd, stat: &Stat) {
+    if stat.mode & SET_ID != 0 {
+        let _ = fs::fchmod(file, Mode::from_raw_mode(stat.mode & !SET_ID));
     }
 }
 
@@ -212,6 +219,7 @@ impl Server {
         }
         if !handle.is_changed {
             let stat = self.tree.stat(&handle.file, b"")?;
+            clear_set_id(&handle.file, &stat);
             let site = self.tree.site(handle.path.clone(), Place::default(), None);
             let is_there = site.is_ok_and(|site| site.stat.is_some_and(|own| own.key == stat.key));
             self.changes.modified(is_there.then_some(&handle.path), &stat);

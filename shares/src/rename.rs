@@ -13,8 +13,8 @@ use crate::tree::{PATH_LIMIT, Site, Stat, split};
 impl Server {
     pub fn rename(&mut self, old: (u64, &[u8]), new: (u64, &[u8]), flags: u32) -> Result<()> {
         let flags = RenameFlags::from_bits_retain(flags);
-        // A whiteout is a device.
-        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
+        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE | RenameFlags::WHITEOUT).contains(flags)
+        {
             return Err(Errno::INVAL);
         }
         let (from, to) = (self.child(old.0, old.1)?, self.child(new.0, new.1)?);
@@ -28,6 +28,10 @@ impl Server {
             Some(other) => self.may_remove(&to, other),
             None => Ok(()),
         });
+        let verdict = match flags.contains(RenameFlags::WHITEOUT) {
+            true => refuse(Errno::INVAL, "special-files", "would become a whiteout, a device"),
+            false => verdict,
+        };
         let recorded = self.decide(action, &from.path, verdict)?;
         let (source, target) = (from.reach(&recorded), to.reach(&recorded));
         fs::renameat_with(source.0, source.1, target.0, target.1, flags)?;

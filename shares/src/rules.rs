@@ -110,6 +110,9 @@ impl Server {
     pub fn may_change(&mut self, site: &Site, stat: &Stat) -> Verdict {
         self.may_hold(&site.place, Kind::File)?;
         self.spares_repository(site.name(), stat)?;
+        if stat.is(Kind::Device) {
+            return refuse(Errno::PERM, "special-files", "is a device");
+        }
         self.other_names(stat).may_change()?;
         self.changes.has_room(site.path.len(), 1)
     }
