@@ -25,8 +25,10 @@ impl Server {
         site.stat.map(|stat| self.entry(folder, name, stat)).transpose()
     }
 
-    pub fn read_link(&self, node: u64) -> Result<Vec<u8>> {
-        self.locate(node)?.0.read_link()
+    pub fn read_link(&mut self, node: u64) -> Result<Vec<u8>> {
+        let (site, stat) = self.locate(node)?;
+        self.may_read(&stat).map_err(|denial| self.deny(Action::Lookup, &site.path, denial))?;
+        site.read_link()
     }
 
     pub fn make_folder(&mut self, folder: u64, name: &[u8], mode: u32, by: Owner) -> Result<Entry> {
