@@ -168,8 +168,11 @@ impl Server {
         let can_open = matches!(stat.key.kind, Kind::File | Kind::Folder);
         match can_open.then(|| fs::openat(at, name, crate::files::CAREFUL, Mode::empty())) {
             Some(Ok(file)) if self.tree.stat(&file, b"")?.key == stat.key => fs::fchmod(file, mode),
-            None | Some(Err(Errno::ACCESS)) => fs::chmodat(at, name, mode, AtFlags::empty()),
-            Some(_) => Err(Errno::STALE),
+            None | Some(Err(Errno::ACCESS)) if self.tree.restat(site)?.key == stat.key => {
+                fs::chmodat(at, name, mode, AtFlags::empty())
+            }
+            None | Some(Ok(_) | Err(Errno::ACCESS | Errno::LOOP)) => Err(Errno::STALE),
+            Some(Err(errno)) => Err(errno),
         }
     }
 
