@@ -7,7 +7,6 @@ use rustix::fs::{self, OFlags, RawDir, SeekFrom};
 use rustix::io::{Errno, Result};
 
 use crate::reply::{Opened, Reply};
-use crate::request::Name;
 use crate::server::Server;
 
 impl Server {
@@ -37,8 +36,8 @@ impl Server {
             if !reply.can_list(name, size) {
                 break;
             }
-            if Name::new(name).is_err() {
-                // `.` and `..`, which the guest resolves by itself.
+            if matches!(name, b"." | b"..") {
+                // The guest resolves these by itself.
                 let number = own.number ^ own.key.inode ^ entry.ino();
                 reply.listed(name, number, own.mode, None, next);
                 continue;

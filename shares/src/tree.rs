@@ -10,7 +10,6 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, St
 use rustix::io::{Errno, Result};
 
 use crate::recorder::Recorded;
-use crate::request::Name;
 
 /// `PATH_MAX`. The server's own name for the share counts towards it.
 pub const PATH_LIMIT: usize = 4096;
@@ -177,9 +176,11 @@ impl Tree {
             let mut entries = RawDir::new(&folder, &mut buffer);
             while let Some(entry) = entries.next() {
                 let found = entry.and_then(|entry| {
-                    let Ok(name) = Name::new(entry.file_name().to_bytes()) else { return Ok(None) };
-                    let stat = absent(self.stat(&folder, name.bytes()))?;
-                    Ok(stat.map(|stat| (join(&path, name.bytes()), stat)))
+                    let name = entry.file_name().to_bytes();
+                    if matches!(name, b"." | b"..") {
+                        return Ok(None);
+                    }
+                    Ok(absent(self.stat(&folder, name))?.map(|stat| (join(&path, name), stat)))
                 });
                 match found {
                     Ok(Some((path, stat))) => {
