@@ -85,7 +85,7 @@ fn part(name: &str) -> Result<Part, String> {
     }
     let (mut tokens, mut chars) = (Vec::new(), name.chars());
     while let Some(c) = chars.next() {
-        tokens.push(match c {
+        let token = match c {
             '*' => Token::Many,
             '?' => Token::One,
             '[' | '{' => {
@@ -95,35 +95,46 @@ fn part(name: &str) -> Result<Part, String> {
                 (chars.next().filter(char::is_ascii_punctuation))
                     .ok_or("has a backslash that escapes nothing: separate folders with /")?,
             ),
-            c => Token::Exactly(fold(c)),
-        });
+            c => {
+                tokens.extend(fold(c).map(Token::Exactly));
+                continue;
+            }
+        };
+        tokens.push(token);
     }
     Ok(Part::Name(tokens))
 }
 
 /// The parts that match an absolute path and no other.
 pub(super) fn literal(path: &Path) -> impl Iterator<Item = Part> {
-    let tokens = |name| folded(name).into_iter().map(Token::Exactly).collect();
+    let tokens = |name| folded(name).into_iter().map(|(c, _)| Token::Exactly(c)).collect();
     path.iter().skip(1).map(move |name| Part::Name(tokens(name.as_bytes())))
 }
 
-pub(super) fn folded(name: &[u8]) -> Vec<char> {
-    String::from_utf8_lossy(name).chars().map(fold).collect()
+/// Each character, and whether it continues the one before, as the second `s` of a sharp s does.
+pub(super) fn folded(name: &[u8]) -> Vec<(char, bool)> {
+    if name.is_ascii() {
+        return name.iter().map(|byte| (byte.to_ascii_lowercase().into(), false)).collect();
+    }
+    let spell = |c| fold(c).enumerate().map(|(at, c)| (c, at > 0));
+    String::from_utf8_lossy(name).chars().flat_map(spell).collect()
 }
 
-/// By way of upper case, so that the Kelvin sign and the long s become `k` and `s`.
-fn fold(c: char) -> char {
-    c.to_uppercase().next().and_then(|c| c.to_lowercase().next()).unwrap_or(c)
+/// By way of upper case, so that the Kelvin sign, the long s and ligatures become plain letters.
+fn fold(c: char) -> impl Iterator<Item = char> {
+    c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
 }
 
 /// Only the last `*` is ever tried again, so the time is bounded by the product of the lengths.
-pub(super) fn matches(tokens: &[Token], name: &[char]) -> bool {
+pub(super) fn matches(tokens: &[Token], name: &[(char, bool)]) -> bool {
     let (mut token, mut at, mut retry) = (0, 0, None);
     while at < name.len() {
         (token, at) = match (tokens.get(token), retry) {
             (Some(Token::Many), _) => *retry.insert((token + 1, at)),
-            (Some(Token::One), _) => (token + 1, at + 1),
-            (Some(Token::Exactly(c)), _) if *c == name[at] => (token + 1, at + 1),
+            (Some(Token::One), _) => {
+                (token + 1, at + 1 + name[at + 1..].iter().take_while(|own| own.1).count())
+            }
+            (Some(Token::Exactly(c)), _) if *c == name[at].0 => (token + 1, at + 1),
             (_, Some((token, at))) => *retry.insert((token, at + 1)),
             (_, None) => return false,
         };
@@ -144,6 +155,9 @@ mod tests {
         assert!(is_match("*.pem", b".pem") && is_match("*.pem", b"a.pem.PEM"));
         assert!(is_match("*.pem", b"\xff.pem") && is_match("a?c*", b"abc"));
         assert!(is_match("hooks", "hoo\u{212a}\u{17f}".as_bytes()) && is_match(r"\[x]", b"[x]"));
+        assert!(
+            is_match("config", "con\u{fb01}g".as_bytes()) && is_match("a?", "a\u{df}".as_bytes())
+        );
         assert!(!is_match("*.pem", b"a.pem~") && !is_match("a?", b"a") && !is_match(r"\*", b"x"));
     }
 
