@@ -52,7 +52,7 @@ pub enum Access {
 pub struct Quota {
     /// Bytes written or reserved, in all.
     pub bytes_written: u64,
-    /// Files, folders and links that it has made and not removed.
+    /// Files, folders and links that it has made, less those that it has removed.
     pub files: u32,
     /// Files and folders that are open at once.
     pub open_handles: u32,
