@@ -1,0 +1,168 @@
+//! A share with a folder beside it, the server, and a recorder that keeps what it is told.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use casemate_evidence::FileEvent;
+use casemate_policy::share::{Guard, Share};
+use casemate_protocol::frame;
+use casemate_shares::{Terms, holds_repository, is_repository, serve, text};
+use rustix::thread::CapabilitySet;
+
+use crate::guest::Guest;
+
+/// The mode, and the content or target, at each path.
+pub type Snapshot = BTreeMap<String, (u32, Vec<u8>)>;
+
+#[derive(Default)]
+pub struct Record {
+    pub events: Vec<FileEvent>,
+    /// Runs before the next event is answered, and says whether it is.
+    pub pause: Option<Box<dyn FnOnce() -> bool + Send>>,
+}
+
+pub struct Host {
+    folder: tempfile::TempDir,
+    pub share: Share,
+}
+
+impl Host {
+    /// Each word of `layout` is `file`, `folder/`, `symlink->target` or `link=file`. A file holds
+    /// its own path.
+    pub fn new(layout: &str) -> Self {
+        // As in the jail.
+        rustix::process::umask(rustix::fs::Mode::empty());
+        let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
+        let folder = folder.unwrap();
+        let root = folder.path().canonicalize().unwrap().join("share");
+        let share = Share::from_flag(&format!("{}:/w", root.display()), "test".into()).unwrap();
+        let host = Self { folder, share };
+        host.add("./ ../outside/secret");
+        host.add(layout);
+        host
+    }
+
+    pub fn add(&self, layout: &str) {
+        for word in layout.split_whitespace() {
+            let name = word.split("->").next().unwrap().split('=').next().unwrap();
+            let path = self.path(name);
+            fs::create_dir_all(&self.share.host).unwrap();
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            match (word.split_once("->"), word.split_once('=')) {
+                (Some((_, target)), _) => symlink(target, path),
+                (_, Some((_, file))) => fs::hard_link(self.path(file), path),
+                _ if word.ends_with('/') => fs::create_dir_all(path),
+                _ => fs::write(path, word),
+            }
+            .unwrap();
+        }
+    }
+
+    pub fn hide(mut self, patterns: &str) -> Self {
+        self.share.hide = patterns.split(' ').map(|text| text.parse().unwrap()).collect();
+        self
+    }
+
+    pub fn read_only(mut self, patterns: &str) -> Self {
+        self.share.read_only = patterns.split(' ').map(|text| text.parse().unwrap()).collect();
+        self
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.share.host.join(path)
+    }
+
+    pub fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
+    pub fn chmod(&self, path: &str, mode: u32) {
+        fs::set_permissions(self.path(path), Permissions::from_mode(mode)).unwrap();
+    }
+
+    pub fn mode(&self, path: &str) -> u32 {
+        self.path(path).symlink_metadata().unwrap().mode() & 0o7777
+    }
+
+    pub fn boot(&self) -> Guest {
+        let Share { host, guest, protect_git, limits, .. } = self.share.clone();
+        let terms = Terms {
+            rule: "test".into(),
+            guest_path: guest,
+            guard: Guard::new(&self.share, &[], &[], is_repository),
+            protect_git,
+            // Not further up, as the temporary folder may itself lie in a work tree.
+            in_work_tree: holds_repository(host.parent().unwrap()),
+            limits,
+        };
+        let ((near, far), (mut log, recorder)) =
+            (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let record = Arc::new(Mutex::new(Record::default()));
+        let kept = record.clone();
+        thread::spawn(move || {
+            while let Ok(Some(event)) = frame::read(&log) {
+                let mut record = kept.lock().unwrap();
+                if !record.pause.take().is_none_or(|pause| pause()) {
+                    return;
+                }
+                record.events.push(event);
+                log.write_all(&[0]).unwrap();
+            }
+        });
+        let server = thread::spawn(move || {
+            // Modes then bind root too. It can still make devices and keep set-id bits.
+            let mut sets = rustix::thread::capabilities(None).unwrap();
+            sets.effective -= CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
+            rustix::thread::set_capabilities(None, sets).unwrap();
+            let base = File::open(host.parent().unwrap()).unwrap().into();
+            serve(terms, base, host.file_name().unwrap().as_bytes(), &far, recorder)
+        });
+        Guest::new(near, server, record)
+    }
+
+    /// Of the share and all beside it. It leaves everything readable.
+    pub fn snapshot(&self) -> Snapshot {
+        let (mut folders, mut found) = (vec![self.folder.path().to_owned()], Vec::new());
+        let open = |path: &Path, mode: u32, wanted: u32| {
+            if mode & wanted != wanted {
+                fs::set_permissions(path, Permissions::from_mode(mode | wanted)).unwrap();
+            }
+        };
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(folder).unwrap() {
+                let path = entry.unwrap().path();
+                let stat = path.symlink_metadata().unwrap();
+                if stat.is_dir() {
+                    open(&path, stat.mode(), 0o700);
+                    folders.push(path.clone());
+                }
+                found.push((path, stat));
+            }
+        }
+        let describe = |(path, stat): (PathBuf, fs::Metadata)| {
+            let content = if stat.is_file() {
+                open(&path, stat.mode(), 0o400);
+                fs::read(&path).unwrap()
+            } else {
+                fs::read_link(&path).unwrap_or_default().as_os_str().as_bytes().into()
+            };
+            let path = path.strip_prefix(self.folder.path()).unwrap();
+            (text(path.as_os_str().as_bytes()), (stat.mode(), content))
+        };
+        found.into_iter().map(describe).collect()
+    }
+}
+
+impl Drop for Host {
+    /// Opens closed folders, which an ordinary user could not remove.
+    fn drop(&mut self) {
+        self.snapshot();
+    }
+}

@@ -1,0 +1,51 @@
+//! Each limit, at its edge.
+
+use rustix::io::Errno;
+
+use crate::guest::*;
+use crate::host::Host;
+
+#[test]
+fn bytes_written_or_reserved_stop_at_the_limit() {
+    let mut host = Host::new("file");
+    host.share.limits.bytes_written = 10;
+    let guest = host.boot();
+    let handle = guest.open("file", WRITE).unwrap();
+    guest.allocate(handle, 4).unwrap();
+    assert_eq!(guest.write(handle, "1234567").err(), Some(Errno::DQUOT));
+    assert_eq!(guest.allocate(handle, u64::MAX).err(), Some(Errno::DQUOT));
+    guest.write(handle, "123456").unwrap();
+    assert_eq!(guest.write(handle, "1").err(), Some(Errno::DQUOT));
+    assert_eq!(guest.events("kind rule"), ["file.open test", "file.write limit"]);
+}
+
+#[test]
+fn files_stop_at_the_limit_until_one_is_removed() {
+    let mut host = Host::new("");
+    host.share.limits.files = 3;
+    let guest = host.boot();
+    guest.put("a", "").unwrap();
+    guest.mkdir("b").unwrap();
+    guest.link("a", "c").unwrap();
+    assert_eq!(guest.symlink("d", "a").err(), Some(Errno::DQUOT));
+    guest.rename("c", "e", 0).unwrap();
+    guest.unlink("e").unwrap();
+    guest.symlink("d", "a").unwrap();
+    assert_eq!(guest.put("f", "").err(), Some(Errno::DQUOT));
+}
+
+#[test]
+fn handles_stop_at_the_limit_until_one_is_released() {
+    let mut host = Host::new("file");
+    host.share.limits.open_handles = 2;
+    let guest = host.boot();
+    let (removed, handle) = guest.create("gone", 0o644).unwrap();
+    guest.unlink("gone").unwrap();
+    guest.open_folder(ROOT).unwrap();
+    assert_eq!(guest.open("file", READ).err(), Some(Errno::MFILE));
+    assert_eq!(guest.open(removed, READ).err(), Some(Errno::MFILE));
+    assert_eq!(guest.open_folder(ROOT).err(), Some(Errno::MFILE));
+    assert_eq!(guest.create("new", 0o644).err(), Some(Errno::MFILE));
+    guest.release(handle);
+    guest.open("file", READ).unwrap();
+}
