@@ -100,3 +100,9 @@ fn the_policy_can_lift_it_all() {
     }
     guest.rename("r", "moved", 0).unwrap();
 }
+
+#[test]
+fn a_repository_cannot_be_replaced_even_while_it_is_empty() {
+    let host = Host::new("bare.git/ other/");
+    assert_eq!(host.boot().rename("other", "bare.git", 0).err(), DENIED);
+}

@@ -49,3 +49,27 @@ fn handles_stop_at_the_limit_until_one_is_released() {
     guest.release(handle);
     guest.open("file", READ).unwrap();
 }
+
+#[test]
+fn no_path_grows_too_long_to_be_searched() {
+    let host = Host::new("");
+    let (guest, name) = (host.boot(), "x".repeat(255));
+    let deepest = (0..15).fold(ROOT, |folder, _| guest.mkdir((folder, &name)).unwrap());
+    assert_eq!(guest.mkdir((deepest, &name)).err(), Some(Errno::NAMETOOLONG));
+    guest.mkdir("d").unwrap();
+    guest.mkdir(("d".node(&guest).unwrap(), &name)).unwrap();
+    assert_eq!(guest.rename("d", (deepest, "d"), 0).err(), Some(Errno::NAMETOOLONG));
+}
+
+#[test]
+fn a_loop_that_the_host_leaves_among_the_nodes_ends() {
+    let host = Host::new("a/b/");
+    let guest = host.boot();
+    let inner = guest.lookup("a/b").unwrap();
+    host.rename("a", "old");
+    host.add("a/");
+    host.rename("old/b", "a/b");
+    host.rename("old", "a/b/a");
+    guest.lookup((inner, "a")).unwrap();
+    assert_eq!(guest.lookup((inner, "a")).err(), Some(Errno::NAMETOOLONG));
+}

@@ -1,5 +1,8 @@
 //! `hide` and `read_only` hold against every route.
 
+use std::fs;
+use std::path::PathBuf;
+
 use casemate_policy::share::Access;
 use rustix::io::Errno;
 
@@ -15,6 +18,7 @@ fn a_hidden_name_is_neither_found_nor_listed() {
         assert_eq!(guest.unlink(name).err(), Some(Errno::NOENT));
         assert_eq!(guest.rename(name, "new", 0).err(), Some(Errno::NOENT));
     }
+    assert_eq!(guest.events("decision"), ["deny"; 12]);
     let names = guest.list(guest.open_folder(ROOT).unwrap(), 0).unwrap();
     let mut names = Vec::from_iter(names.into_iter().map(|(name, _)| name));
     names.sort();
@@ -129,4 +133,42 @@ fn closing_a_folder_blinds_no_search() {
         assert_eq!(guest.open("alias", READ).err(), DENIED);
         assert_eq!(guest.rename("a", "new", 0).err(), DENIED);
     }
+}
+
+#[test]
+fn a_wildcard_takes_a_letter_that_folds_to_two() {
+    assert_eq!(Host::new("a\u{df}").hide("a?").boot().lookup("a\u{df}").err(), Some(Errno::NOENT));
+}
+
+#[test]
+fn a_hard_link_that_no_search_can_find_counts_as_hidden() {
+    let host = Host::new("d/key d/alias=d/key").hide("key");
+    let guest = host.boot();
+    guest.chmod("d", 0o100).unwrap();
+    assert_eq!(guest.open("d/alias", READ).err(), DENIED);
+}
+
+#[test]
+fn a_file_that_changes_while_its_opening_is_recorded_is_not_opened() {
+    let changes: [fn(PathBuf, PathBuf) -> _; 2] =
+        [fs::rename, |key, file| fs::hard_link(file, key.with_file_name(".env"))];
+    for change in changes {
+        let host = Host::new("file keys/key").hide("key .env");
+        let guest = host.boot();
+        let (key, file) = (host.path("keys/key"), host.path("file"));
+        guest.record.lock().unwrap().pause = Some(Box::new(move || change(key, file).is_ok()));
+        assert_eq!(guest.open("file", READ).err(), Some(Errno::STALE));
+    }
+}
+
+#[test]
+fn a_file_that_the_host_removes_gains_no_rights() {
+    let mut host = Host::new("file");
+    host.share.access = Access::ReadOnly;
+    let guest = host.boot();
+    let node = guest.lookup("file").unwrap();
+    guest.open(node, READ).unwrap();
+    fs::remove_file(host.path("file")).unwrap();
+    assert_eq!(guest.open(node, WRITE).err(), Some(Errno::STALE));
+    assert_eq!(guest.chmod(node, 0o600).err(), Some(Errno::ROFS));
 }
