@@ -102,6 +102,19 @@ impl Shares {
     }
 
     fn check(&self, share: &Share) -> Result<()> {
+        // Through one, the guest could move the other's files out from under its rules, or change them
+        // between a decision and its effect.
+        let clashes = |other: &&Share| {
+            [share.access, other.access] == [Access::ReadWrite; 2]
+                && other.guest != share.guest
+                && (other.host.starts_with(&share.host) || share.host.starts_with(&other.host))
+        };
+        if let Some(other) = self.all.iter().find(clashes) {
+            let (own, other) = (&share.source, &other.source);
+            bail!(
+                "two writable shares cannot hold the same files ({own} and {other}): make one read-only"
+            );
+        }
         let guard = self.guard(share);
         let Some(Refusal { rule, reason, .. }) = guard.hidden(guard.root()) else { return Ok(()) };
         bail!("cannot share {}: it {reason} ({rule})", share.host.display())

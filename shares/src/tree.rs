@@ -43,7 +43,7 @@ pub type Time = (i64, u32);
 #[derive(Clone, Copy)]
 pub struct Stat {
     pub key: Key,
-    /// The guest's inode number: the host's, with the top byte telling file systems apart.
+    /// The guest's inode number: the host's, with high bits telling file systems apart.
     pub number: u64,
     pub is_kernel_interface: bool,
     pub mode: u32,
@@ -145,7 +145,7 @@ impl Tree {
         let time = |time: fs::StatxTimestamp| (time.tv_sec, time.tv_nsec);
         Ok(Stat {
             key: Key { device, inode: found.stx_ino, kind: kind(found.stx_mode.into()) },
-            number: found.stx_ino ^ (index as u64).reverse_bits(),
+            number: found.stx_ino ^ ((index as u64).reverse_bits() >> 1),
             is_kernel_interface: devices[index].1,
             mode: found.stx_mode.into(),
             links: found.stx_nlink,

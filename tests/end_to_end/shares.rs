@@ -108,7 +108,7 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
     let user = with_files(&files);
     let attempts = [
         "cat a/.env",
-        "cat /again/.env",
+        "cat /again/a/.env",
         "cat token",
         "cat home/signing.key",
         "mv home h",
@@ -125,7 +125,7 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
     ];
     let tries = attempts.map(|attempt| format!("({attempt}) 2>/dev/null && echo '{attempt}'\n"));
     let script = format!("cd /work; echo >free\n{}ls -A . a", tries.concat());
-    let run = user.sh(&["--policy", "p.toml", "--share", "a:/again"], &script);
+    let run = user.sh(&["--policy", "p.toml", "--share", ".:/again:ro"], &script);
     assert_eq!(run.text(0), ".:\n.git\na\nfree\np.toml\n\na:\nlock\n");
     assert!(run.stderr.contains("refused: /work/a/lock is read-only by \"a/lock\""));
     assert!(run.stderr.contains("`protect_git = false`"), "{}", run.stderr);
@@ -136,7 +136,7 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
     denials.dedup();
     let expected = [
         "file.lookup /work/a/.env p.toml:8",
-        "file.lookup /again/.env p.toml:8",
+        "file.lookup /again/a/.env p.toml:8",
         "file.lookup /work/token casemate",
         "file.lookup /work/home casemate",
         "file.open /work/p.toml casemate",
@@ -194,6 +194,7 @@ fn a_share_is_added_to_a_running_sandbox_in_a_jail_that_holds_nothing_else() {
         ("w/trap:/x", "a link that the guest could have made"),
         ("by-way:/x", "a link that the guest could have made"),
         ("more:/w", "/w is taken by --share w:/w"),
+        (".:/x", "two writable shares cannot hold the same files"),
         ("home:/x", "Casemate's own state"),
         ("more/b:/etc", "a folder is there"),
     ] {
