@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod packages;
+mod shares;
 mod site;
 mod streams;
 #[allow(dead_code)]

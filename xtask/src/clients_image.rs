@@ -6,14 +6,16 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
-use crate::setup::{Casemate, PYTHON};
+use crate::setup::{Casemate, PYTHON, cargo};
 use crate::{must, say, test_image};
 
 /// Change the tag with anything below that goes into the image.
-const NAME: &str = "casemate-test/clients:1";
-const PACKAGES: &str = "apt,ca-certificates,curl,default-jre-headless,git,nodejs,npm,\
-                        python3,python3-grpcio,python3-pip,python3-websockets";
+const NAME: &str = "casemate-test/clients:2";
+const PACKAGES: &str = "apt,ca-certificates,curl,default-jre-headless,gcc,git,libc6-dev,make,\
+                        mount,nodejs,npm,python3,python3-grpcio,python3-pip,python3-venv,\
+                        python3-websockets";
 const OPENAI: &str = "openai==3.76.1";
+const PJDFSTEST: &str = "pjdfstest@0.2.2";
 
 /// Leaves the image in the cache, and gives its name.
 pub fn prepare(casemate: &Casemate) -> Result<&'static str> {
@@ -25,10 +27,11 @@ pub fn prepare(casemate: &Casemate) -> Result<&'static str> {
     if String::from_utf8_lossy(&image(&["ls", "--json"]).output()?.stdout).contains(NAME) {
         return Ok(NAME);
     }
-    say("building the clients' image with pip and mmdebstrap, once");
+    say("building the clients' image with pip, Cargo and mmdebstrap, once");
     let scratch = tempfile::tempdir()?;
     let (opt, root) = (scratch.path().join("opt"), scratch.path().join("root.tar"));
     install_openai(&opt.join("openai"))?;
+    install_pjdfstest(&opt.join("pjdfstest"))?;
     let copy = format!("--customize-hook=copy-in '{}' /", opt.display());
     // Java's package fails to install without it.
     let manuals = r#"--essential-hook=mkdir -p "$1/usr/share/man/man1""#.into();
@@ -46,4 +49,11 @@ fn install_openai(folder: &Path) -> Result<()> {
     )?;
     let compile = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash"];
     must(Command::new(PYTHON).args(compile).arg(folder))
+}
+
+/// The host's C library is the image's too. Its time goes to system calls, so it is not optimised.
+fn install_pjdfstest(folder: &Path) -> Result<()> {
+    let mut install = cargo();
+    install.args(["install", "--quiet", "--locked", "--debug", "--config=profile.dev.debug=false"]);
+    must(install.args([PJDFSTEST, "--root"]).arg(folder))
 }

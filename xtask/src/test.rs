@@ -14,8 +14,8 @@ use crate::lab::Lab;
 use crate::setup::{Casemate, build, cargo};
 use crate::{checkout, clients_image, must, say, test_image};
 
-/// The clients that are left out of the lab, where they would take two minutes more.
-const SLOW_CLIENTS: &[&str] = &["::java_", "::npm_", "::pip_"];
+/// The clients that are left out of the lab, where they would take many minutes more.
+const SLOW_CLIENTS: &[&str] = &["::java_", "::npm_", "::pip_", "::pjdfstest_"];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
