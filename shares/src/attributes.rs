@@ -25,6 +25,8 @@ enum Way {
     Handle {
         file: OwnedFd,
         path: Vec<u8>,
+        /// Whether it still has that path.
+        is_there: bool,
         is_writable: bool,
     },
 }
@@ -42,11 +44,11 @@ impl Server {
     pub fn set_attributes(&mut self, node: u64, wanted: &Wanted) -> Result<Attributes> {
         let (way, stat) = self.way(node)?;
         if let Some(size) = wanted.size {
-            self.resize(node, &way, &stat, wanted.handle, size)?;
+            self.resize(&way, &stat, wanted.handle, size)?;
         }
         if let Some(mode) = wanted.mode.filter(|mode| (mode ^ stat.mode) & PERMISSIONS != 0) {
             self.set_mode(&way, &stat, mode & PERMISSIONS)?;
-            self.note_change(node);
+            self.note_change(&way, &stat);
         }
         if let Some([last_access, last_modification]) = wanted.times {
             self.set_times(&way, &stat, &Timestamps { last_access, last_modification })?;
@@ -91,8 +93,16 @@ impl Server {
             return Err(Errno::STALE);
         }
         let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
-        let path = path.unwrap_or_else(|_| handle.path.clone());
-        Ok((Way::Handle { file, path, is_writable: handle.is_writable }, stat))
+        let (is_there, path) = (path.is_ok(), path.unwrap_or_else(|_| handle.path.clone()));
+        Ok((Way::Handle { file, path, is_there, is_writable: handle.is_writable }, stat))
+    }
+
+    fn note_change(&mut self, way: &Way, stat: &Stat) {
+        let path = match way {
+            Way::Name(site) => Some(&site.path[..]),
+            Way::Handle { path, is_there, .. } => is_there.then_some(&path[..]),
+        };
+        self.changes.modified(path, stat);
     }
 
     fn permit(
@@ -114,14 +124,7 @@ impl Server {
         }
     }
 
-    fn resize(
-        &mut self,
-        node: u64,
-        way: &Way,
-        stat: &Stat,
-        handle: Option<u64>,
-        size: u64,
-    ) -> Result<()> {
+    fn resize(&mut self, way: &Way, stat: &Stat, handle: Option<u64>, size: u64) -> Result<()> {
         if let Some(handle) = handle {
             return self.truncate(handle, size);
         }
@@ -130,7 +133,7 @@ impl Server {
             _ => refuse(Errno::INVAL, "special-files", "is not a regular file"),
         };
         let recorded = self.permit(Action::Truncate { size }, way, stat, is_file)?;
-        match way {
+        let file = match way {
             Way::Name(site) => {
                 let (at, name) = site.reach(&recorded);
                 let flags = OFlags::WRONLY | crate::files::CAREFUL;
@@ -138,11 +141,13 @@ impl Server {
                 if self.tree.stat(&file, b"")?.key != stat.key {
                     return Err(Errno::STALE);
                 }
-                fs::ftruncate(file, size)?;
+                file
             }
-            Way::Handle { file, .. } => fs::ftruncate(file, size)?,
-        }
-        self.note_change(node);
+            Way::Handle { file, .. } => rustix::io::fcntl_dupfd_cloexec(file, 0)?,
+        };
+        crate::files::clear_set_id(&file, stat);
+        fs::ftruncate(file, size)?;
+        self.note_change(way, stat);
         Ok(())
     }
 
@@ -163,8 +168,11 @@ impl Server {
         let can_open = matches!(stat.key.kind, Kind::File | Kind::Folder);
         match can_open.then(|| fs::openat(at, name, crate::files::CAREFUL, Mode::empty())) {
             Some(Ok(file)) if self.tree.stat(&file, b"")?.key == stat.key => fs::fchmod(file, mode),
-            None | Some(Err(Errno::ACCESS)) => fs::chmodat(at, name, mode, AtFlags::empty()),
-            Some(_) => Err(Errno::STALE),
+            None | Some(Err(Errno::ACCESS)) if self.tree.restat(site)?.key == stat.key => {
+                fs::chmodat(at, name, mode, AtFlags::empty())
+            }
+            None | Some(Ok(_) | Err(Errno::ACCESS | Errno::LOOP)) => Err(Errno::STALE),
+            Some(Err(errno)) => Err(errno),
         }
     }
 

@@ -10,7 +10,6 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, St
 use rustix::io::{Errno, Result};
 
 use crate::recorder::Recorded;
-use crate::request::Name;
 
 /// `PATH_MAX`. The server's own name for the share counts towards it.
 pub const PATH_LIMIT: usize = 4096;
@@ -44,7 +43,7 @@ pub type Time = (i64, u32);
 #[derive(Clone, Copy)]
 pub struct Stat {
     pub key: Key,
-    /// The guest's inode number: the host's, with the top byte telling file systems apart.
+    /// The guest's inode number: the host's, with high bits telling file systems apart.
     pub number: u64,
     pub is_kernel_interface: bool,
     pub mode: u32,
@@ -146,7 +145,7 @@ impl Tree {
         let time = |time: fs::StatxTimestamp| (time.tv_sec, time.tv_nsec);
         Ok(Stat {
             key: Key { device, inode: found.stx_ino, kind: kind(found.stx_mode.into()) },
-            number: found.stx_ino ^ (index as u64).reverse_bits(),
+            number: found.stx_ino ^ ((index as u64).reverse_bits() >> 1),
             is_kernel_interface: devices[index].1,
             mode: found.stx_mode.into(),
             links: found.stx_nlink,
@@ -177,9 +176,11 @@ impl Tree {
             let mut entries = RawDir::new(&folder, &mut buffer);
             while let Some(entry) = entries.next() {
                 let found = entry.and_then(|entry| {
-                    let Ok(name) = Name::new(entry.file_name().to_bytes()) else { return Ok(None) };
-                    let stat = absent(self.stat(&folder, name.bytes()))?;
-                    Ok(stat.map(|stat| (join(&path, name.bytes()), stat)))
+                    let name = entry.file_name().to_bytes();
+                    if matches!(name, b"." | b"..") {
+                        return Ok(None);
+                    }
+                    Ok(absent(self.stat(&folder, name))?.map(|stat| (join(&path, name), stat)))
                 });
                 match found {
                     Ok(Some((path, stat))) => {
