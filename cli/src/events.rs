@@ -121,8 +121,16 @@ fn row(event: &Value) -> String {
         "gpu.lease" => format!("{} {}", field("address"), field("model")),
         "gpu.scrub" if event["scrubbed"] == true => field("address") + &with(", by run ", "by"),
         "gpu.scrub" => field("address") + " has not been scrubbed",
-        "gpu.reset" => format!("{} {}: {}{}", field("address"), field("when"), field("result"), with(", ", "reason")),
-        "gpu.release" => field("address") + if event["quarantined"] == true { ", quarantined" } else { "" },
+        "gpu.reset" => format!(
+            "{} {}: {}{}",
+            field("address"),
+            field("when"),
+            field("result"),
+            with(", ", "reason")
+        ),
+        "gpu.release" => {
+            field("address") + if event["quarantined"] == true { ", quarantined" } else { "" }
+        }
         "share.add" => {
             let access = if event["writable"] == true { "writable" } else { "read-only" };
             format!("{} as {}, {access}{why}", field("host_path"), field("guest_path"))

@@ -229,7 +229,8 @@ mod tests {
         home.create_run(Home::new_id().unwrap(), None).unwrap();
         for name in ["..", "../runs", "/tmp", "", "a/b"] {
             assert!(
-                home.create_run(Home::new_id().unwrap(), Some(name)).is_err() && home.find(Some(name)).is_err(),
+                home.create_run(Home::new_id().unwrap(), Some(name)).is_err()
+                    && home.find(Some(name)).is_err(),
                 "{name}"
             );
         }

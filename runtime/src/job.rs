@@ -12,7 +12,8 @@ use signal_hook::consts::{SIGKILL, SIGTERM};
 
 use crate::signals::signal_number;
 
-pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const DEFAULT_PATH: &str =
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A command as the user gave it. What it leaves open comes from the image for `run`, and from
 /// the sandbox's own command for `exec`.

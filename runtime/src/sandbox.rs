@@ -166,7 +166,11 @@ impl Sandbox {
 
     /// Starts the jails. Requests can be made once the guest has said `Hello`.
     pub fn launch(&mut self) -> Result<()> {
-        self.gpus.take(&Means { cache: &self.cache, jails: &self.jails, recorder: &self.recorder })?;
+        self.gpus.take(&Means {
+            cache: &self.cache,
+            jails: &self.jails,
+            recorder: &self.recorder,
+        })?;
         let (control, egress, dialer) =
             (handoff::channel()?, handoff::channel()?, handoff::channel()?);
         let (console, events) = (io::pipe()?, UnixStream::pair()?);
@@ -332,7 +336,9 @@ impl Sandbox {
             }
             (result, reset) => reset.and(result),
         };
-        let (outcome, reason) = result.as_ref().map_or_else(|error| (Outcome::Failed, reason(error)), |_| (outcome, None));
+        let (outcome, reason) = result
+            .as_ref()
+            .map_or_else(|error| (Outcome::Failed, reason(error)), |_| (outcome, None));
         let sealed = self.recorder.seal(&Event::RunEnd { outcome, reason });
         result.and_then(|value| sealed.map(|()| value))
     }

@@ -27,7 +27,8 @@ impl<'a> Trial<'a> {
 
     /// Gives the exit code, and the end of standard output followed by that of standard error.
     pub(crate) fn run(&mut self, command: Command, limit: Duration) -> Result<(u8, String)> {
-        let (process, command) = (ProcessId(self.processes), Command { output: Output::Pipes, stdin: false, ..command });
+        let (process, command) =
+            (ProcessId(self.processes), Command { output: Output::Pipes, stdin: false, ..command });
         self.processes += 1;
         self.sandbox.spawn(process, CONTAINER, command.clone())?;
         let (deadline, mut outputs) = (Instant::now().checked_add(limit), Vec::new());
@@ -38,20 +39,25 @@ impl<'a> Trial<'a> {
                         let stream = self.sandbox.attach(&Attach::Stream(process, stream))?;
                         let (sender, tail) = std::sync::mpsc::channel();
                         let reader = jails::tail(stream)?;
-                        std::thread::Builder::new().spawn(move || sender.send(reader.join().unwrap_or_default()))?;
+                        std::thread::Builder::new()
+                            .spawn(move || sender.send(reader.join().unwrap_or_default()))?;
                         outputs.push(tail);
                     }
                 }
                 Some(Happening::Guest(Notice::Exited(_, exit))) => break exit,
                 Some(Happening::Guest(Notice::NotStarted { not_found, reason, .. })) => {
-                    return Ok((Ending::not_started(&command, not_found, &reason).exit_code(), reason));
+                    return Ok((
+                        Ending::not_started(&command, not_found, &reason).exit_code(),
+                        reason,
+                    ));
                 }
                 Some(_) => bail!("the guest broke the protocol: it spoke out of turn"),
                 None => bail!("the guest did not finish a command within {limit:?}"),
             }
         };
         self.sandbox.record_exit(process, exit)?;
-        let output = outputs.iter().flat_map(|tail| tail.recv_timeout(DRAIN_LIMIT).unwrap_or_default());
+        let output =
+            outputs.iter().flat_map(|tail| tail.recv_timeout(DRAIN_LIMIT).unwrap_or_default());
         Ok((exit.status, String::from_utf8_lossy(&Vec::from_iter(output)).into()))
     }
 

@@ -40,13 +40,24 @@ struct Failed;
 
 /// Reports each stage as it ends, up to the first that fails. If none does, a quarantine is lifted.
 /// `spec` gives the guests.
-pub fn check_gpu(home: &Home, address: Address, spec: impl Fn() -> Spec, report: &mut dyn FnMut(Stage)) -> bool {
+pub fn check_gpu(
+    home: &Home,
+    address: Address,
+    spec: impl Fn() -> Spec,
+    report: &mut dyn FnMut(Stage),
+) -> bool {
     Check { report, since: Instant::now() }.run(home, address, spec).is_ok()
 }
 
 impl Check<'_> {
-    fn run(&mut self, home: &Home, address: Address, spec: impl Fn() -> Spec) -> Result<(), Failed> {
-        let request = GpuRequest { wants: vec![Want::Device(address)], allow_no_reset: true, scrub: None };
+    fn run(
+        &mut self,
+        home: &Home,
+        address: Address,
+        spec: impl Fn() -> Spec,
+    ) -> Result<(), Failed> {
+        let request =
+            GpuRequest { wants: vec![Want::Device(address)], allow_no_reset: true, scrub: None };
         let leased = Gpus::lease(&request, "gpu check", true).and_then(|gpus| {
             let (device, path) = locate(&gpus, address).context("it is a bridge")?;
             Ok((device.model.clone(), (gpus, device, path)))
@@ -57,14 +68,18 @@ impl Check<'_> {
         let bare = Spec { driver: None, ..spec() };
         gpus = self.in_guest(home, bare, gpus, &device, |check, trial| {
             let guest = trial.sh(&format!("cat {path}/resource"), TIME_LIMIT);
-            check.stage("BARs", guest.and_then(|guest| compare_bars(address, &guest.1)).map(|text| (text, ())))
+            check.stage(
+                "BARs",
+                guest.and_then(|guest| compare_bars(address, &guest.1)).map(|text| (text, ())),
+            )
         })?;
         let driver = spec().driver.or_else(|| gpus.driver());
         gpus = self.in_guest(home, Spec { driver, ..spec() }, gpus, &device, |check, trial| {
             check.try_driver(trial, &device, &path)
         })?;
         let lifted = gpus.leases.iter_mut().try_for_each(Lease::lift_quarantine);
-        let detail = if device.quarantine.is_some() { "its quarantine is lifted" } else { "it is free" };
+        let detail =
+            if device.quarantine.is_some() { "its quarantine is lifted" } else { "it is free" };
         self.stage("release", lifted.map(|()| (detail.into(), ())))
     }
 
@@ -82,7 +97,8 @@ impl Check<'_> {
         let worked = self
             .stage("boot", Trial::start(&mut sandbox).map(|trial| (detail, trial)))
             .and_then(|mut trial| work(self, &mut trial));
-        let ended = sandbox.end(Ok(()), worked.as_ref().map_or(Outcome::Failed, |()| Outcome::Finished));
+        let ended =
+            sandbox.end(Ok(()), worked.as_ref().map_or(Outcome::Failed, |()| Outcome::Finished));
         worked?;
         match (ended, &device.reset_methods[..]) {
             (Ok(()), []) => self.tell("reset", None, "it has no reset method".into()),
@@ -95,12 +111,19 @@ impl Check<'_> {
         let mut sh = |script: &str| trial.sh(&format!("cd {path} && {{ {script}; }}"), TIME_LIMIT);
         // A driver that is built in may still be probing.
         let found = sh("for try in 1 2 3; do readlink driver && exit; sleep 1; done; exit 1");
-        let found = found.map(|(code, link)| (code == 0).then(|| link.trim().rsplit('/').next().unwrap_or_default().to_owned()));
+        let found = found.map(|(code, link)| {
+            (code == 0).then(|| link.trim().rsplit('/').next().unwrap_or_default().to_owned())
+        });
         if matches!(found, Ok(None)) && !device.is_gpu {
-            self.tell("driver", None, "the guest has none for it, so its interrupts were not tried".into());
+            self.tell(
+                "driver",
+                None,
+                "the guest has none for it, so its interrupts were not tried".into(),
+            );
             return Ok(());
         }
-        let found = found.and_then(|name| name.context("none took it. See: casemate gpu driver build --help"));
+        let found = found
+            .and_then(|name| name.context("none took it. See: casemate gpu driver build --help"));
         let driver = self.stage("driver", found.map(|name| (name.clone(), name)))?;
         self.stage("interrupts", sh(INTERRUPTS).and_then(|(_, text)| count_interrupts(&text)))?;
         if driver != "nvidia" {
@@ -109,7 +132,9 @@ impl Check<'_> {
         }
         let listed = sh("nvidia-smi --list-gpus").and_then(|(code, text)| match code {
             0 => Ok((text.trim().into(), ())),
-            126 | 127 => bail!("it does not run in this image: give one that has glibc, with --image"),
+            126 | 127 => {
+                bail!("it does not run in this image: give one that has glibc, with --image")
+            }
             _ => bail!("it exited with {code}: {:.500}", text.trim()),
         });
         self.stage("nvidia-smi", listed)
@@ -142,11 +167,16 @@ fn locate(gpus: &Gpus, address: Address) -> Option<(Device, String)> {
 }
 
 fn compare_bars(address: Address, guest: &str) -> Result<String> {
-    let host = bar_sizes(&std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/resource"))?);
+    let host =
+        bar_sizes(&std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/resource"))?);
     let shown = |sizes: &[(usize, u64)]| {
         let shown = |(index, size): &(usize, u64)| match size.trailing_zeros() / 10 {
             0 => format!("{index}: {size} B"),
-            power => format!("{index}: {} {}iB", size >> (10 * power), b" KMGTPE"[power as usize] as char),
+            power => format!(
+                "{index}: {} {}iB",
+                size >> (10 * power),
+                b" KMGTPE"[power as usize] as char
+            ),
         };
         Vec::from_iter(sizes.iter().map(shown)).join(", ")
     };
@@ -159,15 +189,18 @@ fn compare_bars(address: Address, guest: &str) -> Result<String> {
 fn bar_sizes(resource: &str) -> Vec<(usize, u64)> {
     const MEMORY: u64 = 0x200;
     let bar = |(index, line): (usize, &str)| {
-        let mut numbers = line.split(' ').map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+        let mut numbers =
+            line.split(' ').map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
         let (start, last, flags) = (numbers.next()??, numbers.next()??, numbers.next()??);
-        (start != 0 && flags & MEMORY != 0).then_some((index, last.checked_sub(start)?.checked_add(1)?))
+        (start != 0 && flags & MEMORY != 0)
+            .then_some((index, last.checked_sub(start)?.checked_add(1)?))
     };
     resource.lines().take(6).enumerate().filter_map(bar).collect()
 }
 
 fn count_interrupts(text: &str) -> Result<(String, ())> {
-    let count = text.lines().filter_map(|line| line.parse::<u32>().ok()).map(u64::from).sum::<u64>();
+    let count =
+        text.lines().filter_map(|line| line.parse::<u32>().ok()).map(u64::from).sum::<u64>();
     let vectors = text.lines().find(|line| line.ends_with(" vectors")).unwrap_or("no vectors");
     ensure!(count > 0, "none came, on {vectors:.40}");
     Ok((format!("{count} came, on {vectors:.40}"), ()))

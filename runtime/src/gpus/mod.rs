@@ -49,11 +49,19 @@ pub(crate) struct Means<'a> {
 }
 
 impl Gpus {
-    pub(crate) fn lease(request: &GpuRequest, holder: &str, allow_quarantined: bool) -> Result<Self> {
+    pub(crate) fn lease(
+        request: &GpuRequest,
+        holder: &str,
+        allow_quarantined: bool,
+    ) -> Result<Self> {
         if request.wants.is_empty() {
             return Ok(Self::default());
         }
-        let terms = Terms { holder: holder.into(), allow_no_reset: request.allow_no_reset, allow_quarantined };
+        let terms = Terms {
+            holder: holder.into(),
+            allow_no_reset: request.allow_no_reset,
+            allow_quarantined,
+        };
         Ok(Self { leases: Host::system().lease(&request.wants, &terms)?, ..Self::default() })
     }
 
@@ -64,7 +72,8 @@ impl Gpus {
     /// The name of the layer that its GPUs need.
     pub(crate) fn driver(&self) -> Option<String> {
         let mut gpus = self.devices().filter(|device| device.is_gpu);
-        gpus.find_map(|gpu| DRIVERS.iter().find(|own| own.0 == gpu.vendor_id)).map(|own| own.1.into())
+        gpus.find_map(|gpu| DRIVERS.iter().find(|own| own.0 == gpu.vendor_id))
+            .map(|own| own.1.into())
     }
 
     /// How many GPUs map each other's BARs: all of them, or none if there is only one.
@@ -102,8 +111,10 @@ impl Gpus {
     pub(crate) fn pass(&self, jail: &mut Jail, memory_mib: u32) -> Result<Option<Passthrough>> {
         let Some(first) = self.devices().next() else { return Ok(None) };
         jail.allow_vfio((u64::from(memory_mib) << 20) + PINNING_SLACK);
-        if let Some(node) = first.numa_node.filter(|_| self.devices().all(|own| own.numa_node == first.numa_node)) {
-            jail.keep_to_node(node, &Host::system().node_cpus(node)?);
+        if let Some(node) =
+            first.numa_node.filter(|_| self.devices().all(|own| own.numa_node == first.numa_node))
+        {
+            jail.keep_to_node(node, &Host::system().node_cpus(node));
         }
         open(&self.leases, self.peers() > 0, jail).map(Some)
     }
@@ -140,7 +151,9 @@ fn open(leases: &[Lease], peer_to_peer: bool, jail: &mut Jail) -> Result<Passthr
             iommu = Some(jail.pass(Host::system().open_iommu(&access)?));
         }
         let ways = match access {
-            Access::Iommufd(files) => Vec::from_iter(files.into_iter().map(|file| machine::Access::Device(jail.pass(file)))),
+            Access::Iommufd(files) => Vec::from_iter(
+                files.into_iter().map(|file| machine::Access::Device(jail.pass(file))),
+            ),
             Access::Group(group) => {
                 groups.push(jail.pass(group));
                 vec![machine::Access::Group(groups.len() - 1); lease.devices().len()]

@@ -31,7 +31,9 @@ pub(super) fn reset(lease: &mut Lease, when: Reset, means: &Means) -> Result<()>
                 std::thread::sleep(Duration::from_millis(100));
             }
             Some(Failure::Unreached(error)) if when == Reset::Before => return Err(error),
-            Some(Failure::Unreached(error) | Failure::Reset(error)) => break Some(format!("{error:#}")),
+            Some(Failure::Unreached(error) | Failure::Reset(error)) => {
+                break Some(format!("{error:#}"));
+            }
             None => break None,
         }
     };
@@ -46,12 +48,16 @@ pub(super) fn reset(lease: &mut Lease, when: Reset, means: &Means) -> Result<()>
         means.recorder.record(&Event::GpuReset { address, when, result, reason })?;
     }
     let (Some(reason), Some(device)) = (failure, lease.devices().first()) else { return kept };
-    kept.and(Err(anyhow!("{reason}. It is quarantined. Run: casemate gpu check {}", device.address)))
+    kept.and(Err(anyhow!(
+        "{reason}. It is quarantined. Run: casemate gpu check {}",
+        device.address
+    )))
 }
 
 fn attempt(lease: &Lease, means: &Means) -> Result<Option<Failure>> {
     let (mut said, stderr) = io::pipe()?;
-    let mut jail = Jail::new(Role::Vmm, programs::VMM.path(means.cache)?, [null()?, null()?, stderr.into()]);
+    let mut jail =
+        Jail::new(Role::Vmm, programs::VMM.path(means.cache)?, [null()?, null()?, stderr.into()]);
     jail.allow_vfio(0);
     let devices = super::open(std::slice::from_ref(lease), false, &mut jail)?;
     jail.args([serde_json::to_string(&Job::Reset(devices))?]);

@@ -21,8 +21,10 @@ impl Gpus {
         let is_needed = self.leases.iter().any(|lease| !lease.history().scrubbed);
         let Some(image) = tenant.gpus.scrub.clone().filter(|_| is_needed) else { return Ok(self) };
         let (args, env, workdir, user, timeout) = Default::default();
-        let order = Order { args, env, workdir, user, stdin: false, output: Output::Pipes, timeout };
-        let command = Job::new(&image.config, None, order).context("cannot scrub the devices")?.command;
+        let order =
+            Order { args, env, workdir, user, stdin: false, output: Output::Pipes, timeout };
+        let command =
+            Job::new(&image.config, None, order).context("cannot scrub the devices")?.command;
         let spec = Spec {
             cpus: tenant.cpus,
             memory_mib: tenant.memory_mib,
@@ -38,7 +40,11 @@ impl Gpus {
             has_started = true;
             let (code, output) = trial.run(command, TIME_LIMIT)?;
             let last = output.lines().rfind(|line| !line.is_empty()).unwrap_or_default();
-            ensure!(code == 0, "its command exited with {code}\nIt said last: {:.200}", printable(last));
+            ensure!(
+                code == 0,
+                "its command exited with {code}\nIt said last: {:.200}",
+                printable(last)
+            );
             Ok(())
         });
         let scrubbed = sandbox.end(scrubbed, Outcome::Finished);
@@ -46,7 +52,9 @@ impl Gpus {
         if scrubbed.is_err() && has_started {
             let reason = format!("its scrub failed, in run {id}");
             self.leases.iter_mut().try_for_each(|lease| lease.quarantine(&reason))?;
-            return scrubbed.map(|()| self).context("the scrub failed, and the devices are quarantined");
+            return scrubbed
+                .map(|()| self)
+                .context("the scrub failed, and the devices are quarantined");
         }
         scrubbed.context("cannot scrub the devices")?;
         self.leases.iter_mut().try_for_each(Lease::mark_scrubbed)?;
