@@ -77,7 +77,6 @@ fn git_works_in_the_hosts_repository_and_in_a_clone_of_it() {
         git commit -qam clone
         git checkout -q main
         test ! -e lib
-        git gc -q
         git push -q origin work
         cd ../origin
         git checkout -q work
@@ -91,8 +90,8 @@ fn git_works_in_the_hosts_repository_and_in_a_clone_of_it() {
         assert_eq!(git("fsck --full --strict"), "");
         assert_eq!(git("status --porcelain"), "");
         assert_eq!(git("log --format=%s work"), log);
-        assert_eq!(git("count-objects"), "0 objects, 0 kilobytes\n");
     }
+    assert_eq!(folder.host("git -C origin count-objects"), "0 objects, 0 kilobytes\n");
     assert_eq!(folder.host("git -C origin rev-parse HEAD"), head);
     assert_eq!(folder.host("test -x origin/link; tail -n2 origin/link"), "20000\nmore\n");
 }
@@ -125,26 +124,17 @@ fn a_virtual_environment_imports_its_own_module() {
     assert_eq!(folder.host(script), "env\n");
 }
 
+/// pip unpacks and compiles its own wheel. The host checks each file against the hash in that.
 #[test]
-fn pip_runs_from_a_virtual_environment_and_installs_into_it() {
+fn pip_installs_itself_into_a_virtual_environment() {
     let folder = Folder::new();
-    folder.host(
-        r"mkdir greeting-1.dist-info
-        echo 'def main(): print(42)' >greeting.py
-        cd greeting-1.dist-info
-        printf 'Metadata-Version: 2.1\nName: greeting\nVersion: 1\n' >METADATA
-        printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' >WHEEL
-        printf '[console_scripts]\ngreet = greeting:main\n' >entry_points.txt
-        touch RECORD
-        cd ..
-        python3 -m zipfile --create greeting-1-py3-none-any.whl greeting*
-        rm -r greeting.py greeting-1.dist-info",
-    );
-    let script = "python3 -m venv env
-        env/bin/pip install --quiet --no-index greeting-1-py3-none-any.whl
-        env/bin/greet";
-    assert_eq!(folder.guest(script), "42\n");
-    assert_eq!(folder.host("env/bin/python env/bin/greet"), "42\n");
+    folder.guest("python3 -m venv env");
+    let check = r#"env/bin/python -m pip check
+        env/bin/python -c 'import base64, hashlib, importlib.metadata
+files = [file for file in importlib.metadata.files("pip") if file.hash]
+digest = lambda file: base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest())
+print(len(files) > 100, [file for file in files if digest(file)[:-1].decode() != file.hash.value])'"#;
+    assert_eq!(folder.host(check), "No broken requirements found.\nTrue []\n");
 }
 
 /// The sources are dated in the past, so that no outcome depends on how the two clocks agree.
