@@ -5,6 +5,7 @@ mod copy;
 mod doctor;
 mod events;
 mod exec;
+mod gpu;
 mod image;
 mod logs;
 mod policy;
@@ -68,6 +69,9 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
+    /// List, bind and check GPUs, and build their driver
+    #[command(subcommand)]
+    Gpu(gpu::Command),
     /// Show what happened in a run
     Events(events::Args),
     /// List the files of the host that a run changed
@@ -111,6 +115,7 @@ fn main() -> ExitCode {
         Command::Stop(args) => stop::stop(&home, &args),
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
+        Command::Gpu(command) => gpu::run(&home, &command),
         Command::Events(args) => events::show(&home, &args),
         Command::Report(args) => report::run(&home, &args),
         Command::Verify(args) => record::verify(&home, &args),

@@ -61,6 +61,9 @@ pub struct Args {
     /// Give the guest this many free GPUs, or the PCI device at this address
     #[arg(long, value_name = "N|ADDR")]
     gpu: Vec<Want>,
+    /// The driver layer to load, or none [default: that of the GPU's vendor]
+    #[arg(long, value_name = "NAME")]
+    gpu_driver: Option<String>,
     /// Take a device that cannot be reset, and so is as its last tenant left it
     #[arg(long, requires = "gpu")]
     gpu_allow_no_reset: bool,
@@ -145,6 +148,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         memory_mib: args.memory,
         disk_mib: args.disk,
         gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
+        driver: args.gpu_driver,
         kernel: args.kernel,
         policy,
         policy_folder,

@@ -36,6 +36,8 @@ pub enum Event {
         image_reference: Option<String>,
         /// The digest of the image's manifest, if it had one.
         image_manifest: Option<String>,
+        /// The driver layer's digest, if there is one.
+        driver: Option<String>,
         /// The size of the scratch disk in MiB.
         disk_mib: u32,
         /// Each published address on the host, with the guest's port for it.

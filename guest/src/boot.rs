@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::io::Errno;
@@ -25,7 +26,8 @@ pub fn prepare() -> Result<()> {
     // As Docker does, so that an image's own user can serve on port 80.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
         .context("the kernel needs PROC_SYSCTL")?;
-    load_modules()
+    load_modules(MODULES.as_ref())?;
+    Ok(fs::remove_dir_all(MODULES)?)
 }
 
 /// Mounts a file system that has no device, making `target` if need be.
@@ -38,13 +40,14 @@ pub fn mount(kind: &str, target: &str, options: &str) -> Result<()> {
         .with_context(|| format!("cannot mount {kind} on {target}"))
 }
 
-fn load_modules() -> Result<()> {
+/// In the order of their names.
+pub fn load_modules(folder: &Path) -> Result<()> {
     let mut paths =
-        fs::read_dir(MODULES)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     for path in paths {
         match rustix::system::finit_module(File::open(&path)?, c"", 0) {
-            Ok(()) | Err(Errno::EXIST) => fs::remove_file(&path)?,
+            Ok(()) | Err(Errno::EXIST) => {}
             Err(error) => return Err(error).context(format!("cannot load {}", path.display())),
         }
     }

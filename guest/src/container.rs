@@ -105,7 +105,7 @@ fn unshare(flags: UnshareFlags) -> io::Result<()> {
 }
 
 /// Engines number their disks differently, so a disk is found by its serial number.
-fn device(serial: &str) -> Result<String> {
+pub fn device(serial: &str) -> Result<String> {
     let mut disks = fs::read_dir("/sys/block").into_iter().flatten().flatten();
     let disk = disks
         .find(|disk| fs::read_to_string(disk.path().join("serial")).is_ok_and(|own| own == serial))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -15,7 +15,7 @@ use crate::container::{self, Container};
 use crate::net::{self, Network};
 use crate::process::Processes;
 use crate::shares::Shares;
-use crate::{background, copy, lock, relay, thrashing, trust, vsock};
+use crate::{background, copy, driver, lock, relay, thrashing, trust, vsock};
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
@@ -45,6 +45,7 @@ pub fn serve() -> Result<()> {
         containers: Mutex::default(),
         dying: Mutex::default(),
         shares: Arc::default(),
+        driver: OnceLock::new(),
         processes: Arc::new(Processes::new(host.clone())?),
         host,
         network: Mutex::default(),
@@ -69,6 +70,8 @@ struct Guest {
     /// Removed containers whose processes may still have writes for a share.
     dying: Mutex<Vec<Arc<Container>>>,
     shares: Arc<Shares>,
+    /// The driver layer's disk.
+    driver: OnceLock<String>,
     processes: Arc<Processes>,
     host: Host,
     network: Mutex<Option<Arc<Network>>>,
@@ -77,10 +80,13 @@ struct Guest {
 impl Guest {
     fn handle(&self, request: Request) -> Result<()> {
         match request {
-            Request::Configure { hostname, now, scratch, ingress } => {
+            Request::Configure { hostname, now, scratch, driver, ingress } => {
                 set_clock(microseconds(now));
                 rustix::system::sethostname(hostname.as_bytes())?;
                 container::mount_scratch(&scratch)?;
+                if let Some(device) = driver.as_deref().map(container::device).transpose()? {
+                    driver::load(self.driver.get_or_init(|| device))?;
+                }
                 let network = Network::capture()?;
                 if ingress {
                     network.serve_published_ports();
@@ -96,6 +102,10 @@ impl Guest {
                 let made = Container::create(container.0, &disk)?;
                 let authority = net::authority().context("cannot get the run's CA")?;
                 made.enter(|| trust::install(&authority)).context("cannot install the run's CA")?;
+                if let Some(device) = self.driver.get() {
+                    made.enter(|| driver::install(device))
+                        .context("cannot install the driver layer")?;
+                }
                 lock(&self.containers).insert(container, made.into());
             }
             Request::RemoveContainer(container) => {

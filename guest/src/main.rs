@@ -6,6 +6,7 @@ mod boot;
 mod container;
 mod control;
 mod copy;
+mod driver;
 mod family;
 mod launch;
 mod net;

@@ -47,6 +47,19 @@ impl Cache {
         (self.announce)(text);
     }
 
+    /// Where the entry `kind/name` is, or would be.
+    pub(crate) fn path(&self, kind: &str, name: &str) -> PathBuf {
+        self.root.join(kind).join(name)
+    }
+
+    /// A folder to work in, from which files can be moved into an entry.
+    pub(crate) fn scratch(&self, kind: &str) -> Result<tempfile::TempDir> {
+        let parent = self.root.join(kind);
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&parent);
+        made.and_then(|()| tempfile::tempdir_in(&parent))
+            .with_context(|| format!("cannot write to the cache in {}", parent.display()))
+    }
+
     /// The folder `kind/name`, which `make` fills if it is not there yet.
     pub(crate) fn entry(
         &self,
@@ -54,7 +67,7 @@ impl Cache {
         name: &str,
         make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let (parent, folder) = (self.root.join(kind), self.root.join(kind).join(name));
+        let (parent, folder) = (self.root.join(kind), self.path(kind, name));
         if folder.exists() {
             return Ok(folder);
         }

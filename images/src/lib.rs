@@ -4,6 +4,7 @@
 mod busybox;
 mod cache;
 mod digest;
+mod driver;
 mod image;
 mod import;
 mod initramfs;

@@ -35,6 +35,8 @@ pub enum Request {
         now: SystemTime,
         /// The serial number of the disk that takes what containers write.
         scratch: String,
+        /// That of a driver layer, which is loaded, and shown to every container.
+        driver: Option<String>,
         /// Whether the broker has connections from published ports to give.
         ingress: bool,
     },

@@ -11,14 +11,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use casemate_evidence::{Event, Log, Outcome};
-use casemate_images::{Cache, Flavor};
+use casemate_images::Cache;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STREAM_PORT, VERSION, frame, handoff};
 
 use crate::clock::{Clock, Now};
 use crate::control::Heard;
-use crate::engine::{Boot, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
+use crate::engine::{Boot, DRIVER_DISK, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
 use crate::failure::{diagnose, last_words};
 use crate::gpus::{Gpus, Means};
 use crate::home::{Home, RunFolder};
@@ -112,13 +112,12 @@ impl Sandbox {
         let supplies = broker::Supplies::gather(&spec.policy, &spec.policy_folder, listeners)?;
         let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
         let shares = Shares::find(home, &spec)?;
-        let kernel = match &spec.kernel {
-            Some(path) => cache.own_kernel(path)?,
-            None => cache.distribution_kernel(Flavor::Cloud)?,
-        };
+        let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
+        let driver = spec.driver.as_deref().filter(|name| *name != "none");
+        let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
         let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
         let (cpus, memory_mib, root) = (spec.cpus, spec.memory_mib, spec.image.disk.clone());
-        let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root };
+        let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root, driver };
 
         let (jails, key) = (Jails::new()?, home.signing_key()?);
         let folder = home.create_run(id, spec.name.as_deref())?;
@@ -136,6 +135,7 @@ impl Sandbox {
             image: boot.root.digest.clone(),
             image_reference: spec.image.reference.clone(),
             image_manifest: spec.image.digest.clone(),
+            driver: boot.driver.as_ref().map(|layer| layer.digest.clone()),
             disk_mib: spec.disk_mib,
             published: spec.published.clone(),
             policy: recorder.blob(&serde_json::to_vec(&spec.policy)?)?,
@@ -305,8 +305,11 @@ impl Sandbox {
     /// Starts a jail, whose failure is then the sandbox's.
     pub(crate) fn start(&mut self, launch: Launch) -> Result<()> {
         let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
-        let on_death =
-            move |death| drop(diagnose(&death, runs_guest).map(|own| messages.send(own)));
+        let on_death = move |death| {
+            if let Some(message) = diagnose(&death, runs_guest) {
+                let _ = messages.send(message);
+            }
+        };
         self.jails.start(launch, &self.recorder, on_death)
     }
 
@@ -376,6 +379,7 @@ impl Sandbox {
                     hostname: self.folder.id.clone(),
                     now: SystemTime::now(),
                     scratch: SCRATCH_DISK.into(),
+                    driver: self.boot.driver.as_ref().map(|_| DRIVER_DISK.into()),
                     ingress: !self.spec.published.is_empty(),
                 })?;
                 self.clock = Some(Clock::new(Now::read()));

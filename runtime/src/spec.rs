@@ -31,6 +31,8 @@ pub struct Spec {
     pub disk_mib: u32,
     /// The host's devices that it gets.
     pub gpus: GpuRequest,
+    /// The name of a driver layer, or `none`. By default it is that of its GPUs' vendor.
+    pub driver: Option<String>,
     /// The user's own kernel.
     pub kernel: Option<PathBuf>,
     /// What it may do.
@@ -56,6 +58,7 @@ impl Spec {
             memory_mib: 256,
             disk_mib: 64,
             gpus: GpuRequest::default(),
+            driver: None,
             kernel: None,
             policy: Policy::default(),
             policy_folder: "/".into(),

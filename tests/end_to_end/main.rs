@@ -6,6 +6,7 @@ mod bad_input;
 mod containers;
 mod copy;
 mod credentials;
+mod driver;
 mod egress;
 mod exec;
 mod faults;

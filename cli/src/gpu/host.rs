@@ -48,7 +48,9 @@ pub fn list(args: &ListArgs) -> Result<u8> {
     }
     let width = devices.iter().map(|device| device.model.chars().count()).max().unwrap_or(0);
     let line = |[address, model, group, driver, node, reset, state]: [String; 7]| {
-        say(&format!("{address:12}  {model:width$}  {group:5}  {driver:10}  {node:4}  {reset:8}  {state}"))
+        say(&format!(
+            "{address:12}  {model:width$}  {group:5}  {driver:10}  {node:4}  {reset:8}  {state}"
+        ))
     };
     line(["ADDRESS", "MODEL", "GROUP", "DRIVER", "NODE", "RESET", "STATE"].map(String::from))?;
     devices.iter().map(row).try_for_each(line)?;

@@ -44,6 +44,16 @@ impl Kernel {
             .map_or(Ok(Vec::new()), |folder| modules::in_load_order(folder, wanted))
     }
 
+    /// Every module in a folder, and those of its own that they need, in the order in which they load.
+    pub(crate) fn modules_with(&self, folder: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+        modules::added(folder, self.modules.as_deref(), &self.release()?)
+    }
+
+    /// As `uname -r` gives it.
+    pub(crate) fn release(&self) -> Result<String> {
+        format::release(&fs::read(&self.original)?)?.context("the kernel does not name its release")
+    }
+
     /// Text that differs between kernels.
     pub(crate) fn key(&self) -> String {
         format!("{} {:?}", self.image.digest, self.modules)
@@ -51,6 +61,11 @@ impl Kernel {
 }
 
 impl Cache {
+    /// The user's own kernel if there is one, and otherwise the distribution's.
+    pub fn guest_kernel(&self, own: Option<&Path>) -> Result<Kernel> {
+        own.map_or_else(|| self.distribution_kernel(Flavor::Cloud), |path| self.own_kernel(path))
+    }
+
     /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
     /// beside its folder, as in an unpacked package, and then in the host's.
     pub fn own_kernel(&self, path: &Path) -> Result<Kernel> {

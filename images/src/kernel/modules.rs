@@ -1,11 +1,11 @@
 //! Finds kernel modules, and the order in which they load. A package has no `modules.dep`, so
 //! each module's own list is read.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection};
 
 use super::format;
@@ -15,6 +15,29 @@ use super::format;
 pub(super) fn in_load_order(folder: &Path, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
     let mut search = Search { files: index(folder)?, seen: HashSet::new(), found: Vec::new() };
     wanted.iter().try_for_each(|name| search.add(name))?;
+    Ok(search.found)
+}
+
+/// The same for all that are in `folder`, which must be for this `release`. `own` has the kernel's.
+pub(super) fn added(
+    folder: &Path,
+    own: Option<&Path>,
+    release: &str,
+) -> Result<Vec<(String, Vec<u8>)>> {
+    let (added, mut files) = (index(folder)?, own.map(index).transpose()?.unwrap_or_default());
+    ensure!(!added.is_empty(), "there is no module in {}", folder.display());
+    let wanted = BTreeSet::from_iter(added.keys().cloned());
+    files.extend(added);
+    let mut search = Search { files, seen: HashSet::new(), found: Vec::new() };
+    wanted.iter().try_for_each(|name| search.add(name))?;
+    for (name, bytes) in &search.found {
+        let built_for = fields(bytes, "vermagic=")?.concat();
+        let built_for = built_for.split(' ').next().unwrap_or_default();
+        ensure!(
+            built_for == release,
+            "{name} is for Linux {built_for}, and the guest's is {release}"
+        );
+    }
     Ok(search.found)
 }
 
@@ -64,9 +87,13 @@ impl Search {
 }
 
 fn dependencies(module: &[u8]) -> Result<Vec<String>> {
+    let lists = fields(module, "depends=")?;
+    Ok(lists.iter().flat_map(|list| list.split_terminator(',')).map(String::from).collect())
+}
+
+fn fields(module: &[u8], prefix: &str) -> Result<Vec<String>> {
     let elf = object::File::parse(module)?;
     let info = elf.section_by_name(".modinfo").context("it has no .modinfo")?.data()?;
     let info = String::from_utf8_lossy(info);
-    let lists = info.split('\0').filter_map(|field| field.strip_prefix("depends="));
-    Ok(lists.flat_map(|list| list.split_terminator(',')).map(String::from).collect())
+    Ok(info.split('\0').filter_map(|field| field.strip_prefix(prefix)).map(String::from).collect())
 }

@@ -10,7 +10,7 @@ use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
 
-use super::{Boot, CMDLINE, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock, qemu};
+use super::{Boot, CMDLINE, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock, qemu};
 use crate::home::RunFolder;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -48,6 +48,17 @@ pub(super) fn launches(
     );
     jail.args(machine(boot.cpus, boot.memory_mib));
     jail.args(devices.split_whitespace());
+    if let Some(layer) = &boot.driver {
+        jail.bind("/driver.erofs", &layer.path);
+        let drive =
+            "if=none,id=driver,format=raw,readonly=on,file.locking=off,file.filename=/driver.erofs";
+        jail.args([
+            "-drive",
+            drive,
+            "-device",
+            &format!("virtio-blk-device,drive=driver,serial={DRIVER_DISK}"),
+        ]);
+    }
     Ok([vmm, emulator])
 }
 

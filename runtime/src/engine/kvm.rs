@@ -9,7 +9,7 @@ use casemate_images::{Artifact, Cache};
 use casemate_jailer::Role;
 use casemate_protocol::machine::{Disk, Job, Machine};
 
-use super::{Boot, CMDLINE, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock};
+use super::{Boot, CMDLINE, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock};
 use crate::gpus::Gpus;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -44,7 +44,7 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) ->
     let read = |file: &Artifact| {
         File::open(&file.path).with_context(|| format!("cannot open {}", file.path.display()))
     };
-    let machine = Machine {
+    let mut machine = Machine {
         kvm: jail.pass(open()?),
         kernel: jail.pass(read(&boot.kernel)?),
         initramfs: jail.pass(read(&boot.initramfs)?),
@@ -60,6 +60,9 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) ->
         balloon: gpus.is_empty(),
         passthrough: gpus.pass(jail, boot.memory_mib)?,
     };
+    if let Some(layer) = &boot.driver {
+        machine.disks.push(Disk { file: jail.pass(read(layer)?), serial: DRIVER_DISK.into() });
+    }
     jail.args([serde_json::to_string(&Job::Kvm(machine))?]);
     Ok(launch)
 }

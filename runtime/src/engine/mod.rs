@@ -20,6 +20,8 @@ use crate::jails::Launch;
 pub(crate) const ROOT_DISK: &str = "root";
 /// That of the disk that takes what the guest writes.
 pub(crate) const SCRATCH_DISK: &str = "scratch";
+/// That of the driver layer.
+pub(crate) const DRIVER_DISK: &str = "driver";
 
 /// A panic or a reboot ends the VM at once. The rest skips probes for what is not there, and the
 /// clearing of kernel memory, which has one tenant.
@@ -43,6 +45,7 @@ pub(crate) struct Boot {
     pub(crate) kernel: Artifact,
     pub(crate) initramfs: Artifact,
     pub(crate) root: Artifact,
+    pub(crate) driver: Option<Artifact>,
 }
 
 /// What only the engine holds: its ends of what joins it to the supervisor and the broker, and the

@@ -1,0 +1,110 @@
+//! Loads a driver layer, and shows it to containers.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::mount::MountFlags;
+
+use crate::boot::load_modules;
+
+/// Where it is mounted, for init and in each container.
+const LAYER: &str = "/usr/lib/casemate-driver";
+/// Between them, the folders that each distribution's loader searches last, whatever else it is told.
+const LINKS: [(&str, &str); 4] = [
+    ("lib", "/usr/lib/x86_64-linux-gnu"),
+    ("lib", "/usr/lib64"),
+    ("lib", "/usr/lib"),
+    ("bin", "/usr/bin"),
+];
+
+pub fn load(device: &str) -> Result<()> {
+    mount(device).context("cannot mount the driver layer")?;
+    // A kernel that cannot load firmware has no such file.
+    let _ = fs::write("/sys/module/firmware_class/parameters/path", format!("{LAYER}/firmware"));
+    load_modules(&Path::new(LAYER).join("modules")).map_err(|error| {
+        anyhow::anyhow!("{error:#}. Its kernel said: {}", last_kernel_messages())
+    })?;
+    for line in fs::read_to_string(format!("{LAYER}/nodes")).unwrap_or_default().lines() {
+        make_nodes(line).with_context(|| format!("cannot make the node of {line:?}"))?;
+    }
+    // The kernel makes these itself, for root alone.
+    let made = fs::read_dir("/dev/dri").into_iter().flatten().flatten().map(|entry| entry.path());
+    for node in made.chain(["/dev/kfd".into()]) {
+        let _ = fs::set_permissions(node, fs::Permissions::from_mode(0o666));
+    }
+    Ok(())
+}
+
+/// In the container that this thread is in.
+pub fn install(device: &str) -> io::Result<()> {
+    mount(device)?;
+    for (part, folder) in LINKS {
+        for entry in fs::read_dir(Path::new(LAYER).join(part)).into_iter().flatten() {
+            let entry = entry?;
+            let link = Path::new(folder).join(entry.file_name());
+            fs::create_dir_all(folder)?;
+            let _ = fs::remove_file(&link);
+            symlink(entry.path(), link)?;
+        }
+    }
+    Ok(())
+}
+
+fn mount(device: &str) -> io::Result<()> {
+    fs::create_dir_all(LAYER)?;
+    Ok(rustix::mount::mount(device, LAYER, "erofs", MountFlags::RDONLY, None)?)
+}
+
+/// From one line of `nodes`.
+fn make_nodes(line: &str) -> Result<()> {
+    let (name, drivers, minor) =
+        match Vec::from_iter(line.trim_start_matches('\u{feff}').split_whitespace())[..] {
+            [] => return Ok(()),
+            [name, drivers, minor] => (name, drivers, minor),
+            _ => anyhow::bail!("it is not a name, a driver and a minor number"),
+        };
+    let table = fs::read_to_string("/proc/devices")?;
+    let mut majors = table
+        .lines()
+        .take_while(|row| !row.is_empty())
+        .filter_map(|row| row.trim().split_once(' '));
+    let major = majors.find(|(_, own)| drivers.split(',').any(|driver| driver == *own));
+    let major = major.context("no such driver has a major number")?.0.parse()?;
+    let nodes = match minor.parse() {
+        Ok(minor) => vec![(format!("/dev/{name}"), minor)],
+        Err(_) => {
+            (0..).zip(fs::read_dir(minor)?).map(|(n, _)| (format!("/dev/{name}{n}"), n)).collect()
+        }
+    };
+    for (path, minor) in nodes {
+        let _ = fs::remove_file(&path);
+        rustix::fs::mknodat(
+            CWD,
+            &path,
+            FileType::CharacterDevice,
+            Mode::empty(),
+            rustix::fs::makedev(major, minor),
+        )?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    }
+    Ok(())
+}
+
+/// Each read gives one message, as `FIELDS;TEXT`.
+fn last_kernel_messages() -> String {
+    let (mut messages, mut buffer) = (Vec::new(), [0; 8192]);
+    if let Ok(mut log) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")
+    {
+        while let Ok(length @ 1..) = log.read(&mut buffer) {
+            let record = String::from_utf8_lossy(&buffer[..length]);
+            messages.extend(
+                record.lines().next().and_then(|line| Some(line.split_once(';')?.1.to_owned())),
+            );
+        }
+    }
+    messages[messages.len().saturating_sub(3)..].join(" | ")
+}

@@ -1,0 +1,78 @@
+//! Debian's packages, non-free ones too, by way of package lists of our own. The host's stay as they are.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::packages::{has_apt, output};
+
+pub(super) struct Apt {
+    folder: PathBuf,
+}
+
+impl Apt {
+    /// Gets the lists of the host's own Debian sources, with every component.
+    pub(super) fn new(folder: PathBuf) -> Result<Self> {
+        let mut sources = BTreeSet::new();
+        if has_apt() {
+            let line = "deb $(REPO_URI) $(RELEASE) main contrib non-free non-free-firmware";
+            let targets =
+                ["indextargets", "--format", line, "Origin: Debian", "Identifier: Packages"];
+            sources.extend(
+                output(Command::new("apt-get").args(targets))?
+                    .lines()
+                    .map(|line| format!("{line}\n")),
+            );
+        }
+        ensure!(
+            !sources.is_empty(),
+            "apt knows no Debian archive here. Run `sudo apt-get update`, or pass --from DIR"
+        );
+        fs::create_dir_all(folder.join("lists/partial"))?;
+        fs::write(folder.join("sources.list"), String::from_iter(sources))?;
+        let apt = Self { folder };
+        output(apt.command("apt-get").args(["update", "--quiet"]))?;
+        Ok(apt)
+    }
+
+    /// Every version of a package, the newest first.
+    pub(super) fn versions(&self, package: &str) -> Result<Vec<String>> {
+        let table = output(self.command("apt-cache").args(["madison", package]))?;
+        Ok(table.lines().filter_map(|row| Some(row.split('|').nth(1)?.trim().into())).collect())
+    }
+
+    pub(super) fn dependencies(&self, package: &str) -> Result<Vec<String>> {
+        let text = output(self.command("apt-cache").args(["depends", package]))?;
+        Ok(text
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("Depends: "))
+            .map(String::from)
+            .collect())
+    }
+
+    /// Unpacks `NAME` or `NAME=VERSION` into a folder. apt checks it against Debian's signatures.
+    pub(super) fn unpack(&self, package: &str, into: &Path) -> Result<()> {
+        let folder = tempfile::tempdir_in(&self.folder)?;
+        output(self.command("apt-get").args(["download", "--quiet", package]).current_dir(&folder))
+            .with_context(|| format!("cannot download {package}"))?;
+        let archive =
+            folder.path().read_dir()?.next().context("apt-get downloaded nothing")??.path();
+        output(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(into)).map(drop)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        for (setting, path) in [
+            ("Dir::Etc::SourceList", "sources.list"),
+            ("Dir::Etc::SourceParts", "none"),
+            ("Dir::State::Lists", "lists"),
+            ("Dir::Cache", ""),
+        ] {
+            command.arg("-o").arg(format!("{setting}={}", self.folder.join(path).display()));
+        }
+        command
+    }
+}

@@ -1,0 +1,121 @@
+//! Driver layers: a disk with a device's modules, firmware, libraries and programs, for one kernel.
+//!
+//! The disk has `modules`, named so that they sort in the order in which they load, and then
+//! `firmware`, `lib`, `bin` and `nodes` as docs/drivers.md describes them.
+
+mod apt;
+mod nvidia;
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cache::{self, Artifact, Cache};
+use crate::kernel::Kernel;
+use crate::root::Root;
+
+/// What a folder may give as it is.
+const PARTS: [&str; 4] = ["firmware", "lib", "bin", "nodes"];
+const DISK: &str = "layer.erofs";
+
+impl Cache {
+    /// The layer of this name for a kernel.
+    pub fn driver(&self, name: &str, kernel: &Kernel) -> Result<Artifact> {
+        let disk = self.path("drivers", &entry_name(name, kernel)?).join(DISK);
+        ensure!(
+            disk.exists(),
+            "there is no {name} driver for this guest kernel. Run: casemate gpu driver build {name}"
+        );
+        Artifact::open(disk)
+    }
+
+    /// Builds it, in place of an earlier one. Without a folder to take it `from`, it must be NVIDIA's.
+    pub fn build_driver(
+        &self,
+        name: &str,
+        kernel: &Kernel,
+        from: Option<&Path>,
+    ) -> Result<Artifact> {
+        let (entry, work) = (entry_name(name, kernel)?, self.scratch("drivers")?);
+        let (given, layer) = (work.path().join("given"), work.path().join("layer"));
+        let given = match from {
+            Some(folder) if !nvidia::is_installer(folder) => folder.into(),
+            _ => {
+                ensure!(
+                    from.is_some() || name == "nvidia",
+                    "only nvidia comes from packages: pass --from DIR"
+                );
+                nvidia::build(self, &kernel.release()?, from, work.path(), &given)
+                    .map(|()| given)?
+            }
+        };
+        fs::create_dir_all(layer.join("modules"))?;
+        for (index, (name, bytes)) in
+            kernel.modules_with(&given.join("modules"))?.iter().enumerate()
+        {
+            fs::write(layer.join(format!("modules/{index:03}-{name}.ko")), bytes)?;
+        }
+        for part in PARTS.iter().filter(|part| given.join(part).exists()) {
+            copy(&given.join(part).canonicalize()?, &layer.join(part))?;
+        }
+        open_up(&layer)?;
+        let mut root = Root::new(work.path())?;
+        root.copy(&layer, &|_| ())?;
+        let digest = root.write(&work.path().join(DISK), &|_| ())?;
+
+        let _ = fs::remove_dir_all(self.path("drivers", &entry));
+        let folder = self.entry("drivers", &entry, |folder| {
+            fs::rename(work.path().join(DISK), folder.join(DISK))?;
+            cache::write_file(
+                &folder.join(DISK).with_extension("sha256"),
+                digest.hex().as_bytes(),
+                0o644,
+            )
+        })?;
+        Artifact::open(folder.join(DISK))
+    }
+}
+
+fn entry_name(name: &str, kernel: &Kernel) -> Result<String> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    ensure!(
+        is_plain && (1..64).contains(&name.len()) && name != "none",
+        "{name:?} cannot name a driver: use letters, digits, - and _"
+    );
+    Ok(format!("{name}-{}", cache::key(&kernel.image.digest)))
+}
+
+/// A link to a neighbour stays one. Any other is followed, as it would lead nowhere in the guest.
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    if let Some(target) =
+        fs::read_link(from).ok().filter(|target| target.file_name() == Some(target.as_os_str()))
+    {
+        return Ok(symlink(target, to)?);
+    }
+    let file = fs::metadata(from).with_context(|| format!("cannot read {}", from.display()))?;
+    if !file.is_dir() {
+        ensure!(file.is_file(), "{} is not a file", from.display());
+        return fs::copy(from, to)
+            .map(drop)
+            .with_context(|| format!("cannot copy {}", from.display()));
+    }
+    fs::create_dir(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        copy(&from.join(&name), &to.join(&name))
+    })
+}
+
+/// Any user of the guest may use all of it.
+fn open_up(path: &Path) -> Result<()> {
+    let kind = path.symlink_metadata()?.file_type();
+    if !kind.is_symlink() {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+    }
+    if kind.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| open_up(&entry?.path()))?;
+    }
+    Ok(())
+}

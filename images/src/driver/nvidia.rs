@@ -1,0 +1,232 @@
+//! NVIDIA's open modules, with the firmware and libraries of the same release.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::apt::Apt;
+use crate::Cache;
+use crate::packages::output;
+
+const PACKAGES: [&str; 7] = [
+    "nvidia-open-kernel-source",
+    "firmware-nvidia-gsp",
+    "libcuda1",
+    "libnvidia-ml1",
+    "libnvidia-ptxjitcompiler1",
+    "libnvidia-nvvm4",
+    "nvidia-smi",
+];
+const MODULES: [&str; 2] = ["nvidia", "nvidia-uvm"];
+/// Each library, and the version by which programs ask for it. CUDA needs the first two.
+const LIBRARIES: [(&str, &str); 6] = [
+    ("libcuda", "1"),
+    ("libnvidia-ml", "1"),
+    ("libnvidia-ptxjitcompiler", "1"),
+    ("libnvidia-nvvm", "4"),
+    ("libnvidia-gpucomp", ""),
+    ("libnvidia-pkcs11-openssl3", ""),
+];
+/// Releases differ in what they call the GPUs' major number.
+const NODES: &str = "\
+nvidiactl nvidiactl,nvidia-frontend 255
+nvidia nvidia,nvidia-frontend /proc/driver/nvidia/gpus
+nvidia-uvm nvidia-uvm 0
+nvidia-uvm-tools nvidia-uvm 1
+";
+
+/// Whether it is what `NVIDIA-Linux-x86_64-*.run --extract-only` leaves.
+pub(super) fn is_installer(folder: &Path) -> bool {
+    folder.join("kernel-open/Kbuild").exists()
+}
+
+/// Fills `into` as a user would fill a folder for any other vendor.
+pub(super) fn build(
+    cache: &Cache,
+    kernel: &str,
+    installer: Option<&Path>,
+    work: &Path,
+    into: &Path,
+) -> Result<()> {
+    for tool in ["make", "gcc"] {
+        output(Command::new(tool).arg("--version"))
+            .context("it needs a compiler. Run: sudo apt-get install build-essential")?;
+    }
+    let (packages, source) = (work.join("packages"), work.join("source"));
+    let mut apt = None;
+    if let Some(installer) = installer {
+        super::copy(&installer.join("kernel-open"), &source)?;
+    } else {
+        cache.announce("downloading NVIDIA's packages, which come under NVIDIA's licence");
+        download(apt.insert(Apt::new(work.join("apt"))?), &packages, &source)?;
+    }
+    gather(installer.unwrap_or(&packages), into)?;
+
+    let installed = Path::new("/lib/modules").join(kernel).join("build");
+    let headers = match (installed.exists(), apt) {
+        (true, _) => [installed.with_file_name("source"), installed.clone()]
+            .map(|own| if own.exists() { own } else { installed.clone() }),
+        (false, apt) => headers(
+            &apt.map_or_else(|| Apt::new(work.join("apt")), Ok)?,
+            kernel,
+            &work.join("headers"),
+        )?,
+    };
+    cache.announce(&format!("compiling the modules for Linux {kernel}, which takes minutes"));
+    compile(&source, kernel, &headers)?;
+    fs::create_dir(into.join("modules"))?;
+    for module in MODULES.map(|name| format!("{name}.ko")) {
+        output(
+            Command::new("strip")
+                .args(["--strip-debug", "-o"])
+                .arg(into.join("modules").join(&module))
+                .arg(source.join(&module)),
+        )?;
+    }
+    Ok(fs::write(into.join("nodes"), NODES)?)
+}
+
+/// The newest release of which Debian has every part.
+fn download(apt: &Apt, packages: &Path, source: &Path) -> Result<()> {
+    let versions = PACKAGES.iter().map(|name| apt.versions(name)).collect::<Result<Vec<_>>>()?;
+    let chosen = matching(&versions)
+        .context("Debian has no release with all of its parts: pass --from DIR")?;
+    for (name, version) in PACKAGES.iter().zip(chosen) {
+        apt.unpack(&format!("{name}={version}"), packages)?;
+    }
+    fs::create_dir(source)?;
+    let archive = packages.join("usr/src/nvidia-open-kernel.tar.xz");
+    let mut tar = Command::new("tar");
+    output(
+        tar.args(["--extract", "--no-same-owner", "--strip-components=2", "--file"])
+            .arg(archive)
+            .current_dir(source),
+    )
+    .map(drop)
+}
+
+/// A version from each list, all of one release.
+fn matching(versions: &[Vec<String>]) -> Option<Vec<&String>> {
+    let release = |version: &str| version.split('-').next().map(String::from);
+    versions.first()?.iter().find_map(|wanted| {
+        versions.iter().map(|own| own.iter().find(|own| release(own) == release(wanted))).collect()
+    })
+}
+
+/// Takes the firmware, libraries and `nvidia-smi` from wherever they are beneath `from`.
+fn gather(from: &Path, into: &Path) -> Result<()> {
+    let files = index(from)?;
+    let release = files
+        .keys()
+        .find_map(|name| name.strip_prefix("libcuda.so."))
+        .context("it has no libcuda")?;
+    let (firmware, lib, bin) =
+        (into.join("firmware/nvidia").join(release), into.join("lib"), into.join("bin"));
+    [&firmware, &lib, &bin].into_iter().try_for_each(fs::create_dir_all)?;
+    let take = |name: &str, folder: &Path| {
+        fs::copy(files.get(name).with_context(|| format!("it has no {name}"))?, folder.join(name))?;
+        anyhow::Ok(())
+    };
+    let mut images =
+        files.keys().filter(|name| name.starts_with("gsp") && name.ends_with(".bin")).peekable();
+    ensure!(images.peek().is_some(), "it has no GSP firmware");
+    images.try_for_each(|name| take(name, &firmware))?;
+    for (index, (name, version)) in LIBRARIES.iter().enumerate() {
+        let file = format!("{name}.so.{release}");
+        if index < 2 || files.contains_key(&file) {
+            take(&file, &lib)?;
+            if !version.is_empty() {
+                symlink(&file, lib.join(format!("{name}.so.{version}")))?;
+                symlink(&file, lib.join(format!("{name}.so")))?;
+            }
+        }
+    }
+    take("nvidia-smi", &bin)
+}
+
+/// The regular files beneath a folder, by name. An installer's folder `32` has libraries for i386.
+fn index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
+    let mut files = HashMap::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_type()?.is_file() {
+            files.insert(entry.file_name().to_string_lossy().into(), entry.path());
+        } else if entry.file_type()?.is_dir() && entry.file_name() != "32" {
+            files.extend(index(&entry.path())?);
+        }
+    }
+    Ok(files)
+}
+
+/// The kernel's source and build folders, from Debian's packages.
+fn headers(apt: &Apt, kernel: &str, into: &Path) -> Result<[PathBuf; 2]> {
+    let own = format!("linux-headers-{kernel}");
+    let mut parts = apt.dependencies(&own).unwrap_or_default();
+    parts.retain(|name| name.starts_with("linux-headers-") || name.starts_with("linux-kbuild-"));
+    let common = parts.iter().find(|name| name.ends_with("-common")).with_context(|| {
+        format!("there are no headers for Linux {kernel}. If Debian has replaced it, remove the cache to get the newer one")
+    })?;
+    parts.iter().chain([&own]).try_for_each(|name| apt.unpack(name, into))?;
+    let [source, build] = [common, &own].map(|name| into.join("usr/src").join(name));
+    // It names the place where it would be installed. Without vmlinux, no BTF is made, nor pahole needed.
+    fs::write(build.join("Makefile"), format!("include {}/Makefile\n", source.display()))?;
+    let _ = fs::remove_file(build.join("vmlinux"));
+    Ok([source, build])
+}
+
+fn compile(source: &Path, kernel: &str, [headers, build]: &[PathBuf; 2]) -> Result<()> {
+    let mut make = Command::new("make");
+    make.arg(format!("--jobs={}", std::thread::available_parallelism()?)).arg("modules");
+    make.args([
+        format!("KERNEL_UNAME={kernel}"),
+        format!("NV_KERNEL_MODULES={}", MODULES.join(" ")),
+    ]);
+    make.args([format!("SYSSRC={}", headers.display()), format!("SYSOUT={}", build.display())]);
+    let made = make.current_dir(source).output().context("cannot run make")?;
+    let said = String::from_utf8_lossy(&made.stderr);
+    let last = Vec::from_iter(said.lines().skip(said.lines().count().saturating_sub(20)));
+    ensure!(made.status.success(), "its modules do not compile:\n{}", last.join("\n"));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_parts_are_of_one_release_though_some_have_a_newer() {
+        let lists =
+            |lists: [&str; 2]| lists.map(|list| Vec::from_iter(list.split(' ').map(String::from)));
+        assert_eq!(
+            matching(&lists(["3.0-1 2.0-1", "4.0-1 2.0-0+deb12u1"])).unwrap(),
+            ["2.0-1", "2.0-0+deb12u1"]
+        );
+        assert_eq!(matching(&lists(["3.0-1", "3.01-1"])), None);
+    }
+
+    #[test]
+    fn an_installers_files_go_where_the_kernel_and_the_loader_look() {
+        let (from, into) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let put = |name: &str| {
+            fs::create_dir_all(from.path().join(name).parent().unwrap()).unwrap();
+            fs::write(from.path().join(name), name).unwrap();
+        };
+        ["libcuda.so.570.1", "32/libcuda.so.570.1", "firmware/gsp_ga10x.bin", "nvidia-smi"]
+            .map(put);
+        put("libnvidia-ml.so.560.9");
+        assert!(
+            gather(from.path(), &into.path().join("mixed"))
+                .unwrap_err()
+                .to_string()
+                .contains("ml.so.570.1")
+        );
+        put("libnvidia-ml.so.570.1");
+        gather(from.path(), into.path()).unwrap();
+        assert_eq!(fs::read(into.path().join("lib/libcuda.so.1")).unwrap(), b"libcuda.so.570.1");
+        assert!(into.path().join("firmware/nvidia/570.1/gsp_ga10x.bin").exists());
+    }
+}
