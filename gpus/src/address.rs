@@ -1,74 +1,107 @@
-//! How a device is named.
+//! How a user names devices.
 
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Serialize, Serializer};
+use anyhow::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
 
-/// A PCI function's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A PCI function's address, such as `0000:17:00.0`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Address {
+    /// Wider than 16 bits behind Intel's Volume Management Device.
     domain: u32,
-    bus: u32,
-    slot: u32,
-    function: u32,
-}
-
-impl Address {
-    /// Whether both are functions of one device.
-    pub fn same_slot(self, other: Self) -> bool {
-        self == Self { function: self.function, ..other }
-    }
-}
-
-impl FromStr for Address {
-    type Err = String;
-
-    /// As `lspci` and `nvidia-smi` print them.
-    fn from_str(text: &str) -> Result<Self, String> {
-        let number = |digits: &str, most| {
-            let is_hex = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
-            u32::from_str_radix(digits, 16).ok().filter(|number| is_hex && *number <= most)
-        };
-        let parse = || {
-            let (rest, function) = text.rsplit_once('.')?;
-            let (rest, slot) = rest.rsplit_once(':')?;
-            let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-            let (domain, bus) = (number(domain, u32::MAX)?, number(bus, 0xff)?);
-            Some(Self { domain, bus, slot: number(slot, 0x1f)?, function: number(function, 7)? })
-        };
-        parse().ok_or_else(|| "give a PCI address, such as 0000:17:00.0".into())
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.slot, self.function)
-    }
-}
-
-impl Serialize for Address {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
+    bus: u8,
+    slot: u8,
+    function: u8,
 }
 
 /// What one `--gpu` asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Want {
-    /// Any free GPUs.
+    /// This many free GPUs.
     Count(u8),
     /// This device, GPU or not.
     Device(Address),
 }
 
-impl FromStr for Want {
-    type Err = String;
+impl Address {
+    /// The function's number in its slot, from 0 to 7.
+    pub fn function(self) -> u8 {
+        self.function
+    }
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse() {
-            Ok(count @ 1..) => Ok(Self::Count(count)),
-            _ => text.parse().map(Self::Device).map_err(|how| how + ", or a number of GPUs from 1"),
+    /// Whether both are functions of one physical device.
+    pub fn same_slot(self, other: Self) -> bool {
+        (self.domain, self.bus, self.slot) == (other.domain, other.bus, other.slot)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (rest, function) = text.split_once('.')?;
+        let (rest, slot) = rest.rsplit_once(':')?;
+        let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+        Some(Self {
+            domain: hex(domain)?,
+            bus: hex(bus)?,
+            slot: hex(slot).filter(|slot| *slot < 32)?,
+            function: hex(function).filter(|function| *function < 8)?,
+        })
+    }
+}
+
+fn hex<T: TryFrom<u32>>(digits: &str) -> Option<T> {
+    // `from_str_radix` would take a sign.
+    let number = u32::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?;
+    number.try_into().ok()
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text).with_context(|| {
+            format!("{text:?} is not a PCI address such as 0000:17:00.0. Run: casemate gpu ls")
+        })
+    }
+}
+
+impl FromStr for Want {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.contains([':', '.']) {
+            return text.parse().map(Self::Device);
         }
+        text.parse().ok().filter(|count| *count > 0).map(Self::Count).with_context(|| {
+            format!("{text:?} is neither a count from 1 to 255 nor an address such as 0000:17:00.0")
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { domain, bus, slot, function } = self;
+        f.pad(&format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"))
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
     }
 }

@@ -1,221 +1,208 @@
-//! Gives each IOMMU group to one run at a time.
+//! One run's sole use of an IOMMU group.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::PathBuf;
+use std::fmt;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 
-use crate::device::{find, group};
-use crate::state::{Locked, State};
-use crate::{Device, Host, Want, names};
+use crate::choice::{Offer, choose};
+use crate::group::Group;
+use crate::isolation::Interrupts;
+use crate::lock::Lock;
+use crate::model::Models;
+use crate::refusal::Refusal;
+use crate::state::State;
+use crate::store::printable;
+use crate::{Access, Address, Device, History, Host, Want};
 
-/// On what terms devices are leased.
-#[derive(Default)]
+/// Who leases, and what they will put up with.
+#[derive(Clone, Debug, Default)]
 pub struct Terms {
     /// The run's id.
     pub holder: String,
-    /// Whether to take a device that cannot be reset.
+    /// Take a device that has no reset method.
     pub allow_no_reset: bool,
-    /// Whether to take one that is quarantined.
+    /// Take a quarantined device, to check or scrub it.
     pub allow_quarantined: bool,
 }
 
-/// One IOMMU group. The kernel ends the lease with its process, however that ends.
+/// An IOMMU group that nobody else can lease until this is dropped or its process ends.
 pub struct Lease {
-    root: PathBuf,
-    holder: String,
-    devices: Vec<Device>,
-    locks: Vec<Locked>,
-}
-
-/// What became of a group before now.
-pub struct History {
-    /// Whether its last tenant's supervisor ended without resetting it.
-    pub abandoned: bool,
-    /// Whether it has been scrubbed since its last tenant.
-    pub scrubbed: bool,
-}
-
-/// The way to a group's functions.
-pub enum Access {
-    /// A file for each, for iommufd.
-    Iommufd(Vec<File>),
-    /// The group's, for a container.
-    Group(File),
+    host: Host,
+    group: Group,
+    history: History,
+    /// One for each function, in the same order.
+    locks: Vec<Lock>,
 }
 
 impl Host {
-    /// Leases all that is wanted, or nothing.
+    /// Leases all that is wanted or nothing: one lease for each group, sorted by address.
+    /// Counts add up, and are in addition to the devices that are named.
     pub fn lease(&self, wants: &[Want], terms: &Terms) -> Result<Vec<Lease>> {
-        let (all, mut leases, mut count) = (self.survey()?, Vec::new(), 0);
+        if wants.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (models, interrupts) = (Models::load(self), self.interrupts());
+        // Declared first, so that a failure lets go of its devices before its turn.
+        let _turn = self.store.turn();
+        let mut leases = Vec::new();
+        let mut count = 0;
         for want in wants {
             match *want {
                 Want::Count(more) => count += usize::from(more),
-                Want::Device(address) if has(&leases, find(&all, address)?) => {}
+                Want::Device(address) if covers(&leases, address) => {}
                 Want::Device(address) => {
-                    let lease = self.lease_group(find(&all, address)?, &all, terms);
-                    leases.push(lease.with_context(|| format!("cannot pass {address} through"))?);
+                    let claimed = self.claim(address, terms, interrupts);
+                    leases.push(claimed.map_err(|refusal| anyhow!(refusal.of_passing(address)))?);
                 }
             }
         }
-        let (mut taken, mut refusal) = (0, None);
-        for gpu in self.by_preference(&all, count, terms) {
-            if taken < count && !has(&leases, gpu) {
-                match self.lease_group(gpu, &all, terms) {
-                    Ok(lease) => {
-                        taken += lease.devices.iter().filter(|device| device.is_gpu).count();
-                        leases.push(lease);
-                    }
-                    Err(error) => {
-                        refusal = refusal.or(Some(format!("of {}: {error:#}", gpu.address)))
-                    }
-                }
+        if count > 0 {
+            leases.extend(self.claim_gpus(count, &leases, terms, interrupts)?);
+        }
+        for lease in &mut leases {
+            for (lock, device) in lease.locks.iter_mut().zip(&mut lease.group.functions) {
+                self.store.announce(lock, &terms.holder)?;
+                self.describe(device, &models);
             }
         }
-        if taken < count {
-            let why = refusal.map_or("this host has no more".into(), |why| format!("and {why}"));
-            bail!(
-                "cannot lease {count} GPU{}: {taken} can be had, {why}",
-                if count > 1 { "s" } else { "" }
-            );
-        }
+        leases.sort_by_key(|lease| lease.group.addresses().next());
         Ok(leases)
     }
 
-    /// `/dev/iommu` or `/dev/vfio/vfio`, whichever goes with `access`.
-    pub fn open_iommu(&self, access: &Access) -> Result<File> {
-        open(self.root.join(if matches!(access, Access::Group(_)) {
-            "dev/vfio/vfio"
-        } else {
-            "dev/iommu"
-        }))
-    }
-
-    /// The GPUs, first those of the fullest node that still has `count` free, so that others stay whole.
-    fn by_preference<'a>(&self, all: &'a [Device], count: usize, terms: &Terms) -> Vec<&'a Device> {
-        let (mut gpus, mut free) =
-            (Vec::from_iter(all.iter().filter(|own| own.is_gpu && count > 0)), BTreeMap::new());
-        for gpu in &gpus {
-            let is_free =
-                self.objection(gpu, all, terms).is_none() && self.holder(gpu.address).is_none();
-            *free.entry(gpu.numa_node).or_insert(0) += usize::from(is_free);
+    /// Claims every free GPU, and keeps the best `count`.
+    fn claim_gpus(
+        &self,
+        count: usize,
+        named: &[Lease],
+        terms: &Terms,
+        interrupts: Interrupts,
+    ) -> Result<Vec<Lease>> {
+        let (mut free, mut refusals) = (Vec::new(), String::new());
+        for Device { address, .. } in self.functions()?.into_iter().filter(|d| d.is_gpu) {
+            if !covers(named, address) && !covers(&free, address) {
+                match self.claim(address, terms, interrupts) {
+                    Ok(lease) => free.push(lease),
+                    Err(refusal) => refusals += &format!("\n  {}", refusal.of_passing(address)),
+                }
+            }
         }
-        gpus.sort_by_key(|gpu| {
-            (free[&gpu.numa_node] < count, free[&gpu.numa_node].abs_diff(count), gpu.numa_node)
-        });
-        gpus
-    }
-
-    fn lease_group(&self, device: &Device, all: &[Device], terms: &Terms) -> Result<Lease> {
-        let refuse = |device, all| {
-            self.objection(device, all, terms).map_or(Ok(()), |why| Err(anyhow!(why)))
-        };
-        refuse(device, all)?;
-        let mut devices = Vec::from_iter(group(all, device).filter(|own| own.is_bound()).cloned());
-        let mut locks = self.lock_all(&devices)?;
-        // Its last holder may have quarantined it since the survey.
-        devices
-            .iter_mut()
-            .zip(&locks)
-            .for_each(|(own, lock)| own.quarantine = lock.state.quarantine.clone());
-        refuse(find(&devices, device.address)?, &devices)?;
-        for lock in &mut locks {
-            lock.change(|state| state.holder = Some(terms.holder.clone()))?;
+        let offers: Vec<_> = free.iter().map(Lease::offer).collect();
+        let near = named.iter().find_map(|lease| lease.offer().node);
+        if let Some(chosen) = choose(&offers, count, near) {
+            let kept = free.into_iter().enumerate().filter(|(index, _)| chosen.contains(index));
+            return Ok(kept.map(|(_, lease)| lease).collect());
         }
-        Ok(Lease { root: self.root.clone(), holder: terms.holder.clone(), devices, locks })
+        let failed = format!("cannot lease {count} GPU{}", if count == 1 { "" } else { "s" });
+        match offers.iter().map(|offer| offer.gpus).sum::<usize>() {
+            total if total >= count => bail!(
+                "{failed}: the free ones share IOMMU groups, and no set of whole groups has that \
+                many. Run: casemate gpu ls"
+            ),
+            total if refusals.is_empty() => {
+                bail!("{failed}: the host has {total} to choose from. Run: casemate gpu ls")
+            }
+            total => bail!("{failed}: the host has {total} free and usable{refusals}"),
+        }
     }
 
-    /// In order, so that of two who want a group, one gets all of it.
-    pub(crate) fn lock_all(&self, devices: &[Device]) -> Result<Vec<Locked>> {
-        let lock = |Device { address, .. }: &Device| {
-            let holder = || {
-                self.holder(*address).map_or("another process".into(), |run| format!("run {run}"))
-            };
-            self.lock(*address)?.with_context(|| format!("{} holds it", holder()))
+    fn claim(
+        &self,
+        address: Address,
+        terms: &Terms,
+        interrupts: Interrupts,
+    ) -> Result<Lease, Refusal> {
+        let ready = || {
+            let group = self.isolated_group(&self.endpoint(address)?, interrupts)?;
+            self.check_ready(&group, address).map(|()| group)
         };
-        devices.iter().map(lock).collect()
+        let group = ready()?;
+        let locks = self.store.lock(&group)?;
+        // It may have been released just before we had the lock.
+        ready()?;
+        self.check_condition(&group, terms)?;
+        let states: Vec<_> = group.addresses().map(|address| self.store.state(address)).collect();
+        let history = History {
+            abandoned: states.iter().any(|state| state.unfinished),
+            scrubbed: states.iter().all(|state| state.scrubbed),
+            used: states.iter().any(|state| state.used),
+        };
+        Ok(Lease { host: self.clone(), group, history, locks })
     }
 }
 
 impl Lease {
-    /// The group's functions that VFIO holds, in order.
+    /// The functions to pass through, sorted.
     pub fn devices(&self) -> &[Device] {
-        &self.devices
+        &self.group.functions
     }
 
-    /// As it stands.
+    /// The IOMMU group's number.
+    pub fn group(&self) -> u32 {
+        self.group.id
+    }
+
+    /// The worst of its functions' histories, as found when it was leased.
     pub fn history(&self) -> History {
-        let states = || self.locks.iter().map(|lock| &lock.state);
-        History {
-            abandoned: states().any(|own| own.tenant.is_some()),
-            scrubbed: states().all(|own| own.scrubbed),
-        }
+        self.history
     }
 
-    /// By iommufd if the host has it, and otherwise by the group.
+    /// Opens the group's VFIO nodes. It may be called again once they are closed.
     pub fn open(&self) -> Result<Access> {
-        let own_file = |device: &Device| {
-            let name =
-                names(&self.root.join(format!("sys/bus/pci/devices/{}/vfio-dev", device.address)))
-                    .pop()?;
-            open(self.root.join("dev/vfio/devices").join(name)).ok()
-        };
-        let files = open(self.root.join("dev/iommu"))
-            .ok()
-            .and_then(|_| self.devices.iter().map(own_file).collect());
-        files.map_or_else(|| self.open_group(), |files| Ok(Access::Iommufd(files)))
+        self.host.open_group(&self.group)
     }
 
-    /// By the group, whatever else the host has.
+    /// The same for a container, whatever else the host has.
     pub fn open_group(&self) -> Result<Access> {
-        let number = self
-            .devices
-            .first()
-            .and_then(|device| device.iommu_group)
-            .context("it has no group")?;
-        open(self.root.join(format!("dev/vfio/{number}"))).map(Access::Group)
+        self.host.open_group_node(&self.group)
     }
 
-    /// Stores that a tenant is about to have it.
+    /// Records durably that a tenant is about to have it.
     pub fn begin(&mut self) -> Result<()> {
-        let tenant = Some(self.holder.clone());
-        self.change(|state| (state.tenant, state.scrubbed) = (tenant.clone(), false))
+        self.record(|state| (state.used, state.scrubbed, state.unfinished) = (true, false, true))
     }
 
-    /// Stores that it has been reset since.
+    /// Records durably that it was reset after its tenant.
     pub fn finish(&mut self) -> Result<()> {
-        self.change(|state| state.tenant = None)
+        self.record(|state| state.unfinished = false)
     }
 
-    /// Stores that it has been scrubbed.
+    /// Records durably that it was scrubbed. The next `begin` undoes that.
     pub fn mark_scrubbed(&mut self) -> Result<()> {
-        self.change(|state| state.scrubbed = true)
+        self.record(|state| state.scrubbed = true)
     }
 
-    /// Keeps it from further tenants.
+    /// Keeps it from every later lease that does not allow quarantined devices.
     pub fn quarantine(&mut self, reason: &str) -> Result<()> {
-        self.change(|state| state.quarantine = Some(reason.into()))
+        self.record(|state| state.quarantine = Some(printable(reason)))
     }
 
-    /// Undoes that.
+    /// Lets anyone lease it again.
     pub fn lift_quarantine(&mut self) -> Result<()> {
-        self.change(|state| state.quarantine = None)
+        self.record(|state| state.quarantine = None)
     }
 
-    fn change(&mut self, change: impl Fn(&mut State)) -> Result<()> {
-        self.locks.iter_mut().try_for_each(|lock| lock.change(&change))
+    fn record(&mut self, change: impl Fn(&mut State)) -> Result<()> {
+        for device in &mut self.group.functions {
+            let mut state = self.host.store.state(device.address);
+            change(&mut state);
+            self.host.store.save(device.address, &state)?;
+            device.quarantine = state.quarantine;
+        }
+        Ok(())
+    }
+
+    fn offer(&self) -> Offer {
+        let gpus = self.devices().iter().filter(|device| device.is_gpu).count();
+        Offer { gpus, node: self.devices().iter().find_map(|device| device.numa_node) }
     }
 }
 
-fn has(leases: &[Lease], device: &Device) -> bool {
-    leases.iter().flat_map(Lease::devices).any(|own| own.address == device.address)
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Lease").field(&self.group.addresses().collect::<Vec<_>>()).finish()
+    }
 }
 
-fn open(path: PathBuf) -> Result<File> {
-    File::options()
-        .read(true)
-        .write(true)
-        .open(&path)
-        .with_context(|| format!("cannot open {}", path.display()))
+fn covers(leases: &[Lease], address: Address) -> bool {
+    leases.iter().flat_map(Lease::devices).any(|device| device.address == address)
 }

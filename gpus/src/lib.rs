@@ -1,69 +1,34 @@
-//! The host's PCI devices: which there are, moving them to VFIO and back, and who holds each.
+//! The host's side of PCI passthrough: which devices there are, moving them to and from vfio-pci,
+//! and leasing them to one run at a time. It issues no VFIO ioctl, so resetting is the caller's job.
 //!
-//! All of it goes by sysfs and by small files of state. Only the VMM speaks VFIO.
+//! The unit of everything is the IOMMU group, because the kernel isolates nothing smaller.
 #![forbid(unsafe_code)]
 
+mod access;
 mod address;
-mod bind;
+mod binding;
+mod choice;
+mod console;
 mod device;
+mod drivers;
+mod folder;
+mod group;
+mod host;
+mod isolation;
 mod lease;
+mod lock;
+mod model;
+mod refusal;
 mod state;
+mod store;
+mod sysfs;
 #[cfg(test)]
 mod tests;
 mod usage;
 
-use std::fs;
-use std::io;
-use std::path::{Path, PathBuf};
-
+pub use access::Access;
 pub use address::{Address, Want};
 pub use device::Device;
-pub use lease::{Access, History, Lease, Terms};
-
-const VFIO: &str = "vfio-pci";
-
-/// A machine's devices.
-pub struct Host {
-    root: PathBuf,
-    /// Writes a file of sysfs. Tests stand in for the kernel here.
-    tell: fn(&Path, &str) -> io::Result<()>,
-}
-
-impl Host {
-    /// This machine.
-    pub fn system() -> Self {
-        Self { root: "/".into(), tell: |path, text| fs::write(path, text) }
-    }
-
-    /// The CPUs of a NUMA node. It has none if the host does not know it.
-    pub fn node_cpus(&self, node: u32) -> Vec<usize> {
-        let list = text(&self.root.join(format!("sys/devices/system/node/node{node}/cpulist")));
-        let range = |range: &str| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Some(first.parse().ok()?..=last.parse().ok()?)
-        };
-        list.split(',').filter_map(range).flatten().collect()
-    }
-
-    fn sysfs(&self, address: Address) -> PathBuf {
-        self.root.join(format!("sys/bus/pci/devices/{address}"))
-    }
-}
-
-/// Empty if the file is missing.
-fn text(path: &Path) -> String {
-    fs::read_to_string(path).unwrap_or_default().trim().into()
-}
-
-/// The names in a folder, sorted. None if it is missing.
-fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
-    names.sort();
-    names
-}
-
-/// The last name in a link's target.
-fn linked(path: &Path) -> Option<String> {
-    Some(fs::read_link(path).ok()?.file_name()?.to_str()?.into())
-}
+pub use host::Host;
+pub use lease::{Lease, Terms};
+pub use state::History;

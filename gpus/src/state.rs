@@ -1,139 +1,75 @@
-//! What is remembered of each device, and the lock on it.
-//!
-//! Both are one file, `/var/lib/casemate/gpus/ADDRESS`. Root makes it, in a folder that only root can
-//! change, and may give it to a user. So it is rewritten in place: one sector, which a disk writes whole.
+//! What is remembered of a device across crashes and reboots.
 
-use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
-use std::path::PathBuf;
-use std::time::Duration;
+use std::io;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Host};
+use crate::Address;
+use crate::store::{Store, printable};
 
-const FOLDER: &str = "var/lib/casemate/gpus";
+const FILE: &str = "state.json";
 const VERSION: u32 = 1;
-const SECTOR: usize = 512;
-/// The most characters of a text in it, so that all fit.
-const TEXT_LIMIT: usize = 150;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct State {
+/// What earlier holders did with a group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct History {
+    /// The last holder called `begin` and never `finish`.
+    pub abandoned: bool,
+    /// It has been scrubbed, and has had no tenant since.
+    pub scrubbed: bool,
+    /// It has had a tenant.
+    pub used: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
     version: u32,
-    /// The last run to lease it.
-    #[serde(default)]
-    pub(crate) holder: Option<String>,
-    /// The run that has had it since its last reset.
-    pub(crate) tenant: Option<String>,
-    /// Whether it has been scrubbed since its last tenant.
-    pub(crate) scrubbed: bool,
-    pub(crate) quarantine: Option<String>,
-    /// What held it before `bind`.
-    pub(crate) host_driver: Option<String>,
+    pub used: bool,
+    pub scrubbed: bool,
+    /// It has not been reset since its last tenant.
+    pub unfinished: bool,
+    pub quarantine: Option<String>,
 }
 
 impl State {
-    /// What cannot be understood is a quarantine.
-    fn parse(bytes: &[u8]) -> Self {
-        let state =
-            serde_json::from_slice::<Self>(bytes).ok().filter(|state| state.version == VERSION);
-        let quarantine = (!bytes.is_empty()).then(|| "its state cannot be read".into());
-        state.unwrap_or(Self { quarantine, ..Self::default() })
+    const NEW: Self = Self {
+        version: VERSION,
+        used: false,
+        scrubbed: false,
+        unfinished: false,
+        quarantine: None,
+    };
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let state: Self = serde_json::from_slice(bytes)?;
+        ensure!(state.version == VERSION, "it has version {}, not {VERSION}", state.version);
+        Ok(state)
     }
 }
 
-/// A device's state, which nobody else can change or lease while this lives.
-pub(crate) struct Locked {
-    pub(crate) file: File,
-    pub(crate) state: State,
-}
-
-impl Locked {
-    /// Returns when the change is on the disk.
-    pub(crate) fn change(&mut self, change: impl FnOnce(&mut State)) -> Result<()> {
-        change(&mut self.state);
-        let plain = |c: &char| c.is_ascii_graphic() && !matches!(c, '"' | '\\') || *c == ' ';
-        let quarantine = self
-            .state
-            .quarantine
-            .as_ref()
-            .map(|text| text.chars().filter(plain).take(TEXT_LIMIT).collect());
-        let json =
-            serde_json::to_string(&State { version: VERSION, quarantine, ..self.state.clone() })?;
-        ensure!(json.len() < SECTOR, "a device's state is too long");
-        let written = self.file.write_all_at(format!("{json:0$}\n", SECTOR - 1).as_bytes(), 0);
-        written
-            .and_then(|()| self.file.set_len(SECTOR as u64))
-            .and_then(|()| self.file.sync_all())
-            .context("cannot store a device's state")
-    }
-}
-
-impl Host {
-    pub(crate) fn state(&self, address: Address) -> State {
-        match File::open(self.state_path(address)) {
-            Ok(file) => read(&file),
-            Err(error) if error.kind() == ErrorKind::NotFound => State::default(),
-            Err(_) => State::parse(b"?"),
-        }
-    }
-
-    /// The run that has leased it. Asking holds a shared lock for a moment.
-    pub(crate) fn holder(&self, address: Address) -> Option<String> {
-        let file = File::open(self.state_path(address)).ok()?;
-        file.try_lock_shared().is_err().then(|| read(&file).holder.unwrap_or_else(|| "?".into()))
-    }
-
-    /// `None` if someone has leased it.
-    pub(crate) fn lock(&self, address: Address) -> Result<Option<Locked>> {
-        let (path, folder) = (self.state_path(address), self.root.join(FOLDER));
-        let open = || {
-            let is_new = !path.exists();
-            fs::create_dir_all(&folder)?;
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .mode(0o644)
-                .open(&path)?;
-            if is_new {
-                // Whatever the umask, anyone may list devices.
-                file.set_permissions(fs::Permissions::from_mode(0o644))?;
-                for folder in folder.ancestors().take(2) {
-                    fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
-                    File::open(folder)?.sync_all()?;
-                }
-            }
-            std::io::Result::Ok(file)
+impl Store {
+    /// A state that cannot be read is taken to be the worst that it could be.
+    pub fn state(&self, address: Address) -> State {
+        let read = match self.device_folder(address).and_then(|folder| folder.read(FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return State::NEW,
+            Err(error) => Err(error.into()),
+            Ok(bytes) => State::parse(&bytes),
         };
-        let file = open().with_context(|| {
-            format!(
-                "cannot open {} (as root, `casemate gpu bind {address} --user UID` lets a user)",
-                path.display()
-            )
-        })?;
-        // Someone who is only asking for its holder soon lets go.
-        for _ in 0..200 {
-            match file.try_lock() {
-                Ok(()) => return Ok(Some(Locked { state: read(&file), file })),
-                Err(TryLockError::WouldBlock) if self.holder(address).is_some() => break,
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
-                Err(TryLockError::Error(error)) => return Err(error.into()),
-            }
-        }
-        Ok(None)
+        let state = read.unwrap_or_else(|error| State {
+            used: true,
+            unfinished: true,
+            quarantine: Some(format!("its state cannot be read ({error})")),
+            ..State::NEW
+        });
+        State { quarantine: state.quarantine.as_deref().map(printable), ..state }
     }
 
-    fn state_path(&self, address: Address) -> PathBuf {
-        self.root.join(FOLDER).join(address.to_string())
+    /// The caller holds the device's lock.
+    pub fn save(&self, address: Address, state: &State) -> Result<()> {
+        let text = serde_json::to_string_pretty(state)? + "\n";
+        self.device_folder(address)
+            .and_then(|folder| folder.replace(FILE, text.as_bytes()))
+            .with_context(|| format!("cannot write {}/{address}/{FILE}", self.path.display()))
     }
-}
-
-fn read(file: &File) -> State {
-    let mut bytes = [0; SECTOR];
-    State::parse(file.read_at(&mut bytes, 0).map_or(b"?", |length| &bytes[..length]))
 }

@@ -1,114 +1,165 @@
-//! Whether the host is using a device.
+//! Whether the host is using a device. Unbinding one that is in use loses data, or hangs.
 
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use rustix::fs::OFlags;
+use anyhow::{Result, bail, ensure};
 
-use crate::{Device, Host, names, text};
+use crate::group::Group;
+use crate::refusal::subject;
+use crate::{Address, Host, sysfs};
 
-/// How far beneath a device its disks, interfaces and nodes are looked for.
-const DEPTH: u32 = 8;
+const IFF_UP: u32 = 1;
 
 impl Host {
-    pub(crate) fn refuse_if_used(&self, device: &Device) -> Result<()> {
-        let (address, folder) = (device.address, self.sysfs(device.address));
-        let has_frame_buffer = !names(&folder.join("graphics")).is_empty();
-        if !device.is_bound()
-            && (text(&folder.join("boot_vga")) == "1"
-                || has_frame_buffer && self.has_graphical_console())
-        {
-            bail!("{address} drives the console");
-        }
-        let mut nodes = self.shared_nodes(device);
-        for part in parts(&folder, DEPTH) {
-            let event = text(&part.join("uevent"));
-            let field = |name: &str| event.lines().find_map(|line| line.strip_prefix(name));
-            let is_up = u32::from_str_radix(text(&part.join("flags")).trim_start_matches("0x"), 16)
-                .is_ok_and(|flags| flags & 1 == 1);
-            if let Some(interface) = field("INTERFACE=").filter(|_| is_up) {
-                bail!("{address} is in use: its interface {interface} is up");
+    /// Refuses if the group's VFIO nodes are in use, or anything of the functions that are `leaving`
+    /// the host.
+    pub(crate) fn check_idle(
+        &self,
+        group: &Group,
+        leaving: &[Address],
+        asked: Address,
+    ) -> Result<()> {
+        let mut nodes = self.vfio_nodes(group);
+        for &function in leaving {
+            let it = subject(function, asked);
+            let virtual_functions = self.function_path(function).join("sriov_numvfs");
+            ensure!(
+                sysfs::read(&virtual_functions).is_none_or(|count| count == "0"),
+                "{it} has virtual functions. Run: echo 0 > {}",
+                virtual_functions.display()
+            );
+            for folder in self.descendants(function) {
+                if folder.ends_with("net") {
+                    check_interfaces(&folder, &it)?;
+                }
+                let Some(name) = uevent(&folder, "DEVNAME") else { continue };
+                let node = self.path("dev").join(name);
+                if matches!(uevent(&folder, "DEVTYPE").as_deref(), Some("disk" | "partition")) {
+                    self.check_disk(&folder, &node, &it)?;
+                }
+                nodes.push(node);
             }
-            let own_name = part.file_name().unwrap_or_default().to_string_lossy();
-            let is_disk = field("DEVTYPE=") == Some("disk");
-            let Some(name) = field("DEVNAME=").or(is_disk.then_some(&own_name)).map(whole_disk)
-            else {
-                continue;
-            };
-            if is_disk && self.is_claimed(&name) {
-                bail!(
-                    "{address} is in use: its disk {name} is mounted, is swap, or is part of another"
-                );
-            }
-            nodes.push(Path::new("/dev").join(name));
+            nodes.extend(self.compute_nodes(function));
         }
-        for process in
-            names(&self.root.join("proc")).iter().filter(|name| name.parse::<u32>().is_ok())
-        {
-            let folder = self.root.join("proc").join(process);
-            let open = names(&folder.join("fd"))
-                .into_iter()
-                .flat_map(|fd| fs::read_link(folder.join("fd").join(fd)));
-            if let Some(node) = open.into_iter().find(|file| nodes.contains(file)) {
-                let name = text(&folder.join("comm"));
-                bail!(
-                    "{address} is in use: process {process} ({name}) has {} open",
-                    node.display()
-                );
+        self.check_not_open(&nodes)
+    }
+
+    /// The sysfs folders of all that a function's driver has made, each before its parent.
+    pub(crate) fn descendants(&self, function: Address) -> Vec<PathBuf> {
+        let (mut found, mut pending) = (Vec::new(), vec![self.function_path(function)]);
+        while let Some(folder) = pending.pop() {
+            for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    pending.push(entry.path());
+                    let disk = entry.file_name().to_str().and_then(multipath_disk);
+                    pending.extend(disk.map(|disk| self.path("sys/class/block").join(disk)));
+                }
+            }
+            found.push(folder);
+        }
+        found.reverse();
+        found
+    }
+
+    /// The nodes that sysfs does not put under their GPU.
+    fn compute_nodes(&self, function: Address) -> Vec<PathBuf> {
+        let dev = self.path("dev");
+        match self.binding(function).driver.as_deref() {
+            Some("amdgpu") => vec![dev.join("kfd")],
+            Some("nvidia") => {
+                let path = self.path(format!("proc/driver/nvidia/gpus/{function}/information"));
+                let information = sysfs::read(path).unwrap_or_default();
+                let minor = information.lines().find_map(|line| line.strip_prefix("Device Minor:"));
+                // If the driver does not say which is this GPU's, any might be.
+                let ours = |n: &str| minor.map_or(n.parse::<u32>().is_ok(), |m| m.trim() == n);
+                let names = sysfs::names(&dev).into_iter();
+                let names = names.filter(|name| name.strip_prefix("nvidia").is_some_and(ours));
+                names.map(|name| dev.join(name)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn check_disk(&self, folder: &Path, node: &Path, it: &str) -> Result<()> {
+        let (number, disk) = (sysfs::read(folder.join("dev")), node.display());
+        let table = |name| sysfs::read(self.path(name)).unwrap_or_default();
+        for mount in table("proc/self/mountinfo").lines() {
+            if let [_, _, device, _, place, ..] = mount.split(' ').collect::<Vec<_>>()[..]
+                && Some(device) == number.as_deref()
+            {
+                bail!("{it} has {disk}, which is mounted on {place}. Run: umount {place}");
+            }
+        }
+        for swap in table("proc/swaps").lines().filter_map(|line| line.split(' ').next()) {
+            let ours = self.path(swap.trim_start_matches('/')) == node;
+            ensure!(!ours, "{it} has {disk}, which is swap space. Run: swapoff {disk}");
+        }
+        if let Some(holder) = sysfs::names(folder.join("holders")).first() {
+            bail!("{it} has {disk}, which {holder} is built on. Stop {holder} first");
+        }
+        ensure!(
+            !self.kernel.has_claimed(node),
+            "{it} has {disk}, which a file system or a program has claimed. Run: lsblk {disk}"
+        );
+        Ok(())
+    }
+
+    fn check_not_open(&self, nodes: &[PathBuf]) -> Result<()> {
+        let nodes: Vec<_> = nodes.iter().filter_map(|node| Some((identity(node)?, node))).collect();
+        let (proc, dev) = (self.path("proc"), self.path("dev"));
+        for pid in sysfs::names(&proc).iter().filter(|name| name.parse::<u32>().is_ok()) {
+            for entry in fs::read_dir(proc.join(pid).join("fd")).into_iter().flatten().flatten() {
+                // Looking at any other file could hang on a dead file server.
+                if fs::read_link(entry.path()).is_ok_and(|target| target.starts_with(&dev))
+                    && let Some(open) = identity(&entry.path())
+                    && let Some((_, node)) = nodes.iter().find(|(known, _)| *known == open)
+                {
+                    let name = sysfs::read(proc.join(pid).join("comm")).unwrap_or_default();
+                    bail!("process {pid} ({name:?}) has {} open. Stop it first", node.display());
+                }
             }
         }
         Ok(())
     }
-
-    /// The nodes that lead to it, and are not beneath it in sysfs.
-    fn shared_nodes(&self, device: &Device) -> Vec<PathBuf> {
-        let nvidia = text(
-            &self.root.join(format!("proc/driver/nvidia/gpus/{}/information", device.address)),
-        );
-        let minor = nvidia.lines().find_map(|line| line.strip_prefix("Device Minor:"));
-        let nodes = [
-            minor.map(|minor| format!("/dev/nvidia{}", minor.trim())),
-            (device.driver.as_deref() == Some("amdgpu")).then(|| "/dev/kfd".into()),
-            device.iommu_group.map(|number| format!("/dev/vfio/{number}")),
-        ];
-        nodes.into_iter().flatten().map(PathBuf::from).collect()
-    }
-
-    fn has_graphical_console(&self) -> bool {
-        let folder = self.root.join("sys/class/vtconsole");
-        let is_active = |name: &String| {
-            text(&folder.join(name).join("name")).contains("frame buffer")
-                && text(&folder.join(name).join("bind")) == "1"
-        };
-        names(&folder).iter().any(is_active)
-    }
-
-    /// Linux refuses an exclusive open of a disk of which any part is in such use.
-    fn is_claimed(&self, disk: &str) -> bool {
-        let path = self.root.join("dev").join(disk);
-        let opened =
-            File::options().read(true).custom_flags(OFlags::EXCL.bits().cast_signed()).open(path);
-        opened.is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy)
-    }
 }
 
-/// A path to a multipath NVMe disk, `nvme0c1n2`, has no node, and stands for `nvme0n2`.
-fn whole_disk(name: &str) -> String {
-    let path = || {
-        let (subsystem, rest) = name.strip_prefix("nvme")?.split_once('c')?;
-        Some(format!("nvme{subsystem}n{}", rest.split_once('n')?.1))
-    };
-    path().unwrap_or_else(|| name.into())
+fn check_interfaces(net: &Path, it: &str) -> Result<()> {
+    let names = sysfs::names(net);
+    // The folder exists only while it has an interface, but shows only this namespace's.
+    ensure!(!names.is_empty(), "{it} has an interface in another network namespace. Move it back");
+    for name in names {
+        let up = sysfs::read_hex::<u32>(net.join(&name).join("flags")).unwrap_or(0) & IFF_UP != 0;
+        ensure!(!up, "{it} has the interface {name}, which is up. Run: ip link set {name} down");
+    }
+    Ok(())
 }
 
-/// The folders beneath one, through no link.
-fn parts(folder: &Path, depth: u32) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let folders =
-        entries.filter(|entry| depth > 0 && entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    folders
-        .flat_map(|entry| parts(&entry.path(), depth - 1).into_iter().chain([entry.path()]))
-        .collect()
+/// With NVMe multipath a controller has only the hidden `nvme0c1n2`. Its disk is `nvme0n2`.
+fn multipath_disk(name: &str) -> Option<String> {
+    let (subsystem, rest) = name.strip_prefix("nvme")?.split_once('c')?;
+    Some(format!("nvme{subsystem}n{}", rest.split_once('n')?.1))
+}
+
+fn uevent(folder: &Path, key: &str) -> Option<String> {
+    let text = sysfs::read(folder.join("uevent"))?;
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix('=')?.to_owned()))
+}
+
+/// What a node is, whatever its name: a container has nodes of its own for the same devices.
+#[derive(PartialEq)]
+enum Identity {
+    Character(u64),
+    Block(u64),
+    File(u64, u64),
+}
+
+fn identity(path: &Path) -> Option<Identity> {
+    let metadata = fs::metadata(path).ok()?;
+    Some(match metadata.file_type() {
+        kind if kind.is_char_device() => Identity::Character(metadata.rdev()),
+        kind if kind.is_block_device() => Identity::Block(metadata.rdev()),
+        _ => Identity::File(metadata.dev(), metadata.ino()),
+    })
 }

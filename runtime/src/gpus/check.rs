@@ -67,7 +67,10 @@ impl Check<'_> {
         // A driver that fails ends its guest, so the BARs get one without it.
         let bare = Spec { driver: None, ..spec() };
         gpus = self.in_guest(home, bare, gpus, &device, |check, trial| {
-            let guest = trial.sh(&format!("cat {path}/resource"), TIME_LIMIT);
+            let guest = trial.sh(
+                &format!("od -An -v -w24 -tx4 -j16 -N24 {path}/config; cat {path}/resource"),
+                TIME_LIMIT,
+            );
             check.stage(
                 "BARs",
                 guest.and_then(|guest| compare_bars(address, &guest.1)).map(|text| (text, ())),
@@ -166,6 +169,7 @@ fn locate(gpus: &Gpus, address: Address) -> Option<(Device, String)> {
     })
 }
 
+/// `guest` has the six registers on one line, and then what the guest's kernel made of them.
 fn compare_bars(address: Address, guest: &str) -> Result<String> {
     let host =
         bar_sizes(&std::fs::read_to_string(format!("/sys/bus/pci/devices/{address}/resource"))?);
@@ -180,6 +184,12 @@ fn compare_bars(address: Address, guest: &str) -> Result<String> {
         };
         Vec::from_iter(sizes.iter().map(shown)).join(", ")
     };
+    let (registers, guest) = guest.split_once('\n').unwrap_or_default();
+    for (index, (register, line)) in registers.split_whitespace().zip(guest.lines()).enumerate() {
+        // The low half of its address, but for the digit that the register's flags take.
+        let agrees = bar_sizes(line).is_empty() || line.get(10..17) == register.get(..7);
+        ensure!(agrees, "the guest's kernel looks for BAR {index} where it is not");
+    }
     let guest = bar_sizes(guest);
     ensure!(guest == host, "the guest has [{}], and the host [{}]", shown(&guest), shown(&host));
     Ok(shown(&guest))

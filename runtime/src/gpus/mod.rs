@@ -114,7 +114,7 @@ impl Gpus {
         if let Some(node) =
             first.numa_node.filter(|_| self.devices().all(|own| own.numa_node == first.numa_node))
         {
-            jail.keep_to_node(node, &Host::system().node_cpus(node));
+            jail.keep_to_node(node, &Host::system().node_cpus(node)?);
         }
         open(&self.leases, self.peers() > 0, jail).map(Some)
     }

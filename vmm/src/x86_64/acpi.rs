@@ -92,13 +92,18 @@ fn host_bridge(pci: &Pci) -> Vec<u8> {
     let high: Vec<_> = pci.windows.iter().map(|window| memory(prefetchable, window)).collect();
     let mut windows: Vec<&dyn Aml> = vec![&buses, &low];
     windows.extend(high.iter().map(|window| window as &dyn Aml));
-    let device = |name: &str, id, resources| {
+    let device = |name: &str, [id, compatible]: [&str; 2], resources| {
         let id = aml::Name::new("_HID".into(), &aml::EISAName::new(id));
+        let compatible = aml::Name::new("_CID".into(), &aml::EISAName::new(compatible));
         let resources = aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(resources));
-        encode(&aml::Device::new(name.into(), vec![&id, &resources]))
+        encode(&aml::Device::new(name.into(), vec![&id, &compatible, &resources]))
     };
     let ecam = memory(plain, &layout::ECAM);
-    [device("_SB_.PCI0", "PNP0A08", windows), device("_SB_.ECAM", "PNP0C02", vec![&ecam])].concat()
+    [
+        device("_SB_.PCI0", ["PNP0A08", "PNP0A03"], windows),
+        device("_SB_.ECAM", ["PNP0C02", "PNP0C01"], vec![&ecam]),
+    ]
+    .concat()
 }
 
 fn device(name: &str, id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: u32) -> Vec<u8> {

@@ -1,0 +1,102 @@
+//! Taking a whole group from the host, and giving it back.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, lchown};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::drivers::{Binding, Target, VFIO};
+use crate::group::Group;
+use crate::lock::Lock;
+use crate::{Address, Host};
+
+impl Host {
+    /// Moves the device's whole group to vfio-pci, or none of it, and returns the group's functions.
+    /// With `user`, that uid is given the group's nodes and state. Without, their owner stays.
+    pub fn bind(&self, address: Address, user: Option<u32>) -> Result<Vec<Address>> {
+        self.bind_group(address, user).with_context(|| format!("cannot bind {address}"))
+    }
+
+    /// Gives the device's whole group back to the drivers that it had, or none of it, and returns
+    /// the group's functions. History and quarantine are kept.
+    pub fn release(&self, address: Address) -> Result<Vec<Address>> {
+        self.release_group(address).with_context(|| format!("cannot release {address}"))
+    }
+
+    fn bind_group(&self, address: Address, user: Option<u32>) -> Result<Vec<Address>> {
+        // To chown(2), it means "no change".
+        ensure!(user != Some(u32::MAX), "{} is not a user's id", u32::MAX);
+        let group = self
+            .endpoint(address)
+            .and_then(|device| self.isolated_group(&device, self.interrupts()))
+            .and_then(|group| group.check_movable().map(|()| group))
+            .map_err(|refusal| refusal.error(address))?;
+        self.check_loaded(VFIO)?;
+        let locks = self.lock_for_moving(&group, address)?;
+        let moving: Vec<_> = group.addresses().filter(|a| !self.binding(*a).is_vfio()).collect();
+        for &function in &moving {
+            self.check_not_console(function, address)?;
+        }
+        self.check_idle(&group, &moving, address)?;
+        for &function in &moving {
+            let mut now = self.binding(function);
+            // Unless it is settled, it may be where a crash left it, and the record knows better.
+            if now.is_settled_on_host() || self.store.earlier(function)?.is_none() {
+                now.driver_override.take_if(|driver| driver == VFIO);
+                self.store.remember(function, now)?;
+            }
+        }
+        let moves: Vec<_> = moving.iter().map(|a| (*a, Target::Exactly(Binding::vfio()))).collect();
+        self.move_all(&moves, || user.map_or(Ok(()), |uid| self.give(&group, &locks, uid)))?;
+        Ok(group.addresses().collect())
+    }
+
+    fn release_group(&self, address: Address) -> Result<Vec<Address>> {
+        let group = self
+            .endpoint(address)
+            .and_then(|device| self.group_of(&device))
+            .map_err(|refusal| refusal.error(address))?;
+        let locks = self.lock_for_moving(&group, address)?;
+        self.check_idle(&group, &[], address)?;
+        let mut moves = Vec::new();
+        for function in group.addresses() {
+            let now = self.binding(function);
+            if now.is_settled_on_host() {
+                // It was never taken, or a reboot has given it back.
+                continue;
+            }
+            if now.driver.is_some() && !now.is_vfio() {
+                // Only its override has changed. Its driver may be in use, and stays.
+                let earlier = self.store.earlier(function)?.unwrap_or_default();
+                moves.push((function, Target::Exactly(Binding { driver: now.driver, ..earlier })));
+            } else if let Some(earlier) = self.store.earlier(function)? {
+                earlier.driver.iter().try_for_each(|driver| self.check_loaded(driver))?;
+                moves.push((function, Target::Exactly(earlier)));
+            } else if now.names_vfio() {
+                moves.push((function, Target::HostsChoice));
+            }
+        }
+        let us = rustix::process::geteuid().as_raw();
+        self.move_all(&moves, || locks.iter().try_for_each(|lock| self.store.give(lock, us)))?;
+        group.addresses().try_for_each(|function| self.store.forget(function))?;
+        Ok(group.addresses().collect())
+    }
+
+    fn lock_for_moving(&self, group: &Group, asked: Address) -> Result<Vec<Lock>> {
+        let owner = fs::metadata(self.path("sys/bus/pci/drivers")).map_or(0, |m| m.uid());
+        let us = rustix::process::geteuid();
+        ensure!(us.is_root() || us.as_raw() == owner, "only root can change drivers. Use sudo");
+        let _turn = self.store.turn();
+        self.store.lock(group).map_err(|refusal| refusal.error(asked))
+    }
+
+    fn give(&self, group: &Group, locks: &[Lock], uid: u32) -> Result<()> {
+        let nodes = self.vfio_nodes(group);
+        ensure!(!nodes.is_empty(), "its nodes are not in /dev/vfio. Mount devtmpfs on /dev");
+        locks.iter().try_for_each(|lock| self.store.give(lock, uid))?;
+        nodes.iter().try_for_each(|node| {
+            lchown(node, Some(uid), None)
+                .with_context(|| format!("cannot give {} to {uid}", node.display()))
+        })
+    }
+}

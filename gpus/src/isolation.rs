@@ -1,0 +1,67 @@
+//! Whether the host can confine a device's DMA and interrupts.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+use crate::group::Group;
+use crate::refusal::Refusal;
+use crate::{Device, Host, sysfs};
+
+/// What can be told of interrupt remapping without opening a device.
+#[derive(Clone, Copy)]
+pub enum Interrupts {
+    /// They are remapped, or else the kernel will refuse to attach the device.
+    Guarded,
+    /// They are not remapped.
+    NotRemapped,
+    /// This module has been told to skip the kernel's check.
+    Unchecked(&'static str),
+}
+
+impl Host {
+    /// The device's group, if a guest that had it could reach nothing else.
+    pub(crate) fn isolated_group(
+        &self,
+        device: &Device,
+        interrupts: Interrupts,
+    ) -> Result<Group, Refusal> {
+        let id = device.iommu_group.ok_or(Refusal::NoIommu)?;
+        let name = sysfs::read(self.path(format!("sys/kernel/iommu_groups/{id}/name")));
+        if name.as_deref() == Some("vfio-noiommu") {
+            return Err(Refusal::NoIommuMode);
+        }
+        match interrupts {
+            Interrupts::Guarded => self.group_of(device),
+            Interrupts::NotRemapped => Err(Refusal::NoRemapping),
+            Interrupts::Unchecked(module) => Err(Refusal::UnsafeInterrupts(module)),
+        }
+    }
+
+    pub(crate) fn interrupts(&self) -> Interrupts {
+        for module in ["vfio_iommu_type1", "iommufd"] {
+            let path = self.path(format!("sys/module/{module}/parameters/allow_unsafe_interrupts"));
+            if sysfs::read(path).is_some_and(|value| value == "Y" || value == "1") {
+                return Interrupts::Unchecked(module);
+            }
+        }
+        if self.lacks_remapping() { Interrupts::NotRemapped } else { Interrupts::Guarded }
+    }
+
+    /// On x86, with Intel's IOMMU or AMD's, the kernel puts `IR-` before the name of each interrupt
+    /// chip that is remapped. A bare `IO-APIC` and no such name therefore mean no remapping. Other
+    /// machines show neither.
+    fn lacks_remapping(&self) -> bool {
+        let Ok(file) = File::open(self.path("proc/interrupts")) else { return false };
+        let mut bare = false;
+        for line in BufReader::new(file).lines() {
+            let Ok(line) = line else { return false };
+            // The interrupt's number, a count for each CPU, then the chip.
+            match line.split_whitespace().skip(1).find(|word| word.parse::<u64>().is_err()) {
+                Some(chip) if chip.starts_with("IR-") => return false,
+                Some("IO-APIC") => bare = true,
+                _ => {}
+            }
+        }
+        bare
+    }
+}
