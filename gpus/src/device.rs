@@ -38,7 +38,8 @@ pub struct Device {
     pub unusable: Option<String>,
 }
 
-/// Makers whose display devices are a management controller's or a hypervisor's screen: Cirrus,
+const VGA_CLASS: u32 = 0x0300;
+/// Makers whose VGA devices are a management controller's or a hypervisor's screen: Cirrus,
 /// Matrox, QEMU, Silicon Motion, Microsoft, VMware, XGI, Huawei, ASPEED, Red Hat (two) and Amazon.
 const SCREEN_VENDORS: [u16; 12] = [
     0x1013, 0x102b, 0x1234, 0x126f, 0x1414, 0x15ad, 0x18ca, 0x19e5, 0x1a03, 0x1af4, 0x1b36, 0x1d0f,
@@ -118,7 +119,7 @@ impl Host {
             class,
             model: String::new(),
             is_gpu: class >> 16 == ACCELERATOR_CLASS
-                || (class >> 16 == DISPLAY_CLASS && !is_screen),
+                || (class >> 16 == DISPLAY_CLASS && !(is_screen && class >> 8 == VGA_CLASS)),
             iommu_group: sysfs::link_name(path.join("iommu_group")).and_then(|n| n.parse().ok()),
             driver: sysfs::link_name(path.join("driver")),
             numa_node: sysfs::read(path.join("numa_node")).and_then(|n| n.parse().ok()),

@@ -52,7 +52,7 @@ fn a_failed_reset_quarantines_the_device_until_it_passes_its_check() {
     running.finish().assert_failed("It is quarantined");
     assert_eq!(operator.story()[3..], ["gpu.reset after failed", "gpu.release true"]);
     user.assert_ended("failed");
-    let check = || user.casemate(&["gpu", "check", NVME, "--json"]);
+    let check = || user.casemate(&["gpu", "check", NVME, "-m", "128M", "--json"]);
     assert!(check().text(1).contains("no reset method"));
 
     fs::write(sysfs(NVME, "reset_method"), "default").unwrap();

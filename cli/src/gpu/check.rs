@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use casemate_gpus::Address;
-use casemate_runtime::{Engine, Home, Spec, Stage, check_gpu};
+use casemate_runtime::{Engine, GpuRequest, Home, Spec, Stage, check_gpu};
 use serde_json::json;
 
 use crate::image::{self, Pull};
@@ -23,6 +23,9 @@ pub struct Args {
     /// The driver layer to load [default: that of the GPU's vendor]
     #[arg(long, value_name = "NAME")]
     gpu_driver: Option<String>,
+    /// Check a device that cannot be reset, and lift its quarantine without one
+    #[arg(long)]
+    gpu_allow_no_reset: bool,
     /// The guest's memory
     #[arg(short, long, value_name = "SIZE", default_value = "1G", value_parser = units::memory_mib)]
     memory: u32,
@@ -44,6 +47,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     };
     let spec = || Spec {
         memory_mib: args.memory,
+        gpus: GpuRequest { allow_no_reset: args.gpu_allow_no_reset, ..GpuRequest::default() },
         kernel: args.kernel.clone(),
         driver: args.gpu_driver.clone(),
         ..Spec::minimal(Engine::Kvm, image.clone(), args.boot.boot_timeout)

@@ -77,6 +77,7 @@ pub(super) fn build(
         )?,
     };
     cache.announce(&format!("compiling the modules for Linux {kernel}, which takes minutes"));
+    adapt(&source, &headers[0])?;
     compile(&source, kernel, &headers)?;
     fs::create_dir(into.join("modules"))?;
     for module in MODULES.map(|name| format!("{name}.ko")) {
@@ -178,9 +179,22 @@ fn headers(apt: &Apt, kernel: &str, into: &Path) -> Result<[PathBuf; 2]> {
     Ok([source, build])
 }
 
+/// Later releases of Linux 6.12 gave a function one more argument, which older drivers do not pass. The
+/// call is never made, as our VMM hides resizable BARs.
+fn adapt(source: &Path, headers: &Path) -> Result<()> {
+    const CALL: &str = "pci_resize_resource(pci_dev, NV_GPU_BAR1, requested_size";
+    let file = source.join("nvidia/nv-pci.c");
+    let text = fs::read_to_string(&file)?;
+    if fs::read_to_string(headers.join("include/linux/pci.h"))?.contains("exclude_bars") {
+        fs::write(file, text.replace(&format!("{CALL})"), &format!("{CALL}, 0)")))?;
+    }
+    Ok(())
+}
+
 fn compile(source: &Path, kernel: &str, [headers, build]: &[PathBuf; 2]) -> Result<()> {
     let mut make = Command::new("make");
-    make.arg(format!("--jobs={}", std::thread::available_parallelism()?)).arg("modules");
+    make.arg(format!("--jobs={}", std::thread::available_parallelism()?))
+        .args(["--keep-going", "modules"]);
     make.args([
         format!("KERNEL_UNAME={kernel}"),
         format!("NV_KERNEL_MODULES={}", MODULES.join(" ")),
@@ -188,8 +202,10 @@ fn compile(source: &Path, kernel: &str, [headers, build]: &[PathBuf; 2]) -> Resu
     make.args([format!("SYSSRC={}", headers.display()), format!("SYSOUT={}", build.display())]);
     let made = make.current_dir(source).output().context("cannot run make")?;
     let said = String::from_utf8_lossy(&made.stderr);
-    let last = Vec::from_iter(said.lines().skip(said.lines().count().saturating_sub(20)));
-    ensure!(made.status.success(), "its modules do not compile:\n{}", last.join("\n"));
+    let errors = said.lines().filter(|line| line.to_lowercase().contains("error"));
+    let errors =
+        Vec::from_iter(errors.take(20).map(|line| line.replace(&*source.to_string_lossy(), ".")));
+    ensure!(made.status.success(), "its modules do not compile:\n{}", errors.join("\n"));
     Ok(())
 }
 

@@ -56,8 +56,7 @@ impl Check<'_> {
         address: Address,
         spec: impl Fn() -> Spec,
     ) -> Result<(), Failed> {
-        let request =
-            GpuRequest { wants: vec![Want::Device(address)], allow_no_reset: true, scrub: None };
+        let request = GpuRequest { wants: vec![Want::Device(address)], ..spec().gpus };
         let leased = Gpus::lease(&request, "gpu check", true).and_then(|gpus| {
             let (device, path) = locate(&gpus, address).context("it is a bridge")?;
             Ok((device.model.clone(), (gpus, device, path)))
