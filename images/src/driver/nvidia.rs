@@ -232,7 +232,8 @@ mod tests {
             fs::write(from.path().join(name), name).unwrap();
         };
         ["libcuda.so.570.1", "32/libcuda.so.570.1", "firmware/gsp_ga10x.bin", "nvidia-smi"]
-            .map(put);
+            .into_iter()
+            .for_each(put);
         put("libnvidia-ml.so.560.9");
         assert!(
             gather(from.path(), &into.path().join("mixed"))
