@@ -207,7 +207,7 @@ pub enum Event {
     GpuRelease {
         /// The function.
         address: String,
-        /// Whether it is kept from further tenants, as its reset failed.
+        /// Whether it is kept from further tenants.
         quarantined: bool,
     },
     /// Every process of the sandbox has ended. Always the last event of a sealed log.

@@ -141,7 +141,7 @@ impl Lease {
         self.group.id
     }
 
-    /// The worst of its functions' histories, as found when it was leased.
+    /// The worst of its functions' histories, as it stands.
     pub fn history(&self) -> History {
         self.history
     }
@@ -158,17 +158,18 @@ impl Lease {
 
     /// Records durably that a tenant is about to have it.
     pub fn begin(&mut self) -> Result<()> {
+        self.history = History { abandoned: true, scrubbed: false, used: true };
         self.record(|state| (state.used, state.scrubbed, state.unfinished) = (true, false, true))
     }
 
     /// Records durably that it was reset after its tenant.
     pub fn finish(&mut self) -> Result<()> {
-        self.record(|state| state.unfinished = false)
+        self.record(|state| state.unfinished = false).inspect(|()| self.history.abandoned = false)
     }
 
     /// Records durably that it was scrubbed. The next `begin` undoes that.
     pub fn mark_scrubbed(&mut self) -> Result<()> {
-        self.record(|state| state.scrubbed = true)
+        self.record(|state| state.scrubbed = true).inspect(|()| self.history.scrubbed = true)
     }
 
     /// Keeps it from every later lease that does not allow quarantined devices.

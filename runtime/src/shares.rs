@@ -125,6 +125,10 @@ fn open(share: Share) -> Result<Found> {
     let what = format!("cannot share {} ({})", share.host.display(), share.source);
     let open = || {
         let host = fs::canonicalize(&share.host)?;
+        ensure!(
+            host.parent().is_some(),
+            "a jail cannot hold the whole host: share folders beneath /"
+        );
         let (flags, exactly) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
         let file = rustix::fs::openat2(CWD, &host, flags, Mode::empty(), exactly)?;
         let stat = rustix::fs::fstat(&file)?;

@@ -59,6 +59,12 @@ fn a_device_that_cannot_be_passed_safely_is_refused_with_the_reason() {
     fs::write("/sys/bus/pci/drivers_probe", PAIR[1]).unwrap();
     refused(&format!("--gpu {}", PAIR[0]), "shares IOMMU group");
     assert!(operator.user.casemate(&["events"]).refusal().contains("no run yet"));
+
+    // It has had no tenant, so it is not to blame.
+    let group = format!("/dev/vfio/{}", operator.listed(GPUS[0])["iommu_group"]);
+    let _held = fs::File::open(group).unwrap();
+    refused("--gpu 1", "another program has the group");
+    assert_eq!(operator.story()[2..], ["gpu.release false"]);
 }
 
 #[test]

@@ -87,6 +87,7 @@ fn a_scrub_runs_between_tenants_and_its_failure_is_a_quarantine() {
         "{}",
         failed.stderr
     );
+    assert_eq!(operator.story().last().unwrap(), "gpu.release true");
     assert!(operator.listed(GPUS[0])["quarantine"].as_str().unwrap().contains("scrub failed"));
 }
 

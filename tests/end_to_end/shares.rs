@@ -257,6 +257,7 @@ fn a_share_that_cannot_be_had_stops_the_run_before_its_command() {
         ("missing:/w", "No such file"),
         ("pipe:/w", "neither a folder nor a regular file"),
         ("/proc/sys:/w", "an interface of the host's kernel"),
+        ("/:/w:ro", "share folders beneath /"),
         ("w:work", "such as ./repo:/work"),
         ("w:/etc/hosts", "a file is there, and the share is a folder"),
     ] {

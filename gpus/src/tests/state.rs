@@ -24,8 +24,9 @@ fn history_follows_tenants_resets_and_scrubs() {
     assert_eq!(server.take().history(), history(false, false));
     server.take().mark_scrubbed().unwrap();
     let mut lease = server.take();
-    lease.begin().unwrap();
     assert_eq!(lease.history(), history(false, true));
+    lease.begin().unwrap();
+    assert_eq!(lease.history(), history(true, false));
     drop(lease);
     assert_eq!(server.take().history(), history(true, false));
 }

@@ -37,6 +37,8 @@ pub(crate) struct Gpus {
     leases: Vec<Lease>,
     /// Whether the record says that this sandbox has them.
     is_taken: bool,
+    /// Whether all were reset, so that its guest may have had them.
+    is_used: bool,
     /// The id of the run that has just scrubbed them.
     scrubbed_by: Option<String>,
 }
@@ -97,13 +99,14 @@ impl Gpus {
                 })?;
                 means.recorder.record(&Event::GpuScrub {
                     address: device.address.to_string(),
-                    scrubbed: history.scrubbed || self.scrubbed_by.is_some(),
+                    scrubbed: history.scrubbed,
                     by: self.scrubbed_by.clone(),
                 })?;
             }
         }
         self.is_taken = true;
         self.leases.iter_mut().try_for_each(|lease| reset::reset(lease, Reset::Before, means))?;
+        self.is_used = true;
         self.leases.iter_mut().try_for_each(Lease::begin)
     }
 
@@ -124,10 +127,15 @@ impl Gpus {
         if !std::mem::take(&mut self.is_taken) {
             return Ok(());
         }
+        let is_used = std::mem::take(&mut self.is_used);
         let give_back = |lease: &mut Lease| {
-            let reset = reset::reset(lease, Reset::After, means).and_then(|()| lease.finish());
+            let reset = match is_used {
+                true => reset::reset(lease, Reset::After, means).and_then(|()| lease.finish()),
+                false => Ok(()),
+            };
             let release = |device: &Device| {
-                let (address, quarantined) = (device.address.to_string(), reset.is_err());
+                let (address, quarantined) =
+                    (device.address.to_string(), device.quarantine.is_some());
                 means.recorder.record(&Event::GpuRelease { address, quarantined })
             };
             let recorded = lease.devices().iter().try_for_each(release);

@@ -47,16 +47,17 @@ impl Gpus {
             );
             Ok(())
         });
-        let scrubbed = sandbox.end(scrubbed, Outcome::Finished);
+        let scrubbed = match scrubbed {
+            Err(error) if has_started => {
+                let (reason, leases) =
+                    (format!("its scrub failed, in run {id}"), &mut sandbox.gpus.leases);
+                let kept = leases.iter_mut().try_for_each(|lease| lease.quarantine(&reason));
+                kept.and(Err(error.context("the scrub failed, and the devices are quarantined")))
+            }
+            scrubbed => scrubbed.context("cannot scrub the devices"),
+        };
+        sandbox.end(scrubbed, Outcome::Finished)?;
         self = std::mem::take(&mut sandbox.gpus);
-        if scrubbed.is_err() && has_started {
-            let reason = format!("its scrub failed, in run {id}");
-            self.leases.iter_mut().try_for_each(|lease| lease.quarantine(&reason))?;
-            return scrubbed
-                .map(|()| self)
-                .context("the scrub failed, and the devices are quarantined");
-        }
-        scrubbed.context("cannot scrub the devices")?;
         self.leases.iter_mut().try_for_each(Lease::mark_scrubbed)?;
         Ok(Self { scrubbed_by: Some(id), ..self })
     }

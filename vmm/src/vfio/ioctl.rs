@@ -47,7 +47,11 @@ impl Argument {
     pub unsafe fn pass(&mut self, file: impl AsFd, request: u8) -> io::Result<()> {
         // SAFETY: the kernel keeps within the size that the structure gives, and the caller vouches
         // for the rest.
-        unsafe { call(file, request, self.0.as_mut_ptr() as usize) }.map(drop)
+        match unsafe { call(file, request, self.0.as_mut_ptr() as usize) }? {
+            0 => Ok(()),
+            // Only `DEVICE_SET_IRQS` does this, and has then set up none.
+            available => Err(io::Error::other(format!("it has only {available}"))),
+        }
     }
 
     /// Makes a request whose structure holds no address.
