@@ -33,6 +33,10 @@ impl Apt {
         );
         fs::create_dir_all(folder.join("lists/partial"))?;
         fs::write(folder.join("sources.list"), String::from_iter(sources))?;
+        // The host's hooks would act on the host's own lists and archives.
+        let hooks = ["Pre-Invoke", "Post-Invoke", "Post-Invoke-Success"];
+        let settings = hooks.map(|hook| format!("#clear APT::Update::{hook};\n"));
+        fs::write(folder.join("apt.conf"), settings.concat())?;
         let apt = Self { folder };
         output(apt.command("apt-get").args(["update", "--quiet"]))?;
         Ok(apt)
@@ -65,6 +69,7 @@ impl Apt {
 
     fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
+        command.arg("--config-file").arg(self.folder.join("apt.conf"));
         for (setting, path) in [
             ("Dir::Etc::SourceList", "sources.list"),
             ("Dir::Etc::SourceParts", "none"),

@@ -94,6 +94,11 @@ mod tests {
     }
 
     #[test]
+    fn high_bars_go_round_amds_hole() {
+        assert_eq!(high_bars(1 << 30, 46), [4 << 30..1012 << 30, 1024 << 30..1 << 46]);
+    }
+
+    #[test]
     fn slots_are_found_by_their_addresses_and_run_out() {
         let last = Slot::new(18).unwrap();
         assert_eq!(Slot::locate(u64::from(last.address) + 0x50), Some((18, 0x50)));
