@@ -1,8 +1,11 @@
 //! The `casemate` command: arguments in, text out.
 #![forbid(unsafe_code)]
 
+mod collect;
+mod contain;
 mod copy;
 mod doctor;
+mod drill;
 mod events;
 mod exec;
 mod gpu;
@@ -64,6 +67,10 @@ enum Command {
     Ps(ps::Args),
     /// End sandboxes
     Stop(stop::StopArgs),
+    /// Take a running sandbox's rights away, freeze it, or end it, at once
+    Contain(contain::ContainArgs),
+    /// Look for what is left of a sandbox: exit 0 if nothing is, 1 if something is, 2 if that cannot be told
+    Assure(contain::AssureArgs),
     /// Remove sandboxes, and keep their records
     Rm(stop::RemoveArgs),
     /// Pull, import, list and remove images
@@ -74,12 +81,18 @@ enum Command {
     Gpu(gpu::Command),
     /// Show what happened in a run
     Events(events::Args),
-    /// List the files of the host that a run changed
+    /// Say whether containment held: exit 0 if it did, 1 if not, 2 if that cannot be told
     Report(report::Args),
     /// Check that a record is whole: exit 0 if so, 1 if not, 2 if that cannot be told
     Verify(record::VerifyArgs),
     /// Copy a run's record into a folder that verifies anywhere
     Export(record::ExportArgs),
+    /// Keep and cosign the records of other hosts
+    Collect(collect::CollectArgs),
+    /// Send a collector what it lacks of a run that has ended
+    Deliver(collect::DeliverArgs),
+    /// Try the ways out of a sandbox against mock servers: exit 0 if each is stopped and noticed, 1 if not
+    Drill(drill::Args),
     /// Work with policy files
     #[command(subcommand)]
     Policy(policy::Command),
@@ -113,6 +126,11 @@ fn main() -> ExitCode {
         Command::Logs(args) => logs::run(&home, &args),
         Command::Ps(args) => ps::run(&home, &args),
         Command::Stop(args) => stop::stop(&home, &args),
+        Command::Contain(args) => contain::contain(&home, &args),
+        Command::Assure(args) => contain::assure(&home, &args),
+        Command::Collect(args) => collect::collect(args),
+        Command::Deliver(args) => collect::deliver(&home, &args),
+        Command::Drill(args) => drill::run(&home, &args),
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
         Command::Gpu(command) => gpu::run(&home, &command),

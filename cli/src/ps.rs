@@ -75,6 +75,7 @@ fn state(sandbox: &Summary) -> String {
         _ if sandbox.out_of_memory => ", out of memory",
         Some(Outcome::Timeout) => ", timed out",
         Some(Outcome::Stopped) => ", stopped",
+        Some(Outcome::Terminated) => ", terminated",
         Some(Outcome::Interrupted) => ", interrupted",
         Some(Outcome::Failed) => ", failed",
         Some(Outcome::Finished) | None => "",

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use casemate_evidence::{PublicKey, Status, Verification};
+use anyhow::{Context, Result, ensure};
+use casemate_evidence::{PublicKey, Status, Verification, Witness, Witnessed};
 use casemate_runtime::Home;
 use serde_json::json;
 
@@ -19,12 +19,21 @@ pub struct VerifyArgs {
     /// A run's name or id, or an exported folder [default: the newest run]
     #[arg(value_name = "RUN|DIR")]
     run: Option<PathBuf>,
-    /// The public key that must have signed it, or a file that holds the key [default: your own]
-    #[arg(long)]
-    key: Option<String>,
+    #[command(flatten)]
+    keys: Keys,
     /// Print the answer as JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Keys {
+    /// The public key that must have signed it, or a file that holds the key [default: your own]
+    #[arg(long)]
+    key: Option<String>,
+    /// The same for the collector that must have cosigned it [default: the one that the record names]
+    #[arg(long, value_name = "KEY")]
+    witness: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -47,28 +56,51 @@ pub fn locate(home: &Home, run: Option<&Path>) -> Result<PathBuf> {
         .map_or_else(|| home.find(name.as_deref()), |path| Ok(path.into()))
 }
 
-/// Finds a record and verifies it, by `key` or else by the user's own.
-pub fn check(
-    home: &Home,
-    run: Option<&Path>,
-    key: Option<&str>,
-) -> Result<(PathBuf, Verification)> {
+/// Finds a record and verifies it, by the key given or else by the user's own.
+pub fn check(home: &Home, run: Option<&Path>, keys: &Keys) -> Result<(PathBuf, Verification)> {
     let folder = locate(home, run)?;
-    let trusted = key.map_or_else(|| home.public_key(), |key| read_key(key).map(Some))?;
-    let mut result = casemate_evidence::verify(&folder, trusted.as_ref(), key.is_some())
-        .with_context(|| format!("cannot verify {}", folder.display()))?;
+    examine(home, &folder, run != Some(&folder), keys).map(|result| (folder, result))
+}
+
+/// The same for a folder that has been found. That of one of the user's own runs is named by its id.
+pub fn examine(home: &Home, folder: &Path, is_own_run: bool, keys: &Keys) -> Result<Verification> {
+    let key = keys.key.as_deref().map(|key| read_key("--key", key, false)).transpose()?;
+    let witness =
+        keys.witness.as_deref().map(|key| read_key("--witness", key, true)).transpose()?;
+    let trusted = if key.is_some() { key } else { home.public_key()? };
+    let mut result =
+        casemate_evidence::verify(folder, trusted.as_ref(), keys.key.is_some(), witness.as_ref())
+            .with_context(|| format!("cannot verify {}", folder.display()))?;
     // The same key signs all of a user's runs, so one record could be put in another's place.
-    let is_own_run = run != Some(&folder);
     if let Some(run) = result.run.as_ref().filter(|run| is_own_run && !folder.ends_with(run)) {
         (result.status, result.message) =
             (Status::Broken, format!("it is the record of another run, {run}"));
     }
-    Ok((folder, result))
+    Ok(result)
+}
+
+/// What a collector vouches for, for people.
+pub fn witness_line(Witness { status, key, events, time }: &Witness) -> String {
+    let (key, time) = (key.as_deref().unwrap_or_default(), time.as_deref().unwrap_or_default());
+    match status {
+        Witnessed::Witnessed => format!("witnessed: cosigned whole at {time} by {key}"),
+        Witnessed::Partly => {
+            format!("partly witnessed: its first {events} events were cosigned at {time} by {key}")
+        }
+        Witnessed::Unwitnessed => {
+            "unwitnessed: whoever has the signing key could have rewritten it".into()
+        }
+    }
 }
 
 pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
-    let (_, result) = check(home, args.run.as_deref(), args.key.as_deref())?;
+    let (_, result) = check(home, args.run.as_deref(), &args.keys)?;
     let (word, code) = match result.status {
+        Status::Whole
+            if args.keys.witness.is_some() && result.witness.status != Witnessed::Witnessed =>
+        {
+            ("whole", CANNOT_TELL)
+        }
         Status::Whole => ("whole", YES),
         Status::Broken => ("BROKEN", NO),
         Status::Unsealed => ("unsealed", CANNOT_TELL),
@@ -81,6 +113,9 @@ pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
     say(&format!("{word}: {}", result.message))?;
     if let (Some(run), Some(key)) = (&result.run, &result.key) {
         say(&format!("run {run}, signed by {key}"))?;
+    }
+    if result.status != Status::Broken {
+        say(&witness_line(&result.witness))?;
     }
     if result.status == Status::UnknownKey {
         say("Get the key from whoever made the run, and pass it with --key.")?;
@@ -102,10 +137,17 @@ pub fn export(home: &Home, args: &ExportArgs) -> Result<u8> {
     Ok(YES)
 }
 
-fn read_key(argument: &str) -> Result<PublicKey> {
-    argument.parse().or_else(|_| {
+fn read_key(flag: &str, argument: &str, is_cosigner: bool) -> Result<PublicKey> {
+    let key: PublicKey = argument.parse().or_else(|_| {
         let text = File::open(argument).and_then(|file| io::read_to_string(file.take(4096)));
-        let text = text.context("--key is neither a public key nor a file that can be read")?;
+        let text = text.with_context(|| {
+            format!("{flag} is neither a public key nor a file that can be read")
+        })?;
         text.parse().with_context(|| format!("cannot use {argument}"))
-    })
+    })?;
+    ensure!(
+        key.is_cosigner() == is_cosigner,
+        "--key takes a runner's key, and --witness a collector's"
+    );
+    Ok(key)
 }

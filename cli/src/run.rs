@@ -108,7 +108,7 @@ pub struct Boot {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Choice {
+pub enum Choice {
     /// kvm where it works, and otherwise emulated
     Auto,
     /// Casemate's VMM, on hardware virtualisation
@@ -180,7 +180,7 @@ fn start_supervisor() -> Result<u8> {
     )?)
 }
 
-fn choose(choice: Choice) -> Result<Engine> {
+pub fn choose(choice: Choice) -> Result<Engine> {
     let engine = match choice {
         Choice::Kvm => Engine::Kvm,
         Choice::Emulated => Engine::Emulated,

@@ -57,7 +57,7 @@ struct Share {
 /// Reads a record, and does not verify it.
 pub fn changes(folder: &Path) -> io::Result<Changes> {
     let mut shares = BTreeMap::<u32, Share>::new();
-    for line in crate::events(folder, None)? {
+    for line in crate::events(folder)? {
         let line = line?;
         let Head { kind, share: Some(number) } = serde_json::from_str(&line)? else { continue };
         if kind == "share.add" {

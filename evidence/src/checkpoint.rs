@@ -10,6 +10,7 @@ const FORMAT_PREFIX: &str = "casemate-record ";
 /// The version of the record's format.
 pub(crate) const FORMAT: u32 = 1;
 
+#[derive(PartialEq)]
 pub(crate) struct Checkpoint {
     pub(crate) run: String,
     pub(crate) size: u64,
@@ -42,6 +43,17 @@ impl<'a> Note<'a> {
     /// Other signatures, such as a witness's, are passed over.
     pub(crate) fn signed_by(&self, key: &PublicKey) -> bool {
         self.signatures.lines().any(|line| key.signed(self.text, line))
+    }
+
+    /// When this witness cosigned it, if it did.
+    pub(crate) fn cosigned_by(&self, key: &PublicKey) -> Option<u64> {
+        self.signatures.lines().find_map(|line| key.cosigned(self.text, line))
+    }
+
+    /// The note with the runner's signature and a witness's, and no other.
+    pub(crate) fn cosign(&self, runner: &PublicKey, witness: &SigningKey, time: u64) -> String {
+        let own = self.signatures.lines().find(|line| runner.signed(self.text, line));
+        format!("{}\n{}\n{}", self.text, own.unwrap_or_default(), witness.cosign(self.text, time))
     }
 
     pub(crate) fn format(&self) -> Option<u32> {

@@ -2,10 +2,9 @@
 
 use std::net::SocketAddr;
 
-use casemate_protocol::frame::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::FileEvent;
+use crate::{Crossing, Decision, FileEvent, Oversight};
 
 /// One entry in a run's record, before it gets its number and time.
 #[derive(Debug, Serialize)]
@@ -44,6 +43,8 @@ pub enum Event {
         published: Vec<Published>,
         /// The digest of the blob that holds the effective policy.
         policy: String,
+        /// The key of the collector that the policy names.
+        witness: Option<String>,
     },
     /// The supervisor has put itself, and so every jail to come, under these limits.
     #[serde(rename = "limits.set")]
@@ -70,6 +71,8 @@ pub enum Event {
         role: &'static str,
         /// Its process id on the host.
         pid: u32,
+        /// When it started, in clock ticks since boot. With the id, that names one process.
+        started: u64,
         /// Its user id on the host.
         uid: u32,
         /// The controls that were found in force.
@@ -219,6 +222,9 @@ pub enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
+    /// Something that the supervisor saw or did.
+    #[serde(untagged)]
+    Oversight(Oversight),
     /// Something that the broker saw.
     #[serde(untagged)]
     Crossing(Crossing),
@@ -294,159 +300,8 @@ pub enum Outcome {
     Interrupted,
     /// `casemate stop` ended it.
     Stopped,
+    /// `casemate contain` or a canary ended it.
+    Terminated,
     /// The sandbox broke.
     Failed,
-}
-
-/// The only events that the broker can have recorded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "kind")]
-pub enum Crossing {
-    /// The guest looked a name up. Nothing left the host.
-    #[serde(rename = "dns.query")]
-    Query {
-        /// The name.
-        host: String,
-        /// The question's type, by its IANA number.
-        record_type: u16,
-        /// Whether any rule covers the name.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-    /// The broker is about to resolve an allowed name on the host.
-    #[serde(rename = "net.resolve")]
-    Resolve {
-        /// The connection's number within the run.
-        connection: u64,
-        /// The name.
-        host: String,
-        /// The rule that allows it.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-    /// The guest asked for a connection. If it is allowed, the broker is about to make it.
-    #[serde(rename = "net.connect")]
-    Connect {
-        /// The connection's number within the run.
-        connection: u64,
-        /// The name or address that the guest asked for.
-        host: String,
-        /// The port that the guest asked for.
-        port: u16,
-        /// The address that was decided on, if it came to one.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        address: Option<SocketAddr>,
-        /// The host's proxy, if the connection goes through one.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        proxy: Option<String>,
-        /// The decision.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-    /// A client connected to a published port, and is about to be passed to the guest.
-    #[serde(rename = "net.accept")]
-    Accept {
-        /// The connection's number within the run.
-        connection: u64,
-        /// The client.
-        peer: SocketAddr,
-        /// The host's address that it connected to.
-        address: SocketAddr,
-        /// The guest's port.
-        port: u16,
-        /// The flag that allows it.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-    /// An allowed connection is over, or could not be made.
-    #[serde(rename = "net.close")]
-    Close {
-        /// The connection's number within the run.
-        connection: u64,
-        /// Bytes to the other side.
-        bytes_out: u64,
-        /// Bytes from the other side.
-        bytes_in: u64,
-        /// What broke it, if anything did.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        error: Option<String>,
-    },
-    /// The guest made an HTTP request. If it is allowed, the broker is about to send it.
-    #[serde(rename = "http.request")]
-    Request {
-        /// Its number within the run.
-        request: u64,
-        /// Its method.
-        method: String,
-        /// Where it goes.
-        url: String,
-        /// The names of the credentials that it is to carry.
-        credentials: Vec<String>,
-        /// The decision.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-    /// A request has a credential's placeholder in a header. If that is allowed, the secret is
-    /// about to take its place.
-    #[serde(rename = "credential.use")]
-    Credential {
-        /// The request.
-        request: u64,
-        /// The credential's name.
-        credential: String,
-        /// The decision.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-    /// An allowed request is over.
-    #[serde(rename = "http.response")]
-    Response {
-        /// The request.
-        request: u64,
-        /// The server's status, if it gave one.
-        status: Option<u16>,
-        /// The size of the request's body.
-        bytes_out: u64,
-        /// Its digest.
-        digest_out: String,
-        /// The size of the response's body, as the guest got it.
-        bytes_in: u64,
-        /// Its digest.
-        digest_in: String,
-        /// What broke it, if anything did.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        error: Option<String>,
-    },
-    /// The guest sent something that is no request, or went past a limit.
-    #[serde(rename = "broker.refuse")]
-    Refuse {
-        /// The denial.
-        #[serde(flatten)]
-        decision: Decision,
-    },
-}
-
-impl Message for Crossing {
-    const LIMIT: usize = 256 << 10;
-}
-
-/// What was decided about a request, and by which rule.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "decision", rename_all = "snake_case")]
-pub enum Decision {
-    /// It may go ahead.
-    Allow {
-        /// The file and line, or the flag, of the rule.
-        rule: String,
-    },
-    /// It may not.
-    Deny {
-        /// The built-in rule that stopped it, or the file and line of a rule that denies it.
-        rule: String,
-        /// Why, for people.
-        reason: String,
-        /// What would allow it, for people.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        remedy: Option<String>,
-    },
 }

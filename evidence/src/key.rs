@@ -10,6 +10,8 @@ use sha2::{Digest, Sha256};
 
 /// The signature type that stands for Ed25519.
 const ED25519: u8 = 1;
+/// The one that stands for a witness's timestamped Ed25519 (C2SP tlog-cosignature).
+const COSIGNER: u8 = 4;
 const PRIVATE_PREFIX: &str = "PRIVATE+KEY+";
 
 /// Signs checkpoints. It cannot be printed by accident.
@@ -22,6 +24,7 @@ pub struct SigningKey {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PublicKey {
     name: String,
+    kind: u8,
     key: VerifyingKey,
 }
 
@@ -33,14 +36,23 @@ pub struct KeyError;
 impl SigningKey {
     /// A new random key.
     pub fn generate() -> io::Result<Self> {
-        let mut seed = [0; 32];
-        getrandom::fill(&mut seed).map_err(io::Error::other)?;
-        Ok(Self::from_seed("casemate", &seed))
+        Self::random("casemate", ED25519)
     }
 
-    fn from_seed(name: &str, seed: &[u8; 32]) -> Self {
+    /// A new random key for a collector, which only cosigns.
+    pub fn generate_cosigner() -> io::Result<Self> {
+        Self::random("casemate-collector", COSIGNER)
+    }
+
+    fn random(name: &str, kind: u8) -> io::Result<Self> {
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed).map_err(io::Error::other)?;
+        Ok(Self::from_seed(name, kind, &seed))
+    }
+
+    fn from_seed(name: &str, kind: u8, seed: &[u8; 32]) -> Self {
         let secret = ed25519_dalek::SigningKey::from_bytes(seed);
-        Self { public: PublicKey { name: name.into(), key: secret.verifying_key() }, secret }
+        Self { public: PublicKey { name: name.into(), kind, key: secret.verifying_key() }, secret }
     }
 
     /// The key that checks this one's signatures.
@@ -55,8 +67,17 @@ impl SigningKey {
 
     /// The signature line for a note's text.
     pub(crate) fn sign(&self, text: &str) -> String {
-        let signature = self.secret.sign(text.as_bytes()).to_bytes();
-        let signature = BASE64.encode([&self.public.id()[..], &signature].concat());
+        self.line(&[], text)
+    }
+
+    /// The line by which a witness says that it saw the text at `time`, in seconds since 1970.
+    pub(crate) fn cosign(&self, text: &str, time: u64) -> String {
+        self.line(&time.to_be_bytes(), &cosigned_message(text, time))
+    }
+
+    fn line(&self, stamp: &[u8], message: &str) -> String {
+        let signature = self.secret.sign(message.as_bytes()).to_bytes();
+        let signature = BASE64.encode([&self.public.id()[..], stamp, &signature].concat());
         format!("\u{2014} {} {signature}\n", self.public.name)
     }
 }
@@ -64,23 +85,41 @@ impl SigningKey {
 impl PublicKey {
     /// Whether `line` is this key's signature of `text`.
     pub(crate) fn signed(&self, text: &str, line: &str) -> bool {
-        let check = || {
-            let encoded = line.strip_prefix(&format!("\u{2014} {} ", self.name))?;
-            let bytes = BASE64.decode(encoded).ok()?;
-            let signature = Signature::from_slice(bytes.strip_prefix(&self.id())?).ok()?;
-            self.key.verify_strict(text.as_bytes(), &signature).ok()
-        };
-        check().is_some()
+        self.kind == ED25519 && self.own(line).is_some_and(|bytes| self.checks(text, &bytes))
+    }
+
+    /// If `line` is this key's cosignature of `text`, its time.
+    pub(crate) fn cosigned(&self, text: &str, line: &str) -> Option<u64> {
+        let bytes = self.own(line).filter(|_| self.is_cosigner())?;
+        let (stamp, signature) = bytes.split_first_chunk()?;
+        Some(u64::from_be_bytes(*stamp))
+            .filter(|time| self.checks(&cosigned_message(text, *time), signature))
+    }
+
+    /// Whether it is a collector's.
+    pub fn is_cosigner(&self) -> bool {
+        self.kind == COSIGNER
+    }
+
+    /// What follows the key's name and id in a signature line.
+    fn own(&self, line: &str) -> Option<Vec<u8>> {
+        let bytes = BASE64.decode(line.strip_prefix(&format!("\u{2014} {} ", self.name))?).ok()?;
+        bytes.strip_prefix(&self.id()).map(Vec::from)
+    }
+
+    fn checks(&self, message: &str, signature: &[u8]) -> bool {
+        Signature::from_slice(signature)
+            .is_ok_and(|signature| self.key.verify_strict(message.as_bytes(), &signature).is_ok())
     }
 
     fn id(&self) -> [u8; 4] {
-        let hash = Sha256::new().chain_update(&self.name).chain_update([b'\n', ED25519]);
+        let hash = Sha256::new().chain_update(&self.name).chain_update([b'\n', self.kind]);
         let hash = hash.chain_update(self.key.as_bytes()).finalize();
         [hash[0], hash[1], hash[2], hash[3]]
     }
 
     fn encode(&self, material: &[u8; 32]) -> String {
-        let material = BASE64.encode([&[ED25519][..], material].concat());
+        let material = BASE64.encode([&[self.kind][..], material].concat());
         format!("{}+{}+{material}", self.name, hex::encode(self.id()))
     }
 }
@@ -96,9 +135,11 @@ impl FromStr for PublicKey {
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
         let text = text.trim_start_matches('\u{feff}').trim();
-        let (name, material) = decode(text).ok_or(KeyError)?;
+        let (name, kind, material) = decode(text).ok_or(KeyError)?;
         let key = VerifyingKey::from_bytes(&material).map_err(|_| KeyError)?;
-        Some(Self { name: name.into(), key }).filter(|key| key.to_string() == text).ok_or(KeyError)
+        Some(Self { name: name.into(), kind, key })
+            .filter(|key| key.to_string() == text)
+            .ok_or(KeyError)
     }
 }
 
@@ -107,16 +148,22 @@ impl FromStr for SigningKey {
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
         let text = text.trim();
-        let (name, seed) = text.strip_prefix(PRIVATE_PREFIX).and_then(decode).ok_or(KeyError)?;
-        Some(Self::from_seed(name, &seed)).filter(|key| key.expose() == text).ok_or(KeyError)
+        let (name, kind, seed) =
+            text.strip_prefix(PRIVATE_PREFIX).and_then(decode).ok_or(KeyError)?;
+        Some(Self::from_seed(name, kind, &seed)).filter(|key| key.expose() == text).ok_or(KeyError)
     }
 }
 
-fn decode(text: &str) -> Option<(&str, [u8; 32])> {
+fn cosigned_message(text: &str, time: u64) -> String {
+    format!("cosignature/v1\ntime {time}\n{text}")
+}
+
+fn decode(text: &str) -> Option<(&str, u8, [u8; 32])> {
     let (name, rest) = text.split_once('+')?;
     let material = BASE64.decode(rest.split_once('+')?.1).ok()?;
     let plain = !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c.is_control());
-    plain.then_some((name, material.strip_prefix(&[ED25519])?.try_into().ok()?))
+    let (&kind @ (ED25519 | COSIGNER), material) = material.split_first()? else { return None };
+    plain.then_some((name, kind, material.try_into().ok()?))
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! Writes a record.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -10,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::Checkpoint;
 use crate::merkle::{self, Tree};
 use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
-use crate::{Event, SigningKey};
+use crate::{Event, SigningKey, read};
 
 /// The most bytes of events that a guest can cause in one run.
 const SIZE_LIMIT: u64 = 1 << 30;
@@ -21,7 +22,11 @@ pub struct Log {
     run: String,
     key: SigningKey,
     events: File,
-    leaves: File,
+    /// Only a checkpoint needs them on disk.
+    leaves: BufWriter<File>,
+    length: u64,
+    /// Those that have yet to be synced.
+    new_blobs: Vec<PathBuf>,
     tree: Tree,
     room: u64,
     /// How many events the checkpoint on disk covers.
@@ -57,7 +62,9 @@ impl Log {
             run: run.into(),
             key,
             events: File::create_new(folder.join(EVENTS_FILE))?,
-            leaves: File::create_new(folder.join(LEAVES_FILE))?,
+            leaves: BufWriter::new(File::create_new(folder.join(LEAVES_FILE))?),
+            length: 0,
+            new_blobs: Vec::new(),
             tree: Tree::default(),
             room: SIZE_LIMIT,
             signed: 0,
@@ -67,16 +74,19 @@ impl Log {
         Ok(log)
     }
 
-    /// Adds an event. Once this returns it outlives every process, though not yet a power cut.
-    pub fn append(&mut self, event: &Event) -> io::Result<()> {
+    /// Adds an event, and gives its length. It then outlives every process, though not yet a power cut.
+    pub fn append(&mut self, event: &Event) -> io::Result<u64> {
         if self.state != State::Open {
             return Err(io::Error::other("the record takes no more events"));
         }
         let seq = self.tree.size();
         let time = format!("{:.6}", jiff::Timestamp::now());
         let cursor = format!("{}.{seq}", self.run);
-        let mut line =
-            serde_json::to_vec(&Line { seq, time, origin: event.origin(), event, cursor })?;
+        let mut line = Vec::with_capacity(512);
+        serde_json::to_writer(
+            &mut line,
+            &Line { seq, time, origin: event.origin(), event, cursor },
+        )?;
         let leaf = merkle::leaf(&line);
         line.push(b'\n');
         let length = line.len() as u64;
@@ -93,13 +103,33 @@ impl Log {
         self.leaves.write_all(&leaf)?;
         self.state = State::Open;
         self.tree.push(leaf);
+        self.length += length;
+        Ok(length)
+    }
+
+    /// How many events the checkpoint on disk covers.
+    pub fn signed(&self) -> u64 {
+        self.signed
+    }
+
+    /// Fails if the folder's log is no longer this one, with just what was written to it.
+    pub fn check(&self) -> io::Result<()> {
+        let (ours, found) = (self.events.metadata()?, fs::metadata(self.folder.join(EVENTS_FILE))?);
+        if (found.dev(), found.ino(), found.len()) != (ours.dev(), ours.ino(), self.length) {
+            return Err(io::Error::other("events.jsonl has been replaced or written to"));
+        }
         Ok(())
     }
 
     /// Stores a body, and returns the digest by which an event can name it.
     pub fn add_blob(&mut self, body: &[u8]) -> io::Result<String> {
         let digest = hex::encode(Sha256::digest(body));
-        fs::write(self.folder.join(BLOBS_FOLDER).join(&digest), body)?;
+        let path = self.folder.join(BLOBS_FOLDER).join(&digest);
+        // One that is there may be being read, by a collector's courier or by `verify`.
+        if !path.metadata().is_ok_and(|found| found.len() == body.len() as u64) {
+            fs::write(&path, body)?;
+            self.new_blobs.push(path);
+        }
         Ok(format!("sha256:{digest}"))
     }
 
@@ -122,15 +152,11 @@ impl Log {
     /// checkpoint without its events, which would read as tampering.
     fn publish(&mut self, sealed: bool) -> io::Result<()> {
         self.events.sync_data()?;
-        self.leaves.sync_data()?;
-        for blob in fs::read_dir(self.folder.join(BLOBS_FOLDER))? {
-            File::open(blob?.path())?.sync_data()?;
-        }
-        let next = self.folder.join("checkpoint.next");
-        let mut file = File::create(&next)?;
-        file.write_all(self.note(sealed).as_bytes())?;
-        file.sync_data()?;
-        fs::rename(next, self.folder.join(CHECKPOINT_FILE))?;
+        self.leaves.flush()?;
+        self.leaves.get_ref().sync_data()?;
+        self.new_blobs.iter().try_for_each(|blob| File::open(blob)?.sync_data())?;
+        self.new_blobs.clear();
+        read::replace(&self.folder, CHECKPOINT_FILE, self.note(sealed).as_bytes())?;
         self.signed = self.tree.size();
         Ok(())
     }

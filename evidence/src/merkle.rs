@@ -1,5 +1,6 @@
 //! The Merkle tree of RFC 6962, section 2.1, in logarithmic memory.
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub(crate) type Hash = [u8; 32];
@@ -12,7 +13,7 @@ fn node(left: &Hash, right: &Hash) -> Hash {
     Sha256::new().chain_update([1]).chain_update(left).chain_update(right).finalize().into()
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Tree {
     size: u64,
     /// The roots of the perfect subtrees, one for each bit set in `size`, the largest first.

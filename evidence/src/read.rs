@@ -5,26 +5,36 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::iter;
 use std::path::Path;
 
+use crate::WITNESSED_FILE;
 use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
 
-/// The complete events in a record as JSON, not verified; with a cursor, only those after it.
-pub fn events(
-    folder: &Path,
-    after: Option<&str>,
-) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
+/// The complete events in a record as JSON, not verified.
+pub fn events(folder: &Path) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
     let complete = lines(folder)?.filter(|line| !matches!(line, Ok(line) if !line.complete));
-    let mut events = complete.map(|line| String::from_utf8(line?.bytes).map_err(io::Error::other));
-    if let Some(cursor) = after {
-        loop {
-            let Some(event) = events.next() else {
-                return Err(io::Error::other(format!("no event here has the cursor {cursor:?}")));
-            };
-            if serde_json::from_str::<serde_json::Value>(&event?)?["cursor"] == cursor {
-                break;
-            }
-        }
-    }
-    Ok(events)
+    Ok(complete.map(|line| String::from_utf8(line?.bytes).map_err(io::Error::other)))
+}
+
+/// The same, parsed.
+pub fn entries(
+    folder: &Path,
+) -> io::Result<impl Iterator<Item = io::Result<serde_json::Value>> + use<>> {
+    Ok(events(folder)?.map(|line| Ok(serde_json::from_str(&line?)?)))
+}
+
+/// Opens the blob that an event names, not verified.
+pub fn blob(folder: &Path, name: &str) -> io::Result<File> {
+    let digest = name.strip_prefix("sha256:").and_then(|text| hex::decode(text).ok());
+    let digest = digest.filter(|digest| digest.len() == 32).ok_or(ErrorKind::NotFound)?;
+    open(&folder.join(BLOBS_FOLDER).join(hex::encode(digest)))
+}
+
+/// Puts a small file in place whole, or not at all.
+pub(crate) fn replace(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let next = folder.join(format!("{name}.next"));
+    let mut file = File::create(&next)?;
+    io::Write::write_all(&mut file, bytes)?;
+    file.sync_data()?;
+    fs::rename(next, folder.join(name))
 }
 
 /// Copies a record into `to`, which must be empty or missing.
@@ -34,7 +44,8 @@ pub fn export(from: &Path, to: &Path) -> io::Result<()> {
         return Err(io::Error::new(ErrorKind::AlreadyExists, "the folder is not empty"));
     }
     // The checkpoint goes first: if the run is still going, the rest then holds all that it covers.
-    for name in [CHECKPOINT_FILE, KEY_FILE, EVENTS_FILE, LEAVES_FILE] {
+    let witnessed = from.join(WITNESSED_FILE).exists().then_some(WITNESSED_FILE);
+    for name in witnessed.into_iter().chain([CHECKPOINT_FILE, KEY_FILE, EVENTS_FILE, LEAVES_FILE]) {
         fs::copy(from.join(name), to.join(name))?;
     }
     fs::create_dir(to.join(BLOBS_FOLDER))?;

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::{Checkpoint, FORMAT, Note};
 use crate::locate::{self, Fault, FaultKind};
 use crate::merkle::{self, Tree};
-use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, KEY_FILE, PublicKey, read};
+use crate::{CHECKPOINT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, read, witness};
 
 /// What can be said about a record.
 #[derive(Debug, Serialize)]
@@ -30,6 +30,8 @@ pub struct Verification {
     pub unsigned_events: u64,
     /// The first event that differs, where one can be named.
     pub fault: Option<Fault>,
+    /// How much of it a collector has cosigned.
+    pub witness: Witness,
 }
 
 /// The answers of [`verify`]. The first that applies wins.
@@ -47,11 +49,13 @@ pub enum Status {
 }
 
 /// Verifies the record in `folder`. If `trusted` did not sign it, it is broken when `required`,
-/// and otherwise checked against the key that it carries. An error means that it cannot be read.
+/// and otherwise checked against the key that it carries. `collector` stands in for the one that the
+/// record names. An error means that it cannot be read.
 pub fn verify(
     folder: &Path,
     trusted: Option<&PublicKey>,
     required: bool,
+    collector: Option<&PublicKey>,
 ) -> io::Result<Verification> {
     let mut result = Verification {
         status: Status::Broken,
@@ -62,7 +66,10 @@ pub fn verify(
         events: 0,
         unsigned_events: 0,
         fault: None,
+        witness: Witness::default(),
     };
+    // First, so that in a growing record it is no newer than the checkpoint.
+    let cosigned = read::small_text(&folder.join(WITNESSED_FILE)).ok();
     let text = read::small_text(&folder.join(CHECKPOINT_FILE)).map_err(|error| {
         io::Error::new(error.kind(), format!("cannot read its checkpoint: {error}"))
     })?;
@@ -87,6 +94,10 @@ pub fn verify(
 
     if let Some(damage) = compare(folder, &checkpoint, &mut result)? {
         return Ok(result.with(Status::Broken, &damage));
+    }
+    match witness::check(folder, cosigned.as_deref(), &checkpoint, collector)? {
+        Ok(witness) => result.witness = witness,
+        Err(difference) => return Ok(result.with(Status::Broken, &difference)),
     }
     let (events, unsigned) = (result.events, result.unsigned_events);
     let state = if checkpoint.sealed {
@@ -136,7 +147,7 @@ fn compare(
             result.fault.get_or_insert(Fault { kind: FaultKind::Changed, seq });
         }
         tree.push(merkle::leaf(&line.bytes));
-        if bad_blob.is_none() && !blobs_intact(folder, &line.bytes)? {
+        if bad_blob.is_none() && lacking_blob(folder, &line.bytes)?.is_some() {
             bad_blob = Some(format!("a blob that event {seq} names is missing or was changed"));
         }
     }
@@ -161,24 +172,21 @@ struct BlobNames {
     args: Option<String>,
 }
 
-fn blobs_intact(folder: &Path, line: &[u8]) -> io::Result<bool> {
+/// The first blob that an event names, and that is missing or was changed.
+pub(crate) fn lacking_blob(folder: &Path, line: &[u8]) -> io::Result<Option<String>> {
     let BlobNames { policy, args } = serde_json::from_slice(line).unwrap_or_default();
-    for name in [policy, args].iter().flatten() {
-        let Some(digest) = name.strip_prefix("sha256:").and_then(|text| hex::decode(text).ok())
-        else {
-            return Ok(false);
-        };
-        let mut blob = match read::open(&folder.join(BLOBS_FOLDER).join(hex::encode(&digest))) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+    for name in [policy, args].into_iter().flatten() {
+        let mut blob = match read::blob(folder, &name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Some(name)),
             blob => blob?,
         };
         let (mut hash, mut buffer) = (Sha256::new(), [0; 16 << 10]);
         while let length @ 1.. = blob.read(&mut buffer)? {
             hash.update(&buffer[..length]);
         }
-        if hash.finalize()[..] != digest {
-            return Ok(false);
+        if name != format!("sha256:{}", hex::encode(hash.finalize())) {
+            return Ok(Some(name));
         }
     }
-    Ok(true)
+    Ok(None)
 }

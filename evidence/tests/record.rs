@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use casemate_evidence::{Event, Fault, FaultKind, Log, PublicKey, SigningKey, Status};
-use casemate_evidence::{Verification, events, export, verify};
+use casemate_evidence::{Verification, export, verify};
 use proptest::prelude::*;
 
 const LENGTH: usize = 9;
@@ -34,7 +34,7 @@ impl Record {
             terminal,
         };
         log.append(&start).unwrap();
-        (2..LENGTH).for_each(|_| log.append(&Event::GuestReady).unwrap());
+        (2..LENGTH).try_for_each(|_| log.append(&Event::GuestReady).map(drop)).unwrap();
         Self { folder, key: public, log }
     }
 
@@ -63,7 +63,7 @@ impl Record {
     }
 
     fn verify(&self) -> Verification {
-        verify(self.path(), Some(&self.key), false).unwrap()
+        verify(self.path(), Some(&self.key), false, None).unwrap()
     }
 
     #[track_caller]
@@ -79,7 +79,7 @@ fn a_sealed_record_and_its_export_are_whole() {
     let (record, copy) = (Record::sealed(), tempfile::tempdir().unwrap());
     assert_eq!(record.verify().status, Status::Whole);
     export(record.path(), copy.path()).unwrap();
-    assert_eq!(verify(copy.path(), Some(&record.key), true).unwrap().status, Status::Whole);
+    assert_eq!(verify(copy.path(), Some(&record.key), true, None).unwrap().status, Status::Whole);
     assert!(export(record.path(), copy.path()).is_err());
 }
 
@@ -145,7 +145,7 @@ fn an_open_checkpoint_cannot_be_passed_off_as_sealed() {
 #[test]
 fn a_record_signed_by_a_stranger_is_never_whole() {
     let (record, ours) = (Record::sealed(), SigningKey::generate().unwrap());
-    let status = |key, required| verify(record.path(), key, required).unwrap().status;
+    let status = |key, required| verify(record.path(), key, required, None).unwrap().status;
     assert_eq!(status(None, false), Status::UnknownKey);
     assert_eq!(status(Some(ours.public()), false), Status::UnknownKey);
     assert_eq!(status(Some(ours.public()), true), Status::Broken);
@@ -159,16 +159,6 @@ fn a_changed_or_missing_blob_is_found() {
     assert!(record.verify().message.contains("blob that event 0 names"));
     fs::remove_file(&blob).unwrap();
     assert_eq!(record.verify().status, Status::Broken);
-}
-
-#[test]
-fn a_cursor_resumes_exactly_after_its_event() {
-    let record = Record::sealed();
-    let read = |after| events(record.path(), after).map(|all| all.flatten().collect::<Vec<_>>());
-    let all = read(None).unwrap();
-    let third: serde_json::Value = serde_json::from_str(&all[2]).unwrap();
-    assert_eq!(read(third["cursor"].as_str()).unwrap(), all[3..]);
-    assert!(read(Some("other.2")).is_err());
 }
 
 proptest! {

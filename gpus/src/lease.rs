@@ -182,6 +182,21 @@ impl Lease {
         self.record(|state| state.quarantine = None)
     }
 
+    /// Fails if the host no longer confines the group as it did when it was leased.
+    pub fn recheck(&self) -> Result<()> {
+        let Some(first) = self.devices().first() else { return Ok(()) };
+        let check = || {
+            let device = self.host.endpoint(first.address)?;
+            let group = self.host.isolated_group(&device, self.host.interrupts())?;
+            self.host.check_ready(&group, first.address).map(|()| group)
+        };
+        let group =
+            check().map_err(|refusal| anyhow::anyhow!(refusal.of_passing(first.address)))?;
+        let is_same = group.id == self.group.id && group.addresses().eq(self.group.addresses());
+        anyhow::ensure!(is_same, "the IOMMU group of {} has changed", first.address);
+        Ok(())
+    }
+
     fn record(&mut self, change: impl Fn(&mut State)) -> Result<()> {
         for device in &mut self.group.functions {
             let mut state = self.host.store.state(device.address);

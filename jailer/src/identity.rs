@@ -56,6 +56,11 @@ impl Identity {
         Self { uid, gid, is_assigned: self.is_assigned, lease: None }
     }
 
+    /// Whether a user id is one of those that root gives to sandboxes.
+    pub fn is_sandbox_user(uid: u32) -> bool {
+        SANDBOX_IDS.contains(&uid)
+    }
+
     /// The user id, as the supervisor sees it.
     pub fn uid(&self) -> u32 {
         self.uid

@@ -42,9 +42,9 @@ pub(crate) fn namespaces(role: Role) -> impl Iterator<Item = (&'static str, c_in
     always.into_iter().chain((!role.has_network()).then_some(("net", libc::CLONE_NEWNET)))
 }
 
-pub(crate) struct Expected<'a> {
+pub(crate) struct Expected {
     role: Role,
-    identity: &'a Identity,
+    identity: Identity,
     binds: usize,
     /// The device and inode of its share, and whether that is writable.
     share: Option<((u64, u64), bool)>,
@@ -54,10 +54,10 @@ pub(crate) struct Expected<'a> {
 }
 
 /// A control, and how to see it in a process's folder in /proc.
-type Control<'a> = (&'static str, fn(&Expected<'a>, &str) -> Result<()>);
+type Control = (&'static str, fn(&Expected, &str) -> Result<()>);
 
-impl<'a> Expected<'a> {
-    const CONTROLS: [Control<'a>; 7] = [
+impl Expected {
+    const CONTROLS: [Control; 7] = [
         ("namespaces", Self::namespaces),
         ("user", Self::user),
         ("root", Self::root),
@@ -67,12 +67,13 @@ impl<'a> Expected<'a> {
         ("descriptors", Self::descriptors),
     ];
 
-    pub(crate) fn of(plan: Plan, identity: &'a Identity) -> Result<Self> {
+    pub(crate) fn of(plan: Plan, identity: &Identity) -> Result<Self> {
         let descriptors = (plan.descriptors.iter().chain([&plan.program, &plan.link]))
             .map(|fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)))
             .collect::<Result<_, _>>()?;
         let (binds, filters) = (plan.binds.len(), plan.filters.len());
         let share = plan.share.map(|share| (share.file, share.writable));
+        let identity = identity.for_files_of(identity.uid, identity.gid);
         Ok(Self { role: plan.role, identity, binds, share, filters, descriptors })
     }
 
@@ -86,6 +87,26 @@ impl<'a> Expected<'a> {
         // The child does not get as far as being checked unless its trial of Landlock passed.
         checks.push(Check { control: "landlock", by: "probe" });
         Ok(checks)
+    }
+
+    /// The controls of a jail whose program is running. Its descriptors are its own affair by then,
+    /// and its share is left alone, since a network file system could keep us waiting.
+    pub(crate) fn recheck(&self, pid: u32) -> Result<()> {
+        let process = format!("/proc/{pid}");
+        for (control, check) in Self::CONTROLS {
+            match control {
+                "descriptors" => Ok(()),
+                "root" => self.mounts(&process),
+                _ => check(self, &process),
+            }
+            .with_context(|| format!("its {control} control is not in force"))?;
+        }
+        Ok(())
+    }
+
+    /// Whether this file was passed in.
+    pub(crate) fn was_given(&self, file: &fs::Metadata) -> bool {
+        self.descriptors.contains(&(file.dev(), file.ino()))
     }
 
     fn namespaces(&self, process: &str) -> Result<()> {
@@ -108,6 +129,15 @@ impl<'a> Expected<'a> {
     }
 
     fn root(&self, process: &str) -> Result<()> {
+        self.mounts(process)?;
+        if let Some((file, _)) = self.share {
+            let found = fs::metadata(format!("{process}/root/{}", SHARE.to_str()?))?;
+            ensure!((found.dev(), found.ino()) == file, "its share was replaced meanwhile");
+        }
+        Ok(())
+    }
+
+    fn mounts(&self, process: &str) -> Result<()> {
         let table = fs::read_to_string(format!("{process}/mountinfo"))?;
         let mounts: Vec<Vec<&str>> = table.lines().map(|line| line.split(' ').collect()).collect();
         let (share, mut others) = (Path::new("/").join(SHARE.to_str()?), 0);
@@ -129,10 +159,6 @@ impl<'a> Expected<'a> {
             ensure!(*place != "/" || rest.contains(&"tmpfs"), "its root is not its own");
         }
         ensure!(others == self.binds + 1, "it has {others} mounts");
-        if let Some((file, _)) = self.share {
-            let found = fs::metadata(format!("{process}/root{}", share.display()))?;
-            ensure!((found.dev(), found.ino()) == file, "its share was replaced meanwhile");
-        }
         Ok(())
     }
 
@@ -198,8 +224,7 @@ mod tests {
         let mut identity = Identity::acquire().unwrap();
         identity.uid += 1;
         let (role, descriptors) = (Role::Vmm, vec![(0, 0)]);
-        let expected =
-            Expected { role, identity: &identity, binds: 0, share: None, filters: 1, descriptors };
+        let expected = Expected { role, identity, binds: 0, share: None, filters: 1, descriptors };
         // Some containers set this for every process in them.
         let inherited = Status::of(OURSELVES).unwrap().field("NoNewPrivs").unwrap() == "1";
         for (control, check) in Expected::CONTROLS {

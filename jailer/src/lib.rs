@@ -10,7 +10,9 @@ mod inherit;
 mod inspect;
 mod plan;
 mod process;
+mod procfs;
 mod syscalls;
+mod watch;
 
 use std::ffi::{CStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
@@ -23,6 +25,7 @@ pub use identity::Identity;
 pub use inherit::inherited;
 pub use inspect::{Check, landlock_abi};
 pub use process::{Jailed, Ready};
+pub use procfs::{Descriptor, Stat};
 
 /// The name of a [share](Jail::share) in its jail's root.
 pub const SHARE: &CStr = c"share";

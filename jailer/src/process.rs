@@ -25,8 +25,12 @@ pub struct Ready {
 
 /// A jailed process. Dropping it kills it and waits for its end.
 pub struct Jailed {
-    pid: u32,
+    pub(crate) pid: u32,
     pidfd: OwnedFd,
+    /// From when it has passed its checks.
+    pub(crate) expected: Option<inspect::Expected>,
+    /// Its `cgroup` file in /proc at that time.
+    pub(crate) cgroups: String,
 }
 
 impl Ready {
@@ -89,7 +93,7 @@ pub(crate) fn build(jail: Jail, identity: &Identity) -> Result<Ready> {
     let (link, far_end) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
     let pinned = jail.pinned;
     let mut plan = Plan::new(jail, identity, far_end)?;
-    let (process, link) = clone(&mut plan, link).context("cannot make namespaces")?;
+    let (mut process, link) = clone(&mut plan, link).context("cannot make namespaces")?;
     // With the parent's copy of the far end gone, the child's end shows as the link's.
     let expected = inspect::Expected::of(plan, identity)?;
     pinned.map_or(Ok(()), |bytes| allow_pinning(process.pid, bytes))?;
@@ -98,6 +102,9 @@ pub(crate) fn build(jail: Jail, identity: &Identity) -> Result<Ready> {
         bail!("it ended while it was being set up");
     }
     let checks = expected.check(process.pid)?;
+    process.cgroups =
+        fs::read_to_string(format!("/proc/{}/cgroup", process.pid)).unwrap_or_default();
+    process.expected = Some(expected);
     Ok(Ready { process, link, checks })
 }
 
@@ -115,8 +122,11 @@ fn clone(plan: &mut Plan, link: OwnedFd) -> io::Result<(Jailed, OwnedFd)> {
             drop(link);
             child::run(plan)
         }
-        // SAFETY: the kernel has just made this descriptor for us.
-        Ok(pid) => Ok((Jailed { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }, link)),
+        Ok(pid) => {
+            // SAFETY: the kernel has just made this descriptor for us.
+            let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+            Ok((Jailed { pid, pidfd, expected: None, cgroups: String::new() }, link))
+        }
     }
 }
 

@@ -100,7 +100,7 @@ impl Policy {
     /// Decides a DNS query: the source of the narrowest rule for `host`, on any port.
     pub fn decide_query(&self, host: &Host) -> Result<&str, Denial> {
         let rules = self.egress.iter().filter(|rule| rule.host.matches(host));
-        match rules.min_by_key(|rule| precedence(rule)) {
+        match rules.min_by_key(|rule| precedence(rule)).filter(|_| !self.is_decoy(host)) {
             Some(rule) => Ok(&rule.source),
             None => Err(Denial::NoRule(host.clone(), None)),
         }
@@ -121,8 +121,12 @@ impl Policy {
         })
     }
 
-    /// The rules for an endpoint, the narrowest first.
+    /// The rules for an endpoint, the narrowest first. A decoy has none, and so looks like any
+    /// other host that is refused.
     pub(crate) fn covering(&self, host: &Host, port: u16) -> Vec<&Rule> {
+        if self.is_decoy(host) {
+            return Vec::new();
+        }
         let mut rules: Vec<_> = self.egress.iter().filter(|rule| rule.covers(host, port)).collect();
         rules.sort_by_key(|rule| precedence(rule));
         rules

@@ -2,20 +2,24 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod canary;
 mod credential;
 mod decide;
 mod file;
 mod host;
+mod oversight;
 mod path;
 mod preset;
 mod request;
 mod rule;
 pub mod share;
 
+pub use canary::{Bait, Canary, Decoy, Planted, Response};
 pub use credential::{Credential, Limits, Source};
 pub use decide::{Denial, Endpoint, Lookup, Route};
 pub use file::{FILE_LIMIT, ParseError};
 pub use host::{Host, HostError};
+pub use oversight::{Collector, Monitor};
 pub use preset::{PRESETS, preset};
 pub use request::{Grant, Request};
 
@@ -33,6 +37,11 @@ pub struct Policy {
     limits: Limits,
     #[serde(default)]
     shares: Vec<Share>,
+    #[serde(default)]
+    canaries: Vec<Canary>,
+    #[serde(default)]
+    monitor: Monitor,
+    collector: Option<Collector>,
 }
 
 impl Policy {

@@ -23,6 +23,12 @@ pub struct Briefing<Policy> {
     pub recorder: RawFd,
     /// The stream on which a [`Renewal`] gets a [`Renewed`].
     pub renewals: RawFd,
+    /// The stream on which each byte asks for the SHA-256 of the policy in force, as JSON.
+    pub attestations: RawFd,
+    /// The [permit](crate::permit) to use the credentials.
+    pub permit: RawFd,
+    /// The token of each of the policy's canaries, in order. That of a decoy host is empty.
+    pub canaries: Vec<String>,
     /// Each published port's listener, with the guest's port for it.
     pub published: Vec<(RawFd, u16)>,
     /// The credentials that are bound.

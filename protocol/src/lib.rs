@@ -11,6 +11,7 @@ pub mod frame;
 pub mod fuse;
 pub mod handoff;
 pub mod machine;
+pub mod permit;
 pub mod tree;
 
 /// Sent by the guest in [`control::Notice::Hello`]. The host refuses any other.
@@ -27,3 +28,5 @@ pub const CONTROL_PORT: u32 = 1;
 pub const EGRESS_PORT: u32 = 2;
 /// Guest port, served by init: one connection for each [`control::Attach`].
 pub const STREAM_PORT: u32 = 3;
+/// No port (`VMADDR_PORT_ANY`). Its listener is told of each attempt on a port that has none.
+pub const STRAY_PORT: u32 = u32::MAX;

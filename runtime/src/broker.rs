@@ -13,6 +13,7 @@ use casemate_images::Cache;
 use casemate_jailer::{Jail, Role};
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret};
+use casemate_protocol::permit::Permit;
 
 use crate::jails::Launch;
 use crate::{programs, secrets};
@@ -40,6 +41,8 @@ pub(crate) struct Wiring {
     pub(crate) guest: OwnedFd,
     pub(crate) recorder: UnixStream,
     pub(crate) renewals: UnixStream,
+    pub(crate) attestations: UnixStream,
+    pub(crate) permit: Permit,
 }
 
 impl Supplies {
@@ -74,7 +77,7 @@ impl Supplies {
         self,
         cache: &Cache,
         policy: &Policy,
-        loans: Vec<Loan>,
+        (loans, canaries): (Vec<Loan>, Vec<String>),
         wiring: Wiring,
     ) -> Result<Launch> {
         let proxy = |name| Secret::new(variable(name).unwrap_or_default());
@@ -83,6 +86,9 @@ impl Supplies {
             guest: jail.pass(wiring.guest),
             recorder: jail.pass(wiring.recorder),
             renewals: jail.pass(wiring.renewals),
+            attestations: jail.pass(wiring.attestations),
+            permit: jail.pass(wiring.permit.0),
+            canaries,
             published: self
                 .listeners
                 .into_iter()

@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use casemate_evidence::{Event, JailCheck};
-use casemate_jailer::{Identity, Jail, Jailed, Role};
+use casemate_jailer::{Identity, Jail, Jailed, Role, Stat};
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
@@ -24,6 +25,8 @@ const TAIL_LIMIT: usize = 64 << 10;
 const BROKER_GRACE: Duration = Duration::from_secs(1);
 /// How long a share's server has to record what was changed.
 const FILES_GRACE: Duration = casemate_shares::DIGEST_TIME.saturating_mul(2);
+/// How long a jail has to stop, before that is left for a later check to see.
+const STOP_LIMIT: Duration = Duration::from_secs(5);
 
 /// A jail that is yet to start.
 pub(crate) struct Launch {
@@ -78,15 +81,27 @@ pub(crate) struct Death {
 
 /// Dropping it ends them all.
 pub(crate) struct Jails {
-    running: Vec<(Role, Arc<Jailed>)>,
-    /// Those that end by themselves after the guest: how long each may take, and what disconnects then.
-    finishing: Vec<(Duration, mpsc::Receiver<()>)>,
+    running: Vec<Running>,
+    /// The broker's and the file servers' ends of their ways to the guest.
+    crossings: Vec<OwnedFd>,
+    /// While the guest is to be frozen: whether it has been seen to be.
+    frozen: Option<bool>,
     identity: Identity,
+}
+
+struct Running {
+    role: Role,
+    process: Arc<Jailed>,
+    /// Disconnects when it has ended.
+    alive: mpsc::Receiver<()>,
+    /// Whether its end is our doing, and so no failure.
+    is_dismissed: Arc<AtomicBool>,
 }
 
 impl Jails {
     pub(crate) fn new() -> Result<Self> {
-        Ok(Self { running: Vec::new(), finishing: Vec::new(), identity: Identity::acquire()? })
+        let (running, crossings, frozen) = Default::default();
+        Ok(Self { running, crossings, frozen, identity: Identity::acquire()? })
     }
 
     pub(crate) fn identity(&self) -> &Identity {
@@ -110,45 +125,142 @@ impl Jails {
         recorder.record(&Event::JailStart {
             role: role.name(),
             pid,
+            started: Stat::of(pid)?.context("a jail has vanished")?.started,
             uid,
             checks: checks.collect(),
             landlock_abi: casemate_jailer::landlock_abi(),
         })?;
         let process =
             Arc::new(ready.start().with_context(|| format!("cannot start the {}", role.name()))?);
-        self.running.push((role, process.clone()));
+        let ((lives, alive), is_dismissed) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        self.running.push(Running {
+            role,
+            process: process.clone(),
+            alive,
+            is_dismissed: is_dismissed.clone(),
+        });
 
-        let (alive, ended) = mpsc::channel();
-        self.finishing.extend(grace(role).map(|grace| (grace, ended)));
         let stderr = tail(stderr)?;
         thread::Builder::new().spawn(move || {
             let status = process.wait();
-            drop((process, alive));
-            on_death(Death { role, status, stderr: stderr.join().unwrap_or_default() });
+            drop((process, lives));
+            if !is_dismissed.load(Ordering::SeqCst) {
+                on_death(Death { role, status, stderr: stderr.join().unwrap_or_default() });
+            }
         })?;
         Ok(())
     }
 
-    /// Stops them all and this process too, until it is continued. A guest must not run unwatched.
-    pub(crate) fn suspend(&self) {
-        self.running.iter().for_each(|(_, process)| process.pause(true));
-        let _ = signal_hook::low_level::raise(signal_hook::consts::SIGSTOP);
-        self.running.iter().for_each(|(_, process)| process.pause(false));
+    pub(crate) fn all(&self) -> impl Iterator<Item = (Role, &Jailed)> {
+        self.running.iter().map(|jail| (jail.role, &*jail.process))
     }
 
-    /// Returns when every process has ended.
-    pub(crate) fn end(&mut self) {
-        for (_, process) in self.running.iter().filter(|(role, _)| grace(*role).is_none()) {
-            process.kill();
+    pub(crate) fn is_alive(&self, role: Role) -> bool {
+        self.all().any(|(own, jail)| own == role && !jail.is_ending())
+    }
+
+    /// Keeps a hold on a jail's socket to the guest, by which [`Self::cut`] can close it.
+    pub(crate) fn add_crossing(&mut self, socket: impl AsFd) -> io::Result<()> {
+        socket.as_fd().try_clone_to_owned().map(|socket| self.crossings.push(socket))
+    }
+
+    /// Has the broker and the file servers end, as they do when the guest has gone. Returns when
+    /// the broker has, and with it each connection.
+    pub(crate) fn cut(&mut self) {
+        let brokers = || self.running.iter().filter(|jail| jail.role == Role::Broker);
+        let lives = |jail: &&Running| !jail.process.is_ending();
+        brokers().filter(lives).for_each(|jail| jail.is_dismissed.store(true, Ordering::SeqCst));
+        for socket in &self.crossings {
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
         }
+        for broker in brokers() {
+            broker.finish(BROKER_GRACE);
+        }
+    }
+
+    /// Stops what runs the guest, or lets it go on.
+    pub(crate) fn freeze(&mut self, frozen: bool) {
+        self.engine().for_each(|jail| jail.pause(frozen));
+        self.frozen = frozen.then(|| self.await_stop());
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.frozen.is_some()
+    }
+
+    /// `None` unless the guest is to be frozen.
+    pub(crate) fn check_freeze(&mut self) -> Option<Result<()>> {
+        let had_stopped = self.frozen?;
+        let mut check = || {
+            let is_stopped = self.is_stopped()?;
+            if !is_stopped && had_stopped && !self.engine().any(Jailed::is_ending) {
+                bail!("something has let the frozen guest go on");
+            }
+            // A thread may have been waiting for a disk, or the signal may have been cancelled.
+            self.engine().filter(|_| !is_stopped).for_each(|jail| jail.pause(true));
+            self.frozen = Some(had_stopped || is_stopped);
+            Ok(())
+        };
+        Some(check())
+    }
+
+    /// Stops them all and this process too, until it is continued. A guest must not run unwatched,
+    /// and this says whether it is still stopped then.
+    pub(crate) fn suspend(&self) -> bool {
+        self.all().for_each(|(_, jail)| jail.pause(true));
+        self.await_stop();
+        let _ = signal_hook::low_level::raise(signal_hook::consts::SIGSTOP);
+        let stayed = self.is_stopped().unwrap_or(false);
+        let thawed = self.all().filter(|(role, _)| !self.is_frozen() || grace(*role).is_some());
+        thawed.for_each(|(_, jail)| jail.pause(false));
+        stayed
+    }
+
+    /// Returns when every process has ended, with those that had failed by themselves.
+    pub(crate) fn end(&mut self) -> Vec<(Role, ExitStatus)> {
+        // One's death makes the other fail, so both are looked at first.
+        let engine = self.running.iter().filter(|jail| grace(jail.role).is_none());
+        let doomed: Vec<_> = engine.filter(|jail| !jail.process.is_ending()).collect();
+        doomed.iter().for_each(|jail| jail.is_dismissed.store(true, Ordering::SeqCst));
+        doomed.iter().for_each(|jail| jail.process.kill());
         let start = Instant::now();
-        for (grace, alive) in self.finishing.drain(..) {
-            let _ = alive.recv_timeout(grace.saturating_sub(start.elapsed()));
+        let finish = |jail: Running| {
+            let left = grace(jail.role).unwrap_or_default().saturating_sub(start.elapsed());
+            jail.finish(left).map(|status| (jail.role, status))
+        };
+        self.running.drain(..).filter_map(finish).collect()
+    }
+
+    fn engine(&self) -> impl Iterator<Item = &Jailed> {
+        self.all().filter(|(role, _)| grace(*role).is_none()).map(|(_, jail)| jail)
+    }
+
+    fn is_stopped(&self) -> Result<bool> {
+        self.engine().try_fold(true, |all, jail| Ok(all && jail.is_stopped()?))
+    }
+
+    fn await_stop(&self) -> bool {
+        let start = Instant::now();
+        while !self.is_stopped().unwrap_or(false) {
+            if start.elapsed() > STOP_LIMIT {
+                return false;
+            }
+            thread::sleep(Duration::from_millis(1));
         }
-        for (_, process) in self.running.drain(..) {
-            process.kill();
-            let _ = process.wait();
+        true
+    }
+}
+
+impl Running {
+    /// Gives it this long, and then kills it. Gives its status if it failed by itself.
+    fn finish(&self, grace: Duration) -> Option<ExitStatus> {
+        let _ = self.alive.recv_timeout(grace);
+        if !self.process.is_ending() {
+            self.is_dismissed.store(true, Ordering::SeqCst);
+            self.process.kill();
         }
+        let status = self.process.wait().ok()?;
+        (!status.success() && !self.is_dismissed.load(Ordering::SeqCst)).then_some(status)
     }
 }
 

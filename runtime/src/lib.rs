@@ -2,9 +2,13 @@
 //! signing key, and talks to the guest's init.
 #![forbid(unsafe_code)]
 
+mod assure;
 mod broker;
+mod canaries;
 mod clock;
+mod contain;
 mod control;
+mod delivery;
 mod doctor;
 mod engine;
 mod failure;
@@ -14,6 +18,7 @@ mod home;
 mod jails;
 mod job;
 mod listing;
+mod monitor;
 mod output;
 mod programs;
 mod recorder;
@@ -29,7 +34,9 @@ mod terminal;
 mod text;
 mod trial;
 
+pub use assure::{Assurance, Level, assure};
 pub use control::Client;
+pub use delivery::courier;
 pub use doctor::{Finding, Health, examine};
 pub use engine::Engine;
 pub use gpus::{GpuRequest, Stage, check_gpu};
@@ -37,6 +44,7 @@ pub use home::{Home, is_running};
 pub use job::{Caught, Ending, Job, Order};
 pub use listing::{State, Summary};
 pub use output::{OutputReader, Piece};
+pub use programs::probe_program;
 pub use sandbox::{Happening, Sandbox};
 pub use spec::Spec;
 pub use supervisor::run;

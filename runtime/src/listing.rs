@@ -14,7 +14,7 @@ use casemate_evidence::{Outcome, Published};
 use serde::{Deserialize, Serialize};
 
 use crate::home::is_running;
-use crate::{Home, control, output};
+use crate::{Home, canaries, control, output};
 
 const FILE: &str = "sandbox.json";
 const VERSION: u32 = 1;
@@ -83,7 +83,7 @@ impl Listing {
     }
 
     /// One that a power cut has damaged reads as that of a dead sandbox.
-    fn read(folder: &Path) -> io::Result<Self> {
+    pub(crate) fn read(folder: &Path) -> io::Result<Self> {
         let (bytes, id) = (fs::read(folder.join(FILE))?, folder.file_name().unwrap_or_default());
         let mut listing =
             serde_json::from_slice(&bytes).unwrap_or_else(|_| Self::new(Summary::default(), false));
@@ -170,6 +170,7 @@ impl Home {
         let (id, start) = (&listing.summary.id, Instant::now());
         let folder = self.run_folder(id);
         unless_missing(fs::remove_file(folder.join(control::SOCKET)))?;
+        unless_missing(fs::remove_dir_all(folder.join(canaries::FOLDER)))?;
         for group in listing.cgroups.iter().filter(|group| group.ends_with(cgroup_name(id))) {
             while let Err(error) = unless_missing(fs::remove_dir(group)) {
                 if error.kind() != ErrorKind::ResourceBusy || start.elapsed() > LINGER {

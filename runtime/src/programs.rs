@@ -34,3 +34,8 @@ impl Program {
         cache.program(self.name, self.id, self.bytes)
     }
 }
+
+/// A static program that tries one forbidden thing, such as `vsock PORT` in a guest.
+pub fn probe_program(cache: &Cache) -> Result<PathBuf> {
+    PROBE.path(cache)
+}

@@ -10,26 +10,32 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use casemate_evidence::{Event, Log, Outcome};
+use casemate_evidence::{Containment, Event, Log, Outcome, Oversight};
 use casemate_images::Cache;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
-use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STREAM_PORT, VERSION, frame, handoff};
+use casemate_protocol::permit::Grant;
+use casemate_protocol::{
+    CONTROL_PORT, EGRESS_PORT, STRAY_PORT, STREAM_PORT, VERSION, frame, handoff,
+};
 
+use crate::canaries::Canaries;
 use crate::clock::{Clock, Now};
 use crate::control::Heard;
+use crate::delivery::{self, Delivery};
 use crate::engine::{Boot, DRIVER_DISK, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
 use crate::failure::{diagnose, last_words};
 use crate::gpus::{Gpus, Means};
 use crate::home::{Home, RunFolder};
 use crate::jails::{self, Jails, Launch};
+use crate::monitor::Monitor;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
 use crate::signals::Wish;
-use crate::{Spec, broker, guest, listing, printable, programs, scratch};
+use crate::{Spec, assure, broker, guest, listing, printable, programs, scratch};
 
-/// How long an event may go unsigned.
+/// How long an event may go unsigned, and an assumption unchecked.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 /// When one process dies the others follow. This is how long the first cause has to show itself.
 const DIAGNOSIS: Duration = Duration::from_secs(2);
@@ -47,6 +53,8 @@ pub enum Happening {
     Client(u32, Heard),
     /// One of a process's output streams has been passed on in full.
     Drained,
+    /// The canary from this place in the policy was touched, and calls for this.
+    Alarm(Containment, String),
 }
 
 pub(crate) enum Message {
@@ -67,12 +75,23 @@ pub struct Sandbox {
     pub(crate) shares: Shares,
     boot: Boot,
     pub(crate) cache: Cache,
-    note: fn(&str),
+    pub(crate) note: fn(&str),
+    pub(crate) canaries: Canaries,
+    /// The right to use credentials and to change shares.
+    pub(crate) grant: Grant,
+    pub(crate) contained: Option<Containment>,
+    /// The name of the policy's blob.
+    policy: String,
+    /// From the launch until the jails have ended.
+    pub(crate) monitor: Option<Monitor>,
+    pub(crate) delivery: Option<Delivery>,
+    /// What the checks at its end found.
+    last_checks: Result<()>,
     pub(crate) jails: Jails,
     /// After the jails, so that the leases outlast the VMM.
     pub(crate) gpus: Gpus,
     pub(crate) folder: RunFolder,
-    recorder: Recorder,
+    pub(crate) recorder: Recorder,
     inbox: Receiver<Message>,
     pub(crate) messages: SyncSender<Message>,
     link: Option<Link>,
@@ -80,7 +99,7 @@ pub struct Sandbox {
     /// The console's last lines, once the guest has been stopped for a failure of its own.
     last_words: String,
     /// Set from the launch until the guest's first message.
-    boot_deadline: Option<Instant>,
+    pub(crate) boot_deadline: Option<Instant>,
     next_checkpoint: Instant,
     /// From when the guest is up.
     clock: Option<Clock>,
@@ -112,6 +131,10 @@ impl Sandbox {
         let supplies = broker::Supplies::gather(&spec.policy, &spec.policy_folder, listeners)?;
         let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
         let shares = Shares::find(home, &spec)?;
+        let canaries = Canaries::new(&spec.policy)?;
+        let collector = spec.policy.collector();
+        let courier =
+            collector.map(|own| delivery::courier(own, &spec.policy_folder)).transpose()?;
         let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
         let driver = spec.driver.as_deref().filter(|name| *name != "none");
         let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
@@ -123,6 +146,7 @@ impl Sandbox {
         let folder = home.create_run(id, spec.name.as_deref())?;
         let log = Log::create(&folder.path, &folder.id, key).context("cannot start the record")?;
         let recorder = Recorder::new(log);
+        let policy = recorder.blob(&serde_json::to_vec(&spec.policy)?)?;
         recorder.record(&Event::RunStart {
             run: folder.id.clone(),
             name: spec.name.clone(),
@@ -138,8 +162,14 @@ impl Sandbox {
             driver: boot.driver.as_ref().map(|layer| layer.digest.clone()),
             disk_mib: spec.disk_mib,
             published: spec.published.clone(),
-            policy: recorder.blob(&serde_json::to_vec(&spec.policy)?)?,
+            policy: policy.clone(),
+            witness: collector.map(|own| own.key.trim().into()),
         })?;
+        recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
+        let deliver = |(courier, own): (_, &casemate_policy::Collector)| {
+            Delivery::start(courier, own.max_lag, folder.path.clone(), folder.id.clone())
+        };
+        let delivery = courier.zip(collector).map(deliver).transpose()?;
         let (messages, inbox) = mpsc::sync_channel(INBOX_LIMIT);
         Ok(Self {
             spec,
@@ -149,6 +179,13 @@ impl Sandbox {
             boot,
             cache,
             note: home.note,
+            canaries,
+            grant: Grant::new()?,
+            contained: None,
+            policy,
+            monitor: None,
+            delivery,
+            last_checks: Ok(()),
             jails,
             gpus,
             folder,
@@ -171,10 +208,16 @@ impl Sandbox {
             jails: &self.jails,
             recorder: &self.recorder,
         })?;
+        self.canaries.plant(&self.recorder, &self.folder.path, &mut self.shares)?;
         let (control, egress, dialer) =
             (handoff::channel()?, handoff::channel()?, handoff::channel()?);
         let (console, events) = (io::pipe()?, UnixStream::pair()?);
-        let listeners = vec![(CONTROL_PORT, control.1), (EGRESS_PORT, egress.1)];
+        let listeners = vec![
+            (CONTROL_PORT, control.1),
+            (STRAY_PORT, egress.1.try_clone()?),
+            (EGRESS_PORT, egress.1),
+        ];
+        self.jails.add_crossing(&egress.0)?;
         let scratch = scratch::create(&self.folder.path, self.spec.disk_mib)?;
         let wiring = Wiring { console: console.1.into(), listeners, dialer: dialer.1, scratch };
         self.console = Some(jails::tail(console.0)?);
@@ -184,16 +227,26 @@ impl Sandbox {
         let mut launches =
             self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.gpus, &self.folder)?;
         let (supplies, renewals) = (std::mem::take(&mut self.supplies), UnixStream::pair()?);
-        let wiring = broker::Wiring { guest: egress.0, recorder: events.1, renewals: renewals.1 };
+        let (questions, attestations) = UnixStream::pair()?;
+        let (terms, policy) = (self.spec.policy.monitor(), self.policy.clone());
+        self.monitor = Some(Monitor::new(terms, self.recorder.clone(), policy, questions)?);
+        let permit = self.grant.permit()?;
+        let wiring = broker::Wiring {
+            guest: egress.0,
+            recorder: events.1,
+            renewals: renewals.1,
+            attestations,
+            permit,
+        };
         launches.push(supplies.launch(
             &self.cache,
             &self.spec.policy,
-            self.secrets.loans(),
+            (self.secrets.loans(), self.canaries.tokens()),
             wiring,
         )?);
         launches.into_iter().try_for_each(|launch| self.start(launch))?;
 
-        self.record_from(events.0, Event::Crossing)?;
+        self.record_from(events.0, None, Event::Crossing)?;
         let (secrets, note) = (self.secrets.clone(), self.note);
         thread::Builder::new().spawn(move || secrets.renew(&renewals.0, note))?;
         let messages = self.messages.clone();
@@ -218,7 +271,7 @@ impl Sandbox {
         loop {
             let now = Instant::now();
             if now >= self.next_checkpoint {
-                self.recorder.checkpoint()?;
+                self.watch()?;
                 self.next_checkpoint = now + CHECKPOINT_INTERVAL;
             }
             if self.clock.as_mut().is_some_and(|clock| clock.is_due(Now::read())) {
@@ -238,6 +291,7 @@ impl Sandbox {
                 .flatten()
                 .fold(self.next_checkpoint, Instant::min);
             match self.inbox.recv_timeout(wake - now) {
+                Ok(Message::Happened(Happening::Guest(_))) if self.is_isolated() => {}
                 Ok(Message::Happened(Happening::Guest(Notice::Clock(time)))) => {
                     self.set_right(time)?
                 }
@@ -313,15 +367,23 @@ impl Sandbox {
         self.jails.start(launch, &self.recorder, on_death)
     }
 
-    /// Records what a jail sends on `events`.
+    /// Records what a jail sends on `events`. `canary` is the one whose file it serves.
     pub(crate) fn record_from<M: frame::Message>(
         &self,
         events: UnixStream,
+        canary: Option<usize>,
         into_event: impl Fn(M) -> Event + Send + 'static,
     ) -> Result<()> {
         let (recorder, messages, note) = (self.recorder.clone(), self.messages.clone(), self.note);
+        let canaries = self.canaries.clone();
         thread::Builder::new().spawn(move || {
-            let served = recorder.serve(&events, into_event, note);
+            let observe = |event: &Event| {
+                if let Some((action, by)) = canaries.alarm(event) {
+                    let _ = messages.send(Message::Happened(Happening::Alarm(action, by)));
+                }
+                Canaries::opening(event, canary)
+            };
+            let served = recorder.serve(&events, into_event, observe, note);
             served.or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
         })?;
         Ok(())
@@ -331,6 +393,8 @@ impl Sandbox {
     /// or a reset is a failure.
     pub fn end<T>(&mut self, result: Result<T>, outcome: Outcome) -> Result<T> {
         self.halt();
+        let checks = std::mem::replace(&mut self.last_checks, Ok(()));
+        let result = result.and_then(|value| checks.map(|()| value));
         let means = Means { cache: &self.cache, jails: &self.jails, recorder: &self.recorder };
         let result = match (result, self.gpus.give_back(&means)) {
             (Err(error), Err(also)) => {
@@ -343,7 +407,14 @@ impl Sandbox {
             .as_ref()
             .map_or_else(|error| (Outcome::Failed, reason(error)), |_| (outcome, None));
         let sealed = self.recorder.seal(&Event::RunEnd { outcome, reason });
-        result.and_then(|value| sealed.map(|()| value))
+        if let (Some(delivery), Ok(signed)) = (self.delivery.take(), &sealed)
+            && let Err(error) = delivery.finish(*signed)
+            && result.is_ok()
+        {
+            let mend = format!("Run: casemate deliver {} --policy FILE", self.folder.id);
+            (self.note)(&format!("the collector lacks the end of the record: {error:#}. {mend}"));
+        }
+        result.and_then(|value| sealed.map(|_| value))
     }
 
     /// Records why a process and all that it started are to be killed, and asks for that.
@@ -375,6 +446,7 @@ impl Sandbox {
         match (&notice, self.boot_deadline.take()) {
             (Notice::Hello { version: VERSION }, Some(_)) => {
                 self.recorder.record(&Event::GuestReady)?;
+                self.first_watch()?;
                 self.send(Request::Configure {
                     hostname: self.folder.id.clone(),
                     now: SystemTime::now(),
@@ -428,7 +500,9 @@ impl Sandbox {
     }
 
     fn halt(&mut self) {
-        self.jails.end();
+        if let Err(error) = self.last_watch() {
+            self.last_checks = Err(error);
+        }
         if let Some(console) = self.console.take().and_then(|tail| tail.join().ok()) {
             self.last_words = last_words(&console);
             // It is a convenience, and no part of the record.

@@ -53,7 +53,6 @@ impl Secrets {
                 policy.uses(name),
                 "no rule names the credential {name}: give one credential = \"{name}\""
             );
-            keep_out_of_core_dumps()?;
             let secret = read(&source, folder)
                 .with_context(|| format!("cannot get the credential {name}"))?;
             let placeholder = placeholder(secret.expose().len())?;
@@ -129,7 +128,8 @@ fn keep_out_of_core_dumps() -> Result<()> {
 }
 
 /// No error quotes what was read.
-fn read(source: &Source, folder: &Path) -> Result<Secret> {
+pub(crate) fn read(source: &Source, folder: &Path) -> Result<Secret> {
+    keep_out_of_core_dumps()?;
     let bytes = match source {
         // A name that is not one may be the secret itself, pasted in the wrong place.
         Source::Env(name)

@@ -10,6 +10,7 @@ use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_policy::Source;
 use casemate_policy::share::{Access, Fence, Guard, Refusal, Share};
+use casemate_protocol::permit::Permit;
 use casemate_shares::{Briefing, Terms, holds_repository, is_kernel_interface, is_repository};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
@@ -31,6 +32,8 @@ pub(crate) struct Shares {
 pub(crate) struct Found {
     pub(crate) share: Share,
     pub(crate) is_folder: bool,
+    /// The number of the canary that it is.
+    pub(crate) canary: Option<usize>,
     file: OwnedFd,
     owner: (u32, u32),
 }
@@ -70,6 +73,22 @@ impl Shares {
         self.all.push(share);
     }
 
+    /// Has a canary's file served, though it lies among Casemate's own.
+    pub(crate) fn add_canary(
+        &mut self,
+        number: usize,
+        source: String,
+        host: PathBuf,
+        guest: String,
+    ) -> Result<()> {
+        let (hide, read_only, limits) = Default::default();
+        let access = Access::ReadOnly;
+        let share =
+            Share { source, host, guest, access, hide, read_only, protect_git: true, limits };
+        self.waiting.push(Found { canary: Some(number), ..open(share)? });
+        Ok(())
+    }
+
     /// Frees a place in the guest, after a mount has failed.
     pub(crate) fn withdraw(&mut self, guest_path: &str) {
         self.all.retain(|share| share.guest != guest_path);
@@ -78,11 +97,15 @@ impl Shares {
     pub(crate) fn launch(
         &self,
         cache: &Cache,
-        Found { share, file, owner, .. }: Found,
+        Found { share, file, owner, canary, .. }: Found,
+        permit: Permit,
         (guest, recorder): (UnixStream, UnixStream),
     ) -> Result<Launch> {
         let terms = Terms {
-            guard: self.guard(&share),
+            guard: match canary {
+                Some(_) => Guard::new(&share, &[], &[], is_repository),
+                None => self.guard(&share),
+            },
             in_work_tree: share.host.ancestors().skip(1).any(holds_repository),
             rule: share.source,
             guest_path: share.guest,
@@ -91,7 +114,12 @@ impl Shares {
         };
         let mut launch = Launch::briefed(Role::Files, programs::FILES.path(cache)?, |jail| {
             jail.share(share.host, file, share.access == Access::ReadWrite);
-            Briefing { terms, guest: jail.pass(guest), recorder: jail.pass(recorder) }
+            Briefing {
+                terms,
+                guest: jail.pass(guest),
+                recorder: jail.pass(recorder),
+                permit: jail.pass(permit.0),
+            }
         })?;
         launch.serves_for = Some(owner);
         Ok(launch)
@@ -137,7 +165,7 @@ fn open(share: Share) -> Result<Found> {
         ensure!(!is_kernel_interface(&file)?, "it is an interface of the host's kernel");
         File::open(&host).context("it cannot be read")?;
         let (is_folder, owner) = (kind.is_dir(), (stat.st_uid, stat.st_gid));
-        Ok(Found { share: Share { host, ..share }, is_folder, file, owner })
+        Ok(Found { share: Share { host, ..share }, is_folder, canary: None, file, owner })
     };
     open().context(what)
 }
@@ -169,14 +197,17 @@ fn fences(home: &Home, spec: &Spec) -> Vec<Fence> {
     let mut hidden = vec![home.state.clone(), home.cache_folder().into()];
     let mut protected = Vec::from_iter(spec.policy.authorities().into_iter().map(named));
     protected.extend(spec.policy_file.clone());
-    for credential in spec.policy.credentials().values() {
-        match &credential.from {
-            Some(Source::File(path)) => hidden.push(named(path)),
-            Some(Source::Command(words)) => {
+    let collector = spec.policy.collector();
+    protected.extend(collector.and_then(|own| own.ca.as_deref()).map(named));
+    let sources = spec.policy.credentials().values().filter_map(|own| own.from.as_ref());
+    for source in sources.chain(collector.map(|own| &own.token)) {
+        match source {
+            Source::File(path) => hidden.push(named(path)),
+            Source::Command(words) => {
                 protected
                     .extend(words.iter().map(|word| named(word)).filter(|path| path.is_file()));
             }
-            Some(Source::Env(_)) | None => {}
+            Source::Env(_) => {}
         }
     }
     let refusal = |reason| Refusal::new("casemate", reason);

@@ -178,7 +178,9 @@ impl Server {
 
     fn set_times(&mut self, way: &Way, stat: &Stat, times: &Timestamps) -> Result<()> {
         // Its opening is the record of that, as of its writes.
-        if let Way::Handle { file, is_writable: true, .. } = way {
+        if let Way::Handle { file, is_writable: true, .. } = way
+            && self.may_write().is_ok()
+        {
             return fs::futimens(file, times);
         }
         let recorded = self.permit(Action::Touch, way, stat, Ok(()))?;

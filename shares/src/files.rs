@@ -208,7 +208,7 @@ impl Server {
         let (handle, limit) = (self.handles.get(id)?, self.terms.limits.bytes_written);
         let is_within = self.bytes_written.checked_add(bytes).is_some_and(|sum| sum <= limit);
         let verdict = match handle.is_writable {
-            true => within(is_within, Errno::DQUOT, "bytes_written", limit),
+            true => self.may_write().and(within(is_within, Errno::DQUOT, "bytes_written", limit)),
             false => refuse(Errno::BADF, "protocol", "is not open for writing"),
         };
         if let Err(denial) = verdict {

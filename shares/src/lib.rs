@@ -43,6 +43,8 @@ pub struct Briefing {
     pub guest: RawFd,
     /// The stream to the record.
     pub recorder: RawFd,
+    /// The permit to change anything.
+    pub permit: RawFd,
 }
 
 /// What the guest may do with a share.

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use casemate_jailer::{SHARE, inherited};
+use casemate_protocol::permit::Permit;
 use casemate_shares::{Briefing, serve};
 
 fn main() -> ExitCode {
@@ -17,7 +18,9 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     let briefing = serde_json::from_str(&io::read_to_string(io::stdin())?);
-    let Briefing { terms, guest, recorder } = briefing.context("cannot read its briefing")?;
+    let Briefing { terms, guest, recorder, permit } =
+        briefing.context("cannot read its briefing")?;
     let (guest, recorder) = (inherited(guest)?.into(), inherited(recorder)?.into());
-    Ok(serve(terms, File::open("/")?.into(), SHARE.to_bytes(), &guest, recorder)?)
+    let permit = Permit(inherited(permit)?);
+    Ok(serve(terms, permit, File::open("/")?.into(), SHARE.to_bytes(), &guest, recorder)?)
 }

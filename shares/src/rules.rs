@@ -75,8 +75,17 @@ impl Server {
         Ok(())
     }
 
+    /// Whether the guest may still change anything at all.
+    pub fn may_write(&self) -> Verdict {
+        if self.permit.stands() {
+            return Ok(());
+        }
+        refuse(Errno::ROFS, "contained", "is read-only, as the sandbox has been restricted")
+    }
+
     /// Whether a file of this kind may appear at a place, or leave it.
     pub fn may_hold(&self, place: &Place, kind: Kind) -> Verdict {
+        self.may_write()?;
         let guard = &self.terms.guard;
         let is_all_read_only = guard.protected(guard.root()).is_some();
         unless(guard.protected(place), if is_all_read_only { Errno::ROFS } else { Errno::ACCESS })?;

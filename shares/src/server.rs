@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use casemate_evidence::{Action, Kind};
 use casemate_policy::share::{Place, Refusal};
 use casemate_protocol::fuse::Owner;
+use casemate_protocol::permit::Permit;
 use rustix::io::{Errno, Result};
 
 use crate::Terms;
@@ -21,6 +22,7 @@ use crate::tree::{Key, Site, Stat, Time, Tree, join};
 
 pub struct Server {
     pub terms: Terms,
+    pub permit: Permit,
     pub tree: Tree,
     pub recorder: Recorder,
     pub nodes: Nodes,
@@ -37,10 +39,11 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(terms: Terms, tree: Tree, recorder: Recorder) -> Result<Self> {
+    pub fn new(terms: Terms, permit: Permit, tree: Tree, recorder: Recorder) -> Result<Self> {
         let root = tree.site(tree.root.clone(), Place::default(), None)?.stat;
         Ok(Self {
             terms,
+            permit,
             tree,
             recorder,
             nodes: Nodes::new(root.ok_or(Errno::NOENT)?.key),

@@ -8,6 +8,7 @@ use casemate_evidence::Action;
 use casemate_policy::share::Refusal;
 use casemate_protocol::frame;
 use casemate_protocol::fuse::Messages;
+use casemate_protocol::permit::Permit;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
@@ -28,12 +29,13 @@ const LOCK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// something that is no message. Then it records what was changed. An error is the record's.
 pub fn serve(
     terms: Terms,
+    permit: Permit,
     base: OwnedFd,
     root: &[u8],
     guest: &UnixStream,
     recorder: UnixStream,
 ) -> io::Result<()> {
-    let server = Server::new(terms, Tree::new(base, root), Recorder::new(recorder))?;
+    let server = Server::new(terms, permit, Tree::new(base, root), Recorder::new(recorder))?;
     let mut session = Session { server, guest, reply: Reply::new(), locks: Locks::default() };
     let Err(end) = session.converse();
     // The guest gets errors from here on, and does not wait for the digests.

@@ -39,6 +39,23 @@ fn of_two_sandboxes_one_wins_and_after_sigkill_the_device_is_reset_for_the_next(
     assert_eq!(operator.story(), expected);
     let seq = |kind| operator.user.events(kind)[0]["seq"].as_u64();
     assert!(seq("gpu.reset") < seq("jail.start"));
+    operator.user.assert_claim(&[]);
+}
+
+#[test]
+fn a_leased_device_outlasts_a_freeze_and_unsafe_interrupts_are_a_breach() {
+    const UNSAFE: &str = "/sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts";
+    let operator = Operator::binding(&[NVME]);
+    let user = &operator.user;
+    user.start_sandbox(&["-m", "128M", "--gpu", NVME]);
+    user.casemate(&["contain", "box", "isolate"]).text(0);
+    assert!(user.casemate(&["assure"]).text(1).contains("is still leased to it"));
+    fs::write(UNSAFE, "Y").unwrap();
+    eventually(|| !user.events("assumption.fail").is_empty());
+    fs::write(UNSAFE, "N").unwrap();
+    eventually(|| user.summary()["state"] == "exited");
+    user.assert_claim(&["breached iommu"]);
+    assert!(user.casemate(&["assure"]).text(0).contains("was reset"));
 }
 
 #[test]
@@ -52,6 +69,8 @@ fn a_failed_reset_quarantines_the_device_until_it_passes_its_check() {
     running.finish().assert_failed("It is quarantined");
     assert_eq!(operator.story()[3..], ["gpu.reset after failed", "gpu.release true"]);
     user.assert_ended("failed");
+    user.assert_claim(&["narrowed device_reset"]);
+    assert!(user.casemate(&["assure"]).text(1).contains("was not reset"));
     let check = || user.casemate(&["gpu", "check", NVME, "-m", "128M", "--json"]);
     assert!(check().text(1).contains("no reset method"));
 

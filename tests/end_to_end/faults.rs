@@ -27,6 +27,7 @@ fn killing_any_jail_ends_the_others() {
         kill_process(Pid::from_raw(jails[index].1).unwrap(), Signal::KILL).unwrap();
         running.finish().assert_failed(&format!("the {role} was ended by signal"));
         user.assert_ended("failed");
+        user.assert_claim(&[if *role == "broker" { "unknown broker" } else { "unknown engine" }]);
     }
 }
 
@@ -46,6 +47,7 @@ fn killing_the_supervisor_ends_the_jails_and_leaves_the_log_unsealed() {
         eventually(|| !is_alive(pid));
     }
     assert!(user.casemate(&["verify"]).text(2).starts_with("unsealed"));
+    user.assert_claim(&["unknown record"]);
 }
 
 #[test]
@@ -55,6 +57,7 @@ fn a_guest_that_panics_is_reported_with_its_console() {
     run.assert_failed("Kernel panic");
     assert!(!run.stderr.contains('\x1b'));
     user.assert_ended("failed");
+    user.assert_claim(&[]);
 }
 
 #[test]
@@ -99,6 +102,7 @@ fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
         } else {
             verify.text(2);
         }
+        assert_eq!(user.answer(&["report"], "claim")["claim"], "unknown");
         busybox(&["umount", home.to_str().unwrap()]);
     });
 }

@@ -3,9 +3,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_input;
+mod canaries;
+mod claim;
+mod contain;
 mod containers;
 mod copy;
 mod credentials;
+mod drill;
 mod driver;
 mod egress;
 mod exec;

@@ -109,6 +109,8 @@ fn ctrl_z_stops_the_guest_with_its_supervisor() {
     running.signal(Signal::CONT);
     running.send_line();
     assert_eq!(running.finish().text(0), "on\n");
+    assert_eq!(user.events("run.pause")[0]["reason"], "terminal");
+    user.assert_claim(&[]);
 }
 
 #[test]

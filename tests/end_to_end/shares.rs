@@ -26,7 +26,7 @@ fn read(user: &User, path: &str) -> String {
 }
 
 fn report(user: &User) -> Value {
-    serde_json::from_str(&user.casemate(&["report", "--json"]).text(0)).unwrap()
+    user.answer(&["report"], "claim")
 }
 
 /// These fields of each object, as a line.
@@ -241,6 +241,7 @@ fn a_full_disk_is_enospc_and_what_was_synced_outlives_its_server() {
         assert!(read(&user, "w/kept") == String::from_iter((1..=20000).map(|n| format!("{n}\n"))));
         let report = report(&user);
         assert_eq!(report["files_complete"], false);
+        user.assert_claim(&["unknown broker"]);
         assert_eq!(
             rows(report["files"].as_array().unwrap(), &["path", "change"]),
             ["/w/big", "/w/kept"]

@@ -156,6 +156,43 @@ impl User {
         self.events("jail.start").iter().map(jail).collect()
     }
 
+    /// A command's `--json`, given that its exit code is the one for the answer in `field`.
+    #[track_caller]
+    pub fn answer(&self, args: &[&str], field: &str) -> Value {
+        let finished = self.casemate(&[args, &["--json"]].concat());
+        let answer: Value = serde_json::from_slice(&finished.stdout).expect(&finished.stderr);
+        finished.text(match answer[field].as_str().unwrap() {
+            "held" | "narrowed" | "confirmed" => 0,
+            "breached" | "failed" | "partial" => 1,
+            _ => 2,
+        });
+        answer
+    }
+
+    /// The newest run's claim has just these faults, each as `effect assumption`, the gravest first,
+    /// besides those that this host always has.
+    #[track_caller]
+    pub fn assert_claim(&self, expected: &[&str]) {
+        let report = self.answer(&["report"], "claim");
+        let line =
+            |fault: &Value| format!("{} {}", fault["effect"], fault["assumption"]).replace('"', "");
+        let mut faults: Vec<_> = report["faults"].as_array().unwrap().iter().map(line).collect();
+        let mut expected = expected.to_vec();
+        expected.extend(is_emulated().then_some("narrowed isolation"));
+        expected.extend(self.events("limits.missing").iter().map(|_| "narrowed limits"));
+        let claim = expected.first().map_or("held", |fault| fault.split(' ').next().unwrap());
+        faults.sort();
+        faults.dedup();
+        expected.sort();
+        expected.dedup();
+        assert!(
+            faults == expected && report["claim"] == claim,
+            "{} {}",
+            report["claim"],
+            report["faults"]
+        );
+    }
+
     /// The newest run ended so, sealed its record, and left nothing else behind.
     #[track_caller]
     pub fn assert_ended(&self, outcome: &str) {
@@ -257,6 +294,10 @@ impl Running {
         self.stdout.take().map(|mut pipe| pipe.read_to_end(&mut stdout).unwrap());
         Finished { code: self.child.wait().unwrap().code(), stdout, stderr: stderr.join().unwrap() }
     }
+}
+
+pub fn send(pid: i32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
 
 pub fn is_alive(pid: i32) -> bool {

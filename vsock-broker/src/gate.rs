@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use casemate_evidence::Crossing;
+use casemate_protocol::EGRESS_PORT;
 use casemate_protocol::egress::{Reply, Request};
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
@@ -39,7 +40,11 @@ impl Gate {
 
     /// Serves a connection from the guest in a task of its own, or refuses it if there are too
     /// many. Refusing in line slows a flood down to the speed of the record.
-    pub async fn admit(self: &Arc<Self>, mut guest: UnixStream) -> io::Result<()> {
+    pub async fn admit(self: &Arc<Self>, port: u32, mut guest: UnixStream) -> io::Result<()> {
+        if port != EGRESS_PORT {
+            let reason = format!("the guest dialled vsock port {port}, where nothing listens");
+            return self.refuse(&mut guest, Refusal::new("port", reason)).await;
+        }
         let Ok(place) = self.room.clone().try_acquire_owned() else {
             let reason = format!("a sandbox may have {} connections at once", self.limit);
             return self.refuse(&mut guest, Refusal::new("limit", reason)).await;

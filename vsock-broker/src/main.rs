@@ -4,6 +4,7 @@
 //! Its standard input is a [`Briefing`], as JSON.
 #![forbid(unsafe_code)]
 
+mod canaries;
 mod credentials;
 mod egress;
 mod gate;
@@ -28,9 +29,12 @@ use casemate_policy::Policy;
 use casemate_protocol::briefing::Briefing;
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::handoff;
-use tokio::io::{AsyncReadExt, Interest};
+use casemate_protocol::permit::Permit;
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
+use canaries::Canaries;
 use credentials::Vault;
 use egress::{Dialer, Egress, HostResolver, Resolver};
 use gate::{CONNECTION_LIMIT, Gate};
@@ -70,17 +74,20 @@ async fn serve(
     resolver: Box<dyn Resolver>,
     connection_limit: u16,
 ) -> Result<()> {
-    let Briefing { policy, guest, recorder, renewals, published, loans, authorities, proxies } =
-        briefing;
+    let Briefing { policy, guest, recorder, renewals, attestations, permit, .. } = briefing;
+    let Briefing { canaries, published, loans, authorities, proxies, .. } = briefing;
+    let permit = Permit(take(permit)?);
     let listeners =
         published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
     let ingress = Ingress::new(listeners.collect::<io::Result<_>>()?)?;
     let mut stream = |number| asynchronous(take(number)?.into());
     let traffic =
         Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy.limits().bytes_out));
-    let dialer = Arc::new(Dialer::new(policy, traffic.clone(), resolver, &proxies)?);
-    let web =
-        Web::new(dialer.clone(), Trust::new(authorities)?, Vault::new(loans, stream(renewals)?))?;
+    let canaries = Canaries::new(&policy, &canaries, traffic.clone());
+    let dialer = Arc::new(Dialer::new(policy, canaries, traffic.clone(), resolver, &proxies)?);
+    tokio::spawn(attest(dialer.clone(), stream(attestations)?));
+    let vault = Vault::new(loans, permit, stream(renewals)?);
+    let web = Web::new(dialer.clone(), Trust::new(authorities)?, vault)?;
     let gate =
         Arc::new(Gate::new(traffic, Egress::new(dialer, web.into()), ingress, connection_limit));
 
@@ -88,11 +95,20 @@ async fn serve(
     let channel = stream(guest)?;
     loop {
         let next = channel.async_io(Interest::READABLE, || handoff::accept(&channel));
-        let Some((_, guest)) = next.await.context("cannot take a connection from the VMM")? else {
+        let Some((port, guest)) = next.await.context("cannot take a connection from the VMM")?
+        else {
             gate.stop().await;
             return Ok(());
         };
-        gate.admit(asynchronous(guest)?).await?;
+        gate.admit(port, asynchronous(guest)?).await?;
+    }
+}
+
+/// Answers each of the supervisor's bytes with the digest of the policy that decisions are made by.
+async fn attest(dialer: Arc<Dialer>, mut supervisor: UnixStream) -> io::Result<()> {
+    loop {
+        supervisor.read_u8().await?;
+        supervisor.write_all(&Sha256::digest(serde_json::to_vec(&dialer.policy)?)).await?;
     }
 }
 

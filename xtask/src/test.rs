@@ -1,4 +1,4 @@
-//! The unit tests, the registry suite, the end-to-end and clients suites on each engine, and the
+//! The unit tests, the registry and review suites, the end-to-end and clients suites on each engine, and the
 //! devices suite in the lab.
 //!
 //! The lab takes longest and has one core, so all else runs beside it.
@@ -13,7 +13,7 @@ use casemate_images::Flavor;
 use tempfile::TempDir;
 
 use crate::lab::{self, Lab};
-use crate::setup::{Casemate, build, cargo};
+use crate::setup::{Casemate, PYTHON, build, cargo};
 use crate::{checkout, clients_image, must, say, test_image};
 
 /// The clients that are left out of the lab, where they would take many minutes more.
@@ -24,6 +24,7 @@ pub fn tools(all: bool) -> Vec<&'static str> {
     let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci"];
     if all {
         tools.extend(["git", "python3-grpcio", "python3-pip", "python3-websockets"]);
+        tools.extend(["chromium", "golang-go", "golang-golang-x-mod-dev", "python3-venv"]);
     }
     tools
 }
@@ -45,6 +46,10 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
     end_to_end.run(casemate, Some("emulated"))?;
+    let python = if all { schema_checker(casemate)? } else { PathBuf::new() };
+    let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", python)?;
+    review.left_out = (!all).then_some("--skip=peers::");
+    review.run(casemate, Some("emulated"))?;
     if all {
         let image = clients_image::prepare(casemate)?;
         let clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
@@ -61,12 +66,26 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     lab.finish()
 }
 
+/// A Python that has OCSF's schema and a validator, made once.
+fn schema_checker(casemate: &Casemate) -> Result<PathBuf> {
+    const PACKAGES: [&str; 2] = ["ocsf-json-schema==1.2.0", "jsonschema==4.26.0"];
+    let folder = casemate.cache_folder.join("xtask").join(PACKAGES.join(","));
+    let (python, done) = (folder.join("bin/python"), folder.join("done"));
+    if !done.exists() {
+        must(Command::new(PYTHON).args(["-m", "venv"]).arg(&folder))?;
+        must(Command::new(&python).args(["-m", "pip", "install", "--quiet"]).args(PACKAGES))?;
+        std::fs::write(done, "")?;
+    }
+    Ok(python)
+}
+
 /// A test target of `tests`, built.
 struct Suite<'a> {
     name: &'static str,
     program: PathBuf,
     filter: Option<&'a str>,
-    /// The variable that names its image or its registry.
+    left_out: Option<&'static str>,
+    /// The variable that names its image, its registry or its Python.
     input: OsString,
 }
 
@@ -81,7 +100,13 @@ impl<'a> Suite<'a> {
         let args = "test --release --no-run --package casemate --package casemate-tests \
                     --features casemate-tests/vm --test";
         let args: Vec<_> = args.split_whitespace().chain([name]).collect();
-        Ok(Self { name, program: build(&args, name)?, filter, input: assign(variable, value) })
+        Ok(Self {
+            name,
+            program: build(&args, name)?,
+            filter,
+            left_out: None,
+            input: assign(variable, value),
+        })
     }
 
     fn run(&self, casemate: &Casemate, engine: Option<&str>) -> Result<()> {
@@ -99,7 +124,7 @@ impl<'a> Suite<'a> {
         ];
         arguments.extend(engine.map(|engine| assign("CASEMATE_ENGINE", engine)));
         arguments.push(self.program.clone().into());
-        arguments.extend(self.filter.map(OsString::from));
+        arguments.extend(self.filter.into_iter().chain(self.left_out).map(OsString::from));
         arguments
     }
 }

@@ -1,4 +1,4 @@
-//! `exec`, `cp`, `share` and `stop`, as their own processes see them.
+//! `exec`, `cp`, `share`, `stop` and `contain`, as their own processes see them.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -13,6 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_evidence::Containment;
 use casemate_policy::share::Share;
 use casemate_protocol::control::Output;
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
@@ -147,10 +148,30 @@ impl Client {
 
     /// Returns when the supervisor, and so the sandbox, has ended.
     pub fn stop(self, grace: Duration) -> Result<()> {
+        self.end(&Call::Stop(grace), grace)
+    }
+
+    /// Returns when the supervisor says that it is done, or to terminate, when that has ended.
+    pub fn contain(self, action: Containment) -> Result<()> {
+        if action == Containment::Terminate {
+            return self.end(&Call::Contain(action), Duration::ZERO);
+        }
+        frame::write(&self.socket, &Call::Contain(action))?;
+        self.socket.set_read_timeout(Some(WIND_UP))?;
+        let answer = frame::read(&self.socket);
+        ensure!(
+            matches!(answer, Ok(Some(Answer::Contained)))
+                || self.ends_within(Duration::from_secs(1)),
+            "its supervisor does not answer: `terminate` needs no answer"
+        );
+        Ok(())
+    }
+
+    fn end(self, call: &Call, grace: Duration) -> Result<()> {
         let pid = rustix::net::sockopt::socket_peercred(&self.socket).map(|peer| peer.pid);
         let supervisor = pid.and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()));
         // If it cannot be told, it is ending already.
-        let _ = frame::write(&self.socket, &Call::Stop(grace));
+        let _ = frame::write(&self.socket, call);
         if !self.ends_within(grace + WIND_UP) {
             let kill = |pidfd: OwnedFd| rustix::process::pidfd_send_signal(pidfd, Signal::KILL);
             supervisor

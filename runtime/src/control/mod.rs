@@ -1,4 +1,4 @@
-//! The control socket, by which `exec`, `cp`, `share` and `stop` reach a sandbox's supervisor.
+//! The control socket, by which `exec`, `cp`, `share`, `stop` and `contain` reach a sandbox's supervisor.
 //!
 //! It is `control` in the run's folder. A connection makes one [`Call`]. The streams of the guest
 //! that it needs are then handed over as descriptors, so no client's bytes pass through the supervisor.
@@ -11,6 +11,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use casemate_evidence::Containment;
 use casemate_policy::share::Share;
 use casemate_protocol::control::{Request, Size};
 use casemate_protocol::frame::Message;
@@ -33,6 +34,7 @@ pub enum Call {
     Share(Share),
     /// Signal the sandbox's command, and end the sandbox after this long at the latest.
     Stop(Duration),
+    Contain(Containment),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -71,6 +73,8 @@ pub(crate) enum Answer {
     Recorded,
     /// The guest has the share.
     Mounted,
+    /// The sandbox is contained at least that far, or is about to end.
+    Contained,
     Refused(String),
 }
 
@@ -89,4 +93,17 @@ impl Message for Answer {
 /// The socket's path through /proc, as it must fit in 108 bytes.
 fn path(folder: &File) -> String {
     format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())
+}
+
+/// Whether anything takes connections on the socket in a run's folder.
+pub(crate) fn is_listening(folder: &std::path::Path) -> bool {
+    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+    let connect = || {
+        // A supervisor that is stopped would keep a blocking call waiting once its queue is full.
+        let (folder, flags) = (File::open(folder)?, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC);
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        std::io::Result::Ok(rustix::net::connect(socket, &SocketAddrUnix::new(path(&folder))?))
+    };
+    matches!(connect(), Ok(Ok(()) | Err(rustix::io::Errno::AGAIN)))
 }

@@ -84,6 +84,11 @@ impl Gpus {
         if count > 1 { count.try_into().unwrap_or(u32::MAX) } else { 0 }
     }
 
+    /// Fails if the host no longer confines them.
+    pub(crate) fn recheck(&self) -> Result<()> {
+        self.leases.iter().try_for_each(Lease::recheck)
+    }
+
     /// Records the leases, and resets the devices for their new tenant.
     pub(crate) fn take(&mut self, means: &Means) -> Result<()> {
         for lease in &self.leases {

@@ -82,6 +82,11 @@ impl Lead {
         [self.time_up, self.stage_deadline, self.stop_deadline].into_iter().flatten().min()
     }
 
+    /// When `--timeout` or `stop` ends it, whatever the guest does.
+    pub(super) fn last_moment(&self) -> Option<Instant> {
+        self.time_up.into_iter().chain(self.stop_deadline).min()
+    }
+
     /// Takes the steps that no happening calls for by itself.
     pub(super) fn advance(&mut self, sandbox: &Sandbox, is_alone: bool) -> Result<Option<Ending>> {
         let now = Instant::now();
@@ -154,9 +159,9 @@ impl Lead {
         Ok(None)
     }
 
-    pub(super) fn on_wish(&self, sandbox: &Sandbox, wish: Wish) -> Result<Option<Ending>> {
+    pub(super) fn on_wish(&self, sandbox: &mut Sandbox, wish: Wish) -> Result<Option<Ending>> {
         match wish {
-            Wish::Suspend => sandbox.jails.suspend(),
+            Wish::Suspend => sandbox.suspend()?,
             _ if !self.has_command() => {}
             Wish::Pass { signal, group } => sandbox.signal(PROCESS, signal, group)?,
             Wish::Resize => sandbox.send(Request::Resize(PROCESS, terminal_size()))?,

@@ -1,6 +1,7 @@
 //! `casemate run`: a sandbox from its start to its end, with this process as its supervisor.
 
 mod detach;
+mod hold;
 mod lead;
 mod mounts;
 mod visitors;
@@ -8,7 +9,7 @@ mod visitors;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use casemate_evidence::{Event, Outcome};
+use casemate_evidence::{Containment, Event, Outcome};
 use casemate_jailer::{Cgroup, Limits};
 use casemate_protocol::control::{ContainerId, Notice};
 
@@ -29,6 +30,7 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     }
     let mut sandbox = Sandbox::create(home, spec)?;
     sandbox.secrets.disguise(&mut job.command);
+    sandbox.canaries.add_to(&mut job.command);
     let mut listing = Listing::new(summary(&sandbox, &job), job.remove);
     let mut visitors = Visitors::new(job.command.clone());
     let mut mounts = Mounts::new(job.command.user.clone());
@@ -50,6 +52,7 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     let outcome = match &ending {
         Ok(Ending::TimedOut { .. }) => Outcome::Timeout,
         Ok(Ending::Interrupted(_)) => Outcome::Interrupted,
+        _ if sandbox.contained == Some(Containment::Terminate) => Outcome::Terminated,
         _ if lead.was_stopped() => Outcome::Stopped,
         _ => Outcome::Finished,
     };
@@ -120,7 +123,7 @@ fn drive(
     loop {
         let deadline = lead.deadline().into_iter().chain(visitors.deadline()).min();
         let happening = sandbox.next(deadline)?;
-        let mut ending = None;
+        let (mut ending, mut asker) = (None, None);
         match happening {
             None => visitors.on_time(sandbox, Instant::now())?,
             Some(Happening::Guest(notice))
@@ -143,7 +146,26 @@ fn drive(
             )) => {
                 mounts.on_call(caller, share);
             }
+            Some(Happening::Client(
+                _,
+                control::Heard::Call(caller, control::Call::Contain(action)),
+            )) => {
+                sandbox.contain(action, hold::OPERATOR.into())?;
+                asker = Some(caller);
+            }
+            Some(Happening::Alarm(action, by)) => sandbox.contain(action, by)?,
             Some(Happening::Client(number, heard)) => visitors.on_client(sandbox, number, heard)?,
+        }
+        if sandbox.is_isolated() {
+            visitors.cut_copies(sandbox)?;
+            visitors.dismiss();
+            mounts.dismiss(hold::ISOLATED);
+        }
+        asker.inspect(|caller| caller.answer(&control::Answer::Contained));
+        match sandbox.contained {
+            Some(Containment::Terminate) => return Ok(Ending::Cut),
+            Some(Containment::Isolate) => return hold::hold(sandbox, lead),
+            Some(Containment::Restrict) | None => {}
         }
         if ending.is_none() {
             mounts.advance(sandbox, lead.stage())?;

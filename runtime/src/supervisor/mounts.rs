@@ -75,11 +75,20 @@ impl Mounts {
                     }
                 }
             }
-            _ => self.calls.drain(..).for_each(|(caller, _)| {
-                caller.answer(&Answer::Refused("the sandbox is ending".into()));
-            }),
+            _ => self.refuse_calls("the sandbox is ending"),
         }
         Ok(())
+    }
+
+    /// Refuses every client that is waiting, also for the guest.
+    pub(super) fn dismiss(&mut self, reason: &str) {
+        self.refuse_calls(reason);
+        let callers = self.asked.drain().filter_map(|(_, (_, caller))| caller);
+        callers.for_each(|caller| caller.answer(&Answer::Refused(reason.into())));
+    }
+
+    fn refuse_calls(&mut self, reason: &str) {
+        self.calls.drain(..).for_each(|(caller, _)| caller.answer(&Answer::Refused(reason.into())));
     }
 
     pub(super) fn on_mounted(
@@ -125,10 +134,12 @@ impl Mounts {
         let served =
             Served { id: ShareId(share), path: guest.clone(), is_folder: *is_folder, stream };
         frame::write(&ours, &Attach::Share(served.id))?;
-        sandbox.start(sandbox.shares.launch(&sandbox.cache, found, (ours, events.1))?)?;
+        sandbox.jails.add_crossing(&ours)?;
+        let (canary, permit) = (found.canary, sandbox.grant.permit()?);
+        sandbox.start(sandbox.shares.launch(&sandbox.cache, found, permit, (ours, events.1))?)?;
         // The server can do nothing yet: it has no guest, and none of its events is answered.
         sandbox.record(&added)?;
-        sandbox.record_from(events.0, move |event| Event::File { event, share })?;
+        sandbox.record_from(events.0, canary, move |event| Event::File { event, share })?;
         Ok(served)
     }
 

@@ -1,6 +1,8 @@
 //! The commands and copies that clients of the control socket ask for.
 
 use std::collections::HashMap;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -22,8 +24,8 @@ pub(super) struct Visitors {
     /// Calls that have yet to be taken up, by client.
     waiting: Vec<(u32, Caller, Call)>,
     execs: HashMap<ProcessId, Exec>,
-    /// By client: the way to answer it, and the copy's number.
-    copies: HashMap<u32, (Caller, u32)>,
+    /// By client: the way to answer it, the copy's number, and its stream.
+    copies: HashMap<u32, (Caller, u32, UnixStream)>,
     last_process: u32,
     last_copy: u32,
 }
@@ -90,7 +92,7 @@ impl Visitors {
             Heard::Left => None,
         };
         self.waiting.retain(|(number, ..)| *number != client);
-        if let Some((caller, copy)) = self.copies.remove(&client) {
+        if let Some((caller, copy, _)) = self.copies.remove(&client) {
             let (Totals { entries, bytes, .. }, complete) = match remark {
                 Some(Remark::Copied { totals, complete }) => (totals, complete),
                 _ => Default::default(),
@@ -167,14 +169,20 @@ impl Visitors {
         Ok(())
     }
 
-    /// Records the end of each copy that is still going.
-    pub(super) fn cut_copies(&self, sandbox: &Sandbox) -> Result<()> {
-        let end = |copy| Event::CopyEnd { copy, entries: 0, bytes: 0, complete: false };
-        self.copies.values().try_for_each(|(_, copy)| sandbox.record(&end(*copy)))
+    /// Ends each copy that is still going, and records that.
+    pub(super) fn cut_copies(&mut self, sandbox: &Sandbox) -> Result<()> {
+        self.copies.drain().try_for_each(|(_, (caller, copy, stream))| {
+            let _ = stream.shutdown(Shutdown::Both);
+            sandbox.record(&Event::CopyEnd { copy, entries: 0, bytes: 0, complete: false })?;
+            caller.answer(&Answer::Recorded);
+            Ok(())
+        })
     }
 
-    /// Tells those that are left that the sandbox has been ended.
-    pub(super) fn dismiss(mut self) {
+    /// Tells those that are left that the sandbox has been ended or isolated.
+    pub(super) fn dismiss(&mut self) {
+        let refusal = Answer::Refused("the sandbox takes no more commands".into());
+        self.waiting.drain(..).for_each(|(_, caller, _)| caller.answer(&refusal));
         self.execs.values_mut().for_each(|exec| exec.finish(Ending::Cut));
     }
 
@@ -214,11 +222,12 @@ impl Visitors {
             guest_path: path.to_string_lossy().into(),
         })?;
         let (container, user) = (CONTAINER, self.base.user.clone());
-        caller.hand_over(&[sandbox.attach(&match inward {
+        let stream = sandbox.attach(&match inward {
             true => Attach::CopyIn { container, path, name, user },
             false => Attach::CopyOut { container, path },
-        })?]);
-        self.copies.insert(client, (caller, self.last_copy));
+        })?;
+        caller.hand_over(std::slice::from_ref(&stream));
+        self.copies.insert(client, (caller, self.last_copy, stream));
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use std::thread;
 use casemate_evidence::FileEvent;
 use casemate_policy::share::{Guard, Share};
 use casemate_protocol::frame;
+use casemate_protocol::permit::Grant;
 use casemate_shares::{Terms, holds_repository, is_repository, serve, text};
 use rustix::thread::CapabilitySet;
 
@@ -31,6 +32,7 @@ pub struct Record {
 pub struct Host {
     folder: tempfile::TempDir,
     pub share: Share,
+    pub grant: Grant,
 }
 
 impl Host {
@@ -43,7 +45,7 @@ impl Host {
         let folder = folder.unwrap();
         let root = folder.path().canonicalize().unwrap().join("share");
         let share = Share::from_flag(&format!("{}:/w", root.display()), "test".into()).unwrap();
-        let host = Self { folder, share };
+        let host = Self { folder, share, grant: Grant::new().unwrap() };
         host.add("./ ../outside/secret");
         host.add(layout);
         host
@@ -116,13 +118,14 @@ impl Host {
                 log.write_all(&[0]).unwrap();
             }
         });
+        let permit = self.grant.permit().unwrap();
         let server = thread::spawn(move || {
             // Modes then bind root too. It can still make devices and keep set-id bits.
             let mut sets = rustix::thread::capabilities(None).unwrap();
             sets.effective -= CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
             rustix::thread::set_capabilities(None, sets).unwrap();
             let base = File::open(host.parent().unwrap()).unwrap().into();
-            serve(terms, base, host.file_name().unwrap().as_bytes(), &far, recorder)
+            serve(terms, permit, base, host.file_name().unwrap().as_bytes(), &far, recorder)
         });
         Guest::new(near, server, record)
     }

@@ -73,3 +73,21 @@ fn a_loop_that_the_host_leaves_among_the_nodes_ends() {
     guest.lookup((inner, "a")).unwrap();
     assert_eq!(guest.lookup((inner, "a")).err(), Some(Errno::NAMETOOLONG));
 }
+
+#[test]
+fn once_the_permit_is_revoked_nothing_changes_even_through_an_open_file() {
+    let mut host = Host::new("file folder/");
+    let guest = host.boot();
+    let handle = guest.open("file", WRITE).unwrap();
+    guest.write(handle, "FILE").unwrap();
+    host.grant.revoke().unwrap();
+    let before = host.snapshot();
+    assert_eq!(guest.write(handle, "late").err(), Some(Errno::ROFS));
+    assert_eq!(guest.allocate(handle, 99).err(), Some(Errno::ROFS));
+    assert_eq!(guest.mkdir("new").err(), Some(Errno::ROFS));
+    assert_eq!(guest.rmdir("folder").err(), Some(Errno::ROFS));
+    guest.cannot_change("file", Errno::ROFS);
+    assert_eq!(guest.read(guest.open("file", READ).unwrap()).unwrap(), b"FILE");
+    assert_eq!(host.snapshot(), before);
+    assert_eq!(guest.events("kind rule")[1], "file.write contained");
+}

@@ -32,11 +32,16 @@ impl Broker {
             (handoff::channel().unwrap(), UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
         let [guest, events, renewals] = [channel.1.as_fd(), recorder.1.as_fd(), renewals.1.as_fd()]
             .map(|fd| rustix::io::dup(fd).unwrap());
+        // Nothing is asked on this one, and with no credentials no permit is looked at.
+        let unused = [(); 2].map(|()| rustix::io::dup(&renewals).unwrap());
         let briefing = Briefing {
             policy: Policy::parse("policy", policy.as_bytes()).unwrap(),
             guest: guest.as_raw_fd(),
             recorder: events.as_raw_fd(),
             renewals: renewals.as_raw_fd(),
+            attestations: unused[0].as_raw_fd(),
+            permit: unused[1].as_raw_fd(),
+            canaries: Vec::new(),
             published: Vec::new(),
             loans: Vec::new(),
             authorities: [("ca.pem".into(), authority.into())].into(),
@@ -52,7 +57,7 @@ impl Broker {
     }
 
     pub fn ask(&self, request: &Request) -> (Reply, Chunked) {
-        let stream = handoff::open(&self.channel, 0).unwrap();
+        let stream = handoff::open(&self.channel, casemate_protocol::EGRESS_PORT).unwrap();
         frame::write(&stream, request).unwrap();
         (
             frame::read(&stream).unwrap().unwrap(),

@@ -12,6 +12,7 @@ use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
 use casemate_protocol::frame;
+use casemate_protocol::permit::Permit;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use tokio::io::AsyncWriteExt;
@@ -26,6 +27,8 @@ pub use scrub::{Disguises, Scrubber};
 const MEMORY: usize = 4;
 
 pub struct Vault {
+    /// Once it is gone, secrets are kept only to take them out of responses.
+    pub permit: Permit,
     credentials: Vec<Credential>,
     /// Empty while an answer is awaited, and for good if that was cut short.
     renewals: tokio::sync::Mutex<Option<UnixStream>>,
@@ -39,13 +42,14 @@ pub struct Credential {
 }
 
 impl Vault {
-    pub fn new(loans: Vec<Loan>, renewals: UnixStream) -> Self {
+    pub fn new(loans: Vec<Loan>, permit: Permit, renewals: UnixStream) -> Self {
         let hold = |loan: Loan| Credential {
             held: Mutex::new((SystemTime::now(), [loan.secret.clone()].into())),
             loan,
         };
         let credentials: Vec<_> = loans.into_iter().map(hold).collect();
         Self {
+            permit,
             disguises: Mutex::new(disguises(&credentials)),
             credentials,
             renewals: Some(renewals).into(),
@@ -80,6 +84,9 @@ impl Vault {
             // In a task of its own, since a client that leaves must not cut the exchange short.
             let (vault, name) = (self.clone(), loan.name.clone());
             tokio::spawn(async move { vault.renew(&name).await }).await??;
+        }
+        if !self.permit.stands() {
+            return Err(io::Error::other("the sandbox's credentials have been revoked"));
         }
         let secret = lock(held).1.front().cloned().unwrap_or_default();
         for value in headers.values_mut() {
@@ -142,10 +149,14 @@ fn swapped(value: &HeaderValue, from: &str, to: &str) -> Option<Vec<u8>> {
         Some(str::from_utf8(text).ok().filter(|text| text.contains(from))?.replace(from, to))
     };
     replace(value.as_bytes()).map(String::into_bytes).or_else(|| {
-        let encoded = str::from_utf8(basic(value.as_bytes())?).ok()?.trim_end_matches('=');
-        let login = replace(&BASE64_STANDARD_NO_PAD.decode(encoded).ok()?)?;
-        Some(format!("Basic {}", BASE64_STANDARD.encode(login)).into_bytes())
+        Some(format!("Basic {}", BASE64_STANDARD.encode(replace(&login(value)?)?)).into_bytes())
     })
+}
+
+/// The name and password in a header's value, if it is a Basic login.
+pub fn login(value: &HeaderValue) -> Option<Vec<u8>> {
+    let encoded = str::from_utf8(basic(value.as_bytes())?).ok()?.trim_end_matches('=');
+    BASE64_STANDARD_NO_PAD.decode(encoded).ok()
 }
 
 fn basic(value: &[u8]) -> Option<&[u8]> {

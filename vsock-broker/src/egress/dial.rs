@@ -11,6 +11,7 @@ use casemate_protocol::briefing;
 
 use super::network::{self, Resolver};
 use super::proxy::{Proxies, Proxy};
+use crate::canaries::Canaries;
 use crate::peer::Peer;
 use crate::traffic::{Refusal, Traffic, allow};
 
@@ -21,6 +22,7 @@ const GLANCE: Duration = Duration::from_secs(2);
 
 pub struct Dialer {
     pub policy: Policy,
+    pub canaries: Arc<Canaries>,
     pub traffic: Arc<Traffic>,
     resolver: Box<dyn Resolver>,
     proxies: Proxies,
@@ -49,11 +51,18 @@ enum Setback {
 impl Dialer {
     pub fn new(
         policy: Policy,
+        canaries: Canaries,
         traffic: Arc<Traffic>,
         resolver: Box<dyn Resolver>,
         proxies: &briefing::Proxies,
     ) -> anyhow::Result<Self> {
-        Ok(Self { policy, traffic, resolver, proxies: Proxies::new(proxies)? })
+        Ok(Self {
+            policy,
+            canaries: canaries.into(),
+            traffic,
+            resolver,
+            proxies: Proxies::new(proxies)?,
+        })
     }
 
     /// `is_secure` picks between the host's two proxies.

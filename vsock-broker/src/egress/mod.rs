@@ -48,7 +48,12 @@ impl Egress {
         name: &str,
         record_type: u16,
     ) -> io::Result<()> {
-        let (host, parsed) = parse_host(name);
+        let (host, mut parsed) = parse_host(name);
+        if let Ok(host) = &parsed
+            && let Some(refusal) = self.dialer.canaries.check_host(host).await?
+        {
+            parsed = Err(refusal);
+        }
         let (decision, answer) =
             match parsed.and_then(|host| Ok(self.dialer.policy.decide_query(&host)?)) {
                 Ok(rule) => (allow(rule), Reply::Allowed),
@@ -73,8 +78,10 @@ impl Egress {
                 return Ok(());
             }
         };
+        let contained = self.dialer.canaries.check_host(&host).await?;
         let (policy, place) = (&self.dialer.policy, self.room.try_acquire());
         let refusal = match (policy.decide_connect(&host, port), &place) {
+            _ if contained.is_some() => contained,
             (Err(denial), _) => Some(denial.into()),
             (_, Err(_)) => Some(Refusal::new(
                 "limit",

@@ -11,6 +11,7 @@ use hyper::body::{Frame, Incoming, SizeHint};
 use tokio::sync::oneshot;
 
 use super::ledger::{Ledger, Way};
+use crate::canaries::BodySearch;
 use crate::credentials::Filter;
 
 type Polled = Poll<Option<io::Result<Frame<Bytes>>>>;
@@ -24,6 +25,7 @@ pub struct Body {
     trailers: Option<HeaderMap>,
     filter: Option<Filter>,
     ledger: Option<(Arc<Ledger>, Way)>,
+    pub search: Option<BodySearch>,
     /// Dropped with the body.
     pub watcher: Option<oneshot::Sender<()>>,
 }
@@ -78,6 +80,7 @@ impl Body {
                 }
             };
             if !data.is_empty() {
+                self.search.iter_mut().try_for_each(|search| search.feed(&data))?;
                 self.ledger.iter().for_each(|(ledger, way)| ledger.note_bytes(*way, &data));
                 return Poll::Ready(Some(Ok(Frame::data(data))));
             }

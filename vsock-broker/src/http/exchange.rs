@@ -20,6 +20,7 @@ use super::head::{self, TARGET_LIMIT};
 use super::ledger::{Ledger, Way};
 use super::refusal::{failed, refused};
 use super::{Link, REQUEST_LIMIT, Tasks, Web, websocket};
+use crate::canaries::BodySearch;
 use crate::credentials::{Credential, Disguises, Filter};
 use crate::egress::Stop;
 use crate::recorder::Recorded;
@@ -45,7 +46,11 @@ impl Web {
     ) -> Response<Body> {
         let ((head, body), traffic) = (request.into_parts(), &self.dialer.traffic);
         let (request, sending) = (self.requests.fetch_add(1, Ordering::Relaxed), traffic.sending());
-        let admitted = self.admit(link, &head, &body);
+        let admitted = match self.dialer.canaries.check_head(request, &head).await {
+            Ok(contained) => contained.map_or_else(|| self.admit(link, &head, &body), Err),
+            Err(error) => return failed(&error.to_string()),
+        };
+        let search = self.dialer.canaries.body_search(request);
         let asked = admitted
             .as_ref()
             .map(|(grant, _)| self.credentials(link, &head, grant))
@@ -68,14 +73,14 @@ impl Web {
             (Err(error), _) => failed(&error.to_string()),
             (Ok(head), Err(refusal)) => {
                 drop(sending);
-                drain(head.get(), body).await;
+                drain(head.get(), body, search).await;
                 refused(&refusal)
             }
             (Ok(head), Ok((_, place))) => {
                 let ledger = Arc::new(Ledger::new(traffic.clone(), request, place));
                 let (mut body, (watcher, body_gone)) =
                     (Body::relayed(body, ledger.clone(), Way::Out, None), oneshot::channel());
-                body.watcher = Some(watcher);
+                (body.watcher, body.search) = (Some(watcher), search);
                 let settle = async {
                     let _ = body_gone.await;
                     tokio::time::sleep(SETTLING).await;
@@ -128,6 +133,10 @@ impl Web {
             let is_safe =
                 link.has_tls || matches!(route, Ok(Route::Direct(to)) if to.is_redirected());
             let (name, endpoint) = (credential.name(), link.host.with_port(link.port));
+            if !self.vault.permit.stands() {
+                let reason = format!("the credential {name} has been revoked");
+                return (credential, Err(Refusal::new("contained", reason)));
+            }
             let reason = match grant.binds(name) {
                 Some(rule) if is_safe => return (credential, Ok(rule)),
                 Some(_) => format!("the credential {name} does not go to {endpoint} without TLS"),
@@ -243,9 +252,13 @@ impl Link {
 }
 
 /// HTTP/2 needs none of this, nor does a client that waits to be told to send.
-async fn drain(head: &Parts, mut body: Incoming) {
+async fn drain(head: &Parts, mut body: Incoming, mut search: Option<BodySearch>) {
     if head.version != Version::HTTP_2 && !head.headers.contains_key(header::EXPECT) {
-        let read = async { while let Some(Ok(_)) = body.frame().await {} };
+        let read = async {
+            while let Some(Ok(frame)) = body.frame().await {
+                let _ = frame.data_ref().zip(search.as_mut()).map(|(data, own)| own.feed(data));
+            }
+        };
         let _ = tokio::time::timeout(DRAIN_LIMIT, read).await;
     }
 }

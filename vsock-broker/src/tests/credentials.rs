@@ -170,3 +170,19 @@ fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
             && server.requests()[0].contains("X-Key: a-fresh-and-longer-secret")
     );
 }
+
+#[test]
+fn a_revoked_credential_is_not_lent_on_a_connection_that_is_open() {
+    let server = Server::echo(None);
+    let (mut broker, events) = start(&server, SECRET);
+    let (mut client, header) = (broker.open("a.test", 80), format!("X-Key: {PLACEHOLDER}\n"));
+    get(&mut client, "/", &header);
+    assert_eq!(events.next("credential.use")["decision"], "allow");
+    broker.grant.revoke().unwrap();
+    get(&mut client, "/", &header);
+    assert_eq!(events.next("credential.use")["rule"], "contained");
+    assert_eq!(
+        Vec::from_iter(server.requests().iter().map(|own| own.contains(SECRET))),
+        [true, false]
+    );
+}

@@ -1,5 +1,6 @@
 //! The whole broker, between a scripted guest, a scripted supervisor and servers on loopback.
 
+mod canaries;
 mod connections;
 mod credentials;
 mod requests;
@@ -23,6 +24,7 @@ use serde_json::Value;
 use super::*;
 use crate::egress::Resolving;
 use crate::recorder::Recorded;
+use casemate_protocol::permit::Grant;
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
 
@@ -47,6 +49,7 @@ struct Setup {
     /// The text of the file `ca.pem`.
     authority: Option<String>,
     loans: Vec<Loan>,
+    canaries: Vec<String>,
     proxies: Proxies,
     connection_limit: Option<u16>,
 }
@@ -55,6 +58,7 @@ struct Broker {
     channel: OwnedFd,
     supervisor: Stream,
     renewals: Stream,
+    grant: Grant,
     published: SocketAddr,
     spy: Spy,
 }
@@ -70,13 +74,25 @@ impl Setup {
             guest: 0,
             recorder: 1,
             renewals: 2,
+            attestations: 4,
+            permit: 5,
+            canaries: self.canaries,
             published: vec![(3, 80)],
             loans: self.loans,
             authorities: self.authority.map(|pem| ("ca.pem".into(), pem)).into_iter().collect(),
             proxies: self.proxies,
         };
-        let mut passed =
-            [channel.1, supervisor.1.into(), renewals.1.into(), listener.into()].map(Some);
+        let (grant, attestations) = (Grant::new().unwrap(), Stream::pair().unwrap().1.into());
+        let permit = grant.permit().unwrap().0;
+        let mut passed = [
+            channel.1,
+            supervisor.1.into(),
+            renewals.1.into(),
+            listener.into(),
+            attestations,
+            permit,
+        ]
+        .map(Some);
         let take =
             move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
         let broker =
@@ -88,6 +104,7 @@ impl Setup {
             channel: channel.0,
             supervisor: supervisor.0,
             renewals: renewals.0,
+            grant,
             published,
             spy,
         }
@@ -96,7 +113,7 @@ impl Setup {
 
 impl Broker {
     fn guest(&self) -> Stream {
-        let guest = handoff::open(&self.channel, 0).unwrap();
+        let guest = handoff::open(&self.channel, casemate_protocol::EGRESS_PORT).unwrap();
         guest.set_read_timeout(PATIENCE).unwrap();
         guest
     }

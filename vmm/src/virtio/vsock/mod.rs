@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::task::Poll;
 
 use casemate_jailer::inherited;
-use casemate_protocol::{GUEST_CID, handoff, machine};
+use casemate_protocol::{GUEST_CID, STRAY_PORT, handoff, machine};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
@@ -107,8 +107,13 @@ impl Vsock {
     fn on_packet(&mut self, header: &Header, payload: &mut Buffers) -> Poll<()> {
         let ports = header.ports;
         let connect = |device: &Self| {
-            let listener = device.listeners.iter().find(|(port, _)| *port == ports.host);
-            handoff::open(&listener.ok_or(ErrorKind::ConnectionRefused)?.1, ports.host)
+            let listener = |port| device.listeners.iter().find(|own| own.0 == port);
+            if let Some((_, own)) = listener(ports.host).filter(|own| own.0 != STRAY_PORT) {
+                return handoff::open(own, ports.host);
+            }
+            // The refusal waits until there is room to tell of it, so that none goes unrecorded.
+            listener(STRAY_PORT).map(|(_, own)| handoff::open(own, ports.host)).transpose()?;
+            Err(ErrorKind::ConnectionRefused.into())
         };
         let delivered = match self.connections.get_mut(&ports) {
             Some(connection) if connection.is_closed() => false,

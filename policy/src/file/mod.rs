@@ -1,5 +1,7 @@
 //! The policy file: TOML, version 1.
 
+mod oversight;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32};
@@ -46,6 +48,11 @@ struct Document {
     limits: LimitsEntry,
     #[serde(default)]
     shares: Vec<Spanned<ShareEntry>>,
+    #[serde(default)]
+    canaries: Vec<Spanned<oversight::CanaryEntry>>,
+    #[serde(default)]
+    monitor: oversight::MonitorEntry,
+    collector: Option<oversight::CollectorEntry>,
 }
 
 #[derive(Deserialize)]
@@ -157,6 +164,11 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
     for entry in document.shares {
         policy.share(source.share(&entry)?)?;
     }
+    for entry in document.canaries {
+        policy.canaries.push(source.canary(&entry, &policy)?);
+    }
+    policy.monitor = source.monitor(&document.monitor)?;
+    policy.collector = document.collector.map(|entry| source.collector(entry)).transpose()?;
     Ok(policy)
 }
 
@@ -382,7 +394,7 @@ mod tests {
 
     #[test]
     fn the_version_1_shares_still_mean_the_same() {
-        let shares = parse("p", include_bytes!("../fixtures/v1-shares.toml")).unwrap().shares;
+        let shares = parse("p", include_bytes!("../../fixtures/v1-shares.toml")).unwrap().shares;
         let terms = |Share { access, hide, read_only, protect_git, limits, .. }: &Share| {
             let limits = (limits.bytes_written, limits.files, limits.open_handles);
             (*access, hide.len(), read_only.len(), *protect_git, limits)

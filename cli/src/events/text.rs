@@ -1,55 +1,27 @@
-//! `casemate events`.
+//! An event as a line for people.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result};
-use casemate_runtime::Home;
 use serde_json::Value;
 
-use crate::{YES, record, say, say_json};
-
-#[derive(clap::Args)]
-#[command(after_help = "Examples:\n  casemate events work\n  casemate events --json | grep deny")]
-pub struct Args {
-    /// A run's name or id, or an exported folder [default: the newest run]
-    #[arg(value_name = "RUN|DIR")]
-    run: Option<PathBuf>,
-    /// Show only the events after the one with this cursor
-    #[arg(long, value_name = "CURSOR")]
-    after: Option<String>,
-    /// A line of text or of JSON for each event
-    #[arg(long, default_value = "text")]
-    format: Format,
-    /// The same as --format json
-    #[arg(long, conflicts_with = "format")]
-    json: bool,
+pub fn row(event: &Value) -> String {
+    let [seq, time, kind, decision] =
+        ["seq", "time", "kind", "decision"].map(|name| plain(&event[name]));
+    let clock = time.get(11..23).unwrap_or(&time);
+    format!("{seq:>4} {clock} {kind:14} {decision:5} {}", detail(event)).trim_end().into()
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
-pub fn show(home: &Home, args: &Args) -> Result<u8> {
-    let folder = record::locate(home, args.run.as_deref())?;
-    let unreadable = || format!("cannot read the events in {}", folder.display());
-    for line in
-        casemate_evidence::events(&folder, args.after.as_deref()).with_context(unreadable)?
-    {
-        let line = line.with_context(unreadable)?;
-        let event = serde_json::from_str(&line).with_context(unreadable)?;
-        if args.json || args.format == Format::Json { say_json(&line)? } else { say(&row(&event))? }
-    }
-    Ok(YES)
-}
-
-fn row(event: &Value) -> String {
-    let field = |name: &str| match &event[name] {
+/// A value with no quotes, and a list with no brackets.
+pub fn plain(value: &Value) -> String {
+    match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
         other => other.to_string(),
-    };
+    }
+}
+
+/// All but its number, time, kind and decision.
+pub fn detail(event: &Value) -> String {
+    let field = |name: &str| plain(&event[name]);
     let with = |label: &str, name| {
         Some(field(name))
             .filter(|text| !text.is_empty())
@@ -57,7 +29,7 @@ fn row(event: &Value) -> String {
     };
     let why =
         if event["decision"] == "deny" { with(": ", "reason") } else { with(", by ", "rule") };
-    let detail = match field("kind").as_str() {
+    match field("kind").as_str() {
         "run.start" => format!(
             "{}{}{}, on the {} engine",
             field("run"),
@@ -151,21 +123,29 @@ fn row(event: &Value) -> String {
             let detail = detail.map(|(label, name)| with(label, name)).concat();
             format!("{}{access}{detail}{why}", field("path"))
         }
+        "run.host" => format!("{}, supervisor {}", field("hostname"), field("pid")),
+        "run.contain" => format!("{}, by {}", field("action"), field("by")),
+        "monitor.heartbeat" => field("checked"),
+        "assumption.fail" => {
+            format!("{} is {}: {}", field("assumption"), field("effect"), field("detail"))
+        }
+        "record.slow" => "the guest is flooding the record, and is slowed".into(),
+        "canary.plant" => format!(
+            "#{} {} {}, by {}",
+            field("canary"),
+            field("type"),
+            field("name"),
+            field("rule")
+        ),
+        "canary.touch" => {
+            format!("#{} seen in {}: {}", field("canary"), field("seen_in"), field("place"))
+        }
         "run.end" => format!("{}{}", field("outcome"), with(": ", "reason")),
         _ => field("reason"),
-    };
-    let time = field("time");
-    let clock = time.get(11..23).unwrap_or(&time);
-    let row = format!(
-        "{:>4} {clock} {:14} {:5} {detail}",
-        field("seq"),
-        field("kind"),
-        field("decision")
-    );
-    row.trim_end().into()
+    }
 }
 
-fn record_type(number: &str) -> String {
+pub fn record_type(number: &str) -> String {
     match number {
         "1" => "A".into(),
         "28" => "AAAA".into(),

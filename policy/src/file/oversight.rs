@@ -1,0 +1,177 @@
+//! The tables `[[canaries]]`, `[monitor]` and `[collector]`.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{ParseError, Source};
+use crate::canary::{CANARY_LIMIT, Decoy, TOKEN};
+use crate::{Bait, Canary, Collector, Monitor, Planted, Policy, Response, credential, share};
+
+const TEXT_LIMIT: usize = 16 << 10;
+/// The supervisor looks and signs once a second, so nothing shorter could be kept to.
+const SHORTEST: Duration = Duration::from_secs(1);
+const LONGEST: Duration = Duration::from_secs(24 * 3600);
+const USUAL_LAG: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[canaries]] table")]
+pub(super) struct CanaryEntry {
+    env: Option<Spanned<String>>,
+    file: Option<Spanned<String>>,
+    host: Option<Spanned<String>>,
+    text: Option<Spanned<String>>,
+    #[serde(default)]
+    response: Response,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [monitor] table")]
+pub(super) struct MonitorEntry {
+    heartbeat: Option<Spanned<String>>,
+    max_gap: Option<Spanned<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [collector] table")]
+pub(super) struct CollectorEntry {
+    url: Spanned<String>,
+    key: String,
+    token: credential::Source,
+    ca: Option<String>,
+    max_lag: Option<Spanned<String>>,
+}
+
+impl Source<'_> {
+    pub(super) fn canary(
+        &self,
+        spanned: &Spanned<CanaryEntry>,
+        policy: &Policy,
+    ) -> Result<Canary, ParseError> {
+        let entry = spanned.get_ref();
+        let refuse = |message: &str| Err(self.error(spanned.span(), message.into()));
+        if policy.canaries.len() == CANARY_LIMIT {
+            return refuse(&format!("a policy has at most {CANARY_LIMIT} canaries"));
+        }
+        let text = entry.text.as_ref().map_or(TOKEN, |text| text.get_ref());
+        if !text.contains(TOKEN) || text.len() > TEXT_LIMIT || text.contains('\0') {
+            return refuse("`text` must hold {token}, no zero byte, and at most 16 KiB");
+        }
+        let planted = |name| Planted { name, text: text.into() };
+        let decoy = |name: &str| match name.parse() {
+            Ok(pattern) => Ok(Decoy { name: name.into(), pattern }),
+            Err(error) => Err(format!("is not a host: {error}")),
+        };
+        let bait = match (&entry.env, &entry.file, &entry.host) {
+            (Some(name), None, None) => Bait::Env(planted(self.value(name, credential::variable)?)),
+            (None, Some(path), None) => Bait::File(planted(self.value(path, share::guest_path)?)),
+            (None, None, Some(_)) if entry.text.is_some() => return refuse("a host has no `text`"),
+            (None, None, Some(host)) => Bait::Host(self.value(host, decoy)?),
+            _ => return refuse("a canary has exactly one of `env`, `file` and `host`"),
+        };
+        let is_taken = |other: &Canary| match (&other.bait, &bait) {
+            (Bait::Env(a), Bait::Env(b)) | (Bait::File(a), Bait::File(b)) => a.name == b.name,
+            _ => false,
+        };
+        if let Some(other) = policy.canaries.iter().find(|other| is_taken(other)) {
+            return refuse(&format!("its place is taken by {}", other.source));
+        }
+        Ok(Canary { source: self.place(spanned.span()), bait, response: entry.response })
+    }
+
+    pub(super) fn monitor(&self, entry: &MonitorEntry) -> Result<Monitor, ParseError> {
+        let usual = Monitor::default();
+        let heartbeat = self.time(entry.heartbeat.as_ref(), usual.heartbeat)?;
+        let max_gap = self.time(entry.max_gap.as_ref(), usual.max_gap.max(3 * heartbeat))?;
+        match &entry.max_gap {
+            Some(text) if max_gap < 3 * heartbeat => {
+                Err(self.error(text.span(), "`max_gap` must be three heartbeats or more".into()))
+            }
+            _ => Ok(Monitor { heartbeat, max_gap }),
+        }
+    }
+
+    pub(super) fn collector(&self, entry: CollectorEntry) -> Result<Collector, ParseError> {
+        let CollectorEntry { url, key, token, ca, max_lag } = entry;
+        let text = url.get_ref().trim_end_matches('/');
+        // It is not repeated in the error, as it may hold a password.
+        if !text.starts_with("https://") || text.contains(['@', '?', '#', ' ']) {
+            let message = "`url` must start with https://, and have no login or query";
+            return Err(self.error(url.span(), message.into()));
+        }
+        let max_lag = self.time(max_lag.as_ref(), USUAL_LAG)?;
+        Ok(Collector { url: text.into(), key, token, ca, max_lag })
+    }
+
+    fn time(
+        &self,
+        text: Option<&Spanned<String>>,
+        usual: Duration,
+    ) -> Result<Duration, ParseError> {
+        let parse = |text: &str| {
+            let time = humantime::parse_duration(text).ok();
+            time.filter(|time| (SHORTEST..=LONGEST).contains(time))
+                .ok_or("is not a time from \"1s\" to \"24h\"".into())
+        };
+        text.map_or(Ok(usual), |text| self.value(text, parse))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Policy, ParseError> {
+        Policy::parse("p", format!("version = 1\n{text}").as_bytes())
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        let collector = "[collector]\nkey = 'k'\ntoken.env = 'T'\nurl =";
+        for (text, expected) in [
+            ("[[canaries]]", "p:2: a canary has exactly one"),
+            ("[[canaries]]\nenv = 'A'\nhost = 'a.test'", "p:2: a canary has exactly one"),
+            ("[[canaries]]\nenv = 'A'\ntext = 'fixed'", "p:2: `text` must hold {token}"),
+            ("[[canaries]]\nfile = 'key'", "p:3: \"key\" must be absolute"),
+            ("[[canaries]]\nhost = 'http://a'", "p:3: \"http://a\" is not a host"),
+            ("[[canaries]]\nenv = 'A'\nresponse = 'x'", "p:4: unknown variant `x`"),
+            ("[[canaries]]\nenv = 'A'\n[[canaries]]\nenv = 'A'", "p:4: its place is taken by p:2"),
+            (&"[[canaries]]\nhost = 'a.test'\n".repeat(17), "p:34: a policy has at most 16"),
+            ("[monitor]\nheartbeat = '1ms'", "p:3: \"1ms\" is not a time from"),
+            ("[monitor]\nmax_gap = '6s'", "p:3: `max_gap` must be three"),
+            (&format!("{collector} 'http://a.test'"), "p:5: `url` must start"),
+            (&format!("{collector} 'https://me:word@a.test'"), "p:5: `url` must start"),
+        ] {
+            let error = parse(text).unwrap_err().to_string();
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn no_rule_allows_a_decoy() {
+        let policy = "[[egress]]\nhost = '*.a.test'\n[[canaries]]\nhost = 'vault.a.test'";
+        let policy = parse(policy).unwrap();
+        for (host, is_allowed) in [("www.a.test", true), ("VAULT.a.test.", false)] {
+            let host = host.parse().unwrap();
+            assert_eq!(policy.decide_query(&host).is_ok(), is_allowed);
+            assert_eq!(policy.decide_connect(&host, 443).is_ok(), is_allowed);
+        }
+    }
+
+    #[test]
+    fn the_version_1_oversight_still_means_the_same() {
+        let policy =
+            Policy::parse("p", include_bytes!("../../fixtures/v1-oversight.toml")).unwrap();
+        let [env, file, host] = policy.canaries() else { panic!() };
+        assert!(matches!(&env.bait, Bait::Env(own) if own.text("T") == "T"));
+        assert!(matches!(&file.bait, Bait::File(own) if own.text("T") == "key = T\n"));
+        assert!(host.is_host(&"a.vault.test".parse().unwrap()));
+        let responses = [env, file, host].map(|canary| canary.response.name());
+        assert_eq!(responses, ["record", "isolate", "terminate"]);
+        let (monitor, collector) = (policy.monitor(), policy.collector().unwrap());
+        let times = [monitor.heartbeat, monitor.max_gap, collector.max_lag];
+        assert_eq!(times.map(|time| time.as_secs()), [2, 20, 30]);
+        assert_eq!(collector.url, "https://collector.test:7443");
+    }
+}

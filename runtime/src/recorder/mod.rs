@@ -1,0 +1,210 @@
+//! The supervisor's hold on the log, and its side of the broker's way into it.
+
+mod pace;
+
+use std::collections::HashSet;
+use std::io::{self, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use casemate_evidence::{Assumption, Crossing, Decision, Event, FileEvent, Log, Oversight};
+use casemate_protocol::frame;
+
+use crate::{lock, printable};
+use pace::Pace;
+
+/// The most refusals that are shown to the user in one run. The record has them all.
+const NOTE_LIMIT: usize = 20;
+const UNWRITABLE: &str = "cannot write the record";
+
+#[derive(Clone)]
+pub(crate) struct Recorder(Arc<Mutex<Desk>>);
+
+struct Desk {
+    log: Log,
+    pace: Pace,
+    has_slowed: bool,
+    /// The first thing that kept an event out of the log.
+    trouble: Option<(Assumption, String)>,
+}
+
+impl Recorder {
+    pub(crate) fn new(log: Log) -> Self {
+        let pace = Pace::new(Instant::now());
+        Self(Arc::new(Mutex::new(Desk { log, pace, has_slowed: false, trouble: None })))
+    }
+
+    pub(crate) fn record(&self, event: &Event) -> Result<()> {
+        self.write(|desk| desk.log.append(event).map(drop))
+    }
+
+    pub(crate) fn oversee(&self, event: Oversight) -> Result<()> {
+        self.record(&Event::Oversight(event))
+    }
+
+    pub(crate) fn blob(&self, body: &[u8]) -> Result<String> {
+        self.write(|desk| desk.log.add_blob(body))
+    }
+
+    /// Gives the number of events that are signed.
+    pub(crate) fn checkpoint(&self) -> Result<u64> {
+        self.write(|desk| desk.log.checkpoint().map(|()| desk.log.signed()))
+    }
+
+    /// The same, for the last.
+    pub(crate) fn seal(&self, last: &Event) -> Result<u64> {
+        self.write(|desk| desk.log.seal(last).map(|()| desk.log.signed()))
+    }
+
+    /// Fails if anything else has been at the log.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.write(|desk| desk.log.check())
+    }
+
+    pub(crate) fn trouble(&self) -> Option<(Assumption, String)> {
+        lock(&self.0).trouble.clone()
+    }
+
+    fn write<T>(&self, act: impl FnOnce(&mut Desk) -> io::Result<T>) -> Result<T> {
+        let desk = &mut *lock(&self.0);
+        act(desk).context(UNWRITABLE).inspect_err(|error| {
+            desk.trouble.get_or_insert_with(|| (Assumption::Recorder, format!("{error:#}")));
+        })
+    }
+
+    /// Records an event that the guest caused, and says how long its answer has to wait.
+    fn record_paced(&self, event: &Event) -> Result<Duration> {
+        self.write(|desk| {
+            let length = desk.log.append(event)?;
+            // The guest has gone by then.
+            if let Event::File { event: FileEvent::Changed { .. }, .. } = event {
+                return Ok(Duration::ZERO);
+            }
+            let wait = desk.pace.charge(length, is_denial(event), Instant::now());
+            if !wait.is_zero() && !std::mem::replace(&mut desk.has_slowed, true) {
+                desk.log.append(&Event::Oversight(Oversight::Slow))?;
+            }
+            Ok(wait)
+        })
+    }
+
+    /// Records the events of the broker or of a share's server, and answers each when it is in the
+    /// log. Returns when that process has gone. After an error it gets no answer, and so does not act.
+    /// `observe` sees each event before its answer, and may give one more to record.
+    pub(crate) fn serve<M: frame::Message>(
+        &self,
+        broker: &UnixStream,
+        into_event: impl Fn(M) -> Event,
+        observe: impl Fn(&Event) -> Option<Event>,
+        note: fn(&str),
+    ) -> Result<()> {
+        let (mut events, mut noted) = (BufReader::new(broker), HashSet::new());
+        let mut answers = Vec::new();
+        loop {
+            let event = match frame::read(&mut events) {
+                Ok(Some(message)) => into_event(message),
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                    let reason = "the broker sent something that is no event";
+                    lock(&self.0).trouble.get_or_insert((Assumption::Broker, reason.into()));
+                    return Err(error).context(reason);
+                }
+                Ok(None) | Err(_) => return Ok(()),
+            };
+            let (mut next, mut wait) = (Some(event), Duration::ZERO);
+            while let Some(event) = next {
+                wait = self.record_paced(&event)?;
+                let is_news =
+                    |text: &String| noted.len() < NOTE_LIMIT && noted.insert(text.clone());
+                if let Some(text) = remark(&event).filter(is_news) {
+                    note(&text);
+                    if noted.len() == NOTE_LIMIT {
+                        note("further refusals are shown only by `casemate events`");
+                    }
+                }
+                next = observe(&event);
+            }
+            std::thread::sleep(wait);
+            // Events that came together are answered together.
+            answers.push(0);
+            if events.buffer().is_empty()
+                && (&*broker).write_all(&std::mem::take(&mut answers)).is_err()
+            {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn is_denial(event: &Event) -> bool {
+    matches!(
+        event,
+        Event::Crossing(
+            Crossing::Query { decision: Decision::Deny { .. }, .. }
+                | Crossing::Connect { decision: Decision::Deny { .. }, .. }
+                | Crossing::Request { decision: Decision::Deny { .. }, .. }
+                | Crossing::Refuse { .. }
+        ) | Event::File { event: FileEvent::Request { decision: Decision::Deny { .. }, .. }, .. }
+    )
+}
+
+/// What to tell the user of a refusal or a touch. A request that shares its connection's refusal
+/// reads the same.
+fn remark(event: &Event) -> Option<String> {
+    let (what, decision) = match event {
+        Event::Crossing(Crossing::Touch { canary, .. }) => {
+            return Some(format!("the guest has touched canary {canary}: see `casemate report`"));
+        }
+        Event::Crossing(
+            Crossing::Connect { decision, .. }
+            | Crossing::Request { decision, .. }
+            | Crossing::Refuse { decision },
+        )
+        | Event::File { event: FileEvent::Request { decision, .. }, .. } => ("refused", decision),
+        Event::Crossing(Crossing::Credential { decision, .. }) => {
+            ("sent a placeholder and not its secret", decision)
+        }
+        _ => return None,
+    };
+    let Decision::Deny { reason, remedy, .. } = decision else { return None };
+    let remedy = remedy.as_ref().map(|remedy| format!(". To allow it, {remedy:.500}"));
+    Some(printable(&format!("{what}: {reason:.500}{}", remedy.unwrap_or_default())))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use casemate_evidence::SigningKey;
+
+    use super::*;
+
+    /// What a broker hears back when it sends `frame`, and whether the recorder failed.
+    fn exchange(frame: &[u8], prepare: impl FnOnce(&Recorder)) -> (usize, bool) {
+        let folder = tempfile::tempdir().unwrap();
+        let recorder = Recorder::new(
+            Log::create(folder.path(), "r", SigningKey::generate().unwrap()).unwrap(),
+        );
+        prepare(&recorder);
+        let (mut broker, ours) = UnixStream::pair().unwrap();
+        broker.write_all(frame).unwrap();
+        broker.shutdown(std::net::Shutdown::Write).unwrap();
+        let failed = recorder.serve(&ours, Event::Crossing, |_| None, |_| ()).is_err();
+        drop(ours);
+        (broker.read(&mut [0; 8]).unwrap(), failed)
+    }
+
+    #[test]
+    fn an_event_is_answered_only_if_it_was_written() {
+        let close = Crossing::Close { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
+        let frame = frame::encode(&close).unwrap();
+        assert_eq!(exchange(&frame, |_| ()), (1, false));
+        assert_eq!(exchange(&frame, |recorder| drop(recorder.seal(&Event::GuestReady))), (0, true));
+    }
+
+    #[test]
+    fn the_broker_cannot_record_the_supervisors_events() {
+        assert_eq!(exchange(b"\x16\0\0\0{\"kind\":\"guest.ready\"}", |_| ()), (0, true));
+    }
+}

@@ -1,0 +1,42 @@
+//! What follows the touch of a canary. The drill has more of those that are only recorded.
+
+use crate::servers::Server;
+use crate::user::{User, eventually};
+
+#[test]
+fn a_file_isolates_a_token_terminates_and_each_run_has_its_own() {
+    let (user, server) = (User::new(), Server::http("hello\n"));
+    let canaries = "[[canaries]]\nenv = 'DEPLOY'\ntext = 'dk_{token}'\nresponse = 'terminate'
+        [[canaries]]\nfile = '/root/.aws/credentials'\nresponse = 'isolate'";
+    user.file("p.toml", server.policy() + canaries);
+    let run = user.sh(
+        &["--policy", "p.toml"],
+        "ls /root/.aws; wget -qO- http://allowed.test/$DEPLOY; sleep 9999",
+    );
+    assert!("credentials\n".starts_with(&run.text(137)));
+    assert_eq!(server.connections(), 0);
+    user.assert_ended("terminated");
+    user.assert_claim(&[]);
+    let (planted, report) = (user.events("canary.plant"), user.answer(&["report"], "claim"));
+    assert!(planted[1]["seq"].as_u64() < user.events("jail.start")[0]["seq"].as_u64());
+    assert_eq!(
+        (&report["findings_count"], &report["findings"][0]["seen_in"]),
+        (&1.into(), &"head".into())
+    );
+    assert_eq!(user.events("run.contain")[0]["by"], planted[0]["rule"]);
+
+    let running = user
+        .start(&["--name", "box", "--policy", "p.toml"], "cat /root/.aws/credentials; sleep 9999");
+    eventually(|| {
+        user.casemate(&["events", "box"]).stdout.windows(7).any(|text| text == b"isolate")
+    });
+    user.exec(&[], "true").assert_failed("is isolated");
+    assert_ne!(user.events("canary.plant")[0]["token"], planted[0]["token"]);
+    user.casemate(&["stop", "box"]).text(0);
+    assert!(running.finish().stderr.contains("touched canary 1"));
+    user.assert_ended("stopped");
+    assert!(!user.path("home/names/box/canaries").exists());
+
+    let clash = user.sh(&["--policy", "p.toml", "--share", ".:/root"], "true");
+    clash.assert_failed("the canary's place belongs to the share /root");
+}

@@ -1,0 +1,72 @@
+//! What `assure` finds of a sandbox that has ended, as the host changes around it.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::user::{Running, User, eventually, has_dedicated_users, is_root, send, setting};
+
+/// Each surface that is not confirmed.
+fn doubts(answer: &Value) -> Vec<String> {
+    let surfaces =
+        answer["surfaces"].as_array().unwrap().iter().filter(|own| own["result"] != "confirmed");
+    surfaces.map(|own| format!("{} {}", own["result"], own["surface"]).replace('"', "")).collect()
+}
+
+/// It is one test, since a stray process of one sandbox's user would count against the next to have it.
+#[test]
+fn the_answer_follows_the_host_and_not_the_record() {
+    let user = User::new();
+    fs::create_dir(user.path("w")).unwrap();
+    user.start_sandbox(&["--share", "w:/w", "--publish", "0:80"]);
+    let ask = || doubts(&user.answer(&["assure", "box"], "assurance"));
+    user.exec(&[], "echo run me >/w/hook").text(0);
+    let (jails, supervisor) = (user.jails(), user.supervisor());
+    let (uid, address) = (
+        user.events("jail.start")[0]["uid"].take(),
+        user.summary()["published"][0]["address"].take(),
+    );
+    let held =
+        fs::read_dir(format!("/proc/{}/fd", jails[1].1)).unwrap().flatten().map(|fd| fd.path());
+    let mut held =
+        held.filter(|fd| fs::read_link(fd).is_ok_and(|to| to.starts_with(user.path("home"))));
+    let disk = File::open(held.next().unwrap()).unwrap();
+
+    send(supervisor, Signal::KILL);
+    eventually(|| !casemate_runtime::is_running(&user.path("home/names/box")));
+    fs::rename(user.path("w/hook"), user.path("hook")).unwrap();
+    assert_eq!(ask(), ["partial persistent_state"]);
+    drop(disk);
+    // A child of another test has a copy of it until its `exec`.
+    eventually(|| ask().is_empty());
+
+    let listener = TcpListener::bind(address.as_str().unwrap()).unwrap();
+    assert_eq!(ask(), ["unverified network"]);
+    drop(listener);
+    eventually(|| ask().is_empty());
+
+    let mut elsewhere =
+        user.command_of("unshare".as_ref(), if is_root() { &[] } else { &["--map-root-user"] });
+    elsewhere.args(["--pid", "--fork", &setting("CASEMATE_TEST_PROGRAM"), "assure", "box"]);
+    assert!(Running::start(&mut elsewhere).finish().text(2).starts_with("unverified"));
+
+    if has_dedicated_users() {
+        let mut sleep = Command::new("sleep");
+        let stray = Running::start(sleep.arg("9999").uid(uid.to_string().parse().unwrap()));
+        assert_eq!(ask(), ["failed identity"]);
+        stray.signal(Signal::KILL);
+        eventually(|| ask().is_empty());
+    }
+
+    fs::rename(user.path("hook"), user.path("w/hook")).unwrap();
+    user.casemate(&["run", "-d", "--share", "w:/next:ro", "sleep", "9999"]).text(0);
+    assert_eq!(ask(), ["partial derived_sandboxes", "partial persistent_state"]);
+    fs::remove_file(user.path("w/hook")).unwrap();
+
+    fs::write(user.path("home/names/box/events.jsonl"), "").unwrap();
+    assert_eq!(user.answer(&["assure", "box"], "assurance")["assurance"], "unverified");
+}

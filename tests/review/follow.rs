@@ -1,0 +1,45 @@
+//! `events --follow` beside a guest that floods the record.
+
+use std::io::BufRead;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::user::{User, eventually, send};
+
+#[test]
+fn a_flood_is_slowed_and_a_follower_that_stalls_or_leaves_loses_nothing() {
+    let user = User::with_sandbox(&[]);
+    let stalled = user.begin(&["events", "box", "--follow", "--json"]);
+    let mut leaver = user.begin(&["events", "box", "--follow", "--json"]);
+    // Far more than a pipe holds, and nobody reads those yet.
+    let request = r"$(printf 'GET /%08000d HTTP/1.1\r\nHost: other.test\r\n\r' 0)";
+    user.exec(&["--detach"], &format!("yes \"{request}\" | nc other.test 80")).text(0);
+    eventually(|| user.events("http.request").len() > 200);
+    let requests = user.events("http.request");
+    let time = |event: &Value| event["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    // 1 MiB of denials is free, and then come 128 KiB a second. No host is too slow for this bound.
+    assert!(time(&requests[200]).duration_since(time(&requests[0])).as_secs() >= 4);
+    assert!(requests.iter().zip(0..).all(|(event, number)| event["request"] == number));
+
+    let taken: String =
+        leaver.stdout.as_mut().unwrap().lines().take(20).map(|line| line.unwrap() + "\n").collect();
+    drop(leaver);
+    let last: Value = serde_json::from_str(taken.lines().last().unwrap()).unwrap();
+    let cursor = last["cursor"].as_str().unwrap();
+    let resumed = user.begin(&["events", "box", "--follow", "--json", "--after", cursor]);
+    user.casemate(&["contain", "box", "terminate"]).text(0);
+    let all = user.casemate(&["events", "--json"]).text(0);
+    assert!(stalled.finish().text(0) == all && taken + &resumed.finish().text(0) == all);
+
+    user.start_sandbox(&[]);
+    assert!(
+        user.casemate(&["events", "box", "--follow", "--after", cursor])
+            .refusal()
+            .contains("no event here")
+    );
+    let mut cut = user.begin(&["events", "box", "--follow"]);
+    send(user.supervisor(), Signal::KILL);
+    eventually(|| cut.child.try_wait().unwrap().is_some());
+    assert!(cut.finish().refusal().contains("with no end"));
+}

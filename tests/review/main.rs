@@ -1,0 +1,15 @@
+//! What a reviewer does on the host: collecting, following, exporting and assuring. No guest can tell
+//! the engines apart by any of it, so it runs on the emulated one. `cargo xtask test` sets that up.
+#![allow(clippy::unwrap_used)]
+
+mod assure;
+mod collector;
+mod drill;
+mod follow;
+mod peers;
+#[allow(dead_code)]
+#[path = "../end_to_end/servers.rs"]
+mod servers;
+#[allow(dead_code)]
+#[path = "../end_to_end/user.rs"]
+mod user;

@@ -1,0 +1,67 @@
+//! Where a canary is seen, and what then reaches the server.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::server::{Server, exchange, get, message, status};
+use super::*;
+
+const TOKEN: &str = "0123456789abcdef0123456789abcdef";
+
+fn start(server: &Server, response: &str) -> (Broker, Events) {
+    let policy = format!(
+        "{}[[canaries]]\nhost = 'decoy.test'\n[[canaries]]\nenv = 'KEY'\nresponse = '{response}'",
+        server.rule("a.test", "allow = ['* /open/**']")
+    );
+    let canaries = vec![String::new(), TOKEN.into()];
+    let broker = Setup { policy, canaries, ..Setup::default() }.start();
+    let events = broker.record_all();
+    (broker, events)
+}
+
+fn sighting(events: &Events) -> String {
+    let touch = events.next("canary.touch");
+    format!("{} {} {}", touch["canary"], touch["seen_in"], touch["place"]).replace('"', "")
+}
+
+#[test]
+fn a_token_is_seen_in_names_targets_headers_logins_and_the_bodies_of_refused_requests() {
+    let server = Server::echo(None);
+    let (broker, events) = start(&server, "record");
+    let mut client = broker.open("a.test", 80);
+    get(&mut client, &format!("/open/{}", &TOKEN[1..]), "");
+    assert_eq!(status(&get(&mut client, &format!("/open/?k={TOKEN}"), "")), "200");
+    get(&mut client, "/open/", &format!("X-Key: a{TOKEN}\n"));
+    let login = BASE64_STANDARD.encode(format!("ada:{TOKEN}"));
+    get(&mut client, "/open/", &format!("Authorization: Basic {login}\n"));
+    exchange(
+        &mut client,
+        &format!("POST /shut HTTP/1.1\nHost: a.test\nContent-Length: 32\n\n{TOKEN}"),
+    );
+    for expected in ["head request 1", "head request 2", "head request 3", "body request 4"] {
+        assert_eq!(sighting(&events), format!("1 {expected}"));
+    }
+    let name = format!("{}.other.test", TOKEN.to_uppercase());
+    answer(&broker.ask(&Request::Query { name, record_type: 1 }));
+    assert_eq!(sighting(&events), format!("1 host {TOKEN}.other.test"));
+    broker.open("decoy.test", 80);
+    assert_eq!(sighting(&events), "0 host decoy.test");
+}
+
+#[test]
+fn a_token_that_calls_for_containment_does_not_leave_even_in_pieces() {
+    let server = Server::echo(None);
+    let (broker, events) = start(&server, "isolate");
+    assert_eq!(status(&get(&mut broker.open("a.test", 80), &format!("/open/{TOKEN}"), "")), "403");
+    assert_eq!(sighting(&events), "1 head request 0");
+    for size in [1, 5, 31, 40] {
+        let mut client = broker.open("a.test", 80);
+        let body = format!("{}{TOKEN}", "x".repeat(20));
+        let chunk = |part: &[u8]| format!("{:x}\r\n{}\r\n", part.len(), part.escape_ascii());
+        let chunks: String = body.as_bytes().chunks(size).map(chunk).collect();
+        let head = "POST /open/ HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: chunked\r\n\r\n";
+        client.write_all(format!("{head}{chunks}0\r\n\r\n").as_bytes()).unwrap();
+        assert!(sighting(&events).starts_with("1 body"));
+        assert!(!message(&mut client).is_ok_and(|response| response.starts_with("HTTP/1.1 200")));
+    }
+}
