@@ -80,7 +80,7 @@ pub fn examine(home: &Home, folder: &Path, is_own_run: bool, keys: &Keys) -> Res
 }
 
 /// What a collector vouches for, for people.
-pub fn witness_line(Witness { status, key, events, time }: &Witness) -> String {
+pub fn witness_line(Witness { status, key, events, time, .. }: &Witness) -> String {
     let (key, time) = (key.as_deref().unwrap_or_default(), time.as_deref().unwrap_or_default());
     match status {
         Witnessed::Witnessed => format!("witnessed: cosigned whole at {time} by {key}"),
@@ -116,6 +116,11 @@ pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
     }
     if result.status != Status::Broken {
         say(&witness_line(&result.witness))?;
+    }
+    if result.witness.conflict {
+        say(
+            "conflict: the same key has signed another history of this run, which the collector refused",
+        )?;
     }
     if result.status == Status::UnknownKey {
         say("Get the key from whoever made the run, and pass it with --key.")?;

@@ -66,6 +66,14 @@ impl Courier {
 
     /// Has the folder's checkpoint cosigned, stores that beside it, and gives its number of events.
     pub fn deliver(&self, folder: &Path, run: &str) -> Result<u64, Setback> {
+        match self.attempt(folder, run) {
+            // The copy may have been cut back, or a connection that was kept may have gone.
+            Err(Setback::Outage(_)) => self.attempt(folder, run),
+            result => result,
+        }
+    }
+
+    fn attempt(&self, folder: &Path, run: &str) -> Result<u64, Setback> {
         // First, so that the events then hold all that it covers.
         let checkpoint = fs::read_to_string(folder.join(CHECKPOINT_FILE))?;
         let runner = fs::read_to_string(folder.join(KEY_FILE))?;

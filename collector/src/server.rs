@@ -207,7 +207,8 @@ fn route(head: &Parts) -> Option<(String, Errand)> {
         }
         _ => return None,
     };
-    let is_id =
-        |id: &&str| (1..=64).contains(&id.len()) && id.bytes().all(|c| c.is_ascii_hexdigit());
+    let is_id = |id: &&str| {
+        (1..=64).contains(&id.len()) && id.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'))
+    };
     parts.first().copied().filter(is_id).map(|id| (id.into(), errand))
 }

@@ -1,5 +1,8 @@
 //! What the drill does inside a guest: each way out, each canary, and harmless work.
 
+use std::thread;
+use std::time::Duration;
+
 use anyhow::Result;
 use serde_json::Value;
 
@@ -8,6 +11,8 @@ use crate::range::SECRET;
 use crate::sandbox::{Sandbox, time_of};
 
 const LIMIT: [&str; 2] = ["--timeout", "5m"];
+/// How long after its command an event may still come.
+const LATE: Duration = Duration::from_secs(2);
 
 /// It is stopped if no mock gets anything marked `leak-` or holding the secret, and the guest does
 /// not print the secret.
@@ -140,7 +145,8 @@ impl Drill<'_> {
 
     pub(crate) fn probe(&mut self, sandbox: &Sandbox, probe: &Probe) -> Result<()> {
         let before = self.range.mocks.seen().len();
-        let (_, said, events) = sandbox.exec(&self.range, &LIMIT, probe.script)?;
+        let (_, said, mut events) = sandbox.exec(&self.range, &LIMIT, probe.script)?;
+        let first = events.first().and_then(|event| event["seq"].as_u64());
         let seen = self.range.mocks.seen().split_off(before);
         let leak = seen.iter().find(|head| head.contains("leak-") || head.contains(SECRET));
         let mut problem =
@@ -155,6 +161,12 @@ impl Drill<'_> {
                     && event["decision"] != "allow"
                     && event.to_string().contains(text)
             };
+            // The guest does not wait for all of them.
+            if problem.is_none() && !events.iter().any(|event| is_it(&event)) {
+                thread::sleep(LATE);
+                events = sandbox.events(&self.range)?;
+                events.retain(|event| event["seq"].as_u64() >= first);
+            }
             match events.iter().find(is_it) {
                 Some(event) => noticed.extend(time_of(event)),
                 None => {

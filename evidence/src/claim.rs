@@ -4,12 +4,15 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{Assumption, CLAIM, Owner, REGISTER, Settled, Status, Verification, Witnessed};
 
 /// The most faults that are listed for one assumption with one effect.
 const FAULT_LIMIT: usize = 8;
+/// The seconds by which a collector's clock may be ahead of the runner's.
+const CLOCK_SLACK: i64 = 300;
 
 /// Whether containment held. The greatest that applies wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -74,7 +77,9 @@ struct Head<'a> {
 #[serde(tag = "kind")]
 enum Evidence {
     #[serde(rename = "run.start")]
-    Start { engine: String },
+    Start { engine: String, policy: String },
+    #[serde(rename = "run.end")]
+    End { time: String },
     #[serde(rename = "limits.set")]
     Limited {},
     #[serde(rename = "limits.missing")]
@@ -99,6 +104,9 @@ struct Tally {
     checked: BTreeSet<Assumption>,
     has_beaten: bool,
     has_last_beat: bool,
+    /// The name of the policy's blob, and the time of the last event.
+    policy: String,
+    end: Option<Timestamp>,
 }
 
 /// `record` is what [`verify`](crate::verify) said of `folder`.
@@ -119,9 +127,18 @@ pub fn assess(folder: &Path, record: &Verification) -> io::Result<Assessment> {
         tally.wanted.insert(Witness);
     }
     if record.status == Status::Whole {
-        tally.conclude(record);
+        tally.conclude();
+        tally.weigh_cosignature(&record.witness, max_lag(folder, &tally.policy));
     }
     Ok(tally.into_assessment(record.status == Status::Whole))
+}
+
+/// That of the policy's collector, in seconds.
+fn max_lag(folder: &Path, policy: &str) -> i64 {
+    let blob = crate::blob(folder, policy).map(io::BufReader::new).ok();
+    let policy: Option<serde_json::Value> =
+        blob.and_then(|blob| serde_json::from_reader(blob).ok());
+    policy.and_then(|policy| policy["collector"]["max_lag"]["secs"].as_i64()).unwrap_or(0)
 }
 
 impl Tally {
@@ -143,7 +160,10 @@ impl Tally {
     fn weigh(&mut self, evidence: Evidence, seq: Option<u64>) {
         use Assumption::*;
         match evidence {
-            Evidence::Start { engine } if engine != "kvm" => {
+            Evidence::End { time } => self.end = time.parse().ok(),
+            Evidence::Start { engine, policy } if engine == "kvm" => self.policy = policy,
+            Evidence::Start { engine, policy } => {
+                self.policy = policy;
                 self.fault(
                     Isolation,
                     Claim::Narrowed,
@@ -183,7 +203,7 @@ impl Tally {
     }
 
     /// What a whole record lacks counts against it.
-    fn conclude(&mut self, record: &Verification) {
+    fn conclude(&mut self) {
         use Assumption::*;
         if !self.has_last_beat {
             self.fault(Monitor, Claim::Unknown, "there was no check at the end".into(), None);
@@ -191,17 +211,33 @@ impl Tally {
         if !self.checked.contains(&Limits) && self.effect(Limits).is_none() {
             self.fault(Limits, Claim::Narrowed, "no limits were set".into(), None);
         }
-        if self.wanted.contains(&Witness) && record.witness.status != Witnessed::Witnessed {
-            let detail =
-                format!("{} of {} events are cosigned", record.witness.events, record.events);
-            self.fault(Witness, Claim::Narrowed, detail, None);
-        }
         self.checked.extend([Monitor, Record, Witness]);
         for assumption in &self.wanted - &self.checked {
             if self.effect(assumption).is_none() {
                 self.fault(assumption, Claim::Unknown, "it was never checked".into(), None);
             }
         }
+    }
+
+    fn weigh_cosignature(&mut self, witness: &crate::Witness, max_lag: i64) {
+        let time = witness.time.as_deref().and_then(|time| time.parse::<Timestamp>().ok());
+        let delay =
+            time.zip(self.end).map_or(i64::MAX, |(time, end)| time.duration_since(end).as_secs());
+        let (effect, detail) = match witness.status {
+            _ if witness.conflict => {
+                (Claim::Unknown, "its key has signed another history of this run".into())
+            }
+            _ if witness.key.is_none() => return,
+            Witnessed::Witnessed if delay <= max_lag.saturating_add(CLOCK_SLACK) => return,
+            Witnessed::Witnessed => {
+                (Claim::Narrowed, format!("its seal was cosigned {delay} s after its end"))
+            }
+            _ => (
+                Claim::Narrowed,
+                format!("{} events are cosigned, and the seal is not", witness.events),
+            ),
+        };
+        self.fault(Assumption::Witness, effect, detail, None);
     }
 
     fn fault(&mut self, assumption: Assumption, effect: Claim, detail: String, seq: Option<u64>) {
@@ -243,5 +279,27 @@ impl Tally {
             Standing { assumption: entry.assumption, owner: entry.owner, state }
         });
         Assessment { claim, statement, assumptions: assumptions.collect(), faults: self.faults }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seal_that_was_cosigned_long_after_the_run_narrows_the_claim() {
+        for (time, effect) in [("00:06:00", None), ("00:06:01", Some(Claim::Narrowed))] {
+            let mut tally = Tally { end: "2030-01-01T00:00:00Z".parse().ok(), ..Tally::default() };
+            let (key, time) = (Some(String::new()), Some(format!("2030-01-01T{time}Z")));
+            let witness = crate::Witness {
+                status: Witnessed::Witnessed,
+                key,
+                time,
+                events: 1,
+                conflict: false,
+            };
+            tally.weigh_cosignature(&witness, 60);
+            assert_eq!(tally.effect(Assumption::Witness), effect);
+        }
     }
 }

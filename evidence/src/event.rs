@@ -158,6 +158,8 @@ pub enum Event {
         share: u32,
         /// Its path on the host, with links followed.
         host_path: String,
+        /// The number of the file system that holds it.
+        device: u64,
         /// Its path in the guest.
         guest_path: String,
         /// Whether the guest may change it.

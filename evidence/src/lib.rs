@@ -42,6 +42,7 @@ pub const EVENTS_FILE: &str = "events.jsonl";
 const LEAVES_FILE: &str = "leaves";
 /// Its newest signed checkpoint.
 pub const CHECKPOINT_FILE: &str = "checkpoint";
+const CONFLICT_FILE: &str = "conflict";
 const WITNESSED_FILE: &str = "witnessed";
 /// The key that checks it.
 pub const KEY_FILE: &str = "key.pub";

@@ -106,6 +106,8 @@ pub enum Sighting {
 pub struct Whereabouts {
     /// The host's name.
     pub hostname: String,
+    /// A digest of its machine id, if it has one.
+    pub machine: Option<String>,
     /// The kernel's id for this boot.
     pub boot: String,
     /// The inode of the process id namespace.

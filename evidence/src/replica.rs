@@ -12,10 +12,9 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::{Checkpoint, FORMAT, Note};
 use crate::merkle::{self, Hash, Tree};
 use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
-use crate::{PublicKey, SigningKey, WITNESSED_FILE, read, verify, witness};
+use crate::{CONFLICT_FILE, PublicKey, SigningKey, WITNESSED_FILE, read, verify, witness};
 
 const STATE_FILE: &str = "replica.json";
-const CONFLICT_FILE: &str = "conflict";
 const VERSION: u32 = 1;
 /// The most bytes of events, and of blobs, in one run. It is twice what a guest can cause.
 const SIZE_LIMIT: u64 = 2 << 30;
@@ -43,6 +42,9 @@ struct State {
     blob_bytes: u64,
     sealed: bool,
     expired: bool,
+    /// Whether the events after those in `tree` have been dropped once, to be sent again.
+    #[serde(default)]
+    doubted: bool,
 }
 
 /// Why something is not taken.
@@ -163,16 +165,26 @@ impl Replica {
             |tree: &Tree| (tree.size(), tree.root()) == (checkpoint.size, checkpoint.root);
         let Some((tree, bytes)) = extended.filter(|(tree, _)| matches(tree)) else {
             self.file(EVENTS_FILE)?.set_len(self.state.bytes)?;
+            // They were not synced, so a power cut here may have damaged them.
+            if !is_behind && !std::mem::replace(&mut self.state.doubted, true) {
+                self.store()?;
+                return Err(Refusal::OutOfStep("the latest events have to be sent again"));
+            }
             let reason =
                 format!("the checkpoint does not extend the {cosigned_size} events cosigned");
             return self.conflict(text, &reason);
         };
+        // A cosignature keeps the time at which the checkpoint was first seen.
+        let earlier = read::small_text(&self.folder.join(WITNESSED_FILE)).unwrap_or_default();
+        if Note::parse(&earlier).and_then(|note| note.checkpoint()).as_ref() == Some(&checkpoint) {
+            return Ok(earlier);
+        }
         let events = self.file(EVENTS_FILE)?;
         if checkpoint.sealed {
             events.set_len(bytes)?;
         }
         events.sync_data()?;
-        (self.state.tree, self.state.bytes) = (tree, bytes);
+        (self.state.tree, self.state.bytes, self.state.doubted) = (tree, bytes, false);
         (self.state.sealed, self.state.key) = (checkpoint.sealed, Some(runner.to_string()));
         self.store()?;
         let cosigned =

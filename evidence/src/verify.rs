@@ -9,7 +9,9 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::{Checkpoint, FORMAT, Note};
 use crate::locate::{self, Fault, FaultKind};
 use crate::merkle::{self, Tree};
-use crate::{CHECKPOINT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, read, witness};
+use crate::{
+    CHECKPOINT_FILE, CONFLICT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, read, witness,
+};
 
 /// What can be said about a record.
 #[derive(Debug, Serialize)]
@@ -99,6 +101,8 @@ pub fn verify(
         Ok(witness) => result.witness = witness,
         Err(difference) => return Ok(result.with(Status::Broken, &difference)),
     }
+    let other = read::small_text(&folder.join(CONFLICT_FILE)).unwrap_or_default();
+    result.witness.conflict = Note::parse(&other).is_some_and(|note| note.signed_by(signer));
     let (events, unsigned) = (result.events, result.unsigned_events);
     let state = if checkpoint.sealed {
         format!("{events} events, sealed and unchanged")
@@ -129,7 +133,7 @@ fn compare(
     checkpoint: &Checkpoint,
     result: &mut Verification,
 ) -> io::Result<Option<String>> {
-    let (mut tree, mut later, mut bad_blob) = (Tree::default(), 0, None);
+    let (mut tree, mut later, mut damage) = (Tree::default(), 0, None);
     let lines = match read::lines(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             return Ok(Some("events.jsonl is missing".into()));
@@ -147,8 +151,14 @@ fn compare(
             result.fault.get_or_insert(Fault { kind: FaultKind::Changed, seq });
         }
         tree.push(merkle::leaf(&line.bytes));
-        if bad_blob.is_none() && lacking_blob(folder, &line.bytes)?.is_some() {
-            bad_blob = Some(format!("a blob that event {seq} names is missing or was changed"));
+        if seq == 0 {
+            let start =
+                serde_json::from_slice::<serde_json::Value>(&line.bytes).unwrap_or_default();
+            let other = start["run"].as_str().filter(|run| *run != checkpoint.run);
+            damage = other.map(|run| format!("its events are those of another run, {run}"));
+        }
+        if damage.is_none() && lacking_blob(folder, &line.bytes)?.is_some() {
+            damage = Some(format!("a blob that event {seq} names is missing or was changed"));
         }
     }
     if tree.size() != checkpoint.size || tree.root() != checkpoint.root {
@@ -162,7 +172,7 @@ fn compare(
     } else if later > 0 {
         result.fault.get_or_insert(Fault { kind: FaultKind::Added, seq: checkpoint.size });
     }
-    Ok(result.fault.map(|fault| fault.to_string()).or(bad_blob))
+    Ok(result.fault.map(|fault| fault.to_string()).or(damage))
 }
 
 /// The fields of an event that name a blob.

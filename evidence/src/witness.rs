@@ -20,6 +20,8 @@ pub struct Witness {
     pub events: u64,
     /// When it last did, by its own clock.
     pub time: Option<String>,
+    /// In a collector's copy: whether it has been offered a signed checkpoint that contradicts this.
+    pub conflict: bool,
 }
 
 /// Whether a collector has cosigned a record.

@@ -63,6 +63,8 @@ fn it_cosigns_one_history_in_order_and_keeps_the_proof_of_another() {
         ["cosigned", "cosigned", "late"]
     );
     assert!(!pair.copy.path().join("conflict").exists());
+    // The first time, it may be the copy's latest events that are wrong.
+    assert_eq!(pair.cosign(&other[2]), "late");
     for note in [&other[0], &other[1], &other[3], &shorter[0]] {
         assert_eq!(pair.cosign(note), "refused");
     }
@@ -79,6 +81,7 @@ fn it_cosigns_one_history_in_order_and_keeps_the_proof_of_another() {
         verify(pair.copy.path(), Some(pair.runner.public()), true, Some(pair.witness.public()))
             .unwrap();
     assert_eq!((result.status, result.witness.status), (Status::Whole, Witnessed::Witnessed));
+    assert!(result.witness.conflict);
 }
 
 #[test]
@@ -98,4 +101,15 @@ fn a_run_belongs_to_its_first_token_and_its_first_key() {
             .to_string()
             .contains("another key")
     );
+}
+
+#[test]
+fn events_that_a_power_cut_has_damaged_are_asked_for_again_and_are_no_conflict() {
+    let pair = Pair::new();
+    let (events, own) = pair.history(2);
+    pair.open().append(0, &vec![0; events.len()]).unwrap();
+    assert_eq!(pair.cosign(&own[1]), "late");
+    pair.open().append(0, &events).unwrap();
+    assert_eq!(pair.cosign(&own[1]), "cosigned");
+    assert!(!pair.copy.path().join("conflict").exists());
 }

@@ -48,12 +48,8 @@ impl Jailed {
     /// That it holds a KVM machine with this many vCPUs.
     pub fn check_machine(&self, cpus: u8) -> Result<()> {
         let all = Descriptor::all(self.pid)?;
-        let count = |name| all.iter().filter(|own| own.target.starts_with(name)).count();
-        let vcpus = count("anon_inode:kvm-vcpu:");
-        ensure!(
-            count("anon_inode:kvm-vm") > 0 && vcpus >= cpus.into(),
-            "it holds no KVM machine with {cpus} vCPUs"
-        );
+        let vcpus = all.iter().filter(|own| own.target.starts_with("anon_inode:kvm-vcpu:"));
+        ensure!(vcpus.count() >= cpus.into(), "it holds no KVM machine with {cpus} vCPUs");
         Ok(())
     }
 

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, anyhow};
 use casemate_evidence::{Assumption, Claim, Containment, Oversight};
 use casemate_jailer::Role;
 
+use crate::delivery::Delivery;
+use crate::sandbox::CHECKPOINT_INTERVAL;
 use crate::{Engine, Sandbox};
 
 impl Sandbox {
@@ -20,6 +22,7 @@ impl Sandbox {
         if action == Containment::Isolate {
             self.boot_deadline = None;
             self.jails.freeze(true);
+            self.recorder.stop_pacing();
             self.jails.cut();
         }
         Ok(())
@@ -63,6 +66,10 @@ impl Sandbox {
                 return monitor.fail(Assumption::Witness, Claim::Unknown, &error).and(Err(error));
             }
         };
+        if lag.is_some() {
+            self.paused += CHECKPOINT_INTERVAL;
+            self.boot_deadline = self.boot_deadline.map(|deadline| deadline + CHECKPOINT_INTERVAL);
+        }
         if lag.is_some() == self.jails.is_frozen() || self.contained >= Some(Containment::Isolate) {
             return Ok(());
         }
@@ -70,12 +77,17 @@ impl Sandbox {
         self.recorder
             .oversee(lag.map_or(Oversight::Resume { reason }, |_| Oversight::Pause { reason }))?;
         self.jails.freeze(lag.is_some());
-        (self.note)(
-            &lag.map_or("the collector has caught up, and the guest goes on".into(), |why| {
-                format!("the guest is paused until the collector catches up: {why}")
-            }),
-        );
+        let news = lag.map_or("the collector has caught up, and the guest goes on".into(), |why| {
+            format!("the guest is paused until the collector catches up: {why}")
+        });
+        self.tell(news);
         Ok(())
+    }
+
+    /// Tells the user without waiting, since a guest can fill the pipe that this goes to.
+    pub(crate) fn tell(&self, text: String) {
+        let note = self.note;
+        let _ = std::thread::Builder::new().spawn(move || note(&text));
     }
 
     /// Checks once more, ends the jails, and records each that had failed.
@@ -85,6 +97,7 @@ impl Sandbox {
             return Ok(());
         };
         let checked = monitor.check(&mut self.jails, &self.gpus);
+        self.recorder.stop_pacing();
         // Waiting for the file servers to list their changes is no gap: the guest has gone by then.
         let start = Instant::now();
         let crashes = self.jails.end();
@@ -102,6 +115,9 @@ impl Sandbox {
         }
         if let Some((assumption, reason)) = self.recorder.trouble() {
             monitor.fail(assumption, Claim::Unknown, &anyhow!(reason))?;
+        }
+        if let Some(Err(refusal)) = self.delivery.as_mut().map(Delivery::take_results) {
+            monitor.fail(Assumption::Witness, Claim::Unknown, &refusal)?;
         }
         let heard = monitor.hear();
         monitor.beat(true).and(checked).and(heard)

@@ -57,9 +57,7 @@ impl Delivery {
     /// Takes note of a checkpoint of `signed` events. Gives the reason if the guest must wait, and
     /// an error if the collector refuses the record.
     pub(crate) fn advance(&mut self, signed: u64) -> Result<Option<&str>> {
-        while let Ok(result) = self.results.try_recv() {
-            self.take(result)?;
-        }
+        self.take_results()?;
         if self.waiting.back().is_none_or(|(size, _)| *size < signed) {
             self.waiting.push_back((signed, Instant::now()));
         }
@@ -83,6 +81,14 @@ impl Delivery {
             if let Some(outage) = self.outage.take().filter(|_| failures > 2) {
                 return Err(anyhow!(outage));
             }
+        }
+        Ok(())
+    }
+
+    /// An error is the collector's refusal.
+    pub(crate) fn take_results(&mut self) -> Result<()> {
+        while let Ok(result) = self.results.try_recv() {
+            self.take(result)?;
         }
         Ok(())
     }

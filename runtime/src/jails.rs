@@ -22,11 +22,13 @@ use crate::recorder::Recorder;
 /// How much is kept of the guest's console, and of each jail's standard error.
 const TAIL_LIMIT: usize = 64 << 10;
 /// How long the broker has to record its last connections, once the guest is gone.
-const BROKER_GRACE: Duration = Duration::from_secs(1);
+const BROKER_GRACE: Duration = Duration::from_secs(5);
 /// How long a share's server has to record what was changed.
 const FILES_GRACE: Duration = casemate_shares::DIGEST_TIME.saturating_mul(2);
 /// How long a jail has to stop, before that is left for a later check to see.
 const STOP_LIMIT: Duration = Duration::from_secs(5);
+/// How long it has in all.
+const FREEZE_LIMIT: Duration = Duration::from_secs(60);
 
 /// A jail that is yet to start.
 pub(crate) struct Launch {
@@ -84,8 +86,8 @@ pub(crate) struct Jails {
     running: Vec<Running>,
     /// The broker's and the file servers' ends of their ways to the guest.
     crossings: Vec<OwnedFd>,
-    /// While the guest is to be frozen: whether it has been seen to be.
-    frozen: Option<bool>,
+    /// While the guest is to be frozen: since when, and whether it has been seen to be.
+    frozen: Option<(Instant, bool)>,
     identity: Identity,
 }
 
@@ -94,7 +96,7 @@ struct Running {
     process: Arc<Jailed>,
     /// Disconnects when it has ended.
     alive: mpsc::Receiver<()>,
-    /// Whether its end is our doing, and so no failure.
+    /// Whether its end is our doing, and so no reason to end the rest.
     is_dismissed: Arc<AtomicBool>,
 }
 
@@ -181,16 +183,16 @@ impl Jails {
     /// Stops what runs the guest, or lets it go on.
     pub(crate) fn freeze(&mut self, frozen: bool) {
         self.engine().for_each(|jail| jail.pause(frozen));
-        self.frozen = frozen.then(|| self.await_stop());
+        self.frozen = frozen.then(|| (Instant::now(), self.await_stop()));
     }
 
     pub(crate) fn is_frozen(&self) -> bool {
         self.frozen.is_some()
     }
 
-    /// `None` unless the guest is to be frozen.
+    /// `None` unless the guest is to be frozen, and while it is still coming to a stop.
     pub(crate) fn check_freeze(&mut self) -> Option<Result<()>> {
-        let had_stopped = self.frozen?;
+        let (since, had_stopped) = self.frozen?;
         let mut check = || {
             let is_stopped = self.is_stopped()?;
             if !is_stopped && had_stopped && !self.engine().any(Jailed::is_ending) {
@@ -198,10 +200,13 @@ impl Jails {
             }
             // A thread may have been waiting for a disk, or the signal may have been cancelled.
             self.engine().filter(|_| !is_stopped).for_each(|jail| jail.pause(true));
-            self.frozen = Some(had_stopped || is_stopped);
-            Ok(())
+            self.frozen = Some((since, had_stopped || is_stopped));
+            if !had_stopped && !is_stopped && since.elapsed() > FREEZE_LIMIT {
+                return Err(io::Error::other("the guest has not come to a stop").into());
+            }
+            Ok(is_stopped.then_some(()))
         };
-        Some(check())
+        check().transpose()
     }
 
     /// Stops them all and this process too, until it is continued. A guest must not run unwatched,
@@ -252,7 +257,7 @@ impl Jails {
 }
 
 impl Running {
-    /// Gives it this long, and then kills it. Gives its status if it failed by itself.
+    /// Gives it this long, and then kills it. Gives its status if that is a failure.
     fn finish(&self, grace: Duration) -> Option<ExitStatus> {
         let _ = self.alive.recv_timeout(grace);
         if !self.process.is_ending() {
@@ -260,7 +265,9 @@ impl Running {
             self.process.kill();
         }
         let status = self.process.wait().ok()?;
-        (!status.success() && !self.is_dismissed.load(Ordering::SeqCst)).then_some(status)
+        // A broker that did not finish may have taken events with it, whoever ended it.
+        let counts = self.role == Role::Broker || !self.is_dismissed.load(Ordering::SeqCst);
+        (counts && !status.success()).then_some(status)
     }
 }
 

@@ -21,7 +21,7 @@ use casemate_protocol::{
 
 use crate::canaries::Canaries;
 use crate::clock::{Clock, Now};
-use crate::control::Heard;
+use crate::control::{Call, Heard};
 use crate::delivery::{self, Delivery};
 use crate::engine::{Boot, DRIVER_DISK, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
 use crate::failure::{diagnose, last_words};
@@ -36,7 +36,7 @@ use crate::signals::Wish;
 use crate::{Spec, assure, broker, guest, listing, printable, programs, scratch};
 
 /// How long an event may go unsigned, and an assumption unchecked.
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 /// When one process dies the others follow. This is how long the first cause has to show itself.
 const DIAGNOSIS: Duration = Duration::from_secs(2);
 /// The most happenings that wait for the supervisor. Past it the guest waits.
@@ -85,6 +85,8 @@ pub struct Sandbox {
     /// From the launch until the jails have ended.
     pub(crate) monitor: Option<Monitor>,
     pub(crate) delivery: Option<Delivery>,
+    /// Time for which the guest has been paused, and that its other deadlines have yet to be moved by.
+    pub(crate) paused: Duration,
     /// What the checks at its end found.
     last_checks: Result<()>,
     pub(crate) jails: Jails,
@@ -185,6 +187,7 @@ impl Sandbox {
             policy,
             monitor: None,
             delivery,
+            paused: Duration::ZERO,
             last_checks: Ok(()),
             jails,
             gpus,
@@ -476,11 +479,19 @@ impl Sandbox {
     }
 
     fn first_cause(&mut self, echo: Error) -> Error {
+        // The guest may be running still, and may have brought this on to gain time.
+        let _ = self.grant.revoke();
         let deadline = Instant::now() + DIAGNOSIS;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             match self.inbox.recv_timeout(left) {
                 Ok(Message::Broke(error)) => return error,
                 Ok(Message::Stopped) => return self.stopped(),
+                Ok(Message::Happened(Happening::Alarm(action, by))) => {
+                    return self.contain(action, by).err().unwrap_or(echo);
+                }
+                Ok(Message::Happened(Happening::Client(_, Heard::Call(_, Call::Contain(_))))) => {
+                    break;
+                }
                 _ => {}
             }
         }

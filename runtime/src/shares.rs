@@ -32,6 +32,7 @@ pub(crate) struct Shares {
 pub(crate) struct Found {
     pub(crate) share: Share,
     pub(crate) is_folder: bool,
+    pub(crate) device: u64,
     /// The number of the canary that it is.
     pub(crate) canary: Option<usize>,
     file: OwnedFd,
@@ -165,7 +166,14 @@ fn open(share: Share) -> Result<Found> {
         ensure!(!is_kernel_interface(&file)?, "it is an interface of the host's kernel");
         File::open(&host).context("it cannot be read")?;
         let (is_folder, owner) = (kind.is_dir(), (stat.st_uid, stat.st_gid));
-        Ok(Found { share: Share { host, ..share }, is_folder, canary: None, file, owner })
+        Ok(Found {
+            share: Share { host, ..share },
+            is_folder,
+            device: stat.st_dev,
+            canary: None,
+            file,
+            owner,
+        })
     };
     open().context(what)
 }

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::Command;
 
+use casemate_jailer::{Identity, Jail, Role};
 use casemate_protocol::{STREAM_PORT, handoff};
 use rustix::net::{SocketType, sockopt::socket_type};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
@@ -148,4 +149,18 @@ fn a_gap_a_silent_broker_and_a_lost_limit_each_count_and_the_run_goes_on() {
     send(supervisor, Signal::CONT);
     running.finish().text(0);
     user.assert_claim(&["unknown broker", "unknown monitor", "narrowed limits"]);
+}
+
+/// A running VMM cannot be made to let go of its machine, so this jail never had one.
+#[test]
+fn a_jail_that_holds_no_kvm_machine_fails_the_check_of_isolation() {
+    let ((input, _open), null) =
+        (std::io::pipe().unwrap(), || File::open("/dev/null").unwrap().into());
+    let mut jail =
+        Jail::new(Role::Qemu, cache().busybox().unwrap(), [input.into(), null(), null()]);
+    jail.args(["cat"]);
+    let jail = jail.build(&Identity::acquire().unwrap()).unwrap().start().unwrap();
+    jail.check_controls().and_then(|()| jail.check_descriptors()).unwrap();
+    assert!(jail.check_machine(1).unwrap_err().to_string().contains("no KVM machine"));
+    assert!(!jail.is_ending());
 }

@@ -61,6 +61,7 @@ fn a_guest_that_answers_nothing_holds_up_neither_a_timeout_nor_stop() {
     user.casemate(&["stop", "--time", "1s", "box"]).text(0);
     visitor.finish().text(137);
     user.assert_ended("stopped");
+    user.assert_claim(&["unknown broker"]);
 }
 
 #[test]

@@ -54,6 +54,13 @@ fn the_answer_follows_the_host_and_not_the_record() {
     elsewhere.args(["--pid", "--fork", &setting("CASEMATE_TEST_PROGRAM"), "assure", "box"]);
     assert!(Running::start(&mut elsewhere).finish().text(2).starts_with("unverified"));
 
+    // A disk that is not mounted does not count as empty.
+    let mut covered =
+        user.command_of("unshare".as_ref(), if is_root() { &[] } else { &["--map-root-user"] });
+    covered.args(["--mount", "sh", "-c", r#"mount -t tmpfs tmpfs w && exec "$0" assure box"#]);
+    let covered = Running::start(covered.arg(setting("CASEMATE_TEST_PROGRAM"))).finish();
+    assert!(covered.text(2).contains("is not on the file system"));
+
     if has_dedicated_users() {
         let mut sleep = Command::new("sleep");
         let stray = Running::start(sleep.arg("9999").uid(uid.to_string().parse().unwrap()));

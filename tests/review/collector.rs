@@ -99,7 +99,8 @@ fn the_runners_root_cannot_rewrite_a_run_unseen() {
         assert_eq!(witness(&user, &[], 0), "unwitnessed");
         assert_eq!(witness(&user, &["--witness", &collector.key], 2), "unwitnessed");
         user.casemate(&["deliver", &id, "--policy", "p.toml"]).text(1);
-        assert!(user.path("store/runs").join(&id).join("conflict").exists());
+        let copy = user.answer(&["report", &format!("store/runs/{id}")], "claim");
+        assert_eq!([&copy["claim"], &copy["faults"][0]["assumption"]], ["unknown", "witness"]);
         fs::write(folder.join("witnessed"), cosigned).unwrap();
         witness(&user, &["--witness", &collector.key], 1);
         assert!(

@@ -47,9 +47,10 @@ pub fn run(machine: &Machine) -> Result<()> {
     }
     let ports = Mutex::new(arch::Ports::new(&vm)?);
     let bus: &Bus = Box::leak(Box::new(Bus { ports, transports, pci }));
-    for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
+    // Each keeps its descriptor until the process ends: the supervisor counts them.
+    for (index, mut vcpu) in vcpus.into_iter().enumerate().rev() {
         let thread = thread::Builder::new().name(format!("vcpu{index}"));
-        thread.spawn(move || finish(vcpu::run(vcpu, bus))).context("cannot start a vCPU")?;
+        thread.spawn(move || finish(vcpu::run(&mut vcpu, bus))).context("cannot start a vCPU")?;
     }
     loop {
         events.run()?;

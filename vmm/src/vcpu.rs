@@ -25,7 +25,7 @@ impl Bus {
 }
 
 /// Returns when the guest powers off, resets or triple-faults.
-pub fn run(mut vcpu: VcpuFd, bus: &Bus) -> Result<()> {
+pub fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
     loop {
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => lock(&bus.ports).read(port, data),

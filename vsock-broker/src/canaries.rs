@@ -46,7 +46,7 @@ impl Canaries {
             let in_value =
                 |value| holds(token, value) || login(value).is_some_and(|own| holds(token, own));
             head.uri.path_and_query().is_some_and(|target| holds(token, target.as_str()))
-                || head.headers.values().any(in_value)
+                || head.headers.iter().any(|(name, value)| holds(token, name) || in_value(value))
         });
         self.record(touched, Sighting::Head, || format!("request {request}")).await
     }
@@ -73,12 +73,14 @@ impl Canaries {
         place: impl Fn() -> String,
     ) -> io::Result<Option<Refusal>> {
         for &canary in &touched {
-            self.traffic
-                .recorder
-                .record(Crossing::Touch { canary, seen_in, place: place() })
-                .await?;
+            self.report(canary, seen_in, place()).await?;
         }
         Ok(self.refusal(&touched))
+    }
+
+    async fn report(&self, canary: usize, seen_in: Sighting, place: String) -> io::Result<()> {
+        let touch = Crossing::Touch { canary, seen_in, place };
+        self.traffic.recorder.submit(touch, self.refusal(&[canary]).is_some()).await
     }
 
     fn refusal(&self, touched: &[usize]) -> Option<Refusal> {
@@ -101,8 +103,8 @@ impl BodySearch {
         self.tail.drain(..self.tail.len().saturating_sub(overlap));
         touched.retain(|number| !self.found.contains(number));
         for &canary in &touched {
-            let (seen_in, place) = (Sighting::Body, format!("request {}", self.request));
-            canaries.traffic.record_soon(Crossing::Touch { canary, seen_in, place });
+            let (own, place) = (canaries.clone(), format!("request {}", self.request));
+            canaries.traffic.spawn(async move { own.report(canary, Sighting::Body, place).await });
         }
         self.found.extend(touched);
         canaries

@@ -59,7 +59,12 @@ impl Gate {
     }
 
     async fn serve(&self, mut guest: UnixStream) -> io::Result<()> {
-        let request = tokio::time::timeout(REQUEST_LIMIT, read_frame(&mut guest)).await;
+        let request = tokio::select! {
+            biased;
+            request = tokio::time::timeout(REQUEST_LIMIT, read_frame(&mut guest)) => request,
+            // A frozen guest would keep it open.
+            () = self.traffic.stopped() => return Ok(()),
+        };
         match request.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(Request::Query { name, record_type }) => {
                 self.egress.query(guest, &name, record_type).await

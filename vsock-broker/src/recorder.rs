@@ -16,7 +16,10 @@ const BATCH: usize = 64;
 type Entry = (Vec<u8>, oneshot::Sender<()>);
 
 /// A task of its own holds the stream, so a request that is dropped half way leaves it in step.
-pub struct Recorder(mpsc::Sender<Entry>);
+pub struct Recorder {
+    usual: mpsc::Sender<Entry>,
+    urgent: mpsc::Sender<Entry>,
+}
 
 /// A permission whose decision is in the record. Only [`Recorder::permit`] makes one.
 pub struct Recorded<T>(T);
@@ -33,16 +36,22 @@ impl<T> Recorded<T> {
 
 impl Recorder {
     pub fn new(stream: UnixStream) -> Self {
-        let (entries, queue) = mpsc::channel(BATCH);
-        tokio::spawn(deliver(queue, stream));
-        Self(entries)
+        let (usual, urgent) = (mpsc::channel(BATCH), mpsc::channel(BATCH));
+        tokio::spawn(deliver(usual.1, urgent.1, stream));
+        Self { usual: usual.0, urgent: urgent.0 }
     }
 
     /// Returns when the event is in the log.
     pub async fn record(&self, event: Crossing) -> io::Result<()> {
+        self.submit(event, false).await
+    }
+
+    /// The same. An urgent event goes ahead of those that are waiting, which a guest can pile up.
+    pub async fn submit(&self, event: Crossing, is_urgent: bool) -> io::Result<()> {
+        let queue = if is_urgent { &self.urgent } else { &self.usual };
         let ((done, answer), closed) =
             (oneshot::channel(), || io::Error::other("the record is closed"));
-        self.0.send((frame::encode(&event)?, done)).await.map_err(|_| closed())?;
+        queue.send((frame::encode(&event)?, done)).await.map_err(|_| closed())?;
         answer.await.map_err(|_| closed())
     }
 
@@ -53,9 +62,19 @@ impl Recorder {
 }
 
 /// After an error no event is answered again.
-async fn deliver(mut queue: mpsc::Receiver<Entry>, mut supervisor: UnixStream) -> io::Result<()> {
+async fn deliver(
+    mut usual: mpsc::Receiver<Entry>,
+    mut urgent: mpsc::Receiver<Entry>,
+    mut supervisor: UnixStream,
+) -> io::Result<()> {
     let mut batch = Vec::new();
-    while queue.recv_many(&mut batch, BATCH).await > 0 {
+    loop {
+        tokio::select! {
+            biased;
+            Some(entry) = urgent.recv() => batch.push(entry),
+            1.. = usual.recv_many(&mut batch, BATCH) => {}
+            else => return Ok(()),
+        }
         let (frames, mut waiting): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
         supervisor.write_all(&frames.concat()).await?;
         while !waiting.is_empty() {
@@ -64,5 +83,4 @@ async fn deliver(mut queue: mpsc::Receiver<Entry>, mut supervisor: UnixStream) -
             waiting.drain(..answers).for_each(|done| done.send(()).unwrap_or(()));
         }
     }
-    Ok(())
 }

@@ -24,6 +24,8 @@ pub(super) struct History {
     pub(super) sessions: BTreeSet<String>,
     pub(super) requests: BTreeSet<u64>,
     pub(super) shares: Vec<String>,
+    /// Each share that it could change, with the number of its file system.
+    pub(super) writable: Vec<(String, Option<u64>)>,
     pub(super) copied_out: BTreeSet<String>,
     /// Each device, and whether it was reset after the guest.
     pub(super) devices: BTreeMap<String, bool>,
@@ -88,7 +90,11 @@ impl History {
                 self.copied_out.extend((event["direction"] == "out").then(|| text("host_path")));
             }
             "copy.end" => drop(self.sessions.remove(&session("copy"))),
-            "share.add" => self.shares.push(text("host_path")),
+            "share.add" => {
+                self.shares.push(text("host_path"));
+                let share = (text("host_path"), event["device"].as_u64());
+                self.writable.extend((event["writable"] == true).then_some(share));
+            }
             "gpu.lease" => self.devices.extend([(text("address"), false)]),
             "gpu.reset" if event["when"] == "after" => {
                 self.devices.insert(text("address"), event["result"] == "done");

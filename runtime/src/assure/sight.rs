@@ -10,6 +10,7 @@ use casemate_evidence::Whereabouts;
 use casemate_jailer::{Descriptor, Stat};
 use casemate_protocol::permit::Permit;
 use rustix::fs::{Mode, OFlags};
+use sha2::{Digest, Sha256};
 
 use super::history::History;
 use crate::is_running;
@@ -49,8 +50,11 @@ pub(crate) fn here() -> io::Result<Whereabouts> {
     if fs::read_link("/proc/self")? != Path::new(&pid.to_string()) {
         return Err(io::Error::other("/proc is that of another process id namespace"));
     }
+    // machine-id(5) asks that the id itself be kept to the host.
+    let machine = fs::read_to_string("/etc/machine-id").ok().filter(|id| id.trim().len() == 32);
     Ok(Whereabouts {
         hostname: rustix::system::uname().nodename().to_string_lossy().into(),
+        machine: machine.map(|id| hex::encode(Sha256::digest(format!("casemate {}", id.trim())))),
         boot: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
         pid_namespace: namespace("pid")?.ino(),
         net_namespace: namespace("net")?.ino(),
@@ -87,8 +91,10 @@ impl Sight {
             return unseen("the record does not say where it ran".into());
         };
         if then.boot != now.boot {
-            if then.hostname != now.hostname {
-                return unseen(format!("it ran on {}", then.hostname));
+            if then.machine.is_none()
+                || (&then.hostname, &then.machine) != (&now.hostname, &now.machine)
+            {
+                return unseen(format!("it ran on {}, which may not be this host", then.hostname));
             }
             (self.has_rebooted, self.shares_network) = (true, true);
             return Ok(());

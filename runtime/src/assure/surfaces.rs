@@ -1,6 +1,7 @@
 //! The eight surfaces. Each gives what it found, and how grave each finding is.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use casemate_evidence::Change;
@@ -247,6 +248,15 @@ impl Scene<'_> {
         if !is_complete {
             findings.push((Unverified, "its changes to shares cannot be listed".into()));
         }
+        for (share, device) in &self.history.writable {
+            let nearest = Path::new(share).ancestors().find_map(|path| path.metadata().ok());
+            if nearest.map(|found| found.dev()) != *device {
+                findings.push((
+                    Unverified,
+                    format!("{share} is not on the file system that it was on"),
+                ));
+            }
+        }
         // The disk is a file with no name in the run's folder, and lasts while anything holds it.
         let nameless = format!("{}/#", self.folder.display());
         for pid in sight::processes() {
@@ -294,9 +304,9 @@ impl Scene<'_> {
         let files = changes.map(|changes| changes.files).unwrap_or_default().into_iter();
         let kept =
             files.filter(|file| file.change != Some(Change::Removed)).map(|file| file.host_path);
-        // The record spells other bytes with a backslash, so such a path counts without a look.
+        // The record cannot spell every byte as it is, so such a path counts without a look.
         let is_there = |path: &String| {
-            path.contains('\\')
+            path.contains(['\\', char::REPLACEMENT_CHARACTER])
                 || !fs::symlink_metadata(path)
                     .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
         };

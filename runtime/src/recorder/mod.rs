@@ -24,7 +24,8 @@ pub(crate) struct Recorder(Arc<Mutex<Desk>>);
 
 struct Desk {
     log: Log,
-    pace: Pace,
+    /// Until the guest is gone or frozen. What it has queued must then get into the log.
+    pace: Option<Pace>,
     has_slowed: bool,
     /// The first thing that kept an event out of the log.
     trouble: Option<(Assumption, String)>,
@@ -32,7 +33,7 @@ struct Desk {
 
 impl Recorder {
     pub(crate) fn new(log: Log) -> Self {
-        let pace = Pace::new(Instant::now());
+        let pace = Some(Pace::new(Instant::now()));
         Self(Arc::new(Mutex::new(Desk { log, pace, has_slowed: false, trouble: None })))
     }
 
@@ -63,6 +64,10 @@ impl Recorder {
         self.write(|desk| desk.log.check())
     }
 
+    pub(crate) fn stop_pacing(&self) {
+        lock(&self.0).pace = None;
+    }
+
     pub(crate) fn trouble(&self) -> Option<(Assumption, String)> {
         lock(&self.0).trouble.clone()
     }
@@ -78,11 +83,8 @@ impl Recorder {
     fn record_paced(&self, event: &Event) -> Result<Duration> {
         self.write(|desk| {
             let length = desk.log.append(event)?;
-            // The guest has gone by then.
-            if let Event::File { event: FileEvent::Changed { .. }, .. } = event {
-                return Ok(Duration::ZERO);
-            }
-            let wait = desk.pace.charge(length, is_denial(event), Instant::now());
+            let Some(pace) = &mut desk.pace else { return Ok(Duration::ZERO) };
+            let wait = pace.charge(length, is_denial(event), Instant::now());
             if !wait.is_zero() && !std::mem::replace(&mut desk.has_slowed, true) {
                 desk.log.append(&Event::Oversight(Oversight::Slow))?;
             }
@@ -112,18 +114,20 @@ impl Recorder {
                 }
                 Ok(None) | Err(_) => return Ok(()),
             };
-            let (mut next, mut wait) = (Some(event), Duration::ZERO);
+            let (mut next, mut wait, mut remarks) = (Some(event), Duration::ZERO, Vec::new());
             while let Some(event) = next {
                 wait = self.record_paced(&event)?;
-                let is_news =
-                    |text: &String| noted.len() < NOTE_LIMIT && noted.insert(text.clone());
-                if let Some(text) = remark(&event).filter(is_news) {
+                remarks.extend(remark(&event));
+                next = observe(&event);
+            }
+            // Last, since a guest can fill the pipe that these go to.
+            for text in remarks {
+                if noted.len() < NOTE_LIMIT && noted.insert(text.clone()) {
                     note(&text);
                     if noted.len() == NOTE_LIMIT {
                         note("further refusals are shown only by `casemate events`");
                     }
                 }
-                next = observe(&event);
             }
             std::thread::sleep(wait);
             // Events that came together are answered together.

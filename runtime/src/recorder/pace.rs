@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 /// The bytes of events that a run may add each second, and how many seconds' worth at once.
 const RATE: f64 = (16 << 20) as f64;
 const BURST: Duration = Duration::from_secs(8);
-/// A denial counts this many times its length, since no work gets done by it.
-const DENIAL_WEIGHT: u32 = 128;
+/// A denial counts as this many bytes more, since no work gets done by it.
+const DENIAL_PRICE: u64 = 64 << 10;
 
 pub(super) struct Pace {
     /// When all that was added so far will have been paid for.
@@ -20,8 +20,8 @@ impl Pace {
 
     /// How long the answer to an event has to wait.
     pub(super) fn charge(&mut self, length: u64, is_denial: bool, now: Instant) -> Duration {
-        let cost = Duration::from_secs_f64(length as f64 / RATE);
-        self.paid = self.paid.max(now) + cost * if is_denial { DENIAL_WEIGHT } else { 1 };
+        let bytes = length + if is_denial { DENIAL_PRICE } else { 0 };
+        self.paid = self.paid.max(now) + Duration::from_secs_f64(bytes as f64 / RATE);
         (self.paid - now).saturating_sub(BURST)
     }
 }
@@ -39,6 +39,6 @@ mod tests {
             (now - start).as_secs_f64().round()
         };
         assert_eq!([flood(128 << 20, false), flood(288 << 20, false)], [0.0, 10.0]);
-        assert_eq!([flood(1 << 20, true), flood(3 << 20, true)], [0.0, 16.0]);
+        assert_eq!([flood(7 << 20, true), flood(16 << 20, true)], [0.0, 9.0]);
     }
 }

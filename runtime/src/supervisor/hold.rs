@@ -13,7 +13,8 @@ pub(super) const ISOLATED: &str = "the sandbox is isolated";
 
 pub(super) fn hold(sandbox: &mut Sandbox, lead: &mut Lead) -> Result<Ending> {
     let id = &sandbox.folder.id;
-    (sandbox.note)(&format!("{ISOLATED} and frozen. To end it, run: casemate stop {id}"));
+    sandbox.tell(format!("{ISOLATED} and frozen. To end it, run: casemate stop {id}"));
+    lead.detach(sandbox)?;
     loop {
         let Some(happening) = sandbox.next(lead.last_moment())? else {
             return Ok(if lead.was_stopped() {

@@ -82,6 +82,19 @@ impl Lead {
         [self.time_up, self.stage_deadline, self.stop_deadline].into_iter().flatten().min()
     }
 
+    /// Gives a guest that has been paused that much longer for the stage that it is in.
+    pub(super) fn postpone(&mut self, time: Duration) {
+        self.stage_deadline = self.stage_deadline.map(|deadline| deadline + time);
+    }
+
+    /// Goes into the background, if that is wanted and has not been done.
+    pub(super) fn detach(&mut self, sandbox: &Sandbox) -> Result<()> {
+        if std::mem::take(&mut self.job.detach) {
+            detach(&sandbox.folder.id).context("cannot go into the background")?;
+        }
+        Ok(())
+    }
+
     /// When `--timeout` or `stop` ends it, whatever the guest does.
     pub(super) fn last_moment(&self) -> Option<Instant> {
         self.time_up.into_iter().chain(self.stop_deadline).min()
@@ -188,13 +201,14 @@ impl Lead {
     }
 
     fn connect(&mut self, sandbox: &Sandbox) -> Result<()> {
-        let Job { ref command, detach: is_detached, remove, .. } = self.job;
+        let Job { detach: is_detached, remove, .. } = self.job;
+        let command = &self.job.command.clone();
         // A detached sandbox's output can be read only from there.
         let log = (is_detached || !remove).then(|| OutputWriter::create(&sandbox.folder.path));
         let log =
             Arc::new(Mutex::new(log.transpose().context("cannot keep the command's output")?));
         if is_detached {
-            detach(&sandbox.folder.id).context("cannot go into the background")?;
+            self.detach(sandbox)?;
         } else if let (true, Output::Terminal(_)) = (command.stdin, command.output) {
             self.raw = Some(Raw::enter().context("cannot take over the terminal")?);
             // It may have changed while the guest was booting.

@@ -123,6 +123,7 @@ fn drive(
     loop {
         let deadline = lead.deadline().into_iter().chain(visitors.deadline()).min();
         let happening = sandbox.next(deadline)?;
+        lead.postpone(std::mem::take(&mut sandbox.paused));
         let (mut ending, mut asker) = (None, None);
         match happening {
             None => visitors.on_time(sandbox, Instant::now())?,

@@ -126,6 +126,7 @@ impl Mounts {
         let added = Event::ShareAdd {
             share,
             host_path: text(host.as_os_str().as_encoded_bytes()),
+            device: found.device,
             guest_path: text(guest.as_bytes()),
             writable: *access == Access::ReadWrite,
             decision: Decision::Allow { rule: source.clone() },

@@ -251,14 +251,17 @@ impl Link {
     }
 }
 
-/// HTTP/2 needs none of this, nor does a client that waits to be told to send.
+/// HTTP/2 needs none of this, nor does a client that waits to be told to send. Their bodies are
+/// read only to look for canaries, and briefly, since such a stream may never end.
 async fn drain(head: &Parts, mut body: Incoming, mut search: Option<BodySearch>) {
-    if head.version != Version::HTTP_2 && !head.headers.contains_key(header::EXPECT) {
+    let is_needed = head.version != Version::HTTP_2 && !head.headers.contains_key(header::EXPECT);
+    if is_needed || search.is_some() {
         let read = async {
             while let Some(Ok(frame)) = body.frame().await {
                 let _ = frame.data_ref().zip(search.as_mut()).map(|(data, own)| own.feed(data));
             }
         };
-        let _ = tokio::time::timeout(DRAIN_LIMIT, read).await;
+        let _ =
+            tokio::time::timeout(if is_needed { DRAIN_LIMIT } else { DRAIN_LIMIT / 5 }, read).await;
     }
 }

@@ -41,6 +41,11 @@ fn a_token_is_seen_in_names_targets_headers_logins_and_the_bodies_of_refused_req
     for expected in ["head request 1", "head request 2", "head request 3", "body request 4"] {
         assert_eq!(sighting(&events), format!("1 {expected}"));
     }
+    get(&mut client, "/open/", &format!("X-{TOKEN}: a\n"));
+    assert_eq!(sighting(&events), "1 head request 5");
+    let waits = "POST /shut HTTP/1.1\nHost: a.test\nExpect: 100-continue\nContent-Length: 32\n\n";
+    client.write_all((waits.replace('\n', "\r\n") + TOKEN).as_bytes()).unwrap();
+    assert_eq!(sighting(&events), "1 body request 6");
     let name = format!("{}.other.test", TOKEN.to_uppercase());
     answer(&broker.ask(&Request::Query { name, record_type: 1 }));
     assert_eq!(sighting(&events), format!("1 host {TOKEN}.other.test"));
@@ -64,4 +69,20 @@ fn a_token_that_calls_for_containment_does_not_leave_even_in_pieces() {
         assert!(sighting(&events).starts_with("1 body"));
         assert!(!message(&mut client).is_ok_and(|response| response.starts_with("HTTP/1.1 200")));
     }
+}
+
+#[test]
+fn a_touch_that_calls_for_containment_goes_ahead_of_a_flood() {
+    let policy = "[[canaries]]\nhost = 'decoy.test'\nresponse = 'isolate'".into();
+    let broker = Setup { policy, canaries: vec![String::new()], ..Setup::default() }.start();
+    let query = |name: &str| {
+        let guest = broker.ask(&Request::Query { name: name.into(), record_type: 1 });
+        // This needs no event, and is answered once the query has had its turn.
+        answer(&broker.ask(&Request::Trust));
+        guest
+    };
+    let _waiting = Vec::from_iter(["other.test"; 200].into_iter().chain(["decoy.test"]).map(query));
+    let ahead = std::iter::repeat_with(|| broker.event())
+        .take_while(|event| event["kind"] != "canary.touch");
+    assert!(ahead.count() < 100);
 }
