@@ -26,7 +26,7 @@ pub struct CollectArgs {
     #[arg(long)]
     name: Vec<String>,
     /// How long a run is kept after the last addition to it
-    #[arg(long, value_name = "TIME", default_value = "90d", value_parser = units::duration)]
+    #[arg(long, value_name = "TIME", default_value = "90d", value_parser = units::long_duration)]
     retention: Duration,
     /// Print its address, key and files as JSON
     #[arg(long)]

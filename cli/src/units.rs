@@ -58,6 +58,13 @@ pub fn duration_or_none(text: &str) -> Result<Duration, String> {
     if matches!(text, "0" | "0s") { Ok(Duration::ZERO) } else { duration(text) }
 }
 
+/// As [`duration`], or as many as a thousand years.
+pub fn long_duration(text: &str) -> Result<Duration, String> {
+    let is_within = |time: &Duration| (1..=1000 * 366 * 24 * 3600).contains(&time.as_secs());
+    (humantime::parse_duration(text).ok().filter(is_within).or_else(|| duration(text).ok()))
+        .ok_or("give a time such as 12h, 90d or 7y".into())
+}
+
 /// `30s`, `10m`, `1h30m`, or a number of seconds, up to a year.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
