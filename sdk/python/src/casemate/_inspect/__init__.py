@@ -1,0 +1,1 @@
+"""The sandbox provider for Inspect AI, which finds it by its entry point."""

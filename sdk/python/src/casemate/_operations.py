@@ -1,0 +1,290 @@
+"""What a sandbox does, written once as coroutines."""
+
+import contextlib
+import errno
+import logging
+import os
+import signal
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Literal
+
+from . import _arguments as arguments
+from ._lifeline import Lifeline
+from ._program import Child, Program, Stdin, StrPath, checked, failure, message, wait_in_loop
+from ._record import Record
+from ._results import CasemateError, CommandTimeout, Exit, Output, OutputLimitError, Report, Result
+
+# The most that a guest can make one call hold in memory, unless the caller says otherwise.
+LIMIT = 128 << 20
+# How much of the end of standard error is kept, for Casemate's reason if it fails.
+REASON_LIMIT = 4096
+# The image's PATH may lead through folders that another user of the guest can write to.
+SYSTEM_ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
+WRITE = '[ -d "$1" ] || mkdir -p "$1" && exec cat >"$2"'
+# How the guest's tools word the faults of files. Shells have words of their own for one.
+FILE_FAULTS = {
+    "No such file or directory": errno.ENOENT,
+    "Directory nonexistent": errno.ENOENT,
+    "nonexistent directory": errno.ENOENT,
+    "Permission denied": errno.EACCES,
+    "Operation not permitted": errno.EPERM,
+    "Is a directory": errno.EISDIR,
+    "Not a directory": errno.ENOTDIR,
+    "File exists": errno.EEXIST,
+    "Read-only file system": errno.EROFS,
+    "No space left on device": errno.ENOSPC,
+}
+
+log = logging.getLogger("casemate")
+
+
+class Base:
+    """What both kinds of sandbox are made from."""
+
+    _wait = staticmethod(wait_in_loop)
+
+    def __init__(
+        self,
+        image: str | None = None,
+        *,
+        command: Sequence[str] | None = None,
+        entrypoint: str | None = None,
+        pull: Literal["missing", "always", "never"] | None = None,
+        policy: StrPath | None = None,
+        allow: Sequence[str] = (),
+        shares: Sequence[str] = (),
+        cpus: int | None = None,
+        memory: str | None = None,
+        disk: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        flags: Sequence[str] = (),
+        program: StrPath | None = None,
+    ) -> None:
+        """Describes a sandbox as the flags of `casemate run` do. Its `with` block starts it.
+
+        With no `command` it idles until the block ends, and `command=[]` runs the image's own.
+        `flags` are passed to `casemate run` as they are, so they are not for untrusted text.
+        """
+        self._program = Program(program, self._wait)
+        if command is None and entrypoint is None:
+            entrypoint, command = "", ["sleep", "infinity"]
+        flags = arguments.words("flags", flags)
+        has_credentials = arguments.policy_has(policy, "credentials") or any(
+            flag.startswith(("--credential", "--policy")) for flag in flags
+        )
+        steering = arguments.STEERS_CREDENTIALS if has_credentials else arguments.STEERS_RUN
+        variables, self._env = arguments.variables(env, self._program.environ, steering)
+        self._args = [
+            *arguments.flags(image=image, entrypoint=entrypoint, pull=pull, policy=policy),
+            *arguments.flags(cpus=cpus, memory=memory, disk=disk),
+            *arguments.flags(workdir=cwd, user=user, timeout=arguments.seconds(timeout)),
+            *(f"--allow={host}" for host in arguments.words("allow", allow)),
+            *(f"--share={share}" for share in arguments.words("shares", shares)),
+            *variables,
+            *flags,
+            "--",
+            *arguments.words("command", command or ()),
+        ]
+        self._lifeline: Lifeline | None = None
+        self._started: Record | None = None
+        self._workdir = "/"
+
+    @property
+    def id(self) -> str:
+        """The run's id, which names its record too."""
+        return self._record.run
+
+    @property
+    def _record(self) -> Record:
+        if self._started is None:
+            raise CasemateError("the sandbox has not been started: use it in a `with` block")
+        return self._started
+
+
+# These take a `Base`, and each kind of sandbox makes them its methods.
+
+
+async def start(self: Base) -> None:
+    if self._lifeline or self._started:
+        raise CasemateError("a sandbox starts only once: make another")
+    lifeline = self._lifeline = Lifeline(self._program)
+    try:
+        args = ["run", "--detach", f"--name={lifeline.name}", *self._args]
+        with Child(self._program, args, env=self._env, keep_open=[lifeline.descriptor]) as child:
+            result = checked(await child.collect())
+        if result.stderr:
+            log.warning("%s", message(result.stderr))
+        self._started = Record(self._program, result.stdout.decode().strip())
+        self._workdir = await self._started.workdir()
+    except BaseException:
+        self._lifeline = None
+        lifeline.cut()
+        raise
+
+
+async def end(self: Base) -> None:
+    lifeline, self._lifeline = self._lifeline, None
+    if lifeline is None:
+        return
+    try:
+        # Only a courtesy, which lets shares and servers take what they were sent.
+        with contextlib.suppress(CasemateError):
+            await self._program.call("stop", self.id)
+    finally:
+        lifeline.cut()
+
+
+async def stream(
+    self: Base,
+    command: Sequence[str],
+    *,
+    stdin: Stdin = None,
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    user: str | None = None,
+    timeout: float | None = None,
+) -> AsyncGenerator[Output | Exit, None]:
+    """Runs a command, and gives its output as it comes, and then its `Exit`.
+
+    Closing the generator kills the command, with all that it started.
+    """
+    command = arguments.words("command", command)
+    if not command:
+        raise ValueError("command is empty")
+    variables, added = arguments.variables(env, self._program.environ, arguments.STEERS_EXEC)
+    folder = self._workdir if cwd is None else arguments.beneath(self._workdir, cwd)
+    with self._record.ticket() as ticket:
+        args = [
+            "exec",
+            *arguments.flags(workdir=ticket.spell(folder), user=user),
+            *arguments.flags(timeout=arguments.seconds(timeout)),
+            *["--interactive"] * (stdin is not None),
+            *variables,
+            *(self.id, "--", *command),
+        ]
+        stderr = b""
+        # Any other signal would be passed on to the command.
+        with Child(self._program, args, stdin=stdin, env=added, end_with=signal.SIGKILL) as child:
+            while output := await child.read():
+                if output.stream == "stderr":
+                    stderr = (stderr + output.data)[-REASON_LIMIT:]
+                yield output
+            code = child.exit_code()
+        ending = await self._record.ending(ticket, command, code)
+    if ending == "timeout":
+        raise CommandTimeout(f"{command[0]!r} took more than {timeout} s")
+    if ending == "failed":
+        raise failure(code, stderr.rpartition(b"casemate: ")[2] if code > 0 else b"")
+    yield Exit(code)
+
+
+async def exec(
+    self: Base,
+    command: Sequence[str],
+    *,
+    stdin: Stdin = None,
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    user: str | None = None,
+    timeout: float | None = None,
+    limit: int = LIMIT,
+) -> Result:
+    """Runs a command to its end. No shell reads it. Each stream may hold `limit` bytes."""
+    streams, code = {"stdout": bytearray(), "stderr": bytearray()}, 0
+    items = stream(self, command, stdin=stdin, cwd=cwd, env=env, user=user, timeout=timeout)
+    try:
+        async for item in items:
+            if isinstance(item, Exit):
+                code = item.exit_code
+                continue
+            streams[item.stream] += item.data
+            if len(streams[item.stream]) > limit:
+                raise OutputLimitError(
+                    f"{command[0]!r} wrote more than {limit} bytes to {item.stream}: "
+                    "raise limit=, or use stream() or copy_out()"
+                )
+    except CommandTimeout as error:
+        error.stdout, error.stderr = bytes(streams["stdout"]), bytes(streams["stderr"])
+        raise
+    finally:
+        await items.aclose()
+    return Result(code, bytes(streams["stdout"]), bytes(streams["stderr"]))
+
+
+async def read_file(
+    self: Base,
+    path: StrPath,
+    *,
+    user: str | None = None,
+    timeout: float | None = None,
+    limit: int = LIMIT,
+) -> bytes:
+    """Reads a file of the guest with a user's rights. Its faults are `OSError`s, as in `open`."""
+    command = ["cat", arguments.beneath(self._workdir, path)]
+    # A small limit is for the file, and must leave room for the reason that there is none.
+    room = max(limit, 2 * REASON_LIMIT)
+    result = await exec(self, command, env=SYSTEM_ENV, user=user, timeout=timeout, limit=room)
+    check_file(result, "read", path)
+    if len(result.stdout) > limit:
+        raise OutputLimitError(f"{os.fspath(path)!r} has more than {limit} bytes: raise limit=")
+    return result.stdout
+
+
+async def write_file(
+    self: Base,
+    path: StrPath,
+    data: bytes | str,
+    *,
+    user: str | None = None,
+    timeout: float | None = None,
+) -> None:
+    """Writes a file of the guest with a user's rights, and makes the folders above it."""
+    if not isinstance(data, bytes | str):
+        raise TypeError(f"data is bytes or a string, not {type(data).__name__}")
+    whole = arguments.beneath(self._workdir, path)
+    command = ["/bin/sh", "-c", WRITE, "sh", os.path.dirname(whole), whole]
+    result = await exec(self, command, stdin=data, env=SYSTEM_ENV, user=user, timeout=timeout)
+    check_file(result, "write", path)
+
+
+async def copy_in(self: Base, source: StrPath, destination: StrPath) -> None:
+    """Copies a file or folder of the host into the guest, as `casemate cp` does."""
+    guest = f"{self.id}:{arguments.beneath(self._workdir, destination)}"
+    await self._program.call("cp", arguments.beneath(os.getcwd(), source), guest)
+
+
+async def copy_out(
+    self: Base, source: StrPath, destination: StrPath, *, max_size: str | None = None
+) -> None:
+    """Copies a file or folder out of the guest, as `casemate cp` does."""
+    guest = f"{self.id}:{arguments.beneath(self._workdir, source)}"
+    host = arguments.beneath(os.getcwd(), destination)
+    await self._program.call("cp", *arguments.flags(max_size=max_size), guest, host)
+
+
+def events(
+    self: Base, *, after: str | None = None, follow: bool = False
+) -> AsyncGenerator[dict[str, Any], None]:
+    """The record's events, or those after a `cursor`. To `follow` is to wait until the run ends."""
+    return self._record.events(after, follow)
+
+
+async def report(self: Base) -> Report:
+    """What can be claimed about the run. Until its block has ended, the claim is `unknown`."""
+    return await self._record.report()
+
+
+def check_file(result: Result, verb: str, path: StrPath) -> None:
+    if result.exit_code == 0:
+        return
+    reason = message(result.stderr[-REASON_LIMIT:])
+    number = FILE_FAULTS.get(reason.rpartition(": ")[2])
+    # With 126 and 127 it is the tool or the user that is at fault, and not the file.
+    if result.exit_code in (126, 127):
+        raise CasemateError(f"cannot {verb} {os.fspath(path)!r}: {reason}")
+    if number is None:
+        raise OSError(errno.EIO, reason, os.fspath(path))
+    raise OSError(number, os.strerror(number), os.fspath(path))

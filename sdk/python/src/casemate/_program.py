@@ -1,0 +1,163 @@
+"""Runs the `casemate` command. All waiting for its output goes through one `Wait`."""
+
+import asyncio
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import IO, Literal, Self
+
+from ._results import CasemateError, Output, Result
+
+StrPath = str | os.PathLike[str]
+Stdin = bytes | str | IO[bytes] | None
+# Gives one of the descriptors, once it can be read.
+Wait = Callable[[Collection[int]], Awaitable[int]]
+
+# The seconds that `run` and `cp` have to tidy up when they are abandoned.
+TIDY_LIMIT = 10
+# What a pipe holds.
+PIECE = 64 << 10
+
+
+class Program:
+    """The command, with the environment that it had when it was found."""
+
+    def __init__(self, given: StrPath | None, wait: Wait) -> None:
+        name = os.fspath(given or os.environ.get("CASEMATE_PROGRAM") or "casemate")
+        path = shutil.which(name)
+        if path is None:
+            raise CasemateError(
+                f"cannot find the program {name!r}: "
+                "put casemate on PATH, or give its path in CASEMATE_PROGRAM or program="
+            )
+        self.path = os.path.abspath(path)
+        self.wait = wait
+        self.environ = dict(os.environ)
+        # The sandbox must still be found after a change of folder.
+        if home := self.environ.get("CASEMATE_HOME"):
+            self.environ["CASEMATE_HOME"] = os.path.abspath(home)
+
+    async def call(self, *args: str) -> bytes:
+        """Gives the standard output of a command that must succeed."""
+        with Child(self, args) as child:
+            return checked(await child.collect()).stdout
+
+
+class Child:
+    """One run of the command. Leaving its `with` block ends it."""
+
+    def __init__(
+        self,
+        program: Program,
+        args: Sequence[str],
+        *,
+        stdin: Stdin = None,
+        env: Mapping[str, str] | None = None,
+        keep_open: Sequence[int] = (),
+        end_with: signal.Signals = signal.SIGTERM,
+    ) -> None:
+        self._wait, self._end_with = program.wait, end_with
+        with contextlib.ExitStack() as stack:
+            if isinstance(stdin, str | bytes):
+                # A file needs no feeding, so it cannot deadlock with the output.
+                file = stack.enter_context(open(os.memfd_create("stdin"), "w+b"))
+                file.write(stdin.encode() if isinstance(stdin, str) else stdin)
+                file.seek(0)
+                stdin = file
+            try:
+                # In a session of its own, so that Ctrl-C reaches Python and not the guest.
+                self._process = subprocess.Popen(
+                    [program.path, *args],
+                    stdin=subprocess.DEVNULL if stdin is None else stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    env={**program.environ, **(env or {})},
+                    pass_fds=keep_open,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise CasemateError(f"cannot run casemate {args[0]}: {error}") from error
+        assert self._process.stdout and self._process.stderr
+        self._open: dict[int, Literal["stdout", "stderr"]] = {
+            self._process.stdout.fileno(): "stdout",
+            self._process.stderr.fileno(): "stderr",
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # This does not await, so no cancellation can cut it short.
+        with self._process as process:
+            if process.returncode is None:
+                os.killpg(process.pid, self._end_with)
+                try:
+                    process.communicate(timeout=TIDY_LIMIT)
+                except subprocess.TimeoutExpired:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    async def read(self) -> Output | None:
+        """The next piece of either stream, or None once both have ended."""
+        while self._open:
+            descriptor = await self._wait(self._open)
+            stream = self._open.pop(descriptor)
+            if data := os.read(descriptor, PIECE):
+                # It goes to the back, so that one busy stream does not starve the other.
+                self._open[descriptor] = stream
+                return Output(stream, data)
+        return None
+
+    def exit_code(self) -> int:
+        """For after the streams have ended, which they do only as the command exits."""
+        return self._process.wait()
+
+    async def collect(self) -> Result:
+        streams = {"stdout": bytearray(), "stderr": bytearray()}
+        while output := await self.read():
+            streams[output.stream] += output.data
+        return Result(self.exit_code(), bytes(streams["stdout"]), bytes(streams["stderr"]))
+
+
+def checked(result: Result) -> Result:
+    if result.exit_code != 0:
+        raise failure(result.exit_code, result.stderr)
+    return result
+
+
+def failure(exit_code: int, stderr: bytes) -> CasemateError:
+    return CasemateError(message(stderr) or f"casemate ended with status {exit_code}")
+
+
+def message(stderr: bytes) -> str:
+    """Text that is safe to print, since a guest may have written some of it."""
+    text = stderr.decode(errors="replace").strip().removeprefix("casemate: ")
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+async def wait_in_loop(descriptors: Collection[int]) -> int:
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[int] = loop.create_future()
+
+    def wake(descriptor: int) -> None:
+        if not ready.done():
+            ready.set_result(descriptor)
+
+    try:
+        for descriptor in descriptors:
+            loop.add_reader(descriptor, wake, descriptor)
+        return await ready
+    finally:
+        for descriptor in descriptors:
+            loop.remove_reader(descriptor)
+
+
+async def wait_in_thread(descriptors: Collection[int]) -> int:
+    """Blocks, and so never suspends the coroutine that awaits it."""
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return poll.poll()[0][0]
