@@ -83,7 +83,7 @@ class CasemateSandboxEnvironment(SandboxEnvironment):
                 await sandbox.__aexit__()
                 entry = await claim(sandbox)
                 store().set(KEY, entry)
-                transcript().info(dict(entry), source=KEY)
+                transcript().info({"run": entry["run"], "claim": entry["claim"]}, source=KEY)
 
     async def exec(
         self,
