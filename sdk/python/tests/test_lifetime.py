@@ -99,3 +99,14 @@ def test_a_start_that_fails_says_why(cli, options, named):
 def test_a_sandbox_needs_its_block():
     with pytest.raises(CasemateError, match="`with` block"):
         Sandbox().exec(["true"])
+
+
+def test_a_variable_for_the_guest_is_no_source_for_a_credential(tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text(
+        'version = 1\n[[egress]]\nhost = "a.test"\nconnect_to = "127.0.0.1:1"\ncredential = "c"\n'
+        '[credentials.c]\nfrom = { env = "ONLY_IN_GUEST" }\n'
+    )
+    sandbox = Sandbox(policy=policy, env={"ONLY_IN_GUEST": "not-a-secret"})
+    with pytest.raises(CasemateError, match="ONLY_IN_GUEST is not set"), sandbox:
+        pass
