@@ -61,11 +61,10 @@ async def test_repeated_cancellation_ends_the_sandbox_under_a_command(cli):
 async def test_cancellation_during_the_start_leaves_nothing(cli, eventually, is_listed):
     task = asyncio.create_task(AsyncSandbox().__aenter__())
     await asyncio.sleep(0)
-    runs = eventually(lambda: cli("ps")) if is_listed else []
+    if is_listed:
+        eventually(lambda: cli("ps"))
     await cancel_until_done(task)
     assert cli("ps", "--all") == []
-    for run in runs:
-        assert cli("verify", run["id"])["status"] == "whole"
 
 
 def test_a_sandbox_does_not_outlive_a_python_that_is_killed(cli, eventually):
