@@ -9,7 +9,7 @@ use casemate_collector::{Collector, Setback, Settings};
 use casemate_runtime::{Home, is_running};
 use serde_json::json;
 
-use crate::{NO, YES, note, policy, say, say_json, units};
+use crate::{NO, YES, note, say, say_json, units};
 
 #[derive(clap::Args)]
 #[command(
@@ -79,7 +79,8 @@ pub fn collect(args: CollectArgs) -> Result<u8> {
 }
 
 pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
-    let (folder, policy) = (home.find(Some(&args.run))?, policy::read(&args.policy)?);
+    let (folder, policy) =
+        (home.find(Some(&args.run))?, casemate_runtime::read_policy(&args.policy)?);
     ensure!(
         !is_running(&folder),
         "{} is running, and its supervisor delivers its record",

@@ -1,12 +1,11 @@
-//! `casemate policy`, and reading a policy for `run`.
+//! `casemate policy`.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use casemate_policy::{FILE_LIMIT, PRESETS, ParseError, Policy, preset};
+use anyhow::Result;
+use casemate_policy::{PRESETS, ParseError, preset};
+use casemate_runtime::read_policy;
 use serde_json::json;
 
 use crate::{NO, YES, say, say_json};
@@ -63,7 +62,7 @@ fn show_presets(name: Option<&str>, json: bool) -> Result<u8> {
 }
 
 fn check(file: &Path, json: bool) -> Result<u8> {
-    let error = match read(file) {
+    let error = match read_policy(file) {
         Ok(_) => None,
         Err(error) => Some(error.downcast::<ParseError>()?.to_string()),
     };
@@ -73,12 +72,4 @@ fn check(file: &Path, json: bool) -> Result<u8> {
         say(error.as_deref().unwrap_or("valid"))?;
     }
     Ok(if error.is_none() { YES } else { NO })
-}
-
-pub fn read(path: &Path) -> Result<Policy> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(FILE_LIMIT as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read the policy {}", path.display()))?;
-    Ok(Policy::parse(&path.to_string_lossy(), &bytes)?)
 }

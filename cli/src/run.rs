@@ -17,7 +17,7 @@ use clap::ValueEnum;
 
 use crate::image::{self, Pull};
 use crate::process::{Flags, conclude};
-use crate::{note, policy, share, units};
+use crate::{note, share, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -121,7 +121,10 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     if args.flags.detach && !args.supervisor {
         return start_supervisor();
     }
-    let mut policy = args.policy.as_deref().map_or_else(|| Ok(Policy::default()), policy::read)?;
+    let mut policy = args
+        .policy
+        .as_deref()
+        .map_or_else(|| Ok(Policy::default()), casemate_runtime::read_policy)?;
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
     args.credential.iter().try_for_each(|flag| policy.bind(flag))?;
     for flag in &args.share {
@@ -143,7 +146,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     let spec = Spec {
         name: args.name,
         engine,
-        image,
+        image: Some(image),
         cpus: args.cpus,
         memory_mib: args.memory,
         disk_mib: args.disk,
@@ -152,7 +155,8 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         kernel: args.kernel,
         policy,
         policy_folder,
-        policy_file,
+        policy_files: policy_file.into_iter().collect(),
+        network: None,
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,
     };

@@ -98,8 +98,8 @@ impl Share {
     }
 
     fn file(&self, path: &str) -> Changed {
-        let host_path =
-            self.host_path.clone() + path.strip_prefix(&self.guest_path).unwrap_or_default();
+        let rest = path.strip_prefix(self.guest_path.trim_end_matches('/')).unwrap_or_default();
+        let host_path = self.host_path.clone() + rest.trim_end_matches('/');
         Changed { path: path.into(), host_path, change: None, kind: None, size: None, digest: None }
     }
 }

@@ -29,8 +29,8 @@ pub enum Event {
         kernel: String,
         /// The initramfs's digest.
         initramfs: String,
-        /// The root disk's digest.
-        image: String,
+        /// The root disk's digest. A pod has none.
+        image: Option<String>,
         /// The image's name, unless it is the built-in one.
         image_reference: Option<String>,
         /// The digest of the image's manifest, if it had one.
@@ -83,6 +83,34 @@ pub enum Event {
     /// The guest's init has spoken.
     #[serde(rename = "guest.ready")]
     GuestReady,
+    /// The guest is about to be asked for one of an orchestrator's containers.
+    #[serde(rename = "container.create")]
+    ContainerCreate {
+        /// Its number within the run.
+        container: u32,
+        /// The orchestrator's id for it.
+        id: String,
+        /// The folder of its bundle.
+        bundle: String,
+        /// The numbers of the shares that it gets, its root first.
+        shares: Vec<u32>,
+        /// The settings of its bundle that mean nothing in a VM.
+        not_applied: Vec<String>,
+    },
+    /// The guest is about to be asked to change a container.
+    #[serde(rename = "container.change")]
+    ContainerChange {
+        /// The container.
+        container: u32,
+        /// `pause`, `resume`, `limit`, `signal` for one to all of its processes, or `remove`.
+        change: &'static str,
+    },
+    /// The host is about to listen for a pod at just these addresses.
+    #[serde(rename = "net.listen")]
+    Listen {
+        /// In the pod's network namespace.
+        addresses: Vec<SocketAddr>,
+    },
     /// The guest is about to be asked to start a process.
     #[serde(rename = "process.start")]
     ProcessStart {
@@ -164,6 +192,8 @@ pub enum Event {
         guest_path: String,
         /// Whether the guest may change it.
         writable: bool,
+        /// Whether its server acts for every owner of its files, as that of a container does.
+        all_owners: bool,
         /// The rule that allows it.
         #[serde(flatten)]
         decision: Decision,

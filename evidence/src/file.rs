@@ -102,9 +102,13 @@ pub enum Action {
     /// To change its times, while it is not open for writing.
     #[serde(rename = "file.touch")]
     Touch,
-    /// To change its owner. Only a denial is recorded, as the host's file keeps its own.
+    /// To change its owner. Where the host's file keeps its own, only a denial is recorded.
     #[serde(rename = "file.owner")]
-    Owner,
+    Owner {
+        /// `UID:GID`, as the guest has them.
+        #[serde(default)]
+        owner: String,
+    },
     /// To write to it. Only the first denial on each open file is recorded.
     #[serde(rename = "file.write")]
     Write,

@@ -115,7 +115,7 @@ pub static REGISTER: [Entry; 19] = [
     },
     Entry {
         assumption: Assumption::Jails,
-        statement: "Each jail keeps its namespaces, user, root, empty capabilities, `no_new_privs`, seccomp filters and Landlock domain.",
+        statement: "Each jail keeps its namespaces, user, root, bound on capabilities, `no_new_privs`, seccomp filters and Landlock domain.",
         owner: Owner::Harness,
         settled: Settled::RunTime,
         signal: "Each control is read from `/proc`. Linux does not show Landlock, and cannot lift it, so that is tried once, at the start.",

@@ -23,6 +23,8 @@ pub fn prepare() -> Result<()> {
     }
     let limit = Some(DESCRIPTOR_LIMIT);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
+    // An orchestrator may pass on its own limit, which systemd makes as high as it can be.
+    let _ = fs::write("/proc/sys/fs/nr_open", (i32::MAX & !63).to_string());
     // As Docker does, so that an image's own user can serve on port 80.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
         .context("the kernel needs PROC_SYSCTL")?;

@@ -23,7 +23,7 @@ use crate::net::RESOLVER;
 pub const HOLDER: &str = "hold";
 const READY: &str = "ready";
 /// Where the scratch disk is mounted. Each container has a folder on it.
-const SCRATCH: &str = "/scratch";
+pub const SCRATCH: &str = "/scratch";
 
 pub struct Container {
     /// Its pidfd.
@@ -91,14 +91,14 @@ impl Container {
 }
 
 /// Namespaces belong to threads, so one that is thrown away can enter them and leave no trace.
-fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, work)?;
         thread.join().map_err(|_| io::Error::other("a thread panicked"))?
     })
 }
 
-fn unshare(flags: UnshareFlags) -> io::Result<()> {
+pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
     debug_assert!(!flags.contains(UnshareFlags::FILES));
     // SAFETY: only unsharing the descriptor table is unsafe, and no caller does.
     Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
@@ -113,9 +113,12 @@ pub fn device(serial: &str) -> Result<String> {
     Ok(format!("/dev/{}", disk.file_name().display()))
 }
 
-/// The holder's life: it reports on standard output, closes that, and waits to be killed.
-pub fn hold(device: &str, folder: &str) -> ExitCode {
-    if let Err(error) = build_root(device, folder) {
+/// The holder's life: it builds a root if it is given a device and a folder, reports on standard
+/// output, closes that, and waits to be killed.
+pub fn hold(root: &[String]) -> ExitCode {
+    if let [device, folder] = root
+        && let Err(error) = build_root(device, folder)
+    {
         print!("{error:#}");
         return ExitCode::FAILURE;
     }

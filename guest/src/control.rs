@@ -11,6 +11,7 @@ use casemate_protocol::{CONTROL_PORT, STREAM_PORT, VERSION, frame};
 use rustix::time::ClockId;
 use socket2::Socket;
 
+use crate::bundle::Pod;
 use crate::container::{self, Container};
 use crate::net::{self, Network};
 use crate::process::Processes;
@@ -44,6 +45,7 @@ pub fn serve() -> Result<()> {
     let guest = Arc::new(Guest {
         containers: Mutex::default(),
         dying: Mutex::default(),
+        pod: Pod::default(),
         shares: Arc::default(),
         driver: OnceLock::new(),
         processes: Arc::new(Processes::new(host.clone())?),
@@ -69,6 +71,7 @@ struct Guest {
     containers: Mutex<HashMap<ContainerId, Arc<Container>>>,
     /// Removed containers whose processes may still have writes for a share.
     dying: Mutex<Vec<Arc<Container>>>,
+    pod: Pod,
     shares: Arc<Shares>,
     /// The driver layer's disk.
     driver: OnceLock<String>,
@@ -119,7 +122,36 @@ impl Guest {
                 self.host.tell(&Notice::Mounted(share, failure));
             }
             Request::Spawn { process, container, command } => {
-                self.processes.spawn(process, self.container(container), &command);
+                let start = self.pod.launch(container, &command).unwrap_or_else(|| {
+                    self.container(container).and_then(|own| self.processes.launch(&own, &command))
+                });
+                self.processes.adopt(process, start);
+            }
+            Request::Build { container, bundle, places } => {
+                let built =
+                    self.pod.build(container, *bundle, &places, &self.shares, self.driver.get());
+                let failure = built.err().map(|error| brief(&format!("{error:#}")));
+                self.host.tell(&Notice::Built(container, failure));
+            }
+            Request::Tend(container, care) => {
+                let usage = self.pod.tend(container, &care);
+                self.host
+                    .tell(&Notice::Tended(usage.map_err(|error| brief(&format!("{error:#}")))));
+            }
+            Request::Retire(container, unused) => {
+                let (finish, shares, host) =
+                    (self.pod.retire(container), self.shares.clone(), self.host.clone());
+                background(move || {
+                    finish();
+                    shares.flush();
+                    unused.into_iter().for_each(|share| shares.unmount(share));
+                    host.tell(&Notice::Retired(container));
+                });
+            }
+            Request::WatchPorts(known) => {
+                let network = lock(&self.network).clone().context("there is no network")?;
+                let host = self.host.clone();
+                background(move || host.tell(&Notice::Listening(network.await_ports(&known))));
             }
             Request::Signal { process, signal, group } => {
                 self.processes.signal(process, signal, group)

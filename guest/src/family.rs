@@ -6,13 +6,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-const MOUNT: &str = "/cgroups";
-const ROOT: &str = "/cgroups/families";
+pub const MOUNT: &str = "/cgroups";
+pub const ROOT: &str = "/cgroups/families";
 
 pub struct Family {
     folder: PathBuf,
     /// The group's count of kills when this family got it.
     earlier_kills: u64,
+    /// Whether the group is a container's, which its processes all share.
+    is_lent: bool,
 }
 
 /// Groups are used again, since one that is removed lingers for as long as its cached pages do.
@@ -44,16 +46,32 @@ impl Families {
                 fs::create_dir(&folder).map(|()| folder)?
             }
         };
-        Ok(Family { earlier_kills: count(folder.join("memory.events"), "oom_kill"), folder })
+        Ok(Family {
+            earlier_kills: count(folder.join("memory.events"), "oom_kill"),
+            folder,
+            is_lent: false,
+        })
     }
 
     /// What is left of it lives on.
     pub fn release(&mut self, family: Family) {
-        self.released.push(family.folder);
+        self.released.extend((!family.is_lent).then_some(family.folder));
     }
 }
 
 impl Family {
+    pub fn within(folder: PathBuf) -> Self {
+        Self {
+            earlier_kills: count(folder.join("memory.events"), "oom_kill"),
+            folder,
+            is_lent: true,
+        }
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.is_lent
+    }
+
     /// A process joins by writing `0` to this.
     pub fn door(&self) -> io::Result<File> {
         File::options().write(true).open(self.folder.join("cgroup.procs"))
@@ -77,7 +95,7 @@ fn reserve_threads() -> Result<()> {
     Ok(fs::write(format!("{ROOT}/pids.max"), (all.min(ids) / 4 * 3).to_string())?)
 }
 
-fn count(file: PathBuf, name: &str) -> u64 {
+pub fn count(file: PathBuf, name: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap_or_default();
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
     value.and_then(|value| value.parse().ok()).unwrap_or(0)

@@ -32,8 +32,13 @@ pub struct Terminal {
 }
 
 /// Starts `command` in the container that this thread is in, in a session of its own and in the
-/// family that `door` leads to.
-pub fn launch(command: &Command, door: File) -> io::Result<Launched> {
+/// family that `door` leads to. `settle` is the child's last step. It must take no lock but the
+/// allocator's, which the C library keeps usable after a fork.
+pub fn launch(
+    command: &Command,
+    door: File,
+    settle: impl Fn(&User) -> io::Result<()> + Send + Sync + 'static,
+) -> io::Result<Launched> {
     let user = User::find(&command.user)?;
     let (program, args) = command.args.split_first().ok_or(ErrorKind::NotFound)?;
     let workdir = Path::new(&command.workdir);
@@ -48,7 +53,6 @@ pub fn launch(command: &Command, door: File) -> io::Result<Launched> {
     let (streams, terminal) = connect(&mut child, command, &user)
         .map_err(|error| io::Error::other(format!("cannot make its streams: {error}")))?;
 
-    let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     let has_terminal = terminal.is_some();
     let enter = move || {
         rustix::io::write(&door, b"0")?;
@@ -56,13 +60,17 @@ pub fn launch(command: &Command, door: File) -> io::Result<Launched> {
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        set_thread_groups(&groups)?;
-        set_thread_gid(Gid::from_raw(user.gid))?;
-        Ok(set_thread_uid(Uid::from_raw(user.uid))?)
+        settle(&user)
     };
-    // SAFETY: it makes only system calls, which are safe between fork and exec.
+    // SAFETY: it only allocates and makes system calls, both of which work between fork and exec.
     unsafe { child.pre_exec(enter) };
     Ok(Launched { child: child.spawn()?, streams, terminal })
+}
+
+pub fn become_user(user: &User) -> io::Result<()> {
+    set_thread_groups(&Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw)))?;
+    set_thread_gid(Gid::from_raw(user.gid))?;
+    Ok(set_thread_uid(Uid::from_raw(user.uid))?)
 }
 
 pub fn resize(terminal: impl AsFd, size: Size) -> io::Result<()> {

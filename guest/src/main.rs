@@ -3,6 +3,7 @@
 //! Nothing here is trusted: a guest that replaces all of it gains nothing.
 
 mod boot;
+mod bundle;
 mod container;
 mod control;
 mod copy;
@@ -32,10 +33,10 @@ fn main() -> ExitCode {
         eprintln!("casemate-init runs only as the first process of a guest");
         return ExitCode::FAILURE;
     }
-    if let [_, role, device, folder] = &std::env::args().collect::<Vec<_>>()[..]
+    if let [_, role, root @ ..] = &std::env::args().collect::<Vec<_>>()[..]
         && role == container::HOLDER
     {
-        return container::hold(device, folder);
+        return container::hold(root);
     }
     if let Err(error) = boot::prepare().and_then(|()| control::serve()) {
         eprintln!("casemate-init: {error:#}");

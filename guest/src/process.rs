@@ -42,13 +42,31 @@ impl Processes {
         Ok(Self { host, known: Mutex::default(), families: Mutex::new(Families::mount()?) })
     }
 
-    pub fn spawn(
-        self: &Arc<Self>,
-        id: ProcessId,
-        container: io::Result<Arc<Container>>,
+    /// Starts a process in a family of its own.
+    pub fn launch(
+        &self,
+        container: &Container,
         command: &Command,
-    ) {
-        match container.and_then(|container| self.start(&container, command)) {
+    ) -> io::Result<(Launched, Family)> {
+        let family = lock(&self.families).create()?;
+        let launch = |door| container.enter(|| launch::launch(command, door, launch::become_user));
+        match family.door().and_then(launch) {
+            Ok(launched) => Ok((launched, family)),
+            Err(error) => {
+                lock(&self.families).release(family);
+                Err(error)
+            }
+        }
+    }
+
+    /// Tells the host what came of a start, and looks after the process.
+    pub fn adopt(self: &Arc<Self>, id: ProcessId, start: io::Result<(Launched, Family)>) {
+        let watch = |(Launched { child, streams, terminal }, family)| {
+            let pid = Pid::from_child(&child);
+            let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?.into();
+            Ok((Process { pid: Some(pid), pidfd, family, streams, terminal }, child))
+        };
+        match start.and_then(watch) {
             Ok((process, child)) => {
                 lock(&self.known).insert(id, process);
                 self.host.tell(&Notice::Started(id));
@@ -72,7 +90,11 @@ impl Processes {
     }
 
     pub fn kill(&self, id: ProcessId) -> Result<()> {
-        lock(&self.known).get(&id).map_or(Ok(()), |process| process.family.kill())
+        if let Some(own) = lock(&self.known).get(&id).filter(|own| !own.family.is_lent()) {
+            return own.family.kill();
+        }
+        self.signal(id, Signal::KILL.as_raw(), true);
+        Ok(())
     }
 
     pub fn resize(&self, id: ProcessId, size: Size) {
@@ -105,26 +127,6 @@ impl Processes {
             let _ = relay::copy(pipe, io::sink());
         } else if is_terminal {
             self.signal(id, Signal::HUP.as_raw(), true);
-        }
-    }
-
-    fn start(&self, container: &Container, command: &Command) -> io::Result<(Process, Child)> {
-        let family = lock(&self.families).create()?;
-        let launch = || {
-            let door = family.door()?;
-            let launched = container.enter(|| launch::launch(command, door))?;
-            let pid = Pid::from_child(&launched.child);
-            io::Result::Ok((launched, pid, rustix::process::pidfd_open(pid, PidfdFlags::empty())?))
-        };
-        match launch() {
-            Ok((Launched { child, streams, terminal }, pid, pidfd)) => Ok((
-                Process { pid: Some(pid), pidfd: pidfd.into(), family, streams, terminal },
-                child,
-            )),
-            Err(error) => {
-                lock(&self.families).release(family);
-                Err(error)
-            }
         }
     }
 

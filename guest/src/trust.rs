@@ -19,6 +19,9 @@ const ANCHORS: [&str; 2] = ["/usr/local/share/ca-certificates", "/etc/pki/ca-tru
 const KEY_STORE: &str = "/etc/casemate/cacerts";
 const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 
+/// The folders that [`install`] makes and writes in. The last is used only if it is there.
+pub const FOLDERS: [&str; 4] = ["/etc/casemate", "/etc/ssl/certs", ANCHORS[0], "/etc/pki/ca-trust"];
+
 /// For programs that bring a bundle of their own.
 const VARIABLES: [(&str, &str); 10] = [
     ("SSL_CERT_FILE", BUNDLE),

@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 
 /// A user of one container.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
     pub uid: u32,
     pub gid: u32,

@@ -118,6 +118,42 @@ impl Drop for Cgroup {
     }
 }
 
+/// Moves a process into the group that an orchestrator names, in each hierarchy. A relative `path`
+/// starts at the group of this process. `made` gets the folders that were not there yet.
+pub fn join_cgroup(path: &Path, pid: u32, made: &mut Vec<PathBuf>) -> Result<()> {
+    let (groups, mounts) =
+        (fs::read_to_string("/proc/self/cgroup")?, fs::read_to_string("/proc/self/mountinfo")?);
+    for (hierarchy, own) in
+        groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
+    {
+        let controller = hierarchy.split(',').next().unwrap_or_default();
+        let wanted = format!(":{hierarchy}:{}", Path::new(own).join(path).display());
+        let Some(folder) = own_group(&wanted, &mounts, controller) else { continue };
+        let missing: Vec<_> = folder.ancestors().take_while(|own| !own.exists()).collect();
+        let mut make = || {
+            for group in missing.iter().rev() {
+                fs::create_dir_all(group)?;
+                made.extend((*group == folder).then(|| folder.clone()));
+                furnish(group);
+            }
+            write(&folder.join("cgroup.procs"), &pid.to_string())
+        };
+        make().with_context(|| format!("cannot join the cgroup {}", folder.display()))?;
+    }
+    Ok(())
+}
+
+/// Gives a new group what its parent has: on v2 the controllers, and on v1 the CPUs and nodes.
+fn furnish(group: &Path) {
+    for controller in CONTROLLERS {
+        let _ = write(&group.join("../cgroup.subtree_control"), &format!("+{controller}"));
+    }
+    for name in ["cpuset.cpus", "cpuset.mems"] {
+        let inherited = fs::read_to_string(group.join("..").join(name));
+        let _ = inherited.and_then(|value| write(&group.join(name), &value));
+    }
+}
+
 /// Creates no file, so that a missing one is an error of that kind.
 fn write(file: &Path, value: &str) -> io::Result<()> {
     io::Write::write_all(&mut fs::File::options().write(true).open(file)?, value.as_bytes())

@@ -9,13 +9,11 @@ use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{self, Gid, Resource, Rlimit, Signal, Uid};
-use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
 use crate::Node;
 use crate::plan::{Bind, Plan, ShareBind};
 
-/// The user and group inside every jail. It is not 0, so `exec` grants no capability.
-pub(crate) const INNER_ID: u32 = 65534;
 /// The most descriptors that a jailed program may hold.
 const DESCRIPTOR_LIMIT: u64 = 16384;
 
@@ -56,12 +54,12 @@ fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
     if let Some(share) = &mut plan.share {
         share.bind.mount = Some(share_copy(share).to("bind the share")?);
     }
-    become_user(plan.drop_groups).to("change user")?;
+    become_user(plan).to("change user")?;
     change_root(plan)?;
     rustix::system::sethostname(b"casemate").to("set the host name")?;
     limit_resources().to("set limits")?;
     plan.node.as_ref().map_or(Ok(()), move_to).to("move to its NUMA node")?;
-    drop_capabilities().to("drop capabilities")?;
+    drop_capabilities(plan.capabilities).to("drop capabilities")?;
     apply_landlock(plan)?;
     // A change of user clears this, so it comes after. An earlier death shows on the link.
     process::set_parent_process_death_signal(Some(Signal::KILL)).to("follow the parent")?;
@@ -118,11 +116,15 @@ fn set_attributes(mount: BorrowedFd, attributes: u64, flags: c_int) -> Result<()
     })
 }
 
-fn become_user(drop_groups: bool) -> Result<(), Errno> {
-    if drop_groups {
+fn become_user(plan: &Plan) -> Result<(), Errno> {
+    if plan.drop_groups {
         thread::set_thread_groups(&[])?;
     }
-    let (uid, gid) = (Uid::from_raw(INNER_ID), Gid::from_raw(INNER_ID));
+    // Where the namespace has a root, leaving it would cost the rights to build the jail.
+    if !plan.capabilities.is_empty() {
+        thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+    }
+    let (uid, gid) = (Uid::from_raw(plan.user.0), Gid::from_raw(plan.user.1));
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)
 }
@@ -185,19 +187,19 @@ fn move_to(Node { cpus, memory }: &Node) -> Result<(), Errno> {
     })
 }
 
-fn drop_capabilities() -> Result<(), Errno> {
-    for bit in 0..u64::BITS {
-        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
-        {
+fn drop_capabilities(kept: CapabilitySet) -> Result<(), Errno> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|own| !kept.contains(*own)) {
+        match thread::remove_capability_from_bounding_set(capability) {
             Err(Errno::INVAL) => break, // Past the last that this kernel has.
             result => result?,
         }
     }
-    let none = CapabilitySet::empty();
     thread::set_capabilities(
         None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
+        CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
     )?;
+    kept.iter().try_for_each(|own| thread::configure_capability_in_ambient_set(own, true))?;
     thread::set_no_new_privs(true)
 }
 

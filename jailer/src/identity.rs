@@ -8,11 +8,17 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{getegid, geteuid};
+use rustix::thread::CapabilitySet;
+
+use crate::owners::{self, Ids, Owners};
 
 /// Above the ranges that `useradd` and systemd give to users and containers.
 const SANDBOX_IDS: Range<u32> = 0x7000_0000..0x7001_0000;
 /// Byte `n` is locked while id `n` is in use. The kernel drops the lock however its holder ends.
 const LEASES: &str = "/run/casemate-uids.lock";
+
+/// The user and group inside a jail. It is not 0, so `exec` grants no capability.
+const INNER_ID: u32 = 65534;
 
 /// The user and group of one sandbox's jails.
 #[derive(Debug)]
@@ -21,6 +27,8 @@ pub struct Identity {
     pub(crate) gid: u32,
     /// Whether root chose it. Otherwise it is the supervisor's own.
     pub(crate) is_assigned: bool,
+    /// With these, also its own user and group among them.
+    owners: Option<(Owners, (u32, u32))>,
     lease: Option<File>,
 }
 
@@ -35,6 +43,7 @@ impl Identity {
                 uid: geteuid().as_raw(),
                 gid: getegid().as_raw(),
                 is_assigned: false,
+                owners: None,
                 lease: None,
             });
         }
@@ -43,7 +52,13 @@ impl Identity {
         let leases = options.open(LEASES).with_context(|| format!("cannot open {LEASES}"))?;
         for id in SANDBOX_IDS {
             if try_lock(&leases, id).with_context(|| format!("cannot lock {LEASES}"))? {
-                return Ok(Self { uid: id, gid: id, is_assigned: true, lease: Some(leases) });
+                return Ok(Self {
+                    uid: id,
+                    gid: id,
+                    is_assigned: true,
+                    owners: None,
+                    lease: Some(leases),
+                });
             }
         }
         bail!("all {} sandbox user ids are in use", SANDBOX_IDS.len())
@@ -53,7 +68,37 @@ impl Identity {
     /// a jail cannot override permissions. Anyone else serves them in person.
     pub fn for_files_of(&self, uid: u32, gid: u32) -> Self {
         let (uid, gid) = if self.is_assigned { (uid, gid) } else { (self.uid, self.gid) };
-        Self { uid, gid, is_assigned: self.is_assigned, lease: None }
+        Self { uid, gid, ..self.without_lease() }
+    }
+
+    /// Who is to serve the files of a container, whichever of its users they belong to.
+    pub fn for_files_of_all(&self, all: Owners) -> Result<Self> {
+        let found = owners::member(&all.users, self.uid).zip(owners::member(&all.groups, self.gid));
+        let ((inner_uid, uid), (inner_gid, gid)) =
+            found.context("the container's id mappings have no root")?;
+        Ok(Self { uid, gid, owners: Some((all, (inner_uid, inner_gid))), ..self.without_lease() })
+    }
+
+    pub(crate) fn without_lease(&self) -> Self {
+        Self { owners: self.owners.clone(), lease: None, ..*self }
+    }
+
+    /// Its user and group inside the jail.
+    pub(crate) fn inner(&self) -> (u32, u32) {
+        self.owners.as_ref().map_or((INNER_ID, INNER_ID), |(_, inner)| *inner)
+    }
+
+    pub(crate) fn capabilities(&self) -> CapabilitySet {
+        self.owners.as_ref().map_or(CapabilitySet::empty(), |_| owners::RIGHTS)
+    }
+
+    /// The jail's `uid_map` and `gid_map`.
+    pub(crate) fn maps(&self) -> [String; 2] {
+        let alone = |outside| owners::lines(&[Ids { inside: INNER_ID, outside, count: 1 }]);
+        match &self.owners {
+            Some((all, _)) => [&all.users, &all.groups].map(|map| owners::lines(map)),
+            None => [self.uid, self.gid].map(alone),
+        }
     }
 
     /// Whether a user id is one of those that root gives to sandboxes.

@@ -22,6 +22,14 @@ pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(number) })
 }
 
+/// Closes each that has not been taken, so that whoever passed it is not kept waiting.
+pub fn close_inherited() -> io::Result<()> {
+    let open = std::fs::read_dir("/proc/self/fd")?.flatten();
+    let open: Vec<_> = open.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+    open.into_iter().for_each(|number| drop(inherited(number)));
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::fd::{AsRawFd, IntoRawFd};

@@ -73,7 +73,7 @@ impl Expected {
             .collect::<Result<_, _>>()?;
         let (binds, filters) = (plan.binds.len(), plan.filters.len());
         let share = plan.share.map(|share| (share.file, share.writable));
-        let identity = identity.for_files_of(identity.uid, identity.gid);
+        let identity = identity.without_lease();
         Ok(Self { role: plan.role, identity, binds, share, filters, descriptors })
     }
 
@@ -166,7 +166,8 @@ impl Expected {
         let status = Status::of(process)?;
         for set in ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"] {
             let bits = status.field(set)?;
-            ensure!(u64::from_str_radix(bits, 16)? == 0, "{set} is {bits}");
+            let others = u64::from_str_radix(bits, 16)? & !self.identity.capabilities().bits();
+            ensure!(others == 0, "{set} is {bits}");
         }
         Ok(())
     }

@@ -1,13 +1,16 @@
 //! Starts a program in a jail, and checks the jail from outside before the program runs.
 //!
 //! A jail has its own namespaces, a read-only root holding only what was listed, no capabilities,
-//! a Landlock domain, a seccomp allow-list, and no descriptor but those passed in.
+//! a Landlock domain, a seccomp allow-list, and no descriptor but those passed in. Only the server
+//! of a share with [`Owners`] keeps any capabilities.
 
 mod cgroup;
 mod child;
 mod identity;
 mod inherit;
 mod inspect;
+mod namespaces;
+mod owners;
 mod plan;
 mod process;
 mod procfs;
@@ -20,10 +23,12 @@ use std::path::PathBuf;
 
 use rustix::thread::CpuSet;
 
-pub use cgroup::{Cgroup, Limits};
+pub use cgroup::{Cgroup, Limits, join_cgroup};
 pub use identity::Identity;
-pub use inherit::inherited;
+pub use inherit::{close_inherited, inherited};
 pub use inspect::{Check, landlock_abi};
+pub use namespaces::{raise_loopback, unshare, within_network};
+pub use owners::{Ids, Owners};
 pub use process::{Jailed, Ready};
 pub use procfs::{Descriptor, Stat};
 

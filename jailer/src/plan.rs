@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use landlock::{ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, Scope};
 use landlock::{RulesetAttr, RulesetCreatedAttr};
 use rustix::fs::FileType;
+use rustix::thread::CapabilitySet;
 use seccompiler::BpfProgram;
 
 use crate::{Content, Identity, Jail, Node, Role, SHARE, Share, syscalls};
@@ -25,6 +26,9 @@ pub(crate) struct Plan {
     pub(crate) role: Role,
     /// Only root may, and must, drop its supplementary groups.
     pub(crate) drop_groups: bool,
+    /// Its user and group inside.
+    pub(crate) user: (u32, u32),
+    pub(crate) capabilities: CapabilitySet,
     /// Relative to the new root, parents first.
     pub(crate) folders: Vec<CString>,
     pub(crate) files: Vec<(CString, Vec<u8>)>,
@@ -116,6 +120,8 @@ impl Plan {
         Ok(Self {
             role: jail.role,
             drop_groups: identity.is_assigned,
+            user: identity.inner(),
+            capabilities: identity.capabilities(),
             folders: folders.iter().map(c_string).collect::<Result<_>>()?,
             files,
             binds,
@@ -123,7 +129,11 @@ impl Plan {
             node: jail.node,
             landlock: ruleset(jail.role, &program)?,
             canary: File::open("/").context("cannot open /")?.into(),
-            filters: syscalls::filters(jail.role, jail.pinned.is_some())?,
+            filters: syscalls::filters(
+                jail.role,
+                jail.pinned.is_some(),
+                !identity.capabilities().is_empty(),
+            )?,
             descriptors: jail.descriptors.iter().map(|fd| lift(fd)).collect::<Result<_, _>>()?,
             program: lift(&program)?,
             link: lift(&link)?,

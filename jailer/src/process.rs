@@ -11,10 +11,9 @@ use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions};
 
-use crate::child::{self, INNER_ID};
 use crate::inspect::{self, Check};
 use crate::plan::Plan;
-use crate::{Identity, Jail};
+use crate::{Identity, Jail, child};
 
 /// A jail that has passed its checks, and waits to run its program.
 pub struct Ready {
@@ -145,8 +144,9 @@ fn map_ids(pid: u32, identity: &Identity) -> io::Result<()> {
     if !identity.is_assigned {
         fs::write(format!("/proc/{pid}/setgroups"), "deny")?;
     }
-    fs::write(format!("/proc/{pid}/gid_map"), format!("{INNER_ID} {} 1", identity.gid))?;
-    fs::write(format!("/proc/{pid}/uid_map"), format!("{INNER_ID} {} 1", identity.uid))
+    let [users, groups] = identity.maps();
+    fs::write(format!("/proc/{pid}/gid_map"), groups)?;
+    fs::write(format!("/proc/{pid}/uid_map"), users)
 }
 
 /// Lets the child go on, and says whether it is waiting again, as opposed to gone or running.

@@ -34,7 +34,7 @@ const BROKER: &[c_long] = &[
     SYS_accept4,
 ];
 
-/// The file server changes no owner and no extended attribute.
+/// The file server changes no extended attribute.
 #[rustfmt::skip]
 const FILES: &[c_long] = &[
     SYS_openat, SYS_openat2, SYS_getdents64, SYS_readlinkat, SYS_fstatfs, SYS_pread64, SYS_pwritev2,
@@ -103,7 +103,7 @@ const PASSTHROUGH_REQUESTS: &[u64] = &[
 ///
 /// Any other call kills the VMM, whose calls are all known. The others get `ENOSYS`, because
 /// QEMU's libraries and the resolver try different things from one version to the next.
-pub(crate) fn filters(role: Role, has_devices: bool) -> Result<Vec<BpfProgram>> {
+pub(crate) fn filters(role: Role, has_devices: bool, has_owners: bool) -> Result<Vec<BpfProgram>> {
     let mut rules = Rules::default();
     rules.any(EVERY_ROLE);
     rules.only(SYS_clone, 0, MaskedEq(bits(CLONE_THREAD)), bits(CLONE_THREAD))?;
@@ -135,7 +135,10 @@ pub(crate) fn filters(role: Role, has_devices: bool) -> Result<Vec<BpfProgram>> 
             ]);
         }
         Role::Qemu => rules.any(QEMU),
-        Role::Files => rules.any(FILES),
+        Role::Files => {
+            rules.any(FILES);
+            rules.any(if has_owners { &[SYS_fchownat] } else { &[] });
+        }
         Role::Broker => {
             rules.any(BROKER);
             rules.only(SYS_ioctl, 1, Eq, FIONREAD)?;

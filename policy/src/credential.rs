@@ -59,7 +59,7 @@ pub(crate) fn variable(text: &str) -> Result<String, String> {
 }
 
 /// `500M`, `2GiB` and the like. As on the command line, all units are powers of two.
-pub(crate) fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_lowercase();
     let power = ["", "k", "m", "g", "t"]

@@ -119,6 +119,25 @@ impl Pattern {
         }
     }
 
+    /// Whether it matches every host that `other` does.
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        let is_beneath = |name: &String, parent: &String| {
+            name == parent || name.strip_suffix(parent).is_some_and(|own| own.ends_with('.'))
+        };
+        match (self, other) {
+            (_, Self::Exact(host)) => self.matches(host),
+            (Self::Descendants(own), Self::Children(name) | Self::Descendants(name)) => {
+                is_beneath(name, own)
+            }
+            _ => self == other,
+        }
+    }
+
+    /// Whether any host matches both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.contains(other) || other.contains(self)
+    }
+
     /// Among patterns that match one host, a greater value is a narrower pattern.
     pub(crate) fn narrowness(&self) -> usize {
         match self {

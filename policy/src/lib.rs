@@ -3,6 +3,7 @@
 
 mod address;
 mod canary;
+mod ceiling;
 mod credential;
 mod decide;
 mod file;
@@ -15,7 +16,7 @@ mod rule;
 pub mod share;
 
 pub use canary::{Bait, Canary, Decoy, Planted, Response};
-pub use credential::{Credential, Limits, Source};
+pub use credential::{Credential, Limits, Source, size};
 pub use decide::{Denial, Endpoint, Lookup, Route};
 pub use file::{FILE_LIMIT, ParseError};
 pub use host::{Host, HostError};
@@ -25,6 +26,7 @@ pub use request::{Grant, Request};
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use host::{Kind, Pattern};
 use rule::Rule;
 use serde::{Deserialize, Serialize};
 use share::Share;
@@ -102,6 +104,20 @@ impl Policy {
         self.egress.iter().filter_map(|rule| rule.ca.as_deref()).collect()
     }
 
+    /// The ports at which a rule may lead to loopback.
+    pub fn local_ports(&self) -> impl Iterator<Item = u16> {
+        self.egress.iter().flat_map(|rule| match (rule.connect_to, &rule.host) {
+            (Some(address), _) => {
+                Vec::from_iter(may_be_local(address.ip()).then_some(address.port()))
+            }
+            (None, Pattern::Exact(Host(Kind::Address(ip)))) if may_be_local(*ip) => {
+                rule.ports.clone()
+            }
+            _ if rule.addresses.iter().any(|net| may_be_local(net.network())) => rule.ports.clone(),
+            _ => Vec::new(),
+        })
+    }
+
     /// Whether a rule names this credential.
     pub fn uses(&self, credential: &str) -> bool {
         self.egress.iter().any(|rule| rule.credential.as_deref() == Some(credential))
@@ -117,4 +133,8 @@ impl Policy {
         }
         Ok(())
     }
+}
+
+fn may_be_local(ip: std::net::IpAddr) -> bool {
+    ip.to_canonical().is_loopback() || ip.is_unspecified()
 }

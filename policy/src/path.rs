@@ -92,6 +92,15 @@ impl RequestPattern {
             && self.readings.iter().zip(&path.0).any(|(own, path)| matches_loosely(own, path))
     }
 
+    /// Whether it plainly allows all that `other` does: they are equal, or it ends in `/**` and
+    /// `other` starts with the rest.
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        let [own, theirs] = [self, other].map(|own| own.text.split_once(' ').unwrap_or_default().1);
+        let starts = |top| theirs.strip_prefix(top).is_some_and(|rest| rest.starts_with('/'));
+        (self.method.is_none() || self.method == other.method)
+            && (own == theirs || own.strip_suffix("/**").is_some_and(starts))
+    }
+
     /// The narrowest pattern for a request. None of the guest's text becomes a wildcard.
     pub(crate) fn suggest(method: &str, path: &str) -> String {
         let method = utf8_percent_encode(method, UNSAFE);

@@ -31,6 +31,8 @@ pub struct Briefing<Policy> {
     pub canaries: Vec<String>,
     /// Each published port's listener, with the guest's port for it.
     pub published: Vec<(RawFd, u16)>,
+    /// In a pod, the channel on which more of those arrive.
+    pub listeners: Option<RawFd>,
     /// The credentials that are bound.
     pub loans: Vec<Loan>,
     /// The text of each private CA's file, by the name that the policy gives it.

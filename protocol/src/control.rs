@@ -10,6 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use crate::bundle::{Bundle, Care, Place, Port, Rights, Usage};
 use crate::frame::{GUEST_LIMIT, Message};
 
 /// Names a container within one VM.
@@ -53,6 +54,23 @@ pub enum Request {
     },
     /// Kills every process in a container.
     RemoveContainer(ContainerId),
+    /// Builds a container on shares, and mounts those that are new. Answered by [`Notice::Built`].
+    /// The first process that is spawned in it is its own, and its end is that of the others.
+    Build {
+        /// The new container.
+        container: ContainerId,
+        /// What it is to be.
+        bundle: Box<Bundle>,
+        /// The host's files that it gets.
+        places: Vec<Place>,
+    },
+    /// For a container that was built. Answered by [`Notice::Tended`].
+    Tend(ContainerId, Care),
+    /// Ends a container that was built, or failed to be, and unmounts these shares. Answered by
+    /// [`Notice::Retired`] once its writes are on the host.
+    Retire(ContainerId, Vec<ShareId>),
+    /// Asks for [`Notice::Listening`], as soon as that would differ from this.
+    WatchPorts(Vec<Port>),
     /// Mounts a share, once its [`Attach::Share`] has come. Answered by [`Notice::Mounted`].
     Mount {
         /// The share.
@@ -112,6 +130,8 @@ pub struct Command {
     pub stdin: bool,
     /// Where its output goes.
     pub output: Output,
+    /// In a container that was built. Elsewhere it has all that its user has.
+    pub rights: Option<Rights>,
 }
 
 impl Command {
@@ -177,6 +197,14 @@ pub enum Notice {
     Released(ProcessId),
     /// The answer to [`Request::Mount`], with the reason if it failed.
     Mounted(ShareId, Option<String>),
+    /// The answer to [`Request::Build`], with the reason if it failed.
+    Built(ContainerId, Option<String>),
+    /// The answer to [`Request::Tend`].
+    Tended(Result<Usage, String>),
+    /// The answer to [`Request::Retire`].
+    Retired(ContainerId),
+    /// The answer to [`Request::WatchPorts`], in order.
+    Listening(Vec<Port>),
     /// The guest's clock, in microseconds since 1970.
     Clock(i64),
     /// The answer to [`Request::Flush`].
@@ -193,11 +221,7 @@ impl Notice {
             | Self::NotStarted { process, .. }
             | Self::Exited(process, _)
             | Self::Released(process) => Some(process),
-            Self::Hello { .. }
-            | Self::Mounted(..)
-            | Self::Clock(_)
-            | Self::Flushed
-            | Self::Failed(_) => None,
+            _ => None,
         }
     }
 }

@@ -26,8 +26,8 @@ pub fn open(channel: impl AsFd, port: u32) -> io::Result<UnixStream> {
     Ok(ours)
 }
 
-/// Sends a connection that exists already. Never blocks.
-pub fn send(channel: impl AsFd, port: u32, stream: &UnixStream) -> io::Result<()> {
+/// Sends a socket that exists already. Never blocks.
+pub fn send(channel: impl AsFd, port: u32, stream: &impl AsFd) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let descriptors = [stream.as_fd()];

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod briefing;
+pub mod bundle;
 pub mod control;
 pub mod egress;
 pub mod frame;

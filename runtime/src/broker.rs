@@ -6,7 +6,7 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use casemate_images::Cache;
@@ -16,7 +16,7 @@ use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret};
 use casemate_protocol::permit::Permit;
 
 use crate::jails::Launch;
-use crate::{programs, secrets};
+use crate::{Spec, programs, secrets};
 
 /// Where distributions keep the CAs that they trust.
 const BUNDLES: [&str; 4] = [
@@ -34,6 +34,7 @@ pub(crate) struct Supplies {
     listeners: Vec<(TcpListener, u16)>,
     authorities: BTreeMap<String, String>,
     roots: String,
+    resolver: Vec<u8>,
 }
 
 /// The broker's ends of what joins it to the VMM and the supervisor.
@@ -43,15 +44,13 @@ pub(crate) struct Wiring {
     pub(crate) renewals: UnixStream,
     pub(crate) attestations: UnixStream,
     pub(crate) permit: Permit,
+    pub(crate) listeners: Option<OwnedFd>,
 }
 
 impl Supplies {
-    /// The policy's relative paths start in `folder`.
-    pub(crate) fn gather(
-        policy: &Policy,
-        folder: &Path,
-        listeners: Vec<(TcpListener, u16)>,
-    ) -> Result<Self> {
+    pub(crate) fn gather(spec: &Spec, listeners: Vec<(TcpListener, u16)>) -> Result<Self> {
+        let Spec { policy, policy_folder: folder, network, .. } = spec;
+        let resolver = network.as_ref().and_then(|network| network.resolver.clone());
         let read = |path: PathBuf| {
             let mut bytes = Vec::new();
             let read =
@@ -70,6 +69,7 @@ impl Supplies {
             listeners,
             authorities: private.collect::<Result<_>>()?,
             roots: roots.unwrap_or_default(),
+            resolver: resolver.unwrap_or_else(|| fs::read("/etc/resolv.conf").unwrap_or_default()),
         })
     }
 
@@ -94,6 +94,7 @@ impl Supplies {
                 .into_iter()
                 .map(|(listener, port)| (jail.pass(listener), port))
                 .collect(),
+            listeners: wiring.listeners.map(|channel| jail.pass(channel)),
             loans,
             authorities: self.authorities,
             proxies: Proxies {
@@ -104,7 +105,7 @@ impl Supplies {
         };
         let mut launch = Launch::briefed(Role::Broker, programs::BROKER.path(cache)?, brief)?;
         launch.jail.file(ROOTS, self.roots);
-        add_resolver(&mut launch.jail);
+        add_resolver(&mut launch.jail, &self.resolver);
         Ok(launch)
     }
 }
@@ -115,15 +116,12 @@ fn variable(name: &str) -> Option<String> {
     names.into_iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }
 
-/// Copies of the host's hosts file and name servers. A host may have neither.
-fn add_resolver(jail: &mut Jail) {
+/// Copies of the host's hosts file and of the name servers. There may be neither.
+fn add_resolver(jail: &mut Jail, config: &[u8]) {
     jail.file("/etc/nsswitch.conf", "hosts: files dns\n");
     jail.file("/etc/host.conf", "multi on\n");
     jail.file("/etc/hosts", fs::read("/etc/hosts").unwrap_or_default());
-    jail.file(
-        "/etc/resolv.conf",
-        without_search(&fs::read("/etc/resolv.conf").unwrap_or_default()),
-    );
+    jail.file("/etc/resolv.conf", without_search(config));
 }
 
 /// A search list would have the broker ask for names that no rule allows.

@@ -10,6 +10,9 @@ use crate::delivery::Delivery;
 use crate::sandbox::CHECKPOINT_INTERVAL;
 use crate::{Engine, Sandbox};
 
+pub(crate) const OPERATOR: &str = "operator";
+pub(crate) const ISOLATED: &str = "the sandbox is isolated";
+
 impl Sandbox {
     /// Takes it one step further, on the record. Ending it is the caller's part.
     pub(crate) fn contain(&mut self, action: Containment, by: String) -> Result<()> {

@@ -14,6 +14,9 @@ const KEY: &str = "signing.key";
 const LATEST: &str = ".latest";
 /// The fewest characters of an id that stand for it.
 const SHORTEST_ID: usize = 4;
+/// The same for a container's id, which is a name of 64 hexadecimal digits.
+const SHORTEST_CONTAINER_ID: usize = 12;
+const NAME_LIMIT: usize = 255;
 
 /// One user's state.
 pub struct Home {
@@ -49,6 +52,11 @@ impl Home {
         Self { state, cache, note }
     }
 
+    /// The same, with either folder moved.
+    pub fn with(self, state: Option<PathBuf>, cache: Option<PathBuf>) -> Self {
+        Self::new(state.unwrap_or(self.state), cache.unwrap_or(self.cache), self.note)
+    }
+
     /// The folder of the cache.
     pub fn cache_folder(&self) -> &Path {
         &self.cache
@@ -72,6 +80,10 @@ impl Home {
         }
         let mut ids = self.entries("runs")?;
         ids.retain(|id| run.len() >= SHORTEST_ID && id.starts_with(run));
+        if run.len() >= SHORTEST_CONTAINER_ID && run.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            let is_meant = |name: &String| name.len() == 64 && name.starts_with(run);
+            ids.extend(self.entries("names")?.into_iter().filter(is_meant));
+        }
         ensure!(ids.len() < 2, "the ids of {} runs start with {run:?}", ids.len());
         let found = ids.first().and_then(|id| self.find_exactly(id));
         found.with_context(|| format!("there is no run with the name or id {run:?}"))
@@ -114,29 +126,45 @@ impl Home {
         let (runs, names) = (self.private_folder("runs")?, self.private_folder("names")?);
         let naming = File::open(&names)?;
         naming.lock()?;
-        if let Some(name) = name {
-            ensure!(
-                is_name(name),
-                "{name:?} cannot name a run: use up to 63 letters, digits, _ . and -, starting with a letter or digit"
-            );
-            ensure!(
-                !runs.join(name).exists(),
-                "{name:?} is the id of another run: choose another name"
-            );
-            if is_running(&names.join(name)) {
-                bail!("a sandbox named {name:?} is running: choose another name");
-            }
-        }
+        name.map_or(Ok(()), |name| self.check_name(name))?;
         let path = runs.join(&id);
         fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
         let lock = File::open(&path)?;
         lock.lock()?;
-        for link in name.into_iter().chain([LATEST]) {
-            let next = names.join(format!(".{id}"));
-            symlink(Path::new("../runs").join(&id), &next)?;
-            fs::rename(next, names.join(link))?;
-        }
+        name.into_iter().chain([LATEST]).try_for_each(|name| self.link(name, &id))?;
         Ok(RunFolder { id, path, lock })
+    }
+
+    /// Gives a run one more name, unless it has that already.
+    pub(crate) fn add_name(&self, id: &str, name: &str) -> Result<()> {
+        let naming = File::open(self.state.join("names"))?;
+        naming.lock()?;
+        if self.find_exactly(name).is_some_and(|folder| folder.ends_with(id)) {
+            return Ok(());
+        }
+        self.check_name(name).and_then(|()| Ok(self.link(name, id)?))
+    }
+
+    fn check_name(&self, name: &str) -> Result<()> {
+        ensure!(
+            is_name(name),
+            "{name:?} cannot name a run: use up to {NAME_LIMIT} letters, digits, _ . + and -, starting with a letter or digit"
+        );
+        ensure!(
+            !self.run_folder(name).exists(),
+            "{name:?} is the id of another run: choose another name"
+        );
+        if is_running(&self.state.join("names").join(name)) {
+            bail!("a sandbox named {name:?} is running: choose another name");
+        }
+        Ok(())
+    }
+
+    fn link(&self, name: &str, id: &str) -> io::Result<()> {
+        let names = self.state.join("names");
+        let next = names.join(format!(".{id}"));
+        symlink(Path::new("../runs").join(id), &next)?;
+        fs::rename(next, names.join(name))
     }
 
     pub(crate) fn run_folder(&self, id: &str) -> PathBuf {
@@ -191,10 +219,11 @@ pub fn is_running(folder: &Path) -> bool {
     File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
 }
 
-fn is_name(text: &str) -> bool {
-    text.len() < 64
+/// Whether a run can have this name.
+pub fn is_name(text: &str) -> bool {
+    text.len() <= NAME_LIMIT
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.+-".contains(c))
 }
 
 #[cfg(test)]

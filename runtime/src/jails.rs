@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use casemate_evidence::{Event, JailCheck};
-use casemate_jailer::{Identity, Jail, Jailed, Role, Stat};
+use casemate_jailer::{Identity, Jail, Jailed, Owners, Role, Stat, within_network};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
@@ -33,10 +34,18 @@ const FREEZE_LIMIT: Duration = Duration::from_secs(60);
 /// A jail that is yet to start.
 pub(crate) struct Launch {
     pub(crate) jail: Jail,
-    /// The user and group whose files it serves.
-    pub(crate) serves_for: Option<(u32, u32)>,
+    /// Whose files it serves.
+    pub(crate) serves_for: Option<Served>,
+    /// The network namespace in which it is born, unless that is ours.
+    pub(crate) network: Option<File>,
     role: Role,
     stderr: PipeReader,
+}
+
+pub(crate) enum Served {
+    /// One user and group.
+    Owner(u32, u32),
+    All(Owners),
 }
 
 impl Launch {
@@ -48,7 +57,7 @@ impl Launch {
     ) -> Result<Self> {
         let (stderr, far_end) = io::pipe()?;
         let jail = Jail::new(role, program, [stdin, stdout, far_end.into()]);
-        Ok(Self { jail, serves_for: None, role, stderr })
+        Ok(Self { jail, serves_for: None, network: None, role, stderr })
     }
 
     /// With what `brief` gives on its standard input, as JSON.
@@ -113,14 +122,18 @@ impl Jails {
     /// Builds and checks a jail, records it, and only then runs its program.
     pub(crate) fn start(
         &mut self,
-        Launch { jail, serves_for, role, stderr }: Launch,
+        Launch { jail, serves_for, network, role, stderr }: Launch,
         recorder: &Recorder,
         on_death: impl FnOnce(Death) + Send + 'static,
     ) -> Result<()> {
-        let server = serves_for.map(|(uid, gid)| self.identity.for_files_of(uid, gid));
+        let server = serves_for.map(|served| match served {
+            Served::Owner(uid, gid) => Ok(self.identity.for_files_of(uid, gid)),
+            Served::All(owners) => self.identity.for_files_of_all(owners),
+        });
+        let server = server.transpose()?;
         let identity = server.as_ref().unwrap_or(&self.identity);
-        let ready =
-            jail.build(identity).map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
+        let ready = within_network(network.as_ref(), || jail.build(identity))
+            .map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
         let checks =
             ready.checks().iter().map(|check| JailCheck { control: check.control, by: check.by });
         let (pid, uid) = (ready.pid(), identity.uid());
@@ -164,6 +177,20 @@ impl Jails {
     /// Keeps a hold on a jail's socket to the guest, by which [`Self::cut`] can close it.
     pub(crate) fn add_crossing(&mut self, socket: impl AsFd) -> io::Result<()> {
         socket.as_fd().try_clone_to_owned().map(|socket| self.crossings.push(socket))
+    }
+
+    /// Lets go of the file servers that have finished their work, and of the ways that led to them.
+    pub(crate) fn tidy(&mut self) {
+        self.running.retain(|jail| {
+            let has_ended = jail.alive.try_recv() == Err(mpsc::TryRecvError::Disconnected);
+            !(jail.role == Role::Files
+                && has_ended
+                && jail.process.wait().is_ok_and(|end| end.success()))
+        });
+        self.crossings.retain(|socket| {
+            let hung_up = &mut [PollFd::new(socket, PollFlags::empty())];
+            rustix::event::poll(hung_up, Some(&Timespec::default())) != Ok(1)
+        });
     }
 
     /// Has the broker and the file servers end, as they do when the guest has gone. Returns when

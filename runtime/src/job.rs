@@ -44,6 +44,7 @@ impl Order {
             user: self.user.unwrap_or_else(|| base.user.clone()),
             stdin: self.stdin,
             output: self.output,
+            rights: None,
         }
     }
 }
@@ -86,6 +87,7 @@ impl Job {
             user: image.user.clone().unwrap_or_default(),
             stdin: false,
             output: Output::Discarded,
+            rights: None,
         };
         let stop_signal = image.stop_signal.as_deref().map_or(Ok(SIGTERM), |name| {
             signal_number(name)

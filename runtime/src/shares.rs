@@ -1,4 +1,4 @@
-//! Finds shares on the host, and describes the jail of each one's server.
+//! Finds shares on the host, and starts each one's server.
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -6,26 +6,31 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_evidence::{Decision, Event};
 use casemate_images::Cache;
-use casemate_jailer::Role;
+use casemate_jailer::{Owners, Role};
 use casemate_policy::Source;
-use casemate_policy::share::{Access, Fence, Guard, Refusal, Share};
+use casemate_policy::share::{Access, Fence, Guard, Refusal, SHARE_LIMIT, Share};
+use casemate_protocol::control::{Attach, ShareId};
+use casemate_protocol::frame;
 use casemate_protocol::permit::Permit;
-use casemate_shares::{Briefing, Terms, holds_repository, is_kernel_interface, is_repository};
+use casemate_shares::{Briefing, Ownership, Terms};
+use casemate_shares::{holds_repository, is_kernel_interface, is_repository, text};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
-use crate::jails::Launch;
+use crate::jails::{Launch, Served};
 use crate::secrets::beneath;
-use crate::{Home, Spec, programs};
+use crate::{Home, Sandbox, Spec, programs};
 
 /// A sandbox's shares.
 pub(crate) struct Shares {
     /// Their host paths are absolute, and free of links.
     all: Vec<Share>,
     /// Those that have yet to be served, in the order in which they are mounted.
-    pub(crate) waiting: Vec<Found>,
+    waiting: Vec<Found>,
     /// What no share may give away.
     fences: Vec<Fence>,
+    served: u32,
 }
 
 /// A share that exists, and may be served.
@@ -35,14 +40,76 @@ pub(crate) struct Found {
     pub(crate) device: u64,
     /// The number of the canary that it is.
     pub(crate) canary: Option<usize>,
+    ownership: Ownership,
     file: OwnedFd,
-    owner: (u32, u32),
+    owner: Served,
+}
+
+/// A share whose server is running.
+pub(crate) struct Serving {
+    pub(crate) id: ShareId,
+    pub(crate) share: Share,
+    pub(crate) is_folder: bool,
+    /// The guest's end of the way to it. Shutting that down ends the server.
+    pub(crate) stream: UnixStream,
+}
+
+impl Found {
+    /// As a container has it: with its files' own owners, where the host lets us act for those.
+    pub(crate) fn for_container(self, owners: Option<Owners>) -> Self {
+        match owners {
+            Some(all) => Self { ownership: Ownership::Real, owner: Served::All(all), ..self },
+            None => Self { ownership: Ownership::Simulated, ..self },
+        }
+    }
+}
+
+impl Sandbox {
+    /// Starts a share's server, on the record.
+    pub(crate) fn serve(&mut self, found: Found) -> Result<Serving> {
+        let (share, Found { share: Share { host, guest, access, source, .. }, is_folder, .. }) =
+            (self.shares.served, &found);
+        self.shares.served += 1;
+        let added = Event::ShareAdd {
+            share,
+            host_path: text(host.as_os_str().as_encoded_bytes()),
+            device: found.device,
+            guest_path: text(guest.as_bytes()),
+            writable: *access == Access::ReadWrite,
+            all_owners: found.ownership == Ownership::Real,
+            decision: Decision::Allow { rule: source.clone() },
+        };
+        let ((ours, stream), events) = (UnixStream::pair()?, UnixStream::pair()?);
+        let serving = Serving {
+            id: ShareId(share),
+            share: found.share.clone(),
+            is_folder: *is_folder,
+            stream,
+        };
+        frame::write(&ours, &Attach::Share(serving.id))?;
+        self.jails.add_crossing(&ours)?;
+        let (canary, permit) = (found.canary, self.grant.permit()?);
+        self.start(self.shares.launch(&self.cache, found, permit, (ours, events.1))?)?;
+        // The server can do nothing yet: it has no guest, and none of its events is answered.
+        self.record(&added)?;
+        self.record_from(events.0, canary, move |event| Event::File { event, share })?;
+        Ok(serving)
+    }
+
+    /// Those of the policy, and the canaries' files.
+    pub(crate) fn serve_waiting(&mut self) -> Result<Vec<Serving>> {
+        std::mem::take(&mut self.shares.waiting)
+            .into_iter()
+            .map(|found| self.serve(found))
+            .collect()
+    }
 }
 
 impl Shares {
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
-        let mut shares = Self { all: Vec::new(), waiting: Vec::new(), fences: fences(home, spec) };
+        let mut shares =
+            Self { all: Vec::new(), waiting: Vec::new(), fences: fences(home, spec), served: 0 };
         for share in spec.policy.shares() {
             let host = beneath(&spec.policy_folder, &share.host.to_string_lossy());
             let found = open(Share { host, ..share.clone() })?;
@@ -54,9 +121,15 @@ impl Shares {
         Ok(shares)
     }
 
-    /// One more, for a guest that has been running, and may have laid a trap in its path.
+    /// One more, for a guest that has been running.
     pub(crate) fn find_another(&self, share: Share) -> Result<Found> {
         share.clash(self.all.iter()).map_or(Ok(()), |reason| Err(anyhow::Error::msg(reason)))?;
+        let found = self.trace(share)?;
+        self.check(&found.share).map(|()| found)
+    }
+
+    /// Opens a share, unless the guest may have laid a trap in its path.
+    pub(crate) fn trace(&self, share: Share) -> Result<Found> {
         let found = open(share.clone())?;
         let writable = self.all.iter().filter(|own| own.access == Access::ReadWrite);
         let roots: Vec<_> = writable.map(|own| &own.host).collect();
@@ -66,7 +139,7 @@ impl Shares {
             "cannot share {}: it goes through a link that the guest could have made",
             share.host.display()
         );
-        self.check(&found.share).map(|()| found)
+        Ok(found)
     }
 
     /// Takes note of one that [`Self::find_another`] gave.
@@ -90,15 +163,15 @@ impl Shares {
         Ok(())
     }
 
-    /// Frees a place in the guest, after a mount has failed.
-    pub(crate) fn withdraw(&mut self, guest_path: &str) {
-        self.all.retain(|share| share.guest != guest_path);
+    /// Forgets one that could not be mounted, or is no longer needed.
+    pub(crate) fn withdraw(&mut self, share: &Share) {
+        self.all.retain(|own| !own.is(share));
     }
 
-    pub(crate) fn launch(
+    fn launch(
         &self,
         cache: &Cache,
-        Found { share, file, owner, canary, .. }: Found,
+        Found { share, file, owner, ownership, canary, .. }: Found,
         permit: Permit,
         (guest, recorder): (UnixStream, UnixStream),
     ) -> Result<Launch> {
@@ -111,6 +184,7 @@ impl Shares {
             rule: share.source,
             guest_path: share.guest,
             protect_git: share.protect_git,
+            ownership,
             limits: share.limits,
         };
         let mut launch = Launch::briefed(Role::Files, programs::FILES.path(cache)?, |jail| {
@@ -130,12 +204,14 @@ impl Shares {
         Guard::new(share, &self.all, &self.fences, is_repository)
     }
 
-    fn check(&self, share: &Share) -> Result<()> {
+    pub(crate) fn check(&self, share: &Share) -> Result<()> {
+        let others = self.all.iter().filter(|other| !other.is(share));
+        ensure!(others.count() < SHARE_LIMIT, "a sandbox has at most {SHARE_LIMIT} shares");
         // Through one, the guest could move the other's files out from under its rules, or change them
         // between a decision and its effect.
         let clashes = |other: &&Share| {
             [share.access, other.access] == [Access::ReadWrite; 2]
-                && other.guest != share.guest
+                && !other.is(share)
                 && (other.host.starts_with(&share.host) || share.host.starts_with(&other.host))
         };
         if let Some(other) = self.all.iter().find(clashes) {
@@ -165,12 +241,13 @@ fn open(share: Share) -> Result<Found> {
         ensure!(kind.is_dir() || kind.is_file(), "it is neither a folder nor a regular file");
         ensure!(!is_kernel_interface(&file)?, "it is an interface of the host's kernel");
         File::open(&host).context("it cannot be read")?;
-        let (is_folder, owner) = (kind.is_dir(), (stat.st_uid, stat.st_gid));
+        let (is_folder, owner) = (kind.is_dir(), Served::Owner(stat.st_uid, stat.st_gid));
         Ok(Found {
             share: Share { host, ..share },
             is_folder,
             device: stat.st_dev,
             canary: None,
+            ownership: Ownership::Lent,
             file,
             owner,
         })
@@ -204,7 +281,7 @@ fn fences(home: &Home, spec: &Spec) -> Vec<Fence> {
     let named = |path: &str| beneath(&spec.policy_folder, path);
     let mut hidden = vec![home.state.clone(), home.cache_folder().into()];
     let mut protected = Vec::from_iter(spec.policy.authorities().into_iter().map(named));
-    protected.extend(spec.policy_file.clone());
+    protected.extend(spec.policy_files.clone());
     let collector = spec.policy.collector();
     protected.extend(collector.and_then(|own| own.ca.as_deref()).map(named));
     let sources = spec.policy.credentials().values().filter_map(|own| own.from.as_ref());

@@ -3,8 +3,15 @@
 use std::io;
 use std::thread;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::consts::*;
 use signal_hook::iterator::Signals;
+
+/// Those that are about this process itself, and those that cannot be caught.
+#[rustfmt::skip]
+const KEPT: [i32; 13] = [
+    SIGKILL, SIGSTOP, SIGILL, SIGFPE, SIGSEGV, SIGBUS, SIGCHLD, SIGPIPE, SIGTTIN, SIGTTOU, SIGCONT,
+    32, 33, // The C library's.
+];
 
 /// What a signal asks for.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +45,11 @@ pub(crate) fn watch(
     thread::Builder::new().spawn(move || signals.forever().map(wish).all(deliver)).map(drop)
 }
 
+/// Catches every signal that can be meant for another process.
+pub fn relayed_signals() -> io::Result<Signals> {
+    Signals::new((1..=64).filter(|signal| !KEPT.contains(signal)))
+}
+
 impl Wish {
     /// The signal by which it ends everything. With no command to take them, more of them do.
     pub(crate) fn ends(self, has_command: bool) -> Option<i32> {
@@ -50,7 +62,7 @@ impl Wish {
 }
 
 /// A signal by its number or its name, as an image's `StopSignal` gives it.
-pub(crate) fn signal_number(text: &str) -> Option<i32> {
+pub fn signal_number(text: &str) -> Option<i32> {
     const REAL_TIME: i32 = 34;
     let name = text.to_ascii_uppercase();
     let name = name.strip_prefix("SIG").unwrap_or(&name);

@@ -1,14 +1,16 @@
 //! What a sandbox is to be.
 
+use std::fs::File;
+use std::io::Read;
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use casemate_evidence::Published;
 use casemate_images::Image;
 use casemate_jailer::Limits;
-use casemate_policy::Policy;
+use casemate_policy::{FILE_LIMIT, Policy};
 
 use crate::{Engine, GpuRequest};
 
@@ -21,8 +23,8 @@ pub struct Spec {
     pub name: Option<String>,
     /// What runs it.
     pub engine: Engine,
-    /// Its root.
-    pub image: Image,
+    /// Its root. The containers of a pod bring their own.
+    pub image: Option<Image>,
     /// The number of vCPUs.
     pub cpus: u8,
     /// Memory in MiB.
@@ -39,12 +41,23 @@ pub struct Spec {
     pub policy: Policy,
     /// Where the policy's relative paths start. It is absolute.
     pub policy_folder: PathBuf,
-    /// The policy's own file, which no share lets the guest change. It is absolute.
-    pub policy_file: Option<PathBuf>,
+    /// The files that the policy came from, which no share lets the guest change. They are absolute.
+    pub policy_files: Vec<PathBuf>,
+    /// For a pod, where its broker is on the network.
+    pub network: Option<Network>,
     /// The ways in. A host port of 0 is any that is free.
     pub published: Vec<Published>,
     /// How long its guest has to come up.
     pub boot_timeout: Duration,
+}
+
+/// A pod's place on the network.
+#[derive(Default)]
+pub struct Network {
+    /// Its namespace, unless that is the supervisor's own.
+    pub namespace: Option<File>,
+    /// The `resolv.conf` that works there, unless that is the host's.
+    pub resolver: Option<Vec<u8>>,
 }
 
 impl Spec {
@@ -53,7 +66,7 @@ impl Spec {
         Self {
             name: None,
             engine,
-            image,
+            image: Some(image),
             cpus: 1,
             memory_mib: 256,
             disk_mib: 64,
@@ -62,10 +75,15 @@ impl Spec {
             kernel: None,
             policy: Policy::default(),
             policy_folder: "/".into(),
-            policy_file: None,
+            policy_files: Vec::new(),
+            network: None,
             published: Vec::new(),
             boot_timeout,
         }
+    }
+
+    pub(crate) fn network_namespace(&self) -> Option<&File> {
+        self.network.as_ref()?.namespace.as_ref()
     }
 
     /// Binds the published ports, and fills in those that the kernel picked.
@@ -87,4 +105,13 @@ impl Spec {
         let memory_mib = self.memory_mib + self.memory_mib / 128 + allowance + peers * 1280;
         Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
     }
+}
+
+/// Reads a policy file. If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
+pub fn read_policy(path: &Path) -> Result<Policy> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(FILE_LIMIT as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the policy {}", path.display()))?;
+    Ok(Policy::parse(&path.to_string_lossy(), &bytes)?)
 }

@@ -25,10 +25,11 @@ pub fn line_end() -> &'static str {
 }
 
 /// While it lives every key goes to the guest, Ctrl-C included.
-pub(crate) struct Raw(Termios);
+pub struct Raw(Termios);
 
 impl Raw {
-    pub(crate) fn enter() -> io::Result<Self> {
+    /// For the terminal on standard input.
+    pub fn enter() -> io::Result<Self> {
         let before = termios::tcgetattr(io::stdin())?;
         let mut raw = before.clone();
         raw.make_raw();

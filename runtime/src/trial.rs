@@ -70,6 +70,7 @@ impl<'a> Trial<'a> {
             user: String::new(),
             stdin: false,
             output: Output::Pipes,
+            rights: None,
         };
         self.run(command, limit)
     }

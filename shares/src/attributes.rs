@@ -1,21 +1,22 @@
 //! A file's size, mode, times and owner.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use casemate_evidence::{Action, Kind};
 use casemate_protocol::fuse::Owner;
-use rustix::fs::{self, AtFlags, Mode, OFlags, Timestamps};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
+use crate::Ownership;
 use crate::recorder::Recorded;
 use crate::reply::Attributes;
 use crate::request::Wanted;
-use crate::rules::{Verdict, no_set_id, refuse};
+use crate::rules::{SET_ID, Verdict, no_set_id, refuse};
 use crate::server::Server;
 use crate::tree::{Key, Site, Stat};
 
 const PERMISSIONS: u32 = 0o7777;
-/// The most files that have an owner of their own. Further ones get the share's.
+/// The most files that have an owner, or set-id bits, that only the guest sees.
 const OWNER_LIMIT: usize = 1 << 20;
 
 /// The way to a file whose attributes are to change.
@@ -46,22 +47,18 @@ impl Server {
         if let Some(size) = wanted.size {
             self.resize(&way, &stat, wanted.handle, size)?;
         }
-        if let Some(mode) = wanted.mode.filter(|mode| (mode ^ stat.mode) & PERMISSIONS != 0) {
+        let Attributes { stat: shown, owner: was } = self.attributes(stat);
+        if let Some(mode) = wanted.mode.filter(|mode| (mode ^ shown.mode) & PERMISSIONS != 0) {
             self.set_mode(&way, &stat, mode & PERMISSIONS)?;
             self.note_change(&way, &stat);
         }
         if let Some([last_access, last_modification]) = wanted.times {
             self.set_times(&way, &stat, &Timestamps { last_access, last_modification })?;
         }
-        let was = self.attributes(stat).owner;
         let owner =
             Owner { uid: wanted.uid.unwrap_or(was.uid), gid: wanted.gid.unwrap_or(was.gid) };
         if owner != was {
-            if let Way::Name(site) = &way {
-                let verdict = self.may_hold(&site.place, Kind::File);
-                verdict.map_err(|denial| self.deny(Action::Owner, &site.path, denial))?;
-            }
-            self.give(stat.key, owner);
+            self.set_owner(&way, &stat, owner)?;
         }
         Ok(self.attributes(match &way {
             Way::Name(site) => self.tree.restat(site)?,
@@ -69,12 +66,34 @@ impl Server {
         }))
     }
 
-    /// Owners last as long as the run, and never reach the host.
+    /// Gives a file an owner that lasts as long as the run, and never reaches the host.
     pub fn give(&mut self, key: Key, owner: Owner) {
         self.owners.remove(&key);
         if owner != self.owner && self.owners.len() < OWNER_LIMIT {
             self.owners.insert(key, owner);
         }
+    }
+
+    fn set_owner(&mut self, way: &Way, stat: &Stat, owner: Owner) -> Result<()> {
+        let action = Action::Owner { owner: format!("{}:{}", owner.uid, owner.gid) };
+        if self.terms.ownership == Ownership::Real {
+            let recorded = self.permit(action, way, stat, Ok(()))?;
+            match way {
+                Way::Name(site) => change_owner(site.reach(&recorded), owner),
+                Way::Handle { file, .. } => change_owner((file.as_fd(), b""), owner),
+            }?;
+            self.note_change(way, stat);
+        } else {
+            if let Way::Name(site) = way {
+                let verdict = self.may_hold(&site.place, Kind::File);
+                verdict.map_err(|denial| self.deny(action, &site.path, denial))?;
+            }
+            self.give(stat.key, owner);
+        }
+        if !stat.is(Kind::Folder) {
+            self.set_ids.remove(&stat.key);
+        }
+        Ok(())
     }
 
     fn way(&self, node: u64) -> Result<(Way, Stat)> {
@@ -156,7 +175,13 @@ impl Server {
             return Err(Errno::OPNOTSUPP);
         }
         let action = Action::Mode { mode: format!("{mode:04o}") };
+        let simulated = if self.terms.ownership == Ownership::Lent { 0 } else { mode & SET_ID };
+        let mode = if stat.is(Kind::Folder) { mode } else { mode & !simulated };
         let recorded = self.permit(action, way, stat, no_set_id(stat.key.kind, mode))?;
+        self.set_ids.remove(&stat.key);
+        if simulated != 0 && self.set_ids.len() < OWNER_LIMIT {
+            self.set_ids.insert(stat.key, simulated);
+        }
         let mode = Mode::from_raw_mode(mode);
         let site = match way {
             Way::Handle { file, .. } => return fs::fchmod(file, mode),
@@ -192,4 +217,14 @@ impl Server {
             Way::Handle { file, .. } => fs::futimens(file, times),
         }
     }
+}
+
+/// Of a name in a folder, or with no name, of the descriptor itself.
+pub fn change_owner((at, name): (BorrowedFd, &[u8]), Owner { uid, gid }: Owner) -> Result<()> {
+    // To the kernel the highest number means "leave it as it is".
+    if [uid, gid].contains(&u32::MAX) {
+        return Err(Errno::INVAL);
+    }
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+    fs::chownat(at, name, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), flags)
 }

@@ -116,7 +116,7 @@ impl Server {
         let ((at, name), (read, write)) = (site.reach(&recorded), access(flags));
         let flags = mode_flags(read, write) | OFlags::CREATE | OFlags::EXCL | CAREFUL;
         let file = fs::openat(at, name, flags, Mode::from_raw_mode(mode)).map_err(retry)?;
-        let entry = self.made(folder, &site, self.tree.stat(&file, b"")?, by)?;
+        let entry = self.made(folder, (&site, &recorded), self.tree.stat(&file, b"")?, by)?;
         let opened = self.hold(entry.node, file, site.path, write)?;
         // It is on the list already.
         self.handles.get_mut(opened.handle)?.is_changed = true;
@@ -220,6 +220,7 @@ impl Server {
         if !handle.is_changed {
             let stat = self.tree.stat(&handle.file, b"")?;
             clear_set_id(&handle.file, &stat);
+            self.set_ids.remove(&stat.key);
             let site = self.tree.site(handle.path.clone(), Place::default(), None);
             let is_there = site.is_ok_and(|site| site.stat.is_some_and(|own| own.key == stat.key));
             self.changes.modified(is_there.then_some(&handle.path), &stat);

@@ -60,6 +60,19 @@ pub struct Terms {
     pub protect_git: bool,
     /// Whether it lies within the work tree of a repository.
     pub in_work_tree: bool,
+    /// Whose its files are in the guest.
+    pub ownership: Ownership,
     /// How much may be used.
     pub limits: Quota,
+}
+
+/// What becomes of owners and set-id bits. No set-id bit of the guest's ever reaches a file of the host.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ownership {
+    /// Owners last for the run, and set-id bits are refused.
+    Lent,
+    /// Both last for the run, since a container's packages need both.
+    Simulated,
+    /// Owners are those of the host's files, and set-id bits last for the run.
+    Real,
 }

@@ -5,6 +5,8 @@ use casemate_protocol::fuse::Owner;
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::{Errno, Result};
 
+use crate::Ownership;
+use crate::attributes::change_owner;
 use crate::nodes::Link;
 use crate::recorder::{Recorded, text};
 use crate::reply::Entry;
@@ -36,7 +38,7 @@ impl Server {
         let recorded = self.admit(&site, Kind::Folder, None, Ok(()))?;
         let (at, name) = site.reach(&recorded);
         fs::mkdirat(at, name, Mode::from_raw_mode(mode))?;
-        self.made(folder, &site, self.tree.restat(&site)?, by)
+        self.made(folder, (&site, &recorded), self.tree.restat(&site)?, by)
     }
 
     pub fn make_node(&mut self, folder: u64, name: &[u8], mode: u32, by: Owner) -> Result<Entry> {
@@ -47,7 +49,7 @@ impl Server {
         let recorded = self.admit(&site, kind, None, no_set_id(kind, mode))?;
         let (at, name) = site.reach(&recorded);
         fs::mknodat(at, name, FileType::from_raw_mode(mode), Mode::from_raw_mode(mode), 0)?;
-        self.made(folder, &site, self.tree.restat(&site)?, by)
+        self.made(folder, (&site, &recorded), self.tree.restat(&site)?, by)
     }
 
     /// The link may say anything, since only the guest follows it.
@@ -56,7 +58,7 @@ impl Server {
         let recorded = self.admit(&site, Kind::Symlink, Some(text(target)), Ok(()))?;
         let (at, name) = site.reach(&recorded);
         fs::symlinkat(target, at, name)?;
-        self.made(folder, &site, self.tree.restat(&site)?, by)
+        self.made(folder, (&site, &recorded), self.tree.restat(&site)?, by)
     }
 
     pub fn link(&mut self, folder: u64, name: &[u8], file: u64) -> Result<Entry> {
@@ -110,14 +112,30 @@ impl Server {
     }
 
     /// Takes note of a new file, which belongs to whoever made it.
-    pub fn made(&mut self, folder: u64, site: &Site, stat: Stat, mut by: Owner) -> Result<Entry> {
+    pub fn made(
+        &mut self,
+        folder: u64,
+        (site, recorded): (&Site, &Recorded),
+        mut stat: Stat,
+        mut by: Owner,
+    ) -> Result<Entry> {
         self.changes.made(&site.path);
         self.claim(site.name(), &stat);
+        self.set_ids.remove(&stat.key);
+        let is_real = self.terms.ownership == Ownership::Real;
         let group = self.owners.get(&self.nodes.get(folder)?.key).unwrap_or(&self.owner).gid;
-        if group != by.gid && self.locate(folder).is_ok_and(|own| own.1.mode & SET_GROUP != 0) {
-            by.gid = group;
+        if (is_real || group != by.gid)
+            && let Ok(parent) = self.locate(folder).map(|(_, stat)| self.attributes(stat))
+            && parent.stat.mode & SET_GROUP != 0
+        {
+            by.gid = parent.owner.gid;
         }
-        self.give(stat.key, by);
+        if is_real {
+            change_owner(site.reach(recorded), by)?;
+            stat = self.tree.restat(site)?;
+        } else {
+            self.give(stat.key, by);
+        }
         self.entry(folder, site.name(), stat)
     }
 
@@ -127,6 +145,7 @@ impl Server {
         self.nodes.removed(stat, link);
         if stat.is(Kind::Folder) || stat.links <= 1 {
             self.changes.gone(stat);
+            self.set_ids.remove(&stat.key);
             self.own_repositories.remove(&(stat.key, stat.born));
         }
     }

@@ -9,7 +9,6 @@ use casemate_protocol::fuse::Owner;
 use casemate_protocol::permit::Permit;
 use rustix::io::{Errno, Result};
 
-use crate::Terms;
 use crate::changes::Changes;
 use crate::files::Handles;
 use crate::links::Census;
@@ -19,6 +18,7 @@ use crate::reply::{Attributes, Entry};
 use crate::request::Name;
 use crate::rules::Denial;
 use crate::tree::{Key, Site, Stat, Time, Tree, join};
+use crate::{Ownership, Terms};
 
 pub struct Server {
     pub terms: Terms,
@@ -34,6 +34,8 @@ pub struct Server {
     /// Whom files belong to in the guest, unless they are in `owners`.
     pub owner: Owner,
     pub owners: HashMap<Key, Owner>,
+    /// The set-id bits that only the guest sees.
+    pub set_ids: HashMap<Key, u32>,
     pub bytes_read: u64,
     pub bytes_written: u64,
 }
@@ -53,6 +55,7 @@ impl Server {
             own_repositories: HashSet::new(),
             owner: Owner { uid: 0, gid: 0 },
             owners: HashMap::new(),
+            set_ids: HashMap::new(),
             bytes_read: 0,
             bytes_written: 0,
         })
@@ -122,12 +125,19 @@ impl Server {
         Ok(Entry { node, attributes: self.attributes(stat) })
     }
 
-    pub fn attributes(&self, stat: Stat) -> Attributes {
-        Attributes { stat, owner: self.owners.get(&stat.key).copied().unwrap_or(self.owner) }
+    pub fn attributes(&self, mut stat: Stat) -> Attributes {
+        stat.mode |= self.set_ids.get(&stat.key).unwrap_or(&0);
+        let owner = match self.terms.ownership {
+            Ownership::Real => stat.owner,
+            _ => self.owners.get(&stat.key).copied().unwrap_or(self.owner),
+        };
+        Attributes { stat, owner }
     }
 
     /// A path as the record has it.
     pub fn shown(&self, path: &[u8]) -> String {
-        text(&[self.terms.guest_path.as_bytes(), &path[self.tree.root.len()..]].concat())
+        let (top, rest) = (&self.terms.guest_path, &path[self.tree.root.len()..]);
+        let top = if rest.is_empty() { top } else { top.trim_end_matches('/') };
+        text(&[top.as_bytes(), rest].concat())
     }
 }

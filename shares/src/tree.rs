@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use casemate_evidence::Kind;
 use casemate_policy::share::Place;
+use casemate_protocol::fuse::Owner;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
@@ -47,6 +48,7 @@ pub struct Stat {
     pub number: u64,
     pub is_kernel_interface: bool,
     pub mode: u32,
+    pub owner: Owner,
     pub links: u32,
     pub size: u64,
     pub blocks: u64,
@@ -148,6 +150,7 @@ impl Tree {
             number: found.stx_ino ^ ((index as u64).reverse_bits() >> 1),
             is_kernel_interface: devices[index].1,
             mode: found.stx_mode.into(),
+            owner: Owner { uid: found.stx_uid, gid: found.stx_gid },
             links: found.stx_nlink,
             size: found.stx_size,
             blocks: found.stx_blocks,

@@ -25,6 +25,7 @@ fn exit(status: u8) -> Exit {
 fn start(sandbox: &mut Sandbox, process: u32, container: u32, script: &str) -> UnixStream {
     let args = ["/bin/sh", "-c", script].map(Into::into).into();
     let command = Command {
+        rights: None,
         args,
         env: Vec::new(),
         workdir: "/".into(),

@@ -15,7 +15,11 @@ pub struct Server {
 
 impl Server {
     pub fn tcp(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::tcp_at("127.0.0.1", serve)
+    }
+
+    fn tcp_at(address: &str, serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind((address, 0)).unwrap();
         let server =
             Self { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
         let (connections, serve) = (server.connections.clone(), Arc::new(serve));
@@ -30,8 +34,13 @@ impl Server {
     }
 
     pub fn http(body: impl Into<Vec<u8>>) -> Self {
+        Self::at("127.0.0.1", body)
+    }
+
+    /// HTTP at any address, which must be one of a test's own namespace.
+    pub fn at(address: &str, body: impl Into<Vec<u8>>) -> Self {
         let body = body.into();
-        Self::tcp(move |mut client| {
+        Self::tcp_at(address, move |mut client| {
             BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
             let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", body.len());
             let _ = client.write_all(head.as_bytes()).and_then(|()| client.write_all(&body));

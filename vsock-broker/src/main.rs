@@ -79,8 +79,9 @@ async fn serve(
     let permit = Permit(take(permit)?);
     let listeners =
         published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
-    let ingress = Ingress::new(listeners.collect::<io::Result<_>>()?)?;
+    let listeners = listeners.collect::<io::Result<_>>()?;
     let mut stream = |number| asynchronous(take(number)?.into());
+    let ingress = Ingress::new(listeners, briefing.listeners.map(&mut stream).transpose()?)?;
     let traffic =
         Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy.limits().bytes_out));
     let canaries = Canaries::new(&policy, &canaries, traffic.clone());

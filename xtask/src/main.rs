@@ -5,6 +5,8 @@ mod bench;
 mod clients_image;
 mod demo;
 mod lab;
+mod orchestrators;
+mod python;
 mod setup;
 mod test;
 mod test_image;
@@ -27,7 +29,7 @@ enum Task {
     Demo,
     /// Run the unit tests, the registry suite, and the end-to-end suite on both engines
     Test {
-        /// Also run real clients, such as pip, npm and git, through the broker
+        /// Also run real clients, such as pip, npm and git, real orchestrators, and the Python package
         #[arg(long)]
         all: bool,
         /// Skip the unit tests, and run only the others whose names contain this

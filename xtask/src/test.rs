@@ -1,5 +1,4 @@
-//! The unit tests, the registry and review suites, the end-to-end and clients suites on each engine, and the
-//! devices suite in the lab.
+//! The unit tests, the suites of `tests`, and those of the Python package.
 //!
 //! The lab takes longest and has one core, so all else runs beside it.
 
@@ -13,11 +12,15 @@ use casemate_images::Flavor;
 use tempfile::TempDir;
 
 use crate::lab::{self, Lab};
-use crate::setup::{Casemate, PYTHON, build, cargo};
-use crate::{checkout, clients_image, must, say, test_image};
+use crate::setup::{Casemate, as_root, build, cargo};
+use crate::{checkout, clients_image, must, orchestrators, python, say, test_image};
 
 /// The clients that are left out of the lab, where they would take many minutes more.
 const SLOW_CLIENTS: &[&str] = &["::java_", "::npm_", "::pip_", "::pjdfstest_"];
+/// The orchestrators' tests that bind a device.
+const WITH_DEVICES: &str = "devices::";
+/// Those that the lab has no network drivers or no time for.
+const NOT_IN_LAB: &[&str] = &["containerd::", "kubelet::", "podman::", "refusals::"];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
@@ -25,6 +28,7 @@ pub fn tools(all: bool) -> Vec<&'static str> {
     if all {
         tools.extend(["git", "python3-grpcio", "python3-pip", "python3-websockets"]);
         tools.extend(["chromium", "golang-go", "golang-golang-x-mod-dev", "python3-venv"]);
+        tools.extend(orchestrators::PACKAGES);
     }
     tools
 }
@@ -35,9 +39,9 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let image = test_image::prepare(casemate)?;
     let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
     // Devices are bound only in the lab, even where KVM works.
-    let devices = Suite::build("devices", filter, "CASEMATE_TEST_IMAGE", image)?;
+    let devices = Suite::build("devices", filter, "CASEMATE_TEST_IMAGE", &image)?;
     let in_lab = [&end_to_end, &devices];
-    let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..], &[])?;
+    let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..])?;
 
     if filter.is_none() {
         say("the unit tests");
@@ -46,19 +50,13 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
     end_to_end.run(casemate, Some("emulated"))?;
-    let python = if all { schema_checker(casemate)? } else { PathBuf::new() };
-    let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", python)?;
-    review.left_out = (!all).then_some("--skip=peers::");
+    let python = if all { python::prepare()? } else { PathBuf::new() };
+    let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
+    review.left_out = if all { &[] } else { &["peers::"] };
     review.run(casemate, Some("emulated"))?;
     if all {
-        let image = clients_image::prepare(casemate)?;
-        let clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
-        clients.run(casemate, Some("emulated"))?;
-        if has_kvm {
-            clients.run(casemate, Some("kvm"))?;
-        } else {
-            InLab::start(casemate, &[&clients], SLOW_CLIENTS)?.finish()?;
-        }
+        python::test(casemate, &python, &image, filter)?;
+        run_others_programs(casemate, has_kvm, filter)?;
     }
     if has_kvm {
         end_to_end.run(casemate, Some("kvm"))?;
@@ -66,17 +64,18 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     lab.finish()
 }
 
-/// A Python that has OCSF's schema and a validator, made once.
-fn schema_checker(casemate: &Casemate) -> Result<PathBuf> {
-    const PACKAGES: [&str; 2] = ["ocsf-json-schema==1.2.0", "jsonschema==4.26.0"];
-    let folder = casemate.cache_folder.join("xtask").join(PACKAGES.join(","));
-    let (python, done) = (folder.join("bin/python"), folder.join("done"));
-    if !done.exists() {
-        must(Command::new(PYTHON).args(["-m", "venv"]).arg(&folder))?;
-        must(Command::new(&python).args(["-m", "pip", "install", "--quiet"]).args(PACKAGES))?;
-        std::fs::write(done, "")?;
+/// The clients and the orchestrators.
+fn run_others_programs(casemate: &Casemate, has_kvm: bool, filter: Option<&str>) -> Result<()> {
+    let (image, tools) = (clients_image::prepare(casemate)?, orchestrators::prepare(casemate)?);
+    let mut clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
+    let mut nodes = Suite::build("orchestrators", filter, "CASEMATE_TEST_TOOLS", tools)?;
+    (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
+    for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
+        clients.run(casemate, Some(engine))?;
+        nodes.run(casemate, Some(engine))?;
     }
-    Ok(python)
+    (clients.left_out, nodes.left_out) = (SLOW_CLIENTS, NOT_IN_LAB);
+    InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..])?.finish()
 }
 
 /// A test target of `tests`, built.
@@ -84,8 +83,9 @@ struct Suite<'a> {
     name: &'static str,
     program: PathBuf,
     filter: Option<&'a str>,
-    left_out: Option<&'static str>,
-    /// The variable that names its image, its registry or its Python.
+    left_out: &'static [&'static str],
+    needs_root: bool,
+    /// The variable that names its image, or the programs that it uses.
     input: OsString,
 }
 
@@ -104,7 +104,8 @@ impl<'a> Suite<'a> {
             name,
             program: build(&args, name)?,
             filter,
-            left_out: None,
+            left_out: &[],
+            needs_root: false,
             input: assign(variable, value),
         })
     }
@@ -112,7 +113,8 @@ impl<'a> Suite<'a> {
     fn run(&self, casemate: &Casemate, engine: Option<&str>) -> Result<()> {
         let on = engine.map(|engine| format!(", on the {engine} engine")).unwrap_or_default();
         say(&format!("tests/{}{on}", self.name));
-        must(Command::new("env").args(self.arguments(casemate, engine)).current_dir(checkout()))
+        let mut command = if self.needs_root { as_root() } else { Command::new("env") };
+        must(command.args(self.arguments(casemate, engine)).current_dir(checkout()))
     }
 
     /// What `env` takes to run it.
@@ -124,7 +126,8 @@ impl<'a> Suite<'a> {
         ];
         arguments.extend(engine.map(|engine| assign("CASEMATE_ENGINE", engine)));
         arguments.push(self.program.clone().into());
-        arguments.extend(self.filter.into_iter().chain(self.left_out).map(OsString::from));
+        arguments.extend(self.filter.map(OsString::from));
+        arguments.extend(self.left_out.iter().map(|name| format!("--skip={name}").into()));
         arguments
     }
 }
@@ -137,7 +140,7 @@ struct InLab {
 }
 
 impl InLab {
-    fn start(casemate: &Casemate, suites: &[&Suite], left_out: &[&str]) -> Result<Self> {
+    fn start(casemate: &Casemate, suites: &[&Suite]) -> Result<Self> {
         let name = Vec::from_iter(suites.iter().map(|suite| format!("tests/{}", suite.name)))
             .join(" and ");
         say(&format!("starting {name} in the lab"));
@@ -155,8 +158,7 @@ impl InLab {
         let casemate = casemate.with_cache(cache.path());
         let mut script = b"status=0".to_vec();
         for suite in suites {
-            let mut words = suite.arguments(&casemate, Some("kvm"));
-            words.extend(left_out.iter().map(|name| format!("--skip={name}").into()));
+            let words = suite.arguments(&casemate, Some("kvm"));
             script.extend([&b"; env"[..], &lab::words(&words), b" || status=1"].concat());
         }
         script.extend(b"; exit $status");

@@ -15,8 +15,8 @@ use crate::setup::{Casemate, as_root, output};
 use crate::{must, say};
 
 /// Change this with anything below that goes into the image.
-const VERSION: &str = "1";
-const PACKAGES: &str = "python3,git,curl,ca-certificates";
+const VERSION: &str = "2";
+const PACKAGES: &str = "python3,git,curl,ca-certificates,adduser,procps";
 const CONFIG: [&str; 5] = [
     "--config.env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "--config.env=LANG=C.UTF-8",
@@ -31,14 +31,19 @@ const ADDRESS: &str = "127.0.0.1:18081";
 pub fn registry_program(casemate: &Casemate) -> Result<PathBuf> {
     let folder = once(casemate, "docker-registry", |folder| {
         say("downloading docker-registry, once");
-        let mut download = Command::new("apt-get");
-        download.args(["download", "--quiet", "--quiet", "docker-registry"]).current_dir(folder);
-        must(&mut download)?;
-        let package = folder.read_dir()?.next().context("apt-get downloaded nothing")??.path();
-        must(Command::new("dpkg-deb").arg("--extract").arg(&package).arg(folder))?;
-        Ok(fs::remove_file(package)?)
+        unpack_package("docker-registry", folder)
     })?;
     Ok(folder.join("usr/bin/docker-registry"))
+}
+
+/// Into a folder that is empty.
+pub fn unpack_package(name: &str, folder: &Path) -> Result<()> {
+    let mut download = Command::new("apt-get");
+    download.args(["download", "--quiet", "--quiet", name]).current_dir(folder);
+    must(&mut download)?;
+    let package = folder.read_dir()?.next().context("apt-get downloaded nothing")??.path();
+    must(Command::new("dpkg-deb").arg("--extract").arg(&package).arg(folder))?;
+    Ok(fs::remove_file(package)?)
 }
 
 /// Leaves the image in the cache, and gives its name.
@@ -56,7 +61,7 @@ pub fn prepare(casemate: &Casemate) -> Result<String> {
 }
 
 /// A folder in the cache, which `make` fills if it is not there yet.
-fn once(casemate: &Casemate, name: &str, make: fn(&Path) -> Result<()>) -> Result<PathBuf> {
+pub fn once(casemate: &Casemate, name: &str, make: fn(&Path) -> Result<()>) -> Result<PathBuf> {
     let parent = casemate.cache_folder.join("xtask");
     let folder = parent.join(name);
     if !folder.exists() {

@@ -44,6 +44,11 @@ pub fn detail(event: &Value) -> String {
             field("cpus"),
             field("cgroup")
         ),
+        "container.create" => {
+            format!("#{} {}{}", field("container"), field("id"), with(", without ", "not_applied"))
+        }
+        "container.change" => format!("#{} {}", field("container"), field("change")),
+        "net.listen" => field("addresses"),
         "process.start" => format!("#{} {}", field("process"), field("command")),
         "process.signal" => format!("#{} signal {}", field("process"), field("signal")),
         "process.kill" => format!("#{} {}", field("process"), field("reason")),
@@ -118,6 +123,7 @@ pub fn detail(event: &Value) -> String {
                 (" to ", "target"),
                 (" to ", "to"),
                 (" to ", "mode"),
+                (" to ", "owner"),
                 (" to ", "size"),
             ];
             let detail = detail.map(|(label, name)| with(label, name)).concat();

@@ -125,7 +125,7 @@ impl Page {
         self.markup("</svg><p class=axis>").element("span", &plain(&activity.start["time"]));
         let _ = write!(
             self.0,
-            "<span><b class=allow>{allowed} allowed</b>, <b class=deny>{denied} denied</b>, <b class=alarm>{alarms} alarms</b>, on a logarithmic scale</span>"
+            "<span><b class=allow>{allowed} allowed</b>, <b class=deny>{denied} denied</b>, <b class=alarm>{alarms} alarming</b>, on a logarithmic scale</span>"
         );
         let end = activity.end["outcome"]
             .as_str()

@@ -116,7 +116,7 @@ impl Report {
             activity.allowed, activity.denials.count
         ))?;
         if let count @ 1.. = activity.findings.count {
-            say(&format!("For review, {count} touches of canaries:"))?;
+            say(&format!("Touches of canaries, for review ({count}):"))?;
             let line = |event| say(&format!("  {}", activity.finding(event)));
             activity.findings.first.iter().take(FINDING_LIMIT).try_for_each(line)?;
         }

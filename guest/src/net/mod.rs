@@ -8,6 +8,7 @@ mod chunks;
 mod dns;
 mod ingress;
 mod names;
+mod ports;
 mod routes;
 mod steer;
 mod tcp;

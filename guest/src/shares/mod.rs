@@ -3,19 +3,20 @@
 mod ahead;
 
 use std::collections::HashMap;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
+use casemate_protocol::bundle::Place;
 use casemate_protocol::control::ShareId;
 use casemate_protocol::frame;
 use casemate_protocol::fuse::{MESSAGE_LIMIT, Messages, Owner, TRANSFER_LIMIT};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
-use rustix::mount::MountFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
 use socket2::Socket;
 
 use crate::container::Container;
@@ -31,7 +32,7 @@ pub struct Shares {
     /// The connections that have come and are not mounted yet.
     arrived: Mutex<HashMap<ShareId, Socket>>,
     arrival: Condvar,
-    roots: Mutex<Vec<Arc<OwnedFd>>>,
+    roots: Mutex<HashMap<ShareId, Arc<OwnedFd>>>,
 }
 
 impl Shares {
@@ -40,7 +41,7 @@ impl Shares {
         self.arrival.notify_all();
     }
 
-    /// Waits for the share's connection.
+    /// In a container.
     pub fn mount(
         &self,
         share: ShareId,
@@ -48,9 +49,38 @@ impl Shares {
         (path, is_folder): (&Path, bool),
         user: &str,
     ) -> Result<()> {
+        self.connect(share, is_folder, |options| {
+            container?.enter(|| mount_at(path, is_folder, options, user))
+        })
+    }
+
+    /// In the VM's own root, unless it is there already. Gives the path of `place`.
+    pub fn mount_aside(&self, place: &Place, user: &str) -> Result<PathBuf> {
+        let (&Place { share, is_folder, .. }, path) = (place, aside(place.share));
+        if !lock(&self.roots).contains_key(&share) {
+            self.connect(share, is_folder, |options| mount_at(&path, is_folder, options, user))?;
+        }
+        Ok(path.components().chain(place.path.components()).collect())
+    }
+
+    /// One that was mounted aside, or was to be.
+    pub fn unmount(&self, share: ShareId) {
+        lock(&self.arrived).remove(&share);
+        lock(&self.roots).remove(&share);
+        // Force ends the connection, and with it the threads that relay it.
+        let _ = rustix::mount::unmount(aside(share), UnmountFlags::FORCE | UnmountFlags::DETACH);
+    }
+
+    /// Waits for the share's connection.
+    fn connect(
+        &self,
+        share: ShareId,
+        is_folder: bool,
+        mount: impl FnOnce(&CStr) -> io::Result<(Arc<OwnedFd>, Owner)>,
+    ) -> Result<()> {
         let arrived = self.arrival.wait_while(lock(&self.arrived), |all| !all.contains_key(&share));
         let server = arrived.unwrap_or_else(PoisonError::into_inner).remove(&share);
-        let (server, container) = (server.context("its connection is gone")?, container?);
+        let server = server.context("its connection is gone")?;
         let device = File::options().read(true).write(true).open("/dev/fuse");
         let device = device.context("the kernel needs FUSE_FS")?;
         // The host refuses what is read-only. If the kernel did, that would not be in the record.
@@ -59,15 +89,7 @@ impl Shares {
             device.as_raw_fd(),
             if is_folder { libc::S_IFDIR } else { libc::S_IFREG },
         ))?;
-        let (root, owner) = container.enter(|| {
-            // A user that does not exist is for the command's start to report.
-            let (uid, gid) = User::find(user).map_or((0, 0), |user| (user.uid, user.gid));
-            make_mount_point(path, is_folder)?;
-            let flags = MountFlags::NOSUID | MountFlags::NODEV;
-            rustix::mount::mount("casemate", path, "fuse", flags, &*options)?;
-            let root = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            Ok((Arc::new(root), Owner { uid, gid }))
-        })?;
+        let (root, owner) = mount(&options)?;
         frame::write(&server, &owner)?;
         let (from_kernel, to_server) = (device.try_clone()?, server.try_clone()?);
         let ahead = Ahead::new(root.clone());
@@ -78,7 +100,7 @@ impl Shares {
         let stat = rustix::fs::statx(&root, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?;
         let name = format!("{}:{}", stat.stx_dev_major, stat.stx_dev_minor);
         let _ = fs::write(format!("/sys/class/bdi/{name}/read_ahead_kb"), READ_AHEAD);
-        lock(&self.roots).push(root);
+        lock(&self.roots).insert(share, root);
         Ok(())
     }
 
@@ -90,17 +112,41 @@ impl Shares {
     /// pages, but a server answers in order, so any later answer shows that they are done.
     pub fn flush(&self) {
         let roots = lock(&self.roots).clone();
-        for root in roots {
+        for root in roots.values() {
             let _ = rustix::fs::fstatfs(root);
         }
     }
 }
 
-fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
+fn aside(share: ShareId) -> PathBuf {
+    format!("/shares/{}", share.0).into()
+}
+
+fn mount_at(
+    path: &Path,
+    is_folder: bool,
+    options: &CStr,
+    user: &str,
+) -> io::Result<(Arc<OwnedFd>, Owner)> {
+    // A user that does not exist is for the command's start to report.
+    let (uid, gid) = User::find(user).map_or((0, 0), |user| (user.uid, user.gid));
+    make_mount_point(path, is_folder)?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    rustix::mount::mount("casemate", path, "fuse", flags, options)?;
+    let root = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    Ok((Arc::new(root), Owner { uid, gid }))
+}
+
+pub fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
     match fs::metadata(path).map(|found| found.is_dir()) {
         Ok(found) if found == is_folder => Ok(()),
         Ok(true) => Err(io::Error::other("a folder is there, and the share is a file")),
         Ok(false) => Err(io::Error::other("a file is there, and the share is a folder")),
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        // A link to nowhere, as `/etc/resolv.conf` often is.
+        Err(_) if let Ok(target) = fs::read_link(path) => {
+            make_mount_point(&path.with_file_name("").join(target), is_folder)
+        }
         Err(_) if is_folder => fs::create_dir_all(path),
         Err(_) => {
             path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, ""))

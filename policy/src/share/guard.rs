@@ -99,11 +99,11 @@ impl Guard {
         let mut fences = if share.protect_git { git_fences() } else { Vec::new() };
         let git_fences = fences.len();
         fences.extend_from_slice(extra);
-        for other in others.iter().filter(|other| other.guest != share.guest).chain([share]) {
+        for other in others.iter().filter(|other| !other.is(share)).chain([share]) {
             fences.extend(other.hide.iter().map(|glob| Fence::beneath(other, glob, true)));
             fences.extend(other.read_only.iter().map(|glob| Fence::beneath(other, glob, false)));
             let is_within = other.host.starts_with(&share.host) && other.host != share.host;
-            if other.access == Access::ReadOnly && (is_within || other.guest == share.guest) {
+            if other.access == Access::ReadOnly && (is_within || other.is(share)) {
                 let refusal = Refusal::new(&other.source, "is in a read-only share");
                 fences.push(Fence::protect(&other.host, refusal));
             }

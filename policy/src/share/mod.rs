@@ -92,6 +92,11 @@ impl Share {
         })
     }
 
+    /// Whether both are the same share. In a pod, several can have one path in the guest.
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.guest, &self.source) == (&other.guest, &other.source)
+    }
+
     /// Why it cannot join `others`, if it cannot.
     pub fn clash<'a>(&self, others: impl ExactSizeIterator<Item = &'a Self>) -> Option<String> {
         if others.len() >= SHARE_LIMIT {

@@ -30,6 +30,8 @@ pub(super) struct History {
     /// Each device, and whether it was reset after the guest.
     pub(super) devices: BTreeMap<String, bool>,
     pub(super) has_ended: bool,
+    /// Whether it was an orchestrator's.
+    has_containers: bool,
     servers: BTreeSet<String>,
     credentials_used: BTreeSet<String>,
 }
@@ -99,6 +101,7 @@ impl History {
             "gpu.reset" if event["when"] == "after" => {
                 self.devices.insert(text("address"), event["result"] == "done");
             }
+            "container.create" => self.has_containers = true,
             "run.end" => self.has_ended = true,
             _ => {}
         }
@@ -117,6 +120,9 @@ impl History {
             format!("Sessions and tokens that servers issued for the credentials {names}: revoke those there.")
         });
         let always = "What people and programs have done with its output, its files and its answers on published ports.";
-        servers.into_iter().chain(credentials).chain([always.into()]).collect()
+        let again = self
+            .has_containers
+            .then(|| "Whether its orchestrator starts it again, as a new run.".into());
+        servers.into_iter().chain(credentials).chain(again).chain([always.into()]).collect()
     }
 }

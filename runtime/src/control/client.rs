@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_evidence::Containment;
 use casemate_policy::share::Share;
+use casemate_protocol::bundle::{Care, Usage};
 use casemate_protocol::control::Output;
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{frame, handoff};
@@ -22,6 +23,7 @@ use rustix::process::{PidfdFlags, Signal};
 
 use super::{Answer, Call, Remark, Transfer};
 use crate::home::is_running;
+use crate::pod::Ask;
 use crate::signals::{self, Wish};
 use crate::terminal::{Raw, terminal_size};
 use crate::{Ending, Order, stream};
@@ -32,10 +34,10 @@ const WIND_UP: Duration = Duration::from_secs(30);
 /// A connection to a running sandbox.
 pub struct Client {
     folder: PathBuf,
-    socket: UnixStream,
+    pub(super) socket: UnixStream,
 }
 
-enum Step {
+pub(super) enum Step {
     Answered(Result<Answer>),
     Wished(Wish),
     /// One of the output streams has ended.
@@ -69,14 +71,26 @@ impl Client {
     pub fn exec(self, order: Order) -> Result<Ending> {
         let (has_input, has_terminal) = (order.stdin, matches!(order.output, Output::Terminal(_)));
         frame::write(&self.socket, &Call::Exec(order)).context("cannot send the command")?;
-        let mut streams = match hear(&self.socket)? {
-            Answer::Streams(count) => self.streams(count)?.into_iter(),
+        let streams = match hear(&self.socket)? {
+            Answer::Streams(count) => self.streams(count)?,
             other => return ending(other),
         };
         let (steps, inbox) = mpsc::channel();
         let for_signals = steps.clone();
         signals::watch(&[], move |wish| for_signals.send(Step::Wished(wish)).is_ok())?;
         let _raw = (has_input && has_terminal).then(Raw::enter).transpose()?;
+        self.attend(streams, has_input, steps, &inbox)
+    }
+
+    /// Relays a process's streams and our wishes until it has ended.
+    pub(super) fn attend(
+        &self,
+        streams: Vec<UnixStream>,
+        has_input: bool,
+        steps: Sender<Step>,
+        inbox: &mpsc::Receiver<Step>,
+    ) -> Result<Ending> {
+        let mut streams = streams.into_iter();
         if let Some(input) = has_input.then(|| streams.next()).flatten() {
             let steps = steps.clone();
             thread::Builder::new().spawn(move || {
@@ -144,6 +158,36 @@ impl Client {
         frame::write(&self.socket, &Call::Share(share))?;
         ensure!(matches!(hear(&self.socket)?, Answer::Mounted), "its supervisor spoke out of turn");
         Ok(())
+    }
+
+    /// Returns when the first process of a pod's container runs.
+    pub fn start(self, id: &str) -> Result<()> {
+        self.ask(Ask::Start(id.into())).map(drop)
+    }
+
+    /// Signals that process, or with `all` each of the container's.
+    pub fn signal(self, id: &str, signal: i32, all: bool) -> Result<()> {
+        self.ask(Ask::Signal { id: id.into(), signal, all }).map(drop)
+    }
+
+    /// Gives what the guest says that the container takes.
+    pub fn tend(self, id: &str, care: Care) -> Result<Usage> {
+        let Answer::Tended(usage) = self.ask(Ask::Tend(id.into(), care))? else {
+            bail!("its supervisor spoke out of turn")
+        };
+        Ok(usage)
+    }
+
+    /// Ends a pod's VM, unless it has a container.
+    pub fn vacate(self) -> Result<()> {
+        self.ask(Ask::Vacate)?;
+        ensure!(self.ends_within(2 * WIND_UP), "the pod's VM has not ended");
+        Ok(())
+    }
+
+    pub(super) fn ask(&self, ask: Ask) -> Result<Answer> {
+        frame::write(&self.socket, &Call::Pod(ask)).context("cannot reach the pod's supervisor")?;
+        hear(&self.socket)
     }
 
     /// Returns when the supervisor, and so the sandbox, has ended.
@@ -217,13 +261,13 @@ impl Client {
         Ok(result.map(|()| totals)?)
     }
 
-    fn streams(&self, count: usize) -> Result<Vec<UnixStream>> {
+    pub(super) fn streams(&self, count: usize) -> Result<Vec<UnixStream>> {
         let next = |_| Ok(handoff::accept(&self.socket)?.context("the sandbox has ended")?.1);
         (0..count).map(next).collect()
     }
 }
 
-fn hear(socket: &UnixStream) -> Result<Answer> {
+pub(super) fn hear(socket: &UnixStream) -> Result<Answer> {
     match frame::read(socket) {
         Ok(Some(Answer::Refused(reason))) => bail!(reason),
         Ok(Some(answer)) => Ok(answer),
@@ -231,7 +275,7 @@ fn hear(socket: &UnixStream) -> Result<Answer> {
     }
 }
 
-fn ending(answer: Answer) -> Result<Ending> {
+pub(super) fn ending(answer: Answer) -> Result<Ending> {
     let Answer::Ended(ending) = answer else { bail!("its supervisor spoke out of turn") };
     Ok(ending)
 }

@@ -5,6 +5,7 @@
 
 mod client;
 mod server;
+mod stand_in;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -13,15 +14,18 @@ use std::time::Duration;
 
 use casemate_evidence::Containment;
 use casemate_policy::share::Share;
+use casemate_protocol::bundle::Usage;
 use casemate_protocol::control::{Request, Size};
 use casemate_protocol::frame::Message;
 use casemate_protocol::tree::Totals;
 use serde::{Deserialize, Serialize};
 
+use crate::pod::Ask;
 use crate::{Ending, Order};
 pub use client::Client;
 pub use server::Heard;
 pub(crate) use server::{Caller, listen};
+pub use stand_in::StandIn;
 
 pub(crate) const SOCKET: &str = "control";
 
@@ -35,6 +39,7 @@ pub enum Call {
     /// Signal the sandbox's command, and end the sandbox after this long at the latest.
     Stop(Duration),
     Contain(Containment),
+    Pod(Ask),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -69,12 +74,15 @@ pub(crate) enum Answer {
     /// This many streams follow.
     Streams(usize),
     Ended(Ending),
-    /// A copy's end is in the record.
+    /// A copy's end, or a container's, is in the record.
     Recorded,
     /// The guest has the share.
     Mounted,
     /// The sandbox is contained at least that far, or is about to end.
     Contained,
+    /// What was asked of a pod has been done.
+    Done,
+    Tended(Usage),
     Refused(String),
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use casemate_protocol::{frame, handoff};
 
 use super::{Answer, Call, Remark};
+use crate::pod::Ask;
 
 /// The most clients at once.
 const CLIENT_LIMIT: usize = 256;
@@ -24,7 +25,7 @@ pub enum Heard {
 
 /// The way to answer a client. Answers are few and small, so none waits. That a client has gone
 /// shows as [`Heard::Left`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Caller(Arc<UnixStream>);
 
 impl Caller {
@@ -76,7 +77,7 @@ fn converse(client: Arc<UnixStream>, is_full: bool, deliver: impl Fn(Heard)) {
     let caller = Caller(client.clone());
     let refuse = |reason| caller.answer(&Answer::Refused(reason));
     match frame::read(&*client) {
-        Ok(Some(Call::Exec(_) | Call::Copy(_))) if is_full => {
+        Ok(Some(Call::Exec(_) | Call::Copy(_) | Call::Pod(Ask::Exec(..)))) if is_full => {
             refuse(format!("a sandbox takes {CLIENT_LIMIT} commands and copies at once"));
         }
         Ok(Some(call)) => {

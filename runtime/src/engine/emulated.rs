@@ -10,7 +10,7 @@ use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
 
-use super::{Boot, CMDLINE, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock, qemu};
+use super::{Boot, CMDLINE, SCRATCH_DISK, Wiring, pass_vsock, qemu};
 use crate::home::RunFolder;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -34,12 +34,9 @@ pub(super) fn launches(
     qemu::furnish(jail, &program)?;
     jail.bind("/kernel", &boot.kernel.path);
     jail.bind("/initramfs", &boot.initramfs.path);
-    jail.bind("/root.erofs", &boot.root.path);
     let (socket, scratch) = (jail.pass(client), jail.pass(wiring.scratch));
     let devices = format!(
-        "-drive if=none,id=root,format=raw,readonly=on,file.locking=off,file.filename=/root.erofs \
-         -device virtio-blk-device,drive=root,serial={ROOT_DISK} \
-         -add-fd fd={scratch},set=1 \
+        "-add-fd fd={scratch},set=1 \
          -drive if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off,file.auto-read-only=off,file.filename=/dev/fdset/1 \
          -device virtio-blk-device,drive=scratch,serial={SCRATCH_DISK} \
          -device virtio-rng-device -device virtio-balloon-device,free-page-reporting=on \
@@ -48,16 +45,13 @@ pub(super) fn launches(
     );
     jail.args(machine(boot.cpus, boot.memory_mib));
     jail.args(devices.split_whitespace());
-    if let Some(layer) = &boot.driver {
-        jail.bind("/driver.erofs", &layer.path);
-        let drive =
-            "if=none,id=driver,format=raw,readonly=on,file.locking=off,file.filename=/driver.erofs";
-        jail.args([
-            "-drive",
-            drive,
-            "-device",
-            &format!("virtio-blk-device,drive=driver,serial={DRIVER_DISK}"),
-        ]);
+    for (name, layer) in boot.layers() {
+        jail.bind(format!("/{name}.erofs"), &layer.path);
+        let disk = format!(
+            "-drive if=none,id={name},format=raw,readonly=on,file.locking=off,file.filename=/{name}.erofs \
+             -device virtio-blk-device,drive={name},serial={name}"
+        );
+        jail.args(disk.split_whitespace());
     }
     Ok([vmm, emulator])
 }

@@ -9,7 +9,7 @@ use casemate_images::{Artifact, Cache};
 use casemate_jailer::Role;
 use casemate_protocol::machine::{Disk, Job, Machine};
 
-use super::{Boot, CMDLINE, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK, Wiring, pass_vsock};
+use super::{Boot, CMDLINE, SCRATCH_DISK, Wiring, pass_vsock};
 use crate::gpus::Gpus;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -51,17 +51,14 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) ->
         cmdline: if gpus.is_empty() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") },
         cpus: boot.cpus,
         memory_mib: boot.memory_mib,
-        disks: vec![
-            Disk { file: jail.pass(read(&boot.root)?), serial: ROOT_DISK.into() },
-            Disk { file: jail.pass(wiring.scratch), serial: SCRATCH_DISK.into() },
-        ],
+        disks: vec![Disk { file: jail.pass(wiring.scratch), serial: SCRATCH_DISK.into() }],
         vsock: Some(pass_vsock(jail, wiring.listeners, wiring.dialer)),
         entropy: true,
         balloon: gpus.is_empty(),
         passthrough: gpus.pass(jail, boot.memory_mib)?,
     };
-    if let Some(layer) = &boot.driver {
-        machine.disks.push(Disk { file: jail.pass(read(layer)?), serial: DRIVER_DISK.into() });
+    for (serial, layer) in boot.layers() {
+        machine.disks.push(Disk { file: jail.pass(read(layer)?), serial: serial.into() });
     }
     jail.args([serde_json::to_string(&Job::Kvm(machine))?]);
     Ok(launch)

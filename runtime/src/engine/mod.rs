@@ -44,7 +44,7 @@ pub(crate) struct Boot {
     pub(crate) memory_mib: u32,
     pub(crate) kernel: Artifact,
     pub(crate) initramfs: Artifact,
-    pub(crate) root: Artifact,
+    pub(crate) root: Option<Artifact>,
     pub(crate) driver: Option<Artifact>,
 }
 
@@ -55,6 +55,14 @@ pub(crate) struct Wiring {
     pub(crate) listeners: Vec<(u32, OwnedFd)>,
     pub(crate) dialer: OwnedFd,
     pub(crate) scratch: File,
+}
+
+impl Boot {
+    /// Its read-only disks, each with its serial number.
+    fn layers(&self) -> impl Iterator<Item = (&'static str, &Artifact)> {
+        let all = [(ROOT_DISK, &self.root), (DRIVER_DISK, &self.driver)];
+        all.into_iter().filter_map(|(serial, layer)| Some((serial, layer.as_ref()?)))
+    }
 }
 
 impl Engine {

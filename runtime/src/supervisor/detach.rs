@@ -1,6 +1,5 @@
 //! Turns a supervisor into a background process, for `run -d`.
 
-use std::fs;
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -18,9 +17,7 @@ pub(super) fn detach(id: &str) -> Result<()> {
     set_parent_process_death_signal(None)?;
     rustix::process::setsid()?;
     std::env::set_current_dir("/")?;
-    let open = fs::read_dir("/proc/self/fd")?.flatten();
-    let open: Vec<_> = open.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
-    open.into_iter().for_each(|number| drop(casemate_jailer::inherited(number)));
+    casemate_jailer::close_inherited()?;
     writeln!(io::stdout(), "{id}")?;
     let null = null()?;
     rustix::stdio::dup2_stdin(&null)?;

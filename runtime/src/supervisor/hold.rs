@@ -4,12 +4,10 @@ use anyhow::Result;
 use casemate_evidence::Containment;
 
 use super::lead::Lead;
+use crate::contain::{ISOLATED, OPERATOR};
 use crate::control::{Answer, Call, Heard};
 use crate::signals::Wish;
 use crate::{Caught, Ending, Happening, Sandbox};
-
-pub(super) const OPERATOR: &str = "operator";
-pub(super) const ISOLATED: &str = "the sandbox is isolated";
 
 pub(super) fn hold(sandbox: &mut Sandbox, lead: &mut Lead) -> Result<Ending> {
     let id = &sandbox.folder.id;

@@ -8,14 +8,14 @@ mod visitors;
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use casemate_evidence::{Containment, Event, Outcome};
-use casemate_jailer::{Cgroup, Limits};
+use anyhow::Result;
+use casemate_evidence::Containment;
 use casemate_protocol::control::{ContainerId, Notice};
 
-use crate::listing::{Listing, State, Summary, cgroup_name};
-use crate::sandbox::{Message, reason, shown};
-use crate::{Ending, Happening, Home, Job, Sandbox, Spec, control, signals};
+use crate::contain::{ISOLATED, OPERATOR};
+use crate::sandbox::shown;
+use crate::tenure::supervise;
+use crate::{Ending, Happening, Home, Job, Sandbox, Spec, control};
 use lead::Lead;
 use mounts::Mounts;
 use visitors::Visitors;
@@ -31,87 +31,22 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     let mut sandbox = Sandbox::create(home, spec)?;
     sandbox.secrets.disguise(&mut job.command);
     sandbox.canaries.add_to(&mut job.command);
-    let mut listing = Listing::new(summary(&sandbox, &job), job.remove);
     let mut visitors = Visitors::new(job.command.clone());
     let mut mounts = Mounts::new(job.command.user.clone());
+    let (command, remove) = (shown(&job.command), job.remove);
     let mut lead = Lead::new(job, sandbox.spec.boot_timeout, home.note);
-
-    let cgroup = Cgroup::locate(&cgroup_name(&sandbox.folder.id));
-    listing.cgroups = cgroup.as_ref().map(Cgroup::folders).unwrap_or_default();
-    let mut in_force = None;
-    let mut ending = open_doors(&sandbox).and_then(|()| home.list(&listing)).and_then(|()| {
-        in_force = confine(&sandbox, cgroup)?;
-        sandbox.launch()?;
-        mounts.prepare(&mut sandbox)?;
-        drive(&mut sandbox, &mut lead, &mut visitors, &mut mounts)
+    let ending = supervise(home, &mut sandbox, command, remove, |sandbox| {
+        let ending = mounts
+            .prepare(sandbox)
+            .and_then(|()| drive(sandbox, &mut lead, &mut visitors, &mut mounts));
+        drop(mounts);
+        let cut = visitors.cut_copies(sandbox);
+        ending.and_then(|ending| cut.map(|()| (ending, lead.was_stopped())))
     });
-    if in_force.as_ref().is_some_and(Cgroup::ran_out_of_memory) {
-        ending = ending.context("the sandbox's processes went past their memory limit on the host");
-    }
-
-    let outcome = match &ending {
-        Ok(Ending::TimedOut { .. }) => Outcome::Timeout,
-        Ok(Ending::Interrupted(_)) => Outcome::Interrupted,
-        _ if sandbox.contained == Some(Containment::Terminate) => Outcome::Terminated,
-        _ if lead.was_stopped() => Outcome::Stopped,
-        _ => Outcome::Finished,
-    };
-    drop(mounts);
-    let cut = visitors.cut_copies(&sandbox);
-    let ending = sandbox.end(ending.and_then(|ending| cut.map(|()| ending)), outcome);
-    drop(in_force);
-    listing.summary = Summary {
-        state: State::Exited,
-        exit_code: Some(ending.as_ref().map_or(125, Ending::exit_code)),
-        out_of_memory: matches!(ending, Ok(Ending::Exited(exit)) if exit.out_of_memory),
-        outcome: Some(if ending.is_ok() { outcome } else { Outcome::Failed }),
-        reason: ending.as_ref().err().and_then(reason),
-        ..listing.summary
-    };
-    // If this fails, a later command does it.
-    let _ = home.retire(&listing);
     if ending.is_ok() {
         visitors.dismiss();
     }
     ending
-}
-
-fn summary(Sandbox { spec, folder, .. }: &Sandbox, job: &Job) -> Summary {
-    Summary {
-        id: folder.id.clone(),
-        name: spec.name.clone(),
-        image: spec.image.reference.clone(),
-        command: shown(&job.command),
-        engine: spec.engine.name().into(),
-        created: format!("{:.6}", jiff::Timestamp::now()),
-        pid: std::process::id(),
-        published: spec.published.clone(),
-        state: State::Running,
-        ..Summary::default()
-    }
-}
-
-/// Lets signals and clients in.
-fn open_doors(sandbox: &Sandbox) -> Result<()> {
-    let (for_signals, for_clients) = (sandbox.messages.clone(), sandbox.messages.clone());
-    signals::watch(&[signal_hook::consts::SIGTSTP], move |wish| {
-        for_signals.send(Message::Happened(Happening::Signal(wish))).is_ok()
-    })?;
-    let deliver = move |number, heard| {
-        let _ = for_clients.send(Message::Happened(Happening::Client(number, heard)));
-    };
-    control::listen(&sandbox.folder.lock, deliver).context("cannot make the control socket")
-}
-
-/// Enters the cgroup, so that every jail is born in it. Where the host gives none, the record says so.
-fn confine(sandbox: &Sandbox, cgroup: Result<Cgroup>) -> Result<Option<Cgroup>> {
-    let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits(sandbox.gpus.peers());
-    let cgroup = cgroup.and_then(|cgroup| cgroup.enter(limits).map(|()| cgroup));
-    sandbox.record(&match &cgroup {
-        Ok(cgroup) => Event::LimitsSet { cgroup: cgroup.version(), memory_mib, cpus, threads },
-        Err(error) => Event::LimitsMissing { reason: format!("{error:#}") },
-    })?;
-    Ok(cgroup.ok())
 }
 
 fn drive(
@@ -121,16 +56,16 @@ fn drive(
     mounts: &mut Mounts,
 ) -> Result<Ending> {
     loop {
-        let deadline = lead.deadline().into_iter().chain(visitors.deadline()).min();
+        let deadline = lead.deadline().into_iter().chain(visitors.execs.deadline()).min();
         let happening = sandbox.next(deadline)?;
         lead.postpone(std::mem::take(&mut sandbox.paused));
         let (mut ending, mut asker) = (None, None);
         match happening {
-            None => visitors.on_time(sandbox, Instant::now())?,
+            None => visitors.execs.on_time(sandbox, Instant::now())?,
             Some(Happening::Guest(notice))
                 if notice.process().is_some_and(|id| id != lead::PROCESS) =>
             {
-                visitors.on_notice(sandbox, notice)?;
+                visitors.execs.on_notice(sandbox, notice)?;
             }
             Some(Happening::Guest(Notice::Mounted(share, failure))) => {
                 mounts.on_mounted(sandbox, share, failure)?;
@@ -151,7 +86,7 @@ fn drive(
                 _,
                 control::Heard::Call(caller, control::Call::Contain(action)),
             )) => {
-                sandbox.contain(action, hold::OPERATOR.into())?;
+                sandbox.contain(action, OPERATOR.into())?;
                 asker = Some(caller);
             }
             Some(Happening::Alarm(action, by)) => sandbox.contain(action, by)?,
@@ -160,7 +95,7 @@ fn drive(
         if sandbox.is_isolated() {
             visitors.cut_copies(sandbox)?;
             visitors.dismiss();
-            mounts.dismiss(hold::ISOLATED);
+            mounts.dismiss(ISOLATED);
         }
         asker.inspect(|caller| caller.answer(&control::Answer::Contained));
         match sandbox.contained {

@@ -1,44 +1,30 @@
 //! Brings shares to the guest: the policy's before the command, and later those that clients ask for.
 
 use std::collections::HashMap;
-use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail};
-use casemate_evidence::{Decision, Event};
-use casemate_policy::share::{Access, Share};
-use casemate_protocol::control::{Attach, Request, ShareId};
-use casemate_protocol::frame;
-use casemate_shares::text;
+use casemate_policy::share::Share;
+use casemate_protocol::control::{Request, ShareId};
 
 use super::CONTAINER;
 use super::lead::Stage;
 use crate::control::{Answer, Caller};
-use crate::shares::Found;
+use crate::shares::Serving;
 use crate::{Sandbox, printable};
 
 pub(super) struct Mounts {
     /// That of the sandbox's command, who owns the files in the guest.
     user: String,
     /// Served, while the guest is booting.
-    early: Vec<Served>,
+    early: Vec<Serving>,
     calls: Vec<(Caller, Share)>,
-    /// Each that the guest has been asked to mount, with its path and the client that wants it.
-    asked: HashMap<ShareId, (String, Option<Caller>)>,
-    count: u32,
-}
-
-/// A share whose server is running.
-struct Served {
-    id: ShareId,
-    path: String,
-    is_folder: bool,
-    /// The guest's end of the way to it.
-    stream: UnixStream,
+    /// Each that the guest has been asked to mount, with the client that wants it.
+    asked: HashMap<ShareId, (Share, Option<Caller>)>,
 }
 
 impl Mounts {
     pub(super) fn new(user: String) -> Self {
-        Self { user, early: Vec::new(), calls: Vec::new(), asked: HashMap::new(), count: 0 }
+        Self { user, early: Vec::new(), calls: Vec::new(), asked: HashMap::new() }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -47,10 +33,7 @@ impl Mounts {
 
     /// Starts the servers of the policy's shares.
     pub(super) fn prepare(&mut self, sandbox: &mut Sandbox) -> Result<()> {
-        for found in std::mem::take(&mut sandbox.shares.waiting) {
-            let served = self.serve(sandbox, found)?;
-            self.early.push(served);
-        }
+        self.early = sandbox.serve_waiting()?;
         Ok(())
     }
 
@@ -69,7 +52,7 @@ impl Mounts {
             Stage::Running => {
                 for (caller, share) in std::mem::take(&mut self.calls) {
                     // If it was the record that failed, the next checkpoint ends the sandbox.
-                    match self.serve_another(sandbox, share) {
+                    match serve_another(sandbox, share) {
                         Ok(served) => self.ask(sandbox, served, Some(caller))?,
                         Err(error) => caller.answer(&Answer::Refused(format!("{error:#}"))),
                     }
@@ -98,57 +81,35 @@ impl Mounts {
         failure: Option<String>,
     ) -> Result<()> {
         let asked = self.asked.remove(&id);
-        let (path, caller) = asked.context("the guest broke the protocol: it spoke out of turn")?;
-        let explain =
-            |why: String| format!("cannot mount {path}\nThe guest reports: {}", printable(&why));
+        let (share, caller) =
+            asked.context("the guest broke the protocol: it spoke out of turn")?;
+        let explain = |why: String| {
+            format!("cannot mount {}\nThe guest reports: {}", share.guest, printable(&why))
+        };
         match (caller, failure.map(explain)) {
             (None, None) => {}
             (None, Some(failure)) => bail!(failure),
             (Some(caller), None) => caller.answer(&Answer::Mounted),
             (Some(caller), Some(failure)) => {
-                sandbox.shares.withdraw(&path);
+                sandbox.shares.withdraw(&share);
                 caller.answer(&Answer::Refused(failure));
             }
         }
         Ok(())
     }
 
-    fn serve_another(&mut self, sandbox: &mut Sandbox, share: Share) -> Result<Served> {
-        let found = sandbox.shares.find_another(share)?;
-        let share = found.share.clone();
-        self.serve(sandbox, found).inspect(|_| sandbox.shares.add(share))
-    }
-
-    fn serve(&mut self, sandbox: &mut Sandbox, found: Found) -> Result<Served> {
-        let (share, Found { share: Share { host, guest, access, source, .. }, is_folder, .. }) =
-            (self.count, &found);
-        self.count += 1;
-        let added = Event::ShareAdd {
-            share,
-            host_path: text(host.as_os_str().as_encoded_bytes()),
-            device: found.device,
-            guest_path: text(guest.as_bytes()),
-            writable: *access == Access::ReadWrite,
-            decision: Decision::Allow { rule: source.clone() },
-        };
-        let ((ours, stream), events) = (UnixStream::pair()?, UnixStream::pair()?);
-        let served =
-            Served { id: ShareId(share), path: guest.clone(), is_folder: *is_folder, stream };
-        frame::write(&ours, &Attach::Share(served.id))?;
-        sandbox.jails.add_crossing(&ours)?;
-        let (canary, permit) = (found.canary, sandbox.grant.permit()?);
-        sandbox.start(sandbox.shares.launch(&sandbox.cache, found, permit, (ours, events.1))?)?;
-        // The server can do nothing yet: it has no guest, and none of its events is answered.
-        sandbox.record(&added)?;
-        sandbox.record_from(events.0, canary, move |event| Event::File { event, share })?;
-        Ok(served)
-    }
-
-    fn ask(&mut self, sandbox: &Sandbox, served: Served, caller: Option<Caller>) -> Result<()> {
-        let Served { id: share, path, is_folder, stream } = served;
-        self.asked.insert(share, (path.clone(), caller));
+    fn ask(&mut self, sandbox: &Sandbox, served: Serving, caller: Option<Caller>) -> Result<()> {
+        let Serving { id: share, share: own, is_folder, stream } = served;
+        let path = own.guest.clone();
+        self.asked.insert(share, (own, caller));
         sandbox.dial(&stream)?;
         let user = self.user.clone();
         sandbox.send(Request::Mount { share, container: CONTAINER, path, is_folder, user })
     }
+}
+
+fn serve_another(sandbox: &mut Sandbox, share: Share) -> Result<Serving> {
+    let found = sandbox.shares.find_another(share)?;
+    let share = found.share.clone();
+    sandbox.serve(found).inspect(|_| sandbox.shares.add(share))
 }

@@ -102,6 +102,7 @@ impl Host {
             protect_git,
             // Not further up, as the temporary folder may itself lie in a work tree.
             in_work_tree: holds_repository(host.parent().unwrap()),
+            ownership: casemate_shares::Ownership::Lent,
             limits,
         };
         let ((near, far), (mut log, recorder)) =

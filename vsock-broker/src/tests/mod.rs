@@ -78,6 +78,7 @@ impl Setup {
             permit: 5,
             canaries: self.canaries,
             published: vec![(3, 80)],
+            listeners: None,
             loans: self.loans,
             authorities: self.authority.map(|pem| ("ca.pem".into(), pem)).into_iter().collect(),
             proxies: self.proxies,

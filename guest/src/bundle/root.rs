@@ -1,0 +1,252 @@
+//! Builds a container's tree of mounts.
+//!
+//! The thread that does it has the container's root as its own, and the VM's as its working folder.
+//! So an absolute path, and any link in it, stays in the container, and a relative one is the VM's.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use casemate_protocol::bundle::{Bundle, Mount, Source};
+use casemate_protocol::control::Command;
+use rustix::mount::{self, MountFlags, MountPropagationFlags};
+
+use super::devices;
+use crate::net::RESOLVER;
+use crate::shares::make_mount_point;
+use crate::{boot, driver, trust};
+
+/// Paths are the VM's.
+pub struct Root<'a> {
+    pub bundle: &'a Bundle,
+    pub places: Vec<PathBuf>,
+    /// The keys of the shared tmpfs mounts.
+    pub memories: Vec<String>,
+    /// On the scratch disk.
+    pub folder: PathBuf,
+    pub cgroup: &'a Path,
+    pub authority: String,
+    /// The driver layer's disk.
+    pub driver: Option<&'a String>,
+}
+
+/// Adds those that the bundle is the first to want, and gives all.
+pub fn mount_memories(bundle: &Bundle, keys: &mut Vec<String>) -> Result<Vec<String>> {
+    for mount in &bundle.mounts {
+        if let Source::Memory(key, size) = &mount.source
+            && !keys.contains(key)
+        {
+            boot::mount("tmpfs", &memory(keys.len()), &format!("size={size}"))?;
+            keys.push(key.clone());
+        }
+    }
+    Ok(keys.clone())
+}
+
+impl Root<'_> {
+    /// On a thread that has the container's namespaces to itself.
+    pub fn build(&self) -> Result<()> {
+        let Bundle { command, hostname, domainname, .. } = self.bundle;
+        rustix::system::sethostname(hostname.as_bytes()).context("cannot set the host name")?;
+        domainname.iter().try_for_each(|name| rustix::system::setdomainname(name.as_bytes()))?;
+        for (name, value) in &self.bundle.sysctls {
+            fs::write(format!("/proc/sys/{name}"), value)
+                .with_context(|| format!("cannot set the sysctl {name} in the guest"))?;
+        }
+        let mut nodes = self.bundle.nodes.clone();
+        if self.bundle.has_devices {
+            nodes.extend(devices::of_passthrough("/dev".as_ref()));
+        }
+        self.enter().context("cannot mount the root")?;
+        self.install_trust().context("cannot install the run's CA")?;
+        if let Some(device) = self.driver {
+            let device = outside(device.as_ref()).to_string_lossy();
+            driver::install(&device).context("cannot install the driver layer")?;
+        }
+        for (index, mount) in self.bundle.mounts.iter().enumerate() {
+            self.mount(index, mount)
+                .with_context(|| format!("cannot mount {}", mount.path.display()))?;
+        }
+        devices::make(&nodes).context("cannot make its devices")?;
+        fs::create_dir_all(&command.workdir).context("cannot make its working folder")?;
+        if self.bundle.is_read_only {
+            mount::mount_remount("/", MountFlags::BIND | MountFlags::RDONLY, "")?;
+        }
+        if let Some(flags) = self.bundle.propagation {
+            mount::mount_change("/", MountPropagationFlags::from_bits_retain(flags))?;
+        }
+        find_program(command)
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        let (files, top) =
+            (self.places.first().ok_or(ErrorKind::NotFound)?, self.folder.join("root"));
+        let vm = File::open("/")?;
+        rustix::process::fchdir(&vm)?;
+        fs::create_dir_all(&top)?;
+        if self.bundle.is_read_only {
+            // The host would refuse the mount points.
+            self.overlay("root", files, &top)?;
+        } else {
+            bind(files, &top, MountFlags::NODEV)?;
+        }
+        // An initramfs cannot be pivoted away from, only covered.
+        rustix::process::chdir(&top)?;
+        mount::mount_move(".", "/")?;
+        rustix::process::chroot(".")?;
+        Ok(rustix::process::fchdir(&vm)?)
+    }
+
+    /// The CA is the run's, so it is kept out of the host's files, which outlast that.
+    fn install_trust(&self) -> io::Result<()> {
+        let [usual @ .., rare] = trust::FOLDERS.map(Path::new);
+        let folders = usual.into_iter().chain(rare.is_dir().then_some(rare));
+        for (index, folder) in folders.enumerate().filter(|_| !self.bundle.is_read_only) {
+            make_mount_point(folder, true)?;
+            self.overlay(&format!("trust-{index}"), folder, folder)?;
+        }
+        trust::install(&self.authority)
+    }
+
+    /// Shows `lower` at `target`, with the changes on the scratch disk.
+    fn overlay(&self, name: &str, lower: &Path, target: &Path) -> io::Result<()> {
+        let own = |part| outside(&self.folder).join(format!("{name}-{part}"));
+        let [shown, changes, work] = ["lower", "changes", "work"].map(own);
+        [&shown, &changes, &work].into_iter().try_for_each(fs::create_dir)?;
+        // By a path of our own, since `lower` could hold a comma.
+        mount::mount_bind(lower, &shown)?;
+        copy_attributes(&fs::metadata(lower)?, &changes)?;
+        let [shown, changes, work] = [&shown, &changes, &work].map(|path| path.display());
+        let options = format!("lowerdir={shown},upperdir={changes},workdir={work},volatile");
+        Ok(mount::mount(
+            "overlay",
+            target,
+            "overlay",
+            MountFlags::empty(),
+            &*CString::new(options)?,
+        )?)
+    }
+
+    fn mount(&self, index: usize, own @ Mount { source, path, flags }: &Mount) -> io::Result<()> {
+        let flags = MountFlags::from_bits_retain(*flags);
+        let text = |text: &str| {
+            let file = self.folder.join(format!("text-{index}"));
+            fs::write(outside(&file), text).map(|()| file)
+        };
+        let source = match source {
+            Source::Kernel { kind, .. } if kind == "proc" => return make_mount_point(path, true),
+            Source::Kernel { .. } => return mount_kernel(own),
+            Source::Cgroup => self.cgroup.into(),
+            Source::Host(index) => self.places.get(*index).ok_or(ErrorKind::NotFound)?.clone(),
+            Source::Text(own) => text(own)?,
+            Source::Resolver => text(&format!("nameserver {RESOLVER}\n"))?,
+            Source::Memory(key, _) => {
+                memory(self.memories.iter().position(|own| own == key).ok_or(ErrorKind::NotFound)?)
+                    .into()
+            }
+        };
+        make_mount_point(path, fs::metadata(outside(&source))?.is_dir())?;
+        bind(outside(&source), path, flags | MountFlags::NODEV)
+    }
+}
+
+/// What only the first process can do, since `/proc` shows the process ids of whoever mounts it.
+pub fn finish(bundle: &Bundle) -> io::Result<()> {
+    let is_proc =
+        |own: &&Mount| matches!(&own.source, Source::Kernel { kind, .. } if kind == "proc");
+    bundle.mounts.iter().filter(is_proc).try_for_each(mount_kernel)?;
+    for path in bundle.read_only.iter().filter(|path| path.exists()) {
+        let kept = rustix::fs::statvfs(path)?.f_flag.bits() & 0xe; // nosuid, nodev and noexec.
+        let kept = MountFlags::from_bits_retain(kept.try_into().unwrap_or(0));
+        bind(path, path, kept | MountFlags::RDONLY)?;
+    }
+    for path in bundle.masked.iter().filter(|path| path.exists()) {
+        match path.is_dir() {
+            true => mount::mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None),
+            false => mount::mount_bind("/dev/null", path),
+        }?;
+    }
+    Ok(())
+}
+
+fn mount_kernel(Mount { source, path, flags }: &Mount) -> io::Result<()> {
+    let Source::Kernel { kind, name, options, is_copy } = source else { return Ok(()) };
+    let covered = fs::metadata(path).ok().filter(|_| kind == "tmpfs");
+    make_mount_point(path, true)?;
+    let original = is_copy.then(|| File::open(path)).transpose()?;
+    let flags = MountFlags::from_bits_retain(*flags);
+    let writable = if kind == "tmpfs" { flags - MountFlags::RDONLY } else { flags };
+    mount::mount(name, path, kind, writable, &*CString::new(options.as_str())?)?;
+    if let Some(covered) = covered.filter(|_| !options.contains("mode=")) {
+        fs::set_permissions(path, covered.permissions())?;
+    }
+    if let Some(original) = original {
+        let vm = File::open(".")?;
+        rustix::process::fchdir(original)?;
+        copy_contents(".".as_ref(), path)?;
+        rustix::process::fchdir(vm)?;
+    }
+    if writable != flags {
+        mount::mount_remount(path, flags, "")?;
+    }
+    Ok(())
+}
+
+fn copy_contents(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (file, source, copy) = (entry.metadata()?, entry.path(), to.join(entry.file_name()));
+        if file.is_symlink() {
+            symlink(fs::read_link(source)?, &copy)?;
+            lchown(copy, Some(file.uid()), Some(file.gid()))?;
+        } else if file.is_dir() {
+            fs::create_dir(&copy).and_then(|()| copy_contents(&source, &copy))?;
+            copy_attributes(&file, &copy)?;
+        } else if file.is_file() {
+            fs::copy(source, &copy).and_then(|_| copy_attributes(&file, &copy))?;
+        }
+    }
+    Ok(())
+}
+
+fn copy_attributes(from: &fs::Metadata, to: &Path) -> io::Result<()> {
+    chown(to, Some(from.uid()), Some(from.gid()))?;
+    fs::set_permissions(to, from.permissions())
+}
+
+/// Orchestrators tell the two failures apart by these words, and expect them before the start.
+fn find_program(command: &Command) -> Result<()> {
+    let program = Path::new(command.args.first().context("there is no command")?);
+    let search = command.env.iter().rfind(|own| own.0 == "PATH").map(|own| own.1.clone());
+    let folders = match program.components().count() {
+        1 => std::env::split_paths(&search.unwrap_or_default()).collect(),
+        _ => vec![PathBuf::new()],
+    };
+    let at =
+        |folder: &PathBuf| Path::new(&command.workdir).join(folder).join(program).metadata().ok();
+    let mut found = folders.iter().filter_map(at).peekable();
+    if found.peek().is_none() {
+        bail!("{program:?}: executable file not found in $PATH");
+    }
+    if !found.any(|file| file.is_file() && file.permissions().mode() & 0o111 != 0) {
+        bail!("{program:?}: permission denied");
+    }
+    Ok(())
+}
+
+fn bind(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
+    mount::mount_bind_recursive(source, target)?;
+    Ok(mount::mount_remount(target, flags | MountFlags::BIND, "")?)
+}
+
+fn memory(number: usize) -> String {
+    format!("/memory/{number}")
+}
+
+/// One of the VM's paths, as this thread reaches it.
+fn outside(path: &Path) -> &Path {
+    path.strip_prefix("/").unwrap_or(path)
+}

@@ -1,0 +1,124 @@
+//! `create`: from a bundle to a container that waits for its start.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use casemate_jailer::join_cgroup;
+
+use crate::bundle::{Blueprint, Config, POLICY, Role};
+use crate::machine::{self, Anchor, is_same};
+use crate::settings::Settings;
+use crate::stand_in::{Attachment, Child, Order};
+use crate::state::{Held, State, Status};
+use crate::{Runtime, hooks, is_host_root};
+
+impl Runtime {
+    /// If it fails, nothing is left of the container but a record, if it got that far.
+    pub fn create(&self, id: &str, bundle: &Path, attachment: &Attachment) -> Result<Child> {
+        let (settings, config) = (Settings::load(self.settings.as_deref())?, Config::read(bundle)?);
+        let role = config.role();
+        ensure!(role != Role::Member(id), "a container cannot be its own pod");
+        let (anchor, pod) = match role {
+            Role::Member(pod) => {
+                self.find_pod(pod, &config).map(|(anchor, pod)| (anchor, Some(pod)))?
+            }
+            Role::Single | Role::Pause => (self.new_anchor(&config, &settings)?, None),
+        };
+        let blueprint = config.blueprint(id, &anchor, &settings)?;
+        let mut state = config.state(id);
+        (state.anchor, state.is_pause) = (pod.is_none().then_some(anchor), role == Role::Pause);
+        let mut own = self.claim(state)?;
+        let built = self.build((&mut own, pod), (&config, blueprint), &settings, attachment);
+        if built.is_err() {
+            let _ = self.destroy(own).inspect_err(|error| (self.warn)(&format!("{error:#}")));
+        }
+        built
+    }
+
+    /// Reads the operator's settings, and holds each policy against the ceiling. Gives their names.
+    pub fn check(&self) -> Result<Vec<String>> {
+        Settings::load(self.settings.as_deref())?.check()
+    }
+
+    fn build(
+        &self,
+        (own, mut pod): (&mut Held, Option<Held>),
+        (config, Blueprint { container, occasion }): (&Config, Blueprint),
+        settings: &Settings,
+        attachment: &Attachment,
+    ) -> Result<Child> {
+        let child = Child::spawn(container.bundle.command.output, attachment)?;
+        own.state.stand_in = child.handle;
+        own.save()?;
+        if let Some(path) = config.cgroup(self.has_systemd_cgroups)? {
+            let joined = join_cgroup(&path, child.handle.pid, &mut own.state.cgroups);
+            // An ordinary user may have no cgroup to give. The record then says so.
+            own.state
+                .anchor
+                .iter_mut()
+                .for_each(|anchor| anchor.cgroup = joined.is_ok().then(|| path.clone()));
+            own.save()
+                .and(joined.or_else(|error| if is_host_root() { Err(error) } else { Ok(()) }))?;
+        }
+        if pod.is_none() {
+            child.order(&Order::Hold { network: config.network() })?;
+        }
+        config.hooks_of_creation().try_for_each(|hook| hooks::run(hook, &own.state))?;
+        if own.state.is_pause {
+            child.order(&Order::Pause)?;
+        } else {
+            let run = machine::provide(pod.as_mut().unwrap_or(own), occasion, settings)?;
+            own.state.run = Some(run.clone());
+            child.order(&Order::Create(run, container.into()))?;
+        }
+        own.state.status = Status::Created;
+        own.save().and_then(|()| child.announce(attachment)).map(|()| child)
+    }
+
+    fn new_anchor(&self, config: &Config, settings: &Settings) -> Result<Anchor> {
+        let picked = config.annotation(POLICY);
+        if picked.is_some() && config.is_podmans() && !settings.podman_annotations {
+            bail!(
+                "under Podman, {POLICY} may be the image's own annotation: pass --runtime-flag policy=NAME, or put podman_annotations = true in {}",
+                settings.shown()
+            );
+        }
+        let policy = picked.map(String::from).or(self.policy.clone());
+        // So that a pod fails now, and not at its first container.
+        settings.policy(policy.as_deref())?;
+        settings.engine()?;
+        let (cpus, memory_limit) = config.size();
+        let (hostname, sysctls) = (config.hostname(), config.sysctls()?);
+        Ok(Anchor {
+            policy,
+            hostname,
+            sysctls,
+            cgroup: None,
+            cpus,
+            memory_limit,
+            devices: Default::default(),
+        })
+    }
+
+    /// An annotation could name any pod. That it was given the pod's network is the orchestrator's word.
+    fn find_pod(&self, id: &str, config: &Config) -> Result<(Anchor, Held)> {
+        let pod = self.hold(id).context("cannot find its pod")?;
+        let State { anchor: Some(anchor), is_pause: true, stand_in, status, .. } = &pod.state
+        else {
+            bail!("{id} is not a pod's pause container");
+        };
+        ensure!(*status != Status::Stopped, "its pod {id} has stopped");
+        let theirs = PathBuf::from(format!("/proc/{}/ns/net", stand_in.pid));
+        let ours = config.network().unwrap_or(Some("/proc/self/ns/net".into()));
+        ensure!(
+            ours.map_or(Ok(false), |ours| is_same(&ours, &theirs))?,
+            "a pod is one VM, so each of its containers must share its network namespace"
+        );
+        let picked = config.annotation(POLICY);
+        ensure!(
+            picked.is_none() || picked == anchor.policy.as_deref(),
+            "{POLICY} must be that of its pod"
+        );
+        Ok((anchor.clone(), pod))
+    }
+}

@@ -1,0 +1,202 @@
+//! Makes a sandbox, and starts its jails.
+
+use std::fs;
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use casemate_evidence::{Containment, Event, Log, Outcome, Oversight};
+use casemate_images::Cache;
+use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
+use casemate_protocol::control::{ProcessId, Request};
+use casemate_protocol::permit::Grant;
+use casemate_protocol::{
+    CONTROL_PORT, EGRESS_PORT, STRAY_PORT, STREAM_PORT, VERSION, frame, handoff,
+};
+
+use crate::canaries::Canaries;
+use crate::clock::{Clock, Now};
+use crate::control::{Call, Heard};
+use crate::delivery::{self, Delivery};
+use crate::engine::{Boot, DRIVER_DISK, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
+use crate::failure::{diagnose, last_words};
+use crate::gpus::{Gpus, Means};
+use crate::home::{Home, RunFolder};
+use crate::jails::{self, Jails, Launch};
+use crate::monitor::Monitor;
+use crate::recorder::Recorder;
+use crate::secrets::Secrets;
+use crate::shares::Shares;
+use crate::signals::Wish;
+use crate::{Spec, assure, broker, guest, listing, printable, programs, scratch};
+
+use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};
+
+impl Sandbox {
+    /// Leases its devices and has them scrubbed, gets the guest's files, which may take a download, and
+    /// starts the record. Nothing of its own runs yet.
+    pub fn create(home: &Home, mut spec: Spec) -> Result<Self> {
+        ensure!(
+            spec.gpus.wants.is_empty() || spec.engine == Engine::Kvm,
+            "the emulated engine cannot pass a device through. Run: casemate doctor"
+        );
+        let id = Home::new_id()?;
+        let gpus = Gpus::lease(&spec.gpus, &id, false)?;
+        spec.driver = spec.driver.or_else(|| gpus.driver());
+        let gpus = gpus.scrub(home, &spec)?;
+        Self::create_with(home, spec, id, gpus)
+    }
+
+    /// With devices that are leased already.
+    pub(crate) fn create_with(home: &Home, mut spec: Spec, id: String, gpus: Gpus) -> Result<Self> {
+        let (cache, listeners) = (home.cache(), spec.listen()?);
+        let supplies = broker::Supplies::gather(&spec, listeners)?;
+        let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
+        let shares = Shares::find(home, &spec)?;
+        let canaries = Canaries::new(&spec.policy)?;
+        let collector = spec.policy.collector();
+        let courier =
+            collector.map(|own| delivery::courier(own, &spec.policy_folder)).transpose()?;
+        let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
+        let driver = spec.driver.as_deref().filter(|name| *name != "none");
+        let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
+        let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
+        let (cpus, memory_mib, image) = (spec.cpus, spec.memory_mib, spec.image.as_ref());
+        let root = image.map(|image| image.disk.clone());
+        let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root, driver };
+
+        let (jails, key) = (Jails::new()?, home.signing_key()?);
+        let folder = home.create_run(id, spec.name.as_deref())?;
+        let log = Log::create(&folder.path, &folder.id, key).context("cannot start the record")?;
+        let recorder = Recorder::new(log);
+        let policy = recorder.blob(&serde_json::to_vec(&spec.policy)?)?;
+        recorder.record(&Event::RunStart {
+            run: folder.id.clone(),
+            name: spec.name.clone(),
+            casemate: env!("CARGO_PKG_VERSION"),
+            engine: spec.engine.name(),
+            cpus,
+            memory_mib,
+            kernel: boot.kernel.digest.clone(),
+            initramfs: boot.initramfs.digest.clone(),
+            image: image.map(|image| image.disk.digest.clone()),
+            image_reference: image.and_then(|image| image.reference.clone()),
+            image_manifest: image.and_then(|image| image.digest.clone()),
+            driver: boot.driver.as_ref().map(|layer| layer.digest.clone()),
+            disk_mib: spec.disk_mib,
+            published: spec.published.clone(),
+            policy: policy.clone(),
+            witness: collector.map(|own| own.key.trim().into()),
+        })?;
+        recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
+        let deliver = |(courier, own): (_, &casemate_policy::Collector)| {
+            Delivery::start(courier, own.max_lag, folder.path.clone(), folder.id.clone())
+        };
+        let delivery = courier.zip(collector).map(deliver).transpose()?;
+        let (messages, inbox) = mpsc::sync_channel(INBOX_LIMIT);
+        Ok(Self {
+            spec,
+            supplies,
+            secrets,
+            shares,
+            boot,
+            cache,
+            note: home.note,
+            canaries,
+            grant: Grant::new()?,
+            contained: None,
+            policy,
+            monitor: None,
+            delivery,
+            paused: Duration::ZERO,
+            last_checks: Ok(()),
+            jails,
+            gpus,
+            folder,
+            recorder,
+            inbox,
+            messages,
+            link: None,
+            console: None,
+            last_words: String::new(),
+            boot_deadline: None,
+            next_checkpoint: Instant::now() + CHECKPOINT_INTERVAL,
+            clock: None,
+        })
+    }
+
+    /// Starts the jails. Requests can be made once the guest has said `Hello`.
+    pub fn launch(&mut self) -> Result<()> {
+        self.gpus.take(&Means {
+            cache: &self.cache,
+            jails: &self.jails,
+            recorder: &self.recorder,
+        })?;
+        self.canaries.plant(&self.recorder, &self.folder.path, &mut self.shares)?;
+        let (control, egress, dialer) =
+            (handoff::channel()?, handoff::channel()?, handoff::channel()?);
+        let (console, events) = (io::pipe()?, UnixStream::pair()?);
+        let listeners = vec![
+            (CONTROL_PORT, control.1),
+            (STRAY_PORT, egress.1.try_clone()?),
+            (EGRESS_PORT, egress.1),
+        ];
+        self.jails.add_crossing(&egress.0)?;
+        let scratch = scratch::create(&self.folder.path, self.spec.disk_mib)?;
+        let wiring = Wiring { console: console.1.into(), listeners, dialer: dialer.1, scratch };
+        self.console = Some(jails::tail(console.0)?);
+        self.boot_deadline = Instant::now().checked_add(self.spec.boot_timeout);
+
+        // The guest boots while the broker starts.
+        let mut launches =
+            self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.gpus, &self.folder)?;
+        let (supplies, renewals) = (std::mem::take(&mut self.supplies), UnixStream::pair()?);
+        let (questions, attestations) = UnixStream::pair()?;
+        let (terms, policy) = (self.spec.policy.monitor(), self.policy.clone());
+        self.monitor = Some(Monitor::new(terms, self.recorder.clone(), policy, questions)?);
+        let permit = self.grant.permit()?;
+        let (listeners, for_broker) =
+            self.spec.network.as_ref().map(|_| handoff::channel()).transpose()?.unzip();
+        let wiring = broker::Wiring {
+            listeners: for_broker,
+            guest: egress.0,
+            recorder: events.1,
+            renewals: renewals.1,
+            attestations,
+            permit,
+        };
+        let mut broker = supplies.launch(
+            &self.cache,
+            &self.spec.policy,
+            (self.secrets.loans(), self.canaries.tokens()),
+            wiring,
+        )?;
+        broker.network = self.spec.network_namespace().map(fs::File::try_clone).transpose()?;
+        launches.push(broker);
+        launches.into_iter().try_for_each(|launch| self.start(launch))?;
+
+        self.record_from(events.0, None, Event::Crossing)?;
+        let (secrets, note) = (self.secrets.clone(), self.note);
+        thread::Builder::new().spawn(move || secrets.renew(&renewals.0, note))?;
+        let messages = self.messages.clone();
+        let requests = guest::connect(control.0, move |heard| {
+            let message = match heard {
+                Ok(Some(notice)) => Message::Happened(Happening::Guest(notice)),
+                Ok(None) => Message::Echo(anyhow!("the guest closed its control connection")),
+                Err(error) => Message::Broke(anyhow!(
+                    "the guest broke the protocol\n{}",
+                    printable(&error.to_string())
+                )),
+            };
+            messages.send(message).is_ok()
+        })?;
+        self.link = Some(Link { requests, dialer: dialer.0, listeners });
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! Podman on our VMM, with a device through VFIO. It binds one, so it runs only in the lab.
+
+use std::fs;
+
+use crate::node::{IMAGE, on_node};
+
+/// One of those that `xtask/src/lab.rs` gives the lab.
+const NVME: &str = "0000:00:11.0";
+
+#[test]
+fn a_device_that_comes_after_the_pods_first_container_is_passed_through() {
+    on_node(|node| {
+        let vendor = fs::read_to_string("/sys/class/dmi/id/sys_vendor").unwrap_or_default();
+        let serial = fs::read_to_string(format!("/sys/bus/pci/devices/{NVME}/nvme/nvme0/serial"));
+        assert!(
+            vendor == "QEMU\n" && serial.is_ok_and(|own| own.trim() == "a"),
+            "this runs only in the lab"
+        );
+        node.install_podman();
+        node.user.casemate(&["gpu", "bind", NVME]).text(0);
+        let group =
+            node.output(&format!("basename $(readlink /sys/bus/pci/devices/{NVME}/iommu_group)"));
+        let infra = format!("--infra-image {IMAGE} --infra-command 'sleep 9999'");
+        node.output(&format!("mkdir volume; podman pod create --name pod --network none {infra}"));
+        let first = node.output(&format!("podman run -d --pod pod {IMAGE}"));
+
+        let script = "seq 50000 >/volume/sent; dd if=/volume/sent of=/dev/nvme0n1 bs=64k conv=fsync status=none
+            dd if=/dev/nvme0n1 bs=64k count=1 iflag=direct status=none | cmp -n 65536 - /volume/sent && tty; exit 7";
+        let run = format!(
+            "podman run -t --pod pod -v ./volume:/volume --device /dev/vfio/{group} {IMAGE} sh -c '{script}'"
+        );
+        let refused = node.sh(&run).stderr;
+        assert!(refused.contains("put the container that has them first"), "{refused}");
+        node.output(&format!("podman rm --force --time 0 {first}"));
+        assert_eq!(node.sh(&run).text(7), "/dev/pts/0\r\n");
+        assert!(node.read("volume/sent").ends_with("\n50000\n"));
+
+        let second = node.output(
+            "podman ps --latest --quiet --no-trunc; podman pod rm --force --time 0 pod >/dev/null",
+        );
+        assert_eq!(node.recorded(&first, "gpu.reset", "result"), [""; 0]);
+        assert_eq!(node.recorded(&second, "gpu.reset", "result"), ["done", "done"]);
+        assert_eq!(node.recorded(&second, "run.start", "engine"), ["kvm"]);
+        node.user.casemate(&["verify", &first]).text(0);
+        node.assert_over(&second);
+        node.user.casemate(&["gpu", "release", NVME]).text(0);
+    });
+}

@@ -1,0 +1,217 @@
+//! One container, through runc's command line.
+
+use serde_json::{Value, json};
+
+use crate::bundle::bind;
+use crate::node::on_node;
+use crate::user::{eventually, setting};
+
+fn hook(name: &str) -> Value {
+    json!([{ "path": "/bin/sh", "args": ["sh", "-c", "echo $WHO $(cat) >>../hooks"], "env": [format!("WHO={name}")] }])
+}
+
+#[test]
+fn a_container_goes_through_each_state_with_its_hooks() {
+    on_node(|node| {
+        let hooks = json!({ "createRuntime": hook("create"), "poststart": hook("start"), "poststop": hook("stop") });
+        let script = "trap 'echo got $$' USR1; trap 'exit 7' TERM; echo up; while :; do sleep 1 & wait; done";
+        node.bundle(
+            "job",
+            script,
+            json!({ "hooks": hooks, "linux": { "cgroupsPath": "/jobs/job" } }),
+        );
+        node.create("job");
+        let (state, pid) = (node.state("job"), node.read("job.pid"));
+        assert!(
+            state["status"] == "created"
+                && state["pid"].to_string() == pid
+                && node.read("job.out").is_empty()
+        );
+        assert!(node.sh("casemate-oci create -b job job").stderr.contains("already exists"));
+        for pid in node.recorded("job", "jail.start", "pid") {
+            assert!(node.read(&format!("/proc/{pid}/cgroup")).contains(":/jobs/"));
+        }
+
+        node.output("casemate-oci start job");
+        eventually(|| node.read("job.out") == "up\n");
+        node.sh("casemate-oci start job").text(1);
+        node.sh("casemate-oci delete job").text(1);
+        assert_eq!(
+            node.output("casemate-oci ps --format json job; casemate-oci list -q"),
+            format!("[{pid}]\njob")
+        );
+        let exec = "echo in | casemate-oci exec -u 1000:1000 -e A=b --cwd /home/app job sh -c 'cat - private; echo $A; exit 3'";
+        assert_eq!(node.sh(exec).text(3), "in\nmine\nb\n");
+        assert!(node.sh("casemate-oci exec job missing").stderr.contains("No such file"));
+
+        node.output("casemate-oci pause job; casemate-oci kill job USR1");
+        assert_eq!(node.state("job")["status"], "paused");
+        let stats = node.output("casemate-oci events --stats job");
+        assert!(
+            serde_json::from_str::<Value>(&stats).unwrap()["data"]["pids"]["current"].as_u64()
+                > Some(0)
+        );
+        assert_eq!(node.read("job.out"), "up\n");
+        node.output("casemate-oci resume job");
+        eventually(|| node.read("job.out") == "up\ngot 1\n");
+        let update = r#"echo '{"pids":{"limit":77}}' | casemate-oci update --resources=- job"#;
+        assert_eq!(
+            node.output(&format!("{update}; casemate-oci exec job cat /sys/fs/cgroup/pids.max")),
+            "77"
+        );
+
+        // An orchestrator signals and kills the process that it was given.
+        node.output("casemate-oci exec -d --pid-file exec.pid job sleep 4321 </dev/null >/dev/null 2>&1; kill -9 $(cat exec.pid)");
+        eventually(|| !node.output("casemate-oci exec job ps").contains("4321"));
+        node.output(&format!("kill {pid}"));
+        eventually(|| node.state("job")["status"] == "stopped");
+        assert!(node.sh("casemate-oci kill job").stderr.contains("container not running"));
+        node.output("casemate-oci delete job; casemate-oci delete --force job");
+        assert_eq!(node.recorded("job", "process.exit", "exit_code").last().unwrap(), "7");
+        let seen = |line: &str| {
+            let (who, state) = line.split_once(' ').unwrap();
+            format!(
+                "{who} {}",
+                serde_json::from_str::<Value>(state).unwrap()["status"].as_str().unwrap()
+            )
+        };
+        assert_eq!(
+            Vec::from_iter(node.read("hooks").lines().map(seen)),
+            ["create creating", "start running", "stop stopped"]
+        );
+        node.assert_over("job");
+        assert_eq!(node.output("find /sys/fs/cgroup -name job"), "");
+    });
+}
+
+#[test]
+fn the_process_and_its_mounts_are_as_the_bundle_says() {
+    on_node(|node| {
+        let script = "id; hostname; umask; ulimit -n; echo $$ $(cat /proc/self/oom_score_adj); pwd
+            grep -E '^(CapEff|CapBnd|NoNewPrivs)' /proc/self/status | tr -d '\t'
+            cat /sys/fs/cgroup/memory.max /proc/sys/net/core/somaxconn /tmp/kept /proc/version /one
+            touch /tmp/new /data/new && echo wrote
+            for path in /new /ro/new /proc/sys/kernel/hostname; do (echo >$path) 2>&1 | sed 's/.*: //'; done
+            mkdir /data/folder 2>&1 | sed 's/.*: //'
+            head -c 150m /dev/zero | tail -c 150m";
+        let net = ["CAP_NET_RAW"];
+        let sets = json!({ "bounding": ["CAP_NET_RAW", "CAP_KILL"], "effective": net, "permitted": net, "inheritable": net, "ambient": net });
+        let changes = json!({
+            "root": { "readonly": true },
+            "process": {
+                "user": { "uid": 1000, "gid": 1000, "additionalGids": [44], "umask": 0o027 },
+                "cwd": "/made", "capabilities": sets, "noNewPrivileges": true, "oomScoreAdj": 500,
+                "rlimits": [{ "type": "RLIMIT_NOFILE", "soft": 99, "hard": 100 }],
+            },
+            "mounts": [
+                bind("../data", "/data", "rw"), bind("../ro", "/ro", "ro"), bind("../one", "/one", "ro"),
+                { "destination": "/tmp", "type": "tmpfs", "source": "tmpfs", "options": ["tmpcopyup"] },
+            ],
+            "linux": {
+                "resources": { "memory": { "limit": 64 << 20 } },
+                "sysctl": { "net.core.somaxconn": "123" },
+                "maskedPaths": ["/proc/version"], "readonlyPaths": ["/proc/sys"],
+                "seccomp": { "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
+                    { "names": ["mkdir", "mkdirat", "no_such_call"], "action": "SCMP_ACT_ERRNO", "errnoRet": 28 },
+                ] },
+            },
+        });
+        node.bundle("job", script, changes);
+        node.output("mkdir -m 777 data ro; echo single >one; find job/rootfs | sort >before");
+        let finished = node.sh("casemate-oci run -b job job");
+        let expected = "uid=1000(app) gid=1000 groups=44\nbox\n0027\n99\n1 500\n/made\n\
+            CapEff:0000000000002000\nCapBnd:0000000000002020\nNoNewPrivs:1\n67108864\n123\nfrom the image\nsingle\nwrote\n\
+            Read-only file system\nRead-only file system\nRead-only file system\nNo space left on device\n";
+        assert_eq!(finished.text(137), expected);
+        assert!(finished.stderr.contains("lack of memory"), "{}", finished.stderr);
+        assert_eq!(
+            node.output("stat -c '%u:%g %a' data/new; find job/rootfs | sort | diff before -"),
+            "1000:1000 640"
+        );
+        // The host would refuse too, were the guest to mount them anew.
+        assert_eq!(
+            node.recorded("job", "share.add", "writable"),
+            ["false", "false", "false", "true"]
+        );
+        node.assert_over("job");
+    });
+}
+
+#[test]
+fn owners_are_real_and_a_set_id_bit_never_reaches_the_host() {
+    on_node(|node| {
+        let script = "cp /bin/busybox /tool; chown 7:8 /tool; chmod 6755 /tool; mkdir /shared; chgrp 9 /shared; chmod 2775 /shared
+            ln -s x /shared/link; stat -c '%u:%g %a' /tool /shared /shared/link /home/app; cat /home/app/private
+            chown 70000 /tool 2>&1 | sed 's/.*: //'; test -s /etc/casemate/ca.pem";
+        let map = json!([{ "containerID": 0, "hostID": 500_000, "size": 65536 }]);
+        node.bundle("job", script, json!({ "linux": { "uidMappings": map, "gidMappings": map } }));
+        node.output(
+            "chown -hR 500000:500000 job/rootfs; chown -R 501000:501000 job/rootfs/home/app",
+        );
+        let seen = node.output("casemate-oci run -b job job");
+        assert_eq!(seen, "7:8 6755\n0:9 2775\n0:9 777\n1000:1000 700\nmine\nInvalid argument");
+        assert_eq!(
+            node.output("stat -c '%u:%g %a' job/rootfs/tool; find job/rootfs/etc -size +0 -type f"),
+            "500007:500008 755\njob/rootfs/etc/passwd"
+        );
+        assert!(node.recorded("job", "file.owner", "owner").contains(&"7:8".into()));
+        node.assert_over("job");
+    });
+}
+
+#[test]
+fn a_sandbox_that_breaks_gives_125_and_says_why() {
+    on_node(|node| {
+        node.bundle("job", "echo up; sleep 9999", json!({}));
+        let mut running = node.begin("casemate-oci run -b job job");
+        running.expect_line("up");
+        node.output(&format!("kill -9 {}", node.recorded("job", "jail.start", "pid")[0]));
+        let finished = running.finish();
+        finished.text(125);
+        assert!(finished.stderr.contains("the vmm was ended by"), "{}", finished.stderr);
+        node.user.assert_claim(&["unknown engine"]);
+    });
+}
+
+#[test]
+fn an_ordinary_user_runs_it_with_slurms_commands() {
+    on_node(|node| {
+        let map = json!([{ "containerID": 0, "hostID": 1234, "size": 1 }]);
+        let namespaces = json!([{ "type": "user" }, { "type": "pid" }, { "type": "network" }]);
+        let changes = json!({ "linux": { "uidMappings": map, "gidMappings": map, "namespaces": namespaces, "cgroupsPath": "/job" } });
+        node.bundle(
+            "job",
+            "trap 'exit 9' TERM; touch /made; stat -c %u /made; sleep 9999 & wait",
+            changes,
+        );
+        let cache = node.user.own_cache(&["kernels"]);
+        node.write(
+            "/etc/casemate/oci.toml",
+            &node
+                .read("/etc/casemate/oci.toml")
+                .replace(&setting("CASEMATE_CACHE"), cache.to_str().unwrap()),
+        );
+        node.output(
+            "mkdir -p home /run/user/1234; chown -hR 1234:1234 job home cache /run/user/1234",
+        );
+        let command = |name: &str| {
+            let line = include_str!("../../examples/oci/slurm-oci.conf")
+                .lines()
+                .find_map(|line| line.strip_prefix(name));
+            let line =
+                line.unwrap().trim_matches(['=', '"']).replace("%U", "1234").replace("%b", "job");
+            format!(
+                "setpriv --reuid 1234 --regid 1234 --clear-groups {}",
+                line.replace("%n.%u.%j.%s.%t", "n1.ann.5.0.0")
+            )
+        };
+        let mut running = node.begin(&command("RunTimeRun"));
+        running.expect_line("0");
+        assert!(node.output(&command("RunTimeQuery")).contains(r#""status": "running""#));
+        node.output(&command("RunTimeKill"));
+        running.finish().text(9);
+        node.output(&command("RunTimeDelete"));
+        assert_eq!(node.output("stat -c %u job/rootfs/made"), "1234");
+        node.assert_over("n1.ann.5.0.0");
+    });
+}

@@ -1,0 +1,161 @@
+//! A host for orchestrators: namespaces and cgroups of its own, no route out, and Casemate installed.
+
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs, thread};
+
+use serde_json::Value;
+
+use crate::user::{Finished, Running, User, cache, eventually, setting};
+
+pub const IMAGE: &str = "localhost/box:1";
+const INSIDE: &str = "CASEMATE_TEST_NODE";
+
+pub struct Node {
+    pub user: User,
+}
+
+/// Runs the calling test again on a new node. All that it started ends with it.
+pub fn on_node(test: impl FnOnce(&Node)) {
+    if env::var_os(INSIDE).is_some() {
+        let node = Node { user: User::new() };
+        fs::set_permissions(node.user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+        node.configure("");
+        return test(&node);
+    }
+    let (name, scratch) =
+        (thread::current().name().unwrap().to_owned(), tempfile::tempdir().unwrap());
+    fs::set_permissions(&scratch, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"read -r _ && exec unshare --mount --net --uts --ipc --cgroup --pid --kill-child --mount-proc "$@""#]);
+    command
+        .args(["sh", "sh", "-c", include_str!("node.sh"), "node"])
+        .arg(env::current_exe().unwrap());
+    command.args(["--exact", &name]).env(INSIDE, "1").env("TMPDIR", scratch.path());
+    let mut running =
+        Running::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let (pid, mut groups) = (running.child.id(), Vec::new());
+    casemate_jailer::join_cgroup(format!("node-{pid}").as_ref(), pid, &mut groups).unwrap();
+    running.send_line();
+    let finished = running.finish();
+    for group in groups {
+        let remove =
+            || Command::new("find").arg(&group).args(["-depth", "-type", "d", "-delete"]).output();
+        eventually(|| remove().is_ok() && !group.exists());
+    }
+    let report = format!("{}{}", String::from_utf8_lossy(&finished.stdout), finished.stderr);
+    assert!(
+        finished.code == Some(0) && report.contains("1 passed"),
+        "{}",
+        report.replace("test result", "result")
+    );
+}
+
+impl Node {
+    /// Writes the operator's settings, with `more` at their end.
+    pub fn configure(&self, more: &str) {
+        let (engine, home, cache) =
+            (setting("CASEMATE_ENGINE"), self.user.path("home"), setting("CASEMATE_CACHE"));
+        let usual = format!(
+            "engine = {engine:?}\nhome = {home:?}\ncache = {cache:?}\nboot_timeout = '10m'"
+        );
+        self.write(
+            "/etc/casemate/oci.toml",
+            &format!("version = 1\n{usual}\nmemory = '320M'\n{more}"),
+        );
+    }
+
+    /// Has the policy `web` allow `allowed.test`, at this address.
+    pub fn allow_web(&self, address: &str, more: &str) {
+        let policy = include_str!("../../examples/demo.toml").replace("127.0.0.1:18080", address);
+        self.write("/etc/casemate/web.toml", &policy);
+        self.configure(&format!("{more}\nceiling = 'web.toml'\npolicies.web = 'web.toml'"));
+    }
+
+    pub fn write(&self, path: impl AsRef<Path>, text: &str) {
+        let path = self.user.path("").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.user.path(path)).unwrap_or_default()
+    }
+
+    pub fn begin(&self, script: &str) -> Running {
+        let mut command = self.user.command_of("sh".as_ref(), &["-ec", script]);
+        Running::start(
+            command.env_remove("CASEMATE_ENGINE").env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin"),
+        )
+    }
+
+    /// In the user's folder.
+    pub fn sh(&self, script: &str) -> Finished {
+        self.begin(script).finish()
+    }
+
+    #[track_caller]
+    pub fn output(&self, script: &str) -> String {
+        self.sh(script).text(0).trim_end().into()
+    }
+
+    /// A root file system of busybox, with a user `app` and a folder that only that one can read.
+    pub fn root(&self, name: &str) -> PathBuf {
+        let root = self.user.path(name);
+        for (path, text) in [
+            ("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"),
+            ("home/app/private", "mine\n"),
+            ("bin/busybox", ""),
+            ("tmp/kept", "from the image\n"),
+        ] {
+            self.write(root.join(path), text);
+        }
+        fs::copy(cache().busybox().unwrap(), root.join("bin/busybox")).unwrap();
+        let applets =
+            self.output(&format!("chmod 755 {name}/bin/busybox; {name}/bin/busybox --list"));
+        for applet in applets.lines().filter(|applet| *applet != "busybox") {
+            symlink("busybox", root.join("bin").join(applet)).unwrap();
+        }
+        self.output(&format!(
+            "cd {name}; chown -R 1000:1000 home/app; chmod 700 home/app; chmod 1777 tmp"
+        ));
+        root
+    }
+
+    /// The same as [`IMAGE`], in `image.tar`. Its command sleeps, as a pause container's does.
+    pub fn image(&self) {
+        self.root("image");
+        self.output(&format!(
+            "umoci init --layout layout; umoci new --image layout:box; tar -cf layer.tar -C image .
+             umoci raw add-layer --image layout:box layer.tar
+             umoci config --image layout:box --config.env PATH=/bin --config.cmd sleep --config.cmd 9999
+             skopeo --insecure-policy copy --quiet oci:layout:box docker-archive:image.tar:{IMAGE}"
+        ));
+    }
+
+    /// One field of each event of a kind, in the record that this id finds.
+    pub fn recorded(&self, id: &str, kind: &str, field: &str) -> Vec<String> {
+        let lines = self.user.casemate(&["events", id, "--json"]).text(0);
+        let events = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        events
+            .filter(|own| own["kind"] == kind)
+            .map(|own| own[field].to_string().replace('"', ""))
+            .collect()
+    }
+
+    /// The record is sealed, its claim is as good as this engine's can be, and no process of ours is left.
+    #[track_caller]
+    pub fn assert_over(&self, id: &str) {
+        self.user.casemate(&["verify", id]).text(0);
+        self.user.assert_claim(&[]);
+        let is_ours = |process: &fs::DirEntry| {
+            let name = fs::read_link(process.path().join("exe")).unwrap_or_default();
+            ["casemate-", "qemu-"].iter().any(|own| {
+                name.file_name().is_some_and(|name| name.to_string_lossy().contains(own))
+            })
+        };
+        eventually(|| !fs::read_dir("/proc").unwrap().flatten().any(|own| is_ours(&own)));
+        assert_eq!(self.output("find /sys/fs/cgroup -name 'casemate-*'"), "");
+    }
+}

@@ -1,0 +1,35 @@
+# Runs a command on a node of its own. Its parent has made the namespaces, and joined new cgroups.
+set -eu
+ip link set lo up
+for folder in /run /var/lib /var/log /dev/shm /usr/local/bin; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+mkdir /run/etc /run/etc-work
+mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
+rm -rf /etc/casemate /etc/cni /etc/containerd
+# A copy, since a user other than root may not be able to reach the build.
+cp "$CASEMATE_TEST_PROGRAM-oci" /usr/local/bin/casemate-oci
+
+# Mounted anew, the hierarchies start at the node's own cgroups.
+hierarchies=$(grep -E '^[^ ]+ /sys/fs/cgroup[^ ]* cgroup' /proc/self/mounts)
+umount --recursive --lazy /sys/fs/cgroup
+mount -t tmpfs tmpfs /sys/fs/cgroup
+echo "$hierarchies" | while read -r _ folder type options _; do
+    mkdir -p "$folder"
+    if [ "$type" = cgroup2 ]; then options=rw; fi
+    mount -t "$type" -o "$options" "$type" "$folder"
+done
+# On version 2, a group that holds processes cannot be divided.
+if [ -e /sys/fs/cgroup/cgroup.procs ]; then
+    mkdir /sys/fs/cgroup/init
+    for pid in $(cat /sys/fs/cgroup/cgroup.procs); do echo "$pid" >/sys/fs/cgroup/init/cgroup.procs || true; done 2>/dev/null
+fi
+
+# A kubelet sets these, and they are the whole host's.
+for name in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
+    kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
+    copy=/run/$(basename $name)
+    cat /proc/sys/$name >"$copy"
+    mount --bind "$copy" /proc/sys/$name
+done
+# This shell stays, to reap orphans.
+"$@"
+exit

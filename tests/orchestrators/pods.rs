@@ -1,0 +1,103 @@
+//! Pods, through runc's command line.
+
+use serde_json::json;
+
+use crate::bundle::bind;
+use crate::node::on_node;
+use crate::servers::Server;
+use crate::user::eventually;
+
+#[test]
+fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
+    on_node(|node| {
+        let server = Server::http("from the host\n");
+        node.allow_web(&format!("127.0.0.1:{}", server.port), "ports = [8001, 8002]");
+        let size = |name: &str| format!("io.kubernetes.cri.sandbox-{name}");
+        let annotations = json!({ "io.casemate.policy": "web", size("memory"): "134217728", size("cpu-quota"): "150000" });
+        let mut member = node.pod(
+            "pod",
+            json!({ "annotations": annotations, "linux": { "cgroupsPath": "/pod/pause" } }),
+        );
+        member["mounts"] = json!([bind("../volume", "/volume", "rw")]);
+        let serve = "echo served >/volume/index.html; cd /volume; httpd -p 127.0.0.1:8002; httpd -p 8003; exec httpd -f -p 8001";
+        node.bundle("web", serve, member.clone());
+        node.output("mkdir volume");
+        node.create("web");
+        let outside = |port: u16| {
+            node.sh(&format!(
+                "nsenter -n -t $(cat pod.pid) curl -s --noproxy '*' http://127.0.0.1:{port}/"
+            ))
+            .code
+        };
+        assert_eq!(outside(8001), Some(7));
+        node.output("casemate-oci start web");
+        eventually(|| outside(8001) == Some(0));
+        assert_eq!([outside(8002), outside(8003)], [Some(0), Some(7)]);
+        assert_eq!(
+            node.recorded("pod", "net.listen", "addresses").last().unwrap(),
+            "[[::]:8001,127.0.0.1:8002]"
+        );
+
+        // The policy allows the host's server, and the pod's network does not lead there.
+        node.bundle(
+            "client",
+            "hostname; cat /volume/*; wget -qO- localhost:8003; wget -qO- allowed.test",
+            member.clone(),
+        );
+        for _ in 0..2 {
+            assert_eq!(
+                node.sh("casemate-oci run -b client client").text(1),
+                "box\nserved\nserved\n"
+            );
+        }
+        assert_eq!(
+            (server.connections(), &*node.recorded("client", "net.connect", "decision")[0]),
+            (0, "allow")
+        );
+        assert_eq!(node.recorded("pod", "container.create", "shares"), ["[1,0]", "[2,0]", "[3,0]"]);
+        assert_eq!(
+            ["cpus", "memory_mib"].map(|field| node.recorded("pod", "run.start", field).concat()),
+            ["2", "260"]
+        );
+        let broker = &node.recorded("pod", "jail.start", "pid")[node
+            .recorded("pod", "jail.start", "role")
+            .iter()
+            .position(|own| own == "broker")
+            .unwrap()];
+        assert!(node.read(&format!("/proc/{broker}/cgroup")).contains(":/pod/"));
+        eventually(|| node.recorded("pod", "share.end", "share") == ["2", "3"]);
+        node.bundle("missing", "", {
+            member["process"] = json!({ "args": ["missing"] });
+            member
+        });
+        assert!(node.refusal("missing").contains("executable file not found"));
+
+        // The orchestrator still sees a container that is isolated, and can kill it.
+        node.user.casemate(&["contain", "web", "isolate"]).text(0);
+        assert!(outside(8001) == Some(7) && node.state("web")["status"] == "running");
+        node.output("casemate-oci kill web KILL");
+        eventually(|| node.state("web")["status"] == "stopped");
+        node.output(
+            "casemate-oci delete web; casemate-oci kill pod KILL; casemate-oci delete --force pod",
+        );
+        node.assert_over("client");
+    });
+}
+
+#[test]
+fn on_the_hosts_network_a_guest_gets_no_port_but_those_listed_and_none_that_the_broker_dials() {
+    on_node(|node| {
+        node.allow_web("127.0.0.1:8003", "default = 'web'\nhost_ports = [8001, 8003]");
+        let script = "httpd -p 8002; httpd -p 8003; exec httpd -f -p 8001";
+        node.bundle("web", script, json!({ "linux": { "namespaces": [{ "type": "pid" }] } }));
+        node.create("web");
+        node.output("casemate-oci start web");
+        let is_open = |port: u16| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok();
+        eventually(|| is_open(8001));
+        assert!(!is_open(8002) && !is_open(8003));
+        node.output("kill -9 $(cat web.pid)");
+        eventually(|| !is_open(8001));
+        node.output("casemate-oci delete web");
+        node.assert_over("web");
+    });
+}

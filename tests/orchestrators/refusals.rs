@@ -1,0 +1,103 @@
+//! What is refused before any VM boots.
+
+use serde_json::json;
+
+use crate::bundle::bind;
+use crate::node::on_node;
+use crate::user::is_emulated;
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    on_node(|node| {
+        let device = |path, major| json!({ "linux": { "devices": [{ "path": path, "type": "c", "major": major, "minor": 0 }] } });
+        let resources = |own| json!({ "linux": { "resources": own } });
+        let notify = json!({ "defaultAction": "SCMP_ACT_NOTIFY" });
+        node.allow_web("127.0.0.1:1", "");
+        for (changes, expected) in [
+            (device("/dev/nvidia0", 195), "casemate gpu bind"),
+            (device("/dev/vfio/1", 4), "only those of VFIO"),
+            (
+                json!({ "hooks": { "prestart": [{ "path": "/usr/bin/nvidia-container-runtime-hook" }] } }),
+                "casemate gpu bind",
+            ),
+            (
+                json!({ "hooks": { "startContainer": [{ "path": "/bin/true" }] } }),
+                "hooks.startContainer",
+            ),
+            (
+                json!({ "hooks": { "prestart": [{ "path": "/bin/false" }] } }),
+                "the hook /bin/false failed",
+            ),
+            (
+                json!({ "hooks": { "prestart": [{ "path": "/bin/sleep", "args": ["sleep", "999"], "timeout": 1 }] } }),
+                "more than 1 s",
+            ),
+            (resources(json!({ "blockIO": { "weight": 10 } })), "linux.resources.blockIO"),
+            (resources(json!({ "unified": { "../x": "1" } })), "linux.resources.unified"),
+            (json!({ "linux": { "seccomp": notify } }), "SCMP_ACT_NOTIFY"),
+            (json!({ "linux": { "sysctl": { "net/../../x": "1" } } }), "linux.sysctl"),
+            (json!({ "linux": { "cgroupsPath": "/a/../../b" } }), "linux.cgroupsPath"),
+            (
+                json!({ "linux": { "namespaces": [{ "type": "pid", "path": "/proc/1/ns/pid" }] } }),
+                "another pid namespace",
+            ),
+            (json!({ "process": { "apparmorProfile": "strict" } }), "process.apparmorProfile"),
+            (json!({ "process": { "capabilities": { "bounding": ["CAP_FLY"] } } }), "FLY"),
+            (json!({ "process": { "args": [] } }), "process.args"),
+            (json!({ "process": { "terminal": true } }), "--console-socket"),
+            (json!({ "mounts": [bind("/tmp", "/x", "rshared")] }), "rshared"),
+            (json!({ "mounts": [bind("/nowhere", "/x", "ro")] }), "cannot find /nowhere"),
+            (json!({ "mounts": [{ "destination": "/x", "type": "nfs" }] }), "nfs"),
+            (json!({ "ociVersion": "2.0.0" }), "ociVersion"),
+            (
+                json!({ "annotations": { "io.casemate.policy": "/etc/casemate/web.toml" } }),
+                "no policy named",
+            ),
+            (
+                json!({ "annotations": { "io.casemate.policy": "web" }, "mounts": [bind("config.json", "/run/.containerenv", "ro")] }),
+                "the image's own",
+            ),
+        ] {
+            node.bundle("job", "true", changes);
+            let said = node.refusal("job");
+            assert!(said.contains(expected), "{expected}: {said}");
+        }
+        node.sh("casemate-oci --log log --log-format json create -b job ../x").text(1);
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&node.read("log")).unwrap()["level"],
+            "error"
+        );
+        assert!(!node.user.path("home/runs").exists());
+    });
+}
+
+#[test]
+fn only_the_operator_widens_a_policy_or_picks_the_emulator_and_only_the_orchestrator_fills_a_pod() {
+    on_node(|node| {
+        node.allow_web("127.0.0.1:1", "policies.wide = 'wide.toml'");
+        node.write("/etc/casemate/wide.toml", "version = 1\n[[egress]]\nhost = 'other.test'");
+        node.bundle("job", "true", json!({ "annotations": { "io.casemate.policy": "wide" } }));
+        for said in [node.refusal("job"), node.sh("casemate-oci check").stderr] {
+            assert!(said.contains("wide.toml:2: the rule goes past the ceiling"), "{said}");
+        }
+
+        let mut member = node.pod("pod", json!({}));
+        member["annotations"]["io.casemate.policy"] = "web".into();
+        node.bundle("job", "true", member.clone());
+        assert!(node.refusal("job").contains("must be that of its pod"));
+        node.bundle("job", "true", json!({ "annotations": member["annotations"] }));
+        assert!(node.refusal("job").contains("must share its network namespace"));
+        node.output("casemate-oci delete --force pod");
+
+        let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/oci/oci.toml");
+        let has_kvm = !is_emulated() || casemate_runtime::Engine::Kvm.check().is_ok();
+        let finished = node.sh(&format!("casemate-oci --config {examples} check"));
+        assert_eq!(
+            finished.stderr.contains("engine = \"emulated\""),
+            !has_kvm,
+            "{}",
+            finished.stderr
+        );
+        node.output(&format!("CASEMATE_ENGINE=auto casemate-oci --config {examples} check"));
+    });
+}
