@@ -156,6 +156,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         policy,
         policy_folder,
         policy_files: policy_file.into_iter().collect(),
+        estate: Default::default(),
         network: None,
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,

@@ -55,7 +55,7 @@ fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
         share.bind.mount = Some(share_copy(share).to("bind the share")?);
     }
     become_user(plan).to("change user")?;
-    change_root(plan)?;
+    change_root(|root| fill(root, plan))?;
     rustix::system::sethostname(b"casemate").to("set the host name")?;
     limit_resources().to("set limits")?;
     plan.node.as_ref().map_or(Ok(()), move_to).to("move to its NUMA node")?;
@@ -129,11 +129,12 @@ fn become_user(plan: &Plan) -> Result<(), Errno> {
     thread::set_thread_res_uid(uid, uid, uid)
 }
 
-fn change_root(plan: &Plan) -> Step {
+/// In a mount namespace of its own.
+pub(crate) fn change_root(fill: impl FnOnce(BorrowedFd) -> Result<(), Errno>) -> Step {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     mount::mount_change(c"/", private).to("make mounts private")?;
     let root = empty_root().to("mount a root")?;
-    fill(root.as_fd(), plan).to("fill the root")?;
+    fill(root.as_fd()).to("fill the root")?;
     make_read_only(root.as_fd()).to("make the root read-only")?;
     // The old root lands on top of the new one, and is then taken off (pivot_root(2), NOTES).
     process::fchdir(&root)

@@ -27,7 +27,7 @@ pub use cgroup::{Cgroup, Limits, join_cgroup};
 pub use identity::Identity;
 pub use inherit::{close_inherited, inherited};
 pub use inspect::{Check, landlock_abi};
-pub use namespaces::{raise_loopback, unshare, within_network};
+pub use namespaces::{leave_files, raise_loopback, unshare, within_network};
 pub use owners::{Ids, Owners};
 pub use process::{Jailed, Ready};
 pub use procfs::{Descriptor, Stat};

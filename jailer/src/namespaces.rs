@@ -34,3 +34,10 @@ pub fn raise_loopback() -> std::io::Result<()> {
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) };
     if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
+
+/// Leaves this process, which must have one thread, with an empty root that cannot be written.
+pub fn leave_files() -> Result<()> {
+    unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
+    crate::child::change_root(|_| Ok(()))
+        .map_err(|(action, errno)| anyhow::Error::from(errno).context(format!("cannot {action}")))
+}

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::join_cgroup;
 
-use crate::bundle::{Blueprint, Config, POLICY, Role};
+use crate::bundle::{Blueprint, Config, Namespace, POLICY, Role};
 use crate::machine::{self, Anchor, is_same};
 use crate::settings::Settings;
 use crate::stand_in::{Attachment, Child, Order};
@@ -20,7 +20,7 @@ impl Runtime {
         ensure!(role != Role::Member(id), "a container cannot be its own pod");
         let (anchor, pod) = match role {
             Role::Member(pod) => {
-                self.find_pod(pod, &config).map(|(anchor, pod)| (anchor, Some(pod)))?
+                self.find_pod(pod, &config, &settings).map(|(anchor, pod)| (anchor, Some(pod)))?
             }
             Role::Single | Role::Pause => (self.new_anchor(&config, &settings)?, None),
         };
@@ -60,14 +60,13 @@ impl Runtime {
             own.save()
                 .and(joined.or_else(|error| if is_host_root() { Err(error) } else { Ok(()) }))?;
         }
-        if pod.is_none() {
-            child.order(&Order::Hold { network: config.network() })?;
-        }
+        child.order(&Order::Hold(config.network()))?;
         config.hooks_of_creation().try_for_each(|hook| hooks::run(hook, &own.state))?;
         if own.state.is_pause {
             child.order(&Order::Pause)?;
         } else {
-            let run = machine::provide(pod.as_mut().unwrap_or(own), occasion, settings)?;
+            let run =
+                machine::provide(pod.as_mut().unwrap_or(own), occasion, settings, &self.root)?;
             own.state.run = Some(run.clone());
             child.order(&Order::Create(run, container.into()))?;
         }
@@ -101,7 +100,7 @@ impl Runtime {
     }
 
     /// An annotation could name any pod. That it was given the pod's network is the orchestrator's word.
-    fn find_pod(&self, id: &str, config: &Config) -> Result<(Anchor, Held)> {
+    fn find_pod(&self, id: &str, config: &Config, settings: &Settings) -> Result<(Anchor, Held)> {
         let pod = self.hold(id).context("cannot find its pod")?;
         let State { anchor: Some(anchor), is_pause: true, stand_in, status, .. } = &pod.state
         else {
@@ -109,15 +108,26 @@ impl Runtime {
         };
         ensure!(*status != Status::Stopped, "its pod {id} has stopped");
         let theirs = PathBuf::from(format!("/proc/{}/ns/net", stand_in.pid));
-        let ours = config.network().unwrap_or(Some("/proc/self/ns/net".into()));
+        let is_shared = match config.network() {
+            Namespace::Inherited => is_same("/proc/self/ns/net".as_ref(), &theirs)?,
+            Namespace::Joined(ours) => is_same(&ours, &theirs)?,
+            Namespace::New => false,
+        };
         ensure!(
-            ours.map_or(Ok(false), |ours| is_same(&ours, &theirs))?,
+            is_shared,
             "a pod is one VM, so each of its containers must share its network namespace"
         );
-        let picked = config.annotation(POLICY);
         ensure!(
-            picked.is_none() || picked == anchor.policy.as_deref(),
-            "{POLICY} must be that of its pod"
+            config.network() != Namespace::Inherited
+                || !config.is_podmans()
+                || settings.podman_annotations,
+            "on the host's network, an image could name the pod itself: put podman_annotations = true in {}",
+            settings.shown()
+        );
+        let picked = config.annotation(POLICY).or(self.policy.as_deref());
+        ensure!(
+            picked.is_none() || picked == anchor.policy.as_deref().or(settings.default.as_deref()),
+            "its policy must be that of its pod"
         );
         Ok((anchor.clone(), pod))
     }

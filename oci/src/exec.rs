@@ -56,9 +56,9 @@ impl Runtime {
             }
             None => {
                 let mut user = base.user().clone();
-                changes
-                    .user
-                    .inspect(|(uid, gid)| drop(user.set_uid(*uid).set_gid(gid.unwrap_or(0))));
+                if let Some((uid, gid)) = changes.user {
+                    user.set_uid(uid).set_gid(gid.unwrap_or(0));
+                }
                 base.set_user(user);
                 changes.apply(command(&base)?)?
             }

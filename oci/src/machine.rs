@@ -11,15 +11,17 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_gpus::Want;
 use casemate_jailer::join_cgroup;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
-use casemate_runtime::{Client, GpuRequest, Home, Ingress, Network, Pod, Spec, run_pod};
+use casemate_runtime::{Client, GpuRequest, Home, Ingress, Network, Pod, Spec};
+use casemate_runtime::{Estate, run_pod, was_contained};
+use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Settings;
+use crate::settings::{Ports, Settings};
 use crate::state::{Handle, Held};
 
 /// What the guest's kernel and init take, besides a 32nd of its memory.
@@ -50,6 +52,8 @@ pub(crate) struct Occasion {
 #[derive(Serialize, Deserialize)]
 struct Boot {
     settings: Option<PathBuf>,
+    /// The folder of the containers' state.
+    root: PathBuf,
     name: String,
     stand_in: Handle,
     is_single: bool,
@@ -58,19 +62,33 @@ struct Boot {
 }
 
 /// Gives the folder of a run whose VM has the devices. One that lacks some is replaced, if it is idle.
-pub(crate) fn provide(pod: &mut Held, occasion: Occasion, settings: &Settings) -> Result<PathBuf> {
+pub(crate) fn provide(
+    pod: &mut Held,
+    occasion: Occasion,
+    settings: &Settings,
+    root: &Path,
+) -> Result<PathBuf> {
     let (client, state) = (pod.state.client()?, &mut pod.state);
     let anchor = state.anchor.as_mut().context("its pod is itself a member of another")?;
-    match (client, &state.run) {
-        (Some(_), Some(run)) if occasion.devices.is_subset(&anchor.devices) => return Ok(run.clone()),
-        (Some(client), _) => client.vacate().context(
+    if let Some(run) = &state.run {
+        if client.is_some() && occasion.devices.is_subset(&anchor.devices) {
+            return Ok(run.clone());
+        }
+        let has_ended = client.is_none();
+        client.map(Client::vacate).transpose().context(
             "cannot add devices to the pod: put the container that has them first, ahead of any sidecar",
-        )?,
-        _ => {}
+        )?;
+        // A guest must not get its rights back, or a clean record, by crashing.
+        ensure!(!was_contained(run)?, "its pod has been contained, and gets no other VM");
+        if has_ended {
+            state.stand_in.signal(Signal::KILL);
+            bail!("its pod's VM has ended, and so has the pod");
+        }
     }
     anchor.devices.extend(occasion.devices.iter().cloned());
     let boot = Boot {
         settings: settings.file.clone(),
+        root: root.into(),
         name: state.id.clone(),
         stand_in: state.stand_in,
         is_single: !state.is_pause,
@@ -92,8 +110,9 @@ pub(crate) fn provide(pod: &mut Held, occasion: Occasion, settings: &Settings) -
 pub fn supervise() -> Result<()> {
     let answer = |result: Result<&Path, String>| {
         let mut output = io::stdout();
-        let _ = serde_json::to_writer(&output, &result).map(|()| output.flush());
+        let is_heard = serde_json::to_writer(&output, &result).is_ok() && output.flush().is_ok();
         let _ = File::options().write(true).open("/dev/null").map(rustix::stdio::dup2_stdout);
+        is_heard
     };
     let run = || {
         casemate_jailer::close_inherited()?;
@@ -101,18 +120,20 @@ pub fn supervise() -> Result<()> {
         let boot: Boot = serde_json::from_reader(io::stdin())?;
         let (home, spec, pod) = boot.prepare()?;
         run_pod(&home, spec, &pod, |run| {
-            let folder = run.to_owned();
+            let (folder, is_heard) = (run.to_owned(), answer(Ok(run)));
             thread::spawn(move || {
-                boot.stand_in.wait(None);
+                // If `create` was killed meanwhile, nothing knows of this VM.
+                boot.stand_in.wait((!is_heard).then_some(Duration::ZERO));
                 Client::connect(&folder)
                     .ok()
                     .flatten()
                     .map(|client| client.stop(Duration::ZERO).is_ok())
             });
-            answer(Ok(run));
         })
     };
-    run().inspect_err(|error| answer(Err(format!("{error:#}"))))
+    run().inspect_err(|error| {
+        answer(Err(format!("{error:#}")));
+    })
 }
 
 impl Boot {
@@ -129,7 +150,8 @@ impl Boot {
         let is_on_host = is_same(&self.namespace("net"), Path::new("/proc/self/ns/net"))?;
         let ingress = match (is_on_host, settings.ports.clone()) {
             (true, _) => Ingress::Only(settings.host_ports.clone()),
-            (false, ports) => ports.map_or(Ingress::All, Ingress::Only),
+            (false, Some(Ports::Only(ports))) => Ingress::Only(ports),
+            (false, _) => Ingress::All,
         };
         let resolver = settings.resolv_conf.as_ref().or(occasion.resolver.as_ref());
         let read = |path: &PathBuf| {
@@ -158,6 +180,7 @@ impl Boot {
             let mib = bytes.div_ceil(1 << 20);
             u32::try_from(mib + mib / 32 + KERNEL_MIB).unwrap_or(u32::MAX).min(MAX_MEMORY_MIB)
         };
+        let estate = Estate { policies: settings.all_policies(), state: Some(self.root.clone()) };
         let spec = Spec {
             name: Some(self.name.clone()),
             engine: settings.engine()?,
@@ -173,6 +196,7 @@ impl Boot {
             policy: chosen.policy,
             policy_folder: chosen.folder,
             policy_files: chosen.files,
+            estate,
             network: Some(network),
             published: Vec::new(),
             boot_timeout: settings.boot_timeout,

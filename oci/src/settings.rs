@@ -24,7 +24,7 @@ pub struct Settings {
     version: Option<u32>,
     engine: Choice,
     policies: BTreeMap<String, PathBuf>,
-    default: Option<String>,
+    pub default: Option<String>,
     ceiling: Option<PathBuf>,
     pub podman_annotations: bool,
     pub cpus: u8,
@@ -35,7 +35,7 @@ pub struct Settings {
     #[serde(deserialize_with = "duration")]
     pub boot_timeout: Duration,
     pub kernel: Option<PathBuf>,
-    pub ports: Option<Vec<u16>>,
+    pub ports: Option<Ports>,
     pub host_ports: Vec<u16>,
     pub resolv_conf: Option<PathBuf>,
     pub protect_git: bool,
@@ -58,6 +58,17 @@ enum Choice {
     Kvm,
     Emulated,
     Auto,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(
+    rename_all = "lowercase",
+    expecting = "`ports` is \"all\", or a list of numbers up to 65535"
+)]
+pub enum Ports {
+    All,
+    #[serde(untagged)]
+    Only(Vec<u16>),
 }
 
 /// A policy that lies within the ceiling.
@@ -129,7 +140,6 @@ impl Settings {
 
     /// The policy of this name, or the default.
     pub fn policy(&self, name: Option<&str>) -> Result<Chosen> {
-        let folder = |file: &Path| file.parent().unwrap_or(file).to_owned();
         let files =
             self.policies.values().chain(&self.ceiling).chain(&self.file).cloned().collect();
         let Some(name) = name.or(self.default.as_deref()) else {
@@ -148,6 +158,12 @@ impl Settings {
             })?;
         }
         Ok(Chosen { policy, folder: folder(file), files })
+    }
+
+    /// With the ceiling, and each with its folder. No sandbox runs under one that cannot be read.
+    pub fn all_policies(&self) -> Vec<(Policy, PathBuf)> {
+        let files = self.policies.values().chain(&self.ceiling);
+        files.filter_map(|file| Some((read_policy(file).ok()?, folder(file)))).collect()
     }
 
     /// What `casemate-oci check` does. Gives the names of the policies.
@@ -175,6 +191,10 @@ impl Settings {
         {
             bail!("`default` is {name:?}, which is not in [policies]");
         }
+        ensure!(
+            this.ceiling.is_none() || this.ports.is_some(),
+            "a guest can send anything to whoever connects to it, so a `ceiling` needs `ports`: [], [8080] or \"all\""
+        );
         let Self { ceiling, kernel, resolv_conf, home, cache, policies, .. } = &mut this;
         let named = [ceiling, kernel, resolv_conf, home, cache].into_iter().flatten();
         named
@@ -182,6 +202,10 @@ impl Settings {
             .for_each(|path| *path = file.with_file_name("").join(&path));
         Ok(Self { file: Some(file), ..this })
     }
+}
+
+fn folder(file: &Path) -> PathBuf {
+    file.parent().unwrap_or(file).into()
 }
 
 fn mib<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
@@ -211,7 +235,8 @@ mod tests {
         );
         assert_eq!(own.policies["build"], Path::new("/etc/casemate/policies/build.toml"));
         assert_eq!(own.home.unwrap(), Path::new("/var/lib/casemate/home"));
-        assert_eq!((own.ports.unwrap(), own.host_ports), (vec![8080], vec![9000]));
+        assert!(matches!(own.ports, Some(Ports::Only(ports)) if ports == [8080]));
+        assert_eq!(own.host_ports, [9000]);
         assert!(own.gpu.allow_no_reset && own.podman_annotations && !own.protect_git);
     }
 
@@ -222,6 +247,8 @@ mod tests {
             ("version = 2", "version = 1"),
             ("version = 1\nceilling = 'c'", "line 2: unknown field `ceilling`"),
             ("version = 1\n\nmemory = '1'", "line 3: a size is from 32M"),
+            ("version = 1\nceiling = 'c'", "needs `ports`"),
+            ("version = 1\nports = 'any'", "line 2: `ports` is"),
             ("version = 1\ndefault = 'x'", "not in [policies]"),
         ] {
             let error = Settings::parse(text, "/s".into()).err().unwrap().to_string();

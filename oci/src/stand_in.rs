@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{process, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use casemate_jailer::{inherited, unshare};
+use casemate_jailer::{inherited, leave_files, unshare};
 use casemate_protocol::control::{Command, Output, Request};
 use casemate_protocol::frame::{self, Message};
 use casemate_runtime::{Client, Container, Ending, Raw, StandIn, relayed_signals};
@@ -20,6 +20,7 @@ use rustix::termios::{self, OptionalActions, Winsize};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
+use crate::bundle::Namespace;
 use crate::state::{Handle, write_whole};
 
 /// How an orchestrator wants to hold a process.
@@ -36,10 +37,8 @@ pub struct Attachment {
 /// What a stand-in is told.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// To hold namespaces. With a path, the network's is that one.
-    Hold {
-        network: Option<Option<PathBuf>>,
-    },
+    /// To hold namespaces, with this one for the network.
+    Hold(Namespace),
     /// To wait for a signal, for a pod's pause container.
     Pause,
     /// Each of these has the folder of a run.
@@ -89,7 +88,14 @@ impl Child {
             (_, socket) => ensure!(socket.is_none(), "--console-socket needs process.terminal"),
         }
         rustix::io::fcntl_setfd(&far_end, rustix::io::FdFlags::empty())?;
-        let process = command.spawn().context("cannot start a stand-in")?;
+        // Whatever joins its process ids must not get the host's.
+        let spawn = || {
+            as_root(|| Ok(unshare(UnshareFlags::NEWPID)?))?;
+            anyhow::Ok(command.spawn()?)
+        };
+        let process = thread::scope(|scope| scope.spawn(spawn).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .context("cannot start a stand-in")?;
         let has_terminal =
             matches!(output, Output::Terminal(_)) && attachment.console_socket.is_none();
         Ok(Self { handle: Handle::of(process.id())?, process, link, has_terminal })
@@ -136,17 +142,20 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<Ending>> {
     if terminal {
         rustix::process::ioctl_tiocsctty(io::stdin())?;
     }
-    let connect =
-        |run: &Path| Client::connect(run)?.context("container not running: its VM has ended");
+    // `podman cp` takes this process's root for the container's, and would copy to and from the host's.
+    let connect = |run: &Path| {
+        let client = Client::connect(run)?.context("container not running: its VM has ended")?;
+        as_root(leave_files).map(|()| client)
+    };
     while let Some(order) = frame::read(&link)? {
         let work = match order {
-            Order::Hold { network } => {
+            Order::Hold(network) => {
                 report(&link, hold(network));
                 continue;
             }
             Order::Pause => {
                 let mut signals = relayed_signals()?;
-                report(&link, Ok(()));
+                report(&link, as_root(leave_files)).context("cannot leave the host's files")?;
                 signals
                     .forever()
                     .find(|own| [Signal::TERM, Signal::INT].map(Signal::as_raw).contains(own));
@@ -171,20 +180,25 @@ fn report<T>(parent: &UnixStream, result: Result<T>) -> Option<T> {
     frame::write(parent, &report).ok().and(result.ok())
 }
 
+/// An ordinary user can make no namespace that another of their processes could join.
+fn as_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    if rustix::process::geteuid().is_root() { work() } else { Ok(()) }
+}
+
 /// An orchestrator finds a container's network by its process, and points a pod's members at the rest.
-fn hold(network: Option<Option<PathBuf>>) -> Result<()> {
+fn hold(network: Namespace) -> Result<()> {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-    if uid.is_root() {
-        unshare(UnshareFlags::NEWIPC | UnshareFlags::NEWUTS).context("cannot make namespaces")?;
-    }
+    as_root(|| {
+        unshare(UnshareFlags::NEWIPC | UnshareFlags::NEWUTS).context("cannot make namespaces")
+    })?;
     match network {
-        None => Ok(()),
-        Some(Some(path)) => File::open(&path)
+        Namespace::Inherited => Ok(()),
+        Namespace::Joined(path) => File::open(&path)
             .and_then(|file| {
                 Ok(move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))?)
             })
             .with_context(|| format!("cannot join the network namespace {}", path.display())),
-        Some(None) => {
+        Namespace::New => {
             if !uid.is_root() {
                 unshare(UnshareFlags::NEWUSER).context("cannot make a user namespace")?;
                 fs::write("/proc/self/setgroups", "deny")?;

@@ -232,7 +232,7 @@ impl Handle {
     }
 
     pub(crate) fn signal(self, signal: Signal) {
-        self.open().inspect(|pidfd| drop(rustix::process::pidfd_send_signal(pidfd, signal)));
+        let _ = self.open().map(|pidfd| rustix::process::pidfd_send_signal(pidfd, signal));
     }
 
     /// Whether it has ended by then.

@@ -6,7 +6,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use crate::rule::{Protocol, Rule};
-use crate::share::{Access, Share};
+use crate::share::{Access, Glob, Share};
 use crate::{Policy, Source};
 
 /// A policy, with the folder in which its relative paths start.
@@ -37,9 +37,8 @@ impl Policy {
             }
         }
         for share in &self.shares {
-            if !top.shares.iter().any(|bound| holds((bound, ceiling.1), (share, folder))) {
-                return Err(format!("{}: the share goes past the ceiling", share.source));
-            }
+            check_share(share, own, ceiling)
+                .map_err(|why| format!("{}: the share goes past the ceiling{why}", share.source))?;
         }
         let limits = |policy: &Self| {
             let crate::Limits { connections, requests_per_second, bytes_out } = policy.limits;
@@ -82,19 +81,48 @@ fn secret<'a>(rule: &Rule, (policy, folder): Placed<'a>) -> Option<(&'a Source, 
     Some((source, (!is_anywhere).then_some(folder)))
 }
 
-/// Patterns are relative to their share, so one that has any is matched only by the same share.
-fn holds((bound, top): (&Share, &Path), (share, folder): (&Share, &Path)) -> bool {
-    let [outer, inner]: [PathBuf; 2] = [top.join(&bound.host), folder.join(&share.host)];
-    let has_all = |wanted: &[crate::share::Glob], own: &[crate::share::Glob]| {
-        wanted.iter().all(|it| outer == inner && own.iter().any(|own| own.text() == it.text()))
+/// The innermost of the ceiling's shares decides, and what the others keep back must be kept back too.
+fn check_share(share: &Share, (own, folder): Placed, (top, base): Placed) -> Result<(), String> {
+    let path = place(share, folder);
+    let around = || top.shares.iter().filter(|bound| path.starts_with(place(bound, base)));
+    let depth = |bound: &Share| place(bound, base).components().count();
+    let mut innermost = around().filter(|bound| Some(depth(bound)) == around().map(depth).max());
+    let climbs = |bound: &Share| {
+        path.components().skip(depth(bound)).any(|part| part == Component::ParentDir)
     };
-    inner
-        .strip_prefix(&outer)
-        .is_ok_and(|rest| !rest.components().any(|own| own == Component::ParentDir))
-        && (share.access == Access::ReadOnly || bound.access == Access::ReadWrite)
+    if !innermost.any(|bound| !climbs(bound) && holds(bound, share)) {
+        return Err(String::new());
+    }
+    let is_writable = share.access == Access::ReadWrite;
+    for bound in &top.shares {
+        let theirs = place(bound, base);
+        let is_within = theirs.starts_with(&path) && theirs != path;
+        let has_patterns = !bound.hide.is_empty() || (is_writable && !bound.read_only.is_empty());
+        let keeps_back = (has_patterns && (is_within || path.starts_with(&theirs)))
+            || (is_within && is_writable && bound.access == Access::ReadOnly);
+        let has_all = |wanted: &[Glob], own: &[Glob]| {
+            wanted.iter().all(|it| own.iter().any(|own| own.text() == it.text()))
+        };
+        // Patterns are relative to their share.
+        let repeats = |own: &Share| {
+            place(own, folder) == theirs
+                && has_all(&bound.hide, &own.hide)
+                && has_all(&bound.read_only, &own.read_only)
+        };
+        if keeps_back && !own.shares.iter().any(repeats) {
+            return Err(format!(": it must repeat {}, with its patterns", bound.source));
+        }
+    }
+    Ok(())
+}
+
+fn place(share: &Share, folder: &Path) -> PathBuf {
+    if share.host.starts_with("~") { share.host.clone() } else { folder.join(&share.host) }
+}
+
+fn holds(bound: &Share, share: &Share) -> bool {
+    (share.access == Access::ReadOnly || bound.access == Access::ReadWrite)
         && (share.protect_git || !bound.protect_git)
-        && has_all(&bound.hide, &share.hide)
-        && has_all(&bound.read_only, &share.read_only)
         && share.limits.bytes_written <= bound.limits.bytes_written
         && share.limits.files <= bound.limits.files
         && share.limits.open_handles <= bound.limits.open_handles
@@ -151,6 +179,23 @@ mod tests {
         ] {
             assert!(!with("KEY", rule), "{rule}");
         }
+    }
+
+    #[test]
+    fn a_policy_keeps_back_what_the_ceilings_inner_shares_do() {
+        let [all, models, app] = [
+            "{ host = 'd', guest = '/d', access = 'read-write' }",
+            "{ host = 'd/models', guest = '/m' }",
+            "{ host = 'd/app', guest = '/a', hide = ['.env'] }",
+        ];
+        let list = |shares: &[&str]| format!("shares = [{}]", shares.join(","));
+        let with = |shares: &[&str]| passes(&list(&[all, models, app]), &list(shares));
+        assert!(with(&[all, models, app]) && with(&[models]) && with(&[app]));
+        assert!(!with(&[all, models]) && !with(&[all, app]));
+        assert!(!with(&["{ host = 'd/app/x', guest = '/x' }"]));
+        assert!(!with(&["{ host = 'd/models', guest = '/m', access = 'read-write' }"]));
+        let one = |host| list(&[&format!("{{ host = '{host}', guest = '/x' }}")]);
+        assert!(!passes(&one("."), &one("~/x")));
     }
 
     #[test]

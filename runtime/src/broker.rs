@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -110,6 +110,24 @@ impl Supplies {
     }
 }
 
+/// The ports of the host's proxies that are on loopback.
+pub(crate) fn local_proxy_ports() -> impl Iterator<Item = u16> {
+    ["HTTPS_PROXY", "HTTP_PROXY"]
+        .into_iter()
+        .filter_map(variable)
+        .filter_map(|url| local_port(&url))
+}
+
+fn local_port(url: &str) -> Option<u16> {
+    let server = url.rsplit('@').next()?.rsplit("://").next()?.split('/').next()?;
+    let numbered =
+        server.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let (host, port) = numbered.unwrap_or((server, 80));
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>().map(|own| own.to_canonical());
+    let is_local = address.is_ok_and(|own| own.is_loopback() || own.is_unspecified());
+    (is_local || host.eq_ignore_ascii_case("localhost")).then_some(port)
+}
+
 /// In upper case, or else in lower case.
 fn variable(name: &str) -> Option<String> {
     let names = [name.to_owned(), name.to_ascii_lowercase()];
@@ -138,5 +156,12 @@ mod tests {
     fn search_domains_are_dropped() {
         let config = b"search corp.test\nnameserver 127.0.0.53\ndomain x.test\noptions edns0";
         assert_eq!(super::without_search(config), "nameserver 127.0.0.53\noptions edns0\n");
+    }
+
+    #[test]
+    fn a_proxy_on_loopback_is_found() {
+        let urls =
+            ["http://u:p@127.0.0.1:3128/", "localhost:1", "http://[::1]", "http://far.test:1"];
+        assert_eq!(urls.map(super::local_port), [Some(3128), Some(1), Some(80), None]);
     }
 }

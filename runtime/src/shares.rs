@@ -9,7 +9,6 @@ use anyhow::{Context, Result, bail, ensure};
 use casemate_evidence::{Decision, Event};
 use casemate_images::Cache;
 use casemate_jailer::{Owners, Role};
-use casemate_policy::Source;
 use casemate_policy::share::{Access, Fence, Guard, Refusal, SHARE_LIMIT, Share};
 use casemate_protocol::control::{Attach, ShareId};
 use casemate_protocol::frame;
@@ -20,7 +19,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 use crate::jails::{Launch, Served};
 use crate::secrets::beneath;
-use crate::{Home, Sandbox, Spec, programs};
+use crate::{Home, Sandbox, Spec, fences, programs};
 
 /// A sandbox's shares.
 pub(crate) struct Shares {
@@ -28,6 +27,8 @@ pub(crate) struct Shares {
     all: Vec<Share>,
     /// Those that have yet to be served, in the order in which they are mounted.
     waiting: Vec<Found>,
+    /// Where this guest or another may have made links.
+    ever_writable: Vec<PathBuf>,
     /// What no share may give away.
     fences: Vec<Fence>,
     served: u32,
@@ -108,13 +109,19 @@ impl Sandbox {
 impl Shares {
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
-        let mut shares =
-            Self { all: Vec::new(), waiting: Vec::new(), fences: fences(home, spec), served: 0 };
+        let theirs = spec.estate.policies.iter().flat_map(|(policy, folder)| {
+            let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
+            writable.flat_map(|own| fs::canonicalize(beneath(folder, &own.host.to_string_lossy())))
+        });
+        let (all, waiting, served) = Default::default();
+        let (ever_writable, fences) = (theirs.collect(), fences::all(home, spec));
+        let mut shares = Self { all, waiting, ever_writable, fences, served };
         for share in spec.policy.shares() {
             let host = beneath(&spec.policy_folder, &share.host.to_string_lossy());
-            let found = open(Share { host, ..share.clone() })?;
-            shares.all.push(found.share.clone());
-            shares.waiting.push(found);
+            shares.waiting.push(shares.trace(Share { host, ..share.clone() })?);
+        }
+        for share in Vec::from_iter(shares.waiting.iter().map(|found| found.share.clone())) {
+            shares.add(share);
         }
         shares.waiting.sort_by_key(|found| found.share.guest.len());
         shares.waiting.iter().try_for_each(|found| shares.check(&found.share))?;
@@ -131,12 +138,9 @@ impl Shares {
     /// Opens a share, unless the guest may have laid a trap in its path.
     pub(crate) fn trace(&self, share: Share) -> Result<Found> {
         let found = open(share.clone())?;
-        let writable = self.all.iter().filter(|own| own.access == Access::ReadWrite);
-        let roots: Vec<_> = writable.map(|own| &own.host).collect();
         ensure!(
-            resolve_outside(&share.host, &roots, &mut 0)
-                .is_some_and(|path| path == found.share.host),
-            "cannot share {}: it goes through a link that the guest could have made",
+            check_links(&share.host, &self.ever_writable)? == found.share.host,
+            "cannot share {}: it has moved",
             share.host.display()
         );
         Ok(found)
@@ -144,7 +148,19 @@ impl Shares {
 
     /// Takes note of one that [`Self::find_another`] gave.
     pub(crate) fn add(&mut self, share: Share) {
+        if share.access == Access::ReadWrite && !self.ever_writable.contains(&share.host) {
+            self.ever_writable.push(share.host.clone());
+        }
         self.all.push(share);
+    }
+
+    /// Keeps files that the host acts on from change, in the shares that are yet to be served.
+    pub(crate) fn protect(&mut self, paths: Vec<PathBuf>) {
+        for fence in fences::protect(paths, "is part of a container's bundle") {
+            if !self.fences.contains(&fence) {
+                self.fences.push(fence);
+            }
+        }
     }
 
     /// Has a canary's file served, though it lies among Casemate's own.
@@ -255,8 +271,15 @@ fn open(share: Share) -> Result<Found> {
     open().context(what)
 }
 
-/// Where an absolute path leads, unless it takes a link that lies beneath one of `roots`.
-fn resolve_outside(path: &Path, roots: &[&PathBuf], links: &mut u32) -> Option<PathBuf> {
+/// Where an absolute path leads. It may take no link beneath `roots`, where a guest could write.
+pub fn check_links(path: &Path, roots: &[PathBuf]) -> Result<PathBuf> {
+    resolve_outside(path, roots, &mut 0).with_context(|| {
+        let path = path.display();
+        format!("cannot share {path}: it goes through a link that the guest could have made")
+    })
+}
+
+fn resolve_outside(path: &Path, roots: &[PathBuf], links: &mut u32) -> Option<PathBuf> {
     const LINK_LIMIT: u32 = 40;
     let mut resolved = PathBuf::new();
     for name in path {
@@ -274,40 +297,4 @@ fn resolve_outside(path: &Path, roots: &[&PathBuf], links: &mut u32) -> Option<P
         };
     }
     Some(resolved)
-}
-
-/// Records, keys and secrets are hidden. What decides this run or the next is read-only.
-fn fences(home: &Home, spec: &Spec) -> Vec<Fence> {
-    let named = |path: &str| beneath(&spec.policy_folder, path);
-    let mut hidden = vec![home.state.clone(), home.cache_folder().into()];
-    let mut protected = Vec::from_iter(spec.policy.authorities().into_iter().map(named));
-    protected.extend(spec.policy_files.clone());
-    let collector = spec.policy.collector();
-    protected.extend(collector.and_then(|own| own.ca.as_deref()).map(named));
-    let sources = spec.policy.credentials().values().filter_map(|own| own.from.as_ref());
-    for source in sources.chain(collector.map(|own| &own.token)) {
-        match source {
-            Source::File(path) => hidden.push(named(path)),
-            Source::Command(words) => {
-                protected
-                    .extend(words.iter().map(|word| named(word)).filter(|path| path.is_file()));
-            }
-            Source::Env(_) => {}
-        }
-    }
-    let refusal = |reason| Refusal::new("casemate", reason);
-    let hide =
-        |path: PathBuf| Fence::hide(&path, refusal("holds Casemate's own state, or a secret"));
-    let protect = |path: PathBuf| Fence::protect(&path, refusal("is part of the sandbox's policy"));
-    let (hidden, protected) = (hidden.into_iter().flat_map(spellings), protected.into_iter());
-    hidden.map(hide).chain(protected.flat_map(spellings).map(protect)).collect()
-}
-
-/// A path with more and more of its links followed, so that each of those is kept too.
-fn spellings(path: PathBuf) -> Vec<PathBuf> {
-    let spell =
-        |start: &Path| Some(fs::canonicalize(start).ok()?.join(path.strip_prefix(start).ok()?));
-    let mut all: Vec<_> = path.ancestors().filter_map(spell).collect();
-    all.dedup();
-    all
 }

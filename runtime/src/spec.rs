@@ -43,12 +43,23 @@ pub struct Spec {
     pub policy_folder: PathBuf,
     /// The files that the policy came from, which no share lets the guest change. They are absolute.
     pub policy_files: Vec<PathBuf>,
+    /// What its operator has for other sandboxes.
+    pub estate: Estate,
     /// For a pod, where its broker is on the network.
     pub network: Option<Network>,
     /// The ways in. A host port of 0 is any that is free.
     pub published: Vec<Published>,
     /// How long its guest has to come up.
     pub boot_timeout: Duration,
+}
+
+/// What an operator's sandboxes must not reach of each other's.
+#[derive(Default)]
+pub struct Estate {
+    /// Each with its folder. Their secrets are hidden, and no link is followed where they let a guest write.
+    pub policies: Vec<(Policy, PathBuf)>,
+    /// A folder to hide besides Casemate's home. It is absolute.
+    pub state: Option<PathBuf>,
 }
 
 /// A pod's place on the network.
@@ -76,6 +87,7 @@ impl Spec {
             policy: Policy::default(),
             policy_folder: "/".into(),
             policy_files: Vec::new(),
+            estate: Estate::default(),
             network: None,
             published: Vec::new(),
             boot_timeout,

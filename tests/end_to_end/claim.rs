@@ -77,7 +77,7 @@ fn a_mount_in_a_jail_is_a_breach() {
 fn a_network_socket_in_the_vmm_is_a_breach() {
     let (user, server) = (User::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let running = start(&user, "version = 1");
-    let socket = OwnedFd::from(TcpStream::connect(server.local_addr().unwrap()).unwrap()).into();
+    let socket: OwnedFd = TcpStream::connect(server.local_addr().unwrap()).unwrap().into();
     // The supervisor has a channel on which the VMM takes streams for the guest, and a copy of the broker's.
     let brokers = fs::read_dir(format!("/proc/{}/fd", pid(&user, "broker"))).unwrap().flatten();
     let brokers: Vec<_> =

@@ -34,7 +34,7 @@ fn it_runs_execs_pauses_and_stops_with_a_volume_and_a_terminal() {
         let _daemon = node.start_containerd("default");
         let run = "ctr run --runc-binary casemate-oci --seccomp --mount type=bind,src=$PWD/volume,dst=/volume,options=rbind:rw";
         let script =
-            "trap 'exit 42' TERM; read line; echo \\$line | tee /volume/file; sleep 9999 & wait";
+            "trap 'exit 42' TERM; read line; echo \\$line >/volume/file; echo; sleep 9999 & wait";
         node.output("mkdir volume");
         let mut running = node.begin(&format!("{run} --rm {IMAGE} box sh -c \"{script}\""));
         running.send_line();

@@ -52,6 +52,16 @@ pub fn on_node(test: impl FnOnce(&Node)) {
     );
 }
 
+impl Drop for Node {
+    /// Shows what the daemons and the containers said, after a failure.
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let said = self.sh("tail -n 25 *.log *.out /var/log/pods/*/*/*.log").stdout;
+            println!("{}", String::from_utf8_lossy(&said));
+        }
+    }
+}
+
 impl Node {
     /// Writes the operator's settings, with `more` at their end.
     pub fn configure(&self, more: &str) {
@@ -70,7 +80,10 @@ impl Node {
     pub fn allow_web(&self, address: &str, more: &str) {
         let policy = include_str!("../../examples/demo.toml").replace("127.0.0.1:18080", address);
         self.write("/etc/casemate/web.toml", &policy);
-        self.configure(&format!("{more}\nceiling = 'web.toml'\npolicies.web = 'web.toml'"));
+        let ports = if more.starts_with("ports") { "" } else { "ports = 'all'" };
+        self.configure(&format!(
+            "{ports}\n{more}\nceiling = 'web.toml'\npolicies.web = 'web.toml'"
+        ));
     }
 
     pub fn write(&self, path: impl AsRef<Path>, text: &str) {

@@ -42,6 +42,10 @@ fn it_runs_execs_stops_and_restarts_with_a_volume_and_a_terminal() {
             "in\nmine\n"
         );
         node.sh("podman exec box missing").text(127);
+        let copied =
+            node.sh("podman cp image.tar box:/run/ || podman cp box:/etc/casemate/oci.toml .");
+        assert!(copied.code != Some(0) && node.read("oci.toml").is_empty());
+        assert!(!std::fs::exists("/run/image.tar").unwrap());
         let typed = node.output(r#"script -qec "stty rows 31 cols 97; podman exec -it box sh -c 'tty; until stty size | grep 31; do sleep 1; done'" /dev/null"#);
         assert!(typed.contains("/dev/pts/0\r") && typed.contains("31 97"), "{typed:?}");
         assert_eq!(node.output("podman exec box grep Seccomp: /proc/1/status"), "Seccomp:\t2");

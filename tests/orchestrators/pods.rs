@@ -23,6 +23,18 @@ fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
         node.bundle("web", serve, member.clone());
         node.output("mkdir volume");
         node.create("web");
+        let namespace = |name: &str| node.output(&format!("readlink /proc/{name}"));
+        assert_eq!(namespace("$(cat web.pid)/ns/net"), namespace("$(cat pod.pid)/ns/net"));
+        for kind in ["net", "pid"] {
+            let [ours, theirs] = ["self", "$(cat web.pid)"].map(|who| format!("{who}/ns/{kind}"));
+            assert_ne!(namespace(&ours), namespace(&theirs));
+        }
+        assert_eq!(
+            node.output(
+                "find /proc/$(cat web.pid)/root/ /proc/$(cat pod.pid)/root/ -mindepth 1 -maxdepth 1"
+            ),
+            ""
+        );
         let outside = |port: u16| {
             node.sh(&format!(
                 "nsenter -n -t $(cat pod.pid) curl -s --noproxy '*' http://127.0.0.1:{port}/"
@@ -77,6 +89,8 @@ fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
         assert!(outside(8001) == Some(7) && node.state("web")["status"] == "running");
         node.output("casemate-oci kill web KILL");
         eventually(|| node.state("web")["status"] == "stopped");
+        eventually(|| !node.recorded("pod", "run.end", "outcome").is_empty());
+        eventually(|| node.refusal("client").contains("gets no other VM"));
         node.output(
             "casemate-oci delete web; casemate-oci kill pod KILL; casemate-oci delete --force pod",
         );
@@ -99,5 +113,34 @@ fn on_the_hosts_network_a_guest_gets_no_port_but_those_listed_and_none_that_the_
         eventually(|| !is_open(8001));
         node.output("casemate-oci delete web");
         node.assert_over("web");
+    });
+}
+
+#[test]
+fn a_guest_lays_no_trap_for_the_next_container_and_gets_no_second_vm_by_crashing() {
+    on_node(|node| {
+        let secret =
+            format!("{{ from = {{ file = {:?} }}, guest_env = 'K' }}", node.user.path("work/key"));
+        node.write("/etc/casemate/other.toml", &format!("version = 1\ncredentials.k = {secret}"));
+        node.configure("policies.other = 'other.toml'");
+        node.write("work/key", "another policy's secret");
+        let mut member = node.pod("pod", json!({}));
+        member["mounts"] = json!([bind("..", "/work", "rw"), bind("/run", "/host", "ro")]);
+        let script = "ln -s /etc /work/sub; exec 2>&1; echo >>/work/first/config.json; cat /work/key; ls /host/casemate-oci; true";
+        node.bundle("work/first", script, member.clone());
+        let said = node.output("casemate-oci run -b work/first first");
+        assert!(
+            said.lines().count() == 3 && !said.contains("secret") && !said.contains("pod"),
+            "{said}"
+        );
+        assert!(node.read("work/first/config.json").ends_with('}'));
+        member["mounts"] = json!([bind("../work/sub", "/sub", "ro")]);
+        node.bundle("second", "true", member);
+        assert!(node.refusal("second").contains("a link that the guest could have made"));
+
+        node.output(&format!("kill -9 {}", node.recorded("pod", "jail.start", "pid")[0]));
+        eventually(|| node.refusal("second").contains("and so has the pod"));
+        eventually(|| node.state("pod")["status"] == "stopped");
+        node.output("casemate-oci delete pod");
     });
 }

@@ -13,6 +13,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         let resources = |own| json!({ "linux": { "resources": own } });
         let notify = json!({ "defaultAction": "SCMP_ACT_NOTIFY" });
         node.allow_web("127.0.0.1:1", "");
+        node.output("mkfifo fifo; mkdir work; ln -s /etc/passwd work/hosts");
         for (changes, expected) in [
             (device("/dev/nvidia0", 195), "casemate gpu bind"),
             (device("/dev/vfio/1", 4), "only those of VFIO"),
@@ -46,6 +47,12 @@ fn what_cannot_be_honoured_is_refused_by_name() {
             (json!({ "process": { "args": [] } }), "process.args"),
             (json!({ "process": { "terminal": true } }), "--console-socket"),
             (json!({ "mounts": [bind("/tmp", "/x", "rshared")] }), "rshared"),
+            (json!({ "mounts": [bind("/tmp", "/x", "rnovel")] }), "rnovel"),
+            (json!({ "mounts": [bind("../fifo", "/x", "rw")] }), "socket or FIFO"),
+            (
+                json!({ "mounts": [bind("../work/hosts", "/etc/hosts", "ro"), bind("../work", "/work", "rw")] }),
+                "a link that the guest could have made",
+            ),
             (json!({ "mounts": [bind("/nowhere", "/x", "ro")] }), "cannot find /nowhere"),
             (json!({ "mounts": [{ "destination": "/x", "type": "nfs" }] }), "nfs"),
             (json!({ "ociVersion": "2.0.0" }), "ociVersion"),
@@ -85,6 +92,10 @@ fn only_the_operator_widens_a_policy_or_picks_the_emulator_and_only_the_orchestr
         member["annotations"]["io.casemate.policy"] = "web".into();
         node.bundle("job", "true", member.clone());
         assert!(node.refusal("job").contains("must be that of its pod"));
+        member["annotations"].as_object_mut().unwrap().remove("io.casemate.policy");
+        node.bundle("job", "true", member.clone());
+        let flagged = node.sh("casemate-oci --policy web run -b job job").stderr;
+        assert!(flagged.contains("must be that of its pod"), "{flagged}");
         node.bundle("job", "true", json!({ "annotations": member["annotations"] }));
         assert!(node.refusal("job").contains("must share its network namespace"));
         node.output("casemate-oci delete --force pod");
@@ -99,5 +110,23 @@ fn only_the_operator_widens_a_policy_or_picks_the_emulator_and_only_the_orchestr
             finished.stderr
         );
         node.output(&format!("CASEMATE_ENGINE=auto casemate-oci --config {examples} check"));
+    });
+}
+
+#[test]
+fn a_policys_share_takes_no_link_that_another_policys_guest_could_have_made() {
+    on_node(|node| {
+        node.output("mkdir data secret; ln -s ../secret data/own");
+        for (name, folder) in [("all", "data"), ("own", "data/own")] {
+            let share =
+                format!("host = {:?}, guest = '/d', access = 'read-write'", node.user.path(folder));
+            node.write(
+                format!("/etc/casemate/{name}"),
+                &format!("version = 1\nshares = [{{ {share} }}]"),
+            );
+        }
+        node.configure("ports = []\nceiling = 'all'\ndefault = 'own'\npolicies.own = 'own'");
+        node.bundle("job", "true", json!({}));
+        assert!(node.refusal("job").contains("a link that the guest could have made"));
     });
 }

@@ -75,7 +75,7 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Pause { id } => runtime()?.freeze(&id, true)?,
         Command::Resume { id } => runtime()?.freeze(&id, false)?,
         Command::Update { id, resources } => {
-            drop(runtime()?.tend(&id, Care::Limit(read_limits(&resources)?))?)
+            runtime()?.tend(&id, Care::Limit(read_limits(&resources)?))?;
         }
         Command::Ps { id, format, .. } => show::processes(&runtime()?.state(&id)?, format)?,
         Command::List { format, quiet } => show::list(&runtime()?.list()?, format, quiet)?,

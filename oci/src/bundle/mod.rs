@@ -17,6 +17,7 @@ use casemate_protocol::bundle::Bundle;
 use casemate_runtime::{Bind, Container};
 use oci_spec::runtime::{Hook, Linux, LinuxIdMapping, LinuxNamespaceType as Kind, Spec};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::State;
@@ -54,6 +55,14 @@ pub enum Role<'a> {
     Member(&'a str),
 }
 
+#[derive(PartialEq, Serialize, Deserialize)]
+pub enum Namespace {
+    /// The runtime's own.
+    Inherited,
+    New,
+    Joined(PathBuf),
+}
+
 pub struct Blueprint {
     pub container: Container,
     pub occasion: Occasion,
@@ -84,20 +93,19 @@ impl Config {
             "container" => self.annotation(pod).map(Role::Member),
             _ => None,
         };
-        POD_ANNOTATIONS.iter().find_map(role).unwrap_or(Role::Single)
+        // Under Podman, containerd's could only be the image's.
+        let trusted = &POD_ANNOTATIONS[usize::from(self.is_podmans())..];
+        trusted.iter().find_map(role).unwrap_or(Role::Single)
     }
 
-    /// By a mount, since an image could set any annotation.
+    /// By a mount too, since an image could set any annotation.
     pub fn is_podmans(&self) -> bool {
-        self.spec
-            .mounts()
-            .iter()
-            .flatten()
-            .any(|own| own.destination() == Path::new("/run/.containerenv"))
+        let mut mounts = self.spec.mounts().iter().flatten();
+        mounts.any(|own| own.destination() == Path::new("/run/.containerenv"))
+            || self.annotation("io.container.manager") == Some("libpod")
     }
 
-    /// `None` for the runtime's own, and `Some(None)` for a new one.
-    pub fn network(&self) -> Option<Option<PathBuf>> {
+    pub fn network(&self) -> Namespace {
         self.namespace(Kind::Network)
     }
 
@@ -190,7 +198,8 @@ impl Config {
         let root = self.spec.root().as_ref().context("config.json has no root")?;
         let is_member = matches!(self.role(), Role::Member(_));
         for kind in [Kind::Pid, Kind::Ipc, Kind::Uts, Kind::User, Kind::Mount] {
-            if matches!(self.namespace(kind), Some(Some(_))) && (!is_member || kind == Kind::Mount)
+            if matches!(self.namespace(kind), Namespace::Joined(_))
+                && (!is_member || kind == Kind::Mount)
             {
                 bail!(
                     "linux.namespaces: a VM cannot join another {kind} namespace. Put both containers in a pod"
@@ -214,7 +223,7 @@ impl Config {
             .iter()
             .flatten()
             .try_for_each(|mount| mounts.add(mount, &mut devices))?;
-        let (mounts, binds, resolver) = mounts.finish();
+        let (mounts, binds, resolver) = mounts.finish()?;
         let paths = |all: &Option<Vec<String>>| {
             all.iter().flatten().map(|path| Path::new("/").join(path)).collect()
         };
@@ -224,8 +233,8 @@ impl Config {
             propagation: mounts::propagation(self.linux.rootfs_propagation().as_deref())?,
             hostname,
             domainname: self.spec.domainname().clone(),
-            has_own_pids: self.namespace(Kind::Pid) == Some(None),
-            has_own_ipc: self.namespace(Kind::Ipc) == Some(None),
+            has_own_pids: self.namespace(Kind::Pid) == Namespace::New,
+            has_own_ipc: self.namespace(Kind::Ipc) == Namespace::New,
             mounts,
             nodes: devices.nodes,
             has_devices: !devices.addresses.is_empty(),
@@ -237,8 +246,13 @@ impl Config {
             filters: self.linux.seccomp().as_ref().map_or(Ok(Vec::new()), seccomp::compile)?,
         };
         let (id, folder, not_applied) = (id.into(), self.folder.clone(), self.not_applied.clone());
+        let State { poststart, poststop, .. } = self.state("");
+        let hooks = self.hooks_of_creation().chain(&poststart).chain(&poststop);
+        let protected =
+            hooks.map(|hook| hook.path().clone()).chain([folder.join("config.json")]).collect();
+        let owners = self.owners()?;
         Ok(Blueprint {
-            container: Container { id, folder, bundle, binds, owners: self.owners()?, not_applied },
+            container: Container { id, folder, bundle, binds, protected, owners, not_applied },
             occasion: Occasion {
                 devices: devices.addresses,
                 resolver,
@@ -251,9 +265,13 @@ impl Config {
         self.folder.join(self.spec.root().as_ref().map_or(Path::new(""), |root| root.path()))
     }
 
-    fn namespace(&self, kind: Kind) -> Option<Option<PathBuf>> {
-        let found = self.linux.namespaces().iter().flatten().find(|own| own.typ() == kind)?;
-        Some(found.path().clone().filter(|path| path != Path::new("")))
+    fn namespace(&self, kind: Kind) -> Namespace {
+        let found = self.linux.namespaces().iter().flatten().find(|own| own.typ() == kind);
+        match found.map(|own| own.path()) {
+            Some(Some(path)) if path != Path::new("") => Namespace::Joined(path.clone()),
+            Some(_) => Namespace::New,
+            None => Namespace::Inherited,
+        }
     }
 
     /// The guest needs no user namespace, so the mappings only say whose the host's files are.

@@ -7,18 +7,21 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_protocol::bundle::{Mount, Node, Source};
 use casemate_protocol::fuse::Owner;
-use casemate_runtime::Bind;
+use casemate_runtime::{Bind, check_links};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
 
 use super::devices::Devices;
 
 /// The option that sets each flag, and the one that clears it.
-const FLAGS: [(&str, &str, Flags); 11] = [
+const FLAGS: [(&str, &str, Flags); 14] = [
     ("ro", "rw", Flags::RDONLY),
     ("rro", "rrw", Flags::RDONLY),
     ("nosuid", "suid", Flags::NOSUID),
     ("nodev", "dev", Flags::NODEV),
     ("noexec", "exec", Flags::NOEXEC),
+    ("rnosuid", "rsuid", Flags::NOSUID),
+    ("rnodev", "rdev", Flags::NODEV),
+    ("rnoexec", "rexec", Flags::NOEXEC),
     ("sync", "async", Flags::SYNCHRONOUS),
     ("noatime", "atime", Flags::NOATIME),
     ("nodiratime", "diratime", Flags::NODIRATIME),
@@ -46,6 +49,8 @@ const TEXT_LIMIT: u64 = 1 << 20;
 pub struct Mounts<'a> {
     all: Vec<Mount>,
     binds: Vec<Bind>,
+    /// The source of each bind, whatever it has become.
+    sources: Vec<PathBuf>,
     /// The orchestrator's `resolv.conf`, which is for the broker.
     resolver: Option<PathBuf>,
     bundle: &'a Path,
@@ -75,7 +80,8 @@ pub fn propagation(name: Option<&str>) -> Result<Option<u32>> {
 
 impl<'a> Mounts<'a> {
     pub fn new(root: Bind, bundle: &'a Path, hostname: &'a str, protect_git: bool) -> Self {
-        Self { all: Vec::new(), binds: vec![root], resolver: None, bundle, hostname, protect_git }
+        let (all, sources, resolver) = Default::default();
+        Self { all, binds: vec![root], sources, resolver, bundle, hostname, protect_git }
     }
 
     pub fn add(&mut self, mount: &oci_spec::runtime::Mount, devices: &mut Devices) -> Result<()> {
@@ -85,7 +91,11 @@ impl<'a> Mounts<'a> {
     }
 
     /// With what a container cannot do without. The host's files can hold no device.
-    pub fn finish(mut self) -> (Vec<Mount>, Vec<Bind>, Option<PathBuf>) {
+    pub fn finish(mut self) -> Result<(Vec<Mount>, Vec<Bind>, Option<PathBuf>)> {
+        // An earlier container of this bundle could write there.
+        let writable = self.binds.iter().filter(|own| own.is_writable);
+        let roots = Vec::from_iter(writable.flat_map(|own| fs::canonicalize(&own.host)));
+        self.sources.iter().try_for_each(|source| check_links(source, &roots).map(drop))?;
         let needs = [
             ("/dev", kernel("tmpfs", "mode=755")),
             ("/dev/pts", kernel("devpts", PTS_OPTIONS)),
@@ -98,7 +108,7 @@ impl<'a> Mounts<'a> {
                     .insert(at, Mount { source, path: path.into(), flags: Flags::NOSUID.bits() });
             }
         }
-        (self.all, self.binds, self.resolver)
+        Ok((self.all, self.binds, self.resolver))
     }
 
     fn translate(
@@ -136,6 +146,10 @@ impl<'a> Mounts<'a> {
         }
         let name = mount.source().clone().unwrap_or_default();
         let source = if kind == "bind" || has("bind") || has("rbind") {
+            // A bind has no use for a file system's own options.
+            if let Some(option) = rest.iter().find(|own| !own.contains('=')) {
+                bail!("it has the option {option}");
+            }
             let is_writable = !flags.contains(Flags::RDONLY);
             let Some(source) = self.bind(self.bundle.join(name), path, is_writable, devices)?
             else {
@@ -179,6 +193,7 @@ impl<'a> Mounts<'a> {
         }
         let file =
             fs::metadata(&host).with_context(|| format!("cannot find {}", host.display()))?;
+        self.sources.push(host.clone());
         if file.file_type().is_char_device() || file.file_type().is_block_device() {
             let numbers = (rustix::fs::major(file.rdev()), rustix::fs::minor(file.rdev()));
             let node = Node {
@@ -189,6 +204,10 @@ impl<'a> Mounts<'a> {
             };
             return devices.add(node).map(|()| None);
         }
+        ensure!(
+            file.is_dir() || file.is_file(),
+            "a socket or FIFO of the host does not reach a VM"
+        );
         let (disk, is_text) =
             (rustix::fs::statfs(&host)?, file.is_file() && file.len() <= TEXT_LIMIT);
         let text = || anyhow::Ok(String::from_utf8_lossy(&fs::read(&host)?).into_owned());

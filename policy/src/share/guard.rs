@@ -17,7 +17,7 @@ const GIT_FILES: [&str; 4] = ["hooks", "config", "config.worktree", "commondir"]
 const GIT_FOLDERS: [&str; 4] = ["", "modules/*/**", "worktrees/*", "worktrees/*/modules/*/**"];
 
 /// A pattern of the host's paths that guests may not see, or may not change.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fence {
     parts: Vec<Part>,
     hides: bool,

@@ -30,6 +30,7 @@ pub(super) struct History {
     /// Each device, and whether it was reset after the guest.
     pub(super) devices: BTreeMap<String, bool>,
     pub(super) has_ended: bool,
+    pub(super) is_contained: bool,
     /// Whether it was an orchestrator's.
     has_containers: bool,
     servers: BTreeSet<String>,
@@ -102,6 +103,7 @@ impl History {
                 self.devices.insert(text("address"), event["result"] == "done");
             }
             "container.create" => self.has_containers = true,
+            "run.contain" => self.is_contained = true,
             "run.end" => self.has_ended = true,
             _ => {}
         }

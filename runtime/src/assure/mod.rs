@@ -86,3 +86,8 @@ pub fn assure(home: &Home, folder: &Path, distrust: Option<&str>) -> Result<Assu
         beyond_sight: history.beyond_sight(),
     })
 }
+
+/// Whether the run with this folder has had any of its rights taken away.
+pub fn was_contained(folder: &Path) -> Result<bool> {
+    Ok(History::read(folder).context("cannot read the record")?.is_contained)
+}

@@ -26,6 +26,8 @@ pub(super) struct Members {
     execs: Execs,
     /// Those who wait for a [`Notice::Tended`], in order, with when it is due.
     tending: VecDeque<(Caller, Instant)>,
+    /// The execs of which the guest has yet to speak, with when that is due.
+    starting: Vec<(ProcessId, Instant)>,
     /// How long the guest may take over anything.
     patience: Duration,
 }
@@ -55,8 +57,8 @@ enum Stage {
 
 impl Members {
     pub(super) fn new(is_single: bool, patience: Duration) -> Self {
-        let (all, volumes, execs, tending) = Default::default();
-        Self { all, made: 0, is_single, volumes, execs, tending, patience }
+        let (all, volumes, execs, tending, starting) = Default::default();
+        Self { all, made: 0, is_single, volumes, execs, tending, starting, patience }
     }
 
     pub(super) fn prepare(&mut self, sandbox: &mut Sandbox) -> Result<()> {
@@ -84,12 +86,15 @@ impl Members {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.all.iter().filter_map(|own| own.due).chain(self.tending.front().map(|own| own.1)).min()
+        let others =
+            [self.tending.front().map(|own| own.1), self.starting.first().map(|own| own.1)];
+        self.all.iter().map(|own| own.due).chain(others).flatten().min()
     }
 
     /// Gives a guest that has been paused that much longer.
     pub(super) fn postpone(&mut self, time: Duration) {
         let deadlines = self.all.iter_mut().filter_map(|own| own.due.as_mut());
+        let deadlines = deadlines.chain(self.starting.iter_mut().map(|own| &mut own.1));
         deadlines.chain(self.tending.iter_mut().map(|own| &mut own.1)).for_each(|due| *due += time);
     }
 
@@ -150,7 +155,10 @@ impl Members {
             (Ask::Start(_), _) => refuse("container is not in the created state".into()),
             (Ask::Exec(_, mut command), Some((index, Stage::Running, _))) => {
                 sandbox.canaries.add_to(&mut command);
-                self.execs.start(sandbox, client, self.all[index].number, *command, None).map(drop)
+                let number = self.all[index].number;
+                let process = self.execs.start(sandbox, client, number, *command, None)?;
+                self.starting.push((process, Instant::now() + self.patience));
+                Ok(())
             }
             (Ask::Signal { signal, all, .. }, Some((index, ..))) => {
                 self.signal(sandbox, index, signal, all, caller)
@@ -251,11 +259,12 @@ impl Members {
         home: &Home,
         sandbox: &mut Sandbox,
         stand_in: (u32, Caller),
-        Container { id, folder, mut bundle, binds, owners, not_applied }: Container,
+        Container { id, folder, mut bundle, binds, protected, owners, not_applied }: Container,
     ) -> Result<()> {
         let number = ContainerId(self.made);
         self.made += 1;
         home.add_name(&sandbox.folder.id, &id)?;
+        sandbox.shares.protect(protected);
         sandbox.canaries.add_to(&mut bundle.command);
         sandbox.secrets.disguise(&mut bundle.command);
         let places =
@@ -329,6 +338,7 @@ impl Members {
 
     fn on_process(&mut self, sandbox: &mut Sandbox, notice: Notice) -> Result<()> {
         let process = notice.process().context(OUT_OF_TURN)?;
+        self.starting.retain(|own| own.0 != process);
         let Some(index) = self.all.iter().position(|member| member.process == Some(process)) else {
             return self.execs.on_notice(sandbox, notice);
         };

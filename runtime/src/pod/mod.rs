@@ -48,7 +48,9 @@ pub struct Container {
     pub bundle: Bundle,
     /// The host's files that it gets, its root first.
     pub binds: Vec<Bind>,
-    /// Whom those files belong to. With none, they are all its user's.
+    /// The files that decide what the host runs for it, and for the next from its bundle.
+    pub protected: Vec<PathBuf>,
+    /// Whom its files belong to. With none, they are all its user's.
     pub owners: Option<Owners>,
     /// The settings of its bundle that mean nothing in a VM.
     pub not_applied: Vec<String>,

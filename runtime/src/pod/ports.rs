@@ -16,6 +16,7 @@ use casemate_protocol::control::Request;
 
 use super::OUT_OF_TURN;
 use crate::Sandbox;
+use crate::broker::local_proxy_ports;
 
 /// The least time between two changes, each of which is an event.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -43,7 +44,7 @@ pub(super) struct Ports {
 
 impl Ports {
     pub(super) fn new(allowed: &Ingress, policy: &Policy) -> Self {
-        let reserved = policy.local_ports().chain([DNS]).collect();
+        let reserved = policy.local_ports().chain(local_proxy_ports()).chain([DNS]).collect();
         let (reported, open, next, is_asked) = Default::default();
         Self { allowed: allowed.clone(), reserved, reported, open, next, is_asked }
     }

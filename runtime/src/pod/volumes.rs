@@ -44,7 +44,8 @@ impl Volumes {
         // A writable folder goes before the writable ones in it, and serves for those too. What is
         // read-only goes before both, so that the host keeps it so.
         let mut order = Vec::from_iter(binds.iter().enumerate());
-        order.sort_by_key(|(_, bind)| (bind.is_writable, bind.host.components().count()));
+        let depth = |path: &PathBuf| path.canonicalize().map_or(0, |own| own.components().count());
+        order.sort_by_cached_key(|(_, bind)| (bind.is_writable, depth(&bind.host)));
         let open = |(index, bind)| Ok((index, self.place(sandbox, (number, id), bind, &owners)?));
         let mut places = match order.into_iter().map(open).collect::<Result<Vec<_>>>() {
             Ok(places) => places,

@@ -3,40 +3,37 @@
 mod start;
 
 use std::fs;
-use std::io;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use casemate_evidence::{Containment, Event, Log, Outcome, Oversight};
+use anyhow::{Context, Error, Result, anyhow, bail};
+use casemate_evidence::{Containment, Event, Outcome};
 use casemate_images::Cache;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
 use casemate_protocol::permit::Grant;
-use casemate_protocol::{
-    CONTROL_PORT, EGRESS_PORT, STRAY_PORT, STREAM_PORT, VERSION, frame, handoff,
-};
+use casemate_protocol::{STREAM_PORT, VERSION, frame, handoff};
 
 use crate::canaries::Canaries;
 use crate::clock::{Clock, Now};
 use crate::control::{Call, Heard};
-use crate::delivery::{self, Delivery};
-use crate::engine::{Boot, DRIVER_DISK, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
+use crate::delivery::Delivery;
+use crate::engine::{Boot, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK};
 use crate::failure::{diagnose, last_words};
 use crate::gpus::{Gpus, Means};
-use crate::home::{Home, RunFolder};
-use crate::jails::{self, Jails, Launch};
+use crate::home::RunFolder;
+use crate::jails::{Jails, Launch};
 use crate::monitor::Monitor;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
 use crate::signals::Wish;
-use crate::{Spec, assure, broker, guest, listing, printable, programs, scratch};
+use crate::{Spec, broker, listing, printable};
 
 /// How long an event may go unsigned, and an assumption unchecked.
 pub(crate) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);

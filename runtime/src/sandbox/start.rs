@@ -1,40 +1,26 @@
 //! Makes a sandbox, and starts its jails.
 
-use std::fs;
-use std::io;
-use std::net::TcpListener;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use casemate_evidence::{Containment, Event, Log, Outcome, Oversight};
-use casemate_images::Cache;
-use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
-use casemate_protocol::control::{ProcessId, Request};
+use anyhow::{Context, Result, anyhow, ensure};
+use casemate_evidence::{Event, Log, Oversight};
 use casemate_protocol::permit::Grant;
-use casemate_protocol::{
-    CONTROL_PORT, EGRESS_PORT, STRAY_PORT, STREAM_PORT, VERSION, frame, handoff,
-};
+use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
 
 use crate::canaries::Canaries;
-use crate::clock::{Clock, Now};
-use crate::control::{Call, Heard};
 use crate::delivery::{self, Delivery};
-use crate::engine::{Boot, DRIVER_DISK, Engine, ROOT_DISK, SCRATCH_DISK, Wiring};
-use crate::failure::{diagnose, last_words};
+use crate::engine::{Boot, Engine, Wiring};
 use crate::gpus::{Gpus, Means};
-use crate::home::{Home, RunFolder};
-use crate::jails::{self, Jails, Launch};
+use crate::home::Home;
+use crate::jails::{self, Jails};
 use crate::monitor::Monitor;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
-use crate::signals::Wish;
-use crate::{Spec, assure, broker, guest, listing, printable, programs, scratch};
+use crate::{Spec, assure, broker, guest, printable, programs, scratch};
 
 use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};
 
