@@ -104,7 +104,7 @@ impl Runtime {
         let pod = self.hold(id).context("cannot find its pod")?;
         let State { anchor: Some(anchor), is_pause: true, stand_in, status, .. } = &pod.state
         else {
-            bail!("{id} is not a pod's pause container");
+            bail!("{id} is not a pod's pause container. Under Podman, leave out --infra-command");
         };
         ensure!(*status != Status::Stopped, "its pod {id} has stopped");
         let theirs = PathBuf::from(format!("/proc/{}/ns/net", stand_in.pid));

@@ -70,7 +70,7 @@ fn its_pod_has_one_vm_on_its_network_under_the_policy_that_a_flag_names() {
         node.allow_web(&format!("10.99.0.1:{}", server.port), "");
         node.write("/etc/cni/net.d/pods.conflist", &crate::kubelet::network());
         let podman = "podman --runtime-flag policy=web";
-        node.output(&format!("{podman} pod create --name pod --network pods --infra-image {IMAGE} --infra-command 'sleep 9999'"));
+        node.output(&format!("{podman} pod create --name pod --network pods"));
         let id = node.output(&format!("{podman} run -d --pod pod {IMAGE} httpd -f -h /tmp"));
         let address = node.output(&format!(
             "podman inspect --format '{{{{.NetworkSettings.Networks.pods.IPAddress}}}}' {id}"

@@ -53,7 +53,7 @@ fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
         // The policy allows the host's server, and the pod's network does not lead there.
         node.bundle(
             "client",
-            "hostname; cat /volume/*; wget -qO- localhost:8003; wget -qO- allowed.test",
+            "hostname; cat /volume/*; wget -qO- 127.0.0.1:8003; wget -qO- allowed.test",
             member.clone(),
         );
         for _ in 0..2 {

@@ -11,8 +11,9 @@ use crate::test_image::{once, unpack_package};
 use crate::{must, say};
 
 /// Those that are installed.
-pub const PACKAGES: [&str; 9] = [
+pub const PACKAGES: [&str; 10] = [
     "podman",
+    "catatonit",
     "runc",
     "containernetworking-plugins",
     "iproute2",

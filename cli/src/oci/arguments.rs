@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
     version = concat!("version ", env!("CARGO_PKG_VERSION")),
     after_help = "\
 Examples:
-  podman run --runtime casemate-oci --rm debian uname -a
+  podman run --runtime /usr/local/bin/casemate-oci --rm debian uname -a
   casemate-oci run --bundle ./bundle job
   casemate report job"
 )]

@@ -36,6 +36,8 @@ const POD_ANNOTATIONS: [[&str; 2]; 2] = [
     ["io.kubernetes.cri.container-type", "io.kubernetes.cri.sandbox-id"],
     ["io.kubernetes.cri-o.ContainerType", "io.kubernetes.cri-o.SandboxID"],
 ];
+/// The commands of Podman's infra containers, which version 4.3 gives no annotation.
+const PAUSES: [&[&str]; 2] = [&["/catatonit", "-P"], &["/pause"]];
 /// The largest `config.json`.
 const FILE_LIMIT: u64 = 4 << 20;
 
@@ -95,7 +97,10 @@ impl Config {
         };
         // Under Podman, containerd's could only be the image's.
         let trusted = &POD_ANNOTATIONS[usize::from(self.is_podmans())..];
-        trusted.iter().find_map(role).unwrap_or(Role::Single)
+        let args = self.spec.process().as_ref().and_then(|own| own.args().as_deref());
+        let is_infra =
+            self.is_podmans() && PAUSES.iter().any(|own| *own == args.unwrap_or_default());
+        trusted.iter().find_map(role).unwrap_or(if is_infra { Role::Pause } else { Role::Single })
     }
 
     /// By a mount too, since an image could set any annotation.
