@@ -2,20 +2,16 @@
 
 use std::fs;
 
-use crate::node::{IMAGE, on_node};
+use crate::node::{IMAGE, is_on_node, on_node};
 
 /// One of those that `xtask/src/lab.rs` gives the lab.
 const NVME: &str = "0000:00:11.0";
 
 #[test]
 fn a_device_that_comes_after_the_pods_first_container_is_passed_through() {
+    // The node has a `/run` of its own.
+    assert!(is_on_node() || fs::exists("/run/lab/exchange").unwrap(), "this runs only in the lab");
     on_node(|node| {
-        let vendor = fs::read_to_string("/sys/class/dmi/id/sys_vendor").unwrap_or_default();
-        let serial = fs::read_to_string(format!("/sys/bus/pci/devices/{NVME}/nvme/nvme0/serial"));
-        assert!(
-            vendor == "QEMU\n" && serial.is_ok_and(|own| own.trim() == "a"),
-            "this runs only in the lab"
-        );
         node.install_podman();
         node.user.casemate(&["gpu", "bind", NVME]).text(0);
         let group =

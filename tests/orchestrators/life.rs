@@ -156,6 +156,14 @@ fn owners_are_real_and_a_set_id_bit_never_reaches_the_host() {
         );
         assert!(node.recorded("job", "file.owner", "owner").contains(&"7:8".into()));
         node.assert_over("job");
+
+        // It starts from files that belong to nobody whom it knows, too.
+        node.bundle(
+            "other",
+            "test -s /etc/casemate/ca.pem",
+            json!({ "linux": { "uidMappings": map, "gidMappings": map } }),
+        );
+        node.output("cd other; mkdir rootfs/proc rootfs/dev rootfs/sys; casemate-oci run other");
     });
 }
 

@@ -16,9 +16,13 @@ pub struct Node {
     pub user: User,
 }
 
+pub fn is_on_node() -> bool {
+    env::var_os(INSIDE).is_some()
+}
+
 /// Runs the calling test again on a new node. All that it started ends with it.
 pub fn on_node(test: impl FnOnce(&Node)) {
-    if env::var_os(INSIDE).is_some() {
+    if is_on_node() {
         let node = Node { user: User::new() };
         fs::set_permissions(node.user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
         node.configure("");
@@ -28,7 +32,7 @@ pub fn on_node(test: impl FnOnce(&Node)) {
         (thread::current().name().unwrap().to_owned(), tempfile::tempdir().unwrap());
     fs::set_permissions(&scratch, fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = Command::new("sh");
-    command.args(["-c", r#"read -r _ && exec unshare --mount --net --uts --ipc --cgroup --pid --kill-child --mount-proc "$@""#]);
+    command.args(["-c", r#"read -r _ && exec unshare --mount --net --uts --ipc --cgroup "$@""#]);
     command
         .args(["sh", "sh", "-c", include_str!("node.sh"), "node"])
         .arg(env::current_exe().unwrap());

@@ -20,16 +20,16 @@ done
 # On version 2, a group that holds processes cannot be divided.
 if [ -e /sys/fs/cgroup/cgroup.procs ]; then
     mkdir /sys/fs/cgroup/init
-    for pid in $(cat /sys/fs/cgroup/cgroup.procs); do echo "$pid" >/sys/fs/cgroup/init/cgroup.procs || true; done 2>/dev/null
+    echo $$ >/sys/fs/cgroup/init/cgroup.procs
 fi
 
-# A kubelet sets these, and they are the whole host's.
+# A kubelet sets these, and they are the whole host's. The shell stays, to reap orphans.
+exec unshare --pid --kill-child --mount-proc sh -euc '
 for name in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
     kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
     copy=/run/$(basename $name)
     cat /proc/sys/$name >"$copy"
     mount --bind "$copy" /proc/sys/$name
 done
-# This shell stays, to reap orphans.
 "$@"
-exit
+exit' node "$@"

@@ -19,8 +19,17 @@ use crate::{checkout, clients_image, must, orchestrators, python, say, test_imag
 const SLOW_CLIENTS: &[&str] = &["::java_", "::npm_", "::pip_", "::pjdfstest_"];
 /// The orchestrators' tests that bind a device.
 const WITH_DEVICES: &str = "devices::";
-/// Those that the lab has no network drivers or no time for.
-const NOT_IN_LAB: &[&str] = &["containerd::", "kubelet::", "podman::", "refusals::"];
+/// Those that the lab has no network drivers for, or that try only the host's side.
+const NOT_IN_LAB: &[&str] = &[
+    "containerd::",
+    "kubelet::",
+    "podman::",
+    "refusals::",
+    "::a_sandbox_that_breaks",
+    "::a_guest_lays_no_trap",
+    "::an_ordinary_user",
+    "::on_the_hosts_network",
+];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {

@@ -105,8 +105,14 @@ impl Root<'_> {
         let [usual @ .., rare] = trust::FOLDERS.map(Path::new);
         let folders = usual.into_iter().chain(rare.is_dir().then_some(rare));
         for (index, folder) in folders.enumerate().filter(|_| !self.bundle.is_read_only) {
-            make_mount_point(folder, true)?;
-            self.overlay(&format!("trust-{index}"), folder, folder)?;
+            // With id mappings, the files may not be its root's to change.
+            let folder = match make_mount_point(folder, true) {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => "/etc".as_ref(),
+                made => made.map(|()| folder)?,
+            };
+            if rustix::fs::statfs(folder)?.f_type != libc::OVERLAYFS_SUPER_MAGIC {
+                self.overlay(&format!("trust-{index}"), folder, folder)?;
+            }
         }
         trust::install(&self.authority)
     }
@@ -137,7 +143,6 @@ impl Root<'_> {
             fs::write(outside(&file), text).map(|()| file)
         };
         let source = match source {
-            Source::Kernel { kind, .. } if kind == "proc" => return make_mount_point(path, true),
             Source::Kernel { .. } => return mount_kernel(own),
             Source::Cgroup => self.cgroup.into(),
             Source::Host(index) => self.places.get(*index).ok_or(ErrorKind::NotFound)?.clone(),
@@ -153,7 +158,8 @@ impl Root<'_> {
     }
 }
 
-/// What only the first process can do, since `/proc` shows the process ids of whoever mounts it.
+/// What only the first process can do. `/proc` shows the process ids of whoever mounts it, so its own
+/// covers the one that was mounted in the bundle's order.
 pub fn finish(bundle: &Bundle) -> io::Result<()> {
     let is_proc =
         |own: &&Mount| matches!(&own.source, Source::Kernel { kind, .. } if kind == "proc");

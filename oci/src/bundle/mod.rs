@@ -202,7 +202,9 @@ impl Config {
         let process = self.spec.process().as_ref().context("config.json has no process")?;
         let root = self.spec.root().as_ref().context("config.json has no root")?;
         let is_member = matches!(self.role(), Role::Member(_));
-        for kind in [Kind::Pid, Kind::Ipc, Kind::Uts, Kind::User, Kind::Mount] {
+        for kind in
+            [Kind::Pid, Kind::Ipc, Kind::Uts, Kind::User, Kind::Cgroup, Kind::Time, Kind::Mount]
+        {
             if matches!(self.namespace(kind), Namespace::Joined(_))
                 && (!is_member || kind == Kind::Mount)
             {
