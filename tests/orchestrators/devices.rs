@@ -16,7 +16,8 @@ fn a_device_that_comes_after_the_pods_first_container_is_passed_through() {
         node.user.casemate(&["gpu", "bind", NVME]).text(0);
         let group =
             node.output(&format!("basename $(readlink /sys/bus/pci/devices/{NVME}/iommu_group)"));
-        let infra = format!("--infra-image {IMAGE} --infra-command /pause");
+        // On cgroups v2, Podman 4.3 denies a pod's own cgroup every device, and runc fails there too.
+        let infra = format!("--share-parent=false --infra-image {IMAGE} --infra-command /pause");
         node.output(&format!("mkdir volume; podman pod create --name pod --network none {infra}"));
         let first = node.output(&format!("podman run -d --pod pod {IMAGE}"));
 
