@@ -253,7 +253,7 @@ pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
         let mut draft =
             tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
         draft.write_all(bytes)?;
-        io::Result::Ok(drop(draft.persist(path)?))
+        draft.persist(path).map(drop).map_err(io::Error::from)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -24,7 +24,7 @@ fn a_container_goes_through_each_state_with_its_hooks() {
         let (state, pid) = (node.state("job"), node.read("job.pid"));
         assert!(
             state["status"] == "created"
-                && state["pid"].to_string() == pid
+                && state["pid"] == pid.parse::<u64>().unwrap()
                 && node.read("job.out").is_empty()
         );
         assert!(node.sh("casemate-oci create -b job job").stderr.contains("already exists"));

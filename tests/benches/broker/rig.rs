@@ -42,6 +42,7 @@ impl Broker {
             attestations: unused[0].as_raw_fd(),
             permit: unused[1].as_raw_fd(),
             canaries: Vec::new(),
+            listeners: None,
             published: Vec::new(),
             loans: Vec::new(),
             authorities: [("ca.pem".into(), authority.into())].into(),
