@@ -23,7 +23,8 @@ fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {
 fn the_root_is_writable_and_its_disk_is_not() {
     let user = User::new();
     let script = "ls /bin | wc -l; rm /bin/vi && echo new >/etc/passwd && cat /etc/passwd
-        blockdev --setrw /dev/vda; dd if=/dev/zero of=/dev/vda bs=4096 count=1 conv=fsync 2>/dev/null || echo refused";
+        disk=/dev/$(grep -lx root /sys/block/*/serial | cut -d / -f 4); test -b $disk || exit
+        blockdev --setrw $disk; dd if=/dev/zero of=$disk bs=4096 count=1 conv=fsync 2>/dev/null || echo refused";
     let text = user.sh(&[], script).text(0);
     let (programs, rest) = text.split_once('\n').unwrap();
     assert!(programs.parse::<u32>().unwrap() > 200);

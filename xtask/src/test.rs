@@ -78,13 +78,14 @@ fn run_others_programs(casemate: &Casemate, has_kvm: bool, filter: Option<&str>)
     let (image, tools) = (clients_image::prepare(casemate)?, orchestrators::prepare(casemate)?);
     let mut clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
     let mut nodes = Suite::build("orchestrators", filter, "CASEMATE_TEST_TOOLS", tools)?;
-    (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
+    (clients.left_out, nodes.left_out) = (SLOW_CLIENTS, NOT_IN_LAB);
+    let lab = InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..])?;
+    (clients.left_out, nodes.left_out, nodes.needs_root) = (&[], &[WITH_DEVICES], true);
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
         clients.run(casemate, Some(engine))?;
         nodes.run(casemate, Some(engine))?;
     }
-    (clients.left_out, nodes.left_out) = (SLOW_CLIENTS, NOT_IN_LAB);
-    InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..])?.finish()
+    lab.finish()
 }
 
 /// A test target of `tests`, built.
