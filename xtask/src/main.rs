@@ -5,6 +5,7 @@ mod bench;
 mod clients_image;
 mod demo;
 mod lab;
+mod lab_choice;
 mod orchestrators;
 mod python;
 mod setup;

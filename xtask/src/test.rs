@@ -13,23 +13,10 @@ use tempfile::TempDir;
 
 use crate::lab::{self, Lab};
 use crate::setup::{Casemate, as_root, build, cargo};
-use crate::{checkout, clients_image, must, orchestrators, python, say, test_image};
+use crate::{checkout, clients_image, lab_choice, must, orchestrators, python, say, test_image};
 
-/// The clients that are left out of the lab, where they would take many minutes more.
-const SLOW_CLIENTS: &[&str] = &["::java_", "::npm_", "::pip_", "::pjdfstest_"];
 /// The orchestrators' tests that bind a device.
 const WITH_DEVICES: &str = "devices::";
-/// Those that the lab has no network drivers for, or that try only the host's side.
-const NOT_IN_LAB: &[&str] = &[
-    "containerd::",
-    "kubelet::",
-    "podman::",
-    "refusals::",
-    "::a_sandbox_that_breaks",
-    "::a_guest_lays_no_trap",
-    "::an_ordinary_user",
-    "::on_the_hosts_network",
-];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
@@ -76,11 +63,10 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
 /// The clients and the orchestrators.
 fn run_others_programs(casemate: &Casemate, has_kvm: bool, filter: Option<&str>) -> Result<()> {
     let (image, tools) = (clients_image::prepare(casemate)?, orchestrators::prepare(casemate)?);
-    let mut clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
+    let clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
     let mut nodes = Suite::build("orchestrators", filter, "CASEMATE_TEST_TOOLS", tools)?;
-    (clients.left_out, nodes.left_out) = (SLOW_CLIENTS, NOT_IN_LAB);
     let lab = InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..])?;
-    (clients.left_out, nodes.left_out, nodes.needs_root) = (&[], &[WITH_DEVICES], true);
+    (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
         clients.run(casemate, Some(engine))?;
         nodes.run(casemate, Some(engine))?;
@@ -137,7 +123,7 @@ impl<'a> Suite<'a> {
         arguments.extend(engine.map(|engine| assign("CASEMATE_ENGINE", engine)));
         arguments.push(self.program.clone().into());
         arguments.extend(self.filter.map(OsString::from));
-        arguments.extend(self.left_out.iter().map(|name| format!("--skip={name}").into()));
+        arguments.extend(self.left_out.iter().copied().map(skip));
         arguments
     }
 }
@@ -168,7 +154,8 @@ impl InLab {
         let casemate = casemate.with_cache(cache.path());
         let mut script = b"status=0".to_vec();
         for suite in suites {
-            let words = suite.arguments(&casemate, Some("kvm"));
+            let mut words = suite.arguments(&casemate, Some("kvm"));
+            words.extend(lab_choice::left_out(suite.filter.is_some()).into_iter().map(skip));
             script.extend([&b"; env"[..], &lab::words(&words), b" || status=1"].concat());
         }
         script.extend(b"; exit $status");
@@ -181,6 +168,10 @@ impl InLab {
         ensure!(self.lab.finish()? == 0, "{} failed in the lab", self.name);
         Ok(())
     }
+}
+
+fn skip(name: &str) -> OsString {
+    format!("--skip={name}").into()
 }
 
 fn assign(name: &str, value: impl AsRef<OsStr>) -> OsString {
