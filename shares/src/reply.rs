@@ -56,10 +56,11 @@ impl Reply {
     /// Agrees on the version, and on those of `offered` that we use.
     pub fn init(&mut self, major: u32, minor: u32, offered: u32) -> Result<()> {
         const VERSION: (u32, u32) = (7, 31);
-        // ASYNC_READ, ATOMIC_O_TRUNC, BIG_WRITES, FLOCK_LOCKS, AUTO_INVAL_DATA, DO_READDIRPLUS,
+        // ASYNC_READ, BIG_WRITES, FLOCK_LOCKS, AUTO_INVAL_DATA, DO_READDIRPLUS,
         // ASYNC_DIO, PARALLEL_DIROPS, HANDLE_KILLPRIV and MAX_PAGES. There is no writeback cache,
-        // under which the guest would ignore the host's changes of size.
-        const FEATURES: [u32; 10] = [0, 3, 5, 10, 12, 13, 15, 18, 19, 22];
+        // under which the guest would ignore the host's changes of size. With ATOMIC_O_TRUNC, we would
+        // empty a running program before its kernel had refused that.
+        const FEATURES: [u32; 9] = [0, 5, 10, 12, 13, 15, 18, 19, 22];
         /// The most requests in the background, and how many count as congestion.
         const BACKGROUND: u32 = 1024 | 768 << 16;
         if major != VERSION.0 || minor < VERSION.1 {

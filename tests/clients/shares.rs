@@ -160,6 +160,16 @@ fn make_builds_a_c_program_that_runs_in_the_guest_and_on_the_host() {
 }
 
 #[test]
+fn python_cannot_empty_a_program_that_is_running() {
+    let script = "cp /bin/sleep nap; python3 -c 'import os, subprocess
+nap = subprocess.Popen([\"./nap\", \"999\"])
+try: os.open(\"nap\", os.O_RDONLY | os.O_TRUNC)
+except OSError as error: print(error.strerror)
+nap.kill()'; cmp /bin/sleep nap";
+    assert_eq!(Folder::new().guest(script).trim_end(), "Text file busy");
+}
+
+#[test]
 fn pjdfstest_fails_only_the_cases_that_its_page_explains() {
     let page = include_str!("../../docs/pjdfstest.md");
     let settings = include_str!("guest/pjdfstest.toml");
