@@ -67,6 +67,7 @@ fn a_run_works_on_the_hosts_files_and_its_record_and_report_say_how() {
         "file.open allow /work/d/big",
         "file.create allow /work/big",
         "file.open allow /etc/one",
+        "file.truncate allow /etc/one",
         "file.rename allow /work/old",
         "file.remove allow /work/gone",
         "file.create allow /work/tmp",
