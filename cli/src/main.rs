@@ -10,6 +10,7 @@ mod events;
 mod exec;
 mod gpu;
 mod image;
+mod kernel;
 mod logs;
 mod policy;
 mod process;
@@ -76,6 +77,9 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
+    /// Build or remove the small guest kernel, which boots sooner than the distribution's
+    #[command(subcommand)]
+    Kernel(kernel::Command),
     /// List, bind and check GPUs, and build their driver
     #[command(subcommand)]
     Gpu(gpu::Command),
@@ -133,6 +137,7 @@ fn main() -> ExitCode {
         Command::Drill(args) => drill::run(&home, &args),
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
+        Command::Kernel(command) => kernel::run(&home, &command),
         Command::Gpu(command) => gpu::run(&home, &command),
         Command::Events(args) => events::show(&home, &args),
         Command::Report(args) => report::run(&home, &args),

@@ -82,7 +82,7 @@ pub struct Args {
     /// What runs the guest
     #[arg(long, env = "CASEMATE_ENGINE", default_value = "auto")]
     engine: Choice,
-    /// Boot this ELF or bzImage kernel, not the distribution's
+    /// Boot this ELF or bzImage kernel, not the small one or the distribution's
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     #[command(flatten)]

@@ -59,6 +59,12 @@ fn a_missing_qemu_is_125_with_the_command_that_mends_it() {
 }
 
 #[test]
+fn a_kernel_build_names_the_tools_that_it_lacks() {
+    expect(&["kernel", "build"], 2, "sudo apt-get install bc binutils bison flex gcc");
+    expect(&["kernel", "rm"], 0, "there is no small kernel");
+}
+
+#[test]
 fn policy_check_answers_yes_no_or_cannot_tell() {
     expect(&["policy", "check", "../../../examples/demo.toml"], 0, "valid");
     expect(&["policy", "check", "README.md", "--json"], 1, r#""valid":false"#);

@@ -24,7 +24,7 @@ mod testing;
 pub use cache::{Artifact, Cache};
 pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
-pub use kernel::{Flavor, Kernel};
+pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};
 pub use name::Name;
 pub use progress::{Meter, Progress};
 pub use store::Tag;

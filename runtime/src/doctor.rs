@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use casemate_evidence::Outcome;
-use casemate_images::Flavor;
+use casemate_images::{Cache, Flavor, SmallKernel};
 use casemate_jailer::{Cgroup, Identity, Jail, Limits, Role};
 use serde::Serialize;
 use signal_hook::consts::SIGSYS;
@@ -55,12 +55,7 @@ pub fn examine(home: &Home, boot_timeout: Duration) -> Health {
             "state",
             home.signing_key().map(|key| format!("records are signed by {}", key.public())),
         ),
-        finding(
-            "kernel",
-            cache
-                .distribution_kernel(Flavor::Cloud)
-                .map(|kernel| kernel.image.path.display().to_string()),
-        ),
+        finding("kernel", kernel(&cache)),
         finding("image", cache.builtin_image().map(|image| image.path.display().to_string())),
     ];
     for role in [Role::Vmm, Role::Qemu, Role::Broker, Role::Files] {
@@ -91,6 +86,19 @@ fn finding(name: &str, result: Result<String>) -> Finding {
         ok: result.is_ok(),
         detail: result.unwrap_or_else(|error| format!("{error:#}")),
     }
+}
+
+/// Which kernel sandboxes boot.
+fn kernel(cache: &Cache) -> Result<String> {
+    let advice = match cache.small_kernel()? {
+        SmallKernel::Ready(kernel) => {
+            return Ok(format!("the small one, {}", kernel.image.path.display()));
+        }
+        SmallKernel::Outdated => "The small one is from another version of Casemate",
+        SmallKernel::Absent => "The small one boots sooner",
+    };
+    let path = cache.distribution_kernel(Flavor::Cloud)?.image.path;
+    Ok(format!("the distribution's, {}\n{advice}. Run: casemate kernel build", path.display()))
 }
 
 fn try_cgroup() -> Result<String> {

@@ -74,7 +74,7 @@ fn an_ordinary_user_gets_a_device_that_was_bound_for_them_within_their_locked_me
     let (user, program) = (&operator.user, operator.user.path("casemate"));
     user.casemate(&["gpu", "bind", GPUS[0], "--user", &NOBODY.to_string()]).text(0);
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
-    let cache = user.own_cache(&["kernels/cloud", "programs/busybox"]);
+    let cache = user.own_cache(&[crate::user::kernel_entry(), "programs/busybox"]);
     fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);
     let run = |mib: u64| {

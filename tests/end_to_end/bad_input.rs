@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::user::{User, kernel};
+use crate::user::{User, distribution_kernel};
 
 /// An ELF kernel with a PVH entry, whose whole code is `cli; hlt`.
 fn kernel_that_halts() -> Vec<u8> {
@@ -29,7 +29,7 @@ fn a_guest_that_never_comes_up_is_given_up_on() {
 #[test]
 fn a_file_that_is_no_kernel_is_refused_before_anything_starts() {
     let user = User::new();
-    let cut = user.file("cut", &fs::read(kernel().original).unwrap()[..1 << 20]);
+    let cut = user.file("cut", &fs::read(distribution_kernel().original).unwrap()[..1 << 20]);
     for (path, expected) in [
         ("missing", "No such file"),
         ("/dev/zero", "not a file"),
@@ -45,7 +45,7 @@ fn a_file_that_is_no_kernel_is_refused_before_anything_starts() {
 #[test]
 fn a_kernel_without_its_drivers_says_what_it_lacks() {
     let user = User::new();
-    let mut image = fs::read(kernel().original).unwrap();
+    let mut image = fs::read(distribution_kernel().original).unwrap();
     // Another release's name, so that no modules are found for it.
     let release = 0x200 + usize::from(u16::from_le_bytes([image[0x20e], image[0x20f]]));
     image[release] = b'0';

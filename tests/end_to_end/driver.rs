@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::user::{Running, User, busybox, kernel, setting};
+use crate::user::{Running, User, busybox, cache, distribution_kernel, kernel_entry, setting};
 
 /// Runs `casemate` with a cache of the user's own, so that no other test finds the layer.
 fn casemate(user: &User, args: &str, last: &str) -> crate::user::Finished {
@@ -13,11 +13,13 @@ fn casemate(user: &User, args: &str, last: &str) -> crate::user::Finished {
 #[test]
 fn a_layer_from_a_folder_gives_any_user_its_modules_nodes_libraries_and_programs() {
     let user = User::new();
-    user.own_cache(&["kernels/cloud", "programs/busybox"]);
+    user.own_cache(&[kernel_entry(), "programs/busybox"]);
     for part in ["modules", "firmware", "lib", "bin"] {
         fs::create_dir_all(user.path("layer").join(part)).unwrap();
     }
-    let tree = kernel()
+    let tree = cache()
+        .guest_kernel(None)
+        .unwrap()
         .original
         .with_file_name("../lib/modules")
         .read_dir()
@@ -54,6 +56,10 @@ fn a_layer_from_a_folder_gives_any_user_its_modules_nodes_libraries_and_programs
         "uio_pci_generic\nfirmware\nlibrary\nprogram\n2\n/dev/unit0\n"
     );
     assert!(user.events("run.start")[0]["driver"].as_str().unwrap().starts_with("sha256:"));
+
+    let other = distribution_kernel().original;
+    casemate(&user, &format!("run --gpu-driver toy --kernel {}", other.display()), "true")
+        .assert_failed("built for another guest kernel. Run: casemate gpu driver build toy");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::user::{User, is_emulated, kernel};
+use crate::user::{User, distribution_kernel, is_emulated};
 
 #[test]
 fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {
@@ -34,7 +34,7 @@ fn the_root_is_writable_and_its_disk_is_not() {
 
 #[test]
 fn a_bzimage_boots() {
-    let original = kernel().original;
+    let original = distribution_kernel().original;
     assert_eq!(&fs::read(&original).unwrap()[0x202..0x206], b"HdrS");
     assert_eq!(
         User::new().sh(&["--kernel", original.to_str().unwrap()], "echo up").text(0),
@@ -44,7 +44,7 @@ fn a_bzimage_boots() {
 
 #[test]
 fn an_elf_kernel_without_pvh_boots_on_our_vmm_and_is_explained_on_qemu() {
-    let (user, kernel) = (User::new(), kernel());
+    let (user, kernel) = (User::new(), distribution_kernel());
     let mut elf = fs::read(&kernel.image.path).unwrap();
     let note =
         elf.as_chunks::<4>().0.windows(2).position(|words| words == [*b"\x12\0\0\0", *b"Xen\0"]);

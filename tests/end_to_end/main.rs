@@ -16,6 +16,7 @@ mod exec;
 mod faults;
 mod images;
 mod jails;
+mod kernel;
 mod lifecycle;
 mod machine;
 mod process;

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use casemate_images::{Cache, Flavor, Kernel};
+use casemate_images::{Cache, Flavor, Kernel, SmallKernel};
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
@@ -35,8 +35,16 @@ pub fn cache() -> Cache {
     Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ())
 }
 
-pub fn kernel() -> Kernel {
+pub fn distribution_kernel() -> Kernel {
     cache().distribution_kernel(Flavor::Cloud).unwrap()
+}
+
+/// The cache's entry for the kernel that guests boot.
+pub fn kernel_entry() -> &'static str {
+    match cache().small_kernel().unwrap() {
+        SmallKernel::Ready(_) => "kernels/small",
+        _ => "kernels/cloud",
+    }
 }
 
 pub struct User(tempfile::TempDir);

@@ -1,4 +1,4 @@
-//! Which tests stay out of the lab, where each boot takes about 20 s. All of them run on the emulated
+//! Which tests stay out of the lab, which is slow. All of them run on the emulated
 //! engine, and on our VMM where there is hardware KVM.
 
 /// The lab has no drivers for their networks.
@@ -33,6 +33,7 @@ const ANY_ENGINE: &[&str] = &[
     "exec::user_folder",
     "faults::a_request_that_cannot_be_recorded",
     "images::an_image_with_no_shell",
+    "kernel::",
     "life::a_sandbox_that_breaks",
     "life::an_ordinary_user",
     "life::owners_are_real",

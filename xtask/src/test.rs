@@ -3,12 +3,14 @@
 //! The lab takes longest and has one core, so all else runs beside it.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
-use casemate_images::Flavor;
+use casemate_images::{Flavor, KERNEL_BUILD_PACKAGES};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::lab::{self, Lab};
@@ -21,6 +23,7 @@ const WITH_DEVICES: &str = "devices::";
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
     let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci"];
+    tools.extend(KERNEL_BUILD_PACKAGES);
     if all {
         tools.extend(["git", "python3-grpcio", "python3-pip", "python3-websockets"]);
         tools.extend(["chromium", "golang-go", "golang-golang-x-mod-dev", "python3-venv"]);
@@ -32,13 +35,20 @@ pub fn tools(all: bool) -> Vec<&'static str> {
 pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     casemate.check("jail.qemu").context("jails do not work here")?;
     let has_kvm = casemate.check("engine.kvm").is_ok();
+    // A few tests boot this one whichever is in use, and the lab cannot download it.
+    casemate.cache().distribution_kernel(Flavor::Cloud)?;
+    // Downloads, image builds and linking leave a core idle, so all that boots no guest goes here.
+    let kernel = all.then(|| KernelBuild::start(casemate)).transpose()?;
     let image = test_image::prepare(casemate)?;
     let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
     // Devices are bound only in the lab, even where KVM works.
     let devices = Suite::build("devices", filter, "CASEMATE_TEST_IMAGE", &image)?;
+    let python = if all { python::prepare()? } else { PathBuf::new() };
+    let others = all.then(|| others_programs(casemate, filter)).transpose()?;
+    kernel.map(KernelBuild::finish).transpose()?;
+
     let in_lab = [&end_to_end, &devices];
     let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..])?;
-
     if filter.is_none() {
         say("the unit tests");
         must(cargo().args(["test", "--workspace", "--locked"]))?;
@@ -46,13 +56,12 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
     end_to_end.run(casemate, Some("emulated"))?;
-    let python = if all { python::prepare()? } else { PathBuf::new() };
     let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
     review.left_out = if all { &[] } else { &["peers::"] };
     review.run(casemate, Some("emulated"))?;
-    if all {
+    if let Some(others) = others {
         python::test(casemate, &python, &image, filter)?;
-        run_others_programs(casemate, has_kvm, filter)?;
+        run_others_programs(casemate, has_kvm, others)?;
     }
     if has_kvm {
         end_to_end.run(casemate, Some("kvm"))?;
@@ -61,10 +70,16 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
 }
 
 /// The clients and the orchestrators.
-fn run_others_programs(casemate: &Casemate, has_kvm: bool, filter: Option<&str>) -> Result<()> {
+fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[Suite<'a>; 2]> {
     let (image, tools) = (clients_image::prepare(casemate)?, orchestrators::prepare(casemate)?);
-    let clients = Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?;
-    let mut nodes = Suite::build("orchestrators", filter, "CASEMATE_TEST_TOOLS", tools)?;
+    Ok([
+        Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?,
+        Suite::build("orchestrators", filter, "CASEMATE_TEST_TOOLS", tools)?,
+    ])
+}
+
+fn run_others_programs(casemate: &Casemate, has_kvm: bool, suites: [Suite; 2]) -> Result<()> {
+    let [clients, mut nodes] = suites;
     let lab = InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..])?;
     (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
@@ -72,6 +87,31 @@ fn run_others_programs(casemate: &Casemate, has_kvm: bool, filter: Option<&str>)
         nodes.run(casemate, Some(engine))?;
     }
     lab.finish()
+}
+
+/// `casemate kernel build`, in the background. Dropping it interrupts it.
+struct KernelBuild(Child);
+
+impl KernelBuild {
+    fn start(casemate: &Casemate) -> Result<Self> {
+        let mut build = Command::new(&casemate.program);
+        build.args(["kernel", "build"]).env("CASEMATE_CACHE", &casemate.cache_folder);
+        Ok(Self(build.stdout(io::stderr()).spawn().context("cannot run casemate")?))
+    }
+
+    fn finish(mut self) -> Result<()> {
+        ensure!(self.0.wait()?.success(), "the small kernel was not built");
+        Ok(())
+    }
+}
+
+impl Drop for KernelBuild {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
 }
 
 /// A test target of `tests`, built.

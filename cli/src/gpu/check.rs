@@ -29,7 +29,7 @@ pub struct Args {
     /// The guest's memory
     #[arg(short, long, value_name = "SIZE", default_value = "1G", value_parser = units::memory_mib)]
     memory: u32,
-    /// Boot this kernel, not the distribution's
+    /// Boot this kernel, not the small one or the distribution's
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     #[command(flatten)]

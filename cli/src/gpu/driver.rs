@@ -24,7 +24,7 @@ Examples:
         /// Debian's packages]
         #[arg(long, value_name = "DIR")]
         from: Option<PathBuf>,
-        /// Build for this kernel, not the distribution's
+        /// Build for this kernel, not the small one or the distribution's
         #[arg(long, value_name = "FILE")]
         kernel: Option<PathBuf>,
         /// Print its name and digest as JSON

@@ -6,11 +6,12 @@
 mod apt;
 mod nvidia;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::cache::{self, Artifact, Cache};
 use crate::kernel::Kernel;
@@ -24,11 +25,26 @@ impl Cache {
     /// The layer of this name for a kernel.
     pub fn driver(&self, name: &str, kernel: &Kernel) -> Result<Artifact> {
         let disk = self.path("drivers", &entry_name(name, kernel)?).join(DISK);
-        ensure!(
-            disk.exists(),
-            "there is no {name} driver for this guest kernel. Run: casemate gpu driver build {name}"
-        );
+        if !disk.exists() {
+            let mend = format!("Run: casemate gpu driver build {name}");
+            ensure!(
+                self.drivers_lacking(kernel).contains(name),
+                "there is no {name} driver for this guest kernel. {mend}"
+            );
+            bail!("the {name} driver was built for another guest kernel. {mend}");
+        }
         Artifact::open(disk)
+    }
+
+    /// The names of the layers that were built for other kernels and not for this one.
+    pub fn drivers_lacking(&self, kernel: &Kernel) -> BTreeSet<String> {
+        let entries = fs::read_dir(self.path("drivers", "")).into_iter().flatten().flatten();
+        let names = entries
+            .filter_map(|entry| Some(entry.file_name().to_str()?.rsplit_once('-')?.0.to_owned()));
+        let is_lacking = |name: &String| {
+            entry_name(name, kernel).is_ok_and(|entry| !self.path("drivers", &entry).exists())
+        };
+        names.filter(is_lacking).collect()
     }
 
     /// Builds it, in place of an earlier one. Without a folder to take it `from`, it must be NVIDIA's.
@@ -47,8 +63,7 @@ impl Cache {
                     from.is_some() || name == "nvidia",
                     "only nvidia comes from packages: pass --from DIR"
                 );
-                nvidia::build(self, &kernel.release()?, from, work.path(), &given)
-                    .map(|()| given)?
+                nvidia::build(self, kernel, from, work.path(), &given).map(|()| given)?
             }
         };
         fs::create_dir_all(layer.join("modules"))?;

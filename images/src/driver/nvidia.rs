@@ -9,8 +9,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::apt::Apt;
-use crate::Cache;
 use crate::packages::output;
+use crate::{Cache, Kernel};
 
 const PACKAGES: [&str; 7] = [
     "nvidia-open-kernel-source",
@@ -47,7 +47,7 @@ pub(super) fn is_installer(folder: &Path) -> bool {
 /// Fills `into` as a user would fill a folder for any other vendor.
 pub(super) fn build(
     cache: &Cache,
-    kernel: &str,
+    kernel: &Kernel,
     installer: Option<&Path>,
     work: &Path,
     into: &Path,
@@ -66,11 +66,13 @@ pub(super) fn build(
     }
     gather(installer.unwrap_or(&packages), into)?;
 
+    let (archive, kernel) = (&kernel.headers, &kernel.release()?);
     let installed = Path::new("/lib/modules").join(kernel).join("build");
-    let headers = match (installed.exists(), apt) {
-        (true, _) => [installed.with_file_name("source"), installed.clone()]
+    let headers = match (archive, installed.exists(), apt) {
+        (Some(archive), ..) => own_headers(archive, &work.join("headers"))?,
+        (None, true, _) => [installed.with_file_name("source"), installed.clone()]
             .map(|own| if own.exists() { own } else { installed.clone() }),
-        (false, apt) => headers(
+        (None, false, apt) => headers(
             &apt.map_or_else(|| Apt::new(work.join("apt")), Ok)?,
             kernel,
             &work.join("headers"),
@@ -161,6 +163,14 @@ fn index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
         }
     }
     Ok(files)
+}
+
+/// The small kernel's source and build folders, which are one.
+fn own_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
+    fs::create_dir(into)?;
+    let mut tar = Command::new("tar");
+    output(tar.args(["--extract", "--no-same-owner", "--file"]).arg(archive).current_dir(into))?;
+    Ok([into.into(), into.into()])
 }
 
 /// The kernel's source and build folders, from Debian's packages.

@@ -60,6 +60,7 @@ impl Cache {
             image,
             original: folder.join("boot/vmlinuz"),
             modules: Some(folder.join("lib/modules")),
+            headers: None,
         })
     }
 
@@ -91,7 +92,7 @@ impl Cache {
 }
 
 /// The numbers in a name, by which releases sort.
-fn numbers(name: &str) -> Vec<u32> {
+pub(super) fn numbers(name: &str) -> Vec<u32> {
     name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
 }
 

@@ -1,8 +1,9 @@
-//! Guest kernels, from the distribution's package or from the user's own file.
+//! Guest kernels: Casemate's small one, the distribution's, or the user's own file.
 
 mod distribution;
 mod format;
 mod modules;
+mod small;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cache::{self, Artifact, Cache};
 pub use distribution::Flavor;
+pub use small::{KERNEL_BUILD_PACKAGES, KernelBuild, SmallKernel};
 
 /// What the guest's init needs, where the kernel does not have it built in.
 pub(crate) const GUEST_DRIVERS: &[&str] = &[
@@ -35,6 +37,8 @@ pub struct Kernel {
     /// The file that it came from, as it was.
     pub original: PathBuf,
     modules: Option<PathBuf>,
+    /// An archive of what modules are compiled against, if it was built here.
+    pub(crate) headers: Option<PathBuf>,
 }
 
 impl Kernel {
@@ -50,7 +54,7 @@ impl Kernel {
     }
 
     /// As `uname -r` gives it.
-    pub(crate) fn release(&self) -> Result<String> {
+    pub fn release(&self) -> Result<String> {
         format::release(&fs::read(&self.original)?)?.context("the kernel does not name its release")
     }
 
@@ -61,9 +65,20 @@ impl Kernel {
 }
 
 impl Cache {
-    /// The user's own kernel if there is one, and otherwise the distribution's.
+    /// The user's own kernel if there is one, or else the small one, or else the distribution's.
     pub fn guest_kernel(&self, own: Option<&Path>) -> Result<Kernel> {
-        own.map_or_else(|| self.distribution_kernel(Flavor::Cloud), |path| self.own_kernel(path))
+        if let Some(path) = own {
+            return self.own_kernel(path);
+        }
+        match self.small_kernel()? {
+            SmallKernel::Ready(kernel) => return Ok(kernel),
+            SmallKernel::Outdated => self.announce(
+                "the small kernel is from another version of Casemate, so the distribution's is \
+                 used. Run: casemate kernel build",
+            ),
+            SmallKernel::Absent => {}
+        }
+        self.distribution_kernel(Flavor::Cloud)
     }
 
     /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
@@ -86,7 +101,12 @@ impl Cache {
             let places: Vec<_> =
                 roots.map(|root| root.join("lib/modules").join(&release)).collect();
             let modules = places.into_iter().find(|place| !release.is_empty() && place.is_dir());
-            Ok(Kernel { image: Artifact::open(folder.join("kernel"))?, original, modules })
+            Ok(Kernel {
+                image: Artifact::open(folder.join("kernel"))?,
+                original,
+                modules,
+                headers: None,
+            })
         };
         import().with_context(|| format!("cannot use {} as a kernel", path.display()))
     }

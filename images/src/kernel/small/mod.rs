@@ -1,0 +1,183 @@
+//! Casemate's own small kernel, and its place in the cache.
+//!
+//! Each build has a folder that never changes, so the digest in a record is that of the file that was
+//! booted. A link, named for the configuration, leads to the one in use.
+
+mod config;
+mod source;
+mod tools;
+mod tree;
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Kernel;
+use crate::cache::{self, Artifact, Cache};
+pub use tools::KERNEL_BUILD_PACKAGES;
+use tree::Tree;
+
+/// The starts of the names of links and of builds.
+const LINK: &str = "config-";
+const BUILD: &str = "build-";
+const LOCK: &str = "lock";
+const WORK: &str = "work";
+/// In a build's folder.
+const IMAGE: &str = "boot/vmlinux";
+const HEADERS: &str = "headers.tar.gz";
+
+/// What the cache holds of the small kernel.
+pub enum SmallKernel {
+    /// One that guests boot.
+    Ready(Kernel),
+    /// One from the configuration of another version of Casemate, which may lack what this one needs.
+    Outdated,
+    /// None.
+    Absent,
+}
+
+/// How to build the small kernel.
+pub struct KernelBuild<'a> {
+    /// A source tree, or a tar archive of one. Without it, the distribution's package is used.
+    pub source: Option<&'a Path>,
+    /// Whether to build it even if it is there.
+    pub again: bool,
+    /// Once this is set, the build fails and leaves nothing.
+    pub stop: &'a AtomicBool,
+}
+
+impl Cache {
+    /// Looks for the small kernel. Every run does this, so it reads only a link and a digest.
+    pub fn small_kernel(&self) -> Result<SmallKernel> {
+        let folder = self.small_folder();
+        let Ok(build) = fs::read_link(folder.join(link_name())) else {
+            let has_link = names(&folder).iter().any(|name| name.starts_with(LINK));
+            return Ok(if has_link { SmallKernel::Outdated } else { SmallKernel::Absent });
+        };
+        let build = folder.join(build);
+        let image = (Artifact::open(build.join(IMAGE)).ok().filter(|image| image.path.exists()))
+            .context("the small kernel is damaged. Run: casemate kernel build")?;
+        Ok(SmallKernel::Ready(Kernel {
+            original: image.path.clone(),
+            image,
+            modules: Some(build.join("lib/modules")),
+            headers: Some(build.join(HEADERS)),
+        }))
+    }
+
+    /// Returns the small kernel, and whether this call compiled it. An earlier one stays in use until
+    /// the new one is whole.
+    pub fn build_small_kernel(&self, build: &KernelBuild) -> Result<(Kernel, bool)> {
+        let ready = || match self.small_kernel() {
+            Ok(SmallKernel::Ready(kernel)) => Some(kernel),
+            _ => None,
+        };
+        let enough = || ready().filter(|_| !build.again);
+        if let Some(kernel) = enough() {
+            return Ok((kernel, false));
+        }
+        let source = source::Source::new(build.source)?;
+        tools::check()?;
+        let folder = self.small_folder();
+        tree::check_path(&folder).context("set CASEMATE_CACHE to another folder")?;
+        let lock = self.lock_small(build.stop)?;
+        if let Some(kernel) = enough() {
+            return Ok((kernel, false));
+        }
+        let work = folder.join(WORK);
+        let built = (|| {
+            // Under the lock, one that is there already is what a killed build left.
+            remove(&work)?;
+            fs::create_dir(&work)?;
+            let source = source.unpack(self, &work, &lock)?;
+            let tree = Tree { source: &source, work: &work, lock: &lock, stop: build.stop };
+            tree.configure()?;
+            tree.compile(self)?;
+            tree.install(&work.join("result"))?;
+            publish(&folder, &work.join("result"))
+        })();
+        let cleared = remove(&work);
+        built.and(cleared)?;
+        Ok((ready().context("the new kernel is not in the cache")?, true))
+    }
+
+    /// Returns whether there was one. Sandboxes that booted it go on running.
+    pub fn remove_small_kernel(&self) -> Result<bool> {
+        let folder = self.small_folder();
+        if !folder.exists() {
+            return Ok(false);
+        }
+        let _lock = self.lock_small(&AtomicBool::new(false))?;
+        let was_there = !matches!(self.small_kernel(), Ok(SmallKernel::Absent));
+        sweep(&folder, &[LOCK]).map(|()| was_there)
+    }
+
+    fn small_folder(&self) -> PathBuf {
+        self.path("kernels", "small")
+    }
+
+    /// The build's programs inherit it, so it is held until the last of them has ended.
+    fn lock_small(&self, stop: &AtomicBool) -> Result<File> {
+        let folder = self.small_folder();
+        let lock = (fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder))
+            .and_then(|()| {
+                File::options().read(true).append(true).create(true).open(folder.join(LOCK))
+            })
+            .with_context(|| format!("cannot write to the cache in {}", folder.display()))?;
+        for attempt in 0_u64.. {
+            match lock.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+                Err(TryLockError::WouldBlock) if attempt == 0 => {
+                    self.announce("waiting for another process that is building the kernel");
+                }
+                Err(TryLockError::WouldBlock) => {
+                    tree::check_stop(stop)?;
+                    std::thread::sleep(std::time::Duration::from_millis(100));
+                }
+            }
+        }
+        Ok(lock)
+    }
+}
+
+fn link_name() -> String {
+    format!("{LINK}{:016x}", config::ID)
+}
+
+/// Puts a build in use, and removes all others.
+fn publish(folder: &Path, result: &Path) -> Result<()> {
+    let image = Artifact::open(result.join(IMAGE))?;
+    let unique = format!("{} {:?}", image.digest, std::time::SystemTime::now());
+    let (name, link) = (format!("{BUILD}{}", cache::key(&unique)), link_name());
+    fs::rename(result, folder.join(&name))?;
+    symlink(&name, folder.join(WORK).join(&link))?;
+    fs::rename(folder.join(WORK).join(&link), folder.join(&link))?;
+    sweep(folder, &[LOCK, WORK, &name, &link])
+}
+
+/// Links go first, so that none is left to lead nowhere.
+fn sweep(folder: &Path, kept: &[&str]) -> Result<()> {
+    let mut names = names(folder);
+    names.retain(|name| !kept.contains(&name.as_str()));
+    names.sort_by_key(|name| !name.starts_with(LINK));
+    names.iter().try_for_each(|name| remove(&folder.join(name)))
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+fn remove(path: &Path) -> Result<()> {
+    let is_folder = path.symlink_metadata().is_ok_and(|file| file.is_dir());
+    let removed = if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    if let Err(error) = removed {
+        ensure!(error.kind() == ErrorKind::NotFound, "cannot remove {}: {error}", path.display());
+    }
+    Ok(())
+}

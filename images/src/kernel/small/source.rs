@@ -1,0 +1,96 @@
+//! Where the kernel's source comes from.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::tree::check_path;
+use crate::cache::Cache;
+use crate::kernel::distribution::numbers;
+use crate::packages;
+
+/// The release that the configuration is written for.
+const PREFERRED: &str = "linux-source-6.12";
+
+pub(super) enum Source {
+    Package,
+    Archive(PathBuf),
+    Folder(PathBuf),
+}
+
+impl Source {
+    pub(super) fn new(given: Option<&Path>) -> Result<Self> {
+        let Some(given) = given else { return Ok(Self::Package) };
+        let open = || {
+            let path = fs::canonicalize(given)?;
+            if path.is_dir() {
+                return check_tree(&path).and(check_path(&path)).map(|()| Self::Folder(path));
+            }
+            ensure!(path.is_file(), "it is neither a folder nor a file");
+            Ok(Self::Archive(path))
+        };
+        open().with_context(|| format!("cannot use {} as its source", given.display()))
+    }
+
+    /// The tree. A folder of the user's is read where it is, and nothing is written to it.
+    pub(super) fn unpack(self, cache: &Cache, work: &Path, lock: &File) -> Result<PathBuf> {
+        let archive = match self {
+            Self::Folder(folder) => return Ok(folder),
+            Self::Archive(archive) => archive,
+            Self::Package => download(cache, work)?,
+        };
+        cache.announce("unpacking the source");
+        let tree = work.join("source");
+        fs::create_dir(&tree)?;
+        let mut tar = Command::new("tar");
+        tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--file"]).arg(&archive);
+        packages::output(tar.current_dir(&tree).stdin(lock.try_clone()?))
+            .and_then(|_| check_tree(&tree))
+            .with_context(|| format!("cannot use {} as its source", archive.display()))?;
+        Ok(tree)
+    }
+}
+
+fn check_tree(folder: &Path) -> Result<()> {
+    let has = |name| folder.join(name).is_file();
+    ensure!(has("Makefile") && has("Kconfig") && has("arch/x86/Kconfig"), "it is not Linux's tree");
+    Ok(())
+}
+
+/// The archive in the distribution's package.
+fn download(cache: &Cache, work: &Path) -> Result<PathBuf> {
+    ensure!(packages::has_apt(), "there is no apt to get the source with: pass --source PATH");
+    let package = choose(packages::search(r"^linux-source-[0-9.]+$")?).context(
+        "apt knows of no kernel source. Run `sudo apt-get update`, or pass --source PATH",
+    )?;
+    cache.announce(&format!("downloading {package}"));
+    let archive = work.join("source.tar");
+    packages::read(&package, work, |path, file| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with(&format!("{package}.tar")) {
+            io::copy(file, &mut File::create(&archive)?).context("cannot write to the cache")?;
+        }
+        Ok(())
+    })?;
+    ensure!(archive.exists(), "{package} holds no archive of the source: pass --source PATH");
+    Ok(archive)
+}
+
+fn choose(packages: Vec<String>) -> Option<String> {
+    packages.into_iter().max_by_key(|name| (name == PREFERRED, numbers(name)))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_release_of_the_configuration_comes_before_the_newest() {
+        let choose = |releases: [&str; 2]| {
+            super::choose(releases.map(|release| format!("linux-source-{release}")).into()).unwrap()
+        };
+        assert_eq!(choose(["6.12", "6.16"]), "linux-source-6.12");
+        assert_eq!(choose(["6.11.0", "6.8.0"]), "linux-source-6.11.0");
+    }
+}

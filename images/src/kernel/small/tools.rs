@@ -1,0 +1,41 @@
+//! The programs that compile a kernel.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+
+/// Debian's packages for all that `casemate kernel build` runs.
+pub const KERNEL_BUILD_PACKAGES: [&str; NEEDS.len()] = {
+    let (mut packages, mut index) = ([""; NEEDS.len()], 0);
+    while index < NEEDS.len() {
+        packages[index] = NEEDS[index].0;
+        index += 1;
+    }
+    packages
+};
+
+/// Each package, and a command that succeeds if it is there.
+const NEEDS: [(&str, &str); 10] = [
+    ("bc", "bc --version"),
+    ("binutils", "objcopy --version"),
+    ("bison", "bison --version"),
+    ("flex", "flex --version"),
+    ("gcc", "gcc --version"),
+    ("gzip", "gzip --version"),
+    ("libelf-dev", "gcc -E -include gelf.h -x c /dev/null"),
+    ("make", "make --version"),
+    ("tar", "tar --version"),
+    ("xz-utils", "xz --version"),
+];
+
+pub(super) fn check() -> Result<()> {
+    let works = |command: &str| {
+        let (program, args) = command.split_once(' ').unwrap_or((command, ""));
+        let output = Command::new(program).args(args.split(' ')).stdin(Stdio::null()).output();
+        output.is_ok_and(|output| output.status.success())
+    };
+    let missing = NEEDS.iter().filter(|(_, command)| !works(command)).map(|(package, _)| *package);
+    let missing = Vec::from_iter(missing).join(" ");
+    ensure!(missing.is_empty(), "tools are missing. Run: sudo apt-get install {missing}");
+    Ok(())
+}

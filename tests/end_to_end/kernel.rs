@@ -1,0 +1,137 @@
+//! `casemate kernel`, on a mock of Linux's tree that "compiles" the distribution's kernel.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::user::{Finished, Running, User, distribution_kernel, eventually};
+
+/// A user with a cache of their own, and the mock in `linux`. Files beside that steer it.
+fn builder() -> User {
+    let user = User::new();
+    user.own_cache(&["kernels/cloud", "programs/busybox"]);
+    fs::create_dir_all(user.path("linux/arch/x86")).unwrap();
+    let (own, kernel) = (user.path(""), distribution_kernel().image.path);
+    let (own, kernel) = (own.display(), kernel.display());
+    let makefile = format!(
+        "allnoconfig:\n\tgrep -vxFf {own}/dropped $(KCONFIG_ALLCONFIG) >$(O)/.config\n\
+         vmlinux:\n\techo >>{own}/compiles; ! cat {own}/error\n\
+         \twhile test -e {own}/hold; do echo '  CC      a.o' || exit; sleep 0.1; done\n\
+         \tcp {kernel} $(O)/vmlinux; touch $(O)/System.map\n\
+         modules:\n\
+         run-command:\n\tmkdir $(lastword $(KBUILD_RUN_COMMAND))\n"
+    );
+    user.file("linux/Makefile", makefile);
+    for name in ["linux/Kconfig", "linux/arch/x86/Kconfig", "dropped", "compiles"] {
+        user.file(name, "");
+    }
+    user
+}
+
+fn command(user: &User, args: &str) -> Command {
+    let mut command = user.command(&Vec::from_iter(args.split(' ')));
+    command.env("CASEMATE_CACHE", user.path("cache"));
+    command
+}
+
+fn casemate(user: &User, args: &str) -> Finished {
+    Running::start(&mut command(user, args)).finish()
+}
+
+fn stored(user: &User) -> Vec<String> {
+    let entries = user.path("cache/v1/kernels/small").read_dir().unwrap();
+    let mut names =
+        Vec::from_iter(entries.map(|own| own.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    names
+}
+
+fn compiles(user: &User) -> usize {
+    fs::read(user.path("compiles")).unwrap().len()
+}
+
+/// What the doctor says of the kernel. With no PATH it finds no QEMU to boot it on.
+fn in_use(user: &User) -> String {
+    let text = command(user, "doctor").env("PATH", "/nonexistent").output().unwrap().stdout;
+    let text = String::from_utf8(text).unwrap();
+    text[text.find("kernel").unwrap()..text.find("image").unwrap()].into()
+}
+
+#[test]
+fn a_built_kernel_is_used_until_it_is_outdated_or_removed() {
+    let user = builder();
+    assert!(in_use(&user).contains("the distribution's"));
+    assert!(
+        Command::new("tar")
+            .args(["-czf", "l.tgz", "linux"])
+            .current_dir(user.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let build = |args| serde_json::from_str::<Value>(&casemate(&user, args).text(0)).unwrap();
+    let first = build("kernel build --json --source l.tgz");
+    assert!(first["built"] == true && in_use(&user).contains(first["path"].as_str().unwrap()));
+    assert!(build("kernel build --json")["built"] == false && compiles(&user) == 1);
+
+    let link = |name: &str| user.path("cache/v1/kernels/small").join(name);
+    fs::rename(link(&stored(&user)[1]), link("config-0")).unwrap();
+    let outdated = in_use(&user);
+    assert!(outdated.contains("the distribution's") && outdated.contains("another version"));
+    let second = build("kernel build --json --source linux");
+    assert!(in_use(&user).contains(second["path"].as_str().unwrap()) && stored(&user).len() == 3);
+
+    fs::remove_file(second["path"].as_str().unwrap()).unwrap();
+    assert!(in_use(&user).contains("damaged"));
+    assert_eq!(casemate(&user, "kernel rm --json").text(0), "{\"removed\":true}\n");
+    assert!(in_use(&user).contains("the distribution's") && stored(&user) == ["lock"]);
+    assert_eq!(casemate(&user, "kernel rm --json").text(0), "{\"removed\":false}\n");
+}
+
+#[test]
+fn a_build_that_fails_says_why_and_leaves_the_earlier_kernel() {
+    let user = builder();
+    casemate(&user, "kernel build --source linux").text(0);
+    let before = stored(&user);
+    let fails = |source: &str, expected: &str| {
+        let run = casemate(&user, &format!("kernel build --source {source}"));
+        assert!(run.code == Some(2) && run.stderr.contains(expected), "{}", run.stderr);
+        assert_eq!(stored(&user), before);
+    };
+    fails("missing", "No such file");
+    fails("cache", "not Linux's tree");
+    fails("linux/Makefile", "tar failed");
+    user.file("error", "a.c:1: error: no good\n");
+    fails("linux", "a.c:1: error: no good");
+    user.file("dropped", "CONFIG_FUSE_FS=y\n");
+    fails("linux", "CONFIG_FUSE_FS is n, not y");
+}
+
+#[test]
+fn a_build_can_be_interrupted_or_killed_and_a_second_waits_for_the_first() {
+    let user = builder();
+    user.file("hold", "");
+    let begin = || {
+        let before = compiles(&user);
+        let child = command(&user, "kernel build --source linux").spawn().unwrap();
+        eventually(|| compiles(&user) > before);
+        child
+    };
+    for (signal, left) in [(Signal::INT, &["lock"][..]), (Signal::KILL, &["lock", "work"])] {
+        let mut child = begin();
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(signal.as_raw()));
+        assert_eq!(stored(&user), left);
+    }
+    let mut first = begin();
+    let mut second = command(&user, "kernel build");
+    let second = second.stderr(fs::File::create(user.path("said")).unwrap()).spawn().unwrap();
+    eventually(|| fs::read_to_string(user.path("said")).unwrap().contains("waiting"));
+    fs::remove_file(user.path("hold")).unwrap();
+    assert!(first.wait().unwrap().success());
+    let said = String::from_utf8(second.wait_with_output().unwrap().stdout).unwrap();
+    assert!(said.contains("built already") && compiles(&user) == 3, "{said}");
+}
