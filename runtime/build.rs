@@ -11,12 +11,13 @@ use std::{env, fs};
 use sha2::{Digest, Sha256};
 
 /// Each program, and the package that holds it.
-const PROGRAMS: [(&str, &str); 5] = [
+const PROGRAMS: [(&str, &str); 6] = [
     ("casemate-vmm", "casemate-vmm"),
     ("casemate-broker", "casemate-broker"),
     ("casemate-files", "casemate-shares"),
     ("casemate-init", "casemate-init"),
     ("casemate-probe", "casemate-jailer"),
+    ("casemate-workload", "casemate-init"),
 ];
 const SOURCES: [&str; 10] = [
     "vmm",

@@ -1,6 +1,7 @@
 //! The `casemate` command: arguments in, text out.
 #![forbid(unsafe_code)]
 
+mod bench;
 mod collect;
 mod contain;
 mod copy;
@@ -97,6 +98,8 @@ enum Command {
     Deliver(collect::DeliverArgs),
     /// Try the ways out of a sandbox against mock servers: exit 0 if each is stopped and noticed, 1 if not
     Drill(drill::Args),
+    /// Measure what isolation costs, beside other runtimes: exit 1 if Casemate failed or got worse
+    Bench(Box<bench::Args>),
     /// Work with policy files
     #[command(subcommand)]
     Policy(policy::Command),
@@ -135,6 +138,7 @@ fn main() -> ExitCode {
         Command::Collect(args) => collect::collect(args),
         Command::Deliver(args) => collect::deliver(&home, &args),
         Command::Drill(args) => drill::run(&home, &args),
+        Command::Bench(args) => bench::run(&home, &args),
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
         Command::Kernel(command) => kernel::run(&home, &command),

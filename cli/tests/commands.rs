@@ -128,3 +128,18 @@ fn one_runs_record_does_not_verify_as_anothers() {
         assert_eq!(casemate(home.path(), &["verify", id]).0, code);
     }
 }
+
+#[test]
+fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
+    const RESULT: &str = "../../../bench/fixtures/result-v1.json";
+    for (flags, text) in [
+        (&["--compare", "absent.json"][..], "cannot read absent.json"),
+        (&["--compare", "../commands.rs"], "it is not a result of casemate bench"),
+        (&["--compare", RESULT, "--cpus", "2"], "it was taken with --cpus 1 --memory 128M"),
+        (&["--output", "absent/new.json"], "cannot write absent/new.json"),
+        (&["--measures", "speed"], "start, burst"),
+    ] {
+        expect(&[&["bench"], flags].concat(), 2, text);
+    }
+    expect(&["bench", "--show", RESULT, "--compare", RESULT], 0, "Changes: none");
+}

@@ -49,7 +49,7 @@ pub use job::{Caught, Ending, Job, Order};
 pub use listing::{State, Summary};
 pub use output::{OutputReader, Piece};
 pub use pod::{Bind, Container, Ingress, Pod, run_pod};
-pub use programs::probe_program;
+pub use programs::{probe_program, vmm_program, workload_program};
 pub use sandbox::{Happening, Sandbox};
 pub use shares::check_links;
 pub use signals::{relayed_signals, signal_number};

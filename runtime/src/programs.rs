@@ -27,6 +27,7 @@ pub(crate) static BROKER: Program = embed!("casemate-broker");
 pub(crate) static FILES: Program = embed!("casemate-files");
 pub(crate) static INIT: Program = embed!("casemate-init");
 pub(crate) static PROBE: Program = embed!("casemate-probe");
+static WORKLOAD: Program = embed!("casemate-workload");
 
 impl Program {
     /// As a file in the cache, so that all sandboxes share its pages.
@@ -38,4 +39,14 @@ impl Program {
 /// A static program that tries one forbidden thing, such as `vsock PORT` in a guest.
 pub fn probe_program(cache: &Cache) -> Result<PathBuf> {
     PROBE.path(cache)
+}
+
+/// The VMM, for a benchmark to run by itself.
+pub fn vmm_program(cache: &Cache) -> Result<PathBuf> {
+    VMM.path(cache)
+}
+
+/// The static program that a benchmark runs, as a command or as a guest's init.
+pub fn workload_program(cache: &Cache) -> Result<PathBuf> {
+    WORKLOAD.path(cache)
 }

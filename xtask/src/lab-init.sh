@@ -15,6 +15,7 @@ mkdir /layers/changes /layers/work
 mount -t overlay -o lowerdir=/host,upperdir=/layers/changes,workdir=/layers/work overlay /new
 mount -t proc proc /new/proc
 mount -t sysfs sysfs /new/sys
+mount -t debugfs debugfs /new/sys/kernel/debug
 mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /new/dev
 mount -t tmpfs -o mode=755 tmpfs /new/run
@@ -33,6 +34,16 @@ share exchange cache=none /new/run/lab/exchange
 cp "/new$program" /new/run/lab/bin/casemate
 cp /busybox /new/run/lab/tools/
 
+# A clock that counts instructions jumps ahead in each wait for 9p. So what a start reads of the
+# host is brought into memory, as any change to it does, with each link on the way.
+if [ "$CASEMATE_LAB" = instruction-counted ]; then
+    chroot /new /run/lab/tools/busybox sh -c '
+    for path in $(PATH=/usr/bin:/bin ldd /run/lab/bin/casemate | grep -o "/[^ ]*") /lib /lib64 \
+        /etc/ld.so.cache /etc/hosts /etc/resolv.conf /etc/machine-id /etc/ssl/certs/ca-certificates.crt; do
+        touch -c -h "$path" "$(realpath "$path")"
+    done' 2>/dev/null || true
+fi
+
 # The root is replaced and not just entered, because no user namespace can be made in a chroot.
 cat >/new/run/lab/run <<'END'
 lab=/run/lab
@@ -40,6 +51,8 @@ $lab/tools/busybox --install -s $lab/tools
 command_path=$lab/bin:$1
 cd "$2"
 export HOME=/root CASEMATE_CACHE="$3" CASEMATE_HOME=$lab/home CASEMATE_BOOT_TIMEOUT=5m
+# The host stamps this file, and so tells the time of day.
+export CASEMATE_LAB_CLOCK=$lab/exchange/clock
 shift 3
 PATH=$lab/tools
 mkfifo $lab/stdout $lab/stderr

@@ -65,7 +65,7 @@ impl Lab {
         let mut initramfs = Initramfs::new(&kernel, DRIVERS)?;
         initramfs.file("busybox", &fs::read(cache.busybox()?)?)?;
         initramfs.file("init", include_bytes!("lab-init.sh"))?;
-        initramfs.file("job", &job(casemate, command))?;
+        initramfs.file("job", &job(casemate, command, count_instructions))?;
         fs::write(file("initramfs"), initramfs.finish()?)?;
 
         let mut qemu = Command::new("qemu-system-x86_64");
@@ -146,7 +146,8 @@ fn share(qemu: &mut Command, folder: &Path, tag: &str) {
 }
 
 /// Shell text that sets what `lab-init.sh` needs.
-fn job(casemate: &Casemate, command: &[OsString]) -> Vec<u8> {
+fn job(casemate: &Casemate, command: &[OsString], count_instructions: bool) -> Vec<u8> {
+    let mode = if count_instructions { "instruction-counted" } else { "emulated" };
     let host = |name| env::var_os(name).unwrap_or_default();
     let mut text = Vec::new();
     for (name, value) in [
@@ -154,6 +155,7 @@ fn job(casemate: &Casemate, command: &[OsString]) -> Vec<u8> {
         ("program=", casemate.program.as_os_str()),
         ("cache=", casemate.cache_folder.as_os_str()),
         ("host_path=", &host("PATH")),
+        ("export CASEMATE_LAB=", mode.as_ref()),
     ] {
         text.extend([name.as_bytes(), &quoted(value), b"\n"].concat());
     }
