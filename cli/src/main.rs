@@ -21,6 +21,7 @@ mod report;
 mod run;
 mod share;
 mod stop;
+mod template;
 mod units;
 
 use std::io::{self, Write};
@@ -81,6 +82,9 @@ enum Command {
     /// Build or remove the small guest kernel, which boots sooner than the distribution's
     #[command(subcommand)]
     Kernel(kernel::Command),
+    /// Snapshot a warmed-up sandbox, for `run --from`
+    #[command(subcommand)]
+    Template(template::Command),
     /// List, bind and check GPUs, and build their driver
     #[command(subcommand)]
     Gpu(gpu::Command),
@@ -142,6 +146,7 @@ fn main() -> ExitCode {
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
         Command::Kernel(command) => kernel::run(&home, &command),
+        Command::Template(command) => template::run(&home, command),
         Command::Gpu(command) => gpu::run(&home, &command),
         Command::Events(args) => events::show(&home, &args),
         Command::Report(args) => report::run(&home, &args),

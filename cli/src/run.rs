@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -27,6 +28,7 @@ Examples:
   casemate run --image python:3.12 --share ./repo:/work -w /work -- python -m unittest
   casemate run --image python:3.12 -it -- python
   casemate run --image python:3.12 -d --name work -- sleep infinity
+  casemate run --from warm -- python agent.py
   casemate run --image python:3.12 --publish 8000:8000 -- python -m http.server")]
 pub struct Args {
     /// A name to find the run by
@@ -35,6 +37,9 @@ pub struct Args {
     /// The image to run in [default: a built-in busybox]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
+    /// Start as a clone of this template, with its image, sizes, files and processes
+    #[arg(long, value_name = "TEMPLATE", conflicts_with_all = ["image", "cpus", "memory", "disk", "kernel", "gpu", "gpu_driver"])]
+    from: Option<String>,
     /// When to pull the image
     #[arg(long, value_name = "WHEN", default_value = "missing")]
     pull: Pull,
@@ -135,10 +140,17 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     let policy_file = args.policy.filter(|path| path.is_file()).map(|path| here.join(path));
     let policy_folder = policy_file.as_deref().and_then(Path::parent).map_or(here, Into::into);
     let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
-    let image = match &args.image {
-        Some(reference) => image::resolve(home, reference, args.pull)?,
-        None => home.cache().builtin()?,
+    let template = args.from.map(|name| home.template(&name).map(Arc::new)).transpose()?;
+    let image = match (&template, &args.image) {
+        (Some(template), _) => template.image(),
+        (None, Some(reference)) => image::resolve(home, reference, args.pull)?,
+        (None, None) => home.cache().builtin()?,
     };
+    let is_builtin = image.reference.is_none();
+    let sizes = template.as_ref().map(|own| &own.manifest);
+    let (cpus, memory_mib, disk_mib) = sizes.map_or((args.cpus, args.memory, args.disk), |own| {
+        (own.cpus, own.memory_mib, own.disk_mib)
+    });
     let mut job = Job::new(&image.config, args.entrypoint, order)?;
     (job.detach, job.remove) = (args.flags.detach, args.rm);
     let scrub = args.gpu_scrub.filter(|_| !args.gpu.is_empty());
@@ -147,12 +159,13 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         name: args.name,
         engine,
         image: Some(image),
-        cpus: args.cpus,
-        memory_mib: args.memory,
-        disk_mib: args.disk,
+        cpus,
+        memory_mib,
+        disk_mib,
         gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
         driver: args.gpu_driver,
         kernel: args.kernel,
+        template,
         policy,
         policy_folder,
         policy_files: policy_file.into_iter().collect(),
@@ -163,7 +176,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     };
     let ending = casemate_runtime::run(home, spec, job)?;
     let code = conclude(&ending);
-    if let (Ending::NotStarted(127, _), None) = (ending, args.image) {
+    if let (Ending::NotStarted(127, _), true) = (ending, is_builtin) {
         note("that was in the built-in image. To use your own: casemate run --image REF -- CMD");
     }
     Ok(code)

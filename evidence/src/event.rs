@@ -6,6 +6,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Crossing, Decision, FileEvent, Oversight};
 
+/// Names a template.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Lineage {
+    /// The name that the user gave it.
+    pub name: String,
+    /// Its id, which no other has.
+    pub id: String,
+    /// The id of the run that it was made from.
+    pub run: String,
+    /// If that was a clone, the ids of the runs that it descends from, the earliest first.
+    pub ancestors: Vec<String>,
+}
+
+impl Lineage {
+    /// The ids of all the runs whose memory is in it, the earliest first.
+    pub fn runs(&self) -> impl Iterator<Item = &String> {
+        self.ancestors.iter().chain([&self.run])
+    }
+}
+
 /// One entry in a run's record, before it gets its number and time.
 #[derive(Debug, Serialize)]
 #[serde(tag = "kind")]
@@ -45,6 +65,24 @@ pub enum Event {
         policy: String,
         /// The key of the collector that the policy names.
         witness: Option<String>,
+        /// For a clone, where it comes from. Its kernel, initramfs and image are the template's.
+        template: Option<Lineage>,
+    },
+    /// The guest is about to be stopped for a snapshot.
+    #[serde(rename = "template.create")]
+    TemplateCreate {
+        /// The template's name.
+        name: String,
+        /// Its id, which no other has.
+        id: String,
+    },
+    /// The guest is about to go on, unless it has been contained.
+    #[serde(rename = "template.end")]
+    TemplateEnd {
+        /// The template's id.
+        id: String,
+        /// Whether the snapshot is whole, and is about to be given its name.
+        complete: bool,
     },
     /// The supervisor has put itself, and so every jail to come, under these limits.
     #[serde(rename = "limits.set")]

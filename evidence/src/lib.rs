@@ -24,7 +24,7 @@ mod witness;
 pub use changes::{Changed, Changes, changes};
 pub use claim::{Assessment, Claim, Shortfall, Standing, assess};
 pub use crossing::{Crossing, Decision};
-pub use event::{Event, JailCheck, Outcome, Published, Reset, ResetResult};
+pub use event::{Event, JailCheck, Lineage, Outcome, Published, Reset, ResetResult};
 pub use file::{Action, Change, FileEvent, Kind};
 pub use follow::Follower;
 pub use key::{KeyError, PublicKey, SigningKey};

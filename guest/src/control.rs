@@ -13,10 +13,11 @@ use socket2::Socket;
 
 use crate::bundle::Pod;
 use crate::container::{self, Container};
+use crate::family::{self, Families};
 use crate::net::{self, Network};
 use crate::process::Processes;
 use crate::shares::Shares;
-use crate::{background, copy, driver, lock, relay, thrashing, trust, vsock};
+use crate::{background, clone, copy, driver, lock, relay, thrashing, trust, vsock};
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
@@ -34,22 +35,20 @@ pub fn brief(text: &str) -> String {
     text.chars().take(500).collect()
 }
 
+const DRIVERS: &str = "the kernel needs ACPI, virtio-mmio and virtio-vsock";
+
 /// Returns when the host hangs up.
 pub fn serve() -> Result<()> {
-    const DRIVERS: &str = "the kernel needs ACPI, virtio-mmio and virtio-vsock";
     let streams = vsock::listen(STREAM_PORT).context(DRIVERS)?;
-    let control = vsock::connect(CONTROL_PORT).context(DRIVERS)?;
-    let host = Host(Arc::new(Mutex::new(control.try_clone()?)));
-    host.tell(&Notice::Hello { version: VERSION });
-
+    let (mut control, host) = greet()?;
+    let families = Arc::new(Mutex::new(Families::mount()?));
     let guest = Arc::new(Guest {
         containers: Mutex::default(),
         dying: Mutex::default(),
         pod: Pod::default(),
         shares: Arc::default(),
         driver: OnceLock::new(),
-        processes: Arc::new(Processes::new(host.clone())?),
-        host,
+        processes: Mutex::new(Processes::new(host, families.clone()).into()),
         network: Mutex::default(),
     });
     let for_streams = guest.clone();
@@ -59,12 +58,30 @@ pub fn serve() -> Result<()> {
             background(move || guest.attach(socket));
         }
     });
-    while let Some(request) = frame::read(&control)? {
-        if let Err(error) = guest.handle(request) {
-            guest.host.tell(&Notice::Failed(brief(&format!("{error:#}"))));
+    loop {
+        let processes = guest.processes();
+        match frame::read(&control) {
+            Ok(Some(request)) => {
+                if let Err(error) = guest.handle(request, &processes) {
+                    processes.host.tell(&Notice::Failed(brief(&format!("{error:#}"))));
+                }
+            }
+            // This is a clone. What has the old host goes on talking to a dead connection.
+            _ if processes.is_frozen() => {
+                let host;
+                (control, host) = greet()?;
+                *lock(&guest.processes) = Processes::new(host, families.clone()).into();
+            }
+            end => return Ok(end.map(drop)?),
         }
     }
-    Ok(())
+}
+
+fn greet() -> Result<(Socket, Host)> {
+    let control = vsock::connect(CONTROL_PORT).context(DRIVERS)?;
+    let host = Host(Arc::new(Mutex::new(control.try_clone()?)));
+    host.tell(&Notice::Hello { version: VERSION });
+    Ok((control, host))
 }
 
 struct Guest {
@@ -75,13 +92,18 @@ struct Guest {
     shares: Arc<Shares>,
     /// The driver layer's disk.
     driver: OnceLock<String>,
-    processes: Arc<Processes>,
-    host: Host,
+    /// Those that the present host knows.
+    processes: Mutex<Arc<Processes>>,
     network: Mutex<Option<Arc<Network>>>,
 }
 
 impl Guest {
-    fn handle(&self, request: Request) -> Result<()> {
+    fn processes(&self) -> Arc<Processes> {
+        lock(&self.processes).clone()
+    }
+
+    fn handle(&self, request: Request, processes: &Arc<Processes>) -> Result<()> {
+        let host = &processes.host;
         match request {
             Request::Configure { hostname, now, scratch, driver, ingress } => {
                 set_clock(microseconds(now));
@@ -91,13 +113,25 @@ impl Guest {
                     driver::load(self.driver.get_or_init(|| device))?;
                 }
                 let network = Network::capture()?;
-                if ingress {
-                    network.serve_published_ports();
-                }
+                network.serve_published_ports(ingress);
                 *lock(&self.network) = Some(network);
                 background(|| drop(thrashing::watch()));
             }
-            Request::ReadClock => self.host.tell(&Notice::Clock(microseconds(SystemTime::now()))),
+            Request::Freeze => processes.freeze(true)?,
+            Request::Thaw => processes.freeze(false)?,
+            Request::Resume { hostname, now, seed, ingress } => {
+                set_clock(microseconds(now));
+                clone::reseed(seed).context("cannot reseed the kernel's generator")?;
+                let old = rustix::system::uname().nodename().to_string_lossy().into_owned();
+                rustix::system::sethostname(hostname.as_bytes())?;
+                for container in lock(&self.containers).values() {
+                    // Its programs may have made those files anything at all.
+                    let _ = container.enter(|| clone::rename_host(&old, &hostname));
+                }
+                lock(&self.network).iter().for_each(|own| own.serve_published_ports(ingress));
+                family::freeze(false)?;
+            }
+            Request::ReadClock => host.tell(&Notice::Clock(microseconds(SystemTime::now()))),
             Request::ShiftClock(by) => {
                 set_clock(microseconds(SystemTime::now()).saturating_add(by))
             }
@@ -119,28 +153,27 @@ impl Guest {
                 let place = (path.as_ref(), is_folder);
                 let mounted = self.shares.mount(share, self.container(container), place, &user);
                 let failure = mounted.err().map(|error| brief(&format!("{error:#}")));
-                self.host.tell(&Notice::Mounted(share, failure));
+                host.tell(&Notice::Mounted(share, failure));
             }
             Request::Spawn { process, container, command } => {
                 let start = self.pod.launch(container, &command).unwrap_or_else(|| {
-                    self.container(container).and_then(|own| self.processes.launch(&own, &command))
+                    self.container(container).and_then(|own| processes.launch(&own, &command))
                 });
-                self.processes.adopt(process, start);
+                processes.adopt(process, start);
             }
             Request::Build { container, bundle, places } => {
                 let built =
                     self.pod.build(container, *bundle, &places, &self.shares, self.driver.get());
                 let failure = built.err().map(|error| brief(&format!("{error:#}")));
-                self.host.tell(&Notice::Built(container, failure));
+                host.tell(&Notice::Built(container, failure));
             }
             Request::Tend(container, care) => {
                 let usage = self.pod.tend(container, &care);
-                self.host
-                    .tell(&Notice::Tended(usage.map_err(|error| brief(&format!("{error:#}")))));
+                host.tell(&Notice::Tended(usage.map_err(|error| brief(&format!("{error:#}")))));
             }
             Request::Retire(container, unused) => {
                 let (finish, shares, host) =
-                    (self.pod.retire(container), self.shares.clone(), self.host.clone());
+                    (self.pod.retire(container), self.shares.clone(), host.clone());
                 background(move || {
                     finish();
                     shares.flush();
@@ -150,17 +183,15 @@ impl Guest {
             }
             Request::WatchPorts(known) => {
                 let network = lock(&self.network).clone().context("there is no network")?;
-                let host = self.host.clone();
+                let host = host.clone();
                 background(move || host.tell(&Notice::Listening(network.await_ports(&known))));
             }
-            Request::Signal { process, signal, group } => {
-                self.processes.signal(process, signal, group)
-            }
-            Request::Kill(process) => self.processes.kill(process)?,
-            Request::Resize(process, size) => self.processes.resize(process, size),
-            Request::Release(process) => self.processes.release(process),
+            Request::Signal { process, signal, group } => processes.signal(process, signal, group),
+            Request::Kill(process) => processes.kill(process)?,
+            Request::Resize(process, size) => processes.resize(process, size),
+            Request::Release(process) => processes.release(process),
             Request::Flush => {
-                let (network, host) = (lock(&self.network).clone(), self.host.clone());
+                let (network, host) = (lock(&self.network).clone(), host.clone());
                 let (dying, shares) =
                     (std::mem::take(&mut *lock(&self.dying)), self.shares.clone());
                 background(move || {
@@ -176,7 +207,7 @@ impl Guest {
 
     fn attach(&self, socket: Socket) {
         match frame::read(&socket) {
-            Ok(Some(Attach::Stream(id, stream))) => self.processes.attach(id, stream, socket),
+            Ok(Some(Attach::Stream(id, stream))) => self.processes().attach(id, stream, socket),
             Ok(Some(Attach::Share(share))) => self.shares.attach(share, socket),
             Ok(Some(Attach::CopyIn { container, path, name, user })) => {
                 let container = self.container(container);

@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -85,6 +87,20 @@ impl Family {
     pub fn ran_out_of_memory(&self) -> bool {
         count(self.folder.join("memory.events"), "oom_kill") > self.earlier_kills
     }
+}
+
+/// Stops every family, or lets them go on. A stop takes a while: see [`await_frozen`].
+pub fn freeze(frozen: bool) -> Result<()> {
+    fs::write(format!("{ROOT}/cgroup.freeze"), if frozen { "1" } else { "0" })
+        .context("cannot freeze or thaw the processes")
+}
+
+/// Says whether they have all stopped, and gives up once that is no longer wanted.
+pub fn await_frozen(is_wanted: impl Fn() -> bool) -> bool {
+    while is_wanted() && count(format!("{ROOT}/cgroup.events").into(), "frozen") == 0 {
+        thread::sleep(Duration::from_millis(1));
+    }
+    is_wanted()
 }
 
 /// Keeps a quarter of the kernel's threads for init, so that a fork bomb can still be killed.

@@ -4,6 +4,7 @@
 
 mod boot;
 mod bundle;
+mod clone;
 mod container;
 mod control;
 mod copy;

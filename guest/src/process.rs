@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -15,15 +16,17 @@ use socket2::Socket;
 
 use crate::container::Container;
 use crate::control::{Host, brief};
-use crate::family::{Families, Family};
+use crate::family::{self, Families, Family};
 use crate::launch::{self, Launched, Terminal};
 use crate::output::Output;
 use crate::{background, lock, relay};
 
 pub struct Processes {
-    host: Host,
+    pub host: Host,
     known: Mutex<HashMap<ProcessId, Process>>,
-    families: Mutex<Families>,
+    families: Arc<Mutex<Families>>,
+    /// In a clone this stays set for the template's processes, though they go on.
+    is_frozen: AtomicBool,
 }
 
 /// From its start until the host releases it.
@@ -38,8 +41,25 @@ struct Process {
 }
 
 impl Processes {
-    pub fn new(host: Host) -> Result<Self> {
-        Ok(Self { host, known: Mutex::default(), families: Mutex::new(Families::mount()?) })
+    pub fn new(host: Host, families: Arc<Mutex<Families>>) -> Self {
+        Self { host, known: Mutex::default(), families, is_frozen: false.into() }
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen.load(Ordering::SeqCst)
+    }
+
+    /// Stops them all and then tells the host, or lets them go on.
+    pub fn freeze(self: &Arc<Self>, frozen: bool) -> Result<()> {
+        self.is_frozen.store(frozen, Ordering::SeqCst);
+        family::freeze(frozen)?;
+        let own = self.clone();
+        background(move || {
+            if frozen && family::await_frozen(|| own.is_frozen()) {
+                own.host.tell(&Notice::Frozen);
+            }
+        });
+        Ok(())
     }
 
     /// Starts a process in a family of its own.
@@ -122,8 +142,8 @@ impl Processes {
         };
         if stream == Stream::Stdin {
             let _ = relay::copy(socket, pipe);
-        } else if relay::copy(Output::new(&pipe, &pidfd), socket).is_ok() {
-            // What it left in the background is not to die of a broken pipe.
+        } else if relay::copy(Output::new(&pipe, &pidfd), socket).is_ok() || self.is_frozen() {
+            // What it left in the background is not to die of a broken pipe, and nor is it in a clone.
             let _ = relay::copy(pipe, io::sink());
         } else if is_terminal {
             self.signal(id, Signal::HUP.as_raw(), true);

@@ -23,6 +23,18 @@ pub struct Image {
     pub(crate) _hold: Option<Arc<File>>,
 }
 
+impl Image {
+    /// One whose disk is kept outside the store.
+    pub fn unstored(
+        disk: Artifact,
+        reference: Option<String>,
+        digest: Option<String>,
+        config: ImageConfig,
+    ) -> Self {
+        Self { disk, reference, digest, config, _hold: None }
+    }
+}
+
 /// What an image says about its command. It is also a part of the store's format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct ImageConfig {

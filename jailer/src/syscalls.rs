@@ -76,6 +76,22 @@ const KVM_REQUESTS: &[u64] = &[
     0xae90, // SET_CPUID2
 ];
 
+/// What a VMM with no devices asks besides, to save a guest and to restore one.
+#[rustfmt::skip]
+const SNAPSHOT_REQUESTS: &[u64] = &[
+    0xae62, 0xae63, // GET_IRQCHIP, SET_IRQCHIP
+    0xae7b, 0xae7c, // SET_CLOCK, GET_CLOCK
+    0xae81, 0xae88, // GET_REGS, GET_MSRS
+    0xae8e, 0xae8f, // GET_LAPIC, SET_LAPIC
+    0xae98, 0xae99, // GET_MP_STATE, SET_MP_STATE
+    0xae9f, 0xaea0, // GET_VCPU_EVENTS, SET_VCPU_EVENTS
+    0xaea1, 0xaea2, // GET_DEBUGREGS; SET_DEBUGREGS and SET_TSC_KHZ
+    0xaea3,         // GET_TSC_KHZ
+    0xaea4, 0xaea5, // GET_XSAVE, SET_XSAVE
+    0xaea6, 0xaea7, // GET_XCRS, SET_XCRS
+    0xaead,         // KVMCLOCK_CTRL
+];
+
 /// What a VMM with devices asks besides: of KVM, VFIO (linux/vfio.h) and iommufd (linux/iommufd.h).
 #[rustfmt::skip]
 const PASSTHROUGH_REQUESTS: &[u64] = &[
@@ -120,9 +136,8 @@ pub(crate) fn filters(role: Role, has_devices: bool, has_owners: bool) -> Result
             // Not for the broker, where one end could be aimed at the host's abstract sockets.
             rules.only(SYS_socketpair, 0, Eq, bits(AF_UNIX))?;
             rules.any(if has_devices { &[SYS_pwrite64] } else { &[] });
-            for request in
-                KVM_REQUESTS.iter().chain(PASSTHROUGH_REQUESTS.iter().filter(|_| has_devices))
-            {
+            let more = if has_devices { PASSTHROUGH_REQUESTS } else { SNAPSHOT_REQUESTS };
+            for request in KVM_REQUESTS.iter().chain(more) {
                 rules.only(SYS_ioctl, 1, MaskedEq(0xffff), *request)?;
             }
             // Of several filters the harshest answer counts, so the second must let these by.

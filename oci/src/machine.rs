@@ -190,6 +190,7 @@ impl Boot {
                 .map_or(settings.cpus, |cpus| u8::try_from(cpus).unwrap_or(u8::MAX).min(MAX_CPUS)),
             memory_mib: anchor.memory_limit.map_or(settings.memory, with_kernel),
             disk_mib: settings.disk,
+            template: None,
             driver: settings.gpu.driver.filter(|_| !gpus.wants.is_empty()),
             gpus,
             kernel: settings.kernel,

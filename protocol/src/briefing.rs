@@ -39,6 +39,21 @@ pub struct Briefing<Policy> {
     pub authorities: BTreeMap<String, String>,
     /// The host's own proxies.
     pub proxies: Proxies,
+    /// The CA under which it ends the guest's TLS.
+    pub signer: Signer,
+}
+
+/// A CA of one run. Certificates and the key are in PEM form.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Signer {
+    /// Its common name, which is all of its subject.
+    pub name: String,
+    /// Its private key.
+    pub key: Secret,
+    /// What the guest trusts. Except in a clone, that is this CA's own certificate.
+    pub root: String,
+    /// In a clone, its own certificate and then those that lead to the root.
+    pub chain: Vec<String>,
 }
 
 /// A secret, and what stands for it in the guest.

@@ -41,6 +41,23 @@ pub enum Request {
         /// Whether the broker has connections from published ports to give.
         ingress: bool,
     },
+    /// Stops every process for a snapshot. Answered by [`Notice::Frozen`]. If the connection then
+    /// ends, the guest is a clone: it connects again, says `Hello`, and waits for [`Request::Resume`].
+    Freeze,
+    /// Lets them go on.
+    Thaw,
+    /// In a clone, takes the place of [`Request::Configure`]. The containers are still there. Their
+    /// processes go on, but are no longer known by their ids.
+    Resume {
+        /// The VM's new host name.
+        hostname: String,
+        /// The host's clock.
+        now: SystemTime,
+        /// Random bytes for the kernel's generator.
+        seed: [u8; 32],
+        /// Whether the broker has connections from published ports to give.
+        ingress: bool,
+    },
     /// Asks for [`Notice::Clock`].
     ReadClock,
     /// Moves the clock by this many microseconds. A shift stays right however late it arrives.
@@ -205,6 +222,8 @@ pub enum Notice {
     Retired(ContainerId),
     /// The answer to [`Request::WatchPorts`], in order.
     Listening(Vec<Port>),
+    /// The answer to [`Request::Freeze`].
+    Frozen,
     /// The guest's clock, in microseconds since 1970.
     Clock(i64),
     /// The answer to [`Request::Flush`].

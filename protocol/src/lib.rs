@@ -13,9 +13,11 @@ pub mod fuse;
 pub mod handoff;
 pub mod machine;
 pub mod permit;
+pub mod snapshot;
 pub mod tree;
 
-/// Sent by the guest in [`control::Notice::Hello`]. The host refuses any other.
+/// Sent by the guest in [`control::Notice::Hello`]. The host refuses any other. A template holds
+/// the init that it was made with, so what an earlier init says and hears must stay understood.
 pub const VERSION: u32 = 1;
 
 /// The host's vsock address (virtio 1.2, 5.10.4).

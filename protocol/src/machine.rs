@@ -38,12 +38,10 @@ pub enum Job {
 pub struct Machine {
     /// `/dev/kvm`.
     pub kvm: RawFd,
-    /// An ELF or bzImage kernel.
-    pub kernel: RawFd,
-    /// The initramfs.
-    pub initramfs: RawFd,
-    /// The kernel's command line.
-    pub cmdline: String,
+    /// What its memory and vCPUs start as.
+    pub start: Start,
+    /// The stream on which a [`snapshot`](crate::snapshot) can be asked for.
+    pub snapshots: Option<RawFd>,
     /// The number of vCPUs.
     pub cpus: u8,
     /// Memory in MiB.
@@ -58,6 +56,28 @@ pub struct Machine {
     pub balloon: bool,
     /// The host's devices that it gets. They pin its memory, so it must have no balloon.
     pub passthrough: Option<Passthrough>,
+}
+
+/// How a machine starts.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Start {
+    /// From nothing.
+    Boot {
+        /// An ELF or bzImage kernel.
+        kernel: RawFd,
+        /// The initramfs.
+        initramfs: RawFd,
+        /// The kernel's command line.
+        cmdline: String,
+    },
+    /// From the snapshot of a machine with the same size and devices. Neither file is changed.
+    Restore {
+        /// Its [`Part::State`](crate::snapshot::Part::State).
+        state: RawFd,
+        /// Its [`Part::Memory`](crate::snapshot::Part::Memory).
+        memory: RawFd,
+    },
 }
 
 /// PCI devices of the host, which VFIO holds.
@@ -102,6 +122,8 @@ pub enum Access {
 pub struct Disk {
     /// The image.
     pub file: RawFd,
+    /// An image of the same size, which has each sector until the guest writes it to `file`.
+    pub base: Option<RawFd>,
     /// What the guest finds it by: at most 20 bytes.
     pub serial: String,
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use casemate_images::Cache;
 use casemate_jailer::{Jail, Role};
 use casemate_policy::Policy;
-use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret};
+use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret, Signer};
 use casemate_protocol::permit::Permit;
 
 use crate::jails::Launch;
@@ -37,7 +37,7 @@ pub(crate) struct Supplies {
     resolver: Vec<u8>,
 }
 
-/// The broker's ends of what joins it to the VMM and the supervisor.
+/// The broker's ends of what joins it to the VMM and the supervisor, and its CA.
 pub(crate) struct Wiring {
     pub(crate) guest: OwnedFd,
     pub(crate) recorder: UnixStream,
@@ -45,6 +45,7 @@ pub(crate) struct Wiring {
     pub(crate) attestations: UnixStream,
     pub(crate) permit: Permit,
     pub(crate) listeners: Option<OwnedFd>,
+    pub(crate) signer: Signer,
 }
 
 impl Supplies {
@@ -96,6 +97,7 @@ impl Supplies {
                 .collect(),
             listeners: wiring.listeners.map(|channel| jail.pass(channel)),
             loans,
+            signer: wiring.signer,
             authorities: self.authorities,
             proxies: Proxies {
                 https: proxy("HTTPS_PROXY"),

@@ -8,6 +8,7 @@ use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Out
 use casemate_protocol::control::{ProcessId, Request};
 
 use crate::control::{Answer, Caller, Remark};
+use crate::sandbox::OUT_OF_TURN;
 use crate::{Caught, Ending, Sandbox};
 
 /// How long the guest has to report the death of a command whose time has run out.
@@ -101,7 +102,6 @@ impl Execs {
     }
 
     pub(crate) fn on_notice(&mut self, sandbox: &Sandbox, notice: Notice) -> Result<()> {
-        const OUT_OF_TURN: &str = "the guest broke the protocol: it spoke out of turn";
         let Some((process, exec)) =
             notice.process().and_then(|id| Some((id, self.all.get_mut(&id)?)))
         else {

@@ -1,4 +1,4 @@
-//! Where a user's runs, key and cache are kept.
+//! Where a user's runs, keys and cache are kept.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
@@ -19,6 +19,7 @@ const SHORTEST_CONTAINER_ID: usize = 12;
 const NAME_LIMIT: usize = 255;
 
 /// One user's state.
+#[derive(Clone)]
 pub struct Home {
     pub(crate) state: PathBuf,
     cache: PathBuf,
@@ -97,21 +98,33 @@ impl Home {
 
     /// The key that checks this user's records, if there has been a run.
     pub fn public_key(&self) -> Result<Option<PublicKey>> {
-        Ok(self.read_key()?.map(|key| key.public().clone()))
+        let key = self.read_key(KEY, |text| Ok(text.parse::<SigningKey>()?))?;
+        Ok(key.map(|key| key.public().clone()))
     }
 
     pub(crate) fn signing_key(&self) -> Result<SigningKey> {
-        if let Some(key) = self.read_key()? {
+        let generate = || Ok(format!("{}\n", SigningKey::generate()?.expose()));
+        self.key(KEY, |text| Ok(text.parse()?), generate)
+    }
+
+    /// The key in the file of this name, which is made if there is none.
+    pub(crate) fn key<K>(
+        &self,
+        name: &str,
+        parse: fn(&str) -> Result<K>,
+        generate: fn() -> Result<String>,
+    ) -> Result<K> {
+        if let Some(key) = self.read_key(name, parse)? {
             return Ok(key);
         }
         // Written whole and then linked, so that of two first runs both get the same key.
         let mut file = tempfile::NamedTempFile::new_in(self.private_folder("")?)
             .with_context(|| format!("cannot write in {}", self.state.display()))?;
-        writeln!(file, "{}", SigningKey::generate()?.expose())?;
+        file.write_all(generate()?.as_bytes())?;
         file.as_file().sync_all()?;
-        let stored = file.persist_noclobber(self.state.join(KEY));
-        self.read_key()?
-            .with_context(|| format!("cannot store the signing key: {:?}", stored.err()))
+        let stored = file.persist_noclobber(self.state.join(name));
+        self.read_key(name, parse)?
+            .with_context(|| format!("cannot store {name}: {:?}", stored.err()))
     }
 
     /// An id for a run.
@@ -146,10 +159,7 @@ impl Home {
     }
 
     fn check_name(&self, name: &str) -> Result<()> {
-        ensure!(
-            is_name(name),
-            "{name:?} cannot name a run: use up to {NAME_LIMIT} letters, digits, _ . + and -, starting with a letter or digit"
-        );
+        require_name(name, "run")?;
         ensure!(
             !self.run_folder(name).exists(),
             "{name:?} is the id of another run: choose another name"
@@ -197,11 +207,11 @@ impl Home {
         fs::remove_dir_all(folder)
     }
 
-    fn read_key(&self) -> Result<Option<SigningKey>> {
-        let path = self.state.join(KEY);
+    fn read_key<K>(&self, name: &str, parse: fn(&str) -> Result<K>) -> Result<Option<K>> {
+        let path = self.state.join(name);
         let key = match fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            text => text.map_err(anyhow::Error::from).and_then(|text| Ok(text.parse()?)),
+            text => text.map_err(anyhow::Error::from).and_then(|text| parse(&text)),
         };
         key.map(Some).with_context(|| format!("cannot read {}", path.display()))
     }
@@ -217,6 +227,14 @@ impl Home {
 /// Whether the run in this folder still has its supervisor.
 pub fn is_running(folder: &Path) -> bool {
     File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
+}
+
+pub(crate) fn require_name(name: &str, what: &str) -> Result<()> {
+    ensure!(
+        is_name(name),
+        "{name:?} cannot name a {what}: use up to {NAME_LIMIT} letters, digits, _ . + and -, starting with a letter or digit"
+    );
+    Ok(())
 }
 
 /// Whether a run can have this name.

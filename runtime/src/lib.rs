@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod assure;
+mod authority;
 mod broker;
 mod canaries;
 mod clock;
@@ -33,12 +34,14 @@ mod signals;
 mod spec;
 mod stream;
 mod supervisor;
+mod template;
 mod tenure;
 mod terminal;
 mod text;
 mod trial;
 
 pub use assure::{Assurance, Level, assure, was_contained};
+pub use authority::new_signer;
 pub use control::{Client, StandIn};
 pub use delivery::courier;
 pub use doctor::{Finding, Health, examine};
@@ -55,6 +58,7 @@ pub use shares::check_links;
 pub use signals::{relayed_signals, signal_number};
 pub use spec::{Estate, Network, Spec, read_policy};
 pub use supervisor::run;
+pub use template::{Manifest, Template};
 pub use terminal::{Raw, line_end, terminal_size};
 pub use text::printable;
 

@@ -14,7 +14,7 @@ use casemate_evidence::{Outcome, Published};
 use serde::{Deserialize, Serialize};
 
 use crate::home::is_running;
-use crate::{Home, canaries, control, output};
+use crate::{Home, canaries, control, output, template};
 
 const FILE: &str = "sandbox.json";
 const VERSION: u32 = 1;
@@ -171,6 +171,7 @@ impl Home {
         let folder = self.run_folder(id);
         unless_missing(fs::remove_file(folder.join(control::SOCKET)))?;
         unless_missing(fs::remove_dir_all(folder.join(canaries::FOLDER)))?;
+        unless_missing(fs::remove_dir_all(folder.join(template::DRAFT)))?;
         for group in listing.cgroups.iter().filter(|group| group.ends_with(cgroup_name(id))) {
             while let Err(error) = unless_missing(fs::remove_dir(group)) {
                 if error.kind() != ErrorKind::ResourceBusy || start.elapsed() > LINGER {

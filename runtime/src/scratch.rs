@@ -19,10 +19,18 @@ const ROOT: u32 = 2;
 const LOST_AND_FOUND: u32 = 11;
 
 pub(crate) fn create(folder: &Path, mib: u32) -> Result<File> {
+    let file = blank(folder, mib)?;
+    Layout::new(mib * ((1 << 20) / BLOCK))
+        .write(&file)
+        .context("cannot format the scratch disk")?;
+    Ok(file)
+}
+
+/// With no file system, to lie over a template's disk.
+pub(crate) fn blank(folder: &Path, mib: u32) -> Result<File> {
     let make = || {
         let file = tempfile::tempfile_in(folder)?;
-        file.set_len(u64::from(mib) << 20)?;
-        Layout::new(mib * ((1 << 20) / BLOCK)).write(&file).map(|()| file)
+        file.set_len(u64::from(mib) << 20).map(|()| file)
     };
     make().with_context(|| format!("cannot make a scratch disk in {}", folder.display()))
 }

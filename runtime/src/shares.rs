@@ -107,6 +107,10 @@ impl Sandbox {
 }
 
 impl Shares {
+    pub(crate) fn has_served(&self) -> bool {
+        self.served > 0
+    }
+
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
         let theirs = spec.estate.policies.iter().flat_map(|(policy, folder)| {

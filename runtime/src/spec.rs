@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,7 +13,7 @@ use casemate_images::Image;
 use casemate_jailer::Limits;
 use casemate_policy::{FILE_LIMIT, Policy};
 
-use crate::{Engine, GpuRequest};
+use crate::{Engine, GpuRequest, Template};
 
 /// Room for 64 vCPUs, QEMU's workers, and a thread for each client of the control socket.
 const THREAD_LIMIT: u32 = 1024;
@@ -37,6 +38,8 @@ pub struct Spec {
     pub driver: Option<String>,
     /// The user's own kernel.
     pub kernel: Option<PathBuf>,
+    /// What it is a clone of. Its image and its sizes must be those of the template.
+    pub template: Option<Arc<Template>>,
     /// What it may do.
     pub policy: Policy,
     /// Where the policy's relative paths start. It is absolute.
@@ -84,6 +87,7 @@ impl Spec {
             gpus: GpuRequest::default(),
             driver: None,
             kernel: None,
+            template: None,
             policy: Policy::default(),
             policy_folder: "/".into(),
             policy_files: Vec::new(),
@@ -112,9 +116,12 @@ impl Spec {
     /// For all of its processes on the host. Beyond the guest's memory they need page tables,
     /// connections' buffers and the disks' cached pages, and QEMU its translated code. Each of
     /// `peers` GPUs has its BARs in the CPU's and the IOMMU's tables, which is 1 GiB for 256 GiB.
+    /// A clone has a bit for each sector of its disk.
     pub(crate) fn limits(&self, peers: u32) -> Limits {
         let allowance = if self.engine == Engine::Kvm { 256 } else { 640 };
-        let memory_mib = self.memory_mib + self.memory_mib / 128 + allowance + peers * 1280;
+        let bitmap = self.template.as_ref().map_or(0, |_| self.disk_mib / 4096);
+        let memory_mib =
+            self.memory_mib + self.memory_mib / 128 + allowance + bitmap + peers * 1280;
         Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
     }
 }

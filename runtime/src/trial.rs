@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use casemate_protocol::control::{Attach, Command, ContainerId, Notice, Output, ProcessId};
 
+use crate::sandbox::OUT_OF_TURN;
 use crate::{Ending, Happening, Sandbox, jails};
 
 const CONTAINER: ContainerId = ContainerId(0);
@@ -51,7 +52,7 @@ impl<'a> Trial<'a> {
                         reason,
                     ));
                 }
-                Some(_) => bail!("the guest broke the protocol: it spoke out of turn"),
+                Some(_) => bail!(OUT_OF_TURN),
                 None => bail!("the guest did not finish a command within {limit:?}"),
             }
         };

@@ -25,5 +25,6 @@ mod publish;
 mod resources;
 mod servers;
 mod shares;
+mod templates;
 mod terminal;
 mod user;

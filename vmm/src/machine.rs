@@ -1,21 +1,30 @@
 //! Puts a virtual machine together and runs it.
 
 use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use casemate_jailer::inherited;
-use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB, Machine};
+use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB, Machine, Start};
+use casemate_protocol::snapshot::STATE_LIMIT;
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::memory::{self, Memory};
-use crate::vcpu::{self, Bus};
-use crate::virtio::{Balloon, Block, Device, Entropy, Transport, Vsock};
+use crate::snapshot::Photographer;
+use crate::state::Reader;
+use crate::vcpu::{Bus, Vcpus};
+use crate::virtio::{Balloon, Block, Device, Entropy, Image, Transport, Vsock};
 use crate::{arch, finish, lock, pci};
+
+/// The bottom of RAM holds a few boot structures and is the last that a guest allocates from, so
+/// it gets small pages: clearing a huge one for it would be wasted.
+const SMALL_PAGES: u64 = 2 << 20;
+/// A clone is to cost only what it touches, so it gets small pages throughout.
+const CLONED_PAGES: u64 = u64::MAX;
 
 /// Returns only with an error. Otherwise the vCPU that sees the guest stop ends the process.
 pub fn run(machine: &Machine) -> Result<()> {
@@ -23,34 +32,50 @@ pub fn run(machine: &Machine) -> Result<()> {
     ensure!((2..=MAX_MEMORY_MIB).contains(&machine.memory_mib), "no guest has that much memory");
     // SAFETY: the descriptor is open, and its ownership moves to `Kvm`.
     let kvm = unsafe { Kvm::from_raw_fd(inherited(machine.kvm)?.into_raw_fd()) };
-    let (mut kernel, mut initramfs): (File, File) =
-        (inherited(machine.kernel)?.into(), inherited(machine.initramfs)?.into());
     let devices = devices(machine)?;
 
     let vm = Arc::new(kvm.create_vm().context("cannot create a KVM virtual machine")?);
+    let small =
+        if matches!(machine.start, Start::Boot { .. }) { SMALL_PAGES } else { CLONED_PAGES };
     // Memory goes first: each slot waits out a grace period, which is slow once the VM has more.
-    let memory = memory::create(&vm, &arch::ram(u64::from(machine.memory_mib) << 20))?;
+    let memory = memory::create(&vm, &arch::ram(u64::from(machine.memory_mib) << 20), small)?;
     arch::create_interrupt_controller(&vm).context("cannot create the interrupt controller")?;
-    let entry = arch::load(memory, &mut kernel, &mut initramfs, &machine.cmdline)?;
-    drop((kernel, initramfs));
     let pci =
         machine.passthrough.as_ref().map(|own| pci::build(&kvm, &vm, memory, own)).transpose()?;
-    arch::describe(memory, machine.cpus, devices.len(), pci.as_ref())?;
-    let vcpus = arch::create_vcpus(&kvm, &vm, memory, machine.cpus, &entry)?;
+    let model = arch::Model::new(&kvm)?;
+    let vcpus = model.create_vcpus(&vm, memory, machine.cpus)?;
+    let attach = |(index, device)| attach(&vm, memory, index, device);
+    let devices: Vec<_> = devices.into_iter().enumerate().map(attach).collect::<Result<_>>()?;
+    let transports: Vec<_> = devices.iter().map(|device| device.transport).collect();
 
-    let mut events = EventManager::new()?;
-    let mut transports = Vec::new();
-    for (index, device) in devices.into_iter().enumerate() {
-        let attached = attach(&vm, memory, index, device)?;
-        transports.push(attached.transport);
-        events.add_subscriber(attached);
-    }
-    let ports = Mutex::new(arch::Ports::new(&vm)?);
-    let bus: &Bus = Box::leak(Box::new(Bus { ports, transports, pci }));
-    // Each keeps its descriptor until the process ends: the supervisor counts them.
-    for (index, mut vcpu) in vcpus.into_iter().enumerate().rev() {
-        let thread = thread::Builder::new().name(format!("vcpu{index}"));
-        thread.spawn(move || finish(vcpu::run(&mut vcpu, bus))).context("cannot start a vCPU")?;
+    let open = |file| inherited(file).map(File::from);
+    let ports = match machine.start {
+        Start::Boot { kernel, initramfs, ref cmdline } => {
+            let entry = arch::load(memory, &mut open(kernel)?, &mut open(initramfs)?, cmdline)?;
+            arch::describe(memory, machine.cpus, devices.len(), pci.as_ref())?;
+            arch::prepare_entry(&vcpus[0], memory, &entry)?;
+            arch::Ports::new(&vm, None)?
+        }
+        Start::Restore { state, memory: file } => {
+            ensure!(pci.is_none(), "a snapshot can have none of the host's devices");
+            let mut bytes = Vec::new();
+            open(state)?.take(STATE_LIMIT).read_to_end(&mut bytes)?;
+            let mut state = Reader::new(&bytes)?;
+            // First, since KVM and the devices look at memory as they are restored.
+            memory::restore(memory, &mut state, &open(file)?)?;
+            arch::restore(&vm, &model, &vcpus, &mut state)?;
+            let ports = arch::Ports::new(&vm, Some(&mut state))?;
+            transports.iter().try_for_each(|transport| lock(transport).restore(&mut state))?;
+            state.finish().map(|()| ports)?
+        }
+    };
+
+    let bus: &Bus = Box::leak(Box::new(Bus { ports: Mutex::new(ports), transports, pci }));
+    let vcpus = Vcpus::start(vcpus, bus)?;
+    let mut events = EventManager::<Box<dyn MutEventSubscriber>>::new()?;
+    devices.into_iter().for_each(|device| _ = events.add_subscriber(Box::new(device)));
+    if let Some(supervisor) = machine.snapshots.map(inherited).transpose()?.map(Into::into) {
+        events.add_subscriber(Box::new(Photographer { supervisor, vm, model, memory, vcpus, bus }));
     }
     loop {
         events.run()?;
@@ -60,7 +85,9 @@ pub fn run(machine: &Machine) -> Result<()> {
 fn devices(machine: &Machine) -> Result<Vec<Box<dyn Device>>> {
     let mut devices: Vec<Box<dyn Device>> = Vec::new();
     for disk in &machine.disks {
-        devices.push(Box::new(Block::new(inherited(disk.file)?.into(), &disk.serial)?));
+        let base = disk.base.map(inherited).transpose()?.map(File::from);
+        let image = Image::new(inherited(disk.file)?.into(), base)?;
+        devices.push(Box::new(Block::new(image, &disk.serial)?));
     }
     if let Some(vsock) = &machine.vsock {
         devices.push(Box::new(Vsock::inherit(vsock)?));

@@ -4,6 +4,8 @@
 mod machine;
 mod memory;
 mod pci;
+mod snapshot;
+mod state;
 mod vcpu;
 mod vfio;
 mod vhost_user;

@@ -1,21 +1,33 @@
 //! Guest RAM.
 
-use anyhow::{Context, Result};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, ensure};
+use casemate_protocol::snapshot::PIECE_LIMIT;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestRegionMmap, MmapRegion};
+
+use crate::state::{Reader, Writer};
 
 /// All of a guest's RAM.
 pub type Memory = GuestMemoryMmap<()>;
 
+pub const PAGE: usize = 4096;
+/// How many stretches a snapshot divides each range of RAM into, at most. Each could take a mapping.
+const STRETCH_LIMIT: usize = 8192;
 /// KVM can use a huge page only where guest and host addresses agree modulo its size.
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Maps RAM for `ranges` and gives it to `vm`. The host backs a page when it is first touched.
-pub fn create(vm: &VmFd, ranges: &[(u64, u64)]) -> Result<&'static Memory> {
+/// Maps RAM for `ranges` and gives it to `vm`. The host backs a page when it is first touched,
+/// and with a huge page if its address is `small` or more.
+pub fn create(vm: &VmFd, ranges: &[(u64, u64)], small: u64) -> Result<&'static Memory> {
     let mut regions = Vec::new();
     for (slot, &(start, size)) in (0..).zip(ranges) {
-        let mapping = map(size.try_into()?, start == 0).context("cannot map the guest's memory")?;
+        let mapping = map(size.try_into()?, small.saturating_sub(start).min(size).try_into()?)
+            .context("cannot map the guest's memory")?;
         let slot = kvm_userspace_memory_region {
             slot,
             flags: 0,
@@ -31,11 +43,65 @@ pub fn create(vm: &VmFd, ranges: &[(u64, u64)]) -> Result<&'static Memory> {
     Ok(Box::leak(Box::new(Memory::from_regions(regions)?)))
 }
 
+/// Gives `send` each piece of RAM with its offset. It says whether there is more than zeros in it.
+/// The state gets the runs where there is: their addresses, offsets and lengths.
+pub fn save(
+    memory: &Memory,
+    state: &mut Writer,
+    send: impl Fn(u64, &[u8]) -> Result<bool>,
+) -> Result<()> {
+    let (mut runs, mut offset) = (Vec::<[u64; 3]>::new(), 0);
+    let mut buffer = vec![0; PIECE_LIMIT];
+    for region in memory.iter() {
+        let size = usize::try_from(region.len())?;
+        let stretch = (size / STRETCH_LIMIT).next_power_of_two().max(PIECE_LIMIT);
+        for start in (0..size).step_by(stretch) {
+            let (address, length) =
+                (region.start_addr().0 + start as u64, stretch.min(size - start));
+            let mut is_used = false;
+            for at in (0..length as u64).step_by(PIECE_LIMIT) {
+                memory.read_slice(&mut buffer, GuestAddress(address + at))?;
+                is_used |= send(offset + at, &buffer)?;
+            }
+            match runs.last_mut() {
+                _ if !is_used => {}
+                Some([first, _, known]) if *first + *known == address => *known += length as u64,
+                _ => runs.push([address, offset, length as u64]),
+            }
+            offset += length as u64;
+        }
+    }
+    state.put_list(&runs);
+    Ok(())
+}
+
+/// Lays a snapshot's memory over RAM, copy-on-write. Where it has only zeros, RAM stays anonymous.
+pub fn restore(memory: &Memory, state: &mut Reader, file: &File) -> Result<()> {
+    let size = file.metadata()?.len();
+    for [address, offset, length] in state.get_list::<[u64; 3]>()? {
+        ensure!(offset.saturating_add(length) <= size, "the snapshot's memory is cut short");
+        map_file(memory, address, file, offset, length.try_into()?)
+            .context("cannot map the snapshot's memory")?;
+    }
+    Ok(())
+}
+
+/// Replaces whole pages of RAM with those of `file`, which the guest's writes do not reach.
+fn map_file(memory: &Memory, address: u64, file: &File, offset: u64, length: usize) -> Result<()> {
+    ensure!(length.is_multiple_of(PAGE), "it ends within a page");
+    let place = memory.get_slice(GuestAddress(address), length)?.ptr_guard_mut().as_ptr().cast();
+    let (access, offset) = (libc::PROT_READ | libc::PROT_WRITE, offset.try_into()?);
+    let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+    // SAFETY: the range is guest memory, into which no Rust reference points, and it stays mapped.
+    if unsafe { libc::mmap(place, length, access, flags, file.as_raw_fd(), offset) } != place {
+        return Err(std::io::Error::last_os_error().into());
+    }
+    Ok(())
+}
+
 /// Maps `size` bytes at a huge page boundary, between pages that cannot be touched.
-///
-/// The bottom of RAM holds a few boot structures and is the last that a guest allocates from, so
-/// it gets small pages: clearing a huge one for it would be wasted.
-fn map(size: usize, is_bottom: bool) -> Result<MmapRegion> {
+/// The first `small` of them get no huge pages.
+fn map(size: usize, small: usize) -> Result<MmapRegion> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let outer = MmapRegion::<()>::build(None, size + 2 * HUGE_PAGE, libc::PROT_NONE, flags)?;
@@ -47,10 +113,8 @@ fn map(size: usize, is_bottom: bool) -> Result<MmapRegion> {
             return Err(std::io::Error::last_os_error().into());
         }
         // These are advice, which a kernel may lack.
-        libc::madvise(start.cast(), size, libc::MADV_HUGEPAGE);
-        if is_bottom {
-            libc::madvise(start.cast(), size.min(HUGE_PAGE), libc::MADV_NOHUGEPAGE);
-        }
+        libc::madvise(start.cast(), small, libc::MADV_NOHUGEPAGE);
+        libc::madvise(start.add(small).cast(), size - small, libc::MADV_HUGEPAGE);
         libc::madvise(start.cast(), size, libc::MADV_DONTDUMP);
         Ok(MmapRegion::build_raw(start, size, access, flags)?)
     }

@@ -1,13 +1,18 @@
-//! Runs one vCPU, and routes its accesses to devices.
+//! Runs the vCPUs, routes their accesses to devices, and stops them for a snapshot.
 
-use std::sync::Mutex;
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use crate::pci::Pci;
 use crate::virtio::Transport;
-use crate::{arch, lock};
+use crate::{arch, finish, lock};
 
 /// What a vCPU can address besides RAM. Elsewhere reads give all ones and writes are lost.
 pub struct Bus {
@@ -24,14 +29,91 @@ impl Bus {
     }
 }
 
-/// Returns when the guest powers off, resets or triple-faults.
-pub fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
+/// Each on a thread of its own, which holds its lock while it runs.
+pub struct Vcpus {
+    threads: Vec<(Arc<Mutex<VcpuFd>>, JoinHandle<()>)>,
+    gate: Arc<Gate>,
+}
+
+#[derive(Default)]
+struct Gate {
+    is_closed: AtomicBool,
+    /// Held while it is closed.
+    latch: Mutex<()>,
+}
+
+/// The vCPUs go on when this is dropped.
+pub struct Stopped<'a> {
+    vcpus: Vec<MutexGuard<'a, VcpuFd>>,
+    gate: &'a Gate,
+    _latch: MutexGuard<'a, ()>,
+}
+
+impl Vcpus {
+    /// The one that sees the guest stop ends the process. Each keeps its descriptor until then: the
+    /// supervisor counts them.
+    pub fn start(vcpus: Vec<VcpuFd>, bus: &'static Bus) -> Result<Self> {
+        let (gate, mut threads) = (Arc::<Gate>::default(), Vec::new());
+        for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
+            let vcpu = Arc::new(Mutex::new(vcpu));
+            let (own, gate) = (vcpu.clone(), gate.clone());
+            let work = move || loop {
+                let flow = run(&mut lock(&own), bus, &gate.is_closed);
+                match flow {
+                    Ok(ControlFlow::Continue(())) => drop(lock(&gate.latch)),
+                    end => finish(end.map(drop)),
+                }
+            };
+            let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn(work);
+            threads.push((vcpu, thread.context("cannot start a vCPU")?));
+        }
+        threads.reverse();
+        Ok(Self { threads, gate })
+    }
+
+    pub fn stop(&self) -> Result<Stopped<'_>> {
+        extern "C" fn only_interrupt(_: i32, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+        register_signal_handler(SIGRTMIN(), only_interrupt)?;
+        let gate = &*self.gate;
+        let mut stopped = Stopped { vcpus: Vec::new(), gate, _latch: lock(&gate.latch) };
+        gate.is_closed.store(true, Ordering::SeqCst);
+        for (vcpu, thread) in &self.threads {
+            // A signal that comes just before the guest is entered is lost, so they keep coming.
+            stopped.vcpus.push(loop {
+                match vcpu.try_lock() {
+                    Ok(vcpu) => break vcpu,
+                    Err(_) => thread.kill(SIGRTMIN())?,
+                }
+                thread::sleep(Duration::from_micros(100));
+            });
+        }
+        Ok(stopped)
+    }
+}
+
+impl Stopped<'_> {
+    pub fn vcpus(&self) -> impl Iterator<Item = &VcpuFd> {
+        self.vcpus.iter().map(|vcpu| &**vcpu)
+    }
+}
+
+impl Drop for Stopped<'_> {
+    fn drop(&mut self) {
+        self.gate.is_closed.store(false, Ordering::SeqCst);
+    }
+}
+
+/// Breaks when the guest powers off, resets or triple-faults. Continues when it is to pause.
+fn run(vcpu: &mut VcpuFd, bus: &Bus, pause: &AtomicBool) -> Result<ControlFlow<()>> {
     loop {
+        // KVM finishes an access to a device only at the next entry, so there must be one.
+        let is_pausing = pause.load(Ordering::SeqCst);
+        vcpu.set_kvm_immediate_exit(is_pausing.into());
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => lock(&bus.ports).read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
                 if lock(&bus.ports).write(port, data).is_break() {
-                    return Ok(());
+                    return Ok(ControlFlow::Break(()));
                 }
             }
             Ok(VcpuExit::MmioRead(address, data)) => match (bus.transport(address), &bus.pci) {
@@ -44,8 +126,13 @@ pub fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<()> {
                 (None, Some(pci)) => pci.write(address, data)?,
                 (None, None) => {}
             },
-            Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => return Ok(()),
+            Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => {
+                return Ok(ControlFlow::Break(()));
+            }
             Ok(exit) => bail!("KVM cannot run the guest: {exit:?}"),
+            Err(error) if is_pausing && error.errno() == libc::EINTR => {
+                return Ok(ControlFlow::Continue(()));
+            }
             // EAGAIN is how a secondary vCPU comes back from waiting to be started.
             Err(error) if [libc::EINTR, libc::EAGAIN].contains(&error.errno()) => {}
             Err(error) => return Err(error).context("KVM cannot run the guest"),

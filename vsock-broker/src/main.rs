@@ -41,7 +41,7 @@ use gate::{CONNECTION_LIMIT, Gate};
 use http::Web;
 use ingress::Ingress;
 use recorder::Recorder;
-use tls::Trust;
+use tls::{Authority, Trust};
 use traffic::Traffic;
 
 /// The most names that are being resolved at once. Each takes a thread.
@@ -75,7 +75,7 @@ async fn serve(
     connection_limit: u16,
 ) -> Result<()> {
     let Briefing { policy, guest, recorder, renewals, attestations, permit, .. } = briefing;
-    let Briefing { canaries, published, loans, authorities, proxies, .. } = briefing;
+    let Briefing { canaries, published, loans, authorities, proxies, signer, .. } = briefing;
     let permit = Permit(take(permit)?);
     let listeners =
         published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
@@ -88,7 +88,7 @@ async fn serve(
     let dialer = Arc::new(Dialer::new(policy, canaries, traffic.clone(), resolver, &proxies)?);
     tokio::spawn(attest(dialer.clone(), stream(attestations)?));
     let vault = Vault::new(loans, permit, stream(renewals)?);
-    let web = Web::new(dialer.clone(), Trust::new(authorities)?, vault)?;
+    let web = Web::new(dialer.clone(), Authority::new(signer)?, Trust::new(authorities)?, vault);
     let gate =
         Arc::new(Gate::new(traffic, Egress::new(dialer, web.into()), ingress, connection_limit));
 

@@ -19,6 +19,8 @@ use crate::{checkout, clients_image, lab_choice, must, orchestrators, python, sa
 
 /// The orchestrators' tests that bind a device.
 const WITH_DEVICES: &str = "devices::";
+/// The end-to-end tests of what the emulated engine lacks.
+const ON_OUR_VMM: &str = "templates::";
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
@@ -40,7 +42,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     // Downloads, image builds and linking leave a core idle, so all that boots no guest goes here.
     let kernel = all.then(|| KernelBuild::start(casemate)).transpose()?;
     let image = test_image::prepare(casemate)?;
-    let end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
+    let mut end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
     // Devices are bound only in the lab, even where KVM works.
     let devices = Suite::build("devices", filter, "CASEMATE_TEST_IMAGE", &image)?;
     let python = if all { python::prepare()? } else { PathBuf::new() };
@@ -55,7 +57,9 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     }
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
+    end_to_end.left_out = &[ON_OUR_VMM];
     end_to_end.run(casemate, Some("emulated"))?;
+    end_to_end.left_out = &[];
     let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
     review.left_out = if all { &[] } else { &["peers::"] };
     review.run(casemate, Some("emulated"))?;

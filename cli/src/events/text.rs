@@ -31,12 +31,19 @@ pub fn detail(event: &Value) -> String {
         if event["decision"] == "deny" { with(": ", "reason") } else { with(", by ", "rule") };
     match field("kind").as_str() {
         "run.start" => format!(
-            "{}{}{}, on the {} engine",
+            "{}{}{}{}, on the {} engine",
             field("run"),
             with(" named ", "name"),
             with(", in ", "image_reference"),
+            event["template"]["name"]
+                .as_str()
+                .map(|name| format!(", from the template {name}"))
+                .unwrap_or_default(),
             field("engine")
         ),
+        "template.create" => format!("{}, id {}", field("name"), field("id")),
+        "template.end" if event["complete"] == true => format!("id {}", field("id")),
+        "template.end" => format!("id {}, not made", field("id")),
         "jail.start" => format!("{}, pid {}, uid {}", field("role"), field("pid"), field("uid")),
         "limits.set" => format!(
             "{} MiB and {} CPUs, by cgroups v{}",

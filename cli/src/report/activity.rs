@@ -76,7 +76,9 @@ impl Activity {
         };
         let kind = plain(&event["kind"]);
         if row.is_some()
-            || ["run.", "process.", "copy."].iter().any(|start| kind.starts_with(start))
+            || ["run.", "process.", "copy.", "template."]
+                .iter()
+                .any(|start| kind.starts_with(start))
                 && kind != "run.host"
         {
             self.timeline.add(&event);

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
@@ -13,8 +14,8 @@ use super::{Network, Sending, chunks};
 use crate::background;
 
 /// The broker can open no connection to the guest, so one from the guest always waits there.
-pub(super) fn serve(network: &Arc<Network>) {
-    loop {
+pub(super) fn serve(network: &Arc<Network>, broker: u32) {
+    while network.brokers.load(Ordering::SeqCst) == broker {
         match super::ask_broker(&Request::Accept) {
             Ok((Reply::Incoming(port), broker)) => {
                 let sending = Sending::new(network);

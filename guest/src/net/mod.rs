@@ -15,6 +15,7 @@ mod tcp;
 
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Context, Result};
@@ -34,6 +35,8 @@ pub struct Network {
     /// How many accepted connections may have more to send.
     senders: Mutex<usize>,
     sender_left: Condvar,
+    /// How many there have been. Each clone has a new one.
+    brokers: AtomicU32,
 }
 
 /// One connection's place among the senders.
@@ -49,17 +52,20 @@ impl Network {
             .context("cannot capture TCP, which needs BPF_SYSCALL and NET_NS in the kernel")?;
         let resolver = UdpSocket::bind((RESOLVER, 53)).context("cannot listen for DNS")?;
 
-        let (names, senders, sender_left) = Default::default();
-        let network = Arc::new(Self { listener, names, senders, sender_left });
+        let (names, senders, sender_left, brokers) = Default::default();
+        let network = Arc::new(Self { listener, names, senders, sender_left, brokers });
         let (for_dns, for_tcp) = (network.clone(), network.clone());
         background(move || dns::serve(&resolver, &for_dns.names));
         background(move || for_tcp.serve());
         Ok(network)
     }
 
-    pub fn serve_published_ports(self: &Arc<Self>) {
-        let network = self.clone();
-        background(move || ingress::serve(&network));
+    /// For each new broker, with whether it has any.
+    pub fn serve_published_ports(self: &Arc<Self>, has_any: bool) {
+        let (network, own) = (self.clone(), self.brokers.fetch_add(1, Ordering::SeqCst) + 1);
+        if has_any {
+            background(move || ingress::serve(&network, own));
+        }
     }
 
     /// Waits until what clients have sent is with their servers. A client may write and exit, and

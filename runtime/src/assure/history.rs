@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use casemate_evidence::Whereabouts;
+use casemate_evidence::{Lineage, Whereabouts};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -15,6 +15,8 @@ const SERVER_LIMIT: usize = 50;
 #[derive(Default)]
 pub(super) struct History {
     pub(super) host: Option<Whereabouts>,
+    /// For a clone.
+    pub(super) template: Option<Lineage>,
     pub(super) jails: Vec<Jail>,
     pub(super) published: Vec<SocketAddr>,
     /// Each address that the broker connected to.
@@ -29,6 +31,8 @@ pub(super) struct History {
     pub(super) copied_out: BTreeSet<String>,
     /// Each device, and whether it was reset after the guest.
     pub(super) devices: BTreeMap<String, bool>,
+    /// Whether a template of it may have been made.
+    pub(super) has_templates: bool,
     pub(super) has_ended: bool,
     pub(super) is_contained: bool,
     /// Whether it was an orchestrator's.
@@ -61,6 +65,7 @@ impl History {
         let session = |name: &str| format!("{name} {}", event[name]);
         match event["kind"].as_str().unwrap_or_default() {
             "run.start" => {
+                self.template = Lineage::deserialize(&event["template"]).ok();
                 let address = |own: &Value| own["address"].as_str()?.parse().ok();
                 self.published = event["published"]
                     .as_array()
@@ -102,6 +107,7 @@ impl History {
             "gpu.reset" if event["when"] == "after" => {
                 self.devices.insert(text("address"), event["result"] == "done");
             }
+            "template.create" => self.has_templates = true,
             "container.create" => self.has_containers = true,
             "run.contain" => self.is_contained = true,
             "run.end" => self.has_ended = true,

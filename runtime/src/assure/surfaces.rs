@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use casemate_evidence::Change;
+use casemate_evidence::Lineage;
 use casemate_jailer::{Descriptor, Identity};
 
 use super::Level::{self, Confirmed, Failed, Partial, Unverified};
@@ -63,7 +64,7 @@ impl Scene<'_> {
                 "derived_sandboxes",
                 self.settle(
                     self.derived(&written),
-                    "no running sandbox of this user shares a file that it wrote",
+                    "this user has no template or running clone of it, and no running sandbox shares a file that it wrote",
                 ),
             ),
             (
@@ -190,18 +191,32 @@ impl Scene<'_> {
     }
 
     fn derived(&self, written: &[PathBuf]) -> Findings {
-        let others = match self.home.sandboxes(false) {
-            Ok(others) => others,
-            Err(error) => return vec![(Unverified, format!("{error:#}"))],
+        let (others, templates) = match (self.home.sandboxes(false), self.home.templates()) {
+            (Ok(others), Ok(templates)) => (others, templates),
+            (Err(error), _) | (_, Err(error)) => return vec![(Unverified, format!("{error:#}"))],
         };
-        let mut findings = vec![(Confirmed, "Casemate makes no template or fork of a VM".into())];
-        for other in
-            others.iter().filter(|other| !written.is_empty() && !self.folder.ends_with(&other.id))
+        let holds_it = |own: &Lineage| own.runs().any(|run| self.folder.ends_with(run));
+        let mut findings = Findings::new();
+        for (name, manifest, _) in templates.iter().filter(|_| self.history.has_templates) {
+            findings.extend(match manifest {
+                Ok(own) => holds_it(&own.lineage).then(|| {
+                    (Partial, format!("the template {name} can start its processes again"))
+                }),
+                Err(error) => {
+                    Some((Unverified, format!("the template {name} cannot be read: {error}")))
+                }
+            });
+        }
+        let has_left_any = !written.is_empty() || self.history.has_templates;
+        for other in others.iter().filter(|other| has_left_any && !self.folder.ends_with(&other.id))
         {
             let Ok(history) = History::read(&self.home.run_folder(&other.id)) else {
                 findings.push((Unverified, format!("the record of {} cannot be read", other.id)));
                 continue;
             };
+            if history.template.as_ref().is_some_and(holds_it) {
+                findings.push((Failed, format!("{} is running, and is a clone of it", other.id)));
+            }
             let is_shared =
                 |path: &&PathBuf| history.shares.iter().any(|share| path.starts_with(share));
             let describe = |path: &PathBuf| {

@@ -160,6 +160,13 @@ impl Client {
         Ok(())
     }
 
+    /// Returns when there is a template of the sandbox by this name.
+    pub fn make_template(self, name: &str) -> Result<()> {
+        frame::write(&self.socket, &Call::Template(name.into()))?;
+        ensure!(matches!(hear(&self.socket)?, Answer::Done), "its supervisor spoke out of turn");
+        Ok(())
+    }
+
     /// Returns when the first process of a pod's container runs.
     pub fn start(self, id: &str) -> Result<()> {
         self.ask(Ask::Start(id.into())).map(drop)

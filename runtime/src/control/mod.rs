@@ -1,4 +1,4 @@
-//! The control socket, by which `exec`, `cp`, `share`, `stop` and `contain` reach a sandbox's supervisor.
+//! The control socket, by which `exec`, `cp`, `stop` and the like reach a sandbox's supervisor.
 //!
 //! It is `control` in the run's folder. A connection makes one [`Call`]. The streams of the guest
 //! that it needs are then handed over as descriptors, so no client's bytes pass through the supervisor.
@@ -39,6 +39,8 @@ pub enum Call {
     /// Signal the sandbox's command, and end the sandbox after this long at the latest.
     Stop(Duration),
     Contain(Containment),
+    /// Make a template of this name.
+    Template(String),
     Pod(Ask),
 }
 
@@ -80,7 +82,7 @@ pub(crate) enum Answer {
     Mounted,
     /// The sandbox is contained at least that far, or is about to end.
     Contained,
-    /// What was asked of a pod has been done.
+    /// What was asked of a pod has been done, or the template has been made.
     Done,
     Tended(Usage),
     Refused(String),

@@ -10,7 +10,7 @@ use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
 
-use super::{Boot, CMDLINE, SCRATCH_DISK, Wiring, pass_vsock, qemu};
+use super::{Boot, CMDLINE, Origin, SCRATCH_DISK, Wiring, pass_vsock, qemu};
 use crate::home::RunFolder;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -32,8 +32,11 @@ pub(super) fn launches(
     let mut emulator = Launch::new(Role::Qemu, program.clone(), null()?, wiring.console)?;
     let jail = &mut emulator.jail;
     qemu::furnish(jail, &program)?;
-    jail.bind("/kernel", &boot.kernel.path);
-    jail.bind("/initramfs", &boot.initramfs.path);
+    let Origin::Kernel { kernel, initramfs } = &boot.origin else {
+        anyhow::bail!("templates need the kvm engine");
+    };
+    jail.bind("/kernel", &kernel.path);
+    jail.bind("/initramfs", &initramfs.path);
     let (socket, scratch) = (jail.pass(client), jail.pass(wiring.scratch));
     let devices = format!(
         "-add-fd fd={scratch},set=1 \

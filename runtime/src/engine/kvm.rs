@@ -7,9 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use casemate_images::{Artifact, Cache};
 use casemate_jailer::Role;
-use casemate_protocol::machine::{Disk, Job, Machine};
+use casemate_protocol::machine::{Disk, Job, Machine, Start};
+use casemate_protocol::snapshot::Files;
 
-use super::{Boot, CMDLINE, SCRATCH_DISK, Wiring, pass_vsock};
+use super::{Boot, CMDLINE, Origin, SCRATCH_DISK, Wiring, pass_vsock};
 use crate::gpus::Gpus;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -44,21 +45,37 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) ->
     let read = |file: &Artifact| {
         File::open(&file.path).with_context(|| format!("cannot open {}", file.path.display()))
     };
+    let (start, base) = match &boot.origin {
+        Origin::Kernel { kernel, initramfs } => {
+            let (kernel, initramfs) = (jail.pass(read(kernel)?), jail.pass(read(initramfs)?));
+            let cmdline =
+                if gpus.is_empty() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") };
+            (Start::Boot { kernel, initramfs, cmdline }, None)
+        }
+        Origin::Template(template) => {
+            let Files { state, memory, disk } = &template.files;
+            let mut pass = |file: &File| file.try_clone().map(|file| jail.pass(file));
+            (Start::Restore { state: pass(state)?, memory: pass(memory)? }, Some(pass(disk)?))
+        }
+    };
     let mut machine = Machine {
         kvm: jail.pass(open()?),
-        kernel: jail.pass(read(&boot.kernel)?),
-        initramfs: jail.pass(read(&boot.initramfs)?),
-        cmdline: if gpus.is_empty() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") },
+        start,
+        snapshots: gpus.is_empty().then(|| jail.pass(wiring.snapshots)),
         cpus: boot.cpus,
         memory_mib: boot.memory_mib,
-        disks: vec![Disk { file: jail.pass(wiring.scratch), serial: SCRATCH_DISK.into() }],
+        disks: vec![Disk { file: jail.pass(wiring.scratch), base, serial: SCRATCH_DISK.into() }],
         vsock: Some(pass_vsock(jail, wiring.listeners, wiring.dialer)),
         entropy: true,
         balloon: gpus.is_empty(),
         passthrough: gpus.pass(jail, boot.memory_mib)?,
     };
     for (serial, layer) in boot.layers() {
-        machine.disks.push(Disk { file: jail.pass(read(layer)?), serial: serial.into() });
+        machine.disks.push(Disk {
+            file: jail.pass(read(layer)?),
+            base: None,
+            serial: serial.into(),
+        });
     }
     jail.args([serde_json::to_string(&Job::Kvm(machine))?]);
     Ok(launch)

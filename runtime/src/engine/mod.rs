@@ -6,12 +6,14 @@ mod qemu;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use anyhow::Result;
 use casemate_images::{Artifact, Cache};
 use casemate_jailer::{Jail, Role};
 use casemate_protocol::machine;
 
+use crate::Template;
 use crate::gpus::Gpus;
 use crate::home::RunFolder;
 use crate::jails::Launch;
@@ -42,10 +44,25 @@ pub enum Engine {
 pub(crate) struct Boot {
     pub(crate) cpus: u8,
     pub(crate) memory_mib: u32,
-    pub(crate) kernel: Artifact,
-    pub(crate) initramfs: Artifact,
+    pub(crate) origin: Origin,
     pub(crate) root: Option<Artifact>,
     pub(crate) driver: Option<Artifact>,
+}
+
+/// What its memory starts as.
+pub(crate) enum Origin {
+    Kernel { kernel: Artifact, initramfs: Artifact },
+    Template(Arc<Template>),
+}
+
+impl Origin {
+    /// Those of the kernel and the initramfs.
+    pub(crate) fn digests(&self) -> (String, String) {
+        match self {
+            Self::Kernel { kernel, initramfs } => (kernel.digest.clone(), initramfs.digest.clone()),
+            Self::Template(own) => (own.manifest.kernel.clone(), own.manifest.initramfs.clone()),
+        }
+    }
 }
 
 /// What only the engine holds: its ends of what joins it to the supervisor and the broker, and the
@@ -55,6 +72,7 @@ pub(crate) struct Wiring {
     pub(crate) listeners: Vec<(u32, OwnedFd)>,
     pub(crate) dialer: OwnedFd,
     pub(crate) scratch: File,
+    pub(crate) snapshots: OwnedFd,
 }
 
 impl Boot {

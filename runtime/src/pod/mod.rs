@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contain::{ISOLATED, OPERATOR};
 use crate::control::{Answer, Call, Caller, Heard};
+use crate::sandbox::OUT_OF_TURN;
 use crate::signals::Wish;
 use crate::tenure::supervise;
 use crate::{Ending, Happening, Home, Sandbox, Spec};
@@ -25,7 +26,6 @@ use members::Members;
 pub use ports::Ingress;
 use ports::Ports;
 
-const OUT_OF_TURN: &str = "the guest broke the protocol: it spoke out of turn";
 /// How long servers and clients have to take what was sent to them before the last container ended.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 
@@ -138,7 +138,7 @@ impl Keeper<'_> {
                 Some(Happening::Alarm(action, by)) => {
                     self.contain(sandbox, action, by).map(|()| None)?
                 }
-                Some(Happening::Drained) | None => None,
+                Some(Happening::Drained | Happening::Saved(_)) | None => None,
             };
             if let Some(ending) =
                 ending.map_or_else(|| self.advance(sandbox), |own| Ok(Some(own)))?
@@ -238,6 +238,9 @@ impl Keeper<'_> {
                 Some(waiting) => waiting.push((client, caller, ask)),
                 None => self.members.on_ask(self.home, sandbox, (client, caller), ask)?,
             },
+            Call::Template(_) => {
+                caller.answer(&Answer::Refused("a pod can have no template".into()))
+            }
             Call::Exec(_) | Call::Copy(_) | Call::Share(_) => {
                 refuse("the sandbox belongs to an orchestrator: use its own command for that");
             }

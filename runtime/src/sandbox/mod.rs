@@ -14,6 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Error, Result, anyhow, bail};
 use casemate_evidence::{Containment, Event, Outcome};
 use casemate_images::Cache;
+use casemate_protocol::briefing::Signer;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
 use casemate_protocol::permit::Grant;
@@ -37,6 +38,7 @@ use crate::{Spec, broker, listing, printable};
 
 /// How long an event may go unsigned, and an assumption unchecked.
 pub(crate) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const OUT_OF_TURN: &str = "the guest broke the protocol: it spoke out of turn";
 /// When one process dies the others follow. This is how long the first cause has to show itself.
 const DIAGNOSIS: Duration = Duration::from_secs(2);
 /// The most happenings that wait for the supervisor. Past it the guest waits.
@@ -55,6 +57,8 @@ pub enum Happening {
     Drained,
     /// The canary from this place in the policy was touched, and calls for this.
     Alarm(Containment, String),
+    /// The files of a template have been written, or that has failed.
+    Saved(Result<()>),
 }
 
 pub(crate) enum Message {
@@ -73,7 +77,8 @@ pub struct Sandbox {
     supplies: broker::Supplies,
     pub(crate) secrets: Secrets,
     pub(crate) shares: Shares,
-    boot: Boot,
+    pub(crate) boot: Boot,
+    pub(crate) signer: Signer,
     pub(crate) cache: Cache,
     pub(crate) note: fn(&str),
     pub(crate) canaries: Canaries,
@@ -112,6 +117,7 @@ struct Link {
     dialer: OwnedFd,
     /// In a pod, the channel by which the broker gets listeners.
     listeners: Option<OwnedFd>,
+    snapshots: UnixStream,
 }
 
 impl Sandbox {
@@ -212,6 +218,11 @@ impl Sandbox {
         handoff::send(channel, port.into(), listener).context("the guest takes no connections")
     }
 
+    /// For another thread, the ways to ask the VMM for a snapshot and to talk to the guest.
+    pub(crate) fn camera(&self) -> Result<(UnixStream, Sender<Request>)> {
+        Ok((self.link()?.snapshots.try_clone()?, self.link()?.requests.clone()))
+    }
+
     /// Starts a jail, whose failure is then the sandbox's.
     pub(crate) fn start(&mut self, launch: Launch) -> Result<()> {
         let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
@@ -303,13 +314,7 @@ impl Sandbox {
             (Notice::Hello { version: VERSION }, Some(_)) => {
                 self.recorder.record(&Event::GuestReady)?;
                 self.first_watch()?;
-                self.send(Request::Configure {
-                    hostname: self.folder.id.clone(),
-                    now: SystemTime::now(),
-                    scratch: SCRATCH_DISK.into(),
-                    driver: self.boot.driver.as_ref().map(|_| DRIVER_DISK.into()),
-                    ingress: !self.spec.published.is_empty() || self.spec.network.is_some(),
-                })?;
+                self.send(self.welcome()?)?;
                 self.clock = Some(Clock::new(Now::read()));
             }
             (Notice::Failed(reason), _) => {
@@ -323,9 +328,22 @@ impl Sandbox {
         Ok(Happening::Guest(notice))
     }
 
+    /// The first request.
+    fn welcome(&self) -> Result<Request> {
+        let (hostname, now) = (self.folder.id.clone(), SystemTime::now());
+        let ingress = !self.spec.published.is_empty() || self.spec.network.is_some();
+        if self.spec.template.is_some() {
+            let mut seed = [0; 32];
+            getrandom::fill(&mut seed).map_err(std::io::Error::other)?;
+            return Ok(Request::Resume { hostname, now, seed, ingress });
+        }
+        let driver = self.boot.driver.as_ref().map(|_| DRIVER_DISK.into());
+        Ok(Request::Configure { hostname, now, scratch: SCRATCH_DISK.into(), driver, ingress })
+    }
+
     fn set_right(&mut self, guest_time: i64) -> Result<()> {
         let clock = self.clock.as_mut().filter(|clock| clock.is_waiting());
-        let clock = clock.context("the guest broke the protocol: it spoke out of turn")?;
+        let clock = clock.context(OUT_OF_TURN)?;
         clock
             .correct(guest_time, Now::read())
             .map_or(Ok(()), |by| self.send(Request::ShiftClock(by)))

@@ -12,7 +12,7 @@ use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
 
 use crate::canaries::Canaries;
 use crate::delivery::{self, Delivery};
-use crate::engine::{Boot, Engine, Wiring};
+use crate::engine::{Boot, Engine, Origin, Wiring};
 use crate::gpus::{Gpus, Means};
 use crate::home::Home;
 use crate::jails::{self, Jails};
@@ -20,7 +20,7 @@ use crate::monitor::Monitor;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
-use crate::{Spec, assure, broker, guest, printable, programs, scratch};
+use crate::{Spec, assure, broker, guest, new_signer, printable, programs, scratch};
 
 use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};
 
@@ -49,13 +49,31 @@ impl Sandbox {
         let collector = spec.policy.collector();
         let courier =
             collector.map(|own| delivery::courier(own, &spec.policy_folder)).transpose()?;
-        let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
-        let driver = spec.driver.as_deref().filter(|name| *name != "none");
-        let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
-        let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
+        let (origin, driver, signer) = match &spec.template {
+            Some(template) => {
+                ensure!(
+                    spec.engine == Engine::Kvm,
+                    "templates need the kvm engine. Run: casemate doctor"
+                );
+                (
+                    Origin::Template(template.clone()),
+                    None,
+                    template.manifest.authority.signer(home)?,
+                )
+            }
+            None => {
+                let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
+                let driver = spec.driver.as_deref().filter(|name| *name != "none");
+                let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
+                let initramfs =
+                    cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
+                (Origin::Kernel { kernel: kernel.image, initramfs }, driver, new_signer()?)
+            }
+        };
+        let (kernel, initramfs) = origin.digests();
         let (cpus, memory_mib, image) = (spec.cpus, spec.memory_mib, spec.image.as_ref());
         let root = image.map(|image| image.disk.clone());
-        let boot = Boot { cpus, memory_mib, kernel: kernel.image, initramfs, root, driver };
+        let boot = Boot { cpus, memory_mib, origin, root, driver };
 
         let (jails, key) = (Jails::new()?, home.signing_key()?);
         let folder = home.create_run(id, spec.name.as_deref())?;
@@ -69,8 +87,8 @@ impl Sandbox {
             engine: spec.engine.name(),
             cpus,
             memory_mib,
-            kernel: boot.kernel.digest.clone(),
-            initramfs: boot.initramfs.digest.clone(),
+            kernel,
+            initramfs,
             image: image.map(|image| image.disk.digest.clone()),
             image_reference: image.and_then(|image| image.reference.clone()),
             image_manifest: image.and_then(|image| image.digest.clone()),
@@ -79,6 +97,7 @@ impl Sandbox {
             published: spec.published.clone(),
             policy: policy.clone(),
             witness: collector.map(|own| own.key.trim().into()),
+            template: spec.template.as_ref().map(|own| own.manifest.lineage.clone()),
         })?;
         recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
         let deliver = |(courier, own): (_, &casemate_policy::Collector)| {
@@ -92,6 +111,7 @@ impl Sandbox {
             secrets,
             shares,
             boot,
+            signer,
             cache,
             note: home.note,
             canaries,
@@ -134,8 +154,16 @@ impl Sandbox {
             (EGRESS_PORT, egress.1),
         ];
         self.jails.add_crossing(&egress.0)?;
-        let scratch = scratch::create(&self.folder.path, self.spec.disk_mib)?;
-        let wiring = Wiring { console: console.1.into(), listeners, dialer: dialer.1, scratch };
+        let make = if self.spec.template.is_some() { scratch::blank } else { scratch::create };
+        let (scratch, snapshots) =
+            (make(&self.folder.path, self.spec.disk_mib)?, UnixStream::pair()?);
+        let wiring = Wiring {
+            console: console.1.into(),
+            listeners,
+            dialer: dialer.1,
+            scratch,
+            snapshots: snapshots.1.into(),
+        };
         self.console = Some(jails::tail(console.0)?);
         self.boot_deadline = Instant::now().checked_add(self.spec.boot_timeout);
 
@@ -156,6 +184,7 @@ impl Sandbox {
             renewals: renewals.1,
             attestations,
             permit,
+            signer: self.signer.clone(),
         };
         let mut broker = supplies.launch(
             &self.cache,
@@ -182,7 +211,7 @@ impl Sandbox {
             };
             messages.send(message).is_ok()
         })?;
-        self.link = Some(Link { requests, dialer: dialer.0, listeners });
+        self.link = Some(Link { requests, dialer: dialer.0, listeners, snapshots: snapshots.0 });
         Ok(())
     }
 }

@@ -39,7 +39,10 @@ pub(super) fn hold(sandbox: &mut Sandbox, lead: &mut Lead) -> Result<Ending> {
                 caller.answer(&Answer::Refused(ISOLATED.into()))
             }
             Happening::Alarm(action, by) => sandbox.contain(action, by)?,
-            Happening::Client(..) | Happening::Guest(_) | Happening::Drained => {}
+            Happening::Client(..)
+            | Happening::Guest(_)
+            | Happening::Drained
+            | Happening::Saved(_) => {}
         }
         if sandbox.contained == Some(Containment::Terminate) {
             return Ok(Ending::Cut);

@@ -12,7 +12,7 @@ use casemate_protocol::control::{Attach, Exit, Notice, Output, ProcessId, Reques
 
 use super::{CONTAINER, detach::detach};
 use crate::output::OutputWriter;
-use crate::sandbox::Message;
+use crate::sandbox::{Message, OUT_OF_TURN};
 use crate::signals::Wish;
 use crate::stream::{copy, copy_input};
 use crate::terminal::{Raw, terminal_size};
@@ -145,7 +145,9 @@ impl Lead {
             (Stage::Booting, Notice::Hello { .. }) => {
                 self.time_up = self.job.timeout.and_then(|limit| Instant::now().checked_add(limit));
                 self.stage_deadline = Instant::now().checked_add(self.start_limit);
-                sandbox.create_container(CONTAINER)?;
+                if sandbox.spec.template.is_none() {
+                    sandbox.create_container(CONTAINER)?;
+                }
                 Stage::Mounting
             }
             (Stage::Starting, Notice::Started(PROCESS)) => {
@@ -167,7 +169,7 @@ impl Lead {
                 Stage::Draining(exit)
             }
             (Stage::Flushing(exit), Notice::Flushed) => Stage::Flushed(exit),
-            _ => bail!("the guest broke the protocol: it spoke out of turn"),
+            _ => bail!(OUT_OF_TURN),
         };
         Ok(None)
     }

@@ -4,6 +4,7 @@ mod detach;
 mod hold;
 mod lead;
 mod mounts;
+mod templating;
 mod visitors;
 
 use std::time::Instant;
@@ -18,6 +19,7 @@ use crate::tenure::supervise;
 use crate::{Ending, Happening, Home, Job, Sandbox, Spec, control};
 use lead::Lead;
 use mounts::Mounts;
+use templating::Templating;
 use visitors::Visitors;
 
 const CONTAINER: ContainerId = ContainerId(0);
@@ -35,12 +37,14 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     let mut mounts = Mounts::new(job.command.user.clone());
     let (command, remove) = (shown(&job.command), job.remove);
     let mut lead = Lead::new(job, sandbox.spec.boot_timeout, home.note);
+    let mut templating = Templating::new(home);
     let ending = supervise(home, &mut sandbox, command, remove, |sandbox| {
         let ending = mounts
             .prepare(sandbox)
-            .and_then(|()| drive(sandbox, &mut lead, &mut visitors, &mut mounts));
+            .and_then(|()| drive(sandbox, &mut lead, &mut visitors, &mut mounts, &mut templating));
         drop(mounts);
-        let cut = visitors.cut_copies(sandbox);
+        let cut =
+            visitors.cut_copies(sandbox).and(templating.dismiss(sandbox, "the sandbox has ended"));
         ending.and_then(|ending| cut.map(|()| (ending, lead.was_stopped())))
     });
     if ending.is_ok() {
@@ -54,10 +58,11 @@ fn drive(
     lead: &mut Lead,
     visitors: &mut Visitors,
     mounts: &mut Mounts,
+    templating: &mut Templating,
 ) -> Result<Ending> {
     loop {
-        let deadline = lead.deadline().into_iter().chain(visitors.execs.deadline()).min();
-        let happening = sandbox.next(deadline)?;
+        let deadlines = [lead.deadline(), visitors.execs.deadline(), templating.deadline()];
+        let happening = sandbox.next(deadlines.into_iter().flatten().min())?;
         lead.postpone(std::mem::take(&mut sandbox.paused));
         let (mut ending, mut asker) = (None, None);
         match happening {
@@ -69,6 +74,14 @@ fn drive(
             }
             Some(Happening::Guest(Notice::Mounted(share, failure))) => {
                 mounts.on_mounted(sandbox, share, failure)?;
+            }
+            Some(Happening::Guest(Notice::Frozen)) => templating.on_frozen(sandbox)?,
+            Some(Happening::Saved(saved)) => templating.on_saved(sandbox, lead.stage(), saved)?,
+            Some(Happening::Client(
+                _,
+                control::Heard::Call(caller, control::Call::Template(name)),
+            )) => {
+                templating.on_call(caller, name);
             }
             Some(Happening::Guest(notice)) => ending = lead.on_notice(sandbox, notice)?,
             Some(Happening::Signal(wish)) => ending = lead.on_wish(sandbox, wish)?,
@@ -96,6 +109,7 @@ fn drive(
             visitors.cut_copies(sandbox)?;
             visitors.dismiss();
             mounts.dismiss(ISOLATED);
+            templating.dismiss(sandbox, ISOLATED)?;
         }
         asker.inspect(|caller| caller.answer(&control::Answer::Contained));
         match sandbox.contained {
@@ -104,11 +118,15 @@ fn drive(
             Some(Containment::Restrict) | None => {}
         }
         if ending.is_none() {
-            mounts.advance(sandbox, lead.stage())?;
-            if mounts.is_idle() {
-                lead.start(sandbox)?;
+            templating.advance(sandbox, lead.stage())?;
+            // A share or a command that came now would be half made in the snapshot.
+            if templating.is_idle() {
+                mounts.advance(sandbox, lead.stage())?;
+                if mounts.is_idle() {
+                    lead.start(sandbox)?;
+                }
+                visitors.admit(sandbox, lead.stage())?;
             }
-            visitors.admit(sandbox, lead.stage())?;
             ending = lead.advance(sandbox, visitors.is_empty())?;
         }
         if let Some(ending) = ending {

@@ -9,6 +9,7 @@ use casemate_protocol::control::{Request, ShareId};
 use super::CONTAINER;
 use super::lead::Stage;
 use crate::control::{Answer, Caller};
+use crate::sandbox::OUT_OF_TURN;
 use crate::shares::Serving;
 use crate::{Sandbox, printable};
 
@@ -81,8 +82,7 @@ impl Mounts {
         failure: Option<String>,
     ) -> Result<()> {
         let asked = self.asked.remove(&id);
-        let (share, caller) =
-            asked.context("the guest broke the protocol: it spoke out of turn")?;
+        let (share, caller) = asked.context(OUT_OF_TURN)?;
         let explain = |why: String| {
             format!("cannot mount {}\nThe guest reports: {}", share.guest, printable(&why))
         };

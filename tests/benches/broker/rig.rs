@@ -47,6 +47,7 @@ impl Broker {
             loans: Vec::new(),
             authorities: [("ca.pem".into(), authority.into())].into(),
             proxies: Proxies::default(),
+            signer: casemate_runtime::new_signer().unwrap(),
         };
         // This program is in TARGET/release/deps, and runtime/build.rs has built that one.
         let target = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().to_owned();

@@ -1,10 +1,6 @@
 //! virtio-blk (5.2) on a raw image. The image's contents are never interpreted.
 
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
-
 use anyhow::{Result, ensure};
-use rustix::fs::OFlags;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
@@ -12,9 +8,8 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::buffers::Buffers;
-use super::{Broken, Device, QUEUE_SIZE, Ring};
+use super::{Broken, Device, Image, QUEUE_SIZE, Ring, Sink};
 
-const SECTOR: u64 = 512;
 const SERIAL_LENGTH: usize = 20;
 
 const OK: u8 = 0;
@@ -22,57 +17,30 @@ const IO_ERROR: u8 = 1;
 const UNSUPPORTED: u8 = 2;
 
 pub struct Block {
-    file: File,
-    sectors: u64,
-    read_only: bool,
+    image: Image,
     serial: [u8; SERIAL_LENGTH],
 }
 
 impl Block {
-    /// The descriptor's own mode decides whether the guest can write, so the kernel enforces it.
-    pub fn new(mut file: File, name: &str) -> Result<Self> {
+    pub fn new(image: Image, name: &str) -> Result<Self> {
         ensure!(name.len() <= SERIAL_LENGTH, "the disk's serial number {name:?} is too long");
         let mut serial = [0; SERIAL_LENGTH];
         serial[..name.len()].copy_from_slice(name.as_bytes());
-        let read_only = !rustix::fs::fcntl_getfl(&file)?.contains(OFlags::RDWR);
-        Ok(Self { sectors: file.seek(SeekFrom::End(0))? / SECTOR, file, read_only, serial })
+        Ok(Self { image, serial })
     }
 
     /// Returns the request's status.
-    fn serve(&self, header: [u8; 16], outgoing: &mut Buffers, incoming: &mut Buffers) -> u8 {
+    fn serve(&mut self, header: [u8; 16], outgoing: &mut Buffers, incoming: &mut Buffers) -> u8 {
         let [a, b, c, d, _, _, _, _, sector @ ..] = header;
         let sector = u64::from_le_bytes(sector);
         let done = match u32::from_le_bytes([a, b, c, d]) {
-            VIRTIO_BLK_T_IN => {
-                self.transfer(sector, incoming, |data, at| data.fill_from(&self.file, at))
-            }
-            VIRTIO_BLK_T_OUT => {
-                self.transfer(sector, outgoing, |data, at| data.drain_to(&self.file, at))
-            }
-            VIRTIO_BLK_T_FLUSH if self.read_only => Some(()),
-            VIRTIO_BLK_T_FLUSH => self.file.sync_data().ok(),
+            VIRTIO_BLK_T_IN => self.image.read(sector, incoming),
+            VIRTIO_BLK_T_OUT => self.image.write(sector, outgoing),
+            VIRTIO_BLK_T_FLUSH => self.image.flush(),
             VIRTIO_BLK_T_GET_ID => incoming.write(&self.serial),
             _ => return UNSUPPORTED,
         };
         if done.is_some() { OK } else { IO_ERROR }
-    }
-
-    fn transfer(
-        &self,
-        sector: u64,
-        data: &mut Buffers,
-        step: impl Fn(&mut Buffers, Option<i64>) -> io::Result<usize>,
-    ) -> Option<()> {
-        let length = data.len() as u64;
-        if !length.is_multiple_of(SECTOR) || sector.checked_add(length / SECTOR)? > self.sectors {
-            return None;
-        }
-        let mut offset = sector * SECTOR;
-        while !data.is_empty() {
-            offset +=
-                step(data, Some(offset.try_into().ok()?)).ok().filter(|done| *done > 0)? as u64;
-        }
-        Some(())
     }
 }
 
@@ -86,14 +54,14 @@ impl Device for Block {
     }
 
     fn features(&self) -> u64 {
-        let access = if self.read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_FLUSH };
+        let access = if self.image.read_only { VIRTIO_BLK_F_RO } else { VIRTIO_BLK_F_FLUSH };
         1 << VIRTIO_BLK_F_SEG_MAX | 1 << access
     }
 
     /// `capacity`, `size_max` and `seg_max`. The header and the status take a descriptor each.
     fn config(&self) -> Vec<u8> {
         let segments = u32::from(QUEUE_SIZE) - 2;
-        [&self.sectors.to_le_bytes()[..], &[0; 4], &segments.to_le_bytes()].concat()
+        [&self.image.sectors.to_le_bytes()[..], &[0; 4], &segments.to_le_bytes()].concat()
     }
 
     fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
@@ -109,11 +77,15 @@ impl Device for Block {
         }
         Ok(())
     }
+
+    fn contents(&self, sink: Sink) -> Result<()> {
+        if self.image.read_only { Ok(()) } else { self.image.contents(sink) }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::fs::{self, File};
 
     use tempfile::NamedTempFile;
 
@@ -124,7 +96,7 @@ mod tests {
         let image = NamedTempFile::new().unwrap();
         fs::write(&image, [7; 2048]).unwrap();
         let file = File::options().read(true).write(writable).open(&image).unwrap();
-        (image, Block::new(file, "root").unwrap())
+        (image, Block::new(Image::new(file, None).unwrap(), "root").unwrap())
     }
 
     /// What the device wrote, which ends in the status.

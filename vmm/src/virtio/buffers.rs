@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use vm_memory::VolatileSlice;
 
+use crate::memory::PAGE;
+
 /// Every operation works at the front, and drops the bytes that it has dealt with.
 #[derive(Default)]
 pub struct Buffers<'a> {
@@ -17,6 +19,11 @@ impl<'a> Buffers<'a> {
         if !slice.is_empty() {
             self.slices.push_back(slice);
         }
+    }
+
+    /// Leaves `other` empty.
+    pub fn append(&mut self, other: &mut Self) {
+        self.slices.append(&mut other.slices);
     }
 
     pub fn len(&self) -> usize {
@@ -61,9 +68,9 @@ impl<'a> Buffers<'a> {
         Some(())
     }
 
-    /// Gives the whole pages among these bytes back to the host. They then read as zeros.
+    /// Gives the whole pages among these bytes back to the host. They then read as zeros, or in a
+    /// clone as they were in its snapshot.
     pub fn discard(&mut self) {
-        const PAGE: usize = 4096;
         for slice in self.slices.drain(..) {
             let start = slice.ptr_guard_mut().as_ptr();
             let skipped = start.align_offset(PAGE);

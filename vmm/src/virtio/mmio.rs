@@ -2,15 +2,16 @@
 
 use std::os::fd::RawFd;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
-use virtio_queue::{Queue, QueueT};
+use virtio_queue::{Queue, QueueState, QueueT};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{Broken, Device, QUEUE_SIZE, Ring, offered};
+use super::{Broken, Device, QUEUE_SIZE, Ring, Sink, offered};
 use crate::memory::Memory;
+use crate::state::{Reader, Writer};
 
 pub struct Transport {
     device: Box<dyn Device>,
@@ -51,7 +52,7 @@ impl Transport {
 
     /// Lets a running device work, and interrupts the guest if it wants that.
     pub fn work(&mut self) {
-        if !self.has(VIRTIO_CONFIG_S_DRIVER_OK) || self.has(VIRTIO_CONFIG_S_NEEDS_RESET) {
+        if !self.is_running() {
             return;
         }
         let mut rings: Vec<_> =
@@ -93,6 +94,69 @@ impl Transport {
             VIRTIO_MMIO_STATUS => self.set_status(value),
             _ => self.configure_queue(offset, value),
         }
+    }
+
+    pub fn save(&self, state: &mut Writer) {
+        let own = &self.registers;
+        let (device, driver) = (own.device_features_half, own.driver_features_half);
+        state.put(&[self.device.id(), own.status, own.interrupt_status, device, driver]);
+        state.put(&[own.driver_features, own.queue as u64]);
+        for queue in self.queues.iter().map(Queue::state) {
+            let QueueState { size, next_avail, next_used, ready, event_idx_enabled, .. } = queue;
+            state.put(&[size, next_avail, next_used, ready.into(), event_idx_enabled.into()]);
+            state.put(&[queue.desc_table, queue.avail_ring, queue.used_ring]);
+        }
+        self.device.save(state);
+    }
+
+    pub fn contents(&self, sink: Sink) -> Result<()> {
+        self.device.contents(sink)
+    }
+
+    pub fn restore(&mut self, state: &mut Reader) -> Result<()> {
+        let [id, status, interrupt_status, device_features_half, driver_features_half] =
+            state.get()?;
+        ensure!(id == self.device.id(), "the snapshot has other devices");
+        let [driver_features, queue]: [u64; 2] = state.get()?;
+        self.registers = Registers {
+            status,
+            interrupt_status,
+            device_features_half,
+            driver_features_half,
+            driver_features,
+            queue: queue.try_into()?,
+        };
+        for queue in &mut self.queues {
+            let [size, next_avail, next_used, ready, event_idx] = state.get()?;
+            let [desc_table, avail_ring, used_ring] = state.get()?;
+            *queue = Queue::try_from(QueueState {
+                max_size: QUEUE_SIZE,
+                next_avail,
+                next_used,
+                event_idx_enabled: event_idx != 0,
+                size,
+                ready: ready != 0,
+                desc_table,
+                avail_ring,
+                used_ring,
+            })?;
+        }
+        ensure!(!self.is_running() || self.has_valid_queues(), "a queue lies outside memory");
+        self.device.restore(state)?;
+        // An interrupt or a kick may have been on its way.
+        if interrupt_status != 0 {
+            self.raise(0);
+        }
+        self.work();
+        Ok(())
+    }
+
+    fn is_running(&self) -> bool {
+        self.has(VIRTIO_CONFIG_S_DRIVER_OK) && !self.has(VIRTIO_CONFIG_S_NEEDS_RESET)
+    }
+
+    fn has_valid_queues(&self) -> bool {
+        self.queues.iter().all(|queue| queue.is_valid(self.memory))
     }
 
     fn register(&self, offset: u32) -> u32 {
@@ -151,9 +215,7 @@ impl Transport {
         if !starts {
             return;
         }
-        if !self.has(VIRTIO_CONFIG_S_FEATURES_OK)
-            || !self.queues.iter().all(|queue| queue.is_valid(self.memory))
-        {
+        if !self.has(VIRTIO_CONFIG_S_FEATURES_OK) || !self.has_valid_queues() {
             return self.stop();
         }
         for queue in &mut self.queues {
@@ -221,6 +283,26 @@ mod tests {
         set(&mut transport, &[(VIRTIO_MMIO_STATUS, STARTED)]);
         assert_eq!(driver.used(0).len(), 1);
         assert_eq!(transport.register(VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_VRING);
+    }
+
+    #[test]
+    fn a_restored_device_takes_up_a_missed_kick_unless_its_ring_is_outside_memory() {
+        let (mut driver, mut state) = (Driver::new(1), Writer::new());
+        let mut first = configured(&driver);
+        driver.add(0, &[], &[8]);
+        set(&mut first, &[(VIRTIO_MMIO_STATUS, STARTED)]);
+        assert_eq!(driver.used(0).len(), 1);
+        driver.add(0, &[], &[5]);
+        first.save(&mut state);
+        let memory = driver.memory;
+        let restore = |bytes: &[u8]| {
+            let mut second = Transport::new(Box::new(Entropy), memory, EventFd::new(0)?)?;
+            second.restore(&mut Reader::new(bytes)?)
+        };
+        restore(state.bytes()).unwrap();
+        assert_eq!(driver.used(0).iter().map(Vec::len).collect::<Vec<_>>(), [5]);
+        let outside = [&state.bytes()[..state.bytes().len() - 8], &RAM.to_le_bytes()].concat();
+        assert!(restore(&outside).is_err());
     }
 
     #[test]

@@ -6,21 +6,26 @@ mod buffers;
 #[cfg(test)]
 mod driver;
 mod entropy;
+mod image;
 mod mmio;
 mod ring;
 mod vsock;
 
 use std::os::fd::RawFd;
 
+use anyhow::Result;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 pub use balloon::Balloon;
 pub use block::Block;
 pub use entropy::Entropy;
+pub use image::Image;
 pub use mmio::Transport;
 pub use ring::Ring;
 pub use vsock::Vsock;
+
+use crate::state::{Reader, Writer};
 
 /// The most descriptors in a queue, and in one request.
 const QUEUE_SIZE: u16 = 256;
@@ -51,7 +56,22 @@ pub trait Device: Send {
 
     /// Forgets the driver.
     fn reset(&mut self) {}
+
+    /// For a snapshot, what it knows of the driver.
+    fn save(&self, _: &mut Writer) {}
+
+    fn restore(&mut self, _: &mut Reader) -> Result<()> {
+        Ok(())
+    }
+
+    /// For a snapshot, what the guest has stored on it.
+    fn contents(&self, _: Sink) -> Result<()> {
+        Ok(())
+    }
 }
+
+/// Takes bytes, with their offset.
+pub type Sink<'a> = &'a mut dyn FnMut(u64, &[u8]) -> Result<()>;
 
 /// The driver broke the specification, and the device stops until it is reset.
 #[derive(Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Creates the vCPUs, and puts the first in the state that its kernel expects.
 
 use anyhow::{Context, Result, ensure};
-use kvm_bindings::{Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{Msrs, kvm_cpuid_entry2, kvm_msr_entry, kvm_regs, kvm_segment};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
@@ -26,35 +26,38 @@ const CODE_64: u64 = 0x00af_9b00_0000_ffff;
 const DATA: u64 = 0x00cf_9300_0000_ffff;
 const TASK: u64 = 0x0000_8b00_0000_0067;
 
-pub fn create_vcpus(
-    kvm: &Kvm,
-    vm: &VmFd,
-    memory: &Memory,
-    count: u8,
-    entry: &Entry,
-) -> Result<Vec<VcpuFd>> {
-    let template = cpuid::supported(kvm)?;
-    let width = cpuid::address_width(&template);
-    ensure!(
-        memory.last_addr().0 >> width == 0,
-        "this CPU's {width} address bits cannot reach that much memory"
-    );
-    let msrs = MSRS.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
-    let msrs = Msrs::from_entries(&msrs)?;
-    let create = |index: u8| {
-        let vcpu = vm.create_vcpu(index.into())?;
-        vcpu.set_cpuid2(&cpuid::for_vcpu(&template, index, count)?)?;
-        ensure!(vcpu.set_msrs(&msrs)? == MSRS.len(), "KVM refuses an MSR");
-        // KVM holds the others until the guest starts them.
-        if index == 0 {
-            prepare_entry(&vcpu, memory, entry)?;
-        }
-        Ok(vcpu)
-    };
-    (0..count).map(|index| create(index).context("cannot create a vCPU")).collect()
+/// The kind of CPU that this host gives its guests.
+pub struct Model(Vec<kvm_cpuid_entry2>);
+
+impl Model {
+    pub fn new(kvm: &Kvm) -> Result<Self> {
+        cpuid::supported(kvm).map(Self)
+    }
+
+    pub fn create_vcpus(&self, vm: &VmFd, memory: &Memory, count: u8) -> Result<Vec<VcpuFd>> {
+        let width = cpuid::address_width(&self.0);
+        ensure!(
+            memory.last_addr().0 >> width == 0,
+            "this CPU's {width} address bits cannot reach that much memory"
+        );
+        let msrs = MSRS.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
+        let msrs = Msrs::from_entries(&msrs)?;
+        let create = |index: u8| {
+            let vcpu = vm.create_vcpu(index.into())?;
+            vcpu.set_cpuid2(&cpuid::for_vcpu(&self.0, index, count)?)?;
+            ensure!(vcpu.set_msrs(&msrs)? == MSRS.len(), "KVM refuses an MSR");
+            Ok(vcpu)
+        };
+        (0..count).map(|index| create(index).context("cannot create a vCPU")).collect()
+    }
+
+    pub(super) fn features(&self) -> Vec<[u32; 6]> {
+        cpuid::features(&self.0)
+    }
 }
 
-fn prepare_entry(vcpu: &VcpuFd, memory: &Memory, entry: &Entry) -> Result<()> {
+/// For the first vCPU. KVM holds the others until the guest starts them.
+pub fn prepare_entry(vcpu: &VcpuFd, memory: &Memory, entry: &Entry) -> Result<()> {
     let mut regs = kvm_regs { rflags: 2, ..Default::default() };
     let mut sregs = vcpu.get_sregs()?;
     sregs.cr0 = CR0_PROTECTED;

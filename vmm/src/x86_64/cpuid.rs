@@ -9,7 +9,10 @@ use kvm_ioctls::{Cap, Kvm};
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
+const MORE_FEATURES: u32 = 7;
 const PERFORMANCE_COUNTERS: u32 = 0xa;
+const SAVE_AREA: u32 = 0xd;
+const KVM_FEATURES: u32 = 0x4000_0001;
 const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
 const AMD_FEATURES: u32 = 0x8000_0001;
 const SIZES: u32 = 0x8000_0008;
@@ -51,6 +54,21 @@ pub fn address_width(leaves: &[kvm_cpuid_entry2]) -> u32 {
     let sizes = leaves.iter().find(|leaf| leaf.function == SIZES).map_or(36, |leaf| leaf.eax);
     // The second field, if it is set, is how many of the CPU's bits KVM can map.
     [sizes & 0x3f, sizes >> 16 & 0x3f].into_iter().filter(|bits| *bits > 0).min().unwrap_or(36)
+}
+
+/// What a running guest has come to rely on: each leaf's numbers, and its registers without what
+/// differs between the host's cores.
+pub fn features(leaves: &[kvm_cpuid_entry2]) -> Vec<[u32; 6]> {
+    let describe =
+        |&kvm_cpuid_entry2 { function, index, eax, ebx, ecx, edx, .. }: &_| match function {
+            FEATURES => Some([function, index, eax, 0, ecx, edx]),
+            SIZES => Some([function, index, eax, ebx, 0, 0]),
+            MORE_FEATURES | SAVE_AREA | KVM_FEATURES | AMD_FEATURES => {
+                Some([function, index, eax, ebx, ecx, edx])
+            }
+            _ => None,
+        };
+    leaves.iter().filter_map(describe).collect()
 }
 
 /// The leaves of vCPU `index`, whose APIC id is `index` too.
@@ -119,6 +137,13 @@ mod tests {
             restrict(&mut leaf, 0);
             assert_eq!(leaf.ecx & bit, 0);
         }
+    }
+
+    #[test]
+    fn features_differ_between_cpus_and_not_between_cores() {
+        let with = |ebx, ecx| features(&[kvm_cpuid_entry2 { ebx, ecx, ..leaf(FEATURES, 0) }]);
+        assert_eq!(with(1 << 24, 1), with(2 << 24, 1));
+        assert_ne!(with(0, 1), with(0, 3));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! | From | Use |
 //! |---|---|
 //! | 0 | RAM, with the boot structures |
-//! | `0x000a_0000` | Not RAM to the guest. Free for a snapshot's generation id, up to the ACPI tables |
+//! | `0x000a_0000` | Not RAM to the guest |
 //! | `0x000e_0000` | ACPI tables |
 //! | 1 MiB | RAM, with the kernel, and the initramfs at its top |
 //! | `0xc000_0000` | 32-bit PCI BARs |

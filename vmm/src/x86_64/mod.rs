@@ -6,6 +6,7 @@ mod cpu;
 mod cpuid;
 mod layout;
 mod ports;
+mod saved;
 
 use std::ops::Range;
 
@@ -17,11 +18,12 @@ use vm_memory::GuestMemoryBackend;
 use crate::memory::Memory;
 pub use acpi::describe;
 pub use boot::load;
-pub use cpu::create_vcpus;
+pub use cpu::{Model, prepare_entry};
 pub use layout::{ECAM, Slot, ram};
 #[cfg(test)]
 pub use layout::{LOW_BARS, high_bars};
 pub use ports::Ports;
+pub use saved::{restore, save};
 
 /// Creates KVM's own local APICs and I/O APIC. There is no PIT: guests use kvmclock and the TSC
 /// deadline timer.

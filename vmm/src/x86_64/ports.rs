@@ -5,10 +5,11 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 use kvm_ioctls::VmFd;
-use vm_superio::{Serial, Trigger, serial::NoEvents};
+use vm_superio::{Serial, SerialState, Trigger, serial::NoEvents};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::layout::{RESET_PORT, SERIAL_IRQ, SERIAL_PORT, SLEEP_PORT};
+use crate::state::{Reader, Writer};
 
 /// SLP_EN in the sleep control register (ACPI 6.5, 4.8.3.7). The only sleep state is off.
 const SLEEP_ENABLE: u8 = 1 << 5;
@@ -18,10 +19,21 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(vm: &VmFd) -> Result<Self> {
+    pub fn new(vm: &VmFd, state: Option<&mut Reader>) -> Result<Self> {
+        let mut serial = SerialState::default();
+        if let Some(state) = state {
+            let saved: [u8; 9] = state.get()?;
+            registers(&mut serial).into_iter().zip(saved).for_each(|(own, saved)| *own = saved);
+        }
         let interrupt = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         vm.register_irqfd(&interrupt, SERIAL_IRQ)?;
-        Ok(Self { serial: Serial::new(Interrupt(interrupt), Console(io::stdout())) })
+        let (interrupt, console) = (Interrupt(interrupt), Console(io::stdout()));
+        Ok(Self { serial: Serial::from_state(&serial, interrupt, NoEvents, console)? })
+    }
+
+    /// The console takes no input, so there is none to save.
+    pub fn save(&self, state: &mut Writer) {
+        state.put(&registers(&mut self.serial.state()).map(|own| *own));
     }
 
     pub fn read(&mut self, port: u16, data: &mut [u8]) {
@@ -44,6 +56,20 @@ impl Ports {
         }
         ControlFlow::Continue(())
     }
+}
+
+fn registers(serial: &mut SerialState) -> [&mut u8; 9] {
+    [
+        &mut serial.baud_divisor_low,
+        &mut serial.baud_divisor_high,
+        &mut serial.interrupt_enable,
+        &mut serial.interrupt_identification,
+        &mut serial.line_control,
+        &mut serial.line_status,
+        &mut serial.modem_control,
+        &mut serial.modem_status,
+        &mut serial.scratch,
+    ]
 }
 
 fn serial_register(port: u16) -> Option<u8> {

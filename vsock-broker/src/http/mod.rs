@@ -71,7 +71,7 @@ struct Link {
 }
 
 impl Web {
-    pub fn new(dialer: Arc<Dialer>, trust: Trust, vault: Vault) -> anyhow::Result<Self> {
+    pub fn new(dialer: Arc<Dialer>, authority: Authority, trust: Trust, vault: Vault) -> Self {
         let mut server = auto::Builder::new(Tasks(dialer.traffic.clone()));
         let mut http1 = server.http1();
         http1
@@ -81,8 +81,8 @@ impl Web {
             .auto_date_header(false);
         http1.max_buf_size(HEAD_LIMIT as usize).max_headers(FIELD_LIMIT);
         server.http2().max_header_list_size(HEAD_LIMIT).auto_date_header(false);
-        Ok(Self {
-            authority: Authority::new()?,
+        Self {
+            authority,
             vault: vault.into(),
             upstream: Upstream::new(&dialer, trust),
             servers: [server.clone(), server.http2_only()],
@@ -90,7 +90,7 @@ impl Web {
             room: Semaphore::new(REQUEST_LIMIT).into(),
             pace: Pace::new(dialer.policy.limits().requests_per_second),
             dialer,
-        })
+        }
     }
 
     /// Serves one connection until it is over. No server is reached until a request is allowed.

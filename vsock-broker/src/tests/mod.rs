@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use casemate_evidence::Crossing;
 use casemate_policy::Lookup;
-use casemate_protocol::briefing::{Loan, Proxies};
+use casemate_protocol::briefing::{Loan, Proxies, Secret, Signer};
 use casemate_protocol::egress::{Reply, Request};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -63,6 +63,16 @@ struct Broker {
     spy: Spy,
 }
 
+/// Stands in for the CA that the supervisor makes.
+fn signer() -> Signer {
+    let (mut params, key) =
+        (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    params.distinguished_name.push(rcgen::DnType::CommonName, "CA");
+    let root = params.self_signed(&key).unwrap().pem();
+    Signer { name: "CA".into(), key: Secret::new(key.serialize_pem()), root, chain: Vec::new() }
+}
+
 impl Setup {
     fn start(self) -> Broker {
         let (channel, supervisor, renewals) =
@@ -82,6 +92,7 @@ impl Setup {
             loans: self.loans,
             authorities: self.authority.map(|pem| ("ca.pem".into(), pem)).into_iter().collect(),
             proxies: self.proxies,
+            signer: signer(),
         };
         let (grant, attestations) = (Grant::new().unwrap(), Stream::pair().unwrap().1.into());
         let permit = grant.permit().unwrap().0;

@@ -1,4 +1,4 @@
-//! The run's CA. Its key is made here, and never leaves the broker's memory.
+//! The run's CA. The supervisor makes its key, which is never stored.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -6,10 +6,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use casemate_policy::Host;
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer};
+use casemate_protocol::briefing::Signer;
+use rcgen::{CertificateParams, DistinguishedName, DnType, IsCa, Issuer};
 use rcgen::{ExtendedKeyUsagePurpose, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256};
 use rustls::ServerConfig;
-use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::lock;
 
@@ -22,17 +24,17 @@ const CACHE_LIMIT: usize = 256;
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pem: String,
+    /// What follows each certificate that it issues.
+    chain: Vec<CertificateDer<'static>>,
     issued: Mutex<HashMap<String, Arc<ServerConfig>>>,
 }
 
 impl Authority {
-    pub fn new() -> Result<Self> {
-        let mut params = params(Vec::new(), "Casemate sandbox CA")?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
-        let pem = params.self_signed(&key)?.pem();
-        Ok(Self { issuer: Issuer::new(params, key), pem, issued: Mutex::default() })
+    pub fn new(Signer { name, key, root, chain }: Signer) -> Result<Self> {
+        let issuer = Issuer::new(params(Vec::new(), &name)?, KeyPair::from_pem(key.expose())?);
+        let chain = chain.iter().map(|pem| CertificateDer::from_pem_slice(pem.as_bytes()));
+        let chain = chain.collect::<Result<_, _>>()?;
+        Ok(Self { issuer, pem: root, chain, issued: Mutex::default() })
     }
 
     pub fn pem(&self) -> &str {
@@ -55,7 +57,7 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // The serial number comes from the key, so each certificate needs its own.
         let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
-        let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
+        let chain = [&[params.signed_by(&key, &self.issuer)?.into()], &self.chain[..]].concat();
         let mut config = ServerConfig::builder_with_provider(super::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()

@@ -1,6 +1,7 @@
 //! virtio-vsock (5.10), for stream sockets. Each connection is a Unix socket on the host, which
 //! comes and goes by [`handoff`].
 
+mod batch;
 mod connection;
 mod packet;
 #[cfg(test)]
@@ -19,6 +20,8 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use super::buffers::Buffers;
 use super::{Broken, Device, Ring};
+use crate::state::{Reader, Writer};
+use batch::Batch;
 use connection::{Connection, State};
 use packet::{HEADER_SIZE, Header, Ports};
 
@@ -170,20 +173,11 @@ impl Vsock {
 
     /// With no buffer to be had, the host's sockets are left unread until the driver kicks.
     fn deliver(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+        let mut is_streaming = false;
         while !(self.line.is_empty() && self.refusals.is_empty()) {
-            let Some(mut request) = ring.pop()? else { break };
-            let mut front = request.writable.take(HEADER_SIZE).ok_or(Broken)?;
-            // An empty read would look like the end of a stream.
-            if request.writable.is_empty() {
-                return Err(Broken);
-            }
-            match self.next_packet(&mut request.writable) {
-                Some(header) => {
-                    front.write(&header.encode()).ok_or(Broken)?;
-                    ring.complete(request, HEADER_SIZE + header.len as usize)?;
-                }
-                None => ring.put_back(request),
-            }
+            let Some(mut batch) = Batch::gather(ring, is_streaming)? else { break };
+            let packet = self.next_packet(&mut batch.room);
+            is_streaming = batch.finish(ring, packet)?;
         }
         Ok(())
     }
@@ -242,6 +236,19 @@ impl Device for Vsock {
         self.connections.clear();
         self.line.clear();
         self.refusals.clear();
+    }
+
+    fn save(&self, state: &mut Writer) {
+        let all = self.connections.keys().chain(&self.refusals);
+        state.put_list(&Vec::from_iter(all.copied().map(token)));
+        state.put(&self.dialed);
+    }
+
+    /// The other end of each connection is gone, so the guest is owed a reset for it.
+    fn restore(&mut self, state: &mut Reader) -> anyhow::Result<()> {
+        self.refusals = state.get_list()?.into_iter().map(ports).collect();
+        self.dialed = state.get::<u32>()? % FIRST_DIALED_PORT;
+        Ok(())
     }
 }
 
