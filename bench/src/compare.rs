@@ -3,10 +3,9 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::report::{Better, Figure, Report, Row, Settings};
-use crate::runtimes;
-use crate::statistics;
+use crate::report::{Better, Figure, Report, Row, Settings, Timing};
 use crate::table::{estimate, number};
+use crate::{host, runtimes, statistics};
 
 /// The least change that counts, however sure it is.
 const THRESHOLD: f64 = 1.05;
@@ -40,6 +39,21 @@ impl Report {
         );
         Ok(())
     }
+
+    /// The same for figures that would be taken here, with KVM or without.
+    pub fn check_host(&self, has_kvm: bool) -> Result<()> {
+        self.check_way(host::timing(has_kvm), host::engine(has_kvm))
+    }
+
+    fn check_way(&self, timing: Timing, engine: &str) -> Result<()> {
+        ensure!(
+            (self.machine.timing, &*self.machine.engine) == (timing, engine),
+            "it was taken in another way, on the {} engine. {}",
+            self.machine.engine,
+            self.machine.timing.meaning()
+        );
+        Ok(())
+    }
 }
 
 /// What else than Casemate differs between two results, and could explain a change.
@@ -64,12 +78,7 @@ pub fn differences(old: &Report, new: &Report) -> Vec<String> {
 /// The changes in all that both measured.
 pub fn compare(old: &Report, new: &Report) -> Result<Vec<Change>> {
     old.check_settings(&new.settings)?;
-    ensure!(
-        (old.machine.timing, &old.machine.engine) == (new.machine.timing, &new.machine.engine),
-        "it was taken in another way, on the {} engine. {}",
-        old.machine.engine,
-        old.machine.timing.meaning()
-    );
+    old.check_way(new.machine.timing, &new.machine.engine)?;
     let (mut changes, mut shared) = (Vec::new(), 0);
     for figure in &new.figures {
         let Some(former) = old.figure(&figure.name) else { continue };
@@ -97,7 +106,12 @@ fn change(figures: [&Figure; 2], old: &Row, new: &Row) -> Option<(&'static str, 
     if old.failures.is_empty() && !new.failures.is_empty() {
         return Some(("worse", format!("{} failed, where none did", new.failures.len())));
     }
-    let (ratio, figure) = (statistics::ratio(&new.values(), &old.values())?, figures[1]);
+    let (before, after, figure) =
+        (number(old.median?.value), number(new.median?.value), figures[1]);
+    let Some(ratio) = statistics::ratio(&new.values(), &old.values()) else {
+        return (before != after)
+            .then(|| ("unsure", format!("{before} to {after} {}", figure.unit)));
+    };
     let size = |ratio: f64| ratio.max(1.0 / ratio);
     let noise = figures.iter().filter_map(|figure| figure.noise()).map(|noise| size(noise.value));
     if size(ratio.value) <= noise.fold(THRESHOLD, f64::max) {
@@ -109,14 +123,12 @@ fn change(figures: [&Figure; 2], old: &Row, new: &Row) -> Option<(&'static str, 
         Some(_) if (ratio.value > 1.0) == (figure.better == Better::Higher) => "better",
         Some(_) => "worse",
     };
-    let (before, after) = (number(old.median?.value), number(new.median?.value));
     Some((verdict, format!("{before} to {after} {}: × {}", figure.unit, estimate(ratio))))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::Timing;
     use crate::report::tests::{fixture, set};
 
     fn verdicts(changed: &[(&str, &str, &[f64])]) -> Vec<(&'static str, bool)> {
@@ -128,25 +140,32 @@ mod tests {
 
     #[test]
     fn a_longer_time_or_a_lower_rate_is_a_regression() {
-        let three = |value| [value; 3];
-        assert_eq!(verdicts(&[("start", "casemate-vmm", &three(60.0))]), [("worse", true)]);
-        assert_eq!(verdicts(&[("start", "casemate-vmm", &three(40.0))]), [("better", false)]);
-        assert_eq!(verdicts(&[("vsock.out", "casemate-vmm", &three(150.0))]), [("worse", true)]);
-        assert_eq!(verdicts(&[("start", "firecracker", &three(150.0))]), [("worse", false)]);
+        let five = |value| [value; 5];
+        assert_eq!(verdicts(&[("start", "casemate-vmm", &five(60.0))]), [("worse", true)]);
+        assert_eq!(verdicts(&[("start", "casemate-vmm", &five(40.0))]), [("better", false)]);
+        assert_eq!(verdicts(&[("vsock.out", "casemate-vmm", &five(150.0))]), [("worse", true)]);
+        assert_eq!(verdicts(&[("start", "firecracker", &five(150.0))]), [("worse", false)]);
     }
 
     #[test]
     fn a_change_must_be_large_and_sure() {
         assert_eq!(verdicts(&[]), []);
         assert_eq!(verdicts(&[("start", "casemate-vmm", &[52.0; 9])]), []);
-        assert_eq!(verdicts(&[("start", "casemate-vmm", &[30.0, 60.0, 90.0])]), []);
+        assert_eq!(verdicts(&[("start", "casemate-vmm", &[30.0, 30.0, 60.0, 90.0, 90.0])]), []);
         assert_eq!(verdicts(&[("start", "casemate-vmm", &[500.0])]), [("unsure", false)]);
     }
 
     #[test]
     fn a_change_within_the_noise_of_the_control_does_not_count() {
         let control = ("start", "casemate-again", &[70.0, 120.0, 130.0][..]);
-        assert_eq!(verdicts(&[("start", "casemate-vmm", &[60.0; 3]), control]), []);
+        assert_eq!(verdicts(&[("start", "casemate-vmm", &[60.0; 5]), control]), []);
+    }
+
+    #[test]
+    fn a_rise_from_nothing_is_shown() {
+        let mut old = fixture();
+        set(&mut old, "start", "casemate-vmm", &[0.0; 5]);
+        assert_eq!(compare(&old, &fixture()).unwrap()[0].verdict, "unsure");
     }
 
     #[test]

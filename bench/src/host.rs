@@ -44,6 +44,18 @@ fn counts_instructions() -> bool {
     env::var_os(LAB).is_some_and(|mode| mode == "instruction-counted")
 }
 
+pub(crate) fn timing(has_kvm: bool) -> Timing {
+    match (counts_instructions(), is_lab() || !has_kvm) {
+        (true, _) => Timing::InstructionCounted,
+        (false, true) => Timing::Emulated,
+        (false, false) => Timing::Hardware,
+    }
+}
+
+pub(crate) fn engine(has_kvm: bool) -> &'static str {
+    if has_kvm { "kvm" } else { "emulated" }
+}
+
 pub(crate) fn describe(subject: &Subject, scratch: &Path) -> Machine {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let (cpu, system) = (read("/proc/cpuinfo"), rustix::system::uname());
@@ -53,12 +65,8 @@ pub(crate) fn describe(subject: &Subject, scratch: &Path) -> Machine {
     };
     let huge_pages = read("/sys/kernel/mm/transparent_hugepage/enabled");
     Machine {
-        timing: match (counts_instructions(), is_lab() || !subject.has_kvm) {
-            (true, _) => Timing::InstructionCounted,
-            (false, true) => Timing::Emulated,
-            (false, false) => Timing::Hardware,
-        },
-        engine: if subject.has_kvm { "kvm" } else { "emulated" }.into(),
+        timing: timing(subject.has_kvm),
+        engine: engine(subject.has_kvm).into(),
         hostname: system.nodename().to_string_lossy().into(),
         cpu: field("model name").into(),
         cpus: thread::available_parallelism().map_or(1, usize::from),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_protocol::handoff;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use tempfile::TempDir;
 
@@ -195,11 +195,9 @@ impl Instance<'_> {
         }
         match &mut self.launch.stop {
             Stop::Signal(signal) => drop(kill_process(Pid::from_child(&self.child), *signal)),
-            Stop::Command(command) => drop(command.output()),
+            Stop::Command(command) => drop(output(self.stage, command)),
         }
-        let _ =
-            poll(&mut [PollFd::new(&self.ended, PollFlags::IN)], GRACE.try_into().ok().as_ref());
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        let _ = reap(&mut self.child, &self.ended, GRACE);
     }
 
     /// Adds what it said for itself.
@@ -222,13 +220,27 @@ pub(crate) fn name(folder: &TempDir) -> String {
     folder.path().file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// The output of a command that must succeed.
-pub(crate) fn output(command: &mut Command) -> Result<String> {
+/// The output of a command that must succeed in time. It is waited for even after an interrupt,
+/// since it may be what cleans up.
+pub(crate) fn output(stage: &Stage, command: &mut Command) -> Result<String> {
     let program = Path::new(command.get_program()).display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {program}"))?;
-    let errors = last_words(&String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "it ended with {}: {errors}", output.status);
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    let folder = stage.new_folder()?;
+    let [text, errors] = ["stdout", ERRORS].map(|name| folder.path().join(name));
+    command.stdin(Stdio::null()).stdout(File::create(&text)?).stderr(File::create(&errors)?);
+    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+    let status = reap(&mut child, &ended, stage.plan.patience.max(GRACE))?;
+    let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    ensure!(status.success(), "it ended with {status}: {}", last_words(&read(errors)?));
+    Ok(read(text)?)
+}
+
+/// Kills it if it has not ended within `limit`.
+fn reap(child: &mut Child, ended: &OwnedFd, limit: Duration) -> std::io::Result<ExitStatus> {
+    let _ = retry_on_intr(|| {
+        poll(&mut [PollFd::new(ended, PollFlags::IN)], limit.try_into().ok().as_ref())
+    });
+    child.kill().and_then(|()| child.wait())
 }
 
 fn last_words(text: &str) -> String {

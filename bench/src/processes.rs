@@ -63,7 +63,10 @@ impl Family {
 pub(crate) fn vm_exits(root: u32) -> Option<u64> {
     let is_ours = |pid| std::iter::successors(Some(pid), |pid| parent(*pid)).any(|pid| pid == root);
     let counts = fs::read_dir(KVM_STATISTICS).ok()?.flatten().filter_map(|entry| {
-        let pid = entry.file_name().to_str()?.split_once('-')?.0.parse().ok()?;
+        // It is named for the thread that made the VM.
+        let thread: u32 = entry.file_name().to_str()?.split_once('-')?.0.parse().ok()?;
+        let status = fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
+        let pid = kib(&status, "Tgid:").try_into().ok()?;
         is_ours(pid).then(|| fs::read_to_string(entry.path().join("exits")).ok())?
     });
     counts.filter_map(|count| count.trim().parse::<u64>().ok()).reduce(|sum, count| sum + count)

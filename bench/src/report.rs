@@ -102,6 +102,10 @@ pub(crate) struct Sample {
     pub(crate) exits: Option<u64>,
 }
 
+/// The most rows in a stored result, and the most samples in one.
+const ROW_LIMIT: usize = 10_000;
+const SAMPLE_LIMIT: usize = 1000;
+
 impl Report {
     /// Reads a stored one. All that follows from its samples is worked out anew.
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -114,6 +118,13 @@ impl Report {
         let Head { format } = serde_json::from_slice(json).context(WRONG)?;
         ensure!(format == FORMAT, "it has format {format}, and this Casemate reads {FORMAT}");
         let mut report: Self = serde_json::from_slice(json).context(WRONG)?;
+        // Each is resampled thousands of times.
+        let rows = report.figures.iter().flat_map(|figure| &figure.rows);
+        ensure!(
+            rows.clone().count() <= ROW_LIMIT
+                && rows.into_iter().all(|row| row.samples.len() <= SAMPLE_LIMIT),
+            "it has more samples than any result of casemate bench"
+        );
         report.conclude(!report.targets.is_empty());
         Ok(report)
     }
@@ -272,6 +283,8 @@ pub(crate) mod tests {
         let newer = FIXTURE.replacen("\"format\": 1", "\"format\": 2", 1);
         let refusal = |text: &str| Report::parse(text.as_bytes()).err().unwrap().to_string();
         assert_eq!(refusal(&newer), "it has format 2, and this Casemate reads 1");
+        let crowded = format!("\"samples\": [{}", "{\"value\": 1},".repeat(SAMPLE_LIMIT));
+        assert!(refusal(&FIXTURE.replacen("\"samples\": [", &crowded, 1)).contains("more samples"));
         for text in ["", "[]", "{\"format\": 1}"] {
             assert_eq!(refusal(text), "it is not a result of casemate bench");
         }

@@ -10,7 +10,7 @@ use crate::plan::{Plan, Subject};
 use crate::report::{Entrant, FORMAT, Figure, Report, Row};
 use crate::runtimes::{self, Absence, Found, Kind};
 use crate::stage::Stage;
-use crate::{host, targets, waiting};
+use crate::{host, statistics, targets, waiting};
 
 /// Before each trial, for the kernel to finish cleaning up after the last.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -164,7 +164,9 @@ impl<'a> Sheet<'a> {
             player.found.is_ok() && rows.any(|row| row.runtime == player.name)
         };
         let turns = wanted().filter(takes_part).collect();
-        let fewer = (plan.rounds / SLOW_SHARE).max(SLOW_SHARE).min(plan.rounds);
+        let fewer = (plan.rounds / SLOW_SHARE)
+            .max(statistics::FEWEST.try_into().unwrap_or(u32::MAX))
+            .min(plan.rounds);
         Self { measure, figures, rounds: if measure.is_slow { fewer } else { plan.rounds }, turns }
     }
 

@@ -81,6 +81,9 @@ impl<'a> Stage<'a> {
         if !subject.is_own_kernel {
             stage.lend_kernel()?;
         }
+        if plan.gpu.is_some() {
+            Cache::new(&stage.cache, |_| ()).borrow_drivers(&Cache::new(&subject.cache, |_| ()))?;
+        }
         Ok(stage)
     }
 

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 const RESAMPLES: usize = 2000;
 /// The share of resamples that an interval leaves out on each side.
 const TAIL: usize = RESAMPLES / 40;
-/// Fewer samples than this say nothing of their spread.
-const FEWEST: usize = 3;
+/// An interval is no wider than its samples, and five lie on one side of the median 1 time in 16.
+pub(crate) const FEWEST: usize = 5;
 
 /// A value, and its 95% interval by the percentile bootstrap.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,9 +67,9 @@ mod tests {
     }
 
     #[test]
-    fn two_samples_give_no_interval() {
-        assert_eq!(median(&[1.0, 3.0]), Some(Estimate { value: 2.0, interval: None }));
-        assert_eq!(ratio(&[2.0; 9], &[1.0; 2]), Some(Estimate { value: 2.0, interval: None }));
+    fn four_samples_give_no_interval() {
+        assert_eq!(median(&[1.0, 3.0, 1.0, 3.0]), Some(Estimate { value: 2.0, interval: None }));
+        assert_eq!(ratio(&[2.0; 9], &[1.0; 4]), Some(Estimate { value: 2.0, interval: None }));
     }
 
     #[test]

@@ -120,7 +120,7 @@ mod tests {
             "Instruction-counted",
             "not measured: runc is not on PATH",
             "80.0 (79.0 to 81.0)",
-            "3, 1 FAILED",
+            "5, 1 FAILED",
             "50.0 / 100",
             "firecracker failed: nothing came in 60s",
             "Not measured: native, casemate, casemate-again: it is a measure of VMMs alone",

@@ -67,7 +67,7 @@ const AIMS: [Aim; 11] = {
 /// Whether a target or its control needs this measure of this runtime.
 pub(crate) fn needs(measure: &str, runtime: &str) -> bool {
     let of_measure = |aim: &&Aim| aim.figure.split('.').next() == Some(measure);
-    (measure, runtime) == ("start", AGAIN)
+    runtime == AGAIN && ["start", "compute"].contains(&measure)
         || AIMS
             .iter()
             .filter(of_measure)

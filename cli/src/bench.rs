@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME=PROGRAM", value_parser = peer)]
     peer: Vec<(String, PathBuf)>,
     /// The samples of each figure. Slow measures take a third as many
-    #[arg(long, value_name = "N", default_value_t = 9, value_parser = value_parser!(u32).range(1..=10_000))]
+    #[arg(long, value_name = "N", default_value_t = 9, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
     /// Multiply the work of each step by this, for a fast machine
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
@@ -104,6 +104,13 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let old = args.compare.as_deref().map(read).transpose()?;
     if let (Some(old), None) = (&old, &args.show) {
         old.check_settings(&settings).with_context(cannot_compare)?;
+        old.check_host(choose(args.engine)? == Engine::Kvm).with_context(cannot_compare)?;
+    }
+    if let Some(html) = &args.html {
+        let place =
+            |path: &PathBuf| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
+        let mut results = [&args.output, &args.show, &args.compare].into_iter().flatten();
+        ensure!(results.all(|own| place(own) != place(html)), "--html would overwrite a result");
     }
     [&args.output, &args.html].into_iter().flatten().try_for_each(|path| check_writable(path))?;
     let report = args.show.as_deref().map_or_else(|| measure(home, args, settings), read)?;
@@ -116,8 +123,9 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     if let Some(changes) = changes {
         json["changes"] = serde_json::to_value(changes)?;
     }
-    write(args.output.as_deref(), || format!("{json}\n"))?;
-    write(args.html.as_deref(), || casemate_bench::page(&report, changes))?;
+    // A file that cannot be written must not cost the table, nor a closed pipe the file.
+    let written = write(args.output.as_deref(), || format!("{json}\n"))
+        .and(write(args.html.as_deref(), || casemate_bench::page(&report, changes)));
     if args.json {
         say_json(&json.to_string())?;
     } else {
@@ -128,6 +136,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             changes.iter().try_for_each(|change| say(&format!("  {change}")))?;
         }
     }
+    written?;
     let changes = compared.with_context(cannot_compare)?.unwrap_or_default();
     Ok(if report.is_good() && !changes.iter().any(|change| change.regression) { YES } else { NO })
 }

@@ -66,7 +66,7 @@ pub enum Event {
         /// The key of the collector that the policy names.
         witness: Option<String>,
         /// For a clone, where it comes from. Its kernel, initramfs and image are the template's.
-        template: Option<Lineage>,
+        template: Option<Box<Lineage>>,
     },
     /// The guest is about to be stopped for a snapshot.
     #[serde(rename = "template.create")]
@@ -76,7 +76,7 @@ pub enum Event {
         /// Its id, which no other has.
         id: String,
     },
-    /// The guest is about to go on, unless it has been contained.
+    /// The snapshot has been stored or given up. The guest may have gone on since it was taken.
     #[serde(rename = "template.end")]
     TemplateEnd {
         /// The template's id.

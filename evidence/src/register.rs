@@ -240,7 +240,7 @@ pub static REGISTER: [Entry; 19] = [
         statement: "A cgroup limits the memory, CPU time and threads of the sandbox's host processes.",
         owner: Owner::Host,
         settled: Settled::RunTime,
-        signal: "The supervisor has entered the cgroup, and each jail is still where it was born.",
+        signal: "Each jail was born in the cgroup, and is still there. A supervisor that cannot follow them ends the sandbox.",
         on_failure: "The run goes on: `narrowed`.",
         evidence: "`limits.set`, or `limits.missing` or `assumption.fail`",
         caveat: Some("Only the size of its VM limited what it could take from its neighbours."),

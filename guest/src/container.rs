@@ -35,8 +35,10 @@ pub struct Container {
 /// Must come before the first container.
 pub fn mount_scratch(disk: &str) -> Result<()> {
     fs::create_dir(SCRATCH)?;
-    // It does not outlive the guest, so nothing need reach the host's own disk.
-    rustix::mount::mount(device(disk)?, SCRATCH, "ext4", MountFlags::NOATIME, c"nobarrier")
+    // It does not outlive the guest, so nothing need reach the host's own disk. Reading each
+    // group's bitmap ahead would hold up the start.
+    let options = c"nobarrier,no_prefetch_block_bitmaps";
+    rustix::mount::mount(device(disk)?, SCRATCH, "ext4", MountFlags::NOATIME, options)
         .context("cannot mount the scratch disk, which needs EXT4_FS in the kernel")
 }
 

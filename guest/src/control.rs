@@ -68,6 +68,7 @@ pub fn serve() -> Result<()> {
             }
             // This is a clone. What has the old host goes on talking to a dead connection.
             _ if processes.is_frozen() => {
+                processes.abandon_streams();
                 let host;
                 (control, host) = greet()?;
                 *lock(&guest.processes) = Processes::new(host, families.clone()).into();
@@ -117,8 +118,8 @@ impl Guest {
                 *lock(&self.network) = Some(network);
                 background(|| drop(thrashing::watch()));
             }
-            Request::Freeze => processes.freeze(true)?,
-            Request::Thaw => processes.freeze(false)?,
+            Request::Freeze(number) => processes.freeze(number)?,
+            Request::Thaw => processes.thaw()?,
             Request::Resume { hostname, now, seed, ingress } => {
                 set_clock(microseconds(now));
                 clone::reseed(seed).context("cannot reseed the kernel's generator")?;

@@ -49,17 +49,31 @@ impl Processes {
         self.is_frozen.load(Ordering::SeqCst)
     }
 
-    /// Stops them all and then tells the host, or lets them go on.
-    pub fn freeze(self: &Arc<Self>, frozen: bool) -> Result<()> {
-        self.is_frozen.store(frozen, Ordering::SeqCst);
-        family::freeze(frozen)?;
+    /// Stops them all, and then tells the host.
+    pub fn freeze(self: &Arc<Self>, number: u32) -> Result<()> {
+        self.is_frozen.store(true, Ordering::SeqCst);
+        family::freeze(true)?;
         let own = self.clone();
         background(move || {
-            if frozen && family::await_frozen(|| own.is_frozen()) {
-                own.host.tell(&Notice::Frozen);
+            if family::await_frozen(|| own.is_frozen()) {
+                own.host.tell(&Notice::Frozen(number));
             }
         });
         Ok(())
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        self.is_frozen.store(false, Ordering::SeqCst);
+        family::freeze(false)
+    }
+
+    /// In a clone, for the streams that the source's host had yet to attach.
+    pub fn abandon_streams(&self) {
+        let mut known = lock(&self.known);
+        let streams = known.values_mut().flat_map(|process| process.streams.drain());
+        for (_, pipe) in streams.filter(|(stream, _)| *stream != Stream::Stdin) {
+            background(move || drop(relay::copy(File::from(pipe), io::sink())));
+        }
     }
 
     /// Starts a process in a family of its own.

@@ -11,12 +11,15 @@ use crate::{Outcome, timed};
 
 const LARGE: &str = "large";
 
-/// Writes one file, and syncs it.
-pub fn write(folder: &Path, mib: u64) -> Outcome {
+/// Writes one file, and syncs it. Casemate's root passes over `fsync`, so there it must sync `all`.
+pub fn write(folder: &Path, mib: u64, all: bool) -> Outcome {
     let (pattern, file) = (Pattern::new(), File::create(folder.join(LARGE))?);
     timed(|| {
         pattern.write(&file, mib)?;
         file.sync_all()?;
+        if all {
+            rustix::fs::sync();
+        }
         Ok(file.metadata()?.len() >> 20)
     })
 }

@@ -56,7 +56,7 @@ fn take(step: &str) -> Result<()> {
         "syscalls" => processor::system_calls(amount),
         "faults" => processor::page_faults(amount),
         "forks" => processor::forks(amount),
-        "write" => files::write(place.as_ref(), amount),
+        "write" | "flush" => files::write(place.as_ref(), amount, name == "flush"),
         "read" => files::read(place.as_ref(), amount),
         "files" => files::small(place.as_ref(), amount),
         "connects" => http::connects(place, amount),

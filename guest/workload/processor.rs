@@ -10,8 +10,6 @@ use crate::{Outcome, timed};
 
 const SIEVE: usize = 1_000_000;
 const PAGE: usize = 4096;
-/// How many pages are mapped at a time: few enough for a small guest.
-const BATCH: usize = 1024;
 const CHILD_CODE: i32 = 7;
 
 /// Counts the primes below a million, `passes` times over.
@@ -37,28 +35,24 @@ pub fn system_calls(count: u64) -> Outcome {
     timed(|| Ok((0..count).filter(|_| black_box(getpid()) == own).count() as u64))
 }
 
-/// Touches `count` new small pages, in whole batches. The answer is how many were clear.
+/// Touches `count` new small pages. The answer is how many were clear.
 pub fn page_faults(count: u64) -> Outcome {
-    timed(|| (0..count / BATCH as u64).map(|_| Ok(touch_batch()?)).sum())
-}
-
-fn touch_batch() -> io::Result<u64> {
-    let (size, access) = (BATCH * PAGE, libc::PROT_READ | libc::PROT_WRITE);
+    let (size, access) = (usize::try_from(count)? * PAGE, libc::PROT_READ | libc::PROT_WRITE);
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping is new, is used only within its size, and is not used once unmapped.
     unsafe {
         let start = libc::mmap(std::ptr::null_mut(), size, access, flags, -1, 0);
         if start == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
+            return Err(io::Error::last_os_error().into());
         }
         libc::madvise(start, size, libc::MADV_NOHUGEPAGE);
-        let clear = (0..BATCH).map(|page| start.cast::<u8>().add(page * PAGE)).filter(|page| {
+        let clear = (0..size).step_by(PAGE).map(|at| start.cast::<u8>().add(at)).filter(|page| {
             page.write_volatile(1);
             page.add(1).read_volatile() == 0
         });
-        let clear = clear.count() as u64;
+        let outcome = timed(|| Ok(clear.count() as u64));
         libc::munmap(start, size);
-        Ok(clear)
+        outcome
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -64,8 +65,8 @@ impl Cgroup {
         self.places.iter().map(|place| place.folder.clone()).collect()
     }
 
-    /// Makes the group, sets its limits, and moves this process in.
-    pub fn enter(&self, limits: Limits) -> Result<()> {
+    /// Makes the group, and sets its limits.
+    pub fn make(&self, limits: Limits) -> Result<()> {
         for Place { folder, .. } in &self.places {
             fs::create_dir_all(folder)
                 .with_context(|| format!("cannot make {}", folder.display()))?;
@@ -89,8 +90,7 @@ impl Cgroup {
                 (0, "pids.max", limits.threads.to_string(), always),
             ],
         };
-        let joins = (0..self.places.len()).map(|place| (place, "cgroup.procs", "0".into(), always));
-        for (place, name, value, excused) in settings.into_iter().chain(joins) {
+        for (place, name, value, excused) in settings {
             let file = self.places[place].folder.join(name);
             match write(&file, &value) {
                 Err(error) if Some(error.kind()) == excused => {}
@@ -98,6 +98,44 @@ impl Cgroup {
             }
         }
         Ok(())
+    }
+
+    /// Changes the limit on memory.
+    pub fn resize(&self, memory_mib: u32) -> io::Result<()> {
+        let (folder, bytes) = (&self.places[0].folder, (u64::from(memory_mib) << 20).to_string());
+        if self.version() == 2 {
+            return write(&folder.join("memory.max"), &bytes);
+        }
+        // The limit with swap may be missing, and is never below the other.
+        let with_swap = || drop(write(&folder.join("memory.memsw.limit_in_bytes"), &bytes));
+        with_swap();
+        write(&folder.join("memory.limit_in_bytes"), &bytes).map(|()| with_swap())
+    }
+
+    /// What its processes have written to files that are only in memory.
+    pub fn tmpfs_mib(&self) -> u32 {
+        let counts = fs::read_to_string(self.places[0].folder.join("memory.stat"));
+        let counts = counts.unwrap_or_default();
+        let bytes = counts.lines().find_map(|line| line.strip_prefix("shmem ")?.parse().ok());
+        bytes.map_or(0, |bytes: u64| bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX))
+    }
+
+    /// Moves this process in. The kernel first waits out a grace period, of 10 ms or more.
+    pub fn enter(&self) -> Result<()> {
+        self.places.iter().try_for_each(|Place { folder, .. }| {
+            write(&folder.join("cgroup.procs"), "0")
+                .with_context(|| format!("cannot enter {}", folder.display()))
+        })
+    }
+
+    /// What [`Jail::place_in`](crate::Jail::place_in) takes, which needs no such wait. There is none
+    /// on v1, or where a container's seccomp filter hides `clone3`.
+    pub fn cradle(&self) -> Option<OwnedFd> {
+        let [Place { folder, .. }] = &self.places[..] else { return None };
+        // SAFETY: with a size of zero the call reads nothing and makes nothing.
+        unsafe { libc::syscall(libc::SYS_clone3, 0usize, 0usize) };
+        let has_call = io::Error::last_os_error().kind() == ErrorKind::InvalidInput;
+        has_call.then(|| fs::File::open(folder).ok().map(OwnedFd::from))?
     }
 
     /// Whether the host's kernel has killed one of its processes for lack of memory.

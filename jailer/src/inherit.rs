@@ -1,4 +1,4 @@
-//! The inside of [`Jail::pass`](crate::Jail::pass).
+//! A process's own descriptors: the inside of [`Jail::pass`](crate::Jail::pass).
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -28,6 +28,12 @@ pub fn close_inherited() -> io::Result<()> {
     let open: Vec<_> = open.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
     open.into_iter().for_each(|number| drop(inherited(number)));
     Ok(())
+}
+
+/// Makes room for a sandbox's descriptors. Once a process has threads, each growth of its table
+/// waits out a grace period.
+pub fn reserve_descriptors() {
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 255);
 }
 
 #[cfg(test)]

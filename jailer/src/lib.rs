@@ -25,7 +25,7 @@ use rustix::thread::CpuSet;
 
 pub use cgroup::{Cgroup, Limits, join_cgroup};
 pub use identity::Identity;
-pub use inherit::{close_inherited, inherited};
+pub use inherit::{close_inherited, inherited, reserve_descriptors};
 pub use inspect::{Check, landlock_abi};
 pub use namespaces::{leave_files, raise_loopback, unshare, within_network};
 pub use owners::{Ids, Owners};
@@ -76,6 +76,7 @@ pub struct Jail {
     /// If it may use VFIO, how many bytes it may pin.
     pinned: Option<u64>,
     node: Option<Node>,
+    cradle: Option<OwnedFd>,
     /// The descriptor at index `n` gets the number `n`.
     descriptors: Vec<OwnedFd>,
 }
@@ -112,6 +113,7 @@ impl Jail {
             share: None,
             pinned: None,
             node: None,
+            cradle: None,
             descriptors,
         }
     }
@@ -140,6 +142,11 @@ impl Jail {
     /// Lets a VMM use the VFIO descriptors that it is passed, and pin this many bytes for them.
     pub fn allow_vfio(&mut self, pinned: u64) {
         self.pinned = Some(pinned);
+    }
+
+    /// Has it born in a [`Cgroup`], and not in that of this process.
+    pub fn place_in(&mut self, cradle: OwnedFd) {
+        self.cradle = Some(cradle);
     }
 
     /// Keeps it to those of a NUMA node's `cpus` that we may use ourselves, and has it take memory from

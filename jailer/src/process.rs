@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -14,6 +14,9 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions};
 use crate::inspect::{self, Check};
 use crate::plan::Plan;
 use crate::{Identity, Jail, child};
+
+/// From linux/sched.h. The `libc` crate's is cut to 32 bits.
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// A jail that has passed its checks, and waits to run its program.
 pub struct Ready {
@@ -87,12 +90,12 @@ impl Drop for Jailed {
     }
 }
 
-pub(crate) fn build(jail: Jail, identity: &Identity) -> Result<Ready> {
+pub(crate) fn build(mut jail: Jail, identity: &Identity) -> Result<Ready> {
     let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
     let (link, far_end) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
-    let pinned = jail.pinned;
+    let (pinned, cradle) = (jail.pinned, jail.cradle.take());
     let mut plan = Plan::new(jail, identity, far_end)?;
-    let (mut process, link) = clone(&mut plan, link).context("cannot make namespaces")?;
+    let (mut process, link) = clone(&mut plan, link, cradle).context("cannot make namespaces")?;
     // With the parent's copy of the far end gone, the child's end shows as the link's.
     let expected = inspect::Expected::of(plan, identity)?;
     pinned.map_or(Ok(()), |bytes| allow_pinning(process.pid, bytes))?;
@@ -107,14 +110,35 @@ pub(crate) fn build(jail: Jail, identity: &Identity) -> Result<Ready> {
     Ok(Ready { process, link, checks })
 }
 
-fn clone(plan: &mut Plan, link: OwnedFd) -> io::Result<(Jailed, OwnedFd)> {
+fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<(Jailed, OwnedFd)> {
     let namespaces = inspect::namespaces(plan.role).fold(0, |flags, (_, flag)| flags | flag);
-    let flags = libc::c_long::from(namespaces | libc::CLONE_PIDFD | libc::SIGCHLD);
+    let flags = u64::from((namespaces | libc::CLONE_PIDFD).unsigned_abs());
+    let signal = u64::from(libc::SIGCHLD.unsigned_abs());
     let mut pidfd: RawFd = -1;
     // SAFETY: with no stack and no CLONE_VM this is `fork`. The child runs only `child::run`,
-    // which neither allocates nor locks, and never returns.
-    let pid =
-        unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) };
+    // which neither allocates nor locks, and never returns. `clone_args` is plain numbers.
+    let pid = unsafe {
+        match cradle {
+            None => libc::syscall(
+                libc::SYS_clone,
+                flags | signal,
+                0usize,
+                &raw mut pidfd,
+                0usize,
+                0usize,
+            ),
+            Some(ref cradle) => {
+                let args = libc::clone_args {
+                    flags: flags | CLONE_INTO_CGROUP,
+                    pidfd: (&raw mut pidfd).expose_provenance() as u64,
+                    exit_signal: signal,
+                    cgroup: cradle.as_raw_fd().unsigned_abs().into(),
+                    ..std::mem::zeroed()
+                };
+                libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args))
+            }
+        }
+    };
     match u32::try_from(pid) {
         Err(_) => Err(io::Error::last_os_error()),
         Ok(0) => {

@@ -43,7 +43,7 @@ pub enum Request {
     },
     /// Stops every process for a snapshot. Answered by [`Notice::Frozen`]. If the connection then
     /// ends, the guest is a clone: it connects again, says `Hello`, and waits for [`Request::Resume`].
-    Freeze,
+    Freeze(u32),
     /// Lets them go on.
     Thaw,
     /// In a clone, takes the place of [`Request::Configure`]. The containers are still there. Their
@@ -222,8 +222,8 @@ pub enum Notice {
     Retired(ContainerId),
     /// The answer to [`Request::WatchPorts`], in order.
     Listening(Vec<Port>),
-    /// The answer to [`Request::Freeze`].
-    Frozen,
+    /// The answer to [`Request::Freeze`], with the same number.
+    Frozen(u32),
     /// The guest's clock, in microseconds since 1970.
     Clock(i64),
     /// The answer to [`Request::Flush`].

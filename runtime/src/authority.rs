@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Result, ensure};
 use casemate_protocol::briefing::{Secret, Signer};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer};
-use rcgen::{KeyPair, KeyUsagePurpose, PublicKeyData};
+use rcgen::{KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData};
 use serde::{Deserialize, Serialize};
 
 use crate::Home;
@@ -37,7 +37,7 @@ pub(crate) struct Delegation {
 
 /// The CA of a run that is no clone.
 pub fn new_signer() -> Result<Signer> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let root = params(RUN)?.self_signed(&key)?.pem();
     Ok(Signer {
         name: RUN.0.into(),
@@ -62,7 +62,7 @@ impl Delegation {
 
     /// The CA of one more clone.
     pub(crate) fn signer(&self, home: &Home) -> Result<Signer> {
-        let (issuing, key) = (template_key(home)?, KeyPair::generate()?);
+        let (issuing, key) = (template_key(home)?, new_key()?);
         ensure!(
             hex::encode(issuing.der_bytes()) == self.public_key,
             "the template was made with another {KEY} than the one in {}: make it again",
@@ -78,8 +78,13 @@ impl Delegation {
     }
 }
 
+/// Every start makes one, and rcgen's default curve takes many times as long.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
+}
+
 fn template_key(home: &Home) -> Result<KeyPair> {
-    home.key(KEY, |text| Ok(KeyPair::from_pem(text)?), || Ok(KeyPair::generate()?.serialize_pem()))
+    home.key(KEY, |text| Ok(KeyPair::from_pem(text)?), || Ok(new_key()?.serialize_pem()))
 }
 
 /// With all that RFC 5280 asks of a CA, which OpenSSL's strict mode insists on.

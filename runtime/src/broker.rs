@@ -7,6 +7,7 @@ use std::net::{IpAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::string::FromUtf8Error;
 
 use anyhow::{Context, Result};
 use casemate_images::Cache;
@@ -57,7 +58,10 @@ impl Supplies {
             let read =
                 File::open(&path).and_then(|file| file.take(BUNDLE_LIMIT).read_to_end(&mut bytes));
             read.with_context(|| format!("cannot read the CAs in {}", path.display()))?;
-            anyhow::Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+            // The lossy conversion alone is slow enough to show in a start.
+            let mend = |error: FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into();
+            let text = String::from_utf8(bytes).unwrap_or_else(mend);
+            anyhow::Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
         };
         let private = policy
             .authorities()

@@ -104,7 +104,9 @@ fn kernel(cache: &Cache) -> Result<String> {
 fn try_cgroup() -> Result<String> {
     let cgroup = Cgroup::locate(&format!("casemate-doctor-{}", std::process::id()));
     let limits = Limits { memory_mib: 1024, cpus: 1, threads: 64 };
-    match cgroup.and_then(|cgroup| cgroup.enter(limits).map(|()| cgroup.version())) {
+    match cgroup.and_then(|cgroup| {
+        cgroup.make(limits).and_then(|()| cgroup.enter()).map(|()| cgroup.version())
+    }) {
         Ok(version) => Ok(format!("cgroups v{version} limit each sandbox's processes")),
         Err(error) => bail!(
             "{error:#}\nOnly the size of its VM will limit a sandbox. Run casemate as root, or under: \

@@ -98,6 +98,8 @@ pub(crate) struct Jails {
     /// While the guest is to be frozen: since when, and whether it has been seen to be.
     frozen: Option<(Instant, bool)>,
     identity: Identity,
+    /// The cgroup in which they are born, where that can be chosen.
+    pub(crate) cradle: Option<OwnedFd>,
 }
 
 struct Running {
@@ -111,8 +113,8 @@ struct Running {
 
 impl Jails {
     pub(crate) fn new() -> Result<Self> {
-        let (running, crossings, frozen) = Default::default();
-        Ok(Self { running, crossings, frozen, identity: Identity::acquire()? })
+        let (running, crossings, frozen, cradle) = Default::default();
+        Ok(Self { running, crossings, frozen, identity: Identity::acquire()?, cradle })
     }
 
     pub(crate) fn identity(&self) -> &Identity {
@@ -122,10 +124,13 @@ impl Jails {
     /// Builds and checks a jail, records it, and only then runs its program.
     pub(crate) fn start(
         &mut self,
-        Launch { jail, serves_for, network, role, stderr }: Launch,
+        Launch { mut jail, serves_for, network, role, stderr }: Launch,
         recorder: &Recorder,
         on_death: impl FnOnce(Death) + Send + 'static,
     ) -> Result<()> {
+        if let Some(cradle) = &self.cradle {
+            jail.place_in(cradle.try_clone()?);
+        }
         let server = serves_for.map(|served| match served {
             Served::Owner(uid, gid) => Ok(self.identity.for_files_of(uid, gid)),
             Served::All(owners) => self.identity.for_files_of_all(owners),

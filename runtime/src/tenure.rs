@@ -1,6 +1,8 @@
 //! What every supervisor does around its own work: the listing, the doors, the cgroup and the seal.
 
-use anyhow::{Context, Result};
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
 use casemate_evidence::{Containment, Event, Outcome};
 use casemate_jailer::{Cgroup, Limits};
 
@@ -21,13 +23,15 @@ pub(crate) fn supervise(
     let mut listing = Listing::new(summary(sandbox, command), remove);
     let cgroup = Cgroup::locate(&cgroup_name(&sandbox.folder.id));
     listing.cgroups = cgroup.as_ref().map(Cgroup::folders).unwrap_or_default();
-    let mut in_force = None;
     let mut ending = open_doors(sandbox).and_then(|()| home.list(&listing)).and_then(|()| {
-        in_force = confine(sandbox, cgroup)?;
+        confine(sandbox, cgroup)?;
         sandbox.launch()?;
-        drive(sandbox)
+        match sandbox.cgroup.clone().filter(|_| sandbox.jails.cradle.is_some()) {
+            Some((cgroup, _)) => while_entering(&cgroup, sandbox, drive),
+            None => drive(sandbox),
+        }
     });
-    if in_force.as_ref().is_some_and(Cgroup::ran_out_of_memory) {
+    if sandbox.cgroup.as_ref().is_some_and(|(cgroup, _)| cgroup.ran_out_of_memory()) {
         ending = ending.context("the sandbox's processes went past their memory limit on the host");
     }
 
@@ -39,7 +43,7 @@ pub(crate) fn supervise(
         _ => Outcome::Finished,
     };
     let ending = sandbox.end(ending.map(|(ending, _)| ending), outcome);
-    drop(in_force);
+    sandbox.cgroup = None;
     listing.summary = Summary {
         state: State::Exited,
         exit_code: Some(ending.as_ref().map_or(125, Ending::exit_code)),
@@ -80,13 +84,34 @@ fn open_doors(sandbox: &Sandbox) -> Result<()> {
     control::listen(&sandbox.folder.lock, deliver).context("cannot make the control socket")
 }
 
-/// Enters the cgroup, so that every jail is born in it. Where the host gives none, the record says so.
-fn confine(sandbox: &Sandbox, cgroup: Result<Cgroup>) -> Result<Option<Cgroup>> {
+/// Sees that every jail will be born in the cgroup. Where the host gives none, the record says so.
+fn confine(sandbox: &mut Sandbox, cgroup: Result<Cgroup>) -> Result<()> {
     let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits(sandbox.gpus.peers());
-    let cgroup = cgroup.and_then(|cgroup| cgroup.enter(limits).map(|()| cgroup));
+    let cgroup = cgroup.and_then(|cgroup| {
+        cgroup.make(limits)?;
+        sandbox.jails.cradle = cgroup.cradle();
+        if sandbox.jails.cradle.is_none() { cgroup.enter() } else { Ok(()) }.map(|()| cgroup)
+    });
     sandbox.record(&match &cgroup {
         Ok(cgroup) => Event::LimitsSet { cgroup: cgroup.version(), memory_mib, cpus, threads },
         Err(error) => Event::LimitsMissing { reason: format!("{error:#}") },
     })?;
-    Ok(cgroup.ok())
+    sandbox.cgroup = cgroup.ok().map(|cgroup| (cgroup.into(), limits));
+    Ok(())
+}
+
+/// The jails are in the group already, so the guest need not wait for the supervisor to follow them.
+fn while_entering<T>(
+    cgroup: &Cgroup,
+    sandbox: &mut Sandbox,
+    drive: impl FnOnce(&mut Sandbox) -> Result<T>,
+) -> Result<T> {
+    let messages = sandbox.messages.clone();
+    let alert = move |why: &_| drop(messages.try_send(Message::Broke(anyhow!("{why:#}"))));
+    thread::scope(|scope| {
+        let entry =
+            thread::Builder::new().spawn_scoped(scope, || cgroup.enter().inspect_err(alert))?;
+        let ending = drive(sandbox);
+        entry.join().map_err(|_| anyhow!("a thread panicked"))?.and(ending)
+    })
 }

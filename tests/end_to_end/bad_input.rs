@@ -54,6 +54,14 @@ fn a_kernel_without_its_drivers_says_what_it_lacks() {
 }
 
 #[test]
+fn the_emulated_engine_takes_no_template_and_its_sandbox_goes_on() {
+    let user = User::with_sandbox(&["--engine", "emulated"]);
+    let refusal = user.casemate(&["template", "create", "box", "warm"]);
+    assert!(refusal.code == Some(2) && refusal.stderr.contains("kvm engine"), "{}", refusal.stderr);
+    assert_eq!(user.exec(&[], "echo alive").text(0), "alive\n");
+}
+
+#[test]
 fn too_little_memory_for_the_kernel_is_named() {
     User::new().sh(&["--memory", "32M"], "true").assert_failed("memory");
 }

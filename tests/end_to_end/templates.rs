@@ -27,6 +27,14 @@ fn clones_share_a_past_and_nothing_after_it() {
     let (source, made) = (user.summary(), json(&user, &["template", "create", "box", "warm"]));
     assert!(made["run"] == source["id"] && made["cpus"] == 2);
     assert_eq!(user.events("template.end")[0]["complete"], true);
+    let limits = user.events("limits.set");
+    if let [first, during, last] =
+        &Vec::from_iter(limits.iter().flat_map(|own| own["memory_mib"].as_u64()))[..]
+    {
+        assert!(first <= last && last < during, "{limits:?}");
+    } else {
+        assert_eq!(user.events("limits.missing").len(), 1, "{limits:?}");
+    }
     let taken = user.casemate(&["template", "create", "box", "warm"]);
     assert!(taken.stderr.contains("there is a template named warm") && taken.code == Some(2));
     user.exec(&[], "echo source >>/w/file; sync").text(0);
@@ -44,7 +52,9 @@ fn clones_share_a_past_and_nothing_after_it() {
         assert_eq!(own[3..], ["1", "past", own[2]]);
     }
     let lineage = &user.events("run.start")[0]["template"];
-    assert!(lineage["name"] == "warm" && lineage["id"] == made["id"] && lineage["run"] == source["id"]);
+    assert!(
+        lineage["name"] == "warm" && lineage["id"] == made["id"] && lineage["run"] == source["id"]
+    );
     user.assert_claim(&[]);
     user.assert_ended("finished");
 
@@ -57,7 +67,8 @@ fn clones_share_a_past_and_nothing_after_it() {
     user.start_sandbox(&["--from", "warm", "-p", "0:80"]);
     user.casemate(&["template", "rm", "warm"]).text(0);
     user.exec(&[], "echo clone >>/w/file; sync; echo 3 >/proc/sys/vm/drop_caches").text(0);
-    let mut web = TcpStream::connect(user.summary()["published"][0]["address"].as_str().unwrap()).unwrap();
+    let mut web =
+        TcpStream::connect(user.summary()["published"][0]["address"].as_str().unwrap()).unwrap();
     web.write_all(b"GET /file HTTP/1.0\r\n\r\n").unwrap();
     assert!(std::io::read_to_string(web).unwrap().ends_with("past\nclone\n"));
     user.casemate(&["template", "create", "box", "next"]).text(0);
@@ -75,7 +86,11 @@ fn clones_share_a_past_and_nothing_after_it() {
 fn secure_server(secrets: [&'static str; 2]) -> (Server, String) {
     let own = rcgen::generate_simple_self_signed(["allowed.test".into()]).unwrap();
     let key = rustls::pki_types::PrivateKeyDer::Pkcs8(own.signing_key.serialize_der().into());
-    let config = rustls::ServerConfig::builder().with_no_client_auth();
+    #[allow(deprecated, reason = "it is the broker's")]
+    let config = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::ring::default_provider().into(),
+    );
+    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let config = Arc::new(config.with_single_cert(vec![own.cert.der().clone()], key).unwrap());
     let server = Server::tcp(move |client| {
         let session = rustls::ServerConnection::new(config.clone()).unwrap();

@@ -1,4 +1,4 @@
-"""Reads its CAs once and holds a connection open. Then it reports, for each line that it is sent."""
+"""Reads its CAs once and holds a connection open. Then it reports for each line it is sent."""
 
 import http.client
 import os
@@ -23,5 +23,7 @@ for client, _ in iter(socket.create_server(("127.0.0.1", 7)).accept, None):
     print("output that nobody reads in a clone", flush=True)
     key = client.makefile().readline().strip()
     fresh = http.client.HTTPSConnection("allowed.test", context=context)
-    client.sendall(" ".join([get(held, key), get(fresh, key), get(fresh, os.environ["KEY"])]).encode())
+    client.sendall(
+        " ".join([get(held, key), get(fresh, key), get(fresh, os.environ["KEY"])]).encode()
+    )
     client.close()

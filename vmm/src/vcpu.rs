@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
 use crate::pci::Pci;
 use crate::virtio::Transport;
@@ -53,6 +53,7 @@ impl Vcpus {
     /// The one that sees the guest stop ends the process. Each keeps its descriptor until then: the
     /// supervisor counts them.
     pub fn start(vcpus: Vec<VcpuFd>, bus: &'static Bus) -> Result<Self> {
+        unblock_signal(SIGRTMIN()).ok().context("cannot unblock the signal that stops a vCPU")?;
         let (gate, mut threads) = (Arc::<Gate>::default(), Vec::new());
         for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
             let vcpu = Arc::new(Mutex::new(vcpu));

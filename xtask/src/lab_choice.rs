@@ -20,6 +20,7 @@ const SLOW: &[&str] = &[
 
 /// What these try is the same code on either engine: the supervisor's, the broker's or init's.
 const ANY_ENGINE: &[&str] = &[
+    "bad_input::the_emulated_engine",
     "canaries::",
     "claim::a_gap",
     "claim::a_policy_that_is_changed",

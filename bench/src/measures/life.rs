@@ -93,7 +93,8 @@ fn start(trial: &mut Trial) -> Result<()> {
 
 pub(super) fn events(trial: &Trial, instance: &Instance) -> Result<Vec<Value>> {
     let mut command = runtimes::casemate_command(trial.stage);
-    let text = instance::output(command.args(["events", "--format=json", &instance.name()]))?;
+    let text =
+        instance::output(trial.stage, command.args(["events", "--format=json", &instance.name()]))?;
     Ok(text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
 }
 

@@ -72,7 +72,7 @@ fn record(trial: &mut Trial) -> Result<()> {
     trial.give("record.bytes", lengths.iter().sum::<usize>() as f64 / made as f64);
 
     let (mut verify, start) = (runtimes::casemate_command(trial.stage), Instant::now());
-    instance::output(verify.args(["verify", &instance.name()]))
+    instance::output(trial.stage, verify.args(["verify", &instance.name()]))
         .context("the record is not whole")?;
     trial.give("record.verify", start.elapsed().as_secs_f64() * 1e3);
     Ok(())

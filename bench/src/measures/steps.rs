@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{MS, Measure, NS, Step, Trial, US, Value, alone, anything, figure, sandboxes};
 use crate::report::Figure;
-use crate::runtimes::Job;
+use crate::runtimes::{Job, Kind};
 use crate::stage;
 
 const PRIMES_BELOW_A_MILLION: u64 = 78_498;
@@ -35,9 +35,11 @@ pub(super) const KERNEL: Measure = Measure {
     },
     excuse: anything,
     trial: |trial| {
+        // A quarter of a guest, whatever the work: only once is a touch the host's first too.
+        let pages = u64::from(trial.stage.plan.settings.memory_mib) * 64;
         let steps = [
             Step::new("kernel.syscall", "syscalls", trial.scaled(50_000), NS),
-            Step::new("kernel.fault", "faults", trial.scaled(8192), NS),
+            Step::new("kernel.fault", "faults", pages, NS),
             Step::new("kernel.fork", "forks", trial.scaled(50), US),
         ];
         trial.take(Job::default(), &steps, alone).map(drop)
@@ -70,8 +72,15 @@ fn file_figures([write, read, files]: [&str; 3], place: &str) -> Vec<Figure> {
 }
 
 fn files(trial: &mut Trial, [write, read, files]: [&'static str; 3], folder: &str) -> Result<()> {
+    let is_volatile = trial.kind == Kind::Casemate && folder == stage::DATA;
     let steps = [
-        Step::new(write, "write", trial.scaled(16), Value::Rate).at(folder),
+        Step::new(
+            write,
+            if is_volatile { "flush" } else { "write" },
+            trial.scaled(16),
+            Value::Rate,
+        )
+        .at(folder),
         Step::new(read, "read", trial.scaled(16), Value::Rate).at(folder),
         Step::new(files, "files", trial.scaled(100), US).at(folder),
     ];

@@ -54,14 +54,17 @@ impl Casemate {
         }
         let mut import = command(stage);
         import.args(["image", "import", "--tag", image]).arg(job.root(stage)?);
-        instance::output(&mut import).context("cannot import the root")?;
+        instance::output(stage, &mut import).context("cannot import the root")?;
         if self.from_template {
             let idle = job.script.map(|_| "import signal; print('@up'); signal.pause()");
             let idle = Job { script: idle, ..Job::default() };
             let mut source = run(stage, &idle, image, false)?.spawn(stage)?;
             source.expect("up")?;
-            instance::output(command(stage).args(["template", "create", &source.name(), image]))
-                .context("cannot make a template")?;
+            instance::output(
+                stage,
+                command(stage).args(["template", "create", &source.name(), image]),
+            )
+            .context("cannot make a template")?;
         }
         self.made.borrow_mut().insert(image);
         Ok(image)
@@ -82,7 +85,7 @@ fn run(stage: &Stage, job: &Job, image: &str, from_template: bool) -> Result<Lau
     if from_template {
         command.args(["--from", image]);
     } else {
-        let least = job.script.map_or(0, |_| if job.gpu { GPU_MIB } else { AGENT_MIB });
+        let least = if job.gpu { GPU_MIB } else { job.script.map_or(0, |_| AGENT_MIB) };
         let (cpus, memory) = (stage.plan.settings.cpus, stage.plan.settings.memory_mib.max(least));
         command.args(["--image", image, "--pull=never"]);
         command.args([format!("--cpus={cpus}"), format!("--memory={memory}M")]);

@@ -165,8 +165,11 @@ pub(crate) fn find(stage: &Stage, name: &str) -> Result<Found, Absence> {
 }
 
 fn peer(stage: &Stage, name: &str) -> Result<Found> {
-    let program = stage.bring(name, locate(stage.plan, name)?)?;
-    let version = instance::output(Command::new(&program).arg("--version")).unwrap_or_default();
+    let program = locate(stage.plan, name)?;
+    // QEMU finds its firmware by its own place.
+    let program = if name == QEMU { program } else { stage.bring(name, program)? };
+    let version =
+        instance::output(stage, Command::new(&program).arg("--version")).unwrap_or_default();
     let about = format!("{:.100}", version.lines().next().unwrap_or_default());
     let found = match name {
         FIRECRACKER => {
@@ -174,8 +177,15 @@ fn peer(stage: &Stage, name: &str) -> Result<Found> {
                 let runtime = firecracker::Firecracker { program: program.clone(), huge_pages };
                 tried(stage, Box::new(runtime), format!("{about}, {note}"))
             };
-            with(true, "with transparent huge pages")
-                .or_else(|_| with(false, "which did not start with transparent huge pages"))
+            with(true, "with transparent huge pages").or_else(|error| {
+                // How its parser refuses a setting. No other failure may cost it one.
+                let is_too_old = format!("{error:#}").contains("unknown ");
+                if is_too_old {
+                    with(false, "which lacks transparent huge pages")
+                } else {
+                    Err(error)
+                }
+            })
         }
         CLOUD_HYPERVISOR => {
             tried(stage, Box::new(cloud_hypervisor::CloudHypervisor(program)), about)

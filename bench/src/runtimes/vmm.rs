@@ -29,8 +29,11 @@ impl Runtime for Vmm {
 
     fn snapshot(&self, stage: &Stage, source: &Instance, folder: &Path) -> Result<()> {
         let create = |name| File::create(folder.join(name));
-        let files =
-            snapshot::Files { state: create(STATE)?, memory: create(MEMORY)?, disk: create("disk")? };
+        let files = snapshot::Files {
+            state: create(STATE)?,
+            memory: create(MEMORY)?,
+            disk: create("disk")?,
+        };
         files.memory.set_len(u64::from(stage.plan.settings.memory_mib) << 20)?;
         let stream = source.launch.channels.last().context("it has no stream for snapshots")?;
         stream.set_read_timeout(Some(stage.plan.patience))?;

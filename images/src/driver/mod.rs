@@ -9,7 +9,7 @@ mod nvidia;
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -34,6 +34,13 @@ impl Cache {
             bail!("the {name} driver was built for another guest kernel. {mend}");
         }
         Artifact::open(disk)
+    }
+
+    /// Has a new cache use the layers of another.
+    pub fn borrow_drivers(&self, lender: &Self) -> Result<()> {
+        let folder = |cache: &Self| cache.path("drivers", "").components().collect::<PathBuf>();
+        fs::create_dir_all(folder(self).parent().context("it has no folder")?)?;
+        Ok(symlink(std::path::absolute(folder(lender))?, folder(self))?)
     }
 
     /// The names of the layers that were built for other kernels and not for this one.

@@ -2,11 +2,13 @@
 
 mod start;
 
+use std::cell::Cell;
 use std::fs;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Error, Result, anyhow, bail};
 use casemate_evidence::{Containment, Event, Outcome};
 use casemate_images::Cache;
+use casemate_jailer::{Cgroup, Limits};
 use casemate_protocol::briefing::Signer;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
@@ -92,9 +95,13 @@ pub struct Sandbox {
     pub(crate) delivery: Option<Delivery>,
     /// Time for which the guest has been paused, and that its other deadlines have yet to be moved by.
     pub(crate) paused: Duration,
+    /// How many signals and kills the guest has been sent.
+    pub(crate) signals: Cell<u64>,
     /// What the checks at its end found.
     last_checks: Result<()>,
     pub(crate) jails: Jails,
+    /// The cgroup and its usual limits, if the host gives one.
+    pub(crate) cgroup: Option<(Arc<Cgroup>, Limits)>,
     /// After the jails, so that the leases outlast the VMM.
     pub(crate) gpus: Gpus,
     pub(crate) folder: RunFolder,
@@ -197,6 +204,7 @@ impl Sandbox {
     /// Records a signal, and sends it.
     pub fn signal(&self, process: ProcessId, signal: i32, group: bool) -> Result<()> {
         self.recorder.record(&Event::ProcessSignal { process: process.0, signal })?;
+        self.signals.update(|count| count + 1);
         self.send(Request::Signal { process, signal, group })
     }
 
@@ -287,6 +295,7 @@ impl Sandbox {
     /// Records why a process and all that it started are to be killed, and asks for that.
     pub(crate) fn kill(&self, process: ProcessId, reason: &'static str) -> Result<()> {
         self.record(&Event::ProcessKill { process: process.0, reason })?;
+        self.signals.update(|count| count + 1);
         self.send(Request::Kill(process))
     }
 

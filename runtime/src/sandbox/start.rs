@@ -32,6 +32,7 @@ impl Sandbox {
             spec.gpus.wants.is_empty() || spec.engine == Engine::Kvm,
             "the emulated engine cannot pass a device through. Run: casemate doctor"
         );
+        casemate_jailer::reserve_descriptors();
         let id = Home::new_id()?;
         let gpus = Gpus::lease(&spec.gpus, &id, false)?;
         spec.driver = spec.driver.or_else(|| gpus.driver());
@@ -97,7 +98,7 @@ impl Sandbox {
             published: spec.published.clone(),
             policy: policy.clone(),
             witness: collector.map(|own| own.key.trim().into()),
-            template: spec.template.as_ref().map(|own| own.manifest.lineage.clone()),
+            template: spec.template.as_ref().map(|own| own.manifest.lineage.clone().into()),
         })?;
         recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
         let deliver = |(courier, own): (_, &casemate_policy::Collector)| {
@@ -121,8 +122,10 @@ impl Sandbox {
             monitor: None,
             delivery,
             paused: Duration::ZERO,
+            signals: 0.into(),
             last_checks: Ok(()),
             jails,
+            cgroup: None,
             gpus,
             folder,
             recorder,

@@ -75,7 +75,9 @@ fn drive(
             Some(Happening::Guest(Notice::Mounted(share, failure))) => {
                 mounts.on_mounted(sandbox, share, failure)?;
             }
-            Some(Happening::Guest(Notice::Frozen)) => templating.on_frozen(sandbox)?,
+            Some(Happening::Guest(Notice::Frozen(number))) => {
+                templating.on_frozen(sandbox, number)?
+            }
             Some(Happening::Saved(saved)) => templating.on_saved(sandbox, lead.stage(), saved)?,
             Some(Happening::Client(
                 _,

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use casemate_evidence::Lineage;
 use casemate_protocol::snapshot::{self, Files};
-use rustix::fs::{AtFlags, CWD, RenameFlags};
+use rustix::fs::{AtFlags, CWD, FsWord, RenameFlags};
 
 use super::manifest::{self, Manifest};
 use super::{DISK, FOLDER, MANIFEST, MEMORY, ROOT, STATE};
@@ -18,6 +18,8 @@ use crate::{Engine, Home, Sandbox};
 
 /// In the run's folder.
 pub(crate) const DRAFT: &str = "template";
+/// From linux/magic.h.
+const OVERLAYFS_SUPER_MAGIC: FsWord = 0x794c_7630;
 
 #[derive(Clone)]
 pub(crate) struct Draft {
@@ -81,6 +83,13 @@ impl Draft {
         Ok(Self { manifest, folder: run.path.join(DRAFT), target, image: image.disk.path.clone() })
     }
 
+    /// The most that its files can take.
+    pub(crate) fn limit_mib(&self) -> u32 {
+        let Manifest { memory_mib, disk_mib, image_size, .. } = self.manifest;
+        let image = u32::try_from(image_size.div_ceil(1 << 20)).unwrap_or(u32::MAX);
+        (memory_mib + disk_mib).saturating_add(image)
+    }
+
     /// Returns when the VMM has let the guest go on.
     pub(crate) fn take(&self, vmm: &UnixStream) -> Result<Files> {
         fs::DirBuilder::new().mode(0o700).create(&self.folder)?;
@@ -100,7 +109,10 @@ impl Draft {
     /// Adds the rest, and waits until it is all on the disk.
     pub(crate) fn complete(&self, Files { state, memory, disk }: Files) -> Result<()> {
         let root = self.folder.join(ROOT);
-        if rustix::fs::linkat(CWD, &self.image, CWD, &root, AtFlags::SYMLINK_FOLLOW).is_err() {
+        // A link can make an overlay renumber the file, and the VMM would seem to hold a new one.
+        let may_link = rustix::fs::statfs(&self.image)?.f_type != OVERLAYFS_SUPER_MAGIC;
+        let link = || rustix::fs::linkat(CWD, &self.image, CWD, &root, AtFlags::SYMLINK_FOLLOW);
+        if !may_link || link().is_err() {
             io::copy(&mut File::open(&self.image)?, &mut self.create(ROOT)?)
                 .context("cannot copy the image")?;
         }

@@ -11,6 +11,10 @@ use crate::authority::Delegation;
 
 /// It covers the other files too: the VMM's state, and the protocol of the init in the memory.
 pub(super) const VERSION: u32 = 1;
+const _: () = assert!(
+    casemate_protocol::VERSION == 1 && casemate_protocol::snapshot::VERSION == 1,
+    "stored templates hold version 1 of both, and need a way to go on working"
+);
 
 /// What a template is.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 //! Pieces of guest memory, used as one run of bytes.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 
 use crate::memory::PAGE;
@@ -11,23 +11,25 @@ use crate::memory::PAGE;
 /// Every operation works at the front, and drops the bytes that it has dealt with.
 #[derive(Default)]
 pub struct Buffers<'a> {
-    slices: VecDeque<VolatileSlice<'a>>,
+    /// Most have one or two, and allocating for those would cost as much as a page's copy.
+    slices: SmallVec<[VolatileSlice<'a>; 2]>,
+    length: usize,
 }
 
 impl<'a> Buffers<'a> {
     pub fn push(&mut self, slice: VolatileSlice<'a>) {
         if !slice.is_empty() {
-            self.slices.push_back(slice);
+            self.length += slice.len();
+            self.slices.push(slice);
         }
     }
 
-    /// Leaves `other` empty.
-    pub fn append(&mut self, other: &mut Self) {
-        self.slices.append(&mut other.slices);
+    pub fn append(&mut self, other: &Self) {
+        other.slices.iter().for_each(|slice| self.push(*slice));
     }
 
     pub fn len(&self) -> usize {
-        self.slices.iter().map(VolatileSlice::len).sum()
+        self.length
     }
 
     pub fn is_empty(&self) -> bool {
@@ -35,20 +37,25 @@ impl<'a> Buffers<'a> {
     }
 
     /// Splits off the first `count` bytes, if there are that many.
-    pub fn take(&mut self, mut count: usize) -> Option<Self> {
-        if count > self.len() {
-            return None;
+    pub fn take(&mut self, count: usize) -> Option<Self> {
+        if count >= self.length {
+            return (count == self.length).then(|| std::mem::take(self));
         }
-        let mut front = Self::default();
-        while count > 0 {
-            let mut slice = self.slices.pop_front()?;
-            if slice.len() > count {
-                self.slices.push_front(slice.offset(count).ok()?);
-                slice = slice.subslice(0, count).ok()?;
+        let (mut front, mut whole) = (Self::default(), 0);
+        for slice in &mut self.slices {
+            let wanted = count - front.length;
+            if slice.len() > wanted {
+                front.push(slice.subslice(0, wanted).ok()?);
+                *slice = slice.offset(wanted).ok()?;
+                break;
             }
-            count -= slice.len();
-            front.push(slice);
+            front.push(*slice);
+            whole += 1;
         }
+        if whole > 0 {
+            self.slices.drain(..whole);
+        }
+        self.length -= count;
         Some(front)
     }
 
@@ -61,7 +68,7 @@ impl<'a> Buffers<'a> {
 
     /// Copies `bytes` to the guest, if there is room.
     pub fn write(&mut self, mut bytes: &[u8]) -> Option<()> {
-        for slice in self.take(bytes.len())?.slices {
+        for slice in &self.take(bytes.len())?.slices {
             slice.copy_from(bytes);
             bytes = &bytes[slice.len()..];
         }
@@ -71,7 +78,7 @@ impl<'a> Buffers<'a> {
     /// Gives the whole pages among these bytes back to the host. They then read as zeros, or in a
     /// clone as they were in its snapshot.
     pub fn discard(&mut self) {
-        for slice in self.slices.drain(..) {
+        for slice in std::mem::take(self).slices {
             let start = slice.ptr_guard_mut().as_ptr();
             let skipped = start.align_offset(PAGE);
             let length = slice.len().saturating_sub(skipped) / PAGE * PAGE;

@@ -87,6 +87,7 @@ impl Image {
                 let mut data = Buffers::default();
                 data.push((&mut *bytes).into());
                 self.read(offset / SECTOR, &mut data).context("cannot read the disk")?;
+                drop(data);
                 sink(offset, bytes)?;
                 offset += bytes.len() as u64;
             }

@@ -12,10 +12,12 @@ use crate::state::{Reader, Writer};
 
 const CHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
 
+const TSC: u32 = 0x10;
+
 /// Each that this guest can set, in the order in which they are restored. A CPU has only some.
 #[rustfmt::skip]
 const MSRS: &[u32] = &[
-    0x10, 0x3b, 0xc000_0103,                            // The TSC, its adjustment and TSC_AUX.
+    TSC, 0x3b, 0xc000_0103,                             // The TSC, its adjustment and TSC_AUX.
     0x174, 0x175, 0x176,                                // SYSENTER.
     0xc000_0081, 0xc000_0082, 0xc000_0083, 0xc000_0084, // SYSCALL.
     0xc000_0102,                                        // KERNEL_GS_BASE.
@@ -54,6 +56,10 @@ pub fn restore(vm: &VmFd, model: &Model, vcpus: &[VcpuFd], state: &mut Reader) -
         state.get_list::<[u32; 6]>()? == model.features(),
         "the snapshot is from a CPU with other features, or from another KVM: make it again"
     );
+    // KVM takes a TSC within a second of the present one as a wish to keep that, and only recent
+    // versions exempt the first write. This puts every real value far from it.
+    let distant = kvm_msr_entry { index: TSC, data: 1 << 62, ..Default::default() };
+    vcpus[0].set_msrs(&Msrs::from_entries(&[distant])?)?;
     for vcpu in vcpus {
         restore_vcpu(vcpu, state).context("cannot restore a vCPU")?;
     }
@@ -111,6 +117,8 @@ fn restore_vcpu(vcpu: &VcpuFd, state: &mut Reader) -> Result<()> {
         ensure!(refused.data == 0, "KVM refuses the MSR {:#x}", refused.index);
         rest = later;
     }
+    // The clone's clock, too, has run on during the snapshot.
+    let _ = vcpu.kvmclock_ctrl();
     // Last, since setting the registers drops a pending exception.
     Ok(vcpu.set_vcpu_events(&state.get()?)?)
 }

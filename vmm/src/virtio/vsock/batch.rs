@@ -21,11 +21,12 @@ impl<'a> Batch<'a> {
     /// One buffer, or `many`. `None` if the driver has offered none.
     pub fn gather(ring: &mut Ring<'a>, many: bool) -> Result<Option<Self>, Broken> {
         let (mut batch, mut total) = (Self::default(), 0);
+        batch.buffers.reserve_exact(if many { BUFFER_LIMIT } else { 1 });
         while let Some(mut request) = ring.pop()? {
             let front = request.writable.take(HEADER_SIZE).ok_or(Broken)?;
             // An empty read would look like the end of a stream.
             let size = Some(request.writable.len()).filter(|size| *size > 0).ok_or(Broken)?;
-            batch.room.append(&mut request.writable);
+            batch.room.append(&request.writable);
             batch.buffers.push((request, front, size));
             total += size;
             if !many || total >= PAYLOAD_LIMIT as usize || batch.buffers.len() == BUFFER_LIMIT {

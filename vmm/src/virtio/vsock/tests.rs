@@ -75,7 +75,9 @@ impl Rig {
             }
             for bytes in used {
                 let (header, payload) = bytes.split_first_chunk().unwrap();
-                packets.push((Header::decode(&mirror(*header)).unwrap(), payload.to_vec()));
+                let header = Header::decode(&mirror(*header)).unwrap();
+                assert_eq!(header.len as usize, payload.len());
+                packets.push((header, payload.to_vec()));
             }
         }
     }
@@ -108,6 +110,17 @@ fn a_payload_that_spans_descriptors_arrives_whole() {
     assert_eq!(drain(&mut socket), (data.clone(), false));
     socket.write_all(&data).unwrap();
     assert_eq!(rig.payload(), data);
+}
+
+#[test]
+fn a_read_into_many_buffers_uses_only_those_that_it_reaches() {
+    let (mut rig, mut socket) = Rig::connected();
+    let room = 4030 - HEADER_SIZE;
+    for (length, packets) in [(room, 1), (room + 1, 2), (3 * room, 3), (3 * room + 1, 4), (1, 1)] {
+        socket.write_all(&pattern(length)).unwrap();
+        let payloads = Vec::from_iter(rig.receive().into_iter().map(|(_, payload)| payload));
+        assert_eq!((payloads.len(), payloads.concat()), (packets, pattern(length)));
+    }
 }
 
 #[test]
