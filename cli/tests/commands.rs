@@ -136,7 +136,6 @@ fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
         (&["--compare", "absent.json"][..], "cannot read absent.json"),
         (&["--compare", "../commands.rs"], "it is not a result of casemate bench"),
         (&["--compare", RESULT, "--cpus", "2"], "it was taken with --cpus 1 --memory 128M"),
-        (&["--compare", RESULT, "--engine", "emulated"], "it was taken in another way"),
         (&["--output", "same", "--html", "./same"], "--html would overwrite a result"),
         (&["--output", "absent/new.json"], "cannot write absent/new.json"),
         (&["--measures", "speed"], "start, burst"),

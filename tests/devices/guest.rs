@@ -18,12 +18,12 @@ fn three_devices_do_dma_interrupts_and_a_huge_bar_at_once_from_a_jailed_vmm() {
     for device in [EDU, NVME, HUGE] {
         fs::write(sysfs(device, "numa_node"), "0").unwrap();
     }
-    // With no driver to own a vector, edu sends one that Linux only counts: that of posted interrupts.
+    // With no driver to own a vector, edu sends one that a lone CPU only counts: a call from another.
     let script = EDU_DRIVER.to_owned()
         + r#"
         dma $buffer $((spare + 8)) 3; devmem $((spare + 8)) 32
-        count() { awk '/PIN/ { print $2 }' /proc/interrupts; }
-        configure $edu 0x44 '\0\0\340\376\0\0\0\0\362\0'; configure $edu 0x42 '\001'
+        count() { awk '/CAL:/ { print $2 }' /proc/interrupts; }
+        configure $edu 0x44 '\0\0\340\376\0\0\0\0\374\0'; configure $edu 0x42 '\001'
         count; devmem $((registers + 0x60)) 32 1
         until [ $(count) != 0 ]; do :; done; count
         dma $buffer 0x20000000 3

@@ -63,5 +63,8 @@ fn the_emulated_engine_takes_no_template_and_its_sandbox_goes_on() {
 
 #[test]
 fn too_little_memory_for_the_kernel_is_named() {
-    User::new().sh(&["--memory", "32M"], "true").assert_failed("memory");
+    // The small kernel boots in that much.
+    let large = distribution_kernel().original;
+    let flags = ["--memory", "32M", "--kernel", large.to_str().unwrap()];
+    User::new().sh(&flags, "true").assert_failed("memory");
 }
