@@ -41,12 +41,15 @@ fn clones_share_a_past_and_nothing_after_it() {
     user.casemate(&["stop", "--time", "0s", "box"]).text(0);
 
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-    let script = "head -c 16 /dev/urandom | md5sum; date +%s; hostname; grep -c $(hostname) /etc/hosts
+    let script = "echo $(dd if=/dev/urandom bs=8 count=300 2>/dev/null | od -An -v -tx8); date +%s; hostname; grep -c $(hostname) /etc/hosts
         taskset 2 hostname >>/w/file; sync; echo 3 >/proc/sys/vm/drop_caches; wget -qO- 127.0.0.1/file";
     let (start, clones) = (now(), [(); 2].map(|()| user.start(&["--from", "warm"], script)));
     let said = clones.map(|clone| clone.finish().text(0));
     let [first, second] = said.each_ref().map(|text| Vec::from_iter(text.lines()));
-    assert!(first[0] != second[0] && first[2] != second[2], "{said:?}");
+    // One generator gives both the same numbers, but not at the same place.
+    let shared = first[0].split(' ').filter(|number| second[0].contains(number)).count();
+    assert_eq!((first[0].split(' ').count(), shared), (300, 0));
+    assert_ne!(first[2], second[2]);
     for own in [first, second] {
         assert!((start..=now()).contains(&own[1].parse().unwrap()), "{own:?} {start}");
         assert_eq!(own[3..], ["1", "past", own[2]]);
