@@ -1,7 +1,7 @@
 //! `casemate collect` and `casemate deliver`.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -89,9 +89,7 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
     let collector = policy
         .collector()
         .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
-    let policy_file = std::path::absolute(&args.policy)?;
-    let courier =
-        casemate_runtime::courier(collector, policy_file.parent().unwrap_or(Path::new("/")))?;
+    let courier = casemate_runtime::courier(collector, &policy.folder)?;
     let events =
         match courier.deliver(&folder, &folder.file_name().unwrap_or_default().to_string_lossy()) {
             Ok(events) => events,

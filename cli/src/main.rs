@@ -104,7 +104,7 @@ enum Command {
     Drill(drill::Args),
     /// Measure what isolation costs, beside other runtimes: exit 1 if Casemate failed or got worse
     Bench(Box<bench::Args>),
-    /// Work with policy files
+    /// Show, prove, change and import policies
     #[command(subcommand)]
     Policy(policy::Command),
     /// Show what works on this host, and how to mend what does not
@@ -152,7 +152,7 @@ fn main() -> ExitCode {
         Command::Report(args) => report::run(&home, &args),
         Command::Verify(args) => record::verify(&home, &args),
         Command::Export(args) => record::export(&home, &args),
-        Command::Policy(command) => policy::run(&command),
+        Command::Policy(command) => policy::run(&home, &command),
         Command::Doctor(args) => doctor::run(&home, &args),
         Command::Completions { shell } => completions(shell),
     });

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,9 @@ use casemate_evidence::Published;
 use casemate_gpus::Want;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
-use casemate_runtime::{Ending, Engine, GpuRequest, Home, Job, Spec};
+use casemate_runtime::{
+    Ending, Engine, Estate, GpuRequest, Home, Job, Spec, bound_by, read_policy,
+};
 use clap::ValueEnum;
 
 use crate::image::{self, Pull};
@@ -49,6 +51,9 @@ pub struct Args {
     /// What the sandbox may do. With no policy and no --allow, it may do nothing
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Refuse a policy, a flag or a later change that allows anything that this policy does not
+    #[arg(long, value_name = "FILE", env = "CASEMATE_CEILING")]
+    ceiling: Option<PathBuf>,
     /// Allow HTTP to a host, on port 443 unless another is given. HOST:PORT/tcp allows any bytes,
     /// and preset:NAME adds a built-in policy
     #[arg(long, value_name = "HOST[:PORT]")]
@@ -122,23 +127,31 @@ pub enum Choice {
     Emulated,
 }
 
-pub fn run(home: &Home, args: Args) -> Result<u8> {
-    if args.flags.detach && !args.supervisor {
-        return start_supervisor();
+/// What the files and the flags come to, and the files.
+fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
+    let here = env::current_dir().unwrap_or_else(|_| "/".into());
+    let mut policy = args.policy.as_deref().map(read_policy).transpose()?.unwrap_or_default();
+    if args.policy.is_none() {
+        policy.folder.clone_from(&here);
     }
-    let mut policy = args
-        .policy
-        .as_deref()
-        .map_or_else(|| Ok(Policy::default()), casemate_runtime::read_policy)?;
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
     args.credential.iter().try_for_each(|flag| policy.bind(flag))?;
     for flag in &args.share {
         policy.share(share::parse("--share", flag)?)?;
     }
-    let here = env::current_dir().unwrap_or_else(|_| "/".into());
-    // A policy that came through a pipe has no folder of its own.
-    let policy_file = args.policy.filter(|path| path.is_file()).map(|path| here.join(path));
-    let policy_folder = policy_file.as_deref().and_then(Path::parent).map_or(here, Into::into);
+    if let Some(ceiling) = &args.ceiling {
+        bound_by(&mut policy, read_policy(ceiling)?)?;
+    }
+    let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
+    Ok((policy, files.map(|path| here.join(path)).collect()))
+}
+
+pub fn run(home: &Home, args: Args) -> Result<u8> {
+    if args.flags.detach && !args.supervisor {
+        return start_supervisor();
+    }
+    let (policy, policy_files) = policy(&args)?;
+    let estate = Estate { policies: Vec::from_iter(policy.ceiling().cloned()), state: None };
     let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
     let template = args.from.map(|name| home.template(&name).map(Arc::new)).transpose()?;
     let image = match (&template, &args.image) {
@@ -167,9 +180,8 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         kernel: args.kernel,
         template,
         policy,
-        policy_folder,
-        policy_files: policy_file.into_iter().collect(),
-        estate: Default::default(),
+        policy_files,
+        estate,
         network: None,
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,

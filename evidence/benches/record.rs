@@ -55,6 +55,7 @@ fn request(number: u32) -> Event {
     Event::Crossing(Crossing::Request {
         request: number.into(),
         method: "GET".into(),
+        acts: Vec::new(),
         url: format!("https://api.example.com/repos/acme/widgets/issues/{number}"),
         credentials: vec!["github".into()],
         decision: Decision::Allow { rule: "policy.toml:12".into() },

@@ -91,6 +91,9 @@ pub enum Crossing {
         url: String,
         /// The names of the credentials that it is to carry.
         credentials: Vec<String>,
+        /// What its body asks for, where a rule has read that.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        acts: Vec<String>,
         /// The decision.
         #[serde(flatten)]
         decision: Decision,
@@ -135,6 +138,12 @@ pub enum Crossing {
         seen_in: Sighting,
         /// The name, the request or the path.
         place: String,
+    },
+    /// The broker decides by the policy of a `policy.set` from here on.
+    #[serde(rename = "policy.apply")]
+    Apply {
+        /// The digest of that policy.
+        policy: String,
     },
     /// The guest sent something that is no request, or went past a limit.
     #[serde(rename = "broker.refuse")]

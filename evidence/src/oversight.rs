@@ -41,6 +41,20 @@ pub enum Oversight {
         /// `operator`, or the source of a canary.
         by: String,
     },
+    /// The broker is about to be given another policy.
+    #[serde(rename = "policy.set")]
+    Policy {
+        /// The digest of the blob that holds it.
+        policy: String,
+        /// The name of its file.
+        file: String,
+        /// The host's user who set it.
+        uid: u32,
+        /// False if it is proved to allow nothing that the one before did not.
+        wider: bool,
+        /// The digest of the blob that holds that comparison.
+        comparison: String,
+    },
     /// The guest is about to be paused.
     #[serde(rename = "run.pause")]
     Pause {
@@ -118,4 +132,7 @@ pub struct Whereabouts {
     pub pid: u32,
     /// When it started, in clock ticks since boot.
     pub started: u64,
+    /// Its user, who can give it orders, as root can.
+    #[serde(default)]
+    pub uid: Option<u32>,
 }

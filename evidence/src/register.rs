@@ -170,7 +170,7 @@ pub static REGISTER: [Entry; 19] = [
         settled: Settled::RunTime,
         signal: "The broker hashes the policy in its memory anew for each check.",
         on_failure: BREACH,
-        evidence: "The blob `policy` of `run.start`; `monitor.heartbeat`, or `assumption.fail`",
+        evidence: "The blob `policy` of `run.start` and of each `policy.set`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
     Entry {

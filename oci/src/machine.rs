@@ -195,7 +195,6 @@ impl Boot {
             gpus,
             kernel: settings.kernel,
             policy: chosen.policy,
-            policy_folder: chosen.folder,
             policy_files: chosen.files,
             estate,
             network: Some(network),

@@ -9,7 +9,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_policy::Policy;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
-use casemate_runtime::{Engine, Home, read_policy};
+use casemate_runtime::{Engine, Home, bound_by, read_policy};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -74,7 +74,6 @@ pub enum Ports {
 /// A policy that lies within the ceiling.
 pub struct Chosen {
     pub policy: Policy,
-    pub folder: PathBuf,
     /// All that decide what this sandbox or a later one may do.
     pub files: Vec<PathBuf>,
 }
@@ -143,27 +142,29 @@ impl Settings {
         let files =
             self.policies.values().chain(&self.ceiling).chain(&self.file).cloned().collect();
         let Some(name) = name.or(self.default.as_deref()) else {
-            return Ok(Chosen { policy: Policy::default(), folder: "/".into(), files });
+            let mut policy = Policy::default();
+            self.bind(&mut policy, "the empty policy")?;
+            return Ok(Chosen { policy, files });
         };
         let Some(file) = self.policies.get(name) else {
             let known = Vec::from_iter(self.policies.keys());
             bail!("there is no policy named {name:.100?} in {}, which has {known:?}", self.shown());
         };
-        let policy = read_policy(file)?;
-        if let Some(ceiling) = &self.ceiling {
-            let within =
-                policy.check_within(&folder(file), (&read_policy(ceiling)?, &folder(ceiling)));
-            within.map_err(|why| {
-                anyhow!("cannot use the policy {name:?} under {}: {why}", ceiling.display())
-            })?;
-        }
-        Ok(Chosen { policy, folder: folder(file), files })
+        let mut policy = read_policy(file)?;
+        self.bind(&mut policy, &format!("the policy {name:?}"))?;
+        Ok(Chosen { policy, files })
     }
 
-    /// With the ceiling, and each with its folder. No sandbox runs under one that cannot be read.
-    pub fn all_policies(&self) -> Vec<(Policy, PathBuf)> {
+    fn bind(&self, policy: &mut Policy, name: &str) -> Result<()> {
+        let Some(ceiling) = &self.ceiling else { return Ok(()) };
+        bound_by(policy, read_policy(ceiling)?)
+            .map_err(|why| anyhow!("cannot use {name} under {}: {why:#}", ceiling.display()))
+    }
+
+    /// With the ceiling. No sandbox runs under one that cannot be read.
+    pub fn all_policies(&self) -> Vec<Policy> {
         let files = self.policies.values().chain(&self.ceiling);
-        files.filter_map(|file| Some((read_policy(file).ok()?, folder(file)))).collect()
+        files.filter_map(|file| read_policy(file).ok()).collect()
     }
 
     /// What `casemate-oci check` does. Gives the names of the policies.
@@ -202,10 +203,6 @@ impl Settings {
             .for_each(|path| *path = file.with_file_name("").join(&path));
         Ok(Self { file: Some(file), ..this })
     }
-}
-
-fn folder(file: &Path) -> PathBuf {
-    file.parent().unwrap_or(file).into()
 }
 
 fn mib<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {

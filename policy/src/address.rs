@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::{Ipv4Net, Ipv6Net};
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 const fn v4(a: u8, b: u8, c: u8, d: u8, prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix)
@@ -59,6 +59,28 @@ pub(crate) fn special(address: IpAddr) -> Option<&'static str> {
             None => (!GLOBAL_UNICAST.contains(&address)).then_some("a reserved"),
         },
     }
+}
+
+/// One address from each stretch that neither these ranges nor the special ones divide.
+pub(crate) fn samples(ranges: impl Iterator<Item = IpNet>) -> Vec<IpAddr> {
+    let specials = SPECIAL_V4.iter().map(|(net, _)| IpNet::V4(*net));
+    let mapped = Ipv6Net::new_assert(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), 96);
+    let others = SPECIAL_V6.iter().map(|(net, _)| *net).chain([GLOBAL_UNICAST, NAT64, mapped]);
+    let edges = |net: IpNet| match net {
+        IpNet::V4(net) => {
+            let edges = [net.network().to_bits(), net.broadcast().to_bits().saturating_add(1)];
+            let wrapped =
+                edges.map(|bits| Ipv6Addr::from_bits(NAT64.addr().to_bits() | u128::from(bits)));
+            [edges.map(|bits| Ipv4Addr::from_bits(bits).into()), wrapped.map(IpAddr::V6)].concat()
+        }
+        IpNet::V6(net) => {
+            vec![
+                net.network().into(),
+                Ipv6Addr::from_bits(net.broadcast().to_bits().saturating_add(1)).into(),
+            ]
+        }
+    };
+    ranges.chain(specials).chain(others.map(IpNet::V6)).flat_map(edges).collect()
 }
 
 #[cfg(test)]

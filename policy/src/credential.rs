@@ -1,12 +1,18 @@
 //! Credentials and limits. A policy says where a secret comes from, and never holds one.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Locate, Policy};
+
 /// A secret that the guest may use, and never sees.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Credential {
+    /// The file and line, the flag or the preset that bound it, or else that declared it.
+    #[serde(default)]
+    pub source: String,
     /// Where the host gets it. With none it is not bound, and the guest gets no placeholder.
     pub from: Option<Source>,
     /// The guest's variable that holds its placeholder.
@@ -38,9 +44,49 @@ pub struct Limits {
     pub bytes_out: Option<u64>,
 }
 
+impl Limits {
+    /// Each with its key.
+    pub(crate) fn named(self) -> [(&'static str, Option<u64>); 3] {
+        [
+            ("connections", self.connections.map(u64::from)),
+            ("requests_per_second", self.requests_per_second.map(u64::from)),
+            ("bytes_out", self.bytes_out),
+        ]
+    }
+}
+
+impl Source {
+    /// Whether two policies' credentials come from one place. Only a variable means the same in any folder.
+    pub(crate) fn is_same(
+        a: (&Policy, &Credential),
+        b: (&Policy, &Credential),
+        locate: Locate,
+    ) -> bool {
+        let are_one = |own, other| locate(&a.0.folder, own) == locate(&b.0.folder, other);
+        match (&a.1.from, &b.1.from) {
+            (Some(Self::File(own)), Some(Self::File(other))) => are_one(own, other),
+            (Some(Self::Command(_)), _) if !are_one(".", ".") => false,
+            (own, other) => own == other,
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Env(name) => write!(f, "the variable {name}"),
+            Self::File(path) => write!(f, "the file {path}"),
+            Self::Command(words) => write!(f, "the command {words:?}"),
+        }
+    }
+}
+
 impl Credential {
     /// Fills in what this one leaves open.
     pub(crate) fn complete(&mut self, other: Self) {
+        if self.source.is_empty() {
+            self.source = other.source;
+        }
         self.from = self.from.take().or(other.from);
         self.guest_env = self.guest_env.take().or(other.guest_env);
         self.lifetime = self.lifetime.or(other.lifetime);

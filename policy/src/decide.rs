@@ -1,9 +1,9 @@
 //! The decision function. Only it can make an [`Endpoint`] or a [`Lookup`].
 
-use std::cmp::Reverse;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::host::Kind;
+use crate::index::{Group, Index};
 use crate::{Host, Policy, Rule, address};
 
 /// How an allowed connection goes on.
@@ -66,15 +66,35 @@ pub enum Denial {
     /// Servers could take the path for another.
     #[error("the path is ambiguous: {0}")]
     Ambiguous(&'static str),
+    /// A rule looks inside this request, so it must be decided again with its content.
+    #[error("{0} must read the request's body")]
+    Unread(String),
+    /// That rule cannot tell what the body asks for.
+    #[error("{0} cannot read the request's body: {1}")]
+    Unreadable(String, &'static str),
+    /// No rule allows something that the body asks for.
+    #[error("no rule allows \"{act}\" on {endpoint}")]
+    NoAct {
+        /// The host and port.
+        endpoint: String,
+        /// What it asks for.
+        act: String,
+        /// The source of a rule that looks inside.
+        nearest: String,
+    },
+    /// A rule looks inside the requests to this path, and none that does allows this one.
+    #[error("only the requests that {0} can read may go to this path")]
+    Guarded(String),
 }
 
 impl Denial {
     /// The rule that decided: a built-in one's name, or a source.
     pub fn rule(&self) -> &str {
         match self {
-            Self::NoRule(..) | Self::NoPattern { .. } => "default",
+            Self::NoRule(..) | Self::NoPattern { .. } | Self::NoAct { .. } => "default",
+            Self::Unread(_) | Self::Unreadable(..) => "unreadable",
             Self::Address { .. } => "address",
-            Self::Forbidden { rule, .. } => rule,
+            Self::Forbidden { rule, .. } | Self::Guarded(rule) => rule,
             Self::Ambiguous(_) => "ambiguous",
         }
     }
@@ -91,6 +111,7 @@ impl Denial {
             Self::NoPattern { pattern, nearest, .. } => {
                 Some(format!("add \"{pattern}\" to `allow` in the rule at {nearest}"))
             }
+            Self::NoAct { nearest, .. } => Some(format!("name it in the rule at {nearest}")),
             _ => None,
         }
     }
@@ -99,42 +120,49 @@ impl Denial {
 impl Policy {
     /// Decides a DNS query: the source of the narrowest rule for `host`, on any port.
     pub fn decide_query(&self, host: &Host) -> Result<&str, Denial> {
-        let rules = self.egress.iter().filter(|rule| rule.host.matches(host));
-        match rules.min_by_key(|rule| precedence(rule)).filter(|_| !self.is_decoy(host)) {
-            Some(rule) => Ok(&rule.source),
+        match self.index().first(host).filter(|_| !self.is_decoy(host)) {
+            Some(rule) => Ok(&self.egress[rule].source),
             None => Err(Denial::NoRule(host.clone(), None)),
         }
     }
 
     /// Decides a connection. Where several rules cover it, the narrowest sets the route.
     pub fn decide_connect<'a>(&'a self, host: &'a Host, port: u16) -> Result<Route<'a>, Denial> {
-        let rules = self.covering(host, port);
-        let rule = *rules.first().ok_or_else(|| Denial::NoRule(host.clone(), Some(port)))?;
+        let groups = self.groups(host, port);
+        let rule = self.router(&groups).ok_or_else(|| Denial::NoRule(host.clone(), Some(port)))?;
         Ok(match (rule.connect_to, &host.0) {
             (Some(address), _) => Route::Direct(Endpoint { address, rule }),
             (None, Kind::Address(ip)) => {
                 Route::Direct(Endpoint { address: SocketAddr::new(*ip, port), rule })
             }
-            (None, Kind::Name(name)) => {
-                Route::Resolve(Lookup { name, port, narrowest: rule, rules })
-            }
+            (None, Kind::Name(name)) => Route::Resolve(Lookup {
+                name,
+                port,
+                narrowest: rule,
+                rules: self.trusting(&groups),
+            }),
         })
     }
 
     /// The rules for an endpoint, the narrowest first. A decoy has none, and so looks like any
     /// other host that is refused.
-    pub(crate) fn covering(&self, host: &Host, port: u16) -> Vec<&Rule> {
-        if self.is_decoy(host) {
-            return Vec::new();
-        }
-        let mut rules: Vec<_> = self.egress.iter().filter(|rule| rule.covers(host, port)).collect();
-        rules.sort_by_key(|rule| precedence(rule));
-        rules
+    pub(crate) fn groups(&self, host: &Host, port: u16) -> Vec<&Group> {
+        if self.is_decoy(host) { Vec::new() } else { self.index().groups(host, port) }
     }
-}
 
-fn precedence(rule: &Rule) -> Reverse<(usize, bool)> {
-    Reverse((rule.host.narrowness(), rule.connect_to.is_some()))
+    /// The rule that sets the route: the narrowest, and among equals one with `connect_to`.
+    pub(crate) fn router(&self, groups: &[&Group]) -> Option<&Rule> {
+        let equals = groups.iter().take_while(|group| group.narrowness == groups[0].narrowness);
+        equals.map(|group| &self.egress[group.route]).min_by_key(|rule| rule.connect_to.is_none())
+    }
+
+    pub(crate) fn trusting(&self, groups: &[&Group]) -> Vec<&Rule> {
+        groups.iter().flat_map(|group| &group.trusting).map(|at| &self.egress[*at]).collect()
+    }
+
+    pub(crate) fn index(&self) -> &Index {
+        self.index.get_or_init(|| Index::new(&self.egress))
+    }
 }
 
 impl<'a> Endpoint<'a> {

@@ -11,10 +11,10 @@ const NAME_LIMIT: usize = 253;
 const LABEL_LIMIT: usize = 63;
 
 /// What a request is aimed at.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Host(pub(crate) Kind);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
     /// In lower case, with no trailing dot.
@@ -82,7 +82,7 @@ impl fmt::Display for Host {
 }
 
 /// The hosts that a rule covers.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Pattern {
     Exact(Host),
@@ -106,6 +106,16 @@ impl FromStr for Pattern {
     }
 }
 
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exact(host) => host.fmt(f),
+            Self::Children(parent) => write!(f, "*.{parent}"),
+            Self::Descendants(parent) => write!(f, "**.{parent}"),
+        }
+    }
+}
+
 impl Pattern {
     pub(crate) fn matches(&self, host: &Host) -> bool {
         let labels_under = |parent: &str| match &host.0 {
@@ -117,25 +127,6 @@ impl Pattern {
             Self::Children(parent) => labels_under(parent).is_some_and(|own| !own.contains('.')),
             Self::Descendants(parent) => labels_under(parent).is_some(),
         }
-    }
-
-    /// Whether it matches every host that `other` does.
-    pub(crate) fn contains(&self, other: &Self) -> bool {
-        let is_beneath = |name: &String, parent: &String| {
-            name == parent || name.strip_suffix(parent).is_some_and(|own| own.ends_with('.'))
-        };
-        match (self, other) {
-            (_, Self::Exact(host)) => self.matches(host),
-            (Self::Descendants(own), Self::Children(name) | Self::Descendants(name)) => {
-                is_beneath(name, own)
-            }
-            _ => self == other,
-        }
-    }
-
-    /// Whether any host matches both.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.contains(other) || other.contains(self)
     }
 
     /// Among patterns that match one host, a greater value is a narrower pattern.

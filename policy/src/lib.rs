@@ -1,39 +1,62 @@
-//! Parses policies and decides requests by them. Pure: nothing here does I/O.
+//! Parses policies, decides requests by them, and compares them. Pure: nothing here does I/O.
 #![forbid(unsafe_code)]
 
 mod address;
 mod canary;
-mod ceiling;
+mod compare;
 mod credential;
 mod decide;
+mod describe;
 mod file;
+mod fold;
 mod host;
+mod index;
+mod inside;
 mod oversight;
-mod path;
+mod pattern;
 mod preset;
+mod query;
 mod request;
 mod rule;
 pub mod share;
+mod succession;
+mod suggest;
+mod wild;
 
 pub use canary::{Bait, Canary, Decoy, Planted, Response};
+pub use compare::{Comparison, Locate, Warning, Widening, Witness, compare};
 pub use credential::{Credential, Limits, Source, size};
 pub use decide::{Denial, Endpoint, Lookup, Route};
+pub use describe::Term;
 pub use file::{FILE_LIMIT, ParseError};
 pub use host::{Host, HostError};
+pub use inside::{BODY_LIMIT, Content, content_type};
 pub use oversight::{Collector, Monitor};
+pub use pattern::AMBIGUOUS_PATH;
 pub use preset::{PRESETS, preset};
 pub use request::{Grant, Request};
+pub use suggest::Suggestions;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use host::{Kind, Pattern};
 use rule::Rule;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use share::Share;
+
+/// The JSON Schema of a policy file, for editors.
+pub const SCHEMA: &str = include_str!("../schema.json");
 
 /// Everything that a sandbox may do. The default allows nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
+    /// The name of its file, if it has one.
+    file: Option<String>,
+    /// Where its relative paths start.
+    #[serde(default, serialize_with = "lossy")]
+    pub folder: PathBuf,
     egress: Vec<Rule>,
     credentials: BTreeMap<String, Credential>,
     limits: Limits,
@@ -44,6 +67,17 @@ pub struct Policy {
     #[serde(default)]
     monitor: Monitor,
     collector: Option<Collector>,
+    /// What it has been proved to lie within, as any that follows it must.
+    ceiling: Option<Box<Policy>>,
+    /// The endpoints to which the run's earlier policies let a credential go.
+    #[serde(default)]
+    once_lent: Vec<(Pattern, Vec<u16>)>,
+    #[serde(skip)]
+    index: OnceLock<index::Index>,
+}
+
+fn lossy<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&path.to_string_lossy())
 }
 
 impl Policy {
@@ -54,6 +88,7 @@ impl Policy {
 
     /// Adds what an `--allow` flag does: `HOST[:PORT][/tcp]` or `preset:NAME`.
     pub fn allow(&mut self, target: &str) -> Result<(), ParseError> {
+        self.index.take();
         let added = match target.strip_prefix("preset:") {
             Some(name) => self.include(name),
             None => Rule::from_flag(target).map(|rule| self.egress.push(rule)),
@@ -72,6 +107,7 @@ impl Policy {
         own.from = Some(Source::Env(
             credential::variable(variable).map_err(|why| error(format!("it {why}")))?,
         ));
+        own.source = format!("--credential {flag}");
         Ok(())
     }
 
@@ -82,6 +118,11 @@ impl Policy {
         }
         self.shares.push(share);
         Ok(())
+    }
+
+    /// The name of its file, if it has one.
+    pub fn file(&self) -> Option<&str> {
+        self.file.as_deref()
     }
 
     /// The shares.

@@ -47,8 +47,10 @@ mod tests {
             let (mut policy, host) = (Policy::default(), &host.parse().unwrap());
             policy.allow(&format!("preset:{name}")).unwrap();
             let allowed = [job, write].map(|request| {
-                let (method, path) = request.split_once(' ').unwrap();
-                policy.decide_request(Request { host, port: 443, method, path }).is_ok()
+                let (method, target) = request.split_once(' ').unwrap();
+                policy
+                    .decide_request(Request { host, port: 443, method, target, content: None })
+                    .is_ok()
             });
             assert_eq!(allowed, [true, false], "{name}");
         }

@@ -1,8 +1,12 @@
 //! Decides what goes over a connection.
 
 use crate::decide::Denial;
-use crate::path::{Readings, RequestPattern};
-use crate::rule::{Protocol, Rule};
+use crate::index::Entry;
+use crate::inside::{Content, Inside};
+use crate::pattern::{Readings, RequestPattern};
+use crate::query::Parameters;
+use crate::rule::Rule;
+use crate::wild::Rigour::{Loose, Strict};
 use crate::{Host, Policy};
 
 /// An HTTP request, as far as rules look at it.
@@ -14,96 +18,160 @@ pub struct Request<'a> {
     pub port: u16,
     /// Its method.
     pub method: &'a str,
-    /// Its path as it is sent, without the query.
-    pub path: &'a str,
+    /// Its path and query, as they are sent.
+    pub target: &'a str,
+    /// What its body asks for. That is needed only after [`Denial::Unread`].
+    pub content: Option<&'a Content>,
 }
 
 /// A request that may be sent.
 #[derive(Debug)]
 pub struct Grant<'a> {
     narrowest: &'a Rule,
-    rules: Vec<&'a Rule>,
+    /// Those that allow it, and whose credentials it may carry.
+    lenders: Vec<&'a Rule>,
 }
 
 impl<'a> Grant<'a> {
+    fn by(mut rules: Vec<&'a Rule>) -> Option<Self> {
+        let narrowest = *rules.first()?;
+        rules.retain(|rule| rule.credential.is_some());
+        Some(Self { narrowest, lenders: rules })
+    }
+
     /// The source of the narrowest rule that allows it.
     pub fn rule(&self) -> &'a str {
         &self.narrowest.source
     }
 
-    /// For a request that a server may take for another: keeps only the credentials of both.
+    /// For a request that is also another: keeps only the credentials of both.
     pub fn narrow(&mut self, other: &Self) {
-        self.rules.retain(|rule| {
+        self.lenders.retain(|rule| {
             rule.credential.as_ref().is_some_and(|name| other.binds(name).is_some())
         });
     }
 
     /// The source of a rule that allows it and binds this credential to it.
     pub fn binds(&self, credential: &str) -> Option<&'a str> {
-        let rule = self.rules.iter().find(|rule| rule.credential.as_deref() == Some(credential));
+        let rule = self.lenders.iter().find(|rule| rule.credential.as_deref() == Some(credential));
         rule.map(|rule| rule.source.as_str())
     }
 }
 
 impl Policy {
-    /// Whether a connection's bytes pass unread. They never do where a rule could deny a request.
+    /// Whether a connection's bytes pass unread. They never do where a rule could refuse a request.
     pub fn is_opaque(&self, host: &Host, port: u16) -> bool {
-        let rules = self.covering(host, port);
-        let narrowest = rules.first().map(|rule| rule.host.narrowness());
-        let mut equals = rules.iter().filter(|rule| Some(rule.host.narrowness()) == narrowest);
-        narrowest.is_some()
-            && equals.all(|rule| rule.protocol == Protocol::Tcp)
-            && rules.iter().all(|rule| rule.deny.is_empty())
+        let groups = self.groups(host, port);
+        let is_narrowest = |narrowness| narrowness == groups[0].narrowness;
+        !groups.is_empty()
+            && !groups
+                .iter()
+                .any(|own| own.can_refuse || (own.has_http && is_narrowest(own.narrowness)))
     }
 
-    /// Whether any rule tells one request to this endpoint from another.
-    pub fn looks_at_paths(&self, host: &Host, port: u16) -> bool {
-        self.covering(host, port).iter().any(|rule| rule.allow.is_some() || !rule.deny.is_empty())
-    }
-
-    /// Whether any request to this endpoint can carry a credential.
+    /// Whether any request to this endpoint can carry a credential, or could earlier in the run.
     pub fn has_credential(&self, host: &Host, port: u16) -> bool {
-        self.covering(host, port).iter().any(|rule| rule.credential.is_some())
+        self.groups(host, port).iter().any(|group| group.has_credential)
+            || self.once_lent.iter().any(|(own, ports)| ports.contains(&port) && own.matches(host))
     }
 
     /// The files of the private CAs that are trusted for an endpoint.
     pub fn authorities_for(&self, host: &Host, port: u16) -> Vec<&str> {
-        self.covering(host, port).iter().filter_map(|rule| rule.ca.as_deref()).collect()
+        let rules = self.trusting(&self.groups(host, port));
+        rules.iter().filter_map(|rule| rule.ca.as_deref()).collect()
     }
 
     /// Decides a request. A deny in any rule for its endpoint beats every allow.
     pub fn decide_request(&self, request: Request) -> Result<Grant<'_>, Denial> {
-        let Request { host, port, method, path } = request;
-        let mut rules = self.covering(host, port);
-        let narrowest = *rules.first().ok_or_else(|| Denial::NoRule(host.clone(), Some(port)))?;
-        let readings = Readings::of(path);
-        for rule in rules.iter().filter(|rule| !rule.deny.is_empty()) {
-            let readings = readings.as_ref().map_err(|why| Denial::Ambiguous(why))?;
-            if let Some(pattern) = rule.deny.iter().find(|pattern| pattern.denies(method, readings))
-            {
-                return Err(Denial::Forbidden {
-                    rule: rule.source.clone(),
-                    pattern: pattern.to_string(),
-                });
+        let Request { host, port, method, target, .. } = request;
+        let groups = self.groups(host, port);
+        let nearest =
+            self.router(&groups).ok_or_else(|| Denial::NoRule(host.clone(), Some(port)))?;
+        let mut allowing =
+            Vec::from_iter(groups.iter().flat_map(|group| &group.open).map(|at| &self.egress[*at]));
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let readings = match Readings::of(path) {
+            Ok(readings) => readings,
+            Err(why) => {
+                let grant =
+                    Grant::by(allowing).filter(|_| !groups.iter().any(|own| own.can_refuse));
+                return grant.ok_or(Denial::Ambiguous(why));
+            }
+        };
+        let parameters = Parameters::of(query);
+        let matches = |own: &RequestPattern, rigour| {
+            own.matches(method, &readings, parameters.as_ref(), rigour)
+        };
+        let mut guards = Vec::new();
+        for (rule, entry) in groups.iter().flat_map(|group| group.candidates(&readings)) {
+            let rule = &self.egress[rule];
+            match entry {
+                Entry::Deny(at) if matches(&rule.deny[at], Loose) => {
+                    return Err(forbidden(rule, &rule.deny[at]));
+                }
+                Entry::Inside(at) if rule.inside[at].request.matches_path(&readings, Loose) => {
+                    guards.push((
+                        rule,
+                        &rule.inside[at],
+                        matches(&rule.inside[at].request, Strict),
+                    ));
+                }
+                Entry::Allow(at)
+                    if rule.allow.as_ref().is_some_and(|all| matches(&all[at], Strict)) =>
+                {
+                    allowing.push(rule);
+                }
+                _ => {}
             }
         }
-        rules.retain(|rule| match (&rule.allow, &readings) {
-            (None, _) => true,
-            (Some(patterns), Ok(path)) => {
-                patterns.iter().any(|pattern| pattern.allows(method, path))
-            }
-            (Some(_), Err(_)) => false,
-        });
-        if let Some(&narrowest) = rules.first() {
-            return Ok(Grant { narrowest, rules });
+        if !guards.is_empty() {
+            return decide_inside(request, &guards);
         }
-        readings.map_err(Denial::Ambiguous)?;
-        Err(Denial::NoPattern {
+        allowing.sort_by_key(|rule| std::cmp::Reverse(rule.host.narrowness()));
+        Grant::by(allowing).ok_or_else(|| Denial::NoPattern {
             endpoint: host.with_port(port),
-            pattern: RequestPattern::suggest(method, path),
-            nearest: narrowest.source.clone(),
+            pattern: RequestPattern::suggest(method, path, query),
+            nearest: nearest.source.clone(),
         })
     }
+}
+
+/// `guards` are all that claim the request's path, each with whether it is for this very request.
+fn decide_inside<'a>(
+    request: Request,
+    guards: &[(&'a Rule, &Inside, bool)],
+) -> Result<Grant<'a>, Denial> {
+    let readers = || guards.iter().filter(|(.., is_for_it)| *is_for_it);
+    let guarded = || Denial::Guarded(guards[0].0.source.clone());
+    let nearest = || readers().next().map(|(rule, ..)| rule.source.clone()).ok_or_else(guarded);
+    let acts = match request.content {
+        None => return Err(Denial::Unread(nearest()?)),
+        Some(Content(Err(why))) => return Err(Denial::Unreadable(nearest()?, why)),
+        Some(Content(Ok(acts))) => acts,
+    };
+    for (rule, inside, _) in guards {
+        let is_met =
+            |own: &&crate::inside::ActPattern| acts.iter().any(|act| own.matches(act, Loose));
+        inside.deny.iter().find(is_met).map_or(Ok(()), |own| Err(forbidden(rule, own)))?;
+    }
+    let mut whole: Option<Grant> = None;
+    for act in acts {
+        let allowing =
+            readers().filter(|(_, own, _)| own.allow.iter().any(|own| own.matches(act, Strict)));
+        let Some(grant) = Grant::by(allowing.map(|(rule, ..)| *rule).collect()) else {
+            let endpoint = request.host.with_port(request.port);
+            return Err(Denial::NoAct { endpoint, act: act.clone(), nearest: nearest()? });
+        };
+        match &mut whole {
+            Some(whole) => whole.narrow(&grant),
+            None => whole = Some(grant),
+        }
+    }
+    whole.ok_or_else(guarded)
+}
+
+fn forbidden(rule: &Rule, pattern: &impl ToString) -> Denial {
+    Denial::Forbidden { rule: rule.source.clone(), pattern: pattern.to_string() }
 }
 
 #[cfg(test)]
@@ -132,8 +200,14 @@ mod tests {
     fn a_deny_beats_any_allow_and_a_credential_goes_only_with_its_own_rule() {
         for policy in policies() {
             let host = &"API.a.test.".parse().unwrap();
-            let decide = |method, path| {
-                let grant = policy.decide_request(Request { host, port: 443, method, path });
+            let decide = |method, target| {
+                let grant = policy.decide_request(Request {
+                    host,
+                    port: 443,
+                    method,
+                    target,
+                    content: None,
+                });
                 grant.map(|grant| grant.binds("key").is_some())
             };
             assert_eq!(decide("GET", "/repos/x"), Ok(true));
@@ -148,8 +222,14 @@ mod tests {
     #[test]
     fn the_version_1_fixture_still_means_the_same() {
         let policy = Policy::parse("p", include_bytes!("../fixtures/v1-requests.toml")).unwrap();
-        let decide = |host: &str, path| {
-            let request = Request { host: &host.parse().unwrap(), port: 443, method: "GET", path };
+        let decide = |host: &str, target| {
+            let request = Request {
+                host: &host.parse().unwrap(),
+                port: 443,
+                method: "GET",
+                target,
+                content: None,
+            };
             policy.decide_request(request).ok().map(|grant| grant.binds("github"))
         };
         assert_eq!(decide("api.github.com", "/repos/acme/site"), Some(Some("p:4")));
@@ -158,6 +238,47 @@ mod tests {
         assert_eq!(policy.credentials()["github"].lifetime.unwrap().as_secs(), 3000);
         assert_eq!(policy.limits().bytes_out, Some(100 << 20));
         assert!(policy.authorities().contains("ca.pem"));
+    }
+
+    #[test]
+    fn the_version_1_rules_inside_still_mean_the_same() {
+        let policy = Policy::parse("p", include_bytes!("../fixtures/v1-inside.toml")).unwrap();
+        for (request, acts, expected) in [
+            ("GET /search?q=rust-x&page=2", "", Ok(false)),
+            ("GET /search?q=go", "", Err("default")),
+            ("GET /search?q=rust&Admin=1", "", Err("p:3")),
+            ("POST /mcp", "call initialize,call tools/call read_file", Ok(true)),
+            ("GET /mcp", "empty", Ok(true)),
+            ("POST /mcp", "call tools/call read_file,call tools/call rm", Err("default")),
+            ("POST /mcp", "call tools/call read_SECRET", Err("p:8")),
+            ("POST /mcp", "call tools/call ask,call tools/call read_file", Ok(false)),
+            ("POST /mcp", "", Err("unreadable")),
+            ("POST /MCP/", "call ping", Err("p:8")),
+            ("POST /mcp?method=x", "call ping", Err("p:8")),
+            ("POST /graphql", "query viewer,mutation addComment", Ok(false)),
+            ("POST /graphql", "mutation deleteRepo", Err("default")),
+            ("POST /graphql", "query secrets", Err("p:13")),
+            ("POST /graphql?query=x", "query viewer", Err("p:13")),
+            ("POST /acme/site.git/git-upload-pack", "", Ok(false)),
+            ("POST /acme/site/git-receive-pack", "push refs/heads/agent/x", Ok(false)),
+            ("POST /acme/site.git/git-receive-pack", "push refs/heads/main", Err("default")),
+            // The broad rule for POST counts only where no rule looks inside.
+            ("POST /elsewhere", "", Ok(false)),
+        ] {
+            let (host, (method, target)) =
+                (&"a.test".parse().unwrap(), request.split_once(' ').unwrap());
+            let content =
+                Content::from_acts(acts.split_terminator(',').map(String::from).collect());
+            let grant = policy.decide_request(Request {
+                host,
+                port: 443,
+                method,
+                target,
+                content: Some(&content),
+            });
+            let answer = grant.as_ref().map(|grant| grant.binds("key").is_some());
+            assert_eq!(answer.map_err(Denial::rule), expected, "{request} {acts}");
+        }
     }
 
     #[test]
@@ -179,7 +300,13 @@ mod tests {
         let host = &"a.test".parse().unwrap();
         assert!(
             policy
-                .decide_request(Request { host, port: 443, method: "GET", path: "/../%ff" })
+                .decide_request(Request {
+                    host,
+                    port: 443,
+                    method: "GET",
+                    target: "/../%ff",
+                    content: None
+                })
                 .is_ok()
         );
     }

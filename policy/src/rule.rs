@@ -6,8 +6,9 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Host, HostError, Pattern};
-use crate::path::RequestPattern;
+use crate::host::{HostError, Pattern};
+use crate::inside::Inside;
+use crate::pattern::RequestPattern;
 
 /// The port of a rule that names none.
 pub(crate) const DEFAULT_PORT: u16 = 443;
@@ -26,6 +27,8 @@ pub(crate) struct Rule {
     /// The requests that it allows. None is any.
     pub(crate) allow: Option<Vec<RequestPattern>>,
     pub(crate) deny: Vec<RequestPattern>,
+    #[serde(default)]
+    pub(crate) inside: Vec<Inside>,
     /// The credential that the requests which it allows may carry.
     pub(crate) credential: Option<String>,
     /// The file of a private CA.
@@ -63,12 +66,9 @@ impl Rule {
             connect_to: None,
             allow: None,
             deny: Vec::new(),
+            inside: Vec::new(),
             credential: None,
             ca: None,
         })
-    }
-
-    pub(crate) fn covers(&self, host: &Host, port: u16) -> bool {
-        self.ports.contains(&port) && self.host.matches(host)
     }
 }

@@ -1,10 +1,11 @@
 //! What the supervisor tells the broker: a [`Briefing`] on its standard input, and later fresh
-//! secrets. None of it is in an argument or a variable, where other processes could look.
+//! secrets and policies. None of it is in an argument or a variable, where other processes could look.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::frame::Message;
@@ -25,6 +26,8 @@ pub struct Briefing<Policy> {
     pub renewals: RawFd,
     /// The stream on which each byte asks for the SHA-256 of the policy in force, as JSON.
     pub attestations: RawFd,
+    /// The stream on which each [`Amendment`] arrives.
+    pub amendments: RawFd,
     /// The [permit](crate::permit) to use the credentials.
     pub permit: RawFd,
     /// The token of each of the policy's canaries, in order. That of a decoy host is empty.
@@ -103,6 +106,31 @@ pub struct Renewal(pub String);
 /// The fresh secret, if its source gave one.
 #[derive(Serialize, Deserialize)]
 pub struct Renewed(pub Option<Secret>);
+
+/// A policy to take the place of the one in force.
+///
+/// The broker answers with an [`Objection`]. If that is empty, the supervisor sends one byte: 0 to
+/// withdraw it, or 1 once the change is recorded. To a 1 the broker replies with a byte when the policy
+/// is in force.
+#[derive(Serialize, Deserialize)]
+pub struct Amendment<Policy> {
+    /// All of it.
+    pub policy: Policy,
+    /// The text of each private CA's file that the broker does not have yet.
+    pub authorities: BTreeMap<String, String>,
+}
+
+/// Why the broker cannot take an [`Amendment`], if it cannot.
+#[derive(Serialize, Deserialize)]
+pub struct Objection(pub Option<String>);
+
+impl<Policy: Serialize + DeserializeOwned> Message for Amendment<Policy> {
+    const LIMIT: usize = 32 << 20;
+}
+
+impl Message for Objection {
+    const LIMIT: usize = 64 << 10;
+}
 
 impl Message for Renewal {
     const LIMIT: usize = 2 << 20;

@@ -44,6 +44,7 @@ pub(crate) struct Wiring {
     pub(crate) recorder: UnixStream,
     pub(crate) renewals: UnixStream,
     pub(crate) attestations: UnixStream,
+    pub(crate) amendments: UnixStream,
     pub(crate) permit: Permit,
     pub(crate) listeners: Option<OwnedFd>,
     pub(crate) signer: Signer,
@@ -51,25 +52,18 @@ pub(crate) struct Wiring {
 
 impl Supplies {
     pub(crate) fn gather(spec: &Spec, listeners: Vec<(TcpListener, u16)>) -> Result<Self> {
-        let Spec { policy, policy_folder: folder, network, .. } = spec;
+        let Spec { policy, network, .. } = spec;
         let resolver = network.as_ref().and_then(|network| network.resolver.clone());
-        let read = |path: PathBuf| {
-            let mut bytes = Vec::new();
-            let read =
-                File::open(&path).and_then(|file| file.take(BUNDLE_LIMIT).read_to_end(&mut bytes));
-            read.with_context(|| format!("cannot read the CAs in {}", path.display()))?;
-            // The lossy conversion alone is slow enough to show in a start.
-            let mend = |error: FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into();
-            let text = String::from_utf8(bytes).unwrap_or_else(mend);
-            anyhow::Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
-        };
         let private = policy
             .authorities()
             .into_iter()
-            .map(|name| Ok((name.into(), read(secrets::beneath(folder, name))?)));
+            .map(|name| Ok((name.into(), read_cas(secrets::beneath(&policy.folder, name))?)));
         let usual = || BUNDLES.into_iter().map(PathBuf::from).find(|path| path.is_file());
-        let roots =
-            variable("SSL_CERT_FILE").map(PathBuf::from).or_else(usual).map(read).transpose()?;
+        let roots = variable("SSL_CERT_FILE")
+            .map(PathBuf::from)
+            .or_else(usual)
+            .map(read_cas)
+            .transpose()?;
         Ok(Self {
             listeners,
             authorities: private.collect::<Result<_>>()?,
@@ -92,6 +86,7 @@ impl Supplies {
             recorder: jail.pass(wiring.recorder),
             renewals: jail.pass(wiring.renewals),
             attestations: jail.pass(wiring.attestations),
+            amendments: jail.pass(wiring.amendments),
             permit: jail.pass(wiring.permit.0),
             canaries,
             published: self
@@ -114,6 +109,16 @@ impl Supplies {
         add_resolver(&mut launch.jail, &self.resolver);
         Ok(launch)
     }
+}
+
+pub(crate) fn read_cas(path: PathBuf) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(&path).and_then(|file| file.take(BUNDLE_LIMIT).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read the CAs in {}", path.display()))?;
+    // The lossy conversion alone is slow enough to show in a start.
+    let mend = |error: FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into();
+    let text = String::from_utf8(bytes).unwrap_or_else(mend);
+    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
 }
 
 /// The ports of the host's proxies that are on loopback.

@@ -14,9 +14,8 @@ pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
     let mut hidden = vec![home.state.clone(), home.cache_folder().into()];
     hidden.extend(spec.estate.state.clone());
     let mut protected = spec.policy_files.clone();
-    let others = spec.estate.policies.iter().map(|(policy, folder)| (policy, folder));
-    for (policy, folder) in others.chain([(&spec.policy, &spec.policy_folder)]) {
-        let (named, collector) = (|path: &str| beneath(folder, path), policy.collector());
+    for policy in spec.estate.policies.iter().chain([&spec.policy]) {
+        let (named, collector) = (|path: &str| beneath(&policy.folder, path), policy.collector());
         protected.extend(policy.authorities().into_iter().map(named));
         protected.extend(collector.and_then(|own| own.ca.as_deref()).map(named));
         let sources = policy.credentials().values().filter_map(|own| own.from.as_ref());

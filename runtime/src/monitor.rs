@@ -20,8 +20,10 @@ const SLACK: Duration = Duration::from_millis(500);
 pub(crate) struct Monitor {
     terms: casemate_policy::Monitor,
     recorder: Recorder,
-    /// The name of the policy's blob.
-    policy: String,
+    /// The names of the policies' blobs, one of which the broker must hold. The newest is last.
+    policies: Vec<String>,
+    /// How many of them it has given up since it was last asked.
+    outdated: usize,
     broker: UnixStream,
     /// When the broker was asked, and as much of its answer as has come.
     question: Option<(Instant, Vec<u8>)>,
@@ -44,8 +46,19 @@ impl Monitor {
         broker.set_nonblocking(true)?;
         let (question, machine, checked, failed) = Default::default();
         let last_beat = Instant::now();
-        let mut monitor =
-            Self { terms, recorder, policy, broker, question, machine, last_beat, checked, failed };
+        let (policies, outdated) = (vec![policy], 0);
+        let mut monitor = Self {
+            terms,
+            recorder,
+            policies,
+            outdated,
+            broker,
+            question,
+            machine,
+            last_beat,
+            checked,
+            failed,
+        };
         monitor.ask();
         Ok(monitor)
     }
@@ -125,9 +138,13 @@ impl Monitor {
         let Some((_, digest)) = self.question.take_if(|(_, own)| own.len() == DIGEST_SIZE) else {
             return Ok(());
         };
-        let (held, recorded) = (format!("sha256:{}", hex::encode(digest)), &self.policy);
+        let held = format!("sha256:{}", hex::encode(digest));
         let found = (|| {
-            ensure!(held == *recorded, "the broker holds the policy {held}, and not {recorded}");
+            let recorded = self.policies.join(" or ");
+            ensure!(
+                self.policies.contains(&held),
+                "the broker holds the policy {held}, and not {recorded}"
+            );
             Ok(())
         })();
         self.require(Assumption::Policy, found)
@@ -146,7 +163,18 @@ impl Monitor {
         self.recorder.oversee(Oversight::Failure { assumption, effect, detail })
     }
 
+    /// The broker is about to be given this policy.
+    pub(crate) fn expect(&mut self, policy: String) {
+        self.policies.push(policy);
+    }
+
+    /// It has taken it. An answer that is on its way may still name the one before.
+    pub(crate) fn settle(&mut self) {
+        self.outdated = self.policies.len() - 1;
+    }
+
     fn ask(&mut self) {
+        self.policies.drain(..std::mem::take(&mut self.outdated));
         // If it has gone, its end is reported as such.
         let _ = self.broker.write_all(&[0]);
         self.question = Some((Instant::now(), Vec::new()));

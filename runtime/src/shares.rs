@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use casemate_evidence::{Decision, Event};
 use casemate_images::Cache;
 use casemate_jailer::{Owners, Role};
+use casemate_policy::Policy;
 use casemate_policy::share::{Access, Fence, Guard, Refusal, SHARE_LIMIT, Share};
 use casemate_protocol::control::{Attach, ShareId};
 use casemate_protocol::frame;
@@ -19,7 +20,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 use crate::jails::{Launch, Served};
 use crate::secrets::beneath;
-use crate::{Home, Sandbox, Spec, fences, programs};
+use crate::{Home, Sandbox, Spec, fences, policy, programs};
 
 /// A sandbox's shares.
 pub(crate) struct Shares {
@@ -111,17 +112,18 @@ impl Shares {
         self.served > 0
     }
 
+    pub(crate) fn ever_writable(&self) -> &[PathBuf] {
+        &self.ever_writable
+    }
+
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
-        let theirs = spec.estate.policies.iter().flat_map(|(policy, folder)| {
-            let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
-            writable.flat_map(|own| fs::canonicalize(beneath(folder, &own.host.to_string_lossy())))
-        });
+        let theirs = spec.estate.policies.iter().flat_map(policy::writable_roots);
         let (all, waiting, served) = Default::default();
         let (ever_writable, fences) = (theirs.collect(), fences::all(home, spec));
         let mut shares = Self { all, waiting, ever_writable, fences, served };
         for share in spec.policy.shares() {
-            let host = beneath(&spec.policy_folder, &share.host.to_string_lossy());
+            let host = beneath(&spec.policy.folder, &share.host.to_string_lossy());
             shares.waiting.push(shares.trace(Share { host, ..share.clone() })?);
         }
         for share in Vec::from_iter(shares.waiting.iter().map(|found| found.share.clone())) {
@@ -133,10 +135,12 @@ impl Shares {
     }
 
     /// One more, for a guest that has been running.
-    pub(crate) fn find_another(&self, share: Share) -> Result<Found> {
+    pub(crate) fn find_another(&self, share: Share, policy: &Policy) -> Result<Found> {
         share.clash(self.all.iter()).map_or(Ok(()), |reason| Err(anyhow::Error::msg(reason)))?;
         let found = self.trace(share)?;
-        self.check(&found.share).map(|()| found)
+        self.check(&found.share)?;
+        let all = self.all.iter().chain([&found.share]).cloned().collect();
+        policy.check_shares(all, &policy::locate).map_err(anyhow::Error::msg).map(|()| found)
     }
 
     /// Opens a share, unless the guest may have laid a trap in its path.
@@ -283,7 +287,7 @@ pub fn check_links(path: &Path, roots: &[PathBuf]) -> Result<PathBuf> {
     })
 }
 
-fn resolve_outside(path: &Path, roots: &[PathBuf], links: &mut u32) -> Option<PathBuf> {
+pub(crate) fn resolve_outside(path: &Path, roots: &[PathBuf], links: &mut u32) -> Option<PathBuf> {
     const LINK_LIMIT: u32 = 40;
     let mut resolved = PathBuf::new();
     for name in path {

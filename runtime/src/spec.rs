@@ -1,9 +1,8 @@
 //! What a sandbox is to be.
 
 use std::fs::File;
-use std::io::Read;
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use anyhow::{Context, Result};
 use casemate_evidence::Published;
 use casemate_images::Image;
 use casemate_jailer::Limits;
-use casemate_policy::{FILE_LIMIT, Policy};
+use casemate_policy::Policy;
 
 use crate::{Engine, GpuRequest, Template};
 
@@ -42,8 +41,6 @@ pub struct Spec {
     pub template: Option<Arc<Template>>,
     /// What it may do.
     pub policy: Policy,
-    /// Where the policy's relative paths start. It is absolute.
-    pub policy_folder: PathBuf,
     /// The files that the policy came from, which no share lets the guest change. They are absolute.
     pub policy_files: Vec<PathBuf>,
     /// What its operator has for other sandboxes.
@@ -59,8 +56,8 @@ pub struct Spec {
 /// What an operator's sandboxes must not reach of each other's.
 #[derive(Default)]
 pub struct Estate {
-    /// Each with its folder. Their secrets are hidden, and no link is followed where they let a guest write.
-    pub policies: Vec<(Policy, PathBuf)>,
+    /// Their secrets are hidden, and no link is followed where they let a guest write.
+    pub policies: Vec<Policy>,
     /// A folder to hide besides Casemate's home. It is absolute.
     pub state: Option<PathBuf>,
 }
@@ -89,7 +86,6 @@ impl Spec {
             kernel: None,
             template: None,
             policy: Policy::default(),
-            policy_folder: "/".into(),
             policy_files: Vec::new(),
             estate: Estate::default(),
             network: None,
@@ -124,13 +120,4 @@ impl Spec {
             self.memory_mib + self.memory_mib / 128 + allowance + bitmap + peers * 1280;
         Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
     }
-}
-
-/// Reads a policy file. If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
-pub fn read_policy(path: &Path) -> Result<Policy> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(FILE_LIMIT as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read the policy {}", path.display()))?;
-    Ok(Policy::parse(&path.to_string_lossy(), &bytes)?)
 }

@@ -40,12 +40,12 @@ fn apt_installs_from_an_ordinary_repository_and_a_flat_one() {
 
 /// The commit is larger than git's buffer, so the push is chunked.
 #[test]
-fn git_clones_and_pushes_with_a_token_that_it_never_holds() {
+fn git_clones_and_pushes_to_its_own_branch_with_a_token_that_it_never_holds() {
     let policy = "presets = ['github']
         credentials.github.from.env = 'SECRET'
         [[egress]]
         host = 'github.com'
-        allow = ['POST /acme/app.git/git-receive-pack']
+        git = { repos = ['/acme/app'], push = ['work'] }
         credential = 'github'";
     Site::test("web", &["github.com"], policy, |site| {
         let git = |args: &str| {
@@ -61,10 +61,14 @@ fn git_clones_and_pushes_with_a_token_that_it_never_holds() {
             head -c 1200000 /dev/urandom >work
             git add work
             git -c user.name=a -c user.email=a@a.test commit -qm work
+            git push -q origin HEAD:other && exit 1
+            git push -q origin HEAD:work HEAD:refs/tags/v1 && exit 1
             git push -q origin HEAD:work
             cat README
             git rev-parse HEAD"#;
         let output = site.sh(script);
         assert_eq!(output, format!("hello from git\n{}", git("-C acme/app.git rev-parse work")));
+        let references = git("-C acme/app.git for-each-ref --format=%(refname)");
+        assert_eq!(references, "refs/heads/main\nrefs/heads/work\n");
     });
 }

@@ -20,6 +20,7 @@ mod jails;
 mod kernel;
 mod lifecycle;
 mod machine;
+mod policy;
 mod process;
 mod publish;
 mod resources;

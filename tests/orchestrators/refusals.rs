@@ -114,6 +114,25 @@ fn only_the_operator_widens_a_policy_or_picks_the_emulator_and_only_the_orchestr
 }
 
 #[test]
+fn a_pods_policy_changes_within_the_ceiling_and_never_leads_to_the_guests_own_port() {
+    on_node(|node| {
+        let rule = |more| format!("version = 1\negress = [{{ host = 'a.test', {more} }}]");
+        node.write("/etc/casemate/top.toml", &rule("connect_to = '127.0.0.1:8001'"));
+        node.write("/etc/casemate/none.toml", "version = 1");
+        node.write("wide.toml", &rule("ports = [22]"));
+        node.configure(
+            "ports = []\nceiling = 'top.toml'\ndefault = 'none'\npolicies.none = 'none.toml'",
+        );
+        node.pod("pod", json!({}));
+        let set = |file| node.user.casemate(&["policy", "set", "pod", file, "--accept-wider"]);
+        assert!(set("wide.toml").refusal().contains("goes past the ceiling"));
+        assert!(set("/etc/casemate/top.toml").refusal().contains("where the guest may listen"));
+        set("/etc/casemate/none.toml").text(0);
+        node.output("casemate-oci delete --force pod");
+    });
+}
+
+#[test]
 fn a_policys_share_takes_no_link_that_another_policys_guest_could_have_made() {
     on_node(|node| {
         node.output("mkdir data secret; ln -s ../secret data/own");

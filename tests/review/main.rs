@@ -7,6 +7,7 @@ mod collector;
 mod drill;
 mod follow;
 mod peers;
+mod policy;
 #[allow(dead_code)]
 #[path = "../end_to_end/servers.rs"]
 mod servers;

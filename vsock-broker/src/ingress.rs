@@ -52,7 +52,7 @@ impl Ingress {
             .recorder
             .record(Crossing::Accept { connection, peer, address, port, decision })
             .await?;
-        Peer::new(client, traffic.clone(), connection)
+        Peer::new(client, traffic.clone(), connection, None)
             .carry(guest, &Reply::Incoming(port), None)
             .await;
         Ok(())

@@ -4,6 +4,7 @@
 //! Its standard input is a [`Briefing`], as JSON.
 #![forbid(unsafe_code)]
 
+mod amend;
 mod canaries;
 mod credentials;
 mod egress;
@@ -17,6 +18,7 @@ mod relay;
 mod tests;
 mod tls;
 mod traffic;
+mod warrant;
 
 use std::io::{self, Read};
 use std::os::fd::{OwnedFd, RawFd};
@@ -30,8 +32,7 @@ use casemate_protocol::briefing::Briefing;
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::handoff;
 use casemate_protocol::permit::Permit;
-use sha2::{Digest, Sha256};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
 use canaries::Canaries;
@@ -82,13 +83,15 @@ async fn serve(
     let listeners = listeners.collect::<io::Result<_>>()?;
     let mut stream = |number| asynchronous(take(number)?.into());
     let ingress = Ingress::new(listeners, briefing.listeners.map(&mut stream).transpose()?)?;
-    let traffic =
-        Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy.limits().bytes_out));
-    let canaries = Canaries::new(&policy, &canaries, traffic.clone());
-    let dialer = Arc::new(Dialer::new(policy, canaries, traffic.clone(), resolver, &proxies)?);
-    tokio::spawn(attest(dialer.clone(), stream(attestations)?));
+    let traffic = Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy));
+    let canaries = Canaries::new(&traffic.policy.get(), &canaries, traffic.clone());
+    let dialer = Arc::new(Dialer::new(canaries, traffic.clone(), resolver, &proxies)?);
+    let trust = Arc::new(Trust::default());
+    trust.add(authorities)?;
+    tokio::spawn(amend::attest(traffic.clone(), stream(attestations)?));
+    tokio::spawn(amend::amend(traffic.clone(), trust.clone(), stream(briefing.amendments)?));
     let vault = Vault::new(loans, permit, stream(renewals)?);
-    let web = Web::new(dialer.clone(), Authority::new(signer)?, Trust::new(authorities)?, vault);
+    let web = Web::new(dialer.clone(), Authority::new(signer)?, trust, vault);
     let gate =
         Arc::new(Gate::new(traffic, Egress::new(dialer, web.into()), ingress, connection_limit));
 
@@ -102,14 +105,6 @@ async fn serve(
             return Ok(());
         };
         gate.admit(port, asynchronous(guest)?).await?;
-    }
-}
-
-/// Answers each of the supervisor's bytes with the digest of the policy that decisions are made by.
-async fn attest(dialer: Arc<Dialer>, mut supervisor: UnixStream) -> io::Result<()> {
-    loop {
-        supervisor.read_u8().await?;
-        supervisor.write_all(&Sha256::digest(serde_json::to_vec(&dialer.policy)?)).await?;
     }
 }
 

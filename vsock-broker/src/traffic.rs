@@ -1,11 +1,12 @@
-//! What all connections share: the record, their numbers, the count of bytes out, and their end.
+//! What all connections share: the policy, the record, their numbers, the count of bytes out, and
+//! their end.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use casemate_evidence::{Crossing, Decision};
-use casemate_policy::Denial;
+use casemate_policy::{Denial, Policy};
 use casemate_protocol::egress::Reply;
 use casemate_protocol::frame;
 use tokio::io::AsyncWriteExt;
@@ -14,12 +15,14 @@ use tokio::sync::{SetOnce, watch};
 
 use crate::recorder::Recorder;
 use crate::relay;
+use crate::warrant::InForce;
 
 pub struct Traffic {
+    pub policy: InForce,
     pub recorder: Recorder,
     connections: AtomicU64,
-    /// How many more bytes may leave.
-    budget: AtomicU64,
+    /// How many bytes have left.
+    spent: AtomicU64,
     stopping: SetOnce<()>,
     senders: watch::Sender<()>,
     tasks: watch::Sender<()>,
@@ -38,11 +41,12 @@ pub struct Refusal {
 }
 
 impl Traffic {
-    pub fn new(recorder: Recorder, bytes_out: Option<u64>) -> Self {
+    pub fn new(recorder: Recorder, policy: Policy) -> Self {
         Self {
+            policy: InForce::new(policy),
             recorder,
             connections: AtomicU64::new(0),
-            budget: AtomicU64::new(bytes_out.unwrap_or(u64::MAX)),
+            spent: AtomicU64::new(0),
             stopping: SetOnce::new(),
             senders: watch::Sender::new(()),
             tasks: watch::Sender::new(()),
@@ -54,13 +58,15 @@ impl Traffic {
         self.connections.fetch_add(1, Ordering::Relaxed)
     }
 
+    /// How many more bytes may leave.
     pub fn budget(&self) -> u64 {
-        self.budget.load(Ordering::Relaxed)
+        let limit = self.policy.get().limits().bytes_out.unwrap_or(u64::MAX);
+        limit.saturating_sub(self.spent.load(Ordering::Relaxed))
     }
 
     /// One thread runs every connection, so nothing is spent between a look at the budget and this.
     pub fn spend(&self, bytes: u64) {
-        self.budget.store(self.budget().saturating_sub(bytes), Ordering::Relaxed);
+        self.spent.fetch_add(bytes, Ordering::Relaxed);
     }
 
     pub fn sending(&self) -> Sending {

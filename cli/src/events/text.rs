@@ -85,8 +85,14 @@ pub fn detail(event: &Value) -> String {
             format!("{} port {}{way}{why}", field("host"), field("port"))
         }
         "http.request" => {
-            format!("#{} {} {}{why}", field("request"), field("method"), field("url"))
+            let acts = with(", asking for ", "acts");
+            format!("#{} {} {}{acts}{why}", field("request"), field("method"), field("url"))
         }
+        "policy.set" => {
+            let reach = if event["wider"] == true { "accepted as wider" } else { "no wider" };
+            format!("{}, {reach}, by user {}", field("file"), field("uid"))
+        }
+        "policy.apply" => field("policy"),
         "credential.use" => format!("#{} {}{why}", field("request"), field("credential")),
         "http.response" => format!(
             "#{} {}, {} bytes out, {} in{}",

@@ -13,12 +13,18 @@ const LIST_LIMIT: usize = 1000;
 /// The timeline has from half this many columns to this many.
 pub const COLUMNS: usize = 128;
 const POLICY_LIMIT: u64 = 16 << 20;
+/// The most policies that are shown after the first.
+const LATER_LIMIT: usize = 16;
 
 #[derive(Default)]
 pub struct Activity {
     pub start: Value,
     pub end: Value,
     pub policy: Value,
+    /// Each `policy.set`.
+    pub policy_changes: List,
+    /// The policies that the first few of those set, and the last one, each with its event.
+    pub later_policies: Vec<(Value, Value)>,
     pub allowed: u64,
     /// Decisions, touches and changes of state, in order.
     pub timeline: List,
@@ -52,10 +58,14 @@ impl Activity {
         for event in casemate_evidence::entries(folder)? {
             activity.note(event?);
         }
-        let blob = casemate_evidence::blob(folder, &plain(&activity.start["policy"])).ok();
-        let policy = blob
-            .and_then(|blob| serde_json::from_reader(BufReader::new(blob.take(POLICY_LIMIT))).ok());
-        Ok(Self { policy: policy.unwrap_or_default(), ..activity })
+        let policy = |event: &Value| {
+            let blob = casemate_evidence::blob(folder, &plain(&event["policy"])).ok()?;
+            serde_json::from_reader(BufReader::new(blob.take(POLICY_LIMIT))).ok()
+        };
+        for (event, own) in &mut activity.later_policies {
+            *own = policy(event).unwrap_or_default();
+        }
+        Ok(Self { policy: policy(&activity.start).unwrap_or_default(), ..activity })
     }
 
     /// A touch, with the canary that it was of.
@@ -76,7 +86,7 @@ impl Activity {
         };
         let kind = plain(&event["kind"]);
         if row.is_some()
-            || ["run.", "process.", "copy.", "template."]
+            || ["run.", "process.", "copy.", "template.", "policy."]
                 .iter()
                 .any(|start| kind.starts_with(start))
                 && kind != "run.host"
@@ -92,6 +102,11 @@ impl Activity {
                 self.canaries.extend(event["canary"].as_u64().map(|number| (number, event)));
             }
             "run.contain" if self.containment.len() < LIST_LIMIT => self.containment.push(event),
+            "policy.set" => {
+                self.policy_changes.add(&event);
+                self.later_policies.truncate(LATER_LIMIT - 1);
+                self.later_policies.push((event, Value::Null));
+            }
             "run.start" => self.start = event,
             "run.end" => self.end = event,
             _ => {}

@@ -73,6 +73,17 @@ pub(super) fn page(report: &Report) -> String {
     page.table(["State", "Assumption", "Owner", "What is assumed"], 3, assumptions);
     if record.status != Status::Broken {
         page.element("h2", "Effective policy").policy(&activity.policy);
+        for (event, policy) in &activity.later_policies {
+            let heading = format!("Policy from event {}: {}", event["seq"], detail(event));
+            page.element("h2", &heading).policy(policy);
+        }
+        let hidden = activity.policy_changes.count - activity.later_policies.len() as u64;
+        if hidden > 0 {
+            page.element(
+                "p",
+                &format!("{hidden} policies before the last are only in the record."),
+            );
+        }
     }
     page.0 + "</html>\n"
 }
@@ -152,7 +163,8 @@ impl Page {
         if policy["egress"] == Value::Array(Vec::new()) {
             self.element("p", "No rule allows any network request.");
         }
-        for (section, value) in policy.as_object().into_iter().flatten() {
+        let sections = policy.as_object().into_iter().flatten();
+        for (section, value) in sections.filter(|(name, _)| *name != "once_lent") {
             let entries = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             let row = |entry: &Value| [plain(&entry["source"]), terms(entry)];
             let rows: Vec<_> =

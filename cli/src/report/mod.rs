@@ -87,6 +87,7 @@ impl Report {
             "denied": activity.denials.count,
             "findings": activity.findings.first,
             "findings_count": activity.findings.count,
+            "policy_changes": activity.policy_changes.first,
             "files": changes.files,
             "files_complete": changes.complete,
         });
@@ -119,6 +120,9 @@ impl Report {
             say(&format!("Touches of canaries, for review ({count}):"))?;
             let line = |event| say(&format!("  {}", activity.finding(event)));
             activity.findings.first.iter().take(FINDING_LIMIT).try_for_each(line)?;
+        }
+        for event in &activity.policy_changes.first {
+            say(&format!("Policy changed: {}", events::text::detail(event)))?;
         }
         activity
             .containment

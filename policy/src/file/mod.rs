@@ -1,5 +1,6 @@
 //! The policy file: TOML, version 1.
 
+mod inside;
 mod oversight;
 
 use std::collections::BTreeMap;
@@ -43,7 +44,7 @@ struct Document {
     #[serde(default)]
     presets: Vec<Spanned<String>>,
     #[serde(default)]
-    credentials: BTreeMap<String, CredentialEntry>,
+    credentials: BTreeMap<Spanned<String>, CredentialEntry>,
     #[serde(default)]
     limits: LimitsEntry,
     #[serde(default)]
@@ -117,6 +118,10 @@ struct Entry {
     deny: Vec<Spanned<String>>,
     credential: Option<String>,
     ca: Option<String>,
+    mcp: Option<inside::RpcEntry>,
+    jsonrpc: Option<inside::RpcEntry>,
+    graphql: Option<inside::GraphqlEntry>,
+    git: Option<inside::GitEntry>,
 }
 
 pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
@@ -140,14 +145,23 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
         None => return Err(whole_file("it has no version: put `version = 1` on its first line")),
     }
     let document = source.read::<Document>()?;
-    let mut policy = Policy { limits: source.limits(document.limits)?, ..Policy::default() };
+    let (limits, file) = (source.limits(document.limits)?, Some(name.into()));
+    let mut policy = Policy { limits, file, ..Policy::default() };
     for (name, entry) in document.credentials {
-        policy.credentials.insert(name, source.credential(entry)?);
+        let credential = source.credential(source.place(name.span()), entry)?;
+        policy.credentials.insert(name.into_inner(), credential);
     }
     for name in document.presets {
         policy.include(name.get_ref()).map_err(|message| source.error(name.span(), message))?;
     }
+    let mut pushes = 0;
     for entry in document.egress {
+        pushes += entry.get_ref().git.as_ref().map_or(0, inside::GitEntry::size);
+        if pushes > inside::PUSH_LIMIT {
+            let message =
+                "`repos` times `push` comes to more than 1 MiB in this file: use wildcards";
+            return Err(source.error(entry.span(), message.into()));
+        }
         let rule = source.rule(&entry)?;
         if let Some(name) =
             rule.credential.as_ref().filter(|name| !policy.credentials.contains_key(*name))
@@ -191,8 +205,9 @@ impl<'a> Source<'a> {
     }
 
     fn read<T: Deserialize<'a>>(&self) -> Result<T, ParseError> {
-        toml::from_str(self.text)
-            .map_err(|error| self.error(error.span().unwrap_or_default(), error.message().into()))
+        toml::from_str(self.text).map_err(|error| {
+            self.error(error.span().unwrap_or_default(), with_hint(error.message()))
+        })
     }
 
     fn rule(&self, spanned: &Spanned<Entry>) -> Result<Rule, ParseError> {
@@ -201,13 +216,17 @@ impl<'a> Source<'a> {
             let message = "with connect_to nothing is resolved, so `addresses` would do nothing";
             return Err(self.error(target.span(), message.into()));
         }
-        let is_for_http = entry.allow.is_some()
+        let looks_inside = [&entry.mcp, &entry.jsonrpc].into_iter().any(Option::is_some)
+            || entry.graphql.is_some()
+            || entry.git.is_some();
+        let is_for_http = looks_inside
+            || entry.allow.is_some()
             || !entry.deny.is_empty()
             || entry.credential.is_some()
             || entry.ca.is_some();
         if is_for_http && entry.protocol == Protocol::Tcp {
             let message =
-                "a \"tcp\" rule sees no requests, so it takes no allow, deny, credential or ca";
+                "a \"tcp\" rule sees no requests, so it takes only ports, addresses and connect_to";
             return Err(self.error(spanned.span(), message.into()));
         }
         let patterns = |list: &Vec<Spanned<String>>| {
@@ -215,7 +234,7 @@ impl<'a> Source<'a> {
         };
         let host = |text: &str| text.parse().map_err(|error| format!("is not a host: {error}"));
         let addresses = entry.addresses.iter().map(|text| self.value(text, network));
-        Ok(Rule {
+        let mut rule = Rule {
             source: self.place(spanned.span()),
             host: self.value(&entry.host, host)?,
             ports: entry.ports.as_ref().map_or(Ok(vec![DEFAULT_PORT]), |list| self.ports(list))?,
@@ -226,14 +245,20 @@ impl<'a> Source<'a> {
                 .as_ref()
                 .map(|text| self.value(text, target))
                 .transpose()?,
-            allow: entry.allow.as_ref().map(patterns).transpose()?,
+            allow: entry.allow.as_ref().map(patterns).transpose()?.or(looks_inside.then(Vec::new)),
             deny: patterns(&entry.deny)?,
+            inside: Vec::new(),
             credential: entry.credential.clone(),
             ca: entry.ca.clone(),
-        })
+        };
+        entry.mcp.iter().try_for_each(|table| self.rpc(&mut rule, table, true))?;
+        entry.jsonrpc.iter().try_for_each(|table| self.rpc(&mut rule, table, false))?;
+        entry.graphql.iter().try_for_each(|table| self.graphql(&mut rule, table))?;
+        entry.git.iter().try_for_each(|table| self.git(&mut rule, table))?;
+        Ok(rule)
     }
 
-    fn credential(&self, entry: CredentialEntry) -> Result<Credential, ParseError> {
+    fn credential(&self, source: String, entry: CredentialEntry) -> Result<Credential, ParseError> {
         let variable = |text: Spanned<String>| {
             let name = credential::variable(text.get_ref());
             name.map_err(|why| self.error(text.span(), format!("`guest_env` {why}")))
@@ -242,6 +267,7 @@ impl<'a> Source<'a> {
             humantime::parse_duration(text).or(Err("is not a time such as \"50m\"".into()))
         };
         Ok(Credential {
+            source,
             from: entry.from,
             guest_env: entry.guest_env.map(variable).transpose()?,
             lifetime: entry.lifetime.map(|text| self.value(&text, time)).transpose()?,
@@ -326,6 +352,21 @@ impl<'a> Source<'a> {
     }
 }
 
+/// serde's word on an unknown key or value lists those that there are. One may be what was meant.
+fn with_hint(message: &str) -> String {
+    let Some((unknown, known)) = message.rsplit_once("`, expected ") else { return message.into() };
+    let given = unknown.split_once('`').unwrap_or_default().1.to_lowercase().replace('-', "_");
+    let likeness =
+        |name: &str| strsim::jaro_winkler(&given, &name.to_lowercase().replace('-', "_"));
+    let names = known.split('`').skip(1).step_by(2).filter(|name| likeness(name) > 0.78);
+    match names.min_by(|a, b| likeness(b).total_cmp(&likeness(a))) {
+        Some(name) if unknown.starts_with("unknown") => {
+            format!("{unknown}`: did you mean `{name}`?")
+        }
+        _ => message.into(),
+    }
+}
+
 fn network(text: &str) -> Result<IpNet, String> {
     let network = (text.parse::<IpNet>().ok())
         .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
@@ -354,9 +395,19 @@ mod tests {
     #[test]
     fn a_mistake_in_a_rule_is_named_with_its_line() {
         for (line, expected) in [
-            ("port = [80]", "p.toml:4: unknown field `port`"),
+            ("port = [80]", "p.toml:4: unknown field `port`: did you mean `ports`?"),
+            ("Connect-To = ''", "p.toml:4: unknown field `Connect-To`: did you mean `connect_to`?"),
+            ("xyz = 1", "p.toml:4: unknown field `xyz`, expected one of `host`"),
+            (
+                "mcp = { path = '/', tool = [] }",
+                "p.toml:4: unknown field `tool`: did you mean `tools`?",
+            ),
+            ("mcp = { path = 'https://a.test/' }", "p.toml:4: \"https://a.test/\" is not a path"),
+            ("mcp = { path = '/', tools = ['a b'] }", "p.toml:4: \"a b\" is not a name"),
+            ("graphql = { path = '/', allow = ['viewer'] }", "p.toml:4: \"viewer\" is not query"),
+            ("git = { repos = ['/a'] }\nprotocol = 'tcp'", "p.toml:2: a \"tcp\" rule sees no"),
             ("deny = ['/x']", "p.toml:4: \"/x\" is not a method and a path"),
-            ("allow = ['GET /x?y=1']", "p.toml:4: \"GET /x?y=1\" has a query"),
+            ("allow = ['GET /x?y']", "p.toml:4: \"GET /x?y\" must give each parameter as"),
             ("allow = ['GET x']", "p.toml:4: \"GET x\" has a path that cannot match"),
             ("deny = ['* /x']\nprotocol = 'tcp'", "p.toml:2: a \"tcp\" rule sees no requests"),
             ("credential = 'key'", "p.toml:2: there is no [credentials.key]"),
@@ -403,6 +454,36 @@ mod tests {
         assert_eq!(terms(&shares[1]), (Access::ReadOnly, 0, 0, true, (1 << 40, 500_000, 16000)));
     }
 
+    /// The parser names the keys that it knows when it meets one that it does not.
+    #[test]
+    fn the_schema_has_the_keys_that_the_parser_has() {
+        use serde_json::Value;
+        fn walk(schema: &Value, own: &Value, wrap: &dyn Fn(&str) -> String) -> usize {
+            let own = own["$ref"].as_str().map_or(own, |to| schema.pointer(&to[1..]).unwrap());
+            if own["items"].is_object() {
+                return walk(schema, &own["items"], &|inner| wrap(&format!("[{inner}]")));
+            }
+            if own["additionalProperties"].is_object() {
+                return walk(schema, &own["additionalProperties"], &|inner| {
+                    wrap(&format!("{{ k = {inner} }}"))
+                });
+            }
+            let Some(keys) = own["properties"].as_object() else { return 0 };
+            let table = wrap("{ 0 = 0 }");
+            let error = error(&format!("version = 1\n{}", &table[1..table.len() - 1]));
+            let mut known = Vec::from_iter(error.split('`').skip(3).step_by(2));
+            let mut listed = Vec::from_iter(keys.keys());
+            known.sort_unstable();
+            listed.sort();
+            assert_eq!(listed, known, "{error}");
+            let inner =
+                |(key, own)| walk(schema, own, &|inner| wrap(&format!("{{ {key} = {inner} }}")));
+            1 + keys.iter().map(inner).sum::<usize>()
+        }
+        let schema = serde_json::from_str(crate::SCHEMA).unwrap();
+        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 15);
+    }
+
     #[test]
     fn the_version_is_checked_before_the_keys() {
         assert!(error("version = 2\nnovel = 1").contains("version 1, not 2"));
@@ -419,9 +500,8 @@ mod tests {
     #[test]
     fn a_file_saved_on_windows_means_the_same() {
         let text = "\u{feff}version = 1\r\n\r\n[[egress]]\r\nhost = \"A.Test\"\r\n";
-        let rules = parse("p.toml", text.as_bytes()).unwrap().egress;
-        assert!(rules[0].covers(&"a.test".parse().unwrap(), 443));
-        assert_eq!(rules[0].source, "p.toml:3");
+        let policy = parse("p.toml", text.as_bytes()).unwrap();
+        assert_eq!(policy.decide_query(&"a.test".parse().unwrap()), Ok("p.toml:3"));
     }
 
     #[test]

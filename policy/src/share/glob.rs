@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::fold::fold_char as fold;
+
 /// The longest pattern, in bytes.
 const LENGTH_LIMIT: usize = 1024;
 
@@ -14,18 +16,18 @@ const LENGTH_LIMIT: usize = 1024;
 #[serde(try_from = "String", into = "String")]
 pub struct Glob {
     text: String,
-    pub(super) parts: Vec<Part>,
+    pub(crate) parts: Vec<Part>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Part {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Part {
     /// `**`: any number of names, or none.
     Names,
     Name(Vec<Token>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Token {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Token {
     Many,
     One,
     Exactly(char),
@@ -118,11 +120,6 @@ pub(super) fn folded(name: &[u8]) -> Vec<(char, bool)> {
     }
     let spell = |c| fold(c).enumerate().map(|(at, c)| (c, at > 0));
     String::from_utf8_lossy(name).chars().flat_map(spell).collect()
-}
-
-/// By way of upper case, so that the Kelvin sign, the long s and ligatures become plain letters.
-fn fold(c: char) -> impl Iterator<Item = char> {
-    c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
 }
 
 /// Only the last `*` is ever tried again, so the time is bounded by the product of the lengths.

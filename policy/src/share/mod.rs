@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use glob::Glob;
+pub(crate) use glob::{Part, Token};
 pub use guard::{Fence, Guard, Place, Refusal};
 
 /// The most shares in one sandbox.
@@ -95,6 +96,12 @@ impl Share {
     /// Whether both are the same share. In a pod, several can have one path in the guest.
     pub fn is(&self, other: &Self) -> bool {
         (&self.guest, &self.source) == (&other.guest, &other.source)
+    }
+
+    /// Whether a policy file gave it, and not a flag or an orchestrator.
+    pub(crate) fn is_from_file(&self) -> bool {
+        let line = self.source.rsplit_once(':').filter(|_| !self.source.starts_with('-'));
+        line.is_some_and(|(_, line)| line.parse::<usize>().is_ok())
     }
 
     /// Why it cannot join `others`, if it cannot.

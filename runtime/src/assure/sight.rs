@@ -60,6 +60,7 @@ pub(crate) fn here() -> io::Result<Whereabouts> {
         net_namespace: namespace("net")?.ino(),
         pid,
         started: Stat::of(pid)?.ok_or(io::ErrorKind::NotFound)?.started,
+        uid: Some(rustix::process::geteuid().as_raw()),
     })
 }
 

@@ -21,12 +21,12 @@ use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{frame, handoff};
 use rustix::process::{PidfdFlags, Signal};
 
-use super::{Answer, Call, Remark, Transfer};
+use super::{Answer, Call, Change, Remark, Transfer};
 use crate::home::is_running;
 use crate::pod::Ask;
 use crate::signals::{self, Wish};
 use crate::terminal::{Raw, terminal_size};
-use crate::{Ending, Order, stream};
+use crate::{Ending, Order, PolicyFile, stream};
 
 /// How long a supervisor has to finish, past the command's time to stop, before it is killed.
 const WIND_UP: Duration = Duration::from_secs(30);
@@ -158,6 +158,15 @@ impl Client {
         frame::write(&self.socket, &Call::Share(share))?;
         ensure!(matches!(hear(&self.socket)?, Answer::Mounted), "its supervisor spoke out of turn");
         Ok(())
+    }
+
+    /// Returns when the broker decides by this policy, unless it is wider and that is not accepted.
+    pub fn set_policy(self, file: PolicyFile, accept_wider: bool) -> Result<Change> {
+        frame::write(&self.socket, &Call::Policy { file, accept_wider })?;
+        let Answer::Policy(change) = hear(&self.socket)? else {
+            bail!("its supervisor spoke out of turn");
+        };
+        Ok(change)
     }
 
     /// Returns when there is a template of the sandbox by this name.

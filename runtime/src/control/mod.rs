@@ -13,6 +13,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use casemate_evidence::Containment;
+use casemate_policy::Comparison;
 use casemate_policy::share::Share;
 use casemate_protocol::bundle::Usage;
 use casemate_protocol::control::{Request, Size};
@@ -21,7 +22,7 @@ use casemate_protocol::tree::Totals;
 use serde::{Deserialize, Serialize};
 
 use crate::pod::Ask;
-use crate::{Ending, Order};
+use crate::{Ending, Order, PolicyFile};
 pub use client::Client;
 pub use server::Heard;
 pub(crate) use server::{Caller, listen};
@@ -42,6 +43,20 @@ pub enum Call {
     /// Make a template of this name.
     Template(String),
     Pod(Ask),
+    /// Put this policy in force.
+    Policy {
+        file: PolicyFile,
+        accept_wider: bool,
+    },
+}
+
+/// What came of a call to set a policy.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Change {
+    /// False if it would have needed `accept_wider`.
+    pub is_set: bool,
+    /// What it allows that the policy before it did not.
+    pub comparison: Comparison,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +100,7 @@ pub(crate) enum Answer {
     /// What was asked of a pod has been done, or the template has been made.
     Done,
     Tended(Usage),
+    Policy(Change),
     Refused(String),
 }
 

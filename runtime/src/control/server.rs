@@ -33,6 +33,10 @@ impl Caller {
         let _ = frame::write(&*self.0, answer);
     }
 
+    pub(crate) fn uid(&self) -> io::Result<u32> {
+        Ok(rustix::net::sockopt::socket_peercred(&*self.0)?.uid.as_raw())
+    }
+
     pub(crate) fn hand_over(&self, streams: &[UnixStream]) {
         self.answer(&Answer::Streams(streams.len()));
         if streams.iter().any(|stream| handoff::send(&*self.0, 0, stream).is_err()) {

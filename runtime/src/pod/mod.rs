@@ -241,7 +241,7 @@ impl Keeper<'_> {
             Call::Template(_) => {
                 caller.answer(&Answer::Refused("a pod can have no template".into()))
             }
-            Call::Exec(_) | Call::Copy(_) | Call::Share(_) => {
+            Call::Exec(_) | Call::Copy(_) | Call::Share(_) | Call::Policy { .. } => {
                 refuse("the sandbox belongs to an orchestrator: use its own command for that");
             }
         }

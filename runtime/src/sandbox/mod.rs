@@ -33,6 +33,7 @@ use crate::gpus::{Gpus, Means};
 use crate::home::RunFolder;
 use crate::jails::{Jails, Launch};
 use crate::monitor::Monitor;
+use crate::policy::{Step, Steward};
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
@@ -66,6 +67,7 @@ pub enum Happening {
 
 pub(crate) enum Message {
     Happened(Happening),
+    Policy(Step),
     /// The sandbox cannot go on.
     Broke(Error),
     /// Nor after this, but it is likely to be the echo of another failure.
@@ -88,10 +90,12 @@ pub struct Sandbox {
     /// The right to use credentials and to change shares.
     pub(crate) grant: Grant,
     pub(crate) contained: Option<Containment>,
-    /// The name of the policy's blob.
+    /// The name of the first policy's blob.
     policy: String,
     /// From the launch until the jails have ended.
     pub(crate) monitor: Option<Monitor>,
+    /// From the launch.
+    pub(crate) steward: Option<Steward>,
     pub(crate) delivery: Option<Delivery>,
     /// Time for which the guest has been paused, and that its other deadlines have yet to be moved by.
     pub(crate) paused: Duration,
@@ -161,6 +165,11 @@ impl Sandbox {
                 Ok(Message::Happened(Happening::Guest(notice))) => {
                     return self.hear(notice).map(Some);
                 }
+                Ok(Message::Happened(Happening::Client(
+                    _,
+                    Heard::Call(caller, Call::Policy { file, accept_wider }),
+                ))) => self.propose(caller, file, accept_wider),
+                Ok(Message::Policy(step)) => self.on_step(step)?,
                 Ok(Message::Happened(happening)) => return Ok(Some(happening)),
                 Ok(Message::Broke(error)) => return Err(error),
                 Ok(Message::Echo(error)) => return Err(self.first_cause(error)),

@@ -17,6 +17,7 @@ use crate::gpus::{Gpus, Means};
 use crate::home::Home;
 use crate::jails::{self, Jails};
 use crate::monitor::Monitor;
+use crate::policy::Steward;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
@@ -44,12 +45,12 @@ impl Sandbox {
     pub(crate) fn create_with(home: &Home, mut spec: Spec, id: String, gpus: Gpus) -> Result<Self> {
         let (cache, listeners) = (home.cache(), spec.listen()?);
         let supplies = broker::Supplies::gather(&spec, listeners)?;
-        let secrets = Secrets::read(&spec.policy, &spec.policy_folder)?;
+        let secrets = Secrets::read(&spec.policy, &spec.policy.folder)?;
         let shares = Shares::find(home, &spec)?;
         let canaries = Canaries::new(&spec.policy)?;
         let collector = spec.policy.collector();
         let courier =
-            collector.map(|own| delivery::courier(own, &spec.policy_folder)).transpose()?;
+            collector.map(|own| delivery::courier(own, &spec.policy.folder)).transpose()?;
         let (origin, driver, signer) = match &spec.template {
             Some(template) => {
                 ensure!(
@@ -120,6 +121,7 @@ impl Sandbox {
             contained: None,
             policy,
             monitor: None,
+            steward: None,
             delivery,
             paused: Duration::ZERO,
             signals: 0.into(),
@@ -177,6 +179,8 @@ impl Sandbox {
         let (questions, attestations) = UnixStream::pair()?;
         let (terms, policy) = (self.spec.policy.monitor(), self.policy.clone());
         self.monitor = Some(Monitor::new(terms, self.recorder.clone(), policy, questions)?);
+        let (proposals, amendments) = UnixStream::pair()?;
+        self.steward = Some(Steward::new(proposals));
         let permit = self.grant.permit()?;
         let (listeners, for_broker) =
             self.spec.network.as_ref().map(|_| handoff::channel()).transpose()?.unzip();
@@ -186,6 +190,7 @@ impl Sandbox {
             recorder: events.1,
             renewals: renewals.1,
             attestations,
+            amendments,
             permit,
             signer: self.signer.clone(),
         };

@@ -109,7 +109,7 @@ impl Mounts {
 }
 
 fn serve_another(sandbox: &mut Sandbox, share: Share) -> Result<Serving> {
-    let found = sandbox.shares.find_another(share)?;
+    let found = sandbox.shares.find_another(share, &sandbox.spec.policy)?;
     let share = found.share.clone();
     sandbox.serve(found).inspect(|_| sandbox.shares.add(share))
 }

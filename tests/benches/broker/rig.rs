@@ -33,13 +33,14 @@ impl Broker {
         let [guest, events, renewals] = [channel.1.as_fd(), recorder.1.as_fd(), renewals.1.as_fd()]
             .map(|fd| rustix::io::dup(fd).unwrap());
         // Nothing is asked on this one, and with no credentials no permit is looked at.
-        let unused = [(); 2].map(|()| rustix::io::dup(&renewals).unwrap());
+        let unused = [(); 3].map(|()| rustix::io::dup(&renewals).unwrap());
         let briefing = Briefing {
             policy: Policy::parse("policy", policy.as_bytes()).unwrap(),
             guest: guest.as_raw_fd(),
             recorder: events.as_raw_fd(),
             renewals: renewals.as_raw_fd(),
             attestations: unused[0].as_raw_fd(),
+            amendments: unused[2].as_raw_fd(),
             permit: unused[1].as_raw_fd(),
             canaries: Vec::new(),
             listeners: None,

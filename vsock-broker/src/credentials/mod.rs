@@ -67,9 +67,13 @@ impl Vault {
             .collect()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.credentials.is_empty()
+    }
+
     /// What to look for in a response, if there is anything.
     pub fn disguises(&self) -> Option<Disguises> {
-        (!self.credentials.is_empty()).then(|| lock(&self.disguises).clone())
+        (!self.is_empty()).then(|| lock(&self.disguises).clone())
     }
 
     /// Puts the secret in its placeholder's place. `sent` learns the encodings that this made.

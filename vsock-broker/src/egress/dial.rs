@@ -9,11 +9,13 @@ use casemate_evidence::{Crossing, Decision};
 use casemate_policy::{Host, Lookup, Policy, Route};
 use casemate_protocol::briefing;
 
+use super::course::Course;
 use super::network::{self, Resolver};
 use super::proxy::{Proxies, Proxy};
 use crate::canaries::Canaries;
 use crate::peer::Peer;
 use crate::traffic::{Refusal, Traffic, allow};
+use crate::warrant::Warrant;
 
 /// The most of a name's addresses that are tried.
 const ADDRESS_LIMIT: usize = 8;
@@ -21,7 +23,6 @@ const ADDRESS_LIMIT: usize = 8;
 const GLANCE: Duration = Duration::from_secs(2);
 
 pub struct Dialer {
-    pub policy: Policy,
     pub canaries: Arc<Canaries>,
     pub traffic: Arc<Traffic>,
     resolver: Box<dyn Resolver>,
@@ -37,6 +38,8 @@ pub enum Stop {
 
 /// One request for a connection, as the record names it.
 struct Attempt<'a> {
+    /// The one that decides it.
+    policy: &'a Arc<Policy>,
     connection: u64,
     host: &'a Host,
     port: u16,
@@ -50,24 +53,23 @@ enum Setback {
 
 impl Dialer {
     pub fn new(
-        policy: Policy,
         canaries: Canaries,
         traffic: Arc<Traffic>,
         resolver: Box<dyn Resolver>,
         proxies: &briefing::Proxies,
     ) -> anyhow::Result<Self> {
-        Ok(Self {
-            policy,
-            canaries: canaries.into(),
-            traffic,
-            resolver,
-            proxies: Proxies::new(proxies)?,
-        })
+        Ok(Self { canaries: canaries.into(), traffic, resolver, proxies: Proxies::new(proxies)? })
     }
 
     /// `is_secure` picks between the host's two proxies.
-    pub async fn open(&self, host: &Host, port: u16, is_secure: bool) -> Result<Peer, Stop> {
-        let attempt = Attempt { connection: self.traffic.number(), host, port };
+    pub async fn open(
+        &self,
+        policy: &Arc<Policy>,
+        host: &Host,
+        port: u16,
+        is_secure: bool,
+    ) -> Result<Peer, Stop> {
+        let attempt = Attempt { policy, connection: self.traffic.number(), host, port };
         let (event, stop) = match self.route(&attempt, is_secure).await {
             Ok(server) => return Ok(server),
             Err(Setback::Denied(refusal, address)) => {
@@ -96,29 +98,30 @@ impl Dialer {
     }
 
     async fn route(&self, attempt: &Attempt<'_>, is_secure: bool) -> Result<Peer, Setback> {
-        let route = self.policy.decide_connect(attempt.host, attempt.port);
+        let route = attempt.policy.decide_connect(attempt.host, attempt.port);
         let route = route.map_err(|denial| Setback::Denied(denial.into(), None))?;
         let proxy = self.proxies.for_endpoint(attempt.host, attempt.port, is_secure);
         match (route, proxy) {
             (Route::Direct(endpoint), Some(proxy)) if !endpoint.is_redirected() => {
-                self.tunnel(attempt, endpoint.rule(), proxy).await
+                self.tunnel(attempt, Course::given(&endpoint), endpoint.rule(), proxy).await
             }
-            (Route::Direct(endpoint), _) => self.dial(attempt, endpoint).await,
+            (Route::Direct(endpoint), _) => {
+                self.dial(attempt, Course::given(&endpoint), endpoint).await
+            }
             // The proxy picks the address. Any that the name is known to have must pass.
             (Route::Resolve(lookup), Some(proxy)) => {
                 let rule = lookup.rule();
-                if let (_, Some(denied @ Setback::Denied(..))) =
-                    self.resolve(attempt, lookup, GLANCE).await?
-                {
-                    return Err(denied);
+                match self.resolve(attempt, lookup, GLANCE).await? {
+                    (_, Some(denied @ Setback::Denied(..))) => Err(denied),
+                    (known, _) => self.tunnel(attempt, Course::resolved(&known), rule, proxy).await,
                 }
-                self.tunnel(attempt, rule, proxy).await
             }
             // A name is resolved once, and the connection goes to the very address that was checked.
             (Route::Resolve(lookup), None) => {
                 let (admitted, mut setback) = self.resolve(attempt, lookup, Duration::MAX).await?;
                 for endpoint in admitted.into_iter().take(ADDRESS_LIMIT) {
-                    match self.dial(attempt, endpoint).await {
+                    let course = Course::resolved(std::slice::from_ref(&endpoint));
+                    match self.dial(attempt, course, endpoint).await {
                         Ok(server) => return Ok(server),
                         Err(failed) => setback = Some(failed),
                     }
@@ -159,24 +162,36 @@ impl Dialer {
     async fn dial(
         &self,
         attempt: &Attempt<'_>,
+        course: Course,
         endpoint: casemate_policy::Endpoint<'_>,
     ) -> Result<Peer, Setback> {
+        let warrant = self.warrant(attempt, course)?;
         let event = attempt.decided(Some(endpoint.address()), None, allow(endpoint.rule()));
         let endpoint = self.traffic.recorder.permit(endpoint, event).await?;
-        let server = self.traffic.unless_stopped(network::connect(&endpoint)).await?;
-        Ok(Peer::new(server, self.traffic.clone(), attempt.connection))
+        let server =
+            self.traffic.unless_stopped(warrant.cover(network::connect(&endpoint))).await?;
+        Ok(Peer::new(server, self.traffic.clone(), attempt.connection, Some(warrant)))
     }
 
     async fn tunnel(
         &self,
         attempt: &Attempt<'_>,
+        course: Course,
         rule: &str,
         proxy: Proxy,
     ) -> Result<Peer, Setback> {
+        let warrant = self.warrant(attempt, course)?;
         let event = attempt.decided(None, Some(proxy.address.clone()), allow(rule));
         let proxy = self.traffic.recorder.permit(proxy, event).await?;
-        let server = self.traffic.unless_stopped(network::tunnel(&proxy)).await?;
-        Ok(Peer::new(server, self.traffic.clone(), attempt.connection))
+        let server = self.traffic.unless_stopped(warrant.cover(network::tunnel(&proxy))).await?;
+        Ok(Peer::new(server, self.traffic.clone(), attempt.connection, Some(warrant)))
+    }
+
+    /// Fails if the policy has changed against it while its name was being resolved.
+    fn warrant(&self, attempt: &Attempt, course: Course) -> io::Result<Arc<Warrant>> {
+        let Attempt { policy, host, port, .. } = *attempt;
+        let warrant = self.traffic.policy.warrant(policy, course.check(policy, host, port));
+        warrant.reason().map_or(Ok(warrant), |reason| Err(io::Error::other(reason)))
     }
 }
 
@@ -187,7 +202,7 @@ impl Attempt<'_> {
         proxy: Option<String>,
         decision: Decision,
     ) -> Crossing {
-        let Self { connection, host, port } = *self;
+        let Self { connection, host, port, .. } = *self;
         Crossing::Connect { connection, host: host.to_string(), port, address, proxy, decision }
     }
 }

@@ -1,5 +1,6 @@
 //! DNS queries and outbound connections.
 
+mod course;
 mod dial;
 mod network;
 mod proxy;
@@ -11,7 +12,6 @@ use casemate_evidence::Crossing;
 use casemate_policy::Host;
 use casemate_protocol::egress::Reply;
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
 
 use crate::http::Web;
 use crate::tls;
@@ -27,13 +27,13 @@ const TEXT_LIMIT: usize = 256;
 pub struct Egress {
     dialer: Arc<Dialer>,
     web: Arc<Web>,
-    room: Semaphore,
+    /// Each connection that counts towards the limit holds a clone.
+    place: Arc<()>,
 }
 
 impl Egress {
     pub fn new(dialer: Arc<Dialer>, web: Arc<Web>) -> Self {
-        let room = Semaphore::new(dialer.policy.limits().connections.unwrap_or(u16::MAX).into());
-        Self { dialer, web, room }
+        Self { dialer, web, place: Arc::default() }
     }
 
     /// The certificate of the run's CA.
@@ -54,11 +54,11 @@ impl Egress {
         {
             parsed = Err(refusal);
         }
-        let (decision, answer) =
-            match parsed.and_then(|host| Ok(self.dialer.policy.decide_query(&host)?)) {
-                Ok(rule) => (allow(rule), Reply::Allowed),
-                Err(refusal) => (refusal.decision(), Reply::Denied(refusal.reason)),
-            };
+        let policy = self.dialer.traffic.policy.get();
+        let (decision, answer) = match parsed.and_then(|host| Ok(policy.decide_query(&host)?)) {
+            Ok(rule) => (allow(rule), Reply::Allowed),
+            Err(refusal) => (refusal.decision(), Reply::Denied(refusal.reason)),
+        };
         self.dialer
             .traffic
             .recorder
@@ -79,27 +79,30 @@ impl Egress {
             }
         };
         let contained = self.dialer.canaries.check_host(&host).await?;
-        let (policy, place) = (&self.dialer.policy, self.room.try_acquire());
-        let refusal = match (policy.decide_connect(&host, port), &place) {
+        let (policy, open) = (self.dialer.traffic.policy.get(), Arc::strong_count(&self.place) - 1);
+        let is_full = policy.limits().connections.is_some_and(|limit| open >= limit.into());
+        let refusal = match policy.decide_connect(&host, port) {
             _ if contained.is_some() => contained,
-            (Err(denial), _) => Some(denial.into()),
-            (_, Err(_)) => Some(Refusal::new(
+            Err(denial) => Some(denial.into()),
+            _ if is_full => Some(Refusal::new(
                 "limit",
                 "the run has as many connections as its policy's limits.connections",
             )),
             _ => None,
         };
-        let _place = place.ok().filter(|_| refusal.is_none());
+        let _place = refusal.is_none().then(|| self.place.clone());
         if let Some(refusal) = &refusal {
             self.dialer.deny(&host.to_string(), port, refusal).await?;
         }
         if !policy.is_opaque(&host, port) {
-            return self.web.serve(guest, host, port, refusal).await;
+            return self.web.serve(guest, policy, host, port, refusal).await;
         }
         let opened = match refusal {
             Some(refusal) => Err(Stop::Denied(refusal)),
-            None => self.dialer.open(&host, port, true).await,
+            None => self.dialer.open(&policy, &host, port, true).await,
         };
+        // A connection may outlast many policies.
+        drop(policy);
         match opened {
             Ok(server) => {
                 let traffic = &self.dialer.traffic;

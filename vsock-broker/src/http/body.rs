@@ -37,18 +37,29 @@ impl Body {
         body
     }
 
-    pub fn relayed(
-        source: Incoming,
-        ledger: Arc<Ledger>,
-        way: Way,
-        filter: Option<Filter>,
-    ) -> Self {
+    pub fn new(source: Incoming) -> Self {
         let mut body = Self::default();
-        (body.source, body.ledger, body.filter) = (Some(source), Some((ledger, way)), filter);
+        body.source = Some(source);
         body
     }
 
+    /// From here on it is counted, and passes only while its request's warrant stands.
+    pub fn relayed(mut self, ledger: Arc<Ledger>, way: Way, filter: Option<Filter>) -> Self {
+        (self.ledger, self.filter) = (Some((ledger, way)), filter);
+        self
+    }
+
+    /// Has it give again all that it has given.
+    pub fn put_back(&mut self, data: Bytes, trailers: Option<HeaderMap>) {
+        (self.pending, self.trailers) = (data, trailers.or(self.trailers.take()));
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     fn next(&mut self, context: &mut Context) -> Polled {
+        self.ledger.iter().try_for_each(|(ledger, _)| ledger.warrant.heed(context))?;
         loop {
             let data = match (&mut self.filter, &mut self.source) {
                 (Some(filter), _) if !self.pending.is_empty() => {
@@ -110,11 +121,10 @@ impl hyper::body::Body for Body {
     }
 
     fn size_hint(&self) -> SizeHint {
-        match (&self.filter, &self.source) {
-            (Some(_), _) => SizeHint::default(),
-            (None, Some(source)) => source.size_hint(),
-            (None, None) => SizeHint::with_exact(self.pending.len() as u64),
-        }
+        let rest = self.source.as_ref().map_or(Some(0), |source| source.size_hint().exact());
+        let rest = rest.filter(|_| self.filter.is_none());
+        let whole = rest.and_then(|rest| rest.checked_add(self.pending.len() as u64));
+        whole.map(SizeHint::with_exact).unwrap_or_default()
     }
 }
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use casemate_evidence::Crossing;
-use casemate_policy::{Grant, Route};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::ext::ReasonPhrase;
@@ -13,15 +12,16 @@ use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode, Version};
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
+use super::admission::{Admission, Loans, lent};
 use super::body::Body;
 use super::head::{self, TARGET_LIMIT};
 use super::ledger::{Ledger, Way};
 use super::refusal::{failed, refused};
-use super::{Link, REQUEST_LIMIT, Tasks, Web, websocket};
+use super::{Link, Tasks, Web, websocket};
 use crate::canaries::BodySearch;
-use crate::credentials::{Credential, Disguises, Filter};
+use crate::credentials::{Disguises, Filter};
 use crate::egress::Stop;
 use crate::recorder::Recorded;
 use crate::traffic::{Refusal, allow};
@@ -35,9 +35,6 @@ const SETTLING: Duration = Duration::from_secs(1);
 /// How long an answer has to start once the client has closed. It may only have half-closed.
 const HALF_CLOSE_LIMIT: Duration = Duration::from_secs(5);
 
-/// A credential that a request asks for, with the rule that binds it or why none does.
-type Asked<'a> = (&'a Credential, Result<&'a str, Refusal>);
-
 impl Web {
     pub(super) async fn exchange(
         self: &Arc<Self>,
@@ -46,28 +43,29 @@ impl Web {
     ) -> Response<Body> {
         let ((head, body), traffic) = (request.into_parts(), &self.dialer.traffic);
         let (request, sending) = (self.requests.fetch_add(1, Ordering::Relaxed), traffic.sending());
-        let admitted = match self.dialer.canaries.check_head(request, &head).await {
-            Ok(contained) => contained.map_or_else(|| self.admit(link, &head, &body), Err),
+        let mut question = match self.dialer.canaries.check_head(request, &head).await {
+            Ok(contained) => contained.map_or_else(|| link.question(&head), Err),
             Err(error) => return failed(&error.to_string()),
         };
+        let mut body = Body::new(body);
+        if let Ok(question) = &mut question
+            && question.needs_content(&traffic.policy.get())
+        {
+            question.content = Some(self.reader.read(&head.headers, &mut body).await);
+        }
+        let content = question.as_ref().ok().and_then(|own| own.content.as_ref());
+        let acts = content.map_or(Vec::new(), |own| own.acts().into());
+        let policy = traffic.policy.get();
+        let admitted = question.and_then(|question| self.admit(&policy, question, &head, &body));
         let search = self.dialer.canaries.body_search(request);
-        let asked = admitted
-            .as_ref()
-            .map(|(grant, _)| self.credentials(link, &head, grant))
-            .unwrap_or_default();
         let brief = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
         let event = Crossing::Request {
             request,
             method: brief(head.method.as_str(), 64),
             url: brief(&link.url(&head), TARGET_LIMIT + 300),
-            credentials: asked
-                .iter()
-                .filter(|own| own.1.is_ok())
-                .map(|own| own.0.name().into())
-                .collect(),
-            decision: admitted
-                .as_ref()
-                .map_or_else(Refusal::decision, |(grant, _)| allow(grant.rule())),
+            credentials: admitted.as_ref().map(|own| lent(&own.loans.asked)).unwrap_or_default(),
+            acts,
+            decision: admitted.as_ref().map_or_else(Refusal::decision, |own| allow(own.rule)),
         };
         let response = match (traffic.recorder.permit(head, event).await, admitted) {
             (Err(error), _) => failed(&error.to_string()),
@@ -76,10 +74,10 @@ impl Web {
                 drain(head.get(), body, search).await;
                 refused(&refusal)
             }
-            (Ok(head), Ok((_, place))) => {
-                let ledger = Arc::new(Ledger::new(traffic.clone(), request, place));
+            (Ok(head), Ok(Admission { loans, warrant, place, .. })) => {
+                let ledger = Arc::new(Ledger::new(traffic.clone(), request, warrant, place));
                 let (mut body, (watcher, body_gone)) =
-                    (Body::relayed(body, ledger.clone(), Way::Out, None), oneshot::channel());
+                    (body.relayed(ledger.clone(), Way::Out, None), oneshot::channel());
                 (body.watcher, body.search) = (Some(watcher), search);
                 let settle = async {
                     let _ = body_gone.await;
@@ -88,7 +86,9 @@ impl Web {
                     std::future::pending().await
                 };
                 let result = tokio::select! {
-                    result = self.relay(link, (request, asked), head, body, &ledger) => result,
+                    biased;
+                    error = ledger.warrant.revoked() => Err(Stop::Denied(Refusal::new("changed", error.to_string()))),
+                    result = self.relay(link, (request, loans), head, body, &ledger) => result,
                     never = settle => never,
                     () = link.abandoned() => Err(Stop::Failed("the client closed its connection".into())),
                 };
@@ -104,55 +104,10 @@ impl Web {
         response
     }
 
-    fn admit(
-        &self,
-        link: &Link,
-        head: &Parts,
-        body: &Incoming,
-    ) -> Result<(Grant<'_>, OwnedSemaphorePermit), Refusal> {
-        let grant = link.decide(&self.dialer.policy, head)?;
-        if body.size_hint().lower() >= self.dialer.traffic.budget() {
-            return Err(Refusal::over_budget());
-        }
-        let busy = |_| {
-            Refusal::new("rate", format!("a sandbox may have {REQUEST_LIMIT} requests at once"))
-        };
-        let place = self.room.clone().try_acquire_owned().map_err(busy)?;
-        if !self.pace.admits(Instant::now()) {
-            return Err(Refusal::new(
-                "rate",
-                "the run is past its policy's limits.requests_per_second",
-            ));
-        }
-        Ok((grant, place))
-    }
-
-    fn credentials<'a>(&'a self, link: &Link, head: &Parts, grant: &Grant<'a>) -> Vec<Asked<'a>> {
-        let decide = |credential: &'a Credential| {
-            let route = self.dialer.policy.decide_connect(&link.host, link.port);
-            let is_safe =
-                link.has_tls || matches!(route, Ok(Route::Direct(to)) if to.is_redirected());
-            let (name, endpoint) = (credential.name(), link.host.with_port(link.port));
-            if !self.vault.permit.stands() {
-                let reason = format!("the credential {name} has been revoked");
-                return (credential, Err(Refusal::new("contained", reason)));
-            }
-            let reason = match grant.binds(name) {
-                Some(rule) if is_safe => return (credential, Ok(rule)),
-                Some(_) => format!("the credential {name} does not go to {endpoint} without TLS"),
-                None => format!(
-                    "no rule that allows this request to {endpoint} names the credential {name}"
-                ),
-            };
-            (credential, Err(Refusal::new("credential", reason)))
-        };
-        self.vault.asked_for(&head.headers).into_iter().map(decide).collect()
-    }
-
     async fn relay(
         self: &Arc<Self>,
         link: &Link,
-        (request, asked): (u64, Vec<Asked<'_>>),
+        (request, Loans { asked, is_searched }): (u64, Loans<'_>),
         head: Recorded<Parts>,
         body: Body,
         ledger: &Arc<Ledger>,
@@ -185,9 +140,6 @@ impl Web {
                     .map_err(|error| fail(&error))?;
             }
         }
-        // A server that has ever had a secret may give it back in any answer.
-        let is_searched = self.dialer.policy.has_credential(&link.host, link.port)
-            && self.vault.disguises().is_some();
         if is_searched {
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             head.headers.remove("grpc-accept-encoding");
@@ -240,7 +192,7 @@ impl Web {
             hyper::rt::Executor::execute(&Tasks(self.dialer.traffic.clone()), tunnel);
         }
         head::strip_hop_by_hop(&mut head.headers, is_switching);
-        Ok(Response::from_parts(head, Body::relayed(body, ledger.clone(), Way::In, filter)))
+        Ok(Response::from_parts(head, Body::new(body).relayed(ledger.clone(), Way::In, filter)))
     }
 }
 
@@ -253,8 +205,9 @@ impl Link {
 
 /// HTTP/2 needs none of this, nor does a client that waits to be told to send. Their bodies are
 /// read only to look for canaries, and briefly, since such a stream may never end.
-async fn drain(head: &Parts, mut body: Incoming, mut search: Option<BodySearch>) {
-    let is_needed = head.version != Version::HTTP_2 && !head.headers.contains_key(header::EXPECT);
+async fn drain(head: &Parts, mut body: Body, mut search: Option<BodySearch>) {
+    let is_waiting = head.headers.contains_key(header::EXPECT) && !body.has_begun();
+    let is_needed = head.version != Version::HTTP_2 && !is_waiting;
     if is_needed || search.is_some() {
         let read = async {
             while let Some(Ok(frame)) = body.frame().await {

@@ -1,17 +1,19 @@
 //! Checks a request's head, and rewrites what concerns only one hop (RFC 9110, 7.6.1).
 
-use casemate_policy::{Grant, Host, Policy};
+use casemate_policy::Host;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::{Method, Version};
 
 use super::Link;
+use super::question::Question;
 use crate::traffic::Refusal;
 
 /// The longest path and query.
 pub const TARGET_LIMIT: usize = 16 << 10;
 const METHOD_LIMIT: usize = 64;
+const OVERRIDE_LIMIT: usize = 8;
 /// Frameworks take the method from these, and the path from those.
 const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -44,11 +46,8 @@ impl Link {
         )
     }
 
-    pub(super) fn decide<'a>(
-        &self,
-        policy: &'a Policy,
-        request: &Parts,
-    ) -> Result<Grant<'a>, Refusal> {
+    /// Refuses what no policy could allow.
+    pub(super) fn question(&self, request: &Parts) -> Result<Question, Refusal> {
         self.refusal.clone().map_or(Ok(()), Err)?;
         self.check_form(request).map_err(|reason| Refusal::new("malformed", reason))?;
         let hosts = request.headers.get_all(header::HOST).into_iter().map(HeaderValue::as_bytes);
@@ -60,7 +59,6 @@ impl Link {
                 return Err(Refusal::new("mismatch", reason));
             }
         }
-        let (host, port, path) = (&self.host, self.port, request.uri.path());
         // CGI and its heirs take `_` in a name for `-`.
         let among = |names: &'static [&str]| {
             request
@@ -68,23 +66,25 @@ impl Link {
                 .keys()
                 .filter(move |name| names.contains(&&*name.as_str().replace('_', "-")))
         };
-        if among(&PATH_OVERRIDES).next().is_some() && policy.looks_at_paths(host, port) {
-            return Err(Refusal::new(
-                "ambiguous",
-                "the request has a header that overrides its path",
-            ));
+        let overrides =
+            among(&METHOD_OVERRIDES).flat_map(|name| tokens(&request.headers, name.as_str()));
+        let overrides: Vec<String> = overrides
+            .map(|own| own.to_ascii_uppercase().chars().take(METHOD_LIMIT).collect())
+            .take(OVERRIDE_LIMIT + 1)
+            .collect();
+        if overrides.len() > OVERRIDE_LIMIT {
+            return Err(Refusal::new("malformed", "the request's headers name too many methods"));
         }
-        let decide = |method: &str| {
-            policy.decide_request(casemate_policy::Request { host, port, method, path })
-        };
-        let mut grant = decide(request.method.as_str())?;
-        for other in
-            among(&METHOD_OVERRIDES).flat_map(|name| tokens(&request.headers, name.as_str()))
-        {
-            let other: String = other.to_ascii_uppercase().chars().take(METHOD_LIMIT).collect();
-            grant.narrow(&decide(&other)?);
-        }
-        Ok(grant)
+        Ok(Question {
+            host: self.host.clone(),
+            port: self.port,
+            has_tls: self.has_tls,
+            method: request.method.as_str().into(),
+            overrides,
+            target: request.uri.path_and_query().map_or("", |own| own.as_str()).into(),
+            overrides_path: among(&PATH_OVERRIDES).next().is_some(),
+            content: None,
+        })
     }
 
     fn check_form(
@@ -177,7 +177,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, is_websocket: bool) {
 }
 
 /// The members of a field that is a list, in lower case.
-fn tokens<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = String> + use<'a> {
+pub fn tokens<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = String> + use<'a> {
     let members = headers
         .get_all(name)
         .into_iter()

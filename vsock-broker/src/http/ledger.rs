@@ -8,9 +8,11 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::lock;
 use crate::traffic::Traffic;
+use crate::warrant::Warrant;
 
 /// Shared by the two bodies. The last to be dropped records it.
 pub struct Ledger {
+    pub warrant: Arc<Warrant>,
     traffic: Arc<Traffic>,
     request: u64,
     notes: Mutex<Notes>,
@@ -32,8 +34,13 @@ struct Notes {
 }
 
 impl Ledger {
-    pub fn new(traffic: Arc<Traffic>, request: u64, _place: OwnedSemaphorePermit) -> Self {
-        Self { traffic, request, notes: Mutex::default(), _place }
+    pub fn new(
+        traffic: Arc<Traffic>,
+        request: u64,
+        warrant: Arc<Warrant>,
+        _place: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { warrant, traffic, request, notes: Mutex::default(), _place }
     }
 
     pub fn note_status(&self, status: hyper::StatusCode) {
@@ -58,6 +65,7 @@ impl Drop for Ledger {
         let [(bytes_out, digest_out), (bytes_in, digest_in)] = bodies
             .map(|(size, digest)| (size, format!("sha256:{}", hex::encode(digest.finalize()))));
         let error = error.or_else(|| status.is_none().then(|| "it was given up".into()));
+        let error = error.map(|error| self.warrant.reason().unwrap_or(error));
         let request = self.request;
         self.traffic.record_soon(Crossing::Response {
             request,

@@ -1,11 +1,14 @@
 //! HTTP, with or without TLS. The broker is the guest's server, and the real server's client.
 
+mod admission;
 mod body;
+mod content;
 mod exchange;
 mod framing;
 mod head;
 mod ledger;
 mod pace;
+mod question;
 mod refusal;
 mod upstream;
 mod websocket;
@@ -19,7 +22,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use casemate_evidence::Crossing;
-use casemate_policy::Host;
+use casemate_policy::{Host, Policy};
 use casemate_protocol::egress::Reply;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
@@ -33,6 +36,7 @@ use crate::egress::Dialer;
 use crate::relay;
 use crate::tls::{self, Authority, Trust};
 use crate::traffic::{Refusal, Traffic, reply};
+use content::Reader;
 use framing::{Heads, Watched};
 use pace::Pace;
 use upstream::Upstream;
@@ -55,6 +59,7 @@ pub struct Web {
     servers: [auto::Builder<Tasks>; 2],
     requests: AtomicU64,
     room: Arc<Semaphore>,
+    reader: Reader,
     pace: Pace,
 }
 
@@ -71,7 +76,7 @@ struct Link {
 }
 
 impl Web {
-    pub fn new(dialer: Arc<Dialer>, authority: Authority, trust: Trust, vault: Vault) -> Self {
+    pub fn new(dialer: Arc<Dialer>, authority: Authority, trust: Arc<Trust>, vault: Vault) -> Self {
         let mut server = auto::Builder::new(Tasks(dialer.traffic.clone()));
         let mut http1 = server.http1();
         http1
@@ -88,7 +93,8 @@ impl Web {
             servers: [server.clone(), server.http2_only()],
             requests: AtomicU64::new(0),
             room: Semaphore::new(REQUEST_LIMIT).into(),
-            pace: Pace::new(dialer.policy.limits().requests_per_second),
+            reader: Reader::new(),
+            pace: Pace::new(),
             dialer,
         }
     }
@@ -97,12 +103,20 @@ impl Web {
     pub async fn serve(
         self: &Arc<Self>,
         mut guest: UnixStream,
+        basis: Arc<Policy>,
         host: Host,
         port: u16,
         refusal: Option<Refusal>,
     ) -> io::Result<()> {
         let (traffic, (near, far)) = (&self.dialer.traffic, tokio::io::duplex(relay::BUFFER));
         let (sending, broke) = (traffic.sending(), AtomicBool::new(false));
+        // One that was refused is closed once it would not be, so that its client connects again.
+        let (own, was_allowed) = (host.clone(), basis.decide_connect(&host, port).is_ok());
+        let warrant = traffic.policy.warrant(&basis, move |policy| {
+            let is_allowed = policy.decide_connect(&own, port).is_ok();
+            (is_allowed == was_allowed).then_some(()).ok_or_else(String::new)
+        });
+        drop(basis);
         reply(&mut guest, &Reply::Allowed).await;
         let (more, guest_sending) = watch::channel(());
         let link =
@@ -116,6 +130,7 @@ impl Web {
         tokio::select! {
             _ = relay::join(guest, pipe, None, (sending, more), traffic.stopped()) => Ok(()),
             never = converse => never,
+            _ = warrant.revoked() => Ok(()),
         }
     }
 

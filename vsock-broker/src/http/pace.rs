@@ -6,21 +6,19 @@ use std::time::{Duration, Instant};
 use crate::lock;
 
 pub struct Pace {
-    /// What each request costs.
-    cost: Duration,
-    /// When those so far will have been paid for.
+    /// When the requests so far will have been paid for.
     clear: Mutex<Instant>,
 }
 
 impl Pace {
-    pub fn new(per_second: Option<u32>) -> Self {
-        let cost = per_second.and_then(|rate| Duration::from_secs(1).checked_div(rate));
-        Self { cost: cost.unwrap_or_default(), clear: Mutex::new(Instant::now()) }
+    pub fn new() -> Self {
+        Self { clear: Mutex::new(Instant::now()) }
     }
 
-    pub fn admits(&self, now: Instant) -> bool {
+    pub fn admits(&self, per_second: Option<u32>, now: Instant) -> bool {
+        let cost = per_second.and_then(|rate| Duration::from_secs(1).checked_div(rate));
         let mut clear = lock(&self.clear);
-        let next = now.max(*clear) + self.cost;
+        let next = now.max(*clear) + cost.unwrap_or_default();
         let is_within = next <= now + Duration::from_secs(1);
         if is_within {
             *clear = next;
@@ -35,9 +33,10 @@ mod tests {
 
     #[test]
     fn a_seconds_worth_passes_at_once_and_waiting_saves_up_no_more() {
-        let (pace, start) = (Pace::new(Some(4)), Instant::now());
-        let burst =
-            |millis| (0..99).filter(|_| pace.admits(start + Duration::from_millis(millis))).count();
+        let (pace, start) = (Pace::new(), Instant::now());
+        let burst = |millis| {
+            (0..99).filter(|_| pace.admits(Some(4), start + Duration::from_millis(millis))).count()
+        };
         assert_eq!([0, 100, 500, 60_000].map(burst), [4, 0, 2, 4]);
     }
 }

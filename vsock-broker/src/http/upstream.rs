@@ -36,7 +36,7 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(dialer: &Arc<Dialer>, trust: Trust) -> Self {
+    pub fn new(dialer: &Arc<Dialer>, trust: Arc<Trust>) -> Self {
         let mut builder = Client::builder(Tasks(dialer.traffic.clone()));
         builder
             .pool_timer(TokioTimer::new())
@@ -49,7 +49,6 @@ impl Upstream {
         builder
             .http2_initial_stream_window_size(1 << 20)
             .http2_initial_connection_window_size(1 << 30);
-        let trust = Arc::new(trust);
         let connector =
             |protocols| Connector { dialer: dialer.clone(), trust: trust.clone(), protocols };
         Self {
@@ -98,14 +97,16 @@ impl Connector {
         let host = host.map_err(|error| Stop::Failed(error.to_string()))?;
         let port = url.port_u16().unwrap_or(if has_tls { 443 } else { 80 });
         // In a task of its own: a client that leaves must not leave half a connection in the record.
-        let (dialer, target) = (self.dialer.clone(), host.clone());
-        let peer = tokio::spawn(async move { dialer.open(&target, port, has_tls).await }).await;
+        let policy = self.dialer.traffic.policy.get();
+        let (dialer, basis, target) = (self.dialer.clone(), policy.clone(), host.clone());
+        let peer =
+            tokio::spawn(async move { dialer.open(&basis, &target, port, has_tls).await }).await;
         let peer = peer.map_err(|error| Stop::Failed(error.to_string()))??;
         if !has_tls {
             return Ok(Server { stream: TokioIo::new(Box::new(peer)), is_http2: false });
         }
         let handshake = async {
-            let mut config = self.trust.config(&self.dialer.policy.authorities_for(&host, port))?;
+            let mut config = self.trust.config(&policy.authorities_for(&host, port))?;
             config.alpn_protocols = self.protocols.iter().map(|name| name.to_vec()).collect();
             let connecting =
                 TlsConnector::from(Arc::new(config)).connect(host.to_string().try_into()?, peer);

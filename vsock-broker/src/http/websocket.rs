@@ -41,7 +41,7 @@ pub async fn tunnel(
         };
         tokio::try_join!(copy(from_guest, to_server), inward)
     };
-    if let Err(error) = relay.await {
+    if let Err(error) = ledger.warrant.cover(relay).await {
         ledger.note_error(&error.to_string());
     }
 }

@@ -1,8 +1,10 @@
 //! The whole broker, between a scripted guest, a scripted supervisor and servers on loopback.
 
+mod amendments;
 mod canaries;
 mod connections;
 mod credentials;
+mod inside;
 mod requests;
 mod server;
 
@@ -58,6 +60,7 @@ struct Broker {
     channel: OwnedFd,
     supervisor: Stream,
     renewals: Stream,
+    amendments: Stream,
     grant: Grant,
     published: SocketAddr,
     spy: Spy,
@@ -86,6 +89,7 @@ impl Setup {
             renewals: 2,
             attestations: 4,
             permit: 5,
+            amendments: 6,
             canaries: self.canaries,
             published: vec![(3, 80)],
             listeners: None,
@@ -95,7 +99,8 @@ impl Setup {
             signer: signer(),
         };
         let (grant, attestations) = (Grant::new().unwrap(), Stream::pair().unwrap().1.into());
-        let permit = grant.permit().unwrap().0;
+        let (permit, amendments) = (grant.permit().unwrap().0, Stream::pair().unwrap());
+        amendments.0.set_read_timeout(PATIENCE).unwrap();
         let mut passed = [
             channel.1,
             supervisor.1.into(),
@@ -103,6 +108,7 @@ impl Setup {
             listener.into(),
             attestations,
             permit,
+            amendments.1.into(),
         ]
         .map(Some);
         let take =
@@ -116,6 +122,7 @@ impl Setup {
             channel: channel.0,
             supervisor: supervisor.0,
             renewals: renewals.0,
+            amendments: amendments.0,
             grant,
             published,
             spy,

@@ -19,15 +19,17 @@ use crate::lock;
 
 type Certificates = Vec<CertificateDer<'static>>;
 
+#[derive(Default)]
 pub struct Trust {
     /// By the name of their file.
-    private: BTreeMap<String, Certificates>,
+    private: Mutex<BTreeMap<String, Certificates>>,
     /// By those names. Each is made at first use, since reading the host's CAs is slow.
     configs: Mutex<HashMap<Vec<String>, ClientConfig>>,
 }
 
 impl Trust {
-    pub fn new(files: BTreeMap<String, String>) -> Result<Self> {
+    /// Takes all of these files, or none. Each is trusted only where a rule names it.
+    pub fn add(&self, files: BTreeMap<String, String>) -> Result<()> {
         let read = |(name, text): (String, String)| {
             let certificates = certificates(text.as_bytes());
             let (usable, _) =
@@ -35,10 +37,9 @@ impl Trust {
             ensure!(usable > 0, "the policy's ca {name:?} holds no certificate in PEM form");
             Ok((name, certificates))
         };
-        Ok(Self {
-            private: files.into_iter().map(read).collect::<Result<_>>()?,
-            configs: Mutex::default(),
-        })
+        let files: Vec<_> = files.into_iter().map(read).collect::<Result<_>>()?;
+        lock(&self.private).extend(files);
+        Ok(())
     }
 
     /// Trusts the host's CAs and those in these files.
@@ -48,8 +49,9 @@ impl Trust {
         if let Some(config) = configs.get(&key) {
             return Ok(config.clone());
         }
+        let known = lock(&self.private);
         let private: Certificates =
-            files.iter().flat_map(|file| self.private.get(*file)).flatten().cloned().collect();
+            files.iter().flat_map(|file| known.get(*file)).flatten().cloned().collect();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates(&fs::read(ROOTS).unwrap_or_default()));
         roots.add_parsable_certificates(private.clone());

@@ -9,31 +9,51 @@ use std::str::FromStr;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
+use crate::fold::fold_case;
+use crate::query::{self, Condition, Parameters};
+use crate::wild::Rigour;
+
 /// How many times in a row a chain of servers is taken to decode a path.
 const DECODINGS: usize = 3;
+pub(crate) const READINGS: usize = DECODINGS + 1;
 /// All that could mean something in a pattern, in TOML or in a shell.
-const UNSAFE: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'/').remove(b'%').remove(b'-').remove(b'.').remove(b'_').remove(b'@');
+pub(crate) const UNSAFE: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'@');
+/// Where a server may take a segment to end, and where the whole path.
+pub(crate) const MARKS: [char; 4] = [';', '?', '#', '\0'];
+pub(crate) const STOPS: [char; 3] = ['?', '#', '\0'];
+/// Noncharacters, which no pattern has. They stand in for a star, and for two kinds of slash.
+pub(crate) const STAND_INS: [char; 3] = ['\u{ffff}', '\u{fdd0}', '\u{fdd1}'];
+/// One for which [`Readings::of`] fails.
+pub const AMBIGUOUS_PATH: &str = "/%2e%2e/";
 
-/// `METHOD /path`. In the path `*` stands for part of a segment, and `**` for any segments.
+/// `METHOD /path?name=value`. In the path `*` stands for part of a segment, and `**` for any segments.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct RequestPattern {
-    text: String,
+    pub(crate) text: String,
     /// In upper case. None is any.
-    method: Option<String>,
-    readings: Vec<Vec<Segment>>,
+    pub(crate) method: Option<String>,
+    pub(crate) readings: Vec<Vec<Segment>>,
+    pub(crate) query: Vec<Condition>,
+    /// Some loose view of any path that it matches starts with one of these. None is any segment.
+    pub(crate) starts: Vec<Vec<Option<String>>>,
 }
 
-#[derive(Clone, Debug)]
-enum Segment {
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Segment {
     Any,
     /// The text between its stars, as written and folded.
     Glob(Vec<String>, Vec<String>),
 }
 
 /// A request's path, split at its slashes before any decoding and after each.
-pub(crate) struct Readings(Vec<Vec<String>>);
+pub(crate) struct Readings {
+    strict: Vec<Vec<String>>,
+    /// The different ways to see each without regard to case, empty segments, parameters, or
+    /// whatever follows a decoded `?`, `#` or NUL.
+    loose: Vec<Vec<Vec<String>>>,
+}
 
 impl Readings {
     /// Fails for a path that no pattern can safely be held against.
@@ -64,13 +84,66 @@ impl Readings {
         if readings.iter().flatten().any(is_dots) {
             return Err("it has a segment that could mean ..");
         }
-        Ok(Self(readings))
+        let mut loose: Vec<Vec<_>> = Vec::new();
+        for (at, reading) in readings.iter().enumerate() {
+            let is_same = at > 0 && readings[at - 1] == *reading;
+            loose.push(if is_same { loose[at - 1].clone() } else { views(reading) });
+        }
+        Ok(Self { strict: readings, loose })
+    }
+
+    pub(crate) fn loose_views(&self) -> Vec<&Vec<String>> {
+        let mut all = Vec::from_iter(self.loose.iter().flatten());
+        all.dedup();
+        all
     }
 }
 
+fn views(path: &[String]) -> Vec<Vec<String>> {
+    let stop = path.iter().position(|segment| segment.contains(STOPS));
+    let lengths = [Some(path.len()), stop.map(|index| index + 1)].into_iter().flatten();
+    let whole: fn(&str) -> &str = |segment| segment;
+    let view = |(length, cut): (usize, fn(&str) -> &str)| {
+        let folded = path[..length].iter().map(|segment| fold(cut(segment)));
+        folded.filter(|text| !text.is_empty()).collect()
+    };
+    let mut all = Vec::from_iter(
+        lengths.flat_map(|length| [(length, whole), (length, without_parameters)]).map(view),
+    );
+    all.dedup();
+    all
+}
+
 impl RequestPattern {
-    pub(crate) fn allows(&self, method: &str, path: &Readings) -> bool {
-        let exactly = |segment: &Segment, text: &String| match segment {
+    /// `query` is None if it is ambiguous.
+    pub(crate) fn matches(
+        &self,
+        method: &str,
+        path: &Readings,
+        query: Option<&Parameters>,
+        rigour: Rigour,
+    ) -> bool {
+        let holds = |own: &Condition| {
+            query.map_or(rigour == Rigour::Loose, |query| own.holds(query, rigour))
+        };
+        self.matches_method(method, rigour)
+            && self.matches_path(path, rigour)
+            && self.query.iter().all(holds)
+    }
+
+    pub(crate) fn matches_method(&self, method: &str, rigour: Rigour) -> bool {
+        // A server answers HEAD with its code for GET.
+        let is_like = |own: &str| {
+            own.eq_ignore_ascii_case(method)
+                || (own == "GET" && method.eq_ignore_ascii_case("HEAD"))
+        };
+        self.method
+            .as_deref()
+            .is_none_or(|own| own == method || (rigour == Rigour::Loose && is_like(own)))
+    }
+
+    pub(crate) fn matches_path(&self, path: &Readings, rigour: Rigour) -> bool {
+        let strictly = |segment: &Segment, text: &String| match segment {
             Segment::Any => true,
             // Servers drop an empty segment, and one that is only parameters.
             Segment::Glob(parts, _)
@@ -80,51 +153,60 @@ impl RequestPattern {
             }
             Segment::Glob(parts, _) => glob(parts, text) && glob(parts, without_parameters(text)),
         };
-        self.method.as_deref().is_none_or(|own| own == method)
-            && self.readings.iter().zip(&path.0).all(|(own, path)| walk(own.iter(), path, exactly))
+        let loosely = |segment: &Segment, text: &String| match segment {
+            Segment::Any => true,
+            Segment::Glob(_, parts) => glob(parts, text),
+        };
+        match rigour {
+            Rigour::Strict => (self.readings.iter().zip(&path.strict))
+                .all(|(own, path)| walk(own.iter(), path, strictly)),
+            Rigour::Loose => self.readings.iter().zip(&path.loose).any(|(own, views)| {
+                views
+                    .iter()
+                    .any(|view| walk(own.iter().filter(|own| !own.is_blank()), view, loosely))
+            }),
+        }
     }
 
-    pub(crate) fn denies(&self, method: &str, path: &Readings) -> bool {
-        let method = method.to_ascii_uppercase();
-        // A server answers HEAD with its code for GET.
-        let covers = |own: &str| own == method || (own, &*method) == ("GET", "HEAD");
-        self.method.as_deref().is_none_or(covers)
-            && self.readings.iter().zip(&path.0).any(|(own, path)| matches_loosely(own, path))
-    }
-
-    /// Whether it plainly allows all that `other` does: they are equal, or it ends in `/**` and
-    /// `other` starts with the rest.
-    pub(crate) fn contains(&self, other: &Self) -> bool {
-        let [own, theirs] = [self, other].map(|own| own.text.split_once(' ').unwrap_or_default().1);
-        let starts = |top| theirs.strip_prefix(top).is_some_and(|rest| rest.starts_with('/'));
-        (self.method.is_none() || self.method == other.method)
-            && (own == theirs || own.strip_suffix("/**").is_some_and(starts))
+    /// False only if no path that this matches strictly matches `other` in any way.
+    pub(crate) fn may_meet(&self, other: &Self) -> bool {
+        let agree = |a: &[Option<String>], b: &[Option<String>]| {
+            a.iter().zip(b).all(|(a, b)| a.is_none() || b.is_none() || a == b)
+        };
+        self.starts.iter().any(|own| other.starts.iter().any(|theirs| agree(own, theirs)))
     }
 
     /// The narrowest pattern for a request. None of the guest's text becomes a wildcard.
-    pub(crate) fn suggest(method: &str, path: &str) -> String {
-        let method = utf8_percent_encode(method, UNSAFE);
-        format!("{method} {}", utf8_percent_encode(path, UNSAFE))
+    pub(crate) fn suggest(method: &str, path: &str, query: &str) -> String {
+        const KEEPING_ESCAPES: &AsciiSet = &UNSAFE.remove(b'%');
+        let safe = |text: &str| utf8_percent_encode(text, UNSAFE).to_string();
+        let pair = |(name, value)| {
+            Some(format!("{}={}", safe(&query::decode(name)?), safe(&query::decode(value)?)))
+        };
+        let pairs = query::pairs(query).filter_map(pair).collect::<Vec<_>>().join("&");
+        let is_usable = Parameters::of(query).is_some() && Condition::list(&pairs).is_ok();
+        let query = if is_usable { format!("?{pairs}") } else { String::new() };
+        format!("{} {}{query}", safe(method), utf8_percent_encode(path, KEEPING_ESCAPES))
     }
 }
 
-/// Without regard to case, empty segments, parameters, or whatever follows a decoded `?`, `#` or NUL.
-fn matches_loosely(pattern: &[Segment], path: &[String]) -> bool {
-    let pattern =
-        || pattern.iter().filter(|own| !matches!(own, Segment::Glob(_, parts) if parts == &[""]));
-    let matches = |segment: &Segment, text: &String| match segment {
-        Segment::Any => true,
-        Segment::Glob(_, parts) => glob(parts, text),
+impl Segment {
+    /// Whether a loose match passes over it.
+    pub(crate) fn is_blank(&self) -> bool {
+        matches!(self, Self::Glob(_, parts) if parts == &[""])
+    }
+}
+
+/// Its folded segments, up to the first `**` or mark. One with a star is never blank in a path that
+/// matches, so it keeps those after it in their places.
+fn start(reading: &[Segment]) -> Vec<Option<String>> {
+    let plain = |segment: &Segment| match segment {
+        Segment::Glob(_, parts) if !parts.iter().any(|part| part.contains(MARKS)) => {
+            Some((parts.len() == 1).then(|| parts.concat()))
+        }
+        _ => None,
     };
-    let stop = path.iter().position(|segment| segment.contains(['?', '#', '\0']));
-    let lengths = [Some(path.len()), stop.map(|index| index + 1)].into_iter().flatten();
-    let whole: fn(&str) -> &str = |segment| segment;
-    lengths.flat_map(|length| [(length, whole), (length, without_parameters)]).any(
-        |(length, cut)| {
-            let folded = path[..length].iter().map(|segment| fold(cut(segment)));
-            walk(pattern(), &folded.filter(|text| !text.is_empty()).collect::<Vec<_>>(), matches)
-        },
-    )
+    reading.iter().filter(|own| !own.is_blank()).map_while(plain).collect()
 }
 
 /// Keeps, for each length, whether the pattern so far matches that much of the path.
@@ -160,7 +242,7 @@ fn decode(text: &str) -> Option<String> {
 }
 
 fn without_parameters(segment: &str) -> &str {
-    segment.split([';', '?', '#', '\0']).next().unwrap_or_default()
+    segment.split(MARKS).next().unwrap_or_default()
 }
 
 /// As a file system that ignores case, and dots and spaces at the end of a name, would have it.
@@ -168,45 +250,52 @@ fn fold(segment: &str) -> String {
     fold_case(segment.trim_end_matches(|c: char| c == '.' || c.is_whitespace()).trim_start())
 }
 
-fn fold_case(text: &str) -> String {
-    text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
-}
-
 impl FromStr for RequestPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let [method, path] = text.split_whitespace().collect::<Vec<_>>()[..] else {
+        let [method, target] = text.split_whitespace().collect::<Vec<_>>()[..] else {
             return Err("is not a method and a path, such as \"GET /repos/**\"".into());
         };
         if method != "*" && !method.chars().all(|c| c.is_ascii_alphabetic() || c == '-') {
             return Err("does not start with a method or *".into());
         }
-        if path.contains(['?', '#', ';']) {
-            return Err("has a query, a fragment or a parameter, which no rule looks at".into());
+        if target.contains(['#', ';']) {
+            return Err("has a # or a ;, which no rule looks at".into());
         }
+        let (path, query) = target.split_once('?').map_or((target, None), |(a, b)| (a, Some(b)));
         if path.split('/').any(|segment| segment.contains("**") && segment != "**") {
             return Err("has ** within a segment: write * there".into());
         }
-        // A noncharacter stands in for each star, so that `%2A` can be a star that is no wildcard.
-        const STAR: &str = "\u{ffff}";
-        let readings = Readings::of(&path.replace('*', STAR));
+        let read = |star: &str| {
+            let readings = Readings::of(&path.replace('*', star));
+            readings
+                .map(|own| own.strict)
+                .map_err(|why| format!("has a path that cannot match: {why}"))
+        };
+        if read("x")?.iter().flatten().any(|segment| segment.contains(STAND_INS)) {
+            return Err("has a code point that is no character".into());
+        }
+        // With a stand-in for each star, `%2A` can be a star that is no wildcard.
+        let star = &STAND_INS[0].to_string();
         let segment = |text: String| {
-            let parts = |text: &str| text.split(STAR).map(String::from).collect();
-            if text == STAR.repeat(2) {
+            let parts = |text: &str| text.split(star).map(String::from).collect();
+            if text == star.repeat(2) {
                 Segment::Any
             } else {
                 Segment::Glob(parts(&text), parts(&fold(&text)))
             }
         };
-        let readings = readings.map_err(|why| format!("has a path that cannot match: {why}"))?.0;
+        let readings: Vec<Vec<_>> =
+            read(star)?.into_iter().map(|own| own.into_iter().map(segment).collect()).collect();
+        let mut starts = Vec::from_iter(readings.iter().map(|own| start(own)));
+        starts.dedup();
         Ok(Self {
-            text: format!("{} {path}", method.to_ascii_uppercase()),
+            text: format!("{} {target}", method.to_ascii_uppercase()),
             method: (method != "*").then(|| method.to_ascii_uppercase()),
-            readings: readings
-                .into_iter()
-                .map(|own| own.into_iter().map(segment).collect())
-                .collect(),
+            readings,
+            query: query.map_or(Ok(Vec::new()), Condition::list)?,
+            starts,
         })
     }
 }
@@ -239,8 +328,10 @@ mod tests {
     fn held(pattern: &str, request: &str) -> (bool, bool) {
         let (pattern, (method, path)) =
             (pattern.parse::<RequestPattern>().unwrap(), request.split_once(' ').unwrap());
-        let path = Readings::of(path).unwrap();
-        (pattern.allows(method, &path), pattern.denies(method, &path))
+        let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        let (path, query) = (Readings::of(path).unwrap(), Parameters::of(query));
+        let held = |rigour| pattern.matches(method, &path, query.as_ref(), rigour);
+        (held(Rigour::Strict), held(Rigour::Loose))
     }
 
     #[test]
@@ -294,6 +385,7 @@ mod tests {
             assert!(!held("GET /a/*/c", request).0, "{request}");
         }
         assert!(!held("GET /*.png", "GET /admin;.png").0);
+        assert_eq!(held("GET /?a=1", "GET /?b=2;a=1"), (false, true));
     }
 
     #[test]
@@ -319,8 +411,15 @@ mod tests {
 
     #[test]
     fn a_suggestion_allows_its_request_and_no_wider_one() {
-        let pattern = RequestPattern::suggest("GET", "/a/*/\"$(x)");
+        let pattern = RequestPattern::suggest("GET", "/a/*/\"$(x)", "");
         assert_eq!(pattern, "GET /a/%2A/%22%24%28x%29");
         assert!(held(&pattern, "GET /a/*/\"$(x)").0 && !held(&pattern, "GET /a/b/\"$(x)").0);
+        assert_eq!(
+            RequestPattern::suggest("GET", "/", "a=*&b=[^.]+c"),
+            "GET /?a=%2A&b=%5B%5E.%5D%20c"
+        );
+        for hidden_star in ["GET /%EF%BF%BF", "GET /%25EF%25BF%25BF"] {
+            assert!(hidden_star.parse::<RequestPattern>().is_err());
+        }
     }
 }

@@ -1,0 +1,69 @@
+//! What a run has been granted, by its record.
+
+use std::collections::BTreeMap;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use casemate_evidence::Status;
+use casemate_policy::Policy;
+use casemate_runtime::{Home, read_policy};
+use serde_json::Value;
+
+use crate::events::text::plain;
+use crate::record;
+
+const POLICY_LIMIT: u64 = 64 << 20;
+
+/// The events are as the record has them.
+#[derive(Default)]
+pub(super) struct Standing {
+    pub(super) folder: PathBuf,
+    /// The last one that was set.
+    pub(super) policy: Policy,
+    pub(super) start: Value,
+    pub(super) host: Value,
+    /// Each `policy.set`.
+    pub(super) changes: Vec<Value>,
+    /// Each `share.add`, by its number.
+    pub(super) shares: BTreeMap<u64, Value>,
+    /// Each `gpu.lease`, `net.listen` and `run.contain`.
+    pub(super) others: Vec<Value>,
+}
+
+impl Standing {
+    /// Refuses a record that does not verify.
+    pub(super) fn read(home: &Home, run: &str, keys: &record::Keys) -> Result<Self> {
+        let (folder, record) = record::check(home, Some(Path::new(run)), keys)?;
+        ensure!(record.status != Status::Broken, "its record is broken: {}", record.message);
+        let mut this = Self::default();
+        for event in casemate_evidence::entries(&folder)? {
+            let event = event?;
+            let share = event["share"].as_u64().unwrap_or_default();
+            match event["kind"].as_str().unwrap_or_default() {
+                "run.start" => this.start = event,
+                "run.host" => this.host = event,
+                "policy.set" => this.changes.push(event),
+                "share.add" => drop(this.shares.insert(share, event)),
+                "gpu.lease" | "net.listen" | "run.contain" => this.others.push(event),
+                _ => {}
+            }
+        }
+        let name = plain(&this.changes.last().unwrap_or(&this.start)["policy"]);
+        let read = || {
+            let blob = casemate_evidence::blob(&folder, &name)?.take(POLICY_LIMIT);
+            anyhow::Ok(serde_json::from_reader(BufReader::new(blob))?)
+        };
+        this.policy = read().with_context(|| format!("cannot read the policy of {run}"))?;
+        Ok(Self { folder, ..this })
+    }
+}
+
+/// The policy in a file, or that of a run. A file cannot pass itself off as a run by its name.
+pub(super) fn policy_of(home: &Home, name: &Path) -> Result<Policy> {
+    let is_run = |name: &&str| !name.ends_with(".toml") && home.find(Some(name)).is_ok();
+    match name.to_str().filter(is_run) {
+        Some(run) => Ok(Standing::read(home, run, &record::Keys::default())?.policy),
+        None => read_policy(name),
+    }
+}

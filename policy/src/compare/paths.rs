@@ -1,0 +1,294 @@
+//! The paths of requests as languages, which mirror the matchers in `pattern.rs`.
+//!
+//! A word is one reading of a path, with a stand-in before each segment. The one after the first
+//! segment with a `?`, `#` or NUL is a second stand-in, since a loose match may end there.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use percent_encoding::utf8_percent_encode;
+
+use super::automaton::{Language, Search, Shape};
+use super::budget::{Budget, Limit, size};
+use crate::pattern::{MARKS, READINGS, RequestPattern, STAND_INS, STOPS, Segment, UNSAFE};
+use crate::wild::Rigour;
+
+const SLASH: char = STAND_INS[1];
+const CUT: char = STAND_INS[2];
+/// The most spellings of one word that are tried.
+const SPELLINGS: usize = 32;
+const KINDS: [&str; 7] = [
+    "\u{fdd0}",
+    "\u{fdd1}",
+    ".",
+    ";",
+    "?#\0",
+    " ",
+    "\t\n\x0b\x0c\r\u{85}\u{a0}\u{1680}\u{2000}\u{2001}\u{2002}\u{2003}\u{2004}\u{2005}\u{2006}\
+     \u{2007}\u{2008}\u{2009}\u{200a}\u{2028}\u{2029}\u{202f}\u{205f}\u{3000}",
+];
+
+pub(super) type Path<'a> = (&'a RequestPattern, Rigour);
+type Reading<'a> = (&'a [Segment], Rigour);
+/// The languages to meet and to miss, by address, and whether the answer must be tidy.
+type Question = (Vec<usize>, Vec<usize>, bool);
+
+/// Answers questions about paths, each only once.
+pub(super) struct Paths<'a> {
+    cut: Language,
+    climbing: Language,
+    tidy: Language,
+    languages: RefCell<HashMap<Reading<'a>, Rc<Language>>>,
+    answers: RefCell<HashMap<Question, Result<Option<String>, Limit>>>,
+}
+
+impl<'a> Paths<'a> {
+    pub(super) fn new() -> Self {
+        let rest = Shape::one(|c| c == CUT).then(Shape::any(|c| c != CUT)).maybe();
+        let stop = Shape::one(|c| STOPS.contains(&c)).then(Shape::any(in_segment)).then(rest);
+        let dots = Shape::any(|c| c == '.' || c == ' ').then(Shape::text(".")).maybe();
+        let after = Shape::one(|c| !in_name(c)).then(Shape::any(|_| true)).maybe();
+        let space = || Shape::any(char::is_whitespace);
+        let climbing =
+            [Shape::any(|_| true), slash(), space(), Shape::text("."), dots, space(), after];
+        let plain = |c| in_name(c) && !c.is_whitespace();
+        let segment =
+            || slash().then(Shape::any(plain)).then(Shape::one(|c| in_name(c) && is_solid(c)));
+        Self {
+            cut: Shape::any(|c| c != CUT && !STOPS.contains(&c)).then(stop.maybe()).language(false),
+            climbing: Shape::All(climbing.into()).language(false),
+            tidy: Shape::Either(vec![slash(), segment().then(segment().many())]).language(false),
+            languages: RefCell::default(),
+            answers: RefCell::default(),
+        }
+    }
+
+    /// A path that matches all of `within` and none of `avoid`, as `confirm` must agree.
+    /// The first of `within` is strict, and a second is loose.
+    pub(super) fn find<T>(
+        &self,
+        (within, avoid): (&[Path<'a>], &[Path<'a>]),
+        budget: &Budget,
+        confirm: impl Fn(String) -> Option<T>,
+    ) -> Result<Option<T>, Limit> {
+        // A strict match needs every reading and a loose one any. So a path can miss each strict
+        // pattern in a reading of its own, and a proof can rest on only one of them.
+        let (strict, loose): (Vec<_>, Vec<_>) =
+            avoid.iter().partition(|own| own.1 == Rigour::Strict);
+        let is_none = |within: &[Path<'a>], avoid: &[Path<'a>]| {
+            (0..READINGS).all(|at| self.ask((within, avoid), at, false, budget) == Ok(None))
+        };
+        if (within.len() > 1 || strict.is_empty()) && is_none(within, &loose) {
+            return Ok(None);
+        }
+        let (mut limit, mut tried) = (Limit::Spelling, Vec::new());
+        let mut witness = |question, at| {
+            let word =
+                self.ask(question, at, false, budget).inspect_err(|why| limit = *why).ok()??;
+            if tried.contains(&word) {
+                return None;
+            }
+            tried.push(word.clone());
+            let tidy = self.ask(question, at, true, budget).ok().flatten();
+            tidy.iter().chain([&word]).flat_map(|word| spellings(word)).find_map(&confirm)
+        };
+        if let Some(found) = (0..READINGS).find_map(|at| witness((within, avoid), at)) {
+            return Ok(Some(found));
+        }
+        let covers = |own: &Path<'a>| is_none(&within[..1], &[&loose[..], &[*own]].concat());
+        let is_denied = |at| self.ask((&within[..1], &loose), at, false, budget) == Ok(None);
+        if strict.iter().take_while(|_| budget.spend(1).is_ok()).any(covers)
+            || (0..READINGS).any(is_denied)
+        {
+            return Ok(None);
+        }
+        // Where a pattern's readings differ, only the first spells a path that it matches.
+        witness((&within[..1], &[]), 0).map(Some).ok_or(limit)
+    }
+
+    fn ask(
+        &self,
+        (within, avoid): (&[Path<'a>], &[Path<'a>]),
+        at: usize,
+        is_tidy: bool,
+        budget: &Budget,
+    ) -> Result<Option<String>, Limit> {
+        let read = |all: &[Path<'a>]| {
+            all.iter().map(|own| self.language(own, at, budget)).collect::<Result<Vec<_>, _>>()
+        };
+        let (within, avoid) = (read(within)?, read(avoid)?);
+        let answer = || {
+            let last = if is_tidy { &self.tidy } else { &self.cut };
+            let search = Search {
+                within: within.iter().map(Rc::as_ref).chain([last]).collect(),
+                invalid: avoid.iter().map(Rc::as_ref).chain([&self.climbing]).collect(),
+                avoid: Vec::new(),
+                kinds: if is_tidy { &KINDS[..1] } else { &KINDS },
+            };
+            Ok(search.run(budget)?.pop().map(|(word, _)| word))
+        };
+        let addresses =
+            |all: &[Rc<Language>]| all.iter().map(|own| Rc::as_ptr(own).addr()).collect();
+        let question = (addresses(&within), addresses(&avoid), is_tidy);
+        self.answers.borrow_mut().entry(question).or_insert_with(answer).clone()
+    }
+
+    fn language(
+        &self,
+        &(pattern, rigour): &Path<'a>,
+        at: usize,
+        budget: &Budget,
+    ) -> Result<Rc<Language>, Limit> {
+        budget.spend(16 + pattern.text.len())?;
+        let (reading, mut known) =
+            ((&pattern.readings[at][..], rigour), self.languages.borrow_mut());
+        if let Some(own) = known.get(&reading) {
+            return Ok(Rc::clone(own));
+        }
+        let stars = pattern.text.matches('*').count();
+        budget.afford(size(4 * pattern.text.len() + 24 * (reading.0.len() + stars), stars))?;
+        Ok(Rc::clone(known.entry(reading).or_insert(Rc::new(language(&reading)))))
+    }
+}
+
+/// Paths that may have this reading: the plain one, then each with one slash encoded.
+fn spellings(word: &str) -> Vec<String> {
+    const IN_SEGMENT: &percent_encoding::AsciiSet = &UNSAFE.add(b'/').remove(b';').remove(b'~');
+    let encode = |text| utf8_percent_encode(text, IN_SEGMENT).to_string();
+    let path = word.split([SLASH, CUT]).map(encode).collect::<Vec<_>>().join("/");
+    let path = if path.is_empty() || path.starts_with("//") { format!("/.{path}") } else { path };
+    let joined = |(at, _)| format!("{}%2F{}", &path[..at], &path[at + 1..]);
+    let all = [path.clone()].into_iter().chain(path.match_indices('/').skip(1).map(joined));
+    all.take(SPELLINGS).collect()
+}
+
+fn language(&(segments, rigour): &Reading) -> Language {
+    let any = || slash().then(Shape::any(in_segment)).many();
+    if rigour == Rigour::Strict {
+        let segment = |own: &Segment| match own {
+            Segment::Any => any(),
+            Segment::Glob(parts, _) => slash().then(strictly(parts)),
+        };
+        return Shape::All(segments.iter().map(segment).collect()).language(false);
+    }
+    let view = |is_cut: bool| {
+        let end = || Shape::any(|c| in_segment(c) && !is_solid(c));
+        let end = || if is_cut { end().then(parameters().maybe()) } else { end() };
+        let blanks = || slash().then(end()).many();
+        let segment = |own: &Segment| match own {
+            Segment::Any => any(),
+            Segment::Glob(_, parts) => {
+                Shape::All(vec![slash(), loosely(parts, is_cut), end(), blanks()])
+            }
+        };
+        let segments = segments.iter().filter(|own| !own.is_blank()).map(segment);
+        blanks().then(Shape::All(segments.collect()))
+    };
+    let rest = Shape::one(|c| c == CUT).then(Shape::any(|_| true)).maybe();
+    Shape::Either(vec![view(false), view(true)]).then(rest).language(true)
+}
+
+/// Both a segment and its name must match, and a name for which a star stands is not blank.
+fn strictly(parts: &[String]) -> Shape {
+    let last = match parts {
+        _ if parts.iter().any(|part| part.contains(MARKS)) => return Shape::Either(Vec::new()),
+        [_, .., last] => last,
+        _ => return Shape::text(&parts.concat()),
+    };
+    let star = || Shape::any(in_name);
+    let solid = || star().then(Shape::one(|c| in_name(c) && is_solid(c))).then(star());
+    let name = if parts.concat().contains(is_solid) {
+        joined(parts, |_| star())
+    } else {
+        let with = |chosen| joined(parts, |at| if at == chosen { solid() } else { star() });
+        Shape::Either((1..parts.len()).map(with).collect())
+    };
+    name.then(parameters().then(Shape::text(last)).maybe())
+}
+
+/// What must match is trimmed, so it starts with no space and ends with no space or dot.
+fn loosely(parts: &[String], is_cut: bool) -> Shape {
+    if is_cut && parts.iter().any(|part| part.contains(MARKS)) {
+        return Shape::Either(Vec::new());
+    }
+    let [any, solid, visible]: [fn(char) -> bool; 3] = if is_cut {
+        [in_name, |c| in_name(c) && is_solid(c), |c| in_name(c) && !c.is_whitespace()]
+    } else {
+        [in_segment, |c| in_segment(c) && is_solid(c), |c| in_segment(c) && !c.is_whitespace()]
+    };
+    let star = |at: usize| match (&parts[at - 1], &parts[at]) {
+        (before, after) if after.is_empty() => {
+            let end = Shape::any(any).then(Shape::one(solid));
+            if before.ends_with(is_solid) { end.maybe() } else { end }
+        }
+        (before, after) if before.is_empty() && after.starts_with(char::is_whitespace) => {
+            Shape::one(visible).then(Shape::any(any))
+        }
+        _ => Shape::any(any),
+    };
+    Shape::any(char::is_whitespace).then(joined(parts, star))
+}
+
+/// `star` is given the place of the part that follows it.
+fn joined(parts: &[String], star: impl Fn(usize) -> Shape) -> Shape {
+    let piece = |(at, part): (usize, &String)| {
+        (at > 0).then(|| star(at)).into_iter().chain([Shape::text(part)])
+    };
+    Shape::All(parts.iter().enumerate().flat_map(piece).collect())
+}
+
+fn slash() -> Shape {
+    Shape::one(|c| !in_segment(c))
+}
+
+fn parameters() -> Shape {
+    Shape::one(|c| MARKS.contains(&c)).then(Shape::any(in_segment))
+}
+
+fn in_segment(c: char) -> bool {
+    c != SLASH && c != CUT
+}
+
+fn in_name(c: char) -> bool {
+    in_segment(c) && !MARKS.contains(&c)
+}
+
+fn is_solid(c: char) -> bool {
+    c != '.' && !c.is_whitespace()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::pattern::Readings;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, max_global_rejects: 100_000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_language_has_just_the_paths_that_its_pattern_matches(
+            pattern in r"(/(\*\*|(s|S|ß|\*|\*|\.|%20|%3B){0,3})){1,2}",
+            path in r"(/(s|s|S|ß|x|\.| |\t|;|#){0,4}){1,3}",
+        ) {
+            let (pattern, readings) = (format!("GET {pattern}").parse::<RequestPattern>(), Readings::of(&path));
+            prop_assume!(pattern.is_ok() && !path.starts_with("//") && !path.split('/').any(|own| own == "."));
+            let cut = path.find('#').and_then(|stop| Some(stop + path[stop..].find('/')?));
+            let stand_in = |(at, c)| if Some(at) == cut { CUT } else if c == '/' { SLASH } else { c };
+            let word = Shape::text(&String::from_iter(path.char_indices().map(stand_in))).language(false);
+            let (pattern, paths) = (pattern.unwrap(), Paths::new());
+            let has = |language| {
+                let (within, invalid, avoid) = (vec![&word, &paths.cut, language], Vec::new(), Vec::new());
+                !Search { within, invalid, avoid, kinds: &[] }.run(&Budget::new()).unwrap().is_empty()
+            };
+            prop_assert_eq!(has(&paths.climbing), readings.is_err());
+            let all = [Rigour::Strict, Rigour::Loose].map(|own| (own, language(&(&pattern.readings[0], own))));
+            for (readings, (rigour, language)) in readings.iter().cycle().zip(&all) {
+                prop_assert_eq!(has(language), pattern.matches_path(readings, *rigour), "{:?}", rigour);
+            }
+        }
+    }
+}

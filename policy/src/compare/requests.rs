@@ -1,0 +1,133 @@
+//! Compares the requests that two policies allow at one endpoint.
+//!
+//! One act is enough. If the old policy refuses a body with several, it refuses one of them alone.
+
+use std::collections::HashSet;
+
+use super::budget::Limit;
+use super::solve::{Sample, Term};
+use super::terms::Terms;
+use super::{Prover, Widening, Witness};
+use crate::pattern::AMBIGUOUS_PATH;
+use crate::rule::Rule;
+use crate::{Denial, Grant, Host, Policy};
+
+impl<'a> Prover<'a> {
+    pub(super) fn requests(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
+        let terms = |policy| Terms::of(policy, (host, port), &self.solver.budget);
+        let (mut old, new) = (terms(self.old)?, terms(self.new)?);
+        let was_opaque = self.old.is_opaque(host, port);
+        // What both deny needs no search.
+        let denies = || old.denies.iter().chain(&new.denies).map(|(_, own)| own);
+        self.solver.budget.spend(denies().map(Term::weight).sum())?;
+        let kept = HashSet::<_>::from_iter(new.denies.iter().map(|(_, own)| own.meaning()));
+        old.denies.retain(|(_, own)| !kept.contains(&own.meaning()));
+        for &(rule, own) in &new.allows {
+            let budget = &self.solver.budget;
+            let (old, new) = (old.near(&own, budget)?, new.near(&own, budget)?);
+            let weight = old.all().chain(new.all()).map(Term::weight).sum::<usize>();
+            let obstacles = &new.obstacles(own.act.is_some());
+            let lent = rule.credential.as_ref();
+            let alike = lent
+                .filter(|_| !was_opaque)
+                .map(|name| self.same_secret[name].clone())
+                .unwrap_or_default();
+            let mut seek = |other: Option<Term<'a>>, avoid: &[&[Term<'a>]], lent: Option<&str>| {
+                let key =
+                    (std::ptr::from_ref(rule).addr(), own.id(), other.map(|other| other.id()));
+                if self.shown.contains(&key) {
+                    return Ok(());
+                }
+                let within = Vec::from_iter([own].into_iter().chain(other));
+                let avoid =
+                    Vec::from_iter(avoid.iter().copied().flatten().chain(obstacles).copied());
+                let confirm = |sample: Sample| {
+                    let length = sample.target.len() + sample.act.as_ref().map_or(0, String::len);
+                    self.solver.budget.spend((256 + weight) * (8 + length / 4)).ok()?;
+                    // Another rule may let it through, and without this one's credential.
+                    let is_own = |found: &Widening| {
+                        rule.credential.iter().all(|own| found.credentials.contains(own))
+                    };
+                    self.confirm((host, port), sample, lent).filter(is_own)
+                };
+                let found = self.solver.find(&within, &avoid, confirm);
+                if self.note(&rule.source, found) {
+                    self.shown.insert(key);
+                }
+                self.solver.budget.spend(1)
+            };
+            for (_, deny) in &old.denies {
+                seek(Some(*deny), &[], None)?;
+            }
+            let lent = rule.credential.as_deref();
+            for lent in [None].into_iter().chain(lent.map(Some)) {
+                let lends = |theirs: &Rule| {
+                    lent.is_none()
+                        || theirs.credential.as_ref().is_some_and(|own| alike.contains(&own))
+                };
+                let allows =
+                    old.allows.iter().filter(|(theirs, _)| lends(theirs)).map(|(_, term)| *term);
+                let (inside, plain): (Vec<_>, Vec<_>) = allows.partition(|term| term.act.is_some());
+                for guard in &old.guards {
+                    seek(Some(*guard), &[&inside], lent)?;
+                }
+                seek(None, &[&inside, &plain, &old.guards], lent)?;
+            }
+        }
+        // Only a rule with no `allow` lets these through. Where it is wider for others too, that will do.
+        let mut open = new.allows.iter().filter(|(rule, _)| rule.allow.is_none());
+        let sample = Sample { method: "GET".into(), target: AMBIGUOUS_PATH.into(), act: None };
+        if open.any(|(rule, own)| {
+            !self.shown.contains(&(std::ptr::from_ref(rule).addr(), own.id(), None))
+        }) {
+            self.solver.budget.spend(1024 + self.result.widenings.len())?;
+            let found = self.confirm((host, port), sample, None);
+            let is_plain = |own: &Widening| {
+                own.credentials.is_empty()
+                    && self.result.widenings.iter().any(|other| other.rule == own.rule)
+            };
+            let found = found.filter(|own| !is_plain(own));
+            self.result.widenings.extend(found);
+        }
+        Ok(())
+    }
+
+    /// Puts a sample to both policies. With `lent`, that credential must be newly lent to it.
+    fn confirm(
+        &self,
+        (host, port): (&Host, u16),
+        sample: Sample,
+        lent: Option<&str>,
+    ) -> Option<Widening> {
+        let (grant, earlier) =
+            (sample.decide(self.new, host, port).ok()?, sample.decide(self.old, host, port));
+        // Where nothing reads a request, nothing puts a secret in it.
+        let was_read = !self.old.is_opaque(host, port);
+        let is_new = |name: &&String| {
+            let lent_before = |earlier: &Grant| {
+                self.same_secret[*name].iter().any(|own| earlier.binds(own).is_some())
+            };
+            grant.binds(name).is_some() && !(was_read && earlier.as_ref().is_ok_and(lent_before))
+        };
+        let credentials = Vec::from_iter(self.new.credentials.keys().filter(is_new).cloned());
+        let (rule, before) = match earlier {
+            Err(denial) => (grant.rule(), denial.to_string()),
+            Ok(_) => (
+                grant.binds(lent.or(credentials.first().map(String::as_str))?)?,
+                "it may not carry that secret".into(),
+            ),
+        };
+        if lent.is_some_and(|lent| !credentials.iter().any(|own| own == lent)) {
+            return None;
+        }
+        let is_read = |policy: &Policy| {
+            let Sample { method, target, .. } = &sample;
+            let request = crate::Request { host, port, method, target, content: None };
+            matches!(policy.decide_request(request), Err(Denial::Unread(_)))
+        };
+        let body = (is_read(self.old) || is_read(self.new)).then(|| sample.body());
+        let Sample { method, target, .. } = sample;
+        let witness = Witness::Request { host: host.to_string(), port, method, target, body };
+        Some(Widening { rule: rule.into(), witness, credentials, before })
+    }
+}

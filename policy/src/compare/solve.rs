@@ -1,0 +1,297 @@
+//! Looks for a request that meets some terms and none of some others.
+//!
+//! A request misses a term if it misses any part of it. So its method, its act and each parameter are
+//! chosen in turn, in every way that leaves a least set of terms, and its path must miss what is left.
+
+use std::collections::BTreeSet;
+
+use percent_encoding::utf8_percent_encode;
+
+use super::automaton::{Language, Search, Shape, keep_least};
+use super::budget::{Budget, Limit, size};
+use super::paths::Paths;
+use crate::inside::{
+    ActPattern, CALL, EMPTY, OPERATIONS, PROBE, PUSH, REPLY, TOOL_CALL, is_in_name,
+};
+use crate::pattern::{RequestPattern, UNSAFE};
+use crate::query::Condition;
+use crate::wild::{Piece, Rigour, Wild};
+
+/// A set of requests.
+#[derive(Clone, Copy)]
+pub(super) struct Term<'a> {
+    pub(super) pattern: &'a RequestPattern,
+    pub(super) rigour: Rigour,
+    /// Whether any method will do.
+    pub(super) is_guard: bool,
+    pub(super) act: Option<&'a ActPattern>,
+}
+
+/// A request, or as much of one as has been chosen.
+#[derive(Clone, Default)]
+pub(super) struct Sample {
+    pub(super) method: String,
+    pub(super) target: String,
+    pub(super) act: Option<String>,
+}
+
+/// Samples, each with the terms that it has yet to miss.
+type Choices = Vec<(Sample, BTreeSet<usize>)>;
+
+pub(super) struct Solver<'a> {
+    pub(super) budget: Budget,
+    paths: Paths<'a>,
+}
+
+impl<'a> Solver<'a> {
+    pub(super) fn new() -> Self {
+        Self { budget: Budget::new(), paths: Paths::new() }
+    }
+
+    /// The first of `within` is strict, and a second is loose. Without an act in the first, the
+    /// request has none. `confirm` has the last word on each sample.
+    pub(super) fn find<T>(
+        &self,
+        within: &[Term<'a>],
+        avoid: &[Term<'a>],
+        confirm: impl Fn(Sample) -> Option<T>,
+    ) -> Result<Option<T>, Limit> {
+        let can_meet = |other: &&Term| {
+            other.act.is_none_or(|act| within[0].act.is_some_and(|own| own.may_meet(act)))
+                && within[0].pattern.may_meet(other.pattern)
+        };
+        let weight = within.iter().chain(avoid).map(Term::weight).sum::<usize>();
+        let parameters = within.iter().map(|own| own.pattern.query.len()).sum::<usize>();
+        self.budget.spend(256 + weight * (1 + parameters))?;
+        if !within.iter().all(|own| can_meet(&own)) {
+            return Ok(None);
+        }
+        // A parameter that nothing asks for is left out.
+        let is_asked = |own: &Condition| within.iter().any(|term| term.condition(own).is_some());
+        let avoid =
+            avoid.iter().filter(can_meet).filter(|own| own.pattern.query.iter().all(is_asked));
+        let avoid = Vec::from_iter(avoid.copied());
+        if within.iter().any(|own| avoid.iter().any(|other| other.is(own))) {
+            return Ok(None);
+        }
+        let mut choices = methods(within, &avoid);
+        if within[0].act.is_some() {
+            choices = self.combine(&choices, &self.acts(within, &avoid)?)?;
+        }
+        let mut asked = BTreeSet::new();
+        for own in within.iter().flat_map(|term| &term.pattern.query) {
+            if asked.insert(&own.name.folded) {
+                choices = self.combine(&choices, &self.values(own, within, &avoid)?)?;
+            }
+        }
+        let (path, mut answer) = (|term: &Term<'a>| (term.pattern, term.rigour), Ok(None));
+        for (sample, left) in choices {
+            let left = Vec::from_iter(left.iter().map(|at| path(&avoid[*at])));
+            let query = sample.target.replacen('&', "?", 1);
+            let confirm =
+                |path: String| confirm(Sample { target: path + &query, ..sample.clone() });
+            match self.paths.find(
+                (&Vec::from_iter(within.iter().map(path)), &left),
+                &self.budget,
+                confirm,
+            ) {
+                Ok(None) => {}
+                Ok(found) => return Ok(found),
+                Err(limit) => answer = Err(limit),
+            }
+        }
+        answer
+    }
+
+    fn acts(&self, within: &[Term], avoid: &[Term]) -> Result<Choices, Limit> {
+        let acts = within.iter().chain(avoid).filter_map(|term| term.act);
+        self.budget
+            .afford(size(128, 0) + acts.flat_map(|act| &act.words).map(wild_size).sum::<usize>())?;
+        let language = |term: &Term| {
+            let words = term.act?.words.iter().map(|own| wild(own, term.rigour, true));
+            let words = words.reduce(|start, word| start.then(Shape::text(" ")).then(word))?;
+            let rest = Shape::text(" ").then(Shape::any(|_| true)).maybe();
+            Some(words.then(rest).language(term.rigour == Rigour::Loose))
+        };
+        let tool = format!("{CALL} {TOOL_CALL}");
+        let named = Shape::Either(
+            [&[CALL, &tool, PUSH], &OPERATIONS[..]].concat().into_iter().map(Shape::text).collect(),
+        );
+        let named = Shape::All(vec![
+            named,
+            Shape::text(" "),
+            Shape::one(is_in_name),
+            Shape::any(is_in_name),
+        ]);
+        let valid = Shape::Either(
+            [REPLY, EMPTY, PROBE].map(Shape::text).into_iter().chain([named]).collect(),
+        );
+        let climbing =
+            [Shape::text(PUSH), Shape::any(|_| true), Shape::text(".."), Shape::any(|_| true)];
+        // No name in GraphQL starts with a digit.
+        let numbered = [
+            Shape::Either(OPERATIONS.map(Shape::text).into()),
+            Shape::text(" "),
+            Shape::one(|c| c.is_ascii_digit()),
+            Shape::any(|_| true),
+        ];
+        let invalid =
+            vec![Shape::text(&tool), Shape::All(climbing.into()), Shape::All(numbered.into())];
+        let invalid = Shape::Either(invalid).language(true);
+        let within = within.iter().filter_map(language).chain([valid.language(false)]);
+        let words =
+            self.words(within.collect(), Some(&invalid), avoid.iter().map(language).collect())?;
+        Ok(words
+            .into_iter()
+            .map(|(act, left)| (Sample { act: Some(act), ..Sample::default() }, left))
+            .collect())
+    }
+
+    /// The ways to give one parameter.
+    fn values(&self, own: &Condition, within: &[Term], avoid: &[Term]) -> Result<Choices, Limit> {
+        let conditions = within.iter().chain(avoid).filter_map(|term| term.condition(own));
+        self.budget.afford(conditions.map(|own| wild_size(&own.value)).sum())?;
+        let language = |term: &Term| {
+            let (theirs, is_loose) = (term.condition(own)?, term.rigour == Rigour::Loose);
+            let is_met = is_loose || theirs.name.written == own.name.written;
+            let shape = if is_met {
+                wild(&theirs.value, term.rigour, false)
+            } else {
+                Shape::Either(Vec::new())
+            };
+            Some(shape.language(is_loose))
+        };
+        let within = within.iter().filter_map(language).collect();
+        let safe = |text: &str| utf8_percent_encode(text, UNSAFE).to_string();
+        let single = self.words(within, None, avoid.iter().map(language).collect())?;
+        let pair = |(value, left): (String, _)| {
+            (format!("&{}={}", safe(&own.name.written), safe(&value)), left)
+        };
+        let single = Vec::from_iter(single.into_iter().map(pair));
+        // When it is repeated, a strict term needs all of the values, and a loose one any.
+        let (mut all, mut open) = (single.clone(), single.clone());
+        while let Some((start, first)) = open.pop() {
+            for (more, second) in &single {
+                self.budget.spend(choice_steps(all.len(), &first, start.len() + more.len()))?;
+                let is_left = |at: &&usize| {
+                    avoid[**at].rigour == Rigour::Loose
+                        || (first.contains(at) && second.contains(at))
+                };
+                let both = (
+                    format!("{start}{more}"),
+                    first.union(second).filter(is_left).copied().collect(),
+                );
+                open.extend(keep_least(&mut all, both.clone()).then_some(both));
+            }
+        }
+        Ok(all
+            .into_iter()
+            .map(|(target, left)| (Sample { target, ..Sample::default() }, left))
+            .collect())
+    }
+
+    /// A term with no language in `avoid` is left by any word.
+    fn words(
+        &self,
+        within: Vec<Language>,
+        invalid: Option<&Language>,
+        avoid: Vec<Option<Language>>,
+    ) -> Result<Vec<(String, BTreeSet<usize>)>, Limit> {
+        let (asking, others): (Vec<_>, Vec<_>) =
+            (0..avoid.len()).partition(|at| avoid[*at].is_some());
+        let search = Search {
+            within: within.iter().collect(),
+            invalid: Vec::from_iter(invalid),
+            avoid: avoid.iter().flatten().collect(),
+            kinds: &["."],
+        };
+        let left =
+            |met: BTreeSet<usize>| met.iter().map(|at| asking[*at]).chain(others.clone()).collect();
+        let outcomes = search.run(&self.budget)?;
+        self.budget.spend(32 * outcomes.len() * others.len())?;
+        Ok(outcomes.into_iter().map(|(word, met)| (word, left(met))).collect())
+    }
+
+    fn combine(&self, earlier: &Choices, more: &Choices) -> Result<Choices, Limit> {
+        let mut all = Vec::new();
+        for ((start, first), (rest, second)) in
+            earlier.iter().flat_map(|a| more.iter().map(move |b| (a, b)))
+        {
+            let act = start.act.as_ref().or(rest.act.as_ref()).map_or(0, String::len);
+            self.budget.spend(choice_steps(
+                all.len(),
+                first,
+                start.target.len() + rest.target.len() + act,
+            ))?;
+            let (target, act) = (
+                format!("{}{}", start.target, rest.target),
+                start.act.clone().or(rest.act.clone()),
+            );
+            keep_least(
+                &mut all,
+                (Sample { method: start.method.clone(), target, act }, first & second),
+            );
+        }
+        Ok(all)
+    }
+}
+
+impl<'a> Term<'a> {
+    /// The steps that it takes to look through it.
+    pub(super) fn weight(&self) -> usize {
+        8 + self.pattern.text.len() + self.act.map_or(0, |act| act.text.len())
+    }
+
+    /// As it is written, which is the same in any policy.
+    pub(super) fn meaning(&self) -> (&'a str, Rigour, bool, Option<&'a str>) {
+        (&self.pattern.text, self.rigour, self.is_guard, self.act.map(|act| &act.text[..]))
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        Self { act: self.act.or(other.act), ..*self }.meaning() == other.meaning()
+    }
+
+    fn condition(&self, like: &Condition) -> Option<&'a Condition> {
+        self.pattern.query.iter().find(|own| own.name.folded == like.name.folded)
+    }
+}
+
+/// Tries the usual ones, those that are asked for, and one that no pattern can name.
+fn methods(within: &[Term], avoid: &[Term]) -> Choices {
+    let named = within.iter().filter_map(|term| term.pattern.method.as_deref());
+    let mut all = Vec::new();
+    for method in named.chain(["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OTHER1"]) {
+        let meets = |term: &Term| term.is_guard || term.pattern.matches_method(method, term.rigour);
+        if within.iter().all(meets) {
+            let left = (0..avoid.len()).filter(|at| meets(&avoid[*at])).collect();
+            keep_least(&mut all, (Sample { method: method.into(), ..Sample::default() }, left));
+        }
+    }
+    all
+}
+
+/// The steps that it takes to make one more choice, and to hold it against those that there are.
+fn choice_steps(earlier: usize, left: &BTreeSet<usize>, length: usize) -> usize {
+    length + 2 * (16 + earlier) * (2 + left.len())
+}
+
+fn wild_size(wild: &Wild) -> usize {
+    let states = |piece: &Piece| match piece {
+        Piece::Text(written, folded) => written.len().max(folded.len()),
+        Piece::Anything | Piece::Undotted => 1,
+    };
+    size(2 + wild.0.iter().map(states).sum::<usize>(), wild.0.len() / 2)
+}
+
+fn wild(wild: &Wild, rigour: Rigour, is_word: bool) -> Shape {
+    let piece = |piece: &Piece| match (piece, is_word) {
+        (Piece::Text(written, folded), _) => {
+            Shape::text(if rigour == Rigour::Loose { folded } else { written })
+        }
+        (Piece::Anything, true) => Shape::any(|c| c != ' '),
+        (Piece::Anything, false) => Shape::any(|_| true),
+        (Piece::Undotted, true) => Shape::any(|c| c != ' ' && c != '.'),
+        (Piece::Undotted, false) => Shape::any(|c| c != '.'),
+    };
+    Shape::All(wild.0.iter().map(piece).collect())
+}

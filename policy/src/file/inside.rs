@@ -1,0 +1,194 @@
+//! A rule's tables `mcp`, `jsonrpc`, `graphql` and `git`, and the patterns that they stand for.
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{ParseError, Source};
+use crate::inside::{ActPattern, CALL, EMPTY, Inside, OPERATIONS, PROBE, PUSH, REPLY, TOOL_CALL};
+use crate::pattern::RequestPattern;
+use crate::rule::Rule;
+
+/// What a client of MCP sends to keep a session going.
+const SESSION: [&str; 5] =
+    ["call initialize", "call ping", "call notifications/*", "call tools/list", REPLY];
+/// Servers take these from the URL too, and may then prefer them to the body.
+const GRAPHQL_PARAMETERS: [&str; 4] = ["query", "extensions", "documentId", "doc_id"];
+const RPC_PARAMETERS: [&str; 2] = ["method", "params"];
+
+/// The most bytes of `push` in a file, counted for each of `repos`, as each gets a copy.
+pub(super) const PUSH_LIMIT: usize = 1 << 20;
+
+type Texts = Vec<Spanned<String>>;
+
+#[derive(Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table such as { path = \"/mcp\", tools = [\"search\"] }"
+)]
+pub(super) struct RpcEntry {
+    path: Spanned<String>,
+    #[serde(default)]
+    methods: Texts,
+    #[serde(default)]
+    tools: Texts,
+    #[serde(default)]
+    deny_methods: Texts,
+    #[serde(default)]
+    deny_tools: Texts,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table such as { path = \"/graphql\", allow = [\"query\"] }"
+)]
+pub(super) struct GraphqlEntry {
+    path: Spanned<String>,
+    #[serde(default)]
+    allow: Texts,
+    #[serde(default)]
+    deny: Texts,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { repos = [\"/acme/site\"] }")]
+pub(super) struct GitEntry {
+    repos: Texts,
+    #[serde(default)]
+    push: Texts,
+}
+
+impl GitEntry {
+    /// What it counts towards [`PUSH_LIMIT`].
+    pub(super) fn size(&self) -> usize {
+        let branch = |name: &Spanned<String>| "push refs/heads/".len() + name.get_ref().len();
+        self.repos.len() * self.push.iter().map(branch).sum::<usize>()
+    }
+}
+
+impl Source<'_> {
+    pub(super) fn rpc(
+        &self,
+        rule: &mut Rule,
+        entry: &RpcEntry,
+        is_mcp: bool,
+    ) -> Result<(), ParseError> {
+        let calls = |methods, tools| {
+            let tools = self.acts(tools, |tool| word(&format!("{CALL} {TOOL_CALL}"), tool))?;
+            Ok([self.acts(methods, |method| word(CALL, method))?, tools].concat())
+        };
+        let mut allow = calls(&entry.methods, &entry.tools)?;
+        let deny = calls(&entry.deny_methods, &entry.deny_tools)?;
+        allow.extend(fixed(if is_mcp { &SESSION } else { &[] }));
+        rule.inside.push(Inside { request: self.guarded("POST", &entry.path, "")?, allow, deny });
+        // The server's own stream, and the end of a session.
+        for method in ["GET", "DELETE"].into_iter().filter(|_| is_mcp) {
+            let request = self.guarded(method, &entry.path, "")?;
+            rule.inside.push(Inside { request, allow: fixed(&[EMPTY]), deny: Vec::new() });
+        }
+        self.deny_parameters(rule, &entry.path, &RPC_PARAMETERS)
+    }
+
+    pub(super) fn graphql(&self, rule: &mut Rule, entry: &GraphqlEntry) -> Result<(), ParseError> {
+        let field = |text: &str| {
+            let (operation, field) = text.split_once(' ').unwrap_or((text, "*"));
+            let (operation, field) = (operation.to_ascii_lowercase(), field.trim());
+            let is_field = field.chars().all(|c| c.is_ascii_alphanumeric() || "_*".contains(c));
+            if !OPERATIONS.contains(&operation.as_str()) || !is_field {
+                return Err(
+                    "is not query, mutation or subscription, with a root field or none".into()
+                );
+            }
+            word(&operation, field)
+        };
+        let (allow, deny) = (self.acts(&entry.allow, field)?, self.acts(&entry.deny, field)?);
+        rule.inside.push(Inside { request: self.guarded("POST", &entry.path, "")?, allow, deny });
+        self.deny_parameters(rule, &entry.path, &GRAPHQL_PARAMETERS)
+    }
+
+    /// The four requests of gitprotocol-http(5). Only that of a push has to be read.
+    pub(super) fn git(&self, rule: &mut Rule, entry: &GitEntry) -> Result<(), ParseError> {
+        let reference = |name: &str| {
+            word(
+                PUSH,
+                &format!("{}{name}", if name.starts_with("refs/") { "" } else { "refs/heads/" }),
+            )
+        };
+        let mut allow = self.acts(&entry.push, reference)?;
+        let mut unread =
+            vec![("GET", "/info/refs?service=git-upload-pack"), ("POST", "/git-upload-pack")];
+        if !allow.is_empty() {
+            allow.extend(fixed(&[PROBE]));
+            unread.push(("GET", "/info/refs?service=git-receive-pack"));
+        }
+        for repo in &entry.repos {
+            let path = repo.get_ref().trim_end_matches('/');
+            let path = path.strip_suffix(".git").unwrap_or(path);
+            // Servers take a repository's name with `.git` or without.
+            let suffixes: &[_] =
+                if path.ends_with('*') || path.is_empty() { &[""] } else { &["", ".git"] };
+            for suffix in suffixes {
+                let repo = Spanned::new(repo.span(), format!("{path}{suffix}"));
+                let request = self.guarded("POST", &repo, "/git-receive-pack")?;
+                rule.inside.push(Inside { request, allow: allow.clone(), deny: Vec::new() });
+                for (method, rest) in &unread {
+                    let pattern =
+                        self.value(&repo, |repo| format!("{method} {repo}{rest}").parse())?;
+                    rule.allow.get_or_insert_default().push(pattern);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn acts(
+        &self,
+        texts: &Texts,
+        parse: impl Fn(&str) -> Result<ActPattern, String>,
+    ) -> Result<Vec<ActPattern>, ParseError> {
+        texts.iter().map(|text| self.value(text, &parse)).collect()
+    }
+
+    /// It must match loosely whatever it matches strictly, and `a.*` would not match `a.` loosely.
+    fn guarded(
+        &self,
+        method: &str,
+        path: &Spanned<String>,
+        rest: &str,
+    ) -> Result<RequestPattern, ParseError> {
+        self.value(path, |path| {
+            let is_odd = |segment: &str| segment.trim_end_matches('.').ends_with(".*");
+            let path = format!("{path}{rest}");
+            if !path.starts_with('/')
+                || path.contains(['?', '%', ' '])
+                || path.split('/').any(is_odd)
+            {
+                return Err("is not a path such as /api/*/rpc, without ?, % or a last .*".into());
+            }
+            format!("{method} {path}").parse()
+        })
+    }
+
+    fn deny_parameters(
+        &self,
+        rule: &mut Rule,
+        path: &Spanned<String>,
+        names: &[&str],
+    ) -> Result<(), ParseError> {
+        for name in names {
+            rule.deny.push(self.value(path, |path| format!("* {path}?{name}=*").parse())?);
+        }
+        Ok(())
+    }
+}
+
+fn word(start: &str, name: &str) -> Result<ActPattern, String> {
+    if name.contains(' ') {
+        return Err("is not a name: it has a space".into());
+    }
+    format!("{start} {name}").parse()
+}
+
+fn fixed(acts: &[&str]) -> Vec<ActPattern> {
+    acts.iter().flat_map(|act| act.parse()).collect()
+}

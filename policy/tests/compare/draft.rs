@@ -1,0 +1,273 @@
+//! Random policies, from so few words that their rules often overlap.
+
+use std::collections::BTreeMap;
+
+use casemate_policy::Policy;
+
+/// SplitMix64, so that a seed means the same with any version of any library.
+pub struct Dice(pub u64);
+
+/// What most of a policy is about.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Theme {
+    Routes,
+    Paths,
+    Queries,
+    Bodies,
+    Shares,
+}
+
+/// A policy that can be edited: each table's name, and the TOML of its keys.
+#[derive(Clone)]
+pub struct Draft(pub Vec<(&'static str, Table)>);
+
+pub type Table = BTreeMap<&'static str, Field>;
+
+#[derive(Clone)]
+pub enum Field {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Dice {
+    pub fn below(&mut self, count: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        usize::try_from((mixed ^ (mixed >> 31)) % count as u64).unwrap()
+    }
+
+    pub fn one_in(&mut self, count: usize) -> bool {
+        self.below(count) == 0
+    }
+
+    /// One of the choices that bars divide.
+    pub fn pick<'a>(&mut self, choices: &'a str) -> &'a str {
+        choices.split('|').nth(self.below(choices.split('|').count())).unwrap()
+    }
+
+    fn text(&mut self, choices: &str) -> Field {
+        Field::One(format!("'{}'", self.pick(choices)))
+    }
+
+    fn texts(&mut self, most: usize, choices: &str) -> Field {
+        self.list(most, |dice| dice.pick(choices).into())
+    }
+
+    fn list(&mut self, most: usize, make: impl Fn(&mut Self) -> String) -> Field {
+        Field::Many((0..=self.below(most)).map(|_| format!("'{}'", make(self))).collect())
+    }
+}
+
+impl Draft {
+    pub fn new(dice: &mut Dice, theme: Theme) -> Self {
+        loop {
+            let mut tables = Vec::from_iter((0..=dice.below(3)).map(|_| table(dice, theme)));
+            for name in ["credentials.j", "credentials.k"] {
+                tables.push((name, credential(dice)));
+            }
+            if Self(tables.clone()).policy().is_some() {
+                return Self(tables);
+            }
+        }
+    }
+
+    /// With one small change, so that a difference which is overlooked is the only one.
+    pub fn edited(&self, dice: &mut Dice, theme: Theme) -> Self {
+        loop {
+            let (mut tables, at) = (self.0.clone(), dice.below(self.0.len()));
+            let (name, fresh) = table(dice, theme);
+            match dice.below(8) {
+                0 => tables.insert(at, (name, fresh)),
+                1 => drop(tables.remove(at)),
+                2 if tables[at].0.starts_with("credentials") => tables[at].1 = credential(dice),
+                _ if tables[at].0 == name => edit(dice, &mut tables[at].1, &fresh),
+                _ => continue,
+            }
+            let draft = Self(tables);
+            if !draft.0.is_empty() && draft.text() != self.text() && draft.policy().is_some() {
+                return draft;
+            }
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let table = |(name, table): &(&str, Table)| {
+            let line = |(key, field): (_, &Field)| match field {
+                Field::One(value) => format!("{key} = {value}\n"),
+                Field::Many(all) => format!("{key} = [{}]\n", all.join(", ")),
+            };
+            let is_single = name.contains('.') || *name == "limits";
+            let head = if is_single { format!("[{name}]") } else { format!("[[{name}]]") };
+            format!("{head}\n{}", String::from_iter(table.iter().map(line)))
+        };
+        format!("version = 1\n{}", String::from_iter(self.0.iter().map(table)))
+    }
+
+    /// The source of one table.
+    pub fn source(&self, at: usize) -> String {
+        format!("p:{}", 2 + self.0[..at].iter().map(|(_, own)| 1 + own.len()).sum::<usize>())
+    }
+
+    pub fn policy(&self) -> Option<Policy> {
+        Policy::parse("p", self.text().as_bytes()).ok()
+    }
+
+    /// All the values of these keys, without their quotes.
+    pub fn values(&self, keys: &[&str]) -> Vec<&str> {
+        let fields =
+            self.0.iter().flat_map(|(_, own)| own.iter().filter(|own| keys.contains(own.0)));
+        let values = fields.flat_map(|(_, field)| match field {
+            Field::One(value) => std::slice::from_ref(value),
+            Field::Many(all) => all,
+        });
+        values.map(|value| value.trim_matches('\'')).collect()
+    }
+}
+
+fn edit(dice: &mut Dice, table: &mut Table, fresh: &Table) {
+    let keys = Vec::from_iter(table.keys().chain(fresh.keys()).copied());
+    let key = keys[dice.below(keys.len())];
+    match (table.get_mut(key), fresh.get(key)) {
+        (Some(Field::Many(own)), Some(Field::Many(more))) if !own.is_empty() => {
+            if !dice.one_in(3) {
+                own.remove(dice.below(own.len()));
+            }
+            own.extend((!dice.one_in(3)).then(|| more[0].clone()));
+        }
+        (_, Some(field)) => drop(table.insert(key, field.clone())),
+        (_, None) => drop(table.remove(key)),
+    }
+}
+
+fn credential(dice: &mut Dice) -> Table {
+    let from = dice.pick(
+        "{ env = 'A' }|{ env = 'A' }|{ env = 'B' }|{ file = 'a' }|{ file = './a' }|{ command = ['a'] }",
+    );
+    Table::from([("from", Field::One(from.into()))])
+}
+
+fn table(dice: &mut Dice, theme: Theme) -> (&'static str, Table) {
+    match theme {
+        Theme::Shares => ("shares", share(dice)),
+        Theme::Routes if dice.one_in(10) => ("canaries", [("host", dice.text(HOSTS))].into()),
+        Theme::Routes if dice.one_in(12) => {
+            let key = dice.pick("connections|requests_per_second|bytes_out");
+            ("limits", [(key, Field::One(dice.pick("1|2").into()))].into())
+        }
+        Theme::Routes => ("egress", route(dice)),
+        _ => ("egress", requests(dice, theme)),
+    }
+}
+
+const HOSTS: &str =
+    "a.test|b.a.test|x.a.test|*.a.test|*.a.test|**.a.test|**.a.test|*.b.a.test|**.test|10.0.0.1";
+
+fn route(dice: &mut Dice) -> Table {
+    let ports = Field::Many(dice.pick("443|443|80|80 443").split(' ').map(String::from).collect());
+    let mut table = Table::from([("host", dice.text(HOSTS)), ("ports", ports)]);
+    if dice.one_in(3) {
+        let ranges = "10.0.0.0/8|10.0.0.0/9|10.128.0.0/9|10.0.0.1|0.0.0.0/0|11.0.0.0/8|fd00::/8|::/0|64:ff9b::/96";
+        table.insert("addresses", dice.texts(2, ranges));
+    } else if dice.one_in(4) {
+        table.insert("connect_to", dice.text("10.0.0.1:443|10.0.0.1:80|11.0.0.1:443"));
+    }
+    if dice.one_in(3) {
+        table.insert("protocol", dice.text("tcp"));
+        return table;
+    }
+    let all = [
+        (2, "credential", dice.text("j|k")),
+        (6, "ca", dice.text("a.pem|./a.pem|b.pem")),
+        (4, "allow", dice.texts(1, "* /**|GET /**|GET /a")),
+        (8, "deny", dice.texts(1, "* /**|GET /a")),
+    ];
+    table.extend(some(dice, all));
+    table
+}
+
+fn requests(dice: &mut Dice, theme: Theme) -> Table {
+    let mut table = Table::from([("host", dice.text("b.a.test|b.a.test|b.a.test|*.a.test"))]);
+    let rarity = if theme == Theme::Bodies { 4 } else { 1 };
+    let all = [
+        (2, "credential", dice.text("j|k")),
+        (rarity, "allow", dice.list(3, |dice| pattern(dice, theme))),
+        (2 * rarity, "deny", dice.list(2, |dice| pattern(dice, theme))),
+    ];
+    table.extend(some(dice, all));
+    if dice.one_in(8) {
+        table.remove("allow");
+    }
+    if theme != Theme::Bodies || dice.one_in(6) {
+        return table;
+    }
+    let (path, names) = (dice.text("/a|/a|/a|/b|/*|/a/**|/a*"), "a|b|A|ab|a*|*b|*|a.b|[^.]*");
+    let methods = "a|b|a*|*|tools/*|tools/call|ping";
+    let fields = "query|mutation|query a|query b|query a*|query *1|mutation a|subscription";
+    let more = match dice.below(4) {
+        0 => vec![
+            (1, "mcp.path", path),
+            (1, "mcp.tools", dice.texts(2, names)),
+            (4, "mcp.methods", dice.texts(1, methods)),
+            (2, "mcp.deny_tools", dice.texts(2, names)),
+        ],
+        1 => vec![
+            (1, "jsonrpc.path", path),
+            (1, "jsonrpc.methods", dice.texts(2, methods)),
+            (2, "jsonrpc.tools", dice.texts(2, names)),
+            (2, "jsonrpc.deny_methods", dice.texts(1, methods)),
+        ],
+        2 => vec![
+            (1, "graphql.path", path),
+            (1, "graphql.allow", dice.texts(2, fields)),
+            (2, "graphql.deny", dice.texts(2, fields)),
+        ],
+        _ => vec![
+            (1, "git.repos", dice.texts(1, "/a|/a.git|/b|/*")),
+            (1, "git.push", dice.texts(2, "a|b|a/*|*|a*|refs/tags/*|refs/*")),
+        ],
+    };
+    table.extend(some(dice, more));
+    table
+}
+
+fn pattern(dice: &mut Dice, theme: Theme) -> String {
+    let method = dice.pick("GET|GET|POST|*|*|HEAD");
+    if theme != Theme::Paths {
+        let mut query = Vec::new();
+        for names in ["q|q|q|Q", "r"].into_iter().filter(|_| theme == Theme::Queries) {
+            let pair =
+                format!("{}={}", dice.pick(names), dice.pick("a|b|A|*|a*|*b|[^.]*|a.b|*.*|"));
+            query.extend((!dice.one_in(1 + names.len().min(2))).then_some(pair));
+        }
+        let mark = if query.is_empty() { "" } else { "?" };
+        return format!("{method} {}{mark}{}", dice.pick("/a|/a|/**|/*"), query.join("&"));
+    }
+    let segment = |dice: &mut Dice| match dice.one_in(6) {
+        true => dice.pick("A||a.|a%2Fb|*.b|a*b|*a*|ß|ss|%2561|a%20|.*|a%3Bb"),
+        false => dice.pick("a|a|b|*|*|**|**|a*"),
+    };
+    let path = Vec::from_iter((0..=dice.below(3)).map(|_| segment(dice)));
+    format!("{method} /{}", path.join("/"))
+}
+
+fn share(dice: &mut Dice) -> Table {
+    let globs = "a|b|/a|/b|a/b|*|a*|?|??|*.b|**/a/b|a/**|/*/b|ß|A";
+    let all = [
+        (1, "host", dice.text("/r|/r|/r|/r/a|/r/a|/r/A|/r/a/b|/r/b|/ra|/")),
+        (1, "guest", Field::One(format!("'/g{}'", dice.below(1000)))),
+        (1, "access", dice.text("read-write|read-write|read-only")),
+        (3, "hide", dice.texts(2, globs)),
+        (3, "read_only", dice.texts(2, globs)),
+        (6, "protect_git", Field::One("false".into())),
+        (10, "limits.files", Field::One(dice.pick("1|2").into())),
+        (10, "limits.bytes_written", Field::One(dice.pick("1|2").into())),
+        (10, "limits.open_handles", Field::One(dice.pick("1|2").into())),
+    ];
+    some(dice, all)
+}
+
+/// Keeps each key once in so many times.
+fn some(dice: &mut Dice, all: impl IntoIterator<Item = (usize, &'static str, Field)>) -> Table {
+    all.into_iter().filter(|own| dice.one_in(own.0)).map(|(_, key, field)| (key, field)).collect()
+}

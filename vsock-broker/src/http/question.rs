@@ -1,0 +1,84 @@
+//! A request as a policy is asked about it. It is kept while the request runs, for later policies.
+
+use casemate_policy::{AMBIGUOUS_PATH, Content, Denial, Grant, Host, Policy, Request, Route};
+
+use crate::traffic::Refusal;
+
+pub struct Question {
+    pub host: Host,
+    pub port: u16,
+    pub has_tls: bool,
+    pub method: String,
+    /// The methods that its headers ask a server to take in place of that one.
+    pub overrides: Vec<String>,
+    pub target: String,
+    /// Whether a header asks a server to take another path.
+    pub overrides_path: bool,
+    pub content: Option<Content>,
+}
+
+impl Question {
+    pub fn needs_content(&self, policy: &Policy) -> bool {
+        matches!(self.ask(policy, &self.method, &self.target), Err(Denial::Unread(_)))
+    }
+
+    /// It must be allowed as each request that a server could take it for.
+    pub fn decide<'a>(&self, policy: &'a Policy) -> Result<Grant<'a>, Refusal> {
+        let anywhere = self.overrides_path.then(|| self.ask(policy, &self.method, AMBIGUOUS_PATH));
+        let anywhere = anywhere.transpose().map_err(|denial| match denial {
+            Denial::Ambiguous(_) => {
+                Refusal::new("ambiguous", "the request has a header that overrides its path")
+            }
+            other => other.into(),
+        })?;
+        let mut grant = self.ask(policy, &self.method, &self.target)?;
+        anywhere.inspect(|other| grant.narrow(other));
+        for method in &self.overrides {
+            grant.narrow(&self.ask(policy, method, &self.target)?);
+        }
+        Ok(grant)
+    }
+
+    /// The rule by which it may carry a credential, or why it may not.
+    pub fn lends<'a>(
+        &self,
+        policy: &Policy,
+        grant: &Grant<'a>,
+        name: &str,
+    ) -> Result<&'a str, Refusal> {
+        let (route, endpoint) =
+            (policy.decide_connect(&self.host, self.port), self.host.with_port(self.port));
+        let is_safe = self.has_tls || matches!(route, Ok(Route::Direct(to)) if to.is_redirected());
+        let reason = match grant.binds(name) {
+            Some(rule) if is_safe => return Ok(rule),
+            Some(_) => format!("the credential {name} does not go to {endpoint} without TLS"),
+            None => {
+                format!(
+                    "no rule that allows this request to {endpoint} names the credential {name}"
+                )
+            }
+        };
+        Err(Refusal::new("credential", reason))
+    }
+
+    /// A server that has ever had a secret may give it back in any answer.
+    pub fn may_echo(&self, policy: &Policy) -> bool {
+        policy.has_credential(&self.host, self.port)
+    }
+
+    /// Says why a later policy would not let it go on. It carries the credentials in `lent`, and
+    /// `is_clean` if no secret can get through in its answer.
+    pub fn review(&self, policy: &Policy, lent: &[String], is_clean: bool) -> Result<(), Refusal> {
+        let grant = self.decide(policy)?;
+        lent.iter().try_for_each(|name| self.lends(policy, &grant, name).map(drop))?;
+        if self.may_echo(policy) && !is_clean {
+            return Err(Refusal::new("credential", "its server may be given a credential now"));
+        }
+        Ok(())
+    }
+
+    fn ask<'a>(&self, policy: &'a Policy, method: &str, target: &str) -> Result<Grant<'a>, Denial> {
+        let (host, port, content) = (&self.host, self.port, self.content.as_ref());
+        policy.decide_request(Request { host, port, method, target, content })
+    }
+}
