@@ -113,12 +113,12 @@ impl Reader<'_> {
 
     fn entry(&mut self, name: Option<&str>, node: &Node) -> Result<(), ImportError> {
         self.pairs(Some(node))?;
-        let mut entry = match (name, node.get("binaries")) {
-            (None, None) => {
+        let mut entry = match node.get("binaries") {
+            None => {
                 self.bare(node.line);
                 Entry::for_any_binary()
             }
-            (_, list) => Entry { binaries: self.binaries(node, list)?, ..Entry::default() },
+            Some(list) => Entry { binaries: self.binaries(list)?, ..Entry::default() },
         };
         entry.name = name.map(quote);
         if let Some((key, value)) = node.unknown(&["name", "endpoints", "binaries"]) {
@@ -130,16 +130,12 @@ impl Reader<'_> {
         self.items(node.get("endpoints"))?.iter().try_for_each(|own| self.endpoint(own, &entry))
     }
 
-    fn binaries(
-        &mut self,
-        entry: &Node,
-        list: Option<&Node>,
-    ) -> Result<BTreeSet<String>, ImportError> {
+    fn binaries(&mut self, list: &Node) -> Result<BTreeSet<String>, ImportError> {
         let path = |item: &Node| {
             let path = item.text_of("path").or(item.text()).filter(|path| !path.is_empty());
             path.map(String::from).ok_or_else(|| self.report.error(item.line, "expected a `path`"))
         };
-        let paths = self.items(list)?.iter().map(path).collect::<Result<BTreeSet<_>, _>>()?;
+        let paths = self.items(Some(list))?.iter().map(path).collect::<Result<BTreeSet<_>, _>>()?;
         let message = match paths.first() {
             _ if paths.contains(ANY_BINARY) => return Ok(paths),
             None => "the entry lists no binaries, so it allows no program anything: its rules are \
@@ -151,12 +147,13 @@ impl Reader<'_> {
                 format!("the rule now covers the whole sandbox, not only {only}")
             }
         };
-        self.report.note(list.unwrap_or(entry).line, message);
+        self.report.note(list.line, message);
         Ok(paths)
     }
 
     fn bare(&mut self, line: usize) {
-        let message = "the fragment names no binaries: its rules cover the whole sandbox";
+        let message = "no `binaries` are given, which OpenShell may take to match no program: \
+                       here the rules cover the whole sandbox";
         self.report.note_once(line, message);
     }
 

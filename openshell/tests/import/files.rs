@@ -69,12 +69,14 @@ fn a_fragment_of_any_level_is_converted() {
 
 #[test]
 fn an_entry_for_no_program_allows_nothing() {
-    for binaries in ["", ", binaries: []"] {
+    let file = |binaries: &str| {
         let entry = format!("{{endpoints: [{{host: a.test, port: 443}}]{binaries}}}");
-        let case = Case::file(&format!("network_policies: {{e: {entry}}}"));
-        case.decides(&[], &["GET /"]).says("lists no binaries");
-        assert!(case.imported.policy.contains("# host = \"a.test\""));
-    }
+        Case::file(&format!("network_policies: {{e: {entry}}}"))
+    };
+    let case = file(", binaries: []");
+    case.decides(&[], &["GET /"]).says("lists no binaries");
+    assert!(case.imported.policy.contains("# host = \"a.test\""));
+    file("").decides(&["GET /"], &["b.test GET /"]).says("no `binaries` are given");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The policy file: TOML, version 1.
 
+mod hint;
 mod inside;
 mod oversight;
 
@@ -12,6 +13,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
+use self::hint::{listed_table, with_hint};
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
 use crate::share::{self, Access, PATTERN_LIMIT, Quota, Share};
 use crate::{Credential, Limits, Policy, credential};
@@ -206,7 +208,11 @@ impl<'a> Source<'a> {
 
     fn read<T: Deserialize<'a>>(&self) -> Result<T, ParseError> {
         toml::from_str(self.text).map_err(|error| {
-            self.error(error.span().unwrap_or_default(), with_hint(error.message()))
+            let span = error.span().unwrap_or_default();
+            let mut ends = self.newlines.iter().rev();
+            let line = ends.find(|&&end| end < span.start).map_or(0, |end| end + 1);
+            let message = listed_table(&self.text[line..]);
+            self.error(span, message.unwrap_or_else(|| with_hint(error.message())))
         })
     }
 
@@ -352,21 +358,6 @@ impl<'a> Source<'a> {
     }
 }
 
-/// serde's word on an unknown key or value lists those that there are. One may be what was meant.
-fn with_hint(message: &str) -> String {
-    let Some((unknown, known)) = message.rsplit_once("`, expected ") else { return message.into() };
-    let given = unknown.split_once('`').unwrap_or_default().1.to_lowercase().replace('-', "_");
-    let likeness =
-        |name: &str| strsim::jaro_winkler(&given, &name.to_lowercase().replace('-', "_"));
-    let names = known.split('`').skip(1).step_by(2).filter(|name| likeness(name) > 0.78);
-    match names.min_by(|a, b| likeness(b).total_cmp(&likeness(a))) {
-        Some(name) if unknown.starts_with("unknown") => {
-            format!("{unknown}`: did you mean `{name}`?")
-        }
-        _ => message.into(),
-    }
-}
-
 fn network(text: &str) -> Result<IpNet, String> {
     let network = (text.parse::<IpNet>().ok())
         .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
@@ -402,6 +393,8 @@ mod tests {
                 "mcp = { path = '/', tool = [] }",
                 "p.toml:4: unknown field `tool`: did you mean `tools`?",
             ),
+            ("mcp = [{ path = '/' }]", "p.toml:4: `mcp` is one table, not a list"),
+            ("[[egress.git]]\nrepos = ['/a']", "p.toml:4: `git` is one table, not a list"),
             ("mcp = { path = 'https://a.test/' }", "p.toml:4: \"https://a.test/\" is not a path"),
             ("mcp = { path = '/', tools = ['a b'] }", "p.toml:4: \"a b\" is not a name"),
             ("graphql = { path = '/', allow = ['viewer'] }", "p.toml:4: \"viewer\" is not query"),

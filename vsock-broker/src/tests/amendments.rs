@@ -189,6 +189,9 @@ fn an_answer_is_cut_if_its_credential_is_withdrawn_or_if_it_could_now_hold_one_u
         broker.set(&rules(after));
         go.send(()).unwrap();
         let error = events.next("http.response")["error"].to_string();
-        assert!(error.contains("the policy has changed") && error.contains("credential"), "{error}");
+        assert!(
+            error.contains("the policy has changed") && error.contains("credential"),
+            "{error}"
+        );
     }
 }
