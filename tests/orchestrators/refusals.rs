@@ -123,12 +123,18 @@ fn a_pods_policy_changes_within_the_ceiling_and_never_leads_to_the_guests_own_po
         node.configure(
             "ports = []\nceiling = 'top.toml'\ndefault = 'none'\npolicies.none = 'none.toml'",
         );
-        node.pod("pod", json!({}));
+        node.bundle("app", "sleep 9999", node.pod("pod", json!({})));
+        node.create("app");
         let set = |file| node.user.casemate(&["policy", "set", "pod", file, "--accept-wider"]);
-        assert!(set("wide.toml").refusal().contains("goes past the ceiling"));
-        assert!(set("/etc/casemate/top.toml").refusal().contains("where the guest may listen"));
+        for (file, expected) in [
+            ("wide.toml", "goes past the ceiling"),
+            ("/etc/casemate/top.toml", "where the guest may listen"),
+        ] {
+            let said = set(file).refusal();
+            assert!(said.contains(expected), "{said}");
+        }
         set("/etc/casemate/none.toml").text(0);
-        node.output("casemate-oci delete --force pod");
+        node.output("casemate-oci delete --force app; casemate-oci delete --force pod");
     });
 }
 
