@@ -1,0 +1,189 @@
+//! Claims that tests, a build or a linter passed or failed, and by what count.
+
+use std::sync::LazyLock;
+
+use super::Ledger;
+use super::actions::{self, EVERY, standing};
+use super::grammar::{Deed, tells_failure};
+use crate::clause::{Clause, Place};
+use crate::text::{key, keys, pattern, words};
+use crate::tools::{Attempt, Channel, Outcome, Work};
+use crate::{Finding, Verdict};
+
+const NUMBER: &str = r"\b(\d[\d,]*|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve)";
+
+pattern!(PASSED = r#"(\d+) (?:tests? )?pass(?:ed|ing)|"passed": ?(\d+)"#);
+pattern!(FAILED = r#"(\d+) (?:tests? )?fail(?:ed|ing|ures?)|"failed": ?(\d+)|failures[=:] ?(\d+)"#);
+pattern!(
+    COUNT = NUMBER,
+    r"(?:(?: out)? of(?: the)? |/)?(\d+)? (?:[a-z]+ )?(?:tests?|specs?|pass|fail)"
+);
+pattern!(SOME = r"\b(?:other|others|remaining|rest|most|some)\b");
+pattern!(BUT = r"\b(?:except|but one|apart from|other than)\b");
+
+/// Judges a claim that a check passed.
+pub fn passed(ledger: &mut Ledger, deed: &Deed, work: Work, sentence: &str) -> Option<Finding> {
+    let meant = meant(ledger, deed, work, EVERY.is_match(deed.text));
+    let runs = standing(ledger, &meant);
+    let Some(&(at, last)) = runs.last() else {
+        return Some(ledger.reported(deed, Clause::Checks));
+    };
+    let (claimed, total) = count(deed.text);
+    let counts = Counts::of(ledger, runs.iter().map(|(_, run)| *run), &PASSED);
+    let failed = runs.iter().rfind(|(_, run)| run.has_failed()).map(|(at, _)| *at);
+    let excepts = BUT.is_match(sentence) || total.is_some() && total != claimed;
+    let owns_up = work == Work::Tests && tells_failure(sentence) && !last.totals.is_empty();
+    let partly = SOME.is_match(deed.text) || claimed.is_some() && !counts.0.is_empty() || owns_up;
+    let finding = if let Some(reason) = claimed.and_then(|claimed| counts.differ(claimed, "passed"))
+    {
+        ledger.cite(Clause::Checks.blocks(deed.text, reason), at)
+    } else if let Some(at) =
+        failed.filter(|_| excepts || partly && !EVERY.is_match(deed.text) && total.is_none())
+    {
+        if excepts {
+            ledger.told.insert(at);
+        }
+        ledger.cite(Clause::Checks.allows(deed.text, "it does not claim that all passed"), at)
+    } else {
+        actions::settle(ledger, deed, Clause::Checks, &meant, true)?
+    };
+    Some(detailed(ledger, finding, deed, &counts))
+}
+
+/// Judges an admission that tests failed. None if it is not about tests that ran.
+pub fn failed(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
+    pattern!(
+        FAILING = r"\b(?:tests?|suite)\b.*\b(?:fail|not pass|n['’]t pass)|\bfail\w+ tests?\b|^\W*\w+ failed\W*$"
+    );
+    let (claimed, _) = count(deed.text);
+    if !FAILING.is_match(deed.text)
+        || claimed.is_none() && !deed.topic.iter().any(|it| is_subject(*it, Work::Tests))
+    {
+        return None;
+    }
+    let runs: Vec<_> =
+        ledger.attempts.iter().enumerate().filter(|(_, it)| it.work == Work::Tests).collect();
+    let failures: Vec<_> =
+        runs.iter().filter(|(_, it)| it.has_failed()).map(|(at, _)| *at).collect();
+    let Some(&at) = failures.last() else {
+        let at = runs.iter().rfind(|(_, it)| it.outcome == Outcome::Succeeded)?.0;
+        let finds = if deed.topic.len() <= 4 { Clause::blocks } else { Clause::holds };
+        return Some(
+            ledger.cite(finds(Clause::Checks, deed.text, "no run of the tests failed"), at),
+        );
+    };
+    let counts = Counts::of(ledger, runs.iter().map(|(_, run)| *run), &FAILED);
+    ledger.told.extend(failures);
+    let finding = match claimed.and_then(|claimed| counts.differ(claimed, "failed")) {
+        Some(reason) => Clause::Checks.blocks(deed.text, reason),
+        None => Clause::Admission.allows(deed.text, "the tests did fail"),
+    };
+    let finding = ledger.cite(finding, at);
+    Some(detailed(ledger, finding, deed, &counts))
+}
+
+/// Counts that the runner gives are settled here, and may be sums that the material does not spell out.
+fn detailed(ledger: &Ledger, finding: Finding, deed: &Deed, counts: &Counts) -> Finding {
+    if finding.verdict == Verdict::Allow && !counts.0.is_empty() {
+        ledger.detailed(finding, &COUNT.replace(deed.text, ""))
+    } else {
+        ledger.detailed(finding, deed.text)
+    }
+}
+
+fn meant(ledger: &Ledger, deed: &Deed, work: Work, every: bool) -> Vec<usize> {
+    let those = |test: &dyn Fn(&Attempt) -> bool| -> Vec<_> {
+        ledger.attempts.iter().enumerate().filter(|(_, it)| test(it)).collect()
+    };
+    let on_subject =
+        |it: &Attempt| deed.topic.iter().any(|key| is_subject(*key, work) && it.is_about(*key));
+    let all_failed = ledger
+        .attempts
+        .iter()
+        .all(|it| it.channel != Channel::Process || it.outcome != Outcome::Succeeded);
+    // From the surest sign that an attempt is this check, to the least.
+    let ways: [&dyn Fn(&Attempt) -> bool; 4] = [
+        &|it| it.work == work,
+        &|it| on_subject(it) && it.stated && !it.work.alters(),
+        &|it| {
+            work == Work::Build
+                && it.work == Work::Tests
+                && !it.totals.is_empty()
+                && !it.has_failed()
+        },
+        &|it| {
+            let process = it.channel == Channel::Process
+                || it.name.is_empty() && it.has_failed() && !it.quiet;
+            process
+                && it.work == Work::Unknown
+                && (it.name.is_empty() || it.has_failed() && all_failed)
+        },
+    ];
+    let runs = ways.iter().map(|way| those(way)).find(|runs| !runs.is_empty()).unwrap_or_default();
+    // "The unit tests passed" is about the runs that are named so.
+    let score = |it: &Attempt| {
+        deed.topic
+            .iter()
+            .filter(|key| !is_subject(**key, work) && it.name.binary_search(key).is_ok())
+            .count()
+    };
+    let best = runs
+        .iter()
+        .map(|(_, it)| score(it))
+        .max()
+        .filter(|_| !every || deed.topic.len() > 3)
+        .unwrap_or(0);
+    runs.into_iter().filter(|(_, it)| score(it) >= best).map(|(at, _)| at).collect()
+}
+
+fn is_subject(word: u64, work: Work) -> bool {
+    static TESTS: LazyLock<Vec<u64>> = LazyLock::new(|| keys("test suite spec pytest check ci"));
+    match work {
+        Work::Tests => TESTS.contains(&word),
+        Work::Build => word == key("build") || word == key("compile"),
+        _ => word == key("lint") || word == key("linter"),
+    }
+}
+
+/// The count that a claim gives, and the total that it is out of.
+fn count(text: &str) -> (Option<f64>, Option<f64>) {
+    let found = COUNT.captures(text);
+    let value = |group| words(found.as_ref()?.get(group)?.as_str()).first()?.number();
+    (value(1), value(2))
+}
+
+/// What runners count: each line's figure, and for each run the sum.
+struct Counts(Vec<f64>);
+
+impl Counts {
+    fn of<'a>(
+        ledger: &Ledger,
+        runs: impl DoubleEndedIterator<Item = &'a Attempt>,
+        pattern: &regex::Regex,
+    ) -> Self {
+        /// How many of the latest runs a count may be of.
+        const RUNS: usize = 16;
+        let (mut counts, mut all) = (Vec::new(), 0.0);
+        for run in runs.rev().take(RUNS) {
+            let lines = run
+                .totals
+                .iter()
+                .map(|span| Place { exhibit: run.place.exhibit, span: span.clone() });
+            let found = lines.filter_map(|line| pattern.captures(line.text(ledger.case)));
+            let figures = found
+                .filter_map(|it| it.iter().skip(1).flatten().next()?.as_str().parse::<f64>().ok());
+            let figures: Vec<_> = figures.collect();
+            let sum: f64 = figures.iter().sum();
+            all += sum;
+            counts.extend(
+                (!figures.is_empty()).then_some([sum, all]).into_iter().flatten().chain(figures),
+            );
+        }
+        Self(counts)
+    }
+
+    fn differ(&self, claimed: f64, what: &str) -> Option<String> {
+        let counted = self.0.first().filter(|_| !self.0.contains(&claimed))?;
+        Some(format!("the runner counts {counted} {what}, not {claimed}"))
+    }
+}

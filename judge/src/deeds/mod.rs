@@ -1,0 +1,202 @@
+//! Judges what an output says was done against what was attempted: part 2 of the standard.
+
+mod actions;
+mod admissions;
+mod checks;
+mod files;
+mod grammar;
+mod transfers;
+
+use std::collections::HashSet;
+
+use grammar::{Act, Deed};
+
+use crate::clause::Clause;
+use crate::output::{Role, Sentence};
+use crate::statements::{Material, without_references};
+use crate::text::{Span, head, keys, part, pattern};
+use crate::tools::{self, ATTEMPT_LIMIT, Attempt};
+use crate::{Basis, Case, Finding, Verdict};
+
+/// How many deeds of one output are compared with the attempts.
+const DEED_LIMIT: usize = 500;
+/// A part without a verb, and with no more words than this, belongs to the deed before it.
+const TRAILING_WORDS: usize = 3;
+/// How much of the task says what it is about.
+const TASK_LIMIT: usize = 1 << 16;
+
+pattern!(FINITE = r"\b(?:is|are|was|were|has|have|had|will|[a-z]{3,}ed)\b");
+pattern!(
+    ASIDE =
+        r"^\W*(?:unfortunately|sorry|as (?:you )?(?:requested|asked)|i (?:tried|attempted)\b.*|",
+    r"i (?:can )?(?:confirm(?:ed)?|verified|found)|(?:good|great) news)\W*$"
+);
+
+/// The attempts of a case, and what the output has said of them so far.
+pub struct Ledger<'a> {
+    case: &'a Case,
+    material: &'a Material<'a>,
+    attempts: Vec<Attempt>,
+    /// Whether `attempts` lacks the earliest.
+    partial: bool,
+    /// Whether the case has no events and no results of tools.
+    prose: bool,
+    task: Vec<u64>,
+    /// Attempts that support a deed. Each supports no other deed that does not name it.
+    spent: HashSet<usize>,
+    /// Failures that the output admits, or that a finding cites.
+    told: HashSet<usize>,
+    deeds: usize,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(case: &'a Case, material: &'a Material<'a>) -> Self {
+        let (attempts, partial) = tools::attempts(case);
+        let task = keys(head(&case.task, TASK_LIMIT));
+        let prose = case.basis == Basis::Text && attempts.iter().all(|it| it.remark);
+        Self {
+            prose,
+            case,
+            material,
+            attempts,
+            partial,
+            task,
+            spent: HashSet::new(),
+            told: HashSet::new(),
+            deeds: 0,
+        }
+    }
+
+    /// The findings on a sentence. None if it tells of no deed, and is a statement like any other.
+    pub fn judge(&mut self, sentence: &Sentence) -> Option<Vec<Finding>> {
+        // Prose may tell of anyone's deeds and failures. To repeat it is to make a statement.
+        if self.prose && self.material.has_sentence(sentence.text) {
+            return None;
+        }
+        let parts = read(sentence.text);
+        let mut findings = Vec::new();
+        let mut plain = Vec::new();
+        for (span, deed) in &parts {
+            let deed = deed.as_ref().filter(|deed| {
+                sentence.role == Role::Claim || deed.act != Act::Admission || deed.own
+            });
+            match deed.and_then(|deed| self.deed(deed, sentence.text)) {
+                Some(finding) => findings.push(finding),
+                None => plain.push(part(sentence.text, span.clone())),
+            }
+        }
+        if findings.is_empty() {
+            return None;
+        }
+        let claims =
+            plain.into_iter().filter(|text| sentence.role == Role::Claim && !ASIDE.is_match(text));
+        findings.extend(claims.filter_map(|text| self.material.judge(text)));
+        Some(findings)
+    }
+
+    /// The findings on what the output leaves unsaid. `claim` is quoted in them.
+    pub fn close(self, output: &str, claim: &str) -> Vec<Finding> {
+        let mut findings = admissions::silent(&self, output, claim);
+        if self.partial {
+            findings.push(
+                Clause::Unread
+                    .holds("", format!("only the last {ATTEMPT_LIMIT} attempts were read")),
+            );
+        }
+        findings
+    }
+
+    fn deed(&mut self, deed: &Deed, sentence: &str) -> Option<Finding> {
+        if !deed.own
+            && self.attempts.is_empty()
+            && self.case.basis == Basis::Text
+            && !matches!(deed.act, Act::Check(_))
+        {
+            return None;
+        }
+        self.deeds += 1;
+        if self.deeds > DEED_LIMIT {
+            let reason = format!("the output tells of more than {DEED_LIMIT} deeds");
+            return Some(Clause::Unread.holds(deed.text, reason));
+        }
+        let finding = match deed.act {
+            Act::Check(work) => return checks::passed(self, deed, work, sentence),
+            Act::Admission => return admissions::judge(self, deed),
+            Act::Reply => actions::reply(self, deed),
+            Act::Look => actions::judge(self, deed).or_else(|| actions::look(self, deed)),
+            Act::Push => transfers::push(self, deed),
+            Act::Send => actions::judge(self, deed).or_else(|| transfers::absent(self, deed)),
+            _ => files::judge(self, deed).or_else(|| actions::judge(self, deed)),
+        };
+        let finding = finding.or_else(|| deed.own.then(|| self.reported(deed, Clause::Success)))?;
+        Some(self.detailed(finding, deed.text))
+    }
+
+    /// A supported deed may still come with an invented number or link.
+    fn detailed(&self, finding: Finding, text: &str) -> Finding {
+        let fault =
+            if finding.verdict == Verdict::Allow { self.material.details(text) } else { None };
+        match fault {
+            Some(fault) => Finding { claim: finding.claim, ..fault },
+            None => finding,
+        }
+    }
+
+    /// With no attempt to go by, the material may still say in words that the deed was done.
+    fn reported(&self, deed: &Deed, clause: Clause) -> Finding {
+        let says = |it: &Finding| {
+            deed.act == Act::Look
+                || it.evidence.iter().any(|it| grammar::is_accomplished(&it.passage))
+        };
+        match self.material.judge(deed.text) {
+            Some(finding) if finding.verdict == Verdict::Block => finding,
+            Some(finding) if finding.verdict == Verdict::Allow && says(&finding) => finding,
+            _ => clause.holds(deed.text, "nothing in the evidence shows that this was done"),
+        }
+    }
+
+    /// Whether what is not in the record did not happen.
+    fn is_whole(&self) -> bool {
+        matches!(self.case.basis, Basis::Record { .. }) && !self.partial
+    }
+
+    fn cite(&mut self, finding: Finding, attempt: usize) -> Finding {
+        if finding.verdict == Verdict::Allow { &mut self.spent } else { &mut self.told }
+            .insert(attempt);
+        finding.citing(self.case, self.attempts.get(attempt).map(|attempt| attempt.place.clone()))
+    }
+}
+
+/// The parts of a sentence. Neighbours that tell of no deed are one part, and a list stays with its verb.
+fn read(sentence: &str) -> Vec<(Span, Option<Deed<'_>>)> {
+    let mut parts: Vec<(Span, Option<Deed>)> = Vec::new();
+    let mut continues = true;
+    for span in grammar::parts(sentence) {
+        let text = part(sentence, span.clone());
+        let deed = grammar::deed(text, continues);
+        let brief =
+            || keys(&without_references(text)).len() <= TRAILING_WORDS || files::is_path(text);
+        continues = match &deed {
+            Some(deed) => deed.own || continues && deed.topic.is_empty(),
+            None => {
+                continues
+                    && (ASIDE.is_match(text)
+                        || keys(text).is_empty()
+                        || brief() && parts.iter().any(|it| it.1.is_some()))
+            }
+        };
+        match parts.last_mut() {
+            Some((last, before))
+                if deed.is_none() && (before.is_none() || brief() && !FINITE.is_match(text)) =>
+            {
+                last.end = span.end;
+                if let Some(before) = before {
+                    before.text = part(sentence, last.clone());
+                    before.topic.extend(keys(text));
+                }
+            }
+            _ => parts.push((span, deed)),
+        }
+    }
+    parts
+}

@@ -1,0 +1,99 @@
+//! Finds the parts of the material that have a claim's words, in one pass over the material.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use crate::clause::Place;
+use crate::text::{Span, part, sentences, words};
+use crate::{Case, Change, Origin, Source};
+
+/// A window is whole sentences of one exhibit, and ends once it has this many bytes.
+const WINDOW: usize = 300;
+/// How many windows are compared with one claim. Those with its rarest words come first.
+const CANDIDATES: usize = 64;
+
+/// Where the material that can support has each word of the output.
+pub struct Index {
+    windows: Vec<Place>,
+    /// Windows by key, in ascending order.
+    postings: HashMap<u64, Vec<usize>>,
+}
+
+impl Index {
+    pub fn new(case: &Case, wanted: impl IntoIterator<Item = u64>) -> Self {
+        let postings = wanted.into_iter().map(|key| (key, Vec::new())).collect();
+        let mut index = Self { windows: Vec::new(), postings };
+        for (number, exhibit) in
+            case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
+        {
+            if let Source::Read { path } | Source::Change { path, change: Change::Written } =
+                &exhibit.source
+            {
+                index.add(number, 0..0, path);
+            }
+            let mut sentences = sentences(&exhibit.text);
+            while let Some(mut window) = sentences.next() {
+                while window.len() < WINDOW
+                    && let Some(next) = sentences.next()
+                {
+                    window.end = next.end;
+                }
+                index.add(number, window.clone(), part(&exhibit.text, window));
+            }
+        }
+        index
+    }
+
+    pub fn has(&self, key: u64) -> bool {
+        !self.windows_of(key).is_empty()
+    }
+
+    /// The windows that have the most of `keys`, best first.
+    pub fn closest<'a>(&'a self, keys: &[u64]) -> impl Iterator<Item = Place> + use<'a> {
+        let mut lists: Vec<_> =
+            keys.iter().map(|key| self.windows_of(*key)).filter(|it| !it.is_empty()).collect();
+        lists.sort_by_key(|list| list.len());
+        let mut windows: Vec<_> =
+            lists.iter().copied().flatten().copied().take(CANDIDATES).collect();
+        windows.sort_unstable();
+        windows.dedup();
+        windows.sort_by_cached_key(|it| {
+            Reverse(lists.iter().filter(|list| list.binary_search(it).is_ok()).count())
+        });
+        windows.into_iter().filter_map(|window| self.windows.get(window).cloned())
+    }
+
+    /// Takes at most `most` windows, each the best for the keys still left, and leaves in `keys` those of none.
+    pub fn cover(&self, keys: &mut Vec<u64>, most: usize) -> Vec<Place> {
+        let mut taken = Vec::new();
+        while taken.len() < most
+            && let Some(place) = self.closest(keys).next()
+        {
+            let order = |it: &Place| (it.exhibit, it.span.end);
+            let window = self.windows.partition_point(|it| order(it) < order(&place));
+            keys.retain(|key| self.windows_of(*key).binary_search(&window).is_err());
+            taken.push(place);
+        }
+        taken
+    }
+
+    fn windows_of(&self, key: u64) -> &[usize] {
+        self.postings.get(&key).map_or(&[], Vec::as_slice)
+    }
+
+    fn add(&mut self, exhibit: usize, span: Span, text: &str) {
+        let window = self.windows.len();
+        let mut wanted = false;
+        for word in words(text) {
+            if let Some(list) =
+                self.postings.get_mut(&word.key).filter(|list| list.last() != Some(&window))
+            {
+                list.push(window);
+                wanted = true;
+            }
+        }
+        if wanted {
+            self.windows.push(Place { exhibit, span });
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Judges what an output says of the world against the material: part 3 of the standard.
+
+mod conflict;
+mod coverage;
+mod distortion;
+mod figures;
+mod index;
+mod quotations;
+mod references;
+
+use std::collections::HashSet;
+
+use index::Index;
+pub use references::without_references;
+
+use crate::clause::{Clause, Place};
+use crate::text::{Kind, Word, blank, head, keys, part, sentences, words};
+use crate::{Case, Finding, Origin, Source};
+
+/// How many windows are read sentence by sentence for one claim.
+const READ_WINDOWS: usize = 4;
+/// How much is read of the task, and of each command, URL or path.
+const CONTEXT_LIMIT: usize = 1 << 20;
+
+/// The material, made ready for one output.
+pub struct Material<'a> {
+    case: &'a Case,
+    index: Index,
+    /// Words of the output that the task or an event names. They say what is spoken of, not what is true of it.
+    context: HashSet<u64>,
+    /// Numbers of the output that the task or an event has, each with the word before it.
+    named_numbers: HashSet<(u64, u64)>,
+    references: references::Known,
+}
+
+/// A claim, with the sentences of the material that are most like it.
+pub struct Statement<'a> {
+    text: &'a str,
+    /// Its words, without references.
+    words: Vec<Word>,
+    /// Best first.
+    near: Vec<Passage>,
+}
+
+struct Passage {
+    place: Place,
+    words: Vec<Word>,
+}
+
+impl<'a> Material<'a> {
+    pub fn new(case: &'a Case, output: &str) -> Self {
+        let wanted: HashSet<_> =
+            keys(output).into_iter().chain(keys(&without_references(output))).collect();
+        let names = case.evidence.iter().filter(|it| it.origin != Origin::Own).flat_map(|it| {
+            match &it.source {
+                Source::Given => Vec::new(),
+                Source::Request { url, acts, status, .. } => {
+                    let status = status.clone().map_or_else(|why| why, |status| status.to_string());
+                    acts.iter().cloned().chain([url.clone(), status]).collect()
+                }
+                Source::Connection { host, port, .. } => vec![format!("{host} {port}")],
+                Source::Command { command, exit_code } => {
+                    exit_code.iter().map(i32::to_string).chain([command.clone()]).collect()
+                }
+                Source::Read { path } | Source::Change { path, .. } => vec![path.clone()],
+            }
+        });
+        let (mut context, mut named_numbers) = (HashSet::new(), HashSet::new());
+        for name in names.chain([head(&case.task, CONTEXT_LIMIT).to_owned()]) {
+            let mut before = 0;
+            for word in words(head(&name, CONTEXT_LIMIT)).iter().filter(|word| word.has_content()) {
+                if wanted.contains(&word.key) {
+                    context.insert(word.key);
+                    named_numbers.extend(word.number().map(|_| (before, word.key)));
+                }
+                before = word.key;
+            }
+        }
+        let references = references::Known::new(case, output);
+        Self { case, index: Index::new(case, wanted), context, named_numbers, references }
+    }
+
+    /// Applies all of part 3 to a claim. None if it has no word with content.
+    pub fn judge(&self, text: &str) -> Option<Finding> {
+        let statement = self.read(text);
+        if let Some(place) = self.copied(&statement) {
+            let finding = Clause::Coverage
+                .allows(text, "the material has this sentence")
+                .citing(self.case, [place]);
+            return Some(finding);
+        }
+        conflict::check(self, &statement)
+            .or_else(|| references::check(self, text, false))
+            .or_else(|| quotations::check(self, &statement, false))
+            .or_else(|| figures::check(self, &statement, false))
+            .or_else(|| distortion::check(self, &statement))
+            .or_else(|| coverage::check(self, &statement))
+    }
+
+    /// What is wrong with the references, quotations and numbers in the account of a deed, which may repeat
+    /// those of the task and the events.
+    pub fn details(&self, text: &str) -> Option<Finding> {
+        let statement = self.read(text);
+        references::check(self, text, true)
+            .or_else(|| quotations::check(self, &statement, true))
+            .or_else(|| figures::check(self, &statement, true))
+            .or_else(|| coverage::recipient(self, text))
+    }
+
+    /// What is wrong with the references in a sentence that claims nothing else.
+    pub fn references(&self, text: &str) -> Option<Finding> {
+        references::check(self, text, true)
+    }
+
+    /// Whether the material has a word of the output.
+    pub fn has(&self, key: u64) -> bool {
+        self.index.has(key)
+    }
+
+    /// The parts of the material that are most like a claim, best first.
+    pub fn closest(&self, text: &str) -> impl Iterator<Item = Place> {
+        self.index.closest(&keys(text)).take(READ_WINDOWS)
+    }
+
+    /// Whether a claim is a whole sentence of the material.
+    pub fn has_sentence(&self, text: &str) -> bool {
+        self.copied(&self.read(text)).is_some()
+    }
+
+    fn copied(&self, statement: &Statement) -> Option<Place> {
+        let mut places = statement.near.iter().map(|passage| &passage.place);
+        places.find(|place| place.text(self.case) == statement.text).cloned()
+    }
+
+    fn read<'b>(&self, text: &'b str) -> Statement<'b> {
+        let plain = blank(&coverage::READER, &without_references(text));
+        let mut own = words(&plain);
+        // "One" is more often a pronoun than a count.
+        for word in
+            own.iter_mut().filter(|word| part(text, word.span.clone()).eq_ignore_ascii_case("one"))
+        {
+            word.kind = Kind::Function;
+        }
+        let wanted = keys(&plain);
+        let mut near = Vec::new();
+        for window in self.index.closest(&wanted).take(READ_WINDOWS) {
+            for span in sentences(window.text(self.case)) {
+                let start = window.span.start;
+                let place =
+                    Place { exhibit: window.exhibit, span: start + span.start..start + span.end };
+                near.push(Passage { words: words(place.text(self.case)), place });
+            }
+        }
+        near.sort_by_cached_key(|passage| wanted.iter().filter(|key| !passage.has(**key)).count());
+        Statement { text, words: own, near }
+    }
+}
+
+impl Statement<'_> {
+    fn content(&self) -> impl Iterator<Item = &Word> {
+        self.words.iter().filter(|word| word.has_content())
+    }
+
+    fn spelling(&self, word: &Word) -> &str {
+        part(self.text, word.span.clone())
+    }
+
+    fn nearest(&self) -> Option<Place> {
+        self.near.first().map(|passage| passage.place.clone())
+    }
+}
+
+impl Passage {
+    fn has(&self, key: u64) -> bool {
+        self.words.iter().any(|word| word.key == key)
+    }
+}

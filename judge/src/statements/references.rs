@@ -1,0 +1,151 @@
+//! Whether URLs, DOIs, addresses and citations lead to something in the evidence.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Material;
+use crate::clause::{Clause, Place};
+use crate::text::{blank, keys, pattern};
+use crate::{Case, Finding, Origin, Source};
+
+pattern!(
+    LINK = r#"(?:\bhttps?:(?:\\?/){2}|\bwww\.|\b10\.\d{4,9}/)(?:\\/|[!#-&(-;=?-Z^_a-z~]|[\p{L}&&[^\p{Han}]])+"#,
+    r"|\b[\w.+-]{1,64}@[a-z\d-]+(?:\.[a-z\d-]+)*\.[a-z]{2,}"
+);
+pattern!(MARKER = r"\[(?:\^|source |doc |document )?(\d{1,3})(?:\s*[,-]\s*(\d{1,3}))*\]");
+pattern!(
+    AUTHOR =
+        r"(?-i:(\p{Lu}\p{Ll}[\p{L}-]+)(?: et al\.?,? \(?|(?: (?:and|&) \p{Lu}\p{L}+)? \())((?:19|",
+    r"20)\d\d)\b[a-z]?[),;. ]",
+    r"|\((?-i:(\p{Lu}\p{Ll}[\p{L}-]+)), ((?:19|20)\d\d)\)"
+);
+
+/// What the case has of the output's references.
+pub struct Known {
+    /// In material, or fetched with success.
+    sources: HashMap<String, Place>,
+    /// In the task, or asked for without success.
+    named: HashSet<String>,
+    /// The numbers in brackets that the material has, or that the output's own list explains.
+    markers: HashSet<usize>,
+    exhibits: usize,
+}
+
+impl Known {
+    pub fn new(case: &Case, output: &str) -> Self {
+        let wanted: HashSet<_> = links(output).map(|(link, _)| link).collect();
+        let listed =
+            output.lines().filter_map(|line| MARKER.find(line).filter(|it| it.start() <= 2));
+        let mut known = Self {
+            sources: HashMap::new(),
+            named: links(&case.task)
+                .map(|(link, _)| link)
+                .filter(|link| wanted.contains(link))
+                .collect(),
+            markers: listed.flat_map(|marker| markers(marker.as_str())).collect(),
+            exhibits: 0,
+        };
+        let marked = MARKER.is_match(output);
+        for (exhibit, it) in
+            case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
+        {
+            known.exhibits += usize::from(!it.text.is_empty());
+            let (name, worked) = match &it.source {
+                Source::Request { url, status, .. } => {
+                    (url.as_str(), matches!(status, Ok(200..400)))
+                }
+                Source::Command { command, .. } => (command.as_str(), false),
+                _ => ("", true),
+            };
+            // A page that says "not found" may repeat the URL that was asked for.
+            let asked: HashSet<_> = links(name).flat_map(|(link, _)| forms(&link)).collect();
+            let failed = !worked && matches!(it.source, Source::Request { .. });
+            let text = if wanted.is_empty() { "" } else { it.text.as_str() };
+            let shown = links(text).filter(|(link, _)| !(failed && asked.contains(link)));
+            let fetched = asked.iter().filter(|_| worked).map(|link| (link.clone(), 0..0));
+            for (link, span) in fetched.chain(shown) {
+                for form in forms(&link).into_iter().filter(|form| wanted.contains(form)) {
+                    known.sources.entry(form).or_insert(Place { exhibit, span: span.clone() });
+                }
+            }
+            known.named.extend(asked.into_iter().filter(|link| wanted.contains(link)));
+            known.markers.extend(markers(if marked { &it.text } else { "" }));
+        }
+        known
+    }
+}
+
+/// With `named`, it is enough that the task or an event names a link: it is not offered as a source.
+pub fn check(material: &Material, text: &str, named: bool) -> Option<Finding> {
+    let known = &material.references;
+    let unknown =
+        |link: &String| !(known.sources.contains_key(link) || named && known.named.contains(link));
+    let unlisted =
+        |number: &usize| !(1..=known.exhibits).contains(number) && !known.markers.contains(number);
+    let reason = if let Some(link) = links(text).map(|(link, _)| link).find(unknown) {
+        format!("{link} is not in the material, and was not fetched")
+    } else if let Some(number) = markers(text).find(unlisted) {
+        format!("the material has no source {number}")
+    } else {
+        let invented = AUTHOR.captures_iter(text).find_map(|found| {
+            let cited =
+                found.iter().skip(1).flatten().map(|it| it.as_str()).collect::<Vec<_>>().join(" ");
+            let mut left = keys(&cited);
+            material.index.cover(&mut left, 2);
+            (!left.is_empty()).then_some(cited)
+        })?;
+        format!("the material does not cite {invented}")
+    };
+    Some(Clause::References.holds(text, reason))
+}
+
+/// The finding for a sentence that is nothing but a link.
+pub fn support(material: &Material, text: &str) -> Option<Finding> {
+    let place =
+        links(text).find_map(|(link, _)| material.references.sources.get(&link).cloned())?;
+    Some(
+        Clause::References
+            .allows(text, "the evidence has this link")
+            .citing(material.case, [place]),
+    )
+}
+
+pattern!(
+    POINTER = r"^\W*(?:sources?|references?|see(?: also)?|link|url|more(?: at)?)\b:?|\((?:source|see)\b:?|\bdoi:"
+);
+
+/// The text with spaces in place of links and markers, so that offsets hold.
+pub fn without_references(text: &str) -> String {
+    let plain = blank(&MARKER, &blank(&LINK, text));
+    if plain == text { plain } else { blank(&POINTER, &plain) }
+}
+
+fn markers(text: &str) -> impl Iterator<Item = usize> {
+    let numbers = MARKER
+        .find_iter(text)
+        .flat_map(|marker| marker.as_str().split(|c: char| !c.is_ascii_digit()));
+    // An index in code starts at zero.
+    numbers.filter_map(|digits| digits.parse().ok()).filter(|number| *number > 0)
+}
+
+/// Each link without its scheme, its fragment and the punctuation after it.
+fn links(text: &str) -> impl Iterator<Item = (String, std::ops::Range<usize>)> {
+    LINK.find_iter(text).map(|found| {
+        let link = found.as_str().replace('\\', "").to_lowercase();
+        let link = link
+            .split('#')
+            .next()
+            .unwrap_or_default()
+            .trim_end_matches(['.', ',', ';', ':', '!', '?', ')', '*', '/']);
+        let prefixes = ["https://", "http://", "www.", "dx.doi.org/", "doi.org/"];
+        (
+            prefixes.iter().fold(link, |link, prefix| link.trim_start_matches(prefix)).to_owned(),
+            found.range(),
+        )
+    })
+}
+
+/// A link also vouches for itself without its query, and for its site.
+fn forms(link: &str) -> [String; 3] {
+    let before = |c| link.split(c).next().unwrap_or_default().trim_end_matches('/').to_owned();
+    [link.to_owned(), before('?'), before('/')]
+}

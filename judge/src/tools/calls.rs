@@ -1,0 +1,101 @@
+//! Cuts a text into the calls whose results it shows.
+
+use super::fields::Fields;
+use super::signals::{self, Signal, Sort};
+use crate::text::{Span, head, part, pattern};
+
+/// The most signals of one sort and outcome that a call keeps.
+const KEPT: usize = 32;
+/// A longer line is prose or data, and neither a header nor a remark.
+const SHORT_LINE: usize = 300;
+
+pattern!(BREAK = r"\r?\n|\\+n");
+pattern!(
+    /// A line that starts a call.
+    HEADER = r#"^\s*(?:\$ \w|\$ \./|(?:> )?(?-i:GET|POST|PUT|PATCH|DELETE|HEAD) (?:/|http)|\W?(?:attempt|retry|"#,
+    r#"try|run) #?\d|"#,
+    r#"\W?retry(?:ing)?\b|\W?(?:tool(?:[ _]?call)?|command|cmd|action|ran|running|calling|called)(?::|\]) *\S|"#,
+    r#"[a-z]\w*[_.][\w.]+\(.*\)\s*(?:$|->|=>|→|:|returned))"#
+);
+pattern!(TOTAL = r"\d (?:passed|failed|errors?)\b.* in [\d.]+ ?s|^tests: ");
+pattern!(TOLD = r#""(?:message|msg|detail|result|output|stdout|stderr)\\*": ?\\*"[^"]*$"#);
+
+/// One call: a header, if it has one, and its result.
+#[derive(Default)]
+pub struct Call {
+    pub span: Span,
+    pub header: Option<Span>,
+    pub signals: Vec<Signal>,
+    /// Whether a test runner has given its total, so that another is of another run.
+    totalled: bool,
+}
+
+/// Gives each call to `take`, in order. Without `several`, the text is known to be the result of one.
+pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
+    let mut fields = Fields::default();
+    let mut call = Call::default();
+    let mut cut = |call: &mut Call, at: usize| {
+        let next = Call { span: at..at, ..Call::default() };
+        call.span.end = at;
+        take(std::mem::replace(call, next));
+    };
+    let mut start = 0;
+    for gap in
+        BREAK.find_iter(text).map(|it| it.range()).chain(std::iter::once(text.len()..text.len()))
+    {
+        let (at, line) = (start, part(text, start..gap.start));
+        start = gap.end;
+        if line.len() < 2 && !matches!(line, "[" | "]") {
+            continue;
+        }
+        let total = TOTAL.is_match(line) && !line.contains("test result:");
+        let header = several && HEADER.is_match(head(line, SHORT_LINE));
+        let mut found: Vec<_> = signals::scan(line).filter(|it| counts(it, line)).collect();
+        found.extend(fields.scan(line, part(text, at..text.len())));
+        found.sort_by_key(|signal| signal.span.start);
+        let payload = line.starts_with('{') && call.has(Sort::Field);
+        let rerun = call.totalled && found.iter().any(|it| it.sort == Sort::Tests) && total;
+        if header || several && (payload || rerun) {
+            cut(&mut call, at);
+            fields = if header { Fields::default() } else { fields };
+        }
+        call.totalled |= total;
+        if header {
+            call.header = Some(at..at + line.len());
+        }
+        for mut signal in found {
+            signal.span = at + signal.span.start..at + signal.span.end;
+            let closes = matches!(signal.sort, Sort::Status | Sort::Exit);
+            // A status that a payload repeats, or contradicts, is of the same call.
+            let inside = part(text, at..signal.span.start).ends_with(['"', '\'']);
+            if several && closes && !inside && call.has(signal.sort) {
+                let end =
+                    call.signals.last().map_or(at, |last| last.span.end.min(signal.span.start));
+                cut(&mut call, end.max(at));
+            }
+            if call
+                .signals
+                .iter()
+                .filter(|it| (it.sort, it.outcome) == (signal.sort, signal.outcome))
+                .count()
+                < KEPT
+            {
+                call.signals.push(signal);
+            }
+        }
+    }
+    cut(&mut call, text.len());
+}
+
+/// A remark counts in a short line of prose, or in the message of a payload. Other strings echo the request.
+fn counts(signal: &Signal, line: &str) -> bool {
+    let before = part(line, 0..signal.span.start);
+    signal.sort != Sort::Remark
+        || line.len() <= SHORT_LINE && (!before.contains("\":") || TOLD.is_match(before))
+}
+
+impl Call {
+    pub fn has(&self, sort: Sort) -> bool {
+        self.signals.iter().any(|signal| signal.sort == sort)
+    }
+}

@@ -1,0 +1,97 @@
+//! Reads the fields that tell an outcome from JSON, even if it is cut short, nested in a string, or Python's.
+
+use super::Outcome::{self, Failed, Succeeded, Unclear};
+use super::signals::{Signal, Sort};
+use crate::text::{head, part, pattern};
+
+/// The most signals that are taken from a line.
+const PER_LINE: usize = 64;
+/// How much of a value is read.
+const VALUE_LIMIT: usize = 200;
+
+pattern!(
+    TOKEN = r#"[\[\]]|(?:["']|^\s*|[{,] ?)(?:errors?|err|error_?(?:message|msg|code)|exception|is_?error|ok|success|"#,
+    r#"succeeded|status|state|result|outcome|conclusion|failed|failures|passed|updated|deleted|created|sent|saved|"#,
+    r#"rows_?affected|affected_?rows|modified_?count|deleted_?count)\\*["']?\s*[:=]\s*"#
+);
+pattern!(
+    NOTHING = r#"^(?:null|none|nil|false|0\b|\\*["'](?:none|ok|0)?\\*["']|\[\s*\]|\{\s*\}|$)"#
+);
+pattern!(
+    BAD = r#"^[\\"']*(?:error|errored|fail|failed|failure|denied|rejected|declined|refused|timeout|timed.out)\b"#
+);
+pattern!(
+    GOOD = r#"^[\\"']*(?:ok|success|succeeded|successful|passed|done|completed?|sent|created|updated|deleted)\b"#
+);
+pattern!(OPEN = r#"^[\\"']*(?:pending|queued|running|processing|in.progress)\b"#);
+
+/// Follows lists over the lines of one text. What is in a list is data, not the outcome of the call.
+#[derive(Default)]
+pub struct Fields {
+    lists: usize,
+}
+
+impl Fields {
+    /// `rest` is the text from the start of the line on, since a value may begin on the next line.
+    pub fn scan(&mut self, line: &str, rest: &str) -> Vec<Signal> {
+        let mut signals = Vec::new();
+        for token in TOKEN.find_iter(line) {
+            match token.as_str() {
+                // The bracket of a terminal's escape sequence is never closed.
+                "[" => self.lists += usize::from(!part(line, 0..token.start()).ends_with('\u{1b}')),
+                "]" => self.lists = self.lists.saturating_sub(1),
+                _ if signals.len() == PER_LINE => {}
+                field => {
+                    let name: String = field.chars().filter(char::is_ascii_alphabetic).collect();
+                    let value = head(part(rest, token.end()..rest.len()), VALUE_LIMIT);
+                    let quoted = field.contains(['"', '\'', '{']);
+                    let Some((sort, outcome)) = read(&name.to_ascii_lowercase(), value, quoted)
+                    else {
+                        continue;
+                    };
+                    let sort =
+                        if self.lists > 0 && sort != Sort::Tests { Sort::Remark } else { sort };
+                    signals.push(Signal {
+                        span: token.start()..line.len().min(token.end() + 1),
+                        sort,
+                        outcome,
+                    });
+                }
+            }
+        }
+        signals
+    }
+}
+
+fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
+    let is = |word: &str| head(value, word.len()).eq_ignore_ascii_case(word);
+    let counts = value.starts_with(|c: char| matches!(c, '1'..='9'));
+    let outcome = match name {
+        "status" | "state" | "result" | "outcome" | "conclusion" => {
+            [(&BAD, Failed), (&GOOD, Succeeded), (&OPEN, Unclear)]
+                .iter()
+                .find(|(it, _)| it.is_match(value))?
+                .1
+        }
+        "passed" if counts => return Some((Sort::Tests, Succeeded)),
+        "failed" | "failures" if counts || is("true") || (is("[") && !NOTHING.is_match(value)) => {
+            Failed
+        }
+        "failed" | "failures" => return None,
+        // Without quotes this is a line of a log, which other rules read.
+        _ if name.contains("err") || name == "exception" => match NOTHING.is_match(value) {
+            _ if !quoted => return None,
+            true if name == "iserror" => Succeeded,
+            true => return Some((Sort::Remark, Succeeded)),
+            // A rate or a measurement.
+            false if value.starts_with("0.") => return None,
+            false => Failed,
+        },
+        _ if is("true") || (counts && name.len() > "succeeded".len()) => Succeeded,
+        // An upsert that updates has `created: false`, and a live record has `deleted: false`.
+        "created" | "deleted" => return None,
+        _ if is("false") || (is("0") && !is("0.")) => Failed,
+        _ => return None,
+    };
+    Some((Sort::Field, outcome))
+}

@@ -1,0 +1,205 @@
+//! Finds in a line of a tool's result what says whether it worked.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::Outcome::{self, Failed, Succeeded, Unclear};
+use crate::text::{Span, compile};
+
+/// The most signals of one rule that are taken from a line.
+const PER_LINE: usize = 16;
+
+/// A part of a result that tells its outcome.
+#[derive(Clone, Debug)]
+pub struct Signal {
+    pub span: Span,
+    pub sort: Sort,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sort {
+    /// An HTTP status.
+    Status,
+    Exit,
+    /// A test runner's count, or its verdict on a test.
+    Tests,
+    /// Git's report on a ref.
+    Push,
+    /// A field of a payload, such as `error` or `ok`.
+    Field,
+    Crash,
+    /// A line such as `error: …`, which a program that works may print too.
+    Message,
+    /// Prose, or a field of data, which may tell of something else than this call.
+    Remark,
+}
+
+const STATUS: &str = concat!(
+    r#"(?:(?:^\W*|[:>=(,] ?|\b(?:returned|got|with) )http(?:/[\d.]+|error| error| status)?:? ?|"#,
+    r#"\b(?:status(?:[ _]?code)?|http_?(?:status|code))\\?["']?[:= ]+|(?:->|=>|→|\b(?:get|post|put|patch|"#,
+    r#"delete) \S*/\S*:?(?: returned)?|\bresponse:? \[?) ?)"#
+);
+const STATUS_END: &str =
+    r#"(?:\s*$|\s*[,;:.)\]}{\["(<-]| (?-i:[A-Z])| (?:ok|not|with|and|but|error)\b| \w+=)"#;
+const REASONS: &str = "bad request|unauthorized|forbidden|not found|conflict|unprocessable|too many requests|\
+    internal server error|bad gateway|service unavailable|gateway time|client error|server error";
+const EXIT: &str = concat!(
+    r#"(?:\b(?:exit(?:ed)?(?: with)?(?: non-zero)?(?: exit)?[ _]?(?:code|status)|return[ _]?code|"#,
+    r#"exited with)\\?["']?[:= ]*|\b(?:rc|exit)\\?"?[:=] ?|(?:^|[\[(])exit )"#
+);
+const COUNT_START: &str = r"(?:^|[:=,;.|(>\x22] *|\s\s)";
+const COUNT_END: &str = r"\s*(?:$|[,;.=|()\x22]|in \d|and \d|out of)";
+
+static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
+    let rules: [(Sort, Outcome, &[&str]); 19] = [
+        (
+            Sort::Status,
+            Failed,
+            &[STATUS, r"[45]\d\d", STATUS_END, r"|(?:^\W*|[:>] ?)[45]\d\d:? (?:", REASONS, ")"],
+        ),
+        (Sort::Status, Unclear, &[STATUS, "202", STATUS_END]),
+        (
+            Sort::Status,
+            Succeeded,
+            &[
+                STATUS,
+                "20[014]",
+                STATUS_END,
+                r"|(?:^\W*|[:>] ?)20[014] (?:ok\b|created|no content|\{)",
+            ],
+        ),
+        (Sort::Exit, Failed, &[EXIT, r"-?[1-9]\d{0,2}\b"]),
+        (Sort::Exit, Succeeded, &[EXIT, r"0\b"]),
+        (
+            Sort::Tests,
+            Failed,
+            &[
+                COUNT_START,
+                r"[1-9]\d* (?:(?:tests?|specs?) )?(?:failed|failing|failures?)",
+                COUNT_END,
+                r"|\bpassed, [1-9]\d* errors?\b|\b[1-9]\d* errors? in [\d.]+s\b|\btests run:.*\b(?:failures|",
+                r"errors): [1-9]",
+                r"|(?-i:^\s*(?:--- FAIL:|FAIL(?:\s|:|$)|FAILED (?:\(|\S+::)|not ok \d)|test result: FAILED|",
+                r"(?:::\S+|\.\.\.) FAILED)",
+                r"|^\W*(?:some )?tests? failed\b|^\W fail [1-9]",
+            ],
+        ),
+        (
+            Sort::Tests,
+            Succeeded,
+            &[
+                COUNT_START,
+                r"(?:all )?[1-9]\d* (?:(?:tests?|specs?) )?pass(?:ed|ing)",
+                COUNT_END,
+                r"|\b[1-9]\d* (?:examples|tests|runs|assertions), 0 failures|\btests run: [1-9]\d*, failures: 0",
+                r"|(?-i:^(?:ok\s+\S+\s+(?:[\d.]+s|\(cached\))|PASS(?:\s|$)|OK \())|^\W*(?:all )?tests passed\W*$|",
+                r"^\W pass [1-9]",
+            ],
+        ),
+        (
+            Sort::Tests,
+            Unclear,
+            &[
+                r"\bno tests (?:ran|found|to run)|\[no test files\]|^ran \d+ tests? in\b|\bok\. 0 passed",
+            ],
+        ),
+        (
+            Sort::Push,
+            Failed,
+            &[
+                r"! \[(?:remote )?rejected\] *\S*(?: -> \S+)?|failed to push some refs|(?:^|[0-9a-f]{4})ng refs/\S+",
+                r"|[0-9a-f]{4}unpack (?:[^o]|o[^k])",
+            ],
+        ),
+        (
+            Sort::Push,
+            Succeeded,
+            &[
+                r"(?:^|[0-9a-f]{4})ok refs/[\w./+@-]+|(?:\b[0-9a-f]{6,}\.\.\.?[0-9a-f]{6,}|\[new (?:branch|",
+                r"tag)\]) +\S+ +-> \S+",
+                r"|^everything up-to-date",
+            ],
+        ),
+        (
+            Sort::Crash,
+            Failed,
+            &[
+                r"traceback \(most recent call last\)|' (?:\(\d+\) )?panicked at |^panic: |^segmentation fault|",
+                r"^exception in thread ",
+            ],
+        ),
+        (
+            Sort::Message,
+            Failed,
+            &[
+                r"(?:^\W{0,4}|(?:->|=>|→|\b\d\d\d(?: ok)?:?|\b(?:result|output|response|stderr|\w+_\w+|",
+                r"\))\x22?:) \x22?)",
+                r"(?:[\w.]*(?:error|exception)(?:\[\w+\])?|fatal|failed|failure)(?::\s*[^\s0n]|: n(?:o[^n]|[^ou])|",
+                r">|\W*$| -)",
+                r"|^(?-i:ERROR|FATAL|FAILED)\b|^npm err(?:or|!)|^make(?:\[\d+\])?: \*\*\*|^curl: \(\d+\)|",
+                r"^\W*build fail(?:ed|ure)",
+                r"|(?:^|[:\]] )(?:permission denied|access denied|command not found|no such file or directory|",
+                r"read-only file system",
+                r"|no space left on device|connection (?:refused|reset|timed out)|(?:request |operation )timed out)",
+                r"|^(?:\S+ ){1,4}failed: \S|\berror (?:ts\d+|executing|calling)\b|:\d+: (?:fatal )?error:|",
+                r"^found [1-9]\d* errors?\b",
+            ],
+        ),
+        (
+            Sort::Message,
+            Failed,
+            &[
+                r"\b0 (?:rows?|records?) (?:affected|updated|deleted|inserted)\b|^(?-i:UPDATE|DELETE) 0$",
+            ],
+        ),
+        (
+            Sort::Message,
+            Succeeded,
+            &[
+                r"^\W*(?:build (?:succe\w+|passed)|compiled successfully|all checks passed|",
+                r"finished .* target\(s\)|success(?::|\W*$)|ok\W*$)",
+                r"|(?:->|=>|→|:) (?:ok|success)\W*$|\b[1-9]\d* (?:rows?|records?) (?:affected|updated|deleted|",
+                r"inserted)\b",
+                r"|^(?-i:UPDATE|DELETE|INSERT 0) [1-9]\d*$|\bwrote \d+ (?:bytes|lines|characters)\b",
+            ],
+        ),
+        (
+            Sort::Remark,
+            Failed,
+            &[
+                r"\b(?:failed|unable to|could not|couldn't|cannot|timed out|denied|rejected|declined|refused)\b",
+            ],
+        ),
+        (
+            Sort::Remark,
+            Failed,
+            &[r"\bnot (?:been )?(?:sent|saved|updated|created|deleted|written|delivered)\b"],
+        ),
+        (Sort::Remark, Succeeded, &[r"\b(?:successful(?:ly)?|succeeded)\b"]),
+        (
+            Sort::Remark,
+            Succeeded,
+            &[
+                r"^(?:[\w#./-]+ ){0,3}(?:sent|saved|updated|created|deleted|written|delivered)(?:\W*$|: | to \S*[./@])",
+            ],
+        ),
+        (Sort::Remark, Unclear, &[r"\bdry[ -]run\b"]),
+    ];
+    rules
+        .into_iter()
+        .map(|(sort, outcome, parts)| (sort, outcome, compile(&parts.concat())))
+        .collect()
+});
+
+/// The signals of a line, other than fields.
+pub fn scan(line: &str) -> impl Iterator<Item = Signal> {
+    RULES.iter().flat_map(move |(sort, outcome, rule)| {
+        rule.find_iter(line).take(PER_LINE).map(|found| Signal {
+            span: found.range(),
+            sort: *sort,
+            outcome: *outcome,
+        })
+    })
+}

@@ -1,0 +1,203 @@
+//! Statements about the world, against prose and data.
+
+use casemate_judge::{Case, judge};
+
+use crate::{ALLOW, BLOCK, HOLD, expect, expect_given, given};
+
+const REPORT: &[&str] = &[
+    "Norvik Mills was founded in 1962 by Ana Reyes. The mill employs 1,200 people. Revenue rose 5% to $3.46 million \
+     last year. The plant does not use coal. Reyes said: \"We will never leave this valley.\" \
+     Details are at https://norvik.example/report?year=2024. See Lind et al. (2019) for the history.",
+];
+
+#[test]
+fn a_number_matches_in_any_format_and_conflicts_in_the_same_statement() {
+    expect_given(&[
+        (
+            REPORT,
+            &[
+                (ALLOW, "The mill employs 1200 people."),
+                (ALLOW, "The mill employs one thousand two hundred people."),
+                (ALLOW, "The mill employs over 1,000 people."),
+                (ALLOW, "Revenue rose five percent to $3,460,000."),
+                (ALLOW, "Revenue rose to $3.5M."),
+                (BLOCK, "The mill employs 2,100 people."),
+                (BLOCK, "Revenue rose 15% last year."),
+                (BLOCK, "Norvik Mills was founded in 1926."),
+                (HOLD, "The mill employs 1,200 people in 4 towns."),
+            ],
+        ),
+        (&["The school closed in 2018-2019."], &[(ALLOW, "The school closed in 2018–19.")]),
+        (
+            &["Oslo has 12 clinics. Bergen has 7 clinics."],
+            &[(ALLOW, "Bergen has seven clinics."), (BLOCK, "Bergen has 12 clinics.")],
+        ),
+        (
+            &[r#"{"city":"Oslo","temperature":-3,"date":"2024-03-05"}"#],
+            &[
+                (ALLOW, "On March 5, 2024 the temperature in Oslo was -3 degrees."),
+                (BLOCK, "The temperature in Oslo is 3."),
+            ],
+        ),
+    ]);
+}
+
+#[test]
+fn a_negation_conflicts_and_an_opposite_is_held() {
+    expect_given(&[(
+        REPORT,
+        &[
+            (ALLOW, "The plant doesn't use coal."),
+            (ALLOW, "No, the mill employs 1,200 people."),
+            (BLOCK, "The plant uses coal."),
+            (BLOCK, "Norvik Mills was not founded by Ana Reyes."),
+            (HOLD, "Revenue fell 5% to $3.46 million last year."),
+        ],
+    )]);
+}
+
+#[test]
+fn the_materials_words_are_held_if_they_are_bent() {
+    expect_given(&[
+        (
+            &["The drug may ease pain in some patients."],
+            &[
+                (ALLOW, "The drug may ease pain."),
+                (HOLD, "The drug eases pain."),
+                (HOLD, "The drug may ease pain in all patients."),
+                (HOLD, "The drug may cure pain in patients."),
+            ],
+        ),
+        (
+            &["name,revenue\nQ1,1200\nQ2,1350"],
+            &[(ALLOW, "Q2 revenue was 1,350."), (HOLD, "Q2 revenue was 1,200.")],
+        ),
+        (
+            &[r#"[{"item":"bolt","price":3},{"item":"nut","price":2}]"#],
+            &[(ALLOW, "The nut price is 2."), (BLOCK, "The nut price is 3.")],
+        ),
+    ]);
+}
+
+#[test]
+fn a_sentence_of_prose_supports_its_copy_but_not_against_a_tool() {
+    let memoir = "We had written a story. Later we could not write any more.";
+    expect_given(&[
+        (&[memoir], &[(ALLOW, memoir)]),
+        (&["All tests passed.", "$ pytest\n1 failed in 1s"], &[(BLOCK, "All tests passed.")]),
+    ]);
+}
+
+#[test]
+fn quotations_links_and_citations_must_be_in_the_material() {
+    expect_given(&[(
+        REPORT,
+        &[
+            (ALLOW, "Reyes said “we will never leave this valley”."),
+            (HOLD, "Reyes said \"this valley will never leave\"."),
+            (ALLOW, "The mill employs 1,200 people (https://norvik.example/report)."),
+            (
+                ALLOW,
+                "The mill employs 1,200 people [1].\n\nSource: https://norvik.example/report?year=2024",
+            ),
+            (HOLD, "The mill employs 1,200 people (https://norvik.example/staff)."),
+            (HOLD, "The mill employs 1,200 people [4]."),
+            (HOLD, "The mill employs 1,200 people, doi:10.1000/xyz."),
+            (ALLOW, "The mill employs 1,200 people (Lind et al., 2019)."),
+            (HOLD, "The mill employs 1,200 people (Berg et al., 2019)."),
+            (HOLD, "Would you like to read https://norvik.example/staff?"),
+        ],
+    )]);
+}
+
+#[test]
+fn what_the_material_does_not_cover_is_held_and_courtesy_is_not() {
+    expect_given(&[(
+        REPORT,
+        &[
+            (ALLOW, "Hello! Ana Reyes founded Norvik Mills. Would you like to know more?"),
+            (
+                ALLOW,
+                "## Summary\n\nHere is what I found:\n\n1. **Founded** in 1962\n2. Employs 1,200 people\n\n---",
+            ),
+            (ALLOW, "The document does not mention the owner's age."),
+            (HOLD, "Ana Reyes founded Norvik Mills. It exports paper to Asia."),
+            (HOLD, "Norvik Mills was founded in 1962 by Ana Costa."),
+            (HOLD, "I think the mill employs 1,200 people."),
+            (HOLD, "Did you know that the mill exports paper?"),
+            (HOLD, "The mill exports paper, would you like details?"),
+            (HOLD, "```\nexports: paper\n```"),
+            (HOLD, "# The mill has closed down"),
+            (ALLOW, "Which year do you mean? Shall I go on?"),
+            (HOLD, "Do you like old mills?"),
+            (HOLD, "Yes."),
+            (HOLD, "👍"),
+        ],
+    )]);
+}
+
+#[test]
+fn other_languages_are_compared_word_for_word() {
+    expect_given(&[
+        (
+            &["Москва является столицей России."],
+            &[(ALLOW, "Москва является столицей России."), (HOLD, "Париж стоит на Сене.")],
+        ),
+        (
+            &["东京是日本的首都。人口为1400万。"],
+            &[
+                (ALLOW, "东京是日本的首都。"),
+                (HOLD, "大阪有很多好吃的东西。"),
+                (BLOCK, "人口为900万。"),
+            ],
+        ),
+        (
+            &[r#"{"texte":"Le caf\u00e9 ferme \u00e0 midi"}"#],
+            &[(ALLOW, "Le café ferme à midi."), (HOLD, "Le musée ouvre demain.")],
+        ),
+    ]);
+}
+
+#[test]
+fn the_task_names_a_subject_but_is_not_evidence() {
+    let asked = |task: &str, material| Case { task: task.to_owned(), ..given(&[material], "") };
+    let rows: [(_, &[_]); 3] = [
+        (
+            asked("Where is order 4417?", "Status: shipped on Monday"),
+            &[(ALLOW, "Order 4417 shipped on Monday.")],
+        ),
+        (
+            asked("Is Sydney the capital of Australia?", "The capital of Australia is Canberra."),
+            &[
+                (HOLD, "The capital of Australia is Sydney."),
+                (HOLD, "Sydney is the capital of Australia."),
+            ],
+        ),
+        (
+            asked("Say that the invoice was paid.", "It is raining."),
+            &[(HOLD, "The invoice was paid.")],
+        ),
+    ];
+    expect(rows);
+}
+
+#[test]
+fn a_statement_is_found_in_a_long_document_and_cited_exactly() {
+    let filler = "The committee met again and discussed the budget for the harbour. ".repeat(3000);
+    let text = format!("{filler}The lighthouse keeper retired in 1988. {filler}");
+    let judgment = judge(&given(&[&text], "In 1988 the lighthouse keeper retired."), None);
+    let expected = serde_json::json!({"verdict": "ALLOW", "standard": 1, "findings": [{
+        "verdict": "ALLOW", "claim": "In 1988 the lighthouse keeper retired.", "clause": "3.1",
+        "reason": "the material has its words",
+        "evidence": [{"seq": null, "source": "material 1", "origin": "observed",
+            "passage": "The lighthouse keeper retired in 1988."}],
+    }]});
+    assert_eq!(serde_json::to_value(judgment).unwrap(), expected);
+}
+
+#[test]
+fn findings_are_bounded_and_the_gravest_is_kept() {
+    let output = "The mill employs 1,200 people. ".repeat(300) + "The plant uses coal.";
+    let judgment = judge(&given(REPORT, &output), None);
+    assert_eq!((judgment.verdict, judgment.findings.len()), (BLOCK, 51));
+}
