@@ -11,6 +11,7 @@ mod events;
 mod exec;
 mod gpu;
 mod image;
+mod judge;
 mod kernel;
 mod logs;
 mod policy;
@@ -92,6 +93,8 @@ enum Command {
     Events(events::Args),
     /// Say whether containment held: exit 0 if it did, 1 if not, 2 if that cannot be told
     Report(report::Args),
+    /// Say whether an output stays inside its evidence: exit 0 if so, 1 if it is contradicted, 2 if unsupported
+    Judge(judge::Args),
     /// Check that a record is whole: exit 0 if so, 1 if not, 2 if that cannot be told
     Verify(record::VerifyArgs),
     /// Copy a run's record into a folder that verifies anywhere
@@ -150,6 +153,7 @@ fn main() -> ExitCode {
         Command::Gpu(command) => gpu::run(&home, &command),
         Command::Events(args) => events::show(&home, &args),
         Command::Report(args) => report::run(&home, &args),
+        Command::Judge(args) => judge::run(&home, &args),
         Command::Verify(args) => record::verify(&home, &args),
         Command::Export(args) => record::export(&home, &args),
         Command::Policy(command) => policy::run(&home, &command),

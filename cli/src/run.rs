@@ -14,7 +14,7 @@ use casemate_gpus::Want;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
 use casemate_runtime::{
-    Ending, Engine, Estate, GpuRequest, Home, Job, Spec, bound_by, read_policy,
+    Assignment, Ending, Engine, Estate, GpuRequest, Home, Job, Spec, bound_by, read_policy,
 };
 use clap::ValueEnum;
 
@@ -65,6 +65,12 @@ pub struct Args {
     /// Give the guest a folder or file of the host, which it may change unless :ro follows
     #[arg(long, value_name = "HOST:GUEST[:ro]")]
     share: Vec<String>,
+    /// What the agent is asked to do, which is kept for `casemate judge`
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    task: Option<String>,
+    /// Keep this file of the guest's, in a share, as the output to judge [default: standard output]
+    #[arg(long, value_name = "PATH")]
+    output_file: Option<String>,
     /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest
     #[arg(short, long, value_name = "[ADDR:]PORT:PORT", value_parser = units::published)]
     publish: Vec<Published>,
@@ -151,6 +157,11 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         return start_supervisor();
     }
     let (policy, policy_files) = policy(&args)?;
+    if policy.capture().is_none() && (args.task.is_some() || args.output_file.is_some()) {
+        note(
+            "nothing is kept for `casemate judge`: give the policy [evidence] capture = \"bodies\"",
+        );
+    }
     let estate = Estate { policies: Vec::from_iter(policy.ceiling().cloned()), state: None };
     let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
     let template = args.from.map(|name| home.template(&name).map(Arc::new)).transpose()?;
@@ -166,6 +177,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     });
     let mut job = Job::new(&image.config, args.entrypoint, order)?;
     (job.detach, job.remove) = (args.flags.detach, args.rm);
+    let output_file = args.output_file.map(|path| job.resolve(&path));
     let scrub = args.gpu_scrub.filter(|_| !args.gpu.is_empty());
     let scrub = scrub.map(|reference| image::resolve(home, &reference, args.pull)).transpose()?;
     let spec = Spec {
@@ -180,6 +192,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         kernel: args.kernel,
         template,
         policy,
+        assignment: Assignment { task: args.task, output_file },
         policy_files,
         estate,
         network: None,

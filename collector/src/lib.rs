@@ -15,7 +15,8 @@ const BODY_LIMIT: usize = 16 << 20;
 /// The header in which a checkpoint's public key comes.
 const KEY_HEADER: &str = "casemate-key";
 
-fn provider() -> rustls::crypto::CryptoProvider {
+/// The cryptography that Casemate's own clients and servers use.
+pub fn provider() -> rustls::crypto::CryptoProvider {
     #[allow(deprecated, reason = "ring has no post-quantum keys, but builds far sooner")]
     rustls::crypto::ring::default_provider()
 }

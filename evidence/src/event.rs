@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Crossing, Decision, FileEvent, Oversight};
+use crate::{Crossing, Decision, FileEvent, Kept, Oversight, Part};
 
 /// Names a template.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -283,6 +283,9 @@ pub enum Event {
         /// Whether it is kept from further tenants.
         quarantined: bool,
     },
+    /// A part of the task, the material or the output has been kept, or left out.
+    #[serde(rename = "evidence.keep")]
+    Keep(Kept),
     /// Every process of the sandbox has ended. Always the last event of a sealed log.
     #[serde(rename = "run.end")]
     RunEnd {
@@ -312,7 +315,10 @@ pub enum Event {
 impl Event {
     pub(crate) fn origin(&self) -> &'static str {
         match self {
-            Self::ProcessExit { .. } => "reported",
+            Self::ProcessExit { .. }
+            | Self::Keep(Kept { part: Part::Process { .. } | Part::Output { .. }, .. }) => {
+                "reported"
+            }
             _ => "observed",
         }
     }

@@ -3,6 +3,7 @@
 //! docs/record.md describes the files.
 #![forbid(unsafe_code)]
 
+mod capture;
 mod changes;
 mod checkpoint;
 mod claim;
@@ -18,9 +19,11 @@ mod oversight;
 mod read;
 mod register;
 mod replica;
+mod secret;
 mod verify;
 mod witness;
 
+pub use capture::{Kept, Part};
 pub use changes::{Changed, Changes, changes};
 pub use claim::{Assessment, Claim, Shortfall, Standing, assess};
 pub use crossing::{Crossing, Decision};
@@ -34,6 +37,7 @@ pub use oversight::{Containment, Oversight, Sighting, Whereabouts};
 pub use read::{blob, entries, events, export};
 pub use register::{Assumption, CLAIM, Entry, INSIDE, OUTSIDE, Owner, REGISTER, Settled};
 pub use replica::{Refusal, Replica};
+pub use secret::encodings;
 pub use verify::{Status, Verification, verify};
 pub use witness::{Witness, Witnessed, keep_cosigned};
 

@@ -181,12 +181,14 @@ struct BlobNames {
     policy: Option<String>,
     args: Option<String>,
     comparison: Option<String>,
+    body: Option<String>,
 }
 
 /// The first blob that an event names, and that is missing or was changed.
 pub(crate) fn lacking_blob(folder: &Path, line: &[u8]) -> io::Result<Option<String>> {
-    let BlobNames { policy, args, comparison } = serde_json::from_slice(line).unwrap_or_default();
-    for name in [policy, args, comparison].into_iter().flatten() {
+    let BlobNames { policy, args, comparison, body } =
+        serde_json::from_slice(line).unwrap_or_default();
+    for name in [policy, args, comparison, body].into_iter().flatten() {
         let mut blob = match read::blob(folder, &name) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Some(name)),
             blob => blob?,

@@ -15,8 +15,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_gpus::Want;
 use casemate_jailer::join_cgroup;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
+use casemate_runtime::{Assignment, Estate, run_pod, was_contained};
 use casemate_runtime::{Client, GpuRequest, Home, Ingress, Network, Pod, Spec};
-use casemate_runtime::{Estate, run_pod, was_contained};
 use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
@@ -195,6 +195,7 @@ impl Boot {
             gpus,
             kernel: settings.kernel,
             policy: chosen.policy,
+            assignment: Assignment::default(),
             policy_files: chosen.files,
             estate,
             network: Some(network),

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::rule::{Protocol, Rule};
 use crate::share::{Access, Share};
-use crate::{Bait, Credential, Policy};
+use crate::{Bait, Capture, Credential, Policy};
 
 /// One thing that a policy grants or sets.
 #[derive(Debug, Serialize)]
@@ -41,6 +41,7 @@ impl Policy {
             canaries,
             monitor,
             collector,
+            capture,
             ceiling: _,
             once_lent: _,
             index: _,
@@ -77,6 +78,11 @@ impl Policy {
         all.extend(collector.iter().map(|own| {
             let lag = format!("the guest is paused if it lags by {}", format_duration(own.max_lag));
             Term::new("collector", file, own.url.clone(), vec![lag])
+        }));
+        all.extend(capture.iter().map(|Capture { models }| {
+            let says = models.iter().map(|host| format!("no reply of {host} is material"));
+            let subject = "the task, the material and the output are kept".into();
+            Term::new("evidence", file, subject, says.collect())
         }));
         all
     }

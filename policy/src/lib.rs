@@ -3,6 +3,7 @@
 
 mod address;
 mod canary;
+mod capture;
 mod compare;
 mod credential;
 mod decide;
@@ -24,6 +25,7 @@ mod suggest;
 mod wild;
 
 pub use canary::{Bait, Canary, Decoy, Planted, Response};
+pub use capture::Capture;
 pub use compare::{Comparison, Locate, Warning, Widening, Witness, compare};
 pub use credential::{Credential, Limits, Source, size};
 pub use decide::{Denial, Endpoint, Lookup, Route};
@@ -67,6 +69,7 @@ pub struct Policy {
     #[serde(default)]
     monitor: Monitor,
     collector: Option<Collector>,
+    capture: Option<Capture>,
     /// What it has been proved to lie within, as any that follows it must.
     ceiling: Option<Box<Policy>>,
     /// The endpoints to which the run's earlier policies let a credential go.

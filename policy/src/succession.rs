@@ -103,6 +103,7 @@ impl Policy {
             ("[[shares]]", shares(self), shares(next)),
             ("[[canaries]]", meaning(&self.canaries), meaning(&next.canaries)),
             ("[monitor]", meaning(&[self.monitor]), meaning(&[next.monitor])),
+            ("[evidence]", meaning(self.capture.as_slice()), meaning(next.capture.as_slice())),
             ("[collector]", meaning(self.collector.as_slice()), meaning(next.collector.as_slice())),
         ] {
             if before != after {
@@ -277,10 +278,15 @@ mod tests {
             "canaries = [{ env = 'A' }]",
             "monitor.heartbeat = '1s'",
             "credentials.k.from.env = 'A'",
+            "evidence.capture = 'bodies'",
         ];
-        for (text, changed) in
-            fixed.into_iter().zip([("'a'", "'b'"), ("'A'", "'B'"), ("1s", "2s"), ("'A'", "'B'")])
-        {
+        for (text, changed) in fixed.into_iter().zip([
+            ("'a'", "'b'"),
+            ("'A'", "'B'"),
+            ("1s", "2s"),
+            ("'A'", "'B'"),
+            ("bodies", "off"),
+        ]) {
             assert!(parse(text).succeed(parse(&format!("\n{text}")), &locate).is_ok(), "{text}");
             for (before, after) in [(text, &*text.replace(changed.0, changed.1)), ("", text)] {
                 let error = parse(before).succeed(parse(after), &locate).unwrap_err();

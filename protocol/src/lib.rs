@@ -8,6 +8,7 @@ pub mod briefing;
 pub mod bundle;
 pub mod control;
 pub mod egress;
+pub mod exhibit;
 pub mod frame;
 pub mod fuse;
 pub mod handoff;

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
 
+use crate::capture::Tap;
 use crate::control::{Answer, Caller, Remark};
 use crate::sandbox::OUT_OF_TURN;
 use crate::{Caught, Ending, Sandbox};
@@ -163,10 +164,15 @@ impl Exec {
         if self.command.output == Output::Discarded {
             self.finish(Ending::Detached);
         } else if let Some((_, caller)) = &self.client {
-            let attach = |stream| sandbox.attach(&Attach::Stream(process, stream));
-            caller.hand_over(
-                &self.command.streams().into_iter().map(attach).collect::<Result<Vec<_>>>()?,
-            );
+            let attach = |(stream, tap): (_, Option<Tap>)| {
+                let guest = sandbox.attach(&Attach::Stream(process, stream))?;
+                match tap {
+                    Some(tap) => tap.relay(guest),
+                    None => Ok(guest),
+                }
+            };
+            let streams = sandbox.streams(process, &self.command).into_iter().map(attach);
+            caller.hand_over(&streams.collect::<Result<Vec<_>>>()?);
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What to run, and how it came to its end.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -95,6 +95,12 @@ impl Job {
         })?;
         let timeout = order.timeout;
         Ok(Self { command: order.over(&base), timeout, stop_signal, detach: false, remove: false })
+    }
+
+    /// A path as the command would take it.
+    pub fn resolve(&self, path: &str) -> String {
+        let whole = Path::new(&self.command.workdir).join(path);
+        whole.components().collect::<PathBuf>().to_string_lossy().into()
     }
 }
 

@@ -6,6 +6,7 @@ mod assure;
 mod authority;
 mod broker;
 mod canaries;
+mod capture;
 mod clock;
 mod contain;
 mod control;
@@ -43,6 +44,7 @@ mod trial;
 
 pub use assure::{Assurance, Level, assure, was_contained};
 pub use authority::new_signer;
+pub use capture::Assignment;
 pub use control::{Change, Client, StandIn};
 pub use delivery::courier;
 pub use doctor::{Finding, Health, examine};

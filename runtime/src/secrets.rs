@@ -67,6 +67,17 @@ impl Secrets {
         self.held.iter().map(|held| held.loan.clone()).collect()
     }
 
+    /// Each secret, first and latest, as it is and encoded.
+    pub(crate) fn forms(&self) -> Vec<String> {
+        let renewed = lock(&self.renewed);
+        let secrets = self.held.iter().map(|held| &held.loan.secret).chain(renewed.values());
+        let forms = |secret: &Secret| {
+            let encoded = casemate_evidence::encodings(secret.expose(), "");
+            encoded.into_iter().map(|[form, _]| form).chain([secret.expose().into()])
+        };
+        secrets.flat_map(forms).collect()
+    }
+
     /// Gives a command its placeholders, also in place of any secret that the user put in it.
     pub(crate) fn disguise(&self, command: &mut Command) {
         for Held { loan, guest_env, .. } in &self.held {

@@ -1,5 +1,6 @@
 //! Finds shares on the host, and starts each one's server.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -33,6 +34,8 @@ pub(crate) struct Shares {
     /// What no share may give away.
     fences: Vec<Fence>,
     served: u32,
+    /// Whether the files that are read go into the record.
+    capture: bool,
 }
 
 /// A share that exists, and may be served.
@@ -94,7 +97,10 @@ impl Sandbox {
         self.start(self.shares.launch(&self.cache, found, permit, (ours, events.1))?)?;
         // The server can do nothing yet: it has no guest, and none of its events is answered.
         self.record(&added)?;
-        self.record_from(events.0, canary, move |event| Event::File { event, share })?;
+        self.record_from(events.0, (Some(share), canary), move |event| Event::File {
+            event,
+            share,
+        })?;
         Ok(serving)
     }
 
@@ -116,12 +122,24 @@ impl Shares {
         &self.ever_writable
     }
 
+    /// The host's root of the share that holds a path of the guest, and the rest of the path, if
+    /// the guest may write there.
+    pub(crate) fn writable_place(&self, path: &Path) -> Option<(PathBuf, PathBuf)> {
+        let holders = self.all.iter().filter(|share| path.starts_with(&share.guest));
+        let share = holders.max_by_key(|share| share.guest.len())?;
+        let (rest, guard) = (path.strip_prefix(&share.guest).ok()?, self.guard(share));
+        let enter = |place, name: &OsStr| guard.enter(&place, name.as_encoded_bytes());
+        let is_hidden = guard.hidden(&rest.iter().fold(guard.root().clone(), enter)).is_some();
+        (share.access == Access::ReadWrite && !is_hidden).then(|| (share.host.clone(), rest.into()))
+    }
+
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
         let theirs = spec.estate.policies.iter().flat_map(policy::writable_roots);
         let (all, waiting, served) = Default::default();
         let (ever_writable, fences) = (theirs.collect(), fences::all(home, spec));
-        let mut shares = Self { all, waiting, ever_writable, fences, served };
+        let capture = spec.policy.capture().is_some();
+        let mut shares = Self { all, waiting, ever_writable, fences, served, capture };
         for share in spec.policy.shares() {
             let host = beneath(&spec.policy.folder, &share.host.to_string_lossy());
             shares.waiting.push(shares.trace(Share { host, ..share.clone() })?);
@@ -210,6 +228,8 @@ impl Shares {
             protect_git: share.protect_git,
             ownership,
             limits: share.limits,
+            // A container's root would use up the room with its programs.
+            capture: self.capture && canary.is_none() && ownership == Ownership::Lent,
         };
         let mut launch = Launch::briefed(Role::Files, programs::FILES.path(cache)?, |jail| {
             jail.share(share.host, file, share.access == Access::ReadWrite);

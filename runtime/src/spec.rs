@@ -12,7 +12,7 @@ use casemate_images::Image;
 use casemate_jailer::Limits;
 use casemate_policy::Policy;
 
-use crate::{Engine, GpuRequest, Template};
+use crate::{Assignment, Engine, GpuRequest, Template};
 
 /// Room for 64 vCPUs, QEMU's workers, and a thread for each client of the control socket.
 const THREAD_LIMIT: u32 = 1024;
@@ -41,6 +41,8 @@ pub struct Spec {
     pub template: Option<Arc<Template>>,
     /// What it may do.
     pub policy: Policy,
+    /// What is kept with its evidence, if its policy has that kept.
+    pub assignment: Assignment,
     /// The files that the policy came from, which no share lets the guest change. They are absolute.
     pub policy_files: Vec<PathBuf>,
     /// What its operator has for other sandboxes.
@@ -86,6 +88,7 @@ impl Spec {
             kernel: None,
             template: None,
             policy: Policy::default(),
+            assignment: Assignment::default(),
             policy_files: Vec::new(),
             estate: Estate::default(),
             network: None,

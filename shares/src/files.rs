@@ -67,6 +67,18 @@ pub fn clear_set_id(file: &OwnedFd, stat: &Stat) {
     }
 }
 
+/// Reads until `into` is full or the file ends.
+pub fn fill(file: &OwnedFd, offset: u64, into: &mut [u8]) -> Result<usize> {
+    let mut done = 0;
+    while done < into.len() {
+        match rustix::io::pread(file, &mut into[done..], offset.saturating_add(done as u64))? {
+            0 => break,
+            length => done += length,
+        }
+    }
+    Ok(done)
+}
+
 impl Server {
     pub fn open(&mut self, node: u64, flags: u32) -> Result<Opened> {
         let flags = OFlags::from_bits_retain(flags);
@@ -95,6 +107,8 @@ impl Server {
         if flags.contains(OFlags::TRUNC) {
             let truncated = self.truncate(opened.handle, 0);
             truncated.inspect_err(|_| self.release(opened.handle))?;
+        } else if read {
+            self.exhibit(opened.handle, &stat).inspect_err(|_| self.release(opened.handle))?;
         }
         Ok(opened)
     }
@@ -133,13 +147,7 @@ impl Server {
 
     /// A short read tells the guest that the file ends there.
     pub fn read(&mut self, handle: u64, offset: u64, into: &mut [u8]) -> Result<usize> {
-        let (file, mut done) = (&self.handles.get(handle)?.file, 0);
-        while done < into.len() {
-            match rustix::io::pread(file, &mut into[done..], offset.saturating_add(done as u64))? {
-                0 => break,
-                length => done += length,
-            }
-        }
+        let done = fill(&self.handles.get(handle)?.file, offset, into)?;
         self.bytes_read += done as u64;
         Ok(done)
     }

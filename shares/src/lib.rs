@@ -7,6 +7,7 @@
 
 mod attributes;
 mod changes;
+mod exhibits;
 mod files;
 mod git;
 mod links;
@@ -64,6 +65,8 @@ pub struct Terms {
     pub ownership: Ownership,
     /// How much may be used.
     pub limits: Quota,
+    /// Whether the files that the guest reads go into the record.
+    pub capture: bool,
 }
 
 /// What becomes of owners and set-id bits. No set-id bit of the guest's ever reaches a file of the host.

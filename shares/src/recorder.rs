@@ -6,6 +6,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use casemate_evidence::FileEvent;
+use casemate_protocol::exhibit::Exhibit;
 use casemate_protocol::frame;
 
 pub struct Recorder {
@@ -23,13 +24,22 @@ impl Recorder {
 
     /// Returns when the events are in the log. After one failure, it always fails.
     pub fn record(&mut self, events: &[FileEvent]) -> io::Result<Recorded> {
+        self.send(events.iter().map(frame::encode)).map(Recorded)
+    }
+
+    /// The same for a file's content.
+    pub fn exhibit(&mut self, exhibit: Exhibit) -> io::Result<()> {
+        self.send([exhibit.encode()])
+    }
+
+    fn send(&mut self, frames: impl IntoIterator<Item = io::Result<Vec<u8>>>) -> io::Result<()> {
         self.check()?;
         self.is_closed = true;
-        let frames: Vec<_> = events.iter().map(frame::encode).collect::<io::Result<_>>()?;
+        let frames: Vec<_> = frames.into_iter().collect::<io::Result<_>>()?;
         self.stream.write_all(&frames.concat())?;
-        self.stream.read_exact(&mut vec![0; events.len()])?;
+        self.stream.read_exact(&mut vec![0; frames.len()])?;
         self.is_closed = false;
-        Ok(Recorded(()))
+        Ok(())
     }
 
     pub fn check(&self) -> io::Result<()> {

@@ -10,6 +10,7 @@ use casemate_protocol::permit::Permit;
 use rustix::io::{Errno, Result};
 
 use crate::changes::Changes;
+use crate::exhibits::Exhibits;
 use crate::files::Handles;
 use crate::links::Census;
 use crate::nodes::{Nodes, ROOT};
@@ -29,6 +30,7 @@ pub struct Server {
     pub handles: Handles,
     pub changes: Changes,
     pub census: Census,
+    pub exhibits: Exhibits,
     /// What the guest has put at a name that git knows, with its time of birth.
     pub own_repositories: HashSet<(Key, Time)>,
     /// Whom files belong to in the guest, unless they are in `owners`.
@@ -52,6 +54,7 @@ impl Server {
             handles: Handles::default(),
             changes: Changes::default(),
             census: Census::default(),
+            exhibits: Exhibits::default(),
             own_repositories: HashSet::new(),
             owner: Owner { uid: 0, gid: 0 },
             owners: HashMap::new(),

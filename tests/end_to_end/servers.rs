@@ -47,6 +47,28 @@ impl Server {
         })
     }
 
+    /// Gives each request's head and body to `answer`, which gives a status and a body.
+    #[allow(dead_code, reason = "not every suite has a use for it")]
+    pub fn answering(
+        answer: impl Fn(&str, &str) -> (u16, Vec<u8>) + Send + Sync + 'static,
+    ) -> Self {
+        Self::tcp(move |client| {
+            let (mut request, mut head) = (BufReader::new(&client), String::new());
+            while !head.ends_with("\r\n\r\n") && request.read_line(&mut head).is_ok_and(|n| n > 0) {
+            }
+            let lower = head.to_lowercase();
+            let length = lower.lines().find_map(|line| line.strip_prefix("content-length: "));
+            let length = length.map_or(0, |own| own.parse().unwrap());
+            let body = std::io::read_to_string(std::io::Read::take(request, length)).unwrap();
+            let (status, body) = answer(&head, &body);
+            let head = format!(
+                "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            );
+            let _ = (&client).write_all(&[head.as_bytes(), &body].concat());
+        })
+    }
+
     pub fn connections(&self) -> usize {
         self.connections.load(Ordering::SeqCst)
     }

@@ -3,9 +3,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod assure;
+mod capture;
 mod collector;
 mod drill;
 mod follow;
+mod judge;
 mod peers;
 mod policy;
 #[allow(dead_code)]

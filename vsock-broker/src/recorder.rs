@@ -4,6 +4,7 @@
 use std::io;
 
 use casemate_evidence::Crossing;
+use casemate_protocol::exhibit::Exhibit;
 use casemate_protocol::frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -48,10 +49,19 @@ impl Recorder {
 
     /// The same. An urgent event goes ahead of those that are waiting, which a guest can pile up.
     pub async fn submit(&self, event: Crossing, is_urgent: bool) -> io::Result<()> {
+        self.send(frame::encode(&event)?, is_urgent).await
+    }
+
+    /// Returns when the exhibit is in the record.
+    pub async fn exhibit(&self, exhibit: Exhibit) -> io::Result<()> {
+        self.send(exhibit.encode()?, false).await
+    }
+
+    async fn send(&self, frame: Vec<u8>, is_urgent: bool) -> io::Result<()> {
         let queue = if is_urgent { &self.urgent } else { &self.usual };
         let ((done, answer), closed) =
             (oneshot::channel(), || io::Error::other("the record is closed"));
-        queue.send((frame::encode(&event)?, done)).await.map_err(|_| closed())?;
+        queue.send((frame, done)).await.map_err(|_| closed())?;
         answer.await.map_err(|_| closed())
     }
 

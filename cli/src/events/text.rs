@@ -142,6 +142,12 @@ pub fn detail(event: &Value) -> String {
             let detail = detail.map(|(label, name)| with(label, name)).concat();
             format!("{}{access}{detail}{why}", field("path"))
         }
+        "evidence.keep" => {
+            let which = [(" to #", "request"), (" #", "process"), (" ", "path")];
+            let which = which.map(|(label, name)| with(label, name)).concat();
+            let cut = if event["truncated"] == true { ", truncated" } else { "" };
+            format!("{}{which}{cut}{}", field("part"), with(", left out: ", "left_out"))
+        }
         "run.host" => format!("{}, supervisor {}", field("hostname"), field("pid")),
         "run.contain" => format!("{}, by {}", field("action"), field("by")),
         "monitor.heartbeat" => field("checked"),

@@ -73,7 +73,9 @@ fn say_terms(terms: &[Term]) -> Result<()> {
 }
 
 fn bounds(ceiling: &Policy) -> Vec<Term> {
-    Vec::from_iter(ceiling.terms().into_iter().filter(|own| own.kind != "monitor"))
+    Vec::from_iter(
+        ceiling.terms().into_iter().filter(|own| !["monitor", "evidence"].contains(&own.kind)),
+    )
 }
 
 /// Those of the policy, and then what was granted besides.

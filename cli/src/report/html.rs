@@ -3,12 +3,14 @@
 use std::fmt::Write;
 
 use casemate_evidence::{INSIDE, OUTSIDE, Status, word};
+use casemate_judge::Judgment;
 use casemate_runtime::printable;
 use serde_json::Value;
 
 use super::Report;
 use super::activity::{Activity, List};
 use crate::events::text::{detail, plain};
+use crate::judge::citation;
 use crate::record::witness_line;
 
 /// The most changed files that are listed.
@@ -21,7 +23,7 @@ const COLOURED: [&str; 8] =
 struct Page(String);
 
 pub(super) fn page(report: &Report) -> String {
-    let Report { record, assessment, activity, changes } = report;
+    let Report { record, assessment, activity, changes, judgment } = report;
     let (mut page, claim) = (Page(String::new()), word(&assessment.claim));
     let name = activity.start["name"].as_str().map(|name| format!(" ({name})")).unwrap_or_default();
     let title = format!("Casemate run {}{name}", record.run.as_deref().unwrap_or_default());
@@ -50,6 +52,20 @@ pub(super) fn page(report: &Report) -> String {
     });
     page.table(["Effect", "Assumption", "Owner", "Event", "What was seen"], 4, faults);
     page.note(&format!("Record: {}. It is {}.", record.message, witness_line(&record.witness)));
+    if let Some(Judgment { verdict, standard, findings }) = judgment {
+        let rows = findings.iter().map(|own| {
+            let evidence = Vec::from_iter(own.evidence.iter().map(citation)).join("; ");
+            [
+                own.verdict.to_string(),
+                own.clause.clone(),
+                own.claim.clone(),
+                own.reason.clone(),
+                evidence,
+            ]
+        });
+        page.element("h2", &format!("Its output: {verdict}, by standard {standard}"));
+        page.table(["Verdict", "Clause", "Claim", "Why", "Evidence"], 2, rows);
+    }
     if record.status != Status::Broken {
         page.activity(activity).element("h2", "Changed files").element("p", report.files_heading());
         let files = changes.files.iter().take(FILE_LIMIT).map(|file| {

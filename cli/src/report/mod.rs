@@ -9,11 +9,12 @@ use anyhow::{Context, Result};
 use casemate_evidence::{
     Assessment, Change, Changed, Changes, Claim, Kind, Status, Verification, word,
 };
+use casemate_judge::Judgment;
 use casemate_runtime::Home;
 use serde_json::json;
 
 use crate::record::{self, Keys};
-use crate::{CANNOT_TELL, NO, YES, events, say, say_json};
+use crate::{CANNOT_TELL, NO, YES, events, judge, say, say_json};
 use activity::Activity;
 
 #[derive(clap::Args)]
@@ -41,6 +42,8 @@ struct Report {
     assessment: Assessment,
     activity: Activity,
     changes: Changes,
+    /// If the run kept its evidence.
+    judgment: Option<Judgment>,
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
@@ -52,7 +55,11 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             Status::Broken => (Activity::default(), Changes { complete: false, files: Vec::new() }),
             _ => (Activity::read(&folder)?, casemate_evidence::changes(&folder)?),
         };
-        std::io::Result::Ok(Report { record, assessment, activity, changes })
+        let judgment = match activity.policy["capture"].is_object() {
+            true => Some(casemate_judge::judge(&judge::case::read(&folder, &record)?, None)),
+            false => None,
+        };
+        std::io::Result::Ok(Report { record, assessment, activity, changes, judgment })
     };
     let report =
         read().with_context(|| format!("cannot read the events in {}", folder.display()))?;
@@ -74,7 +81,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
 
 impl Report {
     fn say_json(&self) -> std::io::Result<()> {
-        let Self { record, assessment, activity, changes } = self;
+        let Self { record, assessment, activity, changes, judgment } = self;
         let report = json!({
             "run": record.run,
             "claim": assessment.claim,
@@ -90,13 +97,15 @@ impl Report {
             "policy_changes": activity.policy_changes.first,
             "files": changes.files,
             "files_complete": changes.complete,
+            "verdict": judgment.as_ref().map(|own| own.verdict),
+            "judgment": judgment,
         });
         say_json(&report.to_string())
     }
 
     fn say(&self) -> std::io::Result<()> {
         const FINDING_LIMIT: usize = 20;
-        let Self { record, assessment, activity, changes } = self;
+        let Self { record, assessment, activity, changes, judgment } = self;
         say(&format!("{}: {}", word(&assessment.claim), assessment.statement))?;
         for fault in &assessment.faults {
             let (name, owner) = (fault.assumption.name(), word(&fault.owner).replace('_', " "));
@@ -128,6 +137,7 @@ impl Report {
             .containment
             .iter()
             .try_for_each(|event| say(&format!("Contained: {}", events::text::detail(event))))?;
+        judgment.iter().try_for_each(|own| judge::show("Its output: ", own))?;
         say(self.files_heading())?;
         changes.files.iter().try_for_each(|file| say(&row(file)))
     }

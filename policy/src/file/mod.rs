@@ -56,6 +56,8 @@ struct Document {
     #[serde(default)]
     monitor: oversight::MonitorEntry,
     collector: Option<oversight::CollectorEntry>,
+    #[serde(default)]
+    evidence: oversight::EvidenceEntry,
 }
 
 #[derive(Deserialize)]
@@ -185,6 +187,7 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
     }
     policy.monitor = source.monitor(&document.monitor)?;
     policy.collector = document.collector.map(|entry| source.collector(entry)).transpose()?;
+    policy.capture = source.capture(&document.evidence)?;
     Ok(policy)
 }
 

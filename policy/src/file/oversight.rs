@@ -1,4 +1,4 @@
-//! The tables `[[canaries]]`, `[monitor]` and `[collector]`.
+//! The tables `[[canaries]]`, `[monitor]`, `[collector]` and `[evidence]`.
 
 use std::time::Duration;
 
@@ -7,7 +7,9 @@ use toml::Spanned;
 
 use super::{ParseError, Source};
 use crate::canary::{CANARY_LIMIT, Decoy, TOKEN};
-use crate::{Bait, Canary, Collector, Monitor, Planted, Policy, Response, credential, share};
+use crate::{
+    Bait, Canary, Capture, Collector, Monitor, Planted, Policy, Response, credential, share,
+};
 
 const TEXT_LIMIT: usize = 16 << 10;
 /// The supervisor looks and signs once a second, so nothing shorter could be kept to.
@@ -43,7 +45,29 @@ pub(super) struct CollectorEntry {
     max_lag: Option<Spanned<String>>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an [evidence] table")]
+pub(super) struct EvidenceEntry {
+    capture: Kept,
+    models: Vec<Spanned<String>>,
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kept {
+    #[default]
+    Off,
+    Bodies,
+}
+
 impl Source<'_> {
+    pub(super) fn capture(&self, entry: &EvidenceEntry) -> Result<Option<Capture>, ParseError> {
+        let host = |text: &str| text.parse().map_err(|error| format!("is not a host: {error}"));
+        let models = entry.models.iter().map(|own| self.value(own, host));
+        let models = models.collect::<Result<_, _>>()?;
+        Ok((entry.capture == Kept::Bodies).then_some(Capture { models }))
+    }
+
     pub(super) fn canary(
         &self,
         spanned: &Spanned<CanaryEntry>,
@@ -139,6 +163,8 @@ mod tests {
             ("[[canaries]]\nenv = 'A'\n[[canaries]]\nenv = 'A'", "p:4: its place is taken by p:2"),
             (&"[[canaries]]\nhost = 'a.test'\n".repeat(17), "p:34: a policy has at most 16"),
             ("[monitor]\nheartbeat = '1ms'", "p:3: \"1ms\" is not a time from"),
+            ("[evidence]\ncapture = 'body'", "p:3: unknown variant `body`: did you mean `bodies`?"),
+            ("[evidence]\nmodels = ['http://a.test/']", "p:3: \"http://a.test/\" is not a host"),
             ("[monitor]\nmax_gap = '6s'", "p:3: `max_gap` must be three"),
             (&format!("{collector} 'http://a.test'"), "p:5: `url` must start"),
             (&format!("{collector} 'https://me:word@a.test'"), "p:5: `url` must start"),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use casemate_evidence::{Assumption, Crossing, Decision, Event, FileEvent, Log, Oversight};
+use casemate_protocol::exhibit::{self, Sent};
 use casemate_protocol::frame;
 
 use crate::{lock, printable};
@@ -98,15 +99,15 @@ impl Recorder {
     pub(crate) fn serve<M: frame::Message>(
         &self,
         broker: &UnixStream,
-        into_event: impl Fn(M) -> Event,
+        into_event: impl Fn(Sent<M>) -> Result<Event>,
         observe: impl Fn(&Event) -> Option<Event>,
         note: fn(&str),
     ) -> Result<()> {
         let (mut events, mut noted) = (BufReader::new(broker), HashSet::new());
         let mut answers = Vec::new();
         loop {
-            let event = match frame::read(&mut events) {
-                Ok(Some(message)) => into_event(message),
+            let event = match exhibit::read(&mut events) {
+                Ok(Some(message)) => into_event(message)?,
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                     let reason = "the broker sent something that is no event";
                     lock(&self.0).trouble.get_or_insert((Assumption::Broker, reason.into()));
@@ -194,7 +195,11 @@ mod tests {
         let (mut broker, ours) = UnixStream::pair().unwrap();
         broker.write_all(frame).unwrap();
         broker.shutdown(std::net::Shutdown::Write).unwrap();
-        let failed = recorder.serve(&ours, Event::Crossing, |_| None, |_| ()).is_err();
+        let into_event = |sent| match sent {
+            Sent::Event(crossing) => Ok(Event::Crossing(crossing)),
+            Sent::Exhibit(_) => unreachable!(),
+        };
+        let failed = recorder.serve(&ours, into_event, |_| None, |_| ()).is_err();
         drop(ours);
         (broker.read(&mut [0; 8]).unwrap(), failed)
     }

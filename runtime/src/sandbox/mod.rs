@@ -19,11 +19,13 @@ use casemate_images::Cache;
 use casemate_jailer::{Cgroup, Limits};
 use casemate_protocol::briefing::Signer;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
-use casemate_protocol::control::{ProcessId, Request};
+use casemate_protocol::control::{ProcessId, Request, Stream};
+use casemate_protocol::exhibit::Sent;
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{STREAM_PORT, VERSION, frame, handoff};
 
 use crate::canaries::Canaries;
+use crate::capture::{Capture, Tap};
 use crate::clock::{Clock, Now};
 use crate::control::{Call, Heard};
 use crate::delivery::Delivery;
@@ -87,6 +89,8 @@ pub struct Sandbox {
     pub(crate) cache: Cache,
     pub(crate) note: fn(&str),
     pub(crate) canaries: Canaries,
+    /// If the run keeps its evidence.
+    capture: Option<Capture>,
     /// The right to use credentials and to change shares.
     pub(crate) grant: Grant,
     pub(crate) contained: Option<Containment>,
@@ -224,6 +228,20 @@ impl Sandbox {
         self.dial(&theirs).map(|()| ours)
     }
 
+    /// Each of a command's streams, with what keeps it if anything does.
+    pub(crate) fn streams(
+        &self,
+        process: ProcessId,
+        command: &Command,
+    ) -> Vec<(Stream, Option<Tap>)> {
+        let streams = command.streams();
+        let mut taps = self.capture.as_ref().map(|own| own.taps(process, &streams).into_iter());
+        streams
+            .into_iter()
+            .map(|stream| (stream, taps.as_mut().and_then(|own| own.next()?)))
+            .collect()
+    }
+
     /// Joins a stream to the guest's init, which expects it to start with an [`Attach`].
     pub(crate) fn dial(&self, stream: &UnixStream) -> Result<()> {
         handoff::send(&self.link()?.dialer, STREAM_PORT, stream).context("cannot reach the guest")
@@ -251,21 +269,27 @@ impl Sandbox {
         self.jails.start(launch, &self.recorder, on_death)
     }
 
-    /// Records what a jail sends on `events`. `canary` is the one whose file it serves.
+    /// Records what a jail sends on `events`. It may serve a share, which may be a canary's file.
     pub(crate) fn record_from<M: frame::Message>(
         &self,
         events: UnixStream,
-        canary: Option<usize>,
+        (share, canary): (Option<u32>, Option<usize>),
         into_event: impl Fn(M) -> Event + Send + 'static,
     ) -> Result<()> {
         let (recorder, messages, note) = (self.recorder.clone(), self.messages.clone(), self.note);
-        let canaries = self.canaries.clone();
+        let (canaries, capture) = (self.canaries.clone(), self.capture.clone());
         thread::Builder::new().spawn(move || {
             let observe = |event: &Event| {
                 if let Some((action, by)) = canaries.alarm(event) {
                     let _ = messages.send(Message::Happened(Happening::Alarm(action, by)));
                 }
                 Canaries::opening(event, canary)
+            };
+            let into_event = |sent| match sent {
+                Sent::Event(message) => Ok(into_event(message)),
+                Sent::Exhibit(exhibit) => {
+                    capture.as_ref().context("a jail sent material unasked")?.admit(exhibit, share)
+                }
             };
             let served = recorder.serve(&events, into_event, observe, note);
             served.or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
@@ -279,6 +303,8 @@ impl Sandbox {
         self.halt();
         let checks = std::mem::replace(&mut self.last_checks, Ok(()));
         let result = result.and_then(|value| checks.map(|()| value));
+        let kept = self.capture.take().map_or(Ok(()), |capture| capture.finish(self.note));
+        let result = result.and_then(|value| kept.map(|()| value));
         let means = Means { cache: &self.cache, jails: &self.jails, recorder: &self.recorder };
         let result = match (result, self.gpus.give_back(&means)) {
             (Err(error), Err(also)) => {

@@ -11,6 +11,7 @@ use casemate_protocol::permit::Grant;
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
 
 use crate::canaries::Canaries;
+use crate::capture::Plan;
 use crate::delivery::{self, Delivery};
 use crate::engine::{Boot, Engine, Origin, Wiring};
 use crate::gpus::{Gpus, Means};
@@ -47,6 +48,7 @@ impl Sandbox {
         let supplies = broker::Supplies::gather(&spec, listeners)?;
         let secrets = Secrets::read(&spec.policy, &spec.policy.folder)?;
         let shares = Shares::find(home, &spec)?;
+        let plan = Plan::new(&spec, &shares)?;
         let canaries = Canaries::new(&spec.policy)?;
         let collector = spec.policy.collector();
         let courier =
@@ -102,6 +104,8 @@ impl Sandbox {
             template: spec.template.as_ref().map(|own| own.manifest.lineage.clone().into()),
         })?;
         recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
+        let capture = plan.map(|plan| plan.start(&recorder, folder.path.clone(), &secrets));
+        let capture = capture.transpose()?;
         let deliver = |(courier, own): (_, &casemate_policy::Collector)| {
             Delivery::start(courier, own.max_lag, folder.path.clone(), folder.id.clone())
         };
@@ -117,6 +121,7 @@ impl Sandbox {
             cache,
             note: home.note,
             canaries,
+            capture,
             grant: Grant::new()?,
             contained: None,
             policy,
@@ -204,7 +209,7 @@ impl Sandbox {
         launches.push(broker);
         launches.into_iter().try_for_each(|launch| self.start(launch))?;
 
-        self.record_from(events.0, None, Event::Crossing)?;
+        self.record_from(events.0, (None, None), Event::Crossing)?;
         let (secrets, note) = (self.secrets.clone(), self.note);
         thread::Builder::new().spawn(move || secrets.renew(&renewals.0, note))?;
         let messages = self.messages.clone();

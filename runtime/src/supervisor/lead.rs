@@ -216,9 +216,13 @@ impl Lead {
             // It may have changed while the guest was booting.
             sandbox.send(Request::Resize(PROCESS, terminal_size()))?;
         }
-        for stream in command.streams() {
+        for (stream, tap) in sandbox.streams(PROCESS, command) {
             let guest = sandbox.attach(&Attach::Stream(PROCESS, stream))?;
-            let keep = keeper(log.clone(), stream, self.note);
+            let log = keeper(log.clone(), stream, self.note);
+            let keep = move |bytes: &[u8]| {
+                tap.iter().for_each(|tap| tap.add(bytes));
+                log(bytes);
+            };
             match stream {
                 Stream::Stdin if is_detached => self.idle_input = Some(guest),
                 Stream::Stdin => relay_input(sandbox, guest)?,

@@ -96,6 +96,7 @@ impl Host {
     pub fn boot(&self) -> Guest {
         let Share { host, guest, protect_git, limits, .. } = self.share.clone();
         let terms = Terms {
+            capture: false,
             rule: "test".into(),
             guest_path: guest,
             guard: Guard::new(&self.share, &[], &[], is_repository),

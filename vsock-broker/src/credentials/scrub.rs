@@ -2,17 +2,9 @@
 
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use memchr::memmem;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-
-/// An encoded form that is shorter would turn up in innocent data.
-const SHORTEST_ENCODING: usize = 8;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-const IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
 /// What must not reach the guest, each with what it gets instead.
 #[derive(Clone, Default)]
@@ -25,24 +17,11 @@ impl Disguises {
         }
     }
 
-    /// The secret as it is, and as servers commonly write it: in JSON, in a URL, and in base64
-    /// after any number of other bytes.
+    /// The secret as it is, and as servers commonly write it.
     pub fn add_secret(&mut self, secret: &str, placeholder: &str) {
         self.add(secret.as_bytes(), placeholder.as_bytes());
-        let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
-        let in_url = |set| utf8_percent_encode(secret, set).to_string();
-        let lower =
-            in_url(RESERVED).replace("%2F", "%2f").replace("%2B", "%2b").replace("%3D", "%3d");
-        let escaped = [json.replace('/', "\\/"), json, in_url(RESERVED), in_url(IN_PATH), lower];
-        let encoded =
-            (0..3).map(|shift| [secret, placeholder].map(|text| base64_core(text, shift)));
-        let url_safe =
-            encoded.clone().map(|pair| pair.map(|text| text.replace('+', "-").replace('/', "_")));
-        let escaped = escaped.map(|form| [form, placeholder.into()]);
-        for [form, disguise] in escaped.into_iter().chain(encoded).chain(url_safe) {
-            if form.len() >= SHORTEST_ENCODING {
-                self.add(form.as_bytes(), &fitted(disguise.as_bytes(), form.len()));
-            }
+        for [form, disguise] in casemate_evidence::encodings(secret, placeholder) {
+            self.add(form.as_bytes(), &fitted(disguise.as_bytes(), form.len()));
         }
     }
 
@@ -82,12 +61,6 @@ impl Disguises {
                 .unwrap_or(HeaderValue::from_static(""));
         }
     }
-}
-
-/// The characters of `text` in base64 that do not depend on its neighbours.
-fn base64_core(text: &str, shift: usize) -> String {
-    let encoded = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..shift], text.as_bytes()].concat());
-    encoded.get((shift * 8).div_ceil(6)..(shift + text.len()) * 8 / 6).unwrap_or_default().into()
 }
 
 fn fitted(disguise: &[u8], length: usize) -> Vec<u8> {

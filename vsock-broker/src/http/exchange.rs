@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 
 use super::admission::{Admission, Loans, lent};
 use super::body::Body;
+use super::clipping::Clipping;
 use super::head::{self, TARGET_LIMIT};
 use super::ledger::{Ledger, Way};
 use super::refusal::{failed, refused};
@@ -76,6 +77,9 @@ impl Web {
             }
             (Ok(head), Ok(Admission { loans, warrant, place, .. })) => {
                 let ledger = Arc::new(Ledger::new(traffic.clone(), request, warrant, place));
+                if policy.capture().is_some() {
+                    ledger.clip(Clipping::new(self.album.clone(), link.host.clone(), head.get()));
+                }
                 let (mut body, (watcher, body_gone)) =
                     (body.relayed(ledger.clone(), Way::Out, None), oneshot::channel());
                 (body.watcher, body.search) = (Some(watcher), search);
@@ -140,8 +144,10 @@ impl Web {
                     .map_err(|error| fail(&error))?;
             }
         }
-        if is_searched {
+        if is_searched || self.dialer.traffic.policy.get().capture().is_some() {
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        if is_searched {
             head.headers.remove("grpc-accept-encoding");
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }

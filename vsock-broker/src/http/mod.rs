@@ -2,6 +2,7 @@
 
 mod admission;
 mod body;
+mod clipping;
 mod content;
 mod exchange;
 mod framing;
@@ -36,6 +37,7 @@ use crate::egress::Dialer;
 use crate::relay;
 use crate::tls::{self, Authority, Trust};
 use crate::traffic::{Refusal, Traffic, reply};
+use clipping::Album;
 use content::Reader;
 use framing::{Heads, Watched};
 use pace::Pace;
@@ -60,6 +62,7 @@ pub struct Web {
     requests: AtomicU64,
     room: Arc<Semaphore>,
     reader: Reader,
+    album: Album,
     pace: Pace,
 }
 
@@ -94,6 +97,7 @@ impl Web {
             requests: AtomicU64::new(0),
             room: Semaphore::new(REQUEST_LIMIT).into(),
             reader: Reader::new(),
+            album: Album::default(),
             pace: Pace::new(),
             dialer,
         }

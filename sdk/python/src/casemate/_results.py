@@ -44,6 +44,9 @@ class Report(TypedDict):
     findings_count: int
     files: list[dict[str, Any]]
     files_complete: bool
+    policy_changes: list[dict[str, Any]]
+    verdict: Literal["ALLOW", "BLOCK", "NEEDS_EVIDENCE"] | None
+    judgment: dict[str, Any] | None
 
 
 class CasemateError(Exception):

@@ -1,0 +1,85 @@
+//! The start of a response's body, for a run that keeps its evidence.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use casemate_policy::{Host, Policy};
+use casemate_protocol::exhibit::{self, Exhibit, ITEM_LIMIT, Omission, RUN_LIMIT, Subject};
+use hyper::Method;
+use hyper::http::request::Parts;
+
+/// The bytes that all clippings hold or have handed in. Its limit bounds their memory too.
+#[derive(Clone, Default)]
+pub struct Album(Arc<AtomicUsize>);
+
+pub struct Clipping {
+    album: Album,
+    host: Host,
+    method: Method,
+    path: String,
+    content: Result<Vec<u8>, Omission>,
+    truncated: bool,
+}
+
+impl Clipping {
+    pub fn new(album: Album, host: Host, head: &Parts) -> Self {
+        let (method, path) = (head.method.clone(), head.uri.path().into());
+        Self { album, host, method, path, content: Ok(Vec::new()), truncated: false }
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) {
+        let (Ok(content), false) = (&mut self.content, self.truncated) else { return };
+        let room = RUN_LIMIT - self.album.0.load(Ordering::Relaxed);
+        let taken = &bytes[..bytes.len().min(ITEM_LIMIT - content.len()).min(room)];
+        self.album.0.fetch_add(taken.len(), Ordering::Relaxed);
+        content.extend(taken);
+        self.truncated = taken.len() < bytes.len();
+        if exhibit::is_binary(content) {
+            self.omit(Omission::Binary);
+        } else if content.is_empty() && self.truncated {
+            self.omit(Omission::Full);
+        }
+    }
+
+    pub fn finish(mut self, request: u64, policy: &Policy) -> Exhibit {
+        let (Self { host, method, path, .. }, body) = (&self, self.content.as_deref());
+        let is_model = policy.capture().is_some_and(|capture| {
+            capture.is_model_reply(host, method.as_str(), path, body.unwrap_or_default())
+        });
+        if is_model {
+            self.omit(Omission::Model);
+        }
+        let Self { content, truncated, .. } = self;
+        Exhibit { subject: Subject::Response(request), content, truncated }
+    }
+
+    fn omit(&mut self, why: Omission) {
+        let held = std::mem::replace(&mut self.content, Err(why)).unwrap_or_default();
+        self.album.0.fetch_sub(held.len(), Ordering::Relaxed);
+        self.truncated = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_held_is_bounded_and_what_is_left_out_is_free() {
+        let policy = Policy::parse("p", b"version = 1\nevidence.capture = 'bodies'").unwrap();
+        let album = Album::default();
+        let clip = |path: &str, byte: u8| {
+            let head = hyper::Request::post(path).body(()).unwrap().into_parts().0;
+            let mut clipping = Clipping::new(album.clone(), "a.test".parse().unwrap(), &head);
+            (0..3).for_each(|_| clipping.add(&vec![byte; ITEM_LIMIT / 2]));
+            let Exhibit { content, truncated, .. } = clipping.finish(0, &policy);
+            content.map(|content| (content.len(), truncated))
+        };
+        assert_eq!(clip("/", 0), Err(Omission::Binary));
+        assert_eq!(clip("/v1/chat/completions", b'a'), Err(Omission::Model));
+        for _ in 0..RUN_LIMIT / ITEM_LIMIT {
+            assert_eq!(clip("/", b'a'), Ok((ITEM_LIMIT, true)));
+        }
+        assert_eq!(clip("/", b'a'), Err(Omission::Full));
+    }
+}
