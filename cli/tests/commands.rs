@@ -101,6 +101,15 @@ fn the_version_1_record_and_key_still_open() {
 }
 
 #[test]
+fn the_version_1_evidence_is_still_judged() {
+    let home = Path::new(FIXTURES).join("home-v1");
+    let (code, judgment) = casemate(&home, &["judge", "evidence-v1", "--json"]);
+    let judgment: Value = serde_json::from_str(&judgment).unwrap();
+    let cited = |finding: usize| &judgment["findings"][finding]["evidence"][0]["seq"];
+    assert_eq!((code, cited(0), cited(1)), (1, &json!(16), &json!(13)), "{judgment}");
+}
+
+#[test]
 fn a_guests_text_reaches_no_terminal_as_an_escape() {
     let folder = tempfile::tempdir().unwrap();
     let host = "\u{1b}[2J\u{9b}\u{7f}\u{202e}\n";

@@ -62,7 +62,7 @@ pub fn changes(folder: &Path) -> io::Result<Changes> {
         let Head { kind, share: Some(number) } = serde_json::from_str(&line)? else { continue };
         if kind == "share.add" {
             shares.insert(number, serde_json::from_str(&line)?);
-        } else if let Some(share) = shares.get_mut(&number) {
+        } else if let Some(share) = shares.get_mut(&number).filter(|_| kind != "evidence.keep") {
             share.apply(serde_json::from_str(&line)?);
         }
     }

@@ -57,10 +57,9 @@ mod tests {
 
     #[test]
     fn a_models_reply_is_known_by_its_host_its_path_or_its_form() {
-        let text = b"version = 1\nevidence = { capture = 'bodies', models = ['*.llm.test'] }";
-        let policy = Policy::parse("p", text).unwrap();
+        let policy = Policy::parse("p", include_bytes!("../fixtures/v1-evidence.toml")).unwrap();
         for (request, body, expected) in [
-            ("GET a.llm.test /", "", true),
+            ("GET llm.test /", "", true),
             ("POST a.test /openai/v1/chat/completions", "", true),
             ("POST a.test /v1/chat/%63ompletions/", "", true),
             ("POST a.test /v1beta/models/g:generateContent", "", true),

@@ -3,9 +3,10 @@
 use humantime::format_duration;
 use serde::Serialize;
 
+use crate::inside::{ActPattern, EMPTY};
 use crate::rule::{Protocol, Rule};
 use crate::share::{Access, Share};
-use crate::{Bait, Capture, Credential, Policy};
+use crate::{Bait, Capture, Credential, Monitor, Policy};
 
 /// One thing that a policy grants or sets.
 #[derive(Debug, Serialize)]
@@ -71,7 +72,7 @@ impl Policy {
         let [beat, gap] = [monitor.heartbeat, monitor.max_gap].map(format_duration);
         all.push(Term::new(
             "monitor",
-            file,
+            if *monitor == Monitor::default() { "default" } else { file },
             format!("a heartbeat every {beat}, and no gap over {gap}"),
             vec![],
         ));
@@ -110,10 +111,13 @@ impl Policy {
             (_, Some(all)) => all.iter().map(|own| format!("allow {own}")).collect(),
         };
         for own in inside {
-            let line = |word, act| format!("{word} {} that asks for: {act}", own.request);
+            let line = |word, act: &ActPattern| match &act.text[..] {
+                EMPTY => format!("{word} {} with no body", own.request),
+                act => format!("{word} {} that asks for: {act}", own.request),
+            };
             says.extend(own.allow.iter().map(|act| line("allow", act)));
             says.extend(own.deny.iter().map(|act| line("deny", act)));
-            says.extend(own.allow.is_empty().then(|| format!("allow no {}", own.request)));
+            says.extend(own.allow.is_empty().then(|| format!("allow nothing in {}", own.request)));
         }
         says.extend(deny.iter().map(|own| format!("deny {own}")));
         says.extend(addresses.iter().map(|range| format!("may resolve to {range}")));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Policy, Source};
 
 /// How the supervisor watches the sandbox.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Monitor {
     /// The time between recorded heartbeats.
     pub heartbeat: Duration,

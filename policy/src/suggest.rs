@@ -72,7 +72,7 @@ impl<'a> Suggestions<'a> {
         match self.with(host, port, "protocol = \"tcp\"") {
             Some(policy) if policy.is_opaque(host, port) => self.draft(host, port).is_tcp = true,
             _ => self.leave(format!(
-                "plain TCP to {}: change its rule to protocol = \"tcp\"",
+                "bytes that are not HTTP to {}: protocol = \"tcp\" in its rule would pass them, and end all inspection there",
                 host.with_port(port)
             )),
         }

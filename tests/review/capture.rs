@@ -98,7 +98,7 @@ fn the_triple_is_kept_within_its_limits_and_without_secrets() {
     user.file(&format!("out/blobs/{digest}"), "forged");
     assert!(user.casemate(&["verify", "./out"]).text(1).contains("blob"));
     let verdict = user.casemate(&["judge", "./out", "--json"]).text(2);
-    assert!(verdict.contains(r#""record":"broken""#) && !verdict.contains("forged"), "{verdict}");
+    assert!(verdict.contains(r#""record":"broken""#) && !verdict.contains("[secret]"), "{verdict}");
 }
 
 #[test]

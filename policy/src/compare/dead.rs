@@ -20,6 +20,10 @@ pub struct Warning {
     pub message: String,
 }
 
+/// Those of HTTP and of WebDAV.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE CONNECT QUERY \
+    COPY LOCK MKCOL MOVE PROPFIND PROPPATCH REPORT SEARCH UNLOCK";
+
 type Key = (usize, (usize, usize));
 
 /// What each part of a policy does, at any of the endpoints so far.
@@ -42,7 +46,7 @@ enum Effect {
 }
 
 impl Policy {
-    /// Each is proved. What would take too long to prove is left out, and so are the presets' rules.
+    /// That a rule is dead is proved. What would take too long to prove is left out, and so are the presets' rules.
     pub fn warnings(&self) -> Vec<Warning> {
         // Half a survey proves nothing: a term may be needed at an endpoint that it did not reach.
         let mut all = Survey::of(self).map(Survey::warnings).unwrap_or_default();
@@ -50,6 +54,15 @@ impl Policy {
         for (name, own) in self.credentials.iter().filter(|(name, _)| !lent.contains(name)) {
             let message = format!("no rule lends the credential {name}");
             all.insert(Warning { source: own.source.clone(), message });
+        }
+        for rule in &self.egress {
+            let methods = rule.deny.iter().filter_map(|own| own.method.as_deref());
+            all.extend(methods.filter(|own| !METHODS.split(' ').any(|known| known == *own)).map(
+                |own| {
+                    let message = format!("{own} is no usual method, so its deny may stop nothing");
+                    Warning { source: rule.source.clone(), message }
+                },
+            ));
         }
         let mut all = Vec::from_iter(all);
         all.retain(|own| !own.source.starts_with("preset:"));

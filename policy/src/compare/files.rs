@@ -9,7 +9,7 @@ use super::budget::{Limit, size};
 use super::{Prover, Widening, Witness};
 use crate::Policy;
 use crate::fold::fold_case;
-use crate::share::{Access, Glob, Guard, Part, Share, Token};
+use crate::share::{Access, Glob, Guard, Part, Quota, Share, Token};
 
 /// One way to use a share, with the term of it that another must match.
 struct Use {
@@ -21,6 +21,12 @@ struct Use {
 
 /// A pattern, with the share beneath which it holds. None is the whole of that share.
 type Fence<'a> = (&'a Share, Option<&'a Glob>);
+
+type Amount = fn(&Quota) -> u64;
+
+/// Each share has its own, so several have more than one.
+const TOTALS: [(&str, Amount); 2] =
+    [("bytes_written", |quota| quota.bytes_written), ("files", |quota| quota.files.into())];
 
 impl Prover<'_> {
     pub(super) fn files(&mut self) {
@@ -36,6 +42,12 @@ impl Prover<'_> {
                     let found = self.file(share, &way, (&old, &new));
                     is_shown[usize::from(way.writes)] = self.note(&share.source, found);
                 }
+            }
+        }
+        for outer in &old {
+            for (key, quota) in TOTALS {
+                let found = excess(outer, (key, quota), (&old, &new));
+                self.note(&outer.source, Ok(found));
             }
         }
     }
@@ -111,6 +123,30 @@ impl Prover<'_> {
         }
         answer
     }
+}
+
+/// Whether shares that each keep to a quota that `outer` states pass it together.
+fn excess(
+    outer: &Share,
+    (key, quota): (&str, Amount),
+    (old, new): (&[Share], &[Share]),
+) -> Option<Widening> {
+    let is_inside =
+        |own: &&Share| own.access == Access::ReadWrite && own.host.starts_with(&outer.host);
+    let is_around =
+        |own: &&Share| own.access == Access::ReadWrite && outer.host.starts_with(&own.host);
+    let amount = |own: &Share| u128::from(quota(&own.limits));
+    let had: u128 = old.iter().filter(|own| is_inside(own) || is_around(own)).map(amount).sum();
+    let parts = Vec::from_iter(new.iter().filter(is_inside));
+    let total: u128 = parts.iter().copied().map(amount).sum();
+    let is_stated = is_inside(&outer) && quota(&outer.limits) != quota(&Quota::default());
+    let last = parts.last().filter(|_| is_stated && total > had)?;
+    // One that passes it alone has a witness of its own.
+    parts.iter().all(|own| amount(own) <= had).then(|| {
+        let (path, term) = (outer.host.to_string_lossy().into(), format!("{key} = {total} in all"));
+        let witness = Witness::File { path, writes: true, term: Some(term) };
+        Widening::new(&last.source, witness, format!("{} gives {had}", outer.source))
+    })
 }
 
 fn uses(share: &Share) -> Vec<Use> {

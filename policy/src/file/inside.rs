@@ -7,10 +7,17 @@ use super::{ParseError, Source};
 use crate::inside::{ActPattern, CALL, EMPTY, Inside, OPERATIONS, PROBE, PUSH, REPLY, TOOL_CALL};
 use crate::pattern::RequestPattern;
 use crate::rule::Rule;
+use crate::wild::Rigour;
 
 /// What a client of MCP sends to keep a session going.
-const SESSION: [&str; 5] =
-    ["call initialize", "call ping", "call notifications/*", "call tools/list", REPLY];
+const SESSION: [&str; 6] = [
+    "call initialize",
+    "call server/discover",
+    "call ping",
+    "call notifications/*",
+    "call tools/list",
+    REPLY,
+];
 /// Servers take these from the URL too, and may then prefer them to the body.
 const GRAPHQL_PARAMETERS: [&str; 4] = ["query", "extensions", "documentId", "doc_id"];
 const RPC_PARAMETERS: [&str; 2] = ["method", "params"];
@@ -78,6 +85,15 @@ impl Source<'_> {
             Ok([self.acts(methods, |method| word(CALL, method))?, tools].concat())
         };
         let mut allow = calls(&entry.methods, &entry.tools)?;
+        let any_tool = format!("{CALL} {TOOL_CALL}");
+        let mut methods = entry.methods.iter().zip(&allow).filter(|_| !entry.tools.is_empty());
+        if let Some((text, _)) = methods.find(|(_, own)| own.matches(&any_tool, Rigour::Strict)) {
+            let message = format!(
+                "{:?} in `methods` allows every tool, whatever `tools` says: remove one",
+                text.get_ref()
+            );
+            return Err(self.error(text.span(), message));
+        }
         let deny = calls(&entry.deny_methods, &entry.deny_tools)?;
         allow.extend(fixed(if is_mcp { &SESSION } else { &[] }));
         rule.inside.push(Inside { request: self.guarded("POST", &entry.path, "")?, allow, deny });

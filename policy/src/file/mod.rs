@@ -396,6 +396,10 @@ mod tests {
                 "mcp = { path = '/', tool = [] }",
                 "p.toml:4: unknown field `tool`: did you mean `tools`?",
             ),
+            (
+                "mcp = { path = '/', methods = ['tools/*'], tools = ['a'] }",
+                "p.toml:4: \"tools/*\" in `methods`",
+            ),
             ("mcp = [{ path = '/' }]", "p.toml:4: `mcp` is one table, not a list"),
             ("[[egress.git]]\nrepos = ['/a']", "p.toml:4: `git` is one table, not a list"),
             ("mcp = { path = 'https://a.test/' }", "p.toml:4: \"https://a.test/\" is not a path"),
@@ -477,7 +481,7 @@ mod tests {
             1 + keys.iter().map(inner).sum::<usize>()
         }
         let schema = serde_json::from_str(crate::SCHEMA).unwrap();
-        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 15);
+        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 16);
     }
 
     #[test]

@@ -117,6 +117,15 @@ fn a_share_of_the_root_has_a_witness() {
 }
 
 #[test]
+fn a_quota_is_not_multiplied_by_splitting_its_share() {
+    let with = |host, most: u8| share(host, "read-write", &format!("limits.files = {most}"));
+    let (whole, halves) = (with("/r", 4), with("/r/a", 2) + &with("/r/b", 2));
+    assert_eq!(widenings(&whole, &halves), [""; 0]);
+    let found = widenings(&whole, &(with("/r/a", 4) + &with("/r/b", 1)));
+    assert_eq!(found, ["a write to /r under `files = 5 in all`"]);
+}
+
+#[test]
 fn a_read_only_share_also_kept_its_name_in_another_case() {
     let wide = share("/r", "read-write", "") + &share("/r/a", "read-write", "");
     assert_wider(&(wide.clone() + &share("/r/a", "read-only", "")), &wide, "a write to /r/A");

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 
+use casemate_policy::share::{Access, Share};
 use casemate_policy::{Policy, Source, Widening, Witness, compare};
 
 use crate::draft::{Dice, Draft, Field, Theme};
@@ -201,6 +202,18 @@ fn is_true(widening: &Widening, old: &Policy, new: &Policy) -> bool {
             .any(|own| matches!(own, Power::Reach(at, _) if at == to)),
         Witness::Authority { host, port, file } => {
             connect(host, port, public).contains(&Power::Trust(file.clone()))
+        }
+        Witness::File { path, term: Some(term), .. } if term.ends_with(" in all") => {
+            let total = |policy: &Policy| {
+                let gives =
+                    |own: &&Share| own.access == Access::ReadWrite && own.host.starts_with(path);
+                let amount = |own: &Share| match term.starts_with("files") {
+                    true => own.limits.files.into(),
+                    false => own.limits.bytes_written,
+                };
+                policy.shares().iter().filter(gives).map(amount).sum::<u64>()
+            };
+            total(new) > total(old) && term.contains(&format!(" {} ", total(new)))
         }
         Witness::File { path, writes, term } => {
             gain(Probe::File(path.clone())).contains(&Power::File(*writes, term.clone()))

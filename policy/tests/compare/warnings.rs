@@ -29,6 +29,12 @@ fn a_deny_that_meets_no_allow_is_dead() {
 }
 
 #[test]
+fn a_misspelt_method_in_a_deny_is_named() {
+    let expected = "p:3: GTE is no usual method, so its deny may stop nothing";
+    assert_eq!(warnings(&["host = 'a.test', deny = ['GTE /a', 'unlock /a']"], ""), [expected]);
+}
+
+#[test]
 fn a_tool_that_is_also_denied_is_dead() {
     let rule = "host = 'a.test', mcp = { path = '/', tools = ['rm'], deny_tools = ['r*'] }";
     let expected = "p:3: \"call tools/call rm\" allows nothing: all that it matches is refused";
