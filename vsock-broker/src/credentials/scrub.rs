@@ -119,7 +119,7 @@ impl Scrubber {
 
 #[cfg(test)]
 mod tests {
-    use base64::prelude::BASE64_STANDARD;
+    use base64::prelude::{BASE64_STANDARD, Engine};
 
     use super::*;
 
