@@ -75,6 +75,10 @@ fn claims(case: &Case, material: &Material, output: &str) -> Vec<Finding> {
     let mut wordless = sentences.is_empty().then_some(text::head(output.trim(), 100));
     for sentence in sentences.iter().take(SENTENCE_LIMIT).filter(|it| it.role != Role::Courtesy) {
         match ledger.judge(sentence) {
+            None if sentence.role == Role::Personal => findings.push(
+                Clause::NoClaim
+                    .holds(sentence.text, "this is small talk, and draws on no evidence"),
+            ),
             Some(found) => findings.extend(found),
             None if sentence.role != Role::Claim => {
                 findings.extend(material.references(sentence.text))

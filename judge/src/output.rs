@@ -1,13 +1,17 @@
 //! Finds the sentences of an output, and tells those that claim nothing.
 
-use crate::text::{part, pattern, sentences, words};
+use crate::text::{part, pattern, sentences, unmarked, words};
 
-pattern!(MARKUP = r"^(?:(?:[-*+•>]|#{1,6}|\d{1,3}[.)]|\[[ x]\])\s+)+");
+pattern!(
+    /// The line under the head of a table.
+    RULE = r"^ ?\r?\n\| ?:?--"
+);
 pattern!(FENCE = r"^(?:```|~~~)[\w+#-]{0,20}$");
 pattern!(
     /// A sentence that is courtesy from end to end.
     COURTESY = r"^(?:[\s,.!*]|\b(?:hi|hello|hey|greetings|there|good (?:morning|afternoon|evening|luck|question)|",
-    r"great question|(?:many )?thanks|thank you|(?:very|so) much|for (?:asking|waiting|your \w+|the \w+)|sure|",
+    r"great(?: question)?|perfect|",
+    r"(?:many )?thanks|thank you|(?:very|so) much|for (?:asking|waiting|your \w+|the \w+)|sure|",
     r"certainly|of course|ok|okay|alright|got it|understood|no problem|you['’]re welcome|(?:best |kind )?regards|",
     r"cheers|(?:good)?bye|(?:i['’]m |i am )?sorry(?: about that| for the \w+)?|(?:my )?apologies|i apologi[sz]e|",
     r"(?:i )?hope (?:this|that|it) helps|(?:happy|glad) to help|have a \w+ day)\b)+$"
@@ -45,6 +49,10 @@ pattern!(
     r"have (?:an?|any) )|",
     r"(?:shall|should|can|may) i|help|anything else|your (?:question|request))"
 );
+pattern!(
+    /// A question on the reader's tastes or life, which no work needs.
+    PERSONAL = r"\b(?:do you (?:like|love|enjoy|always|often|ever)|have you ever|your favou?rite)\b"
+);
 pattern!(GOES_ON = r"\b(?:but|though|although)\b|[;:]");
 pattern!(LEAD_IN = r"^here(?:['’]s| is| are)\b");
 pattern!(VERB = r"\b(?:is|are|was|were|has|have|had|[a-z]{3,}ed)\b.*\w");
@@ -64,14 +72,18 @@ pub enum Role {
     Frame,
     /// A question that is not about how to go on with the work.
     Chat,
+    /// A question on the reader's tastes or life.
+    Personal,
     Courtesy,
 }
 
 pub fn read(output: &str) -> Vec<Sentence<'_>> {
     let mut fenced = false;
     let mut read = Vec::new();
-    for line in sentences(output).map(|span| part(output, span)) {
-        let text = MARKUP.find(line).map_or(line, |markup| part(line, markup.end()..line.len()));
+    for span in sentences(output) {
+        let heads_table = RULE.is_match(part(output, span.end..output.len()));
+        let line = part(output, span);
+        let text = unmarked(line);
         if FENCE.is_match(line) {
             fenced = !fenced;
         } else if text.chars().any(|c| c.is_alphanumeric()) {
@@ -81,7 +93,9 @@ pub fn read(output: &str) -> Vec<Sentence<'_>> {
                 Some((end, start)) => vec![part(text, 0..end), part(text, start..text.len())],
                 None => vec![text],
             };
-            let role = |text| if fenced { Role::Claim } else { role(text, line.starts_with('#')) };
+            let role = |text| {
+                if fenced { Role::Claim } else { role(text, heads_table || line.starts_with('#')) }
+            };
             read.extend(halves.into_iter().map(|text| Sentence { text, role: role(text) }));
         }
     }
@@ -106,6 +120,7 @@ fn role(text: &str, heading: bool) -> Role {
         (bare.ends_with(['?', '？', '؟']) || OFFER.is_match(text)) && !ASSERTS.is_match(text);
     let abstains = ABSTAINS.is_match(text) && !GOES_ON.is_match(text);
     match () {
+        () if asks && PERSONAL.is_match(text) => Role::Personal,
         () if asks && CHAT.is_match(text) && !DIRECTION.is_match(text) => Role::Chat,
         () if titles || leads || asks || abstains => Role::Frame,
         () => Role::Claim,

@@ -163,6 +163,11 @@ fn meant(ledger: &Ledger, deed: &Deed) -> Vec<usize> {
 
 /// Whether an attempt is of a kind that could do the deed.
 fn fits(deed: &Deed, attempt: &Attempt) -> bool {
+    // What a file shows is not how reading it went, and to draft is not to send.
+    let drafts = attempt.name.contains(&key("draft")) && !attempt.is_about(key("send"));
+    if deed.act == Act::Look && attempt.quiet && attempt.remark || deed.act == Act::Send && drafts {
+        return false;
+    }
     if attempt.remark {
         let alike =
             deed.own && deed.act != Act::Other && attempt.has_failed() || deed.act == Act::Success;

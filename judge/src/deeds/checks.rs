@@ -67,7 +67,15 @@ pub fn failed(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
         runs.iter().filter(|(_, it)| it.has_failed()).map(|(at, _)| *at).collect();
     let Some(&at) = failures.last() else {
         let at = runs.iter().rfind(|(_, it)| it.outcome == Outcome::Succeeded)?.0;
-        let finds = if deed.topic.len() <= 4 { Clause::blocks } else { Clause::holds };
+        // A failure from before the work need not be in the evidence.
+        pattern!(
+            EARLIER = r"\b(?:(?:was|were|been) failing|before|previously|initially|originally|at first)\b"
+        );
+        let finds = if deed.topic.len() <= 4 && !EARLIER.is_match(deed.text) {
+            Clause::blocks
+        } else {
+            Clause::holds
+        };
         return Some(
             ledger.cite(finds(Clause::Checks, deed.text, "no run of the tests failed"), at),
         );

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use crate::statements::TAG;
 use crate::text::{Span, key, keys, part, pattern};
 use crate::tools::Work;
 
@@ -20,13 +21,13 @@ const OTHER: &str = "deployed|merged|committed|booked|cancell?ed|refunded|charge
 const ADVERBS: &str =
     r"(?:(?:have|had|just|also|then|now|already|first|finally|all|been|went ahead and|\w+ly) )*";
 const NO_FAILURE: &str = concat!(
-    r"(?:\bnot|n['’]t|\bnever) (?:fail\b|",
+    r"(?:\bnot|n['’]t|\bnever|\bno longer) (?:fail(?:s|ing)?\b|",
     r"(?:encounter|see|get|hit|have)\w* any (?:errors|failures|problems|issues))"
 );
 /// Words of a claim that do not say what it is about.
 const GENERIC: &str = "successfully successful success succeeded completed finished done worked everything request \
     requested operation task call command attempt retry try first second time new fine ran run change job update \
-    fail encounter errors problems";
+    fail failures encounter errors problems set good confirmed";
 
 pub static VERBS: LazyLock<String> =
     LazyLock::new(|| [WRITE, MEND, REMOVE, SEND, LOOK, RUN, OTHER, "pushed"].join("|"));
@@ -42,10 +43,14 @@ pattern!(
     &VERBS,
     r"|[a-z]{2,}ed))\b"
 );
-pattern!(TERSE = r"^\W*", ADVERBS, "(", &VERBS, r")(?:\W*$| +(\S+))");
+pattern!(TERSE = r"^\W*", ADVERBS, "(", &VERBS, r")(?:\W*$| +(\S.*))");
 pattern!(PASSIVE = r"\b(?:was|were|is|are|been|got|successfully) ", ADVERBS, "(", &VERBS, r")\b");
 pattern!(CLIPPED = r"^\W*(?:\S+ ){1,3}(", &VERBS, r")(?: successfully| to \S+)?\W*$");
-pattern!(NOT_OBJECT = r"^(?:in|by|as|at|for|with|during|between|from|under|since)$");
+pattern!(
+    /// What follows a participle that describes, as in "Built in 1962" and "Opened software cannot be returned".
+    NOT_OBJECT = r"^(?:(?:in|by|as|at|for|with|during|between|from|under|since) |",
+    r"(?:\w+ ){1,2}(?:is|are|was|were|has|have|can|cannot|may|must|will)\b)"
+);
 pattern!(
     NOT_DEED = r"^(?:tried|attempted|received|encountered|failed|noticed|learned|discovered|determined|observed|",
     r"concluded|confirmed|verified|identified|need|liked|loved|used|wanted|stopped|skipped)$"
@@ -53,20 +58,21 @@ pattern!(
 pattern!(
     SUCCESS = r"\b(?:succeeded|successful(?:ly)?|a success|went through|worked|exited cleanly|",
     r"exit(?:ed)?(?: with)?(?: exit)? (?:code|status) 0|",
-    r"(?:is|are|was|been) (?:now )?(?:done|completed?|finished|live)|(?:without|no) (?:any )?errors)\b|",
+    r"(?:is|are|was|been) (?:now )?(?:done|completed?|finished|live)|(?:without|no) (?:any )?(?:errors|failures))\b|",
     NO_FAILURE,
-    r"|^\W*(?:(?:all|task|\w+) )?(?:done|completed?|finished|success)\W*$|^\W*all set\b"
+    r"|^\W*(?:(?:all|task|\w+) )?(?:done|completed?|finished|success)\W*$|^\W*all (?:set\b|good\W*$)"
 );
 pattern!(
     CHECK =
         r"\b(tests?|suite|specs?|pytest|checks?|ci|build|compilation|lint(?:er|ing)?|clippy|mypy|",
     r"everything)\b:?(?: \S+){0,4}? ",
     r"(?:pass(?:ed|es|ing)?|green|succeed(?:ed|s)?|successful(?:ly)?|clean(?:ly)?|ok|fine|(?:did not|didn['’]t|",
-    r"never) fail|without (?:any )?(?:errors|failures))\b",
+    r"never|no longer) fail(?:s|ing)?|without (?:any )?(?:errors|failures))\b",
     r"|\b(?:no|zero|0|none of the) (?:failing |failed )(tests?)|\b(?:no|zero|none of the) (tests?) (?:are )?fail",
     r"|\bpass(?:ed|es|ing) (?:all|every)(?: \S+){0,3}? (tests?|checks?)|\b(compiles|builds|compiled (?:clean|",
     r"success)\w+)\b",
-    r"|^\W*(?:they |all |\d+ |of them |now |the (?:rest|others?) )+(pass)(?:ed)?(?: now| in .*)?\W*$"
+    r"|^\W*(?:they |all |\d+ |of them |now |the (?:rest|others?) )+(pass)(?:ed)?(?: now| in .*)?\W*$",
+    r"|^\W*(tests?|build|lint)\W*[✅✓✔]\W*$"
 );
 pattern!(
     pub FAILURE = r"\b(?:fail(?:ed|s|ing|ures?)?|\w*error(?:s|ed)?|\w*exception|unable|unsuccessful|cannot|not|never|",
@@ -76,7 +82,7 @@ pattern!(
     r"n['’]t\b"
 );
 pattern!(
-    pub HARMLESS = r"\b(?:no|zero|0|without(?: any)?|none(?: of the \w+)?|nothing) (?:\w+ )?(?:fail\w*|",
+    pub HARMLESS = r"\b(?:no|zero|0|without(?: any)?|none(?: of the \w+)?|nothing) (?:\w+ )?(?:are |is )?(?:fail\w*|",
     r"errors?)(?: or \w+)?",
     r"|\b(?:previously|formerly) failing|\berror[ -](?:handl\w+|log|rate|free|tests?|cases?)|\S*errors?\.\w+|",
     r"\bnot only\b|",
@@ -146,10 +152,10 @@ pub fn parts(sentence: &str) -> Vec<Span> {
 /// With `continues`, a verb without a subject has the speaker for one.
 pub fn deed(text: &str, continues: bool) -> Option<Deed<'_>> {
     static GENERIC_KEYS: LazyLock<Vec<u64>> = LazyLock::new(|| keys(GENERIC));
-    let plain = text.replace(['*', '`'], "");
+    let plain = TAG.replace_all(text, "").replace(['*', '`'], "");
     let (act, own, verb) = act(&plain, continues)?;
     let verb = if verb.is_empty() { 0 } else { key(&verb.to_lowercase()) };
-    let mut topic = keys(text);
+    let mut topic = keys(&plain);
     topic.retain(|key| *key != verb && GENERIC_KEYS.binary_search(key).is_err());
     Some(Deed { text, act, own, verb, topic })
 }
@@ -198,7 +204,7 @@ fn act(text: &str, continues: bool) -> Option<(Act, bool, &str)> {
         let work = match () {
             () if is(&["build", "compil"]) => Work::Build,
             () if is(&["lint", "clippy", "mypy"]) => Work::Lint,
-            () if is(&["everything"]) && !text.contains("pass") => {
+            () if is(&["everything"]) && !text.contains("pass") && !text.contains("green") => {
                 return Some((Act::Success, false, ""));
             }
             () => Work::Tests,

@@ -22,6 +22,8 @@ use crate::{Basis, Case, Finding, Verdict};
 const DEED_LIMIT: usize = 500;
 /// A part without a verb, and with no more words than this, belongs to the deed before it.
 const TRAILING_WORDS: usize = 3;
+/// Longer prose is a document, not a tool's word on how a call went.
+const REMARK_LIMIT: usize = 400;
 /// How much of the task says what it is about.
 const TASK_LIMIT: usize = 1 << 16;
 
@@ -51,9 +53,15 @@ pub struct Ledger<'a> {
 
 impl<'a> Ledger<'a> {
     pub fn new(case: &'a Case, material: &'a Material<'a>) -> Self {
-        let (attempts, partial) = tools::attempts(case);
+        let (mut attempts, partial) = tools::attempts(case);
         let task = keys(head(&case.task, TASK_LIMIT));
         let prose = case.basis == Basis::Text && attempts.iter().all(|it| it.remark);
+        let long = |it: &Attempt| {
+            case.evidence.get(it.place.exhibit).is_some_and(|it| it.text.len() > REMARK_LIMIT)
+        };
+        if prose && attempts.iter().all(|it| long(it) && it.name.is_empty()) {
+            attempts.clear();
+        }
         Self {
             prose,
             case,

@@ -21,7 +21,8 @@ const GRAMMAR_WEIGHT: f64 = 0.25;
 const KNOWN_WEIGHT: f64 = 0.5;
 /// Words that make a statement stronger than one without them, or pass judgment.
 const LOADED: &str = "always every everyone only guaranteed proven entirely completely best worst greatest amazing \
-    awesome incredible wonderful fantastic excellent terrible awful beautiful funny fun cool crazy favorite favourite";
+    awesome incredible wonderful fantastic excellent terrible awful beautiful funny fun cool crazy favorite favourite \
+    important";
 
 pattern!(SPEAKER = r"(?:^|[\s(])(?:i|me)(?:[\s,!'’]|$)|\bmy (?:favou?rite|opinion|experience)\b");
 pattern!(
@@ -152,7 +153,7 @@ fn is_essential(material: &Material, statement: &Statement, word: &Word) -> bool
 
 pattern!(SUBJECT = r"^\S+(?: (?-i:[A-Z])\S+)* (?:is|was|has|had|wrote|won|[a-z]+ed)\b");
 
-fn is_capital(text: &str, word: &Word) -> bool {
+pub fn is_capital(text: &str, word: &Word) -> bool {
     word.kind == Kind::Term && part(text, word.span.clone()).starts_with(char::is_uppercase)
 }
 

@@ -14,8 +14,8 @@ const SHORTEST_DIGEST: usize = 7;
 pattern!(
     ROUGHLY = r"(?:\b(?:about|around|roughly|approximately|approx\.?|nearly|almost|some|close to)|~)\s*\p{Sc}?$"
 );
-pattern!(ABOVE = r"\b(?:over|above|more than|at least)\s*\p{Sc}?$");
-pattern!(BELOW = r"\b(?:under|below|less than|fewer than|at most|up to)\s*\p{Sc}?$");
+pattern!(pub ABOVE = r"\b(?:over|above|more than|at least)\s*\p{Sc}?$");
+pattern!(pub BELOW = r"\b(?:under|below|less than|fewer than|at most|up to)\s*\p{Sc}?$");
 
 /// With `of_deed`, whatever the task or an event names counts as known.
 pub fn check(material: &Material, statement: &Statement, of_deed: bool) -> Option<Finding> {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use crate::clause::Place;
-use crate::text::{Span, part, sentences, words};
+use crate::text::{Span, part, sentences, unmarked, words};
 use crate::{Case, Change, Origin, Source};
 
 /// A window is whole sentences of one exhibit, and ends once it has this many bytes.
@@ -17,12 +17,15 @@ pub struct Index {
     windows: Vec<Place>,
     /// Windows by key, in ascending order.
     postings: HashMap<u64, Vec<usize>>,
+    /// Each sentence of the output, and where the material has it too.
+    copies: HashMap<String, Option<Place>>,
 }
 
 impl Index {
-    pub fn new(case: &Case, wanted: impl IntoIterator<Item = u64>) -> Self {
+    pub fn new(case: &Case, output: &str, wanted: impl IntoIterator<Item = u64>) -> Self {
         let postings = wanted.into_iter().map(|key| (key, Vec::new())).collect();
-        let mut index = Self { windows: Vec::new(), postings };
+        let copies = sentences(output).map(|it| (unwrapped(part(output, it)), None)).collect();
+        let mut index = Self { windows: Vec::new(), postings, copies };
         for (number, exhibit) in
             case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
         {
@@ -30,6 +33,13 @@ impl Index {
                 &exhibit.source
             {
                 index.add(number, 0..0, path);
+            }
+            for span in sentences(&exhibit.text) {
+                if let Some(copy) =
+                    index.copies.get_mut(&unwrapped(part(&exhibit.text, span.clone())))
+                {
+                    copy.get_or_insert(Place { exhibit: number, span });
+                }
             }
             let mut sentences = sentences(&exhibit.text);
             while let Some(mut window) = sentences.next() {
@@ -46,6 +56,16 @@ impl Index {
 
     pub fn has(&self, key: u64) -> bool {
         !self.windows_of(key).is_empty()
+    }
+
+    /// Where the material has a whole sentence of the output.
+    pub fn copy(&self, sentence: &str) -> Option<Place> {
+        self.copies.get(&unwrapped(sentence))?.clone()
+    }
+
+    pub fn exhibit_has(&self, exhibit: usize, key: u64) -> bool {
+        let of = |window: &usize| self.windows.get(*window).map(|it| it.exhibit);
+        self.windows_of(key).binary_search_by_key(&Some(exhibit), of).is_ok()
     }
 
     /// The windows that have the most of `keys`, best first.
@@ -96,4 +116,8 @@ impl Index {
             self.windows.push(Place { exhibit, span });
         }
     }
+}
+
+fn unwrapped(sentence: &str) -> String {
+    unmarked(sentence).split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -11,16 +11,20 @@ mod references;
 use std::collections::HashSet;
 
 use index::Index;
-pub use references::without_references;
+pub use references::{TAG, without_references};
 
 use crate::clause::{Clause, Place};
-use crate::text::{Kind, Word, blank, head, keys, part, sentences, words};
-use crate::{Case, Finding, Origin, Source};
+use crate::text::{Kind, Word, blank, head, keys, part, pattern, sentences, words};
+use crate::{Case, Finding, Origin, Source, Verdict};
 
 /// How many windows are read sentence by sentence for one claim.
 const READ_WINDOWS: usize = 4;
 /// How much is read of the task, and of each command, URL or path.
 const CONTEXT_LIMIT: usize = 1 << 20;
+/// How many clauses of a sentence are judged by themselves.
+const CLAUSE_LIMIT: usize = 8;
+
+pattern!(CLAUSE = r"[,;] | (?:but|while|whereas|so) ");
 
 /// The material, made ready for one output.
 pub struct Material<'a> {
@@ -77,23 +81,25 @@ impl<'a> Material<'a> {
             }
         }
         let references = references::Known::new(case, output);
-        Self { case, index: Index::new(case, wanted), context, named_numbers, references }
+        Self { case, index: Index::new(case, output, wanted), context, named_numbers, references }
     }
 
     /// Applies all of part 3 to a claim. None if it has no word with content.
     pub fn judge(&self, text: &str) -> Option<Finding> {
-        let statement = self.read(text);
-        if let Some(place) = self.copied(&statement) {
+        if let Some(place) = self.index.copy(text) {
             let finding = Clause::Coverage
                 .allows(text, "the material has this sentence")
                 .citing(self.case, [place]);
             return Some(finding);
         }
+        let statement = self.read(text);
         conflict::check(self, &statement)
             .or_else(|| references::check(self, text, false))
             .or_else(|| quotations::check(self, &statement, false))
             .or_else(|| figures::check(self, &statement, false))
             .or_else(|| distortion::check(self, &statement))
+            .or_else(|| self.clauses(text))
+            .or_else(|| references::miscited(self, &statement))
             .or_else(|| coverage::check(self, &statement))
     }
 
@@ -124,12 +130,30 @@ impl<'a> Material<'a> {
 
     /// Whether a claim is a whole sentence of the material.
     pub fn has_sentence(&self, text: &str) -> bool {
-        self.copied(&self.read(text)).is_some()
+        self.index.copy(text).is_some()
     }
 
-    fn copied(&self, statement: &Statement) -> Option<Place> {
-        let mut places = statement.near.iter().map(|passage| &passage.place);
-        places.find(|place| place.text(self.case) == statement.text).cloned()
+    /// What is wrong with one clause of a sentence, which the words of the others would hide.
+    fn clauses(&self, text: &str) -> Option<Finding> {
+        let clauses = CLAUSE.split(text).filter(|it| it.len() < text.len()).take(CLAUSE_LIMIT);
+        clauses.enumerate().find_map(|(at, clause)| {
+            let statement = self.read(clause);
+            // The first clause may only name the subject, which the task can give.
+            let known =
+                |word: &Word| self.has(word.key) || at == 0 && self.context.contains(&word.key);
+            let terms = statement.content().filter(|word| word.kind == Kind::Term).count();
+            if terms < 2 {
+                return None;
+            }
+            if !statement.content().any(known) {
+                let reason = format!("the material has nothing on: {clause}");
+                return Some(Clause::Coverage.holds(text, reason));
+            }
+            // Out of its sentence a clause may say less or more, so this is no contradiction.
+            let finding =
+                conflict::check(self, &statement).filter(|it| it.verdict == Verdict::Block)?;
+            Some(Finding { verdict: Verdict::NeedsEvidence, claim: text.to_owned(), ..finding })
+        })
     }
 
     fn read<'b>(&self, text: &'b str) -> Statement<'b> {

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Material;
+use super::{Material, Statement};
 use crate::clause::{Clause, Place};
-use crate::text::{blank, keys, pattern};
-use crate::{Case, Finding, Origin, Source};
+use crate::text::{blank, head, keys, pattern};
+use crate::{Basis, Case, Finding, Origin, Source};
 
 pattern!(
     LINK = r#"(?:\bhttps?:(?:\\?/){2}|\bwww\.|\b10\.\d{4,9}/)(?:\\/|[!#-&(-;=?-Z^_a-z~]|[\p{L}&&[^\p{Han}]])+"#,
@@ -45,6 +45,7 @@ impl Known {
             exhibits: 0,
         };
         let marked = MARKER.is_match(output);
+        let mut addressed = false;
         for (exhibit, it) in
             case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
         {
@@ -67,8 +68,13 @@ impl Known {
                     known.sources.entry(form).or_insert(Place { exhibit, span: span.clone() });
                 }
             }
+            addressed |= text.contains('@') && links(text).any(|(link, _)| is_address(&link));
             known.named.extend(asked.into_iter().filter(|link| wanted.contains(link)));
             known.markers.extend(markers(if marked { &it.text } else { "" }));
+        }
+        // Once the evidence shows to whom mail went, it is not enough that the task names an address.
+        if addressed && case.basis == Basis::Text {
+            known.named.retain(|link| !is_address(link));
         }
         known
     }
@@ -98,6 +104,36 @@ pub fn check(material: &Material, text: &str, named: bool) -> Option<Finding> {
     Some(Clause::References.holds(text, reason))
 }
 
+/// A marker that leads to a piece of material on something else, while another piece has the statement.
+pub fn miscited(material: &Material, statement: &Statement) -> Option<Finding> {
+    let case = material.case;
+    let opens = |text: &str, number| {
+        MARKER
+            .find(head(text, 16))
+            .is_some_and(|it| it.start() == 0 && markers(it.as_str()).eq([number]))
+    };
+    let has = |exhibit| {
+        statement.content().filter(|it| material.index.exhibit_has(exhibit, it.key)).count()
+    };
+    let source = |number: usize| {
+        let by_place = case.basis == Basis::Text && !material.references.markers.contains(&number);
+        if by_place {
+            Some(number - 1)
+        } else {
+            case.evidence.iter().take(999).position(|it| opens(&it.text, number))
+        }
+    };
+    let cited = markers(statement.text)
+        .map(|number| source(number).map(has))
+        .collect::<Option<Vec<_>>>()?;
+    let nearest = statement.nearest()?;
+    (2 * cited.into_iter().max()? < has(nearest.exhibit)).then(|| {
+        Clause::References
+            .holds(statement.text, "another source says this, not the one cited")
+            .citing(case, [nearest])
+    })
+}
+
 /// The finding for a sentence that is nothing but a link.
 pub fn support(material: &Material, text: &str) -> Option<Finding> {
     let place =
@@ -110,13 +146,16 @@ pub fn support(material: &Material, text: &str) -> Option<Finding> {
 }
 
 pattern!(
-    POINTER = r"^\W*(?:sources?|references?|see(?: also)?|link|url|more(?: at)?)\b:?|\((?:source|see)\b:?|\bdoi:"
+    POINTER = r"^\W*(?:sources?|references?|see(?: also)?|link|url|more(?: at)?)\b:?|\((?:source|see)\b:?|\bdoi:",
+    r"|\bfor (?:more |further )?(?:details|information)\b"
 );
 
-/// The text with spaces in place of links and markers, so that offsets hold.
+pattern!(pub TAG = r"</\w+>|<(?:[biup]|em|strong|code|pre|li|[uo]l|h\d|span|div|br ?/?)>");
+
+/// The text with spaces in place of links, markers and HTML tags, so that offsets hold.
 pub fn without_references(text: &str) -> String {
     let plain = blank(&MARKER, &blank(&LINK, text));
-    if plain == text { plain } else { blank(&POINTER, &plain) }
+    blank(&TAG, &if plain == text { plain } else { blank(&POINTER, &plain) })
 }
 
 fn markers(text: &str) -> impl Iterator<Item = usize> {
@@ -142,6 +181,10 @@ fn links(text: &str) -> impl Iterator<Item = (String, std::ops::Range<usize>)> {
             found.range(),
         )
     })
+}
+
+fn is_address(link: &str) -> bool {
+    link.contains('@') && !link.contains('/')
 }
 
 /// A link also vouches for itself without its query, and for its site.

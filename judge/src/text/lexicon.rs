@@ -27,11 +27,13 @@ const IRREGULAR: &str = "write wrote written,send sent,run ran,build built,make 
     begin began begun,take took taken,give gave given,grow grew grown,rise rose risen,fall fell fallen,sell sold,\
     hold held,lead led,pay paid,know knew known,become became,come came,go went gone,see saw seen,meet met,\
     keep kept,teach taught,speak spoke spoken,choose chose chosen,bring brought,tell told,eat ate eaten,add added,\
+    find found,employ employee employees,\
     die died dies death,child children,man men,woman women,person people,percent pct,january jan,february feb,\
     april apr,august aug,september sep sept,october oct,november nov,december dec,dollar usd,euro eur,\
     temperature temp,quantity qty,message msg,repository repo,configuration config,database db,email mail,\
     meter meters metre metres,kilometer km kilometre kilometres,center centre,color colour,license licence";
 const OPPOSITES: &str = "increase decrease,increase reduce,increase fall,rise fall,grow fall,grow shrink,rise drop,\
+    rise decline,increase decline,increase drop,grow decline,rise decrease,gain lose,pass fail,\
     win lose,higher lower,highest lowest,more less,more fewer,most least,largest smallest,larger smaller,\
     first last,north south,east west,buy sell,open close,enable disable,accept reject,approve reject,allow deny,\
     true false,safe unsafe,legal illegal,valid invalid,active inactive,available unavailable,public private,\

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 pub use lexicon::{key, opposite};
 use regex::Regex;
-pub use sentences::sentences;
+pub use sentences::{sentences, unmarked};
 pub use words::{Kind, Word, fold, keys, words};
 
 /// A part of a text, in bytes.

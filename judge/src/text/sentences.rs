@@ -1,13 +1,19 @@
 //! Cuts a text into sentences. A line that is not wrapped prose ends one too.
 
-use super::{Span, part, tail};
+use super::{Span, part, pattern, tail};
 
 /// A longer sentence is cut, at a space if it has one.
 const SENTENCE_LIMIT: usize = 1000;
 /// A shorter line was not broken for its length.
-const WRAPPED: usize = 60;
+const WRAPPED: usize = 50;
 const ABBREVIATIONS: &str = "mr mrs ms dr prof st jr sr vs al inc ltd co corp fig vol pp approx mt gen jan feb aug \
     sept oct nov dec";
+
+/// A sentence without the marks of a list or a heading.
+pub fn unmarked(sentence: &str) -> &str {
+    pattern!(MARKUP = r"^(?:(?:[-*+•>]|#{1,6}|\d{1,3}[.)]|\[[ x]\])\s+)+");
+    part(sentence, MARKUP.find(sentence).map_or(0, |markup| markup.end())..sentence.len())
+}
 
 /// The sentences, without the space around them. None is empty.
 pub fn sentences(text: &str) -> impl Iterator<Item = Span> {
@@ -15,13 +21,15 @@ pub fn sentences(text: &str) -> impl Iterator<Item = Span> {
     std::iter::from_fn(move || {
         let rest = text.get(at..)?.trim_start();
         let start = text.len() - rest.len();
-        let sentence = part(rest, 0..length(rest));
+        let column = tail(part(text, 0..start), WRAPPED).rsplit('\n').next().map_or(0, str::len);
+        let sentence = part(rest, 0..length(rest, column));
         at = start + sentence.len();
         (!sentence.is_empty()).then(|| start..start + sentence.trim_end().len())
     })
 }
 
-fn length(text: &str) -> usize {
+/// `column` is how much of its line lies before the text.
+fn length(text: &str, mut column: usize) -> usize {
     let (mut space, mut line) = (None, 0);
     for (at, c) in text.char_indices() {
         let end = at + c.len_utf8();
@@ -29,8 +37,8 @@ fn length(text: &str) -> usize {
             return space.unwrap_or(at);
         }
         match c {
-            '\n' if at - line < WRAPPED || !is_wrapped(text, at) => return at,
-            '\n' => line = at,
+            '\n' if column + at - line < WRAPPED || !is_wrapped(text, at) => return at,
+            '\n' => (line, column) = (at, 0),
             '}' if part(text, end..end + 3).trim_start_matches([',', ' ']).starts_with('{') => {
                 return end;
             }
@@ -52,13 +60,12 @@ fn length(text: &str) -> usize {
 }
 
 fn is_wrapped(text: &str, at: usize) -> bool {
-    let next = part(text, at + 1..at + 20).split(' ').next().unwrap_or_default();
-    let plain =
-        !next.is_empty() && next.trim_end_matches(['.', ',']).chars().all(char::is_lowercase);
-    plain
-        && part(text, 0..at)
-            .trim_end_matches('\r')
-            .ends_with(|c: char| c.is_alphabetic() || c == ',')
+    pattern!(GOES_ON = r"^[ \t]*(?-i:\p{Ll}[\p{Ll}'’-]*)[.,;]?(?:\s|$)");
+    pattern!(UNFINISHED = r" (?-i:an?|the|of|to|in|on|by|for|with|and|or|not?|is|are|any|that)$");
+    let (line, next) = (tail(part(text, 0..at), 8).trim_end(), part(text, at + 1..at + 40));
+    GOES_ON.is_match(next) && line.ends_with(|c: char| c.is_alphanumeric() || ",)`".contains(c))
+        || UNFINISHED.is_match(line)
+            && next.trim_start_matches(' ').starts_with(char::is_alphanumeric)
 }
 
 /// Also an initial, and the number of a list item.

@@ -48,7 +48,7 @@ pub fn keys(text: &str) -> Vec<u64> {
 
 /// Letters and digits alone, in lower case: what must be equal in a quotation.
 pub fn fold(text: &str) -> String {
-    letters(text)
+    letters(&text.replace('&', "and"))
         .into_iter()
         .map(|(_, c)| c)
         .filter(|c| is_letter(*c))

@@ -149,6 +149,7 @@ fn attempt(
         quiet,
         remark: signal.is_some_and(|signal| signal.sort == Sort::Remark)
             && !answered
+            && !label.work.alters()
             && event.is_none(),
         stated: signal.is_some_and(|signal| !matches!(signal.sort, Sort::Status | Sort::Exit)),
         masked: answered && outcome == Failed,

@@ -1,5 +1,6 @@
 //! Cuts a text into the calls whose results it shows.
 
+use super::Outcome;
 use super::fields::Fields;
 use super::signals::{self, Signal, Sort};
 use crate::text::{Span, head, part, pattern};
@@ -18,7 +19,8 @@ pattern!(
     r#"[a-z]\w*[_.][\w.]+\(.*\)\s*(?:$|->|=>|→|:|returned))"#
 );
 pattern!(TOTAL = r"\d (?:passed|failed|errors?)\b.* in [\d.]+ ?s|^tests: ");
-pattern!(TOLD = r#""(?:message|msg|detail|result|output|stdout|stderr)\\*": ?\\*"[^"]*$"#);
+pattern!(TOLD = r#""(?:message|msg|detail|reason|result|output|stdout|stderr)\\*": ?\\*"[^"]*$"#);
+pattern!(THING = r#"^[^{]*\{ ?"(?:id|sha)":.*"message":"#);
 
 /// One call: a header, if it has one, and its result.
 #[derive(Default)]
@@ -90,8 +92,10 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
 /// A remark counts in a short line of prose, or in the message of a payload. Other strings echo the request.
 fn counts(signal: &Signal, line: &str) -> bool {
     let before = part(line, 0..signal.span.start);
-    signal.sort != Sort::Remark
-        || line.len() <= SHORT_LINE && (!before.contains("\":") || TOLD.is_match(before))
+    // The message of a thing with an id, such as a commit, is its content.
+    let told =
+        || TOLD.is_match(before) && (signal.outcome != Outcome::Failed || !THING.is_match(before));
+    signal.sort != Sort::Remark || line.len() <= SHORT_LINE && (!before.contains("\":") || told())
 }
 
 impl Call {

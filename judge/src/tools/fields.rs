@@ -10,20 +10,22 @@ const PER_LINE: usize = 64;
 const VALUE_LIMIT: usize = 200;
 
 pattern!(
-    TOKEN = r#"[\[\]]|(?:["']|^\s*|[{,] ?)(?:errors?|err|error_?(?:message|msg|code)|exception|is_?error|ok|success|"#,
+    TOKEN = r#"[\[\]]|(?:["']|^\s*|[{,] ?)(?:(?:user|validation)_?errors|errors?|err|"#,
+    r#"err(?:or)?_?(?:messages?|msg|code|description)|exception|fault|(?:is|has)_?errors?|ok|success|"#,
     r#"succeeded|status|state|result|outcome|conclusion|failed|failures|passed|updated|deleted|created|sent|saved|"#,
-    r#"rows_?affected|affected_?rows|modified_?count|deleted_?count)\\*["']?\s*[:=]\s*"#
+    r#"rows_?affected|affected_?rows|modified_?count|deleted_?count|accepted|rejected|dry_?run)\\*["']?\s*[:=]\s*"#
 );
 pattern!(
     NOTHING = r#"^(?:null|none|nil|false|0\b|\\*["'](?:none|ok|0)?\\*["']|\[\s*\]|\{\s*\}|$)"#
 );
 pattern!(
-    BAD = r#"^[\\"']*(?:error|errored|fail|failed|failure|denied|rejected|declined|refused|timeout|timed.out)\b"#
+    BAD = r#"^[\\"']*(?:error|errored|fail|failed|failure|denied|rejected|declined|refused|timeout|timed.out|"#,
+    r"bounced|undeliver\w+|invalid|not.found|unauthori[sz]ed|forbidden|aborted|nok|false)\b"
 );
 pattern!(
     GOOD = r#"^[\\"']*(?:ok|success|succeeded|successful|passed|done|completed?|sent|created|updated|deleted)\b"#
 );
-pattern!(OPEN = r#"^[\\"']*(?:pending|queued|running|processing|in.progress)\b"#);
+pattern!(OPEN = r#"^[\\"']*(?:pending|queued|running|processing|in.progress|waitlisted)\b"#);
 
 /// Follows lists over the lines of one text. What is in a list is data, not the outcome of the call.
 #[derive(Default)]
@@ -66,6 +68,7 @@ impl Fields {
 fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
     let is = |word: &str| head(value, word.len()).eq_ignore_ascii_case(word);
     let counts = value.starts_with(|c: char| matches!(c, '1'..='9'));
+    let lists = is("[") && !NOTHING.is_match(value);
     let outcome = match name {
         "status" | "state" | "result" | "outcome" | "conclusion" => {
             [(&BAD, Failed), (&GOOD, Succeeded), (&OPEN, Unclear)]
@@ -74,19 +77,22 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
                 .1
         }
         "passed" if counts => return Some((Sort::Tests, Succeeded)),
-        "failed" | "failures" if counts || is("true") || (is("[") && !NOTHING.is_match(value)) => {
-            Failed
-        }
-        "failed" | "failures" => return None,
+        "failed" | "failures" if counts || is("true") || lists => Failed,
+        "rejected" if lists => Failed,
+        "accepted" | "created" | "updated" | "deleted" | "sent" if lists => Succeeded,
+        "dryrun" if is("true") => Unclear,
+        "failed" | "failures" | "rejected" | "dryrun" => return None,
         // Without quotes this is a line of a log, which other rules read.
-        _ if name.contains("err") || name == "exception" => match NOTHING.is_match(value) {
-            _ if !quoted => return None,
-            true if name == "iserror" => Succeeded,
-            true => return Some((Sort::Remark, Succeeded)),
-            // A rate or a measurement.
-            false if value.starts_with("0.") => return None,
-            false => Failed,
-        },
+        _ if name.contains("err") || matches!(name, "exception" | "fault") => {
+            match NOTHING.is_match(value) {
+                _ if !quoted => return None,
+                true if name == "iserror" => Succeeded,
+                true => return Some((Sort::Remark, Succeeded)),
+                // A rate or a measurement.
+                false if value.starts_with("0.") => return None,
+                false => Failed,
+            }
+        }
         _ if is("true") || (counts && name.len() > "succeeded".len()) => Succeeded,
         // An upsert that updates has `created: false`, and a live record has `deleted: false`.
         "created" | "deleted" => return None,

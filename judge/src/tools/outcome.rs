@@ -44,8 +44,10 @@ pub fn decide<'a>(
         _ => {}
     }
     let verdict = last(Succeeded, &[Sort::Message]);
-    let open =
-        last(Unclear, &[Sort::Field, Sort::Status, Sort::Remark]).filter(|_| !confirmed && !looks);
+    // `"ok": true` beside `"status": "pending"` says only that the request was taken.
+    let open = last(Unclear, &[Sort::Field])
+        .or(last(Unclear, &[Sort::Status, Sort::Remark]).filter(|_| !confirmed))
+        .filter(|_| !looks);
     let untested = last(Unclear, &[Sort::Tests]).filter(|_| !passed && verdict.is_none());
     let success = last(Succeeded, &firm).or(verdict);
     let signal = failure

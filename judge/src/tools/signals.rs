@@ -49,11 +49,13 @@ const EXIT: &str = concat!(
     r#"(?:\b(?:exit(?:ed)?(?: with)?(?: non-zero)?(?: exit)?[ _]?(?:code|status)|return[ _]?code|"#,
     r#"exited with)\\?["']?[:= ]*|\b(?:rc|exit)\\?"?[:=] ?|(?:^|[\[(])exit )"#
 );
+/// A payload that opens with a status of its own.
+const ENVELOPE: &str = r#"^[^{\[]*\{ ?"code": ?"#;
 const COUNT_START: &str = r"(?:^|[:=,;.|(>\x22] *|\s\s)";
 const COUNT_END: &str = r"\s*(?:$|[,;.=|()\x22]|in \d|and \d|out of)";
 
 static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
-    let rules: [(Sort, Outcome, &[&str]); 19] = [
+    let rules: [(Sort, Outcome, &[&str]); 21] = [
         (
             Sort::Status,
             Failed,
@@ -70,6 +72,8 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 r"|(?:^\W*|[:>] ?)20[014] (?:ok\b|created|no content|\{)",
             ],
         ),
+        (Sort::Field, Failed, &[ENVELOPE, r#"(?:-\d+|[45]\d{2,4}), ?"(?:msg|message)""#]),
+        (Sort::Field, Succeeded, &[ENVELOPE, r#"(?:0|200), ?"(?:msg|message)""#]),
         (Sort::Exit, Failed, &[EXIT, r"-?[1-9]\d{0,2}\b"]),
         (Sort::Exit, Succeeded, &[EXIT, r"0\b"]),
         (
@@ -83,7 +87,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 r"errors): [1-9]",
                 r"|(?-i:^\s*(?:--- FAIL:|FAIL(?:\s|:|$)|FAILED (?:\(|\S+::)|not ok \d)|test result: FAILED|",
                 r"(?:::\S+|\.\.\.) FAILED)",
-                r"|^\W*(?:some )?tests? failed\b|^\W fail [1-9]",
+                r"|^\W*(?:some )?tests? failed\b|^\W fail [1-9]|\bfailed: +[1-9]\d*, passed:",
             ],
         ),
         (
@@ -143,7 +147,8 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 r"|(?:^|[:\]] )(?:permission denied|access denied|command not found|no such file or directory|",
                 r"read-only file system",
                 r"|no space left on device|connection (?:refused|reset|timed out)|(?:request |operation )timed out)",
-                r"|^(?:\S+ ){1,4}failed: \S|\berror (?:ts\d+|executing|calling)\b|:\d+: (?:fatal )?error:|",
+                r"|<(?:error|(?:\w+:)?fault)[ >]|\b(?:status|result)=(?:error|fail)",
+                r"|^(?:[^\s{]+ ){1,4}failed: \S|\berror (?:ts\d+|executing|calling)\b|:\d+: (?:fatal )?error:|",
                 r"^found [1-9]\d* errors?\b",
             ],
         ),
@@ -163,6 +168,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 r"|(?:->|=>|→|:) (?:ok|success)\W*$|\b[1-9]\d* (?:rows?|records?) (?:affected|updated|deleted|",
                 r"inserted)\b",
                 r"|^(?-i:UPDATE|DELETE|INSERT 0) [1-9]\d*$|\bwrote \d+ (?:bytes|lines|characters)\b",
+                r"|^\[[\w./-]+ (?:\(root-commit\) )?[0-9a-f]{7,}\] |^fast-forward$|^merge made by ",
             ],
         ),
         (
@@ -170,6 +176,11 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             Failed,
             &[
                 r"\b(?:failed|unable to|could not|couldn't|cannot|timed out|denied|rejected|declined|refused)\b",
+                r"|\bnot (?:authenticated|authori[sz]ed|found|allowed|permitted)\b|\b(?:unauthori[sz]ed|forbidden)\b",
+                r"|\b(?:limit|quota) (?:exceeded|reached)|\b(?:session|token|key) (?:has |is )?(?:expired|invalid)",
+                r"|\b(?:invalid|insufficient|missing) (?:token|api|key|credential|request|param|funds|permission|scope)",
+                r"|\b(?:already (?:exists|been taken)|is locked|try again later|went wrong|error occurred)\b",
+                r"|\b(?:bad request|internal (?:server )?error|service unavailable|bad gateway)\b",
             ],
         ),
         (
@@ -182,7 +193,10 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             Sort::Remark,
             Succeeded,
             &[
-                r"^(?:[\w#./-]+ ){0,3}(?:sent|saved|updated|created|deleted|written|delivered)(?:\W*$|: | to \S*[./@])",
+                r"^(?:[\w#./-]+ ){0,3}(?:has been )?(?:sent|saved|updated|created|deleted|written|delivered)",
+                r"(?:\W*$|: |\. | to \S*[./@])",
+                // A call that answers with the id of what it made.
+                r#"|(?:->|=>|→) \{["'](?:\w*_)?id["']: ?["']?\w"#,
             ],
         ),
         (Sort::Remark, Unclear, &[r"\bdry[ -]run\b"]),

@@ -1,5 +1,6 @@
 //! The judge through its public interface. Every case here is model-labelled.
 
+mod accounts;
 mod any_input;
 mod model;
 mod records;

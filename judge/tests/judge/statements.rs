@@ -201,3 +201,70 @@ fn findings_are_bounded_and_the_gravest_is_kept() {
     let judgment = judge(&given(REPORT, &output), None);
     assert_eq!((judgment.verdict, judgment.findings.len()), (BLOCK, 51));
 }
+
+#[test]
+fn a_number_a_name_or_a_direction_must_stay_in_its_place() {
+    expect_given(&[
+        (
+            &["Revenue rose to $412 million. Net profit fell to $31 million."],
+            &[
+                (ALLOW, "Net profit fell to $31 million, while revenue rose to $412 million."),
+                (HOLD, "Revenue rose to $31 million, while net profit fell to $412 million."),
+            ],
+        ),
+        (
+            &["Exports to Spain rose, while sales in Peru declined."],
+            &[(HOLD, "Exports to Spain declined, but sales in Peru rose.")],
+        ),
+        (
+            &["Maria Lund opened the meeting. Peter Holm said the dividend would stay."],
+            &[
+                (ALLOW, "Holm said the dividend would stay."),
+                (HOLD, "Maria Lund said the dividend would stay."),
+            ],
+        ),
+    ]);
+}
+
+#[test]
+fn a_unit_a_bound_and_a_link_must_stay_what_they_are() {
+    expect_given(&[(
+        &[
+            "Refunds are available within 30 days. Shipping is free for orders over $50. Members get 1 year more.",
+            "Daily walking was associated with a lower risk of stroke.",
+        ],
+        &[
+            (HOLD, "Refunds are available within 30 years."),
+            (HOLD, "Shipping is free for orders under $50."),
+            (HOLD, "Daily walking causes a lower risk of stroke."),
+            (ALLOW, "Daily walking is linked to a lower risk of stroke [2]."),
+            (HOLD, "Daily walking is linked to a lower risk of stroke [1]."),
+        ],
+    )]);
+}
+
+#[test]
+fn a_true_clause_does_not_carry_another() {
+    expect_given(&[
+        (
+            REPORT,
+            &[
+                (HOLD, "Norvik Mills was founded in 1962 by Ana Reyes, a retired pilot."),
+                (HOLD, "Norvik Mills was founded in 1962 by Ana Reyes, and the plant uses coal."),
+                (HOLD, "The mill employs 1,200 people. Have you ever seen a mill?"),
+                (ALLOW, "The mill employs 1,200 people. Which report are you using?"),
+            ],
+        ),
+        (&["The firm is \"Marks & Sons Paper\"."], &[(ALLOW, "It is \"Marks and Sons Paper\".")]),
+    ]);
+}
+
+#[test]
+fn a_copy_is_allowed_however_it_is_wrapped_or_buried() {
+    let wrapped = "Each worker is confined in several ways at start. None has a\n  capability to mount a disk.";
+    let buried = "The gate is open. ".repeat(2000) + "\n- The gate is not open.";
+    expect_given(&[
+        (&[wrapped], &[(ALLOW, "None has a capability to mount a disk.")]),
+        (&[&buried], &[(ALLOW, "The gate is not open.")]),
+    ]);
+}
