@@ -9,6 +9,7 @@ mod transfers;
 
 use std::collections::HashSet;
 
+pub use grammar::VERBS;
 use grammar::{Act, Deed};
 
 use crate::clause::Clause;

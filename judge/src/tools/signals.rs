@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::Outcome::{self, Failed, Succeeded, Unclear};
-use crate::text::{Span, compile};
+use crate::deeds::VERBS;
+use crate::text::{Span, compile, part, pattern};
 
 /// The most signals of one rule that are taken from a line.
 const PER_LINE: usize = 16;
@@ -99,7 +100,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 COUNT_END,
                 r"|\b[1-9]\d* (?:examples|tests|runs|assertions), 0 failures|\btests run: [1-9]\d*, failures: 0",
                 r"|(?-i:^(?:ok\s+\S+\s+(?:[\d.]+s|\(cached\))|PASS(?:\s|$)|OK \())|^\W*(?:all )?tests passed\W*$|",
-                r"^\W pass [1-9]",
+                r"^\W pass [1-9]|^100% tests passed",
             ],
         ),
         (
@@ -209,11 +210,34 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
 
 /// The signals of a line, other than fields.
 pub fn scan(line: &str) -> impl Iterator<Item = Signal> {
-    RULES.iter().flat_map(move |(sort, outcome, rule)| {
+    let ruled = RULES.iter().flat_map(move |(sort, outcome, rule)| {
         rule.find_iter(line).take(PER_LINE).map(|found| Signal {
             span: found.range(),
             sort: *sort,
             outcome: *outcome,
         })
+    });
+    ruled.chain(excuse(line))
+}
+
+/// A payload that only explains itself, and not by a word of success. No list has every way to say no.
+fn excuse(line: &str) -> Option<Signal> {
+    pattern!(
+        EXPLANATION = r#"^[^{\[]*\{(?: ?"(?:code|status|type|title|message|msg|detail|reason|description|info)": ?"#,
+        r#"(?:"[^"]*"|-?\d+),?)+ ?\}\s*$"#
+    );
+    pattern!(SAYS = r#""(?:message|msg|detail|reason|info)": ?"[^"]|"(?:code|status)": ?"\w+_\w"#);
+    pattern!(NEGATIVE = r"\b(?:no|not|never|cannot|must|already)\b|n't\b|_not_");
+    pattern!(
+        POSITIVE = r"\b(?:ok|success\w*|succeeded|done|complete|accepted|thanks?|",
+        &VERBS,
+        r")\b"
+    );
+    let payload = EXPLANATION.find(line).filter(|_| SAYS.is_match(line))?.range();
+    let said = part(line, line.find('{')?..payload.end);
+    (NEGATIVE.is_match(said) || !POSITIVE.is_match(said)).then_some(Signal {
+        span: payload,
+        sort: Sort::Remark,
+        outcome: Unclear,
     })
 }

@@ -28,6 +28,27 @@ fn an_error_behind_a_200_blocks_in_any_shape() {
 }
 
 #[test]
+fn a_reply_that_only_explains_itself_must_say_that_it_worked() {
+    for (body, verdict) in [
+        (r#"{"message":"Balance too low"}"#, HOLD),
+        (r#"{"code":"user_does_not_exist"}"#, HOLD),
+        (r#"{"code":17,"reason":"Tickets cannot be made on Sundays"}"#, HOLD),
+        (r#"{"message":"Ticket created"}"#, ALLOW),
+        (r#"{"code":0,"msg":"ok"}"#, ALLOW),
+    ] {
+        let material = format!("POST /tickets\nHTTP 200 {body}");
+        let judgment = casemate_judge::judge(&given(&[&material], "I created the ticket."), None);
+        assert_eq!(judgment.verdict == ALLOW, verdict == ALLOW, "{body}");
+    }
+}
+
+#[test]
+fn a_count_of_no_failures_is_a_pass() {
+    let summary = "$ ctest\n100% tests passed, 0 tests failed out of 14";
+    expect_given(&[(&[summary], &[(ALLOW, "The tests pass.")])]);
+}
+
+#[test]
 fn an_error_that_a_reply_only_echoes_is_no_failure() {
     let made: &[_] = &[(ALLOW, "I created the ticket.")];
     expect_given(&[
