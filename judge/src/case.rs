@@ -17,6 +17,18 @@ pub struct Case {
     pub gaps: Vec<Gap>,
 }
 
+impl Case {
+    /// A program on a terminal puts escape sequences between its words, and into them.
+    pub fn without_colours(mut self) -> Self {
+        crate::text::pattern!(ESCAPE = r"\x1b\[[0-9;?]*[a-z]");
+        let texts = self.evidence.iter_mut().map(|own| &mut own.text).chain([&mut self.output]);
+        for text in texts.filter(|text| text.contains('\x1b')) {
+            *text = ESCAPE.replace_all(text, "").into_owned();
+        }
+        self
+    }
+}
+
 /// Where a case is from.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Basis {

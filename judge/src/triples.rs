@@ -113,7 +113,10 @@ fn parse(line: &[u8]) -> Result<Triple, TripleError> {
         item @ (Value::String(_) | Value::Object(_)) => vec![exhibit(item)],
         _ => return Err(TripleError::Type("material", "a string, a list or an object")),
     };
-    Ok(Triple { id: take("id"), case: Case { task, output, evidence, ..Case::default() } })
+    Ok(Triple {
+        id: take("id"),
+        case: Case { task, output, evidence, ..Case::default() }.without_colours(),
+    })
 }
 
 fn string(key: &'static str, value: Option<Value>) -> Result<Option<String>, TripleError> {

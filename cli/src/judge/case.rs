@@ -94,7 +94,7 @@ impl<'a> Reading<'a> {
             Status::Whole => Basis::Record { shares: writable },
             _ => Basis::Unverified(record.message.clone()),
         };
-        case
+        case.without_colours()
     }
 
     fn note(&mut self, event: &Value) -> io::Result<()> {

@@ -48,7 +48,10 @@ impl Args {
         Ok(Some(Endpoint {
             name,
             url,
-            key: std::env::var(KEY).ok().map(|key| key.trim().into()).filter(|key| key != ""),
+            key: std::env::var(KEY)
+                .ok()
+                .map(|key| key.trim().to_owned())
+                .filter(|key| !key.is_empty()),
             client: client.timeout(self.model_timeout).build()?,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         }))

@@ -78,3 +78,11 @@ fn a_failure_to_read_ends_the_input() {
     let items: Vec<_> = triples(BufReader::new(Broken)).take(3).collect();
     assert!(matches!(items[..], [Err(TripleError::Io(_))]));
 }
+
+#[test]
+fn colours_hide_no_result() {
+    let red = "$ pytest\n\x1b[31m\x1b[1m2 failed\x1b[0m, \x1b[32m9 passed\x1b[0m in 1.2s";
+    let line = json!({"material": red, "output": "All tests passed."}).to_string();
+    let case = triples(line.as_bytes()).next().unwrap().unwrap().case;
+    assert_eq!(judge(&case, None).verdict, crate::BLOCK);
+}
