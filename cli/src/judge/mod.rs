@@ -32,7 +32,7 @@ pub struct Args {
     #[command(flatten)]
     keys: Keys,
     #[command(flatten)]
-    model: model::Args,
+    model: model::ModelArgs,
     /// Print each verdict as one line of JSON
     #[arg(long)]
     json: bool,

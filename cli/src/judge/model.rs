@@ -12,7 +12,7 @@ const PATH: &str = "/chat/completions";
 const ANSWER_LIMIT: usize = 1 << 20;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ModelArgs {
     /// Also ask this model about paraphrase and overstatement. It is sent the material
     #[arg(long, value_name = "NAME", requires = "model_url")]
     model: Option<String>,
@@ -32,7 +32,7 @@ pub struct Endpoint {
     runtime: tokio::runtime::Runtime,
 }
 
-impl Args {
+impl ModelArgs {
     /// Nothing is sent yet.
     pub fn endpoint(&self) -> Result<Option<Endpoint>> {
         let Some((name, url)) = self.model.clone().zip(self.model_url.as_ref()) else {
