@@ -168,7 +168,7 @@ fn a_ceiling_bounds_flags_and_later_changes_and_show_has_every_grant() {
         "egress own.toml:2",
         "egress --allow y.a.test",
         "share --share data/a:/a:ro",
-        "monitor own.toml",
+        "monitor default",
         "share casemate share data/b:/b:ro",
         "ingress --publish",
     ];
