@@ -10,7 +10,9 @@ use sha2::{Digest, Sha256};
 
 use crate::checkpoint::Checkpoint;
 use crate::merkle::{self, Tree};
-use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
+use crate::{
+    BLOBS_FOLDER, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, Kept, LEAVES_FILE, LINE_LIMIT, Part,
+};
 use crate::{Event, SigningKey, read};
 
 /// The most bytes of events that a guest can cause in one run.
@@ -25,13 +27,14 @@ pub struct Log {
     /// Only a checkpoint needs them on disk.
     leaves: BufWriter<File>,
     length: u64,
-    /// Those that have yet to be synced.
-    new_blobs: Vec<PathBuf>,
+    /// The other files and folders that have yet to be synced.
+    unsynced: Vec<PathBuf>,
     tree: Tree,
     room: u64,
     /// How many events the checkpoint on disk covers.
     signed: u64,
     state: State,
+    is_durable: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,17 +67,27 @@ impl Log {
             events: File::create_new(folder.join(EVENTS_FILE))?,
             leaves: BufWriter::new(File::create_new(folder.join(LEAVES_FILE))?),
             length: 0,
-            new_blobs: Vec::new(),
+            unsynced: vec![folder.join(KEY_FILE)],
             tree: Tree::default(),
             room: SIZE_LIMIT,
             signed: 0,
             state: State::Open,
+            is_durable: false,
         };
         fs::write(folder.join(CHECKPOINT_FILE), log.note(false))?;
         Ok(log)
     }
 
-    /// Adds an event, and gives its length. It then outlives every process, though not yet a power cut.
+    /// From here on each event outlives a power cut once it has been added.
+    pub fn make_durable(&mut self) -> io::Result<()> {
+        self.is_durable = true;
+        // A new file's name is on disk only once its folder is, and so on upwards.
+        let folders = self.folder.ancestors().take(3).filter(|own| own.is_dir());
+        self.unsynced.extend(folders.map(PathBuf::from).chain([self.folder.join(CHECKPOINT_FILE)]));
+        self.sync()
+    }
+
+    /// Adds an event, and gives its length. It then outlives every process.
     pub fn append(&mut self, event: &Event) -> io::Result<u64> {
         if self.state != State::Open {
             return Err(io::Error::other("the record takes no more events"));
@@ -94,13 +107,19 @@ impl Log {
             return Err(io::Error::other("an event is past the limit of 1 MiB"));
         }
         // The host's own events still fit, so that a full record can say why the run ended.
-        if let Event::Crossing(_) | Event::File { .. } = event {
+        if let Event::Crossing(_)
+        | Event::File { .. }
+        | Event::Keep(Kept { part: Part::Response { .. } | Part::File { .. }, .. }) = event
+        {
             self.room = (self.room.checked_sub(length))
                 .ok_or_else(|| io::Error::other("the record has reached its limit of 1 GiB"))?;
         }
         self.state = State::Torn;
         self.events.write_all(&line)?;
         self.leaves.write_all(&leaf)?;
+        if self.is_durable {
+            self.sync()?;
+        }
         self.state = State::Open;
         self.tree.push(leaf);
         self.length += length;
@@ -128,7 +147,8 @@ impl Log {
         // One that is there may be being read, by a collector's courier or by `verify`.
         if !path.metadata().is_ok_and(|found| found.len() == body.len() as u64) {
             fs::write(&path, body)?;
-            self.new_blobs.push(path);
+            self.unsynced.push(path);
+            self.unsynced.extend(self.is_durable.then(|| self.folder.join(BLOBS_FOLDER)));
         }
         Ok(format!("sha256:{digest}"))
     }
@@ -151,14 +171,21 @@ impl Log {
     /// What a checkpoint covers reaches the disk first. Otherwise a power cut could leave a
     /// checkpoint without its events, which would read as tampering.
     fn publish(&mut self, sealed: bool) -> io::Result<()> {
-        self.events.sync_data()?;
+        self.sync()?;
         self.leaves.flush()?;
         self.leaves.get_ref().sync_data()?;
-        self.new_blobs.iter().try_for_each(|blob| File::open(blob)?.sync_data())?;
-        self.new_blobs.clear();
         read::replace(&self.folder, CHECKPOINT_FILE, self.note(sealed).as_bytes())?;
+        if self.is_durable {
+            File::open(&self.folder)?.sync_all()?;
+        }
         self.signed = self.tree.size();
         Ok(())
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.unsynced.iter().try_for_each(|path| File::open(path)?.sync_data())?;
+        self.unsynced.clear();
+        self.events.sync_data()
     }
 
     fn note(&self, sealed: bool) -> String {
@@ -176,6 +203,20 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let log = Log::create(folder.path(), "run", SigningKey::generate().unwrap()).unwrap();
         (folder, log)
+    }
+
+    #[test]
+    fn a_durable_event_counts_only_once_the_disk_has_it() {
+        for is_durable in [false, true] {
+            let (_folder, mut log) = log();
+            if is_durable {
+                log.make_durable().unwrap();
+            }
+            // A pipe takes writes, and cannot be synced.
+            let (_reader, writer) = io::pipe().unwrap();
+            log.events = std::os::fd::OwnedFd::from(writer).into();
+            assert_eq!(log.append(&Event::GuestReady).is_err(), is_durable);
+        }
     }
 
     #[test]

@@ -74,7 +74,9 @@ impl Policy {
             "monitor",
             if *monitor == Monitor::default() { "default" } else { file },
             format!("a heartbeat every {beat}, and no gap over {gap}"),
-            vec![],
+            Vec::from_iter(
+                monitor.durable.then(|| "each event is on disk before its effect".into()),
+            ),
         ));
         all.extend(collector.iter().map(|own| {
             let lag = format!("the guest is paused if it lags by {}", format_duration(own.max_lag));

@@ -13,11 +13,14 @@ pub struct Monitor {
     pub heartbeat: Duration,
     /// The longest time without one that still counts as watched.
     pub max_gap: Duration,
+    /// Whether each event is on disk before its effect.
+    #[serde(default)]
+    pub durable: bool,
 }
 
 impl Default for Monitor {
     fn default() -> Self {
-        Self { heartbeat: Duration::from_secs(5), max_gap: Duration::from_secs(60) }
+        Self { heartbeat: Duration::from_secs(5), max_gap: Duration::from_secs(60), durable: false }
     }
 }
 

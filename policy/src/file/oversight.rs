@@ -33,6 +33,8 @@ pub(super) struct CanaryEntry {
 pub(super) struct MonitorEntry {
     heartbeat: Option<Spanned<String>>,
     max_gap: Option<Spanned<String>>,
+    #[serde(default)]
+    durable: bool,
 }
 
 #[derive(Deserialize)]
@@ -112,7 +114,7 @@ impl Source<'_> {
             Some(text) if max_gap < 3 * heartbeat => {
                 Err(self.error(text.span(), "`max_gap` must be three heartbeats or more".into()))
             }
-            _ => Ok(Monitor { heartbeat, max_gap }),
+            _ => Ok(Monitor { heartbeat, max_gap, durable: entry.durable }),
         }
     }
 

@@ -81,7 +81,11 @@ impl Sandbox {
 
         let (jails, key) = (Jails::new()?, home.signing_key()?);
         let folder = home.create_run(id, spec.name.as_deref())?;
-        let log = Log::create(&folder.path, &folder.id, key).context("cannot start the record")?;
+        let mut log =
+            Log::create(&folder.path, &folder.id, key).context("cannot start the record")?;
+        if spec.policy.monitor().durable {
+            log.make_durable().context("cannot sync the record to disk")?;
+        }
         let recorder = Recorder::new(log);
         let policy = recorder.blob(&serde_json::to_vec(&spec.policy)?)?;
         recorder.record(&Event::RunStart {
