@@ -13,6 +13,7 @@ mod credentials;
 mod drill;
 mod driver;
 mod egress;
+mod example;
 mod exec;
 mod faults;
 mod images;

@@ -13,6 +13,7 @@ mod policy;
 #[allow(dead_code)]
 #[path = "../end_to_end/servers.rs"]
 mod servers;
+mod strangers;
 #[allow(dead_code)]
 #[path = "../end_to_end/user.rs"]
 mod user;

@@ -1,4 +1,4 @@
-//! `cargo xtask`: set-up, the demo, the tests, the benchmarks and the lab.
+//! `cargo xtask`: set-up, the demo, the tests, the benchmarks, the lab and the packages.
 #![forbid(unsafe_code)]
 
 mod bench;
@@ -7,6 +7,7 @@ mod demo;
 mod lab;
 mod lab_choice;
 mod orchestrators;
+mod package;
 mod python;
 mod setup;
 mod test;
@@ -36,6 +37,13 @@ enum Task {
         /// Skip the unit tests, and run only the others whose names contain this
         filter: Option<String>,
     },
+    /// Run the long tests: hundreds of sandboxes, kills and connections
+    Soak {
+        /// Run only those whose names contain this
+        filter: Option<String>,
+    },
+    /// Make a tarball, a Debian package and the Python wheel, in target/dist
+    Package,
     /// Run a benchmark [default: images]
     Bench {
         #[command(subcommand)]
@@ -56,11 +64,15 @@ fn main() -> ExitCode {
     let tools = match task {
         Task::Test { all, .. } => test::tools(all),
         Task::Bench { bench: Some(Bench::Shares { .. }) } => bench::share_tools(),
+        Task::Soak { .. } => test::tools(false),
+        Task::Package => package::TOOLS.into(),
         _ => Vec::new(),
     };
     let result = setup::prepare(&tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
+        Task::Soak { filter } => test::soak(&casemate, filter.as_deref()).map(|()| 0),
+        Task::Package => package::run(&casemate).map(|()| 0),
         Task::Bench { bench } => bench::run(&casemate, bench.unwrap_or(Bench::Images)).map(|()| 0),
         Task::Lab { count_instructions, command } => {
             Lab::start(&casemate, &command, count_instructions)?.finish()

@@ -88,7 +88,8 @@ pub fn cargo() -> Command {
 /// Runs Cargo, and returns the executable that it made for `target`.
 pub fn build(args: &[&str], target: &str) -> Result<PathBuf> {
     let mut cargo = cargo();
-    cargo.args(args).args(["--locked", "--message-format", "json-render-diagnostics"]);
+    let (command, rest) = args.split_first().context("no command for cargo")?;
+    cargo.args([command, "--locked", "--message-format", "json-render-diagnostics"]).args(rest);
     let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();

@@ -11,6 +11,7 @@ use std::process::{Child, Command};
 use anyhow::{Context, Result, ensure};
 use casemate_images::{Flavor, KERNEL_BUILD_PACKAGES};
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Resource, Rlimit};
 use tempfile::TempDir;
 
 use crate::lab::{self, Lab};
@@ -45,11 +46,13 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let mut end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
     // Devices are bound only in the lab, even where KVM works.
     let devices = Suite::build("devices", filter, "CASEMATE_TEST_IMAGE", &image)?;
+    // Nor does a guest that misbehaves run on the host's own KVM.
+    let hostile = Suite::build("hostile", filter, "CASEMATE_TEST_ROGUE", rogue()?)?;
     let python = if all { python::prepare()? } else { PathBuf::new() };
     let others = all.then(|| others_programs(casemate, filter)).transpose()?;
     kernel.map(KernelBuild::finish).transpose()?;
 
-    let in_lab = [&end_to_end, &devices];
+    let in_lab = [&end_to_end, &devices, &hostile];
     let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..])?;
     if filter.is_none() {
         say("the unit tests");
@@ -60,6 +63,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     end_to_end.left_out = &[ON_OUR_VMM];
     end_to_end.run(casemate, Some("emulated"))?;
     end_to_end.left_out = &[];
+    hostile.run(casemate, Some("emulated"))?;
     let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
     review.left_out = if all { &[] } else { &["peers::"] };
     review.run(casemate, Some("emulated"))?;
@@ -71,6 +75,30 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
         end_to_end.run(casemate, Some("kvm"))?;
     }
     lab.finish()
+}
+
+/// The long runs, one at a time, on the best engine that there is.
+pub fn soak(casemate: &Casemate, filter: Option<&str>) -> Result<()> {
+    let engine = if casemate.check("engine.kvm").is_ok() { "kvm" } else { "emulated" };
+    let suite =
+        Suite::build("soak", filter, "CASEMATE_TEST_IMAGE", test_image::prepare(casemate)?)?;
+    say(&format!("tests/soak, on the {engine} engine"));
+    // The servers hold as many connections as the guest does.
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    let mut command = Command::new("env");
+    must(
+        command
+            .args(suite.arguments(casemate, Some(engine)))
+            .args(["--test-threads=1", "--nocapture"]),
+    )
+}
+
+/// The init that misbehaves. It is static, as it runs where there is no C library.
+fn rogue() -> Result<PathBuf> {
+    let args =
+        "rustc --release --package casemate-init --example rogue -- -Ctarget-feature=+crt-static";
+    build(&Vec::from_iter(args.split(' ')), "rogue")
 }
 
 /// The clients and the orchestrators.

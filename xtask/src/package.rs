@@ -1,0 +1,107 @@
+//! The tarball, the Debian package and the Python wheel.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::setup::{Casemate, PYTHON, output};
+use crate::{checkout, must, say};
+
+pub const TOOLS: [&str; 3] = ["dpkg-dev", "help2man", "python3-venv"];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const PROGRAMS: [&str; 2] = ["casemate", "casemate-oci"];
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "bash-completion/completions/casemate"),
+    ("zsh", "zsh/vendor-completions/_casemate"),
+    ("fish", "fish/vendor_completions.d/casemate.fish"),
+];
+
+pub fn run(casemate: &Casemate) -> Result<()> {
+    let (dist, work) = (checkout().join("target/dist"), tempfile::tempdir()?);
+    let (root, prefix) = (work.path().join("root"), work.path().join("root/usr"));
+    fs::create_dir_all(&dist)?;
+    stage(&casemate.program, &prefix)?;
+    must(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root))?;
+
+    let name = format!("casemate-{VERSION}-x86_64-linux");
+    let mut tar = Command::new("tar");
+    tar.args(["--create", "--gzip", "--sort=name", "--owner=0", "--group=0", "--numeric-owner"]);
+    tar.arg(format!("--transform=s,^usr,{name},")).arg("--file").arg(dist.join(name + ".tar.gz"));
+    must(tar.arg("usr").current_dir(&root))?;
+
+    fs::create_dir(root.join("DEBIAN"))?;
+    fs::write(root.join("DEBIAN/control"), control(work.path(), &prefix)?)?;
+    must(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(root.join("DEBIAN")))?;
+    must(Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).arg(&root).arg(&dist))?;
+
+    must(Command::new(PYTHON).args(["-m", "venv"]).arg(work.path().join("python")))?;
+    let mut pip = Command::new(work.path().join("python/bin/pip"));
+    pip.args(["wheel", "--quiet", "--disable-pip-version-check", "--no-deps", "--wheel-dir"]);
+    must(pip.arg(&dist).arg(checkout().join("sdk/python")))?;
+    say(&format!("the packages are in {}", dist.display()));
+    Ok(())
+}
+
+/// Lays out all that is installed, as beneath `/usr`.
+fn stage(program: &Path, prefix: &Path) -> Result<()> {
+    let share = prefix.join("share");
+    let (bin, man, doc) = (prefix.join("bin"), share.join("man/man1"), share.join("doc/casemate"));
+    [&bin, &man, &doc].into_iter().try_for_each(fs::create_dir_all)?;
+    for name in PROGRAMS {
+        fs::copy(program.with_file_name(name), bin.join(name))?;
+        manual(&bin, &[name], &man)?;
+    }
+    must(Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(&man))?;
+    for (shell, path) in COMPLETIONS {
+        let path = share.join(path);
+        path.parent().map(fs::create_dir_all).transpose()?;
+        must(Command::new(program).args(["completions", shell]).stdout(File::create(path)?))?;
+    }
+    let texts = ["README.md", "SECURITY.md", "LICENSE", "docs", "examples"];
+    must(Command::new("cp").arg("--recursive").args(texts).arg(&doc).current_dir(checkout()))?;
+    Ok(fs::copy(doc.join("LICENSE"), doc.join("copyright")).map(drop)?)
+}
+
+/// A page for the command that `words` name, and one for each beneath it.
+fn manual(bin: &Path, words: &[&str], to: &Path) -> Result<()> {
+    let (program, args) = (bin.join(words[0]), [&words[1..], &["--help"]].concat());
+    let help = output(&program.to_string_lossy(), &args).context("a command has no --help")?;
+    let (name, summary) = (words.join("-"), help.lines().next().unwrap_or_default());
+    let mut page = Command::new("help2man");
+    page.args(["--no-info", "--source=Casemate", "--name", summary, "--version-string", VERSION]);
+    page.arg("--help-option").arg(args.join(" ")).arg(program);
+    let page = String::from_utf8(page.output().context("cannot run help2man")?.stdout)?;
+    // It names each page for the program alone.
+    let page = page.replacen(
+        &format!(".TH {}", words[0].to_uppercase()),
+        &format!(".TH {}", name.to_uppercase()),
+        1,
+    );
+    let page = page.replacen(&format!(".SH NAME\n{}", words[0]), &format!(".SH NAME\n{name}"), 1);
+    anyhow::ensure!(page.contains(".SH NAME"), "help2man made no page for {name}");
+    fs::write(to.join(format!("{name}.1")), page)?;
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands = listed.map_while(|line| line.split_whitespace().next());
+    commands
+        .filter(|own| *own != "help")
+        .try_for_each(|own| manual(bin, &[words, &[own]].concat(), to))
+}
+
+/// The libraries that it depends on are those of the programs as they were linked here.
+fn control(work: &Path, prefix: &Path) -> Result<String> {
+    fs::create_dir(work.join("debian"))?;
+    fs::write(work.join("debian/control"), "")?;
+    let mut libraries = Command::new("dpkg-shlibdeps");
+    libraries.arg("-O").args(PROGRAMS.map(|name| prefix.join("bin").join(name))).current_dir(work);
+    let libraries = String::from_utf8(libraries.output()?.stdout)?;
+    let libraries =
+        libraries.trim().strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps failed")?;
+    Ok(format!(
+        "Package: casemate\nVersion: {VERSION}\nArchitecture: amd64\nSection: admin\nPriority: optional\n\
+         Maintainer: The Casemate project\nDepends: {libraries}, ca-certificates\nRecommends: qemu-system-x86\n\
+         Description: microVM sandbox for untrusted AI agents\n \
+         The guest has no network card. A broker on the host decides and records each request.\n"
+    ))
+}
