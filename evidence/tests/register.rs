@@ -31,6 +31,7 @@ ends the sandbox, as `unknown`. A failure is recorded at once, and success as a 
 [monitor]
 heartbeat = \"5s\"    # the default. From 1s to 24h
 max_gap = \"60s\"     # the default, or three heartbeats if that is more
+durable = false     # the default. If true, each event is on disk before its effect
 ```
 
 Time that the whole sandbox spends stopped by Ctrl-Z, or the host asleep, is no gap.
