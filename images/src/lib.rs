@@ -27,4 +27,6 @@ pub use initramfs::Initramfs;
 pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};
 pub use name::Name;
 pub use progress::{Meter, Progress};
+#[cfg(feature = "fuzzing")]
+pub use root::fuzz::fuzz_layers;
 pub use store::Tag;

@@ -46,7 +46,7 @@ impl Budget {
         Ok(())
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzzing"))]
     pub(crate) fn leave(&mut self, amount: u64) {
         self.left = amount;
     }

@@ -78,8 +78,7 @@ impl Exhibit {
 
 /// Reads an event or an exhibit. `None` is the end of the stream, between them.
 pub fn read<M: Message>(mut from: impl Read) -> io::Result<Option<Sent<M>>> {
-    let mut start = Vec::new();
-    from.by_ref().take(MARK.len() as u64).read_to_end(&mut start)?;
+    let Some(start) = frame::prefix(&mut from)? else { return Ok(None) };
     if start != MARK {
         return Ok(frame::read(start.chain(from))?.map(Sent::Event));
     }

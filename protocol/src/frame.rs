@@ -15,15 +15,19 @@ pub const GUEST_LIMIT: usize = 4096;
 
 /// Reads one message and not a byte more. `None` is the end of the stream, between frames.
 pub fn read<M: Message>(mut from: impl Read) -> io::Result<Option<M>> {
+    let Some(prefix) = prefix(&mut from)? else { return Ok(None) };
+    let mut body = vec![0; length::<M>(prefix)?];
+    from.read_exact(&mut body)?;
+    decode(&body).map(Some)
+}
+
+pub(crate) fn prefix(mut from: impl Read) -> io::Result<Option<[u8; 4]>> {
     let mut prefix = [0; 4];
     match from.read_exact(&mut prefix[..1]) {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
         result => result?,
     }
-    from.read_exact(&mut prefix[1..])?;
-    let mut body = vec![0; length::<M>(prefix)?];
-    from.read_exact(&mut body)?;
-    decode(&body).map(Some)
+    from.read_exact(&mut prefix[1..]).map(|()| Some(prefix))
 }
 
 /// Writes one message.

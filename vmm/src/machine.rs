@@ -141,6 +141,9 @@ impl MutEventSubscriber for Attached {
     }
 
     fn process(&mut self, _: Events, _: &mut EventOps) {
-        lock(self.transport).work();
+        if lock(self.transport).work() {
+            // It fails only after 2^64 kicks.
+            let _ = self.kick.write(1);
+        }
     }
 }

@@ -1,49 +1,5 @@
-//! Casemate's virtual machine monitor. It runs in a jail, on descriptors alone, and knows nothing
-//! of policy. Its one argument is a [`Job`] as JSON.
-
-mod machine;
-mod memory;
-mod pci;
-mod snapshot;
-mod state;
-mod vcpu;
-mod vfio;
-mod vhost_user;
-mod virtio;
-mod x86_64;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use anyhow::{Context, Result};
-use casemate_protocol::machine::{Job, RESET_FAILED};
-
-use x86_64 as arch;
+//! The program. It is a library too, so that its devices can be fuzzed.
 
 fn main() {
-    finish(run())
-}
-
-fn run() -> Result<()> {
-    let job = std::env::args().nth(1).context("usage: casemate-vmm JOB")?;
-    match serde_json::from_str(&job).context("cannot read the job")? {
-        Job::Kvm(machine) => machine::run(&machine),
-        Job::Reset(devices) => vfio::reset(&devices)?.or_else(|error| {
-            eprintln!("{error:#}");
-            std::process::exit(RESET_FAILED.into())
-        }),
-        Job::VhostUser { listener, vsock } => vhost_user::serve(listener, &vsock),
-    }
-}
-
-/// Ends the whole VMM, from any thread. It exits 0 if the guest powered off or reset.
-fn finish(result: Result<()>) -> ! {
-    if let Err(error) = &result {
-        eprintln!("{error:#}");
-    }
-    std::process::exit(result.is_err().into())
-}
-
-/// A panic aborts the VMM, so no lock is ever left poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    casemate_vmm::main()
 }

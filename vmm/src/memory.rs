@@ -101,7 +101,7 @@ fn map_file(memory: &Memory, address: u64, file: &File, offset: u64, length: usi
 
 /// Maps `size` bytes at a huge page boundary, between pages that cannot be touched.
 /// The first `small` of them get no huge pages.
-fn map(size: usize, small: usize) -> Result<MmapRegion> {
+pub fn map(size: usize, small: usize) -> Result<MmapRegion> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let outer = MmapRegion::<()>::build(None, size + 2 * HUGE_PAGE, libc::PROT_NONE, flags)?;

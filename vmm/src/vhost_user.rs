@@ -101,10 +101,19 @@ impl VhostUserBackendMut for Backend {
         vrings: &[VringMutex],
         _: usize,
     ) -> io::Result<()> {
+        // It is the only device here, so its next turn can follow at once.
+        while self.turn(vrings)? {}
+        Ok(())
+    }
+}
+
+impl Backend {
+    /// Says whether the device needs another.
+    fn turn(&mut self, vrings: &[VringMutex]) -> io::Result<bool> {
         let memory = self.memory.memory();
         let mut vrings: Vec<_> = vrings.iter().map(VringT::get_mut).collect();
         if !vrings.iter().all(|vring| vring.is_enabled() && vring.get_queue().is_valid(&*memory)) {
-            return Ok(());
+            return Ok(false);
         }
         let mut rings: Vec<_> =
             vrings.iter_mut().map(|vring| Ring::new(vring.get_queue_mut(), &memory)).collect();
@@ -116,9 +125,10 @@ impl VhostUserBackendMut for Backend {
         let Ok(interrupts) = interrupts else {
             finish(Err(anyhow!("the guest broke the rules of its vsock queues")));
         };
+        let is_cut_short = rings.iter().any(Ring::is_cut_short);
         for (vring, _) in vrings.iter().zip(interrupts).filter(|(_, needed)| *needed) {
             vring.signal_used_queue()?;
         }
-        Ok(())
+        Ok(is_cut_short)
     }
 }

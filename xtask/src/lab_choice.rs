@@ -74,7 +74,21 @@ const ANY_ENGINE: &[&str] = &[
     "terminal::",
 ];
 
-/// Parts of their names. A filter gets all that it names and that can run.
+/// All that the lab runs without `--all`: each device of our VMM, its jail, a clone and passthrough.
+const ESSENTIAL: &[&str] = &[
+    "egress::one_request",
+    "guest::three_devices",
+    "jails::running_jails",
+    "machine::the_guest_has",
+    "templates::clones_share",
+];
+
+/// Parts of the names of all that may run. With none, any may.
+pub fn wanted(all: bool, has_filter: bool) -> &'static [&'static str] {
+    if all || has_filter { &[] } else { ESSENTIAL }
+}
+
+/// Parts of the names of those that do not. A filter gets all that it names and that can run.
 pub fn left_out(has_filter: bool) -> Vec<&'static str> {
     if has_filter { IMPOSSIBLE.into() } else { [IMPOSSIBLE, SLOW, ANY_ENGINE].concat() }
 }

@@ -1,9 +1,10 @@
-//! `cargo xtask`: set-up, the demo, the tests, the benchmarks, the lab and the packages.
+//! `cargo xtask`: set-up, the demo, the tests, fuzzing, the benchmarks, the lab and the packages.
 #![forbid(unsafe_code)]
 
 mod bench;
 mod clients_image;
 mod demo;
+mod fuzz;
 mod lab;
 mod lab_choice;
 mod orchestrators;
@@ -31,7 +32,7 @@ enum Task {
     Demo,
     /// Run the unit tests, the registry suite, and the end-to-end suite on both engines
     Test {
-        /// Also run real clients, such as pip, npm and git, real orchestrators, and the Python package
+        /// Also run real clients and orchestrators, the Python package, and more in the lab
         #[arg(long)]
         all: bool,
         /// Skip the unit tests, and run only the others whose names contain this
@@ -39,6 +40,14 @@ enum Task {
     },
     /// Run the long tests: hundreds of sandboxes, kills and connections
     Soak {
+        /// Run only those whose names contain this
+        filter: Option<String>,
+    },
+    /// Run the fuzz targets
+    Fuzz {
+        /// How long each runs
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
         /// Run only those whose names contain this
         filter: Option<String>,
     },
@@ -65,6 +74,7 @@ fn main() -> ExitCode {
         Task::Test { all, .. } => test::tools(all),
         Task::Bench { bench: Some(Bench::Shares { .. }) } => bench::share_tools(),
         Task::Soak { .. } => test::tools(false),
+        Task::Fuzz { .. } => fuzz::TOOLS.into(),
         Task::Package => package::TOOLS.into(),
         _ => Vec::new(),
     };
@@ -72,6 +82,7 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
         Task::Soak { filter } => test::soak(&casemate, filter.as_deref()).map(|()| 0),
+        Task::Fuzz { seconds, filter } => fuzz::run(seconds, filter.as_deref()).map(|()| 0),
         Task::Package => package::run(&casemate).map(|()| 0),
         Task::Bench { bench } => bench::run(&casemate, bench.unwrap_or(Bench::Images)).map(|()| 0),
         Task::Lab { count_instructions, command } => {

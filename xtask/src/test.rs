@@ -53,7 +53,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     kernel.map(KernelBuild::finish).transpose()?;
 
     let in_lab = [&end_to_end, &devices, &hostile];
-    let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..])?;
+    let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..], all)?;
     if filter.is_none() {
         say("the unit tests");
         must(cargo().args(["test", "--workspace", "--locked"]))?;
@@ -112,7 +112,7 @@ fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[
 
 fn run_others_programs(casemate: &Casemate, has_kvm: bool, suites: [Suite; 2]) -> Result<()> {
     let [clients, mut nodes] = suites;
-    let lab = InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..])?;
+    let lab = InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..], true)?;
     (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
         clients.run(casemate, Some(engine))?;
@@ -208,7 +208,7 @@ struct InLab {
 }
 
 impl InLab {
-    fn start(casemate: &Casemate, suites: &[&Suite]) -> Result<Self> {
+    fn start(casemate: &Casemate, suites: &[&Suite], all: bool) -> Result<Self> {
         let name = Vec::from_iter(suites.iter().map(|suite| format!("tests/{}", suite.name)))
             .join(" and ");
         say(&format!("starting {name} in the lab"));
@@ -227,6 +227,7 @@ impl InLab {
         let mut script = b"status=0".to_vec();
         for suite in suites {
             let mut words = suite.arguments(&casemate, Some("kvm"));
+            words.extend(lab_choice::wanted(all, suite.filter.is_some()).iter().map(Into::into));
             words.extend(lab_choice::left_out(suite.filter.is_some()).into_iter().map(skip));
             script.extend([&b"; env"[..], &lab::words(&words), b" || status=1"].concat());
         }

@@ -7,6 +7,8 @@ mod archive;
 mod compression;
 mod erofs;
 mod folder;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzz;
 mod layer;
 mod node;
 mod spool;

@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixListener;
 
-use rustix::fs::{CWD, FileType, Mode, inotify};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify};
 use rustix::io::Errno;
 
 use crate::guest::*;
@@ -50,6 +50,22 @@ fn changing_the_hosts_set_id_file_clears_the_bits() {
     guest.write(guest.open("written", WRITE).unwrap(), "x").unwrap();
     guest.truncate("cut", 1).unwrap();
     assert_eq!([host.mode("written"), host.mode("cut")], [0o755; 2]);
+}
+
+#[test]
+fn no_capability_can_be_set_on_a_file_or_outlasts_a_change_to_it() {
+    const NAME: &str = "security.capability";
+    let (host, value) = (Host::new("plain privileged"), words(&[0x0200_0001, 1 << 7, 0, 0, 0]));
+    // Only root can make such a file.
+    let set = rustix::fs::setxattr(host.path("privileged"), NAME, &value, XattrFlags::empty());
+    assert_eq!(set.is_ok(), rustix::process::geteuid().is_root());
+    let guest = host.boot();
+    let request = [&words(&[20, 0]), NAME.as_bytes(), &[0], &value];
+    assert_eq!(guest.call(21, "plain".node(&guest).unwrap(), &request).err(), Some(Errno::NOSYS));
+    guest.write(guest.open("privileged", WRITE).unwrap(), "x").unwrap();
+    for name in ["plain", "privileged"] {
+        assert_eq!(rustix::fs::getxattr(host.path(name), NAME, &mut [0; 64]), Err(Errno::NODATA));
+    }
 }
 
 #[test]

@@ -6,6 +6,10 @@
 mod build;
 mod config;
 mod function;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
+#[cfg(any(test, feature = "fuzzing"))]
+mod mock;
 mod placement;
 mod port;
 mod registers;

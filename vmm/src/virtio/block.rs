@@ -88,6 +88,7 @@ mod tests {
     use std::fs::{self, File};
 
     use tempfile::NamedTempFile;
+    use vm_memory::{Bytes, GuestAddress};
 
     use super::*;
     use crate::virtio::driver::Driver;
@@ -132,6 +133,32 @@ mod tests {
         assert_ne!(block.features() & 1 << VIRTIO_BLK_F_RO, 0);
         assert_eq!(ask(&mut block, VIRTIO_BLK_T_OUT, 0, &[&[1; 512]], &[1]), [IO_ERROR]);
         assert_eq!(fs::read(&image).unwrap(), [7; 2048]);
+    }
+
+    #[test]
+    fn a_head_that_is_offered_twice_is_served_twice() {
+        let (_image, mut block) = disk(true);
+        let mut driver = Driver::new(1);
+        driver.add(0, &[&[0; 16]], &[512, 1]);
+        driver.offer(0, 0);
+        driver.kick(&mut block).unwrap();
+        // The flags and the count, and then each head with its length.
+        let used: [u32; 5] =
+            driver.memory.read_obj(GuestAddress(driver.queues[0].used_ring())).unwrap();
+        assert_eq!(used, [2 << 16, 0, 513, 0, 513]);
+    }
+
+    #[test]
+    fn a_qcow2_header_that_the_guest_writes_is_only_bytes_to_the_next() {
+        let (image, mut block) = disk(true);
+        let (mut header, backing) = (vec![0; 512], b"/etc/passwd");
+        let fields = [0x5146_49fb, 2, 0, 72, 11, 9, 0, 1 << 20u32];
+        header[..32].copy_from_slice(fields.map(u32::to_be_bytes).as_flattened());
+        header[72..83].copy_from_slice(backing);
+        assert_eq!(ask(&mut block, VIRTIO_BLK_T_OUT, 0, &[&header], &[1]), [OK]);
+        let mut next = Block::new(Image::new(image.reopen().unwrap(), None).unwrap(), "").unwrap();
+        let expected = [&header[..], &[7; 1536], &[OK]].concat();
+        assert_eq!(ask(&mut next, VIRTIO_BLK_T_IN, 0, &[], &[2048, 1]), expected);
     }
 
     #[test]

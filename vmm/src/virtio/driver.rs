@@ -1,4 +1,5 @@
-//! The guest's side of split virtqueues, for tests.
+//! The guest's side of split virtqueues, for tests and fuzzing.
+#![allow(clippy::unwrap_used)]
 
 use std::collections::VecDeque;
 
@@ -29,10 +30,15 @@ struct State {
 }
 
 impl Driver {
+    /// Drivers of one thread share their memory, which the next one takes over.
     pub fn new(count: u32) -> Self {
-        let memory = Memory::from_ranges(&[(GuestAddress(0), RAM.try_into().unwrap())]).unwrap();
+        thread_local!(static MEMORY: &'static Memory = Box::leak(Box::new(
+            Memory::from_ranges(&[(GuestAddress(0), RAM.try_into().unwrap())]).unwrap()
+        )));
+        let memory = MEMORY.with(|memory| *memory);
         let queue = |index: u32| {
             let (mut queue, base) = (Queue::new(QUEUE_SIZE).unwrap(), (index + 1) << 16);
+            memory.write_slice(&[0; 0x3000], GuestAddress(base.into())).unwrap();
             queue.set_desc_table_address(Some(base), None);
             queue.set_avail_ring_address(Some(base + 0x1000), None);
             queue.set_used_ring_address(Some(base + 0x2000), None);
@@ -40,7 +46,7 @@ impl Driver {
             queue
         };
         Self {
-            memory: Box::leak(Box::new(memory)),
+            memory,
             queues: (0..count).map(queue).collect(),
             states: (0..count).map(|_| State::default()).collect(),
             free_memory: 1 << 20,

@@ -50,21 +50,24 @@ impl Transport {
         self.device.host_events()
     }
 
-    /// Lets a running device work, and interrupts the guest if it wants that.
-    pub fn work(&mut self) {
+    /// Gives a running device a turn, and interrupts the guest if it wants that. Says whether the
+    /// device needs another, which only a driver that adds requests meanwhile can cause.
+    pub fn work(&mut self) -> bool {
         if !self.is_running() {
-            return;
+            return false;
         }
         let mut rings: Vec<_> =
             self.queues.iter_mut().map(|queue| Ring::new(queue, self.memory)).collect();
         let interrupt = self.device.work(&mut rings).and_then(|()| {
             rings.iter_mut().try_fold(false, |any, ring| Ok(ring.needs_interrupt()? || any))
         });
+        let is_cut_short = rings.iter().any(Ring::is_cut_short);
         match interrupt {
             Ok(false) => {}
             Ok(true) => self.raise(VIRTIO_MMIO_INT_VRING),
             Err(Broken) => self.stop(),
         }
+        is_cut_short
     }
 
     pub fn read(&self, offset: u32, data: &mut [u8]) {

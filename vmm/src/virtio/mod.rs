@@ -3,13 +3,15 @@
 mod balloon;
 mod block;
 mod buffers;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod driver;
 mod entropy;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod image;
 mod mmio;
 mod ring;
-mod vsock;
+pub mod vsock;
 
 use std::os::fd::RawFd;
 

@@ -7,10 +7,14 @@ use super::buffers::Buffers;
 use super::{Broken, QUEUE_SIZE};
 use crate::memory::Memory;
 
+/// The most requests that a queue completes in one turn. A driver can keep it from ever being
+/// empty, and the other queues and devices must not wait for that.
+const TURN: usize = 16 * QUEUE_SIZE as usize;
+
 pub struct Ring<'a> {
     queue: &'a mut Queue,
     memory: &'a Memory,
-    used_any: bool,
+    completed: usize,
 }
 
 /// One descriptor chain. It is read once and checked whole, so the driver cannot change it under
@@ -23,11 +27,14 @@ pub struct Request<'a> {
 
 impl<'a> Ring<'a> {
     pub fn new(queue: &'a mut Queue, memory: &'a Memory) -> Self {
-        Self { queue, memory, used_any: false }
+        Self { queue, memory, completed: 0 }
     }
 
     /// The next request. If there is none, the driver is asked to kick when it adds one.
     pub fn pop(&mut self) -> Result<Option<Request<'a>>, Broken> {
+        if self.is_cut_short() {
+            return Ok(None);
+        }
         let mut chain = self.next_chain()?;
         if chain.is_none() && self.queue.enable_notification(self.memory).or(Err(Broken))? {
             chain = self.next_chain()?;
@@ -42,13 +49,18 @@ impl<'a> Ring<'a> {
 
     /// Returns a request to the driver, with `written` bytes of its writable part filled.
     pub fn complete(&mut self, request: Request, written: usize) -> Result<(), Broken> {
-        self.used_any = true;
+        self.completed += 1;
         let written = u32::try_from(written).or(Err(Broken))?;
         self.queue.add_used(self.memory, request.head, written).or(Err(Broken))
     }
 
+    /// Whether its turn ended first. No kick may come for what is left.
+    pub fn is_cut_short(&self) -> bool {
+        self.completed >= TURN
+    }
+
     pub fn needs_interrupt(&mut self) -> Result<bool, Broken> {
-        Ok(self.used_any && self.queue.needs_notification(self.memory).or(Err(Broken))?)
+        Ok(self.completed > 0 && self.queue.needs_notification(self.memory).or(Err(Broken))?)
     }
 
     fn next_chain(&mut self) -> Result<Option<DescriptorChain<&'a Memory>>, Broken> {
@@ -72,6 +84,11 @@ impl<'a> Ring<'a> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::Ordering::{Acquire, Release};
+    use std::thread;
+
+    use vm_memory::{Bytes, GuestAddress};
+
     use super::*;
     use crate::virtio::driver::{self, Driver, NEXT};
 
@@ -87,6 +104,53 @@ mod tests {
         assert_eq!(pop_after((driver::RAM - 8, 8, 0, 0)), Ok(true));
         assert_eq!(pop_after((driver::RAM - 8, 9, 0, 0)), Err(Broken));
         assert_eq!(pop_after((u64::MAX - 3, 8, 0, 0)), Err(Broken));
+    }
+
+    #[test]
+    fn neither_side_sees_half_of_an_index_even_as_it_wraps() {
+        const REQUESTS: u32 = 70_000;
+        let mut driver = Driver::new(1);
+        driver.set_descriptor(0, 0, (0, 8, 0, 0));
+        let (memory, queue) = (driver.memory, &mut driver.queues[0]);
+        let [available, used] =
+            [queue.avail_ring(), queue.used_ring()].map(|at| GuestAddress(at + 2));
+        let guest = thread::spawn(move || {
+            let (mut offered, mut seen) = (0, 0);
+            while seen < REQUESTS {
+                let index: u16 = memory.load(used, Acquire).unwrap();
+                seen += u32::from(index).wrapping_sub(seen) % 0x1_0000;
+                assert!(seen <= offered);
+                offered = REQUESTS.min(seen + 255);
+                memory
+                    .store(u16::try_from(offered % 0x1_0000).unwrap(), available, Release)
+                    .unwrap();
+                thread::yield_now();
+            }
+        });
+        let mut completed = 0;
+        while !guest.is_finished() {
+            let mut ring = Ring::new(queue, memory);
+            while let Some(request) = ring.pop().unwrap() {
+                completed += ring.complete(request, 0).map(|()| 1).unwrap();
+            }
+            thread::yield_now();
+        }
+        guest.join().unwrap();
+        assert_eq!(completed, REQUESTS);
+    }
+
+    #[test]
+    fn a_queue_that_is_never_empty_gets_one_turn_at_a_time() {
+        let mut driver = Driver::new(1);
+        driver.set_descriptor(0, 0, (0, 8, 0, 0));
+        let available = GuestAddress(driver.queues[0].avail_ring() + 2);
+        let mut ring = Ring::new(&mut driver.queues[0], driver.memory);
+        let served = (1..=u16::MAX).take_while(|offered| {
+            driver.memory.write_obj(*offered, available).unwrap();
+            ring.pop().unwrap().map(|request| ring.complete(request, 0)).is_some()
+        });
+        assert_eq!((served.count(), ring.is_cut_short()), (TURN, true));
+        assert!(Ring::new(&mut driver.queues[0], driver.memory).pop().unwrap().is_some());
     }
 
     #[test]

@@ -155,3 +155,26 @@ fn write_zero_page(memory: &Memory, initramfs: &Initramfs, header: setup_header)
     }
     Ok(memory.write_obj(page, GuestAddress(layout::BOOT_INFO))?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_whose_notes_or_code_run_past_its_end_is_refused() {
+        let memory = Memory::from_ranges(&[(GuestAddress(0), 32 << 20)]).unwrap();
+        let load = |kind: u64, size: u64| {
+            let start = 16 << 20;
+            let header =
+                [0x01_0102_464c_457f, 0, 0x1_003e_0002, start, 64, 0, 0x38_0040_0000_0000, 1];
+            let words = [&header[..], &[kind, 120, start, start, size, size, 4], &[0; 3]].concat();
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all_at(&Vec::from_iter(words.iter().flat_map(|own| own.to_le_bytes())), 0)
+                .unwrap();
+            load_kernel(&memory, &mut file).is_ok()
+        };
+        let (code, notes) = (1, 4);
+        assert!(load(code, 24) && load(notes, 24));
+        assert!(!load(code, 4096) && !load(notes, 4096) && !load(notes, u64::MAX));
+    }
+}

@@ -20,7 +20,7 @@ pub use acpi::describe;
 pub use boot::load;
 pub use cpu::{Model, prepare_entry};
 pub use layout::{ECAM, Slot, ram};
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub use layout::{LOW_BARS, high_bars};
 pub use ports::Ports;
 pub use saved::{restore, save};

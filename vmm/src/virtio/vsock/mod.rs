@@ -3,6 +3,8 @@
 
 mod batch;
 mod connection;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod packet;
 #[cfg(test)]
 mod tests;
@@ -52,7 +54,7 @@ impl Vsock {
         Self::new(listeners.collect::<io::Result<_>>()?, inherited(config.dialer)?)
     }
 
-    fn new(listeners: Vec<(u32, OwnedFd)>, dialer: OwnedFd) -> io::Result<Self> {
+    pub(super) fn new(listeners: Vec<(u32, OwnedFd)>, dialer: OwnedFd) -> io::Result<Self> {
         let epoll = Epoll::new()?;
         rustix::io::ioctl_fionbio(&dialer, true)?;
         let event = EpollEvent::new(EventSet::IN | EventSet::EDGE_TRIGGERED, DIALER);

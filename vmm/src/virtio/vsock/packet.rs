@@ -65,3 +65,11 @@ impl Header {
         bytes
     }
 }
+
+/// Turns a header from the host into the same one from the guest, and back.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn mirror(mut bytes: [u8; HEADER_SIZE]) -> [u8; HEADER_SIZE] {
+    bytes[..16].rotate_left(8);
+    bytes[16..24].rotate_left(4);
+    bytes
+}

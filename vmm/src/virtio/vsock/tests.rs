@@ -21,13 +21,6 @@ struct Rig {
     buffers: usize,
 }
 
-/// Turns a header from the host into the same one from the guest, and back.
-fn mirror(mut bytes: [u8; HEADER_SIZE]) -> [u8; HEADER_SIZE] {
-    bytes[..16].rotate_left(8);
-    bytes[16..24].rotate_left(4);
-    bytes
-}
-
 fn header(op: u16) -> Header {
     Header { ports: PORTS, op, buf_alloc: WINDOW, ..Header::default() }
 }
