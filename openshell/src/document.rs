@@ -98,7 +98,7 @@ impl Reader<'_> {
             self.entry(node.text_of("name"), node)
         } else if node.map().is_some_and(|all| all.iter().any(|(_, own)| is_entry(own))) {
             self.entries(Some(node))
-        } else if node.has_any(&endpoint::KEYS) {
+        } else if node.has_any(&endpoint::keys()) {
             self.bare(node.line);
             self.endpoint(node, &Rc::new(Entry::for_any_binary()))
         } else {

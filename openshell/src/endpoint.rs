@@ -15,7 +15,8 @@ use crate::rules::Rules;
 use crate::yaml::Node;
 use crate::{ImportError, address, settings};
 
-pub(crate) const KEYS: [&str; 24] = [
+/// Apart from those for credentials.
+const KEYS: [&str; 17] = [
     "host",
     "port",
     "ports",
@@ -28,13 +29,6 @@ pub(crate) const KEYS: [&str; 24] = [
     "deny_rules",
     "allowed_ips",
     "allow_encoded_slash",
-    "credential_binding",
-    "request_body_credential_rewrite",
-    "websocket_credential_rewrite",
-    "allow_uninspected_credentials",
-    "credential_signing",
-    "signing_service",
-    "signing_region",
     "persisted_queries",
     "graphql_persisted_queries",
     "graphql_max_body_bytes",
@@ -84,6 +78,11 @@ pub(crate) enum Fate {
 
 /// Why an endpoint is not understood, and the line that shows it.
 type Doubt = (usize, String);
+
+/// Every key that an endpoint can have.
+pub(crate) fn keys() -> Vec<&'static str> {
+    [&KEYS[..], &settings::CREDENTIAL_KEYS].concat()
+}
 
 impl Endpoint {
     pub(crate) fn read(
@@ -160,7 +159,7 @@ impl Endpoint {
     /// Its protocol and rules, unless something in it could be a limit that would be lost.
     fn understand<'a>(&self, node: &'a Node) -> Result<(Option<&'a str>, Rules<'a>), Doubt> {
         let nested = |key, known| node.get(key)?.unknown(known);
-        let unknown = (node.unknown(&KEYS))
+        let unknown = (node.unknown(&keys()))
             .or(nested("mcp", &MCP_KEYS))
             .or(nested("json_rpc", &["max_body_bytes"]));
         if let Some((key, value)) = unknown {

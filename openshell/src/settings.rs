@@ -4,7 +4,7 @@ use crate::endpoint::{Endpoint, Fate, Kind};
 use crate::report::Report;
 use crate::yaml::Node;
 
-const CREDENTIAL_KEYS: [&str; 7] = [
+pub(crate) const CREDENTIAL_KEYS: [&str; 7] = [
     "credential_binding",
     "request_body_credential_rewrite",
     "websocket_credential_rewrite",
