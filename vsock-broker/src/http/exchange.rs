@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use super::admission::{Admission, Loans, lent};
 use super::body::Body;
 use super::clipping::Clipping;
-use super::head::{self, TARGET_LIMIT};
+use super::head::{self, METHOD_LIMIT, TARGET_LIMIT};
 use super::ledger::{Ledger, Way};
 use super::refusal::{failed, refused};
 use super::{Link, Tasks, Web, websocket};
@@ -32,9 +32,10 @@ use crate::traffic::{Refusal, allow};
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a request counts as on its way once its last byte has been handed over.
 const SETTLING: Duration = Duration::from_secs(1);
-
 /// How long an answer has to start once the client has closed. It may only have half-closed.
 const HALF_CLOSE_LIMIT: Duration = Duration::from_secs(5);
+/// The most of a URL that is recorded. The longest target fits, with any scheme, host and port.
+const URL_LIMIT: usize = TARGET_LIMIT + 300;
 
 impl Web {
     pub(super) async fn exchange(
@@ -62,8 +63,8 @@ impl Web {
         let brief = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
         let event = Crossing::Request {
             request,
-            method: brief(head.method.as_str(), 64),
-            url: brief(&link.url(&head), TARGET_LIMIT + 300),
+            method: brief(head.method.as_str(), METHOD_LIMIT),
+            url: brief(&link.url(&head), URL_LIMIT),
             credentials: admitted.as_ref().map(|own| lent(&own.loans.asked)).unwrap_or_default(),
             acts,
             decision: admitted.as_ref().map_or_else(Refusal::decision, |own| allow(own.rule)),

@@ -12,7 +12,7 @@ use crate::traffic::Refusal;
 
 /// The longest path and query.
 pub const TARGET_LIMIT: usize = 16 << 10;
-const METHOD_LIMIT: usize = 64;
+pub const METHOD_LIMIT: usize = 64;
 const OVERRIDE_LIMIT: usize = 8;
 /// Frameworks take the method from these, and the path from those.
 const METHOD_OVERRIDES: [&str; 3] =
