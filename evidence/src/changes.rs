@@ -62,7 +62,9 @@ pub fn changes(folder: &Path) -> io::Result<Changes> {
         let Head { kind, share: Some(number) } = serde_json::from_str(&line)? else { continue };
         if kind == "share.add" {
             shares.insert(number, serde_json::from_str(&line)?);
-        } else if let Some(share) = shares.get_mut(&number).filter(|_| kind != "evidence.keep") {
+        } else if FileEvent::has_kind(&kind)
+            && let Some(share) = shares.get_mut(&number)
+        {
             share.apply(serde_json::from_str(&line)?);
         }
     }
@@ -101,5 +103,26 @@ impl Share {
         let rest = path.strip_prefix(self.guest_path.trim_end_matches('/')).unwrap_or_default();
         let host_path = self.host_path.clone() + rest.trim_end_matches('/');
         Changed { path: path.into(), host_path, change: None, kind: None, size: None, digest: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_events_about_a_share_are_passed_over() {
+        let folder = tempfile::tempdir().unwrap();
+        let events = [
+            r#"{"kind":"share.add","share":0,"host_path":"/h","guest_path":"/g"}"#,
+            r#"{"kind":"evidence.keep","share":0,"part":"file","path":"/g/a"}"#,
+            r#"{"kind":"share.novel","share":0}"#,
+            r#"{"kind":"file.changed","share":0,"path":"/g/b","change":"removed"}"#,
+            r#"{"kind":"share.end","share":0,"bytes_read":0,"bytes_written":0}"#,
+        ];
+        std::fs::write(folder.path().join(crate::EVENTS_FILE), events.join("\n") + "\n").unwrap();
+        let Changes { complete, files } = changes(folder.path()).unwrap();
+        assert!(complete);
+        assert_eq!(Vec::from_iter(files.iter().map(|file| file.host_path.as_str())), ["/h/b"]);
     }
 }

@@ -47,6 +47,13 @@ pub enum FileEvent {
     },
 }
 
+impl FileEvent {
+    /// Whether the events of this `kind` are of this type.
+    pub(crate) fn has_kind(kind: &str) -> bool {
+        kind.starts_with("file.") || kind == "share.end"
+    }
+}
+
 impl Message for FileEvent {
     const LIMIT: usize = 256 << 10;
 }
