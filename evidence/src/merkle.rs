@@ -28,6 +28,11 @@ impl Tree {
         self.size += 1;
     }
 
+    /// Whether its peaks fit its size. Those of one that was read from a file may not.
+    pub(crate) fn is_sound(&self) -> bool {
+        self.peaks.len() == self.size.count_ones() as usize
+    }
+
     pub(crate) fn size(&self) -> u64 {
         self.size
     }

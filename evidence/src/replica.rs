@@ -239,7 +239,11 @@ impl Replica {
     fn load(folder: &Path) -> io::Result<Self> {
         let state: State = serde_json::from_slice(&fs::read(folder.join(STATE_FILE))?)?;
         if state.version != VERSION {
-            return Err(io::Error::other(format!("its copy has format {}", state.version)));
+            let why = format!("its copy has format {}: use a later Casemate", state.version);
+            return Err(io::Error::other(why));
+        }
+        if !state.tree.is_sound() {
+            return Err(io::Error::other(format!("its copy's {STATE_FILE} is damaged")));
         }
         Ok(Self { folder: folder.into(), state })
     }

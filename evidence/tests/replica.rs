@@ -113,3 +113,13 @@ fn events_that_a_power_cut_has_damaged_are_asked_for_again_and_are_no_conflict()
     assert_eq!(pair.cosign(&own[1]), "cosigned");
     assert!(!pair.copy.path().join("conflict").exists());
 }
+
+#[test]
+fn a_copy_whose_stored_tree_is_damaged_is_not_opened() {
+    let pair = Pair::new();
+    let path = pair.copy.path().join("replica.json");
+    pair.open();
+    let state = fs::read_to_string(&path).unwrap();
+    fs::write(&path, state.replace(r#""size":0"#, r#""size":1"#)).unwrap();
+    assert!(matches!(Replica::open(pair.copy.path(), "run", "owner"), Err(Refusal::Io(_))));
+}
