@@ -1,21 +1,20 @@
 //! The policy file: TOML, version 1.
 
+mod egress;
 mod hint;
 mod inside;
 mod oversight;
+mod shares;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32};
 use std::ops::Range;
 
-use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
 use self::hint::{listed_table, with_hint};
-use crate::rule::{DEFAULT_PORT, Protocol, Rule};
-use crate::share::{self, Access, PATTERN_LIMIT, Quota, Share};
+use crate::host::Pattern;
 use crate::{Credential, Limits, Policy, credential};
 
 /// The largest policy file, in bytes.
@@ -42,7 +41,7 @@ struct Document {
     #[serde(rename = "version")]
     _version: i64,
     #[serde(default)]
-    egress: Vec<Spanned<Entry>>,
+    egress: Vec<Spanned<egress::RuleEntry>>,
     #[serde(default)]
     presets: Vec<Spanned<String>>,
     #[serde(default)]
@@ -50,7 +49,7 @@ struct Document {
     #[serde(default)]
     limits: LimitsEntry,
     #[serde(default)]
-    shares: Vec<Spanned<ShareEntry>>,
+    shares: Vec<Spanned<shares::ShareEntry>>,
     #[serde(default)]
     canaries: Vec<Spanned<oversight::CanaryEntry>>,
     #[serde(default)]
@@ -58,30 +57,6 @@ struct Document {
     collector: Option<oversight::CollectorEntry>,
     #[serde(default)]
     evidence: oversight::EvidenceEntry,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[shares]] table")]
-struct ShareEntry {
-    host: Spanned<String>,
-    guest: Spanned<String>,
-    #[serde(default)]
-    access: Access,
-    #[serde(default)]
-    hide: Vec<Spanned<String>>,
-    #[serde(default)]
-    read_only: Vec<Spanned<String>>,
-    protect_git: Option<bool>,
-    #[serde(default)]
-    limits: QuotaEntry,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table such as { files = 1000 }")]
-struct QuotaEntry {
-    bytes_written: Option<Spanned<Size>>,
-    files: Option<u32>,
-    open_handles: Option<Spanned<u32>>,
 }
 
 #[derive(Deserialize)]
@@ -105,27 +80,6 @@ struct LimitsEntry {
 enum Size {
     Bytes(u64),
     Text(String),
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an [[egress]] table")]
-struct Entry {
-    host: Spanned<String>,
-    ports: Option<Spanned<Vec<i64>>>,
-    #[serde(default)]
-    protocol: Protocol,
-    #[serde(default)]
-    addresses: Vec<Spanned<String>>,
-    connect_to: Option<Spanned<String>>,
-    allow: Option<Vec<Spanned<String>>>,
-    #[serde(default)]
-    deny: Vec<Spanned<String>>,
-    credential: Option<String>,
-    ca: Option<String>,
-    mcp: Option<inside::RpcEntry>,
-    jsonrpc: Option<inside::RpcEntry>,
-    graphql: Option<inside::GraphqlEntry>,
-    git: Option<inside::GitEntry>,
 }
 
 pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
@@ -158,27 +112,7 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
     for name in document.presets {
         policy.include(name.get_ref()).map_err(|message| source.error(name.span(), message))?;
     }
-    let mut pushes = 0;
-    for entry in document.egress {
-        pushes += entry.get_ref().git.as_ref().map_or(0, inside::GitEntry::size);
-        if pushes > inside::PUSH_LIMIT {
-            let message =
-                "`repos` times `push` comes to more than 1 MiB in this file: use wildcards";
-            return Err(source.error(entry.span(), message.into()));
-        }
-        let rule = source.rule(&entry)?;
-        if let Some(name) =
-            rule.credential.as_ref().filter(|name| !policy.credentials.contains_key(*name))
-        {
-            return Err(source
-                .error(entry.span(), format!("there is no [credentials.{name}] for this rule")));
-        }
-        if let Some(other) = policy.egress.iter().find(|other| disagree(other, &rule)) {
-            let message = format!("{} gives this host and port another connect_to", other.source);
-            return Err(source.error(entry.span(), message));
-        }
-        policy.egress.push(rule);
-    }
+    source.egress(document.egress, &mut policy)?;
     for entry in document.shares {
         policy.share(source.share(&entry)?)?;
     }
@@ -189,13 +123,6 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
     policy.collector = document.collector.map(|entry| source.collector(entry)).transpose()?;
     policy.capture = source.capture(&document.evidence)?;
     Ok(policy)
-}
-
-/// Whether only their order could choose between two rules.
-fn disagree(a: &Rule, b: &Rule) -> bool {
-    a.connect_to.zip(b.connect_to).is_some_and(|(a, b)| a != b)
-        && a.host == b.host
-        && a.ports.iter().any(|port| b.ports.contains(port))
 }
 
 struct Source<'a> {
@@ -217,54 +144,6 @@ impl<'a> Source<'a> {
             let message = listed_table(&self.text[line..]);
             self.error(span, message.unwrap_or_else(|| with_hint(error.message())))
         })
-    }
-
-    fn rule(&self, spanned: &Spanned<Entry>) -> Result<Rule, ParseError> {
-        let entry = spanned.get_ref();
-        if let (Some(target), false) = (&entry.connect_to, entry.addresses.is_empty()) {
-            let message = "with connect_to nothing is resolved, so `addresses` would do nothing";
-            return Err(self.error(target.span(), message.into()));
-        }
-        let looks_inside = [&entry.mcp, &entry.jsonrpc].into_iter().any(Option::is_some)
-            || entry.graphql.is_some()
-            || entry.git.is_some();
-        let is_for_http = looks_inside
-            || entry.allow.is_some()
-            || !entry.deny.is_empty()
-            || entry.credential.is_some()
-            || entry.ca.is_some();
-        if is_for_http && entry.protocol == Protocol::Tcp {
-            let message =
-                "a \"tcp\" rule sees no requests, so it takes only ports, addresses and connect_to";
-            return Err(self.error(spanned.span(), message.into()));
-        }
-        let patterns = |list: &Vec<Spanned<String>>| {
-            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
-        };
-        let host = |text: &str| text.parse().map_err(|error| format!("is not a host: {error}"));
-        let addresses = entry.addresses.iter().map(|text| self.value(text, network));
-        let mut rule = Rule {
-            source: self.place(spanned.span()),
-            host: self.value(&entry.host, host)?,
-            ports: entry.ports.as_ref().map_or(Ok(vec![DEFAULT_PORT]), |list| self.ports(list))?,
-            protocol: entry.protocol,
-            addresses: addresses.collect::<Result<_, _>>()?,
-            connect_to: entry
-                .connect_to
-                .as_ref()
-                .map(|text| self.value(text, target))
-                .transpose()?,
-            allow: entry.allow.as_ref().map(patterns).transpose()?.or(looks_inside.then(Vec::new)),
-            deny: patterns(&entry.deny)?,
-            inside: Vec::new(),
-            credential: entry.credential.clone(),
-            ca: entry.ca.clone(),
-        };
-        entry.mcp.iter().try_for_each(|table| self.rpc(&mut rule, table, true))?;
-        entry.jsonrpc.iter().try_for_each(|table| self.rpc(&mut rule, table, false))?;
-        entry.graphql.iter().try_for_each(|table| self.graphql(&mut rule, table))?;
-        entry.git.iter().try_for_each(|table| self.git(&mut rule, table))?;
-        Ok(rule)
     }
 
     fn credential(&self, source: String, entry: CredentialEntry) -> Result<Credential, ParseError> {
@@ -291,41 +170,6 @@ impl<'a> Source<'a> {
         })
     }
 
-    fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share, ParseError> {
-        let (entry, usual) = (spanned.get_ref(), Quota::default());
-        if entry.hide.len() + entry.read_only.len() > PATTERN_LIMIT {
-            let message = format!("a share has at most {PATTERN_LIMIT} patterns");
-            return Err(self.error(spanned.span(), message));
-        }
-        let QuotaEntry { bytes_written, files, open_handles } = &entry.limits;
-        if let Some(count) = open_handles.as_ref().filter(|n| *n.get_ref() > Quota::MOST_HANDLES) {
-            let message = format!("`open_handles` is at most {}", Quota::MOST_HANDLES);
-            return Err(self.error(count.span(), message));
-        }
-        let patterns = |list: &[Spanned<String>]| {
-            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
-        };
-        let host = |text: &str| match text {
-            "" => Err("is not a path: write \".\" for the policy's own folder".into()),
-            _ => Ok(text.into()),
-        };
-        let bytes_written = bytes_written.as_ref().map(|size| self.size(size)).transpose()?;
-        Ok(Share {
-            source: self.place(spanned.span()),
-            host: self.value(&entry.host, host)?,
-            guest: self.value(&entry.guest, share::guest_path)?,
-            access: entry.access,
-            hide: patterns(&entry.hide)?,
-            read_only: patterns(&entry.read_only)?,
-            protect_git: entry.protect_git.unwrap_or(true),
-            limits: Quota {
-                bytes_written: bytes_written.unwrap_or(usual.bytes_written),
-                files: files.unwrap_or(usual.files),
-                open_handles: open_handles.as_ref().map_or(usual.open_handles, |n| *n.get_ref()),
-            },
-        })
-    }
-
     fn size(&self, size: &Spanned<Size>) -> Result<u64, ParseError> {
         match size.get_ref() {
             Size::Bytes(bytes) => Ok(*bytes),
@@ -333,14 +177,6 @@ impl<'a> Source<'a> {
                 self.value(&Spanned::new(size.span(), text.clone()), credential::size)
             }
         }
-    }
-
-    fn ports(&self, list: &Spanned<Vec<i64>>) -> Result<Vec<u16>, ParseError> {
-        let port = |number: &i64| u16::try_from(*number).ok().filter(|port| *port != 0);
-        let ports: Option<Vec<u16>> = list.get_ref().iter().map(port).collect();
-        ports.filter(|ports| !ports.is_empty()).ok_or_else(|| {
-            self.error(list.span(), "`ports` takes one or more numbers from 1 to 65535".into())
-        })
     }
 
     fn value<T>(
@@ -361,26 +197,14 @@ impl<'a> Source<'a> {
     }
 }
 
-fn network(text: &str) -> Result<IpNet, String> {
-    let network = (text.parse::<IpNet>().ok())
-        .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
-        .ok_or("is not an address, or a range such as 10.0.8.0/24")?;
-    if network != network.trunc() {
-        let (address, range) = (network.addr(), network.trunc());
-        return Err(format!("could mean the address {address} or the range {range}: write one"));
-    }
-    Ok(network)
-}
-
-fn target(text: &str) -> Result<SocketAddr, String> {
-    (text.parse::<SocketAddr>().ok())
-        .filter(|target| target.port() != 0)
-        .ok_or_else(|| "is not an address and port, such as 127.0.0.1:8000".into())
+fn hosts(text: &str) -> Result<Pattern, String> {
+    text.parse().map_err(|error| format!("is not a host: {error}"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::share::{Access, Share};
 
     fn error(text: &str) -> String {
         parse("p.toml", text.as_bytes()).unwrap_err().to_string()

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source};
+use super::{ParseError, Source, hosts};
 use crate::canary::{CANARY_LIMIT, Decoy, TOKEN};
 use crate::{
     Bait, Canary, Capture, Collector, Monitor, Planted, Policy, Response, credential, share,
@@ -64,8 +64,7 @@ enum Kept {
 
 impl Source<'_> {
     pub(super) fn capture(&self, entry: &EvidenceEntry) -> Result<Option<Capture>, ParseError> {
-        let host = |text: &str| text.parse().map_err(|error| format!("is not a host: {error}"));
-        let models = entry.models.iter().map(|own| self.value(own, host));
+        let models = entry.models.iter().map(|own| self.value(own, hosts));
         let models = models.collect::<Result<_, _>>()?;
         Ok((entry.capture == Kept::Bodies).then_some(Capture { models }))
     }
@@ -85,10 +84,7 @@ impl Source<'_> {
             return refuse("`text` must hold {token}, no zero byte, and at most 16 KiB");
         }
         let planted = |name| Planted { name, text: text.into() };
-        let decoy = |name: &str| match name.parse() {
-            Ok(pattern) => Ok(Decoy { name: name.into(), pattern }),
-            Err(error) => Err(format!("is not a host: {error}")),
-        };
+        let decoy = |name: &str| hosts(name).map(|pattern| Decoy { name: name.into(), pattern });
         let bait = match (&entry.env, &entry.file, &entry.host) {
             (Some(name), None, None) => Bait::Env(planted(self.value(name, credential::variable)?)),
             (None, Some(path), None) => Bait::File(planted(self.value(path, share::guest_path)?)),

@@ -1,0 +1,146 @@
+//! The tables `[[egress]]`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{ParseError, Source, hosts, inside};
+use crate::Policy;
+use crate::rule::{DEFAULT_PORT, Protocol, Rule};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[egress]] table")]
+pub(super) struct RuleEntry {
+    host: Spanned<String>,
+    ports: Option<Spanned<Vec<i64>>>,
+    #[serde(default)]
+    protocol: Protocol,
+    #[serde(default)]
+    addresses: Vec<Spanned<String>>,
+    connect_to: Option<Spanned<String>>,
+    allow: Option<Vec<Spanned<String>>>,
+    #[serde(default)]
+    deny: Vec<Spanned<String>>,
+    credential: Option<String>,
+    ca: Option<String>,
+    mcp: Option<inside::RpcEntry>,
+    jsonrpc: Option<inside::RpcEntry>,
+    graphql: Option<inside::GraphqlEntry>,
+    git: Option<inside::GitEntry>,
+}
+
+impl Source<'_> {
+    /// Adds the rules to a policy that has its credentials already.
+    pub(super) fn egress(
+        &self,
+        entries: Vec<Spanned<RuleEntry>>,
+        policy: &mut Policy,
+    ) -> Result<(), ParseError> {
+        let mut pushes = 0;
+        for entry in entries {
+            pushes += entry.get_ref().git.as_ref().map_or(0, inside::GitEntry::size);
+            if pushes > inside::PUSH_LIMIT {
+                let message =
+                    "`repos` times `push` comes to more than 1 MiB in this file: use wildcards";
+                return Err(self.error(entry.span(), message.into()));
+            }
+            let rule = self.rule(&entry)?;
+            if let Some(name) =
+                rule.credential.as_ref().filter(|name| !policy.credentials.contains_key(*name))
+            {
+                return Err(self.error(
+                    entry.span(),
+                    format!("there is no [credentials.{name}] for this rule"),
+                ));
+            }
+            if let Some(other) = policy.egress.iter().find(|other| disagree(other, &rule)) {
+                let message =
+                    format!("{} gives this host and port another connect_to", other.source);
+                return Err(self.error(entry.span(), message));
+            }
+            policy.egress.push(rule);
+        }
+        Ok(())
+    }
+
+    fn rule(&self, spanned: &Spanned<RuleEntry>) -> Result<Rule, ParseError> {
+        let entry = spanned.get_ref();
+        if let (Some(target), false) = (&entry.connect_to, entry.addresses.is_empty()) {
+            let message = "with connect_to nothing is resolved, so `addresses` would do nothing";
+            return Err(self.error(target.span(), message.into()));
+        }
+        let looks_inside = [&entry.mcp, &entry.jsonrpc].into_iter().any(Option::is_some)
+            || entry.graphql.is_some()
+            || entry.git.is_some();
+        let is_for_http = looks_inside
+            || entry.allow.is_some()
+            || !entry.deny.is_empty()
+            || entry.credential.is_some()
+            || entry.ca.is_some();
+        if is_for_http && entry.protocol == Protocol::Tcp {
+            let message =
+                "a \"tcp\" rule sees no requests, so it takes only ports, addresses and connect_to";
+            return Err(self.error(spanned.span(), message.into()));
+        }
+        let patterns = |list: &Vec<Spanned<String>>| {
+            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
+        };
+        let addresses = entry.addresses.iter().map(|text| self.value(text, network));
+        let mut rule = Rule {
+            source: self.place(spanned.span()),
+            host: self.value(&entry.host, hosts)?,
+            ports: entry.ports.as_ref().map_or(Ok(vec![DEFAULT_PORT]), |list| self.ports(list))?,
+            protocol: entry.protocol,
+            addresses: addresses.collect::<Result<_, _>>()?,
+            connect_to: entry
+                .connect_to
+                .as_ref()
+                .map(|text| self.value(text, target))
+                .transpose()?,
+            allow: entry.allow.as_ref().map(patterns).transpose()?.or(looks_inside.then(Vec::new)),
+            deny: patterns(&entry.deny)?,
+            inside: Vec::new(),
+            credential: entry.credential.clone(),
+            ca: entry.ca.clone(),
+        };
+        entry.mcp.iter().try_for_each(|table| self.rpc(&mut rule, table, true))?;
+        entry.jsonrpc.iter().try_for_each(|table| self.rpc(&mut rule, table, false))?;
+        entry.graphql.iter().try_for_each(|table| self.graphql(&mut rule, table))?;
+        entry.git.iter().try_for_each(|table| self.git(&mut rule, table))?;
+        Ok(rule)
+    }
+
+    fn ports(&self, list: &Spanned<Vec<i64>>) -> Result<Vec<u16>, ParseError> {
+        let port = |number: &i64| u16::try_from(*number).ok().filter(|port| *port != 0);
+        let ports: Option<Vec<u16>> = list.get_ref().iter().map(port).collect();
+        ports.filter(|ports| !ports.is_empty()).ok_or_else(|| {
+            self.error(list.span(), "`ports` takes one or more numbers from 1 to 65535".into())
+        })
+    }
+}
+
+/// Whether only their order could choose between two rules.
+fn disagree(a: &Rule, b: &Rule) -> bool {
+    a.connect_to.zip(b.connect_to).is_some_and(|(a, b)| a != b)
+        && a.host == b.host
+        && a.ports.iter().any(|port| b.ports.contains(port))
+}
+
+fn network(text: &str) -> Result<IpNet, String> {
+    let network = (text.parse::<IpNet>().ok())
+        .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
+        .ok_or("is not an address, or a range such as 10.0.8.0/24")?;
+    if network != network.trunc() {
+        let (address, range) = (network.addr(), network.trunc());
+        return Err(format!("could mean the address {address} or the range {range}: write one"));
+    }
+    Ok(network)
+}
+
+fn target(text: &str) -> Result<SocketAddr, String> {
+    (text.parse::<SocketAddr>().ok())
+        .filter(|target| target.port() != 0)
+        .ok_or_else(|| "is not an address and port, such as 127.0.0.1:8000".into())
+}
