@@ -6,7 +6,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{
+    AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode, utf8_percent_encode,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::fold::fold_case;
@@ -178,7 +180,12 @@ impl RequestPattern {
 
     /// The narrowest pattern for a request. None of the guest's text becomes a wildcard.
     pub(crate) fn suggest(method: &str, path: &str, query: &str) -> String {
-        const KEEPING_ESCAPES: &AsciiSet = &UNSAFE.remove(b'%');
+        const IN_SEGMENT: &AsciiSet = &UNSAFE.add(b'/');
+        // Every reading starts from the decoded segments, so one spelling of those serves for all.
+        let respelled = |segment: &str| {
+            percent_encode(&Vec::from_iter(percent_decode_str(segment)), IN_SEGMENT).to_string()
+        };
+        let path = Vec::from_iter(path.split('/').map(respelled)).join("/");
         let safe = |text: &str| utf8_percent_encode(text, UNSAFE).to_string();
         let pair = |(name, value)| {
             Some(format!("{}={}", safe(&query::decode(name)?), safe(&query::decode(value)?)))
@@ -186,7 +193,7 @@ impl RequestPattern {
         let pairs = query::pairs(query).filter_map(pair).collect::<Vec<_>>().join("&");
         let is_usable = Parameters::of(query).is_some() && Condition::list(&pairs).is_ok();
         let query = if is_usable { format!("?{pairs}") } else { String::new() };
-        format!("{} {}{query}", safe(method), utf8_percent_encode(path, KEEPING_ESCAPES))
+        format!("{} {path}{query}", safe(method))
     }
 }
 
@@ -420,6 +427,20 @@ mod tests {
         );
         for hidden_star in ["GET /%EF%BF%BF", "GET /%25EF%25BF%25BF"] {
             assert!(hidden_star.parse::<RequestPattern>().is_err());
+        }
+    }
+
+    #[test]
+    fn the_spellings_of_one_path_get_one_suggestion() {
+        for (expected, paths) in [
+            ("GET /@a%2Fb", ["/@a%2fb", "/%40%61%2Fb"]),
+            ("GET /%2A/%C3%A9", ["/*/é", "/%2a/%c3%a9"]),
+            ("GET /%252f/1%25", ["/%252f/1%", "/%25%32f/1%25"]),
+        ] {
+            for path in paths {
+                assert_eq!(RequestPattern::suggest("GET", path, ""), expected);
+                assert!(held(expected, &format!("GET {path}")).0, "{path}");
+            }
         }
     }
 }
