@@ -40,10 +40,12 @@ pub use request::{Grant, Request};
 pub use suggest::Suggestions;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use host::{Kind, Pattern};
+use ipnet::IpNet;
 use rule::Rule;
 use serde::{Deserialize, Serialize, Serializer};
 use share::Share;
@@ -157,7 +159,7 @@ impl Policy {
             (None, Pattern::Exact(Host(Kind::Address(ip)))) if may_be_local(*ip) => {
                 rule.ports.clone()
             }
-            _ if rule.addresses.iter().any(|net| may_be_local(net.network())) => rule.ports.clone(),
+            _ if rule.addresses.iter().any(has_local) => rule.ports.clone(),
             _ => Vec::new(),
         })
     }
@@ -179,6 +181,44 @@ impl Policy {
     }
 }
 
-fn may_be_local(ip: std::net::IpAddr) -> bool {
-    ip.to_canonical().is_loopback() || ip.is_unspecified()
+fn may_be_local(ip: IpAddr) -> bool {
+    let ip = ip.to_canonical();
+    ip.is_loopback() || ip.is_unspecified()
+}
+
+/// A range can hold loopback without starting there.
+fn has_local(range: &IpNet) -> bool {
+    may_be_local(range.network()) || range.contains(&IpAddr::V4(Ipv4Addr::LOCALHOST))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_for_a_rule_to_lead_to_loopback_gives_its_port() {
+        for (route, expected) in [
+            ("addresses = ['127.0.0.2']", Some(443)),
+            ("addresses = ['::/0']", Some(443)),
+            ("addresses = ['64.0.0.0/2']", Some(443)),
+            ("addresses = ['10.0.0.0/8']", None),
+            ("connect_to = '127.0.0.1:80'", Some(80)),
+            ("connect_to = '[::ffff:0.0.0.0]:80'", Some(80)),
+            ("connect_to = '10.0.0.1:80'", None),
+        ] {
+            let text = format!("version = 1\n[[egress]]\nhost = 'a.test'\n{route}");
+            let policy = Policy::parse("p", text.as_bytes()).unwrap();
+            assert_eq!(policy.local_ports().next(), expected, "{route}");
+        }
+    }
+
+    /// A record's blob `policy` is a [`Policy`] as JSON.
+    #[test]
+    fn the_policies_in_version_1_records_can_still_be_read() {
+        let lines = include_str!("../fixtures/v1-recorded.jsonl").lines();
+        let all: Vec<Policy> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert_eq!(all[0].decide_query(&"crm.test".parse().unwrap()), Ok("agent.toml:2"));
+        assert!(all[0].shares()[0].guest == "/work" && all[0].capture().is_some());
+        assert!(all[1].is_decoy(&"vault.test".parse().unwrap()) && all[1].collector().is_some());
+    }
 }
