@@ -9,7 +9,8 @@ const METHOD: &str = "\
 ## Answers
 
 `casemate report RUN` works the claim out from the record alone, so `casemate report DIR --key KEY` gives the same
-answer on any machine. The first answer that applies wins, and each but `held` names the assumptions and owners at fault.
+answer on any machine. The first answer that applies wins, and each but `held` names the assumptions and owners at
+fault.
 
 | `claim` | Exit | Meaning |
 |---|---|---|
