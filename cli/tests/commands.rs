@@ -82,6 +82,7 @@ fn a_run_that_does_not_exist_cannot_be_told_about() {
 fn a_strangers_record_is_whole_only_with_their_key() {
     expect(&["verify", "record-v1"], 2, "--key");
     expect(&["verify", "record-v1", "--key", "record-v1/key.pub"], 0, "whole");
+    expect(&["policy", "show", "record-v1"], 0, "allowed.test");
     expect(&["verify", "record-v1", "--key", "home-v1/signing.key"], 2, "cannot use");
 }
 

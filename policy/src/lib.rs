@@ -62,7 +62,9 @@ pub struct Policy {
     #[serde(default, serialize_with = "lossy")]
     pub folder: PathBuf,
     egress: Vec<Rule>,
+    #[serde(default)]
     credentials: BTreeMap<String, Credential>,
+    #[serde(default)]
     limits: Limits,
     #[serde(default)]
     shares: Vec<Share>,

@@ -26,6 +26,7 @@ pub(crate) struct Rule {
     pub(crate) connect_to: Option<SocketAddr>,
     /// The requests that it allows. None is any.
     pub(crate) allow: Option<Vec<RequestPattern>>,
+    #[serde(default)]
     pub(crate) deny: Vec<RequestPattern>,
     #[serde(default)]
     pub(crate) inside: Vec<Inside>,
