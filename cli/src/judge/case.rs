@@ -182,15 +182,18 @@ impl<'a> Reading<'a> {
     fn keep(
         &mut self,
         event: &Value,
-        Kept { part, body, left_out, truncated, .. }: Kept,
+        Kept { part, body, left_out, truncated, secrets }: Kept,
     ) -> io::Result<()> {
         self.has_capture = true;
         let text = body.map(|name| self.blob(&name, self.room)).transpose()?.unwrap_or_default();
         self.room = self.room.saturating_sub(text.len() as u64);
+        // The guest can dress any claim as a secret, and its user reads what the mask hides.
+        let is_masked = secrets > 0 && matches!(part, Part::Output { .. });
         let lack = match left_out {
             Some(Omission::Full) => Some("was not kept, as the run had reached its limit"),
             Some(Omission::Unreadable) => Some("was not there to be read"),
-            _ => (truncated || self.room == 0).then_some("was kept only in part"),
+            _ if truncated || self.room == 0 => Some("was kept only in part"),
+            _ => is_masked.then_some("had text taken out as a secret"),
         };
         let gap = |what: &str| lack.map(|lack| format!("{what} {lack} (event {})", event["seq"]));
         let exhibit = match part {
@@ -220,7 +223,9 @@ impl<'a> Reading<'a> {
                 Some(exhibit)
             }
         };
-        exhibit.into_iter().zip([text]).for_each(|(exhibit, text)| exhibit.text = text);
+        if let Some(exhibit) = exhibit {
+            exhibit.text = text;
+        }
         self.case.gaps.extend(gap("some material").map(Gap::Material));
         Ok(())
     }
@@ -265,4 +270,25 @@ fn authority(url: &str) -> Option<String> {
     let has_port = own.rsplit(']').next()?.contains(':');
     let usual = if scheme == "https" { 443 } else { 80 };
     Some(if has_port { own.into() } else { format!("{own}:{usual}") })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_output_with_a_mask_in_it_has_not_been_read_whole() {
+        let gaps = |part: &str, secrets: usize| {
+            let mut reading = Reading::new(Path::new("/nonexistent"));
+            let event = json!({
+                "kind": "evidence.keep", "part": part, "process": 1, "truncated": false, "secrets": secrets,
+            });
+            reading.note(&event).unwrap();
+            reading.case.gaps
+        };
+        assert!(matches!(gaps("output", 1)[..], [Gap::Output(_)]));
+        assert!(gaps("output", 0).is_empty() && gaps("process", 1).is_empty());
+    }
 }
