@@ -176,9 +176,8 @@ impl Capture {
             clean.push(text);
             kept.secrets += count;
         }
-        let body = self.0.recorder.blob(&clean.join(GAP))?;
         // Left to the next checkpoint, thousands of them would hold up the supervisor.
-        casemate_evidence::blob(&self.0.folder, &body)?.sync_data()?;
+        let body = self.0.recorder.synced_blob(&self.0.folder, &clean.join(GAP))?;
         Ok(Event::Keep(Kept { body: Some(body), truncated: is_cut || pieces.len() > 1, ..kept }))
     }
 

@@ -5,6 +5,7 @@ mod pace;
 use std::collections::HashSet;
 use std::io::{self, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -48,6 +49,13 @@ impl Recorder {
 
     pub(crate) fn blob(&self, body: &[u8]) -> Result<String> {
         self.write(|desk| desk.log.add_blob(body))
+    }
+
+    /// The same, and waits for the disk without holding up the log. `folder` is the record's.
+    pub(crate) fn synced_blob(&self, folder: &Path, body: &[u8]) -> Result<String> {
+        let name = self.blob(body)?;
+        let synced = casemate_evidence::blob(folder, &name).and_then(|file| file.sync_data());
+        self.write(|_| synced.map(|()| name))
     }
 
     /// Gives the number of events that are signed.
@@ -185,12 +193,14 @@ mod tests {
 
     use super::*;
 
+    fn recorder(folder: &Path) -> Recorder {
+        Recorder::new(Log::create(folder, "r", SigningKey::generate().unwrap()).unwrap())
+    }
+
     /// What a broker hears back when it sends `frame`, and whether the recorder failed.
     fn exchange(frame: &[u8], prepare: impl FnOnce(&Recorder)) -> (usize, bool) {
         let folder = tempfile::tempdir().unwrap();
-        let recorder = Recorder::new(
-            Log::create(folder.path(), "r", SigningKey::generate().unwrap()).unwrap(),
-        );
+        let recorder = recorder(folder.path());
         prepare(&recorder);
         let (mut broker, ours) = UnixStream::pair().unwrap();
         broker.write_all(frame).unwrap();
@@ -210,6 +220,15 @@ mod tests {
         let frame = frame::encode(&close).unwrap();
         assert_eq!(exchange(&frame, |_| ()), (1, false));
         assert_eq!(exchange(&frame, |recorder| drop(recorder.seal(&Event::GuestReady))), (0, true));
+    }
+
+    #[test]
+    fn a_blob_that_cannot_be_synced_is_a_failure_of_the_record() {
+        let folder = tempfile::tempdir().unwrap();
+        let recorder = recorder(folder.path());
+        assert!(recorder.synced_blob(folder.path(), b"a").is_ok() && recorder.trouble().is_none());
+        assert!(recorder.synced_blob(&folder.path().join("gone"), b"b").is_err());
+        assert!(matches!(recorder.trouble(), Some((Assumption::Recorder, _))));
     }
 
     #[test]
