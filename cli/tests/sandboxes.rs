@@ -64,6 +64,19 @@ fn after_a_power_cut_a_sandbox_is_dead_and_its_record_is_kept() {
 }
 
 #[test]
+fn the_state_of_a_later_version_is_not_written_over() {
+    const LATER: &str = r#"{"version": 2}"#;
+    let (home, run) = stored();
+    fs::write(run.join("sandbox.json"), LATER).unwrap();
+    fs::create_dir(home.path().join("live")).unwrap();
+    fs::write(home.path().join("live").join(ID), "").unwrap();
+
+    assert_eq!(listed(home.path())["id"], ID);
+    assert_eq!(fs::read_to_string(run.join("sandbox.json")).unwrap(), LATER);
+    assert!(home.path().join("live").join(ID).exists());
+}
+
+#[test]
 fn bash_completes_commands_and_flags() {
     let script = r#"eval "$("$0" completions bash)"
         ask() { COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _casemate casemate "${@: -1}" "${@: -2:1}"; echo $COMPREPLY; }

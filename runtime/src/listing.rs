@@ -77,16 +77,26 @@ pub(crate) struct Listing {
     remove: bool,
 }
 
+/// What every format has.
+#[derive(Deserialize)]
+struct Head {
+    version: u32,
+}
+
 impl Listing {
     pub(crate) fn new(summary: Summary, remove: bool) -> Self {
         Self { version: VERSION, summary, cgroups: Vec::new(), remove }
     }
 
-    /// One that a power cut has damaged reads as that of a dead sandbox.
+    /// One that a power cut has damaged reads as that of a dead sandbox. So does one of a later format,
+    /// but that keeps its version, and so is not written over.
     pub(crate) fn read(folder: &Path) -> io::Result<Self> {
         let (bytes, id) = (fs::read(folder.join(FILE))?, folder.file_name().unwrap_or_default());
-        let mut listing =
-            serde_json::from_slice(&bytes).unwrap_or_else(|_| Self::new(Summary::default(), false));
+        let mut listing = serde_json::from_slice(&bytes).unwrap_or_else(|_| {
+            let version =
+                serde_json::from_slice(&bytes).map_or(VERSION, |Head { version }| version);
+            Self { version, ..Self::new(Summary::default(), false) }
+        });
         listing.summary.id = id.to_string_lossy().into();
         Ok(listing)
     }
