@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use casemate_collector::{Courier, Setback};
 use casemate_policy::Collector;
 
+use crate::broker::read_cas;
 use crate::secrets;
 
 /// How long the end of a run waits for the cosignature on its seal.
@@ -30,12 +31,14 @@ pub(crate) struct Delivery {
 pub fn courier(collector: &Collector, folder: &Path) -> Result<Courier> {
     let make = || {
         let token = secrets::read(&collector.token, folder).context("cannot get its token")?;
-        let read = |path: PathBuf| {
-            fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
-        };
-        let ca =
-            collector.ca.as_ref().map(|name| read(secrets::beneath(folder, name))).transpose()?;
-        Courier::new(&collector.url, &collector.key, token.expose(), ca.as_deref())
+        let read = |name| read_cas(secrets::beneath(folder, name));
+        let ca = collector.ca.as_deref().map(read).transpose()?;
+        Courier::new(
+            &collector.url,
+            &collector.key,
+            token.expose(),
+            ca.as_deref().map(str::as_bytes),
+        )
     };
     make().context("cannot use the policy's collector")
 }
