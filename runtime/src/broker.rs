@@ -17,7 +17,8 @@ use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret, Signer
 use casemate_protocol::permit::Permit;
 
 use crate::jails::Launch;
-use crate::{Spec, programs, secrets};
+use crate::policy::beneath;
+use crate::{Spec, programs};
 
 /// Where distributions keep the CAs that they trust.
 const BUNDLES: [&str; 4] = [
@@ -57,7 +58,7 @@ impl Supplies {
         let private = policy
             .authorities()
             .into_iter()
-            .map(|name| Ok((name.into(), read_cas(secrets::beneath(&policy.folder, name))?)));
+            .map(|name| Ok((name.into(), read_cas(beneath(&policy.folder, name))?)));
         let usual = || BUNDLES.into_iter().map(PathBuf::from).find(|path| path.is_file());
         let roots = variable("SSL_CERT_FILE")
             .map(PathBuf::from)

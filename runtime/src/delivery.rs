@@ -11,6 +11,7 @@ use casemate_collector::{Courier, Setback};
 use casemate_policy::Collector;
 
 use crate::broker::read_cas;
+use crate::policy::beneath;
 use crate::secrets;
 
 /// How long the end of a run waits for the cosignature on its seal.
@@ -31,7 +32,7 @@ pub(crate) struct Delivery {
 pub fn courier(collector: &Collector, folder: &Path) -> Result<Courier> {
     let make = || {
         let token = secrets::read(&collector.token, folder).context("cannot get its token")?;
-        let read = |name| read_cas(secrets::beneath(folder, name));
+        let read = |name| read_cas(beneath(folder, name));
         let ca = collector.ca.as_deref().map(read).transpose()?;
         Courier::new(
             &collector.url,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use casemate_policy::Source;
 use casemate_policy::share::{Fence, Refusal};
 
-use crate::secrets::beneath;
+use crate::policy::beneath;
 use crate::{Home, Spec};
 
 /// Records, keys and secrets are hidden. What decides this run or the next is read-only.

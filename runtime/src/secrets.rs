@@ -20,6 +20,7 @@ use casemate_protocol::frame;
 use rustix::process::{Resource, Rlimit};
 
 use crate::lock;
+use crate::policy::beneath;
 
 /// A shorter secret would be found, and replaced, all over innocent answers.
 const LENGTHS: std::ops::RangeInclusive<usize> = 4..=16 << 10;
@@ -45,8 +46,8 @@ struct Held {
 }
 
 impl Secrets {
-    pub(crate) fn read(policy: &Policy, folder: &Path) -> Result<Self> {
-        let mut held = Vec::new();
+    pub(crate) fn read(policy: &Policy) -> Result<Self> {
+        let (folder, mut held) = (&policy.folder, Vec::new());
         for (name, credential) in policy.credentials() {
             let Some(source) = credential.from.clone() else { continue };
             ensure!(
@@ -171,12 +172,6 @@ pub(crate) fn read(source: &Source, folder: &Path) -> Result<Secret> {
         "a secret goes in a header, so it must be one line of ASCII"
     );
     Ok(Secret::new(text.into()))
-}
-
-/// A path in a policy. `~/` is the user's home.
-pub(crate) fn beneath(folder: &Path, path: &str) -> PathBuf {
-    let home = path.strip_prefix("~/").zip(std::env::home_dir());
-    home.map_or_else(|| folder.join(path), |(rest, home)| home.join(rest))
 }
 
 fn bounded(from: impl Read) -> io::Result<Vec<u8>> {

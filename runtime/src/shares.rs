@@ -20,7 +20,7 @@ use casemate_shares::{holds_repository, is_kernel_interface, is_repository, text
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 use crate::jails::{Launch, Served};
-use crate::secrets::beneath;
+use crate::policy::beneath;
 use crate::{Home, Sandbox, Spec, fences, policy, programs};
 
 /// A sandbox's shares.

@@ -106,22 +106,16 @@ impl Capture {
         self.store(part, exhibit.content.map(|content| vec![content]), exhibit.truncated)
     }
 
-    /// One for each of a process's streams, of which the input has none. The first process is the agent.
-    pub(crate) fn taps(
-        &self,
-        ProcessId(process): ProcessId,
-        streams: &[Stream],
-    ) -> Vec<Option<Tap>> {
-        let tap = |stream: &Stream| {
-            let speaker = match stream {
-                Stream::Stdin => return None,
-                Stream::Stdout if process == 0 && self.0.answer.is_none() => Speaker::Output,
-                _ => Speaker::Process(process),
-            };
-            lock(&self.0.transcripts).entry(speaker).or_default().1 += 1;
-            Some(Tap(self.clone(), speaker))
+    /// Input has none. The first process is the agent. A process's taps must all be made before any
+    /// is dropped.
+    pub(crate) fn tap(&self, ProcessId(process): ProcessId, stream: Stream) -> Option<Tap> {
+        let speaker = match stream {
+            Stream::Stdin => return None,
+            Stream::Stdout if process == 0 && self.0.answer.is_none() => Speaker::Output,
+            _ => Speaker::Process(process),
         };
-        streams.iter().map(tap).collect()
+        lock(&self.0.transcripts).entry(speaker).or_default().1 += 1;
+        Some(Tap(self.clone(), speaker))
     }
 
     /// Keeps what has not ended, and the output's file. The guest is gone.

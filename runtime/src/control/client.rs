@@ -30,6 +30,7 @@ use crate::{Ending, Order, PolicyFile, stream};
 
 /// How long a supervisor has to finish, past the command's time to stop, before it is killed.
 const WIND_UP: Duration = Duration::from_secs(30);
+const UNEXPECTED: &str = "its supervisor spoke out of turn";
 
 /// A connection to a running sandbox.
 pub struct Client {
@@ -156,7 +157,7 @@ impl Client {
     /// Returns when the guest has mounted one more share, whose host path must be absolute.
     pub fn share(self, share: Share) -> Result<()> {
         frame::write(&self.socket, &Call::Share(share))?;
-        ensure!(matches!(hear(&self.socket)?, Answer::Mounted), "its supervisor spoke out of turn");
+        ensure!(matches!(hear(&self.socket)?, Answer::Mounted), UNEXPECTED);
         Ok(())
     }
 
@@ -164,7 +165,7 @@ impl Client {
     pub fn set_policy(self, file: PolicyFile, accept_wider: bool) -> Result<Change> {
         frame::write(&self.socket, &Call::Policy { file, accept_wider })?;
         let Answer::Policy(change) = hear(&self.socket)? else {
-            bail!("its supervisor spoke out of turn");
+            bail!(UNEXPECTED);
         };
         Ok(change)
     }
@@ -172,7 +173,7 @@ impl Client {
     /// Returns when there is a template of the sandbox by this name.
     pub fn make_template(self, name: &str) -> Result<()> {
         frame::write(&self.socket, &Call::Template(name.into()))?;
-        ensure!(matches!(hear(&self.socket)?, Answer::Done), "its supervisor spoke out of turn");
+        ensure!(matches!(hear(&self.socket)?, Answer::Done), UNEXPECTED);
         Ok(())
     }
 
@@ -189,7 +190,7 @@ impl Client {
     /// Gives what the guest says that the container takes.
     pub fn tend(self, id: &str, care: Care) -> Result<Usage> {
         let Answer::Tended(usage) = self.ask(Ask::Tend(id.into(), care))? else {
-            bail!("its supervisor spoke out of turn")
+            bail!(UNEXPECTED)
         };
         Ok(usage)
     }
@@ -292,7 +293,7 @@ pub(super) fn hear(socket: &UnixStream) -> Result<Answer> {
 }
 
 pub(super) fn ending(answer: Answer) -> Result<Ending> {
-    let Answer::Ended(ending) = answer else { bail!("its supervisor spoke out of turn") };
+    let Answer::Ended(ending) = answer else { bail!(UNEXPECTED) };
     Ok(ending)
 }
 

@@ -18,16 +18,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::contain::{ISOLATED, OPERATOR};
 use crate::control::{Answer, Call, Caller, Heard};
-use crate::sandbox::OUT_OF_TURN;
+use crate::sandbox::{FLUSH_LIMIT, OUT_OF_TURN};
 use crate::signals::Wish;
 use crate::tenure::supervise;
 use crate::{Ending, Happening, Home, Sandbox, Spec};
 use members::Members;
 pub use ports::Ingress;
 use ports::Ports;
-
-/// How long servers and clients have to take what was sent to them before the last container ended.
-const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 
 /// What a pod is besides a sandbox.
 pub struct Pod {

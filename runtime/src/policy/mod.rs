@@ -12,7 +12,6 @@ use casemate_policy::share::Access;
 use casemate_policy::{FILE_LIMIT, Policy};
 use serde::{Deserialize, Serialize};
 
-use crate::secrets::beneath;
 use crate::shares::{check_links, resolve_outside};
 pub(crate) use steward::{Step, Steward};
 
@@ -51,6 +50,12 @@ impl PolicyFile {
 /// Reads a policy file. If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
 pub fn read_policy(path: &Path) -> Result<Policy> {
     PolicyFile::read(path)?.parse()
+}
+
+/// A path in a policy. `~/` is the user's home.
+pub(crate) fn beneath(folder: &Path, path: &str) -> PathBuf {
+    let home = path.strip_prefix("~/").zip(std::env::home_dir());
+    home.map_or_else(|| folder.join(path), |(rest, home)| home.join(rest))
 }
 
 /// Where a path in a policy leads on this host, with every link followed.

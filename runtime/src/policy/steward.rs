@@ -17,11 +17,10 @@ use casemate_policy::{Comparison, Policy};
 use casemate_protocol::briefing::{Amendment, Objection};
 use casemate_protocol::frame;
 
-use super::{PolicyFile, locate};
+use super::{PolicyFile, beneath, locate};
 use crate::contain::ISOLATED;
 use crate::control::{Answer, Caller, Change};
 use crate::sandbox::Message;
-use crate::secrets::beneath;
 use crate::shares::resolve_outside;
 use crate::{Sandbox, Spec, broker};
 

@@ -45,6 +45,8 @@ use crate::{Spec, broker, listing, printable};
 /// How long an event may go unsigned, and an assumption unchecked.
 pub(crate) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) const OUT_OF_TURN: &str = "the guest broke the protocol: it spoke out of turn";
+/// How long servers and clients have to take what was sent to them before the last command ended.
+pub(crate) const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 /// When one process dies the others follow. This is how long the first cause has to show itself.
 const DIAGNOSIS: Duration = Duration::from_secs(2);
 /// The most happenings that wait for the supervisor. Past it the guest waits.
@@ -215,7 +217,7 @@ impl Sandbox {
     }
 
     /// Records a signal, and sends it.
-    pub fn signal(&self, process: ProcessId, signal: i32, group: bool) -> Result<()> {
+    pub(crate) fn signal(&self, process: ProcessId, signal: i32, group: bool) -> Result<()> {
         self.recorder.record(&Event::ProcessSignal { process: process.0, signal })?;
         self.signals.update(|count| count + 1);
         self.send(Request::Signal { process, signal, group })
@@ -234,12 +236,8 @@ impl Sandbox {
         process: ProcessId,
         command: &Command,
     ) -> Vec<(Stream, Option<Tap>)> {
-        let streams = command.streams();
-        let mut taps = self.capture.as_ref().map(|own| own.taps(process, &streams).into_iter());
-        streams
-            .into_iter()
-            .map(|stream| (stream, taps.as_mut().and_then(|own| own.next()?)))
-            .collect()
+        let tap = |stream| self.capture.as_ref()?.tap(process, stream);
+        command.streams().into_iter().map(|stream| (stream, tap(stream))).collect()
     }
 
     /// Joins a stream to the guest's init, which expects it to start with an [`Attach`].

@@ -46,7 +46,7 @@ impl Sandbox {
     pub(crate) fn create_with(home: &Home, mut spec: Spec, id: String, gpus: Gpus) -> Result<Self> {
         let (cache, listeners) = (home.cache(), spec.listen()?);
         let supplies = broker::Supplies::gather(&spec, listeners)?;
-        let secrets = Secrets::read(&spec.policy, &spec.policy.folder)?;
+        let secrets = Secrets::read(&spec.policy)?;
         let shares = Shares::find(home, &spec)?;
         let plan = Plan::new(&spec, &shares)?;
         let canaries = Canaries::new(&spec.policy)?;

@@ -12,15 +12,13 @@ use casemate_protocol::control::{Attach, Exit, Notice, Output, ProcessId, Reques
 
 use super::{CONTAINER, detach::detach};
 use crate::output::OutputWriter;
-use crate::sandbox::{Message, OUT_OF_TURN};
+use crate::sandbox::{FLUSH_LIMIT, Message, OUT_OF_TURN};
 use crate::signals::Wish;
 use crate::stream::{copy, copy_input};
 use crate::terminal::{Raw, terminal_size};
 use crate::{Caught, Ending, Happening, Job, Sandbox, lock};
 
 pub(super) const PROCESS: ProcessId = ProcessId(0);
-/// How long servers and clients have to take what was sent to them before the command ended.
-const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
