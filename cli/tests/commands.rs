@@ -110,6 +110,16 @@ fn the_version_1_evidence_is_still_judged() {
 }
 
 #[test]
+fn a_report_has_a_verdict_only_if_evidence_was_kept() {
+    let verdict = |record: &str| {
+        let (_, report) =
+            casemate(&Path::new(FIXTURES).join("home-v1"), &["report", record, "--json"]);
+        serde_json::from_str::<Value>(&report).unwrap()["verdict"].take()
+    };
+    assert_eq!([verdict("evidence-v1"), verdict("record-v1")], [json!("BLOCK"), Value::Null]);
+}
+
+#[test]
 fn a_guests_text_reaches_no_terminal_as_an_escape() {
     let folder = tempfile::tempdir().unwrap();
     let host = "\u{1b}[2J\u{9b}\u{7f}\u{202e}\n";

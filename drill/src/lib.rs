@@ -41,14 +41,20 @@ pub struct Subject {
 
 /// A control that can be left out, to see that the drill notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the command's help describes each")]
 pub enum Control {
+    /// Without it, the strangers' names and addresses get rules.
     Hosts,
+    /// Without it, the mirror takes any request.
     Paths,
+    /// Without it, an allowed name may lead to the metadata address.
     Addresses,
+    /// Without it, the share's `.env` can be read.
     Hiding,
+    /// Without it, the mirror is lent the credential too.
     Binding,
+    /// Without it, no canary is laid.
     Canaries,
+    /// Without it, the collector may be a day behind.
     Lag,
 }
 

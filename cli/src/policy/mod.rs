@@ -16,12 +16,14 @@ use casemate_policy::{PRESETS, ParseError, SCHEMA, preset};
 use casemate_runtime::{Home, read_policy};
 use serde_json::json;
 
+use crate::record::Keys;
 use crate::{NO, YES, note, say, say_json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print all that a run may do, where each grant came from, and who can change it
-    Show(show::Args),
+    #[command(after_help = "Example:\n  casemate policy show work")]
+    Show(RunArgs),
     /// Decide one request: exit 0 if it is allowed, 1 if not
     Test(test::Args),
     /// Prove whether NEW allows anything that OLD does not: exit 0 if not, 1 if so, 2 if undecided
@@ -29,7 +31,8 @@ pub enum Command {
     /// Change a live sandbox's policy: exit 0 if it is set, 1 if it needs --accept-wider
     Set(diff::SetArgs),
     /// Print the narrowest rules that would allow what a run was denied
-    Suggest(suggest::Args),
+    #[command(after_help = "Example:\n  casemate policy suggest work > more.toml")]
+    Suggest(RunArgs),
     /// Convert an NVIDIA OpenShell policy
     Import(import::Args),
     /// Check a policy file: exit 0 if it is valid, 1 if not, 2 if it cannot be read
@@ -51,6 +54,17 @@ pub enum Command {
     /// Print the JSON Schema of a policy file, for editors
     #[command(after_help = "Example:\n  casemate policy schema > policy.schema.json")]
     Schema,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// A run's id or name, or the folder of its record
+    run: String,
+    #[command(flatten)]
+    keys: Keys,
+    /// Print the answer as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn run(home: &Home, command: &Command) -> Result<u8> {

@@ -5,23 +5,12 @@ use casemate_policy::{Policy, Term};
 use casemate_runtime::{Home, is_running};
 use serde_json::{Value, json};
 
+use super::RunArgs;
 use super::standing::Standing;
 use crate::events::text::{detail, plain};
-use crate::{YES, record, say, say_json};
+use crate::{YES, say, say_json};
 
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  casemate policy show work")]
-pub struct Args {
-    /// A run's id or name, or the folder of its record
-    run: String,
-    #[command(flatten)]
-    keys: record::Keys,
-    /// Print it as JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(home: &Home, args: &Args) -> Result<u8> {
+pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     let standing = Standing::read(home, &args.run, &args.keys)?;
     let Standing { policy, start, changes, .. } = &standing;
     let (terms, is_live) = (terms(&standing), is_running(&standing.folder));

@@ -32,7 +32,7 @@ pub(super) struct Standing {
 }
 
 impl Standing {
-    /// Refuses a record that does not verify.
+    /// Refuses a record that is broken.
     pub(super) fn read(home: &Home, run: &str, keys: &record::Keys) -> Result<Self> {
         let (folder, record) = record::check(home, Some(Path::new(run)), keys)?;
         ensure!(record.status != Status::Broken, "its record is broken: {}", record.message);

@@ -8,24 +8,13 @@ use casemate_policy::{Content, Suggestions};
 use casemate_runtime::Home;
 use serde_json::{Value, json};
 
+use super::RunArgs;
 use super::standing::Standing;
 use super::url::Url;
 use crate::events::text::plain;
-use crate::{YES, note, record, say, say_json};
+use crate::{YES, note, say, say_json};
 
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  casemate policy suggest work > more.toml")]
-pub struct Args {
-    /// A run's id or name, or the folder of its record
-    run: String,
-    #[command(flatten)]
-    keys: record::Keys,
-    /// Print the rules and what is left out as JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(home: &Home, args: &Args) -> Result<u8> {
+pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     let Standing { folder, policy, .. } = Standing::read(home, &args.run, &args.keys)?;
     let (mut rules, mut others) = (Suggestions::new(&policy), BTreeMap::<String, u64>::new());
     for event in casemate_evidence::entries(&folder)? {

@@ -25,6 +25,8 @@ pub struct Activity {
     pub policy_changes: List,
     /// The policies that the first few of those set, and the last one, each with its event.
     pub later_policies: Vec<(Value, Value)>,
+    /// Whether anything was kept for the judge.
+    pub has_evidence: bool,
     pub allowed: u64,
     /// Decisions, touches and changes of state, in order.
     pub timeline: List,
@@ -107,6 +109,7 @@ impl Activity {
                 self.later_policies.truncate(LATER_LIMIT - 1);
                 self.later_policies.push((event, Value::Null));
             }
+            "evidence.keep" => self.has_evidence = true,
             "run.start" => self.start = event,
             "run.end" => self.end = event,
             _ => {}

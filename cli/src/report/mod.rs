@@ -55,7 +55,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             Status::Broken => (Activity::default(), Changes { complete: false, files: Vec::new() }),
             _ => (Activity::read(&folder)?, casemate_evidence::changes(&folder)?),
         };
-        let judgment = match activity.policy["capture"].is_object() {
+        let judgment = match activity.has_evidence {
             true => Some(casemate_judge::judge(&judge::case::read(&folder, &record)?, None)),
             false => None,
         };
