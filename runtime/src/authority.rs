@@ -134,4 +134,15 @@ mod tests {
         fs::remove_file(folder.path().join(KEY)).unwrap();
         assert!(delegation.signer(&home).err().unwrap().to_string().contains(KEY));
     }
+
+    /// The key was made for this test, and guards nothing.
+    #[test]
+    fn a_stored_template_key_is_still_read() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(KEY), include_str!("../fixtures/templates-v1.key")).unwrap();
+        let home = Home::new(folder.path().into(), "".into(), |_| ());
+        let delegation = Delegation::new(&home, &new_signer().unwrap()).unwrap();
+        assert!(delegation.public_key.starts_with("04d76ce76dfa22c55ab901c6da1a9d93"));
+        delegation.signer(&home).unwrap();
+    }
 }

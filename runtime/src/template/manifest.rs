@@ -82,9 +82,12 @@ pub(super) fn cpu() -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::{self, File};
+
     use serde_json::Value;
 
     use super::*;
+    use crate::Home;
 
     const FIXTURE: &str = include_str!("../../fixtures/template-v1.json");
 
@@ -92,6 +95,30 @@ mod tests {
     fn version_1_is_read_whole() {
         let manifest = Manifest::parse(FIXTURE.as_bytes()).unwrap();
         assert_eq!(serde_json::to_value(manifest).unwrap(), FIXTURE.parse::<Value>().unwrap());
+    }
+
+    #[test]
+    fn a_folder_of_version_1_opens_only_with_files_of_its_sizes() {
+        let state = tempfile::tempdir().unwrap();
+        let folder = state.path().join("templates/t");
+        fs::create_dir_all(&folder).unwrap();
+        let manifest = FIXTURE.replace("AuthenticAMD 0x60fb1", &cpu());
+        fs::write(folder.join("template.json"), manifest).unwrap();
+        let make =
+            |name: &str, size: u64| File::create(folder.join(name)).unwrap().set_len(size).unwrap();
+        for (name, size) in
+            [("state", 0), ("memory", 128 << 20), ("disk", 8 << 30), ("root", 1_425_408)]
+        {
+            make(name, size);
+        }
+        let home = Home::new(state.path().into(), "".into(), |_| ());
+        assert_eq!(
+            home.template("t").unwrap().image().reference.unwrap(),
+            "docker.io/library/w:latest"
+        );
+        make("memory", 1);
+        let error = home.template("t").err().unwrap();
+        assert!(format!("{error:#}").contains("its memory file has the wrong size"));
     }
 
     #[test]
