@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::join_cgroup;
 
-use crate::bundle::{Blueprint, Config, Namespace, POLICY, Role};
+use crate::bundle::{Blueprint, Config, Namespace, POLICY, Role, writable_roots};
 use crate::machine::{self, Anchor, is_same};
 use crate::settings::Settings;
 use crate::stand_in::{Attachment, Child, Order};
@@ -65,6 +65,11 @@ impl Runtime {
         if own.state.is_pause {
             child.order(&Order::Pause)?;
         } else {
+            if let Some(pod) = &mut pod {
+                let anchor = pod.state.anchor.as_mut().context("its pod has no VM")?;
+                anchor.writable.extend(writable_roots(&container.binds));
+                pod.save()?;
+            }
             let run =
                 machine::provide(pod.as_mut().unwrap_or(own), occasion, settings, &self.root)?;
             own.state.run = Some(run.clone());
@@ -78,7 +83,8 @@ impl Runtime {
         let picked = config.annotation(POLICY);
         if picked.is_some() && config.is_podmans() && !settings.podman_annotations {
             bail!(
-                "under Podman, {POLICY} may be the image's own annotation: pass --runtime-flag policy=NAME, or put podman_annotations = true in {}",
+                "under Podman, {POLICY} may be the image's own annotation: pass --runtime-flag policy=NAME, \
+                or put podman_annotations = true in {}",
                 settings.shown()
             );
         }
@@ -96,6 +102,7 @@ impl Runtime {
             cpus,
             memory_limit,
             devices: Default::default(),
+            writable: Default::default(),
         })
     }
 

@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 pub use bundle::read_limits;
 pub use exec::Changes;
-pub use features::{SPEC_VERSION, features};
+pub use features::features;
 pub use machine::supervise;
 pub use stand_in::{Attachment, Child, stand_in};
 pub use state::{State, Status};

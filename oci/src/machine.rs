@@ -38,6 +38,8 @@ pub(crate) struct Anchor {
     pub memory_limit: Option<u64>,
     /// The PCI addresses that its latest VM has.
     pub devices: BTreeSet<String>,
+    /// Where the members of its pod have been able to write.
+    pub writable: BTreeSet<PathBuf>,
 }
 
 /// What the container for which a VM boots adds to that.

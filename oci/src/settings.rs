@@ -8,8 +8,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_policy::Policy;
+use casemate_policy::share::Access;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
-use casemate_runtime::{Engine, Home, bound_by, read_policy};
+use casemate_runtime::{Engine, Home, bound_by, locate, read_policy};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -131,7 +132,8 @@ impl Settings {
         engine.check().map(|()| engine).map_err(|error| match engine {
             Engine::Emulated => error.context("cannot use the emulated engine"),
             Engine::Kvm => anyhow!(
-                "cannot use the kvm engine: {error:#}. To do without hardware isolation, put engine = \"emulated\" in {}",
+                "cannot use the kvm engine: {error:#}. To do without hardware isolation, \
+                put engine = \"emulated\" in {}",
                 self.shown()
             ),
         })
@@ -165,6 +167,16 @@ impl Settings {
     pub fn all_policies(&self) -> Vec<Policy> {
         let files = self.policies.values().chain(&self.ceiling);
         files.filter_map(|file| read_policy(file).ok()).collect()
+    }
+
+    /// Where those let a guest write.
+    pub fn writable_roots(&self) -> Vec<PathBuf> {
+        let mut roots = Vec::new();
+        for policy in self.all_policies() {
+            let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
+            roots.extend(writable.map(|own| locate(&policy.folder, &own.host.to_string_lossy())));
+        }
+        roots
     }
 
     /// What `casemate-oci check` does. Gives the names of the policies.

@@ -17,8 +17,9 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::Runtime;
+use crate::features::SPEC_VERSION;
 use crate::machine::Anchor;
-use crate::{Runtime, SPEC_VERSION};
 
 const FILE: &str = "state.json";
 const VERSION: u32 = 1;
@@ -56,13 +57,17 @@ pub struct State {
 /// As the OCI runtime specification has it, with runc's `paused`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[allow(missing_docs)]
 pub enum Status {
+    /// `create` has not returned.
     #[default]
     Creating,
+    /// It waits for `start`.
     Created,
+    /// Its process has started, and has not ended.
     Running,
+    /// The guest has frozen its processes.
     Paused,
+    /// Its stand-in has ended.
     Stopped,
 }
 
@@ -142,7 +147,8 @@ impl Runtime {
     fn folder(&self, id: &str) -> Result<PathBuf> {
         ensure!(
             is_name(id),
-            "{id:.300?} cannot be a container's id: use up to 255 letters, digits, _ . + and -, starting with a letter or digit"
+            "{id:.300?} cannot be a container's id: use up to 255 letters, digits, _ . + and -, \
+            starting with a letter or digit"
         );
         Ok(self.root.join(id))
     }

@@ -65,7 +65,8 @@ impl Devices {
             [_, "vfio-dev", address, ..] => vec![address.into()],
             [group, "vfio", ..] => bound_members(group),
             _ => bail!(
-                "the device {path} cannot be honoured: only those of VFIO reach a VM. For a privileged pod, set privileged_without_host_devices"
+                "the device {path} cannot be honoured: only those of VFIO reach a VM. \
+                For a privileged pod, set privileged_without_host_devices"
             ),
         };
         ensure!(!members.is_empty(), "no device of {path} is bound to VFIO. Run: casemate gpu ls");

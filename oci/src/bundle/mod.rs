@@ -25,7 +25,7 @@ use crate::machine::{Anchor, Occasion};
 use crate::settings::Settings;
 use devices::Devices;
 use mounts::Mounts;
-pub use mounts::mount_options;
+pub use mounts::{mount_options, writable_roots};
 pub use process::{capability, command, read_process};
 pub use resources::read_limits;
 
@@ -178,7 +178,7 @@ impl Config {
     }
 
     pub fn hooks_of_creation(&self) -> impl Iterator<Item = &Hook> {
-        #[allow(deprecated)]
+        #[expect(deprecated, reason = "orchestrators still give prestart hooks")]
         self.spec
             .hooks()
             .iter()
@@ -230,7 +230,8 @@ impl Config {
             .iter()
             .flatten()
             .try_for_each(|mount| mounts.add(mount, &mut devices))?;
-        let (mounts, binds, resolver) = mounts.finish()?;
+        let elsewhere = anchor.writable.iter().cloned().chain(settings.writable_roots());
+        let (mounts, binds, resolver) = mounts.finish(elsewhere.collect())?;
         let paths = |all: &Option<Vec<String>>| {
             all.iter().flatten().map(|path| Path::new("/").join(path)).collect()
         };

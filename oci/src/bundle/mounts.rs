@@ -1,6 +1,7 @@
 //! A bundle's `mounts`: binds become shares, and the rest is the guest's own.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
@@ -8,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use casemate_protocol::bundle::{Mount, Node, Source};
 use casemate_protocol::fuse::Owner;
 use casemate_runtime::{Bind, check_links};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
 
 use super::devices::Devices;
@@ -41,6 +43,7 @@ const STOOD_FOR: [(&str, &str); 5] = [
     ("/sys/fs/cgroup", "cgroup"),
 ];
 const PTS_OPTIONS: &str = "ptmxmode=0666,mode=0620,gid=5";
+const HOSTS: &str = "/etc/hosts";
 const RESOLVER: &str = "/etc/resolv.conf";
 const TMPFS_MAGIC: i64 = 0x0102_1994;
 /// The largest file that is passed as text.
@@ -51,6 +54,8 @@ pub struct Mounts<'a> {
     binds: Vec<Bind>,
     /// The source of each bind, whatever it has become.
     sources: Vec<PathBuf>,
+    /// The files whose text the guest gets, each with its place in `all`.
+    copies: Vec<(usize, PathBuf)>,
     /// The orchestrator's `resolv.conf`, which is for the broker.
     resolver: Option<PathBuf>,
     bundle: &'a Path,
@@ -61,6 +66,11 @@ pub struct Mounts<'a> {
 /// The options that are understood, besides a file system's own.
 pub fn mount_options() -> Vec<&'static str> {
     FLAGS.iter().flat_map(|own| [own.0, own.1]).chain(OTHERS).collect()
+}
+
+/// Where these let a guest write.
+pub fn writable_roots(binds: &[Bind]) -> Vec<PathBuf> {
+    binds.iter().filter(|own| own.is_writable).flat_map(|own| fs::canonicalize(&own.host)).collect()
 }
 
 /// That of the root, which matters only to mounts that the guest makes.
@@ -80,8 +90,8 @@ pub fn propagation(name: Option<&str>) -> Result<Option<u32>> {
 
 impl<'a> Mounts<'a> {
     pub fn new(root: Bind, bundle: &'a Path, hostname: &'a str, protect_git: bool) -> Self {
-        let (all, sources, resolver) = Default::default();
-        Self { all, binds: vec![root], sources, resolver, bundle, hostname, protect_git }
+        let (all, sources, copies, resolver) = Default::default();
+        Self { all, binds: vec![root], sources, copies, resolver, bundle, hostname, protect_git }
     }
 
     pub fn add(&mut self, mount: &oci_spec::runtime::Mount, devices: &mut Devices) -> Result<()> {
@@ -91,11 +101,23 @@ impl<'a> Mounts<'a> {
     }
 
     /// With what a container cannot do without. The host's files can hold no device.
-    pub fn finish(mut self) -> Result<(Vec<Mount>, Vec<Bind>, Option<PathBuf>)> {
-        // An earlier container of this bundle could write there.
-        let writable = self.binds.iter().filter(|own| own.is_writable);
-        let roots = Vec::from_iter(writable.flat_map(|own| fs::canonicalize(&own.host)));
+    /// `elsewhere` is where its pod and the operator's policies let a guest write.
+    pub fn finish(
+        mut self,
+        elsewhere: Vec<PathBuf>,
+    ) -> Result<(Vec<Mount>, Vec<Bind>, Option<PathBuf>)> {
+        // An earlier container of this bundle could write there. The supervisor checks links too, but
+        // knows of these folders only once it has served them.
+        let mut roots = writable_roots(&self.binds);
         self.sources.iter().try_for_each(|source| check_links(source, &roots).map(drop))?;
+        // Nor does it see the files that do not become shares.
+        roots.extend(elsewhere);
+        self.resolver.iter().try_for_each(|source| check_links(source, &roots).map(drop))?;
+        for (index, source) in &self.copies {
+            let (text, mount) = (read_text(&check_links(source, &roots)?)?, &mut self.all[*index]);
+            let is_hosts = mount.path == Path::new(HOSTS);
+            mount.source = Source::Text(if is_hosts { hosts(&text, self.hostname) } else { text });
+        }
         let needs = [
             ("/dev", kernel("tmpfs", "mode=755")),
             ("/dev/pts", kernel("devpts", PTS_OPTIONS)),
@@ -210,7 +232,6 @@ impl<'a> Mounts<'a> {
         );
         let (disk, is_text) =
             (rustix::fs::statfs(&host)?, file.is_file() && file.len() <= TEXT_LIMIT);
-        let text = || anyhow::Ok(String::from_utf8_lossy(&fs::read(&host)?).into_owned());
         Ok(Some(match path.to_str().context("its path is not UTF-8")? {
             "/dev" => bail!("the host's devices do not reach a VM"),
             "/dev/shm" if disk.f_type == TMPFS_MAGIC => Source::Memory(
@@ -221,8 +242,11 @@ impl<'a> Mounts<'a> {
                 self.resolver = Some(host);
                 Source::Resolver
             }
-            "/etc/hostname" if is_text => Source::Text(text()?),
-            "/etc/hosts" if is_text => Source::Text(hosts(&text()?, self.hostname)),
+            // It is read by `finish`, once its path has been checked.
+            "/etc/hostname" | HOSTS if is_text => {
+                self.copies.push((self.all.len(), host));
+                Source::Text(String::new())
+            }
             guest => {
                 // Nothing on the host works in a pod's own scratch volume, and its containers take turns there.
                 let protect_git = self.protect_git
@@ -236,6 +260,18 @@ impl<'a> Mounts<'a> {
 
 fn kernel(kind: &str, options: &str) -> Source {
     Source::Kernel { kind: kind.into(), name: kind.into(), options: options.into(), is_copy: false }
+}
+
+/// `path` had no link when it was checked. A running guest may have put anything there since.
+fn read_text(path: &Path) -> Result<String> {
+    let read = || {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        let mut bytes = Vec::new();
+        File::from(file).take(TEXT_LIMIT).read_to_end(&mut bytes)?;
+        anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// The container's own name must lead to loopback, since the guest does not have the pod's address.
@@ -262,4 +298,56 @@ fn clean(path: &Path) -> PathBuf {
         }
     }
     clean
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// A bundle's folder, in which `volume/link` leads to `file`.
+    fn bundle() -> (tempfile::TempDir, PathBuf) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().canonicalize().unwrap();
+        fs::write(path.join("file"), "10.0.0.2 web").unwrap();
+        fs::create_dir(path.join("volume")).unwrap();
+        symlink("../file", path.join("volume/link")).unwrap();
+        (folder, path)
+    }
+
+    fn bind_link(bundle: &Path, at: &str, elsewhere: Vec<PathBuf>) -> Result<Vec<Mount>> {
+        let root =
+            Bind { host: bundle.into(), guest: "/".into(), is_writable: false, protect_git: false };
+        let mount =
+            serde_json::json!({ "destination": at, "type": "bind", "source": "volume/link" });
+        let mut mounts = Mounts::new(root, bundle, "web", true);
+        mounts.add(&serde_json::from_value(mount)?, &mut Devices::default())?;
+        Ok(mounts.finish(elsewhere)?.0)
+    }
+
+    #[test]
+    fn a_copied_file_may_take_the_hosts_own_link() {
+        let (_folder, bundle) = bundle();
+        for (at, expected) in [(HOSTS, "127.0.0.1 web\n"), ("/etc/hostname", "10.0.0.2 web")] {
+            let all = bind_link(&bundle, at, Vec::new()).unwrap();
+            let own = all.iter().find(|own| own.path == Path::new(at)).unwrap();
+            assert!(matches!(&own.source, Source::Text(text) if text == expected), "{at}");
+        }
+    }
+
+    #[test]
+    fn a_copied_file_takes_no_link_that_another_container_could_have_made() {
+        let (_folder, bundle) = bundle();
+        for at in [HOSTS, "/etc/hostname", RESOLVER] {
+            let error = bind_link(&bundle, at, vec![bundle.join("volume")]).err().unwrap();
+            assert!(error.to_string().contains("a link that the guest could have made"), "{at}");
+        }
+    }
+
+    #[test]
+    fn a_link_that_appears_after_the_check_is_not_followed() {
+        let (_folder, bundle) = bundle();
+        assert!(read_text(&bundle.join("volume/link")).is_err());
+    }
 }
