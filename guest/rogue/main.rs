@@ -1,6 +1,5 @@
 //! An init that misbehaves, for `tests/hostile`. The command that it is given says how.
 
-#[allow(dead_code, reason = "the real init has more use for these")]
 #[path = "../src/boot.rs"]
 mod boot;
 #[path = "../src/vsock.rs"]

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
@@ -21,12 +22,22 @@ use crate::{background, clone, copy, driver, lock, relay, thrashing, trust, vsoc
 
 /// The way to tell the host something, from any thread.
 #[derive(Clone)]
-pub struct Host(Arc<Mutex<Socket>>);
+pub struct Host {
+    socket: Arc<Mutex<Socket>>,
+    has_failed: Arc<AtomicBool>,
+}
 
 impl Host {
     /// If the host has gone, the loop that reads from it ends the guest.
     pub fn tell(&self, notice: &Notice) {
-        let _ = frame::write(&*lock(&self.0), notice);
+        let _ = frame::write(&*lock(&self.socket), notice);
+    }
+
+    /// No request is served after this. Init stays up until the host hangs up, since powering off
+    /// could lose the reason on its way.
+    pub fn fail(&self, reason: &str) {
+        self.has_failed.store(true, Ordering::SeqCst);
+        self.tell(&Notice::Failed(brief(reason)));
     }
 }
 
@@ -61,9 +72,10 @@ pub fn serve() -> Result<()> {
     loop {
         let processes = guest.processes();
         match frame::read(&control) {
+            Ok(Some(_)) if processes.host.has_failed.load(Ordering::SeqCst) => {}
             Ok(Some(request)) => {
                 if let Err(error) = guest.handle(request, &processes) {
-                    processes.host.tell(&Notice::Failed(brief(&format!("{error:#}"))));
+                    processes.host.fail(&format!("{error:#}"));
                 }
             }
             // This is a clone. What has the old host goes on talking to a dead connection.
@@ -80,7 +92,7 @@ pub fn serve() -> Result<()> {
 
 fn greet() -> Result<(Socket, Host)> {
     let control = vsock::connect(CONTROL_PORT).context(DRIVERS)?;
-    let host = Host(Arc::new(Mutex::new(control.try_clone()?)));
+    let host = Host { socket: Arc::new(control.try_clone()?.into()), has_failed: Arc::default() };
     host.tell(&Notice::Hello { version: VERSION });
     Ok((control, host))
 }

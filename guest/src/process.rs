@@ -171,11 +171,12 @@ impl Processes {
             process.terminal.iter_mut().for_each(|terminal| terminal.far = None);
             process.family.ran_out_of_memory()
         });
-        self.host.tell(&match status {
+        match status {
             Ok(Some(status)) => {
-                Notice::Exited(id, Exit { status: status.to_le_bytes()[0], out_of_memory })
+                let exit = Exit { status: status.to_le_bytes()[0], out_of_memory };
+                self.host.tell(&Notice::Exited(id, exit));
             }
-            other => Notice::Failed(format!("cannot wait for a process: {other:?}")),
-        });
+            other => self.host.fail(&format!("cannot wait for a process: {other:?}")),
+        }
     }
 }
