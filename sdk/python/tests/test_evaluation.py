@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from casemate._inspect.compose import Service
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
@@ -105,6 +106,13 @@ async def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, text, named)
     with pytest.raises(ValueError, match="cannot honour") as caught:
         await registry_find_sandboxenv("casemate").sample_init("t", f"{tmp_path}/compose.yaml", {})
     assert named in str(caught.value)
+
+
+@pytest.mark.parametrize("deploy", ["{resources: }", "{resources: {limits: }}"])
+def test_an_empty_key_beneath_deploy_sets_no_limit(tmp_path, deploy):
+    (tmp_path / "compose.yaml").write_text(f"services: {{a: {{deploy: {deploy}}}}}")
+    options = Service.load(f"{tmp_path}/compose.yaml").options({})
+    assert (options["cpus"], options["memory"]) == (None, None)
 
 
 async def test_a_dockerfile_is_refused_before_any_sample():

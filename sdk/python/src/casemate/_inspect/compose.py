@@ -61,7 +61,6 @@ class Service:
         own = keys.get("x-casemate", {})
         policy = self._path(own["policy"]) if "policy" in own else None
         check_network(keys.get("network_mode"), policy)
-        limits = keys.get("deploy", {}).get("resources", {}).get("limits", {})
         pull = "never" if keys.get("x-local") else keys.get("pull_policy", "missing")
         if pull not in PULLS:
             raise refusal(f"pull_policy: {pull}", f"use one of {', '.join(PULLS)}")
@@ -76,8 +75,8 @@ class Service:
             "env": environment(keys.get("environment", {}), known),
             "cwd": keys.get("working_dir") or None,
             "user": str(keys.get("user", "")) or None,
-            "cpus": cpus(keys.get("cpus", limits.get("cpus"))),
-            "memory": size("memory", keys.get("mem_limit", limits.get("memory"))),
+            "cpus": cpus(keys.get("cpus")),
+            "memory": size("memory", keys.get("mem_limit")),
             "disk": size("disk", own.get("disk")),
             "policy": policy,
             "shares": [self._share(volume) for volume in keys.get("volumes", [])],
@@ -122,7 +121,9 @@ def only_service(document: object) -> dict[str, Any]:
         raise refusal(f"{place}.volumes", "it must be a list")
     deploy = table(keys.get("deploy", {}), f"{place}.deploy", ("resources",))
     resources = table(deploy.get("resources", {}), f"{place}.deploy.resources", ("limits",))
-    table(resources.get("limits", {}), f"{place}.deploy.resources.limits", ("cpus", "memory"))
+    place = f"{place}.deploy.resources.limits"
+    limits = table(resources.get("limits", {}), place, ("cpus", "memory"))
+    keys = {"cpus": limits.get("cpus"), "mem_limit": limits.get("memory"), **keys}
     own = [table(t.get("x-casemate", {}), "x-casemate", ("policy", "disk")) for t in (top, keys)]
     return {**keys, "x-casemate": own[0] | own[1]}
 
