@@ -27,11 +27,6 @@ pub enum Want {
 }
 
 impl Address {
-    /// The function's number in its slot, from 0 to 7.
-    pub fn function(self) -> u8 {
-        self.function
-    }
-
     /// Whether both are functions of one physical device.
     pub fn same_slot(self, other: Self) -> bool {
         (self.domain, self.bus, self.slot) == (other.domain, other.bus, other.slot)

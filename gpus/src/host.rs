@@ -25,7 +25,7 @@ impl Host {
     }
 
     /// A machine whose `/sys`, `/dev`, `/proc` and state are under `root`.
-    pub fn at(root: &Path) -> Self {
+    pub(crate) fn at(root: &Path) -> Self {
         let store = Store::at(root.join("var/lib/casemate/gpus"));
         Self { root: root.to_owned(), store, kernel: Arc::new(Linux) }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::choice::{Offer, choose};
 use crate::group::Group;
@@ -136,11 +136,6 @@ impl Lease {
         &self.group.functions
     }
 
-    /// The IOMMU group's number.
-    pub fn group(&self) -> u32 {
-        self.group.id
-    }
-
     /// The worst of its functions' histories, as it stands.
     pub fn history(&self) -> History {
         self.history
@@ -190,10 +185,9 @@ impl Lease {
             let group = self.host.isolated_group(&device, self.host.interrupts())?;
             self.host.check_ready(&group, first.address).map(|()| group)
         };
-        let group =
-            check().map_err(|refusal| anyhow::anyhow!(refusal.of_passing(first.address)))?;
+        let group = check().map_err(|refusal| anyhow!(refusal.of_passing(first.address)))?;
         let is_same = group.id == self.group.id && group.addresses().eq(self.group.addresses());
-        anyhow::ensure!(is_same, "the IOMMU group of {} has changed", first.address);
+        ensure!(is_same, "the IOMMU group of {} has changed", first.address);
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 //! apt checks each download against the distribution's signatures.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -18,12 +18,23 @@ pub(crate) fn search(pattern: &str) -> Result<Vec<String>> {
 }
 
 pub(crate) fn dependencies(package: &str) -> Result<Vec<String>> {
-    let text = output(Command::new("apt-cache").args(["depends", package]))?;
+    dependencies_by(Command::new("apt-cache"), package)
+}
+
+/// The same, from an `apt-cache` that has settings of its own.
+pub(crate) fn dependencies_by(mut apt_cache: Command, package: &str) -> Result<Vec<String>> {
+    let text = output(apt_cache.args(["depends", package]))?;
     Ok(text
         .lines()
         .filter_map(|line| line.trim().strip_prefix("Depends: "))
         .map(String::from)
         .collect())
+}
+
+/// Gives the package's file, in a folder that was empty.
+pub(crate) fn download(mut apt_get: Command, package: &str, folder: &Path) -> Result<PathBuf> {
+    output(apt_get.args(["download", "--quiet", package]).current_dir(folder))?;
+    Ok(folder.read_dir()?.next().context("apt-get downloaded nothing")??.path())
 }
 
 /// Downloads a package, and gives `visit` the path and contents of each regular file in it.
@@ -33,9 +44,8 @@ pub(crate) fn read(
     mut visit: impl FnMut(&Path, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
     let folder = tempfile::tempdir_in(scratch)?;
-    output(Command::new("apt-get").args(["download", "--quiet", package]).current_dir(&folder))
+    let archive = download(Command::new("apt-get"), package, folder.path())
         .with_context(|| format!("cannot download {package} (`sudo apt-get update` may help)"))?;
-    let archive = folder.path().read_dir()?.next().context("apt-get downloaded nothing")??.path();
 
     let mut unpack = Command::new("dpkg-deb");
     let unpack = unpack.arg("--fsys-tarfile").arg(archive).stdout(Stdio::piped());

@@ -8,7 +8,7 @@ use crate::Want;
 fn addresses_parse_in_any_case_with_or_without_a_domain() {
     assert_eq!(at("AB:1f.7").to_string(), "0000:ab:1f.7");
     assert_eq!(at("10000:01:00.0").to_string(), "10000:01:00.0");
-    assert_eq!(serde_json::from_str::<Address>("\"17:00.1\"").unwrap().function(), 1);
+    assert_eq!(serde_json::from_str::<Address>("\"17:00.1\"").unwrap().to_string(), "0000:17:00.1");
     assert!(at(GPU).same_slot(at(AUDIO)) && !at(GPU).same_slot(at("1:17:00.0")));
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::packages::{has_apt, output};
+use crate::packages::{dependencies_by, download, has_apt, output};
 
 pub(super) struct Apt {
     folder: PathBuf,
@@ -49,21 +49,14 @@ impl Apt {
     }
 
     pub(super) fn dependencies(&self, package: &str) -> Result<Vec<String>> {
-        let text = output(self.command("apt-cache").args(["depends", package]))?;
-        Ok(text
-            .lines()
-            .filter_map(|line| line.trim().strip_prefix("Depends: "))
-            .map(String::from)
-            .collect())
+        dependencies_by(self.command("apt-cache"), package)
     }
 
     /// Unpacks `NAME` or `NAME=VERSION` into a folder. apt checks it against Debian's signatures.
     pub(super) fn unpack(&self, package: &str, into: &Path) -> Result<()> {
         let folder = tempfile::tempdir_in(&self.folder)?;
-        output(self.command("apt-get").args(["download", "--quiet", package]).current_dir(&folder))
+        let archive = download(self.command("apt-get"), package, folder.path())
             .with_context(|| format!("cannot download {package}"))?;
-        let archive =
-            folder.path().read_dir()?.next().context("apt-get downloaded nothing")??.path();
         output(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(into)).map(drop)
     }
 

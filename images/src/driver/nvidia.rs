@@ -179,7 +179,10 @@ fn headers(apt: &Apt, kernel: &str, into: &Path) -> Result<[PathBuf; 2]> {
     let mut parts = apt.dependencies(&own).unwrap_or_default();
     parts.retain(|name| name.starts_with("linux-headers-") || name.starts_with("linux-kbuild-"));
     let common = parts.iter().find(|name| name.ends_with("-common")).with_context(|| {
-        format!("there are no headers for Linux {kernel}. If Debian has replaced it, remove the cache to get the newer one")
+        format!(
+            "there are no headers for Linux {kernel}. If Debian has replaced it, remove the cache's \
+            v1/kernels/cloud to get the newer one"
+        )
     })?;
     parts.iter().chain([&own]).try_for_each(|name| apt.unpack(name, into))?;
     let [source, build] = [common, &own].map(|name| into.join("usr/src").join(name));

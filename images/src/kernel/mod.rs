@@ -83,7 +83,7 @@ impl Cache {
 
     /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
     /// beside its folder, as in an unpacked package, and then in the host's.
-    pub fn own_kernel(&self, path: &Path) -> Result<Kernel> {
+    pub(crate) fn own_kernel(&self, path: &Path) -> Result<Kernel> {
         let import = || {
             let file = fs::metadata(path)?;
             ensure!(file.is_file(), "it is not a file");
