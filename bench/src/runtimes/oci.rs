@@ -51,7 +51,10 @@ impl Oci {
 
 /// Namespaces and nothing else: a seccomp filter or a limit could only slow a peer.
 fn config(stage: &Stage, job: &Job, folder: &tempfile::TempDir) -> Result<Value> {
-    let bind = |source: PathBuf, to: &str| json!({ "destination": to, "type": "bind", "source": source, "options": ["rbind", "rw"] });
+    let bind = |source: PathBuf, to: &str| {
+        let options = ["rbind", "rw"];
+        json!({ "destination": to, "type": "bind", "source": source, "options": options })
+    };
     let mut mounts = vec![
         json!({ "destination": "/proc", "type": "proc", "source": "proc" }),
         json!({ "destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["mode=755"] }),
