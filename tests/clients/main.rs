@@ -6,7 +6,4 @@ mod packages;
 mod shares;
 mod site;
 mod streams;
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;
 mod web;

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use casemate_tests::Running;
+
 use crate::site::Site;
-use crate::user::Running;
 
 #[test]
 fn pip_installs_a_wheel() {

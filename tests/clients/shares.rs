@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use crate::user::{Running, User, is_root, setting};
+use casemate_tests::{Running, User, is_root, setting};
 
 /// Who owns the folder when the tests run as root, so that a file made as root would show.
 const OWNER: u32 = 4321;

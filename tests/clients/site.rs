@@ -5,7 +5,7 @@ use std::io::BufRead;
 use std::path::Path;
 use std::process::Stdio;
 
-use crate::user::{Finished, Running, User, isolated, setting};
+use casemate_tests::{Finished, Running, User, isolated, setting};
 
 /// What the servers demand, and no guest may see.
 const SECRET: &str = "sk-real-5f0c1e7a9b3d4c6e8f2a1b0c9d8e7f6a";

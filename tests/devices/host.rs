@@ -4,11 +4,11 @@ use std::fs;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 
+use casemate_tests::{Running, busybox, eventually, setting};
 use rustix::fs::OFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::lab::{EDU, GPUS, NVME, Operator, PAIR, sysfs, words};
-use crate::user::{Running, busybox, eventually, setting};
 
 #[test]
 fn a_whole_group_is_bound_and_gets_its_drivers_back() {
@@ -74,7 +74,7 @@ fn an_ordinary_user_gets_a_device_that_was_bound_for_them_within_their_locked_me
     let (user, program) = (&operator.user, operator.user.path("casemate"));
     user.casemate(&["gpu", "bind", GPUS[0], "--user", &NOBODY.to_string()]).text(0);
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
-    let cache = user.own_cache(&[crate::user::kernel_entry(), "programs/busybox"]);
+    let cache = user.own_cache(&[casemate_tests::kernel_entry(), "programs/busybox"]);
     fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);
     let run = |mib: u64| {

@@ -4,9 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use casemate_tests::User;
 use serde_json::Value;
-
-use crate::user::User;
 
 /// QEMU's teaching device: DMA, one MSI vector, and no reset.
 pub const EDU: &str = "0000:00:10.0";

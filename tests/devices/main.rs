@@ -6,6 +6,3 @@ mod guest;
 mod host;
 mod lab;
 mod tenants;
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;

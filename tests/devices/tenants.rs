@@ -2,12 +2,12 @@
 
 use std::fs;
 
+use casemate_tests::{User, cache, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::lab::{GPUS, NVME, Operator, sysfs};
-use crate::user::{User, cache, eventually};
 
 #[test]
 fn of_two_sandboxes_one_wins_and_after_sigkill_the_device_is_reset_for_the_next() {

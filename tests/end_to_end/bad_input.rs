@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::user::{User, distribution_kernel};
+use casemate_tests::{User, distribution_kernel};
 
 /// An ELF kernel with a PVH entry, whose whole code is `cli; hlt`.
 fn kernel_that_halts() -> Vec<u8> {

@@ -1,8 +1,7 @@
 //! The benchmark on this engine. No figure's size is asserted.
 
+use casemate_tests::User;
 use serde_json::Value;
-
-use crate::user::User;
 
 #[test]
 fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {

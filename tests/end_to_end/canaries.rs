@@ -1,7 +1,6 @@
 //! What follows the touch of a canary. The drill has more of those that are only recorded.
 
-use crate::servers::Server;
-use crate::user::{User, eventually};
+use casemate_tests::{Server, User, eventually};
 
 #[test]
 fn a_file_isolates_a_token_terminates_and_each_run_has_its_own() {

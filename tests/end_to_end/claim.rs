@@ -10,11 +10,9 @@ use std::process::Command;
 
 use casemate_jailer::{Identity, Jail, Role};
 use casemate_protocol::{STREAM_PORT, handoff};
+use casemate_tests::{Running, Server, User, cache, cgroups, eventually, isolated, send};
 use rustix::net::{SocketType, sockopt::socket_type};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
-
-use crate::servers::Server;
-use crate::user::{Running, User, cache, cgroups, eventually, isolated, send};
 
 fn start(user: &User, policy: &str) -> Running {
     user.file("p.toml", policy);
@@ -46,7 +44,7 @@ fn a_denial_is_no_breach_and_the_claim_is_the_same_elsewhere_until_the_record_is
     assert!(report["denied"].as_u64() > Some(0));
     assert_eq!(
         report["statement"].as_str().unwrap().contains("emulated"),
-        crate::user::is_emulated()
+        casemate_tests::is_emulated()
     );
 
     let (copy, id) = (reviewer.path("record"), report["run"].as_str().unwrap());

@@ -5,10 +5,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::sync::{Mutex, mpsc};
 
+use casemate_tests::{PATIENCE, Server, User, eventually, send};
 use rustix::process::Signal;
-
-use crate::servers::Server;
-use crate::user::{PATIENCE, User, eventually, send};
 
 const POLICY: &str = "
 credential = 'key'

@@ -8,8 +8,7 @@ use casemate_protocol::control::{
     Attach, Command, ContainerId, Exit, Notice, Output, ProcessId, Stream,
 };
 use casemate_runtime::{Engine, Happening, Home, Sandbox, Spec};
-
-use crate::user::{PATIENCE, User, is_emulated, setting};
+use casemate_tests::{PATIENCE, User, is_emulated, setting};
 
 fn hear(sandbox: &mut Sandbox) -> Notice {
     match sandbox.next(Some(Instant::now() + PATIENCE)).unwrap() {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
-use crate::user::{User, noise};
+use casemate_tests::{User, noise};
 
 #[test]
 fn a_tree_goes_in_and_comes_out_unchanged_and_both_copies_are_recorded() {

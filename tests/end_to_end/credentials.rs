@@ -6,8 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use crate::servers::Server;
-use crate::user::{Running, User};
+use casemate_tests::{Running, Server, User};
 
 const SECRET: &str = "sk-7f3a9c-the-real-secret";
 

@@ -1,8 +1,7 @@
 //! The drill on this engine. tests/review takes its controls away.
 
+use casemate_tests::User;
 use serde_json::{Value, json};
-
-use crate::user::User;
 
 #[test]
 fn the_drill_covers_each_path_misses_nothing_and_raises_no_false_alarm() {

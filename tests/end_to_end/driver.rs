@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use crate::user::{Running, User, busybox, cache, distribution_kernel, kernel_entry, setting};
+use casemate_tests::{Running, User, busybox, cache, distribution_kernel, kernel_entry, setting};
 
 /// Runs `casemate` with a cache of the user's own, so that no other test finds the layer.
-fn casemate(user: &User, args: &str, last: &str) -> crate::user::Finished {
+fn casemate(user: &User, args: &str, last: &str) -> casemate_tests::Finished {
     let mut command = user.command(&Vec::from_iter(args.split(' ').chain([last])));
     Running::start(command.env("CASEMATE_CACHE", user.path("cache"))).finish()
 }

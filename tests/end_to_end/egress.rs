@@ -5,10 +5,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
 
+use casemate_tests::{Server, User, busybox, isolated, name_server, noise};
 use serde_json::{Value, json};
-
-use crate::servers::{Server, name_server};
-use crate::user::{User, busybox, isolated, noise};
 
 fn decisions(user: &User) -> Value {
     let row = |event: &Value| json!([event["host"], event["decision"], event["rule"]]);

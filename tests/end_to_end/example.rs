@@ -2,10 +2,8 @@
 
 use std::fs;
 
+use casemate_tests::{Running, Server, User, isolated, setting};
 use serde_json::json;
-
-use crate::servers::Server;
-use crate::user::{Running, User, isolated, setting};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/coding");
 const KEY: &str = "the-key-that-stays-on-the-host";

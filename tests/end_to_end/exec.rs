@@ -3,9 +3,8 @@
 use std::io::Write;
 use std::thread;
 
+use casemate_tests::{User, eventually, noise};
 use rustix::process::Signal;
-
-use crate::user::{User, eventually, noise};
 
 #[test]
 fn commands_run_side_by_side_each_with_its_own_streams_and_exit_code() {

@@ -5,10 +5,8 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use casemate_tests::{Running, Server, User, busybox, eventually, is_alive, is_emulated, isolated};
 use rustix::process::{Pid, Signal, kill_process};
-
-use crate::servers::Server;
-use crate::user::{Running, User, busybox, eventually, is_alive, is_emulated, isolated};
 
 fn idle(user: &User) -> Running {
     let mut running = user.start(&[], "echo up; sleep 9999");

@@ -2,11 +2,9 @@
 
 use std::fs;
 
+use casemate_tests::{Server, User, cache, setting};
 use serde_json::json;
 use sha2::{Digest, Sha256};
-
-use crate::servers::Server;
-use crate::user::{User, cache, setting};
 
 #[test]
 fn python_git_and_curl_work_in_a_debian_image_that_was_pulled() {

@@ -5,10 +5,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
+use casemate_tests::{Running, Server, User, busybox, has_dedicated_users, is_emulated, setting};
 use serde_json::Value;
-
-use crate::servers::Server;
-use crate::user::{Running, User, busybox, has_dedicated_users, is_emulated, setting};
 
 const NOBODY: u32 = 65534;
 
@@ -109,7 +107,7 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
     user.file("p.toml", server.policy());
     let program = user.path("casemate");
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
-    let cache = user.own_cache(&[crate::user::kernel_entry(), "programs/busybox"]);
+    let cache = user.own_cache(&[casemate_tests::kernel_entry(), "programs/busybox"]);
     if has_dedicated_users() {
         fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
         busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);

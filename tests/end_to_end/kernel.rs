@@ -4,10 +4,9 @@ use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
+use casemate_tests::{Finished, Running, User, distribution_kernel, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-
-use crate::user::{Finished, Running, User, distribution_kernel, eventually};
 
 /// A user with a cache of their own, and the mock in `linux`. Files beside that steer it.
 fn builder() -> User {

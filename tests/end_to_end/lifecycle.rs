@@ -2,9 +2,8 @@
 
 use std::fs;
 
+use casemate_tests::{User, cgroups, eventually, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
-
-use crate::user::{User, cgroups, eventually, is_alive};
 
 #[test]
 fn a_detached_sandbox_is_listed_logged_stopped_and_removed_and_its_record_stays() {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::user::{User, distribution_kernel, is_emulated};
+use casemate_tests::{User, distribution_kernel, is_emulated};
 
 #[test]
 fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {

@@ -25,8 +25,6 @@ mod policy;
 mod process;
 mod publish;
 mod resources;
-mod servers;
 mod shares;
 mod templates;
 mod terminal;
-mod user;

@@ -4,10 +4,8 @@ use std::fs;
 use std::io::{Read, Write};
 use std::sync::{Mutex, mpsc};
 
+use casemate_tests::{Finished, PATIENCE, Server, User, eventually};
 use serde_json::Value;
-
-use crate::servers::Server;
-use crate::user::{Finished, PATIENCE, User, eventually};
 
 fn rule(host: &str, server: &Server, more: &str) -> String {
     let route = format!("ports = [80]\nconnect_to = '127.0.0.1:{}'", server.port);

@@ -6,9 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::thread;
 
+use casemate_tests::{Running, User, eventually, noise};
 use rustix::process::{Pid, Signal};
-
-use crate::user::{Running, User, eventually, noise};
 
 #[test]
 fn the_exit_code_and_both_streams_come_back_though_a_child_lingers() {

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
-use crate::user::{User, eventually, noise};
+use casemate_tests::{User, eventually, noise};
 
 fn get(address: SocketAddr) -> io::Result<Vec<u8>> {
     let (mut server, mut response) = (TcpStream::connect(address)?, Vec::new());

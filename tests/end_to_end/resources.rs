@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::user::{User, cgroups, eventually, is_emulated};
+use casemate_tests::{User, cgroups, eventually, is_emulated};
 
 #[test]
 fn writes_go_to_a_disk_of_the_given_size_and_not_to_memory() {

@@ -5,12 +5,12 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 
+use casemate_tests::{
+    Server, User, busybox, eventually, has_dedicated_users, isolated, noise, setting,
+};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-
-use crate::servers::Server;
-use crate::user::{User, busybox, eventually, has_dedicated_users, isolated, noise, setting};
 
 fn with_files(files: &[(&str, &str)]) -> User {
     let user = User::new();

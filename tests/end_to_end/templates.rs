@@ -7,10 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use casemate_tests::{Running, Server, User, eventually, setting};
 use serde_json::Value;
-
-use crate::servers::Server;
-use crate::user::{Running, User, eventually, setting};
 
 const SMALL: [&str; 4] = ["--memory", "128M", "--disk", "32M"];
 

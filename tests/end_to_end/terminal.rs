@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
+use casemate_tests::{Running, User, setting};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
-
-use crate::user::{Running, User, setting};
 
 struct Terminal {
     keyboard: File,

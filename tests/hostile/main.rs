@@ -1,17 +1,12 @@
 //! Guests that misbehave as root. They run on the emulated engine and in the lab, never on the host's KVM.
 #![allow(clippy::unwrap_used)]
 
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;
-
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use casemate_images::Cache;
-
-use user::{Running, User, eventually, kernel_entry, setting};
+use casemate_tests::{Running, User, eventually, kernel_entry, setting};
 
 /// The most that one of the sandbox's host processes may hold, apart from the guest's memory.
 const MEMORY_KIB: u64 = 96 << 10;

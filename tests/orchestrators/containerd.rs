@@ -1,7 +1,8 @@
 //! containerd, with its runc shim.
 
+use casemate_tests::{Running, eventually, setting};
+
 use crate::node::{IMAGE, Node, on_node};
-use crate::user::{Running, eventually, setting};
 
 const SETTINGS: &str = r#"version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]

@@ -1,10 +1,9 @@
 //! A kubelet with a static pod, on containerd.
 
+use casemate_tests::{Server, eventually};
 use serde_json::{Value, json};
 
 use crate::node::{IMAGE, on_node};
-use crate::servers::Server;
-use crate::user::eventually;
 
 /// A CNI network on which the node is 10.99.0.1.
 pub fn network() -> String {

@@ -1,10 +1,10 @@
 //! One container, through runc's command line.
 
+use casemate_tests::{eventually, setting};
 use serde_json::{Value, json};
 
 use crate::bundle::bind;
 use crate::node::on_node;
-use crate::user::{eventually, setting};
 
 fn hook(name: &str) -> Value {
     json!([{ "path": "/bin/sh", "args": ["sh", "-c", "echo $WHO $(cat) >>../hooks"], "env": [format!("WHO={name}")] }])

@@ -11,9 +11,3 @@ mod node;
 mod podman;
 mod pods;
 mod refusals;
-#[allow(dead_code)]
-#[path = "../end_to_end/servers.rs"]
-mod servers;
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
+use casemate_tests::{Finished, Running, User, cache, eventually, setting};
 use serde_json::Value;
-
-use crate::user::{Finished, Running, User, cache, eventually, setting};
 
 pub const IMAGE: &str = "localhost/box:1";
 const INSIDE: &str = "CASEMATE_TEST_NODE";

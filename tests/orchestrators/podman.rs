@@ -1,8 +1,8 @@
 //! Podman, with conmon and CNI.
 
+use casemate_tests::{Server, eventually};
+
 use crate::node::{IMAGE, Node, on_node};
-use crate::servers::Server;
-use crate::user::eventually;
 
 impl Node {
     /// With our example as all of its configuration for Casemate, and [`IMAGE`].

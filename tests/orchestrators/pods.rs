@@ -1,11 +1,10 @@
 //! Pods, through runc's command line.
 
+use casemate_tests::{Server, eventually};
 use serde_json::json;
 
 use crate::bundle::bind;
 use crate::node::on_node;
-use crate::servers::Server;
-use crate::user::eventually;
 
 #[test]
 fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {

@@ -1,10 +1,10 @@
 //! What is refused before any VM boots.
 
+use casemate_tests::is_emulated;
 use serde_json::json;
 
 use crate::bundle::bind;
 use crate::node::on_node;
-use crate::user::is_emulated;
 
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name() {

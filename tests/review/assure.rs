@@ -5,10 +5,9 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use casemate_tests::{Running, User, eventually, has_dedicated_users, is_root, send, setting};
 use rustix::process::Signal;
 use serde_json::Value;
-
-use crate::user::{Running, User, eventually, has_dedicated_users, is_root, send, setting};
 
 /// Each surface that is not confirmed.
 fn doubts(answer: &Value) -> Vec<String> {

@@ -2,10 +2,8 @@
 
 use std::fs;
 
+use casemate_tests::{Server, User};
 use serde_json::{Value, json};
-
-use crate::servers::Server;
-use crate::user::User;
 
 pub const CAPTURE: &str = "[evidence]\ncapture = 'bodies'\n";
 

@@ -4,10 +4,9 @@ use std::fs;
 use std::io::BufRead;
 
 use casemate_evidence::{Event, Log, Outcome};
+use casemate_tests::{Running, User, eventually, isolated};
 use rustix::process::Signal;
 use serde_json::Value;
-
-use crate::user::{Running, User, eventually, isolated};
 
 /// It has a fixed port, to come back on, and so needs [`isolated`].
 pub struct Collector {

@@ -1,8 +1,7 @@
 //! The drill fails where a control is missing, and only there.
 
+use casemate_tests::User;
 use serde_json::Value;
-
-use crate::user::User;
 
 fn failures(without: &str) -> Vec<String> {
     let report = User::new().casemate(&["drill", "--json", "--without", without]).text(1);
@@ -37,7 +36,7 @@ fn it_does_not_run_where_it_was_started() {
         ["net", "mnt"].map(|kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap());
     let own = format!("{} {}", own[0].display(), own[1].display());
     // If the refusal were gone, these namespaces of the test's own would take the harm.
-    crate::user::isolated(|| {
+    casemate_tests::isolated(|| {
         let refusal = User::new().casemate(&["drill", "--left", &own]).refusal();
         assert!(refusal.contains("only in namespaces of its own"), "{refusal}");
     });

@@ -2,10 +2,9 @@
 
 use std::io::BufRead;
 
+use casemate_tests::{User, eventually, send};
 use rustix::process::Signal;
 use serde_json::Value;
-
-use crate::user::{User, eventually, send};
 
 #[test]
 fn a_flood_is_slowed_and_a_follower_that_stalls_or_leaves_loses_nothing() {

@@ -2,11 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use casemate_tests::{Server, User};
 use serde_json::{Value, json};
 
 use crate::capture::{CAPTURE, prepared};
-use crate::servers::Server;
-use crate::user::User;
 
 const PAPER: &str = "Okafor and Lind (2021) found that the coating cut corrosion by 38%.";
 
@@ -172,7 +171,7 @@ fn a_model_is_asked_as_openai_has_it_and_its_failure_allows_nothing() {
     let ask = |model: &str| {
         let mut command =
             user.command(&["judge", "--triples", "t", "--model", model, "--model-url", &url]);
-        crate::user::Running::start(command.env("CASEMATE_JUDGE_KEY", "k-1")).finish()
+        casemate_tests::Running::start(command.env("CASEMATE_JUDGE_KEY", "k-1")).finish()
     };
     ask("small").text(0);
     let (head, body) = heard.lock().unwrap()[0].clone();

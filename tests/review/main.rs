@@ -10,10 +10,4 @@ mod follow;
 mod judge;
 mod peers;
 mod policy;
-#[allow(dead_code)]
-#[path = "../end_to_end/servers.rs"]
-mod servers;
 mod strangers;
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use casemate_tests::{Finished, Running, Server, User, is_root, isolated, setting};
+
 use crate::collector::Collector;
-use crate::servers::Server;
-use crate::user::{Finished, Running, User, is_root, isolated, setting};
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/review");
 const MARKUP: &str = "<img src=x onerror=\"document.title='owned'\">";

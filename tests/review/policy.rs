@@ -2,9 +2,8 @@
 
 use std::path::Path;
 
+use casemate_tests::{Running, User, setting};
 use serde_json::Value;
-
-use crate::user::{Running, User, setting};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const OLD: &str = "version = 1

@@ -5,8 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::servers::Server;
-use crate::user::{Running, User, busybox, has_dedicated_users, setting};
+use casemate_tests::{Running, Server, User, busybox, has_dedicated_users, setting};
 
 const NOBODY: u32 = 65534;
 const SECRET: &str = "marker-of-the-secret";

@@ -5,11 +5,9 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use casemate_tests::{Server, User, cgroups, eventually, is_alive, send};
 use rustix::process::Signal;
 use sha2::{Digest, Sha256};
-
-use crate::servers::Server;
-use crate::user::{User, cgroups, eventually, is_alive, send};
 
 const MOMENTS: u64 = 200;
 const TRAFFIC: &str = "for c in a b c; do

@@ -7,10 +7,8 @@ use std::process::Command;
 use std::sync::{Arc, Barrier};
 use std::time::Instant;
 
+use casemate_tests::{Running, Server, User, cgroups, is_alive, kernel_entry, setting};
 use serde_json::Value;
-
-use crate::servers::Server;
-use crate::user::{Running, User, cgroups, is_alive, kernel_entry, setting};
 
 /// What a leak would add to. No descriptor outlives its process.
 fn census(user: &User) -> BTreeSet<String> {

@@ -3,12 +3,6 @@
 
 mod kills;
 mod load;
-#[allow(dead_code)]
-#[path = "../end_to_end/servers.rs"]
-mod servers;
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -8,12 +8,15 @@ use std::thread;
 
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE, rdata::RData};
 
+/// A server with a thread for each client, which lasts as long as the suite.
 pub struct Server {
+    /// Where it listens.
     pub port: u16,
     connections: Arc<AtomicUsize>,
 }
 
 impl Server {
+    /// Gives each connection to `serve`.
     pub fn tcp(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Self {
         Self::tcp_at("127.0.0.1", serve)
     }
@@ -33,6 +36,7 @@ impl Server {
         server
     }
 
+    /// Answers any request with `body`.
     pub fn http(body: impl Into<Vec<u8>>) -> Self {
         Self::at("127.0.0.1", body)
     }
@@ -48,7 +52,6 @@ impl Server {
     }
 
     /// Gives each request's head and body to `answer`, which gives a status and a body.
-    #[allow(dead_code, reason = "not every suite has a use for it")]
     pub fn answering(
         answer: impl Fn(&str, &str) -> (u16, Vec<u8>) + Send + Sync + 'static,
     ) -> Self {
@@ -69,6 +72,7 @@ impl Server {
         })
     }
 
+    /// How many connections it has accepted.
     pub fn connections(&self) -> usize {
         self.connections.load(Ordering::SeqCst)
     }

@@ -1,0 +1,127 @@
+//! Processes of the host, and waiting for them.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, ChildStdout, Command};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal};
+
+/// How long anything may take before it counts as hung. The lab is slow.
+pub const PATIENCE: Duration = Duration::from_secs(600);
+
+/// A process that is killed if it outlives its test or our patience.
+pub struct Running {
+    /// The process, with the pipes that have not been taken from it.
+    pub child: Child,
+    /// Its standard output, if that is a pipe.
+    pub stdout: Option<BufReader<ChildStdout>>,
+    _watchdog: mpsc::Sender<()>,
+}
+
+impl Running {
+    /// Starts the command, and its watchdog.
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap();
+        let pidfd = rustix::process::pidfd_open(
+            Pid::from_child(&child),
+            rustix::process::PidfdFlags::empty(),
+        );
+        let (_watchdog, dropped) = mpsc::channel();
+        thread::spawn(move || {
+            let _ = dropped.recv_timeout(PATIENCE);
+            rustix::process::pidfd_send_signal(pidfd.unwrap(), Signal::KILL)
+        });
+        Self { stdout: child.stdout.take().map(BufReader::new), child, _watchdog }
+    }
+
+    /// Its next line of output is `expected`.
+    #[track_caller]
+    pub fn expect_line(&mut self, expected: &str) {
+        let mut line = String::new();
+        if self.stdout.as_mut().unwrap().read_line(&mut line).unwrap() == 0 {
+            panic!(
+                "it ended: {}",
+                std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap()
+            );
+        }
+        assert_eq!(line.trim_end(), expected);
+    }
+
+    /// Sends it an empty line.
+    pub fn send_line(&mut self) {
+        self.child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Closes its input, and reads its output until it ends.
+    pub fn finish(mut self) -> Finished {
+        drop(self.child.stdin.take());
+        let stderr = self.child.stderr.take().unwrap();
+        let stderr = thread::spawn(|| std::io::read_to_string(stderr).unwrap());
+        let mut stdout = Vec::new();
+        self.stdout.take().map(|mut pipe| pipe.read_to_end(&mut stdout).unwrap());
+        Finished { code: self.child.wait().unwrap().code(), stdout, stderr: stderr.join().unwrap() }
+    }
+}
+
+/// What a process left.
+pub struct Finished {
+    /// Its exit code, unless a signal ended it.
+    pub code: Option<i32>,
+    /// What had not yet been read of its standard output.
+    pub stdout: Vec<u8>,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+impl Finished {
+    /// The message of a command that runs none in the guest, and failed.
+    #[track_caller]
+    pub fn refusal(self) -> String {
+        self.text(2);
+        self.stderr
+    }
+
+    /// Standard output, given that the exit code was `code`.
+    #[track_caller]
+    pub fn text(&self, code: i32) -> String {
+        let text = String::from_utf8_lossy(&self.stdout);
+        assert_eq!(self.code, Some(code), "stdout: {text:.2000}\nstderr: {}", self.stderr);
+        text.into()
+    }
+
+    /// Casemate failed with one message, which holds `expected`.
+    #[track_caller]
+    pub fn assert_failed(&self, expected: &str) {
+        self.text(125);
+        assert!(self.stderr.contains(expected), "stderr: {}", self.stderr);
+        assert_eq!(self.stderr.matches("casemate: ").count(), 1, "stderr: {}", self.stderr);
+    }
+}
+
+/// Sends a signal to a process, which must be there.
+pub fn send(pid: i32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+/// Whether the process is there, and no zombie.
+pub fn is_alive(pid: i32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/status"))
+        .is_ok_and(|status| !status.contains("(zombie)"))
+}
+
+/// Waits for `condition`, for as long as our patience lasts.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
