@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod kills;
+mod limits;
 mod load;
 
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -62,13 +62,11 @@ pub fn isolated(test: impl FnOnce()) {
     let mut unshare = Command::new("unshare");
     unshare.args((!is_root()).then_some("--map-root-user")).args(["--mount", "--net"]);
     unshare.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
-    let output = unshare.env(INSIDE, "1").output().unwrap();
+    let output = unshare.arg("--nocapture").env(INSIDE, "1").output().unwrap();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success() && report.contains("1 passed"),
-        "{}",
-        report.replace("test result", "result")
-    );
+    // What it printed is this test's own output, which must not seem to hold a second result.
+    print!("{}", report.replace("test result", "result"));
+    assert!(output.status.success() && report.contains("1 passed"), "it failed in its namespaces");
 }
 
 /// Runs a command of busybox on the host, which must succeed.
