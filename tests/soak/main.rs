@@ -2,13 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod kills;
+mod limits;
 mod load;
-#[allow(dead_code)]
-#[path = "../end_to_end/servers.rs"]
-mod servers;
-#[allow(dead_code)]
-#[path = "../end_to_end/user.rs"]
-mod user;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
