@@ -5,6 +5,7 @@ mod busybox;
 mod cache;
 mod digest;
 mod driver;
+mod environment;
 mod image;
 mod import;
 mod initramfs;
@@ -22,6 +23,7 @@ mod store;
 mod testing;
 
 pub use cache::{Artifact, Cache};
+pub use environment::variable;
 pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
 pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};

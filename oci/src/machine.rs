@@ -182,7 +182,7 @@ impl Boot {
             let mib = bytes.div_ceil(1 << 20);
             u32::try_from(mib + mib / 32 + KERNEL_MIB).unwrap_or(u32::MAX).min(MAX_MEMORY_MIB)
         };
-        let estate = Estate { policies: settings.all_policies(), state: Some(self.root.clone()) };
+        let estate = Estate { policies: settings.all_policies()?, state: Some(self.root.clone()) };
         let spec = Spec {
             name: Some(self.name.clone()),
             engine: settings.engine()?,

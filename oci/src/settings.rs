@@ -163,20 +163,21 @@ impl Settings {
             .map_err(|why| anyhow!("cannot use {name} under {}: {why:#}", ceiling.display()))
     }
 
-    /// With the ceiling. No sandbox runs under one that cannot be read.
-    pub fn all_policies(&self) -> Vec<Policy> {
+    /// With the ceiling. One that cannot be read may name secrets, which no share could then be kept from.
+    pub fn all_policies(&self) -> Result<Vec<Policy>> {
         let files = self.policies.values().chain(&self.ceiling);
-        files.filter_map(|file| read_policy(file).ok()).collect()
+        let all = files.map(|file| read_policy(file)).collect::<Result<_>>();
+        all.with_context(|| format!("every policy that {} lists must be readable", self.shown()))
     }
 
     /// Where those let a guest write.
-    pub fn writable_roots(&self) -> Vec<PathBuf> {
+    pub fn writable_roots(&self) -> Result<Vec<PathBuf>> {
         let mut roots = Vec::new();
-        for policy in self.all_policies() {
+        for policy in self.all_policies()? {
             let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
             roots.extend(writable.map(|own| locate(&policy.folder, &own.host.to_string_lossy())));
         }
-        roots
+        Ok(roots)
     }
 
     /// What `casemate-oci check` does. Gives the names of the policies.
@@ -247,6 +248,13 @@ mod tests {
         assert!(matches!(own.ports, Some(Ports::Only(ports)) if ports == [8080]));
         assert_eq!(own.host_ports, [9000]);
         assert!(own.gpu.allow_no_reset && own.podman_annotations && !own.protect_git);
+    }
+
+    #[test]
+    fn a_listed_policy_that_cannot_be_read_is_not_passed_over() {
+        let text = "version = 1\n[policies]\nother = 'gone.toml'";
+        let settings = Settings::parse(text, "/nonexistent/oci.toml".into()).unwrap();
+        assert!(format!("{:#}", settings.all_policies().err().unwrap()).contains("gone.toml"));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::string::FromUtf8Error;
 
 use anyhow::{Context, Result};
-use casemate_images::Cache;
+use casemate_images::{Cache, variable};
 use casemate_jailer::{Jail, Role};
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret, Signer};
@@ -138,12 +138,6 @@ fn local_port(url: &str) -> Option<u16> {
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>().map(|own| own.to_canonical());
     let is_local = address.is_ok_and(|own| own.is_loopback() || own.is_unspecified());
     (is_local || host.eq_ignore_ascii_case("localhost")).then_some(port)
-}
-
-/// In upper case, or else in lower case.
-fn variable(name: &str) -> Option<String> {
-    let names = [name.to_owned(), name.to_ascii_lowercase()];
-    names.into_iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }
 
 /// Copies of the host's hosts file and of the name servers. There may be neither.

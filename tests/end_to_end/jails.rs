@@ -1,10 +1,11 @@
 //! The jails, seen from inside by a probe and from outside while they run.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
+use casemate_jailer::{Identity, Jail, Role};
 use casemate_tests::{Running, Server, User, busybox, has_dedicated_users, is_emulated, setting};
 use serde_json::Value;
 
@@ -130,4 +131,46 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
     );
     user.assert_ended("finished");
     assert_probes_failed(&casemate(&["doctor", "--json"]), "rootless");
+}
+
+#[test]
+fn a_link_that_takes_a_shares_place_while_its_jail_is_built_is_not_served() {
+    let (user, identity) = (User::new(), Identity::acquire().unwrap());
+    let [share, victim] = ["share", "victim"].map(|name| user.path(name));
+    [&share, &victim].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let opened = fs::File::open(&share).unwrap();
+    let build = || {
+        let stdio = [(); 3].map(|()| fs::File::open("/dev/null").unwrap().into());
+        let mut jail = Jail::new(Role::Files, "/bin/true".into(), stdio);
+        jail.share(share.clone(), opened.try_clone().unwrap().into(), true);
+        jail.build(&identity).map(drop).map_err(|error| format!("{error:#}"))
+    };
+    build().unwrap();
+    fs::rename(&share, user.path("aside")).and_then(|()| symlink(&victim, &share)).unwrap();
+    assert!(build().unwrap_err().contains("its share was replaced"));
+    assert_eq!(fs::read_dir(victim).unwrap().count(), 0);
+}
+
+#[test]
+fn no_group_of_roots_reaches_a_jail_and_no_file_gets_a_folders_group_as_set_id() {
+    let (user, is_root) = (User::new(), has_dedicated_users());
+    let share = user.path("w");
+    fs::create_dir(&share).unwrap();
+    // Only root can have a group that it is able to drop.
+    let groups = if is_root { "--groups=4242" } else { "--nnp" };
+    chown(&share, None, is_root.then_some(4242)).unwrap();
+    fs::set_permissions(&share, fs::Permissions::from_mode(0o2777)).unwrap();
+    let script = "touch /w/f; chmod 2755 /w/f 2>/dev/null || echo refused; read done";
+    let program = setting("CASEMATE_TEST_PROGRAM");
+    let args = [groups, &program, "run", "-i", "--share", "w:/w", "--", "sh", "-c", script];
+    let mut sandbox = Running::start(&mut user.command_of("/usr/bin/setpriv".as_ref(), &args));
+    sandbox.expect_line("refused");
+    for (role, pid) in user.jails() {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        let groups = status.lines().find_map(|line| line.strip_prefix("Groups:")).unwrap();
+        assert!(!is_root || groups.trim().is_empty(), "the {role} has {groups}");
+    }
+    assert_eq!(share.join("f").metadata().unwrap().mode() & 0o6000, 0);
+    sandbox.send_line();
+    sandbox.finish().text(0);
 }

@@ -49,6 +49,8 @@ const ANY_ENGINE: &[&str] = &[
     "exec::user_folder",
     "faults::a_request_that_cannot_be_recorded",
     "images::an_image_with_no_shell",
+    "jails::a_link",
+    "jails::no_group",
     "kernel::",
     "life::a_sandbox_that_breaks",
     "life::an_ordinary_user",

@@ -12,7 +12,7 @@ use reqwest::{NoProxy, Proxy, Response, Url};
 use super::credentials::docker_folder;
 use super::failure::Failure;
 use crate::name::DOCKER_HUB;
-use crate::oci;
+use crate::{oci, variable};
 
 const USER_AGENT: &str = concat!("casemate/", env!("CARGO_PKG_VERSION"));
 /// How long a registry may be silent, unless `CASEMATE_PULL_TIMEOUT` gives other seconds.
@@ -130,10 +130,4 @@ fn authority_files(registry: &str) -> Vec<PathBuf> {
     let folders = bases.chain(docker_folder()).map(|base| base.join("certs.d").join(registry));
     let files = folders.flat_map(fs::read_dir).flatten().flatten().map(|file| file.path());
     files.filter(|path| path.extension().is_some_and(|ending| ending == "crt")).collect()
-}
-
-/// In upper case, or else in lower case.
-fn variable(name: &str) -> Option<String> {
-    let names = [name.to_owned(), name.to_ascii_lowercase()];
-    names.into_iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
 }

@@ -230,7 +230,7 @@ impl Config {
             .iter()
             .flatten()
             .try_for_each(|mount| mounts.add(mount, &mut devices))?;
-        let elsewhere = anchor.writable.iter().cloned().chain(settings.writable_roots());
+        let elsewhere = anchor.writable.iter().cloned().chain(settings.writable_roots()?);
         let (mounts, binds, resolver) = mounts.finish(elsewhere.collect())?;
         let paths = |all: &Option<Vec<String>>| {
             all.iter().flatten().map(|path| Path::new("/").join(path)).collect()

@@ -308,6 +308,26 @@ mod tests {
         assert!(restore(&outside).is_err());
     }
 
+    /// Templates hold these bytes.
+    #[test]
+    fn a_devices_state_of_version_1_is_still_restored() {
+        let state = [
+            &b"casemate\x01\0\0\0"[..],
+            [4, STARTED, 0, 0, 1].map(u32::to_le_bytes).as_flattened(),
+            [1 << 32, 0].map(u64::to_le_bytes).as_flattened(),
+            [256, 0, 0, 1, 0].map(u16::to_le_bytes).as_flattened(),
+            [0x1_0000, 0x1_1000, 0x1_2000].map(u64::to_le_bytes).as_flattened(),
+        ]
+        .concat();
+        let mut driver = Driver::new(1);
+        driver.add(0, &[], &[8]);
+        let interrupt = EventFd::new(0).unwrap();
+        let mut transport = Transport::new(Box::new(Entropy), driver.memory, interrupt).unwrap();
+        let mut reader = Reader::new(&state).unwrap();
+        transport.restore(&mut reader).and_then(|()| reader.finish()).unwrap();
+        assert_eq!(driver.used(0).len(), 1);
+    }
+
     #[test]
     fn a_started_queue_cannot_be_changed_even_by_clearing_status_bits() {
         let mut transport = configured(&Driver::new(1));
