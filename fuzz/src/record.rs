@@ -28,7 +28,9 @@ pub fn record(data: &[u8]) {
     let input = &mut Unstructured::new(data);
     let original = input.choose(&*RECORDS).unwrap();
     let mut files = original.clone();
-    while !input.is_empty() && edit(&mut files, input).is_ok() {}
+    // An edit can double a file. This is twice the longest line.
+    let is_small = |files: &Files| files.values().map(Vec::len).sum::<usize>() < 2 << 20;
+    while !input.is_empty() && is_small(&files) && edit(&mut files, input).is_ok() {}
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
     fs::create_dir(folder.join("blobs")).unwrap();

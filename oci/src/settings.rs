@@ -8,9 +8,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_policy::Policy;
-use casemate_policy::share::Access;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
-use casemate_runtime::{Engine, Home, bound_by, locate, read_policy};
+use casemate_runtime::{Engine, Home, bound_by, read_policy, writable_roots};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -172,12 +171,7 @@ impl Settings {
 
     /// Where those let a guest write.
     pub fn writable_roots(&self) -> Result<Vec<PathBuf>> {
-        let mut roots = Vec::new();
-        for policy in self.all_policies()? {
-            let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
-            roots.extend(writable.map(|own| locate(&policy.folder, &own.host.to_string_lossy())));
-        }
-        Ok(roots)
+        Ok(self.all_policies()?.iter().flat_map(writable_roots).collect())
     }
 
     /// What `casemate-oci check` does. Gives the names of the policies.

@@ -55,7 +55,7 @@ pub use job::{Caught, Ending, Job, Order};
 pub use listing::{State, Summary};
 pub use output::{OutputReader, Piece};
 pub use pod::{Bind, Container, Ingress, Pod, run_pod};
-pub use policy::{PolicyFile, bound_by, locate, read_policy};
+pub use policy::{PolicyFile, bound_by, locate, read_policy, writable_roots};
 pub use programs::{probe_program, vmm_program, workload_program};
 pub use sandbox::{Happening, Sandbox};
 pub use shares::check_links;

@@ -75,7 +75,7 @@ pub fn bound_by(policy: &mut Policy, ceiling: Policy) -> Result<()> {
 }
 
 /// What a policy lets a guest write to, as far as that exists.
-pub(crate) fn writable_roots(policy: &Policy) -> Vec<PathBuf> {
+pub fn writable_roots(policy: &Policy) -> Vec<PathBuf> {
     let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
     let paths = writable.map(|own| beneath(&policy.folder, &own.host.to_string_lossy()));
     paths.flat_map(fs::canonicalize).collect()

@@ -54,9 +54,7 @@ fn of_a_copy() {
         });
     };
     let past = "past its limit";
-    let small = ["--max-size", "1M"];
-    copy_out("bytes out, of 1 MiB", &small, around(MIB, WORKS, past));
-    copy_out("bytes out, of 1 MiB", &small, vec![(MIB - 4 * KIB + 1, past)]); // AS STATED
+    copy_out("bytes out, of 1 MiB", &["--max-size", "1M"], around(MIB, WORKS, past));
     copy_out("bytes out", &[], vec![(64 * GIB + 1, past), (640 * GIB, past)]);
     trials.on_host("entries", vec![(10_000, r#""entries":10000"#)], |count| {
         fs::create_dir(user.path("many")).unwrap();

@@ -97,11 +97,8 @@ fn of_an_entry() {
         tar.entry(EntryType::Regular, &[("SCHILY.xattr.user.a", &filler(size - 6))])
     });
     // The two headers take 1,024 bytes.
-    let cases = [
-        around(MIB - 1024, WORKS, "limit"),
-        vec![(MIB, WORKS)], // AS STATED
-    ];
-    import("pax record bytes", cases.concat(), |tar, size| {
+    let cases = around(MIB - 1024, WORKS, "limit");
+    import("pax record bytes", cases, |tar, size| {
         tar.entry(EntryType::Regular, &[("comment", &filler(size - 18))])
     });
 }

@@ -10,30 +10,33 @@ use super::{GIB, MIB, Trials, around, ending, filler, start_python, timed};
 
 #[test]
 fn of_its_size() {
-    // The event of each move has both paths, in which each byte is spelled out.
+    // The event of each change has the whole path, in which each byte is spelled out.
     const FLOOD: &str = r"
-import os
+import os, threading
 os.chdir('/w')
 for _ in range(16):
     os.mkdir('\1' * 250)
     os.chdir('\1' * 250)
-open('a', 'w')
-while True:
-    os.rename('a', 'b')
-    os.rename('b', 'a')";
+def flood(file):
+    while True: os.utime(file)
+for name in range(16):
+    threading.Thread(target=flood, args=[os.open(str(name), os.O_CREAT)]).start()";
     let (user, mut trials) = (User::new(), Trials::default());
     fs::create_dir(user.path("w")).unwrap();
     start_python(&user, "[[shares]]\nhost = 'w'\nguest = '/w'\naccess = 'read-write'");
+    let size = || fs::metadata(user.path("home/names/box/events.jsonl")).unwrap().len();
     trials.on_host("record bytes", vec![(GIB, "limit of 1 GiB")], |_| {
         timed(|| {
-            user.casemate(&["exec", "box", "--", "python3", "-c", FLOOD]);
+            user.casemate(&["exec", "-d", "box", "--", "python3", "-c", FLOOD]).text(0);
+            // Each step has its own deadline, as all of it can take long on a busy host.
+            (1..8).for_each(|eighths| eventually(|| size() > eighths * GIB / 8));
+            eventually(|| size() > GIB - MIB);
             eventually(|| user.summary()["state"] == "exited");
             format!("the sandbox ended: {}", user.summary()["reason"])
         })
     });
-    let size = fs::metadata(user.path("home/names/box/events.jsonl")).unwrap().len();
-    assert!(size.abs_diff(GIB) < MIB, "{size}");
-    trials.on_host("record bytes, verified", vec![(size, "exit 0")], |_| {
+    assert!(size() < GIB + MIB, "{}", size());
+    trials.on_host("record bytes, verified", vec![(size(), "exit 0")], |_| {
         timed(|| ending(user.casemate(&["verify", "box"])))
     });
 }

@@ -88,6 +88,7 @@ mod tests {
     use std::fs::{self, File};
 
     use tempfile::NamedTempFile;
+    use virtio_queue::QueueT;
     use vm_memory::{Bytes, GuestAddress};
 
     use super::*;

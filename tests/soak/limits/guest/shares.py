@@ -4,7 +4,6 @@ import os
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
-THREADS = 16
 handles = {"/plain": [], "/handles": []}
 
 
@@ -20,19 +19,19 @@ def reserved_bytes(length):
     return "reserved"
 
 
-def repeat(count, act):
+def repeat(count, act, threads=1):
     """How often `act` worked, and the errors of the other times."""
     errors = []
 
     def take_turns(first):
-        for number in range(first, count, THREADS):
+        for number in range(first, count, threads):
             try:
                 act(number)
             except OSError as error:
                 errors.append(error.strerror)
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(take_turns, range(THREADS)))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(take_turns, range(threads)))
     return f"{count - len(errors)} done, errors: {', '.join(set(errors)) or 'none'}"
 
 
@@ -40,16 +39,16 @@ def files(count):
     return repeat(count, lambda number: os.mkdir(f"/files/{count}/{number}"))
 
 
-def open_handles(count, share="/plain"):
+def open_handles(count, share="/plain", threads=16):
     """Adds handles until `count` have been asked for in all."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (20_000, 20_000))
     held = handles[share]
-    outcome = repeat(count - len(held), lambda _: held.append(os.open(f"{share}/file", 0)))
+    outcome = repeat(count - len(held), lambda _: held.append(os.open(f"{share}/file", 0)), threads)
     return f"{len(held)} open; {outcome}"
 
 
 def lowered_open_handles(count):
-    return open_handles(count, "/handles")
+    return open_handles(count, "/handles", 1)
 
 
 def path_bytes(length):
