@@ -26,8 +26,10 @@ pub use paths::paths;
 pub use protocol::protocol;
 pub use record::record;
 
-/// The mode of all that is beneath `top`, with a link's target or the start of a file.
-fn survey(top: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
+/// The mode at each path, with a link's target or the start of a file.
+type Survey = BTreeMap<PathBuf, (u32, Vec<u8>)>;
+
+fn survey(top: &Path) -> Survey {
     let (mut pending, mut found) = (vec![top.to_owned()], BTreeMap::new());
     while let Some(path) = pending.pop() {
         // It may lie too deep to be named.

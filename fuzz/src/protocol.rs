@@ -8,9 +8,10 @@ use casemate_protocol::frame::{self, Message};
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{control::Notice, egress, exhibit, fuse};
 
-use crate::survey;
+use crate::{Survey, survey};
 
-const COPY_LIMIT: u64 = 1 << 20;
+/// Each finished entry counts as 4 KiB.
+const COPY_LIMIT: u64 = 16 << 10;
 
 /// The first byte picks the reader. Each line is then a frame, or bare bytes if it starts with `=`.
 pub fn protocol(data: &[u8]) {
@@ -50,6 +51,8 @@ fn copy(stream: &[u8]) {
     symlink("../o", inside.join("d")).unwrap();
     symlink("../o/f", inside.join("l")).unwrap();
     let before = survey(top.path());
+    let files = |all: &Survey| all.values().filter(|own| own.0 & 0o040_000 == 0).count() as u64;
+    let count = files(&before);
     let to = Destination { path: &inside, name: None, trust: Trust::Guest(COPY_LIMIT) };
     let _ = tree::receive(stream, &to, &mut Totals::default());
 
@@ -58,5 +61,5 @@ fn copy(stream: &[u8]) {
         .map(|all| Vec::from_iter(all.iter().filter(|(path, _)| !path.starts_with("in"))));
     assert_eq!(before, outside);
     assert!(after.values().all(|(mode, _)| mode & 0o6000 == 0));
-    assert!(after.len() as u64 <= COPY_LIMIT / 4096 + 8);
+    assert!(files(&after) <= count + COPY_LIMIT / 4096 + 1);
 }

@@ -21,6 +21,7 @@ use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
 
+use crate::bundle::read_text;
 use crate::settings::{Ports, Settings};
 use crate::state::{Handle, Held};
 
@@ -155,12 +156,12 @@ impl Boot {
             (false, Some(Ports::Only(ports))) => Ingress::Only(ports),
             (false, _) => Ingress::All,
         };
-        let resolver = settings.resolv_conf.as_ref().or(occasion.resolver.as_ref());
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
+        let bundles = || occasion.resolver.as_ref().map(|path| read_text(path).map(Into::into));
         let network = Network {
-            resolver: resolver.map(read).transpose()?,
+            resolver: settings.resolv_conf.as_ref().map(read).or_else(bundles).transpose()?,
             namespace: if is_on_host { None } else { self.open_network()? },
         };
         let wants = anchor

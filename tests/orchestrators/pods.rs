@@ -133,9 +133,13 @@ fn a_guest_lays_no_trap_for_the_next_container_and_gets_no_second_vm_by_crashing
             "{said}"
         );
         assert!(node.read("work/first/config.json").ends_with('}'));
-        member["mounts"] = json!([bind("../work/sub", "/sub", "ro")]);
-        node.bundle("second", "true", member);
-        assert!(node.refusal("second").contains("a link that the guest could have made"));
+        for (name, source, place) in
+            [("copier", "../work/sub/passwd", "/etc/hosts"), ("second", "../work/sub", "/sub")]
+        {
+            member["mounts"] = json!([bind(source, place, "ro")]);
+            node.bundle(name, "true", member.clone());
+            assert!(node.refusal(name).contains("a link that the guest could have made"));
+        }
 
         node.output(&format!("kill -9 {}", node.recorded("pod", "jail.start", "pid")[0]));
         eventually(|| node.refusal("second").contains("and so has the pod"));

@@ -64,10 +64,10 @@ fn images(casemate: &Casemate) -> Result<()> {
     let measure = || {
         IMAGES.iter().try_for_each(|(name, files)| import(casemate, name, *files))?;
         say("on the emulated engine");
-        must(Command::new("env").args(on("emulated")))?;
+        must(Command::new("env").args(&on("emulated")[1..]))?;
         if casemate.check("engine.kvm").is_ok() {
             say("on our VMM");
-            return must(Command::new("env").args(on("kvm")));
+            return must(Command::new("env").args(&on("kvm")[1..]));
         }
         say("on our VMM in the lab, where a millisecond is a million instructions");
         ensure!(

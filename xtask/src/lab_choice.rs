@@ -76,9 +76,11 @@ const ANY_ENGINE: &[&str] = &[
     "terminal::",
 ];
 
-/// All that the lab runs without `--all`: each device of our VMM, its jail, a clone and passthrough.
+/// All that the lab runs without `--all`: each device of our VMM, its jail, a clone, passthrough
+/// and a hostile guest.
 const ESSENTIAL: &[&str] = &[
     "egress::one_request",
+    "floods_on_every_port",
     "guest::three_devices",
     "jails::running_jails",
     "machine::the_guest_has",

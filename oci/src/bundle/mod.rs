@@ -25,7 +25,7 @@ use crate::machine::{Anchor, Occasion};
 use crate::settings::Settings;
 use devices::Devices;
 use mounts::Mounts;
-pub use mounts::{mount_options, writable_roots};
+pub use mounts::{mount_options, read_text, writable_roots};
 pub use process::{capability, command, read_process};
 pub use resources::read_limits;
 
@@ -178,7 +178,6 @@ impl Config {
     }
 
     pub fn hooks_of_creation(&self) -> impl Iterator<Item = &Hook> {
-        #[expect(deprecated, reason = "orchestrators still give prestart hooks")]
         self.spec
             .hooks()
             .iter()

@@ -112,7 +112,7 @@ impl<'a> Mounts<'a> {
         self.sources.iter().try_for_each(|source| check_links(source, &roots).map(drop))?;
         // Nor does it see the files that do not become shares.
         roots.extend(elsewhere);
-        self.resolver.iter().try_for_each(|source| check_links(source, &roots).map(drop))?;
+        let resolver = self.resolver.as_ref().map(|own| check_links(own, &roots)).transpose()?;
         for (index, source) in &self.copies {
             let (text, mount) = (read_text(&check_links(source, &roots)?)?, &mut self.all[*index]);
             let is_hosts = mount.path == Path::new(HOSTS);
@@ -130,7 +130,7 @@ impl<'a> Mounts<'a> {
                     .insert(at, Mount { source, path: path.into(), flags: Flags::NOSUID.bits() });
             }
         }
-        Ok((self.all, self.binds, self.resolver))
+        Ok((self.all, self.binds, resolver))
     }
 
     fn translate(
@@ -263,7 +263,7 @@ fn kernel(kind: &str, options: &str) -> Source {
 }
 
 /// `path` had no link when it was checked. A running guest may have put anything there since.
-fn read_text(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;

@@ -59,7 +59,9 @@ impl<W: Write> Walk<'_, W> {
                     self.file(&file, header, facts.len())?;
                 } else {
                     let mut bytes = Vec::new();
-                    file.take(SMALL_LIMIT).read_to_end(&mut bytes)?;
+                    if file.take(SMALL_LIMIT + 1).read_to_end(&mut bytes)? as u64 > SMALL_LIMIT {
+                        return Err(io::Error::other("it gives no size, and has more than 16 MiB"));
+                    }
                     self.file(&bytes[..], header, bytes.len() as u64)?;
                 }
             }

@@ -81,6 +81,6 @@ impl Argument {
         let chain = std::iter::successors(Some(self.u32(head) as usize), |at| {
             Some(self.u32(at + 4) as usize).filter(|next| next > at)
         });
-        chain.filter(|at| *at != 0).find(|at| self.u32(*at) & 0xffff == u32::from(id))
+        chain.take_while(|at| *at != 0).find(|at| self.u32(*at) & 0xffff == u32::from(id))
     }
 }

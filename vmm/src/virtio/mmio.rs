@@ -51,7 +51,8 @@ impl Transport {
     }
 
     /// Gives a running device a turn, and interrupts the guest if it wants that. Says whether the
-    /// device needs another, which only a driver that adds requests meanwhile can cause.
+    /// device needs another, which only a driver that adds requests meanwhile can cause. None may
+    /// do that during a start or a restore, and one that does only stalls itself.
     pub fn work(&mut self) -> bool {
         if !self.is_running() {
             return false;
@@ -326,6 +327,36 @@ mod tests {
         let mut reader = Reader::new(&state).unwrap();
         transport.restore(&mut reader).and_then(|()| reader.finish()).unwrap();
         assert_eq!(driver.used(0).len(), 1);
+    }
+
+    #[test]
+    fn a_device_whose_turn_was_cut_short_asks_for_another() {
+        /// It offers itself each request, as another vCPU could.
+        struct Endless(Driver);
+        impl Device for Endless {
+            fn id(&self) -> u32 {
+                0
+            }
+
+            fn queues(&self) -> usize {
+                1
+            }
+
+            fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
+                while let Some(request) = rings[0].pop()? {
+                    rings[0].complete(request, 0)?;
+                    self.0.offer(0, 0);
+                }
+                Ok(())
+            }
+        }
+        let mut driver = Driver::new(1);
+        let mut transport = configured(&driver);
+        set(&mut transport, &[(VIRTIO_MMIO_STATUS, STARTED)]);
+        assert!(!transport.work());
+        driver.add(0, &[], &[8]);
+        transport.device = Box::new(Endless(driver));
+        assert!(transport.work());
     }
 
     #[test]
