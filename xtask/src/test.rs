@@ -25,7 +25,7 @@ const ON_OUR_VMM: &str = "templates::";
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
-    let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci", "xz-utils"];
+    let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci"];
     tools.extend(KERNEL_BUILD_PACKAGES);
     if all {
         tools.extend(["git", "python3-grpcio", "python3-pip", "python3-websockets"]);

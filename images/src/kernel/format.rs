@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Architecture, Endianness, Object, ObjectKind};
 
@@ -60,7 +60,7 @@ pub(super) fn unpack(bzimage: &[u8]) -> Option<Vec<u8>> {
     PVH_NOTES.iter().any(|note| memchr::memmem::find(&elf, note).is_some()).then_some(elf)
 }
 
-/// Undoes zstd, xz or gzip. An ELF file is returned as it is.
+/// Undoes zstd, xz, gzip or LZ4. An ELF file is returned as it is.
 pub(super) fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut plain = Vec::new();
     match bytes {
@@ -75,7 +75,17 @@ pub(super) fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
             lzma_rust2::XzReader::new(bytes, false).read_to_end(&mut plain)?;
         }
         [0x1f, 0x8b, ..] => drop(flate2::read::GzDecoder::new(bytes).read_to_end(&mut plain)?),
-        _ => bail!("its compression is not zstd, xz or gzip"),
+        // LZ4's legacy frame, as in Debian 12's cloud kernel: blocks of up to 8 MiB, each after its length.
+        [0x02, 0x21, 0x4c, 0x18, blocks @ ..] => {
+            let (mut rest, mut buffer) = (blocks, vec![0; 8 << 20]);
+            while !rest.is_empty() {
+                let block = field(rest, 0, 4).and_then(|length| rest.split_off(..4 + length));
+                let block = block.context("it is cut short")?;
+                let length = lz4_flex::block::decompress_into(&block[4..], &mut buffer)?;
+                plain.extend(&buffer[..length]);
+            }
+        }
+        _ => bail!("its compression is not zstd, xz, gzip or LZ4"),
     }
     Ok(plain)
 }
@@ -92,6 +102,13 @@ fn field(bytes: &[u8], at: usize, size: usize) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lz4s_legacy_frame_is_undone_unless_it_is_cut_short() {
+        let frame = b"\x02\x21\x4c\x18\x03\0\0\0\x20ab\x02\0\0\0\x10c";
+        assert_eq!(decompress(frame).unwrap(), b"abc");
+        assert!(decompress(&frame[..frame.len() - 1]).is_err());
+    }
 
     #[test]
     fn a_bzimage_names_its_release_unless_it_is_cut_short() {
