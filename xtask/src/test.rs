@@ -22,6 +22,8 @@ use crate::{checkout, clients_image, lab_choice, must, orchestrators, python, sa
 const WITH_DEVICES: &str = "devices::";
 /// The end-to-end tests of what the emulated engine lacks.
 const ON_OUR_VMM: &str = "templates::";
+/// The review tests that need programs which only `--all` installs.
+const OTHER_READERS: [&str; 2] = ["peers::", "policy::a_validator"];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
@@ -65,7 +67,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     end_to_end.left_out = &[];
     hostile.run(casemate, Some("emulated"))?;
     let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
-    review.left_out = if all { &[] } else { &["peers::"] };
+    review.left_out = if all { &[] } else { &OTHER_READERS };
     review.run(casemate, Some("emulated"))?;
     if let Some(others) = others {
         python::test(casemate, &python, &image, filter)?;
