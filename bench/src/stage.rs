@@ -124,7 +124,9 @@ impl<'a> Stage<'a> {
     /// Casemate's command line for a guest's kernel, without what only the emulator needs.
     pub(crate) fn cmdline(&self) -> String {
         let words = self.subject.emulated_machine.last().map_or("", String::as_str).split(' ');
-        Vec::from_iter(words.filter(|word| !word.starts_with("tsc_early_khz="))).join(" ")
+        let is_for_emulator =
+            |word: &str| word.starts_with("clearcpuid=") || word.starts_with("tsc_early_khz=");
+        Vec::from_iter(words.filter(|word| !is_for_emulator(word))).join(" ")
     }
 }
 

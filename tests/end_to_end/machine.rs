@@ -1,7 +1,7 @@
 //! The virtual machine, as its guest sees it.
 
-use std::fs;
 use std::time::{SystemTime, UNIX_EPOCH};
+use std::{env, fs};
 
 use casemate_tests::{User, distribution_kernel, is_emulated};
 
@@ -10,12 +10,15 @@ fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {
     let script = "nproc; taskset 8 echo last cpu; grep -c '^100000000-.*System RAM' /proc/iomem
         awk '/MemTotal/ { print int($2 / 1048576 + 0.5) }' /proc/meminfo
         cat /sys/class/misc/hw_random/rng_current; head -c 64 /dev/hwrng | wc -c
-        grep -cwE 'vmx|svm' /proc/cpuinfo; date +%s";
+        grep -cwE 'vmx|svm' /proc/cpuinfo; grep -cw cx16 /proc/cpuinfo; date +%s";
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let (before, text) =
         (now(), User::new().sh(&["--cpus", "4", "--memory", "6G"], script).text(0));
     let (facts, clock) = text.trim_end().rsplit_once('\n').unwrap();
-    assert_eq!(facts, "4\nlast cpu\n1\n6\nvirtio_rng.0\n64\n0");
+    // Under QEMU, a kernel that uses CMPXCHG16B panics now and then.
+    let is_under_qemu = is_emulated() || env::var_os("CASEMATE_LAB").is_some();
+    let cx16 = if is_under_qemu { 0 } else { 4 };
+    assert_eq!(facts, format!("4\nlast cpu\n1\n6\nvirtio_rng.0\n64\n0\n{cx16}"));
     assert!((before..=now() + 1).contains(&clock.parse().unwrap()), "{clock}");
 }
 

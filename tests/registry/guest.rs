@@ -53,7 +53,8 @@ pub fn run(disk: &Path, script: &str) -> Vec<u8> {
                  -initrd initramfs -drive if=virtio,format=raw,readonly=on,file=disk \
                  -drive if=virtio,format=raw,file=output";
     qemu.args(flags.split_whitespace()).arg("-kernel").arg(&kernel.original);
-    qemu.args(["-append", "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests"]);
+    let cmdline = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests clearcpuid=141";
+    qemu.args(["-append", cmdline]);
     let console = Running::start(qemu.current_dir(&folder)).text();
     assert!(console.contains("the script is done"), "{console}");
     fs::read(folder.path().join("output")).unwrap()

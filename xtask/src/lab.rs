@@ -42,6 +42,9 @@ const DEVICES: &str = "-device intel-iommu,intremap=on,caching-mode=on,aw-bits=4
     -device pcie-root-port,addr=15,id=two,chassis=2 -device bochs-display,bus=two,romfile=";
 const CMDLINE: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests intel_iommu=on";
+/// QEMU 7.2's CMPXCHG16B can leave an operand in the flags, and an interrupt just then is a double
+/// fault. This keeps the lab's kernel from using it, and KVM from offering it to guests.
+const NO_CMPXCHG16B: &str = "clearcpuid=141";
 /// How long the lab has to reach the command.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 
@@ -88,7 +91,9 @@ impl Lab {
         share(&mut qemu, checkout(), "checkout");
         share(&mut qemu, exchange.path(), "exchange");
         qemu.arg("-kernel").arg(&kernel.image.path).arg("-initrd").arg(file("initramfs"));
-        qemu.args(["-append", CMDLINE, "-serial", "stdio"]);
+        // Its stand-in would add instructions that no real host runs.
+        let workaround = if count_instructions { "" } else { NO_CMPXCHG16B };
+        qemu.args(["-append", &format!("{CMDLINE} {workaround}"), "-serial", "stdio"]);
 
         File::create(file("stdout"))?;
         File::create(file("stderr"))?;

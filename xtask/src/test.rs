@@ -58,7 +58,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..], all)?;
     if filter.is_none() {
         say("the unit tests");
-        must(cargo().args(["test", "--workspace", "--locked"]))?;
+        must(cargo().args(["test", "--workspace", "--locked"]).env("CARGO_INCREMENTAL", "0"))?;
     }
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;

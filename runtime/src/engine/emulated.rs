@@ -70,7 +70,9 @@ pub(super) fn machine(cpus: u8, memory: u32) -> Vec<String> {
          -object memory-backend-memfd,id=ram,size={memory}M,share=on \
          -global virtio-mmio.force-legacy=false -append"
     );
-    let cmdline = format!("{CMDLINE} tsc_early_khz={}", tsc_khz());
+    // Its CMPXCHG16B can leave an operand in the flags, and an interrupt just then is a double fault.
+    // So the kernel is told to do without that feature, its number 141. Programs still find it.
+    let cmdline = format!("{CMDLINE} clearcpuid=141 tsc_early_khz={}", tsc_khz());
     options.split_whitespace().map(String::from).chain([cmdline]).collect()
 }
 
