@@ -12,7 +12,7 @@ use crate::model::Models;
 use crate::refusal::Refusal;
 use crate::state::State;
 use crate::store::printable;
-use crate::{Access, Address, Device, History, Host, Want};
+use crate::{Access, Address, Device, History, Host, Want, sysfs};
 
 /// Who leases, and what they will put up with.
 #[derive(Clone, Debug, Default)]
@@ -134,6 +134,11 @@ impl Lease {
     /// The functions to pass through, sorted.
     pub fn devices(&self) -> &[Device] {
         &self.group.functions
+    }
+
+    /// The sizes of all their BARs together.
+    pub fn bar_bytes(&self) -> u64 {
+        self.group.addresses().map(|own| sysfs::bar_bytes(&self.host.function_path(own))).sum()
     }
 
     /// The worst of its functions' histories, as it stands.

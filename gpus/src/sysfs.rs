@@ -53,3 +53,16 @@ pub fn names(path: impl AsRef<Path>) -> Vec<String> {
     names.sort();
     names
 }
+
+/// The sizes of a function's six BARs together. Each line of `resource` has a range's first and last
+/// address, and its flags.
+pub fn bar_bytes(function: &Path) -> u64 {
+    let size = |line: &str| {
+        let mut numbers =
+            line.split(' ').map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+        let (first, last) = (numbers.next()??, numbers.next()??);
+        (last > first).then(|| (last - first).saturating_add(1))
+    };
+    let text = read(function.join("resource")).unwrap_or_default();
+    text.lines().take(6).filter_map(size).fold(0, u64::saturating_add)
+}

@@ -113,14 +113,14 @@ impl Spec {
     }
 
     /// For all of its processes on the host. Beyond the guest's memory they need page tables,
-    /// connections' buffers and the disks' cached pages, and QEMU its translated code. Each of
-    /// `peers` GPUs has its BARs in the CPU's and the IOMMU's tables, which is 1 GiB for 256 GiB.
-    /// A clone has a bit for each sector of its disk.
-    pub(crate) fn limits(&self, peers: u32) -> Limits {
+    /// connections' buffers and the disks' cached pages, and QEMU its translated code. Devices'
+    /// BARs need page tables as memory does: some kernels map all of one, in small pages, at the
+    /// first touch. A clone has a bit for each sector of its disk.
+    pub(crate) fn limits(&self, bar_mib: u32) -> Limits {
         let allowance = if self.engine == Engine::Kvm { 256 } else { 640 };
         let bitmap = self.template.as_ref().map_or(0, |_| self.disk_mib / 4096);
-        let memory_mib =
-            self.memory_mib + self.memory_mib / 128 + allowance + bitmap + peers * 1280;
+        let tables = self.memory_mib / 128 + bar_mib / 128;
+        let memory_mib = self.memory_mib + tables + allowance + bitmap;
         Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
     }
 }

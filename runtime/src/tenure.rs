@@ -86,7 +86,7 @@ fn open_doors(sandbox: &Sandbox) -> Result<()> {
 
 /// Sees that every jail will be born in the cgroup. Where the host gives none, the record says so.
 fn confine(sandbox: &mut Sandbox, cgroup: Result<Cgroup>) -> Result<()> {
-    let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits(sandbox.gpus.peers());
+    let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits(sandbox.gpus.bar_mib());
     let cgroup = cgroup.and_then(|cgroup| {
         cgroup.make(limits)?;
         sandbox.jails.cradle = cgroup.cradle();

@@ -52,6 +52,8 @@ fn three_devices_do_dma_interrupts_and_a_huge_bar_at_once_from_a_jailed_vmm() {
     assert!(of_vmm("limits").contains(&(272 << 20).to_string()), "{}", of_vmm("limits"));
     assert!(of_vmm("numa_maps").contains("prefer:0"));
     assert_eq!(fs::read_dir(format!("/proc/{vmm}/root")).unwrap().count(), 0);
+    // Linux 6.1 needs a quarter of this GiB for the huge BAR's page tables at once.
+    assert_eq!(operator.user.events("limits.set")[0]["memory_mib"], 256 + 2 + 256 + 1024);
     assert_eq!(operator.listed(NVME)["holder"], operator.user.summary()["id"]);
     running.send_line();
     running.finish().text(0);

@@ -20,6 +20,19 @@ fn a_lease_has_its_whole_group_once_and_no_bridge() {
 }
 
 #[test]
+fn a_leases_bars_are_those_of_all_its_functions_and_not_of_their_virtual_ones() {
+    let server = Server::bound();
+    let line = |first: u64, size: u64| {
+        format!("{first:#018x} {:#018x} 0x0000000000140204\n", (first + size).saturating_sub(1))
+    };
+    // Six BARs, of which these take two each, then the ROM, and then a BAR for virtual functions.
+    let sizes = [16 << 20, 0, 128 << 30, 0, 32 << 20, 0, 0, 256 << 30];
+    server.set(GPU, "resource", &sizes.map(|size| line(size, size)).concat());
+    server.set(AUDIO, "resource", &line(1 << 30, 16 << 10));
+    assert_eq!(server.take().bar_bytes(), (128 << 30) + (48 << 20) + (16 << 10));
+}
+
+#[test]
 fn a_failed_lease_keeps_nothing() {
     let server = Server::bound();
     fails(server.lease(&[GPU, NVME]), "bound to nvme");

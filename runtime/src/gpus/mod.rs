@@ -78,10 +78,9 @@ impl Gpus {
             .map(|own| own.1.into())
     }
 
-    /// How many GPUs map each other's BARs: all of them, or none if there is only one.
-    pub(crate) fn peers(&self) -> u32 {
-        let count = self.devices().filter(|device| device.is_gpu).count();
-        if count > 1 { count.try_into().unwrap_or(u32::MAX) } else { 0 }
+    /// The sizes of all their BARs together.
+    pub(crate) fn bar_mib(&self) -> u32 {
+        (self.leases.iter().map(Lease::bar_bytes).sum::<u64>() >> 20).try_into().unwrap_or(u32::MAX)
     }
 
     /// Fails if the host no longer confines them.
@@ -124,7 +123,8 @@ impl Gpus {
         {
             jail.keep_to_node(node, &Host::system().node_cpus(node)?);
         }
-        open(&self.leases, self.peers() > 0, jail).map(Some)
+        let has_peers = self.devices().filter(|device| device.is_gpu).count() > 1;
+        open(&self.leases, has_peers, jail).map(Some)
     }
 
     /// Resets the devices once the guest has gone. Each gets its turn, whatever becomes of the others.
