@@ -84,3 +84,18 @@ impl Argument {
         chain.take_while(|at| *at != 0).find(|at| self.u32(*at) & 0xffff == u32::from(id))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chain_of_capabilities_ends_at_a_loop_or_past_the_answer() {
+        // The head, and then two capabilities: an id with a version, and the place of the next.
+        let chain = |last| Argument::new(&[8, 0x1_0003, 16, 0x1_0005, last], &[]);
+        for last in [0, 8, 16, u32::MAX] {
+            let found = [3, 5, 1].map(|id| chain(last).capability(4, id));
+            assert_eq!(found, [Some(8), Some(16), None]);
+        }
+    }
+}
