@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::join_cgroup;
 
-use crate::bundle::{Blueprint, Config, Namespace, POLICY, Role, writable_roots};
+use crate::bundle::{Blueprint, Config, Namespace, POLICY, Role, writable_binds};
 use crate::machine::{self, Anchor, is_same};
 use crate::settings::Settings;
 use crate::stand_in::{Attachment, Child, Order};
@@ -67,7 +67,7 @@ impl Runtime {
         } else {
             if let Some(pod) = &mut pod {
                 let anchor = pod.state.anchor.as_mut().context("its pod has no VM")?;
-                anchor.writable.extend(writable_roots(&container.binds));
+                anchor.writable.extend(writable_binds(&container.binds));
                 pod.save()?;
             }
             let run =

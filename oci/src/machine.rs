@@ -21,7 +21,7 @@ use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::read_text;
+use crate::bundle::read_small;
 use crate::settings::{Ports, Settings};
 use crate::state::{Handle, Held};
 
@@ -159,7 +159,7 @@ impl Boot {
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let bundles = || occasion.resolver.as_ref().map(|path| read_text(path).map(Into::into));
+        let bundles = || occasion.resolver.as_deref().map(read_small);
         let network = Network {
             resolver: settings.resolv_conf.as_ref().map(read).or_else(bundles).transpose()?,
             namespace: if is_on_host { None } else { self.open_network()? },

@@ -25,7 +25,7 @@ use crate::machine::{Anchor, Occasion};
 use crate::settings::Settings;
 use devices::Devices;
 use mounts::Mounts;
-pub use mounts::{mount_options, read_text, writable_roots};
+pub use mounts::{mount_options, read_small, writable_binds};
 pub use process::{capability, command, read_process};
 pub use resources::read_limits;
 

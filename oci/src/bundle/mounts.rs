@@ -69,7 +69,7 @@ pub fn mount_options() -> Vec<&'static str> {
 }
 
 /// Where these let a guest write.
-pub fn writable_roots(binds: &[Bind]) -> Vec<PathBuf> {
+pub fn writable_binds(binds: &[Bind]) -> Vec<PathBuf> {
     binds.iter().filter(|own| own.is_writable).flat_map(|own| fs::canonicalize(&own.host)).collect()
 }
 
@@ -108,13 +108,15 @@ impl<'a> Mounts<'a> {
     ) -> Result<(Vec<Mount>, Vec<Bind>, Option<PathBuf>)> {
         // An earlier container of this bundle could write there. The supervisor checks links too, but
         // knows of these folders only once it has served them.
-        let mut roots = writable_roots(&self.binds);
+        let mut roots = writable_binds(&self.binds);
         self.sources.iter().try_for_each(|source| check_links(source, &roots).map(drop))?;
         // Nor does it see the files that do not become shares.
         roots.extend(elsewhere);
         let resolver = self.resolver.as_ref().map(|own| check_links(own, &roots)).transpose()?;
         for (index, source) in &self.copies {
-            let (text, mount) = (read_text(&check_links(source, &roots)?)?, &mut self.all[*index]);
+            let (bytes, mount) =
+                (read_small(&check_links(source, &roots)?)?, &mut self.all[*index]);
+            let text = String::from_utf8_lossy(&bytes).into_owned();
             let is_hosts = mount.path == Path::new(HOSTS);
             mount.source = Source::Text(if is_hosts { hosts(&text, self.hostname) } else { text });
         }
@@ -263,13 +265,14 @@ fn kernel(kind: &str, options: &str) -> Source {
 }
 
 /// `path` had no link when it was checked. A running guest may have put anything there since.
-pub fn read_text(path: &Path) -> Result<String> {
+pub fn read_small(path: &Path) -> Result<Vec<u8>> {
     let read = || {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
         let mut bytes = Vec::new();
-        File::from(file).take(TEXT_LIMIT).read_to_end(&mut bytes)?;
-        anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
+        File::from(file).take(TEXT_LIMIT + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= TEXT_LIMIT, "it has grown past 1 MiB");
+        Ok(bytes)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
@@ -348,6 +351,16 @@ mod tests {
     #[test]
     fn a_link_that_appears_after_the_check_is_not_followed() {
         let (_folder, bundle) = bundle();
-        assert!(read_text(&bundle.join("volume/link")).is_err());
+        assert!(read_small(&bundle.join("volume/link")).is_err());
+    }
+
+    #[test]
+    fn a_file_that_grows_after_the_check_is_refused_and_not_cut() {
+        let (_folder, bundle) = bundle();
+        let (path, file) = (bundle.join("file"), File::create(bundle.join("file")).unwrap());
+        file.set_len(TEXT_LIMIT).unwrap();
+        assert_eq!(read_small(&path).unwrap().len() as u64, TEXT_LIMIT);
+        file.set_len(TEXT_LIMIT + 1).unwrap();
+        assert!(format!("{:#}", read_small(&path).unwrap_err()).contains("past 1 MiB"));
     }
 }
