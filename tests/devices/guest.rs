@@ -31,13 +31,13 @@ fn three_devices_do_dma_interrupts_and_a_huge_bar_at_once_from_a_jailed_vmm() {
         until [ -b /dev/nvme0n1 ]; do :; done
         seq 100000 >/tmp/sent; dd if=/tmp/sent of=/dev/nvme0n1 bs=64k conv=fsync 2>/dev/null
         echo 3 >/proc/sys/vm/drop_caches; head -c $(wc -c </tmp/sent) /dev/nvme0n1 | cmp - /tmp/sent
-        awk '/MSIX.*nvme0q1/ && $2 > 0 { print "msi-x" }' /proc/interrupts
+        cat /sys/class/nvme/nvme0/device/msi_irqs/$(awk '/nvme0q1/ && $2 > 0 { print $1 + 0 }' /proc/interrupts)
 
         huge=$(dirname $(grep -l 0x1110 ./*/device)); end=$(($(bar $huge 2) + (128 << 30) - 8))
         devmem $end 64 0x6c616220656e6420; devmem $end 64; echo done; read end"#;
     let flags = format!("-i -m 256M --gpu {EDU} --gpu {NVME} --gpu {HUGE} --gpu-allow-no-reset");
     let (faults, mut running) = (iommu_faults(), operator.user.start(&words(&flags), &script));
-    for line in ["0xC0FFEE42", "0", "1", "msi-x", "0x6C616220656E6420", "done"] {
+    for line in ["0xC0FFEE42", "0", "1", "msix", "0x6C616220656E6420", "done"] {
         running.expect_line(line);
     }
     assert!(iommu_faults() > faults, "DMA past the guest's memory was not stopped");

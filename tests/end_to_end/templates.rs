@@ -19,8 +19,10 @@ fn json(user: &User, args: &[&str]) -> Value {
 #[test]
 fn clones_share_a_past_and_nothing_after_it() {
     let user = User::with_sandbox(&[&SMALL[..], &["--cpus", "2", "-p", "0:80"]].concat());
-    // With the cache dropped, the file can come only from the disk.
-    let warm = "mkdir /w; echo past >/w/file; httpd -h /w; sync; echo 3 >/proc/sys/vm/drop_caches";
+    // With the cache dropped, the file can come only from the disk. A kernel reseeds itself after half
+    // its uptime, so a young one would give its clones different numbers with no help from us.
+    let warm = "mkdir /w; echo past >/w/file; httpd -h /w; sync; echo 3 >/proc/sys/vm/drop_caches
+        sleep $(awk '{ print $1 < 10 ? 4 * $1 : 40 }' /proc/uptime); head -c 8 /dev/urandom >/dev/null";
     user.exec(&[], warm).text(0);
     let (source, made) = (user.summary(), json(&user, &["template", "create", "box", "warm"]));
     assert!(made["run"] == source["id"] && made["cpus"] == 2);
@@ -39,12 +41,12 @@ fn clones_share_a_past_and_nothing_after_it() {
     user.casemate(&["stop", "--time", "0s", "box"]).text(0);
 
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-    let script = "echo $(dd if=/dev/urandom bs=8 count=300 2>/dev/null | od -An -v -tx8); date +%s; hostname; grep -c $(hostname) /etc/hosts
+    let script = "echo $(taskset 1 dd if=/dev/urandom bs=8 count=300 2>/dev/null | od -An -v -tx8); date +%s; hostname; grep -c $(hostname) /etc/hosts
         taskset 2 hostname >>/w/file; sync; echo 3 >/proc/sys/vm/drop_caches; wget -qO- 127.0.0.1/file";
     let (start, clones) = (now(), [(); 2].map(|()| user.start(&["--from", "warm"], script)));
     let said = clones.map(|clone| clone.finish().text(0));
     let [first, second] = said.each_ref().map(|text| Vec::from_iter(text.lines()));
-    // One generator gives both the same numbers, but not at the same place.
+    // One CPU's generator gives both the same numbers, but not at the same place.
     let shared = first[0].split(' ').filter(|number| second[0].contains(number)).count();
     assert_eq!((first[0].split(' ').count(), shared), (300, 0));
     assert_ne!(first[2], second[2]);
