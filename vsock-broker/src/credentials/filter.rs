@@ -87,7 +87,8 @@ impl Filter {
                     if let Ok([flag, length @ ..]) = <[u8; GRPC_PREFIX]>::try_from(&prefix[..]) {
                         (flag == 0).then_some(()).ok_or_else(unsearchable)?;
                         *left = u32::from_be_bytes(length) as usize;
-                        clean.append(prefix);
+                        // A secret could start in what is taken for a length.
+                        clean.extend(self.scrubber.feed(&std::mem::take(prefix), *left == 0));
                     }
                 }
                 return Ok(clean);
@@ -102,6 +103,7 @@ impl Filter {
         let rest = match std::mem::replace(&mut self.form, Form::Plain) {
             Form::Gzip(decoder) if self.has_input => decoder.finish()?,
             Form::Deflate(decoder) if self.has_input => decoder.finish()?,
+            Form::Grpc { prefix, .. } => prefix,
             _ => Vec::new(),
         };
         Ok(self.scrubber.feed(&rest, true))
