@@ -41,12 +41,41 @@ pub fn screen(host: &Host, refuse: impl Fn(&Refusal)) -> impl FnMut(&[u8]) -> io
             }
             match acceptor.accept() {
                 Ok(None) => {}
+                Ok(Some(_)) if server_names(start).is_none_or(|count| count > 1) => {
+                    break Some(unreadable());
+                }
                 Ok(Some(hello)) => break mismatch(host, hello.client_hello().server_name()),
                 Err(_) => break Some(unreadable()),
             }
         };
         refusal.inspect(&refuse).map_or(Ok(true), |refusal| Err(io::Error::other(refusal.reason)))
     }
+}
+
+/// How many entries a hello's list of server names has (RFC 6066, 3). rustls reads no further than one
+/// of an unknown kind, and a server may find another host after it.
+fn server_names(mut records: &[u8]) -> Option<usize> {
+    let mut handshake = Vec::new();
+    while let Some((head, content)) = field(&mut records, 3, 2) {
+        handshake.extend(if head.starts_with(&[22]) { content } else { &[] });
+    }
+    let mut hello = field(&mut &handshake[..], 1, 3)?.1;
+    // Its version and random bytes with its session, its ciphers, its compressions (RFC 8446, 4.1.2).
+    for (fixed, width) in [(34, 1), (0, 2), (0, 1)] {
+        field(&mut hello, fixed, width)?;
+    }
+    let mut extensions = field(&mut hello, 0, 2)?.1;
+    let mut extensions = std::iter::from_fn(|| field(&mut extensions, 2, 2));
+    let Some((_, mut names)) = extensions.find(|(kind, _)| *kind == [0, 0]) else { return Some(0) };
+    let mut list = field(&mut names, 0, 2)?.1;
+    Some(std::iter::from_fn(|| field(&mut list, 1, 2)).count())
+}
+
+/// Takes `fixed` bytes, and then as many as a length of `width` bytes says.
+fn field<'a>(from: &mut &'a [u8], fixed: usize, width: usize) -> Option<(&'a [u8], &'a [u8])> {
+    let (head, length) = (from.split_off(..fixed)?, from.split_off(..width)?);
+    let length = length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte));
+    Some((head, from.split_off(..length)?))
 }
 
 #[cfg(test)]
