@@ -21,10 +21,25 @@ pub(super) fn decompress<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn R
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
             // In KiB, with room for the decoder's own tables.
-            Box::new(lzma_rust2::XzReader::new_mem_limit(source, true, (WINDOW >> 10) + 1024))
+            Box::new(Xz(lzma_rust2::XzReader::new_mem_limit(source, true, (WINDOW >> 10) + 1024)))
         }
         _ => Box::new(source),
     })
+}
+
+/// Says in our words when a stream asks for too much memory.
+struct Xz<R>(R);
+
+impl<R: Read> Read for Xz<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => io::Error::other(format!(
+                "its xz window is over the limit of {} MiB: compress it with a smaller one",
+                WINDOW >> 20
+            )),
+            _ => error,
+        })
+    }
 }
 
 /// Any number of frames. `zstd:chunked` layers have one for each file, and an index in frames that

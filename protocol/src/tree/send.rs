@@ -59,7 +59,8 @@ impl<W: Write> Walk<'_, W> {
                     self.file(&file, header, facts.len())?;
                 } else {
                     let mut bytes = Vec::new();
-                    if file.take(SMALL_LIMIT + 1).read_to_end(&mut bytes)? as u64 > SMALL_LIMIT {
+                    // Some refuse a read of a single byte.
+                    if file.take(SMALL_LIMIT + PAGE).read_to_end(&mut bytes)? as u64 > SMALL_LIMIT {
                         return Err(io::Error::other("it gives no size, and has more than 16 MiB"));
                     }
                     self.file(&bytes[..], header, bytes.len() as u64)?;

@@ -168,3 +168,10 @@ fn the_senders_failure_reaches_the_receiver() {
     assert!(send(Path::new("/no/such"), &mut stream, &mut Totals::default()).is_err());
     assert!(Host::new().take(&stream, "in", None).unwrap_err().contains("No such file"));
 }
+
+#[test]
+fn a_file_that_gives_no_size_is_read_only_up_to_a_limit() {
+    // It has eight bytes for each page of the address space.
+    let sent = send("/proc/self/pagemap".as_ref(), Vec::new(), &mut Totals::default());
+    assert!(sent.unwrap_err().to_string().contains("more than 16 MiB"));
+}
