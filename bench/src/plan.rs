@@ -26,6 +26,8 @@ pub struct Subject {
     pub cache: PathBuf,
     /// Whether the user named that kernel.
     pub is_own_kernel: bool,
+    /// The command line of a guest's kernel on our VMM.
+    pub cmdline: String,
     /// QEMU's arguments for the emulated engine's machine. The last is the kernel's command line.
     pub emulated_machine: Vec<String>,
 }

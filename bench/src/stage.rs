@@ -120,14 +120,6 @@ impl<'a> Stage<'a> {
         fs::copy(program, &copy)?;
         Ok(copy)
     }
-
-    /// Casemate's command line for a guest's kernel, without what only the emulator needs.
-    pub(crate) fn cmdline(&self) -> String {
-        let words = self.subject.emulated_machine.last().map_or("", String::as_str).split(' ');
-        let is_for_emulator =
-            |word: &str| word.starts_with("clearcpuid=") || word.starts_with("tsc_early_khz=");
-        Vec::from_iter(words.filter(|word| !is_for_emulator(word))).join(" ")
-    }
 }
 
 /// Copies `from` as far as the way to `wanted`, and links to the folders beside that way.

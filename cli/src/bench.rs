@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use casemate_bench::{Plan, Progress, Report, Settings, Subject};
 use casemate_protocol::machine::MAX_CPUS;
-use casemate_runtime::{Engine, Home};
+use casemate_runtime::{CMDLINE, Engine, Home};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -176,6 +176,7 @@ fn measure(home: &Home, args: &Args, settings: Settings) -> Result<Report> {
         kernel: cache.guest_kernel(args.kernel.as_deref())?,
         cache: home.cache_folder().into(),
         is_own_kernel: args.kernel.is_some(),
+        cmdline: CMDLINE.into(),
         emulated_machine: Engine::emulated_machine(args.cpus, args.memory),
     };
     let style = ProgressStyle::with_template("{msg:36} {wide_bar} {pos} of {len}, {elapsed}")?;

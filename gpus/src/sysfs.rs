@@ -37,8 +37,12 @@ pub fn read(path: impl AsRef<Path>) -> Option<String> {
 }
 
 /// An attribute such as `0x10de`.
-pub fn read_hex<T: TryFrom<u32>>(path: impl AsRef<Path>) -> Option<T> {
-    u32::from_str_radix(read(path)?.strip_prefix("0x")?, 16).ok()?.try_into().ok()
+pub fn read_hex<T: TryFrom<u64>>(path: impl AsRef<Path>) -> Option<T> {
+    hex(&read(path)?)?.try_into().ok()
+}
+
+fn hex(word: &str) -> Option<u64> {
+    u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()
 }
 
 /// The last part of a link's target, which is how sysfs names a driver or a group.
@@ -55,11 +59,10 @@ pub fn names(path: impl AsRef<Path>) -> Vec<String> {
 }
 
 /// The sizes of a function's six BARs together. Each line of `resource` has a range's first and last
-/// address, and its flags.
+/// address, and its flags. What cannot be read counts as nothing, which can only lower a memory limit.
 pub fn bar_bytes(function: &Path) -> u64 {
     let size = |line: &str| {
-        let mut numbers =
-            line.split(' ').map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+        let mut numbers = line.split(' ').map(hex);
         let (first, last) = (numbers.next()??, numbers.next()??);
         (last > first).then(|| (last - first).saturating_add(1))
     };

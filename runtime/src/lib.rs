@@ -48,7 +48,7 @@ pub use capture::Assignment;
 pub use control::{Change, Client, StandIn};
 pub use delivery::courier;
 pub use doctor::{Finding, Health, examine};
-pub use engine::Engine;
+pub use engine::{CMDLINE, Engine};
 pub use gpus::{GpuRequest, Stage, check_gpu};
 pub use home::{Home, is_name, is_running};
 pub use job::{Caught, Ending, Job, Order};

@@ -53,6 +53,7 @@ pub fn run(disk: &Path, script: &str) -> Vec<u8> {
                  -initrd initramfs -drive if=virtio,format=raw,readonly=on,file=disk \
                  -drive if=virtio,format=raw,file=output";
     qemu.args(flags.split_whitespace()).arg("-kernel").arg(&kernel.original);
+    // Feature 141 is CMPXCHG16B, with which a kernel under QEMU 7.2 panics now and then.
     let cmdline = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests clearcpuid=141";
     qemu.args(["-append", cmdline]);
     let console = Running::start(qemu.current_dir(&folder)).text();

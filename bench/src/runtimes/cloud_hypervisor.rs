@@ -16,7 +16,7 @@ impl Runtime for CloudHypervisor {
         let (settings, mut command) = (&stage.plan.settings, Command::new(&self.0));
         command.arg("--kernel").arg(&stage.kernel).arg("--initramfs").arg(&stage.initramfs);
         // Its devices are all on PCI.
-        command.arg("--cmdline").arg(job.cmdline(&stage.cmdline().replace(" pci=off", "")));
+        command.arg("--cmdline").arg(job.cmdline(&stage.subject.cmdline.replace(" pci=off", "")));
         command.arg("--cpus").arg(format!("boot={}", settings.cpus));
         command.arg("--memory").arg(format!("size={}M,thp=on", settings.memory_mib));
         command

@@ -34,7 +34,7 @@ impl Runtime for Firecracker {
             "boot-source": {
                 "kernel_image_path": stage.kernel,
                 "initrd_path": stage.initramfs,
-                "boot_args": job.cmdline(&format!("{} {NO_KEYBOARD}", stage.cmdline())),
+                "boot_args": job.cmdline(&format!("{} {NO_KEYBOARD}", stage.subject.cmdline)),
             },
             "machine-config": { "vcpu_count": settings.cpus, "mem_size_mib": settings.memory_mib },
             "drives": [{

@@ -22,7 +22,7 @@ impl Runtime for Qemu {
         if stage.subject.has_kvm {
             command.args(ON_KVM.split_whitespace()).arg("-smp").arg(settings.cpus.to_string());
             command.arg("-m").arg(format!("{}M", settings.memory_mib));
-            command.arg("-append").arg(job.cmdline(&stage.cmdline()));
+            command.arg("-append").arg(job.cmdline(&stage.subject.cmdline));
         } else {
             let (cmdline, machine) =
                 stage.subject.emulated_machine.split_last().context("no machine")?;

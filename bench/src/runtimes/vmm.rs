@@ -22,7 +22,7 @@ pub(super) struct Vmm;
 
 impl Runtime for Vmm {
     fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let cmdline = job.cmdline(&stage.cmdline());
+        let cmdline = job.cmdline(&stage.subject.cmdline);
         let start = |kernel, initramfs| Start::Boot { kernel, initramfs, cmdline };
         process(stage, [&stage.kernel, &stage.initramfs], start)
     }

@@ -25,10 +25,12 @@ pub(crate) const SCRATCH_DISK: &str = "scratch";
 /// That of the driver layer.
 pub(crate) const DRIVER_DISK: &str = "driver";
 
+/// The command line of a guest's kernel.
+///
 /// A panic or a reboot ends the VM at once. The rest skips probes for what is not there, the
 /// clearing of kernel memory, which has one tenant, the patching of each lock for a lone CPU, and
 /// the thousands of files in /sys/kernel/slab, whose initcall has had two names.
-const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr_uarts=1 \
+pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr_uarts=1 \
     swiotlb=noforce no_timer_check init_on_alloc=0 noreplace-smp \
     initcall_blacklist=slab_sysfs_init,slab_late_init \
     cryptomgr.notests tsc=reliable rcupdate.rcu_expedited=1";
