@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bodies;
+mod broker;
 mod files;
 mod layers;
 mod paths;
@@ -19,6 +20,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 pub use bodies::bodies;
+pub use broker::{answers, hello, requests};
 pub use casemate_vmm::fuzz::{pci, virtqueues, vsock};
 pub use files::files;
 pub use layers::layers;

@@ -38,4 +38,7 @@ macro_rules! targets {
     )*};
 }
 
-targets!(bodies, files, layers, paths, pci, protocol, record, virtqueues, vsock);
+targets!(
+    answers, bodies, files, hello, layers, paths, pci, protocol, record, requests, virtqueues,
+    vsock
+);

@@ -17,7 +17,7 @@ use crate::http::Web;
 use crate::tls;
 use crate::traffic::{Refusal, allow, reply};
 pub use dial::{Dialer, Stop};
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub use network::Resolving;
 pub use network::{HostResolver, Resolver};
 

@@ -1,0 +1,73 @@
+//! The whole broker, between a guest and a server on loopback.
+
+mod answers;
+mod hello;
+mod requests;
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use casemate_broker::rig::{Broker, Chunked, Events, Setup, THREAD};
+use casemate_protocol::briefing::{Loan, Secret};
+
+pub use answers::answers;
+pub use hello::hello;
+pub use requests::requests;
+
+/// In both cases, so that no folding of other text can make it.
+const SECRET: &str = "sk-Real-Secret-0123";
+const PLACEHOLDER: &str = "casemate0123456789a";
+
+/// tokio catches a panic in a task. The real broker would abort.
+static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+
+/// One broker serves all of a target's inputs, as it does all of a guest's connections.
+struct Scene {
+    broker: Broker,
+    events: Events,
+    server: TcpListener,
+}
+
+impl Scene {
+    /// Each of `rules` is the rest of a rule for `a.test:80`, and may name the credential `key`.
+    fn new(rules: &[&str]) -> Self {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            HAS_PANICKED.fetch_or(std::thread::current().name() == Some(THREAD), Ordering::SeqCst);
+            usual(panic);
+        }));
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = server.local_addr().unwrap();
+        let rule = format!("[[egress]]\nhost = 'a.test'\nports = [80]\nconnect_to = '{address}'");
+        let rules = String::from_iter(rules.iter().map(|rest| format!("{rule}\n{rest}\n")));
+        let loans = vec![Loan {
+            name: "key".into(),
+            placeholder: PLACEHOLDER.into(),
+            secret: Secret::new(SECRET.into()),
+            lifetime: None,
+        }];
+        let policy = format!("[credentials.key]\n{rules}");
+        let broker = Setup { policy, loans, ..Setup::default() }.start();
+        Self { events: broker.record_all(), broker, server }
+    }
+
+    /// A new connection, on which the guest has sent these pieces. The broker may reset it early.
+    fn send<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) -> Chunked {
+        let mut guest = self.broker.open("a.test", 80);
+        let _ = pieces.into_iter().try_for_each(|piece| guest.write_all(piece));
+        guest
+    }
+}
+
+/// Half-closes, and gives all that the guest hears until an end or a reset.
+fn hear_out(mut guest: Chunked) -> Vec<u8> {
+    let mut heard = Vec::new();
+    let _ = (guest.half_close(), guest.read_to_end(&mut heard));
+    assert!(!HAS_PANICKED.swap(false, Ordering::SeqCst), "a task panicked");
+    heard
+}
+
+fn has_secret(bytes: &[u8]) -> bool {
+    bytes.windows(SECRET.len()).any(|part| part == SECRET.as_bytes())
+}

@@ -1,0 +1,130 @@
+//! The guest's one way out. It decides each request by policy, has the supervisor record the
+//! decision, and only then acts.
+//!
+//! Its standard input is a [`Briefing`], as JSON.
+#![forbid(unsafe_code)]
+
+mod amend;
+mod canaries;
+mod credentials;
+mod egress;
+mod gate;
+mod http;
+mod ingress;
+mod peer;
+mod recorder;
+mod relay;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod rig;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod traffic;
+mod warrant;
+
+use std::io::{self, Read};
+use std::os::fd::{OwnedFd, RawFd};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use casemate_jailer::inherited;
+use casemate_policy::Policy;
+use casemate_protocol::briefing::Briefing;
+use casemate_protocol::frame::{self, Message};
+use casemate_protocol::handoff;
+use casemate_protocol::permit::Permit;
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::UnixStream;
+
+use canaries::Canaries;
+use credentials::Vault;
+use egress::{Dialer, Egress, HostResolver, Resolver};
+use gate::{CONNECTION_LIMIT, Gate};
+use http::Web;
+use ingress::Ingress;
+use recorder::Recorder;
+use tls::{Authority, Trust};
+use traffic::Traffic;
+
+/// The most names that are being resolved at once. Each takes a thread.
+const RESOLVER_THREADS: usize = 16;
+
+/// The whole program.
+pub fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("{error:#}");
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<()> {
+    let mut briefing = Vec::new();
+    io::stdin().read_to_end(&mut briefing)?;
+    // The parser's own error could quote a secret.
+    let briefing = serde_json::from_slice(&briefing).ok().context("cannot read its briefing")?;
+
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_all().max_blocking_threads(RESOLVER_THREADS).build()?;
+    let result =
+        runtime.block_on(serve(briefing, inherited, Box::new(HostResolver), CONNECTION_LIMIT));
+    runtime.shutdown_background();
+    result
+}
+
+/// Returns when the VMM has gone. `take` gives each descriptor that the briefing names.
+async fn serve(
+    briefing: Briefing<Policy>,
+    mut take: impl FnMut(RawFd) -> io::Result<OwnedFd>,
+    resolver: Box<dyn Resolver>,
+    connection_limit: u16,
+) -> Result<()> {
+    let Briefing { policy, guest, recorder, renewals, attestations, permit, .. } = briefing;
+    let Briefing { canaries, published, loans, authorities, proxies, signer, .. } = briefing;
+    let permit = Permit(take(permit)?);
+    let listeners =
+        published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
+    let listeners = listeners.collect::<io::Result<_>>()?;
+    let mut stream = |number| asynchronous(take(number)?.into());
+    let ingress = Ingress::new(listeners, briefing.listeners.map(&mut stream).transpose()?)?;
+    let traffic = Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy));
+    let canaries = Canaries::new(&traffic.policy.get(), &canaries, traffic.clone());
+    let dialer = Arc::new(Dialer::new(canaries, traffic.clone(), resolver, &proxies)?);
+    let trust = Arc::new(Trust::default());
+    trust.add(authorities)?;
+    tokio::spawn(amend::attest(traffic.clone(), stream(attestations)?));
+    tokio::spawn(amend::amend(traffic.clone(), trust.clone(), stream(briefing.amendments)?));
+    let vault = Vault::new(loans, permit, stream(renewals)?);
+    let web = Web::new(dialer.clone(), Authority::new(signer)?, trust, vault);
+    let gate =
+        Arc::new(Gate::new(traffic, Egress::new(dialer, web.into()), ingress, connection_limit));
+
+    // It is no stream, but tokio is only asked when it is readable.
+    let channel = stream(guest)?;
+    loop {
+        let next = channel.async_io(Interest::READABLE, || handoff::accept(&channel));
+        let Some((port, guest)) = next.await.context("cannot take a connection from the VMM")?
+        else {
+            gate.stop().await;
+            return Ok(());
+        };
+        gate.admit(port, asynchronous(guest)?).await?;
+    }
+}
+
+fn asynchronous(stream: std::os::unix::net::UnixStream) -> io::Result<UnixStream> {
+    stream.set_nonblocking(true)?;
+    UnixStream::from_std(stream)
+}
+
+async fn read_frame<M: Message>(from: &mut UnixStream) -> io::Result<M> {
+    let mut prefix = [0; 4];
+    from.read_exact(&mut prefix).await?;
+    let mut body = vec![0; frame::length::<M>(prefix)?];
+    from.read_exact(&mut body).await?;
+    frame::decode(&body)
+}
+
+/// A panic aborts the broker, so no lock is ever left poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
