@@ -40,6 +40,9 @@ enum Task {
     },
     /// Run the long tests: hundreds of sandboxes, kills and connections
     Soak {
+        /// Run them on our VMM in the lab
+        #[arg(long)]
+        lab: bool,
         /// Run only those whose names contain this
         filter: Option<String>,
     },
@@ -81,7 +84,7 @@ fn main() -> ExitCode {
     let result = setup::prepare(&tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
-        Task::Soak { filter } => test::soak(&casemate, filter.as_deref()).map(|()| 0),
+        Task::Soak { lab, filter } => test::soak(&casemate, lab, filter.as_deref()).map(|()| 0),
         Task::Fuzz { seconds, filter } => fuzz::run(seconds, filter.as_deref()).map(|()| 0),
         Task::Package => package::run(&casemate).map(|()| 0),
         Task::Bench { bench } => bench::run(&casemate, bench.unwrap_or(Bench::Images)).map(|()| 0),

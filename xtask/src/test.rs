@@ -11,7 +11,6 @@ use std::process::{Child, Command};
 use anyhow::{Context, Result, ensure};
 use casemate_images::{Flavor, KERNEL_BUILD_PACKAGES};
 use rustix::process::{Pid, Signal, kill_process};
-use rustix::process::{Resource, Rlimit};
 use tempfile::TempDir;
 
 use crate::lab::{self, Lab};
@@ -79,21 +78,22 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     lab.finish()
 }
 
-/// The long runs, one at a time, on the best engine that there is.
-pub fn soak(casemate: &Casemate, filter: Option<&str>) -> Result<()> {
-    let engine = if casemate.check("engine.kvm").is_ok() { "kvm" } else { "emulated" };
+/// The long runs, one at a time, in the lab or on the best engine that there is.
+pub fn soak(casemate: &Casemate, in_lab: bool, filter: Option<&str>) -> Result<()> {
+    let engine = if in_lab || casemate.check("engine.kvm").is_ok() { "kvm" } else { "emulated" };
+    casemate.cache().distribution_kernel(Flavor::Cloud)?;
     let suite =
         Suite::build("soak", filter, "CASEMATE_TEST_IMAGE", test_image::prepare(casemate)?)?;
     say(&format!("tests/soak, on the {engine} engine"));
     // The servers hold as many connections as the guest does.
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    let mut command = Command::new("env");
-    must(
-        command
-            .args(suite.arguments(casemate, Some(engine)))
-            .args(["--test-threads=1", "--nocapture"]),
-    )
+    let script = r#"ulimit -n "$(ulimit -H -n)" && exec env "$@" --test-threads=1 --nocapture"#;
+    let mut command = Vec::from(["sh", "-c", script, "sh"].map(OsString::from));
+    command.extend(suite.arguments(casemate, Some(engine)));
+    if !in_lab {
+        return must(Command::new(&command[0]).args(&command[1..]));
+    }
+    ensure!(Lab::start(casemate, &command, false)?.finish()? == 0, "tests/soak failed in the lab");
+    Ok(())
 }
 
 /// The init that misbehaves. It is static, as it runs where there is no C library.
