@@ -168,6 +168,7 @@ impl Broker {
     pub fn record_all(&self) -> Events {
         let ((events, recorded), mut supervisor) =
             (mpsc::channel(), self.supervisor.try_clone().unwrap());
+        supervisor.set_read_timeout(None).unwrap();
         std::thread::spawn(move || {
             while let Ok(Some(event)) = frame::read::<Crossing>(&supervisor) {
                 let _ =
@@ -203,7 +204,10 @@ impl Read for Chunked {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left == 0 {
             let mut prefix = [0; 4];
-            self.guest.read_exact(&mut prefix).or(Err(io::ErrorKind::ConnectionReset))?;
+            self.guest.read_exact(&mut prefix).map_err(|error| {
+                assert_ne!(error.kind(), io::ErrorKind::WouldBlock, "the broker hangs");
+                io::ErrorKind::ConnectionReset
+            })?;
             self.left = u32::from_le_bytes(prefix) as usize;
         }
         let most = buffer.len().min(self.left);

@@ -85,9 +85,11 @@ pub fn soak(casemate: &Casemate, in_lab: bool, filter: Option<&str>) -> Result<(
     let suite =
         Suite::build("soak", filter, "CASEMATE_TEST_IMAGE", test_image::prepare(casemate)?)?;
     say(&format!("tests/soak, on the {engine} engine"));
-    // The servers hold as many connections as the guest does.
-    let script = r#"ulimit -n "$(ulimit -H -n)" && exec env "$@" --test-threads=1 --nocapture"#;
-    let mut command = Vec::from(["sh", "-c", script, "sh"].map(OsString::from));
+    // The servers hold as many connections as the guest does. The lab starts with Linux's own low
+    // limit, and gets systemd's.
+    let most = if in_lab { "524288" } else { "$(ulimit -H -n)" };
+    let script = format!(r#"ulimit -n {most} && exec env "$@" --test-threads=1 --nocapture"#);
+    let mut command = Vec::from(["sh", "-c", &script, "sh"].map(OsString::from));
     command.extend(suite.arguments(casemate, Some(engine)));
     if !in_lab {
         return must(Command::new(&command[0]).args(&command[1..]));

@@ -5,30 +5,39 @@ use std::net::{IpAddr, Shutdown};
 
 use super::{Scene, hear_out};
 
-/// A lenient server finds no other host's name in what reaches it. An input's first byte is the size
-/// of the pieces that the rest is sent in.
+/// A lenient server finds no other host's name in the first hello that reaches it. An input's first
+/// byte is the size of the pieces that the rest is sent in.
 pub fn hello(data: &[u8]) {
     thread_local! {
-        static SCENE: Scene = Scene::new(&["protocol = 'tcp'"]);
+        static SCENE: Scene = {
+            let scene = Scene::new(&["protocol = 'tcp'"]);
+            // A broker that refused everything would pass all other checks.
+            let own = &include_bytes!("../../inputs/hello/own")[1..];
+            assert_eq!(relayed(&scene, own, 1), own);
+            scene
+        };
     }
     let [size, sent @ ..] = data else { return };
-    SCENE.with(|scene| {
-        let mut guest = scene.send(sent.chunks(usize::from(*size) * 8 + 1));
-        let (mut client, mut got) = (scene.server.accept().unwrap().0, Vec::new());
-        let _ = (client.shutdown(Shutdown::Write), guest.half_close());
-        let _ = client.read_to_end(&mut got);
-        hear_out(guest);
-        scene.events.0.try_iter().for_each(drop);
+    let got = SCENE.with(|scene| relayed(scene, sent, usize::from(*size) * 8 + 1));
+    assert!(sent.starts_with(&got));
+    let mut names = Vec::new();
+    find_names(&handshake(&got), &mut names);
+    for name in names {
+        let is_own = ["a.test", "a.test."].iter().any(|own| name.eq_ignore_ascii_case(own));
+        // An address is no name (RFC 6066, 3), though some clients send one.
+        assert!(is_own || name.parse::<IpAddr>().is_ok(), "{name:?}");
+    }
+}
 
-        assert!(sent.starts_with(&got));
-        let mut names = Vec::new();
-        find_names(&handshake(&got), &mut names);
-        for name in names {
-            let is_own = ["a.test", "a.test."].iter().any(|own| name.eq_ignore_ascii_case(own));
-            // An address is no name (RFC 6066, 3), though some clients send one.
-            assert!(is_own || name.parse::<IpAddr>().is_ok(), "{name:?}");
-        }
-    });
+/// What the server gets.
+fn relayed(scene: &Scene, sent: &[u8], piece: usize) -> Vec<u8> {
+    let mut guest = scene.send(sent.chunks(piece));
+    let (mut client, mut got) = (scene.server.accept().unwrap().0, Vec::new());
+    let _ = (client.shutdown(Shutdown::Write), guest.half_close());
+    let _ = client.read_to_end(&mut got);
+    hear_out(guest);
+    scene.events.0.try_iter().for_each(drop);
+    got
 }
 
 /// What the whole records of the handshake hold, with others skipped (RFC 8446, 5.1).

@@ -8,8 +8,9 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use casemate_broker::rig::{Broker, Chunked, Events, Setup, THREAD};
+use casemate_broker::rig::{Broker, Chunked, Events, PATIENCE, Setup, THREAD};
 use casemate_protocol::briefing::{Loan, Secret};
+use rustix::net::sockopt;
 
 pub use answers::answers;
 pub use hello::hello;
@@ -17,6 +18,9 @@ pub use requests::requests;
 
 /// In both cases, so that no folding of other text can make it.
 const SECRET: &str = "sk-Real-Secret-0123";
+/// What base64 always makes of it, at each of the three places where it can start.
+const IN_BASE64: [&str; 3] =
+    ["c2stUmVhbC1TZWNyZXQtMDEyM", "NrLVJlYWwtU2VjcmV0LTAxMj", "zay1SZWFsLVNlY3JldC0wMTIz"];
 const PLACEHOLDER: &str = "casemate0123456789a";
 
 /// tokio catches a panic in a task. The real broker would abort.
@@ -38,6 +42,8 @@ impl Scene {
             usual(panic);
         }));
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        // It holds for `accept`, and for each connection that this gives.
+        sockopt::set_socket_timeout(&server, sockopt::Timeout::Recv, PATIENCE).unwrap();
         let address = server.local_addr().unwrap();
         let rule = format!("[[egress]]\nhost = 'a.test'\nports = [80]\nconnect_to = '{address}'");
         let rules = String::from_iter(rules.iter().map(|rest| format!("{rule}\n{rest}\n")));
@@ -69,5 +75,6 @@ fn hear_out(mut guest: Chunked) -> Vec<u8> {
 }
 
 fn has_secret(bytes: &[u8]) -> bool {
-    bytes.windows(SECRET.len()).any(|part| part == SECRET.as_bytes())
+    let is_there = |form: &&str| bytes.windows(form.len()).any(|part| part == form.as_bytes());
+    [SECRET].iter().chain(&IN_BASE64).any(is_there)
 }

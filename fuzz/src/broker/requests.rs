@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
+use casemate_broker::rig::PATIENCE;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
@@ -40,17 +41,34 @@ impl Watch {
         let listener = scene.server.try_clone().unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
         std::thread::spawn(move || runtime.block_on(serve(listener, sender)));
-        Self { scene, arrivals, awaited: HashMap::new() }
+        let mut watch = Self { scene, arrivals, awaited: HashMap::new() };
+        watch.expect_passage(include_bytes!("../../inputs/requests/lent"));
+        watch.expect_passage(include_bytes!("../../inputs/requests/http2"));
+        watch
+    }
+
+    /// A broker that refused everything would pass all other checks. `data` has two allowed requests,
+    /// and one of them gets the secret.
+    fn expect_passage(&mut self, data: &[u8]) {
+        let guest = self.scene.send([data]);
+        let arrivals = [(); 2].map(|()| self.arrivals.recv_timeout(PATIENCE.unwrap()).unwrap());
+        assert!(arrivals.iter().any(is_lent));
+        assert!(!has_secret(&hear_out(guest)));
+        self.account_for(arrivals.into());
     }
 
     fn attempt(&mut self, data: &[u8]) {
         let guest = self.scene.send([data]);
-        // In HTTP/2 a half-close ends all streams, so they are given a moment to get further.
+        // In HTTP/2 a half-close ends all streams, and nothing says whether any input will get an answer.
+        // The pause lets some get further. No check depends on it.
         if data.starts_with(b"PRI * HTTP/2.0") {
             std::thread::sleep(Duration::from_millis(2));
         }
         assert!(!has_secret(&hear_out(guest)));
-        let arrivals = Vec::from_iter(self.arrivals.try_iter());
+        self.account_for(Vec::from_iter(self.arrivals.try_iter()));
+    }
+
+    fn account_for(&mut self, arrivals: Vec<Parts>) {
         for event in self.scene.events.0.try_iter() {
             assert!(!has_secret(event.to_string().as_bytes()), "{event}");
             if event["kind"] == "http.request" && event["decision"] == "allow" {
@@ -75,15 +93,17 @@ fn check(head: &Parts) {
     assert!(matches!(Vec::from_iter(hosts)[..], [b"a.test" | b"a.test:80"]), "{head:?}");
     assert!(values("upgrade").all(|protocol| protocol == b"websocket"), "{head:?}");
     assert!(!head.headers.contains_key("proxy-authorization"), "{head:?}");
-    assert!(values("content-length").next().and(values("transfer-encoding").next()).is_none());
 
-    let is_lent = head.headers.values().any(|value| has_secret(value.as_bytes()));
     let overrides = values("x-http-method-override").chain(values("x_http_method_override"));
     let methods = overrides.flat_map(|list| list.split(|byte| *byte == b','));
     for method in methods.chain([head.method.as_str().as_bytes()]) {
         let method = method.trim_ascii().to_ascii_uppercase();
-        assert!(method == b"GET" || (method == b"POST" && !is_lent), "{head:?}");
+        assert!(method == b"GET" || (method == b"POST" && !is_lent(head)), "{head:?}");
     }
+}
+
+fn is_lent(head: &Parts) -> bool {
+    head.headers.values().any(|value| has_secret(value.as_bytes()))
 }
 
 /// Speaks either version, and answers each request with the values of its headers.

@@ -34,7 +34,7 @@ impl<R: Read> Read for Xz<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).map_err(|error| match error.kind() {
             ErrorKind::OutOfMemory => io::Error::other(format!(
-                "its xz window is over the limit of {} MiB: compress it with a smaller one",
+                "there is no room for its xz window, whose limit is {} MiB: use a smaller one",
                 WINDOW >> 20
             )),
             _ => error,

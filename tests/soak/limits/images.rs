@@ -160,7 +160,7 @@ fn of_a_window() {
         let (start, layer) = ([0x28, 0xb5, 0x2f, 0xfd, 0, u8::try_from(window).unwrap()], layer());
         [&start, &(layer.len() << 3 | 1).to_le_bytes()[..3], &layer].concat()
     });
-    let refused = "window is over the limit of 128 MiB";
+    let refused = "xz window, whose limit is 128 MiB";
     import("xz window MiB", vec![(128, WORKS), (192, refused), (1536, refused)], |mib| {
         let user = User::new();
         let args = ["--stdout", &format!("--lzma2=dict={mib}MiB,mf=hc3"), &user.file("l", layer())];

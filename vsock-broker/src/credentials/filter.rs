@@ -103,7 +103,7 @@ impl Filter {
         let rest = match std::mem::replace(&mut self.form, Form::Plain) {
             Form::Gzip(decoder) if self.has_input => decoder.finish()?,
             Form::Deflate(decoder) if self.has_input => decoder.finish()?,
-            Form::Grpc { prefix, .. } => prefix,
+            // Part of a gRPC prefix is dropped: it could be the end of a secret.
             _ => Vec::new(),
         };
         Ok(self.scrubber.feed(&rest, true))

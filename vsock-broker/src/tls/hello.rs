@@ -41,7 +41,7 @@ pub fn screen(host: &Host, refuse: impl Fn(&Refusal)) -> impl FnMut(&[u8]) -> io
             }
             match acceptor.accept() {
                 Ok(None) => {}
-                Ok(Some(_)) if server_names(start).is_none_or(|count| count > 1) => {
+                Ok(Some(_)) if has_one_name_at_most(start) != Some(true) => {
                     break Some(unreadable());
                 }
                 Ok(Some(hello)) => break mismatch(host, hello.client_hello().server_name()),
@@ -52,9 +52,9 @@ pub fn screen(host: &Host, refuse: impl Fn(&Refusal)) -> impl FnMut(&[u8]) -> io
     }
 }
 
-/// How many entries a hello's list of server names has (RFC 6066, 3). rustls reads no further than one
-/// of an unknown kind, and a server may find another host after it.
-fn server_names(mut records: &[u8]) -> Option<usize> {
+/// Whether a hello's list of server names ends with its first entry (RFC 6066, 3). rustls reads no
+/// further than an entry of an unknown kind, and a server may find another host after it.
+fn has_one_name_at_most(mut records: &[u8]) -> Option<bool> {
     let mut handshake = Vec::new();
     while let Some((head, content)) = field(&mut records, 3, 2) {
         handshake.extend(if head.starts_with(&[22]) { content } else { &[] });
@@ -66,9 +66,11 @@ fn server_names(mut records: &[u8]) -> Option<usize> {
     }
     let mut extensions = field(&mut hello, 0, 2)?.1;
     let mut extensions = std::iter::from_fn(|| field(&mut extensions, 2, 2));
-    let Some((_, mut names)) = extensions.find(|(kind, _)| *kind == [0, 0]) else { return Some(0) };
+    let Some((_, mut names)) = extensions.find(|(kind, _)| *kind == [0, 0]) else {
+        return Some(true);
+    };
     let mut list = field(&mut names, 0, 2)?.1;
-    Some(std::iter::from_fn(|| field(&mut list, 1, 2)).count())
+    field(&mut list, 1, 2).map(|_| list.is_empty())
 }
 
 /// Takes `fixed` bytes, and then as many as a length of `width` bytes says.
