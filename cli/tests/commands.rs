@@ -150,6 +150,26 @@ fn one_runs_record_does_not_verify_as_anothers() {
 }
 
 #[test]
+fn a_changed_policy_is_not_shown_before_its_event_is_signed() {
+    const POLICY: &str = "blobs/eb52f67e46f0f40841d3bd5144c4187d8df978a14bde6b7586a67ce1ab27d51d";
+    let (home, fixture) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES).join("record-v1"));
+    // As in a run's first second: there are events, and the checkpoint covers none.
+    let (young, key) = (home.path().join("young"), casemate_evidence::SigningKey::generate());
+    fs::create_dir(&young).unwrap();
+    casemate_evidence::Log::create(&young, "0effd6381838a0a3", key.unwrap()).unwrap();
+    for name in ["events.jsonl", POLICY] {
+        fs::copy(fixture.join(name), young.join(name)).unwrap();
+    }
+    let show = || casemate(home.path(), &["policy", "show", young.to_str().unwrap()]);
+    assert!(matches!(show(), (0, text) if text.contains("allowed.test")));
+
+    let stored = fs::read_to_string(young.join(POLICY)).unwrap();
+    fs::write(young.join(POLICY), stored.replace("allowed.test", "another.test")).unwrap();
+    let (code, text) = show();
+    assert!(code == 2 && text.contains("broken"), "{text}");
+}
+
+#[test]
 fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
     const RESULT: &str = "../../../bench/fixtures/result-v1.json";
     for (flags, text) in [

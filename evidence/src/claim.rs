@@ -135,9 +135,7 @@ pub fn assess(folder: &Path, record: &Verification) -> io::Result<Assessment> {
 
 /// That of the policy's collector, in seconds.
 fn max_lag(folder: &Path, policy: &str) -> i64 {
-    let blob = crate::blob(folder, policy).map(io::BufReader::new).ok();
-    let policy: Option<serde_json::Value> =
-        blob.and_then(|blob| serde_json::from_reader(blob).ok());
+    let policy = crate::stored_policy::<serde_json::Value>(folder, policy).ok();
     policy.and_then(|policy| policy["collector"]["max_lag"]["secs"].as_i64()).unwrap_or(0)
 }
 

@@ -34,7 +34,7 @@ pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};
 pub use log::Log;
 pub use oversight::{Containment, Oversight, Sighting, Whereabouts};
-pub use read::{blob, entries, events, export};
+pub use read::{blob, entries, events, export, stored_policy};
 pub use register::{Assumption, CLAIM, Entry, INSIDE, OUTSIDE, Owner, REGISTER, Settled};
 pub use replica::{Refusal, Replica};
 pub use secret::encodings;

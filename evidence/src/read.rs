@@ -5,8 +5,14 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::iter;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
 use crate::WITNESSED_FILE;
 use crate::{BLOBS_FOLDER, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
+
+/// The longest policy that is read back from a record.
+const POLICY_LIMIT: u64 = 64 << 20;
 
 /// The complete events in a record as JSON, not verified.
 pub fn events(folder: &Path) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
@@ -26,6 +32,20 @@ pub fn blob(folder: &Path, name: &str) -> io::Result<File> {
     let digest = name.strip_prefix("sha256:").and_then(|text| hex::decode(text).ok());
     let digest = digest.filter(|digest| digest.len() == 32).ok_or(ErrorKind::NotFound)?;
     open(&folder.join(BLOBS_FOLDER).join(hex::encode(digest)))
+}
+
+/// The policy that an event names. It is held against its digest here, since [`crate::verify`] does
+/// that only once a checkpoint covers the event.
+pub fn stored_policy<T: DeserializeOwned>(folder: &Path, name: &str) -> io::Result<T> {
+    let (file, mut bytes) = (blob(folder, name)?, Vec::new());
+    if file.metadata()?.len() > POLICY_LIMIT {
+        return Err(io::Error::other("it is past the limit of 64 MiB"));
+    }
+    file.take(POLICY_LIMIT).read_to_end(&mut bytes)?;
+    if name != format!("sha256:{}", hex::encode(Sha256::digest(&bytes))) {
+        return Err(io::Error::other("its record is broken: the stored policy was changed"));
+    }
+    Ok(serde_json::from_slice(&bytes)?)
 }
 
 /// Puts a small file in place whole, or not at all.

@@ -1,7 +1,6 @@
 //! What a run has been granted, by its record.
 
 use std::collections::BTreeMap;
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,8 +11,6 @@ use serde_json::Value;
 
 use crate::events::text::plain;
 use crate::record;
-
-const POLICY_LIMIT: u64 = 64 << 20;
 
 /// The events are as the record has them.
 #[derive(Default)]
@@ -50,11 +47,8 @@ impl Standing {
             }
         }
         let name = plain(&this.changes.last().unwrap_or(&this.start)["policy"]);
-        let read = || {
-            let blob = casemate_evidence::blob(&folder, &name)?.take(POLICY_LIMIT);
-            anyhow::Ok(serde_json::from_reader(BufReader::new(blob))?)
-        };
-        this.policy = read().with_context(|| format!("cannot read the policy of {run}"))?;
+        this.policy = casemate_evidence::stored_policy(&folder, &name)
+            .with_context(|| format!("cannot read the policy of {run}"))?;
         Ok(Self { folder, ..this })
     }
 }

@@ -1,7 +1,7 @@
 //! What a run did, gathered from its record in bounded memory.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::path::Path;
 
 use serde_json::Value;
@@ -12,7 +12,6 @@ use crate::events::text::plain;
 const LIST_LIMIT: usize = 1000;
 /// The timeline has from half this many columns to this many.
 pub const COLUMNS: usize = 128;
-const POLICY_LIMIT: u64 = 16 << 20;
 /// The most policies that are shown after the first.
 const LATER_LIMIT: usize = 16;
 
@@ -60,10 +59,8 @@ impl Activity {
         for event in casemate_evidence::entries(folder)? {
             activity.note(event?);
         }
-        let policy = |event: &Value| {
-            let blob = casemate_evidence::blob(folder, &plain(&event["policy"])).ok()?;
-            serde_json::from_reader(BufReader::new(blob.take(POLICY_LIMIT))).ok()
-        };
+        let policy =
+            |event: &Value| casemate_evidence::stored_policy(folder, &plain(&event["policy"]));
         for (event, own) in &mut activity.later_policies {
             *own = policy(event).unwrap_or_default();
         }

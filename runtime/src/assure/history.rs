@@ -73,9 +73,7 @@ impl History {
                     .flatten()
                     .filter_map(address)
                     .collect();
-                let policy =
-                    casemate_evidence::blob(folder, &text("policy")).map(io::BufReader::new).ok();
-                let policy = policy.and_then(|blob| serde_json::from_reader(blob).ok());
+                let policy = casemate_evidence::stored_policy(folder, &text("policy")).ok();
                 self.has_credentials = policy.is_none_or(|policy: casemate_policy::Policy| {
                     policy.credentials().values().any(|own| own.from.is_some())
                 });
