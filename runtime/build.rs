@@ -44,6 +44,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
     cargo.env("CARGO_BUILD_BUILD_DIR", &build).env_remove("RUSTC_WORKSPACE_WRAPPER");
+    // It differs for each profile, and ring is built again whenever it changes.
+    cargo.env_remove("OUT_DIR");
     if !cargo.status()?.success() {
         return Err("cannot build the embedded programs".into());
     }
