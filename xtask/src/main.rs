@@ -1,6 +1,7 @@
 //! `cargo xtask`: set-up, the demo, the tests, fuzzing, the benchmarks, the lab and the packages.
 #![forbid(unsafe_code)]
 
+mod background;
 mod bench;
 mod clients_image;
 mod demo;

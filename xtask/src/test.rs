@@ -3,16 +3,15 @@
 //! The lab takes longest and has one core, so all else runs beside it.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use casemate_images::{Flavor, KERNEL_BUILD_PACKAGES};
-use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
+use crate::background::Background;
 use crate::lab::{self, Lab};
 use crate::setup::{Casemate, as_root, build, cargo};
 use crate::{checkout, clients_image, lab_choice, must, orchestrators, python, say, test_image};
@@ -42,7 +41,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     // A few tests boot this one whichever is in use, and the lab cannot download it.
     casemate.cache().distribution_kernel(Flavor::Cloud)?;
     // Downloads, image builds and linking leave a core idle, so all that boots no guest goes here.
-    let kernel = all.then(|| KernelBuild::start(casemate)).transpose()?;
+    let kernel = all.then(|| build_kernel(casemate)).transpose()?;
     let image = test_image::prepare(casemate)?;
     let mut end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
     // Devices are bound only in the lab, even where KVM works.
@@ -51,19 +50,27 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let hostile = Suite::build("hostile", filter, "CASEMATE_TEST_ROGUE", rogue()?)?;
     let python = if all { python::prepare()? } else { PathBuf::new() };
     let others = all.then(|| others_programs(casemate, filter)).transpose()?;
-    kernel.map(KernelBuild::finish).transpose()?;
+    let compiling = filter.is_none().then(compile_unit_tests).transpose()?;
+    kernel.map(Background::finish).transpose()?;
 
-    let in_lab = [&end_to_end, &devices, &hostile];
-    let lab = InLab::start(casemate, &in_lab[usize::from(has_kvm)..], all)?;
-    if filter.is_none() {
+    // With `--all` there is a second lab, and the two end at about the same time if it has the devices.
+    let in_lab = [(&end_to_end, !has_kvm), (&devices, !all), (&hostile, true)];
+    let in_lab = Vec::from_iter(in_lab.into_iter().filter_map(|(own, is_in)| is_in.then_some(own)));
+    let lab = InLab::start(casemate, &in_lab, all)?;
+    if let Some(compiling) = compiling {
+        compiling.finish()?;
         say("the unit tests");
-        must(cargo().args(["test", "--workspace", "--locked"]).env("CARGO_INCREMENTAL", "0"))?;
+        must(&mut unit_tests())?;
     }
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
     end_to_end.left_out = &[ON_OUR_VMM];
     end_to_end.run(casemate, Some("emulated"))?;
     end_to_end.left_out = &[];
+    let second_lab = others.as_ref().map(|[clients, nodes]| {
+        InLab::start(casemate, &[clients, &devices, nodes][usize::from(has_kvm)..], all)
+    });
+    let second_lab = second_lab.transpose()?;
     hostile.run(casemate, Some("emulated"))?;
     let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
     review.left_out = if all { &[] } else { &OTHER_READERS };
@@ -75,6 +82,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     if has_kvm {
         end_to_end.run(casemate, Some("kvm"))?;
     }
+    second_lab.map(InLab::finish).transpose()?;
     lab.finish()
 }
 
@@ -116,38 +124,31 @@ fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[
 
 fn run_others_programs(casemate: &Casemate, has_kvm: bool, suites: [Suite; 2]) -> Result<()> {
     let [clients, mut nodes] = suites;
-    let lab = InLab::start(casemate, &[&clients, &nodes][usize::from(has_kvm)..], true)?;
     (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
         clients.run(casemate, Some(engine))?;
         nodes.run(casemate, Some(engine))?;
     }
-    lab.finish()
+    Ok(())
 }
 
-/// `casemate kernel build`, in the background. Dropping it interrupts it.
-struct KernelBuild(Child);
-
-impl KernelBuild {
-    fn start(casemate: &Casemate) -> Result<Self> {
-        let mut build = Command::new(&casemate.program);
-        build.args(["kernel", "build"]).env("CASEMATE_CACHE", &casemate.cache_folder);
-        Ok(Self(build.stdout(io::stderr()).spawn().context("cannot run casemate")?))
-    }
-
-    fn finish(mut self) -> Result<()> {
-        ensure!(self.0.wait()?.success(), "the small kernel was not built");
-        Ok(())
-    }
+fn build_kernel(casemate: &Casemate) -> Result<Background> {
+    let mut build = Command::new(&casemate.program);
+    build.args(["kernel", "build"]).env("CASEMATE_CACHE", &casemate.cache_folder);
+    Background::start("the small kernel", &mut build)
 }
 
-impl Drop for KernelBuild {
-    fn drop(&mut self) {
-        if let Ok(None) = self.0.try_wait() {
-            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
-            let _ = self.0.wait();
-        }
-    }
+fn unit_tests() -> Command {
+    let mut cargo = cargo();
+    cargo.args(["test", "--workspace", "--locked"]).env("CARGO_INCREMENTAL", "0");
+    cargo
+}
+
+/// It gets only the time that the kernel's build and the lab leave.
+fn compile_unit_tests() -> Result<Background> {
+    let build = Background::start("the unit tests", unit_tests().arg("--no-run"))?;
+    build.give_way();
+    Ok(build)
 }
 
 /// A test target of `tests`, built.
