@@ -193,6 +193,22 @@ pub enum Event {
         /// Whether the guest's kernel killed it, or anything that it started, for lack of memory.
         out_of_memory: bool,
     },
+    /// A credential's source is about to be read again, as its lifetime has passed.
+    #[serde(rename = "credential.renew")]
+    CredentialRenew {
+        /// The credential's name.
+        credential: String,
+        /// `env`, `file` or `command`.
+        from: &'static str,
+    },
+    /// That renewal has failed.
+    #[serde(rename = "credential.fail")]
+    CredentialFail {
+        /// The credential's name.
+        credential: String,
+        /// Why.
+        reason: String,
+    },
     /// Files are about to be copied.
     #[serde(rename = "copy.start")]
     CopyStart {

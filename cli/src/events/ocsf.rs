@@ -10,6 +10,7 @@ const BASE: u64 = 0;
 const FILE: u64 = 1001;
 const PROCESS: u64 = 1007;
 const FINDING: u64 = 2004;
+const ENTITY: u64 = 3004;
 const NETWORK: u64 = 4001;
 const HTTP: u64 = 4002;
 const DNS: u64 = 4003;
@@ -128,6 +129,12 @@ fn classify(event: &Value, run: &str) -> (u64, u64, Value) {
                 OTHER,
                 json!({ "http_request": request, "http_response": response, "traffic": traffic }),
             )
+        }
+        "credential.renew" | "credential.fail" => {
+            let entity = json!({ "name": event["credential"], "type": "Credential" });
+            // Update, with the status Failure.
+            let status = (kind == "credential.fail").then_some(2);
+            (ENTITY, 3, json!({ "entity": entity, "status_id": status }))
         }
         "process.start" => process(1),
         "process.exit" | "process.kill" => process(2),

@@ -94,6 +94,8 @@ pub fn detail(event: &Value) -> String {
         }
         "policy.apply" => field("policy"),
         "credential.use" => format!("#{} {}{why}", field("request"), field("credential")),
+        "credential.renew" => format!("{}, from its {}", field("credential"), field("from")),
+        "credential.fail" => format!("{}: {}", field("credential"), field("reason")),
         "http.response" => format!(
             "#{} {}, {} bytes out, {} in{}",
             field("request"),
