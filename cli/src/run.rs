@@ -141,7 +141,7 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
         policy.folder.clone_from(&here);
     }
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
-    args.credential.iter().try_for_each(|flag| policy.bind(flag))?;
+    args.credential.iter().try_for_each(|flag| bind(&mut policy, flag))?;
     for flag in &args.share {
         policy.share(share::parse("--share", flag)?)?;
     }
@@ -150,6 +150,16 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
     }
     let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
     Ok((policy, files.map(|path| here.join(path)).collect()))
+}
+
+/// With no variable named, it takes the first of the credential's own that the host has set.
+fn bind(policy: &mut Policy, flag: &str) -> Result<()> {
+    let names = policy.credentials().get(flag).map_or(&[][..], |own| &own.guest_env);
+    let flag = match names.iter().position(|name| env::var_os(name).is_some()) {
+        Some(later @ 1..) => format!("{flag}={}", names[later]),
+        _ => flag.into(),
+    };
+    Ok(policy.bind(&flag)?)
 }
 
 pub fn run(home: &Home, args: Args) -> Result<u8> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Locate, Policy};
 
@@ -15,10 +15,36 @@ pub struct Credential {
     pub source: String,
     /// Where the host gets it. With none it is not bound, and the guest gets no placeholder.
     pub from: Option<Source>,
-    /// The guest's variable that holds its placeholder.
-    pub guest_env: Option<String>,
+    /// The guest's environment variables that hold its placeholder.
+    #[serde(default, serialize_with = "Names::write", deserialize_with = "Names::read")]
+    pub guest_env: Vec<String>,
     /// How long one reading of its source is good for.
     pub lifetime: Option<Duration>,
+}
+
+/// One name, or a list.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "give a name, or a list of names")]
+pub(crate) enum Names {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Names {
+    pub(crate) fn list(self) -> Vec<String> {
+        match self {
+            Self::One(name) => vec![name],
+            Self::Many(names) => names,
+        }
+    }
+
+    fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+        Ok(Option::deserialize(from)?.map(Self::list).unwrap_or_default())
+    }
+
+    fn write<S: Serializer>(names: &[String], to: S) -> Result<S::Ok, S::Error> {
+        if names.len() > 1 { names.serialize(to) } else { names.first().serialize(to) }
+    }
 }
 
 /// Where a secret comes from.
@@ -88,7 +114,9 @@ impl Credential {
             self.source = other.source;
         }
         self.from = self.from.take().or(other.from);
-        self.guest_env = self.guest_env.take().or(other.guest_env);
+        if self.guest_env.is_empty() {
+            self.guest_env = other.guest_env;
+        }
         self.lifetime = self.lifetime.or(other.lifetime);
     }
 }

@@ -4,6 +4,7 @@ use humantime::format_duration;
 use serde::Serialize;
 
 use crate::inside::{ActPattern, EMPTY};
+use crate::quiet::Quiet;
 use crate::rule::{Protocol, Rule};
 use crate::share::{Access, Share};
 use crate::{Bait, Capture, Credential, Monitor, Policy};
@@ -36,6 +37,7 @@ impl Policy {
             file,
             folder: _,
             egress,
+            quiet,
             credentials,
             limits,
             shares,
@@ -49,6 +51,10 @@ impl Policy {
         } = self;
         let file = file.as_deref().unwrap_or("default");
         let mut all = Vec::from_iter(egress.iter().map(|rule| self.rule(rule)));
+        all.extend(quiet.iter().map(|Quiet { source, host, requests }| {
+            let says = requests.iter().map(|own| format!("a refusal of {own} is not shown"));
+            Term::new("quiet", source, host.to_string(), says.collect())
+        }));
         all.extend(credentials.iter().map(credential));
         all.extend(shares.iter().map(Share::term));
         for (key, value) in limits.named() {

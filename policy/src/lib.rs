@@ -17,6 +17,7 @@ mod oversight;
 mod pattern;
 mod preset;
 mod query;
+mod quiet;
 mod request;
 mod rule;
 pub mod share;
@@ -36,6 +37,7 @@ pub use inside::{BODY_LIMIT, Content, content_type};
 pub use oversight::{Collector, Monitor};
 pub use pattern::AMBIGUOUS_PATH;
 pub use preset::{PRESETS, preset};
+pub use quiet::QUIET;
 pub use request::{Grant, Request};
 pub use suggest::Suggestions;
 
@@ -62,6 +64,8 @@ pub struct Policy {
     #[serde(default, serialize_with = "lossy")]
     pub folder: PathBuf,
     egress: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    quiet: Vec<quiet::Quiet>,
     #[serde(default)]
     credentials: BTreeMap<String, Credential>,
     #[serde(default)]
@@ -104,13 +108,13 @@ impl Policy {
     }
 
     /// Does what a `--credential NAME[=VARIABLE]` flag does: takes a credential from a variable of
-    /// the host, by default the one that the guest finds it in.
+    /// the host, by default the first that the guest finds it in.
     pub fn bind(&mut self, flag: &str) -> Result<(), ParseError> {
         let (name, variable) = flag.split_once('=').map_or((flag, None), |(a, b)| (a, Some(b)));
         let error = |message: String| ParseError { place: "--credential".into(), message };
         let unknown = || error("no policy or preset that is in use has that credential".into());
         let own = self.credentials.get_mut(name).ok_or_else(unknown)?;
-        let variable = variable.or(own.guest_env.as_deref()).unwrap_or_default();
+        let variable = variable.or(own.guest_env.first().map(String::as_str)).unwrap_or_default();
         own.from = Some(Source::Env(
             credential::variable(variable).map_err(|why| error(format!("it {why}")))?,
         ));
@@ -176,6 +180,7 @@ impl Policy {
         let other = Self::parse(&format!("preset:{name}"), text.as_bytes());
         let other = other.map_err(|error| error.to_string())?;
         self.egress.extend(other.egress);
+        self.quiet.extend(other.quiet);
         for (name, credential) in other.credentials {
             self.credentials.entry(name).or_default().complete(credential);
         }

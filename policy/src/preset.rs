@@ -69,6 +69,6 @@ mod tests {
             Policy::parse("p", b"version = 1\ncredentials.openai.from.file = 'key'").unwrap();
         policy.allow("preset:openai").unwrap();
         assert_eq!(bound(&policy), Some(Source::File("key".into())));
-        assert_eq!(policy.credentials()["openai"].guest_env.as_deref(), Some("OPENAI_API_KEY"));
+        assert_eq!(policy.credentials()["openai"].guest_env, ["OPENAI_API_KEY", "CODEX_API_KEY"]);
     }
 }

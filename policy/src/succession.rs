@@ -50,6 +50,7 @@ impl Policy {
             }
         }
         (after.file, after.egress, after.limits) = (next.file, next.egress, next.limits);
+        after.quiet = next.quiet;
         after.check_ceiling(locate)?;
         let comparison = compare(&self.in_effect(), &after.in_effect(), locate);
         Ok((after, comparison))

@@ -28,9 +28,7 @@ impl Canaries {
                     .find(|share| Path::new(&file.name).starts_with(&share.guest))
                     .map(|share| format!("the share {}", share.guest)),
                 Bait::Env(env) => (policy.credentials().iter())
-                    .find(|(_, own)| {
-                        own.from.is_some() && own.guest_env.as_ref() == Some(&env.name)
-                    })
+                    .find(|(_, own)| own.from.is_some() && own.guest_env.contains(&env.name))
                     .map(|(name, _)| format!("the credential {name}")),
                 Bait::Host(_) => None,
             };

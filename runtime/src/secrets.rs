@@ -42,7 +42,7 @@ pub(crate) struct Secrets {
 struct Held {
     loan: Loan,
     source: Source,
-    guest_env: Option<String>,
+    guest_env: Vec<String>,
 }
 
 impl Secrets {
@@ -88,7 +88,7 @@ impl Secrets {
                 texts.for_each(|text| replace(text, secret, &loan.placeholder));
             }
             command.env.extend(
-                guest_env.as_ref().map(|name| (name.into(), loan.placeholder.clone().into())),
+                guest_env.iter().map(|name| (name.into(), loan.placeholder.clone().into())),
             );
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use casemate_evidence::{Crossing, Decision};
-use casemate_policy::{Denial, Policy};
+use casemate_policy::{Denial, Policy, QUIET};
 use casemate_protocol::egress::Reply;
 use casemate_protocol::frame;
 use tokio::io::AsyncWriteExt;
@@ -38,6 +38,8 @@ pub struct Refusal {
     pub rule: String,
     pub reason: String,
     pub remedy: Option<String>,
+    /// Whether it is of a WebSocket, at a path where plain requests may go.
+    pub has_fallback: bool,
 }
 
 impl Traffic {
@@ -117,22 +119,30 @@ impl Traffic {
 
 impl Refusal {
     pub fn new(rule: &str, reason: impl Into<String>) -> Self {
-        Self { rule: rule.into(), reason: reason.into(), remedy: None }
+        Self { rule: rule.into(), reason: reason.into(), remedy: None, has_fallback: false }
     }
 
     pub fn over_budget() -> Self {
         Self::new("limit", "the run would send more than its policy's limits.bytes_out")
     }
 
+    /// Keeps it off the terminal if the policy expects it, unless a rule denies it outright.
+    pub fn quiet_if(mut self, is_expected: bool) -> Self {
+        if is_expected && (self.rule == "default" || self.has_fallback) {
+            self.rule = QUIET.into();
+        }
+        self
+    }
+
     pub fn decision(&self) -> Decision {
-        let Self { rule, reason, remedy } = self.clone();
+        let Self { rule, reason, remedy, .. } = self.clone();
         Decision::Deny { rule, reason, remedy }
     }
 }
 
 impl From<Denial> for Refusal {
     fn from(denial: Denial) -> Self {
-        Self { rule: denial.rule().into(), reason: denial.to_string(), remedy: denial.remedy() }
+        Self { remedy: denial.remedy(), ..Self::new(denial.rule(), denial.to_string()) }
     }
 }
 

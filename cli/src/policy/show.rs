@@ -63,7 +63,10 @@ fn say_terms(terms: &[Term]) -> Result<()> {
 
 fn bounds(ceiling: &Policy) -> Vec<Term> {
     Vec::from_iter(
-        ceiling.terms().into_iter().filter(|own| !["monitor", "evidence"].contains(&own.kind)),
+        ceiling
+            .terms()
+            .into_iter()
+            .filter(|own| !["monitor", "evidence", "quiet"].contains(&own.kind)),
     )
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use casemate_policy::{Content, Suggestions};
+use casemate_policy::{Content, QUIET, Suggestions};
 use casemate_runtime::Home;
 use serde_json::{Value, json};
 
@@ -19,7 +19,10 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     let (mut rules, mut others) = (Suggestions::new(&policy), BTreeMap::<String, u64>::new());
     for event in casemate_evidence::entries(&folder)? {
         let event = event?;
-        if event["decision"] == "deny" && add(&mut rules, &event).is_none() {
+        if event["decision"] == "deny"
+            && event["rule"] != QUIET
+            && add(&mut rules, &event).is_none()
+        {
             *others.entry(plain(&event["kind"])).or_default() += 1;
         }
     }

@@ -1,4 +1,4 @@
-//! The tables `[[egress]]`.
+//! The tables `[[egress]]` and `[[quiet]]`.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,6 +8,8 @@ use toml::Spanned;
 
 use super::{ParseError, Source, hosts, inside};
 use crate::Policy;
+use crate::pattern::RequestPattern;
+use crate::quiet::Quiet;
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
 
 #[derive(Deserialize)]
@@ -31,7 +33,26 @@ pub(super) struct RuleEntry {
     git: Option<inside::GitEntry>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[quiet]] table")]
+pub(super) struct QuietEntry {
+    host: Spanned<String>,
+    requests: Vec<Spanned<String>>,
+}
+
 impl Source<'_> {
+    pub(super) fn quiet(&self, entry: &Spanned<QuietEntry>) -> Result<Quiet, ParseError> {
+        Ok(Quiet {
+            source: self.place(entry.span()),
+            host: self.value(&entry.get_ref().host, hosts)?,
+            requests: self.patterns(&entry.get_ref().requests)?,
+        })
+    }
+
+    fn patterns(&self, list: &[Spanned<String>]) -> Result<Vec<RequestPattern>, ParseError> {
+        list.iter().map(|text| self.value(text, str::parse)).collect()
+    }
+
     /// Adds the rules to a policy that has its credentials already.
     pub(super) fn egress(
         &self,
@@ -84,9 +105,7 @@ impl Source<'_> {
                 "a \"tcp\" rule sees no requests, so it takes only ports, addresses and connect_to";
             return Err(self.error(spanned.span(), message.into()));
         }
-        let patterns = |list: &Vec<Spanned<String>>| {
-            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
-        };
+        let allow = entry.allow.as_ref().map(|list| self.patterns(list)).transpose()?;
         let addresses = entry.addresses.iter().map(|text| self.value(text, network));
         let mut rule = Rule {
             source: self.place(spanned.span()),
@@ -99,8 +118,8 @@ impl Source<'_> {
                 .as_ref()
                 .map(|text| self.value(text, target))
                 .transpose()?,
-            allow: entry.allow.as_ref().map(patterns).transpose()?.or(looks_inside.then(Vec::new)),
-            deny: patterns(&entry.deny)?,
+            allow: allow.or(looks_inside.then(Vec::new)),
+            deny: self.patterns(&entry.deny)?,
             inside: Vec::new(),
             credential: entry.credential.clone(),
             ca: entry.ca.clone(),

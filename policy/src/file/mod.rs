@@ -45,6 +45,8 @@ struct Document {
     #[serde(default)]
     presets: Vec<Spanned<String>>,
     #[serde(default)]
+    quiet: Vec<Spanned<egress::QuietEntry>>,
+    #[serde(default)]
     credentials: BTreeMap<Spanned<String>, CredentialEntry>,
     #[serde(default)]
     limits: LimitsEntry,
@@ -63,7 +65,7 @@ struct Document {
 #[serde(deny_unknown_fields, expecting = "a [credentials.NAME] table")]
 struct CredentialEntry {
     from: Option<credential::Source>,
-    guest_env: Option<Spanned<String>>,
+    guest_env: Option<Spanned<credential::Names>>,
     lifetime: Option<Spanned<String>>,
 }
 
@@ -113,6 +115,9 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
         policy.include(name.get_ref()).map_err(|message| source.error(name.span(), message))?;
     }
     source.egress(document.egress, &mut policy)?;
+    for entry in document.quiet {
+        policy.quiet.push(source.quiet(&entry)?);
+    }
     for entry in document.shares {
         policy.share(source.share(&entry)?)?;
     }
@@ -147,9 +152,10 @@ impl<'a> Source<'a> {
     }
 
     fn credential(&self, source: String, entry: CredentialEntry) -> Result<Credential, ParseError> {
-        let variable = |text: Spanned<String>| {
-            let name = credential::variable(text.get_ref());
-            name.map_err(|why| self.error(text.span(), format!("`guest_env` {why}")))
+        let variables = |names: Spanned<credential::Names>| {
+            let (span, names) = (names.span(), names.into_inner().list());
+            let names: Result<_, _> = names.iter().map(|own| credential::variable(own)).collect();
+            names.map_err(|why| self.error(span, format!("`guest_env` {why}")))
         };
         let time = |text: &str| {
             humantime::parse_duration(text).or(Err("is not a time such as \"50m\"".into()))
@@ -157,7 +163,7 @@ impl<'a> Source<'a> {
         Ok(Credential {
             source,
             from: entry.from,
-            guest_env: entry.guest_env.map(variable).transpose()?,
+            guest_env: entry.guest_env.map(variables).transpose()?.unwrap_or_default(),
             lifetime: entry.lifetime.map(|text| self.value(&text, time)).transpose()?,
         })
     }
@@ -305,7 +311,7 @@ mod tests {
             1 + keys.iter().map(inner).sum::<usize>()
         }
         let schema = serde_json::from_str(crate::SCHEMA).unwrap();
-        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 16);
+        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 17);
     }
 
     #[test]

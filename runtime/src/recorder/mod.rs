@@ -180,7 +180,10 @@ fn remark(event: &Event) -> Option<String> {
         }
         _ => return None,
     };
-    let Decision::Deny { reason, remedy, .. } = decision else { return None };
+    let Decision::Deny { rule, reason, remedy } = decision else { return None };
+    if rule == casemate_policy::QUIET {
+        return None;
+    }
     let remedy = remedy.as_ref().map(|remedy| format!(". To allow it, {remedy:.500}"));
     Some(printable(&format!("{what}: {reason:.500}{}", remedy.unwrap_or_default())))
 }

@@ -55,7 +55,11 @@ impl Egress {
             parsed = Err(refusal);
         }
         let policy = self.dialer.traffic.policy.get();
-        let (decision, answer) = match parsed.and_then(|host| Ok(policy.decide_query(&host)?)) {
+        let decided = parsed.and_then(|host| {
+            let is_quiet = policy.is_quiet_host(&host, None);
+            policy.decide_query(&host).map_err(|denial| Refusal::from(denial).quiet_if(is_quiet))
+        });
+        let (decision, answer) = match decided {
             Ok(rule) => (allow(rule), Reply::Allowed),
             Err(refusal) => (refusal.decision(), Reply::Denied(refusal.reason)),
         };
@@ -92,7 +96,8 @@ impl Egress {
         };
         let _place = refusal.is_none().then(|| self.place.clone());
         if let Some(refusal) = &refusal {
-            self.dialer.deny(&host.to_string(), port, refusal).await?;
+            let refusal = refusal.clone().quiet_if(policy.is_quiet_host(&host, Some(port)));
+            self.dialer.deny(&host.to_string(), port, &refusal).await?;
         }
         if !policy.is_opaque(&host, port) {
             return self.web.serve(guest, policy, host, port, refusal).await;

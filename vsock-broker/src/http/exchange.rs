@@ -59,6 +59,7 @@ impl Web {
         let acts = content.map_or(Vec::new(), |own| own.acts().into());
         let policy = traffic.policy.get();
         let admitted = question.and_then(|question| self.admit(&policy, question, &head, &body));
+        let admitted = admitted.map_err(|refusal| link.qualify(refusal, &policy, &head));
         let search = self.dialer.canaries.body_search(request);
         let brief = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
         let event = Crossing::Request {

@@ -1,6 +1,6 @@
 //! Checks a request's head, and rewrites what concerns only one hop (RFC 9110, 7.6.1).
 
-use casemate_policy::Host;
+use casemate_policy::{Denial, Host, Policy, Request};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
@@ -85,6 +85,18 @@ impl Link {
             overrides_path: among(&PATH_OVERRIDES).next().is_some(),
             content: None,
         })
+    }
+
+    /// Adds what the policy says of a request that is refused.
+    pub(super) fn qualify(&self, mut refusal: Refusal, policy: &Policy, head: &Parts) -> Refusal {
+        let target = head.uri.path_and_query().map_or("", |own| own.as_str());
+        let request =
+            |method| Request { host: &self.host, port: self.port, method, target, content: None };
+        let may_pass = |method| {
+            matches!(policy.decide_request(request(method)), Ok(_) | Err(Denial::Unread(_)))
+        };
+        refusal.has_fallback = is_websocket(&head.headers) && !may_pass("GET") && may_pass("POST");
+        refusal.quiet_if(policy.is_quiet(request(head.method.as_str())))
     }
 
     fn check_form(

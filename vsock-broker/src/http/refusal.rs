@@ -9,6 +9,8 @@ use crate::traffic::Refusal;
 
 pub fn refused(refusal: &Refusal) -> Response<Body> {
     let status = match &*refusal.rule {
+        // What the clients that can do without a WebSocket take as their cue.
+        _ if refusal.has_fallback => StatusCode::UPGRADE_REQUIRED,
         "malformed" => StatusCode::BAD_REQUEST,
         "rate" => StatusCode::TOO_MANY_REQUESTS,
         _ => StatusCode::FORBIDDEN,

@@ -1,5 +1,6 @@
 //! The whole broker, between a scripted guest, a scripted supervisor and servers on loopback.
 
+mod agents;
 mod amendments;
 mod canaries;
 mod connections;
