@@ -55,7 +55,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", env = "CASEMATE_CEILING")]
     ceiling: Option<PathBuf>,
     /// Allow HTTP to a host, on port 443 unless another is given. HOST:PORT/tcp allows any bytes,
-    /// and preset:NAME adds a built-in policy
+    /// and preset:NAME[+FEATURE] adds a built-in policy
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
     /// Take a credential of the policy or of a preset from a variable of the host [default
@@ -148,6 +148,15 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
     if let Some(ceiling) = &args.ceiling {
         bound_by(&mut policy, read_policy(ceiling)?)?;
     }
+    let (mut gpus, mut devices) = (0, Vec::new());
+    for want in &args.gpu {
+        match want {
+            Want::Count(count) => gpus += usize::from(*count),
+            Want::Device(address) => devices.push(address.to_string()),
+        }
+    }
+    let published = Vec::from_iter(args.publish.iter().map(|own| own.address));
+    policy.check_allowance(&published, gpus, devices).map_err(anyhow::Error::msg)?;
     let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
     Ok((policy, files.map(|path| here.join(path)).collect()))
 }

@@ -10,8 +10,10 @@ use crate::yaml::Node;
 
 /// Each endpoint is held against every other.
 const ENDPOINT_LIMIT: usize = 2000;
-const SECTIONS: [&str; 6] = [
+const SECTIONS: [&str; 7] = [
     "version",
+    // The name and description of a preset, which say nothing of what is allowed.
+    "preset",
     "network_policies",
     "network_middlewares",
     "filesystem_policy",

@@ -185,6 +185,10 @@ fn stem(segment: &str) -> Option<&str> {
 /// A run of stars becomes one.
 fn encode(segment: &str) -> String {
     let mut text = Vec::from_iter(segment.split('*').map(glob::encode)).join("*");
+    // To Casemate, `:id` would be a wildcard.
+    if text.starts_with(':') {
+        text.replace_range(..1, "%3A");
+    }
     while text.contains(ANY) {
         text = text.replace(ANY, "*");
     }

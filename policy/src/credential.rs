@@ -1,5 +1,6 @@
 //! Credentials and limits. A policy says where a secret comes from, and never holds one.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -20,7 +21,29 @@ pub struct Credential {
     pub guest_env: Vec<String>,
     /// How long one reading of its source is good for.
     pub lifetime: Option<Duration>,
+    /// The headers that it may go in, in lower case. None is the usual ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<Vec<String>>,
+    /// Whether it may be the user of a Basic login, which servers log, and not only the password.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub basic_user: bool,
 }
+
+/// Where services take a key, and so know to keep it secret.
+const AUTHENTICATION_HEADERS: [&str; 12] = [
+    "authorization",
+    "api-key",
+    "apikey",
+    "ocp-apim-subscription-key",
+    "private-token",
+    "x-access-token",
+    "x-api-key",
+    "x-api-token",
+    "x-auth-token",
+    "x-goog-api-key",
+    "x-key",
+    "x-token",
+];
 
 /// One name, or a list.
 #[derive(Deserialize)]
@@ -108,6 +131,19 @@ impl fmt::Display for Source {
 }
 
 impl Credential {
+    /// The headers that it may go in, in lower case.
+    pub fn header_names(&self) -> Vec<&str> {
+        let named = self.headers.as_ref().map(|all| all.iter().map(String::as_str).collect());
+        named.unwrap_or_else(|| AUTHENTICATION_HEADERS.into())
+    }
+
+    /// A place in a request where it may go, and `other` may not.
+    pub(crate) fn place_beyond(&self, other: &Self) -> Option<&str> {
+        let theirs = HashSet::<_>::from_iter(other.header_names());
+        let header = self.header_names().into_iter().find(|name| !theirs.contains(name));
+        header.or((self.basic_user && !other.basic_user).then_some("the user of a Basic login"))
+    }
+
     /// Fills in what this one leaves open.
     pub(crate) fn complete(&mut self, other: Self) {
         if self.source.is_empty() {
@@ -118,6 +154,11 @@ impl Credential {
             self.guest_env = other.guest_env;
         }
         self.lifetime = self.lifetime.or(other.lifetime);
+        // Who names the headers says all of where it goes.
+        if self.headers.is_none() {
+            self.basic_user |= other.basic_user;
+            self.headers = other.headers;
+        }
     }
 }
 
@@ -130,6 +171,14 @@ pub(crate) fn variable(text: &str) -> Result<String, String> {
     } else {
         Err("takes the name of a variable, such as API_KEY".into())
     }
+}
+
+pub(crate) fn header(text: &str) -> Result<String, String> {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if text.is_empty() || !text.chars().all(is_name) {
+        return Err("takes the names of headers, such as X-Api-Key".into());
+    }
+    Ok(text.to_ascii_lowercase())
 }
 
 /// `500M`, `2GiB` and the like. As on the command line, all units are powers of two.

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::host::Kind;
 use crate::index::{Group, Index};
+use crate::inside::{Reader, USE};
 use crate::{Host, Policy, Rule, address};
 
 /// How an allowed connection goes on.
@@ -68,7 +69,7 @@ pub enum Denial {
     Ambiguous(&'static str),
     /// A rule looks inside this request, so it must be decided again with its content.
     #[error("{0} must read the request's body")]
-    Unread(String),
+    Unread(String, Reader),
     /// That rule cannot tell what the body asks for.
     #[error("{0} cannot read the request's body: {1}")]
     Unreadable(String, &'static str),
@@ -92,7 +93,7 @@ impl Denial {
     pub fn rule(&self) -> &str {
         match self {
             Self::NoRule(..) | Self::NoPattern { .. } | Self::NoAct { .. } => "default",
-            Self::Unread(_) | Self::Unreadable(..) => "unreadable",
+            Self::Unread(..) | Self::Unreadable(..) => "unreadable",
             Self::Address { .. } => "address",
             Self::Forbidden { rule, .. } | Self::Guarded(rule) => rule,
             Self::Ambiguous(_) => "ambiguous",
@@ -111,7 +112,18 @@ impl Denial {
             Self::NoPattern { pattern, nearest, .. } => {
                 Some(format!("add \"{pattern}\" to `allow` in the rule at {nearest}"))
             }
-            Self::NoAct { nearest, .. } => Some(format!("name it in the rule at {nearest}")),
+            Self::NoAct { act, nearest, .. } => {
+                let preset = nearest.strip_prefix("preset:").and_then(|own| own.split(':').next());
+                Some(match (&act.split(' ').collect::<Vec<_>>()[..], preset) {
+                    ([USE, feature, ..], Some(name)) => {
+                        format!("pass --allow preset:{name}+{feature}")
+                    }
+                    ([USE, feature, ..], None) => {
+                        format!("add \"{feature}\" to `model.allow` in the rule at {nearest}")
+                    }
+                    _ => format!("name it in the rule at {nearest}"),
+                })
+            }
             _ => None,
         }
     }
@@ -191,6 +203,13 @@ impl<'a> Lookup<'a> {
     /// The source of the rule that allows it.
     pub fn rule(&self) -> &'a str {
         &self.narrowest.source
+    }
+
+    /// Whether the policy lets the name lead to any address at all.
+    pub fn admits_all(&self) -> bool {
+        let everywhere = self.rules.iter().flat_map(|rule| &rule.addresses);
+        let everywhere = everywhere.filter(|range| range.prefix_len() == 0);
+        [true, false].iter().all(|v4| everywhere.clone().any(|own| own.addr().is_ipv4() == *v4))
     }
 
     /// Decides one address that the name resolved to.

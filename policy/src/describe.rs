@@ -37,6 +37,7 @@ impl Policy {
             file,
             folder: _,
             egress,
+            allowance,
             quiet,
             credentials,
             limits,
@@ -62,6 +63,8 @@ impl Policy {
                 value.map(|value| Term::new("limit", file, format!("{key} = {value}"), vec![])),
             );
         }
+        let within = |flag| Term::new("ceiling", file, format!("may be given {flag}"), vec![]);
+        all.extend(allowance.flags().map(within));
         all.extend(canaries.iter().map(|own| {
             let subject = match &own.bait {
                 Bait::Env(planted) => format!("the variable {}", planted.name),
@@ -141,7 +144,7 @@ impl Policy {
 }
 
 fn credential((name, own): (&String, &Credential)) -> Term {
-    let Credential { source, from, guest_env, lifetime } = own;
+    let Credential { source, from, guest_env, lifetime, headers: _, basic_user } = own;
     let mut says = vec![from.as_ref().map_or("not bound".into(), |from| format!("from {from}"))];
     says.extend(
         guest_env
@@ -149,6 +152,9 @@ fn credential((name, own): (&String, &Credential)) -> Term {
             .filter(|_| from.is_some())
             .map(|own| format!("its placeholder is in ${own}")),
     );
+    let headers = own.headers.as_ref().map(|names| names.join(", "));
+    says.push(format!("goes in {}", headers.as_deref().unwrap_or("the authentication headers")));
+    says.extend(basic_user.then(|| "may be the user of a Basic login".into()));
     says.extend(lifetime.map(|time| format!("read again after {}", format_duration(time))));
     Term::new("credential", source, name.clone(), says)
 }

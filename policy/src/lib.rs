@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod allowance;
 mod canary;
 mod capture;
 mod compare;
@@ -13,6 +14,7 @@ mod fold;
 mod host;
 mod index;
 mod inside;
+mod overrides;
 mod oversight;
 mod pattern;
 mod preset;
@@ -33,7 +35,8 @@ pub use decide::{Denial, Endpoint, Lookup, Route};
 pub use describe::Term;
 pub use file::{FILE_LIMIT, ParseError};
 pub use host::{Host, HostError};
-pub use inside::{BODY_LIMIT, Content, content_type};
+pub use inside::{BODY_LIMIT, Content, Reader, content_type};
+pub use overrides::Form;
 pub use oversight::{Collector, Monitor};
 pub use pattern::AMBIGUOUS_PATH;
 pub use preset::{PRESETS, preset};
@@ -47,6 +50,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use host::{Kind, Pattern};
+use inside::ActPattern;
 use ipnet::IpNet;
 use rule::Rule;
 use serde::{Deserialize, Serialize, Serializer};
@@ -78,6 +82,9 @@ pub struct Policy {
     monitor: Monitor,
     collector: Option<Collector>,
     capture: Option<Capture>,
+    /// What it allows as a ceiling, besides policies.
+    #[serde(default, skip_serializing_if = "allowance::Allowance::is_nothing")]
+    allowance: allowance::Allowance,
     /// What it has been proved to lie within, as any that follows it must.
     ceiling: Option<Box<Policy>>,
     /// The endpoints to which the run's earlier policies let a credential go.
@@ -97,11 +104,18 @@ impl Policy {
         file::parse(name, bytes)
     }
 
-    /// Adds what an `--allow` flag does: `HOST[:PORT][/tcp]` or `preset:NAME`.
+    /// Adds what an `--allow` flag does: `HOST[:PORT][/tcp]` or `preset:NAME[+FEATURE...]`.
     pub fn allow(&mut self, target: &str) -> Result<(), ParseError> {
         self.index.take();
         let added = match target.strip_prefix("preset:") {
             Some(name) => self.include(name),
+            None if !target.contains('.')
+                && preset(target.split('+').next().unwrap_or(target)).is_ok() =>
+            {
+                Err(format!(
+                    "for the preset, write preset:{target}. For a host of that name, write {target}:443"
+                ))
+            }
             None => Rule::from_flag(target).map(|rule| self.egress.push(rule)),
         };
         added.map_err(|message| ParseError { place: format!("--allow {target}"), message })
@@ -176,9 +190,19 @@ impl Policy {
     }
 
     fn include(&mut self, name: &str) -> Result<(), String> {
-        let (name, text) = preset(name)?;
+        let mut words = name.split('+');
+        let (name, text) = preset(words.next().unwrap_or_default())?;
         let other = Self::parse(&format!("preset:{name}"), text.as_bytes());
-        let other = other.map_err(|error| error.to_string())?;
+        let mut other = other.map_err(|error| error.to_string())?;
+        for word in words {
+            let tables = other.egress.iter_mut().flat_map(|rule| &mut rule.inside);
+            let mut tables = tables.filter(|own| own.is_for_model()).peekable();
+            tables.peek().ok_or_else(|| format!("the preset {name} has no features to add"))?;
+            let feature = ActPattern::feature(word).map_err(|why| format!("{word:?} {why}"))?;
+            for table in tables.filter(|own| !own.allow.contains(&feature)) {
+                table.allow.push(feature.clone());
+            }
+        }
         self.egress.extend(other.egress);
         self.quiet.extend(other.quiet);
         for (name, credential) in other.credentials {

@@ -2,7 +2,8 @@
 
 use crate::decide::Denial;
 use crate::index::Entry;
-use crate::inside::{Content, Inside};
+use crate::inside::{Content, Inside, Reader};
+use crate::overrides;
 use crate::pattern::{Readings, RequestPattern};
 use crate::query::Parameters;
 use crate::rule::Rule;
@@ -51,6 +52,15 @@ impl<'a> Grant<'a> {
         });
     }
 
+    /// Whether it may carry every credential that `other` may.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        other
+            .lenders
+            .iter()
+            .flat_map(|rule| &rule.credential)
+            .all(|name| self.binds(name).is_some())
+    }
+
     /// The source of a rule that allows it and binds this credential to it.
     pub fn binds(&self, credential: &str) -> Option<&'a str> {
         let rule = self.lenders.iter().find(|rule| rule.credential.as_deref() == Some(credential));
@@ -81,8 +91,34 @@ impl Policy {
         rules.iter().filter_map(|rule| rule.ca.as_deref()).collect()
     }
 
+    /// How a request's body must be read before it can be decided, if it must.
+    pub fn reader(&self, request: Request) -> Option<Reader> {
+        match self.decide_request(Request { content: None, ..request }) {
+            Err(Denial::Unread(_, reader)) => Some(reader),
+            _ => None,
+        }
+    }
+
     /// Decides a request. A deny in any rule for its endpoint beats every allow.
     pub fn decide_request(&self, request: Request) -> Result<Grant<'_>, Denial> {
+        self.decide_overridden(request, &[])
+    }
+
+    /// Decides a request whose headers or body ask for `methods` in place of its own. It must be
+    /// allowed with each of those, and with each that its query asks for.
+    pub fn decide_overridden(
+        &self,
+        request: Request,
+        methods: &[String],
+    ) -> Result<Grant<'_>, Denial> {
+        let mut grant = self.decide_as_written(request)?;
+        for method in methods.iter().chain(&overrides::in_target(request.target)) {
+            grant.narrow(&self.decide_as_written(Request { method, ..request })?);
+        }
+        Ok(grant)
+    }
+
+    pub(crate) fn decide_as_written(&self, request: Request) -> Result<Grant<'_>, Denial> {
         let Request { host, port, method, target, .. } = request;
         let groups = self.groups(host, port);
         let nearest =
@@ -145,7 +181,10 @@ fn decide_inside<'a>(
     let guarded = || Denial::Guarded(guards[0].0.source.clone());
     let nearest = || readers().next().map(|(rule, ..)| rule.source.clone()).ok_or_else(guarded);
     let acts = match request.content {
-        None => return Err(Denial::Unread(nearest()?)),
+        None if readers().any(|(_, own, _)| own.is_for_model()) => {
+            return Err(Denial::Unread(nearest()?, Reader::Prompt));
+        }
+        None => return Err(Denial::Unread(nearest()?, Reader::Calls)),
         Some(Content(Err(why))) => return Err(Denial::Unreadable(nearest()?, why)),
         Some(Content(Ok(acts))) => acts,
     };

@@ -77,8 +77,8 @@ impl Policy {
         if let Some(own) = comparison.widenings.first() {
             let what = match own.witness {
                 Witness::File { .. } => "share",
-                Witness::Limit { .. } => "policy",
-                Witness::Command { .. } => "credential",
+                Witness::Limit { .. } | Witness::Flag { .. } => "policy",
+                Witness::Command { .. } | Witness::Header { .. } => "credential",
                 _ => "rule",
             };
             let (rule, before) = (&own.rule, &own.before);
@@ -121,6 +121,7 @@ impl Policy {
         for (name, own) in &next.credentials {
             let held = self.credentials.get(name);
             let is_kept = match held {
+                Some(held) if held.from.is_some() && held.place_beyond(own).is_some() => false,
                 // A flag goes before the file, as it did at the start.
                 Some(held) if held.source.starts_with("--credential") => true,
                 Some(held) if held.from.is_some() => {
@@ -247,6 +248,39 @@ mod tests {
             ["limits.connections = 9", "limits.connections = 10", ""].map(limit),
             [true, false, false]
         );
+    }
+
+    #[test]
+    fn a_credential_goes_in_no_header_that_it_does_not_in_the_ceiling() {
+        let with = |more: &str| {
+            let rule = "{ host = 'b.test', allow = ['GET /repos/x'], credential = 'k' }";
+            format!("egress = [{rule}]\n[credentials.k]\nfrom.env = 'KEY'\n{more}")
+        };
+        let within = |more| passes(CEILING, &with(more));
+        let all = ["headers = 'Authorization'", "headers = ['X-Title']", "basic_user = true"];
+        assert_eq!(all.map(within), [true, false, false]);
+        let error = parse(&with("")).succeed(parse(&with(all[0])), &locate).unwrap_err();
+        assert!(error.contains("in a live sandbox"), "{error}");
+    }
+
+    #[test]
+    fn a_ceiling_bounds_published_ports_and_devices() {
+        let table =
+            "ceiling = { publish = [80, '81-90', '[::]:*'], gpus = 2, devices = ['1A:00.0'] }";
+        let fits = |ceiling, address: &str, gpus, device: &str| {
+            let mut policy = parse("");
+            policy.bound_by(parse(ceiling), &locate).unwrap();
+            let devices = device.split_terminator(' ').map(String::from).collect();
+            policy.check_allowance(&Vec::from_iter(address.parse()), gpus, devices).is_ok()
+        };
+        assert!(fits(table, "127.0.0.1:90", 2, "0000:1a:00.0") && fits(table, "[::]:0", 0, ""));
+        for address in ["127.0.0.1:91", "127.0.0.1:0", "0.0.0.0:80"] {
+            assert!(!fits(table, address, 0, ""), "{address}");
+        }
+        assert!(!fits(table, "", 3, "") && !fits(table, "", 0, "0000:1b:00.0"));
+        assert!(!fits("", "127.0.0.1:80", 0, "") && !fits("", "", 1, "") && fits("", "", 0, ""));
+        let within = |ports| passes(table, &format!("ceiling.publish = ['{ports}']"));
+        assert_eq!(["80-90", "80-91"].map(within), [true, false]);
     }
 
     #[test]

@@ -8,9 +8,9 @@ use std::fmt;
 use std::net::IpAddr;
 
 use crate::host::Kind;
-use crate::inside::{CALL, OPERATIONS, PUSH, TOOL_CALL};
+use crate::inside::{CALL, OPERATIONS, PUSH, TOOL_CALL, USE};
 use crate::pattern::RequestPattern;
-use crate::{Content, Denial, FILE_LIMIT, Host, Policy, Request, address};
+use crate::{Content, Denial, FILE_LIMIT, Host, Policy, Request, address, overrides};
 
 /// The most denials that are looked at, and the most text, which leaves room for the rest of a policy.
 const DENIAL_LIMIT: usize = 2000;
@@ -88,11 +88,14 @@ impl<'a> Suggestions<'a> {
         if !self.takes(host, format!("{host} {port} {pattern} {acts:?}")) {
             return;
         }
+        let methods = overrides::in_target(target);
+        let others = methods.iter().map(|method| RequestPattern::suggest(method, path, query));
+        let patterns = Vec::from_iter(others.chain([pattern.clone()]));
         let lines = match denial {
             Denial::NoAct { .. } => {
                 acts.iter().filter_map(|act| self.table(request, path, act)).collect()
             }
-            _ => vec![format!("allow = [\"{pattern}\"]")],
+            _ => Vec::from_iter(patterns.iter().map(|own| format!("allow = [\"{own}\"]"))),
         };
         let mut trial = self.with(host, port, "allow = []");
         for line in &lines {
@@ -102,7 +105,7 @@ impl<'a> Suggestions<'a> {
         draft.has_requests = true;
         match trial.as_ref().map(|trial| trial.decide_request(request)) {
             Some(Ok(_)) if matches!(denial, Denial::NoAct { .. }) => draft.inside.extend(lines),
-            Some(Ok(_)) => drop(draft.allow.insert(pattern)),
+            Some(Ok(_)) => draft.allow.extend(patterns),
             answer => {
                 let why = match answer.and_then(Result::err).unwrap_or(denial) {
                     Denial::NoRule(..) | Denial::NoPattern { .. } | Denial::NoAct { .. } => {
@@ -158,12 +161,27 @@ impl<'a> Suggestions<'a> {
         Some(policy)
     }
 
+    /// The lines that give a new rule the credential of the narrowest rules that have one.
+    fn credential(&self, host: &str, port: u16) -> String {
+        let groups = host.parse().map(|host| self.policy.groups(&host, port)).unwrap_or_default();
+        let lending = Vec::from_iter(groups.iter().filter(|group| group.has_credential));
+        let narrowest = lending.iter().filter(|group| group.narrowness == lending[0].narrowness);
+        let rules = narrowest.flat_map(|group| &group.rules).map(|at| &self.policy.egress[*at]);
+        let names = BTreeSet::from_iter(rules.filter_map(|rule| rule.credential.as_deref()));
+        // Of several, a person must choose.
+        let mark = if names.len() > 1 { "# " } else { "" };
+        let quoted = names.iter().map(|name| serde_json::Value::from(*name));
+        let lines = String::from_iter(quoted.map(|name| format!("{mark}credential = {name}\n")));
+        if lines.is_empty() { lines } else { lines + "external_credential = true\n" }
+    }
+
     /// The table that allows an act, unless that is allowed, or has no safe spelling.
     fn table(&self, request: Request, path: &str, act: &str) -> Option<String> {
         let alone = Content::from_acts(vec![act.into()]);
         self.policy.decide_request(Request { content: Some(&alone), ..request }).err()?;
         let is_plain = |c: char| c.is_ascii_alphanumeric() || " -_./:@$~+".contains(c);
-        if !act.chars().chain(path.chars()).all(is_plain) {
+        // A segment that starts with a colon would be a wildcard.
+        if !act.chars().chain(path.chars()).all(is_plain) || path.contains("/:") {
             return None;
         }
         Some(match act.split(' ').collect::<Vec<_>>()[..] {
@@ -171,6 +189,9 @@ impl<'a> Suggestions<'a> {
                 format!(r#"jsonrpc = {{ path = "{path}", tools = ["{tool}"] }}"#)
             }
             [CALL, method] => format!(r#"jsonrpc = {{ path = "{path}", methods = ["{method}"] }}"#),
+            [USE, feature, ..] => {
+                format!(r#"model = {{ paths = ["{path}"], allow = ["{feature}"] }}"#)
+            }
             [PUSH, name] => {
                 let repo = path.strip_suffix("/git-receive-pack")?;
                 format!(r#"git = {{ repos = ["{repo}"], push = ["{name}"] }}"#)
@@ -218,15 +239,16 @@ impl fmt::Display for Suggestions<'_> {
             } else if is_bare {
                 rule(&format!("{UNSEEN}\n{note}"), is_private, format!("{head}allow = []"))?;
             }
+            let lending = format!("{head}{}", self.credential(host, *port));
             if !draft.allow.is_empty() {
                 let list =
                     String::from_iter(draft.allow.iter().map(|own| format!("    \"{own}\",\n")));
-                rule(note, is_private, format!("{head}allow = [\n{list}]"))?;
+                rule(note, is_private, format!("{lending}allow = [\n{list}]"))?;
             }
             draft
                 .inside
                 .iter()
-                .try_for_each(|table| rule(note, is_private, format!("{head}{table}")))?;
+                .try_for_each(|table| rule(note, is_private, format!("{lending}{table}")))?;
             for ip in &draft.addresses {
                 let note =
                     "The name led to an address that is not public, so the rule is commented out.";
@@ -302,6 +324,22 @@ mod tests {
             ("a.test", "POST /mcp", &["call tools/call write"]),
         ];
         assert!(!others.into_iter().any(allows), "{text}");
+    }
+
+    #[test]
+    fn a_rule_keeps_the_credential_of_those_for_its_host() {
+        let rules =
+            "[credentials.key]\n[[egress]]\nhost = 'a.test'\nallow = []\ncredential = 'key'";
+        let parse = |text: String| Policy::parse("p", text.as_bytes()).unwrap();
+        let policy = parse(format!("version = 1\n{rules}"));
+        let (mut all, line) = (Suggestions::new(&policy), "POST /x?_method=PUT");
+        ["a.test", "b.test"].iter().for_each(|host| ask(host, line, &[], |it| all.request(it)));
+        for more in [parse(all.to_string()), parse(format!("{all}\n{rules}"))] {
+            let lends = |host| {
+                ask(host, line, &[], |it| more.decide_request(it).unwrap().binds("key").is_some())
+            };
+            assert_eq!(["a.test", "b.test"].map(lends), [true, false], "{all}");
+        }
     }
 
     #[test]

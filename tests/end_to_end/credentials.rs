@@ -125,3 +125,22 @@ fn a_source_that_fails_stops_the_start_and_shows_nothing_of_what_it_gave() {
     }
     assert!(!user.path("home/runs").exists());
 }
+
+#[test]
+fn one_flag_gives_codex_its_key_from_either_variable() {
+    let user = User::new();
+    let script = "echo $CODEX_API_KEY; echo $OPENAI_API_KEY
+        wget -qO- --post-data=x http://ab.chatgpt.com:443/otlp/v1/metrics 2>/dev/null; true";
+    let args = ["run", "--allow", "preset:openai", "--credential", "openai", "sh", "-c", script];
+    let mut command = user.command(&args);
+    let run =
+        Running::start(command.env_remove("OPENAI_API_KEY").env("CODEX_API_KEY", SECRET)).finish();
+    let said = run.text(0);
+    let (first, second) = said.trim().split_once('\n').unwrap();
+    assert!(first == second && first.starts_with("casemate"), "{said}");
+    assert_eq!(
+        Vec::from_iter(user.events("http.request").iter().map(|own| &own["rule"])),
+        ["quiet"]
+    );
+    assert!(!run.stderr.contains("refused"), "{}", run.stderr);
+}

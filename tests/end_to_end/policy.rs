@@ -140,7 +140,7 @@ fn a_ceiling_bounds_flags_and_later_changes_and_show_has_every_grant() {
     for folder in ["data/a", "data/b", "secret"] {
         fs::create_dir_all(user.path(folder)).unwrap();
     }
-    let bounds = "presets = ['pypi']\negress = [{ host = '*.a.test' }]";
+    let bounds = "presets = ['pypi']\negress = [{ host = '*.a.test' }]\nceiling.publish = [0]";
     write(&user, "top.toml", &format!("{bounds}\nshares = [{{ host = 'data', guest = '/d' }}]"));
     write(&user, "own.toml", "egress = [{ host = 'x.a.test', allow = ['GET /'] }]");
     write(&user, "wide.toml", "egress = [{ host = '**.a.test' }]");
@@ -209,4 +209,15 @@ fn suggested_rules_allow_what_was_denied_and_no_more_whatever_the_guest_sent() {
     assert!(more.contains("b.test"), "{more}");
     set(&user, &["both.toml", "--accept-wider"]).text(0);
     assert!(reaches(&user, "http://a.test/docs/1?page=2"));
+}
+
+#[test]
+fn a_port_is_published_and_a_gpu_given_only_if_the_ceiling_says_so() {
+    let user = User::new();
+    write(&user, "ceiling.toml", "ceiling.publish = ['*']");
+    let run = |flag, value| user.sh(&["--ceiling", "ceiling.toml", flag, value], "true");
+    run("--publish", "0.0.0.0:8080:80")
+        .assert_failed("--publish 0.0.0.0:8080 goes past the ceiling");
+    run("--gpu", "1").assert_failed("--gpu 1 goes past the ceiling");
+    run("--publish", "80").text(0);
 }

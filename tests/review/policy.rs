@@ -122,3 +122,30 @@ fn a_validator_of_json_schema_agrees_with_check() {
         user.casemate(&["policy", "check", file]).text((at >= valid).into());
     }
 }
+
+#[test]
+fn show_takes_a_file() {
+    let user = User::new();
+    user.file("p.toml", OLD);
+    let said = user.casemate(&["policy", "show", "p.toml"]).text(0);
+    assert!(said.contains("deny * /admin/**") && said.contains("(p.toml:7)"), "{said}");
+    let answer = user.casemate(&["policy", "show", "p.toml", "--json"]).text(0);
+    assert_eq!(serde_json::from_str::<Value>(&answer).unwrap()["terms"][0]["source"], "p.toml:3");
+}
+
+#[test]
+fn test_reads_a_prompt_and_a_form_as_the_broker_does() {
+    let user = User::new();
+    let rule = "egress = [{ host = 'a.test', deny = ['DELETE /users/:id'] }]";
+    user.file("p.toml", format!("version = 1\npresets = ['anthropic+url']\n{rule}"));
+    let messages = "https://api.anthropic.com/v1/messages";
+    for (url, body, code) in [
+        (messages, r#"{"messages":[{"content":[{"source":{"url":"https://x"}}]}]}"#, 0),
+        (messages, r#"{"tools":[{"type":"web_fetch_20250910"}]}"#, 1),
+        ("https://a.test/users/7", "_method=PUT", 0),
+        ("https://a.test/users/7", "_method=DELETE", 1),
+        ("https://a.test/users/7?_method=DELETE", "", 1),
+    ] {
+        user.casemate(&["policy", "test", "p.toml", url, "--body", body]).text(code);
+    }
+}

@@ -27,7 +27,7 @@ pub const THREAD: &str = "broker";
 /// How long a read may take before it counts as hung.
 pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
 
-/// Resolves every name to loopback, and remembers it.
+/// Resolves a name to loopback, unless it starts with `unknown` or `stalled`, and remembers it.
 #[derive(Clone, Default)]
 pub struct Spy(pub Arc<Mutex<Vec<String>>>);
 
@@ -37,7 +37,15 @@ impl Resolver for Spy {
         lock(&self.0).push(name.into());
         let addresses =
             if name.starts_with("unknown") { Vec::new() } else { vec![Ipv4Addr::LOCALHOST.into()] };
-        Box::pin(async { Ok(addresses) })
+        let stalls = name.starts_with("stalled");
+        let delay =
+            Duration::from_millis(if stalls || name.starts_with("slow") { 2100 } else { 0 });
+        Box::pin(async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            if stalls { Err(io::ErrorKind::TimedOut.into()) } else { Ok(addresses) }
+        })
     }
 }
 

@@ -21,8 +21,10 @@ use crate::{NO, YES, note, say, say_json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Print all that a run may do, where each grant came from, and who can change it
-    #[command(after_help = "Example:\n  casemate policy show work")]
+    /// Print all that a run or a policy file allows, where each grant came from, and who can change it
+    #[command(
+        after_help = "Examples:\n  casemate policy show work\n  casemate policy show policy.toml"
+    )]
     Show(RunArgs),
     /// Decide one request: exit 0 if it is allowed, 1 if not
     Test(test::Args),
@@ -58,7 +60,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct RunArgs {
-    /// A run's id or name, or the folder of its record
+    /// A run's id or name, or the directory of its record. `show` also takes a policy file
     run: String,
     #[command(flatten)]
     keys: Keys,

@@ -1,16 +1,23 @@
 //! `casemate policy show`.
 
+use std::path::Path;
+
 use anyhow::Result;
 use casemate_policy::{Policy, Term};
-use casemate_runtime::{Home, is_running};
+use casemate_runtime::{Home, is_running, read_policy};
 use serde_json::{Value, json};
 
 use super::RunArgs;
-use super::standing::Standing;
+use super::standing::{Standing, as_run};
 use crate::events::text::{detail, plain};
 use crate::{YES, say, say_json};
 
 pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
+    let path = Path::new(&args.run);
+    let is_file = !path.is_dir() && (path.exists() || args.run.ends_with(".toml"));
+    if is_file && as_run(home, path).is_none() {
+        return show_file(&read_policy(path)?, args.json).map(|()| YES);
+    }
     let standing = Standing::read(home, &args.run, &args.keys)?;
     let Standing { policy, start, changes, .. } = &standing;
     let (terms, is_live) = (terms(&standing), is_running(&standing.folder));
@@ -36,8 +43,7 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     }
     let state = if is_live { "running" } else { "ended" };
     say(&format!("Run {} ({state}) has the policy {}", plain(&start["run"]), plain(digest)))?;
-    say(&format!("All that is not listed is denied. Relative paths start at {folder}."))?;
-    say_terms(&terms)?;
+    say_grants(policy, &terms)?;
     if let Some(ceiling) = ceiling {
         say("")?;
         let file = ceiling.file().unwrap_or_default();
@@ -51,6 +57,20 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
         say(&format!("Changed at {}: {}", plain(&change["time"]), detail(change)))?;
     }
     Ok(say(&format!("Who can change it: {who}")).map(|()| YES)?)
+}
+
+fn show_file(policy: &Policy, json: bool) -> Result<()> {
+    let (folder, terms) = (policy.folder.to_string_lossy(), policy.terms());
+    if !json {
+        return say_grants(policy, &terms);
+    }
+    Ok(say_json(&json!({ "file": policy.file(), "folder": folder, "terms": terms }).to_string())?)
+}
+
+fn say_grants(policy: &Policy, terms: &[Term]) -> Result<()> {
+    let folder = policy.folder.display();
+    say(&format!("All that is not listed is denied. Relative paths start at {folder}."))?;
+    say_terms(terms)
 }
 
 fn say_terms(terms: &[Term]) -> Result<()> {

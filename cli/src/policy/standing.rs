@@ -53,10 +53,14 @@ impl Standing {
     }
 }
 
-/// The policy in a file, or that of a run. A file cannot pass itself off as a run by its name.
+/// The name, if it is that of a run. A file cannot pass itself off as a run by its name.
+pub(super) fn as_run<'a>(home: &Home, name: &'a Path) -> Option<&'a str> {
+    name.to_str().filter(|name| !name.ends_with(".toml") && home.find(Some(name)).is_ok())
+}
+
+/// The policy in a file, or that of a run.
 pub(super) fn policy_of(home: &Home, name: &Path) -> Result<Policy> {
-    let is_run = |name: &&str| !name.ends_with(".toml") && home.find(Some(name)).is_ok();
-    match name.to_str().filter(is_run) {
+    match as_run(home, name) {
         Some(run) => Ok(Standing::read(home, run, &record::Keys::default())?.policy),
         None => read_policy(name),
     }

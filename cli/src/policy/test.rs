@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use casemate_policy::{BODY_LIMIT, Content, Denial, Policy, Route, content_type};
+use casemate_policy::{Denial, Policy, Reader, Request, Route, content_type};
 use casemate_runtime::Home;
 use serde_json::json;
 
@@ -61,8 +61,8 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let method = method.first().map_or(usual.into(), |own| own.to_ascii_uppercase());
     let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
     ensure!(!method.is_empty() && method.bytes().all(is_token), "{method:?} is no HTTP method");
-    let (url, content) = (Url::parse(url)?, content(args.body.as_deref().unwrap_or_default())?);
-    let answer = decide(&policy, &url, &method, &content, args.address);
+    let (url, body) = (Url::parse(url)?, body(args.body.as_deref().unwrap_or_default())?);
+    let answer = decide(&policy, &url, &method, &body, args.address);
     match (&answer, args.json) {
         (Ok(Allowed { rule, credentials }), true) => say_json(
             &json!({ "decision": "allow", "rule": rule, "credentials": credentials }).to_string(),
@@ -84,16 +84,17 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     Ok(if answer.is_ok() { YES } else { NO })
 }
 
-fn content(body: &str) -> Result<Content> {
+fn body(body: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match body.strip_prefix('@') {
         Some(path) => File::open(path)
-            .and_then(|file| file.take(BODY_LIMIT as u64 + 1).read_to_end(&mut bytes).map(drop))
+            .and_then(|file| {
+                file.take(Reader::Prompt.limit() as u64 + 1).read_to_end(&mut bytes).map(drop)
+            })
             .with_context(|| format!("cannot read {path}"))?,
         None => bytes.extend(body.as_bytes()),
     }
-    let content = Content::read(content_type(&bytes), &bytes, bytes.len() <= BODY_LIMIT);
-    Ok(content.unwrap_or_else(|| Content::unreadable("it is too long")))
+    Ok(bytes)
 }
 
 /// In the broker's order: the connection, the address, and then what goes over it.
@@ -101,7 +102,7 @@ fn decide<'a>(
     policy: &'a Policy,
     url: &'a Url,
     method: &str,
-    content: &Content,
+    body: &[u8],
     address: Option<IpAddr>,
 ) -> Result<Allowed<'a>, Denied> {
     let rule = match (policy.decide_connect(&url.host, url.port)?, address) {
@@ -112,12 +113,20 @@ fn decide<'a>(
     if policy.is_opaque(&url.host, url.port) {
         return Ok(Allowed { rule, credentials: Vec::new() });
     }
-    let request = url.request(method, Some(content)).ok_or_else(|| Denied {
+    let request = url.request(method, None).ok_or_else(|| Denied {
         rule: rule.into(),
         reason: format!("only HTTP may go to {}", url.host.with_port(url.port)),
         remedy: Some("give its rule protocol = \"tcp\"".into()),
     })?;
-    let grant = policy.decide_request(request)?;
+    let content = policy.reader(request).and_then(|own| own.read(content_type(body), body, true));
+    let kind = match body.trim_ascii_start() {
+        [b'{' | b'[', ..] => "application/json",
+        [b'-', b'-', ..] => "multipart/form-data",
+        _ => "application/x-www-form-urlencoded",
+    };
+    let methods = policy.form(request, kind).and_then(|mut form| form.start(body, true));
+    let request = Request { content: content.as_ref(), ..request };
+    let grant = policy.decide_overridden(request, &methods.unwrap_or_default())?;
     let names = policy.credentials().keys().map(String::as_str);
     let credentials = names.filter(|name| grant.binds(name).is_some()).collect();
     Ok(Allowed { rule: grant.rule(), credentials })

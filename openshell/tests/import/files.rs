@@ -176,3 +176,10 @@ fn no_text_of_the_file_becomes_a_rule_or_a_control_character() {
         + &error(format!("version: 1\n{text}: 1"));
     assert!(all.chars().all(|c| c == '\n' || c == ' ' || c.is_ascii_graphic()), "{all:?}");
 }
+
+#[test]
+fn a_preset_is_converted_like_a_policy() {
+    let preset = "preset:\n  name: a\n  description: \"Reads a.test\"\nnetwork_policies:\n  a:\n    \
+        endpoints:\n    - {host: a.test, port: 443, protocol: rest, access: read-only}\n";
+    Case::file(preset).decides(&["GET /x"], &["POST /x"]);
+}

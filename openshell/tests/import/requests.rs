@@ -126,3 +126,9 @@ fn a_websocket_opens_only_where_any_text_may_be_sent() {
     Case::with("websocket", "access: full, deny_rules: [{operation_type: mutation}]")
         .decides(&[], &["GET /a"]);
 }
+
+#[test]
+fn a_colon_in_a_path_stays_a_colon() {
+    Case::with("rest", "rules: [{allow: {method: GET, path: '/users/:id'}}]")
+        .decides(&["GET /users/:id"], &["GET /users/7"]);
+}

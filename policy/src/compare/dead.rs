@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::budget::Limit;
 use super::solve::{Solver, Term};
 use super::terms::{Terms, endpoints};
+use crate::overrides::METHODS;
 use crate::rule::{Protocol, Rule};
 use crate::{Host, Policy};
 
@@ -19,10 +20,6 @@ pub struct Warning {
     /// What is wrong.
     pub message: String,
 }
-
-/// Those of HTTP and of WebDAV.
-const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE CONNECT QUERY \
-    COPY LOCK MKCOL MOVE PROPFIND PROPPATCH REPORT SEARCH UNLOCK";
 
 type Key = (usize, (usize, usize));
 
@@ -57,12 +54,10 @@ impl Policy {
         }
         for rule in &self.egress {
             let methods = rule.deny.iter().filter_map(|own| own.method.as_deref());
-            all.extend(methods.filter(|own| !METHODS.split(' ').any(|known| known == *own)).map(
-                |own| {
-                    let message = format!("{own} is no usual method, so its deny may stop nothing");
-                    Warning { source: rule.source.clone(), message }
-                },
-            ));
+            all.extend(methods.filter(|own| !METHODS.contains(own)).map(|own| {
+                let message = format!("{own} is no usual method, so its deny may stop nothing");
+                Warning { source: rule.source.clone(), message }
+            }));
         }
         let mut all = Vec::from_iter(all);
         all.retain(|own| !own.source.starts_with("preset:"));

@@ -54,7 +54,12 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
             Some(_) => Source::is_same((new, own), (old, other), locate),
             None => *theirs == name,
         };
-        (name, old.credentials.iter().filter(is_same).map(|(name, _)| name).collect())
+        let same = old.credentials.iter().filter(is_same);
+        let (covering, narrower): (Vec<_>, Vec<_>) =
+            same.partition(|(_, other)| own.place_beyond(other).is_none());
+        // Where none goes in all of its headers, that is a widening of its own.
+        let same = if covering.is_empty() { narrower } else { covering };
+        (name, same.into_iter().map(|(name, _)| name).collect())
     };
     let (same_secret, solver) = (new.credentials.iter().map(alike).collect(), Solver::new());
     let (shown, result) = Default::default();
@@ -72,7 +77,15 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
             );
         }
     }
+    if let Some(flag) = new.allowance.beyond(&old.allowance) {
+        prover.add(file, Witness::Flag { flag }, "[ceiling] does not allow that");
+    }
     for (name, own) in &new.credentials {
+        let earlier = prover.same_secret[name].first().filter(|_| new.uses(name));
+        if let Some(place) = earlier.and_then(|other| own.place_beyond(&old.credentials[*other])) {
+            let witness = Witness::Header { credential: name.clone(), place: place.into() };
+            prover.add(&own.source, witness, "that secret does not go there");
+        }
         if let (Some(Source::Command(words)), []) = (&own.from, &prover.same_secret[name][..]) {
             prover.add(
                 &own.source,

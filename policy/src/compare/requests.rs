@@ -10,7 +10,7 @@ use super::terms::Terms;
 use super::{Prover, Widening, Witness};
 use crate::pattern::AMBIGUOUS_PATH;
 use crate::rule::Rule;
-use crate::{Denial, Grant, Host, Policy};
+use crate::{Grant, Host, Policy};
 
 impl<'a> Prover<'a> {
     pub(super) fn requests(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
@@ -123,7 +123,7 @@ impl<'a> Prover<'a> {
         let is_read = |policy: &Policy| {
             let Sample { method, target, .. } = &sample;
             let request = crate::Request { host, port, method, target, content: None };
-            matches!(policy.decide_request(request), Err(Denial::Unread(_)))
+            policy.reader(request).is_some()
         };
         let body = (is_read(self.old) || is_read(self.new)).then(|| sample.body());
         let Sample { method, target, .. } = sample;

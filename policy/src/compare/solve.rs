@@ -11,7 +11,8 @@ use super::automaton::{Language, Search, Shape, keep_least};
 use super::budget::{Budget, Limit, size};
 use super::paths::Paths;
 use crate::inside::{
-    ActPattern, CALL, EMPTY, OPERATIONS, PROBE, PUSH, REPLY, TOOL_CALL, is_in_name,
+    ActPattern, CALL, EMPTY, FEATURES, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL, USE,
+    is_in_name,
 };
 use crate::pattern::{RequestPattern, UNSAFE};
 use crate::query::Condition;
@@ -123,9 +124,12 @@ impl<'a> Solver<'a> {
             Shape::one(is_in_name),
             Shape::any(is_in_name),
         ]);
-        let valid = Shape::Either(
-            [REPLY, EMPTY, PROBE].map(Shape::text).into_iter().chain([named]).collect(),
-        );
+        // They are many states, so they are left out where no request could have them.
+        let is_feature = within[0].act.is_some_and(|own| own.words[0].start() == USE);
+        let features = FEATURES.iter().filter(|_| is_feature);
+        let features = features.map(|own| Shape::text(&format!("{USE} {own}")));
+        let fixed = [REPLY, EMPTY, PROBE, PROMPT].map(Shape::text).into_iter().chain(features);
+        let valid = Shape::Either(fixed.chain([named]).collect());
         let climbing =
             [Shape::text(PUSH), Shape::any(|_| true), Shape::text(".."), Shape::any(|_| true)];
         // No name in GraphQL starts with a digit.

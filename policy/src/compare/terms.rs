@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::budget::{Budget, Limit};
 use super::solve::{Sample, Term};
 use crate::host::{Host, Pattern};
-use crate::inside::{Content, content_type, example};
+use crate::inside::{content_type, example};
 use crate::pattern::RequestPattern;
 use crate::rule::Rule;
 use crate::wild::Rigour::{self, Loose, Strict};
@@ -96,9 +96,11 @@ impl Sample {
         port: u16,
     ) -> Result<Grant<'a>, Denial> {
         let body = self.body().into_bytes();
-        let content = Content::read(content_type(&body), &body, true);
         let Self { method, target, .. } = self;
-        policy.decide_request(Request { host, port, method, target, content: content.as_ref() })
+        let request = Request { host, port, method, target, content: None };
+        let content =
+            policy.reader(request).and_then(|own| own.read(content_type(&body), &body, true));
+        policy.decide_request(Request { content: content.as_ref(), ..request })
     }
 }
 

@@ -44,6 +44,10 @@ pub enum Witness {
     File { path: String, writes: bool, term: Option<String> },
     /// Go past the old value of a key of `[limits]`, up to `value` or without end.
     Limit { key: String, value: Option<u64> },
+    /// Have a credential's secret put in a further `place`: a header, or part of one.
+    Header { credential: String, place: String },
+    /// As a ceiling, let `run` be given this flag.
+    Flag { flag: String },
     /// Have the host run a program for a credential.
     Command { words: Vec<String> },
 }
@@ -98,6 +102,10 @@ impl fmt::Display for Witness {
             }
             Self::Limit { key, value: Some(value) } => write!(f, "`limits.{key}` of {value}"),
             Self::Limit { key, value: None } => write!(f, "no `limits.{key}`"),
+            Self::Header { credential, place } => {
+                write!(f, "the credential {credential} in {place}")
+            }
+            Self::Flag { flag } => flag.fmt(f),
             Self::Command { words } => write!(f, "a run of {words:?} on the host"),
         }
     }

@@ -6,11 +6,11 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source, hosts, inside};
-use crate::Policy;
+use super::{ParseError, Source, hosts, inside, spelling};
 use crate::pattern::RequestPattern;
 use crate::quiet::Quiet;
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
+use crate::{Credential, Policy};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[egress]] table")]
@@ -26,11 +26,14 @@ pub(super) struct RuleEntry {
     #[serde(default)]
     deny: Vec<Spanned<String>>,
     credential: Option<String>,
+    #[serde(default)]
+    external_credential: bool,
     ca: Option<String>,
     mcp: Option<inside::RpcEntry>,
     jsonrpc: Option<inside::RpcEntry>,
     graphql: Option<inside::GraphqlEntry>,
     git: Option<inside::GitEntry>,
+    model: Option<inside::ModelEntry>,
 }
 
 #[derive(Deserialize)]
@@ -50,7 +53,7 @@ impl Source<'_> {
     }
 
     fn patterns(&self, list: &[Spanned<String>]) -> Result<Vec<RequestPattern>, ParseError> {
-        list.iter().map(|text| self.value(text, str::parse)).collect()
+        list.iter().map(|text| self.value(text, spelling::pattern)).collect()
     }
 
     /// Adds the rules to a policy that has its credentials already.
@@ -68,6 +71,10 @@ impl Source<'_> {
                 return Err(self.error(entry.span(), message.into()));
             }
             let rule = self.rule(&entry)?;
+            if let (Some(name), true) = (&rule.credential, entry.get_ref().external_credential) {
+                let bare = Credential { source: rule.source.clone(), ..Credential::default() };
+                policy.credentials.entry(name.clone()).or_insert(bare);
+            }
             if let Some(name) =
                 rule.credential.as_ref().filter(|name| !policy.credentials.contains_key(*name))
             {
@@ -94,7 +101,8 @@ impl Source<'_> {
         }
         let looks_inside = [&entry.mcp, &entry.jsonrpc].into_iter().any(Option::is_some)
             || entry.graphql.is_some()
-            || entry.git.is_some();
+            || entry.git.is_some()
+            || entry.model.is_some();
         let is_for_http = looks_inside
             || entry.allow.is_some()
             || !entry.deny.is_empty()
@@ -105,6 +113,7 @@ impl Source<'_> {
                 "a \"tcp\" rule sees no requests, so it takes only ports, addresses and connect_to";
             return Err(self.error(spanned.span(), message.into()));
         }
+        let deny = entry.deny.iter().map(|text| self.value(text, spelling::denials));
         let allow = entry.allow.as_ref().map(|list| self.patterns(list)).transpose()?;
         let addresses = entry.addresses.iter().map(|text| self.value(text, network));
         let mut rule = Rule {
@@ -119,7 +128,7 @@ impl Source<'_> {
                 .map(|text| self.value(text, target))
                 .transpose()?,
             allow: allow.or(looks_inside.then(Vec::new)),
-            deny: self.patterns(&entry.deny)?,
+            deny: deny.collect::<Result<Vec<_>, _>>()?.concat(),
             inside: Vec::new(),
             credential: entry.credential.clone(),
             ca: entry.ca.clone(),
@@ -128,6 +137,7 @@ impl Source<'_> {
         entry.jsonrpc.iter().try_for_each(|table| self.rpc(&mut rule, table, false))?;
         entry.graphql.iter().try_for_each(|table| self.graphql(&mut rule, table))?;
         entry.git.iter().try_for_each(|table| self.git(&mut rule, table))?;
+        entry.model.iter().try_for_each(|table| self.model(&mut rule, table))?;
         Ok(rule)
     }
 

@@ -21,6 +21,6 @@ pub(super) fn listed_table(text: &str) -> Option<String> {
     let is_listed = |key: &&str| {
         start.starts_with(&format!("{key}=[")) || start.starts_with(&format!("[[egress.{key}]]"))
     };
-    let key = ["mcp", "jsonrpc", "graphql", "git"].into_iter().find(is_listed)?;
+    let key = ["mcp", "jsonrpc", "graphql", "git", "model"].into_iter().find(is_listed)?;
     Some(format!("`{key}` is one table, not a list: for a second one, write a second [[egress]]"))
 }

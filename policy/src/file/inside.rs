@@ -1,10 +1,12 @@
-//! A rule's tables `mcp`, `jsonrpc`, `graphql` and `git`, and the patterns that they stand for.
+//! A rule's tables `mcp`, `jsonrpc`, `graphql`, `git` and `model`, and the patterns that they stand for.
 
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source};
-use crate::inside::{ActPattern, CALL, EMPTY, Inside, OPERATIONS, PROBE, PUSH, REPLY, TOOL_CALL};
+use super::{ParseError, Source, spelling};
+use crate::inside::{
+    ActPattern, CALL, EMPTY, Inside, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL,
+};
 use crate::pattern::RequestPattern;
 use crate::rule::Rule;
 use crate::wild::Rigour;
@@ -63,6 +65,14 @@ pub(super) struct GitEntry {
     repos: Texts,
     #[serde(default)]
     push: Texts,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { paths = [\"/v1/messages\"] }")]
+pub(super) struct ModelEntry {
+    paths: Texts,
+    #[serde(default)]
+    allow: Texts,
 }
 
 impl GitEntry {
@@ -148,11 +158,25 @@ impl Source<'_> {
                 let request = self.guarded("POST", &repo, "/git-receive-pack")?;
                 rule.inside.push(Inside { request, allow: allow.clone(), deny: Vec::new() });
                 for (method, rest) in &unread {
-                    let pattern =
-                        self.value(&repo, |repo| format!("{method} {repo}{rest}").parse())?;
+                    let pattern = self.value(&repo, |repo| {
+                        spelling::pattern(&format!("{method} {repo}{rest}"))
+                    })?;
                     rule.allow.get_or_insert_default().push(pattern);
                 }
             }
+        }
+        Ok(())
+    }
+
+    pub(super) fn model(&self, rule: &mut Rule, entry: &ModelEntry) -> Result<(), ParseError> {
+        let features = self.acts(&entry.allow, ActPattern::feature)?;
+        let mut allow = fixed(&[PROMPT, EMPTY]);
+        for feature in features {
+            allow.extend((!allow.contains(&feature)).then_some(feature));
+        }
+        for path in &entry.paths {
+            let request = self.guarded("POST", path, "")?;
+            rule.inside.push(Inside { request, allow: allow.clone(), deny: Vec::new() });
         }
         Ok(())
     }
@@ -181,7 +205,7 @@ impl Source<'_> {
             {
                 return Err("is not a path such as /api/*/rpc, without ?, % or a last .*".into());
             }
-            format!("{method} {path}").parse()
+            spelling::pattern(&format!("{method} {path}"))
         })
     }
 
@@ -192,7 +216,8 @@ impl Source<'_> {
         names: &[&str],
     ) -> Result<(), ParseError> {
         for name in names {
-            rule.deny.push(self.value(path, |path| format!("* {path}?{name}=*").parse())?);
+            rule.deny
+                .push(self.value(path, |path| spelling::pattern(&format!("* {path}?{name}=*")))?);
         }
         Ok(())
     }
@@ -201,6 +226,9 @@ impl Source<'_> {
 fn word(start: &str, name: &str) -> Result<ActPattern, String> {
     if name.contains(' ') {
         return Err("is not a name: it has a space".into());
+    }
+    if name.contains(['{', '}', '|']) {
+        return Err("is not a name: write * for any text, and list the alternatives".into());
     }
     format!("{start} {name}").parse()
 }

@@ -1,10 +1,12 @@
 //! The policy file: TOML, version 1.
 
+mod allowance;
 mod egress;
 mod hint;
 mod inside;
 mod oversight;
 mod shares;
+mod spelling;
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
@@ -51,6 +53,8 @@ struct Document {
     #[serde(default)]
     limits: LimitsEntry,
     #[serde(default)]
+    ceiling: allowance::CeilingEntry,
+    #[serde(default)]
     shares: Vec<Spanned<shares::ShareEntry>>,
     #[serde(default)]
     canaries: Vec<Spanned<oversight::CanaryEntry>>,
@@ -67,6 +71,9 @@ struct CredentialEntry {
     from: Option<credential::Source>,
     guest_env: Option<Spanned<credential::Names>>,
     lifetime: Option<Spanned<String>>,
+    headers: Option<Spanned<credential::Names>>,
+    #[serde(default)]
+    basic_user: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -124,6 +131,7 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
     for entry in document.canaries {
         policy.canaries.push(source.canary(&entry, &policy)?);
     }
+    policy.allowance = source.allowance(&document.ceiling)?;
     policy.monitor = source.monitor(&document.monitor)?;
     policy.collector = document.collector.map(|entry| source.collector(entry)).transpose()?;
     policy.capture = source.capture(&document.evidence)?;
@@ -152,17 +160,21 @@ impl<'a> Source<'a> {
     }
 
     fn credential(&self, source: String, entry: CredentialEntry) -> Result<Credential, ParseError> {
-        let variables = |names: Spanned<credential::Names>| {
+        let names = |key, names: Spanned<credential::Names>, check: fn(&str) -> _| {
             let (span, names) = (names.span(), names.into_inner().list());
-            let names: Result<_, _> = names.iter().map(|own| credential::variable(own)).collect();
-            names.map_err(|why| self.error(span, format!("`guest_env` {why}")))
+            let names: Result<Vec<_>, String> = names.iter().map(|own| check(own)).collect();
+            names.map_err(|why| self.error(span, format!("`{key}` {why}")))
         };
+        let variables = |own| names("guest_env", own, credential::variable);
+        let headers = |own| names("headers", own, credential::header);
         let time = |text: &str| {
             humantime::parse_duration(text).or(Err("is not a time such as \"50m\"".into()))
         };
         Ok(Credential {
             source,
             from: entry.from,
+            headers: entry.headers.map(headers).transpose()?,
+            basic_user: entry.basic_user,
             guest_env: entry.guest_env.map(variables).transpose()?.unwrap_or_default(),
             lifetime: entry.lifetime.map(|text| self.value(&text, time)).transpose()?,
         })
@@ -311,7 +323,7 @@ mod tests {
             1 + keys.iter().map(inner).sum::<usize>()
         }
         let schema = serde_json::from_str(crate::SCHEMA).unwrap();
-        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 17);
+        assert_eq!(walk(&schema, &schema, &|inner| inner.into()), 19);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 mod git;
 mod graphql;
 mod json;
+mod prompt;
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,9 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::pattern::RequestPattern;
 use crate::wild::{Rigour, Wild};
+pub(crate) use prompt::FEATURES;
 
 /// The most of a body that is read for a rule.
 pub const BODY_LIMIT: usize = 1 << 20;
+/// The same for a request to a model, with its images. Providers take no more.
+const PROMPT_LIMIT: usize = 50 << 20;
 /// The most different acts in one body, and the longest name in one.
 const ACT_LIMIT: usize = 128;
 const NAME_LIMIT: usize = 256;
@@ -33,6 +37,10 @@ pub(crate) const OPERATIONS: [&str; 3] = ["query", "mutation", "subscription"];
 pub(crate) const PUSH: &str = "push";
 /// What git sends ahead of a large push.
 pub(crate) const PROBE: &str = "probe";
+/// A request to a model that has the provider do nothing else.
+pub(crate) const PROMPT: &str = "prompt";
+/// With one of [`FEATURES`].
+pub(crate) const USE: &str = "use";
 
 /// The requests to one path whose bodies are read. No other kind of rule can allow a request there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,11 +62,50 @@ pub(crate) struct ActPattern {
 #[derive(Clone, Debug)]
 pub struct Content(pub(crate) Result<Vec<String>, &'static str>);
 
+/// How a body is to be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reader {
+    /// As JSON-RPC, GraphQL or a push.
+    Calls,
+    /// As a request to a model, unless it is one of those.
+    Prompt,
+}
+
+impl Reader {
+    /// The most of a body that it takes.
+    pub fn limit(self) -> usize {
+        if self == Self::Prompt { PROMPT_LIMIT } else { BODY_LIMIT }
+    }
+
+    /// As [`Content::read`].
+    pub fn read(self, kind: &str, start: &[u8], is_whole: bool) -> Option<Content> {
+        if self == Self::Prompt && media_type(kind) == json::TYPE && !start.is_empty() {
+            if start.len() > PROMPT_LIMIT {
+                return Some(Content::unreadable("it is larger than 50 MiB"));
+            }
+            if let Some(acts) = is_whole.then(|| prompt::read(start))? {
+                return Some(Content::new(acts));
+            }
+        }
+        Content::read(kind, start, is_whole)
+    }
+}
+
+fn media_type(kind: &str) -> String {
+    let kind = kind.to_ascii_lowercase().replace([' ', '\t', '"'], "");
+    kind.strip_suffix(";charset=utf-8").unwrap_or(&kind).into()
+}
+
+impl Inside {
+    pub(crate) fn is_for_model(&self) -> bool {
+        self.allow.iter().any(|own| own.text == PROMPT)
+    }
+}
+
 impl Content {
     /// `kind` is its `Content-Type`. None if that takes more of the body, and there is more.
     pub fn read(kind: &str, start: &[u8], is_whole: bool) -> Option<Self> {
-        let kind = kind.to_ascii_lowercase().replace([' ', '\t', '"'], "");
-        let acts = match kind.strip_suffix(";charset=utf-8").unwrap_or(&kind) {
+        let acts = match &*media_type(kind) {
             _ if start.is_empty() && is_whole => Some(Ok(vec![EMPTY.into()])),
             git::PUSH_TYPE => git::read(start),
             json::TYPE => (is_whole && start.len() <= BODY_LIMIT).then(|| json::read(start)),
@@ -71,14 +118,18 @@ impl Content {
             None if is_whole => Err("it ends too early"),
             None => return None,
         };
-        Some(Self(acts.and_then(|mut acts| {
+        Some(Self::new(acts))
+    }
+
+    fn new(acts: Result<Vec<String>, &'static str>) -> Self {
+        Self(acts.and_then(|mut acts| {
             acts.sort();
             acts.dedup();
             let is_few = (1..=ACT_LIMIT).contains(&acts.len());
             is_few
                 .then_some(acts)
                 .ok_or("it asks for nothing, or for more than 128 different things")
-        })))
+        }))
     }
 
     /// For a body that cannot be read, whatever it holds.
@@ -110,6 +161,8 @@ pub(crate) fn example(act: &str) -> String {
         [CALL, method, tool] => json::call(method, Some(tool)),
         [REPLY] => r#"{"jsonrpc":"2.0","id":1,"result":{}}"#.into(),
         [PUSH, name] => git::push(name),
+        [PROMPT] => "{}".into(),
+        [USE, feature, ..] => prompt::example(feature).into(),
         [PROBE] => "0000".into(),
         [operation, field] => format!(r#"{{"query":"{operation} {{ {field} }}"}}"#),
         _ => String::new(),
@@ -127,6 +180,14 @@ pub(crate) fn is_in_name(c: char) -> bool {
 }
 
 impl ActPattern {
+    /// For one of [`FEATURES`].
+    pub(crate) fn feature(name: &str) -> Result<Self, String> {
+        if !FEATURES.contains(&name) {
+            return Err(format!("is none of {}", FEATURES.join(", ")));
+        }
+        format!("{USE} {name}").parse()
+    }
+
     pub(crate) fn matches(&self, act: &str, rigour: Rigour) -> bool {
         let mut words = act.split(' ');
         self.words.iter().all(|own| words.next().is_some_and(|word| own.matches(word, rigour)))

@@ -227,6 +227,8 @@ fn is_true(widening: &Widening, old: &Policy, new: &Policy) -> bool {
                 |policy: &Policy| policy.credentials().values().any(|own| own.from == command);
             runs(new) && !runs(old)
         }
+        // No draft names a header or has a [ceiling].
+        Witness::Header { .. } | Witness::Flag { .. } => false,
     }
 }
 
@@ -249,6 +251,8 @@ fn kind(widening: &Widening) -> &'static str {
         Witness::File { .. } => "read",
         Witness::Limit { .. } => "limit",
         Witness::Command { .. } => "command",
+        Witness::Header { .. } => "header",
+        Witness::Flag { .. } => "flag",
     }
 }
 

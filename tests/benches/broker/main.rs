@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use casemate_protocol::briefing::{Loan, Secret};
 use casemate_protocol::egress::{Reply, Request};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -54,7 +55,20 @@ fn main() {
         rule(raw),
         rule(https)
     );
-    let (broker, folder) = (Broker::start(&policy, &own.cert.pem()), tempfile::tempdir().unwrap());
+    let start = |loans| Broker::start(&policy, &own.cert.pem(), loans);
+    let (broker, folder) = (start(Vec::new()), tempfile::tempdir().unwrap());
+
+    let secret = Secret::new(format!("sk-{}", "Ab0_".repeat(26)));
+    let placeholder = "p".repeat(secret.expose().len());
+    let searching = start(vec![Loan { name: "key".into(), placeholder, secret, lifetime: None }]);
+    let client = |broker: &Broker| {
+        let (Reply::Authority(pem), _) = broker.ask(&Request::Trust) else { panic!("no CA") };
+        secure(broker.connect(https), &pem)
+    };
+    let rates = [&searching, &broker].map(|own| move || requests(|| client(own)));
+    compare("HTTPS searched for a secret, requests/s", "unsearched", rates[0], rates[1]);
+    let speeds = [&searching, &broker].map(|own| move || fetch(client(own)));
+    compare("HTTPS searched for a secret, MiB/s", "unsearched", speeds[0], speeds[1]);
 
     let socket = folder.path().join("socat");
     let mut socat = Command::new("socat");
@@ -89,16 +103,14 @@ fn main() {
     };
     through_mitmproxy();
     let theirs = fs::read_to_string(folder.path().join("mitmproxy-ca-cert.pem")).unwrap();
-    let (Reply::Authority(ours), _) = broker.ask(&Request::Trust) else { panic!("no CA") };
     compare(
         "HTTPS, requests/s",
         "mitmproxy",
-        || requests(|| secure(broker.connect(https), &ours)),
+        || requests(|| client(&broker)),
         || requests(|| secure(through_mitmproxy(), &theirs)),
     );
 
-    let (mut client, mut resident) =
-        (BufReader::new(secure(broker.connect(https), &ours)), Vec::new());
+    let (mut client, mut resident) = (BufReader::new(client(&broker)), Vec::new());
     ask(&mut client, 5 << 30).unwrap();
     let slowly = || {
         resident.push(broker.resident_kib());
@@ -123,6 +135,12 @@ fn compare(what: &str, peer: &str, ours: impl Fn() -> f64, theirs: impl Fn() -> 
 fn download(mut server: impl Read + Write) -> f64 {
     let start = Instant::now();
     server.write_all(b"<").and_then(|()| drink(server, TRANSFER, || ())).unwrap();
+    1024.0 / start.elapsed().as_secs_f64()
+}
+
+fn fetch(server: impl Read + Write) -> f64 {
+    let (mut server, start) = (BufReader::new(server), Instant::now());
+    ask(&mut server, TRANSFER).and_then(|()| drink(server, TRANSFER, || ())).unwrap();
     1024.0 / start.elapsed().as_secs_f64()
 }
 

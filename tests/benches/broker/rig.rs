@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use casemate_evidence::{Event, Log, SigningKey};
 use casemate_policy::Policy;
-use casemate_protocol::briefing::{Briefing, Proxies};
+use casemate_protocol::briefing::{Briefing, Loan, Proxies};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::{frame, handoff};
 
@@ -27,12 +27,12 @@ pub struct Broker {
 
 impl Broker {
     /// `authority` is the policy's `ca.pem`.
-    pub fn start(policy: &str, authority: &str) -> Self {
+    pub fn start(policy: &str, authority: &str, loans: Vec<Loan>) -> Self {
         let (channel, recorder, renewals) =
             (handoff::channel().unwrap(), UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
         let [guest, events, renewals] = [channel.1.as_fd(), recorder.1.as_fd(), renewals.1.as_fd()]
             .map(|fd| rustix::io::dup(fd).unwrap());
-        // Nothing is asked on this one, and with no credentials no permit is looked at.
+        // Nothing is asked on this one, and with no placeholder sent no permit is looked at.
         let unused = [(); 3].map(|()| rustix::io::dup(&renewals).unwrap());
         let briefing = Briefing {
             policy: Policy::parse("policy", policy.as_bytes()).unwrap(),
@@ -45,7 +45,7 @@ impl Broker {
             canaries: Vec::new(),
             listeners: None,
             published: Vec::new(),
-            loans: Vec::new(),
+            loans,
             authorities: [("ca.pem".into(), authority.into())].into(),
             proxies: Proxies::default(),
             signer: casemate_runtime::new_signer().unwrap(),

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use casemate_policy::Credential as Terms;
 use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
 use casemate_protocol::frame;
 use casemate_protocol::permit::Permit;
@@ -19,8 +20,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use crate::recorder::Recorded;
+use crate::traffic::Refusal;
 use crate::{lock, read_frame};
-pub use filter::Filter;
+pub use filter::{Filter, Server};
 pub use scrub::{Disguises, Scrubber};
 
 /// How many of each credential's secrets, the newest included, responses are searched for.
@@ -58,12 +60,9 @@ impl Vault {
 
     /// The credentials whose placeholders are in these headers.
     pub fn asked_for(&self, headers: &HeaderMap) -> Vec<&Credential> {
-        let is_in = |credential: &&Credential, value| {
-            swapped(value, &credential.loan.placeholder, "").is_some()
-        };
         self.credentials
             .iter()
-            .filter(|own| headers.values().any(|value| is_in(own, value)))
+            .filter(|own| headers.values().any(|value| own.is_in(value, true)))
             .collect()
     }
 
@@ -76,10 +75,11 @@ impl Vault {
         (!self.is_empty()).then(|| lock(&self.disguises).clone())
     }
 
-    /// Puts the secret in its placeholder's place. `sent` learns the encodings that this made.
+    /// Puts the secret in its placeholder's place, where `terms` let it go. `sent` learns the encodings that this made.
     pub async fn lend(
         self: &Arc<Self>,
         credential: &Recorded<&Credential>,
+        terms: &Terms,
         headers: &mut HeaderMap,
         sent: &mut Disguises,
     ) -> io::Result<()> {
@@ -93,8 +93,10 @@ impl Vault {
             return Err(io::Error::other("the sandbox's credentials have been revoked"));
         }
         let secret = lock(held).1.front().cloned().unwrap_or_default();
-        for value in headers.values_mut() {
-            let Some(new) = swapped(value, &loan.placeholder, secret.expose()) else { continue };
+        let names = terms.header_names();
+        for (_, value) in headers.iter_mut().filter(|(name, _)| names.contains(&name.as_str())) {
+            let new = swapped(value, &loan.placeholder, secret.expose(), terms.basic_user);
+            let Some(new) = new else { continue };
             if let (Some(old), Some(new)) = (basic(value.as_bytes()), basic(&new)) {
                 sent.add(new, old);
             }
@@ -133,6 +135,35 @@ impl Credential {
         &self.loan.name
     }
 
+    /// Whether its placeholder is where `terms` let the secret go, and a refusal if it is elsewhere.
+    pub fn placement(&self, terms: &Terms, headers: &HeaderMap) -> (bool, Option<Refusal>) {
+        let (name, allowed) = (self.name(), terms.header_names());
+        let (mut is_due, mut stray) = (false, None);
+        for (header, value) in headers.iter().filter(|(_, value)| self.is_in(value, true)) {
+            let (place, remedy) = if !allowed.contains(&header.as_str()) {
+                let header = format!("{:.100}", header.as_str());
+                (format!("the header {header}"), format!("add \"{header}\" to `headers`"))
+            } else if self.is_in(value, terms.basic_user) {
+                is_due = true;
+                continue;
+            } else {
+                ("the user of a Basic login".into(), "set basic_user = true".into())
+            };
+            stray = Some(Refusal {
+                remedy: Some(format!("{remedy} in [credentials.{name}]")),
+                ..Refusal::new(
+                    "credential",
+                    format!("the credential {name} does not go in {place}"),
+                )
+            });
+        }
+        (is_due, stray)
+    }
+
+    fn is_in(&self, value: &HeaderValue, in_user: bool) -> bool {
+        swapped(value, &self.loan.placeholder, "", in_user).is_some()
+    }
+
     fn is_stale(&self) -> bool {
         let age = lock(&self.held).0.elapsed();
         self.loan.lifetime.is_some_and(|lifetime| age.ok().is_none_or(|age| age >= lifetime))
@@ -147,13 +178,18 @@ fn disguises(credentials: &[Credential]) -> Disguises {
     all
 }
 
-/// A header's value with `from` replaced, also within a Basic login. None if it has no `from`.
-fn swapped(value: &HeaderValue, from: &str, to: &str) -> Option<Vec<u8>> {
+/// A header's value with `from` replaced, also within a Basic login: in its password, and with
+/// `in_user` in its user too. None if it has no `from` there.
+fn swapped(value: &HeaderValue, from: &str, to: &str, in_user: bool) -> Option<Vec<u8>> {
     let replace = |text: &[u8]| {
-        Some(str::from_utf8(text).ok().filter(|text| text.contains(from))?.replace(from, to))
+        let text = str::from_utf8(text).ok().filter(|text| text.contains(from))?;
+        Some(text.replace(from, to).into_bytes())
     };
-    replace(value.as_bytes()).map(String::into_bytes).or_else(|| {
-        Some(format!("Basic {}", BASE64_STANDARD.encode(replace(&login(value)?)?)).into_bytes())
+    replace(value.as_bytes()).or_else(|| {
+        let login = login(value)?;
+        let start = if in_user { 0 } else { login.iter().position(|byte| *byte == b':')? };
+        let login = [&login[..start], &replace(&login[start..])?].concat();
+        Some(format!("Basic {}", BASE64_STANDARD.encode(login)).into_bytes())
     })
 }
 

@@ -6,6 +6,9 @@ use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use memchr::memmem;
 
+/// Text that is shorter than this turns up in downloads by chance.
+const UNMISTAKABLE: usize = 8;
+
 /// What must not reach the guest, each with what it gets instead.
 #[derive(Clone, Default)]
 pub struct Disguises(Vec<Arc<(Vec<u8>, Vec<u8>)>>);
@@ -44,6 +47,12 @@ impl Disguises {
         )
     }
 
+    /// For servers that are given no secret, whose answers must keep their length and their meaning.
+    pub fn unmistakable(mut self) -> Self {
+        self.0.retain(|pair| pair.0.len() >= UNMISTAKABLE);
+        if self.keep_length() { self } else { self.fitted() }
+    }
+
     pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
         Scrubber::new(self.clone()).feed(bytes, true)
     }
@@ -73,6 +82,8 @@ pub struct Scrubber {
     /// How much that is must not depend on whether they match: a guest that can have its guesses
     /// echoed would see where the pieces are cut, and learn a secret character by character.
     held: Vec<u8>,
+    /// How much of that has been passed on all the same.
+    released: usize,
     is_secret_like: [bool; 256],
 }
 
@@ -82,7 +93,7 @@ impl Scrubber {
         let usual = (b'0'..=b'9').chain(b'a'..=b'z').chain(b'A'..=b'Z').chain(*b"-_.~+/=%\\:");
         let own = disguises.0.iter().flat_map(|pair| pair.0.iter().copied());
         usual.chain(own).for_each(|byte| is_secret_like[usize::from(byte)] = true);
-        Self { disguises, held: Vec::new(), is_secret_like }
+        Self { disguises, held: Vec::new(), released: 0, is_secret_like }
     }
 
     /// What can be passed on now. After the last piece of a message that is all of it.
@@ -113,6 +124,22 @@ impl Scrubber {
         let end = end.max(done);
         clean.extend_from_slice(&bytes[done..end]);
         self.held = bytes[end..].into();
+        let repeated = self.released.min(clean.len());
+        self.released -= repeated;
+        clean.drain(..repeated);
+        clean
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.held.len() > self.released
+    }
+
+    /// Gives up what is held. If a secret turns out to have started there, its rest is still
+    /// replaced. The disguises must keep their lengths.
+    pub fn release(&mut self) -> Vec<u8> {
+        let held = self.held.clone();
+        let clean = self.feed(&[], true);
+        (self.released, self.held) = (held.len(), held);
         clean
     }
 }

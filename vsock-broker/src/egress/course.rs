@@ -11,6 +11,8 @@ pub enum Course {
     Given(SocketAddr, bool),
     /// To one of the name's addresses.
     Resolved(Vec<IpAddr>),
+    /// To whichever address the host's proxy picked.
+    Anywhere,
 }
 
 impl Course {
@@ -40,6 +42,7 @@ impl Course {
                     let admitted = all.iter().try_for_each(|ip| lookup.admit(*ip).map(drop));
                     admitted.map_err(|why| why.to_string())?;
                 }
+                (Route::Resolve(lookup), Self::Anywhere) if lookup.admits_all() => {}
                 _ => return refuse("leads elsewhere now"),
             }
             let authorities = policy.authorities_for(&host, port);

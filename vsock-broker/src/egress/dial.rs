@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use casemate_evidence::{Crossing, Decision};
@@ -19,8 +19,11 @@ use crate::warrant::Warrant;
 
 /// The most of a name's addresses that are tried.
 const ADDRESS_LIMIT: usize = 8;
-/// How long a name has to resolve here when a proxy is going to resolve it anyway.
-const GLANCE: Duration = Duration::from_secs(2);
+/// How long a name has to resolve here when a proxy is going to resolve it too.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
+/// A lookup that fails within this time found no name server, or no such name: on many networks
+/// only the proxy can resolve. A later failure may be that of a name server that stalls.
+const QUICK_FAILURE: Duration = Duration::from_secs(2);
 
 pub struct Dialer {
     pub canaries: Arc<Canaries>,
@@ -108,10 +111,16 @@ impl Dialer {
             (Route::Direct(endpoint), _) => {
                 self.dial(attempt, Course::given(&endpoint), endpoint).await
             }
+            (Route::Resolve(lookup), Some(proxy)) if lookup.admits_all() => {
+                self.tunnel(attempt, Course::Anywhere, lookup.rule(), proxy).await
+            }
             // The proxy picks the address. Any that the name is known to have must pass.
             (Route::Resolve(lookup), Some(proxy)) => {
-                let rule = lookup.rule();
-                match self.resolve(attempt, lookup, GLANCE).await? {
+                let (rule, began) = (lookup.rule(), Instant::now());
+                match self.resolve(attempt, lookup, LOOKUP_LIMIT).await? {
+                    (_, Some(Setback::Failed(_))) if began.elapsed() >= QUICK_FAILURE => {
+                        Err(Setback::Denied(unchecked(attempt.host), None))
+                    }
                     (_, Some(denied @ Setback::Denied(..))) => Err(denied),
                     (known, _) => self.tunnel(attempt, Course::resolved(&known), rule, proxy).await,
                 }
@@ -193,6 +202,13 @@ impl Dialer {
         let warrant = self.traffic.policy.warrant(policy, course.check(policy, host, port));
         warrant.reason().map_or(Ok(warrant), |reason| Err(io::Error::other(reason)))
     }
+}
+
+fn unchecked(host: &Host) -> Refusal {
+    let reason = format!("{host} did not resolve in time, so its address could not be checked");
+    let remedy =
+        "give a rule for it addresses = [\"0.0.0.0/0\", \"::/0\"], which leaves that to the proxy";
+    Refusal { remedy: Some(remedy.into()), ..Refusal::new("address", reason) }
 }
 
 impl Attempt<'_> {

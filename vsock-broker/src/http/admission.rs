@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use casemate_policy::Policy;
+use casemate_policy::{Credential as Terms, Policy};
 use hyper::body::Body as _;
 use hyper::http::request::Parts;
 use tokio::sync::OwnedSemaphorePermit;
@@ -15,8 +15,9 @@ use crate::credentials::Credential;
 use crate::traffic::Refusal;
 use crate::warrant::Warrant;
 
-/// A credential that a request asks for, with the rule that binds it or why none does.
-type Asked<'a> = (&'a Credential, Result<&'a str, Refusal>);
+/// A credential that a request asks for, with the rule that binds it and the policy's terms for it,
+/// or why it is withheld. One whose placeholder is also where it may not go comes twice.
+type Asked<'a> = (&'a Credential, Result<(&'a str, &'a Terms), Refusal>);
 
 pub struct Admission<'a> {
     pub rule: &'a str,
@@ -27,8 +28,8 @@ pub struct Admission<'a> {
 
 pub struct Loans<'a> {
     pub asked: Vec<Asked<'a>>,
-    /// Whether secrets must be taken out of the answer.
-    pub is_searched: bool,
+    /// Whether its server has been given a secret, or may be.
+    pub may_echo: bool,
 }
 
 impl Web {
@@ -55,18 +56,26 @@ impl Web {
             let name = credential.name();
             if !self.vault.permit.stands() {
                 let reason = format!("the credential {name} has been revoked");
-                return (credential, Err(Refusal::new("contained", reason)));
+                return vec![Err(Refusal::new("contained", reason))];
             }
-            (credential, question.lends(policy, &grant, name))
+            let rule = match question.lends(policy, &grant, name) {
+                Ok(rule) => rule,
+                Err(refusal) => return vec![Err(refusal)],
+            };
+            let Some(terms) = policy.credentials().get(name) else { return Vec::new() };
+            let (is_due, stray) = credential.placement(terms, &head.headers);
+            is_due.then_some(Ok((rule, terms))).into_iter().chain(stray.map(Err)).collect()
         };
-        let asked = Vec::from_iter(self.vault.asked_for(&head.headers).into_iter().map(decide));
+        let asked = self.vault.asked_for(&head.headers).into_iter();
+        let asked = asked.flat_map(|own| decide(own).into_iter().map(move |bound| (own, bound)));
+        let asked = Vec::from_iter(asked);
         let (lent, has_secrets) = (lent(&asked), !self.vault.is_empty());
-        let is_searched = has_secrets && question.may_echo(policy);
+        let may_echo = has_secrets && question.may_echo(policy);
         let warrant = traffic.policy.warrant(policy, move |policy| {
-            let found = question.review(policy, &lent, is_searched || !has_secrets);
+            let found = question.review(policy, &lent, may_echo || !has_secrets);
             found.map_err(|refusal| refusal.reason)
         });
-        Ok(Admission { rule: grant.rule(), loans: Loans { asked, is_searched }, warrant, place })
+        Ok(Admission { rule: grant.rule(), loans: Loans { asked, may_echo }, warrant, place })
     }
 }
 

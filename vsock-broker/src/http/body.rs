@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use casemate_policy::Form;
 use hyper::HeaderMap;
 use hyper::body::{Frame, Incoming, SizeHint};
 use tokio::sync::oneshot;
@@ -26,6 +27,8 @@ pub struct Body {
     filter: Option<Filter>,
     ledger: Option<(Arc<Ledger>, Way)>,
     pub search: Option<BodySearch>,
+    /// Looks through what has yet to come from the source.
+    pub form: Option<Form>,
     /// Dropped with the body.
     pub watcher: Option<oneshot::Sender<()>>,
 }
@@ -67,9 +70,20 @@ impl Body {
                 }
                 (None, _) if !self.pending.is_empty() => std::mem::take(&mut self.pending),
                 (_, Some(source)) => {
-                    let frame = ready!(hyper::body::Body::poll_frame(Pin::new(source), context));
+                    let polled = hyper::body::Body::poll_frame(Pin::new(source), context);
+                    let Poll::Ready(frame) = polled else {
+                        let Some(filter) = &mut self.filter else { return Poll::Pending };
+                        let data = ready!(filter.poll_idle(context)).into();
+                        return self.pass(data);
+                    };
                     match frame.transpose().map_err(io::Error::other)?.map(Frame::into_data) {
-                        Some(Ok(data)) => self.pending = data,
+                        Some(Ok(data)) => {
+                            if self.form.as_mut().is_some_and(|form| form.has_field(&data)) {
+                                let why = "the body overrides the method after its first MiB, or in a stream";
+                                return Poll::Ready(Some(Err(io::Error::other(why))));
+                            }
+                            self.pending = data;
+                        }
                         last => {
                             self.trailers =
                                 last.and_then(|frame| frame.err()?.into_trailers().ok());
@@ -91,11 +105,15 @@ impl Body {
                 }
             };
             if !data.is_empty() {
-                self.search.iter_mut().try_for_each(|search| search.feed(&data))?;
-                self.ledger.iter().for_each(|(ledger, way)| ledger.note_bytes(*way, &data));
-                return Poll::Ready(Some(Ok(Frame::data(data))));
+                return self.pass(data);
             }
         }
+    }
+
+    fn pass(&mut self, data: Bytes) -> Polled {
+        self.search.iter_mut().try_for_each(|search| search.feed(&data))?;
+        self.ledger.iter().for_each(|(ledger, way)| ledger.note_bytes(*way, &data));
+        Poll::Ready(Some(Ok(Frame::data(data))))
     }
 }
 

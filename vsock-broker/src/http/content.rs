@@ -1,70 +1,219 @@
-//! Reads the start of a request's body before the decision, for a rule that looks inside.
+//! Reads a request's body before the decision, where that turns on it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use casemate_policy::{BODY_LIMIT, Content};
+use casemate_policy::{BODY_LIMIT, Content, Form, Policy, Reader};
 use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::Body as _;
-use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
 
 use super::body::Body;
 use super::head::tokens;
+use super::prompt::{self, Coding};
+use super::question::Question;
+use crate::traffic::Refusal;
 
 /// The most bodies that are held at once. Further requests wait.
 const HELD_LIMIT: usize = 32;
+/// The most bytes, in all, of those that are larger than [`BODY_LIMIT`].
+const LARGE_LIMIT: usize = 64 << 20;
 /// How long a request has to get its turn, and to send what must be read.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
-pub struct Reader(Arc<Semaphore>);
+pub struct Inspector {
+    places: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
+    /// Held while a prompt is unpacked and read, which takes memory of its own.
+    turn: Arc<Mutex<()>>,
+}
 
 /// What has been read. It keeps its place until it has been sent or dropped.
 #[derive(Default)]
 struct Held {
     bytes: Vec<u8>,
-    place: Option<OwnedSemaphorePermit>,
+    _place: Option<OwnedSemaphorePermit>,
+    room: Option<OwnedSemaphorePermit>,
 }
 
-impl Reader {
+/// A body that is being read. Once this is dropped, the body gives all of its bytes again.
+struct Reading<'a> {
+    body: &'a mut Body,
+    held: Held,
+    trailers: Option<HeaderMap>,
+    is_whole: bool,
+    deadline: Instant,
+}
+
+/// Why a body cannot be read.
+type Why = &'static str;
+
+impl Inspector {
     pub fn new() -> Self {
-        Self(Semaphore::new(HELD_LIMIT).into())
+        let [places, bytes] = [HELD_LIMIT, LARGE_LIMIT].map(|count| Semaphore::new(count).into());
+        Self { places, bytes, turn: Arc::default() }
     }
 
-    /// The body still gives all of its bytes afterwards.
-    pub async fn read(&self, headers: &HeaderMap, body: &mut Body) -> Content {
-        let kind = match kind(headers) {
-            Ok(kind) => kind,
-            Err(why) => return Content::unreadable(why),
-        };
-        let (mut held, mut trailers) = (Held::default(), None);
-        let reading = async {
-            held.place = self.0.clone().acquire_owned().await.ok();
-            let (mut is_whole, mut next_look) = (body.is_end_stream(), 0);
-            loop {
-                // Looking after each piece would let many small ones cost much.
-                if is_whole || held.bytes.len() >= next_look {
-                    if let Some(content) = Content::read(kind, &held.bytes, is_whole) {
-                        return content;
-                    }
-                    next_look = (2 * held.bytes.len()).clamp(1, BODY_LIMIT + 1);
-                }
-                match body.frame().await.map(|frame| frame.map(|own| own.into_data())) {
-                    Some(Ok(Ok(data))) => held.bytes.extend_from_slice(&data),
-                    Some(Ok(Err(last))) => trailers = last.into_trailers().ok(),
-                    Some(Err(_)) => return Content::unreadable("it breaks off"),
-                    None => is_whole = true,
-                }
+    /// Adds to `question` what the body asks for. If part of that was refused and the rest can do
+    /// without it, that part is taken out of the body, and its refusal is returned.
+    pub async fn inspect(
+        &self,
+        policy: &Policy,
+        question: &mut Question,
+        headers: &mut HeaderMap,
+        body: &mut Body,
+    ) -> Result<Option<Refusal>, Refusal> {
+        let mut withheld = None;
+        let content = match policy.reader(question.request()) {
+            Some(Reader::Calls) => self.calls(headers, body).await,
+            Some(Reader::Prompt) => {
+                withheld = prompt::live_search(policy, question.request(), headers);
+                self.prompt(headers, body, &mut withheld).await
+            }
+            None if body.is_end_stream() => return Ok(None),
+            None => {
+                let kind = kind(headers);
+                let Some(form) = policy.form(question.request(), kind.unwrap_or_default()) else {
+                    return Ok(None);
+                };
+                let methods = self.overrides(form, headers, body).await.map_err(|why| {
+                    let reason = format!("the request's body could override its method, and {why}");
+                    Refusal::new("unreadable", reason)
+                })?;
+                question.overrides.extend(methods);
+                return Ok(None);
             }
         };
-        let content = tokio::time::timeout(TIME_LIMIT, reading).await;
-        body.put_back(
-            if held.bytes.is_empty() { Bytes::new() } else { Bytes::from_owner(held) },
-            trailers,
-        );
-        content.unwrap_or_else(|_| Content::unreadable("it has not come within 60 seconds"))
+        let withheld = withheld.filter(|_| content.is_ok());
+        question.content = Some(content.unwrap_or_else(Content::unreadable));
+        Ok(withheld)
+    }
+
+    async fn calls(&self, headers: &HeaderMap, body: &mut Body) -> Result<Content, Why> {
+        let (kind, mut reading) = (plain_kind(headers)?, self.begin(body).await?);
+        loop {
+            if let Some(content) = Content::read(kind, &reading.held.bytes, reading.is_whole) {
+                return Ok(content);
+            }
+            // Looking after each piece would let many small ones cost much.
+            reading.fill((2 * reading.held.bytes.len()).clamp(1, BODY_LIMIT + 1)).await?;
+        }
+    }
+
+    /// What is not read here is looked through as it passes.
+    async fn overrides(
+        &self,
+        mut form: Form,
+        headers: &HeaderMap,
+        body: &mut Body,
+    ) -> Result<Vec<String>, Why> {
+        // What states no length, and is not plainly a form, may be a stream that waits for answers.
+        let is_stream =
+            !plain_kind(headers)?.contains("form") && body.size_hint().exact().is_none();
+        let mut reading = self.begin(body).await?;
+        reading.fill(if is_stream { 0 } else { BODY_LIMIT }).await?;
+        let methods = form.start(&reading.held.bytes, reading.is_whole);
+        reading.body.form = Some(form);
+        methods.ok_or("its field for that cannot be read")
+    }
+
+    /// `withheld` is kept only if the prompt was changed for it.
+    async fn prompt(
+        &self,
+        headers: &mut HeaderMap,
+        body: &mut Body,
+        withheld: &mut Option<Refusal>,
+    ) -> Result<Content, Why> {
+        let (kind, coding) = (kind(headers)?.to_owned(), Coding::of(headers)?);
+        let (limit, offline) = (Reader::Prompt.limit(), withheld.is_some());
+        let length = body.size_hint().exact().and_then(|own| usize::try_from(own).ok());
+        if length.is_some_and(|length| length > limit) {
+            return Err(prompt::TOO_LARGE);
+        }
+        let mut reading = self.begin(body).await?;
+        reading.fill(BODY_LIMIT + 1).await?;
+        // A prompt that is changed goes on unpacked.
+        let may_grow = offline && coding != Coding::Identity;
+        if may_grow || !reading.is_whole {
+            let most = length.filter(|_| !may_grow).unwrap_or(limit);
+            let room = self.bytes.clone().acquire_many_owned(most.try_into().unwrap_or(u32::MAX));
+            reading.held.room = reading.in_time(room).await?.ok();
+            reading.held.bytes.reserve_exact(most.saturating_sub(reading.held.bytes.len()));
+            reading.fill(limit + 1).await?;
+        }
+        if !reading.is_whole {
+            return Err(prompt::TOO_LARGE);
+        }
+        let turn = reading.in_time(self.turn.clone().lock_owned()).await?;
+        let mut held = std::mem::take(&mut reading.held);
+        // On a thread of its own, so that other streams go on meanwhile.
+        let read = tokio::task::spawn_blocking(move || {
+            let read = prompt::read(&kind, coding, &mut held.bytes, offline);
+            held.trim();
+            drop(turn);
+            (held, read)
+        });
+        let (held, read) = read.await.or(Err("the broker could not read it"))?;
+        reading.held = held;
+        let (content, is_changed) = read?;
+        if is_changed {
+            headers.remove(CONTENT_ENCODING);
+            headers.insert(CONTENT_LENGTH, reading.held.bytes.len().into());
+        } else {
+            *withheld = None;
+        }
+        Ok(content)
+    }
+
+    async fn begin<'a>(&self, body: &'a mut Body) -> Result<Reading<'a>, Why> {
+        let (is_whole, deadline) = (body.is_end_stream(), Instant::now() + TIME_LIMIT);
+        let mut reading =
+            Reading { body, held: Held::default(), trailers: None, is_whole, deadline };
+        reading.held._place = reading.in_time(self.places.clone().acquire_owned()).await?.ok();
+        Ok(reading)
+    }
+}
+
+impl Reading<'_> {
+    /// Reads until it has `length` bytes, or all.
+    async fn fill(&mut self, length: usize) -> Result<(), Why> {
+        while !self.is_whole && self.held.bytes.len() < length {
+            let frame = timeout_at(self.deadline, self.body.frame()).await.or(Err(LATE))?;
+            match frame.transpose().or(Err("it breaks off"))?.map(|own| own.into_data()) {
+                Some(Ok(data)) => self.held.bytes.extend_from_slice(&data),
+                Some(Err(last)) => self.trailers = last.into_trailers().ok(),
+                None => self.is_whole = true,
+            }
+        }
+        Ok(())
+    }
+
+    async fn in_time<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Why> {
+        timeout_at(self.deadline, work).await.or(Err(LATE))
+    }
+}
+
+const LATE: Why = "it has not come within 60 seconds";
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        let held = std::mem::take(&mut self.held);
+        let bytes = if held.bytes.is_empty() { Bytes::new() } else { Bytes::from_owner(held) };
+        self.body.put_back(bytes, self.trailers.take());
+    }
+}
+
+impl Held {
+    /// Gives back the room that it has not needed.
+    fn trim(&mut self) {
+        if let Some(room) = &mut self.room {
+            self.bytes.shrink_to_fit();
+            drop(room.split(room.num_permits().saturating_sub(self.bytes.len())));
+        }
     }
 }
 
@@ -74,18 +223,20 @@ impl AsRef<[u8]> for Held {
     }
 }
 
+fn plain_kind(headers: &HeaderMap) -> Result<&str, Why> {
+    let kind = kind(headers)?;
+    (Coding::of(headers) == Ok(Coding::Identity)).then_some(kind).ok_or("it is compressed")
+}
+
 /// The `Content-Type`, unless a server could read the body in another way than that says.
-fn kind(headers: &HeaderMap) -> Result<&str, &'static str> {
+fn kind(headers: &HeaderMap) -> Result<&str, Why> {
     let mut kinds = headers.get_all(CONTENT_TYPE).iter();
     let kind = kinds.next().map_or(Ok(""), |own| own.to_str());
     let has_twin = headers.keys().any(|name| name.as_str().starts_with("content_"));
     let is_dropped = tokens(headers, "connection").any(|name| name.starts_with("content-"));
     if tokens(headers, "upgrade").any(|own| own == "websocket") {
-        Err("it would go on as a WebSocket")
-    } else if tokens(headers, CONTENT_ENCODING.as_str()).any(|own| own != "identity") {
-        Err("it is compressed")
-    } else {
-        let is_plain = kinds.next().is_none() && !has_twin && !is_dropped;
-        kind.ok().filter(|_| is_plain).ok_or("its Content-Type is ambiguous")
+        return Err("it would go on as a WebSocket");
     }
+    let is_plain = kinds.next().is_none() && !has_twin && !is_dropped;
+    kind.ok().filter(|_| is_plain).ok_or("its Content-Type is ambiguous")
 }

@@ -11,7 +11,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Request, Response, StatusCode, Version};
+use hyper::{Method, Request, Response, StatusCode, Version};
 use tokio::sync::oneshot;
 
 use super::admission::{Admission, Loans, lent};
@@ -22,7 +22,7 @@ use super::ledger::{Ledger, Way};
 use super::refusal::{failed, refused};
 use super::{Link, Tasks, Web, websocket};
 use crate::canaries::BodySearch;
-use crate::credentials::{Disguises, Filter};
+use crate::credentials::{Disguises, Filter, Server};
 use crate::egress::Stop;
 use crate::recorder::Recorded;
 use crate::traffic::{Refusal, allow};
@@ -43,17 +43,22 @@ impl Web {
         link: &Link,
         request: Request<Incoming>,
     ) -> Response<Body> {
-        let ((head, body), traffic) = (request.into_parts(), &self.dialer.traffic);
+        let ((mut head, body), traffic) = (request.into_parts(), &self.dialer.traffic);
         let (request, sending) = (self.requests.fetch_add(1, Ordering::Relaxed), traffic.sending());
         let mut question = match self.dialer.canaries.check_head(request, &head).await {
             Ok(contained) => contained.map_or_else(|| link.question(&head), Err),
             Err(error) => return failed(&error.to_string()),
         };
         let mut body = Body::new(body);
-        if let Ok(question) = &mut question
-            && question.needs_content(&traffic.policy.get())
-        {
-            question.content = Some(self.reader.read(&head.headers, &mut body).await);
+        if let Ok(asked) = &mut question {
+            let (policy, headers) = (traffic.policy.get(), &mut head.headers);
+            match self.inspector.inspect(&policy, asked, headers, &mut body).await {
+                Ok(None) => {}
+                Ok(Some(part)) => {
+                    traffic.record_soon(Crossing::Refuse { decision: part.decision() })
+                }
+                Err(refusal) => question = Err(refusal),
+            }
         }
         let content = question.as_ref().ok().and_then(|own| own.content.as_ref());
         let acts = content.map_or(Vec::new(), |own| own.acts().into());
@@ -113,7 +118,7 @@ impl Web {
     async fn relay(
         self: &Arc<Self>,
         link: &Link,
-        (request, Loans { asked, is_searched }): (u64, Loans<'_>),
+        (request, Loans { asked, may_echo }): (u64, Loans<'_>),
         head: Recorded<Parts>,
         body: Body,
         ledger: &Arc<Ledger>,
@@ -129,7 +134,7 @@ impl Web {
         // A placeholder that may not be swapped goes on as the harmless text that it is.
         let mut sent = Disguises::default();
         for (credential, bound) in asked {
-            let decision = bound.as_ref().map_or_else(Refusal::decision, |rule| allow(rule));
+            let decision = bound.as_ref().map_or_else(Refusal::decision, |(rule, _)| allow(rule));
             let event =
                 Crossing::Credential { request, credential: credential.name().into(), decision };
             let credential = self
@@ -139,29 +144,39 @@ impl Web {
                 .permit(credential, event)
                 .await
                 .map_err(|error| fail(&error))?;
-            if bound.is_ok() {
+            if let Ok((_, terms)) = bound {
                 self.vault
-                    .lend(&credential, &mut head.headers, &mut sent)
+                    .lend(&credential, terms, &mut head.headers, &mut sent)
                     .await
                     .map_err(|error| fail(&error))?;
             }
         }
-        if is_searched || self.dialer.traffic.policy.get().capture().is_some() {
-            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let is_searched = !self.vault.is_empty();
+        let is_captured = self.dialer.traffic.policy.get().capture().is_some();
+        // Part of a compressed body could not be unpacked.
+        let asks_gzip = !may_echo
+            && !is_captured
+            && head.method != Method::HEAD
+            && !head.headers.contains_key(header::RANGE)
+            && head::tokens(&head.headers, "accept-encoding").any(|own| own.starts_with("gzip"));
+        if is_searched || is_captured {
+            let coding = if asks_gzip { "gzip" } else { "identity" };
+            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(coding));
         }
+        let server = if may_echo { Server::Lent } else { Server::Other { asks_gzip } };
         if is_searched {
             head.headers.remove("grpc-accept-encoding");
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         let response = self.upstream.send(Request::from_parts(head, body), is_http2).await;
-        let disguises = self.vault.disguises().filter(|_| is_searched).map(|known| {
-            sent.extend(known);
+        let disguises = self.vault.disguises().map(|known| {
+            sent.extend(if may_echo { known } else { known.unmistakable() });
             sent
         });
         match (response, disguises) {
-            (Ok(response), disguises) => {
-                self.answer(response, upgrade, disguises, ledger).map_err(|error| fail(&error))
-            }
+            (Ok(response), disguises) => self
+                .answer(response, upgrade, (disguises, server), ledger)
+                .map_err(|error| fail(&error)),
             // An error can quote the server.
             (Err(Stop::Failed(reason)), Some(disguises)) => Err(Stop::Failed(
                 String::from_utf8_lossy(&disguises.scrub(reason.as_bytes())).into(),
@@ -174,7 +189,7 @@ impl Web {
         &self,
         response: Response<Incoming>,
         upgrade: Option<OnUpgrade>,
-        disguises: Option<Disguises>,
+        (disguises, server): (Option<Disguises>, Server),
         ledger: &Arc<Ledger>,
     ) -> std::io::Result<Response<Body>> {
         let (mut head, body) = response.into_parts();
@@ -183,7 +198,7 @@ impl Web {
         let mut filter = None;
         if let Some(disguises) = &disguises {
             let has_body = !body.is_end_stream();
-            filter = Some(Filter::new(disguises.clone(), &mut head.headers, has_body)?)
+            filter = Some(Filter::new(disguises.clone(), server, &mut head.headers, has_body)?)
                 .filter(|_| has_body);
             disguises.scrub_headers(&mut head.headers);
             head.extensions.remove::<ReasonPhrase>();

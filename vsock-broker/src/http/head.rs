@@ -92,10 +92,10 @@ impl Link {
         let target = head.uri.path_and_query().map_or("", |own| own.as_str());
         let request =
             |method| Request { host: &self.host, port: self.port, method, target, content: None };
-        let may_pass = |method| {
-            matches!(policy.decide_request(request(method)), Ok(_) | Err(Denial::Unread(_)))
-        };
-        refusal.has_fallback = is_websocket(&head.headers) && !may_pass("GET") && may_pass("POST");
+        let decide = |method| policy.decide_request(request(method));
+        refusal.has_fallback = is_websocket(&head.headers)
+            && decide("GET").is_err_and(|denial| denial.to_string() == refusal.reason)
+            && matches!(decide("POST"), Ok(_) | Err(Denial::Unread(..)));
         refusal.quiet_if(policy.is_quiet(request(head.method.as_str())))
     }
 

@@ -9,6 +9,7 @@ mod framing;
 mod head;
 mod ledger;
 mod pace;
+mod prompt;
 mod question;
 mod refusal;
 mod upstream;
@@ -38,7 +39,7 @@ use crate::relay;
 use crate::tls::{self, Authority, Trust};
 use crate::traffic::{Refusal, Traffic, reply};
 use clipping::Album;
-use content::Reader;
+use content::Inspector;
 use framing::{Heads, Watched};
 use pace::Pace;
 use upstream::Upstream;
@@ -61,7 +62,7 @@ pub struct Web {
     servers: [auto::Builder<Tasks>; 2],
     requests: AtomicU64,
     room: Arc<Semaphore>,
-    reader: Reader,
+    inspector: Inspector,
     album: Album,
     pace: Pace,
 }
@@ -96,7 +97,7 @@ impl Web {
             servers: [server.clone(), server.http2_only()],
             requests: AtomicU64::new(0),
             room: Semaphore::new(REQUEST_LIMIT).into(),
-            reader: Reader::new(),
+            inspector: Inspector::new(),
             album: Album::default(),
             pace: Pace::new(),
             dialer,

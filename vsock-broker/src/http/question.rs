@@ -9,7 +9,7 @@ pub struct Question {
     pub port: u16,
     pub has_tls: bool,
     pub method: String,
-    /// The methods that its headers ask a server to take in place of that one.
+    /// The methods that its headers or its body ask a server to take in place of that one.
     pub overrides: Vec<String>,
     pub target: String,
     /// Whether a header asks a server to take another path.
@@ -18,24 +18,23 @@ pub struct Question {
 }
 
 impl Question {
-    pub fn needs_content(&self, policy: &Policy) -> bool {
-        matches!(self.ask(policy, &self.method, &self.target), Err(Denial::Unread(_)))
+    pub fn request(&self) -> Request<'_> {
+        let Self { host, port, method, target, content, .. } = self;
+        Request { host, port: *port, method, target, content: content.as_ref() }
     }
 
     /// It must be allowed as each request that a server could take it for.
     pub fn decide<'a>(&self, policy: &'a Policy) -> Result<Grant<'a>, Refusal> {
-        let anywhere = self.overrides_path.then(|| self.ask(policy, &self.method, AMBIGUOUS_PATH));
+        let anywhere = Request { target: AMBIGUOUS_PATH, ..self.request() };
+        let anywhere = self.overrides_path.then(|| policy.decide_request(anywhere));
         let anywhere = anywhere.transpose().map_err(|denial| match denial {
             Denial::Ambiguous(_) => {
                 Refusal::new("ambiguous", "the request has a header that overrides its path")
             }
             other => other.into(),
         })?;
-        let mut grant = self.ask(policy, &self.method, &self.target)?;
+        let mut grant = policy.decide_overridden(self.request(), &self.overrides)?;
         anywhere.inspect(|other| grant.narrow(other));
-        for method in &self.overrides {
-            grant.narrow(&self.ask(policy, method, &self.target)?);
-        }
         Ok(grant)
     }
 
@@ -67,7 +66,7 @@ impl Question {
     }
 
     /// Says why a later policy would not let it go on. It carries the credentials in `lent`, and
-    /// `is_clean` if no secret can get through in its answer.
+    /// `is_clean` if its answer is searched as that of a server which is given secrets.
     pub fn review(&self, policy: &Policy, lent: &[String], is_clean: bool) -> Result<(), Refusal> {
         let grant = self.decide(policy)?;
         lent.iter().try_for_each(|name| self.lends(policy, &grant, name).map(drop))?;
@@ -75,10 +74,5 @@ impl Question {
             return Err(Refusal::new("credential", "its server may be given a credential now"));
         }
         Ok(())
-    }
-
-    fn ask<'a>(&self, policy: &'a Policy, method: &str, target: &str) -> Result<Grant<'a>, Denial> {
-        let (host, port, content) = (&self.host, self.port, self.content.as_ref());
-        policy.decide_request(Request { host, port, method, target, content })
     }
 }

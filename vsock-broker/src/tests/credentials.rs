@@ -186,3 +186,75 @@ fn a_revoked_credential_is_not_lent_on_a_connection_that_is_open() {
         [true, false]
     );
 }
+
+#[test]
+fn a_secret_goes_only_in_the_headers_that_its_credential_names() {
+    let login = |text: &str| format!("Authorization: Basic {}", BASE64_STANDARD.encode(text));
+    let headers = |key: &str| {
+        [format!("X-Api-Key: {key}"), format!("X-Title: {key}"), login(&format!("{key}:"))]
+    };
+    for (terms, expected) in [
+        ("", [true, false, false]),
+        ("headers = ['x-TITLE']", [false, true, false]),
+        ("basic_user = true", [true, false, true]),
+    ] {
+        let server = Server::echo(None);
+        let rules = format!("{terms}\n{}", server.rule("a.test", "credential = 'key'"));
+        let broker = setup(rules, &server, SECRET).start();
+        let events = broker.record_all();
+        get(&mut broker.open("a.test", 80), "/", &(headers(PLACEHOLDER).join("\n") + "\n"));
+        assert_eq!(headers(SECRET).map(|own| server.requests()[0].contains(&own)), expected);
+        let decisions = [(); 2].map(|()| events.next("credential.use")["decision"].clone());
+        assert_eq!(decisions, ["allow", "deny"]);
+    }
+}
+
+/// With a credential for another host than a.test.
+fn bystander(server: &Server, secret: &str) -> (Broker, Events) {
+    let rules = server.rule("b.test", "credential = 'key'") + &server.rule("a.test", "");
+    let broker = setup(rules, server, secret).start();
+    let events = broker.record_all();
+    (broker, events)
+}
+
+#[test]
+fn a_host_without_a_credential_gives_no_secret_back_and_its_downloads_stay_whole() {
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+    let packed = gzip.write_all(SECRET.repeat(9).as_bytes()).and(gzip.finish()).unwrap();
+    let length = packed.len();
+    let server = Server::start(None, move |request, client| {
+        let kind = if request.contains(".tgz") { "application/x-gzip" } else { "text/plain" };
+        write!(client, "HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Encoding: gzip\r\n")?;
+        write!(client, "Content-Length: {length}\r\n\r\n").and(client.write_all(&packed))
+    });
+    let (broker, _events) = bystander(&server, SECRET);
+    let response = get(&mut broker.open("a.test", 80), "/", "Accept-Encoding: br, gzip\n");
+    assert!(response.ends_with(&PLACEHOLDER.repeat(9)), "{response}");
+    assert!(server.requests()[0].contains("Accept-Encoding: gzip\r\n"));
+    let archive = get(&mut broker.open("a.test", 80), "/a.tgz", "");
+    assert!(archive.contains(&format!("Content-Length: {length}\r\n")), "{archive}");
+
+    let server = Server::echo(None);
+    for (secret, seen) in [(SECRET, PLACEHOLDER), ("sk-short", "casemate"), ("none", "none")] {
+        let (broker, _events) = bystander(&server, secret);
+        let response = get(&mut broker.open("a.test", 80), &format!("/{secret}"), "");
+        assert!(response.contains(&format!("GET /{seen} ")), "{response}");
+    }
+}
+
+#[test]
+fn a_word_from_such_a_host_does_not_wait_for_the_next() {
+    let (go_on, wait) = mpsc::channel();
+    let wait = Mutex::new(wait);
+    let server = Server::start(None, move |_, client| {
+        write!(client, "HTTP/1.1 200 OK\r\nContent-Length: 20\r\n\r\n{}", &SECRET[..3])?;
+        lock(&wait).recv().map_err(io::Error::other)?;
+        write!(client, "{}!", &SECRET[3..])
+    });
+    let (broker, _events) = bystander(&server, SECRET);
+    let mut client = broker.open("a.test", 80);
+    client.write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
+    until(&mut client, "\r\n\r\nsk-").unwrap();
+    go_on.send(()).unwrap();
+    assert_eq!(until(&mut client, "!").unwrap(), format!("{}!", &PLACEHOLDER[3..]));
+}

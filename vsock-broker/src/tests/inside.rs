@@ -96,3 +96,47 @@ fn a_push_is_decided_by_its_start_however_large_its_pack_is() {
     assert!(!push("main", 10));
     assert_eq!(server.requests().len(), 1);
 }
+
+#[test]
+fn a_method_in_the_query_or_the_body_is_decided_too() {
+    let (server, broker, events) = start("deny = ['DELETE /users/{id}']");
+    let (form, parts) = (
+        "Content-Type: application/x-www-form-urlencoded\r\n",
+        "Content-Type: multipart/form-data; boundary=b\r\n",
+    );
+    let part = "\r\n--b\r\nContent-Disposition: form-data; name=\"_method\"\r\n\r\nDELETE\r\n--b--";
+    let gzipped = format!("{form}Content-Encoding: gzip\r\n");
+    for (target, headers, body) in [
+        ("/users/7?_method=DELETE", "", ""),
+        ("/users/7", form, "a=1&_method=delete"),
+        ("/users/7", "", "_method=DELETE"),
+        ("/users/7", parts, part),
+        ("/users/7", JSON, r#"{"_method":"DELETE"}"#),
+        ("/users/7", &gzipped, "x"),
+    ] {
+        assert_eq!(status(&post(&broker, target, headers, body)), "403", "{target} {body}");
+        assert_eq!(events.next("http.request")["decision"], "deny");
+    }
+    let upload = "x".repeat(2 * BODY_LIMIT);
+    let mut client = broker.open("a.test", 80);
+    let length = upload.len() + part.len();
+    let head = format!("POST /users/7 HTTP/1.1\r\nHost: a.test\r\n{parts}Content-Length: {length}");
+    let _ = write!(client, "{head}\r\n\r\n{upload}{part}");
+    assert!(events.next("http.response")["error"].as_str().unwrap().contains("overrides"));
+    assert_eq!(server.requests(), [""; 0]);
+
+    for (path, headers, body) in [
+        ("/users/7", form, "_method=PUT"),
+        ("/posts/7", form, "_method=DELETE"),
+        ("/users/7", parts, &upload),
+    ] {
+        assert!(post(&broker, path, headers, body).ends_with(body), "{path} {body:.80}");
+    }
+}
+
+#[test]
+fn a_form_cannot_ask_for_a_method_that_no_rule_allows() {
+    let (_server, broker, _events) = start("allow = ['POST /**', 'PUT /**']");
+    let with = |method| status(&post(&broker, "/a", "", &format!("_method={method}"))).to_owned();
+    assert_eq!(["PUT", "PATCH"].map(with), ["200", "403"]);
+}

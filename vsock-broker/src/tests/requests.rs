@@ -244,8 +244,9 @@ fn the_hosts_proxy_carries_names_that_are_not_known_to_be_private() {
     });
     let http = Secret::new(format!("http://ada:pw@{}", proxy.address));
     let proxies = Proxies { http, except: "unknown.direct.test".into(), ..Proxies::default() };
-    let policy = "[[egress]]\nhost = '**.test'\nports = [80]".into();
-    let broker = Setup { policy, proxies, ..Setup::default() }.start();
+    let policy = "[[egress]]\nhost = '**.test'\nports = [80]\n\
+                  [[egress]]\nhost = 'stalled.any.test'\nports = [80]\naddresses = ['0.0.0.0/0', '::/0']";
+    let broker = Setup { policy: policy.into(), proxies, ..Setup::default() }.start();
     let events = broker.record_all();
     let fetch = |host| exchange(&mut broker.open(host, 80), "GET / HTTP/1.0\n\n");
 
@@ -255,6 +256,11 @@ fn the_hosts_proxy_carries_names_that_are_not_known_to_be_private() {
         [status(&fetch("private.test")), status(&fetch("unknown.direct.test"))],
         ["403", "502"]
     );
+    for (host, reason) in [("slow.test", "loopback"), ("stalled.test", "not resolve in time")] {
+        let response = fetch(host);
+        assert!(status(&response) == "403" && response.contains(reason), "{response}");
+    }
     let asked = "CONNECT unknown.test:80 HTTP/1.1\r\nHost: unknown.test:80\r\nProxy-Authorization: Basic YWRhOnB3\r\n\r\n";
     assert_eq!(proxy.requests(), [asked]);
+    assert_eq!(status(&fetch("stalled.any.test")), "200");
 }
