@@ -97,7 +97,13 @@ def test_an_evaluation_logs_a_claim_and_a_record_that_verifies(tmp_path, monkeyp
         ("services: {a: {cpus: all}}", "cpus: all"),
         ("services: {a: {pull_policy: build}}", "pull_policy: build"),
         ("services: {a: {user: $NOT_SET}}", "$NOT_SET"),
-        ("services: {a: {user: '${A:+b}'}}", "${A:+b}"),
+        ("services: {a: {user: '${A/b}'}}", "${A/b}"),
+        ("services: {a: {user: '${NOT_SET:?say who}'}}", "say who"),
+        ("services: {a: {user: '${A:-b'}}", "lacks its }"),
+        ("services: {a: {tty: maybe}}", "tty: maybe"),
+        ("services: {a: {user: b, user: c}}", "user is there twice"),
+        ("services: {a: {environment: [A=b: c]}}", "in quotes"),
+        ("services: {a: [}", "line 1"),
     ],
 )
 async def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, text, named):

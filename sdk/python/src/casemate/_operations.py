@@ -281,7 +281,9 @@ def check_file(result: Result, verb: str, path: StrPath) -> None:
     if result.exit_code == 0:
         return
     reason = message(result.stderr[-REASON_LIMIT:])
-    number = FILE_FAULTS.get(reason.rpartition(": ")[2])
+    # Casemate's own line on a refusal may come before the tool's, or after it.
+    endings = (line.rpartition(": ")[2] for line in reversed(reason.splitlines()))
+    number = next((FILE_FAULTS[ending] for ending in endings if ending in FILE_FAULTS), None)
     # With 126 and 127 it is the tool or the user that is at fault, and not the file.
     if result.exit_code in (126, 127):
         raise CasemateError(f"cannot {verb} {os.fspath(path)!r}: {reason}")

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
+from dotenv import dotenv_values
 from inspect_ai.util import ComposeConfig, is_dockerfile
 
 from .._arguments import policy_has
+from .compose_syntax import boolean, fill, load, refusal, text
 
 # What Inspect's Docker provider runs for a task with no configuration.
 DEFAULT_IMAGE = "python:3.12-bookworm"
@@ -23,7 +24,6 @@ SERVICE_KEYS = (
     *("init", "stop_grace_period"),
 )
 PULLS = {"always": "always", "never": "never", "missing": "missing", "if_not_present": "missing"}
-VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?-)([^${}]*))?\}|\{)", re.ASCII)
 SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
@@ -49,24 +49,28 @@ class Service:
         if is_dockerfile(config):
             raise refusal(config, "build the image, and name it in a compose file")
         path = Path(config).absolute()
-        with path.open("rb") as file:
-            return cls(only_service(yaml.safe_load(file)), path.parent, has_variables=True)
+        return cls(only_service(load(path)), path.parent, has_variables=True)
 
     def options(self, metadata: Mapping[str, object]) -> dict[str, Any]:
         """The arguments of the sandbox for a sample with this metadata."""
-        known = dict(os.environ)
+        saved = (
+            dotenv_values(self.folder / ".env", encoding="utf-8-sig") if self.has_variables else {}
+        )
+        known = {name: value for name, value in saved.items() if value is not None} | dict(
+            os.environ
+        )
         for name, value in metadata.items():
             known[f"SAMPLE_METADATA_{name.replace(' ', '_').upper()}"] = str(value)
         keys = fill(self.keys, known) if self.has_variables else self.keys
         own = keys.get("x-casemate", {})
         policy = self._path(own["policy"]) if "policy" in own else None
         check_network(keys.get("network_mode"), policy)
-        pull = "never" if keys.get("x-local") else keys.get("pull_policy", "missing")
+        pull = "never" if boolean(keys, "x-local") else keys.get("pull_policy", "missing")
         if pull not in PULLS:
             raise refusal(f"pull_policy: {pull}", f"use one of {', '.join(PULLS)}")
         entrypoint = split(keys.get("entrypoint"))
         # An image's own command is often a shell, which waits only while its input is open.
-        is_open = keys.get("stdin_open") or "command" not in keys
+        is_open = boolean(keys, "stdin_open") or "command" not in keys
         return {
             "image": keys.get("image"),
             "pull": PULLS[pull],
@@ -80,7 +84,7 @@ class Service:
             "disk": size("disk", own.get("disk")),
             "policy": policy,
             "shares": [self._share(volume) for volume in keys.get("volumes", [])],
-            "flags": ["--interactive"] * bool(is_open) + ["--tty"] * bool(keys.get("tty")),
+            "flags": ["--interactive"] * is_open + ["--tty"] * boolean(keys, "tty"),
         }
 
     def _path(self, path: object) -> str:
@@ -95,7 +99,7 @@ class Service:
         else:
             keys = table(volume, "volumes", ("type", "source", "target", "read_only"))
             source, target = str(keys.get("source", "")), str(keys.get("target", ""))
-            mode = "rw" if keys.get("read_only", False) in (False, "false") else "ro"
+            mode = "ro" if boolean(keys, "read_only") else "rw"
             is_bind = keys.get("type") == "bind"
         if not (is_bind and source and target):
             raise refusal(what, "only a path of the host can be mounted, as in ./data:/data")
@@ -140,28 +144,6 @@ def table(value: object, place: str, allowed: Collection[str]) -> dict[str, Any]
     return {key: item for key, item in value.items() if item is not None}
 
 
-def fill(value: Any, known: Mapping[str, str]) -> Any:
-    """Fills variables into the strings of a parsed document, so no value can change its shape."""
-
-    def replace(match: re.Match[str]) -> str:
-        if match[0] == "$$":
-            return "$"
-        name, operator, default = match[1] or match[2], match[3], match[4]
-        if name is None:
-            raise refusal(repr(value), "write $NAME, ${NAME}, ${NAME:-default}, or $$ for a $")
-        if operator and (name not in known or (operator == ":-" and not known[name])):
-            return default
-        if name not in known:
-            raise refusal(f"${name}", "it is not set. Set it, give a default, or write $$ for a $")
-        return known[name]
-
-    if isinstance(value, dict):
-        return {key: fill(item, known) for key, item in value.items()}
-    if isinstance(value, list):
-        return [fill(item, known) for item in value]
-    return VARIABLE.sub(replace, value) if isinstance(value, str) else value
-
-
 def check_network(mode: object, policy: str | None) -> None:
     what = f"network_mode: {mode}"
     if policy is not None and not os.path.isfile(policy):
@@ -183,7 +165,7 @@ def split(command: object) -> list[str]:
 def environment(given: object, known: Mapping[str, str]) -> dict[str, str]:
     """A name with no value takes the host's, if it has one."""
     if isinstance(given, list):
-        parts = (str(entry).partition("=") for entry in given)
+        parts = (text(entry).partition("=") for entry in given)
         given = {name: value if sign else None for name, sign, value in parts}
     if not isinstance(given, dict):
         raise refusal("environment", "it must be a list or a mapping")
@@ -192,10 +174,6 @@ def environment(given: object, known: Mapping[str, str]) -> dict[str, str]:
         for name, value in given.items()
         if value is not None or name in known
     }
-
-
-def text(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def cpus(given: object) -> int | None:
@@ -213,7 +191,3 @@ def size(name: str, given: object) -> str | None:
         raise refusal(f"{name}: {given}", "give a size such as 512m or 2g")
     scale = 1 << 10 * "bkmgt".index((match[2] or "b").lower())
     return f"{math.ceil(float(match[1]) * scale / (1 << 20))}M"
-
-
-def refusal(what: str, remedy: str) -> ValueError:
-    return ValueError(f"the casemate sandbox cannot honour {what}: {remedy}")
