@@ -27,9 +27,6 @@ pub enum TripleError {
     /// The input cannot be read. No line follows this one.
     #[error("cannot read the input: {0}")]
     Io(io::Error),
-    /// There is nothing on the line.
-    #[error("the line is empty: give a JSON object with `material` and `output`")]
-    Blank,
     /// The line is longer than [`LINE_LIMIT`].
     #[error("the line is longer than {} MiB: give less material", LINE_LIMIT >> 20)]
     HugeLine,
@@ -56,17 +53,20 @@ pub enum TripleError {
     Type(&'static str, &'static str),
 }
 
-/// Reads one item for each line, in order, holding one line at a time.
-pub fn triples(mut input: impl BufRead) -> impl Iterator<Item = Result<Triple, TripleError>> {
+/// Reads one item for each line that is not blank, with its number from 1, holding one line at a time.
+pub fn triples(
+    mut input: impl BufRead,
+) -> impl Iterator<Item = (u64, Result<Triple, TripleError>)> {
     let mut broken = false;
-    std::iter::from_fn(move || {
+    let lines = std::iter::from_fn(move || {
         if broken {
             return None;
         }
         let item = read_line(&mut input).transpose()?.and_then(|line| parse(&line));
         broken = matches!(item, Err(TripleError::Io(_)));
         Some(item)
-    })
+    });
+    (1..).zip(lines).filter_map(|(number, item)| Some((number, item.transpose()?)))
 }
 
 fn read_line(input: &mut impl BufRead) -> Result<Option<Vec<u8>>, TripleError> {
@@ -81,7 +81,7 @@ fn read_line(input: &mut impl BufRead) -> Result<Option<Vec<u8>>, TripleError> {
     Ok((read > 0 && line != BOM).then_some(line))
 }
 
-fn parse(line: &[u8]) -> Result<Triple, TripleError> {
+fn parse(line: &[u8]) -> Result<Option<Triple>, TripleError> {
     let line = line.strip_prefix(BOM).unwrap_or(line);
     let line = line.strip_suffix(b"\n").unwrap_or(line);
     let line = line.strip_suffix(b"\r").unwrap_or(line);
@@ -89,8 +89,9 @@ fn parse(line: &[u8]) -> Result<Triple, TripleError> {
         return Err(TripleError::HugeLine);
     }
     let line = str::from_utf8(line).map_err(|error| TripleError::Encoding(error.valid_up_to()))?;
-    if line.trim().is_empty() {
-        return Err(TripleError::Blank);
+    let line = line.trim_end();
+    if line.is_empty() {
+        return Ok(None);
     }
     // The parser sees one line, so its line number would mislead.
     let json = |error: serde_json::Error| {
@@ -113,10 +114,10 @@ fn parse(line: &[u8]) -> Result<Triple, TripleError> {
         item @ (Value::String(_) | Value::Object(_)) => vec![exhibit(item)],
         _ => return Err(TripleError::Type("material", "a string, a list or an object")),
     };
-    Ok(Triple {
+    Ok(Some(Triple {
         id: take("id"),
         case: Case { task, output, evidence, ..Case::default() }.without_colours(),
-    })
+    }))
 }
 
 fn string(key: &'static str, value: Option<Value>) -> Result<Option<String>, TripleError> {

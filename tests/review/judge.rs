@@ -138,7 +138,6 @@ fn each_triple_gets_a_line_in_order_and_a_bad_one_an_error() {
         json!([
             [1, "ALLOW", false],
             [2, null, true],
-            [3, null, true],
             [4, null, true],
             [5, "NEEDS_EVIDENCE", false]
         ])

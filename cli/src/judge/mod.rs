@@ -63,28 +63,28 @@ fn triples(path: &Path, model: Option<&dyn Model>, json: bool) -> Result<u8> {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         Box::new(BufReader::new(file))
     };
-    let (mut worst, mut lines) = (YES, 0_u64);
-    for triple in casemate_judge::triples(input) {
-        lines += 1;
+    let (mut worst, mut is_empty) = (YES, true);
+    for (line, triple) in casemate_judge::triples(input) {
+        is_empty = false;
         let code = match triple {
             Ok(Triple { id, case }) => {
                 let judgment = casemate_judge::judge(&case, model);
                 match (json, id) {
-                    (true, Some(id)) => say_with(&judgment, json!({ "line": lines, "id": id }))?,
-                    (true, None) => say_with(&judgment, json!({ "line": lines }))?,
-                    (false, _) => show(&format!("line {lines}: "), &judgment)?,
+                    (true, Some(id)) => say_with(&judgment, json!({ "line": line, "id": id }))?,
+                    (true, None) => say_with(&judgment, json!({ "line": line }))?,
+                    (false, _) => show(&format!("line {line}: "), &judgment)?,
                 }
                 exit_code(judgment.verdict)
             }
             Err(error) if json => {
-                say_json(&json!({ "line": lines, "error": error.to_string() }).to_string())
+                say_json(&json!({ "line": line, "error": error.to_string() }).to_string())
                     .map(|()| CANNOT_TELL)?
             }
-            Err(error) => say(&format!("line {lines}: error: {error}")).map(|()| CANNOT_TELL)?,
+            Err(error) => say(&format!("line {line}: error: {error}")).map(|()| CANNOT_TELL)?,
         };
         worst = if worst == NO || code == YES { worst } else { code };
     }
-    ensure!(lines > 0, "{} is empty: give one JSON object a line", path.display());
+    ensure!(!is_empty, "{} is empty: give one JSON object a line", path.display());
     Ok(worst)
 }
 

@@ -2,18 +2,28 @@
 
 use std::io::{self, BufReader, Read};
 
-use casemate_judge::{LINE_LIMIT, OUTPUT_LIMIT, TripleError, judge, triples};
+use casemate_judge::{LINE_LIMIT, OUTPUT_LIMIT, Triple, TripleError, judge};
 use serde_json::json;
 
 const GOOD: &str =
     r#"{"id":7,"material":"Tides follow the moon.","output":"Tides follow the moon.","x":1}"#;
 
+fn triples(input: impl io::BufRead) -> impl Iterator<Item = Result<Triple, TripleError>> {
+    casemate_judge::triples(input).map(|(_, item)| item)
+}
+
+#[test]
+fn blank_lines_are_passed_over_and_counted() {
+    let input = format!("\u{feff}\n{GOOD}\r\n \t\r\n{GOOD}\u{a0}\n\n\n");
+    let items = casemate_judge::triples(input.as_bytes()).map(|(line, item)| (line, item.is_ok()));
+    assert_eq!(Vec::from_iter(items), [(2, true), (4, true)]);
+}
+
 #[test]
 fn a_bad_line_gets_its_error_and_the_next_is_read() {
     let huge = json!({"material": "", "output": "x".repeat(OUTPUT_LIMIT + 1)}).to_string();
     let deep = "[".repeat(10_000);
-    let lines: [(&[u8], &str); 12] = [
-        (b"  ", "the line is empty"),
+    let lines: [(&[u8], &str); 11] = [
         (b"{\"material\":", "not JSON"),
         (deep.as_bytes(), "not JSON"),
         (b"{\"output\":\"\xff\"}", "not UTF-8 at byte 11"),
