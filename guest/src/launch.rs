@@ -49,7 +49,7 @@ pub fn launch(
     child.args(args).current_dir(workdir).env_clear().env("HOME", &user.home);
     child.env("HOSTNAME", &*rustix::system::uname().nodename().to_string_lossy());
     child.envs(matches!(command.output, Output::Terminal(_)).then_some(("TERM", "xterm")));
-    child.envs(command.env.iter().cloned()).envs(trust::variables(&command.env));
+    child.envs(command.env.iter().cloned()).envs(trust::variables(command));
     let (streams, terminal) = connect(&mut child, command, &user)
         .map_err(|error| io::Error::other(format!("cannot make its streams: {error}")))?;
 

@@ -2,11 +2,14 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use casemate_protocol::control::Command;
 
 /// The run's CA alone.
 const OWN: &str = "/etc/casemate/ca.pem";
@@ -18,6 +21,11 @@ const OTHER_BUNDLES: [&str; 3] =
 const ANCHORS: [&str; 2] = ["/usr/local/share/ca-certificates", "/etc/pki/ca-trust/source/anchors"];
 const KEY_STORE: &str = "/etc/casemate/cacerts";
 const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
+/// Where the copy of a bundle goes. The second is for a root that is read-only.
+const COPIES: [&str; 2] = ["/etc/casemate", "/dev/shm"];
+
+/// The run's CA, which a share could cover in [`OWN`].
+static AUTHORITY: OnceLock<String> = OnceLock::new();
 
 /// The folders that [`install`] makes and writes in. The last is used only if it is there.
 pub const FOLDERS: [&str; 4] = ["/etc/casemate", "/etc/ssl/certs", ANCHORS[0], "/etc/pki/ca-trust"];
@@ -38,18 +46,17 @@ const VARIABLES: [(&str, &str); 10] = [
 
 /// In the container that this thread is in.
 pub fn install(authority: &str) -> io::Result<()> {
-    let put = |path: &Path, bytes: &[u8]| {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let _ = fs::remove_file(path);
-        fs::write(path, bytes)
-    };
+    AUTHORITY.get_or_init(|| authority.into());
     put(OWN.as_ref(), authority.as_bytes())?;
     let others = OTHER_BUNDLES.iter().map(Path::new).filter(|path| path.is_file());
     let first = Some(Path::new(BUNDLE)).filter(|path| path.is_file()).or(others.clone().next());
     let bundle = first.map(fs::read).transpose()?.unwrap_or_default();
     let bundle = format!("{}\n{authority}", String::from_utf8_lossy(&bundle));
-    others.clone().try_for_each(|path| append(path, authority))?;
     put(BUNDLE.as_ref(), bundle.as_bytes())?;
+    for path in others {
+        // No variable leads a program away from these, so a copy has to cover them.
+        extend(path)?.map(|copy| rustix::mount::mount_bind(copy, path)).transpose()?;
+    }
     put(KEY_STORE.as_ref(), &key_store(&bundle))?;
     // Only those tools need these.
     for folder in
@@ -60,18 +67,17 @@ pub fn install(authority: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// What to add to an environment. A bundle that it names itself is kept, and gets the CA.
-pub fn variables(env: &[(OsString, OsString)]) -> Vec<(&'static str, OsString)> {
+/// What to add to a command's environment. A bundle that it names itself is kept, and gets the CA.
+pub fn variables(Command { env, workdir, .. }: &Command) -> Vec<(&'static str, OsString)> {
     let given = |name: &str| env.iter().rfind(|own| own.0 == name).map(|own| &own.1);
     let mut added = Vec::new();
     for (name, default) in VARIABLES {
-        match given(name).map(Path::new) {
-            Some(path) if path.is_file() => {
-                drop(fs::read_to_string(OWN).and_then(|own| append(path, &own)))
-            }
-            Some(_) => {}
-            None => added.push((name, default.into())),
-        }
+        let bundle = Path::new(workdir).join(given(name).map_or(default.as_ref(), Path::new));
+        // A share may have been mounted over the default.
+        let may_lack = bundle.is_file() && (given(name).is_some() || is_hosts(&bundle));
+        let copy = may_lack.then(|| extend(&bundle).ok()).flatten().flatten();
+        let value = copy.or_else(|| given(name).is_none().then_some(bundle));
+        added.extend(value.map(|value| (name, value.into())));
     }
     // Of two options the later wins, so the user's own still do.
     let mut java = OsString::from(format!("-Djavax.net.ssl.trustStore={KEY_STORE}"));
@@ -80,11 +86,41 @@ pub fn variables(env: &[(OsString, OsString)]) -> Vec<(&'static str, OsString)> 
     added
 }
 
-fn append(bundle: &Path, authority: &str) -> io::Result<()> {
-    if String::from_utf8_lossy(&fs::read(bundle)?).contains(authority) {
-        return Ok(());
+/// Adds the CA to a bundle. If that is the host's or is read-only, it gives the path of a copy that has it.
+fn extend(bundle: &Path) -> io::Result<Option<PathBuf>> {
+    let authority = AUTHORITY.get().ok_or(io::ErrorKind::NotFound)?;
+    let old = fs::read(bundle)?;
+    if String::from_utf8_lossy(&old).contains(authority) {
+        return Ok(None);
     }
-    write!(File::options().append(true).open(bundle)?, "\n{authority}")
+    let append = || write!(File::options().append(true).open(bundle)?, "\n{authority}");
+    if !is_hosts(bundle) && append().is_ok() {
+        return Ok(None);
+    }
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&old);
+    let name = format!("casemate-{:016x}.pem", hasher.finish());
+    let bytes = [&old[..], b"\n", authority.as_bytes()].concat();
+    let mut copies = COPIES.iter().map(|directory| Path::new(directory).join(&name));
+    // One that is there already may be in use.
+    let copy = copies.find(|copy| copy.is_file() || put(copy, &bytes).is_ok());
+    copy.map(Some).ok_or(io::ErrorKind::ReadOnlyFilesystem.into())
+}
+
+/// Replaces a file, unless that would change a directory of the host's.
+fn put(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    if directory.ancestors().find(|own| own.exists()).is_some_and(is_hosts) {
+        return Err(io::Error::other(format!("{} is the host's", directory.display())));
+    }
+    fs::create_dir_all(directory)?;
+    let _ = fs::remove_file(path);
+    fs::write(path, bytes)
+}
+
+/// Whether it is on a share.
+fn is_hosts(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|own| own.f_type == libc::FUSE_SUPER_MAGIC)
 }
 
 /// Java's JKS format, version 2. Its closing checksum is read only with a password, and none is given.
