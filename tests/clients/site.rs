@@ -1,11 +1,8 @@
 //! A server from `servers/`, and a sandbox whose policy leads to it.
 
 use std::fs;
-use std::io::BufRead;
-use std::path::Path;
-use std::process::Stdio;
 
-use casemate_tests::{Finished, Running, User, isolated, setting};
+use casemate_tests::{Finished, Running, TlsServer, User, isolated, setting};
 
 /// What the servers demand, and no guest may see.
 const SECRET: &str = "sk-real-5f0c1e7a9b3d4c6e8f2a1b0c9d8e7f6a";
@@ -13,7 +10,7 @@ const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/clients");
 
 pub struct Site {
     pub user: User,
-    server: Running,
+    _server: TlsServer,
 }
 
 impl Site {
@@ -25,23 +22,10 @@ impl Site {
 
     fn start(server: &str, hosts: &[&str], policy: &str) -> Self {
         let user = User::new();
-        certify(&user, hosts);
-        let script = format!("{SOURCES}/servers/{server}.py");
-        // The distribution's Python, which has its grpcio and websockets.
-        let mut python = user.command_of(Path::new("/usr/bin/python3"), &["-B", &script]);
-        let mut server = Running::start(python.env("SECRET", SECRET).stderr(Stdio::inherit()));
-        let mut port = String::new();
-        server.stdout.as_mut().unwrap().read_line(&mut port).unwrap();
-        let port: u16 = port.trim().parse().expect("the server did not start");
-
-        let mut policy = format!("version = 1\n{policy}\n");
-        for host in hosts {
-            policy += &format!(
-                "[[egress]]\nhost = '{host}'\nallow = []\nconnect_to = '127.0.0.1:{port}'\nca = 'ca.pem'\n"
-            );
-        }
-        user.file("policy.toml", policy);
-        Self { user, server }
+        let server =
+            TlsServer::start(&user, &format!("{SOURCES}/servers/{server}.py"), hosts, SECRET);
+        user.file("policy.toml", format!("version = 1\n{policy}\n{}", server.rules));
+        Self { user, _server: server }
     }
 
     /// Runs a script that must succeed in a new sandbox, and gives its output.
@@ -78,28 +62,4 @@ impl Site {
         let seen = self.seen();
         assert!(seen.iter().any(|own| own == request), "{request} is not in {seen:?}");
     }
-}
-
-impl Drop for Site {
-    /// The watchdog may not act before this process exits, and the server holds its standard error.
-    fn drop(&mut self) {
-        let _ = self.server.child.kill().and_then(|()| self.server.child.wait());
-    }
-}
-
-/// Writes `ca.pem`, and `server.pem` with `server.key`.
-fn certify(user: &User, hosts: &[&str]) {
-    let issue = |args: &str| {
-        let args = format!(
-            "req -x509 -config /dev/null -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes {args}"
-        );
-        let args: Vec<_> = args.split_whitespace().collect();
-        Running::start(&mut user.command_of(Path::new("openssl"), &args)).finish().text(0);
-    };
-    issue("-subj /CN=ca -keyout ca.key -out ca.pem -addext basicConstraints=critical,CA:TRUE");
-    issue(&format!(
-        "-subj /CN=server -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
-         -addext subjectAltName=DNS:{}",
-        hosts.join(",DNS:")
-    ));
 }

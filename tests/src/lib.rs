@@ -9,6 +9,7 @@
 mod host;
 mod process;
 mod servers;
+mod tls;
 mod user;
 
 pub use host::{
@@ -17,6 +18,7 @@ pub use host::{
 };
 pub use process::{Finished, PATIENCE, Running, eventually, is_alive, send};
 pub use servers::{Server, name_server};
+pub use tls::TlsServer;
 pub use user::User;
 
 /// Bytes in which any loss, repeat or reordering shows.

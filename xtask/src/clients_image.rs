@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::Result;
 
@@ -19,25 +19,19 @@ const PJDFSTEST: &str = "pjdfstest@0.2.2";
 
 /// Leaves the image in the cache, and gives its name.
 pub fn prepare(casemate: &Casemate) -> Result<&'static str> {
-    let image = |args: &[&str]| {
-        let mut command = Command::new(&casemate.program);
-        command.arg("image").args(args).env("CASEMATE_CACHE", &casemate.cache_folder);
-        command
-    };
-    if String::from_utf8_lossy(&image(&["ls", "--json"]).output()?.stdout).contains(NAME) {
-        return Ok(NAME);
-    }
+    test_image::import_once(casemate, NAME, build).map(|()| NAME)
+}
+
+fn build(root: &Path) -> Result<()> {
     say("building the clients' image with pip, Cargo and mmdebstrap, once");
     let scratch = tempfile::tempdir()?;
-    let (opt, root) = (scratch.path().join("opt"), scratch.path().join("root.tar"));
+    let opt = scratch.path().join("opt");
     install_openai(&opt.join("openai"))?;
     install_pjdfstest(&opt.join("pjdfstest"))?;
     let copy = format!("--customize-hook=copy-in '{}' /", opt.display());
     // Java's package fails to install without it.
     let manuals = r#"--essential-hook=mkdir -p "$1/usr/share/man/man1""#.into();
-    test_image::bootstrap(PACKAGES, &[manuals, copy], &root)?;
-    must(image(&["import", "--tag", NAME]).arg(root).stdout(Stdio::null()))?;
-    Ok(NAME)
+    test_image::bootstrap(PACKAGES, &[manuals, copy], root)
 }
 
 /// The host's Python is the image's, so its wheels and bytecode fit.

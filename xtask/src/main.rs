@@ -1,6 +1,7 @@
 //! `cargo xtask`: set-up, the demo, the tests, fuzzing, the benchmarks, the lab and the packages.
 #![forbid(unsafe_code)]
 
+mod agents;
 mod background;
 mod bench;
 mod clients_image;
@@ -40,13 +41,9 @@ enum Task {
         filter: Option<String>,
     },
     /// Run the long tests: hundreds of sandboxes, kills and connections
-    Soak {
-        /// Run them on our VMM in the lab
-        #[arg(long)]
-        lab: bool,
-        /// Run only those whose names contain this
-        filter: Option<String>,
-    },
+    Soak(Choice),
+    /// Run Claude Code and Codex on a shared checkout, against a scripted model
+    Agents(Choice),
     /// Run the fuzz targets
     Fuzz {
         /// How long each runs
@@ -72,12 +69,22 @@ enum Task {
     },
 }
 
+#[derive(clap::Args)]
+struct Choice {
+    /// Run the tests on our VMM in the lab
+    #[arg(long)]
+    lab: bool,
+    /// Run only those whose names contain this
+    filter: Option<String>,
+}
+
 fn main() -> ExitCode {
     let task = Task::parse();
     let tools = match task {
         Task::Test { all, .. } => test::tools(all),
         Task::Bench { bench: Some(Bench::Shares { .. }) } => bench::share_tools(),
-        Task::Soak { .. } => test::tools(false),
+        Task::Soak(_) => test::tools(false),
+        Task::Agents(_) => agents::TOOLS.into(),
         Task::Fuzz { .. } => fuzz::TOOLS.into(),
         Task::Package => package::TOOLS.into(),
         _ => Vec::new(),
@@ -85,7 +92,12 @@ fn main() -> ExitCode {
     let result = setup::prepare(&tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
-        Task::Soak { lab, filter } => test::soak(&casemate, lab, filter.as_deref()).map(|()| 0),
+        Task::Agents(Choice { lab, filter }) => {
+            test::agents(&casemate, lab, filter.as_deref()).map(|()| 0)
+        }
+        Task::Soak(Choice { lab, filter }) => {
+            test::soak(&casemate, lab, filter.as_deref()).map(|()| 0)
+        }
         Task::Fuzz { seconds, filter } => fuzz::run(seconds, filter.as_deref()).map(|()| 0),
         Task::Package => package::run(&casemate).map(|()| 0),
         Task::Bench { bench } => bench::run(&casemate, bench.unwrap_or(Bench::Images)).map(|()| 0),

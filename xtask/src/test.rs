@@ -14,7 +14,9 @@ use tempfile::TempDir;
 use crate::background::Background;
 use crate::lab::{self, Lab};
 use crate::setup::{Casemate, as_root, build, cargo};
-use crate::{checkout, clients_image, lab_choice, must, orchestrators, python, say, test_image};
+use crate::{
+    agents, checkout, clients_image, lab_choice, must, orchestrators, python, say, test_image,
+};
 
 /// The orchestrators' tests that bind a device.
 const WITH_DEVICES: &str = "devices::";
@@ -88,22 +90,14 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
 
 /// The long runs, one at a time, in the lab or on the best engine that there is.
 pub fn soak(casemate: &Casemate, in_lab: bool, filter: Option<&str>) -> Result<()> {
-    let engine = if in_lab || casemate.check("engine.kvm").is_ok() { "kvm" } else { "emulated" };
-    casemate.cache().distribution_kernel(Flavor::Cloud)?;
-    let suite =
-        Suite::build("soak", filter, "CASEMATE_TEST_IMAGE", test_image::prepare(casemate)?)?;
-    say(&format!("tests/soak, on the {engine} engine"));
-    // The servers hold as many connections as the guest does. The lab starts with Linux's own low
-    // limit, and gets systemd's.
-    let most = if in_lab { "524288" } else { "$(ulimit -H -n)" };
-    let script = format!(r#"ulimit -n {most} && exec env "$@" --test-threads=1 --nocapture"#);
-    let mut command = Vec::from(["sh", "-c", &script, "sh"].map(OsString::from));
-    command.extend(suite.arguments(casemate, Some(engine)));
-    if !in_lab {
-        return must(Command::new(&command[0]).args(&command[1..]));
-    }
-    ensure!(Lab::start(casemate, &command, false)?.finish()? == 0, "tests/soak failed in the lab");
-    Ok(())
+    let image = test_image::prepare(casemate)?;
+    Suite::build("soak", filter, "CASEMATE_TEST_IMAGE", image)?.run_alone(casemate, in_lab)
+}
+
+/// Claude Code and Codex, likewise.
+pub fn agents(casemate: &Casemate, in_lab: bool, filter: Option<&str>) -> Result<()> {
+    let tools = agents::prepare(casemate)?;
+    Suite::build("agents", filter, "CASEMATE_TEST_TOOLS", tools)?.run_alone(casemate, in_lab)
 }
 
 /// The init that misbehaves. It is static, as it runs where there is no C library.
@@ -188,6 +182,26 @@ impl<'a> Suite<'a> {
         say(&format!("tests/{}{on}", self.name));
         let mut command = if self.needs_root { as_root() } else { Command::new("env") };
         must(command.args(self.arguments(casemate, engine)).current_dir(checkout()))
+    }
+
+    /// One test at a time, in the lab or on the best engine that there is.
+    fn run_alone(&self, casemate: &Casemate, in_lab: bool) -> Result<()> {
+        let engine =
+            if in_lab || casemate.check("engine.kvm").is_ok() { "kvm" } else { "emulated" };
+        casemate.cache().distribution_kernel(Flavor::Cloud)?;
+        say(&format!("tests/{}, on the {engine} engine", self.name));
+        // The servers hold as many connections as the guest does. The lab starts with Linux's own low
+        // limit, and gets systemd's.
+        let most = if in_lab { "524288" } else { "$(ulimit -H -n)" };
+        let script = format!(r#"ulimit -n {most} && exec env "$@" --test-threads=1 --nocapture"#);
+        let mut command = Vec::from(["sh", "-c", &script, "sh"].map(OsString::from));
+        command.extend(self.arguments(casemate, Some(engine)));
+        if !in_lab {
+            return must(Command::new(&command[0]).args(&command[1..]));
+        }
+        let status = Lab::start(casemate, &command, false)?.finish()?;
+        ensure!(status == 0, "tests/{} failed in the lab", self.name);
+        Ok(())
     }
 
     /// What `env` takes to run it.

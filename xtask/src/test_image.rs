@@ -60,6 +60,22 @@ pub fn prepare(casemate: &Casemate) -> Result<String> {
     Ok(name)
 }
 
+/// Unless the cache has an image of this name, imports the tar archive that `build` writes.
+pub fn import_once(casemate: &Casemate, name: &str, build: fn(&Path) -> Result<()>) -> Result<()> {
+    let image = |args: &[&str]| {
+        let mut command = Command::new(&casemate.program);
+        command.arg("image").args(args).env("CASEMATE_CACHE", &casemate.cache_folder);
+        command
+    };
+    if String::from_utf8_lossy(&image(&["ls", "--json"]).output()?.stdout).contains(name) {
+        return Ok(());
+    }
+    let scratch = tempfile::tempdir()?;
+    let root = scratch.path().join("root.tar");
+    build(&root)?;
+    must(image(&["import", "--tag", name]).arg(root).stdout(Stdio::null()))
+}
+
 /// A folder in the cache, which `make` fills if it is not there yet.
 pub fn once(casemate: &Casemate, name: &str, make: fn(&Path) -> Result<()>) -> Result<PathBuf> {
     let parent = casemate.cache_folder.join("xtask");
