@@ -89,7 +89,8 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
     let collector = policy
         .collector()
         .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
-    let courier = casemate_runtime::courier(collector, &policy.folder)?;
+    home.check_author(&args.policy)?;
+    let courier = casemate_runtime::courier(home, &policy, collector)?;
     let events =
         match courier.deliver(&folder, &folder.file_name().unwrap_or_default().to_string_lossy()) {
             Ok(events) => events,

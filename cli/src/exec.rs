@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use casemate_protocol::control::Output;
 use casemate_runtime::{Client, Home};
 
+use crate::note;
 use crate::process::{Flags, conclude};
 
 #[derive(clap::Args)]
@@ -31,7 +32,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     if args.flags.detach {
         (order.stdin, order.output) = (false, Output::Discarded);
     }
-    Ok(conclude(&connect(home, &args.run)?.exec(order)?))
+    Ok(conclude(&connect(home, &args.run)?.exec(order, note)?))
 }
 
 /// A sandbox that must be running.

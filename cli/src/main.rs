@@ -132,7 +132,8 @@ fn main() -> ExitCode {
             return if error.use_stderr() { failure } else { YES }.into();
         }
     };
-    let result = Home::from_env(note).inspect(Home::reconcile).and_then(|home| match command {
+    let home = Home::from_env(note).and_then(|home| home.distrust_shares().map(|()| home));
+    let result = home.inspect(Home::reconcile).and_then(|home| match command {
         Command::Run(args) => run::run(&home, *args),
         Command::Exec(args) => exec::run(&home, args),
         Command::Cp(args) => copy::run(&home, &args),

@@ -31,7 +31,7 @@ pub fn namespaces() -> Result<String> {
 
 /// Runs `program` in new ones.
 pub fn enclosure(program: &Path) -> Command {
-    let mut unshare = Command::new("unshare");
+    let mut unshare = casemate_images::host_command("unshare");
     unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
     unshare.args(["--net", "--mount", "--"]).arg(program);
     unshare

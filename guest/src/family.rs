@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -39,8 +39,7 @@ impl Families {
     }
 
     pub fn create(&mut self) -> io::Result<Family> {
-        let is_empty = |folder: &PathBuf| count(folder.join("cgroup.events"), "populated") == 0;
-        let folder = match self.released.iter().position(is_empty) {
+        let folder = match self.released.iter().position(|group| is_empty(group)) {
             Some(index) => self.released.swap_remove(index),
             None => {
                 self.made += 1;
@@ -84,6 +83,11 @@ impl Family {
             .context("cannot kill a process tree, which needs Linux 5.14")
     }
 
+    /// Whether it has processes left. A container's group holds others' too, and does not say.
+    pub fn is_populated(&self) -> bool {
+        !self.is_lent && !is_empty(&self.folder)
+    }
+
     pub fn ran_out_of_memory(&self) -> bool {
         count(self.folder.join("memory.events"), "oom_kill") > self.earlier_kills
     }
@@ -109,6 +113,10 @@ fn reserve_threads() -> Result<()> {
     let ids: u64 = fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse()?;
     fs::write(format!("{MOUNT}/cgroup.subtree_control"), "+pids")?;
     Ok(fs::write(format!("{ROOT}/pids.max"), (all.min(ids) / 4 * 3).to_string())?)
+}
+
+fn is_empty(group: &Path) -> bool {
+    count(group.join("cgroup.events"), "populated") == 0
 }
 
 pub fn count(file: PathBuf, name: &str) -> u64 {

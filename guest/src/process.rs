@@ -8,6 +8,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use casemate_protocol::control::{Command, Exit, Notice, ProcessId, Size, Stream};
@@ -20,6 +22,9 @@ use crate::family::{self, Families, Family};
 use crate::launch::{self, Launched, Terminal};
 use crate::output::Output;
 use crate::{background, lock, relay};
+
+/// How long what a process started has to act on a hang-up, once the process itself has ended.
+const JOBS_GRACE: Duration = Duration::from_secs(8);
 
 pub struct Processes {
     pub host: Host,
@@ -38,6 +43,8 @@ struct Process {
     /// Those that the host has yet to attach.
     streams: HashMap<Stream, OwnedFd>,
     terminal: Option<Terminal>,
+    /// Whether it has a terminal, and has been sent SIGHUP.
+    is_hung_up: bool,
 }
 
 impl Processes {
@@ -98,7 +105,10 @@ impl Processes {
         let watch = |(Launched { child, streams, terminal }, family)| {
             let pid = Pid::from_child(&child);
             let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?.into();
-            Ok((Process { pid: Some(pid), pidfd, family, streams, terminal }, child))
+            Ok((
+                Process { pid: Some(pid), pidfd, family, streams, terminal, is_hung_up: false },
+                child,
+            ))
         };
         match start.and_then(watch) {
             Ok((process, child)) => {
@@ -116,7 +126,10 @@ impl Processes {
     }
 
     pub fn signal(&self, id: ProcessId, signal: i32, group: bool) {
-        if let Some(pid) = lock(&self.known).get(&id).and_then(|process| process.pid) {
+        if let Some(process) = lock(&self.known).get_mut(&id)
+            && let Some(pid) = process.pid
+        {
+            process.is_hung_up |= signal == libc::SIGHUP && process.terminal.is_some();
             let pid = pid.as_raw_pid();
             // SAFETY: it takes no pointer. It fails only if the process has just ended.
             unsafe { libc::kill(if group { -pid } else { pid }, signal) };
@@ -171,6 +184,12 @@ impl Processes {
             process.terminal.iter_mut().for_each(|terminal| terminal.far = None);
             process.family.ran_out_of_memory()
         });
+        // A shell passes a hang-up on and exits at once. Its container is about to go, with its jobs.
+        let (start, has_jobs) =
+            (Instant::now(), |own: &Process| own.is_hung_up && own.family.is_populated());
+        while lock(&self.known).get(&id).is_some_and(has_jobs) && start.elapsed() < JOBS_GRACE {
+            thread::sleep(Duration::from_millis(10));
+        }
         match status {
             Ok(Some(status)) => {
                 let exit = Exit { status: status.to_le_bytes()[0], out_of_memory };

@@ -6,6 +6,7 @@ mod cache;
 mod digest;
 mod driver;
 mod environment;
+mod host;
 mod image;
 mod import;
 mod initramfs;
@@ -23,7 +24,8 @@ mod store;
 mod testing;
 
 pub use cache::{Artifact, Cache};
-pub use environment::variable;
+pub use environment::{pull_settings, variable};
+pub use host::{SEARCH_PATHS, distrust, find_program, host_command, passes_through, spellings};
 pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
 pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};

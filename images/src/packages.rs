@@ -7,18 +7,20 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::host::host_command;
+
 pub(crate) fn has_apt() -> bool {
-    Command::new("apt-cache").arg("--version").output().is_ok()
+    host_command("apt-cache").arg("--version").output().is_ok()
 }
 
 /// The names of the packages that match a regular expression.
 pub(crate) fn search(pattern: &str) -> Result<Vec<String>> {
-    let found = output(Command::new("apt-cache").args(["search", "--names-only", pattern]))?;
+    let found = output(host_command("apt-cache").args(["search", "--names-only", pattern]))?;
     Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
 }
 
 pub(crate) fn dependencies(package: &str) -> Result<Vec<String>> {
-    dependencies_by(Command::new("apt-cache"), package)
+    dependencies_by(host_command("apt-cache"), package)
 }
 
 /// The same, from an `apt-cache` that has settings of its own.
@@ -44,10 +46,10 @@ pub(crate) fn read(
     mut visit: impl FnMut(&Path, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
     let folder = tempfile::tempdir_in(scratch)?;
-    let archive = download(Command::new("apt-get"), package, folder.path())
+    let archive = download(host_command("apt-get"), package, folder.path())
         .with_context(|| format!("cannot download {package} (`sudo apt-get update` may help)"))?;
 
-    let mut unpack = Command::new("dpkg-deb");
+    let mut unpack = host_command("dpkg-deb");
     let unpack = unpack.arg("--fsys-tarfile").arg(archive).stdout(Stdio::piped());
     let mut unpack = unpack.spawn().context("cannot run dpkg-deb")?;
     let mut tar = tar::Archive::new(unpack.stdout.take().context("no pipe")?);
@@ -62,7 +64,8 @@ pub(crate) fn read(
 }
 
 pub(crate) fn output(command: &mut Command) -> Result<String> {
-    let name = command.get_program().display().to_string();
+    let name =
+        Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
     let output =
         command.env("LC_ALL", "C").output().with_context(|| format!("cannot run {name}"))?;
     ensure!(

@@ -2,11 +2,13 @@
 
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use casemate_runtime::printable;
+use casemate_images::{SEARCH_PATHS, passes_through};
+use casemate_runtime::{Bind, printable};
 use oci_spec::runtime::Hook;
 use rustix::fs::MemfdFlags;
 
@@ -15,6 +17,22 @@ use crate::state::Handle;
 
 pub fn run(hook: &Hook, state: &State) -> Result<()> {
     attempt(hook, state).with_context(|| format!("the hook {} failed", hook.path().display()))
+}
+
+/// What decides what a hook runs: its program, its script, and its search paths. An interpreter looks
+/// beside its script too, so that directory is among them if it lies in a writable bind.
+pub fn inputs(hook: &Hook, bundle: &Path, binds: &[Bind]) -> Vec<PathBuf> {
+    let writable = binds.iter().filter(|bind| bind.is_writable);
+    let roots = Vec::from_iter(writable.flat_map(|bind| bind.host.canonicalize()));
+    let mut operands = hook.args().iter().flatten().skip(1).filter(|arg| !arg.starts_with('-'));
+    let script = operands.next().map(|arg| bundle.join(arg)).filter(|path| path.is_file());
+    let files = Vec::from_iter(script.into_iter().chain([hook.path().clone()]));
+    let beside = files.iter().filter_map(|file| Some(file.canonicalize().ok()?.parent()?.into()));
+    let variables = hook.env().iter().flatten().filter_map(|own| own.split_once('='));
+    let searched = variables.filter(|(name, _)| SEARCH_PATHS.contains(name));
+    let searched = searched.flat_map(|(_, value)| value.split(':')).map(|own| bundle.join(own));
+    let directories = beside.chain(searched).filter(|path| passes_through(path, &roots));
+    directories.chain(files.clone()).collect()
 }
 
 fn attempt(hook: &Hook, state: &State) -> Result<()> {

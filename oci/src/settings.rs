@@ -116,11 +116,14 @@ impl Settings {
     }
 
     pub fn home(&self, note: fn(&str)) -> Result<Home> {
-        Ok(Home::from_env(note)?.with(self.home.clone(), self.cache.clone()))
+        let home = Home::from_env(note)?.with(self.home.clone(), self.cache.clone());
+        home.distrust_shares().map(|()| home)
     }
 
     /// Nobody reads a runtime's warnings, so only the operator's word makes it emulate.
     pub fn engine(&self) -> Result<Engine> {
+        // That keeps a guest's files from being taken for QEMU.
+        self.home(|_| ())?;
         let named = env::var("CASEMATE_ENGINE").ok().filter(|name| !name.is_empty());
         let named = named.map(|name| serde_json::from_value(name.into())).transpose();
         let engine = match named.context("CASEMATE_ENGINE")?.unwrap_or(self.engine) {

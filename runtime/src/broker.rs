@@ -21,7 +21,7 @@ use crate::policy::beneath;
 use crate::{Spec, programs};
 
 /// Where distributions keep the CAs that they trust.
-const BUNDLES: [&str; 4] = [
+pub(crate) const BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",

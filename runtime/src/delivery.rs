@@ -1,18 +1,19 @@
 //! Keeps a collector up to date with the record, and says when it is too far behind.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use casemate_collector::{Courier, Setback};
-use casemate_policy::Collector;
+use casemate_policy::{Collector, Policy};
 
+use crate::Home;
 use crate::broker::read_cas;
 use crate::policy::beneath;
-use crate::secrets;
+use crate::source::SecretReader;
 
 /// How long the end of a run waits for the cosignature on its seal.
 const LAST_TRY: Duration = Duration::from_secs(20);
@@ -28,11 +29,15 @@ pub(crate) struct Delivery {
     outage: Option<String>,
 }
 
-/// The way to a policy's collector. Its relative paths start in `folder`.
-pub fn courier(collector: &Collector, folder: &Path) -> Result<Courier> {
+/// The way to a policy's collector.
+pub fn courier(home: &Home, policy: &Policy, collector: &Collector) -> Result<Courier> {
     let make = || {
-        let token = secrets::read(&collector.token, folder).context("cannot get its token")?;
-        let read = |name| read_cas(beneath(folder, name));
+        let token = SecretReader::new(home, policy, &collector.token).read();
+        let token = token.context("cannot get its token")?;
+        let read = |name| {
+            let path = beneath(&policy.folder, name);
+            home.check_author(&path).and_then(|()| read_cas(path))
+        };
         let ca = collector.ca.as_deref().map(read).transpose()?;
         Courier::new(
             &collector.url,

@@ -9,6 +9,7 @@ use casemate_protocol::control::{ProcessId, Request};
 
 use crate::capture::Tap;
 use crate::control::{Answer, Caller, Remark};
+use crate::refusals::Explained;
 use crate::sandbox::OUT_OF_TURN;
 use crate::{Caught, Ending, Sandbox};
 
@@ -31,6 +32,7 @@ struct Exec {
     drained: bool,
     deadline: Option<Instant>,
     timed_out: Option<Caught>,
+    explained: Explained,
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +74,15 @@ impl Execs {
         let (client, step) = (Some(client), Step::Starting);
         self.all.insert(
             process,
-            Exec { client, command, step, drained: false, deadline, timed_out: None },
+            Exec {
+                client,
+                command,
+                step,
+                drained: false,
+                deadline,
+                timed_out: None,
+                explained: Explained::default(),
+            },
         );
         Ok(process)
     }
@@ -150,6 +160,15 @@ impl Execs {
             exec.release_if_done(sandbox, process)?;
         }
         Ok(())
+    }
+
+    /// Tells each client of a refusal. The host cannot know which process asked.
+    pub(crate) fn explain(&mut self, text: &str) {
+        for Exec { client, explained, .. } in self.all.values_mut() {
+            if let Some((_, caller)) = client {
+                explained.tell(text, |text| caller.answer(&Answer::Note(text.into())));
+            }
+        }
     }
 
     /// Tells each client that its process was cut off.

@@ -201,10 +201,19 @@ impl Jails {
     /// Has the broker and the file servers end, as they do when the guest has gone. Returns when
     /// the broker has, and with it each connection.
     pub(crate) fn cut(&mut self) {
+        self.shut_down(&self.crossings);
+    }
+
+    /// The same for the broker alone, whose crossing is the first.
+    pub(crate) fn cut_network(&mut self) {
+        self.shut_down(self.crossings.get(..1).unwrap_or_default());
+    }
+
+    fn shut_down(&self, crossings: &[OwnedFd]) {
         let brokers = || self.running.iter().filter(|jail| jail.role == Role::Broker);
         let lives = |jail: &&Running| !jail.process.is_ending();
         brokers().filter(lives).for_each(|jail| jail.is_dismissed.store(true, Ordering::SeqCst));
-        for socket in &self.crossings {
+        for socket in crossings {
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
         }
         for broker in brokers() {

@@ -1,10 +1,19 @@
 //! The signals that `run` and `exec` get on their command's behalf.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use signal_hook::consts::*;
 use signal_hook::iterator::Signals;
+
+use crate::terminal::is_closed_terminal;
+
+/// How long a command has after the terminal that it was using has closed.
+const HANG_UP_GRACE: Duration = Duration::from_secs(10);
+/// A closed terminal shows as a signal and on each of its streams. The command gets one SIGHUP for all.
+static HAS_HUNG_UP: AtomicBool = AtomicBool::new(false);
 
 /// Those that are about this process itself, and those that cannot be caught.
 #[rustfmt::skip]
@@ -18,7 +27,7 @@ const KEPT: [i32; 13] = [
 pub enum Wish {
     /// That the command, or its whole process group, gets this signal.
     Pass { signal: i32, group: bool },
-    /// An end, with no more asking: it is the second SIGINT or SIGTERM.
+    /// An end, with no more asking: it is the second SIGINT or SIGTERM, or a hang-up's time is over.
     End(i32),
     /// That the guest's terminal gets the size of ours.
     Resize,
@@ -42,7 +51,25 @@ pub(crate) fn watch(
         // A terminal sends these to the whole foreground group.
         _ => Wish::Pass { signal, group: matches!(signal, SIGINT | SIGQUIT | SIGHUP) },
     };
-    thread::Builder::new().spawn(move || signals.forever().map(wish).all(deliver)).map(drop)
+    let is_news = |signal: &i32| {
+        let streams = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
+        let is_hang_up = *signal == SIGHUP && streams.into_iter().any(is_closed_terminal);
+        !is_hang_up || !HAS_HUNG_UP.swap(true, Ordering::SeqCst)
+    };
+    let pass = move || signals.forever().filter(is_news).map(wish).all(deliver);
+    thread::Builder::new().spawn(pass).map(drop)
+}
+
+/// For a terminal that has closed under a command: SIGHUP, and an end if the command outstays that.
+pub(crate) fn hang_up(deliver: impl Fn(Wish) + Send + 'static) -> io::Result<()> {
+    if !HAS_HUNG_UP.swap(true, Ordering::SeqCst) {
+        deliver(Wish::Pass { signal: SIGHUP, group: true });
+    }
+    let end = move || {
+        thread::sleep(HANG_UP_GRACE);
+        deliver(Wish::End(SIGHUP));
+    };
+    thread::Builder::new().spawn(end).map(drop)
 }
 
 /// Catches every signal that can be meant for another process.

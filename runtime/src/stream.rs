@@ -1,10 +1,14 @@
 //! Copies a process's standard streams, as opaque bytes.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
+
+use crate::signals::{Wish, hang_up};
+use crate::terminal::is_closed_terminal;
 
 /// Copies until either side closes, which is no error: the other side then sees the same.
 /// `watch` sees each piece first.
@@ -34,8 +38,25 @@ pub(crate) fn copy(from: impl AsFd, to: impl AsFd, watch: impl Fn(&[u8])) -> io:
     }
 }
 
-/// Copies standard input. A background job waits for its terminal, since reading would stop it.
-pub(crate) fn copy_input(to: impl AsFd) -> io::Result<()> {
+/// Copies one of a command's outputs to ours. If that is a terminal which closes, the command is hung up
+/// on, and only `watch` gets the rest.
+pub(crate) fn copy_output(
+    from: impl AsFd,
+    to: impl AsFd,
+    watch: impl Fn(&[u8]),
+    deliver: impl Fn(Wish) + Send + 'static,
+) -> io::Result<()> {
+    match copy(&from, &to, &watch) {
+        Err(_) if is_closed_terminal(&to) => {
+            hang_up(deliver)?;
+            copy(from, File::options().write(true).open("/dev/null")?, watch)
+        }
+        result => result,
+    }
+}
+
+/// Copies stdin, and hangs up likewise. A background job waits for its terminal, since reading would stop it.
+pub(crate) fn copy_input(to: impl AsFd, deliver: impl Fn(Wish) + Send + 'static) -> io::Result<()> {
     let is_in_background = || {
         rustix::termios::tcgetpgrp(io::stdin())
             .is_ok_and(|group| group != rustix::process::getpgrp())
@@ -43,7 +64,8 @@ pub(crate) fn copy_input(to: impl AsFd) -> io::Result<()> {
     while is_in_background() {
         std::thread::sleep(std::time::Duration::from_millis(100));
     }
-    copy(io::stdin(), to, |_| ())
+    let result = copy(io::stdin(), to, |_| ());
+    if is_closed_terminal(io::stdin()) { hang_up(deliver) } else { result }
 }
 
 /// Whoever started us may have left our streams non-blocking.

@@ -1,9 +1,12 @@
 //! The user's terminal, while a guest's terminal stands behind it.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use casemate_protocol::control::Size;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{FileType, Stat};
 use rustix::termios::{self, OptionalActions, Termios};
 
 static IS_RAW: AtomicBool = AtomicBool::new(false);
@@ -17,6 +20,15 @@ pub fn terminal_size() -> Size {
         rows: size.ws_row,
         columns: size.ws_col,
     })
+}
+
+/// Whether it was a terminal, and its window or connection has gone. `isatty` no longer says so.
+pub(crate) fn is_closed_terminal(stream: impl AsFd) -> bool {
+    let is_device = |stat: Stat| FileType::from_raw_mode(stat.st_mode).is_char_device();
+    let watched = &mut [PollFd::new(&stream, PollFlags::empty())];
+    rustix::fs::fstat(&stream).is_ok_and(is_device)
+        && rustix::event::poll(watched, Some(&Timespec::default())).is_ok()
+        && watched[0].revents().contains(PollFlags::HUP)
 }
 
 /// What ends a line of ours on standard error just now.

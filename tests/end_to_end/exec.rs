@@ -69,3 +69,18 @@ fn a_timeout_or_a_lost_client_kills_the_whole_tree_and_nothing_else() {
         user.events("process.kill").iter().map(|kill| kill["reason"].clone()).collect();
     assert_eq!(reasons, ["timeout", "abandoned", "timeout"]);
 }
+
+#[test]
+fn each_command_is_told_once_of_each_refusal_while_it_runs() {
+    let user = User::new();
+    std::fs::create_dir(user.path("data")).unwrap();
+    user.start_sandbox(&["--share", "data:/data:ro"]);
+    let script = "for n in 1 2; do touch /data/new; wget http://other.test/; done 2>/dev/null";
+    for _ in 0..2 {
+        let told = user.exec(&[], script).stderr;
+        let [file, network] = Vec::from_iter(told.lines())[..] else { panic!("{told}") };
+        assert!(file.starts_with("casemate: refused: /data/new is in a read-only share"), "{file}");
+        assert!(network.ends_with("To allow it, pass --allow other.test:80"), "{network}");
+    }
+    assert_eq!(user.exec(&[], "true").stderr, "");
+}

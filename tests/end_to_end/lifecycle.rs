@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use casemate_tests::{User, cgroups, eventually, is_alive};
+use casemate_tests::{User, cgroups, eventually, is_alive, send, setting};
 use rustix::process::{Pid, Signal, kill_process};
 
 #[test]
@@ -79,4 +79,53 @@ fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
     assert_eq!(fs::read_dir(user.path("home/live")).unwrap().count(), 0);
     assert!(user.casemate(&["verify", "box"]).text(2).starts_with("unsealed"));
     assert_eq!(user.events("process.start").len(), 1);
+}
+
+#[test]
+fn a_forced_stop_keeps_what_was_written_through_a_shared_mapping() {
+    let script = "import mmap, os, signal, time
+for number in signal.SIGINT, signal.SIGTERM: signal.signal(number, lambda *_: os.write(1, b'no\\n'))
+pages = mmap.mmap(os.open('/file', os.O_RDWR), 0)
+pages[:] = b'm' * len(pages)
+os.write(1, b'written\\n')
+while True: time.sleep(0.1)";
+    let (user, image) = (User::new(), setting("CASEMATE_TEST_IMAGE"));
+    for (time, code, outcome) in
+        [("0s", 137, "stopped"), ("1s", 137, "stopped"), ("", 130, "interrupted")]
+    {
+        let share = user.file("file", vec![0; 1 << 20]) + ":/file";
+        let flags = ["run", "--name", "box", "--image", &image, "--share", &share];
+        let mut running = user.begin(&[&flags[..], &["python3", "-c", script]].concat());
+        running.expect_line("written");
+        if time.is_empty() {
+            running.signal(Signal::INT);
+            running.expect_line("no");
+            running.signal(Signal::INT);
+        } else {
+            user.casemate(&["stop", "--time", time, "box"]).text(0);
+        }
+        running.finish().text(code);
+        assert!(fs::read(user.path("file")).unwrap() == vec![b'm'; 1 << 20], "--time {time}");
+        user.assert_ended(outcome);
+        user.assert_claim(&[]);
+    }
+}
+
+#[test]
+fn a_guest_that_will_not_flush_has_no_network_meanwhile_and_is_ended_all_the_same() {
+    let user = User::new();
+    let share = user.file("file", "") + ":/file";
+    let mut running = user.start(&["--name", "box", "--share", &share], "echo up; sleep 9999");
+    running.expect_line("up");
+    let jails = user.jails();
+    let pid = |role| jails.iter().find(|jail| jail.0 == role).unwrap().1;
+    send(pid("vmm"), Signal::STOP);
+    let stop = user.begin(&["stop", "--time", "0s", "box"]);
+    eventually(|| !is_alive(pid("broker")));
+    assert!(is_alive(pid("vmm")));
+    stop.finish().text(0);
+    let run = running.finish();
+    run.text(137);
+    assert!(run.stderr.contains("mapped pages"), "{}", run.stderr);
+    user.assert_ended("stopped");
 }

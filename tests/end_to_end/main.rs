@@ -16,6 +16,7 @@ mod egress;
 mod example;
 mod exec;
 mod faults;
+mod host_inputs;
 mod images;
 mod jails;
 mod kernel;

@@ -1,6 +1,6 @@
 //! An interactive shell, under a real terminal.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::Path;
 
@@ -55,6 +55,13 @@ impl Terminal {
         assert!(self.is_cooked());
     }
 
+    /// Closes it once the screen shows `ready`, and gives the exit code.
+    fn close(mut self) -> Option<i32> {
+        self.expect("", "ready");
+        drop(self.keyboard);
+        self.running.child.wait().unwrap().code()
+    }
+
     fn is_cooked(&self) -> bool {
         let modes = termios::tcgetattr(&self.keyboard).unwrap().local_modes;
         modes.contains(LocalModes::ICANON | LocalModes::ECHO)
@@ -80,4 +87,33 @@ fn so_does_exec_beside_a_detached_shell_that_waits_for_input() {
     let prompt = "exec </dev/null >/dev/null 2>&1; sleep 1; echo password >/dev/tty";
     assert_eq!(user.exec(&["-t"], prompt).text(0), "password\r\n");
     assert_eq!(user.summary()["state"], "running");
+}
+
+#[test]
+fn a_closed_terminal_is_one_sighup_and_time_to_save_also_for_the_job_of_a_shell() {
+    let user = User::new();
+    fs::create_dir(user.path("out")).unwrap();
+    user.start_sandbox(&["--share", "out:/out"]);
+    // It goes on printing, and takes its time.
+    let job = "trap 'echo bye; sleep 1; echo saved >>/out/file; sleep 1; exit 3' HUP
+        while :; do echo ready; sleep 0.1; done";
+    let shell = "sh -c \"$0\"; exit";
+    for (flags, script, code) in [
+        ("run -it --share out:/out", job, 3),
+        ("run --share out:/out", job, 3),
+        ("exec -it box", job, 3),
+        ("run -it --share out:/out", shell, 129),
+    ] {
+        let args = Vec::from_iter(flags.split(' ').chain(["sh", "-c", script, job]));
+        assert_eq!(Terminal::open(&user, &args).close(), Some(code), "{flags}");
+        assert_eq!(fs::read_to_string(user.path("out/file")).unwrap(), "saved\n", "{flags}");
+        fs::remove_file(user.path("out/file")).unwrap();
+    }
+}
+
+#[test]
+fn a_command_that_ignores_the_hang_up_does_not_outlive_its_terminal_for_long() {
+    let (user, script) = (User::new(), "trap '' HUP; echo ready; sleep 9999");
+    assert_eq!(Terminal::open(&user, &["run", "-it", "sh", "-c", script]).close(), Some(129));
+    user.assert_ended("interrupted");
 }

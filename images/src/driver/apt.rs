@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::host::host_command;
 use crate::packages::{dependencies_by, download, has_apt, output};
 
 pub(super) struct Apt {
@@ -22,7 +23,7 @@ impl Apt {
             let targets =
                 ["indextargets", "--format", line, "Origin: Debian", "Identifier: Packages"];
             sources.extend(
-                output(Command::new("apt-get").args(targets))?
+                output(host_command("apt-get").args(targets))?
                     .lines()
                     .map(|line| format!("{line}\n")),
             );
@@ -57,11 +58,11 @@ impl Apt {
         let folder = tempfile::tempdir_in(&self.folder)?;
         let archive = download(self.command("apt-get"), package, folder.path())
             .with_context(|| format!("cannot download {package}"))?;
-        output(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(into)).map(drop)
+        output(host_command("dpkg-deb").arg("--extract").arg(archive).arg(into)).map(drop)
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
+        let mut command = host_command(program);
         command.arg("--config-file").arg(self.folder.join("apt.conf"));
         for (setting, path) in [
             ("Dir::Etc::SourceList", "sources.list"),

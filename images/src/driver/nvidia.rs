@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use super::apt::Apt;
+use crate::host::host_command;
 use crate::packages::output;
 use crate::{Cache, Kernel};
 
@@ -53,7 +53,7 @@ pub(super) fn build(
     into: &Path,
 ) -> Result<()> {
     for tool in ["make", "gcc"] {
-        output(Command::new(tool).arg("--version"))
+        output(host_command(tool).arg("--version"))
             .context("it needs a compiler. Run: sudo apt-get install build-essential")?;
     }
     let (packages, source) = (work.join("packages"), work.join("source"));
@@ -84,7 +84,7 @@ pub(super) fn build(
     fs::create_dir(into.join("modules"))?;
     for module in MODULES.map(|name| format!("{name}.ko")) {
         output(
-            Command::new("strip")
+            host_command("strip")
                 .args(["--strip-debug", "-o"])
                 .arg(into.join("modules").join(&module))
                 .arg(source.join(&module)),
@@ -103,7 +103,7 @@ fn download(apt: &Apt, packages: &Path, source: &Path) -> Result<()> {
     }
     fs::create_dir(source)?;
     let archive = packages.join("usr/src/nvidia-open-kernel.tar.xz");
-    let mut tar = Command::new("tar");
+    let mut tar = host_command("tar");
     output(
         tar.args(["--extract", "--no-same-owner", "--strip-components=2", "--file"])
             .arg(archive)
@@ -168,7 +168,7 @@ fn index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
 /// The small kernel's source and build folders, which are one.
 fn own_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
     fs::create_dir(into)?;
-    let mut tar = Command::new("tar");
+    let mut tar = host_command("tar");
     output(tar.args(["--extract", "--no-same-owner", "--file"]).arg(archive).current_dir(into))?;
     Ok([into.into(), into.into()])
 }
@@ -205,7 +205,7 @@ fn adapt(source: &Path, headers: &Path) -> Result<()> {
 }
 
 fn compile(source: &Path, kernel: &str, [headers, build]: &[PathBuf; 2]) -> Result<()> {
-    let mut make = Command::new("make");
+    let mut make = host_command("make");
     make.arg(format!("--jobs={}", std::thread::available_parallelism()?))
         .args(["--keep-going", "modules"]);
     make.args([

@@ -42,6 +42,12 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// Where the modules of the user's own kernel are looked for, each before its release's name.
+    pub fn module_directories(original: &Path) -> impl Iterator<Item = PathBuf> {
+        let roots = original.ancestors().nth(2).into_iter().chain([Path::new("/")]);
+        roots.map(|root| root.join("lib/modules"))
+    }
+
     pub(crate) fn modules(&self, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
         self.modules
             .as_ref()
@@ -97,10 +103,10 @@ impl Cache {
                 })?;
             let (original, release) =
                 (fs::canonicalize(path)?, fs::read_to_string(folder.join("release"))?);
-            let roots = original.ancestors().nth(2).into_iter().chain([Path::new("/")]);
-            let places: Vec<_> =
-                roots.map(|root| root.join("lib/modules").join(&release)).collect();
-            let modules = places.into_iter().find(|place| !release.is_empty() && place.is_dir());
+            let places = Kernel::module_directories(&original);
+            let modules = places
+                .map(|place| place.join(&release))
+                .find(|place| !release.is_empty() && place.is_dir());
             Ok(Kernel {
                 image: Artifact::open(folder.join("kernel"))?,
                 original,

@@ -3,16 +3,18 @@
 //! Parsers quote what they stumble on, so their errors are never passed on.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::path::Path;
+use std::process::Stdio;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
+use crate::environment::docker_directory;
+use crate::host::host_command;
 use crate::name::{DOCKER_HUB, canonical_registry};
 use crate::progress::Progress;
 
@@ -67,16 +69,11 @@ struct HelperAnswer {
     secret: String,
 }
 
-pub(super) fn docker_folder() -> Option<PathBuf> {
-    let set = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
-    set.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker")))
-}
-
 impl Credentials {
     /// As for Docker, a file that cannot be read is worth a warning, and public images still come.
     pub(super) fn find(registry: &str, progress: &dyn Progress) -> Self {
         let none = |source| Self { registry: registry.into(), secret: Secret::None, source };
-        let Some(path) = docker_folder().map(|folder| folder.join("config.json")) else {
+        let Some(path) = docker_directory().map(|folder| folder.join("config.json")) else {
             return none("neither DOCKER_CONFIG nor HOME is set".into());
         };
         let text = match fs::read_to_string(&path) {
@@ -169,7 +166,7 @@ fn entry<T>(entries: Option<BTreeMap<String, T>>, registry: &str) -> Option<T> {
 /// The protocol of docker-credential-helpers.
 fn ask(program: &str, server: &str) -> Result<Secret> {
     ensure!(!program.contains('/'), "a helper's name is not a path");
-    let mut command = Command::new(program);
+    let mut command = host_command(program);
     command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut helper = command.spawn().context("it cannot be run")?;
     // One that has no need of the name may have ended already.

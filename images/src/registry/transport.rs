@@ -1,16 +1,16 @@
 //! How a registry is reached: its address, the proxies, and the CAs that are trusted.
 
+use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use reqwest::{NoProxy, Proxy, Response, Url};
 
-use super::credentials::docker_folder;
 use super::failure::Failure;
+use crate::environment::certificate_directories;
 use crate::name::DOCKER_HUB;
 use crate::{oci, variable};
 
@@ -123,11 +123,7 @@ pub(super) fn is_loopback(url: &Url) -> bool {
 
 /// The `*.crt` files that Docker and Podman would trust for this registry.
 fn authority_files(registry: &str) -> Vec<PathBuf> {
-    let config = variable("XDG_CONFIG_HOME").map(PathBuf::from);
-    let config = config.or_else(|| Some(env::home_dir()?.join(".config")));
-    let bases = [PathBuf::from("/etc")].into_iter().chain(config);
-    let bases = bases.flat_map(|base| [base.join("docker"), base.join("containers")]);
-    let folders = bases.chain(docker_folder()).map(|base| base.join("certs.d").join(registry));
+    let folders = certificate_directories().map(|directory| directory.join(registry));
     let files = folders.flat_map(fs::read_dir).flatten().flatten().map(|file| file.path());
     files.filter(|path| path.extension().is_some_and(|ending| ending == "crt")).collect()
 }

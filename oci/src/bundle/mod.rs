@@ -255,8 +255,8 @@ impl Config {
         let (id, folder, not_applied) = (id.into(), self.folder.clone(), self.not_applied.clone());
         let State { poststart, poststop, .. } = self.state("");
         let hooks = self.hooks_of_creation().chain(&poststart).chain(&poststop);
-        let protected =
-            hooks.map(|hook| hook.path().clone()).chain([folder.join("config.json")]).collect();
+        let inputs = hooks.flat_map(|hook| crate::hooks::inputs(hook, &folder, &binds));
+        let protected = inputs.chain([folder.join("config.json")]).collect();
         let owners = self.owners()?;
         Ok(Blueprint {
             container: Container { id, folder, bundle, binds, protected, owners, not_applied },

@@ -68,11 +68,11 @@ impl Client {
     }
 
     /// Runs a command on this process's own streams and signals. If this process ends first, the
-    /// command is killed with all that it started.
-    pub fn exec(self, order: Order) -> Result<Ending> {
+    /// command is killed with all that it started. `note` gets each refusal meanwhile.
+    pub fn exec(self, order: Order, note: fn(&str)) -> Result<Ending> {
         let (has_input, has_terminal) = (order.stdin, matches!(order.output, Output::Terminal(_)));
         frame::write(&self.socket, &Call::Exec(order)).context("cannot send the command")?;
-        let streams = match hear(&self.socket)? {
+        let streams = match hear_noting(&self.socket, note)? {
             Answer::Streams(count) => self.streams(count)?,
             other => return ending(other),
         };
@@ -80,7 +80,7 @@ impl Client {
         let for_signals = steps.clone();
         signals::watch(&[], move |wish| for_signals.send(Step::Wished(wish)).is_ok())?;
         let _raw = (has_input && has_terminal).then(Raw::enter).transpose()?;
-        self.attend(streams, has_input, steps, &inbox)
+        self.attend(streams, has_input, (steps, &inbox), note)
     }
 
     /// Relays a process's streams and our wishes until it has ended.
@@ -88,14 +88,15 @@ impl Client {
         &self,
         streams: Vec<UnixStream>,
         has_input: bool,
-        steps: Sender<Step>,
-        inbox: &mpsc::Receiver<Step>,
+        (steps, inbox): (Sender<Step>, &mpsc::Receiver<Step>),
+        note: fn(&str),
     ) -> Result<Ending> {
         let mut streams = streams.into_iter();
         if let Some(input) = has_input.then(|| streams.next()).flatten() {
             let steps = steps.clone();
             thread::Builder::new().spawn(move || {
-                let failure = stream::copy_input(&input).context("cannot read standard input");
+                let failure = stream::copy_input(&input, wisher(&steps))
+                    .context("cannot read standard input");
                 failure.or_else(|error| steps.send(Step::Answered(Err(error))).map_err(drop))
             })?;
         }
@@ -103,7 +104,8 @@ impl Client {
         streams.next().map(|from| relay(from, io::stdout(), &steps)).transpose()?;
         streams.next().map(|from| relay(from, io::stderr(), &steps)).transpose()?;
         let socket = self.socket.try_clone()?;
-        thread::Builder::new().spawn(move || steps.send(Step::Answered(hear(&socket))).is_ok())?;
+        thread::Builder::new()
+            .spawn(move || steps.send(Step::Answered(hear_noting(&socket, note))).is_ok())?;
         loop {
             let remark = match inbox.recv()? {
                 Step::Answered(answer) => return ending(answer?),
@@ -292,14 +294,30 @@ pub(super) fn hear(socket: &UnixStream) -> Result<Answer> {
     }
 }
 
+fn hear_noting(socket: &UnixStream, note: fn(&str)) -> Result<Answer> {
+    loop {
+        match hear(socket)? {
+            Answer::Note(text) => note(&text),
+            answer => return Ok(answer),
+        }
+    }
+}
+
+fn wisher(steps: &Sender<Step>) -> impl Fn(Wish) + Send + 'static {
+    let steps = steps.clone();
+    move |wish| drop(steps.send(Step::Wished(wish)))
+}
+
 pub(super) fn ending(answer: Answer) -> Result<Ending> {
     let Answer::Ended(ending) = answer else { bail!(UNEXPECTED) };
     Ok(ending)
 }
 
 fn relay(from: UnixStream, to: impl AsFd + Send + 'static, steps: &Sender<Step>) -> io::Result<()> {
-    let steps = steps.clone();
-    let copy = move || stream::copy(from, to, |_| ()).context("cannot write the command's output");
+    let (steps, deliver) = (steps.clone(), wisher(steps));
+    let copy = move || {
+        stream::copy_output(from, to, |_| (), deliver).context("cannot write the command's output")
+    };
     thread::Builder::new().spawn(move || steps.send(Step::Relayed(copy())).is_ok()).map(drop)
 }
 

@@ -90,6 +90,8 @@ pub enum Remark {
 pub(crate) enum Answer {
     /// This many streams follow.
     Streams(usize),
+    /// For the user of an `exec`. Another answer follows.
+    Note(String),
     Ended(Ending),
     /// A copy's end, or a container's, is in the record.
     Recorded,

@@ -47,7 +47,7 @@ impl StandIn {
             Answer::Streams(count) => {
                 // The terminal may have changed while the guest was booting.
                 steps.send(Step::Wished(Wish::Resize)).ok();
-                client.attend(client.streams(count)?, true, steps, &inbox)?
+                client.attend(client.streams(count)?, true, (steps, &inbox), |_| ())?
             }
             other => ending(other)?,
         };

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use casemate_images::{find_program, host_command};
 use casemate_jailer::Jail;
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -15,18 +16,16 @@ const FIRMWARE: [&str; 4] = ["bios-microvm.bin", "pvh.bin", "linuxboot_dma.bin",
 const MODULE: &str = "qemu/accel-tcg-x86_64.so";
 
 pub(super) fn program() -> Result<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path)
-        .map(|folder| folder.join(PROGRAM))
-        .find(|file| file.is_file())
+    find_program(PROGRAM)
         .with_context(|| {
-            format!("{PROGRAM} is not on PATH. Run: sudo apt-get install qemu-system-x86")
+            format!("{PROGRAM} is not on PATH, outside the directories that sandboxes have been able to write. \
+            Run: sudo apt-get install qemu-system-x86")
         })
 }
 
 /// Puts QEMU's libraries and firmware in its jail, file by file.
 pub(super) fn furnish(jail: &mut Jail, program: &Path) -> Result<()> {
-    let data = output(Command::new(program).args(["-L", "help"]))?;
+    let data = output(host_command(program).args(["-L", "help"]))?;
     for name in FIRMWARE {
         let file =
             data.lines().map(|folder| Path::new(folder).join(name)).find(|file| file.is_file());
@@ -39,7 +38,7 @@ pub(super) fn furnish(jail: &mut Jail, program: &Path) -> Result<()> {
 
     // The loader lists them as `name => path (address)`, and itself as `path (address)`.
     let listing =
-        output(Command::new(program).arg("-version").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
+        output(host_command(program).arg("-version").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
     let libraries: BTreeSet<_> =
         listing.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new).collect();
     let folders: BTreeSet<_> = libraries.iter().filter_map(|library| library.parent()).collect();

@@ -231,6 +231,26 @@ impl Members {
             .try_for_each(|own| sandbox.signal(own, SIGTERM, false))
     }
 
+    /// When the VM is about to be ended under its containers, keeps what they wrote through mappings.
+    pub(super) fn flush(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let (mut requests, mut awaited) = (Vec::new(), Vec::new());
+        for member in &self.all {
+            match member.stage {
+                Stage::Running => requests.push(Request::Retire(member.number, Vec::new())),
+                Stage::Retiring(_) => {}
+                Stage::Created | Stage::Retired(_) => continue,
+            }
+            awaited.push(Notice::Retired(member.number));
+        }
+        if awaited.is_empty() {
+            return Ok(());
+        }
+        sandbox.flush_shares(requests, |notice| {
+            awaited.retain(|own| own != notice);
+            awaited.is_empty()
+        })
+    }
+
     /// Answers each client that waits for the guest. The stand-ins of containers wait on, for the end.
     pub(super) fn refuse_askers(&mut self, reason: &str) {
         self.execs.dismiss();

@@ -99,7 +99,9 @@ pub fn run_pod(home: &Home, spec: Spec, pod: &Pod, ready: impl FnOnce(&Path)) ->
         ready(&sandbox.folder.path);
         let ending = keeper.drive(sandbox);
         keeper.ports.close();
-        Ok((ending?, keeper.stop_deadline.is_some()))
+        let ending = ending?;
+        keeper.members.flush(sandbox)?;
+        Ok((ending, keeper.stop_deadline.is_some()))
     });
     let failure = ending.as_ref().err().map(|error| format!("{error:#}"));
     for (_, caller, _) in keeper.waiting.into_iter().flatten() {
@@ -135,7 +137,9 @@ impl Keeper<'_> {
                 Some(Happening::Alarm(action, by)) => {
                     self.contain(sandbox, action, by).map(|()| None)?
                 }
-                Some(Happening::Drained | Happening::Saved(_)) | None => None,
+                Some(Happening::Drained | Happening::Refusal(_) | Happening::Saved(_)) | None => {
+                    None
+                }
             };
             if let Some(ending) =
                 ending.map_or_else(|| self.advance(sandbox), |own| Ok(Some(own)))?

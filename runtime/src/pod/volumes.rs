@@ -64,6 +64,7 @@ impl Volumes {
         }
         for serving in self.standing.iter().chain(self.used.iter().map(|(serving, _)| serving)) {
             if self.dialled.insert(serving.id) {
+                sandbox.taint(&serving.share)?;
                 sandbox.dial(&serving.stream)?;
             }
         }

@@ -2,7 +2,6 @@
 
 mod pace;
 
-use std::collections::HashSet;
 use std::io::{self, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -14,11 +13,10 @@ use casemate_evidence::{Assumption, Crossing, Decision, Event, FileEvent, Log, O
 use casemate_protocol::exhibit::{self, Sent};
 use casemate_protocol::frame;
 
-use crate::{lock, printable};
+use crate::lock;
+use crate::refusals::remark;
 use pace::Pace;
 
-/// The most refusals that are shown to the user in one run. The record has them all.
-const NOTE_LIMIT: usize = 20;
 const UNWRITABLE: &str = "cannot write the record";
 
 #[derive(Clone)]
@@ -103,15 +101,16 @@ impl Recorder {
 
     /// Records the events of the broker or of a share's server, and answers each when it is in the
     /// log. Returns when that process has gone. After an error it gets no answer, and so does not act.
-    /// `observe` sees each event before its answer, and may give one more to record.
+    /// `observe` sees each event before its answer, and may give one more to record. `explain` gets the
+    /// words for each refusal.
     pub(crate) fn serve<M: frame::Message>(
         &self,
         broker: &UnixStream,
         into_event: impl Fn(Sent<M>) -> Result<Event>,
         observe: impl Fn(&Event) -> Option<Event>,
-        note: fn(&str),
+        mut explain: impl FnMut(String),
     ) -> Result<()> {
-        let (mut events, mut noted) = (BufReader::new(broker), HashSet::new());
+        let mut events = BufReader::new(broker);
         let mut answers = Vec::new();
         loop {
             let event = match exhibit::read(&mut events) {
@@ -130,14 +129,7 @@ impl Recorder {
                 next = observe(&event);
             }
             // Last, since a guest can fill the pipe that these go to.
-            for text in remarks {
-                if noted.len() < NOTE_LIMIT && noted.insert(text.clone()) {
-                    note(&text);
-                    if noted.len() == NOTE_LIMIT {
-                        note("further refusals are shown only by `casemate events`");
-                    }
-                }
-            }
+            remarks.into_iter().for_each(&mut explain);
             std::thread::sleep(wait);
             // Events that came together are answered together.
             answers.push(0);
@@ -160,32 +152,6 @@ fn is_denial(event: &Event) -> bool {
                 | Crossing::Refuse { .. }
         ) | Event::File { event: FileEvent::Request { decision: Decision::Deny { .. }, .. }, .. }
     )
-}
-
-/// What to tell the user of a refusal or a touch. A request that shares its connection's refusal
-/// reads the same.
-fn remark(event: &Event) -> Option<String> {
-    let (what, decision) = match event {
-        Event::Crossing(Crossing::Touch { canary, .. }) => {
-            return Some(format!("the guest has touched canary {canary}: see `casemate report`"));
-        }
-        Event::Crossing(
-            Crossing::Connect { decision, .. }
-            | Crossing::Request { decision, .. }
-            | Crossing::Refuse { decision },
-        )
-        | Event::File { event: FileEvent::Request { decision, .. }, .. } => ("refused", decision),
-        Event::Crossing(Crossing::Credential { decision, .. }) => {
-            ("sent a placeholder and not its secret", decision)
-        }
-        _ => return None,
-    };
-    let Decision::Deny { rule, reason, remedy } = decision else { return None };
-    if rule == casemate_policy::QUIET {
-        return None;
-    }
-    let remedy = remedy.as_ref().map(|remedy| format!(". To allow it, {remedy:.500}"));
-    Some(printable(&format!("{what}: {reason:.500}{}", remedy.unwrap_or_default())))
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! One sandbox, from its record's first event to its seal.
 
+mod flush;
 mod start;
 
 use std::cell::Cell;
@@ -32,11 +33,12 @@ use crate::delivery::Delivery;
 use crate::engine::{Boot, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK};
 use crate::failure::{diagnose, last_words};
 use crate::gpus::{Gpus, Means};
-use crate::home::RunFolder;
+use crate::home::{Home, RunFolder};
 use crate::jails::{Jails, Launch};
 use crate::monitor::Monitor;
 use crate::policy::{Step, Steward};
 use crate::recorder::Recorder;
+use crate::refusals::Explained;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
 use crate::signals::Wish;
@@ -63,6 +65,8 @@ pub enum Happening {
     Client(u32, Heard),
     /// One of a process's output streams has been passed on in full.
     Drained,
+    /// The guest was refused something, which these words explain.
+    Refusal(String),
     /// The canary from this place in the policy was touched, and calls for this.
     Alarm(Containment, String),
     /// The files of a template have been written, or that has failed.
@@ -88,6 +92,7 @@ pub struct Sandbox {
     pub(crate) shares: Shares,
     pub(crate) boot: Boot,
     pub(crate) signer: Signer,
+    pub(crate) home: Home,
     pub(crate) cache: Cache,
     pub(crate) note: fn(&str),
     pub(crate) canaries: Canaries,
@@ -107,6 +112,8 @@ pub struct Sandbox {
     pub(crate) paused: Duration,
     /// How many signals and kills the guest has been sent.
     pub(crate) signals: Cell<u64>,
+    /// Whether the guest has been given a share that it may write.
+    pub(crate) has_writable_share: Cell<bool>,
     /// What the checks at its end found.
     last_checks: Result<()>,
     pub(crate) jails: Jails,
@@ -289,7 +296,13 @@ impl Sandbox {
                     capture.as_ref().context("a jail sent material unasked")?.admit(exhibit, share)
                 }
             };
-            let served = recorder.serve(&events, into_event, observe, note);
+            let mut explained = Explained::default();
+            let explain = |text: String| {
+                // In a flood, or once the sandbox is ending, it is only recorded.
+                let _ = messages.try_send(Message::Happened(Happening::Refusal(text.clone())));
+                explained.tell(&text, note);
+            };
+            let served = recorder.serve(&events, into_event, observe, explain);
             served.or_else(|error| messages.send(Message::Broke(error)).or(Err(())))
         })?;
         Ok(())

@@ -22,7 +22,7 @@ use crate::policy::Steward;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
-use crate::{Spec, assure, broker, guest, new_signer, printable, programs, scratch};
+use crate::{Spec, assure, broker, fences, guest, new_signer, printable, programs, scratch};
 
 use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};
 
@@ -45,14 +45,15 @@ impl Sandbox {
     /// With devices that are leased already.
     pub(crate) fn create_with(home: &Home, mut spec: Spec, id: String, gpus: Gpus) -> Result<Self> {
         let (cache, listeners) = (home.cache(), spec.listen()?);
+        fences::check_authors(home, &spec)?;
         let supplies = broker::Supplies::gather(&spec, listeners)?;
-        let secrets = Secrets::read(&spec.policy)?;
+        let secrets = Secrets::read(home, &spec.policy)?;
         let shares = Shares::find(home, &spec)?;
         let plan = Plan::new(&spec, &shares)?;
         let canaries = Canaries::new(&spec.policy)?;
         let collector = spec.policy.collector();
         let courier =
-            collector.map(|own| delivery::courier(own, &spec.policy.folder)).transpose()?;
+            collector.map(|own| delivery::courier(home, &spec.policy, own)).transpose()?;
         let (origin, driver, signer) = match &spec.template {
             Some(template) => {
                 ensure!(
@@ -124,6 +125,7 @@ impl Sandbox {
             signer,
             cache,
             note: home.note,
+            home: home.clone(),
             canaries,
             capture,
             grant: Grant::new()?,
@@ -134,6 +136,7 @@ impl Sandbox {
             delivery,
             paused: Duration::ZERO,
             signals: 0.into(),
+            has_writable_share: false.into(),
             last_checks: Ok(()),
             jails,
             cgroup: None,
@@ -214,8 +217,8 @@ impl Sandbox {
         launches.into_iter().try_for_each(|launch| self.start(launch))?;
 
         self.record_from(events.0, (None, None), Event::Crossing)?;
-        let (secrets, note) = (self.secrets.clone(), self.note);
-        thread::Builder::new().spawn(move || secrets.renew(&renewals.0, note))?;
+        let (secrets, recorder, note) = (self.secrets.clone(), self.recorder.clone(), self.note);
+        thread::Builder::new().spawn(move || secrets.renew(&renewals.0, &recorder, note))?;
         let messages = self.messages.clone();
         let requests = guest::connect(control.0, move |heard| {
             let message = match heard {

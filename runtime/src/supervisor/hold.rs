@@ -42,6 +42,7 @@ pub(super) fn hold(sandbox: &mut Sandbox, lead: &mut Lead) -> Result<Ending> {
             Happening::Client(..)
             | Happening::Guest(_)
             | Happening::Drained
+            | Happening::Refusal(_)
             | Happening::Saved(_) => {}
         }
         if sandbox.contained == Some(Containment::Terminate) {

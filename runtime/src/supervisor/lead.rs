@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use super::{CONTAINER, detach::detach};
 use crate::output::OutputWriter;
 use crate::sandbox::{FLUSH_LIMIT, Message, OUT_OF_TURN};
 use crate::signals::Wish;
-use crate::stream::{copy, copy_input};
+use crate::stream::{copy_input, copy_output};
 use crate::terminal::{Raw, terminal_size};
 use crate::{Caught, Ending, Happening, Job, Sandbox, lock};
 
@@ -123,6 +124,20 @@ impl Lead {
             _ if has_passed(self.stop_deadline) => Ending::Cut,
             _ => bail!("the guest came up, but did not start the command (see --boot-timeout)"),
         }))
+    }
+
+    /// After an ending that the guest had no part in, keeps what the command wrote through mappings.
+    pub(super) fn flush(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let requests = match self.stage {
+            Stage::Starting | Stage::Running => {
+                vec![Request::RemoveContainer(CONTAINER), Request::Flush]
+            }
+            Stage::Draining(_) => vec![Request::Flush],
+            // It has had its time, unless `stop`, `--timeout` or a signal cut that short.
+            Stage::Flushing(_) if self.stage_deadline > Some(Instant::now()) => Vec::new(),
+            _ => return Ok(()),
+        };
+        sandbox.flush_shares(requests, |notice| *notice == Notice::Flushed)
     }
 
     /// Asks for the command, if only the shares were keeping it.
@@ -244,6 +259,11 @@ fn keeper(log: Arc<Mutex<Option<OutputWriter>>>, stream: Stream, note: fn(&str))
     }
 }
 
+fn wisher(messages: &SyncSender<Message>) -> impl Fn(Wish) + Send + 'static {
+    let messages = messages.clone();
+    move |wish| drop(messages.send(Message::Happened(Happening::Signal(wish))))
+}
+
 fn relay_output(
     sandbox: &Sandbox,
     from: UnixStream,
@@ -252,7 +272,7 @@ fn relay_output(
 ) -> io::Result<()> {
     let messages = sandbox.messages.clone();
     thread::Builder::new().spawn(move || {
-        let _ = messages.send(match copy(from, to, keep) {
+        let _ = messages.send(match copy_output(from, to, keep, wisher(&messages)) {
             Ok(()) => Message::Happened(Happening::Drained),
             Err(error) => Message::Broke(anyhow!("cannot write the command's output: {error}")),
         });
@@ -263,7 +283,7 @@ fn relay_output(
 fn relay_input(sandbox: &Sandbox, to: UnixStream) -> io::Result<()> {
     let messages = sandbox.messages.clone();
     thread::Builder::new().spawn(move || {
-        if let Err(error) = copy_input(&to) {
+        if let Err(error) = copy_input(&to, wisher(&messages)) {
             let _ = messages.send(Message::Broke(anyhow!("cannot read standard input: {error}")));
         }
     })?;

@@ -45,7 +45,8 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
         drop(mounts);
         let cut =
             visitors.cut_copies(sandbox).and(templating.dismiss(sandbox, "the sandbox has ended"));
-        ending.and_then(|ending| cut.map(|()| (ending, lead.was_stopped())))
+        let ending = ending?;
+        cut.and_then(|()| lead.flush(sandbox)).map(|()| (ending, lead.was_stopped()))
     });
     if ending.is_ok() {
         visitors.dismiss();
@@ -87,6 +88,7 @@ fn drive(
             }
             Some(Happening::Guest(notice)) => ending = lead.on_notice(sandbox, notice)?,
             Some(Happening::Signal(wish)) => ending = lead.on_wish(sandbox, wish)?,
+            Some(Happening::Refusal(text)) => visitors.execs.explain(&text),
             Some(Happening::Drained) => lead.on_drained(),
             Some(Happening::Client(_, control::Heard::Call(_, control::Call::Stop(grace)))) => {
                 ending = lead.on_stop(sandbox, grace)?;

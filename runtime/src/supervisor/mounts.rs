@@ -100,6 +100,7 @@ impl Mounts {
 
     fn ask(&mut self, sandbox: &Sandbox, served: Serving, caller: Option<Caller>) -> Result<()> {
         let Serving { id: share, share: own, is_folder, stream } = served;
+        sandbox.taint(&own)?;
         let path = own.guest.clone();
         self.asked.insert(share, (own, caller));
         sandbox.dial(&stream)?;

@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use super::tree::check_path;
 use crate::cache::Cache;
+use crate::host::host_command;
 use crate::kernel::distribution::numbers;
 use crate::packages;
 
@@ -45,7 +45,7 @@ impl Source {
         cache.announce("unpacking the source");
         let tree = work.join("source");
         fs::create_dir(&tree)?;
-        let mut tar = Command::new("tar");
+        let mut tar = host_command("tar");
         tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--file"]).arg(&archive);
         packages::output(tar.current_dir(&tree).stdin(lock.try_clone()?))
             .and_then(|_| check_tree(&tree))

@@ -1,8 +1,10 @@
 //! The programs that compile a kernel.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Result, ensure};
+
+use crate::host::host_command;
 
 /// Debian's packages for all that `casemate kernel build` runs.
 pub const KERNEL_BUILD_PACKAGES: [&str; NEEDS.len()] = {
@@ -31,7 +33,7 @@ const NEEDS: [(&str, &str); 10] = [
 pub(super) fn check() -> Result<()> {
     let works = |command: &str| {
         let (program, args) = command.split_once(' ').unwrap_or((command, ""));
-        let output = Command::new(program).args(args.split(' ')).stdin(Stdio::null()).output();
+        let output = host_command(program).args(args.split(' ')).stdin(Stdio::null()).output();
         output.is_ok_and(|output| output.status.success())
     };
     let missing = NEEDS.iter().filter(|(_, command)| !works(command)).map(|(package, _)| *package);

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -13,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{HEADERS, IMAGE, config};
 use crate::cache::{self, Artifact, Cache};
+use crate::host::{host_command, search_path};
 use crate::kernel::{format, modules};
 use crate::packages::output;
 
@@ -64,7 +64,7 @@ impl Tree<'_> {
     /// Fills a folder, in the layout that [`Cache::own_kernel`] also reads.
     pub(super) fn install(&self, into: &Path) -> Result<()> {
         let (objects, stripped) = (self.objects(), self.work.join("vmlinux"));
-        let mut objcopy = Command::new("objcopy");
+        let mut objcopy = host_command("objcopy");
         output(objcopy.arg("--strip-all").arg(objects.join("vmlinux")).arg(&stripped))?;
         let image = fs::read(stripped)?;
         let release = format::release(&image)?.context("the kernel does not name its release")?;
@@ -89,7 +89,7 @@ impl Tree<'_> {
         let command = format!("KBUILD_RUN_COMMAND={script} {}", headers.display());
         self.make(&[&command, "run-command"], || ())?;
         keep(&objects.join(".config"), &headers.join(".config"))?;
-        let mut tar = Command::new("tar");
+        let mut tar = host_command("tar");
         tar.args(["--create", "--gzip", "--file"]).arg(into.join(HEADERS)).arg(".");
         output(tar.current_dir(headers))?;
         File::open(into.join(HEADERS))?.sync_all()?;
@@ -104,14 +104,13 @@ impl Tree<'_> {
     fn make(&self, args: &[&str], mut compiled: impl FnMut()) -> Result<()> {
         check_stop(self.stop)?;
         let (reader, writer) = io::pipe()?;
-        let mut make = Command::new("make");
+        let mut make = host_command("make");
         // Variables such as ARCH and MAKEFLAGS would make it another kernel.
         make.env_clear().envs(FIXED);
         make.envs(
-            ["PATH", "HOME", "TMPDIR"]
-                .into_iter()
-                .filter_map(|name| Some((name, env::var_os(name)?))),
+            ["HOME", "TMPDIR"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))),
         );
+        make.envs(search_path("PATH").map(|path| ("PATH", path)));
         make.env("KBUILD_KCONFIG", self.work.join("Kconfig"));
         make.arg(format!("O={}", self.objects().display())).args(args).current_dir(self.source);
         make.stdin(self.lock.try_clone()?).stdout(writer.try_clone()?).stderr(writer);

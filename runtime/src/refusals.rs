@@ -1,0 +1,52 @@
+//! Explains refusals to the user, under `run` and under each `exec`.
+
+use std::collections::HashSet;
+
+use casemate_evidence::{Crossing, Decision, Event, FileEvent};
+
+use crate::printable;
+
+/// The most refusals that one listener is shown. The record has them all.
+const LIMIT: usize = 20;
+
+/// What one listener has been told.
+#[derive(Default)]
+pub(crate) struct Explained(HashSet<String>);
+
+impl Explained {
+    /// Passes `text` on, unless it has been said or too much has.
+    pub(crate) fn tell(&mut self, text: &str, note: impl Fn(&str)) {
+        if self.0.len() < LIMIT && self.0.insert(text.into()) {
+            note(text);
+            if self.0.len() == LIMIT {
+                note("further refusals are shown only by `casemate events`");
+            }
+        }
+    }
+}
+
+/// What to tell the user of a refusal or a touch. A request that shares its connection's refusal
+/// reads the same.
+pub(crate) fn remark(event: &Event) -> Option<String> {
+    let (what, decision) = match event {
+        Event::Crossing(Crossing::Touch { canary, .. }) => {
+            return Some(format!("the guest has touched canary {canary}: see `casemate report`"));
+        }
+        Event::Crossing(
+            Crossing::Connect { decision, .. }
+            | Crossing::Request { decision, .. }
+            | Crossing::Refuse { decision },
+        )
+        | Event::File { event: FileEvent::Request { decision, .. }, .. } => ("refused", decision),
+        Event::Crossing(Crossing::Credential { decision, .. }) => {
+            ("sent a placeholder and not its secret", decision)
+        }
+        _ => return None,
+    };
+    let Decision::Deny { rule, reason, remedy } = decision else { return None };
+    if rule == casemate_policy::QUIET {
+        return None;
+    }
+    let remedy = remedy.as_ref().map(|remedy| format!(". To allow it, {remedy:.500}"));
+    Some(printable(&format!("{what}: {reason:.500}{}", remedy.unwrap_or_default())))
+}
