@@ -65,10 +65,16 @@ fn main() {
         let (Reply::Authority(pem), _) = broker.ask(&Request::Trust) else { panic!("no CA") };
         secure(broker.connect(https), &pem)
     };
-    let rates = [&searching, &broker].map(|own| move || requests(|| client(own)));
-    compare("HTTPS searched for a secret, requests/s", "unsearched", rates[0], rates[1]);
-    let speeds = [&searching, &broker].map(|own| move || fetch(client(own)));
-    compare("HTTPS searched for a secret, MiB/s", "unsearched", speeds[0], speeds[1]);
+    let rates =
+        [&searching, &broker].map(|own| move || own.efficiency(|| request_count(|| client(own))));
+    compare(
+        "HTTPS searched for a secret, requests per CPU second",
+        "unsearched",
+        rates[0],
+        rates[1],
+    );
+    let speeds = [&searching, &broker].map(|own| move || own.efficiency(|| fetch(client(own))));
+    compare("HTTPS searched for a secret, MiB per CPU second", "unsearched", speeds[0], speeds[1]);
 
     let socket = folder.path().join("socat");
     let mut socat = Command::new("socat");
@@ -138,10 +144,11 @@ fn download(mut server: impl Read + Write) -> f64 {
     1024.0 / start.elapsed().as_secs_f64()
 }
 
+/// Gives the MiB fetched.
 fn fetch(server: impl Read + Write) -> f64 {
-    let (mut server, start) = (BufReader::new(server), Instant::now());
+    let mut server = BufReader::new(server);
     ask(&mut server, TRANSFER).and_then(|()| drink(server, TRANSFER, || ())).unwrap();
-    1024.0 / start.elapsed().as_secs_f64()
+    1024.0
 }
 
 fn upload(mut server: impl Read + Write) -> f64 {
@@ -154,8 +161,13 @@ fn upload(mut server: impl Read + Write) -> f64 {
     1024.0 / start.elapsed().as_secs_f64()
 }
 
-/// Each client keeps its connection, and fetches 1 KiB again and again for two seconds.
 fn requests<T: Read + Write>(connect: impl Fn() -> T + Sync) -> f64 {
+    let start = Instant::now();
+    request_count(connect) / start.elapsed().as_secs_f64()
+}
+
+/// Each client keeps its connection, and fetches 1 KiB again and again for two seconds.
+fn request_count<T: Read + Write>(connect: impl Fn() -> T + Sync) -> f64 {
     let start = Instant::now();
     let client = || {
         let mut server = BufReader::new(connect());
@@ -166,7 +178,7 @@ fn requests<T: Read + Write>(connect: impl Fn() -> T + Sync) -> f64 {
     let count: usize = thread::scope(|scope| {
         [(); CLIENTS].map(|()| scope.spawn(client)).map(|own| own.join().unwrap()).iter().sum()
     });
-    count as f64 / start.elapsed().as_secs_f64()
+    count as f64
 }
 
 fn ask(server: &mut BufReader<impl Read + Write>, size: u64) -> io::Result<()> {

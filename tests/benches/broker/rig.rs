@@ -72,6 +72,16 @@ impl Broker {
         self.ask(&Request::Connect { host: "localhost".into(), port }).1
     }
 
+    /// Work done for each second of the CPU time that `work` costs the broker, which other load hardly moves.
+    pub fn efficiency(&self, work: impl FnOnce() -> f64) -> f64 {
+        let seconds = || {
+            let stat = std::fs::read_to_string(format!("/proc/{}/schedstat", self.process.0.id()));
+            stat.unwrap().split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
+        };
+        let before = seconds();
+        work() / (seconds() - before)
+    }
+
     pub fn resident_kib(&self) -> u64 {
         let pages =
             std::fs::read_to_string(format!("/proc/{}/statm", self.process.0.id())).unwrap();

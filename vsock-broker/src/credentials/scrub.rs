@@ -65,7 +65,8 @@ impl Disguises {
         let named =
             headers.keys().filter(|name| self.0.iter().any(|pair| leaks(name.as_str(), &pair.0)));
         named.cloned().collect::<Vec<_>>().into_iter().for_each(|name| drop(headers.remove(name)));
-        for value in headers.values_mut() {
+        let shortest = self.0.iter().map(|pair| pair.0.len()).min().unwrap_or(usize::MAX);
+        for value in headers.values_mut().filter(|value| value.len() >= shortest) {
             *value = HeaderValue::from_bytes(&self.scrub(value.as_bytes()))
                 .unwrap_or(HeaderValue::from_static(""));
         }
