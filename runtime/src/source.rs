@@ -123,9 +123,9 @@ impl SecretReader {
         output(&mut command, program).map_err(|error| {
             anyhow!(
                 "{error:#}\nThe command sees only the files that it names in {}, as in every \
-                 directory that a sandbox has been able to write. Name what it needs as arguments, \
-                 or move that elsewhere. If the directory is no longer shared, review it and run: \
-                 rm -r {}",
+                 directory that a sandbox has been able to write. If it needs more, name that as \
+                 arguments or move it elsewhere. If the directory is no longer shared, review it \
+                 and run: rm -r {}",
                 nearest.display(),
                 self.home.taint_entry(&nearest).display()
             )

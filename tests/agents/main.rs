@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use casemate_tests::{Running, TlsServer, User, isolated, setting};
+use casemate_tests::{PATIENCE, Running, TlsServer, User, isolated, setting};
 
 /// What the model server demands, and no guest may see.
 const SECRET: &str = "sk-real-2b8e4d6f0a1c3e5b7d9f8a6c4e2b0d1f";
@@ -72,7 +72,8 @@ fn work(preset: &str, hosts: [&str; 2], variable: &str, command: &[&str]) {
     );
     let mut run = user.command(&Vec::from_iter(flags.split(' ')));
     run.args([&policy, "--"]).args(command).arg(TASK);
-    let run = Running::start(run.env(variable, SECRET).current_dir(user.path("project"))).finish();
+    run.env(variable, SECRET).current_dir(user.path("project"));
+    let run = Running::start_for(3 * PATIENCE, &mut run).finish();
     let screen = run.text(0) + &run.stderr;
     assert!(screen.contains("# pass 1") && screen.contains("the hook has run"), "{screen}");
     assert_eq!(on_host("git log --format=%s; git status --porcelain"), "Fix the sum\nFirst\n");

@@ -82,6 +82,8 @@ fn a_credentials_script_in_a_share_finds_nothing_of_the_guests_in_this_run_or_th
     let script = format!("{}; if echo >>tools/token.sh; then exit 1; fi; {ASK}", project.plant());
     project.sh("run --policy policy.toml --share .:/src", &script).text(0);
     project.assert_unharmed(1);
+    let ocsf = project.user.casemate(&["events", "--format", "ocsf"]).text(0);
+    assert_eq!(ocsf.matches(r#""type_uid":300403"#).count(), 1);
     let [renewal] = &project.user.events("credential.renew")[..] else { panic!("not one renewal") };
     assert!(renewal["credential"] == "key" && renewal["from"] == "command", "{renewal}");
     let text = project.user.casemate(&["events"]).text(0);

@@ -83,29 +83,28 @@ fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
 
 #[test]
 fn a_forced_stop_keeps_what_was_written_through_a_shared_mapping() {
-    let script = "import mmap, os, signal, time
-for number in signal.SIGINT, signal.SIGTERM: signal.signal(number, lambda *_: os.write(1, b'no\\n'))
-pages = mmap.mmap(os.open('/file', os.O_RDWR), 0)
-pages[:] = b'm' * len(pages)
-os.write(1, b'written\\n')
-while True: time.sleep(0.1)";
     let (user, image) = (User::new(), setting("CASEMATE_TEST_IMAGE"));
-    for (time, code, outcome) in
-        [("0s", 137, "stopped"), ("1s", 137, "stopped"), ("", 130, "interrupted")]
-    {
+    for (time, code, outcome) in [
+        ("0s", 137, "stopped"),
+        ("1s", 137, "stopped"),
+        ("", 130, "interrupted"),
+        ("40s", 124, "timeout"),
+    ] {
         let share = user.file("file", vec![0; 1 << 20]) + ":/file";
-        let flags = ["run", "--name", "box", "--image", &image, "--share", &share];
-        let mut running = user.begin(&[&flags[..], &["python3", "-c", script]].concat());
+        let mut args = vec!["run", "--name", "box", "--image", &image, "--share", &share];
+        args.extend((outcome == "timeout").then_some(["--timeout", time]).into_iter().flatten());
+        args.extend(["python3", "-c", include_str!("mapped.py")]);
+        let mut running = user.begin(&args);
         running.expect_line("written");
-        if time.is_empty() {
+        if outcome == "interrupted" {
             running.signal(Signal::INT);
             running.expect_line("no");
             running.signal(Signal::INT);
-        } else {
+        } else if outcome == "stopped" {
             user.casemate(&["stop", "--time", time, "box"]).text(0);
         }
         running.finish().text(code);
-        assert!(fs::read(user.path("file")).unwrap() == vec![b'm'; 1 << 20], "--time {time}");
+        assert!(fs::read(user.path("file")).unwrap() == vec![b'm'; 1 << 20], "{outcome} {time}");
         user.assert_ended(outcome);
         user.assert_claim(&[]);
     }

@@ -223,3 +223,43 @@ fn an_ordinary_user_runs_it_with_slurms_commands() {
         node.assert_over("n1.ann.5.0.0");
     });
 }
+
+#[test]
+fn a_hook_and_a_ca_bundle_stay_as_the_host_has_them() {
+    on_node(|node| {
+        node.write("work/hooks/stop.sh", "true");
+        let hook = json!({
+            "path": "/bin/sh", "args": ["sh", "../work/hooks/stop.sh"], "env": ["PATH=../work/bin:/bin"],
+        });
+        let script = r#"for file in hooks/stop.sh hooks/json.py bin other; do touch /work/$file && echo $file; done 2>&-
+            grep -c BEGIN /etc/ssl/cert.pem"#;
+        let changes =
+            json!({ "hooks": { "poststop": [hook] }, "mounts": [bind("../work", "/work", "rw")] });
+        node.bundle("job", script, changes);
+        node.write("job/rootfs/etc/ssl/cert.pem", "the image's\n");
+        assert_eq!(node.output("casemate-oci run -b job job"), "other\n1");
+        assert_eq!(node.read("job/rootfs/etc/ssl/cert.pem"), "the image's\n");
+    });
+}
+
+#[test]
+fn a_pod_that_is_stopped_by_force_keeps_what_was_written_through_a_mapping() {
+    on_node(|node| {
+        node.write("file", "----");
+        node.write("mapped.py", include_str!("../end_to_end/mapped.py"));
+        let mounts = [
+            bind("../file", "/file", "rw"),
+            bind("../mapped.py", "/mapped.py", "ro"),
+            bind("/usr", "/usr", "ro"),
+        ];
+        node.bundle("job", "exec /usr/bin/python3 -I -S /mapped.py", json!({ "mounts": mounts }));
+        node.output("ln -s usr/lib usr/lib64 job/rootfs");
+        node.create("job");
+        node.output("casemate-oci start job");
+        eventually(|| !node.read("job.out").is_empty());
+        assert_eq!(node.read("job.out"), "written\n");
+        node.user.casemate(&["stop", "--time", "0s", "job"]).text(0);
+        assert_eq!(node.read("file"), "mmmm");
+        node.assert_over("job");
+    });
+}

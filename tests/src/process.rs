@@ -23,6 +23,11 @@ pub struct Running {
 impl Running {
     /// Starts the command, and its watchdog.
     pub fn start(command: &mut Command) -> Self {
+        Self::start_for(PATIENCE, command)
+    }
+
+    /// The same, for one that may take longer than most.
+    pub fn start_for(patience: Duration, command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
         let pidfd = rustix::process::pidfd_open(
             Pid::from_child(&child),
@@ -30,7 +35,7 @@ impl Running {
         );
         let (_watchdog, dropped) = mpsc::channel();
         thread::spawn(move || {
-            let _ = dropped.recv_timeout(PATIENCE);
+            let _ = dropped.recv_timeout(patience);
             rustix::process::pidfd_send_signal(pidfd.unwrap(), Signal::KILL)
         });
         Self { stdout: child.stdout.take().map(BufReader::new), child, _watchdog }

@@ -3,6 +3,7 @@
 use std::io::BufRead;
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use crate::{Running, User};
 
@@ -20,7 +21,10 @@ impl TlsServer {
         certify(user, hosts);
         // The distribution's Python, which has its grpcio and websockets.
         let mut python = user.command_of(Path::new("/usr/bin/python3"), &["-B", script]);
-        let mut process = Running::start(python.env("SECRET", secret).stderr(Stdio::inherit()));
+        let mut process = Running::start_for(
+            Duration::MAX,
+            python.env("SECRET", secret).stderr(Stdio::inherit()),
+        );
         let mut port = String::new();
         process.stdout.as_mut().unwrap().read_line(&mut port).unwrap();
         let port: u16 = port.trim().parse().expect("the server did not start");
