@@ -65,6 +65,10 @@ pub struct Args {
     /// Give the guest a folder or file of the host, which it may change unless :ro follows
     #[arg(long, value_name = "HOST:GUEST[:ro]")]
     share: Vec<String>,
+    /// Treat a file that decides how sandboxes are started as the policy's file is treated: no share
+    /// lets the guest change or make it, and it is refused if an earlier guest did
+    #[arg(long, value_name = "FILE")]
+    protect: Vec<PathBuf>,
     /// What the agent is asked to do, which is kept for `casemate judge`
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     task: Option<String>,
@@ -158,7 +162,7 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
     let published = Vec::from_iter(args.publish.iter().map(|own| own.address));
     policy.check_allowance(&published, gpus, devices).map_err(anyhow::Error::msg)?;
     let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
-    Ok((policy, files.map(|path| here.join(path)).collect()))
+    Ok((policy, files.chain(&args.protect).map(|path| here.join(path)).collect()))
 }
 
 /// With no variable named, it takes the first of the credential's own that the host has set.

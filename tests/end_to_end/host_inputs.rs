@@ -132,10 +132,10 @@ fn a_command_that_needs_more_of_a_share_fails_at_the_start_and_says_why() {
 #[test]
 fn a_guest_cannot_leave_the_next_casemate_its_program_or_its_settings() {
     let project = Project::new("['true']");
-    let mut run = project.command("run --share .:/src -w /src sh -c");
+    let mut run = project.command("run --share .:/src -w /src --protect compose.yaml sh -c");
     run.env("DOCKER_CONFIG", "lib").env("LD_LIBRARY_PATH", "tools");
     run.arg(
-        "for file in .venv/bin/casemate lib/config.json tools/libc.so.6 .venv/bin/pytest
+        "for file in .venv/bin/casemate lib/config.json tools/libc.so.6 compose.yaml .venv/bin/pytest
         do touch $file && echo $file; done",
     );
     assert_eq!(Running::start(&mut run).finish().text(0), ".venv/bin/pytest\n");

@@ -48,7 +48,8 @@ def test_each_switch_takes_a_word_or_a_variable(tmp_path: Path, written: str, is
     volume = ("volumes:", "- type: bind", "  source: /a", "  target: /b", f"  read_only: {written}")
     read = options(tmp_path, "command: [echo, NO]", *switches, *volume)
     assert read["command"] == ["echo", "NO"]
-    assert read["flags"] == ["--interactive", "--tty"] * is_on
+    protected = [f"--protect={tmp_path / name}" for name in ("compose.yaml", ".env")]
+    assert read["flags"] == ["--interactive", "--tty"] * is_on + protected
     assert read["pull"] == ("never" if is_on else "missing")
     assert read["shares"] == ["/a:/b:ro" if is_on else "/a:/b"]
 

@@ -34,8 +34,8 @@ class Service:
     keys: Mapping[str, Any]
     # Where its relative paths start.
     folder: Path
-    # Inspect takes a `ComposeConfig` to have had its variables filled in.
-    has_variables: bool = False
+    # Inspect takes a `ComposeConfig`, which has none, to have had its variables filled in.
+    file: Path | None = None
 
     @classmethod
     def load(cls, config: object) -> Self:
@@ -49,19 +49,17 @@ class Service:
         if is_dockerfile(config):
             raise refusal(config, "build the image, and name it in a compose file")
         path = Path(config).absolute()
-        return cls(only_service(load(path)), path.parent, has_variables=True)
+        return cls(only_service(load(path)), path.parent, path)
 
     def options(self, metadata: Mapping[str, object]) -> dict[str, Any]:
         """The arguments of the sandbox for a sample with this metadata."""
-        saved = (
-            dotenv_values(self.folder / ".env", encoding="utf-8-sig") if self.has_variables else {}
-        )
-        known = {name: value for name, value in saved.items() if value is not None} | dict(
-            os.environ
-        )
+        dotenv = self.folder / ".env"
+        saved = dotenv_values(dotenv, encoding="utf-8-sig") if self.file else {}
+        known = {name: value for name, value in saved.items() if value is not None}
+        known |= os.environ
         for name, value in metadata.items():
             known[f"SAMPLE_METADATA_{name.replace(' ', '_').upper()}"] = str(value)
-        keys = fill(self.keys, known) if self.has_variables else self.keys
+        keys = fill(self.keys, known) if self.file else self.keys
         own = keys.get("x-casemate", {})
         policy = self._path(own["policy"]) if "policy" in own else None
         check_network(keys.get("network_mode"), policy)
@@ -71,6 +69,9 @@ class Service:
         entrypoint = split(keys.get("entrypoint"))
         # An image's own command is often a shell, which waits only while its input is open.
         is_open = boolean(keys, "stdin_open") or "command" not in keys
+        flags = ["--interactive"] * is_open + ["--tty"] * boolean(keys, "tty")
+        # These two decide what the next sample's sandbox is given.
+        flags += [f"--protect={path}" for path in (self.file, dotenv) if self.file]
         return {
             "image": keys.get("image"),
             "pull": PULLS[pull],
@@ -84,7 +85,7 @@ class Service:
             "disk": size("disk", own.get("disk")),
             "policy": policy,
             "shares": [self._share(volume) for volume in keys.get("volumes", [])],
-            "flags": ["--interactive"] * is_open + ["--tty"] * boolean(keys, "tty"),
+            "flags": flags,
         }
 
     def _path(self, path: object) -> str:
