@@ -4,10 +4,10 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_runtime::Home;
+use casemate_runtime::{Home, Safeguards, printable};
 
 use crate::exec::connect;
-use crate::{YES, note, say_json, units};
+use crate::{NO, YES, note, say_json, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -23,6 +23,12 @@ pub struct Args {
     /// The most to take from the guest
     #[arg(long, value_name = "SIZE", default_value = "64G", value_parser = units::mib)]
     max_size: u32,
+    /// Copy out hooks, settings and other files that the host would run by itself, too
+    #[arg(long)]
+    no_protect: bool,
+    /// Keep nothing of what a copy out replaces, so that `casemate undo` cannot put it back
+    #[arg(long)]
+    no_undo: bool,
     /// Print the totals as JSON
     #[arg(long)]
     json: bool,
@@ -34,22 +40,26 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
         "cp takes no tar stream: pipe one through `casemate exec -i`"
     );
     let totals = match (in_guest(&args.source), in_guest(&args.destination)) {
-        (None, Some((run, path))) => connect(home, run)?.copy_in(args.source.as_ref(), path),
+        (None, Some((run, path))) => connect(home, run)?
+            .copy_in(args.source.as_ref(), path)
+            .map(|totals| (totals, Vec::new())),
         (Some((run, path)), None) => {
             let limit = u64::from(args.max_size) << 20;
-            connect(home, run)?.copy_out(path, args.destination.as_ref(), limit)
+            let safeguards = Safeguards { protect: !args.no_protect, undo: !args.no_undo };
+            connect(home, run)?.copy_out(home, (path, args.destination.as_ref()), limit, safeguards)
         }
         _ => bail!(
             "give one side as RUN:PATH, and one as a path on the host (./a:b if it has a colon)"
         ),
     };
-    let totals = totals.context("cannot copy")?;
+    let (totals, refusals) = totals.context("cannot copy")?;
     if args.json {
         say_json(&serde_json::to_string(&totals)?)?;
     } else if totals.skipped > 0 {
         note(&format!("left out {} devices, sockets or FIFOs", totals.skipped));
     }
-    Ok(YES)
+    refusals.iter().for_each(|reason| note(&format!("left out: {}", printable(reason))));
+    Ok(if refusals.is_empty() { YES } else { NO })
 }
 
 fn in_guest(argument: &OsStr) -> Option<(&str, &OsStr)> {

@@ -5,6 +5,7 @@ mod bench;
 mod collect;
 mod contain;
 mod copy;
+mod diff;
 mod doctor;
 mod drill;
 mod events;
@@ -23,6 +24,7 @@ mod run;
 mod share;
 mod stop;
 mod template;
+mod undo;
 mod units;
 
 use std::io::{self, Write};
@@ -65,6 +67,10 @@ enum Command {
     Cp(copy::Args),
     /// Give a running sandbox one more folder or file of the host
     Share(share::Args),
+    /// Show what a run changed in the host's files, as a unified diff
+    Diff(diff::Args),
+    /// Put back what a run changed in the host's files: exit 0 if done, 1 if the host's own edits are in the way
+    Undo(undo::Args),
     /// Show what a sandbox's command has written
     Logs(logs::Args),
     /// List sandboxes
@@ -138,6 +144,8 @@ fn main() -> ExitCode {
         Command::Exec(args) => exec::run(&home, args),
         Command::Cp(args) => copy::run(&home, &args),
         Command::Share(args) => share::run(&home, &args),
+        Command::Diff(args) => diff::run(&home, &args),
+        Command::Undo(args) => undo::run(&home, &args),
         Command::Logs(args) => logs::run(&home, &args),
         Command::Ps(args) => ps::run(&home, &args),
         Command::Stop(args) => stop::stop(&home, &args),

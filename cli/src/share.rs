@@ -4,21 +4,21 @@ use anyhow::{Context, Result, anyhow};
 use casemate_policy::share::Share;
 use casemate_runtime::Home;
 
-use crate::{YES, exec};
+use crate::{YES, exec, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  casemate share work ./data:/data:ro")]
 pub struct Args {
     /// The sandbox's name or id
     run: String,
-    /// A folder or file of the host, and its path in the guest
-    #[arg(value_name = "HOST:GUEST[:ro]")]
+    /// A folder or file of the host, and its path in the guest. Options: ro, no-undo, reveal[=PATTERN], writable=PATTERN
+    #[arg(value_name = "HOST:GUEST[:OPTION,...]")]
     share: String,
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let share = parse("casemate share", &args.share)?;
-    exec::connect(home, &args.run)?.share(share).map(|()| YES)
+    exec::connect(home, &args.run)?.share(share, note).map(|()| YES)
 }
 
 /// `origin` is what the user typed before `text`.

@@ -42,9 +42,17 @@ struct Head {
 }
 
 #[derive(Deserialize)]
+struct Move {
+    host_path: String,
+}
+
+/// A share, or a copy out of the guest.
+#[derive(Deserialize)]
 struct Share {
     host_path: String,
     guest_path: String,
+    /// A copy's own path on the host.
+    destination: Option<String>,
     /// The paths that may have changed, until its list of those that did is complete.
     #[serde(skip)]
     touched: BTreeSet<String>,
@@ -60,12 +68,19 @@ pub fn changes(folder: &Path) -> io::Result<Changes> {
     for line in crate::events(folder)? {
         let line = line?;
         let Head { kind, share: Some(number) } = serde_json::from_str(&line)? else { continue };
-        if kind == "share.add" {
-            shares.insert(number, serde_json::from_str(&line)?);
-        } else if FileEvent::has_kind(&kind)
-            && let Some(share) = shares.get_mut(&number)
-        {
-            share.apply(serde_json::from_str(&line)?);
+        match (kind.as_str(), shares.get_mut(&number)) {
+            ("share.add" | "copy.start", _) => {
+                let mut share: Share = serde_json::from_str(&line)?;
+                share.host_path = share.destination.take().unwrap_or(share.host_path);
+                shares.insert(number, share);
+            }
+            ("share.move", Some(share)) => {
+                share.host_path = serde_json::from_str::<Move>(&line)?.host_path;
+            }
+            (kind, Some(share)) if FileEvent::has_kind(kind) => {
+                share.apply(serde_json::from_str(&line)?);
+            }
+            _ => {}
         }
     }
     let complete = shares.values().all(|share| share.has_ended);
@@ -87,7 +102,7 @@ impl Share {
                 Action::Rename { to, .. } => self.touched.extend([path, to]),
                 _ => self.touched.extend([path]),
             },
-            FileEvent::Request { .. } => {}
+            FileEvent::Request { .. } | FileEvent::Withheld { .. } => {}
         }
     }
 

@@ -220,6 +220,12 @@ pub enum Event {
         host_path: String,
         /// The path in the guest.
         guest_path: String,
+        /// For a copy out, the number that its `file` events have for `share`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        share: Option<u32>,
+        /// For a copy out, what `guest_path` becomes on the host, with links followed.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        destination: Option<String>,
     },
     /// A copy is over.
     #[serde(rename = "copy.end")]
@@ -248,9 +254,20 @@ pub enum Event {
         writable: bool,
         /// Whether its server acts for every owner of its files, as that of a container does.
         all_owners: bool,
+        /// The first of the secret files that it hides by default, by their paths in it.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        hidden: Vec<String>,
         /// The rule that allows it.
         #[serde(flatten)]
         decision: Decision,
+    },
+    /// The host has renamed a share, or a directory above it.
+    #[serde(rename = "share.move")]
+    ShareMove {
+        /// The share.
+        share: u32,
+        /// Its path on the host now.
+        host_path: String,
     },
     /// One of the host's PCI functions is this run's alone.
     #[serde(rename = "gpu.lease")]

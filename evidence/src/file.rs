@@ -25,6 +25,15 @@ pub enum FileEvent {
         /// The digest of the same, unless it could not be read in time.
         digest: Option<String>,
     },
+    /// The guest has changed its own copy of a file that the host would run. The host's stays.
+    #[serde(rename = "file.withhold")]
+    Withheld {
+        /// The path.
+        path: String,
+        /// For git's configuration, the names of the settings that the host does not get.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        settings: Vec<String>,
+    },
     /// Every change to the share has been listed.
     #[serde(rename = "share.end")]
     End {
@@ -115,6 +124,12 @@ pub enum Action {
         /// `UID:GID`, as the guest has them.
         #[serde(default)]
         owner: String,
+    },
+    /// To set or remove one of its extended attributes.
+    #[serde(rename = "file.xattr")]
+    Xattr {
+        /// The attribute.
+        name: String,
     },
     /// To write to it. Only the first denial on each open file is recorded.
     #[serde(rename = "file.write")]

@@ -13,14 +13,20 @@ use casemate_evidence::FileEvent;
 use casemate_policy::share::{Guard, Quota, Share};
 use casemate_protocol::exhibit::{self, Sent};
 use casemate_protocol::{frame, fuse::Owner, permit::Grant};
-use casemate_shares::{Ownership, Terms, is_repository, serve};
+use casemate_shares::{Channels, Survey, Terms, serve};
+use casemate_undo::{History, Keeper};
 use rustix::fs::FileType;
 
 use crate::survey;
 
 const HIDDEN: [&str; 3] = ["outside", "share/a/key", "share/.env"];
-const READ_ONLY: [&str; 3] = ["share/kept", "share/.git/config", "share/.git/hooks"];
-const NAMES: [&str; 16] = [
+const READ_ONLY: [&str; 3] = ["share/kept", "share/.git/config", "share/.git/hooks/f"];
+const NAMES: [&str; 21] = [
+    "user.a",
+    "config.lock",
+    "objects",
+    "refs",
+    ".envrc",
     "a",
     "b",
     "f",
@@ -46,16 +52,17 @@ const NUMBERS: [u64; 16] = [
 /// Each opcode with its fields in linux/fuse.h: a `w`ord, a `l`ong, a `n`ame, `d`ata, and `.` for a
 /// word that is not read.
 #[rustfmt::skip]
-const REQUESTS: [(u32, &str); 28] = [
+const REQUESTS: [(u32, &str); 34] = [
     (1, "n"), (2, "l"), (3, ""), (4, "w.ll..ll..ww.w.ww"), (5, ""), (6, "nn"), (8, "w...n"),
     (9, "w.n"), (10, "n"), (11, "n"), (12, "lnn"), (13, "ln"), (14, "w"), (15, "llw"),
     (16, "llww..w.d"), (17, ""), (18, "l"), (20, "lw"), (26, "ww.w"), (27, "w"),
-    (33, "l......w.w"), (35, "ww..n"), (36, "l"), (42, "w.llll"), (43, "lllw"), (44, "llw"),
-    (45, "lw.nn"), (46, "llw"),
+    (33, "llllw.w"), (35, "ww..n"), (36, "l"), (42, "w.llll"), (43, "lllw"), (44, "llw"),
+    (45, "lw.nn"), (46, "llw"), (21, "wwnd"), (22, "w.n"), (23, "w"), (24, "n"), (25, "l..l"),
+    (31, "llllw.w"),
 ];
 
 /// Nothing hidden may be heard, nothing protected changed, and no device or set-id file made. The
-/// list of changes must be finished.
+/// list of changes must be finished, and an undo must put everything back.
 pub fn files(data: &[u8]) {
     let top = tempfile::tempdir().unwrap();
     let terms = lay_out(&top.path().canonicalize().unwrap());
@@ -68,7 +75,8 @@ pub fn files(data: &[u8]) {
         };
         stream.extend(request);
     }
-    let (heard, last) = converse(terms, top.path(), &stream);
+    let run = tempfile::tempdir().unwrap();
+    let (heard, last) = converse(terms, top.path(), run.path(), &stream);
     assert!(
         !heard.windows(6).any(|bytes| bytes == b"HIDDEN") && matches!(last, FileEvent::End { .. })
     );
@@ -87,6 +95,9 @@ pub fn files(data: &[u8]) {
         assert!(!kind.is_char_device() && !kind.is_block_device());
         assert!(kind.is_dir() || mode & 0o6000 == 0);
     }
+    let outcome = History::read(run.path()).unwrap().undo(&[], false).unwrap();
+    assert!(outcome.conflicts.is_empty() && outcome.failed.is_empty());
+    assert_eq!(survey(top.path()), before);
 }
 
 fn lay_out(top: &Path) -> Terms {
@@ -95,7 +106,7 @@ fn lay_out(top: &Path) -> Terms {
         fs::create_dir_all(root.join(folder)).unwrap();
     }
     HIDDEN.iter().for_each(|file| fs::write(top.join(file), "HIDDEN").unwrap());
-    for file in ["f", "kept", ".git/config", ".git/HEAD"] {
+    for file in ["f", "kept", ".git/config", ".git/HEAD", ".git/hooks/f"] {
         fs::write(root.join(file), "ref: refs/heads/main\n").unwrap();
     }
     fs::hard_link(root.join("a/key"), root.join("g")).unwrap();
@@ -104,16 +115,8 @@ fn lay_out(top: &Path) -> Terms {
     let mut share = Share::from_flag(&format!("{}:/w", root.display()), "fuzz".into()).unwrap();
     share.hide = ["/a/key", ".env"].map(|text| text.parse().unwrap()).into();
     share.read_only = vec!["/kept".parse().unwrap()];
-    Terms {
-        rule: "fuzz".into(),
-        guest_path: "/w".into(),
-        guard: Guard::new(&share, &[], &[], is_repository),
-        protect_git: true,
-        in_work_tree: false,
-        ownership: Ownership::Lent,
-        limits: Quota { bytes_written: 200_000, files: 12, open_handles: 6 },
-        capture: true,
-    }
+    share.limits = Quota { bytes_written: 200_000, files: 12, open_handles: 6, undo: 1 << 20 };
+    Terms { capture: true, ..Terms::new(&share, Guard::new(&share, &[], &[]), Survey::default()) }
 }
 
 fn request(input: &mut Unstructured, unique: u64) -> Result<Vec<u8>> {
@@ -154,12 +157,16 @@ fn number(input: &mut Unstructured) -> Result<u64> {
 }
 
 /// All of the replies, and the last event.
-fn converse(terms: Terms, top: &Path, requests: &[u8]) -> (Vec<u8>, FileEvent) {
+fn converse(terms: Terms, top: &Path, run: &Path, requests: &[u8]) -> (Vec<u8>, FileEvent) {
     let (mut guest, far) = UnixStream::pair().unwrap();
     let (mut log, recorder) = UnixStream::pair().unwrap();
     guest.write_all(requests).and_then(|()| guest.shutdown(Shutdown::Write)).unwrap();
     let grant = Grant::new().unwrap();
+    let mut keeper = Keeper::new(run, terms.host_path.as_ref(), true).unwrap();
+    let journal = Some(keeper.keep(0, "/w", terms.limits.undo).unwrap());
+    let (asks, to_keeper) = UnixStream::pair().unwrap();
     thread::scope(|scope| {
+        scope.spawn(move || keeper.serve(&asks, |_| ()));
         let heard = scope.spawn(move || {
             let mut heard = Vec::new();
             let _ = guest.read_to_end(&mut heard);
@@ -174,7 +181,9 @@ fn converse(terms: Terms, top: &Path, requests: &[u8]) -> (Vec<u8>, FileEvent) {
             last.unwrap()
         });
         let (base, far) = (File::open(top).unwrap().into(), far);
-        serve(terms, grant.permit().unwrap(), base, b"share", &far, recorder).unwrap();
+        let channels =
+            Channels { recorder, keeper: to_keeper, journal, permit: grant.permit().unwrap() };
+        serve(terms, channels, base, b"share", &far).unwrap();
         (heard.join().unwrap(), last.join().unwrap())
     })
 }

@@ -23,8 +23,8 @@ pub fn paths(data: &[u8]) {
 fn in_a_share(pattern: &str, path: &[u8]) {
     let mut share = Share::from_flag("/s:/w", "fuzz".into()).unwrap();
     let Ok(glob) = pattern.parse() else { return };
-    (share.hide, share.protect_git) = (vec![glob], false);
-    let guard = Guard::new(&share, &[], &[], |_| false);
+    share.hide = vec![glob];
+    let guard = Guard::new(&share, &[], &[]);
     let names = Vec::from_iter(path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()));
     let (mut place, mut was_foreseen) = (guard.root().clone(), true);
     for name in &names {

@@ -54,7 +54,7 @@ fn copy(stream: &[u8]) {
     let files = |all: &Survey| all.values().filter(|own| own.0 & 0o040_000 == 0).count() as u64;
     let count = files(&before);
     let to = Destination { path: &inside, name: None, trust: Trust::Guest(COPY_LIMIT) };
-    let _ = tree::receive(stream, &to, &mut Totals::default());
+    let _ = tree::receive(stream, &to, &mut tree::Open, &mut Totals::default());
 
     let after = survey(top.path());
     let [before, outside] = [&before, &after]

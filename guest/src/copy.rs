@@ -21,7 +21,7 @@ pub fn inward(
     let receive = || {
         let user = User::find(user)?;
         let to = Destination { path, name, trust: Trust::Host(user.uid, user.gid) };
-        tree::receive(host, &to, &mut Totals::default())
+        tree::receive(host, &to, &mut tree::Open, &mut Totals::default())
     };
     let _ = tree::acknowledge(host, &container.and_then(|container| container.enter(receive)));
 }

@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result, bail};
+use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::CapabilitySet;
 
+use crate::RangeLock;
 use crate::owners::{self, Ids, Owners};
 
 /// Above the ranges that `useradd` and systemd give to users and containers.
@@ -118,14 +120,11 @@ impl Identity {
 }
 
 fn try_lock(file: &File, byte: u32) -> io::Result<bool> {
-    let l_type = libc::F_WRLCK.try_into().map_err(io::Error::other)?;
-    let lock = libc::flock { l_type, l_whence: 0, l_start: byte.into(), l_len: 1, l_pid: 0 };
-    // SAFETY: the descriptor is open, and the call only reads `lock`.
-    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) } == 0 {
-        return Ok(true);
+    let lock = RangeLock { kind: libc::F_WRLCK, start: byte.into(), length: 1 };
+    match lock.set(file.as_fd()) {
+        Err(Errno::AGAIN) => Ok(false),
+        result => Ok(result.map(|()| true)?),
     }
-    let error = io::Error::last_os_error();
-    if error.kind() == io::ErrorKind::WouldBlock { Ok(false) } else { Err(error) }
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ mod owners;
 mod plan;
 mod process;
 mod procfs;
+mod range_lock;
 mod syscalls;
 mod watch;
 
@@ -33,6 +34,7 @@ pub use namespaces::{leave_files, raise_loopback, unshare, within_network};
 pub use owners::{Ids, Owners};
 pub use process::{Jailed, Ready};
 pub use procfs::{Descriptor, Stat};
+pub use range_lock::RangeLock;
 
 /// The name of a [share](Jail::share) in its jail's root.
 pub const SHARE: &CStr = c"share";

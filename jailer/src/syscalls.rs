@@ -34,12 +34,13 @@ const BROKER: &[c_long] = &[
     SYS_accept4,
 ];
 
-/// The file server changes no extended attribute.
+/// The file server reaches extended attributes only through files that it can open.
 #[rustfmt::skip]
 const FILES: &[c_long] = &[
     SYS_openat, SYS_openat2, SYS_getdents64, SYS_readlinkat, SYS_fstatfs, SYS_pread64, SYS_pwritev2,
     SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync, SYS_flock, SYS_fchmod, SYS_fchmodat,
     SYS_utimensat, SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2,
+    SYS_fgetxattr, SYS_flistxattr, SYS_fsetxattr, SYS_fremovexattr,
 ];
 
 /// QEMU is linked dynamically, reads its firmware, generates code, and punches holes in memory.

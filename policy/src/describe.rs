@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::inside::{ActPattern, EMPTY};
 use crate::quiet::Quiet;
 use crate::rule::{Protocol, Rule};
-use crate::share::{Access, Share};
+use crate::share::{Access, Glob, Share};
 use crate::{Bait, Capture, Credential, Monitor, Policy};
 
 /// One thing that a policy grants or sets.
@@ -162,10 +162,17 @@ fn credential((name, own): (&String, &Credential)) -> Term {
 impl Share {
     /// All that it says.
     pub fn term(&self) -> Term {
-        let Self { source, host, guest, access, hide, read_only, protect_git, limits } = self;
+        let Self { source, host, guest, access, hide, read_only, protect_git, limits, .. } = self;
         let is_writable = *access == Access::ReadWrite;
         let mut says = Vec::from_iter(hide.iter().map(|own| format!("hide {}", own.text())));
+        says.extend(self.reveal.iter().map(|own| format!("reveal secrets in {}", own.text())));
         if is_writable {
+            let lifted = self.writable.iter().map(Glob::text);
+            says.extend(lifted.map(|own| format!("{own} can be changed, though the host runs it")));
+            says.push(match self.undo {
+                true => format!("at most {} bytes kept for undo", limits.undo),
+                false => "nothing kept for undo".into(),
+            });
             says.extend(read_only.iter().map(|own| format!("keep {} read-only", own.text())));
             says.push(format!(
                 "git's hooks and settings {} be changed",

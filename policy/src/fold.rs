@@ -5,7 +5,8 @@ pub(crate) fn fold_char(c: char) -> impl Iterator<Item = char> {
     c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
 }
 
-pub(crate) fn fold_case(text: &str) -> String {
+/// Text as a file system that ignores case compares it.
+pub fn fold_case(text: &str) -> String {
     if text.is_ascii() {
         text.to_ascii_lowercase()
     } else {

@@ -61,7 +61,7 @@ pub use pod::{Bind, Container, Ingress, Pod, run_pod};
 pub use policy::{PolicyFile, bound_by, locate, read_policy, writable_roots};
 pub use programs::{probe_program, vmm_program, workload_program};
 pub use sandbox::{Happening, Sandbox};
-pub use shares::check_links;
+pub use shares::{Safeguards, check_links};
 pub use signals::{relayed_signals, signal_number};
 pub use spec::{Estate, Network, Spec};
 pub use supervisor::run;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use casemate_evidence::{Crossing, Decision, Event, FileEvent};
+use casemate_evidence::{Action, Crossing, Decision, Event, FileEvent};
 
 use crate::printable;
 
@@ -32,6 +32,17 @@ pub(crate) fn remark(event: &Event) -> Option<String> {
         Event::Crossing(Crossing::Touch { canary, .. }) => {
             return Some(format!("the guest has touched canary {canary}: see `casemate report`"));
         }
+        Event::File { event: FileEvent::Withheld { path, settings }, .. } => {
+            return withheld(path, settings).as_deref().map(printable);
+        }
+        // Programs look for these unasked, and the user has been told of them.
+        Event::File {
+            event:
+                FileEvent::Request {
+                    action: Action::Lookup, decision: Decision::Deny { rule, .. }, ..
+                },
+            ..
+        } if rule == casemate_shares::ANNOUNCED_SECRET => return None,
         Event::Crossing(
             Crossing::Connect { decision, .. }
             | Crossing::Request { decision, .. }
@@ -49,4 +60,26 @@ pub(crate) fn remark(event: &Event) -> Option<String> {
     }
     let remedy = remedy.as_ref().map(|remedy| format!(". To allow it, {remedy:.500}"));
     Some(printable(&format!("{what}: {reason:.500}{}", remedy.unwrap_or_default())))
+}
+
+/// Nobody expects the guest's name for its commits to outlive it.
+fn withheld(path: &str, settings: &[String]) -> Option<String> {
+    // Git sets a remote's or a branch's keys one by one, and one line does for them all.
+    let section = |name| {
+        str::rsplit_once(name, '.').map(|own| own.0).filter(|own| own.contains('.')).unwrap_or(name)
+    };
+    let mut notable = Vec::from_iter(
+        settings.iter().map(|own| section(own)).filter(|own| !own.starts_with("user.")),
+    );
+    notable.dedup();
+    match (settings, &notable[..]) {
+        ([], _) => {
+            Some(format!("the guest's {path:.500} stays in the sandbox, as the host would run it"))
+        }
+        (_, []) => None,
+        _ => Some(format!(
+            "these settings in {path:.500} stay in the sandbox: {:.500}",
+            notable.join(", ")
+        )),
+    }
 }

@@ -14,6 +14,7 @@ use crate::request::Wanted;
 use crate::rules::{SET_ID, Verdict, no_set_id, refuse};
 use crate::server::Server;
 use crate::tree::{Key, Site, Stat};
+use crate::undo::Effect;
 
 const PERMISSIONS: u32 = 0o7777;
 /// The most files that have an owner, or set-id bits, that only the guest sees.
@@ -24,6 +25,7 @@ enum Way {
     Name(Site),
     /// It is open for writing, or has no name left anywhere. The handle's path is for the record.
     Handle {
+        id: u64,
         file: OwnedFd,
         path: Vec<u8>,
         /// Whether it still has that path.
@@ -97,15 +99,19 @@ impl Server {
     }
 
     fn way(&self, node: u64) -> Result<(Way, Stat)> {
-        let open = self.nodes.get(node)?.open.iter().filter_map(|id| self.handles.get(*id).ok());
-        let best = open.max_by_key(|handle| handle.is_writable);
+        let open = self.nodes.get(node)?.open.iter().filter(|_| !self.tree.follows_path);
+        let open = open.filter_map(|id| Some((*id, self.handles.get(*id).ok()?)));
+        let best = open.max_by_key(|(_, handle)| handle.is_writable);
         let path = match self.locate(node) {
-            Ok((site, stat)) if !best.is_some_and(|handle| handle.is_writable) => {
+            Ok((site, stat)) if self.overlaid(&site.path, Some(&stat)).is_some() => {
+                return Err(Errno::STALE);
+            }
+            Ok((site, stat)) if !best.is_some_and(|(_, handle)| handle.is_writable) => {
                 return Ok((Way::Name(site), stat));
             }
             located => located.map(|(site, _)| site.path),
         };
-        let handle = best.ok_or(path.as_ref().err().copied().unwrap_or(Errno::STALE))?;
+        let (id, handle) = best.ok_or(path.as_ref().err().copied().unwrap_or(Errno::STALE))?;
         let stat = self.tree.stat(&handle.file, b"")?;
         // A file that is open only for reading may live on outside the share.
         if !handle.is_writable && stat.links > 0 {
@@ -113,7 +119,7 @@ impl Server {
         }
         let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
         let (is_there, path) = (path.is_ok(), path.unwrap_or_else(|_| handle.path.clone()));
-        Ok((Way::Handle { file, path, is_there, is_writable: handle.is_writable }, stat))
+        Ok((Way::Handle { id, file, path, is_there, is_writable: handle.is_writable }, stat))
     }
 
     fn note_change(&mut self, way: &Way, stat: &Stat) {
@@ -131,13 +137,20 @@ impl Server {
         stat: &Stat,
         also: Verdict,
     ) -> Result<Recorded> {
+        let effect = if matches!(action, Action::Truncate { .. }) {
+            Effect::Content
+        } else {
+            Effect::Metadata
+        };
         match way {
             Way::Name(site) => {
                 let verdict = self.may_change(site, stat).and(also);
+                let verdict = verdict.and_then(|()| self.keep(&site.path, Some(stat), effect));
                 self.decide(action, &site.path, verdict)
             }
-            Way::Handle { path, .. } => {
+            Way::Handle { id, path, .. } => {
                 let verdict = self.may_hold(self.terms.guard.root(), Kind::File).and(also);
+                let verdict = verdict.and_then(|()| self.keep_open(*id, stat, effect));
                 self.decide(action, path, verdict)
             }
         }
@@ -154,9 +167,7 @@ impl Server {
         let recorded = self.permit(Action::Truncate { size }, way, stat, is_file)?;
         let file = match way {
             Way::Name(site) => {
-                let (at, name) = site.reach(&recorded);
-                let flags = OFlags::WRONLY | crate::files::CAREFUL;
-                let file = fs::openat(at, name, flags, Mode::empty())?;
+                let file = self.tree.open_site(site, OFlags::WRONLY, &recorded)?;
                 if self.tree.stat(&file, b"")?.key != stat.key {
                     return Err(Errno::STALE);
                 }
@@ -191,7 +202,7 @@ impl Server {
         // `fchmodat` would follow a link that the host had just put there, so a descriptor is used
         // where one can be had. For the rest, the jail's mount follows no link.
         let can_open = matches!(stat.key.kind, Kind::File | Kind::Folder);
-        match can_open.then(|| fs::openat(at, name, crate::files::CAREFUL, Mode::empty())) {
+        match can_open.then(|| self.tree.open_site(site, OFlags::RDONLY, &recorded)) {
             Some(Ok(file)) if self.tree.stat(&file, b"")?.key == stat.key => fs::fchmod(file, mode),
             None | Some(Err(Errno::ACCESS)) if self.tree.restat(site)?.key == stat.key => {
                 fs::chmodat(at, name, mode, AtFlags::empty())
@@ -203,8 +214,8 @@ impl Server {
 
     fn set_times(&mut self, way: &Way, stat: &Stat, times: &Timestamps) -> Result<()> {
         // Its opening is the record of that, as of its writes.
-        if let Way::Handle { file, is_writable: true, .. } = way
-            && self.may_write().is_ok()
+        if let Way::Handle { id, file, is_writable: true, .. } = way
+            && self.may_write().and_then(|()| self.keep_open(*id, stat, Effect::Metadata)).is_ok()
         {
             return fs::futimens(file, times);
         }
@@ -212,7 +223,7 @@ impl Server {
         match way {
             Way::Name(site) => {
                 let (at, name) = site.reach(&recorded);
-                fs::utimensat(at, name, times, AtFlags::SYMLINK_NOFOLLOW)
+                fs::utimensat(at, name, times, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH)
             }
             Way::Handle { file, .. } => fs::futimens(file, times),
         }

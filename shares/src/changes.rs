@@ -11,9 +11,10 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
+use crate::keeper::Ask;
 use crate::rules::{Verdict, refuse};
 use crate::server::Server;
-use crate::tree::{Key, Site, Stat, Time};
+use crate::tree::{Identity, Site, Stat};
 
 /// How long the server reads changed files for their digests, the smallest first.
 pub const DIGEST_TIME: Duration = Duration::from_secs(10);
@@ -25,14 +26,14 @@ const OVERHEAD: usize = 64;
 const BATCH: usize = 64;
 
 /// From where, to where, and what follows those in each path that moved.
-type Move<'a> = (&'a [u8], &'a [u8], &'a [Vec<u8>]);
+type Move<'a> = (&'a [u8], &'a [u8], &'a [(Vec<u8>, Stat)]);
 
 #[derive(Default)]
 pub struct Changes {
     /// Whether each existed before the guest first touched it.
     paths: BTreeMap<Box<[u8]>, bool>,
     /// Changed files that may have other names than those. They are searched for at the end.
-    sought: HashSet<(Key, Time)>,
+    sought: HashSet<Identity>,
     size: usize,
     files_made: u32,
 }
@@ -40,6 +41,16 @@ pub struct Changes {
 impl Changes {
     pub fn files_made(&self) -> u32 {
         self.files_made
+    }
+
+    /// Whether the guest has changed the path.
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.paths.contains_key(path)
+    }
+
+    /// Whether nothing was there before the guest put something.
+    pub fn is_new(&self, path: &[u8]) -> bool {
+        self.paths.get(path) == Some(&false)
     }
 
     /// Whether `count` more paths fit, which have `bytes` in all.
@@ -61,13 +72,13 @@ impl Changes {
             self.note(path, true);
         }
         if stat.links > u32::from(path.is_some()) && !stat.is(Kind::Folder) {
-            self.sought.insert((stat.key, stat.born));
+            self.sought.insert(stat.identity());
         }
     }
 
     /// Takes note that a file has lost its last name.
     pub fn gone(&mut self, stat: &Stat) {
-        self.sought.remove(&(stat.key, stat.born));
+        self.sought.remove(&stat.identity());
     }
 
     pub fn removed(&mut self, path: &[u8]) {
@@ -77,10 +88,10 @@ impl Changes {
 
     pub fn moved(&mut self, moves: &[Move]) {
         for (from, _, rests) in moves {
-            rests.iter().for_each(|rest| self.vacate(&[from, &rest[..]].concat()));
+            rests.iter().for_each(|(rest, _)| self.vacate(&[from, &rest[..]].concat()));
         }
         for (_, to, rests) in moves {
-            rests.iter().for_each(|rest| self.note(&[to, &rest[..]].concat(), false));
+            rests.iter().for_each(|(rest, _)| self.note(&[to, &rest[..]].concat(), false));
         }
     }
 
@@ -104,7 +115,10 @@ impl Changes {
 impl Server {
     /// Records each change, and then that there are no more.
     pub fn account(mut self) -> io::Result<()> {
-        drop(std::mem::take(&mut self.handles));
+        self.publish_all();
+        drop((std::mem::take(&mut self.handles), std::mem::take(&mut self.locks)));
+        // A share that cannot be found keeps the path that the record has.
+        let _ = self.tree.keeper.ask(&Ask::Locate);
         let deadline = Instant::now() + DIGEST_TIME;
         self.find_other_names();
         let mut paths = Vec::from_iter(std::mem::take(&mut self.changes.paths));
@@ -125,7 +139,7 @@ impl Server {
             return;
         }
         let Ok(_) = tree.walk(&tree.root, (), |(), path, stat| {
-            if changes.sought.contains(&(stat.key, stat.born)) {
+            if changes.sought.contains(&stat.identity()) {
                 changes.note(path, true);
             }
             Ok::<_, std::convert::Infallible>(())
@@ -136,7 +150,7 @@ impl Server {
         let site = self.tree.site(path.into(), Place::default(), None);
         // One that cannot be reached, as in a folder that the guest has closed, is still listed.
         let exists =
-            site.as_ref().map_or_else(|errno| *errno != Errno::STALE, |site| site.stat.is_some());
+            site.as_ref().map_or_else(|errno| !is_gone(*errno), |site| site.stat.is_some());
         let change = match (existed, exists) {
             (false, false) => return None,
             (false, true) => Change::Created,
@@ -168,4 +182,8 @@ impl Server {
         }
         Some(format!("sha256:{}", hex::encode(hash.finalize())))
     }
+}
+
+fn is_gone(errno: Errno) -> bool {
+    matches!(errno, Errno::STALE | Errno::NOENT)
 }

@@ -6,15 +6,16 @@ use std::os::fd::OwnedFd;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use casemate_evidence::{Action, Kind};
-use casemate_policy::share::Place;
+use casemate_policy::share::Refusal;
 use casemate_protocol::fuse::Owner;
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use crate::reply::{Entry, Opened};
-use crate::rules::{SET_ID, Verdict, no_set_id, refuse, within};
+use crate::rules::{Denial, SET_ID, Verdict, no_set_id, refuse, within};
 use crate::server::Server;
-use crate::tree::Stat;
+use crate::tree::{Stat, join};
+use crate::undo::Effect;
 
 /// The host may have put something else at the name since it was looked at.
 pub const CAREFUL: OFlags =
@@ -47,7 +48,7 @@ impl Handles {
 }
 
 /// Whether `flags` ask to read, and to write. Truncating is writing.
-fn access(flags: OFlags) -> (bool, bool) {
+pub fn access(flags: OFlags) -> (bool, bool) {
     let mode = flags & OFlags::ACCMODE;
     (mode != OFlags::WRONLY, mode != OFlags::RDONLY || flags.contains(OFlags::TRUNC))
 }
@@ -84,6 +85,10 @@ impl Server {
         let flags = OFlags::from_bits_retain(flags);
         let (read, write) = access(flags);
         let (file, path, stat) = match self.locate(node) {
+            // It was looked up before it became one of which the guest has its own copy.
+            Ok((site, stat)) if self.overlaid(&site.path, Some(&stat)).is_some() => {
+                return Err(Errno::STALE);
+            }
             Ok((site, stat)) => {
                 let verdict = match stat.key.kind {
                     Kind::File if write => self.may_change(&site, &stat),
@@ -92,17 +97,18 @@ impl Server {
                 };
                 let verdict = verdict.and(self.may_hold_more());
                 let recorded = self.decide(Action::Open { read, write }, &site.path, verdict)?;
-                let (at, name) = site.reach(&recorded);
-                let file = fs::openat(at, name, mode_flags(read, write) | CAREFUL, Mode::empty())?;
+                let file = self.tree.open_site(&site, mode_flags(read, write), &recorded)?;
                 let found = self.tree.stat(&file, b"")?;
                 if found.key != stat.key || found.links > stat.links {
                     return Err(Errno::STALE);
                 }
                 (file, site.path, found)
             }
+            Err(errno) if self.tree.follows_path => return Err(errno),
             Err(errno) => self.reopen(node, read, write)?.ok_or(errno)?,
         };
         let mut opened = self.hold(node, file, path, write)?;
+        opened.needs_flush = read && write;
         opened.is_unchanged = self.is_as_cached(node, &stat)?;
         if flags.contains(OFlags::TRUNC) {
             let truncated = self.truncate(opened.handle, 0);
@@ -134,11 +140,12 @@ impl Server {
         let opened = self.hold(entry.node, file, site.path, write)?;
         // It is on the list already.
         self.handles.get_mut(opened.handle)?.is_changed = true;
-        Ok((entry, opened))
+        Ok((entry, Opened { needs_flush: read && write, ..opened }))
     }
 
     pub fn release(&mut self, id: u64) {
         let Some(handle) = self.handles.open.remove(&id) else { return };
+        self.locks.drop_handle(handle.node, id);
         if let Ok(node) = self.nodes.get_mut(handle.node) {
             node.open.retain(|own| *own != id);
         }
@@ -147,6 +154,7 @@ impl Server {
 
     /// A short read tells the guest that the file ends there.
     pub fn read(&mut self, handle: u64, offset: u64, into: &mut [u8]) -> Result<usize> {
+        self.is_current(handle)?;
         let done = fill(&self.handles.get(handle)?.file, offset, into)?;
         self.bytes_read += done as u64;
         Ok(done)
@@ -199,7 +207,8 @@ impl Server {
 
     pub fn may_hold_more(&self) -> Verdict {
         let limit = self.terms.limits.open_handles;
-        within(self.handles.open.len() < limit as usize, Errno::MFILE, "open_handles", limit.into())
+        let held = self.handles.open.len() + self.locks.descriptors();
+        within(held < limit as usize, Errno::MFILE, "open_handles", limit.into())
     }
 
     pub fn hold(&mut self, node: u64, file: OwnedFd, path: Vec<u8>, write: bool) -> Result<Opened> {
@@ -208,33 +217,81 @@ impl Server {
         let handle =
             Handle { file, node, path, is_writable: write, is_changed: false, was_refused: false };
         self.handles.open.insert(self.handles.last, handle);
-        Ok(Opened { handle: self.handles.last, is_unchanged: false })
+        Ok(Opened { handle: self.handles.last, is_unchanged: false, needs_flush: false })
     }
 
     /// The descriptor of a handle through which `bytes` may be written. Its opening is the record.
     pub fn change_through(&mut self, id: u64, bytes: u64) -> Result<&OwnedFd> {
-        let (handle, limit) = (self.handles.get(id)?, self.terms.limits.bytes_written);
-        let is_within = self.bytes_written.checked_add(bytes).is_some_and(|sum| sum <= limit);
+        self.is_current(id)?;
+        let handle = self.handles.get(id)?;
+        let (stat, is_changed) = (self.tree.stat(&handle.file, b"")?, handle.is_changed);
         let verdict = match handle.is_writable {
-            true => self.may_write().and(within(is_within, Errno::DQUOT, "bytes_written", limit)),
+            true => self.may_write().and(self.may_write_more(bytes)),
             false => refuse(Errno::BADF, "protocol", "is not open for writing"),
         };
+        let verdict = verdict.and_then(|()| match is_changed && self.keep_writing(&stat)? {
+            true => Ok(()),
+            false => self.keep_open(id, &stat, Effect::Content),
+        });
         if let Err(denial) = verdict {
             if std::mem::replace(&mut self.handles.get_mut(id)?.was_refused, true) {
                 return Err(denial.errno);
             }
             return Err(self.deny(Action::Write, &self.handles.get(id)?.path.clone(), denial));
         }
-        if !handle.is_changed {
-            let stat = self.tree.stat(&handle.file, b"")?;
+        if !is_changed {
+            let handle = self.handles.get(id)?;
             clear_set_id(&handle.file, &stat);
             self.set_ids.remove(&stat.key);
-            let site = self.tree.site(handle.path.clone(), Place::default(), None);
-            let is_there = site.is_ok_and(|site| site.stat.is_some_and(|own| own.key == stat.key));
+            let is_there = self.tree.find(&handle.path).is_ok_and(|own| own.key == stat.key);
             self.changes.modified(is_there.then_some(&handle.path), &stat);
             self.handles.get_mut(id)?.is_changed = true;
         }
         Ok(&self.handles.get(id)?.file)
+    }
+
+    /// [Keeps](Self::keep) an open file, under whatever name it has now.
+    pub fn keep_open(&mut self, id: u64, stat: &Stat, effect: Effect) -> Verdict {
+        let Some(handle) =
+            self.handles.open.get(&id).filter(|_| self.undo.is_some() && stat.links > 0)
+        else {
+            return Ok(());
+        };
+        let is_there = self.tree.find(&handle.path).is_ok_and(|own| own.key == stat.key);
+        let search = || {
+            let visit = |(): &(), path: &[u8], own: &Stat| match own.key == stat.key {
+                true => Err(path.to_vec()),
+                false => Ok(()),
+            };
+            self.tree.walk(&self.tree.root, (), visit).err()
+        };
+        let path = is_there.then(|| handle.path.clone());
+        let known = || {
+            let (directory, name) = self.nodes.get(handle.node).ok()?.names.first()?;
+            let path = join(&self.route(*directory).ok()?.0, name);
+            // The guest may have closed a directory above it.
+            let found = self.tree.find(&path).map(|own| own.key);
+            (found == Ok(stat.key) || found == Err(Errno::ACCESS)).then_some(path)
+        };
+        let path = path.or_else(known).or_else(search);
+        let refusal =
+            || Refusal::new("undo", "has left the share, so it cannot be kept for `undo`");
+        let path = path.ok_or_else(|| Denial { errno: Errno::STALE, refusal: refusal() })?;
+        self.keep(&path, Some(stat), effect)
+    }
+
+    /// `ESTALE` for a handle on a single file that the host has since replaced or moved.
+    fn is_current(&self, handle: u64) -> Result<()> {
+        if !self.tree.follows_path {
+            return Ok(());
+        }
+        let held = self.tree.stat(&self.handles.get(handle)?.file, b"")?.key;
+        self.tree
+            .find(&self.tree.root)
+            .ok()
+            .filter(|own| own.key == held)
+            .map(drop)
+            .ok_or(Errno::STALE)
     }
 
     /// Opens a file that has lost its name, as `/proc/self/fd` can, if a handle has the same rights.

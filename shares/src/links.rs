@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use crate::rules::{Verdict, refuse};
 use crate::server::Server;
-use crate::tree::{Key, Stat, Time, split};
+use crate::tree::{Identity, Stat, split};
 
 /// What a file's other names mean for it, the mildest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,24 +42,33 @@ impl Standing {
 
 /// The standing of each file with several names, and how many it had.
 #[derive(Default)]
-pub struct Census(HashMap<(Key, Time), (u32, Standing)>);
+pub struct Census {
+    standings: HashMap<Identity, (u32, Standing)>,
+    /// The paths at which each that the guest may change was found, until they are asked for.
+    paths: HashMap<Identity, Vec<Vec<u8>>>,
+}
 
 impl Census {
     /// Takes note that the guest has added a name to a file that it may change.
     pub fn linked(&mut self, before: &Stat) {
-        self.0.insert((before.key, before.born), (before.links + 1, Standing::Free));
+        self.standings.insert(before.identity(), (before.links + 1, Standing::Free));
     }
 
     pub fn unlinked(&mut self, before: &Stat) {
-        if let Some((links, standing)) = self.0.remove(&(before.key, before.born))
+        if let Some((links, standing)) = self.standings.remove(&before.identity())
             && links > 2
         {
-            self.0.insert((before.key, before.born), (links - 1, standing));
+            self.standings.insert(before.identity(), (links - 1, standing));
         }
     }
 
+    /// Gives them once. They may have moved since.
+    pub fn take_paths(&mut self, stat: &Stat) -> Vec<Vec<u8>> {
+        self.paths.remove(&stat.identity()).unwrap_or_default()
+    }
+
     fn standing(&self, stat: &Stat) -> Option<Standing> {
-        self.0.get(&(stat.key, stat.born)).filter(|own| own.0 == stat.links).map(|own| own.1)
+        self.standings.get(&stat.identity()).filter(|own| own.0 == stat.links).map(|own| own.1)
     }
 }
 
@@ -82,20 +91,23 @@ impl Server {
         let guard = &self.terms.guard;
         // For each file: its links, how many of them were found, and the worst of those.
         let mut found = HashMap::<_, (u32, u32, Standing)>::new();
+        let mut paths = HashMap::<_, Vec<_>>::new();
         let visit = |parent: &Place, path: &[u8], stat: &Stat| {
             let name = split(path).1;
-            let place = self.descend(parent, name, stat);
+            let place = guard.enter(parent, name);
             if stat.links > 1 && !stat.is(Kind::Folder) {
-                let standing = if guard.hidden(&place).is_some() {
+                let standing = if self.may_see_at(path, &place, Some(stat)).is_err() {
                     Standing::Hidden
-                } else if guard.protected(&place).is_some() || self.is_hosts_repository(name, stat)
+                } else if guard.protected(&place).is_some()
+                    || self.spares_autorun(path, Kind::File).is_err()
                 {
                     Standing::Protected
                 } else {
                     Standing::Free
                 };
-                let own = found.entry((stat.key, stat.born)).or_insert((stat.links, 0, standing));
+                let own = found.entry(stat.identity()).or_insert((stat.links, 0, standing));
                 *own = (own.0, own.1 + 1, own.2.max(standing));
+                paths.entry(stat.identity()).or_default().push(path.to_vec());
             }
             Ok::<_, Infallible>(place)
         };
@@ -106,6 +118,8 @@ impl Server {
         let judge = |(file, (links, seen, standing)): (_, (u32, u32, Standing))| {
             (file, (links, if seen < links { standing.max(unseen) } else { standing }))
         };
-        Census(found.into_iter().map(judge).collect())
+        let standings = HashMap::from_iter(found.into_iter().map(judge));
+        paths.retain(|file, _| standings.get(file).is_some_and(|own| own.1 == Standing::Free));
+        Census { standings, paths }
     }
 }

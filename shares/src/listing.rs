@@ -2,12 +2,17 @@
 
 use std::mem::MaybeUninit;
 
-use casemate_evidence::Action;
+use casemate_evidence::{Action, Kind};
 use rustix::fs::{self, OFlags, RawDir, SeekFrom};
 use rustix::io::{Errno, Result};
 
 use crate::reply::{Opened, Reply};
 use crate::server::Server;
+use crate::tree::join;
+
+/// Where the offsets of the guest's [own copies](crate::overlay) start, which are listed first. Among
+/// the host's offsets, which are small numbers or hashes, none is to be expected here.
+const COPIES: u64 = 0x4ca5_e3a7_0000_0000;
 
 impl Server {
     /// With `O_NOATIME` the listing is never from the guest's cache, which holds no attributes.
@@ -28,7 +33,18 @@ impl Server {
         let handle = self.handles.get(handle)?;
         let (node, folder) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?);
         // The host may have moved it out of the share, or to a name that is hidden.
-        let ((_, own), (_, place)) = (self.locate(node)?, self.route(node)?);
+        let ((_, own), (path, place)) = (self.locate(node)?, self.route(node)?);
+        let copies = self.overlay.listed(own.key);
+        let is_among_copies = offset == 0 || offset >> 32 == COPIES >> 32;
+        for (next, (name, mode)) in (COPIES + 1..).zip(&copies) {
+            if let Some(mode) = mode.filter(|_| is_among_copies && next > offset) {
+                if !reply.can_list(name, size) {
+                    return Ok(());
+                }
+                reply.listed(name, next, mode, None, next);
+            }
+        }
+        let offset = if is_among_copies { 0 } else { offset };
         fs::seek(&folder, SeekFrom::Start(offset))?;
         let mut buffer = [MaybeUninit::uninit(); 2048];
         let mut entries = RawDir::new(&folder, &mut buffer);
@@ -44,11 +60,18 @@ impl Server {
                 reply.listed(name, number, own.mode, None, next);
                 continue;
             }
-            let stat = self.tree.stat(&folder, name);
-            if self.may_see(&self.terms.guard.enter(&place, name), stat.as_ref().ok()).is_err() {
+            let (stat, path) = (self.tree.stat(&folder, name), join(&path, name));
+            let place = self.terms.guard.enter(&place, name);
+            let is_copied = copies.binary_search_by(|own| (*own.0).cmp(name)).is_ok()
+                && stat.is_ok_and(|stat| stat.is(Kind::File));
+            if is_copied || self.may_see_at(&path, &place, stat.as_ref().ok()).is_err() {
                 continue;
             }
             match stat {
+                // The guest has to look it up, and then gets its copy.
+                Ok(stat) if self.overlaid(&path, Some(&stat)).is_some() => {
+                    reply.listed(name, stat.number, stat.mode, None, next);
+                }
                 Ok(stat) => {
                     let entry = self.entry(node, name, stat).ok();
                     reply.listed(name, stat.number, stat.mode, entry.as_ref(), next);

@@ -1,72 +1,226 @@
-//! `flock`, taken on the host's file, so that it holds against the host and other sandboxes too.
-//! The server cannot block, so a lock that must wait is tried again and again.
+//! `flock` and `fcntl` locks, taken on the host's file, so that they hold against the host and other
+//! sandboxes too. The server cannot block, so a lock that must wait is tried again and again.
+//!
+//! A shared mapping is not coherent between guest and host. So a database that works through one is
+//! given to one side at a time: one lock covers all of it on the host, and the guest's own locks are
+//! moved past the end of that, where they meet only each other.
 
-use rustix::fs::{self, FlockOperation};
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+use casemate_jailer::RangeLock;
+use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::{Errno, Result};
 
-use crate::files::Handles;
+use crate::server::Server;
 
 /// The most locks that are waited for at once.
 const WAITING_LIMIT: usize = 1024;
+/// How far the guest's locks are moved.
+const SHIFT: i64 = 1 << 62;
+/// The names of the files through which SQLite and LMDB share memory.
+const SHARED_MEMORY: [&[u8]; 2] = [b"-shm", b"/lock.mdb"];
 
-struct Wish {
-    unique: u64,
-    handle: u64,
-    operation: FlockOperation,
+/// `fuse_lk_in`.
+#[derive(Clone, Copy)]
+pub struct Lock {
+    pub handle: u64,
+    /// The guest's process, or its open file.
+    pub owner: u64,
+    pub range: RangeLock,
+    pub is_flock: bool,
 }
 
-impl Wish {
-    fn attempt(&self, handles: &Handles) -> Result<()> {
-        fs::flock(&handles.get(self.handle)?.file, self.operation)
-    }
+/// The answer to a request. With a node, the guest must first drop what it has cached of that file,
+/// which others may have changed while it was not locked.
+pub type Outcome = Result<Option<u64>>;
+
+#[derive(Default)]
+pub struct Locks {
+    /// Each with its request's number.
+    waiting: Vec<(u64, Lock)>,
+    /// By node.
+    files: HashMap<u64, LockedFile>,
+    descriptors: usize,
 }
 
 #[derive(Default)]
-pub struct Locks(Vec<Wish>);
+struct LockedFile {
+    owners: HashMap<u64, Owner>,
+    /// The lock that keeps the host out, if the file is for one side at a time.
+    exclusive: Option<OwnedFd>,
+}
+
+struct Owner {
+    /// An open file description of its own, to which its locks belong.
+    file: OwnedFd,
+    /// The handle by which it last locked.
+    handle: u64,
+    has_unlocked: bool,
+}
 
 impl Locks {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
-    /// `kind` is `F_RDLCK`, `F_WRLCK` or `F_UNLCK`. With `None`, [`Self::retry`] gives the answer.
-    pub fn take(
-        &mut self,
-        handles: &Handles,
-        unique: u64,
-        handle: u64,
-        kind: u32,
-        wait: bool,
-    ) -> Option<Result<()>> {
-        let operation = match kind {
-            0 => FlockOperation::NonBlockingLockShared,
-            1 => FlockOperation::NonBlockingLockExclusive,
-            2 => FlockOperation::NonBlockingUnlock,
-            _ => return Some(Err(Errno::INVAL)),
-        };
-        let wish = Wish { unique, handle, operation };
-        match wish.attempt(handles) {
-            Err(Errno::WOULDBLOCK) if wait && self.0.len() < WAITING_LIMIT => self.0.push(wish),
-            Err(Errno::WOULDBLOCK) if wait => return Some(Err(Errno::NOLCK)),
-            result => return Some(result),
-        }
-        None
-    }
-
-    /// The requests that can now be answered.
-    pub fn retry(&mut self, handles: &Handles) -> Vec<(u64, Result<()>)> {
-        let mut answers = Vec::new();
-        self.0.retain(|wish| {
-            let result = wish.attempt(handles);
-            let must_wait = result == Err(Errno::WOULDBLOCK);
-            answers.extend((!must_wait).then_some((wish.unique, result)));
-            must_wait
-        });
-        answers
+    pub fn descriptors(&self) -> usize {
+        self.descriptors
     }
 
     /// Whether that request was waiting.
     pub fn cancel(&mut self, unique: u64) -> bool {
-        self.0.extract_if(.., |wish| wish.unique == unique).count() > 0
+        self.waiting.extract_if(.., |own| own.0 == unique).count() > 0
+    }
+
+    /// Drops the locks of a process that has closed the file.
+    pub fn drop_owner(&mut self, node: u64, owner: u64) {
+        self.retain(node, |own, _| own != owner);
+    }
+
+    /// Drops the locks that were taken through a handle, which nobody has open any more.
+    pub fn drop_handle(&mut self, node: u64, handle: u64) {
+        self.retain(node, |_, own| own.handle != handle);
+    }
+
+    fn retain(&mut self, node: u64, keep: impl Fn(u64, &Owner) -> bool) {
+        let Some(file) = self.files.get_mut(&node) else { return };
+        self.descriptors -= file.owners.extract_if(|id, own| !keep(*id, own)).count();
+        if file.owners.is_empty() {
+            self.descriptors -= usize::from(file.exclusive.is_some());
+            self.files.remove(&node);
+        }
+    }
+}
+
+impl Server {
+    /// With `None`, [`Self::retry_locks`] gives the answer.
+    pub fn lock(&mut self, unique: u64, lock: Lock, wait: bool) -> Option<Outcome> {
+        match self.try_lock(lock) {
+            Err(Errno::AGAIN) if wait && self.locks.waiting.len() < WAITING_LIMIT => {
+                self.locks.waiting.push((unique, lock));
+                None
+            }
+            Err(Errno::AGAIN) if wait => Some(Err(Errno::NOLCK)),
+            outcome => Some(outcome),
+        }
+    }
+
+    /// The requests that can now be answered.
+    pub fn retry_locks(&mut self) -> Vec<(u64, Outcome)> {
+        let waiting = std::mem::take(&mut self.locks.waiting);
+        let retry = |(unique, lock)| Some((unique, self.lock(unique, lock, true)?));
+        waiting.into_iter().filter_map(retry).collect()
+    }
+
+    /// A lock that stands in the way of this one.
+    pub fn test_lock(&mut self, lock: Lock) -> Result<Option<RangeLock>> {
+        let handle = self.handles.get(lock.handle)?;
+        let Some(file) = self.locks.files.get(&handle.node) else {
+            let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
+            let is_exclusive = self.is_for_one_side(lock.handle, &handle.file)?;
+            let other =
+                if is_exclusive { whole } else { lock.range }.conflict(handle.file.as_fd())?;
+            return Ok(other.map(|other| if is_exclusive { whole } else { other }));
+        };
+        let own = file.owners.get(&lock.owner).map_or(&handle.file, |own| &own.file);
+        let other = file.shifted(lock.range)?.conflict(own.as_fd())?;
+        Ok(other.map(|own| RangeLock { start: own.start % SHIFT, ..own }))
+    }
+
+    fn try_lock(&mut self, lock: Lock) -> Outcome {
+        let (Lock { handle, owner, range, is_flock }, node) =
+            (lock, self.handles.get(lock.handle)?.node);
+        let is_unlock = range.kind == RangeLock::UNLOCK;
+        let is_first = if is_flock {
+            let operation = match range.kind {
+                RangeLock::READ => FlockOperation::NonBlockingLockShared,
+                RangeLock::WRITE => FlockOperation::NonBlockingLockExclusive,
+                RangeLock::UNLOCK => FlockOperation::NonBlockingUnlock,
+                _ => return Err(Errno::INVAL),
+            };
+            fs::flock(&self.handles.get(handle)?.file, operation).map(|()| true)?
+        } else {
+            let is_new =
+                !self.locks.files.get(&node).is_some_and(|own| own.owners.contains_key(&owner));
+            if is_unlock && (is_new || (range.start, range.length) == (0, 0)) {
+                self.locks.drop_owner(node, owner);
+                return Ok(None);
+            }
+            let taken = self.lock_range(node, lock, is_new);
+            taken.inspect_err(|_| self.locks.retain(node, |own, _| !is_new || own != owner))?
+        };
+        let stat = self.tree.stat(&self.handles.get(handle)?.file, b"")?;
+        Ok((is_first && !is_unlock && !self.is_as_cached(node, &stat)?).then_some(node))
+    }
+
+    /// Says whether the host could have written since the owner last held a lock.
+    fn lock_range(&mut self, node: u64, lock: Lock, is_new: bool) -> Result<bool> {
+        let is_first = !self.locks.files.contains_key(&node);
+        if is_new {
+            let file = self.describe_anew(lock.handle)?;
+            if is_first && self.is_for_one_side(lock.handle, &file)? {
+                let exclusive = Some(self.shut_host_out(lock.handle)?);
+                self.locks.files.insert(node, LockedFile { exclusive, owners: HashMap::new() });
+                self.locks.descriptors += 1;
+            }
+            let owner = Owner { file, handle: lock.handle, has_unlocked: true };
+            self.locks.files.entry(node).or_default().owners.insert(lock.owner, owner);
+            self.locks.descriptors += 1;
+        }
+        let file = self.locks.files.get_mut(&node).ok_or(Errno::NOLCK)?;
+        let range = file.shifted(lock.range)?;
+        let owner = file.owners.get_mut(&lock.owner).ok_or(Errno::NOLCK)?;
+        range.set(owner.file.as_fd())?;
+        owner.handle = lock.handle;
+        let had_unlocked =
+            std::mem::replace(&mut owner.has_unlocked, range.kind == RangeLock::UNLOCK);
+        Ok(if file.exclusive.is_some() { is_first } else { had_unlocked })
+    }
+
+    fn shut_host_out(&mut self, handle: u64) -> Result<OwnedFd> {
+        let (file, whole) = (
+            self.describe_anew(handle)?,
+            RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT },
+        );
+        match whole.set(file.as_fd()) {
+            // A file that is only read takes no lock for writing.
+            Err(Errno::BADF) if whole.conflict(file.as_fd())?.is_some() => Err(Errno::AGAIN),
+            Err(Errno::BADF) => RangeLock { kind: RangeLock::READ, ..whole }.set(file.as_fd()),
+            result => result,
+        }?;
+        Ok(file)
+    }
+
+    /// Whether it is shared memory, or an SQLite database in WAL mode ("Database File Format", 1.3).
+    fn is_for_one_side(&self, handle: u64, file: &OwnedFd) -> Result<bool> {
+        let (path, mut header) = (&self.handles.get(handle)?.path, [0; 19]);
+        let _ = crate::files::fill(file, 0, &mut header);
+        Ok(SHARED_MEMORY.iter().any(|end| path.ends_with(end))
+            || header.starts_with(b"SQLite format 3\0") && header[18] == 2)
+    }
+
+    /// One more open file description of a handle's file, with the most rights that the guest has.
+    fn describe_anew(&mut self, handle: u64) -> Result<OwnedFd> {
+        self.may_hold_more().or(Err(Errno::NOLCK))?;
+        let Ok((site, stat)) = self.locate(self.handles.get(handle)?.node) else {
+            // It has no name to open it by. Processes that share the handle then share their locks.
+            return rustix::io::fcntl_dupfd_cloexec(&self.handles.get(handle)?.file, 0);
+        };
+        let held = fs::fcntl_getfl(&self.handles.get(handle)?.file)? & OFlags::ACCMODE;
+        let most =
+            if self.may_change(&site, &stat).is_ok() { OFlags::RDWR } else { OFlags::RDONLY };
+        let file = self.tree.open(&site.path, most).or_else(|_| self.tree.open(&site.path, held));
+        match file {
+            Ok(file) if self.tree.stat(&file, b"")?.key == stat.key => Ok(file),
+            _ => rustix::io::fcntl_dupfd_cloexec(&self.handles.get(handle)?.file, 0),
+        }
+    }
+}
+
+impl LockedFile {
+    fn shifted(&self, range: RangeLock) -> Result<RangeLock> {
+        let shift = if self.exclusive.is_some() { SHIFT } else { 0 };
+        Ok(RangeLock { start: range.start.checked_add(shift).ok_or(Errno::INVAL)?, ..range })
     }
 }

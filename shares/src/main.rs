@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use casemate_jailer::{SHARE, inherited};
 use casemate_protocol::permit::Permit;
-use casemate_shares::{Briefing, serve};
+use casemate_shares::{Briefing, Channels, serve};
 
 fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
@@ -18,9 +18,14 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     let briefing = serde_json::from_str(&io::read_to_string(io::stdin())?);
-    let Briefing { terms, guest, recorder, permit } =
+    let Briefing { terms, guest, recorder, keeper, journal, permit } =
         briefing.context("cannot read its briefing")?;
-    let (guest, recorder) = (inherited(guest)?.into(), inherited(recorder)?.into());
-    let permit = Permit(inherited(permit)?);
-    Ok(serve(terms, permit, File::open("/")?.into(), SHARE.to_bytes(), &guest, recorder)?)
+    let channels = Channels {
+        recorder: inherited(recorder)?.into(),
+        keeper: inherited(keeper)?.into(),
+        journal: journal.map(inherited).transpose()?.map(File::from),
+        permit: Permit(inherited(permit)?),
+    };
+    let guest = inherited(guest)?.into();
+    Ok(serve(terms, channels, File::open("/")?.into(), SHARE.to_bytes(), &guest)?)
 }

@@ -13,6 +13,7 @@ use crate::reply::Entry;
 use crate::rules::{Verdict, no_set_id, within};
 use crate::server::Server;
 use crate::tree::{self, Site, Stat};
+use crate::undo::Effect;
 
 const SET_GROUP: u32 = 0o2000;
 
@@ -20,7 +21,7 @@ impl Server {
     /// A hidden name is refused whether or not it exists.
     pub fn lookup(&mut self, folder: u64, name: &[u8]) -> Result<Option<Entry>> {
         let site = self.child(folder, name)?;
-        if let Err(denial) = self.may_see(&site.place, site.stat.as_ref()) {
+        if let Err(denial) = self.may_see(&site) {
             self.deny(Action::Lookup, &site.path, denial);
             return Ok(None);
         }
@@ -68,19 +69,24 @@ impl Server {
             return Err(Errno::PERM);
         }
         let verdict = self.may_change(&source, &stat).and(no_set_id(kind, stat.mode));
+        let verdict = verdict.and_then(|()| self.keep(&source.path, Some(&stat), Effect::Metadata));
         let recorded = self.admit(&site, kind, Some(self.shown(&source.path)), verdict)?;
         let (from, to) = (source.reach(&recorded), site.reach(&recorded));
         fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty())?;
         self.census.linked(&stat);
         self.changes.made(&site.path);
-        self.claim(name, &stat);
         self.entry(folder, name, self.tree.restat(&site)?)
     }
 
     pub fn remove(&mut self, folder: u64, name: &[u8], is_folder: bool) -> Result<()> {
         let site = self.child(folder, name)?;
         let stat = self.existing(Action::Remove, &site)?;
-        let recorded = self.decide(Action::Remove, &site.path, self.may_remove(&site, &stat))?;
+        if is_folder && self.overlay.listed(stat.key).iter().any(|(_, mode)| mode.is_some()) {
+            return Err(Errno::NOTEMPTY);
+        }
+        let verdict = self.may_remove(&site, &stat);
+        let verdict = verdict.and_then(|()| self.keep(&site.path, Some(&stat), Effect::Replace));
+        let recorded = self.decide(Action::Remove, &site.path, verdict)?;
         let (at, name) = site.reach(&recorded);
         fs::unlinkat(at, name, if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() })?;
         self.removed(&site, &stat, &(folder, name.into()));
@@ -89,8 +95,7 @@ impl Server {
 
     /// What is at a site, if the guest may know.
     pub fn existing(&mut self, action: Action, site: &Site) -> Result<Stat> {
-        let verdict = self.may_see(&site.place, site.stat.as_ref());
-        verdict.map_err(|denial| self.deny(action, &site.path, denial))?;
+        self.may_see(site).map_err(|denial| self.deny(action, &site.path, denial))?;
         site.stat.ok_or(Errno::NOENT)
     }
 
@@ -108,6 +113,7 @@ impl Server {
         let limit = self.terms.limits.files;
         let count = within(self.changes.files_made() < limit, Errno::DQUOT, "files", limit.into());
         let verdict = self.may_create(site, kind).and(verdict).and(count);
+        let verdict = verdict.and_then(|()| self.keep(&site.path, None, Effect::Replace));
         self.decide(Action::Create { kind, target }, &site.path, verdict)
     }
 
@@ -119,8 +125,7 @@ impl Server {
         mut stat: Stat,
         mut by: Owner,
     ) -> Result<Entry> {
-        self.changes.made(&site.path);
-        self.claim(site.name(), &stat);
+        self.note_made(&site.path, &stat);
         self.set_ids.remove(&stat.key);
         let is_real = self.terms.ownership == Ownership::Real;
         let group = self.owners.get(&self.nodes.get(folder)?.key).unwrap_or(&self.owner).gid;
@@ -139,6 +144,13 @@ impl Server {
         self.entry(folder, site.name(), stat)
     }
 
+    pub fn note_made(&mut self, path: &[u8], stat: &Stat) {
+        self.changes.made(path);
+        if stat.is(Kind::Folder) {
+            self.own_directories.insert(stat.identity());
+        }
+    }
+
     pub fn removed(&mut self, site: &Site, stat: &Stat, link: &Link) {
         self.changes.removed(&site.path);
         self.census.unlinked(stat);
@@ -146,7 +158,8 @@ impl Server {
         if stat.is(Kind::Folder) || stat.links <= 1 {
             self.changes.gone(stat);
             self.set_ids.remove(&stat.key);
-            self.own_repositories.remove(&(stat.key, stat.born));
+            self.own_directories.remove(&stat.identity());
+            self.overlay.forget_directory(stat.key);
         }
     }
 }

@@ -51,6 +51,20 @@ impl Nodes {
         self.nodes.get_mut(&node).ok_or(Errno::STALE)
     }
 
+    pub fn handles_of(&self, key: Key) -> &[u64] {
+        self.by_key.get(&key).and_then(|id| self.nodes.get(id)).map_or(&[], |node| &node.open)
+    }
+
+    /// Has the guest look a removed file's name up again, as something else now stands for it.
+    pub fn disown(&mut self, id: u64) {
+        self.nodes.entry(id).and_modify(|node| node.remains = None);
+    }
+
+    /// The node by which the guest knows a file.
+    pub fn find(&self, key: Key) -> Option<u64> {
+        self.by_key.get(&key).copied()
+    }
+
     /// Counts one more lookup. All of a file's names give the same node, so that the guest keeps
     /// one cache and one set of locks for it.
     pub fn remember(&mut self, key: Key, link: Link) -> Result<u64> {

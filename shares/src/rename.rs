@@ -5,10 +5,13 @@ use casemate_policy::share::Place;
 use rustix::fs::{self, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use crate::git::is_dot_git;
 use crate::rules::{Denial, Verdict, refuse};
 use crate::server::Server;
 use crate::tree::{PATH_LIMIT, Site, Stat, split};
+use crate::undo::Effect;
+
+/// What follows the top in each path that moves, the empty one included, and what is there.
+type Moved = Vec<(Vec<u8>, Stat)>;
 
 impl Server {
     pub fn rename(&mut self, old: (u64, &[u8]), new: (u64, &[u8]), flags: u32) -> Result<()> {
@@ -32,7 +35,11 @@ impl Server {
             true => refuse(Errno::INVAL, "special-files", "would become a whiteout, a device"),
             false => verdict,
         };
+        let verdict = verdict.and_then(|()| self.keep_moved((&from, &there), (&to, &back)));
         let recorded = self.decide(action, &from.path, verdict)?;
+        if let Some(other) = to.stat.filter(|_| flags.is_empty()) {
+            self.inherit_acl((&from, &stat), (&to, &other));
+        }
         let (source, target) = (from.reach(&recorded), to.reach(&recorded));
         fs::renameat_with(source.0, source.1, target.0, target.1, flags)?;
 
@@ -40,27 +47,42 @@ impl Server {
         match &to.stat {
             // Two names of one file both stay.
             Some(other) if other.key == stat.key => return Ok(()),
-            Some(other) if exchange => {
-                self.claim(from.name(), other);
-                self.nodes.moved(other.key, &new, old.clone());
-            }
+            Some(other) if exchange => self.nodes.moved(other.key, &new, old.clone()),
             Some(other) => self.removed(&to, other, &new),
             None => {}
         }
-        self.claim(to.name(), &stat);
         self.nodes.moved(stat.key, &old, new);
         self.changes.moved(&[(&from.path, &to.path, &there), (&to.path, &from.path, &back)]);
         Ok(())
     }
 
-    /// Fills `moved` with what follows the top in each path that moves, the empty one included.
-    fn may_move(&self, from: &Site, stat: &Stat, to: &Site, moved: &mut Vec<Vec<u8>>) -> Verdict {
+    fn keep_moved(&mut self, there: (&Site, &Moved), back: (&Site, &Moved)) -> Verdict {
+        if self.undo.is_none() {
+            return Ok(());
+        }
+        if let Some(replaced) = back.0.stat.filter(|_| back.1.is_empty()) {
+            self.keep(&back.0.path, Some(&replaced), Effect::Replace)?;
+        }
+        for ((from, moved), (to, _)) in [(there, back), (back, there)] {
+            for (rest, stat) in moved {
+                self.keep(&[&from.path[..], rest].concat(), Some(stat), Effect::Move)?;
+                let target = [&to.path[..], rest].concat();
+                if self.tree.find(&target).err() == Some(Errno::NOENT) {
+                    self.keep(&target, None, Effect::Move)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn may_move(&self, from: &Site, stat: &Stat, to: &Site, moved: &mut Moved) -> Verdict {
         self.may_remove(from, stat)?;
         self.may_create(to, stat.key.kind)?;
-        moved.push(Vec::new());
+        moved.push((Vec::new(), *stat));
         if !stat.is(Kind::Folder) {
             return Ok(());
         }
+        self.may_complete_repository(&to.path, Kind::Folder, true)?;
         let mut bytes = 0;
         let visit = |(old, new): &(Place, Place), path: &[u8], stat: &Stat| {
             let (name, rest, guard) = (split(path).1, &path[from.path.len()..], &self.terms.guard);
@@ -68,8 +90,10 @@ impl Server {
             let judge = || {
                 self.may_hold(&places.0, stat.key.kind)?;
                 self.may_hold(&places.1, stat.key.kind)?;
-                self.spares_repository(name, stat)?;
-                if is_dot_git(name) { self.may_nest(split(&to.path).0) } else { Ok(()) }
+                self.spares_secret(path, stat)
+                    .map_err(|own| Denial { errno: Errno::ACCESS, ..own })?;
+                self.spares_repository(path, stat)?;
+                self.keeps_role(path, &[&to.path[..], rest].concat(), stat.key.kind)
             };
             judge().map_err(within_folder)?;
             if to.path.len() + rest.len() >= PATH_LIMIT {
@@ -77,7 +101,7 @@ impl Server {
             }
             bytes += path.len() + to.path.len() + rest.len();
             self.changes.has_room(bytes, 2 * moved.len())?;
-            moved.push(rest.into());
+            moved.push((rest.into(), *stat));
             Ok(places)
         };
         if !self.tree.walk(&from.path, (from.place.clone(), to.place.clone()), visit)?.is_empty() {

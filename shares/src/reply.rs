@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use casemate_jailer::RangeLock;
 use casemate_protocol::fuse::{MESSAGE_LIMIT, Owner, TRANSFER_LIMIT};
 use rustix::fs::StatVfs;
 use rustix::io::{Errno, Result};
@@ -25,12 +26,17 @@ pub struct Attributes {
 pub struct Entry {
     pub node: u64,
     pub attributes: Attributes,
+    /// Whether the guest may not remember the name.
+    pub is_volatile: bool,
 }
 
 pub struct Opened {
     pub handle: u64,
     /// Whether what the guest has cached of the file is still good.
     pub is_unchanged: bool,
+    /// Whether each `close` is to be told. That costs a round trip, and only it ends a process's locks
+    /// while others still have the descriptor.
+    pub needs_flush: bool,
 }
 
 /// The one reply that is being made.
@@ -56,11 +62,12 @@ impl Reply {
     /// Agrees on the version, and on those of `offered` that we use.
     pub fn init(&mut self, major: u32, minor: u32, offered: u32) -> Result<()> {
         const VERSION: (u32, u32) = (7, 31);
-        // ASYNC_READ, BIG_WRITES, FLOCK_LOCKS, AUTO_INVAL_DATA, DO_READDIRPLUS,
-        // ASYNC_DIO, PARALLEL_DIROPS, HANDLE_KILLPRIV and MAX_PAGES. There is no writeback cache,
-        // under which the guest would ignore the host's changes of size. With ATOMIC_O_TRUNC, we would
-        // empty a running program before its kernel had refused that.
-        const FEATURES: [u32; 9] = [0, 5, 10, 12, 13, 15, 18, 19, 22];
+        // ASYNC_READ, POSIX_LOCKS, BIG_WRITES, FLOCK_LOCKS, AUTO_INVAL_DATA, DO_READDIRPLUS,
+        // ASYNC_DIO, PARALLEL_DIROPS, HANDLE_KILLPRIV, MAX_PAGES and HANDLE_KILLPRIV_V2, without which
+        // each write asks for `security.capability`. There is no writeback cache, under which the
+        // guest would ignore the host's changes of size. With ATOMIC_O_TRUNC, we would empty a running
+        // program before its kernel had refused that.
+        const FEATURES: [u32; 11] = [0, 1, 5, 10, 12, 13, 15, 18, 19, 22, 28];
         /// The most requests in the background, and how many count as congestion.
         const BACKGROUND: u32 = 1024 | 768 << 16;
         if major != VERSION.0 || minor < VERSION.1 {
@@ -74,9 +81,10 @@ impl Reply {
 
     /// `None` is a name that does not exist, which the guest may remember too.
     pub fn entry(&mut self, entry: Option<&Entry>) {
-        let (seconds, nanoseconds) = (VALIDITY.as_secs(), VALIDITY.subsec_nanos());
-        let node = entry.map_or(0, |entry| entry.node);
-        self.u64s([node, 0, seconds, seconds]).u32s([nanoseconds; 2]);
+        let (node, is_volatile) = entry.map_or((0, false), |own| (own.node, own.is_volatile));
+        let name = if is_volatile { Duration::ZERO } else { VALIDITY };
+        self.u64s([node, 0, name.as_secs(), VALIDITY.as_secs()]);
+        self.u32s([name.subsec_nanos(), VALIDITY.subsec_nanos()]);
         match entry {
             Some(entry) => self.file(&entry.attributes),
             None => drop(self.u64s([0; 11])),
@@ -91,8 +99,37 @@ impl Reply {
         const KEEP_CACHE: u32 = 1 << 1;
         const CACHE_LISTING: u32 = 1 << 3;
         const NO_FLUSH: u32 = 1 << 5;
-        let flags = NO_FLUSH | CACHE_LISTING | if opened.is_unchanged { KEEP_CACHE } else { 0 };
+        let flags = CACHE_LISTING
+            | if opened.is_unchanged { KEEP_CACHE } else { 0 }
+            | if opened.needs_flush { 0 } else { NO_FLUSH };
         self.u64s([opened.handle]).u32s([flags, 0]);
+    }
+
+    /// A whole message that has the guest drop a file's pages and attributes.
+    pub fn invalidation(&mut self, node: u64) -> &[u8] {
+        const NOTIFY_INVAL_INODE: u32 = 2;
+        self.end = 0;
+        self.count(HEADER + 24).u32s([NOTIFY_INVAL_INODE]).u64s([0, node, 0, 0]);
+        let end = std::mem::replace(&mut self.end, HEADER);
+        &self.buffer[..end]
+    }
+
+    /// `fuse_lk_out`. The holder's process id is not known.
+    pub fn conflict(&mut self, lock: Option<RangeLock>) {
+        let none = RangeLock { kind: RangeLock::UNLOCK, start: 0, length: 0 };
+        let RangeLock { kind, start, length } = lock.unwrap_or(none);
+        let last = if length == 0 { i64::MAX } else { start + (length - 1) };
+        self.u64s([start, last].map(i64::cast_unsigned)).u32s([kind.cast_unsigned(), 0]);
+    }
+
+    /// An attribute or a list of them, or with a `size` of 0 its length.
+    pub fn sized(&mut self, size: usize, bytes: &[u8]) -> Result<()> {
+        match size {
+            0 => self.count(bytes.len()).u32s([0]),
+            _ if bytes.len() > size => return Err(Errno::RANGE),
+            _ => self.bytes(bytes),
+        };
+        Ok(())
     }
 
     /// `fuse_kstatfs`.

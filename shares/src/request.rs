@@ -1,8 +1,11 @@
 //! Reads the requests of linux/fuse.h, version 7.31 and later.
 
+use casemate_jailer::RangeLock;
 use casemate_protocol::fuse::{Owner, TRANSFER_LIMIT};
 use rustix::fs::{Timespec, UTIME_NOW, UTIME_OMIT};
 use rustix::io::{Errno, Result};
+
+use crate::locks::Lock;
 
 /// `NAME_MAX`.
 const NAME_LIMIT: usize = 255;
@@ -119,9 +122,27 @@ pub enum Request<'a> {
         size: usize,
     },
     Lock {
-        handle: u64,
-        kind: u32,
+        lock: Lock,
         wait: bool,
+    },
+    TestLock(Lock),
+    /// A process has closed one of its descriptors.
+    Flush {
+        handle: u64,
+        owner: u64,
+    },
+    /// With a size of 0, only the value's length is wanted.
+    GetXattr {
+        name: &'a [u8],
+        size: usize,
+    },
+    ListXattrs {
+        size: usize,
+    },
+    /// A value and the flags of `setxattr`, or none to remove it.
+    SetXattr {
+        name: &'a [u8],
+        value: Option<(&'a [u8], u32)>,
     },
     Interrupt {
         unique: u64,
@@ -148,10 +169,9 @@ pub fn split(message: &[u8]) -> Result<(Header, &[u8])> {
     Ok((Header { opcode, unique, node, caller }, fields.skip(8)?.0))
 }
 
-/// `ENOSYS` tells the guest's kernel to do without, as for extended attributes and `ioctl`.
+/// `ENOSYS` tells the guest's kernel to do without, as for `ioctl`.
 pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
     const WRITE_FROM_CACHE: u32 = 1;
-    const WHOLE_FILE_LOCK: u32 = 1;
     let mut f = Fields(body);
     Ok(match header.opcode {
         1 => Request::Lookup(f.text()?),
@@ -180,15 +200,18 @@ pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
         17 => Request::Statistics,
         18 | 29 => Request::Release { handle: f.u64()? },
         20 | 30 => Request::Sync { handle: f.u64()?, data_only: f.u32()? & 1 != 0 },
+        21 => {
+            let (size, flags, name) = (f.size()?, f.u32()?, f.text()?);
+            Request::SetXattr { name, value: Some((f.take(size)?, flags)) }
+        }
+        22 => Request::GetXattr { size: f.size()?, name: f.skip(4)?.text()? },
+        23 => Request::ListXattrs { size: f.size()? },
+        24 => Request::SetXattr { name: f.text()?, value: None },
+        25 => Request::Flush { handle: f.u64()?, owner: f.skip(8)?.u64()? },
         26 => Request::Init { major: f.u32()?, minor: f.u32()?, flags: f.skip(4)?.u32()? },
         27 => Request::OpenFolder { flags: f.u32()? },
-        32 | 33 => {
-            let (handle, kind) = (f.u64()?, f.skip(24)?.u32()?);
-            if f.skip(4)?.u32()? & WHOLE_FILE_LOCK == 0 {
-                return Err(Errno::NOSYS);
-            }
-            Request::Lock { handle, kind, wait: header.opcode == 33 }
-        }
+        31 => Request::TestLock(lock(f)?),
+        32 | 33 => Request::Lock { lock: lock(f)?, wait: header.opcode == 33 },
         35 => Request::Create { flags: f.u32()?, mode: f.u32()?, name: f.skip(8)?.text()? },
         36 => Request::Interrupt { unique: f.u64()? },
         42 => {
@@ -205,6 +228,19 @@ pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
         46 => Request::Seek { handle: f.u64()?, offset: f.u64()?, whence: f.u32()? },
         _ => return Err(Errno::NOSYS),
     })
+}
+
+/// `fuse_lk_in`. A range has its last byte, which is `OFFSET_MAX` if it has no end.
+fn lock(mut f: Fields) -> Result<Lock> {
+    const LK_FLOCK: u32 = 1;
+    let (handle, owner) = (f.u64()?, f.u64()?);
+    let (start, last) = (f.u64()?.cast_signed(), f.u64()?.cast_signed());
+    if start < 0 || last < start {
+        return Err(Errno::INVAL);
+    }
+    let length = if last == i64::MAX { 0 } else { last - start + 1 };
+    let range = RangeLock { kind: f.u32()?.cast_signed(), start, length };
+    Ok(Lock { handle, owner, range, is_flock: f.skip(4)?.u32()? & LK_FLOCK != 0 })
 }
 
 /// `fuse_setattr_in`, whose first field has a bit for each of the others.

@@ -64,15 +64,26 @@ impl Server {
     }
 
     pub fn is_visible(&self, site: &Site) -> bool {
-        self.may_see(&site.place, site.stat.as_ref()).is_ok()
+        self.may_see(site).is_ok()
     }
 
-    pub fn may_see(&self, place: &Place, stat: Option<&Stat>) -> Verdict {
+    pub fn may_see(&self, site: &Site) -> Verdict {
+        self.may_see_at(&site.path, &site.place, site.stat.as_ref())
+    }
+
+    pub fn may_see_at(&self, path: &[u8], place: &Place, stat: Option<&Stat>) -> Verdict {
         unless(self.terms.guard.hidden(place), Errno::NOENT)?;
         if stat.is_some_and(|stat| stat.is_kernel_interface) {
             return refuse(Errno::NOENT, "special-files", "is an interface of the host's kernel");
         }
-        Ok(())
+        stat.map_or(Ok(()), |stat| self.spares_secret(path, stat))
+    }
+
+    /// Whether this many more bytes may be written.
+    pub fn may_write_more(&self, bytes: u64) -> Verdict {
+        let limit = self.terms.limits.bytes_written;
+        let is_within = self.bytes_written.checked_add(bytes).is_some_and(|sum| sum <= limit);
+        within(is_within, Errno::DQUOT, "bytes_written", limit)
     }
 
     /// Whether the guest may still change anything at all.
@@ -103,22 +114,28 @@ impl Server {
         if kind == Kind::Device {
             return refuse(Errno::PERM, "special-files", "would be a device");
         }
-        self.may_name(&site.path)?;
+        self.may_see(site).map_err(|denial| Denial { errno: Errno::ACCESS, ..denial })?;
+        self.spares_autorun(&site.path, kind)?;
+        self.may_complete_repository(&site.path, kind, false)?;
         self.changes.has_room(site.path.len(), 1)
     }
 
     /// Whether what is at a site may lose that name.
     pub fn may_remove(&self, site: &Site, stat: &Stat) -> Verdict {
-        self.may_see(&site.place, Some(stat))?;
+        self.may_see(site)?;
         self.may_hold(&site.place, stat.key.kind)?;
-        self.spares_repository(site.name(), stat)?;
+        self.spares_autorun(&site.path, stat.key.kind)?;
+        self.spares_repository(&site.path, stat)?;
         self.changes.has_room(site.path.len(), 1)
     }
 
     /// Whether the file itself may change, which shows under all of its names.
     pub fn may_change(&mut self, site: &Site, stat: &Stat) -> Verdict {
         self.may_hold(&site.place, Kind::File)?;
-        self.spares_repository(site.name(), stat)?;
+        // Closing one of the host's directories would turn its hooks off.
+        let is_own = self.own_directories.contains(&stat.identity());
+        self.spares_autorun(&site.path, if is_own { Kind::Folder } else { Kind::File })?;
+        self.spares_repository(&site.path, stat)?;
         if stat.is(Kind::Device) {
             return refuse(Errno::PERM, "special-files", "is a device");
         }
@@ -131,7 +148,7 @@ impl Server {
         if guard.may_hide(guard.root()) { self.other_names(stat).may_read() } else { Ok(()) }
     }
 
-    fn record(&mut self, action: Action, path: &[u8], decision: Decision) -> Result<Recorded> {
+    pub fn record(&mut self, action: Action, path: &[u8], decision: Decision) -> Result<Recorded> {
         let event = FileEvent::Request { action, path: self.shown(path), decision };
         self.recorder.record(&[event]).or(Err(Errno::IO))
     }

@@ -9,17 +9,25 @@ use casemate_protocol::fuse::Owner;
 use casemate_protocol::permit::Permit;
 use rustix::io::{Errno, Result};
 
+use crate::autorun::folded;
 use crate::changes::Changes;
 use crate::exhibits::Exhibits;
 use crate::files::Handles;
+use crate::keeper::Keeper;
 use crate::links::Census;
+use crate::locks::Locks;
 use crate::nodes::{Nodes, ROOT};
+use crate::overlay::Overlay;
 use crate::recorder::{Recorder, text};
 use crate::reply::{Attributes, Entry};
 use crate::request::Name;
 use crate::rules::Denial;
-use crate::tree::{Key, Site, Stat, Time, Tree, join};
-use crate::{Ownership, Terms};
+use crate::tree::{Identity, Key, Site, Stat, Tree, join};
+use crate::undo::Undo;
+use crate::{Channels, Ownership, Terms};
+
+/// SQLite looks for these beside a database to learn what others have done to it.
+const VOLATILE: [&[u8]; 3] = [b"-journal", b"-wal", b"-shm"];
 
 pub struct Server {
     pub terms: Terms,
@@ -31,8 +39,15 @@ pub struct Server {
     pub changes: Changes,
     pub census: Census,
     pub exhibits: Exhibits,
-    /// What the guest has put at a name that git knows, with its time of birth.
-    pub own_repositories: HashSet<(Key, Time)>,
+    pub locks: Locks,
+    pub overlay: Overlay,
+    pub undo: Option<Undo>,
+    /// The share's path on the host, with its case folded.
+    pub host_root: String,
+    /// Whether it takes a copy out of the guest, and serves no share.
+    pub is_copy: bool,
+    /// The directories that the guest has made.
+    pub own_directories: HashSet<Identity>,
     /// Whom files belong to in the guest, unless they are in `owners`.
     pub owner: Owner,
     pub owners: HashMap<Key, Owner>,
@@ -43,19 +58,27 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(terms: Terms, permit: Permit, tree: Tree, recorder: Recorder) -> Result<Self> {
-        let root = tree.site(tree.root.clone(), Place::default(), None)?.stat;
+    pub fn new(terms: Terms, channels: Channels, base: OwnedFd, root: &[u8]) -> Result<Self> {
+        let Channels { recorder, keeper, journal, permit } = channels;
+        let tree = Tree::new(base, root, Keeper(keeper), terms.follows_path);
+        // The top of a copy may be yet to come.
+        let root = tree.find(root).or_else(|_| tree.find(b""))?;
         Ok(Self {
+            host_root: folded(terms.host_path.as_encoded_bytes()).trim_end_matches('/').into(),
             terms,
             permit,
             tree,
-            recorder,
-            nodes: Nodes::new(root.ok_or(Errno::NOENT)?.key),
+            recorder: Recorder::new(recorder),
+            nodes: Nodes::new(root.key),
             handles: Handles::default(),
             changes: Changes::default(),
             census: Census::default(),
             exhibits: Exhibits::default(),
-            own_repositories: HashSet::new(),
+            locks: Locks::default(),
+            overlay: Overlay::default(),
+            undo: journal.map(Undo::new),
+            is_copy: false,
+            own_directories: HashSet::new(),
             owner: Owner { uid: 0, gid: 0 },
             owners: HashMap::new(),
             set_ids: HashMap::new(),
@@ -74,9 +97,6 @@ impl Server {
         for name in self.nodes.lineage(folder)? {
             path.extend([b"/", name].into_iter().flatten());
             place = guard.enter(&place, name);
-            if self.is_hosts_folder(&path) {
-                guard.start_repository(&mut place);
-            }
         }
         Ok((path, place))
     }
@@ -100,7 +120,8 @@ impl Server {
         let (node, guard) = (self.nodes.get(id)?, &self.terms.guard);
         let find = |path, place| {
             let site = self.tree.site(path, place, None)?;
-            let stat = site.stat.filter(|stat| stat.key == node.key && self.is_visible(&site));
+            let is_it = |stat: &Stat| stat.key == node.key || self.tree.follows_path;
+            let stat = site.stat.filter(|stat| is_it(stat) && self.is_visible(&site));
             stat.map(|stat| (site, stat)).ok_or(Errno::STALE)
         };
         if id == ROOT {
@@ -118,14 +139,23 @@ impl Server {
 
     /// Any descriptor that the guest holds on a file.
     pub fn held(&self, node: u64) -> Option<&OwnedFd> {
-        let handle = self.nodes.get(node).ok()?.open.first()?;
+        let handle = self.nodes.get(node).ok()?.open.first().filter(|_| !self.tree.follows_path)?;
         self.handles.get(*handle).ok().map(|handle| &handle.file)
+    }
+
+    pub fn is_open(&self, stat: &Stat) -> bool {
+        !self.nodes.handles_of(stat.key).is_empty()
+    }
+
+    pub fn is_open_for_writing(&self, stat: &Stat) -> bool {
+        let mut handles = self.nodes.handles_of(stat.key).iter();
+        handles.any(|own| self.handles.get(*own).is_ok_and(|own| own.is_writable))
     }
 
     /// Tells the guest of a file, which counts as a lookup.
     pub fn entry(&mut self, folder: u64, name: &[u8], stat: Stat) -> Result<Entry> {
         let node = self.nodes.remember(stat.key, (folder, name.into()))?;
-        Ok(Entry { node, attributes: self.attributes(stat) })
+        Ok(Entry { node, attributes: self.attributes(stat), is_volatile: is_volatile(name) })
     }
 
     pub fn attributes(&self, mut stat: Stat) -> Attributes {
@@ -139,8 +169,13 @@ impl Server {
 
     /// A path as the record has it.
     pub fn shown(&self, path: &[u8]) -> String {
-        let (top, rest) = (&self.terms.guest_path, &path[self.tree.root.len()..]);
+        let (top, rest) = (&self.terms.guest_path, self.tree.rest(path));
         let top = if rest.is_empty() { top } else { top.trim_end_matches('/') };
         text(&[top.as_bytes(), rest].concat())
     }
+}
+
+/// Whether the guest must ask anew each time whether the name exists.
+pub fn is_volatile(name: &[u8]) -> bool {
+    VOLATILE.iter().any(|end| name.ends_with(end))
 }

@@ -8,19 +8,17 @@ use casemate_evidence::Action;
 use casemate_policy::share::Refusal;
 use casemate_protocol::frame;
 use casemate_protocol::fuse::Messages;
-use casemate_protocol::permit::Permit;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 
-use crate::Terms;
-use crate::locks::Locks;
-use crate::recorder::Recorder;
+use crate::locks::Outcome;
+use crate::overlay::OWN;
 use crate::reply::Reply;
 use crate::request::{self, Header, Request};
 use crate::rules::Denial;
-use crate::server::Server;
-use crate::tree::Tree;
+use crate::server::{Server, is_volatile};
+use crate::{Channels, Terms};
 
 /// How often a lock that someone on the host holds is tried again.
 const LOCK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
@@ -29,14 +27,13 @@ const LOCK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// something that is no message. Then it records what was changed. An error is the record's.
 pub fn serve(
     terms: Terms,
-    permit: Permit,
+    channels: Channels,
     base: OwnedFd,
     root: &[u8],
     guest: &UnixStream,
-    recorder: UnixStream,
 ) -> io::Result<()> {
-    let server = Server::new(terms, permit, Tree::new(base, root), Recorder::new(recorder))?;
-    let mut session = Session { server, guest, reply: Reply::new(), locks: Locks::default() };
+    let server = Server::new(terms, channels, base, root)?;
+    let mut session = Session { server, guest, reply: Reply::new() };
     let Err(end) = session.converse();
     // The guest gets errors from here on, and does not wait for the digests.
     let _ = guest.shutdown(std::net::Shutdown::Both);
@@ -51,7 +48,6 @@ struct Session<'a> {
     server: Server,
     guest: &'a UnixStream,
     reply: Reply,
-    locks: Locks,
 }
 
 impl Session<'_> {
@@ -59,8 +55,8 @@ impl Session<'_> {
         self.server.owner = frame::read(self.guest)?.ok_or(ErrorKind::UnexpectedEof)?;
         let mut messages = Messages::new(self.guest);
         loop {
-            while !self.locks.is_empty() {
-                for (unique, result) in self.locks.retry(&self.server.handles) {
+            while self.server.locks.is_waiting() {
+                for (unique, result) in self.server.retry_locks() {
                     self.answer(unique, result)?;
                 }
                 let guest = &mut [PollFd::new(self.guest, PollFlags::IN)];
@@ -74,19 +70,22 @@ impl Session<'_> {
                 request::split(messages.read()?).or(Err(ErrorKind::InvalidData))?;
             let answer = match request::parse(&header, body) {
                 Ok(Request::Forget(nodes)) => {
-                    nodes.into_iter().for_each(|(id, count)| self.server.nodes.forget(id, count));
+                    for (id, count) in nodes {
+                        self.server.nodes.forget(id, count);
+                        self.server.overlay.forget(id, count);
+                    }
                     None
                 }
                 Ok(Request::Interrupt { unique }) => {
-                    self.locks.cancel(unique).then_some((unique, Err(Errno::INTR)))
+                    self.server.locks.cancel(unique).then_some((unique, Err(Errno::INTR)))
                 }
-                Ok(Request::Lock { handle, kind, wait }) => {
-                    let handles = &self.server.handles;
-                    let result = self.locks.take(handles, header.unique, handle, kind, wait);
-                    result.map(|result| (header.unique, result))
+                Ok(Request::Lock { lock, wait }) if lock.handle & OWN == 0 => {
+                    self.server.lock(header.unique, lock, wait).map(|own| (header.unique, own))
                 }
                 request => {
-                    Some((header.unique, request.and_then(|own| self.perform(&header, own))))
+                    let result = request.and_then(|own| self.perform(&header, own));
+                    self.server.settle(result.is_ok());
+                    Some((header.unique, result.map(|()| None)))
                 }
             };
             self.server.recorder.check()?;
@@ -94,15 +93,25 @@ impl Session<'_> {
         }
     }
 
-    fn answer(&mut self, unique: u64, result: Result<()>) -> io::Result<()> {
-        self.guest.write_all(self.reply.finish(unique, result))
+    fn answer(&mut self, unique: u64, outcome: Outcome) -> io::Result<()> {
+        if let Ok(Some(node)) = outcome {
+            self.guest.write_all(self.reply.invalidation(node))?;
+        }
+        self.guest.write_all(self.reply.finish(unique, outcome.map(drop)))
     }
 
     fn perform(&mut self, header: &Header, request: Request) -> Result<()> {
         let (Self { server, reply, .. }, &Header { node, caller, .. }) = (self, header);
+        if server.serve_overlay(node, &request, reply)? {
+            return Ok(());
+        }
         match request {
             Request::Init { major, minor, flags } => reply.init(major, minor, flags)?,
-            Request::Lookup(name) => reply.entry(server.lookup(node, name)?.as_ref()),
+            Request::Lookup(name) => match server.lookup(node, name)? {
+                // The guest does not remember an error.
+                None if is_volatile(name) => return Err(Errno::NOENT),
+                entry => reply.entry(entry.as_ref()),
+            },
             Request::GetAttributes => reply.attributes(&server.get_attributes(node)?),
             Request::SetAttributes(wanted) => {
                 reply.attributes(&server.set_attributes(node, &wanted)?)
@@ -142,11 +151,21 @@ impl Session<'_> {
             Request::Release { handle } => server.release(handle),
             Request::OpenFolder { flags } => reply.opened(&server.open_folder(node, flags)?),
             Request::List { handle, offset, size } => server.list(handle, offset, size, reply)?,
+            Request::TestLock(lock) => reply.conflict(server.test_lock(lock)?),
+            Request::Flush { handle, owner } => {
+                server.locks.drop_owner(server.handles.get(handle)?.node, owner);
+            }
+            Request::GetXattr { name, size } => {
+                reply.sized(size, &server.get_xattr(node, name)?)?
+            }
+            Request::ListXattrs { size } => reply.sized(size, &server.list_xattrs(node)?)?,
+            Request::SetXattr { name, value } => server.set_xattr(node, name, value)?,
             Request::Statistics => {
                 let root = server.tree.open(&server.tree.root, OFlags::PATH)?;
                 reply.statistics(&rustix::fs::fstatvfs(root)?);
             }
-            Request::Forget(_) | Request::Interrupt { .. } | Request::Lock { .. } => {}
+            Request::Lock { .. } => return Err(Errno::BADF),
+            Request::Forget(_) | Request::Interrupt { .. } => {}
         }
         Ok(())
     }

@@ -10,6 +10,8 @@ use casemate_protocol::fuse::Owner;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
+use crate::files::{CAREFUL, fill};
+use crate::keeper::Keeper;
 use crate::recorder::Recorded;
 
 /// `PATH_MAX`. The server's own name for the share counts towards it.
@@ -40,6 +42,8 @@ pub struct Key {
 
 /// Seconds and nanoseconds.
 pub type Time = (i64, u32);
+/// A key with the time of the file's birth, which no other file has again.
+pub type Identity = (Key, Time);
 
 #[derive(Clone, Copy)]
 pub struct Stat {
@@ -62,11 +66,35 @@ impl Stat {
     pub fn is(&self, kind: Kind) -> bool {
         self.key.kind == kind
     }
+
+    pub fn identity(&self) -> Identity {
+        (self.key, self.born)
+    }
+
+    /// Of a file that is only in the server's memory.
+    pub fn of_memory(number: u64, mode: u32, size: u64, time: Time, has_name: bool) -> Self {
+        Self {
+            key: Key { device: 0, inode: number, kind: kind(mode) },
+            number,
+            is_kernel_interface: false,
+            mode,
+            owner: Owner { uid: 0, gid: 0 },
+            links: has_name.into(),
+            size,
+            blocks: size.div_ceil(512),
+            accessed: time,
+            modified: time,
+            changed: time,
+            born: time,
+        }
+    }
 }
 
 /// A name in a folder that has just been found within the share.
 pub struct Site {
+    /// For a single file that the host has replaced, the new file itself.
     folder: OwnedFd,
+    is_replaced: bool,
     pub path: Vec<u8>,
     pub place: Place,
     /// What is there, if anything.
@@ -80,7 +108,11 @@ impl Site {
 
     /// What a system call needs in order to open or change it.
     pub fn reach(&self, _: &Recorded) -> (BorrowedFd<'_>, &[u8]) {
-        (self.folder.as_fd(), self.name())
+        self.at()
+    }
+
+    fn at(&self) -> (BorrowedFd<'_>, &[u8]) {
+        (self.folder.as_fd(), if self.is_replaced { b"" } else { self.name() })
     }
 
     pub fn read_link(&self) -> Result<Vec<u8>> {
@@ -92,17 +124,28 @@ impl Site {
 pub struct Tree {
     base: OwnedFd,
     pub root: Vec<u8>,
+    pub keeper: Keeper,
+    /// Whether the root is a single file that the keeper finds anew when the host replaces it.
+    pub follows_path: bool,
     /// Each file system met, and whether it is a kernel interface.
     devices: RefCell<Vec<(u64, bool)>>,
 }
 
 impl Tree {
-    pub fn new(base: OwnedFd, root: &[u8]) -> Self {
-        Self { base, root: root.into(), devices: RefCell::default() }
+    pub fn new(base: OwnedFd, root: &[u8], keeper: Keeper, follows_path: bool) -> Self {
+        Self { base, root: root.into(), keeper, follows_path, devices: RefCell::default() }
+    }
+
+    /// What follows the root in a path: nothing, or a slash and more.
+    pub fn rest<'a>(&self, path: &'a [u8]) -> &'a [u8] {
+        path.get(self.root.len()..).unwrap_or_default()
     }
 
     /// Never blocks on a pipe, and gives no terminal. The empty path is the base.
     pub fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        if let Some(file) = self.replacement(path, flags)? {
+            return Ok(file);
+        }
         let careful = OFlags::NONBLOCK | OFlags::NOCTTY;
         let flags = if flags.contains(OFlags::PATH) { flags } else { flags | careful };
         let path = if path.is_empty() { b"." } else { path };
@@ -110,10 +153,55 @@ impl Tree {
         fs::openat2(&self.base, path, flags | OFlags::CLOEXEC, Mode::empty(), within)
     }
 
+    /// Opens what is at a site for the guest.
+    pub fn open_site(&self, site: &Site, flags: OFlags, recorded: &Recorded) -> Result<OwnedFd> {
+        let (at, name) = site.reach(recorded);
+        match site.is_replaced {
+            true => self.open(&site.path, flags),
+            false => fs::openat(at, name, flags | CAREFUL, Mode::empty()),
+        }
+    }
+
+    /// What is at a path. `ENOENT` also if a directory above it is gone.
+    pub fn find(&self, path: &[u8]) -> Result<Stat> {
+        let file = self.open(path, OFlags::PATH | OFlags::NOFOLLOW);
+        self.stat(
+            file.map_err(|own| if stale(own) == Errno::STALE { Errno::NOENT } else { own })?,
+            b"",
+        )
+    }
+
+    /// Up to `length` bytes from the start of a regular file.
+    pub fn glance(&self, path: &[u8], length: usize) -> Result<Vec<u8>> {
+        let file = self.open(path, OFlags::RDONLY)?;
+        let stat = Some(self.stat(&file, b"")?).filter(|stat| stat.is(Kind::File));
+        let size = usize::try_from(stat.ok_or(Errno::INVAL)?.size).unwrap_or(usize::MAX);
+        let mut bytes = vec![0; size.min(length)];
+        let length = fill(&file, 0, &mut bytes)?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    /// A whole regular file. `EFBIG` past the limit.
+    pub fn read(&self, path: &[u8], limit: usize) -> Result<Vec<u8>> {
+        Some(self.glance(path, limit + 1)?).filter(|own| own.len() <= limit).ok_or(Errno::FBIG)
+    }
+
+    fn replacement(&self, path: &[u8], flags: OFlags) -> Result<Option<OwnedFd>> {
+        match self.follows_path && path == self.root {
+            true => self.keeper.reopen(flags.intersects(OFlags::WRONLY | OFlags::RDWR)),
+            false => Ok(None),
+        }
+    }
+
     /// With `parent`, the folder that holds `path` must be that one.
     pub fn site(&self, path: Vec<u8>, place: Place, parent: Option<Key>) -> Result<Site> {
         if path.len() >= PATH_LIMIT {
             return Err(Errno::NAMETOOLONG);
+        }
+        if let Some(file) = self.replacement(&path, OFlags::RDONLY)? {
+            let stat = Some(self.stat(&file, b"")?);
+            return Ok(Site { folder: file, is_replaced: true, path, place, stat });
         }
         let (folder, name) = split(&path);
         let folder = self.open(folder, OFlags::PATH | OFlags::DIRECTORY).map_err(stale)?;
@@ -121,12 +209,12 @@ impl Tree {
             return Err(Errno::STALE);
         }
         let stat = absent(self.stat(&folder, name))?;
-        Ok(Site { folder, path, place, stat })
+        Ok(Site { folder, is_replaced: false, path, place, stat })
     }
 
     /// What is at a site now.
     pub fn restat(&self, site: &Site) -> Result<Stat> {
-        self.stat(&site.folder, site.name())
+        self.stat(site.at().0, site.at().1)
     }
 
     /// Of `name` in a folder, or with no name, of the descriptor itself.
@@ -204,6 +292,7 @@ impl Tree {
     }
 }
 
+/// What a mode says that a file is.
 pub fn kind(mode: u32) -> Kind {
     match FileType::from_raw_mode(mode) {
         FileType::RegularFile => Kind::File,
@@ -223,6 +312,12 @@ pub fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     let slash = path.iter().rposition(|byte| *byte == b'/');
     slash.map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
+}
+
+/// Each directory above a path, up to the share's own.
+pub fn above(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::successors(Some(split(path).0), |own| Some(split(own).0))
+        .take_while(|own| !own.is_empty())
 }
 
 pub fn absent<T>(result: Result<T>) -> Result<Option<T>> {

@@ -5,6 +5,7 @@
 mod bad_input;
 mod bench;
 mod canaries;
+mod checkout;
 mod claim;
 mod contain;
 mod containers;

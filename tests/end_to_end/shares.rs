@@ -117,19 +117,18 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
         "echo >a/lock",
         "ln a/lock x",
         "mv a b",
-        "echo >.git/config",
         "echo >.git/hooks/new",
         "mv .git g",
-        "mkdir a/.git",
+        "echo >a/.envrc",
         "mknod null c 1 3",
         "chmod u+s free",
     ];
     let tries = attempts.map(|attempt| format!("({attempt}) 2>/dev/null && echo '{attempt}'\n"));
-    let script = format!("cd /work; echo >free\n{}ls -A . a", tries.concat());
+    let script = format!("cd /work; echo >free; echo >.git/config\n{}ls -A . a", tries.concat());
     let run = user.sh(&["--policy", "p.toml", "--share", ".:/again:ro"], &script);
     assert_eq!(run.text(0), ".:\n.git\na\nfree\np.toml\n\na:\nlock\n");
     assert!(run.stderr.contains("refused: /work/a/lock is read-only by \"a/lock\""));
-    assert!(run.stderr.contains("`protect_git = false`"), "{}", run.stderr);
+    assert!(run.stderr.contains("`writable=/.git/hooks/new`"), "{}", run.stderr);
     files.iter().for_each(|(path, text)| assert_eq!(read(&user, path), *text));
     let denials = user.events("file").into_iter().filter(|event| event["decision"] == "deny");
     let mut denials = rows(&Vec::from_iter(denials), &["kind", "path", "rule"]);
@@ -144,10 +143,9 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
         "file.open /work/a/lock p.toml:8",
         "file.create /work/x p.toml:8",
         "file.rename /work/a p.toml:8",
-        "file.open /work/.git/config protect-git",
         "file.create /work/.git/hooks/new protect-git",
         "file.rename /work/.git protect-git",
-        "file.create /work/a/.git protect-git",
+        "file.create /work/a/.envrc autorun",
         "file.create /work/null special-files",
         "file.mode /work/free special-files",
     ];

@@ -27,10 +27,10 @@ const OTHER_READERS: [&str; 2] = ["peers::", "policy::a_validator"];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
-    let mut tools = vec!["mmdebstrap", "openssl", "skopeo", "umoci"];
+    let mut tools = vec!["git", "mmdebstrap", "openssl", "python3", "skopeo", "umoci"];
     tools.extend(KERNEL_BUILD_PACKAGES);
     if all {
-        tools.extend(["git", "python3-grpcio", "python3-pip", "python3-websockets"]);
+        tools.extend(["python3-grpcio", "python3-pip", "python3-websockets"]);
         tools.extend(["chromium", "golang-go", "golang-golang-x-mod-dev", "python3-venv"]);
         tools.extend(orchestrators::PACKAGES);
     }

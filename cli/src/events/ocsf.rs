@@ -143,11 +143,11 @@ fn classify(event: &Value, run: &str) -> (u64, u64, Value) {
         "file.write" | "file.truncate" => file(3),
         "file.remove" => file(4),
         "file.rename" => file(5),
-        "file.touch" => file(6),
+        "file.touch" | "file.xattr" => file(6),
         "file.mode" | "file.owner" => file(7),
         "file.lookup" => file(8),
         "file.open" => file(14),
-        "file.changed" => file(OTHER),
+        "file.changed" | "file.withhold" => file(OTHER),
         "canary.touch" | "assumption.fail" => (
             FINDING,
             1,

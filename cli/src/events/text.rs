@@ -127,6 +127,8 @@ pub fn detail(event: &Value) -> String {
             let access = if event["writable"] == true { "writable" } else { "read-only" };
             format!("{} as {}, {access}{why}", field("host_path"), field("guest_path"))
         }
+        "share.move" => format!("#{} is now {}", field("share"), field("host_path")),
+        "file.withhold" => field("path") + &with(": ", "settings"),
         "share.end" => {
             format!("{} bytes read, {} written", field("bytes_read"), field("bytes_written"))
         }
@@ -135,6 +137,7 @@ pub fn detail(event: &Value) -> String {
             let access = if event["write"] == true { " for writing" } else { "" };
             let detail = [
                 (", a ", "type"),
+                (", ", "name"),
                 (" to ", "target"),
                 (" to ", "to"),
                 (" to ", "mode"),

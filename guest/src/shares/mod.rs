@@ -161,6 +161,9 @@ fn pass_requests(mut kernel: File, mut server: &Socket, mut ahead: Ahead) -> io:
     let mut buffer = vec![0; MESSAGE_LIMIT];
     loop {
         match kernel.read(&mut buffer) {
+            Ok(length) if let Some(reply) = foreign_xattr(&buffer[..length]) => {
+                let _ = kernel.write(&reply);
+            }
             Ok(length) => {
                 server.write_all(&buffer[..length])?;
                 ahead.observe(&buffer[..length]);
@@ -171,12 +174,30 @@ fn pass_requests(mut kernel: File, mut server: &Socket, mut ahead: Ahead) -> io:
     }
 }
 
-fn pass_replies(server: &Socket, mut kernel: File) -> io::Result<()> {
+/// The kernel asks for `security.capability` at a file's first write and at each `chown`. A share has
+/// only the `user` namespace, so that needs no round trip.
+fn foreign_xattr(request: &[u8]) -> Option<Vec<u8>> {
+    const GETXATTR: u32 = 22;
+    // `fuse_in_header` has the opcode at 4 and the request's number at 8. `fuse_getxattr_in` follows.
+    let name = request.get(48..).filter(|_| request[4..8] == GETXATTR.to_le_bytes())?;
+    let (length, error) = (16_u32.to_le_bytes(), (-libc::EOPNOTSUPP).to_le_bytes());
+    (!name.starts_with(b"user.")).then(|| [&length, &error, &request[8..16]].concat())
+}
+
+fn pass_replies(server: &Socket, kernel: File) -> io::Result<()> {
     never_wait_for_writeback();
-    let mut replies = Messages::new(server);
+    let (mut replies, kernel) = (Messages::new(server), Arc::new(kernel));
     loop {
-        // It fails for a request that was given up, which is no harm to the rest.
-        let _ = kernel.write(replies.read()?);
+        let message = replies.read()?;
+        if message[8..16] != [0; 8] {
+            // It fails for a request that was given up, which is no harm to the rest.
+            let _ = (&*kernel).write(message);
+            continue;
+        }
+        // An invalidation must take effect before the reply that follows it, a lock. It waits for the
+        // file's reads and writes, whose replies this thread has to pass meanwhile.
+        let (messages, kernel) = ([message.to_vec(), replies.read()?.to_vec()], kernel.clone());
+        background(move || messages.iter().for_each(|message| drop((&*kernel).write(message))));
     }
 }
 

@@ -169,8 +169,34 @@ fn uses(share: &Share) -> Vec<Use> {
         (!share.protect_git)
             .then(|| way(true, Some("protect_git = false".into()), |_, other| !other.protect_git)),
     );
+    let list = |key, globs: &[Glob]| {
+        let texts = Vec::from_iter(globs.iter().map(Glob::text));
+        (!globs.is_empty()).then(|| format!("{key} = {texts:?}"))
+    };
+    all.extend(list("reveal", &share.reveal).map(|term| {
+        way(false, Some(term), |own, other| is_lifted((own, &own.reveal), (other, &other.reveal)))
+    }));
+    all.extend(list("writable", &share.writable).map(|term| {
+        way(true, Some(term), |own, other| {
+            is_lifted((own, &own.writable), (other, &other.writable))
+        })
+    }));
+    all.push(match share.undo {
+        true => way(true, Some(format!("limits.undo = {}", quota.undo)), |own, other| {
+            !other.undo || own.limits.undo <= other.limits.undo
+        }),
+        false => way(true, Some("undo = false".into()), |_, other| !other.undo),
+    });
     all.retain(|way| !way.writes || share.access == Access::ReadWrite);
     all
+}
+
+/// Whether the second share's patterns lift a default wherever the first one's do.
+fn is_lifted((own, wanted): (&Share, &[Glob]), (other, given): (&Share, &[Glob])) -> bool {
+    let holds_here =
+        |glob: &&Glob| own.host == other.host || glob.parts.first() == Some(&Part::Names);
+    let is_given = |glob: &Glob| given.iter().filter(holds_here).any(|own| own.parts == glob.parts);
+    given.iter().any(Glob::is_everything) || wanted.iter().all(is_given)
 }
 
 /// As `Guard::new` joins them.
@@ -200,9 +226,8 @@ fn is_within(inner: &Share, outer: &Share) -> bool {
 /// Why a share's own guard refuses a path. It is empty for one that lies outside the share.
 fn refusal(share: &Share, all: &[Share], path: &str, writes: bool) -> Option<String> {
     let Ok(rest) = Path::new(path).strip_prefix(&share.host) else { return Some(String::new()) };
-    let guard = Guard::new(share, all, &[], |_| false);
-    let place =
-        rest.iter().fold(guard.root().clone(), |place, name| guard.enter(&place, name.as_bytes()));
+    let guard = Guard::new(share, all, &[]);
+    let place = guard.descend(guard.root(), rest.as_os_str().as_bytes());
     let refusal = if writes { guard.protected(&place) } else { guard.hidden(&place) }?;
     Some(format!("it {} ({})", refusal.reason, refusal.rule))
 }

@@ -19,6 +19,11 @@ pub(super) struct ShareEntry {
     read_only: Vec<Spanned<String>>,
     protect_git: Option<bool>,
     #[serde(default)]
+    reveal: Vec<Spanned<String>>,
+    #[serde(default)]
+    writable: Vec<Spanned<String>>,
+    undo: Option<bool>,
+    #[serde(default)]
     limits: QuotaEntry,
 }
 
@@ -28,16 +33,18 @@ struct QuotaEntry {
     bytes_written: Option<Spanned<Size>>,
     files: Option<u32>,
     open_handles: Option<Spanned<u32>>,
+    undo: Option<Spanned<Size>>,
 }
 
 impl Source<'_> {
     pub(super) fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share, ParseError> {
         let (entry, usual) = (spanned.get_ref(), Quota::default());
-        if entry.hide.len() + entry.read_only.len() > PATTERN_LIMIT {
+        let lists = [&entry.hide, &entry.read_only, &entry.reveal, &entry.writable];
+        if lists.map(Vec::len).iter().sum::<usize>() > PATTERN_LIMIT {
             let message = format!("a share has at most {PATTERN_LIMIT} patterns");
             return Err(self.error(spanned.span(), message));
         }
-        let QuotaEntry { bytes_written, files, open_handles } = &entry.limits;
+        let QuotaEntry { bytes_written, files, open_handles, undo } = &entry.limits;
         if let Some(count) = open_handles.as_ref().filter(|n| *n.get_ref() > Quota::MOST_HANDLES) {
             let message = format!("`open_handles` is at most {}", Quota::MOST_HANDLES);
             return Err(self.error(count.span(), message));
@@ -50,7 +57,8 @@ impl Source<'_> {
             _ => Ok(text.into()),
         };
         let bytes_written = bytes_written.as_ref().map(|size| self.size(size)).transpose()?;
-        Ok(Share {
+        let undo = undo.as_ref().map(|size| self.size(size)).transpose()?;
+        let mut share = Share {
             source: self.place(spanned.span()),
             host: self.value(&entry.host, host)?,
             guest: self.value(&entry.guest, share::guest_path)?,
@@ -58,11 +66,17 @@ impl Source<'_> {
             hide: patterns(&entry.hide)?,
             read_only: patterns(&entry.read_only)?,
             protect_git: entry.protect_git.unwrap_or(true),
+            reveal: patterns(&entry.reveal)?,
+            writable: patterns(&entry.writable)?,
+            undo: entry.undo.unwrap_or(true),
             limits: Quota {
                 bytes_written: bytes_written.unwrap_or(usual.bytes_written),
                 files: files.unwrap_or(usual.files),
                 open_handles: open_handles.as_ref().map_or(usual.open_handles, |n| *n.get_ref()),
+                undo: undo.unwrap_or(usual.undo),
             },
-        })
+        };
+        share.accept_paths(&[], |_| true);
+        Ok(share)
     }
 }

@@ -1,7 +1,7 @@
 //! Patterns of paths, in the manner of `.gitignore`. They ignore case, as some file systems do.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use crate::fold::fold_char as fold;
 const LENGTH_LIMIT: usize = 1024;
 
 /// Matches paths, and with each all that is beneath it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Glob {
     text: String,
@@ -37,6 +37,47 @@ impl Glob {
     /// As it was written.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// The pattern that matches all of a share.
+    pub fn everything() -> Self {
+        Self { text: "**".into(), parts: vec![Part::Names] }
+    }
+
+    /// Whether it matches all of a share.
+    pub fn is_everything(&self) -> bool {
+        self.parts.iter().all(|part| *part == Part::Names)
+    }
+
+    /// Whether it matches a path within the share, or a directory above that.
+    pub fn covers(&self, path: &[u8]) -> bool {
+        // Whether the names so far match each number of parts.
+        let mut reached = vec![false; self.parts.len() + 1];
+        reached[0] = true;
+        let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+        loop {
+            for (at, part) in self.parts.iter().enumerate() {
+                reached[at + 1] |= reached[at] && *part == Part::Names;
+            }
+            if reached[self.parts.len()] {
+                return true;
+            }
+            let Some(name) = names.next().map(folded) else { return false };
+            for (at, part) in self.parts.iter().enumerate().rev() {
+                if let Part::Name(tokens) = part {
+                    reached[at + 1] |= std::mem::take(&mut reached[at]) && matches(tokens, &name);
+                }
+            }
+        }
+    }
+
+    /// What it means if it was written with the share's own path, `top`, in front.
+    pub(super) fn without(&self, top: &Path) -> Option<Self> {
+        let names = Path::new("/").join(top).components().collect::<PathBuf>();
+        let top = Vec::from_iter(literal(&names));
+        let rest = self.text.split('/').filter(|name| !matches!(*name, "" | ".")).skip(top.len());
+        let is_prefixed = !top.is_empty() && self.parts.starts_with(&top);
+        is_prefixed.then(|| format!("/{}", Vec::from_iter(rest).join("/")).parse().ok())?
     }
 }
 
@@ -156,6 +197,15 @@ mod tests {
             is_match("config", "con\u{fb01}g".as_bytes()) && is_match("a?", "a\u{df}".as_bytes())
         );
         assert!(!is_match("*.pem", b"a.pem~") && !is_match("a?", b"a") && !is_match(r"\*", b"x"));
+    }
+
+    #[test]
+    fn a_pattern_covers_what_it_matches_and_all_beneath() {
+        let covers =
+            |pattern: &str, path: &str| pattern.parse::<Glob>().unwrap().covers(path.as_bytes());
+        assert!(covers(".env", "/a/.ENV") && covers("/a/*", "/a/b/c") && covers("**", ""));
+        assert!(covers("a/**/c", "/a/c") && covers("a/**/c", "/a/b/b/c") && covers("/", "/x"));
+        assert!(!covers("/.env", "/a/.env") && !covers("a/b", "/a") && !covers("a/b", "/a/x/b"));
     }
 
     #[test]

@@ -11,11 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::glob::{self, Glob, Part};
 use super::{Access, Share};
 
-/// Within a repository's own folder: what git runs, or takes its settings from.
-const GIT_FILES: [&str; 4] = ["hooks", "config", "config.worktree", "commondir"];
-/// Where submodules and other work trees have theirs.
-const GIT_FOLDERS: [&str; 4] = ["", "modules/*/**", "worktrees/*", "worktrees/*/modules/*/**"];
-
 /// A pattern of the host's paths that guests may not see, or may not change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fence {
@@ -39,12 +34,6 @@ impl Refusal {
     /// One that nothing would lift.
     pub fn new(rule: &str, reason: impl Into<String>) -> Self {
         Self { rule: rule.into(), reason: reason.into(), remedy: None }
-    }
-
-    /// That of the protection of git.
-    pub fn git(reason: &str) -> Self {
-        let remedy = "give the share `protect_git = false` in a policy".into();
-        Self { remedy: Some(remedy), ..Self::new("protect-git", reason) }
     }
 }
 
@@ -70,11 +59,8 @@ impl Fence {
 /// The rules of one share.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Guard {
-    /// Those of git come first. They start at each repository, and the rest at the host's root.
     fences: Vec<Fence>,
-    git_fences: usize,
     root: Place,
-    is_in_repository: bool,
 }
 
 /// A path, as far as the rules care.
@@ -89,16 +75,8 @@ pub struct Place {
 impl Guard {
     /// Joins the rules of `share` with those of the sandbox's `others`, so that a second share of
     /// the same files is no way round them. All host paths are absolute, and free of links.
-    /// `is_repository` says whether a folder at or above the share is a repository's own.
-    pub fn new(
-        share: &Share,
-        others: &[Share],
-        extra: &[Fence],
-        is_repository: impl Fn(&Path) -> bool,
-    ) -> Self {
-        let mut fences = if share.protect_git { git_fences() } else { Vec::new() };
-        let git_fences = fences.len();
-        fences.extend_from_slice(extra);
+    pub fn new(share: &Share, others: &[Share], extra: &[Fence]) -> Self {
+        let mut fences = extra.to_vec();
         for other in others.iter().filter(|other| !other.is(share)).chain([share]) {
             fences.extend(other.hide.iter().map(|glob| Fence::beneath(other, glob, true)));
             fences.extend(other.read_only.iter().map(|glob| Fence::beneath(other, glob, false)));
@@ -108,20 +86,10 @@ impl Guard {
                 fences.push(Fence::protect(&other.host, refusal));
             }
         }
-        let mut guard =
-            Self { fences, git_fences, root: Place::default(), is_in_repository: false };
-        let mut place = Place::default();
-        (git_fences..guard.fences.len()).for_each(|fence| guard.reach(&mut place, fence, 0));
-        let mut path = Path::new("/").to_owned();
-        for name in share.host.iter().skip(1) {
-            path.push(name);
-            place = guard.enter(&place, name.as_bytes());
-            if is_repository(&path) {
-                guard.start_repository(&mut place);
-                guard.is_in_repository = true;
-            }
-        }
-        guard.root = place;
+        let mut guard = Self { fences, root: Place::default() };
+        let mut top = Place::default();
+        (0..guard.fences.len()).for_each(|fence| guard.reach(&mut top, fence, 0));
+        guard.root = guard.descend(&top, share.host.as_os_str().as_bytes());
         guard
     }
 
@@ -130,9 +98,10 @@ impl Guard {
         &self.root
     }
 
-    /// Whether the share is, or lies within, the folder in which git keeps a repository.
-    pub fn is_in_repository(&self) -> bool {
-        self.is_in_repository
+    /// The place of a path within `parent`.
+    pub fn descend(&self, parent: &Place, path: &[u8]) -> Place {
+        let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+        names.fold(parent.clone(), |place, name| self.enter(&place, name))
     }
 
     /// The place of `name` within `parent`.
@@ -151,11 +120,6 @@ impl Guard {
         place.live.sort_unstable();
         place.live.dedup();
         place
-    }
-
-    /// Takes `place` as the folder in which git keeps one of the host's repositories.
-    pub fn start_repository(&self, place: &mut Place) {
-        (0..self.git_fences).for_each(|fence| self.reach(place, fence, 0));
     }
 
     /// Why it may not be seen.
@@ -200,14 +164,6 @@ impl Guard {
     }
 }
 
-fn git_fences() -> Vec<Fence> {
-    let paths =
-        GIT_FOLDERS.iter().flat_map(|folder| GIT_FILES.map(|file| format!("/{folder}/{file}")));
-    let refusal = Refusal::git("holds settings or hooks that the host's git would run");
-    let fence = |glob: Glob| Fence { parts: glob.parts, hides: false, refusal: refusal.clone() };
-    paths.filter_map(|path| path.parse().ok()).map(fence).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -220,10 +176,9 @@ mod tests {
 
     /// A letter for each path: hidden, protected, no link may be there, or free.
     fn verdicts(share: &Share, others: &[Share], paths: &str) -> String {
-        let guard = Guard::new(share, others, &[], |path| path.ends_with(".git"));
+        let guard = Guard::new(share, others, &[]);
         let verdict = |path: &str| {
-            let enter = |place, name: &str| guard.enter(&place, name.as_bytes());
-            let place = path.split('/').fold(guard.root().clone(), enter);
+            let place = guard.descend(guard.root(), path.as_bytes());
             let tests = [Guard::hidden, Guard::protected, Guard::leads_to_protected];
             let first = tests.iter().position(|test| test(&guard, &place).is_some());
             ['h', 'p', 'l', '-'][first.unwrap_or(3)]
@@ -251,14 +206,5 @@ mod tests {
         assert_eq!(verdicts(&share("/r/in/x:/w", &[], &[]), &all, ".env key"), "h-");
         assert_eq!(verdicts(&share("/r/ro/out:/w", &[], &[]), &all, "x"), "-");
         assert_eq!(verdicts(&all[1], &all, "x"), "p");
-    }
-
-    #[test]
-    fn git_is_protected_from_within_its_own_folder_unless_that_is_lifted() {
-        let mut share = share("/r/.git:/w", &[], &[]);
-        let paths = "hooks/x config modules/a/b/config worktrees/a/commondir refs/heads/config";
-        assert_eq!(verdicts(&share, &[], paths), "pppp-");
-        share.protect_git = false;
-        assert_eq!(verdicts(&share, &[], paths), "-----");
     }
 }

@@ -3,10 +3,11 @@
 mod glob;
 mod guard;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::fold::fold_case;
 pub use glob::Glob;
 pub(crate) use glob::{Part, Token};
 pub use guard::{Fence, Guard, Place, Refusal};
@@ -33,8 +34,22 @@ pub struct Share {
     pub read_only: Vec<Glob>,
     /// Whether what the host's git would run is kept from change.
     pub protect_git: bool,
+    /// The secret files that the guest may see.
+    #[serde(default = "everything")]
+    pub reveal: Vec<Glob>,
+    /// What the guest may change, though the host would run it unasked.
+    #[serde(default)]
+    pub writable: Vec<Glob>,
+    /// Whether the host keeps what the guest changes or removes.
+    #[serde(default)]
+    pub undo: bool,
     /// How much the guest may use.
     pub limits: Quota,
+}
+
+/// A record's policy without `reveal` is that of a run that hid no secret file.
+fn everything() -> Vec<Glob> {
+    vec![Glob::everything()]
 }
 
 /// Whether the guest may change a share.
@@ -57,6 +72,9 @@ pub struct Quota {
     pub files: u32,
     /// Files and folders that are open at once.
     pub open_handles: u32,
+    /// Bytes of old files that the host keeps for `undo`.
+    #[serde(default)]
+    pub undo: u64,
 }
 
 impl Quota {
@@ -66,31 +84,78 @@ impl Quota {
 
 impl Default for Quota {
     fn default() -> Self {
-        Self { bytes_written: 1 << 40, files: 500_000, open_handles: Self::MOST_HANDLES }
+        let open_handles = Self::MOST_HANDLES;
+        Self { bytes_written: 1 << 40, files: 500_000, open_handles, undo: 10 << 30 }
     }
 }
 
 impl Share {
-    /// What `HOST:GUEST[:ro]` means. A relative `HOST` stays so.
+    /// With the default terms.
+    pub fn new(source: String, host: PathBuf, guest: String, access: Access) -> Self {
+        let (hide, read_only, reveal, writable, limits) = Default::default();
+        let (protect_git, undo) = (true, true);
+        Self {
+            source,
+            host,
+            guest,
+            access,
+            hide,
+            read_only,
+            protect_git,
+            reveal,
+            writable,
+            undo,
+            limits,
+        }
+    }
+
+    /// What `HOST:GUEST[:OPTION,...]` means. A relative `HOST` stays so.
     pub fn from_flag(flag: &str, source: String) -> Result<Self, String> {
-        let (paths, access) = match flag.rsplit_once(':') {
-            Some((paths, "ro")) => (paths, Access::ReadOnly),
-            Some((paths, "rw")) => (paths, Access::ReadWrite),
-            _ => (flag, Access::ReadWrite),
+        let (paths, options) = match flag.rsplit_once(':') {
+            Some((paths, options)) if !options.starts_with('/') => (paths, Some(options)),
+            _ => (flag, None),
         };
         // Only the guest's path is sure to start with a slash, so the host's may hold a colon.
         let at = paths.rfind(":/").filter(|at| *at > 0 && !paths[at + 1..].contains(':'));
         let at = at.ok_or("give HOST:GUEST or HOST:GUEST:ro, such as ./repo:/work")?;
-        Ok(Self {
-            source,
-            host: paths[..at].into(),
-            guest: guest_path(&paths[at + 1..]).map_err(|why| format!("its guest path {why}"))?,
-            access,
-            hide: Vec::new(),
-            read_only: Vec::new(),
-            protect_git: true,
-            limits: Quota::default(),
-        })
+        let guest = guest_path(&paths[at + 1..]).map_err(|why| format!("its guest path {why}"))?;
+        let mut share = Self::new(source, paths[..at].into(), guest, Access::ReadWrite);
+        for option in options.into_iter().flat_map(|all| all.split(',')) {
+            let glob = |text: &str| text.parse().map_err(|why| format!("{text:?} {why}"));
+            match option.split_once('=').map_or((option, None), |own| (own.0, Some(own.1))) {
+                ("ro", None) => share.access = Access::ReadOnly,
+                ("rw", None) => share.access = Access::ReadWrite,
+                ("no-undo", None) => share.undo = false,
+                ("reveal", pattern) => share.reveal.push(glob(pattern.unwrap_or("**"))?),
+                ("writable", Some(pattern)) => share.writable.push(glob(pattern)?),
+                _ => {
+                    return Err(format!(
+                        "{option:?} is none of ro, rw, no-undo, reveal[=PATTERN] and writable=PATTERN"
+                    ));
+                }
+            }
+        }
+        share.accept_paths(&[], |_| true);
+        Ok(share)
+    }
+
+    /// Lets a pattern start with the share's own path: in the guest, on the host, or one of `others`.
+    ///
+    /// It keeps its plain meaning too. So `/src` in a share at `/src` names the whole share only if
+    /// `has_entry` says that the share holds no `src`.
+    pub fn accept_paths(&mut self, others: &[&Path], has_entry: impl Fn(&Path) -> bool) {
+        let tops = [&[Path::new(&self.guest), &self.host], others].concat();
+        for list in [&mut self.hide, &mut self.read_only, &mut self.reveal, &mut self.writable] {
+            for top in &tops {
+                let is_meant = |short: &Glob| {
+                    !short.is_everything() || !has_entry(top.strip_prefix("/").unwrap_or(top))
+                };
+                let short = list.iter().filter_map(|glob| glob.without(top));
+                list.extend(Vec::from_iter(
+                    short.filter(|own| is_meant(own) && !list.contains(own)),
+                ));
+            }
+        }
     }
 
     /// Whether both are the same share. In a pod, several can have one path in the guest.
@@ -140,5 +205,33 @@ mod tests {
         for bad in ["a", "a:ro", ":/w", "a:w", "a:/", "a:/w/../x", "a:/w:RO", "a:/w:ro,z"] {
             assert_eq!(read(bad), None, "{bad}");
         }
+    }
+
+    fn texts(globs: &[Glob]) -> Vec<&str> {
+        globs.iter().map(Glob::text).collect()
+    }
+
+    #[test]
+    fn a_flags_options_lift_the_defaults() {
+        let flag = "a:/w:reveal=.env,no-undo,writable=/w/.vscode,reveal";
+        let share = Share::from_flag(flag, String::new()).unwrap();
+        assert_eq!(texts(&share.reveal), [".env", "**"]);
+        assert_eq!(texts(&share.writable), ["/w/.vscode", "/.vscode"]);
+        assert!(!share.undo && share.access == Access::ReadWrite);
+    }
+
+    #[test]
+    fn a_pattern_may_start_with_the_shares_own_path() {
+        let hidden = |pattern: &str, has_entry: bool| {
+            let mut share = Share::from_flag("./app:/src", String::new()).unwrap();
+            share.hide = vec![pattern.parse().unwrap()];
+            share.accept_paths(&[Path::new("/home/u/app")], |_| has_entry);
+            texts(&share.hide[1..]).join(" ")
+        };
+        for pattern in ["/src/a/*.key", "/SRC//a/*.key", "./app/a/*.key", "/home/u/app/a/*.key"] {
+            assert_eq!(hidden(pattern, true), "/a/*.key", "{pattern}");
+        }
+        assert_eq!([hidden("/src/**", true), hidden("/src/**", false)], ["", "/**"]);
+        assert_eq!([hidden("src", false), hidden("/srcs/a", false)], ["", ""]);
     }
 }

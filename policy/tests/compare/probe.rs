@@ -140,7 +140,7 @@ fn located(policy: &Policy, file: &str) -> String {
 
 fn uses(policy: &Policy, share: &Share, path: &str) -> Vec<Power> {
     let Ok(rest) = Path::new(path).strip_prefix(&share.host) else { return Vec::new() };
-    let guard = Guard::new(share, policy.shares(), &[], |_| false);
+    let guard = Guard::new(share, policy.shares(), &[]);
     let place =
         rest.iter().fold(guard.root().clone(), |at, name| guard.enter(&at, name.as_bytes()));
     let up_to = |key: &'static str, most: u64| {

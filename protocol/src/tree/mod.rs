@@ -3,6 +3,7 @@
 //! It is a stream of frames in the order of a walk. An entry has one name and never a path, and
 //! the top entry's name is the receiver's choice. So a sender has no way to say "elsewhere".
 
+mod gate;
 mod receive;
 mod send;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::frame::{self, Message};
+pub use gate::{Admission, Gate, Incoming, Open};
 pub use receive::{Destination, Trust, receive};
 pub use send::send;
 

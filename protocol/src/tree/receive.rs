@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
-use super::{DEPTH_LIMIT, ENTRY_LIMIT, Entry, Header, Totals};
+use super::{Admission, DEPTH_LIMIT, ENTRY_LIMIT, Entry, Gate, Header, Incoming, Totals};
 use super::{at, cut_off, malformed, next, too_deep};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
@@ -41,7 +41,12 @@ pub enum Trust {
 }
 
 /// Takes one tree. A file is replaced only once all of the new one is there.
-pub fn receive(from: impl Read, to: &Destination, totals: &mut Totals) -> io::Result<()> {
+pub fn receive(
+    from: impl Read,
+    to: &Destination,
+    gate: &mut dyn Gate,
+    totals: &mut Totals,
+) -> io::Result<()> {
     let mut from = BufReader::with_capacity(64 << 10, from);
     let top = next(&mut from)?;
     let is_folder = match top {
@@ -49,15 +54,27 @@ pub fn receive(from: impl Read, to: &Destination, totals: &mut Totals) -> io::Re
         Entry::Folder(_) => true,
         _ => return Err(malformed()),
     };
-    let path = to.resolve()?;
-    let (folder, name) = to.place(&path, is_folder).map_err(|error| at(to.path, error))?;
-    let parent = rustix::fs::open(folder, FOLDER, Mode::empty());
-    let parent = parent.map_err(|error| at(folder, error.into()))?;
-    let mut writer = Writer { from, trust: to.trust, totals, path: folder.join(name) };
-    writer.write(parent.as_fd(), name, top, 0).map_err(|error| at(&writer.path, error))
+    let (folder, name) = to.place(is_folder)?;
+    let parent = rustix::fs::open(&folder, FOLDER, Mode::empty());
+    let parent = parent.map_err(|error| at(&folder, error.into()))?;
+    let path = folder.join(&name).components().collect();
+    let mut writer = Writer { from, trust: to.trust, gate, totals, path };
+    writer.write(parent.as_fd(), &name, top, 0).map_err(|error| at(&writer.path, error))
 }
 
 impl Destination<'_> {
+    /// The absolute path that the top entry gets.
+    pub fn top(&self) -> io::Result<PathBuf> {
+        self.place(true).map(|(folder, name)| folder.join(name).components().collect())
+    }
+
+    /// The folder in which the top entry goes, with no link in its path, and its name there.
+    fn place(&self, is_folder: bool) -> io::Result<(PathBuf, OsString)> {
+        let path = self.resolve()?;
+        let (folder, name) = self.split(&path, is_folder).map_err(|error| at(self.path, error))?;
+        Ok((fs::canonicalize(folder).map_err(|error| at(folder, error))?, name.into()))
+    }
+
     /// Follows links, but none that an earlier copy out of a guest has made.
     fn resolve(&self) -> io::Result<PathBuf> {
         let is_planted = |path: &&Path| {
@@ -73,8 +90,7 @@ impl Destination<'_> {
         Ok(fs::canonicalize(self.path).unwrap_or_else(|_| self.path.into()))
     }
 
-    /// The folder in which the top entry goes, and its name there.
-    fn place<'a>(&'a self, path: &'a Path, is_folder: bool) -> io::Result<(&'a Path, &'a OsStr)> {
+    fn split<'a>(&'a self, path: &'a Path, is_folder: bool) -> io::Result<(&'a Path, &'a OsStr)> {
         let refuse = |reason| Err(io::Error::other(reason));
         match fs::metadata(path) {
             Ok(found) if found.is_dir() => {
@@ -95,8 +111,9 @@ impl Destination<'_> {
 struct Writer<'a, R> {
     from: BufReader<R>,
     trust: Trust,
+    gate: &'a mut dyn Gate,
     totals: &'a mut Totals,
-    /// What is being written, for messages.
+    /// What is being written.
     path: PathBuf,
 }
 
@@ -108,14 +125,28 @@ impl<R: Read> Writer<'_, R> {
         entry: Entry,
         depth: usize,
     ) -> io::Result<()> {
-        let size = if let Entry::File(_, size) = entry { size } else { 0 };
-        let used = (self.totals.bytes + self.totals.entries * ENTRY_SIZE).saturating_add(size);
-        if let Trust::Guest(limit) = self.trust
-            && used > limit
-        {
-            let reason =
-                format!("the copy would be past its limit of {limit} bytes (see --max-size)");
-            return Err(io::Error::other(reason));
+        let size = self.count(&entry)?;
+        let incoming = match entry {
+            Entry::File(_, size) => Incoming::File(size),
+            Entry::Folder(_) => Incoming::Directory,
+            Entry::Link(..) => Incoming::Link,
+            _ => return Err(malformed()),
+        };
+        match (self.gate.admit(&self.path, incoming)?, &entry) {
+            (Admission::Allow, _) => {}
+            (Admission::Inspect, Entry::Link(_, target)) => {
+                return self
+                    .gate
+                    .inspect(&self.path, incoming, target.as_bytes())
+                    .and(self.pass_over(entry));
+            }
+            (Admission::Inspect, Entry::File(..)) => {
+                let mut content = Vec::new();
+                self.content(size, &mut content)?;
+                self.totals.entries += 1;
+                return self.gate.inspect(&self.path, incoming, &content);
+            }
+            _ => return self.pass_over(entry),
         }
         match entry {
             Entry::File(header, size) => self.file(parent, name, &header, size)?,
@@ -129,7 +160,7 @@ impl<R: Read> Writer<'_, R> {
                     let times = times((PLANTED, 0));
                     rustix::fs::utimensat(parent, &draft.name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
                 }
-                draft.publish(name)?;
+                self.publish(draft, name, incoming)?;
             }
             _ => return Err(malformed()),
         }
@@ -148,13 +179,53 @@ impl<R: Read> Writer<'_, R> {
         let make = |draft: &OsStr| rustix::fs::openat(parent, draft, flags, permissions(header));
         let (draft, file) = Draft::new(parent, make)?;
         let mut file = File::from(file);
-        if io::copy(&mut (&mut self.from).take(size), &mut file)? < size {
-            return Err(cut_off());
-        }
+        self.content(size, &mut file)?;
         self.own(parent, &draft.name)?;
         self.finish(&file.into(), header)?;
+        self.publish(draft, name, Incoming::File(size))
+    }
+
+    fn content(&mut self, size: u64, to: &mut impl io::Write) -> io::Result<()> {
+        if io::copy(&mut (&mut self.from).take(size), to)? < size {
+            return Err(cut_off());
+        }
         self.totals.bytes += size;
-        draft.publish(name)
+        Ok(())
+    }
+
+    fn publish(&mut self, mut draft: Draft, name: &OsStr, incoming: Incoming) -> io::Result<()> {
+        self.gate.place(&self.path, incoming, &mut || draft.publish(name))
+    }
+
+    /// Reads an entry and all that is beneath it, and writes nothing. The limits count it still.
+    fn pass_over(&mut self, mut entry: Entry) -> io::Result<()> {
+        let mut depth = 0_u64;
+        loop {
+            self.count(&entry)?;
+            match entry {
+                Entry::File(_, size) => self.content(size, &mut io::sink())?,
+                Entry::Folder(_) => depth += 1,
+                Entry::End => depth -= 1,
+                _ => {}
+            }
+            self.totals.entries += u64::from(!matches!(entry, Entry::End));
+            if depth == 0 {
+                return Ok(());
+            }
+            entry = next(&mut self.from)?;
+        }
+    }
+
+    /// Refuses an entry that would pass a limit. Gives the length of its content.
+    fn count(&self, entry: &Entry) -> io::Result<u64> {
+        let size = if let Entry::File(_, size) = entry { *size } else { 0 };
+        let used = (self.totals.bytes + self.totals.entries * ENTRY_SIZE).saturating_add(size);
+        match self.trust {
+            Trust::Guest(limit) if used > limit => Err(io::Error::other(format!(
+                "the copy would be past its limit of {limit} bytes (see --max-size)"
+            ))),
+            _ => Ok(size),
+        }
     }
 
     /// One that exists is added to, and keeps its own mode and owner.
@@ -165,10 +236,15 @@ impl<R: Read> Writer<'_, R> {
         header: &Header,
         depth: usize,
     ) -> io::Result<()> {
-        let is_new = match rustix::fs::mkdirat(parent, name, permissions(header) | Mode::RWXU) {
-            Err(Errno::EXIST) => false,
-            made => made.map(|()| true)?,
-        };
+        let mut is_new = false;
+        self.gate.place(&self.path, Incoming::Directory, &mut || match rustix::fs::mkdirat(
+            parent,
+            name,
+            permissions(header) | Mode::RWXU,
+        ) {
+            Err(Errno::EXIST) => Ok(()),
+            made => Ok(made.map(|()| is_new = true)?),
+        })?;
         let folder =
             match rustix::fs::openat(parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()) {
                 Err(Errno::NOTDIR | Errno::LOOP) => {
@@ -258,7 +334,7 @@ impl<'a> Draft<'a> {
         Err(ErrorKind::AlreadyExists.into())
     }
 
-    fn publish(mut self, name: &OsStr) -> io::Result<()> {
+    fn publish(&mut self, name: &OsStr) -> io::Result<()> {
         rustix::fs::renameat(self.parent, &self.name, self.parent, name)?;
         self.name.clear();
         Ok(())

@@ -26,7 +26,7 @@ impl Host {
         let (path, mut totals) = (self.path(path), Totals::default());
         let to =
             Destination { path: &path, name: name.map(OsStr::new), trust: Trust::Guest(1 << 20) };
-        let result = receive(stream, &to, &mut totals);
+        let result = receive(stream, &to, &mut Open, &mut totals);
         assert_eq!(fs::read_dir(self.0.path()).unwrap().count(), 2);
         assert_eq!(fs::read_dir(self.path("outside")).unwrap().count(), 1);
         assert_eq!(fs::read(self.path("outside/secret")).unwrap(), b"kept");

@@ -24,9 +24,10 @@ use rustix::process::{PidfdFlags, Signal};
 use super::{Answer, Call, Change, Remark, Transfer};
 use crate::home::is_running;
 use crate::pod::Ask;
+use crate::shares::{Fenced, Outward, Safeguards};
 use crate::signals::{self, Wish};
 use crate::terminal::{Raw, terminal_size};
-use crate::{Ending, Order, PolicyFile, stream};
+use crate::{Ending, Home, Order, PolicyFile, stream};
 
 /// How long a supervisor has to finish, past the command's time to stop, before it is killed.
 const WIND_UP: Duration = Duration::from_secs(30);
@@ -131,7 +132,7 @@ impl Client {
     pub fn copy_in(self, source: &Path, destination: &OsStr) -> Result<Totals> {
         source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
         let name = own_name(source.as_os_str());
-        self.copy(true, source, destination, name, |guest, totals| {
+        self.copy(None, source, destination, name, |guest, _, totals| {
             match tree::send(source, guest, totals) {
                 // The guest has stopped taking it, and says why.
                 Err(error)
@@ -147,19 +148,35 @@ impl Client {
         })
     }
 
-    /// Copies a file or folder out of the guest, up to `limit` bytes.
-    pub fn copy_out(self, source: &OsStr, destination: &Path, limit: u64) -> Result<Totals> {
+    /// Copies a file or folder out of the guest, up to `limit` bytes. Gives too the reason for each
+    /// entry that was left out.
+    pub fn copy_out(
+        self,
+        home: &Home,
+        (source, destination): (&OsStr, &Path),
+        limit: u64,
+        safeguards: Safeguards,
+    ) -> Result<(Totals, Vec<String>)> {
         let to =
             Destination { path: destination, name: own_name(source), trust: Trust::Guest(limit) };
-        self.copy(false, destination, source, None, |guest, totals| {
-            tree::receive(guest, &to, totals)
-        })
+        let (outward, mut refusals) =
+            (Outward { destination: to.top()?.into(), safeguards }, Vec::new());
+        let totals =
+            self.copy(Some(&outward), destination, source, None, |guest, rules, totals| {
+                let (fenced, streams) = rules.ok_or_else(|| io::Error::other(UNEXPECTED))?;
+                let (mut gate, _grant) =
+                    outward.gate(home, fenced, streams).map_err(io::Error::other)?;
+                let received = tree::receive(guest, &to, &mut gate, totals);
+                received.and(gate.finish().map(|all| refusals = all))
+            })?;
+        Ok((totals, refusals))
     }
 
-    /// Returns when the guest has mounted one more share, whose host path must be absolute.
-    pub fn share(self, share: Share) -> Result<()> {
+    /// Returns when the guest has mounted one more share, whose host path must be absolute. `note` is
+    /// told what it hides.
+    pub fn share(self, share: Share, note: fn(&str)) -> Result<()> {
         frame::write(&self.socket, &Call::Share(share))?;
-        ensure!(matches!(hear(&self.socket)?, Answer::Mounted), UNEXPECTED);
+        ensure!(matches!(hear_noting(&self.socket, note)?, Answer::Mounted), UNEXPECTED);
         Ok(())
     }
 
@@ -255,24 +272,33 @@ impl Client {
 
     fn copy(
         self,
-        inward: bool,
+        outward: Option<&Outward>,
         host_path: &Path,
         guest_path: &OsStr,
         name: Option<&OsStr>,
-        transfer: impl FnOnce(&UnixStream, &mut Totals) -> io::Result<()>,
+        transfer: impl FnOnce(
+            &UnixStream,
+            Option<(Fenced, Vec<UnixStream>)>,
+            &mut Totals,
+        ) -> io::Result<()>,
     ) -> Result<Totals> {
         let host_path = std::path::absolute(host_path)?.to_string_lossy().into();
         let (guest_path, name) = (guest_path.into(), name.map(Into::into));
-        frame::write(&self.socket, &Call::Copy(Transfer { inward, host_path, guest_path, name }))?;
-        let Answer::Streams(count) = hear(&self.socket)? else { bail!("the sandbox has ended") };
-        let (guest, mut totals) =
-            (self.streams(count)?.pop().context("no stream came")?, Totals::default());
+        let outward = outward.cloned();
+        frame::write(&self.socket, &Call::Copy(Transfer { outward, host_path, guest_path, name }))?;
+        let (fenced, answer) = match hear(&self.socket)? {
+            Answer::Fenced(fenced) => (Some(fenced), hear(&self.socket)?),
+            answer => (None, answer),
+        };
+        let Answer::Streams(count @ 1..) = answer else { bail!("the sandbox has ended") };
+        let (mut streams, mut totals) = (self.streams(count)?, Totals::default());
+        let guest = streams.remove(0);
         // Ending the stream has either side remove the file that it is half way through.
         let handle = guest.try_clone()?;
         signals::watch(&[], move |wish| {
             wish.ends(false).is_none() || handle.shutdown(Shutdown::Both).is_ok()
         })?;
-        let result = transfer(&guest, &mut totals);
+        let result = transfer(&guest, fenced.map(|own| (own, streams)), &mut totals);
         let _ = guest.shutdown(Shutdown::Both);
         // The copy stands even if the sandbox has ended since.
         let remark = Remark::Copied { totals, complete: result.is_ok() };

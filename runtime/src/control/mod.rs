@@ -22,6 +22,7 @@ use casemate_protocol::tree::Totals;
 use serde::{Deserialize, Serialize};
 
 use crate::pod::Ask;
+use crate::shares::{Fenced, Outward};
 use crate::{Ending, Order, PolicyFile};
 pub use client::Client;
 pub use server::Heard;
@@ -61,7 +62,8 @@ pub struct Change {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Transfer {
-    pub(crate) inward: bool,
+    /// `None` for a copy into the guest.
+    pub(crate) outward: Option<Outward>,
     /// For the record.
     pub(crate) host_path: String,
     pub(crate) guest_path: OsString,
@@ -92,6 +94,8 @@ pub(crate) enum Answer {
     Streams(usize),
     /// For the user of an `exec`. Another answer follows.
     Note(String),
+    /// The rules of a copy out. Its streams follow.
+    Fenced(Fenced),
     Ended(Ending),
     /// A copy's end, or a container's, is in the record.
     Recorded,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use casemate_jailer::Owners;
-use casemate_policy::share::{Access, Share};
+use casemate_policy::share::{Access, Glob, Share};
 use casemate_protocol::bundle::{Mount, Place, Source};
 use casemate_protocol::control::{ContainerId, ShareId};
 
@@ -98,16 +98,15 @@ impl Volumes {
         Bind { host, guest, is_writable, protect_git }: &Bind,
         owners: &Option<Owners>,
     ) -> Result<Place> {
-        let (hide, read_only, limits) = Default::default();
+        let source = format!("container {} ({id:.12}), {guest}", number.0);
+        let access = if *is_writable { Access::ReadWrite } else { Access::ReadOnly };
+        // An orchestrator mounts secrets on purpose, and its volumes hold databases, not checkouts.
         let found = sandbox.shares.trace(Share {
-            source: format!("container {} ({id:.12}), {guest}", number.0),
-            host: host.clone(),
-            guest: guest.clone(),
-            access: if *is_writable { Access::ReadWrite } else { Access::ReadOnly },
-            hide,
-            read_only,
             protect_git: *protect_git,
-            limits,
+            writable: Vec::from_iter((!protect_git).then(Glob::everything)),
+            reveal: vec![Glob::everything()],
+            undo: false,
+            ..Share::new(source, host.clone(), guest.clone(), access)
         })?;
         for (Serving { id, share, is_folder, .. }, users) in &mut self.used {
             let suffices = share.access == found.share.access

@@ -53,8 +53,12 @@ impl Mounts {
             Stage::Running => {
                 for (caller, share) in std::mem::take(&mut self.calls) {
                     // If it was the record that failed, the next checkpoint ends the sandbox.
-                    match serve_another(sandbox, share) {
-                        Ok(served) => self.ask(sandbox, served, Some(caller))?,
+                    let note = |text: &str| caller.answer(&Answer::Note(text.into()));
+                    match serve_another(sandbox, share, note) {
+                        Ok((served, repository)) => {
+                            repository.map_or(Ok(()), |own| self.ask(sandbox, own, None))?;
+                            self.ask(sandbox, served, Some(caller))?
+                        }
                         Err(error) => caller.answer(&Answer::Refused(format!("{error:#}"))),
                     }
                 }
@@ -99,7 +103,7 @@ impl Mounts {
     }
 
     fn ask(&mut self, sandbox: &Sandbox, served: Serving, caller: Option<Caller>) -> Result<()> {
-        let Serving { id: share, share: own, is_folder, stream } = served;
+        let Serving { id: share, share: own, is_folder, stream, .. } = served;
         sandbox.taint(&own)?;
         let path = own.guest.clone();
         self.asked.insert(share, (own, caller));
@@ -109,8 +113,18 @@ impl Mounts {
     }
 }
 
-fn serve_another(sandbox: &mut Sandbox, share: Share) -> Result<Serving> {
+/// With the repository of a linked work tree.
+fn serve_another(
+    sandbox: &mut Sandbox,
+    share: Share,
+    note: impl Fn(&str),
+) -> Result<(Serving, Option<Serving>)> {
+    let serve = |sandbox: &mut Sandbox, found| {
+        sandbox.serve(found).inspect(|served| sandbox.shares.add(served.share.clone()))
+    };
     let found = sandbox.shares.find_another(share, &sandbox.spec.policy)?;
-    let share = found.share.clone();
-    sandbox.serve(found).inspect(|_| sandbox.shares.add(share))
+    let served = serve(sandbox, found)?;
+    served.notice.as_deref().into_iter().for_each(&note);
+    let repository = sandbox.shares.find_repository(&served.share, &sandbox.spec.policy, note);
+    Ok((served, repository.map(|found| serve(sandbox, found)).transpose()?))
 }

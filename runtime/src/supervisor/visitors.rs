@@ -39,7 +39,7 @@ impl Visitors {
     }
 
     /// Takes up the waiting calls, once the sandbox's own command has started.
-    pub(super) fn admit(&mut self, sandbox: &Sandbox, stage: Stage) -> Result<()> {
+    pub(super) fn admit(&mut self, sandbox: &mut Sandbox, stage: Stage) -> Result<()> {
         if matches!(stage, Stage::Booting | Stage::Mounting | Stage::Starting) {
             return Ok(());
         }
@@ -103,30 +103,48 @@ impl Visitors {
 
     fn copy(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &mut Sandbox,
         (client, caller): (u32, Caller),
         copy: Transfer,
     ) -> Result<()> {
-        let Transfer { inward, host_path, guest_path, name } = copy;
+        let Transfer { outward, host_path, guest_path, name } = copy;
         // As for a command, a relative path starts in the working folder.
         let path = std::path::Path::new(&self.base.workdir).join(guest_path).into_os_string();
         if path.len().max(host_path.len()) > 4096 {
             caller.answer(&Answer::Refused("a path is longer than 4096 bytes".into()));
             return Ok(());
         }
+        let admitted = outward.as_ref().map(|own| sandbox.admit_copy(own, path.as_ref()));
+        let (inward, admitted) = match admitted.transpose() {
+            Ok(admitted) => (outward.is_none(), admitted),
+            Err(error) => {
+                caller.answer(&Answer::Refused(format!("{error:#}")));
+                return Ok(());
+            }
+        };
         self.last_copy += 1;
         sandbox.record(&Event::CopyStart {
             copy: self.last_copy,
             direction: if inward { "in" } else { "out" },
             host_path,
-            guest_path: path.to_string_lossy().into(),
+            guest_path: match &admitted {
+                Some((_, fenced, _)) => casemate_shares::text(fenced.guest_path.as_bytes()),
+                None => path.to_string_lossy().into(),
+            },
+            share: admitted.as_ref().map(|own| own.0),
+            destination: outward.map(|own| own.shown()),
         })?;
         let (container, user) = (CONTAINER, self.base.user.clone());
         let stream = sandbox.attach(&match inward {
             true => Attach::CopyIn { container, path, name, user },
             false => Attach::CopyOut { container, path },
         })?;
-        caller.hand_over(std::slice::from_ref(&stream));
+        let mut streams = vec![stream.try_clone()?];
+        if let Some((_, fenced, more)) = admitted {
+            caller.answer(&Answer::Fenced(fenced));
+            streams.extend(more);
+        }
+        caller.hand_over(&streams);
         self.copies.insert(client, (caller, self.last_copy, stream));
         Ok(())
     }

@@ -62,6 +62,8 @@ pub struct Guest {
     pub record: Arc<Mutex<Record>>,
     /// Every byte of every reply.
     pub heard: RefCell<Vec<u8>>,
+    /// The nodes whose cache it has been told to drop.
+    pub invalidated: RefCell<Vec<u64>>,
     server: Cell<Option<JoinHandle<io::Result<()>>>>,
     unique: Cell<u64>,
 }
@@ -74,8 +76,9 @@ impl Guest {
     ) -> Self {
         stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         frame::write(&stream, &Owner { uid: 0, gid: 0 }).unwrap();
-        let (heard, unique) = Default::default();
-        let guest = Self { stream, record, heard, server: Cell::new(Some(server)), unique };
+        let (heard, invalidated, unique) = Default::default();
+        let guest =
+            Self { stream, record, heard, invalidated, server: Cell::new(Some(server)), unique };
         guest.call(26, 0, &[&words(&[7, 31, 0, u32::MAX])]).unwrap();
         guest
     }
@@ -99,6 +102,10 @@ impl Guest {
         }
         let mut body = vec![0; word(&header, 0) as usize - 16];
         (&self.stream).read_exact(&mut body).unwrap();
+        if long(&header, 8) == 0 {
+            self.invalidated.borrow_mut().push(long(&body, 0));
+            return self.receive();
+        }
         self.heard.borrow_mut().extend(&body);
         let error = -word(&header, 4).cast_signed();
         (long(&header, 8), if error == 0 { Ok(body) } else { Err(Errno::from_raw_os_error(error)) })
@@ -191,6 +198,29 @@ impl Guest {
         Ok(node)
     }
 
+    /// Replaces the content of a file that exists, and closes it.
+    pub fn overwrite(&self, node: impl Node, content: &str) -> Result<()> {
+        self.truncate(node, 0)?;
+        let handle = self.open(node, WRITE)?;
+        self.write(handle, content).map(|()| self.release(handle))
+    }
+
+    pub fn cat(&self, node: impl Node) -> Result<String> {
+        let handle = self.open(node, READ)?;
+        let text = String::from_utf8(self.read(handle)?).unwrap();
+        self.release(handle);
+        Ok(text)
+    }
+
+    /// The names in a directory, in order.
+    pub fn ls(&self, node: impl Node) -> String {
+        let page = self.list(self.open_folder(node).unwrap(), 0).unwrap();
+        let mut names =
+            Vec::from_iter(page.into_iter().map(|own| own.0).filter(|own| !own.ends_with('.')));
+        names.sort();
+        names.join(" ")
+    }
+
     pub fn read(&self, handle: u64) -> Result<Vec<u8>> {
         self.call(15, 0, &[&longs(&[handle, 0, 4096, 0, 0])])
     }
@@ -261,6 +291,7 @@ impl Guest {
         self.end().unwrap();
         let last = self.record.lock().unwrap().events.pop();
         assert!(matches!(last, Some(FileEvent::End { .. })));
+        self.record.lock().unwrap().events.retain(|own| matches!(own, FileEvent::Changed { .. }));
         let mut changes = self.events(keys);
         changes.sort();
         changes

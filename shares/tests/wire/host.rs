@@ -1,5 +1,6 @@
 //! A share with a folder beside it, the server, and a recorder that keeps what it is told.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -11,10 +12,12 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use casemate_evidence::FileEvent;
-use casemate_policy::share::{Guard, Share};
+use casemate_policy::share::{Access, Guard, Share};
 use casemate_protocol::frame;
 use casemate_protocol::permit::Grant;
-use casemate_shares::{Terms, holds_repository, is_repository, serve, text};
+use casemate_shares::{Channels, Terms, serve, text};
+use casemate_survey::User;
+use casemate_undo::{History, Keeper, Outcome};
 use rustix::thread::CapabilitySet;
 
 use crate::guest::Guest;
@@ -31,6 +34,9 @@ pub struct Record {
 
 pub struct Host {
     folder: tempfile::TempDir,
+    /// Stands for the run's directory, and for the user's home.
+    pub state: tempfile::TempDir,
+    boots: Cell<u32>,
     pub share: Share,
     pub grant: Grant,
 }
@@ -45,7 +51,8 @@ impl Host {
         let folder = folder.unwrap();
         let root = folder.path().canonicalize().unwrap().join("share");
         let share = Share::from_flag(&format!("{}:/w", root.display()), "test".into()).unwrap();
-        let host = Self { folder, share, grant: Grant::new().unwrap() };
+        let (state, boots) = (tempfile::tempdir().unwrap(), Cell::new(0));
+        let host = Self { folder, state, boots, share, grant: Grant::new().unwrap() };
         host.add("./ ../outside/secret");
         host.add(layout);
         host
@@ -94,18 +101,18 @@ impl Host {
     }
 
     pub fn boot(&self) -> Guest {
-        let Share { host, guest, protect_git, limits, .. } = self.share.clone();
-        let terms = Terms {
-            capture: false,
-            rule: "test".into(),
-            guest_path: guest,
-            guard: Guard::new(&self.share, &[], &[], is_repository),
-            protect_git,
-            // Not further up, as the temporary folder may itself lie in a work tree.
-            in_work_tree: holds_repository(host.parent().unwrap()),
-            ownership: casemate_shares::Ownership::Lent,
-            limits,
-        };
+        let (share, state, host) = (&self.share, self.state.path(), self.share.host.clone());
+        let git_configuration = vec![state.join("gitconfig")];
+        let user = User { home: None, git_configuration, marks: state.join("marks") };
+        let found = casemate_survey::survey(share, &Guard::new(share, &[], &[]), &user);
+        let terms = Terms::new(share, Guard::new(share, &[], &found.fences), found.survey);
+        let terms = Terms { follows_path: host.is_file(), ..terms };
+        let mut keeper = Keeper::new(state, &host, share.access == Access::ReadWrite).unwrap();
+        let number = self.boots.replace(self.boots.get() + 1);
+        let journal =
+            share.undo.then(|| keeper.keep(number, &share.guest, share.limits.undo).unwrap());
+        let (asks, to_keeper) = UnixStream::pair().unwrap();
+        thread::spawn(move || keeper.serve(&asks, |_| ()));
         let ((near, far), (mut log, recorder)) =
             (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
         let record = Arc::new(Mutex::new(Record::default()));
@@ -127,9 +134,39 @@ impl Host {
             sets.effective -= CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
             rustix::thread::set_capabilities(None, sets).unwrap();
             let base = File::open(host.parent().unwrap()).unwrap().into();
-            serve(terms, permit, base, host.file_name().unwrap().as_bytes(), &far, recorder)
+            let channels = Channels { recorder, keeper: to_keeper, journal, permit };
+            serve(terms, channels, base, host.file_name().unwrap().as_bytes(), &far)
         });
         Guest::new(near, server, record)
+    }
+
+    /// Runs a script in the share, with git's defaults.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let mut sh = std::process::Command::new("sh");
+        sh.args(["-ec", script]).current_dir(&self.share.host);
+        sh.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
+        for role in ["AUTHOR", "COMMITTER"] {
+            sh.env(format!("GIT_{role}_NAME"), "a").env(format!("GIT_{role}_EMAIL"), "a@a.test");
+        }
+        let output = sh.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap()
+    }
+
+    pub fn history(&self) -> History {
+        History::read(self.state.path()).unwrap()
+    }
+
+    pub fn undo(&self, paths: &[&str], force: bool) -> Outcome {
+        let tops = Vec::from_iter(paths.iter().map(|path| self.path(path)));
+        let outcome = self.history().undo(&tops, force).unwrap();
+        assert!(outcome.failed.is_empty(), "{:?}", outcome.failed);
+        outcome
     }
 
     /// Of the share and all beside it. It leaves everything readable.

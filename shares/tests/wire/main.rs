@@ -5,6 +5,7 @@
 mod guest;
 mod host;
 
+mod autorun;
 mod git;
 mod limits;
 mod messages;
@@ -13,4 +14,6 @@ mod patterns;
 mod programs;
 mod random;
 mod record;
+mod secrets;
 mod special;
+mod undo;

@@ -69,11 +69,10 @@ fn pick<T: Copy>(from: &[T], number: usize) -> T {
 }
 
 fn protected(snapshot: &Snapshot) -> Snapshot {
-    let fenced = ["a/key", "a/b/kept", "c/b/kept", "r/.git/config", "r/.git/hooks"];
+    let fenced = ["a/key", "a/b/kept", "c/b/kept", "r/.git/config", "r/.git/hooks/f"];
     let is_protected = |path: &str| {
         let Some(path) = path.strip_prefix("share/") else { return path != "share" };
-        let is_nested = path.starts_with("r/") && path.ends_with("/.git");
-        is_nested || path.contains(".env") || fenced.iter().any(|own| path.starts_with(own))
+        path.contains(".env") || fenced.iter().any(|own| path.starts_with(own))
     };
     snapshot.clone().into_iter().filter(|(path, _)| is_protected(path)).collect()
 }
@@ -120,6 +119,22 @@ fn check(steps: &[Step]) {
         }
     }
     assert_eq!(listed, BTreeSet::new());
+
+    let shown = BTreeSet::from_iter(host.history().differences().flat_map(|file| {
+        [Some(file.path), file.renamed_from.map(|own| format!("/w/{own}"))].into_iter().flatten()
+    }));
+    for path in
+        before.keys().chain(after.keys()).filter(|path| before.get(*path) != after.get(*path))
+    {
+        assert!(shown.contains(&path.replacen("share", "/w", 1)), "{path} is not in {shown:?}");
+    }
+    // Taking a snapshot makes each file readable, which is an edit on the host.
+    let is_edited = after.values().any(|(mode, _)| mode & 0o400 == 0);
+    assert_eq!(host.undo(&[], is_edited).conflicts, [""; 0].map(std::path::PathBuf::from));
+    let undone = host.snapshot();
+    for path in before.keys().chain(undone.keys()) {
+        assert_eq!(undone.get(path), before.get(path), "{path}");
+    }
 }
 
 proptest! {
@@ -132,7 +147,7 @@ proptest! {
     })]
 
     #[test]
-    fn no_requests_break_a_rule_or_escape_the_list(
+    fn no_requests_break_a_rule_escape_the_list_or_outlast_an_undo(
         steps in prop::collection::vec((0..20u8, [0..4096usize, 0..4096, 0..4096, 0..4096]), 0..400),
     ) {
         check(&steps);

@@ -61,7 +61,10 @@ fn no_capability_can_be_set_on_a_file_or_outlasts_a_change_to_it() {
     assert_eq!(set.is_ok(), rustix::process::geteuid().is_root());
     let guest = host.boot();
     let request = [&words(&[20, 0]), NAME.as_bytes(), &[0], &value];
-    assert_eq!(guest.call(21, "plain".node(&guest).unwrap(), &request).err(), Some(Errno::NOSYS));
+    assert_eq!(
+        guest.call(21, "plain".node(&guest).unwrap(), &request).err(),
+        Some(Errno::OPNOTSUPP)
+    );
     guest.write(guest.open("privileged", WRITE).unwrap(), "x").unwrap();
     for name in ["plain", "privileged"] {
         assert_eq!(rustix::fs::getxattr(host.path(name), NAME, &mut [0; 64]), Err(Errno::NODATA));

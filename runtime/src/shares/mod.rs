@@ -1,27 +1,26 @@
-//! Finds shares on the host, and starts each one's server.
+//! Finds shares on the host, and checks that they may be served.
 
-use std::ffi::OsStr;
+mod copy_out;
+mod serve;
+
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_evidence::{Decision, Event};
-use casemate_images::Cache;
-use casemate_jailer::{Owners, Role};
+use casemate_jailer::Owners;
 use casemate_policy::Policy;
 use casemate_policy::share::{Access, Fence, Guard, Refusal, SHARE_LIMIT, Share};
-use casemate_protocol::control::{Attach, ShareId};
-use casemate_protocol::frame;
-use casemate_protocol::permit::Permit;
-use casemate_shares::{Briefing, Ownership, Terms};
-use casemate_shares::{holds_repository, is_kernel_interface, is_repository, text};
+use casemate_shares::{Ownership, is_kernel_interface};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
-use crate::jails::{Launch, Served};
+use crate::jails::Served;
 use crate::policy::beneath;
-use crate::{Home, Sandbox, Spec, fences, policy, programs};
+use crate::{Home, Spec, fences, policy};
+
+pub(crate) use copy_out::Fenced;
+pub use copy_out::{Outward, Safeguards};
+pub(crate) use serve::Serving;
 
 /// A sandbox's shares.
 pub(crate) struct Shares {
@@ -33,7 +32,9 @@ pub(crate) struct Shares {
     ever_writable: Vec<PathBuf>,
     /// What no share may give away.
     fences: Vec<Fence>,
-    served: u32,
+    /// How many shares and copies out have had a number.
+    numbered: u32,
+    has_served: bool,
     /// Whether the files that are read go into the record.
     capture: bool,
 }
@@ -50,15 +51,6 @@ pub(crate) struct Found {
     owner: Served,
 }
 
-/// A share whose server is running.
-pub(crate) struct Serving {
-    pub(crate) id: ShareId,
-    pub(crate) share: Share,
-    pub(crate) is_folder: bool,
-    /// The guest's end of the way to it. Shutting that down ends the server.
-    pub(crate) stream: UnixStream,
-}
-
 impl Found {
     /// As a container has it: with its files' own owners, where the host lets us act for those.
     pub(crate) fn for_container(self, owners: Option<Owners>) -> Self {
@@ -69,53 +61,14 @@ impl Found {
     }
 }
 
-impl Sandbox {
-    /// Starts a share's server, on the record.
-    pub(crate) fn serve(&mut self, found: Found) -> Result<Serving> {
-        let (share, Found { share: Share { host, guest, access, source, .. }, is_folder, .. }) =
-            (self.shares.served, &found);
-        self.shares.served += 1;
-        let added = Event::ShareAdd {
-            share,
-            host_path: text(host.as_os_str().as_encoded_bytes()),
-            device: found.device,
-            guest_path: text(guest.as_bytes()),
-            writable: *access == Access::ReadWrite,
-            all_owners: found.ownership == Ownership::Real,
-            decision: Decision::Allow { rule: source.clone() },
-        };
-        let ((ours, stream), events) = (UnixStream::pair()?, UnixStream::pair()?);
-        let serving = Serving {
-            id: ShareId(share),
-            share: found.share.clone(),
-            is_folder: *is_folder,
-            stream,
-        };
-        frame::write(&ours, &Attach::Share(serving.id))?;
-        self.jails.add_crossing(&ours)?;
-        let (canary, permit) = (found.canary, self.grant.permit()?);
-        self.start(self.shares.launch(&self.cache, found, permit, (ours, events.1))?)?;
-        // The server can do nothing yet: it has no guest, and none of its events is answered.
-        self.record(&added)?;
-        self.record_from(events.0, (Some(share), canary), move |event| Event::File {
-            event,
-            share,
-        })?;
-        Ok(serving)
-    }
-
-    /// Those of the policy, and the canaries' files.
-    pub(crate) fn serve_waiting(&mut self) -> Result<Vec<Serving>> {
-        std::mem::take(&mut self.shares.waiting)
-            .into_iter()
-            .map(|found| self.serve(found))
-            .collect()
-    }
-}
-
 impl Shares {
     pub(crate) fn has_served(&self) -> bool {
-        self.served > 0
+        self.has_served
+    }
+
+    fn next_number(&mut self) -> u32 {
+        self.numbered += 1;
+        self.numbered - 1
     }
 
     pub(crate) fn ever_writable(&self) -> &[PathBuf] {
@@ -128,18 +81,19 @@ impl Shares {
         let holders = self.all.iter().filter(|share| path.starts_with(&share.guest));
         let share = holders.max_by_key(|share| share.guest.len())?;
         let (rest, guard) = (path.strip_prefix(&share.guest).ok()?, self.guard(share));
-        let enter = |place, name: &OsStr| guard.enter(&place, name.as_encoded_bytes());
-        let is_hidden = guard.hidden(&rest.iter().fold(guard.root().clone(), enter)).is_some();
+        let place = guard.descend(guard.root(), rest.as_os_str().as_encoded_bytes());
+        let is_hidden = guard.hidden(&place).is_some();
         (share.access == Access::ReadWrite && !is_hidden).then(|| (share.host.clone(), rest.into()))
     }
 
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
         let theirs = spec.estate.policies.iter().flat_map(policy::writable_roots);
-        let (all, waiting, served) = Default::default();
+        let (all, waiting, numbered, has_served) = Default::default();
         let (ever_writable, fences) = (theirs.collect(), fences::all(home, spec));
         let capture = spec.policy.capture().is_some();
-        let mut shares = Self { all, waiting, ever_writable, fences, served, capture };
+        let mut shares =
+            Self { all, waiting, ever_writable, fences, numbered, has_served, capture };
         for share in spec.policy.shares() {
             let host = beneath(&spec.policy.folder, &share.host.to_string_lossy());
             shares.waiting.push(shares.trace(Share { host, ..share.clone() })?);
@@ -147,9 +101,39 @@ impl Shares {
         for share in Vec::from_iter(shares.waiting.iter().map(|found| found.share.clone())) {
             shares.add(share);
         }
-        shares.waiting.sort_by_key(|found| found.share.guest.len());
         shares.waiting.iter().try_for_each(|found| shares.check(&found.share))?;
+        for share in shares.all.clone() {
+            if let Some(found) = shares.find_repository(&share, &spec.policy, home.note) {
+                shares.add(found.share.clone());
+                shares.waiting.push(found);
+            }
+        }
+        shares.waiting.sort_by_key(|found| found.share.guest.len());
         Ok(shares)
+    }
+
+    /// For a linked work tree, the repository without which git is of no use in it, unless the guest has
+    /// that already. If it may not be shared, `note` is told why.
+    pub(crate) fn find_repository(
+        &self,
+        tree: &Share,
+        policy: &Policy,
+        note: impl Fn(&str),
+    ) -> Option<Found> {
+        let wanted = casemate_survey::repository_of_linked_tree(tree)?;
+        let has_it = |own: &Share| {
+            wanted
+                .host
+                .strip_prefix(&own.host)
+                .is_ok_and(|rest| Path::new(&own.guest).join(rest) == Path::new(&wanted.guest))
+        };
+        if self.all.iter().any(has_it) {
+            return None;
+        }
+        let tell = |error: &anyhow::Error| {
+            note(&format!("git will not work in {}, a linked work tree: {error:#}", tree.guest))
+        };
+        self.find_another(wanted, policy).inspect_err(tell).ok()
     }
 
     /// One more, for a guest that has been running.
@@ -197,10 +181,7 @@ impl Shares {
         host: PathBuf,
         guest: String,
     ) -> Result<()> {
-        let (hide, read_only, limits) = Default::default();
-        let access = Access::ReadOnly;
-        let share =
-            Share { source, host, guest, access, hide, read_only, protect_git: true, limits };
+        let share = Share::new(source, host, guest, Access::ReadOnly);
         self.waiting.push(Found { canary: Some(number), ..open(share)? });
         Ok(())
     }
@@ -210,42 +191,8 @@ impl Shares {
         self.all.retain(|own| !own.is(share));
     }
 
-    fn launch(
-        &self,
-        cache: &Cache,
-        Found { share, file, owner, ownership, canary, .. }: Found,
-        permit: Permit,
-        (guest, recorder): (UnixStream, UnixStream),
-    ) -> Result<Launch> {
-        let terms = Terms {
-            guard: match canary {
-                Some(_) => Guard::new(&share, &[], &[], is_repository),
-                None => self.guard(&share),
-            },
-            in_work_tree: share.host.ancestors().skip(1).any(holds_repository),
-            rule: share.source,
-            guest_path: share.guest,
-            protect_git: share.protect_git,
-            ownership,
-            limits: share.limits,
-            // A container's root would use up the room with its programs.
-            capture: self.capture && canary.is_none() && ownership == Ownership::Lent,
-        };
-        let mut launch = Launch::briefed(Role::Files, programs::FILES.path(cache)?, |jail| {
-            jail.share(share.host, file, share.access == Access::ReadWrite);
-            Briefing {
-                terms,
-                guest: jail.pass(guest),
-                recorder: jail.pass(recorder),
-                permit: jail.pass(permit.0),
-            }
-        })?;
-        launch.serves_for = Some(owner);
-        Ok(launch)
-    }
-
     fn guard(&self, share: &Share) -> Guard {
-        Guard::new(share, &self.all, &self.fences, is_repository)
+        Guard::new(share, &self.all, &self.fences)
     }
 
     pub(crate) fn check(&self, share: &Share) -> Result<()> {
@@ -286,8 +233,10 @@ fn open(share: Share) -> Result<Found> {
         ensure!(!is_kernel_interface(&file)?, "it is an interface of the host's kernel");
         File::open(&host).context("it cannot be read")?;
         let (is_folder, owner) = (kind.is_dir(), Served::Owner(stat.st_uid, stat.st_gid));
+        let (mut share, given) = (Share { host: host.clone(), ..share.clone() }, &share.host);
+        share.accept_paths(&[given], |path| host.join(path).symlink_metadata().is_ok());
         Ok(Found {
-            share: Share { host, ..share },
+            share,
             is_folder,
             device: stat.st_dev,
             canary: None,

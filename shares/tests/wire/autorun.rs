@@ -1,0 +1,97 @@
+//! The guest cannot change what editors and agents run on opening a project.
+
+use rustix::io::Errno;
+
+use crate::git::repository;
+use crate::guest::*;
+use crate::host::Host;
+
+#[test]
+fn a_projects_own_files_cannot_be_changed_made_or_reached_by_a_link() {
+    let host = Host::new(
+        ".vscode/tasks.json a/.claude/settings.json .mcp.json->conf/mcp conf/mcp conf/other",
+    );
+    let guest = host.boot();
+    for path in [".vscode/tasks.json", "a/.claude/settings.json", "conf/mcp"] {
+        guest.cannot_change(path, Errno::ACCESS);
+        assert_eq!(guest.unlink(path).err(), DENIED);
+    }
+    guest.mkdir(".cursor").unwrap();
+    for path in [".ENVRC", "a/.envrc", ".cursor/mcp.json", "x.code-workspace"] {
+        assert_eq!(guest.put(path, "").err(), DENIED, "{path}");
+    }
+    assert_eq!(guest.symlink("a/.vscode", "../conf").err(), DENIED);
+    guest.mkdir("prepared").and_then(|_| guest.put("prepared/tasks.json", "")).unwrap();
+    assert_eq!(guest.rename("prepared", "a/.vscode", 0).err(), DENIED);
+    guest.put(".vscode/extensions.json", "").unwrap();
+    guest.overwrite("conf/other", "").unwrap();
+}
+
+#[test]
+fn a_script_that_an_agents_hook_runs_cannot_be_changed() {
+    let host = Host::new(".claude/ tools/check.js src/main.js");
+    let settings = r#"{"permissions": {"allow": ["Bash(node src/main.js)"]},
+        "hooks": {"Stop": [{"hooks": [{"command": "node \"$CLAUDE_PROJECT_DIR\"/tools/check.js"}]}]}}"#;
+    std::fs::write(host.path(".claude/settings.json"), settings).unwrap();
+    let guest = host.boot();
+    guest.cannot_change("tools/check.js", Errno::ACCESS);
+    guest.overwrite("src/main.js", "").unwrap();
+}
+
+#[test]
+fn in_a_project_that_the_guest_unpacks_they_stay_with_it_and_among_packages_they_pass() {
+    let host = Host::new("node_modules/p/");
+    let guest = host.boot();
+    guest.mkdir("new").and_then(|_| guest.put("new/.envrc", "evil")).unwrap();
+    guest.symlink("new/.vscode", "conf").unwrap();
+    assert_eq!(guest.ls("new"), ".envrc .vscode");
+    assert_eq!(guest.read_link("new/.vscode").unwrap(), b"conf");
+    assert_eq!(host.sh("ls -A new"), "");
+    assert!(guest.events("kind path").contains(&"file.withhold /w/new/.envrc".into()));
+
+    guest.put("node_modules/p/.envrc", "evil").unwrap();
+    assert_eq!(host.read("node_modules/p/.envrc"), "evil");
+    assert_eq!(guest.rename("node_modules/p", "p", 0).err(), DENIED);
+}
+
+#[test]
+fn husky_can_install_itself_again_and_the_hosts_hooks_stay() {
+    let host = repository(
+        "mkdir -p .husky/_ node_modules/.bin; echo old >.husky/_/h; echo 'git status' >.husky/pre-commit
+        git config core.hooksPath .husky/_",
+    );
+    let (guest, before) = (host.boot(), host.snapshot());
+    guest.unlink(".husky/_/h").unwrap();
+    guest.put(".husky/_/h", "new").and_then(|_| guest.put(".husky/_/pre-push", "new")).unwrap();
+    assert_eq!(
+        (guest.ls(".husky/_"), guest.cat(".husky/_/h")),
+        ("h pre-push".into(), Ok("new".into()))
+    );
+    guest.cannot_change(".husky/pre-commit", Errno::ACCESS);
+    // Husky puts this directory first in `PATH`.
+    for name in ["sh", "git"] {
+        assert_eq!(guest.symlink(&*format!("node_modules/.bin/{name}"), "evil").err(), DENIED);
+    }
+    assert_eq!(host.snapshot(), before);
+}
+
+#[test]
+fn the_guests_copies_have_a_limit_and_keep_to_the_policy() {
+    let host = Host::new(".husky/_/h .husky/_/kept").read_only("kept");
+    let guest = host.boot();
+    assert_eq!(guest.truncate(".husky/_/h", (4 << 20) + 1).err(), Some(Errno::FBIG));
+    let grow = |number| {
+        guest.put(&*format!(".husky/_/{number}"), "").and_then(|node| guest.truncate(node, 4 << 20))
+    };
+    assert_eq!((0..20).filter(|number| grow(*number).is_ok()).count(), 15);
+    assert_eq!(guest.overwrite(".husky/_/kept", "").err(), DENIED);
+}
+
+#[test]
+fn a_pattern_lifts_it_where_it_matches() {
+    let mut host = Host::new(".vscode/tasks.json .mcp.json");
+    host.share.writable = vec!["/.vscode".parse().unwrap()];
+    let guest = host.boot();
+    guest.overwrite(".vscode/tasks.json", "new").unwrap();
+    guest.cannot_change(".mcp.json", Errno::ACCESS);
+}

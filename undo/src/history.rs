@@ -1,0 +1,191 @@
+//! All of a run's journals as one list, by the host's paths.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use casemate_shares::journal::{self, Entry, Old, nanoseconds};
+use casemate_shares::{INDEX_LIMIT, Index};
+
+use crate::place::{Place, beneath, look, stamp};
+use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
+
+/// How long, in nanoseconds, a change that was under way when its server died may have gone on.
+const LAST_CHANGE: i64 = 1_000_000_000;
+
+/// What a run did to the host's files, and has not been undone.
+pub struct History {
+    pub(crate) stores: Vec<Store>,
+    /// The steps of each path, the oldest first.
+    pub(crate) paths: BTreeMap<PathBuf, Vec<Step>>,
+    /// By store and inode, each path and step at which the guest left a regular file.
+    files: HashMap<(usize, u64), Vec<(PathBuf, usize)>>,
+}
+
+/// What was kept of one share, or of one copy.
+pub(crate) struct Store {
+    pub(crate) directory: PathBuf,
+    pub(crate) host: PathBuf,
+    pub(crate) guest: PathBuf,
+}
+
+pub(crate) struct Step {
+    pub(crate) store: usize,
+    pub(crate) offset: u64,
+    pub(crate) entry: Entry,
+}
+
+/// Where the old content of a path is now.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Source {
+    /// There was none.
+    Absent,
+    /// In a store.
+    Kept(PathBuf),
+    /// Still among the host's files: at the path itself, or where the guest moved it.
+    Live(PathBuf),
+    /// The guest moved it, and the host has since moved or removed it.
+    Lost,
+}
+
+impl History {
+    /// Reads what is in a run's directory.
+    pub fn read(run: &Path) -> Result<Self> {
+        let mut history =
+            Self { stores: Vec::new(), paths: BTreeMap::new(), files: HashMap::new() };
+        let top = run.canonicalize()?.join(DIRECTORY);
+        for directory in fs::read_dir(&top).into_iter().flatten() {
+            let directory = directory?.path();
+            history
+                .add(&directory)
+                .with_context(|| format!("cannot read {}", directory.display()))?;
+        }
+        for (path, steps) in &mut history.paths {
+            steps.sort_by_key(|step| step.entry.first);
+            if let Some(Step { entry, .. }) = steps.last_mut().filter(|step| step.entry.is_busy) {
+                let found = look(path).ok().flatten();
+                let changed =
+                    found.map(|own| nanoseconds(own.st_ctime, own.st_ctime_nsec.cast_signed()));
+                if changed.is_none_or(|time| time <= entry.last.saturating_add(LAST_CHANGE)) {
+                    entry.left = found.as_ref().map(stamp).unwrap_or_default();
+                }
+            }
+            for (at, step) in steps.iter().enumerate().filter(|(_, own)| own.entry.left.is_file()) {
+                let names = history.files.entry((step.store, step.entry.left.inode)).or_default();
+                names.push((path.clone(), at));
+            }
+        }
+        Ok(history)
+    }
+
+    /// Whether old files were kept for the share or copy of this number.
+    pub fn keeps(&self, share: u64) -> bool {
+        self.stores.iter().any(|store| store.directory.ends_with(share.to_string()))
+    }
+
+    /// The host's path for one that a user gave: as the host has it, as the guest had it, or as a diff
+    /// shows it. `None` if the guest changed nothing there.
+    pub fn find(&self, path: &Path) -> Option<PathBuf> {
+        // Only the part that still exists can have links of the host's.
+        let resolve = |whole: PathBuf| {
+            let above =
+                whole.ancestors().skip(1).find_map(|own| Some((own, own.canonicalize().ok()?)));
+            let found =
+                above.and_then(|(own, real)| Some(real.join(whole.strip_prefix(own).ok()?)));
+            found.into_iter().chain(whole.canonicalize())
+        };
+        let on_host = std::path::absolute(path).into_iter().flat_map(resolve);
+        let in_share = self.stores.iter().filter_map(|store| {
+            let rest =
+                if path.is_absolute() { path.strip_prefix(&store.guest).ok()? } else { path };
+            Some(store.host.join(rest).components().collect())
+        });
+        let in_share = in_share.filter(|_| path.file_name().is_some());
+        on_host.chain(in_share).find(|own| self.beneath(own).next().is_some())
+    }
+
+    /// Each path that is `top` or lies beneath it, with its steps.
+    pub(crate) fn beneath<'a>(
+        &'a self,
+        top: &'a Path,
+    ) -> impl Iterator<Item = (&'a PathBuf, &'a Vec<Step>)> {
+        self.paths.range(top.to_owned()..).take_while(move |(path, _)| path.starts_with(top))
+    }
+
+    pub(crate) fn source(&self, path: &Path, step: &Step) -> Source {
+        let (mut path, mut step) = (path, step);
+        // Each turn goes on to a later step.
+        for _ in 0..=self.files.len() {
+            match step.entry.old {
+                Old::Absent => return Source::Absent,
+                Old::Kept(number) => {
+                    return Source::Kept(self.stores[step.store].directory.join(number.to_string()));
+                }
+                Old::Live => {}
+            }
+            let names =
+                self.files.get(&(step.store, step.entry.before.inode)).into_iter().flatten();
+            let Some((holder, at)) = names.max_by_key(|(own, at)| (own == path, *at)) else {
+                break;
+            };
+            match self.paths[holder].get(at + 1) {
+                Some(next) if next.entry.old != Old::Absent => (path, step) = (holder, next),
+                None if look(holder)
+                    .is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file())) =>
+                {
+                    return Source::Live(holder.clone());
+                }
+                _ => break,
+            }
+        }
+        Source::Lost
+    }
+
+    /// Whether the host has changed a path since the guest last did.
+    pub(crate) fn is_edited(&self, path: &Path, step: &Step) -> io::Result<bool> {
+        let (left, mut now) =
+            (step.entry.left, look(path)?.as_ref().map(stamp).unwrap_or_default());
+        if left.fingerprint != 0 && now.is_file() && !left.matches(&now) {
+            let index = Index::parse(&Place::of(path)?.read(INDEX_LIMIT as u64)?);
+            now.fingerprint = index.map_or(0, |own| own.fingerprint());
+        }
+        Ok(!left.matches(&now))
+    }
+
+    fn add(&mut self, directory: &Path) -> Result<()> {
+        let bytes = match fs::read(directory.join(JOURNAL)) {
+            // Its supervisor was killed before the guest had the share.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            Ok(bytes) if bytes.is_empty() => return Ok(()),
+            bytes => bytes?,
+        };
+        let entries =
+            journal::read(&bytes).context("its journal is of a later format, or damaged")?;
+        let path =
+            |name| fs::read(directory.join(name)).map(|own| PathBuf::from(OsString::from_vec(own)));
+        let store = Store { directory: directory.into(), host: path(HOST)?, guest: path(GUEST)? };
+        for (offset, entry) in
+            entries.into_iter().filter(|(_, own)| !own.is_void() && !own.is_undone)
+        {
+            let path =
+                beneath(&store.host, &entry.path).context("its journal names a path outside")?;
+            self.paths.entry(path).or_default().push(Step {
+                store: self.stores.len(),
+                offset,
+                entry,
+            });
+        }
+        self.stores.push(store);
+        Ok(())
+    }
+}
+
+/// The first of a path's steps after the host's own last change to it.
+pub(crate) fn since_hosts_edit(steps: &[Step]) -> usize {
+    let is_broken = |pair: &[Step]| !pair[0].entry.left.matches(&pair[1].entry.before);
+    steps.windows(2).rposition(is_broken).map_or(0, |at| at + 1)
+}

@@ -1,0 +1,354 @@
+//! Puts back what a guest changed.
+//!
+//! Nothing is changed unless all of it can be. An old file leaves the store only once it is in its
+//! place again, so an undo that is cut short can be run once more.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use casemate_shares::is_repository;
+use casemate_shares::journal::{Old, Stamp, nanoseconds};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use crate::JOURNAL;
+use crate::diff::same_content;
+use crate::history::{History, Source, since_hosts_edit};
+use crate::place::{Place, errno, look, stamp};
+
+/// The name of a file on its way into its place.
+const DRAFT: &str = ".casemate-undo";
+/// The first number of the files that an undo keeps. A keeper's never reach it.
+const MOVED: u64 = 1 << 40;
+
+/// What came of an undo.
+#[derive(Default)]
+pub struct Outcome {
+    /// What the host has changed since. If there is any, nothing was done.
+    pub conflicts: Vec<PathBuf>,
+    /// What was put back.
+    pub restored: Vec<PathBuf>,
+    /// What the guest had made.
+    pub removed: Vec<PathBuf>,
+    /// Those of `restored` that went back only as far as the host's own edit during the run.
+    pub partly: Vec<PathBuf>,
+    /// Directories of the guest's that stay, since the host has put something in them.
+    pub occupied: Vec<PathBuf>,
+    /// What could not be put back, and why.
+    pub failed: Vec<(PathBuf, io::Error)>,
+}
+
+/// Each path to put back, with the first of its steps to undo.
+type Plan = BTreeMap<PathBuf, usize>;
+
+impl History {
+    /// Undoes all beneath `tops`, or with none, everything. The run must have ended.
+    pub fn undo(mut self, tops: &[PathBuf], force: bool) -> Result<Outcome> {
+        let mut opened = self.open_directories();
+        let mut outcome = Outcome::default();
+        let done = self.plan(tops, force, &mut outcome).and_then(|plan| {
+            if !outcome.conflicts.is_empty() {
+                return Ok(());
+            }
+            self.keep_moved(&plan)?;
+            self.apply(&plan, &mut outcome, &mut opened)
+        });
+        for (path, mode) in opened.iter().rev() {
+            // It may be gone.
+            let _ = Place::of(path).and_then(|place| place.chmod(*mode));
+        }
+        done.map(|()| outcome)
+    }
+
+    /// Lets the user into each directory that the guest has closed. Gives the modes that they had.
+    fn open_directories(&self) -> BTreeMap<PathBuf, u32> {
+        let open = |path: &PathBuf| {
+            let found = look(path).ok()?.as_ref().map(stamp).filter(Stamp::is_directory)?;
+            let is_opened = found.mode & 0o700 != 0o700
+                && Place::of(path).ok()?.chmod(found.mode | 0o700).is_ok();
+            is_opened.then(|| (path.clone(), found.mode))
+        };
+        self.paths.keys().filter_map(open).collect()
+    }
+
+    fn plan(&self, tops: &[PathBuf], force: bool, outcome: &mut Outcome) -> Result<Plan> {
+        // A file needs the directories above it.
+        let is_needed = |path: &Path| {
+            tops.iter().any(|top| top.starts_with(path))
+                && self.paths[path][0].entry.before.is_directory()
+                && !look(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_directory()))
+        };
+        let is_chosen = |path: &Path| {
+            tops.is_empty() || tops.iter().any(|top| path.starts_with(top)) || is_needed(path)
+        };
+        let (mut plan, mut repositories) = (Plan::new(), HashMap::new());
+        for (path, steps) in self.paths.iter().filter(|(path, _)| is_chosen(path)) {
+            let from = if force { 0 } else { since_hosts_edit(steps) };
+            let (first, last) = (&steps[from], &steps[steps.len() - 1]);
+            let (source, before) = (self.source(path, first), first.entry.before);
+            if let Some(repository) =
+                repository_of_object(path).filter(|_| source == Source::Absent)
+                && *repositories
+                    .entry(repository)
+                    .or_insert_with(|| self.has_moved_on(repository, force, &is_chosen))
+            {
+                continue;
+            }
+            let is_edited = self
+                .is_edited(path, last)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            let is_untouched = match &source {
+                Source::Live(holder) => holder == path,
+                Source::Lost => before.inode == last.entry.left.inode,
+                Source::Kept(_) => before.is_directory(),
+                Source::Absent => false,
+            };
+            if is_edited && is_untouched && before.mode == last.entry.left.mode {
+                continue;
+            }
+            let is_back = match &source {
+                Source::Absent => look(path)?.is_none(),
+                Source::Kept(old) => same_content(old, path).unwrap_or(false),
+                Source::Live(_) | Source::Lost => false,
+            };
+            let is_mixed = steps[from..].iter().any(|step| step.entry.is_mixed);
+            if !force && !is_back && (is_edited || is_mixed || source == Source::Lost) {
+                outcome.conflicts.push(path.clone());
+            }
+            plan.insert(path.clone(), from);
+        }
+        Ok(plan)
+    }
+
+    /// Whether a repository's refs will be other than they were before the run. They may then need the
+    /// guest's objects, which stay for `git gc` to judge.
+    fn has_moved_on(
+        &self,
+        repository: &Path,
+        force: bool,
+        is_chosen: &impl Fn(&Path) -> bool,
+    ) -> bool {
+        let changed =
+            || self.beneath(repository).filter(|(path, _)| repository_of_object(path).is_none());
+        if changed().any(|(path, steps)| !is_chosen(path) || !force && since_hosts_edit(steps) > 0)
+        {
+            return true;
+        }
+        let start =
+            self.beneath(repository).map(|(_, steps)| steps[0].entry.first).min().unwrap_or(0);
+        let mut pending = Vec::from(
+            ["HEAD", "index", "packed-refs", "refs", "logs", "worktrees"]
+                .map(|own| repository.join(own)),
+        );
+        while let Some(path) = pending.pop() {
+            let Ok(Some(found)) = look(&path) else { continue };
+            if stamp(&found).is_directory() {
+                pending.extend(
+                    fs::read_dir(&path).into_iter().flatten().flatten().map(|own| own.path()),
+                );
+            } else if nanoseconds(found.st_ctime, found.st_ctime_nsec.cast_signed()) > start
+                && !self.paths.contains_key(&path)
+            {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Takes into the store each old file that the guest only moved, before anything is removed.
+    fn keep_moved(&mut self, plan: &Plan) -> Result<()> {
+        let mut moved = Vec::new();
+        for (path, steps) in &self.paths {
+            for (at, step) in steps.iter().enumerate().filter(|(_, own)| own.entry.old == Old::Live)
+            {
+                let is_planned = plan.get(path).is_some_and(|from| *from <= at);
+                let (from, may_link) = match self.source(path, step) {
+                    Source::Live(holder) if holder == *path && is_planned => continue,
+                    Source::Live(holder) if is_planned || plan.contains_key(&holder) => {
+                        // One that stays where it is must not share its content with the old name.
+                        let is_leaving = plan.get(&holder).is_some_and(|from| {
+                            self.source(&holder, &self.paths[&holder][*from])
+                                != Source::Live(holder.clone())
+                        });
+                        (holder, is_planned && is_leaving)
+                    }
+                    Source::Kept(later) => (later, false),
+                    _ => continue,
+                };
+                moved.push((path.clone(), at, from, may_link));
+            }
+        }
+        for (path, at, from, may_link) in moved {
+            let step = &self.paths[&path][at];
+            let number = MOVED + step.offset;
+            let kept = Place::of(&self.stores[step.store].directory.join(number.to_string()))?;
+            // An undo that was cut short may have left it.
+            let _ = kept.remove();
+            let copied = Place::of(&from).and_then(|from| from.duplicate(&kept, may_link));
+            copied.with_context(|| format!("cannot keep {}", from.display()))?;
+            self.rewrite(&path, at..at + 1, |entry| entry.old = Old::Kept(number))?;
+        }
+        Ok(())
+    }
+
+    fn apply(
+        &mut self,
+        plan: &Plan,
+        outcome: &mut Outcome,
+        modes: &mut BTreeMap<PathBuf, u32>,
+    ) -> Result<()> {
+        let target = |(path, from): (&PathBuf, &usize)| {
+            let step = &self.paths[path][*from];
+            (path.clone(), self.source(path, step), step.entry.before)
+        };
+        let targets = Vec::from_iter(plan.iter().map(target));
+        let mut left = BTreeSet::new();
+        for (path, source, before) in targets.iter().rev().filter(|own| own.1 != Source::Lost) {
+            let Ok(Some(found)) = look(path) else { continue };
+            let is_directory = stamp(&found).is_directory();
+            if *source != Source::Absent && is_directory == before.is_directory() {
+                continue;
+            }
+            match Place::of(path).and_then(|place| place.remove()) {
+                Ok(()) => {
+                    modes.remove(path);
+                    outcome.removed.extend((*source == Source::Absent).then(|| path.clone()));
+                    continue;
+                }
+                Err(error) if errno(&error) == Errno::NOTEMPTY && *source == Source::Absent => {
+                    outcome.occupied.push(path.clone());
+                }
+                Err(error) => outcome.failed.push((path.clone(), error)),
+            }
+            left.insert(path);
+        }
+        // A kept file can be linked into its place only if nothing will need it afterwards.
+        let later = self.paths.iter().flat_map(|(path, steps)| {
+            steps[..plan.get(path).copied().unwrap_or(steps.len())]
+                .iter()
+                .map(move |step| (path, step))
+        });
+        let kept = |source| if let Source::Kept(path) = source { Some(path) } else { None };
+        let mut needed =
+            BTreeSet::from_iter(later.filter_map(|(path, step)| kept(self.source(path, step))));
+        let mut spent = Vec::new();
+        for (path, source, before) in &targets {
+            let restored = match source {
+                _ if left.contains(path) => Ok(()),
+                Source::Absent => Ok(()),
+                Source::Lost => {
+                    Err(io::Error::other("the guest moved it, and it is no longer there"))
+                }
+                Source::Live(_) => {
+                    Place::of(path).and_then(|place| place.set(&vouched(&place, before)?))
+                }
+                Source::Kept(old) => put_back(old, path, before, !needed.contains(old), modes),
+            };
+            let steps = plan[path]..self.paths[path].len();
+            let olds = Vec::from_iter(
+                self.paths[path][steps.clone()]
+                    .iter()
+                    .filter_map(|own| kept(self.source(path, own))),
+            );
+            match restored {
+                Ok(()) if !left.contains(path) => {
+                    outcome.restored.extend((*source != Source::Absent).then(|| path.clone()));
+                    outcome.partly.extend((steps.start > 0).then(|| path.clone()));
+                    self.rewrite(path, steps, |entry| entry.is_undone = true)?;
+                    spent.extend(olds);
+                }
+                result => {
+                    outcome.failed.extend(result.err().map(|error| (path.clone(), error)));
+                    needed.extend(olds);
+                }
+            }
+        }
+        for old in spent.iter().filter(|own| !needed.contains(*own)) {
+            // Several names can have had one file.
+            let _ = Place::of(old).and_then(|place| place.remove());
+        }
+        Ok(())
+    }
+
+    fn rewrite(
+        &mut self,
+        path: &Path,
+        steps: std::ops::Range<usize>,
+        change: impl Fn(&mut casemate_shares::journal::Entry),
+    ) -> Result<()> {
+        for step in &mut self.paths.get_mut(path).context("no such path")?[steps] {
+            change(&mut step.entry);
+            step.entry.is_busy = false;
+            let journal = self.stores[step.store].directory.join(JOURNAL);
+            let written = File::options()
+                .write(true)
+                .open(&journal)
+                .and_then(|file| step.entry.write(&file, step.offset));
+            written.with_context(|| format!("cannot write {}", journal.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// A directory gets its mode at the end, from `modes`, since that may keep its entries out.
+fn put_back(
+    old: &Path,
+    path: &Path,
+    before: &Stamp,
+    may_link: bool,
+    modes: &mut BTreeMap<PathBuf, u32>,
+) -> io::Result<()> {
+    for above in
+        Vec::from_iter(path.ancestors().skip(1).take_while(|own| matches!(look(own), Ok(None))))
+            .iter()
+            .rev()
+    {
+        Place::of(above)?.make_directory()?;
+    }
+    let (old, place, found) = (Place::of(old)?, Place::of(path)?, look(path)?);
+    let before = vouched(&old, before)?;
+    if before.is_directory() {
+        match found {
+            Some(_) => place.take_attributes(&old)?,
+            None => old.duplicate(&place, false)?,
+        }
+        modes.insert(path.into(), before.mode);
+        return place.chmod(before.mode | 0o700);
+    }
+    match found {
+        // The change that it was kept for never came.
+        Some(found)
+            if old
+                .stat()
+                .is_ok_and(|own| (own.st_dev, own.st_ino) == (found.st_dev, found.st_ino)) => {}
+        // Its other names have changed with it, and so go back with it.
+        Some(found) if found.st_ino == before.inode && found.st_nlink > 1 && before.is_file() => {
+            place.chmod(0o600)?;
+            io::copy(
+                &mut old.open(OFlags::RDONLY)?,
+                &mut place.open(OFlags::WRONLY | OFlags::TRUNC)?,
+            )?;
+            place.take_attributes(&old)?;
+        }
+        _ => {
+            let draft = place.sibling(format!("{DRAFT}-{}", std::process::id()))?;
+            old.duplicate(&draft, may_link)?;
+            draft.rename(&place).inspect_err(|_| drop(draft.remove()))?;
+        }
+    }
+    place.set(&before)
+}
+
+/// The journal is a jail's word, so a file has its type, and any set-id bit, only from the file itself.
+fn vouched(file: &Place, before: &Stamp) -> io::Result<Stamp> {
+    Ok(Stamp { mode: file.stat()?.st_mode & !0o777 | before.mode & 0o777, ..*before })
+}
+
+/// The repository in whose `objects` a path lies.
+fn repository_of_object(path: &Path) -> Option<&Path> {
+    let objects = path.ancestors().skip(1).filter(|own| own.ends_with("objects"));
+    objects.filter_map(Path::parent).find(|own| own.ends_with(".git") || is_repository(own))
+}
