@@ -63,7 +63,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME[=VARIABLE]")]
     credential: Vec<String>,
     /// Give the guest a folder or file of the host, which it may change unless :ro follows
-    #[arg(long, value_name = "HOST:GUEST[:ro]")]
+    #[arg(long, value_name = "HOST:GUEST[:OPTION,...]")]
     share: Vec<String>,
     /// Treat a file that decides how sandboxes are started as the policy's file is treated: no share
     /// lets the guest change or make it, and it is refused if an earlier guest did

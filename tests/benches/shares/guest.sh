@@ -34,6 +34,13 @@ status)
     [[ $(md5sum .git/index) == "$index" ]] ||
         fail "git rewrote its index: the files' status changed when the caches were dropped"
     ;;
+checkout)
+    git config --global safe.directory /mnt
+    git update-index --refresh
+    before=$(md5sum 99/95.txt)
+    timed git checkout --quiet -
+    [[ $(md5sum 99/95.txt) != "$before" && -z $(git status --porcelain) ]] || fail "the other branch is not checked out"
+    ;;
 unpack)
     cp files.tar ~
     mkdir unpacked

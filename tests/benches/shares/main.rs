@@ -17,7 +17,7 @@ use workload::{Share, Workload};
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const USAGE: &str = "run: cargo xtask bench shares, or with CASEMATE_CACHE set: \
-    shares PROGRAM IMAGE [read] [status] [unpack] [casemate] [virtiofsd] [ROUNDS]";
+    shares PROGRAM IMAGE [read] [status] [unpack] [checkout] [casemate] [no-undo] [virtiofsd] [ROUNDS]";
 const ROUNDS: usize = 5;
 const CPUS: u8 = 1;
 const MEMORY_MIB: u32 = 512;
@@ -38,15 +38,18 @@ fn main() -> ExitCode {
 #[derive(Clone, Copy)]
 enum Side {
     Casemate,
+    /// With nothing kept, which shows what that costs.
+    NoUndo,
     Virtiofsd,
 }
 
 impl Side {
-    const ALL: [Self; 2] = [Self::Casemate, Self::Virtiofsd];
+    const ALL: [Self; 3] = [Self::Casemate, Self::NoUndo, Self::Virtiofsd];
 
     fn name(self) -> &'static str {
         match self {
             Self::Casemate => "casemate",
+            Self::NoUndo => "no-undo",
             Self::Virtiofsd => "virtiofsd",
         }
     }
@@ -87,7 +90,8 @@ impl Plan {
                 for (side, share, times) in &mut turns {
                     let label = format!("{}, round {round}, {}", workload.name(), side.name());
                     let took = share.time(|folder, arguments| match side {
-                        Side::Casemate => self.in_casemate(home.path(), folder, arguments),
+                        Side::Casemate => self.in_casemate(home.path(), (folder, "rw"), arguments),
+                        Side::NoUndo => self.in_casemate(home.path(), (folder, "no-undo"), arguments),
                         Side::Virtiofsd => peer.run(folder, arguments),
                     });
                     let took = took.map_err(|error| format!("{label}: {error}"))?;
@@ -95,17 +99,15 @@ impl Plan {
                     times.push(took);
                 }
             }
-            let (mut line, mut medians) = (format!("{:8}", workload.name()), Vec::new());
+            let (mut line, mut first) = (format!("{:8}", workload.name()), None::<f64>);
             for (side, _, times) in &mut turns {
                 times.sort_by(f64::total_cmp);
                 let last = times.len() - 1;
                 let median = times[last / 2].midpoint(times[last.div_ceil(2)]);
                 let (name, least, most) = (side.name(), times[0], times[last]);
                 line += &format!("  {name} {median:6.2} s ({least:.2} to {most:.2})");
-                medians.push(median);
-            }
-            if let [ours, theirs] = medians[..] {
-                line += &format!("  ratio {:.2}", ours / theirs);
+                line.extend(first.map(|first| format!(", ratio {:.2}", first / median)));
+                first = first.or(Some(median));
             }
             println!("{line}");
         }
@@ -113,12 +115,12 @@ impl Plan {
     }
 
     /// Runs the script, and returns its output.
-    fn in_casemate(&self, home: &Path, folder: &Path, arguments: &[String]) -> Result<String> {
+    fn in_casemate(&self, home: &Path, (folder, option): (&Path, &str), arguments: &[String]) -> Result<String> {
         let mut run = Command::new(&self.program);
         run.args(["run", "--rm", "--engine", "emulated", "--timeout", TIMEOUT]);
         run.args([format!("--cpus={CPUS}"), format!("--memory={MEMORY_MIB}M")]);
         run.args(["--pull", "never", "--image", &self.image]);
-        run.args(["--share", &format!("{}:/mnt", folder.display())]);
+        run.args(["--share", &format!("{}:/mnt:{option}", folder.display())]);
         run.args(["--", "bash", "-c", SCRIPT, "guest.sh"]).args(arguments);
         output(run.env("CASEMATE_HOME", home))
     }

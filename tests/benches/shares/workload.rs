@@ -23,16 +23,19 @@ pub enum Workload {
     Status,
     /// `tar xf` of the small files.
     Unpack,
+    /// `git checkout` of a branch in which a fifth of them differ.
+    Checkout,
 }
 
 impl Workload {
-    pub const ALL: [Self; 3] = [Self::Read, Self::Status, Self::Unpack];
+    pub const ALL: [Self; 4] = [Self::Read, Self::Status, Self::Unpack, Self::Checkout];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Read => "read",
             Self::Status => "status",
             Self::Unpack => "unpack",
+            Self::Checkout => "checkout",
         }
     }
 }
@@ -50,7 +53,7 @@ impl Share {
         let (folder, mut arguments) = (tempfile::tempdir()?, vec![workload.name().into()]);
         match workload {
             Workload::Read => arguments.push(write_large(folder.path())?),
-            Workload::Status => check_out(folder.path())?,
+            Workload::Status | Workload::Checkout => check_out(folder.path())?,
             Workload::Unpack => fs::write(folder.path().join("files.tar"), archive()?)?,
         }
         Ok(Self { workload, folder, arguments })
@@ -104,15 +107,21 @@ fn write_large(folder: &Path) -> Result<String> {
 /// Its objects are packed, as in a clone.
 fn check_out(folder: &Path) -> Result<()> {
     tar::Archive::new(&archive()?[..]).unpack(folder)?;
-    for step in ["init --quiet", "add .", "commit --quiet --message=Files", "repack -adq"] {
+    let git = |step: &str| {
         let mut git = Command::new("git");
         git.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
         for setting in ["user.name=Bench", "user.email=bench@example.com", "maintenance.auto=no"] {
             git.args(["-c", setting]);
         }
-        output(git.args(step.split(' ')).current_dir(folder))?;
+        output(git.args(step.split(' ')).current_dir(folder)).map(drop)
+    };
+    ["init --quiet", "add .", "commit --quiet --message=Files", "checkout --quiet -b other"]
+        .into_iter()
+        .try_for_each(git)?;
+    for (path, text) in small_files().step_by(5) {
+        fs::write(folder.join(path), text + "other\n")?;
     }
-    Ok(())
+    ["commit --quiet --all --message=Other", "repack -adq"].into_iter().try_for_each(git)
 }
 
 fn archive() -> Result<Vec<u8>> {
