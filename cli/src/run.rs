@@ -62,7 +62,9 @@ pub struct Args {
     /// VARIABLE: the one that holds its placeholder in the guest]
     #[arg(long, value_name = "NAME[=VARIABLE]")]
     credential: Vec<String>,
-    /// Give the guest a folder or file of the host, which it may change unless :ro follows
+    /// Give the guest a directory or file of the host. Options: ro (read-only), no-undo (keep nothing
+    /// for `casemate undo`), reveal[=PATTERN] (show secret files), writable=PATTERN (let it change
+    /// files that the host would run)
     #[arg(long, value_name = "HOST:GUEST[:OPTION,...]")]
     share: Vec<String>,
     /// Treat a file that decides how sandboxes are started as the policy's file is treated: no share

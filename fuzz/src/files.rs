@@ -87,9 +87,9 @@ pub fn files(data: &[u8]) {
             || path.ends_with(".env")
             || HIDDEN.iter().chain(&READ_ONLY).any(|own| path.starts_with(own))
     };
-    let [before, kept] =
+    let [protected, kept] =
         [&before, &after].map(|all| Vec::from_iter(all.iter().filter(|own| is_protected(own.0))));
-    assert_eq!(before, kept);
+    assert_eq!(protected, kept);
     for (mode, _) in after.values() {
         let kind = FileType::from_raw_mode(*mode);
         assert!(!kind.is_char_device() && !kind.is_block_device());

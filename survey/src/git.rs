@@ -175,8 +175,7 @@ impl Surveyor<'_> {
 
     fn include(&mut self, file: &Path) {
         self.protect(file, "git");
-        let within =
-            spellings(file.into()).into_iter().filter(|own| own.starts_with(&self.share.host));
+        let within = spellings(file).into_iter().filter(|own| own.starts_with(&self.share.host));
         self.findings
             .survey
             .includes
@@ -232,7 +231,7 @@ impl Surveyor<'_> {
 
     /// The repository that a `.git` link leads to is protected as one. This keeps the way there.
     fn protect_link(&mut self, link: &Path) {
-        let names = spellings(link.into());
+        let names = spellings(link);
         self.findings.survey.repositories.extend(names.iter().map(|own| key(own)));
     }
 

@@ -179,7 +179,7 @@ impl Surveyor<'_> {
         let is_gits = runner == "git";
         let top = &self.share.host;
         for path in
-            spellings(path.into()).iter().filter(|own| own.starts_with(top) || top.starts_with(own))
+            spellings(path).iter().filter(|own| own.starts_with(top) || top.starts_with(own))
         {
             if !is_gits || self.share.protect_git {
                 self.programs.insert(Program { path: key(path), runner: runner.into(), is_gits });

@@ -123,7 +123,9 @@ impl History {
             match step.entry.old {
                 Old::Absent => return Source::Absent,
                 Old::Kept(number) => {
-                    return Source::Kept(self.stores[step.store].directory.join(number.to_string()));
+                    return Source::Kept(
+                        self.stores[step.store].directory.join(number.to_string()),
+                    );
                 }
                 Old::Live => {}
             }

@@ -91,7 +91,9 @@ impl Plan {
                     let label = format!("{}, round {round}, {}", workload.name(), side.name());
                     let took = share.time(|folder, arguments| match side {
                         Side::Casemate => self.in_casemate(home.path(), (folder, "rw"), arguments),
-                        Side::NoUndo => self.in_casemate(home.path(), (folder, "no-undo"), arguments),
+                        Side::NoUndo => {
+                            self.in_casemate(home.path(), (folder, "no-undo"), arguments)
+                        }
                         Side::Virtiofsd => peer.run(folder, arguments),
                     });
                     let took = took.map_err(|error| format!("{label}: {error}"))?;
@@ -115,7 +117,12 @@ impl Plan {
     }
 
     /// Runs the script, and returns its output.
-    fn in_casemate(&self, home: &Path, (folder, option): (&Path, &str), arguments: &[String]) -> Result<String> {
+    fn in_casemate(
+        &self,
+        home: &Path,
+        (folder, option): (&Path, &str),
+        arguments: &[String],
+    ) -> Result<String> {
         let mut run = Command::new(&self.program);
         run.args(["run", "--rm", "--engine", "emulated", "--timeout", TIMEOUT]);
         run.args([format!("--cpus={CPUS}"), format!("--memory={MEMORY_MIB}M")]);
