@@ -75,7 +75,7 @@ fn tell(outcome: &Outcome, unkept: &[String]) -> std::io::Result<()> {
         }
     };
     list(
-        "nothing was undone, as the host has changed these since. Name other paths, or pass --force",
+        "nothing was undone, as the host has changed these since, or has them locked. Name other paths, or close them and pass --force",
         texts(conflicts),
     );
     list(

@@ -144,7 +144,13 @@ impl Server {
         };
         match way {
             Way::Name(site) => {
-                let verdict = self.may_change(site, stat).and(also);
+                let verdict = match action {
+                    // An archive sets these on each directory that it has, and they make nothing run.
+                    Action::Touch if stat.is(Kind::Folder) => {
+                        self.may_hold(&site.place, Kind::Folder)
+                    }
+                    _ => self.may_change(site, stat).and(also),
+                };
                 let verdict = verdict.and_then(|()| self.keep(&site.path, Some(stat), effect));
                 self.decide(action, &site.path, verdict)
             }

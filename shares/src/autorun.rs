@@ -26,6 +26,8 @@ pub enum Runner {
     Git,
     /// By the table of well-known files.
     Listed(&'static str),
+    /// By the survey's `modules`.
+    Python,
     /// By this entry of the survey's `programs`.
     Surveyed(usize),
 }
@@ -49,6 +51,10 @@ pub enum Overlaid {
     Lock,
     /// Makes the host's other work trees look locked. The guest cannot see them, and would prune them.
     WorktreeLock,
+    /// A reflog that holds credentials: nothing.
+    Reflog,
+    /// A new file in a project of the guest's own: its last content, under a name that nothing runs.
+    Aside,
     /// Nothing.
     Private,
 }
@@ -163,6 +169,7 @@ impl Server {
         };
         let (rule, by) = match runner {
             Runner::Git | Runner::Listed("git") => ("protect-git", "git"),
+            Runner::Python => ("autorun", "a hook's Python, in the place of a module"),
             Runner::Listed(name) => ("autorun", name),
             Runner::Surveyed(at) => {
                 let program = &self.terms.survey.programs[at];
@@ -193,8 +200,21 @@ impl Server {
                 false => is_within(&program.path, path).then_some(Role::Above(runner)),
             })
         });
-        let is_included = survey.includes.contains(whole);
-        programs.chain(is_included.then_some(Role::Overlaid(Overlaid::Include)))
+        let copies = [(&survey.includes, Overlaid::Include), (&survey.reflogs, Overlaid::Reflog)];
+        let copies = copies
+            .into_iter()
+            .filter(move |own| own.0.contains(whole))
+            .map(|own| Role::Overlaid(own.1));
+        let modules = survey.modules.iter().filter_map(move |(directory, names)| {
+            let rest = whole.strip_prefix(directory)?.strip_prefix('/')?;
+            let (name, rest) = rest.split_at(rest.find(['.', '/']).unwrap_or(rest.len()));
+            let ending = rest.strip_prefix("/__init__").unwrap_or(rest);
+            let is_module = !ending.contains('/')
+                && [".py", ".pyc", ".so"].iter().any(|own| ending.ends_with(own));
+            let role = if rest.is_empty() { Role::Above } else { Role::Program };
+            (names.contains(name) && (is_module || rest.is_empty())).then(|| role(Runner::Python))
+        });
+        programs.chain(copies).chain(modules)
     }
 
     /// By gitrepository-layout(5). `names` are those of `path` from the host's root.
@@ -209,7 +229,9 @@ impl Server {
             }
             let directory = (0..=rest.len()).fold(path, |path, _| split(path).0);
             let is_worktree = above == at.checked_sub(2) && at >= 2 && names[at - 2] == "worktrees";
-            let is_submodule = is_in_modules && names[at - 1] != "modules";
+            // A submodule's path can have any names, `hooks` among them.
+            let is_submodule = is_in_modules
+                && (entry.starts_with("config") || self.has_entry(directory, "config"));
             if !(is_worktree || is_submodule || self.is_repository(directory, &names[..at])) {
                 continue;
             }

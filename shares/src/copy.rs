@@ -116,8 +116,8 @@ impl Gate for CopyGate {
         if let Some(kind) = overlaid.filter(|_| server.may_hold(&site.place, kind).is_ok()) {
             let passed = server.pass(&site, kind, hosts.as_deref(), Some(content))?;
             let is_whole_file = passed.withheld.contains("");
-            server.replace(&site, passed.content)?;
             if !is_whole_file {
+                server.replace(&site, passed.content)?;
                 return Ok(server.withhold(&site.path, passed.withheld.into_iter().collect())?);
             }
         }

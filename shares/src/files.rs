@@ -229,10 +229,11 @@ impl Server {
             true => self.may_write().and(self.may_write_more(bytes)),
             false => refuse(Errno::BADF, "protocol", "is not open for writing"),
         };
-        let verdict = verdict.and_then(|()| match is_changed && self.keep_writing(&stat)? {
-            true => Ok(()),
-            false => self.keep_open(id, &stat, Effect::Content),
-        });
+        let verdict =
+            verdict.and_then(|()| match is_changed && self.keep_writing(&stat, bytes == 0)? {
+                true => Ok(()),
+                false => self.keep_open(id, &stat, Effect::Content),
+            });
         if let Err(denial) = verdict {
             if std::mem::replace(&mut self.handles.get_mut(id)?.was_refused, true) {
                 return Err(denial.errno);

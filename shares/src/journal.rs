@@ -15,7 +15,7 @@ use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 pub const HEADER: &[u8] = b"casemate-undo 1\n";
 /// The longest file, in bytes.
 pub const SIZE_LIMIT: u64 = 512 << 20;
-const WORDS: usize = 15;
+const WORDS: usize = 17;
 
 /// Enough of a file's attributes to tell that someone has changed it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,6 +24,8 @@ pub struct Stamp {
     pub mode: u32,
     /// Its inode number.
     pub inode: u64,
+    /// When that inode was made, since its number can be used again. 0 if the file system cannot say.
+    pub born: i64,
     /// Its length.
     pub size: u64,
     /// In nanoseconds since 1970.
@@ -95,13 +97,19 @@ impl Stamp {
             || (self.mode, self.size, self.modified) == (other.mode, other.size, other.modified)
     }
 
-    fn words(&self) -> [u64; 5] {
-        [self.mode.into(), self.inode, self.size, self.modified.cast_unsigned(), self.fingerprint]
+    /// What tells it from every other file of its file system.
+    pub fn identity(&self) -> (u64, i64) {
+        (self.inode, self.born)
     }
 
-    fn from_words([mode, inode, size, modified, fingerprint]: [u64; 5]) -> Option<Self> {
-        let (mode, modified) = (mode.try_into().ok()?, modified.cast_signed());
-        Some(Self { mode, inode, size, modified, fingerprint })
+    fn words(&self) -> [u64; 6] {
+        let [born, modified] = [self.born, self.modified].map(i64::cast_unsigned);
+        [self.mode.into(), self.inode, born, self.size, modified, self.fingerprint]
+    }
+
+    fn from_words([mode, inode, born, size, modified, fingerprint]: [u64; 6]) -> Option<Self> {
+        let [born, modified] = [born, modified].map(u64::cast_signed);
+        Some(Self { mode: mode.try_into().ok()?, inode, born, size, modified, fingerprint })
     }
 }
 

@@ -33,7 +33,7 @@ mod undo;
 pub mod wellknown;
 mod xattr;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::RawFd;
@@ -48,6 +48,7 @@ pub use changes::DIGEST_TIME;
 pub use copy::CopyGate;
 pub use git::index::{Index, SIZE_LIMIT as INDEX_LIMIT};
 pub use git::{config, is_repository};
+pub use overlay::FILE_LIMIT as COPY_LIMIT;
 pub use recorder::text;
 pub use secrets::{ANNOUNCED_SECRET, SECRET_GLANCE, secret_refusal};
 pub use session::serve;
@@ -140,6 +141,10 @@ pub struct Survey {
     pub programs: Vec<Program>,
     /// The files that git's configuration includes.
     pub includes: BTreeSet<String>,
+    /// The reflogs that hold a URL with credentials.
+    pub reflogs: BTreeSet<String>,
+    /// By directory, the modules for which Python would take a file of that name there.
+    pub modules: BTreeMap<String, BTreeSet<String>>,
     /// The files that look like secrets and that git tracks, as [`text`] gives their paths in the share.
     pub tracked: BTreeSet<String>,
 }

@@ -1,6 +1,7 @@
 //! Finding, making and removing names.
 
 use casemate_evidence::{Action, Kind};
+use casemate_policy::share::Place;
 use casemate_protocol::fuse::Owner;
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::{Errno, Result};
@@ -10,7 +11,7 @@ use crate::attributes::change_owner;
 use crate::nodes::Link;
 use crate::recorder::{Recorded, text};
 use crate::reply::Entry;
-use crate::rules::{Verdict, no_set_id, within};
+use crate::rules::{Denial, Verdict, no_set_id};
 use crate::server::Server;
 use crate::tree::{self, Site, Stat};
 use crate::undo::Effect;
@@ -81,8 +82,8 @@ impl Server {
     pub fn remove(&mut self, folder: u64, name: &[u8], is_folder: bool) -> Result<()> {
         let site = self.child(folder, name)?;
         let stat = self.existing(Action::Remove, &site)?;
-        if is_folder && self.overlay.listed(stat.key).iter().any(|(_, mode)| mode.is_some()) {
-            return Err(Errno::NOTEMPTY);
+        if is_folder && stat.is(Kind::Folder) {
+            self.check_empty(&site, &stat)?;
         }
         let verdict = self.may_remove(&site, &stat);
         let verdict = verdict.and_then(|()| self.keep(&site.path, Some(&stat), Effect::Replace));
@@ -91,6 +92,26 @@ impl Server {
         fs::unlinkat(at, name, if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() })?;
         self.removed(&site, &stat, &(folder, name.into()));
         Ok(())
+    }
+
+    /// Git tries to remove directories in case they are empty, which is no matter for the record. One
+    /// that only looks empty to the guest needs an explanation.
+    fn check_empty(&mut self, site: &Site, stat: &Stat) -> Result<()> {
+        let mut hidden = None;
+        let visit = |place: &Place, path: &[u8], stat: &Stat| {
+            let place = self.terms.guard.enter(place, tree::split(path).1);
+            let denial = self.may_see_at(path, &place, Some(stat)).err().ok_or(())?;
+            hidden.get_or_insert((path.to_vec(), denial));
+            Ok(place)
+        };
+        let is_full: std::result::Result<_, ()> =
+            self.tree.walk(&site.path, site.place.clone(), visit);
+        if is_full.is_err() || self.overlay.listed(stat.key).iter().any(|(_, mode)| mode.is_some())
+        {
+            return Err(Errno::NOTEMPTY);
+        }
+        let Some((path, denial)) = hidden else { return Ok(()) };
+        Err(self.deny(Action::Remove, &path, Denial { errno: Errno::NOTEMPTY, ..denial }))
     }
 
     /// What is at a site, if the guest may know.
@@ -110,9 +131,7 @@ impl Server {
         if site.stat.is_some() && self.is_visible(site) {
             return Err(Errno::EXIST);
         }
-        let limit = self.terms.limits.files;
-        let count = within(self.changes.files_made() < limit, Errno::DQUOT, "files", limit.into());
-        let verdict = self.may_create(site, kind).and(verdict).and(count);
+        let verdict = self.may_create(site, kind).and(verdict).and(self.may_make_more());
         let verdict = verdict.and_then(|()| self.keep(&site.path, None, Effect::Replace));
         self.decide(Action::Create { kind, target }, &site.path, verdict)
     }
@@ -148,6 +167,8 @@ impl Server {
         self.changes.made(path);
         if stat.is(Kind::Folder) {
             self.own_directories.insert(stat.identity());
+        } else if path.ends_with(b"/index.lock") {
+            self.index_lock = Some(path.into());
         }
     }
 

@@ -79,6 +79,11 @@ impl Server {
         stat.map_or(Ok(()), |stat| self.spares_secret(path, stat))
     }
 
+    pub fn may_make_more(&self) -> Verdict {
+        let limit = self.terms.limits.files;
+        within(self.changes.files_made() < limit, Errno::DQUOT, "files", limit.into())
+    }
+
     /// Whether this many more bytes may be written.
     pub fn may_write_more(&self, bytes: u64) -> Verdict {
         let limit = self.terms.limits.bytes_written;

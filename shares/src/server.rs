@@ -46,6 +46,8 @@ pub struct Server {
     pub host_root: String,
     /// Whether it takes a copy out of the guest, and serves no share.
     pub is_copy: bool,
+    /// The `index.lock` that the guest made last.
+    pub index_lock: Option<Vec<u8>>,
     /// The directories that the guest has made.
     pub own_directories: HashSet<Identity>,
     /// Whom files belong to in the guest, unless they are in `owners`.
@@ -78,6 +80,7 @@ impl Server {
             overlay: Overlay::default(),
             undo: journal.map(Undo::new),
             is_copy: false,
+            index_lock: None,
             own_directories: HashSet::new(),
             owner: Owner { uid: 0, gid: 0 },
             owners: HashMap::new(),

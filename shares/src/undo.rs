@@ -17,6 +17,9 @@ use crate::rules::{Denial, Verdict, refuse};
 use crate::server::Server;
 use crate::tree::{Identity, Stat, absent, split};
 
+/// How often a file is kept again for the host's writes among the guest's.
+const TURN_LIMIT: u64 = 3;
+
 /// What a request does to what is at a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Effect {
@@ -50,6 +53,8 @@ struct Touched {
     left: Stamp,
     /// The entries whose old content is still in it.
     origins: Vec<u64>,
+    /// How often the host has written to it between the guest's writes.
+    turns: u64,
     /// Once that has been kept, where, and how the file looked.
     kept: Option<(Old, Stamp)>,
 }
@@ -85,7 +90,8 @@ impl Undo {
     fn leave(&mut self, stat: &Stat, offset: u64, left: Stamp) -> Verdict {
         let file = self.files.entry(stat.identity()).or_default();
         let is_other_name = |own: &u64| {
-            let entry = self.entries.get(own).filter(|entry| entry.left.inode == left.inode);
+            let entry =
+                self.entries.get(own).filter(|entry| entry.left.identity() == left.identity());
             *own != offset
                 && entry.is_some_and(|entry| self.by_path.get(&entry.path[..]) == Some(own))
         };
@@ -146,11 +152,14 @@ impl Server {
 
     /// Comes before a further write through a handle. False if the file needs [`Self::keep`].
     ///
-    /// A log or a database that both sides write to is not kept again at each turn.
-    pub fn keep_writing(&mut self, stat: &Stat) -> Result<bool, Denial> {
+    /// A log or a database that both sides write to is kept again only for the first few turns, and
+    /// before it `is_cut` short.
+    pub fn keep_writing(&mut self, stat: &Stat, is_cut: bool) -> Result<bool, Denial> {
         let Some(undo) = &mut self.undo else { return Ok(true) };
         let has_it = |offset: &&u64| {
-            undo.entries.get(offset).is_some_and(|own| own.left.inode == stat.key.inode)
+            undo.entries
+                .get(offset)
+                .is_some_and(|own| own.left.identity() == stat.stamp().identity())
         };
         let file = undo.files.get(&stat.identity()).filter(|own| own.origins.is_empty());
         let Some((file, &entry)) = file.and_then(|own| Some((own, own.names.iter().find(has_it)?)))
@@ -158,6 +167,10 @@ impl Server {
             return Ok(false);
         };
         let is_mixed = !file.left.matches(&stat.stamp());
+        if is_mixed && (is_cut || file.turns < TURN_LIMIT) {
+            undo.files.entry(stat.identity()).and_modify(|own| own.turns += 1);
+            return Ok(false);
+        }
         undo.entries.entry(entry).and_modify(|own| own.is_mixed |= is_mixed);
         let pending = Pending { entry, effect: Effect::Content, was: Some(*stat), link: None };
         undo.begin(pending).map(|()| true)
@@ -284,15 +297,23 @@ impl Server {
         let is_index =
             name == b"index" && !directory.is_empty() && self.is_git_directory(directory);
         let bytes = is_index.then(|| self.tree.read(path, index::SIZE_LIMIT).ok()).flatten();
-        let index = bytes.and_then(|bytes| Index::parse(&bytes));
+        let index = bytes.and_then(Index::parse);
         Stamp { fingerprint: index.map_or(0, |own| own.fingerprint()), ..stat.stamp() }
     }
 }
 
 impl Stat {
     pub fn stamp(&self) -> Stamp {
-        let modified = journal::nanoseconds(self.modified.0, self.modified.1.into());
-        Stamp { mode: self.mode, inode: self.key.inode, size: self.size, modified, fingerprint: 0 }
+        let [born, modified] =
+            [self.born, self.modified].map(|own| journal::nanoseconds(own.0, own.1.into()));
+        Stamp {
+            mode: self.mode,
+            inode: self.key.inode,
+            born,
+            size: self.size,
+            modified,
+            fingerprint: 0,
+        }
     }
 }
 

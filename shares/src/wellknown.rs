@@ -34,9 +34,10 @@ const LOCAL: [&str; 2] = [".husky/_/*", ".claude/settings.local.json"];
 
 /// Each with what it must hold to be a secret, if its name does not settle that.
 #[rustfmt::skip]
-const SECRETS: [(&[&str], &[&str]); 4] = [
+const SECRETS: [(&[&str], &[&str]); 5] = [
     (&[], &[
-        "*.env", ".env.*", ".envrc", ".dev.vars", ".netrc", ".git-credentials", ".pypirc", ".pgpass",
+        "*.env", ".env.*", ".env-*", ".env_*", ".env~", "#.env#", ".envrc", ".envrc.local", ".envrc~",
+        ".dev.vars", ".netrc", ".git-credentials", ".pypirc", ".pgpass",
         ".vault-token", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.p12", "*.pfx", "*.jks",
         "master.key", "*.tfstate", "*.tfstate.backup", "*.tfvars", "kubeconfig", "credentials.json",
         ".credentials.json", "client_secret*.json", "secrets.toml", ".aws/credentials", ".kube/config",
@@ -45,6 +46,7 @@ const SECRETS: [(&[&str], &[&str]); 4] = [
     ]),
     (&["PRIVATE KEY"], &["*.pem", "*.key", ".ssh/*", "service-account*.json", "service_account*.json"]),
     (&["_auth", "_password"], &[".npmrc"]),
+    (&["_KEY\"", "TOKEN\"", "SECRET\"", "PASSWORD\"", "\"Authorization\""], &[".claude/settings.local.json", ".mcp.json", "mcp.json"]),
     (&["npmAuth"], &[".yarnrc.yml"]),
 ];
 

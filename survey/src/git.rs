@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use casemate_images::spellings;
 use casemate_policy::share::Share;
 use casemate_shares::config::{self, Name, Settings};
-use casemate_shares::{Program, is_repository};
+use casemate_shares::{COPY_LIMIT, Program, is_repository};
 
 use crate::{Surveyor, key, read};
 
@@ -132,6 +132,7 @@ impl Surveyor<'_> {
             self.follow_settings(&settings, &base);
             self.follow_hooks(&common.join("hooks"), &base);
         }
+        self.find_reflogs(&own.join("logs"));
         for linked in directories(&common.join("worktrees")) {
             let tree =
                 pointer(&linked.join("gitdir"), "").and_then(|own| Some(own.parent()?.into()));
@@ -142,6 +143,23 @@ impl Surveyor<'_> {
             match is_repository(&directory) {
                 true => self.read_repository(directory, None),
                 false => pending.extend(directories(&directory)),
+            }
+        }
+    }
+
+    /// `git pull URL` writes the URL there, with its password.
+    fn find_reflogs(&mut self, logs: &Path) {
+        let mut pending =
+            Vec::from_iter(logs.starts_with(&self.share.host).then(|| logs.to_owned()));
+        while let Some(path) = pending.pop() {
+            let entries = fs::read_dir(&path).into_iter().flatten().flatten();
+            let entries = entries.filter(|own| own.file_type().is_ok_and(|own| !own.is_symlink()));
+            pending.extend(entries.map(|own| own.path()));
+            let rest = path.strip_prefix(&self.share.host).unwrap_or(&path).as_os_str().as_bytes();
+            if read(&path, COPY_LIMIT).is_some_and(|text| config::anonymous(&text) != text)
+                && !self.share.reveal.iter().any(|glob| glob.covers(rest))
+            {
+                self.findings.survey.reflogs.insert(key(&path));
             }
         }
     }

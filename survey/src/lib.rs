@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod git;
+mod python;
 mod scripts;
 mod secrets;
 
@@ -51,7 +52,7 @@ pub struct User {
     pub home: Option<PathBuf>,
     /// Git's system and global configuration.
     pub git_configuration: Vec<PathBuf>,
-    /// A directory in which to remember the secret files that a guest could have claimed for git.
+    /// A directory in which to remember which secret files git tracked before a guest could say so.
     pub marks: PathBuf,
 }
 

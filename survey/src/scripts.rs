@@ -38,10 +38,18 @@ impl Surveyor<'_> {
         } else {
             extension.is_empty() || extension == "sh"
         };
-        let commands = match extension == "json" && !script.ends_with("tasks.json") {
-            true => serde_json::from_str(text).map(|own| commands(&own)).unwrap_or_default(),
-            false if is_shell && !text.contains('\0') => text.into(),
-            false => return,
+        let commands = match extension.to_str().unwrap_or_default() {
+            "json" | "jsonc" | "code-workspace" => {
+                // Of an editor's tasks, only those with `runOptions` start unasked.
+                let is_tasks = script.ends_with("tasks.json") || extension == "code-workspace";
+                let value = jsonc_parser::parse_to_serde_value(text, &Default::default());
+                value.map(|own| commands(&own, is_tasks)).unwrap_or_default()
+            }
+            "yaml" | "yml" | "toml" => {
+                text.lines().filter_map(setting).map(|own| format!("{own}\n")).collect()
+            }
+            _ if is_shell && !text.contains('\0') => text.into(),
+            _ => return,
         };
         let real = script.canonicalize().unwrap_or(script.into());
         let bases = [Some(base), script.parent(), real.parent()];
@@ -50,7 +58,26 @@ impl Surveyor<'_> {
 
     /// A relative path may start in any of `bases`, of which the first is where the commands run.
     pub(crate) fn follow_commands(&mut self, text: &str, bases: &[&Path], runner: &str) {
-        for command in split(text) {
+        let commands = split(text);
+        let values = commands.iter().flatten().filter_map(|word| word.rsplit('=').next());
+        let pythons = Vec::from_iter(
+            values.filter(|own| own.starts_with('/') && is_python(own)).map(PathBuf::from),
+        );
+        for command in &commands {
+            let is_variable =
+                |word: &str| word.starts_with('$') && word.to_lowercase().contains("python");
+            if let Some(at) = command.iter().position(|own| is_python(own) || is_variable(own)) {
+                let arguments = command[at + 1..].join(" ");
+                let module =
+                    arguments.split_once("-m").and_then(|own| own.1.split_whitespace().next());
+                // A script's own directory takes the place of the working directory.
+                let is_elsewhere = command[at + 1..]
+                    .iter()
+                    .any(|own| own.ends_with(".py") && own.trim_start_matches("./").contains('/'));
+                if module.is_some() || !is_elsewhere {
+                    self.keep_modules(bases[0], &pythons, module);
+                }
+            }
             let mut is_run = true;
             for word in command.iter().filter(|own| !own.starts_with('-') && !own.contains('=')) {
                 let name = word.rsplit('/').next().unwrap_or_default();
@@ -66,12 +93,16 @@ impl Surveyor<'_> {
     /// Keeps the system's programs that a script names from being shadowed in a directory of its `PATH`.
     pub(crate) fn keep_unshadowed(&mut self, script: &Path, directory: &Path) {
         let Some(text) = read(script, SCRIPT_LIMIT) else { return };
-        let words = split(&String::from_utf8_lossy(&text)).into_iter().flatten();
+        let words = split(&String::from_utf8_lossy(&text))
+            .into_iter()
+            .filter_map(|own| own.into_iter().next());
         for word in words.chain(["sh".into()]).filter(|own| !own.contains('/')) {
-            let is_systems = ["/usr/local/bin", "/usr/bin", "/bin"]
+            let mut found = ["/usr/local/bin", "/usr/bin", "/bin"]
                 .iter()
-                .any(|own| Path::new(own).join(&word).is_file());
-            // A package's own program is for the package manager to replace.
+                .flat_map(|own| Path::new(own).join(&word).canonicalize());
+            let is_systems =
+                found.any(|own| own.is_file() && !own.iter().any(|name| name == "node_modules"));
+            // A package's own program is for the package manager to make and replace.
             if is_systems && !directory.join(&word).is_symlink() {
                 self.protect(&directory.join(word), "git");
             }
@@ -90,7 +121,9 @@ impl Surveyor<'_> {
             Some((_, rest)) => (rest.split_once('/').map_or("", |own| own.1), bases),
             None => (word, &bases[..1]),
         };
-        let is_package = |name| is_dependency_directory(name) || matches!(name, ".venv" | "venv");
+        // A script that activates a virtual environment runs nothing else of it.
+        let is_package =
+            |name| is_dependency_directory(name) || matches!(name, ".venv" | "venv") && !is_script;
         if rest.is_empty() || rest.ends_with('/') || rest.split('/').any(is_package) {
             return;
         }
@@ -150,21 +183,27 @@ fn split(text: &str) -> Vec<Vec<String>> {
     commands.map(words).collect()
 }
 
+fn is_python(word: &str) -> bool {
+    word.rsplit('/').next().is_some_and(|name| {
+        name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "python"
+    })
+}
+
+/// The command in a line of a hook manager's settings.
+fn setting(line: &str) -> Option<&str> {
+    let (key, value) = line.split_once([':', '='])?;
+    matches!(key.trim_matches([' ', '-', '\t']), "entry" | "run" | "command" | "enter")
+        .then_some(value)
+}
+
 /// Each `command` in a JSON file, with its `args`, as a line.
-fn commands(value: &Value) -> String {
-    let own = value.get("command").and_then(Value::as_str).map(|command| {
-        let args = value
-            .get("args")
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str);
-        Vec::from_iter([command].into_iter().chain(args)).join(" ") + "\n"
+fn commands(value: &Value, is_tasks: bool) -> String {
+    let own = value.get("command").filter(|_| !is_tasks || value.get("runOptions").is_some());
+    let own = own.and_then(Value::as_str).map(|command| {
+        let args = value.get("args").and_then(Value::as_array).into_iter().flatten();
+        Vec::from_iter([command].into_iter().chain(args.filter_map(Value::as_str))).join(" ") + "\n"
     });
-    let inner = value
-        .as_object()
-        .into_iter()
-        .flat_map(|own| own.values())
-        .chain(value.as_array().into_iter().flatten());
-    own.into_iter().chain(inner.map(commands)).collect()
+    let inner = value.as_object().into_iter().flat_map(|own| own.values());
+    let inner = inner.chain(value.as_array().into_iter().flatten());
+    own.into_iter().chain(inner.map(|own| commands(own, is_tasks))).collect()
 }

@@ -1,6 +1,9 @@
 //! Tells which of the files that look like secrets git tracks, and hides the rest.
+//!
+//! A guest can put any name in the index, for the next guest to profit by. So each writable share leaves a
+//! mark, which lists those that were tracked. Any other counts only once the index has its content.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -17,57 +20,53 @@ const FENCE_LIMIT: usize = 1000;
 
 impl Surveyor<'_> {
     pub(crate) fn hide(&mut self, files: Vec<PathBuf>) {
-        let mut indexes = HashMap::new();
+        let (top, mut indexes, mut tracked) = (&self.share.host, HashMap::new(), BTreeSet::new());
         for file in files {
-            let rest = Path::new("/").join(file.strip_prefix(&self.share.host).unwrap_or(&file));
+            let rest = Path::new("/").join(file.strip_prefix(top).unwrap_or(&file));
             let shown = text(rest.as_os_str().as_bytes());
             // For a link, it is the file behind it that holds the secret.
-            let Some(real) = file.canonicalize().ok().filter(|own| own.is_file()) else { continue };
-            if self.share.reveal.iter().any(|glob| glob.covers(rest.as_os_str().as_bytes()))
-                || !real.starts_with(&self.share.host)
-            {
-                continue;
-            }
+            let real = file.canonicalize().ok().filter(|own| own.is_file() && own.starts_with(top));
+            let Some(real) = real else { continue };
             if self.is_tracked(&real, &mut indexes) {
+                tracked.insert(digest(&real) + "\n");
                 self.findings.survey.tracked.insert(shown);
-                continue;
+            } else if !self.share.reveal.iter().any(|glob| glob.covers(rest.as_os_str().as_bytes()))
+            {
+                if self.findings.fences.len() < FENCE_LIMIT || real != file {
+                    self.findings
+                        .fences
+                        .push(Fence::hide(&real, secret_refusal(ANNOUNCED_SECRET, &shown)));
+                }
+                self.findings.hidden.push(rest.strip_prefix("/").unwrap_or(&rest).into());
             }
-            if self.share.access == Access::ReadWrite {
-                // Without the mark it is still hidden now.
-                let _ = fs::create_dir_all(&self.user.marks)
-                    .and_then(|()| fs::write(self.mark(&real), ""));
-            }
-            if self.findings.fences.len() < FENCE_LIMIT || real != file {
-                self.findings
-                    .fences
-                    .push(Fence::hide(&real, secret_refusal(ANNOUNCED_SECRET, &shown)));
-            }
-            self.findings.hidden.push(rest.strip_prefix("/").unwrap_or(&rest).into());
         }
         self.findings.hidden.sort();
+        if self.share.access == Access::ReadWrite && !top.is_file() {
+            // If the state directory cannot be written, the run's record is the next thing to fail.
+            let (marks, list) = (&self.user.marks, String::from_iter(tracked));
+            let _ =
+                fs::create_dir_all(marks).and_then(|()| fs::write(marks.join(digest(top)), list));
+        }
     }
 
-    /// A guest can put any name in the index, for the next guest to profit by. So a file that was hidden
-    /// from one counts as tracked only once the index has its content, which no guest knew.
     fn is_tracked(&self, file: &Path, indexes: &mut HashMap<PathBuf, Option<Index>>) -> bool {
         let Some((top, own)) =
             file.ancestors().skip(1).find_map(|top| Some((top, own_directory(top)?)))
         else {
             return false;
         };
-        let index = indexes.entry(own).or_insert_with_key(|own| {
-            let bytes = read(&own.join("index"), INDEX_LIMIT)?;
-            std::panic::catch_unwind(|| Index::parse(&bytes)).ok()?
-        });
-        let path = file.strip_prefix(top).unwrap_or(file).as_os_str().as_bytes();
-        let Some(index) = index.as_ref().filter(|own| own.tracks(path)) else { return false };
-        let mark = self.mark(file);
-        !mark.exists()
-            || read(file, INDEX_LIMIT).is_some_and(|own| index.holds(path, &own))
-                && fs::remove_file(mark).is_ok()
+        let index = indexes
+            .entry(own)
+            .or_insert_with_key(|own| Index::parse(read(&own.join("index"), INDEX_LIMIT)?));
+        let (path, content) = (file.strip_prefix(top).unwrap_or(file), read(file, INDEX_LIMIT));
+        let holds =
+            index.as_ref().and_then(|own| own.holds(path.as_os_str().as_bytes(), &content?));
+        let mut marks =
+            file.ancestors().flat_map(|own| fs::read_to_string(self.user.marks.join(digest(own))));
+        holds.is_some_and(|is_same| is_same || marks.all(|list| list.contains(&digest(file))))
     }
+}
 
-    fn mark(&self, file: &Path) -> PathBuf {
-        self.user.marks.join(hex::encode(Sha256::digest(file.as_os_str().as_bytes())))
-    }
+fn digest(path: &Path) -> String {
+    hex::encode(Sha256::digest(path.as_os_str().as_bytes()))
 }

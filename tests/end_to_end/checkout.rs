@@ -73,11 +73,37 @@ fn everyday_git_works_and_an_undo_leaves_no_trace_of_it() {
 }
 
 #[test]
+fn git_goes_past_protected_files_and_takes_a_submodule_with_no_refusal() {
+    let user = with_repository("mkdir .husky; echo true >.husky/pre-commit; git add .; git commit -qm hook
+        git checkout -qb other; echo false >.husky/pre-commit; echo >.mcp.json; git add .; git commit -qm other
+        git checkout -q main; git init -q ../sub; git -C ../sub commit -qm s --allow-empty; mv ../sub .git/up; echo >>a; git add a");
+    let script = "echo x >>a; git reset -q --hard; git checkout -q other; git status -s; git checkout -q main
+        git merge -q --no-edit other; git status -s; echo y >>a; git stash -q; git cherry-pick -x other 2>/dev/null >&2 || git cherry-pick --abort
+        git -c protocol.file.allow=always submodule add -q /src/.git/up vendor/hooks; git -C vendor/hooks log --format=%s";
+    let run = start(&user, "r:/src", script).finish();
+    assert!(
+        run.text(0) == "s\n"
+            && !run.stderr.contains("refused")
+            && !run.stderr.contains("hooks/.git"),
+        "{}",
+        run.stderr
+    );
+    assert_eq!(
+        host(
+            &user,
+            "cat .husky/pre-commit; test ! -e .mcp.json; git -C vendor/hooks log --format=%s"
+        ),
+        "true\ns\n"
+    );
+}
+
+#[test]
 fn a_linked_work_tree_brings_its_repository_unless_that_disowns_it() {
     let user = with_repository("");
     host(&user, "git worktree add -q ../tree -b topic; mkdir ../fake; cp ../tree/.git ../fake");
-    let script = "echo two >>a; git commit -qam b; git worktree prune; git status -sb";
-    assert_eq!(start(&user, "tree:/src", script).finish().text(0), "## topic\n");
+    let script = "echo two >>a; git commit -qam b; git worktree prune; echo >a; git stash -q; git status -sb";
+    let run = start(&user, "tree:/src", script).finish();
+    assert!(run.text(0) == "## topic\n" && !run.stderr.contains("refused"), "{}", run.stderr);
     assert_eq!(host(&user, "git log --format=%s topic"), "b\na\n");
     undo(&user, &[]).text(0);
     assert_eq!(host(&user, "git fsck; git log --format=%s topic; git -C ../tree status -s"), "a\n");

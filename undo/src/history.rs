@@ -8,10 +8,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use casemate_shares::journal::{self, Entry, Old, nanoseconds};
+use casemate_shares::journal::{self, Entry, Old};
 use casemate_shares::{INDEX_LIMIT, Index};
 
-use crate::place::{Place, beneath, look, stamp};
+use crate::place::{Place, beneath, look, stamp, time};
 use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 
 /// How long, in nanoseconds, a change that was under way when its server died may have gone on.
@@ -22,8 +22,8 @@ pub struct History {
     pub(crate) stores: Vec<Store>,
     /// The steps of each path, the oldest first.
     pub(crate) paths: BTreeMap<PathBuf, Vec<Step>>,
-    /// By store and inode, each path and step at which the guest left a regular file.
-    files: HashMap<(usize, u64), Vec<(PathBuf, usize)>>,
+    /// By store and identity, each path and step at which the guest left a regular file.
+    files: HashMap<(usize, (u64, i64)), Vec<(PathBuf, usize)>>,
 }
 
 /// What was kept of one share, or of one copy.
@@ -68,14 +68,14 @@ impl History {
             steps.sort_by_key(|step| step.entry.first);
             if let Some(Step { entry, .. }) = steps.last_mut().filter(|step| step.entry.is_busy) {
                 let found = look(path).ok().flatten();
-                let changed =
-                    found.map(|own| nanoseconds(own.st_ctime, own.st_ctime_nsec.cast_signed()));
-                if changed.is_none_or(|time| time <= entry.last.saturating_add(LAST_CHANGE)) {
+                let changed = found.map(|own| time(own.stx_ctime));
+                if changed.is_none_or(|own| own <= entry.last.saturating_add(LAST_CHANGE)) {
                     entry.left = found.as_ref().map(stamp).unwrap_or_default();
                 }
             }
             for (at, step) in steps.iter().enumerate().filter(|(_, own)| own.entry.left.is_file()) {
-                let names = history.files.entry((step.store, step.entry.left.inode)).or_default();
+                let names =
+                    history.files.entry((step.store, step.entry.left.identity())).or_default();
                 names.push((path.clone(), at));
             }
         }
@@ -130,7 +130,14 @@ impl History {
                 Old::Live => {}
             }
             let names =
-                self.files.get(&(step.store, step.entry.before.inode)).into_iter().flatten();
+                self.files.get(&(step.store, step.entry.before.identity())).into_iter().flatten();
+            // Where files have no time of birth, an earlier one may have had the same number.
+            let since = if step.entry.before.born == 0 {
+                step.entry.first.saturating_sub(LAST_CHANGE)
+            } else {
+                0
+            };
+            let names = names.filter(|(own, at)| self.paths[own][*at].entry.last >= since);
             let Some((holder, at)) = names.max_by_key(|(own, at)| (own == path, *at)) else {
                 break;
             };
@@ -152,7 +159,7 @@ impl History {
         let (left, mut now) =
             (step.entry.left, look(path)?.as_ref().map(stamp).unwrap_or_default());
         if left.fingerprint != 0 && now.is_file() && !left.matches(&now) {
-            let index = Index::parse(&Place::of(path)?.read(INDEX_LIMIT as u64)?);
+            let index = Index::parse(Place::of(path)?.read(INDEX_LIMIT as u64)?);
             now.fingerprint = index.map_or(0, |own| own.fingerprint());
         }
         Ok(!left.matches(&now))

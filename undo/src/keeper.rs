@@ -14,10 +14,10 @@ use std::path::{Path, PathBuf};
 use casemate_protocol::{frame, handoff};
 use casemate_shares::journal::{HEADER, Stamp};
 use casemate_shares::keeper::{Answer, Ask};
-use rustix::fs::{Mode, OFlags, Stat};
+use rustix::fs::{Mode, OFlags, Statx as Stat};
 use rustix::io::Errno;
 
-use crate::place::{Place, beneath, errno, look, stamp};
+use crate::place::{Place, beneath, errno, is_same_file, look, stamp, stat};
 use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 
 /// What a kept file is taken to cost on disk, apart from its content.
@@ -137,18 +137,19 @@ impl Keeper {
     fn reopen(&mut self, write: bool) -> io::Result<Option<File>> {
         let ((first, is_writable), place) =
             (self.single.ok_or(Errno::INVAL)?, Place::of(&self.host)?);
-        let (found, identity) = (place.stat()?, |stat: &Stat| (stat.st_dev, stat.st_ino));
-        if identity(&found) == identity(&first) {
+        let found = place.stat()?;
+        if is_same_file(&found, &first) && stamp(&found).born == stamp(&first).born {
             return Ok(None);
         }
         // Root must give the server no more than the file's owner has, and no other owner's file.
         let needed = if write { 0o600 } else { 0o400 };
-        let is_fit = stamp(&found).is_file() && found.st_uid == first.st_uid && found.st_nlink == 1;
-        if !is_fit || found.st_mode & needed != needed || write && !is_writable {
+        let is_fit =
+            stamp(&found).is_file() && found.stx_uid == first.stx_uid && found.stx_nlink == 1;
+        if !is_fit || found.stx_mode & needed != needed || write && !is_writable {
             return Err(Errno::ACCESS.into());
         }
         let mut file = place.open(if write { OFlags::RDWR } else { OFlags::RDONLY })?;
-        if identity(&rustix::fs::fstat(&file)?) != identity(&found) {
+        if !is_same_file(&stat(&file, "".as_ref())?, &found) {
             return Err(Errno::STALE.into());
         }
         if is_writable {

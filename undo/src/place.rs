@@ -7,9 +7,10 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use casemate_jailer::RangeLock;
 use casemate_shares::journal::{Stamp, nanoseconds};
-use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Stat};
-use rustix::fs::{Timespec, Timestamps, Uid, XattrFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Statx as Stat};
+use rustix::fs::{StatxFlags, StatxTimestamp, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
@@ -39,11 +40,30 @@ pub fn errno(error: &io::Error) -> Errno {
 }
 
 pub fn stamp(stat: &Stat) -> Stamp {
-    let (size, modified) = (
-        stat.st_size.cast_unsigned(),
-        nanoseconds(stat.st_mtime, stat.st_mtime_nsec.cast_signed()),
-    );
-    Stamp { mode: stat.st_mode, inode: stat.st_ino, size, modified, fingerprint: 0 }
+    let (born, modified) = (time(stat.stx_btime), time(stat.stx_mtime));
+    Stamp {
+        mode: stat.stx_mode.into(),
+        inode: stat.stx_ino,
+        born,
+        size: stat.stx_size,
+        modified,
+        fingerprint: 0,
+    }
+}
+
+/// In nanoseconds since 1970.
+pub fn time(time: StatxTimestamp) -> i64 {
+    nanoseconds(time.tv_sec, time.tv_nsec.into())
+}
+
+pub fn is_same_file(a: &Stat, b: &Stat) -> bool {
+    (a.stx_dev_major, a.stx_dev_minor, a.stx_ino) == (b.stx_dev_major, b.stx_dev_minor, b.stx_ino)
+}
+
+/// Of a name in a directory, or with no name, of the descriptor itself.
+pub fn stat(at: impl AsFd, name: &OsStr) -> io::Result<Stat> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+    Ok(fs::statx(at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?)
 }
 
 impl Place {
@@ -66,7 +86,7 @@ impl Place {
     }
 
     pub fn stat(&self) -> io::Result<Stat> {
-        Ok(fs::statat(&self.directory, &self.name, AtFlags::SYMLINK_NOFOLLOW)?)
+        stat(&self.directory, &self.name)
     }
 
     pub fn open(&self, flags: OFlags) -> io::Result<File> {
@@ -76,7 +96,7 @@ impl Place {
 
     /// A file's bytes or a link's text. Anything else has none.
     pub fn content(&self) -> io::Result<Box<dyn Read>> {
-        Ok(match FileType::from_raw_mode(self.stat()?.st_mode) {
+        Ok(match FileType::from_raw_mode(self.stat()?.stx_mode.into()) {
             FileType::RegularFile => Box::new(self.open(OFlags::RDONLY)?),
             FileType::Symlink => Box::new(io::Cursor::new(self.target()?)),
             _ => Box::new(io::empty()),
@@ -118,18 +138,21 @@ impl Place {
         let stat = self.stat()?;
         let (at, name) = (&to.directory, &to.name);
         let copy = || {
-            match FileType::from_raw_mode(stat.st_mode) {
+            match FileType::from_raw_mode(stat.stx_mode.into()) {
                 FileType::RegularFile => {
                     let mut new = to.open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
                     // A file that the host keeps adding to must not keep us here.
-                    io::copy(
-                        &mut self.open(OFlags::RDONLY)?.take(stat.st_size.cast_unsigned()),
-                        &mut new,
-                    )?;
+                    io::copy(&mut self.open(OFlags::RDONLY)?.take(stat.stx_size), &mut new)?;
                 }
                 FileType::Directory => fs::mkdirat(at, name, Mode::RWXU)?,
                 FileType::Symlink => fs::symlinkat(self.target()?, at, name)?,
-                other => fs::mknodat(at, name, other, Mode::RUSR | Mode::WUSR, stat.st_rdev)?,
+                other => fs::mknodat(
+                    at,
+                    name,
+                    other,
+                    Mode::RUSR | Mode::WUSR,
+                    fs::makedev(stat.stx_rdev_major, stat.stx_rdev_minor),
+                )?,
             }
             to.take_attributes(self)
         };
@@ -139,7 +162,7 @@ impl Place {
     /// Takes another's owner, as far as this user may, and its extended attributes, mode and time.
     pub fn take_attributes(&self, from: &Self) -> io::Result<()> {
         let stat = from.stat()?;
-        let (uid, gid) = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
+        let (uid, gid) = (Uid::from_raw(stat.stx_uid), Gid::from_raw(stat.stx_gid));
         let flags = AtFlags::SYMLINK_NOFOLLOW;
         let is_owners =
             fs::chownat(&self.directory, &self.name, Some(uid), Some(gid), flags).is_ok();
@@ -181,6 +204,13 @@ impl Place {
             return Ok(());
         }
         Ok(fs::chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), Mode::from_raw_mode(mode))?)
+    }
+
+    /// Whether some process has a lock on part of the file, as one that uses a database has.
+    pub fn is_locked(&self) -> bool {
+        let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: 0 };
+        self.open(OFlags::RDONLY)
+            .is_ok_and(|file| matches!(whole.conflict(file.as_fd()), Ok(Some(_))))
     }
 
     pub fn rename(&self, to: &Self) -> io::Result<()> {

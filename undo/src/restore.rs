@@ -10,14 +10,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use casemate_shares::is_repository;
-use casemate_shares::journal::{Old, Stamp, nanoseconds};
+use casemate_shares::journal::{Old, Stamp};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use crate::JOURNAL;
 use crate::diff::same_content;
-use crate::history::{History, Source, since_hosts_edit};
-use crate::place::{Place, errno, look, stamp};
+use crate::history::{History, Source, Step, since_hosts_edit};
+use crate::place::{Place, errno, is_same_file, look, stamp, time};
 
 /// The name of a file on its way into its place.
 const DRAFT: &str = ".casemate-undo";
@@ -27,7 +27,7 @@ const MOVED: u64 = 1 << 40;
 /// What came of an undo.
 #[derive(Default)]
 pub struct Outcome {
-    /// What the host has changed since. If there is any, nothing was done.
+    /// What the host has changed since, or has locked. If there is any, nothing was done.
     pub conflicts: Vec<PathBuf>,
     /// What was put back.
     pub restored: Vec<PathBuf>,
@@ -89,12 +89,17 @@ impl History {
             let from = if force { 0 } else { since_hosts_edit(steps) };
             let (first, last) = (&steps[from], &steps[steps.len() - 1]);
             let (source, before) = (self.source(path, first), first.entry.before);
-            if let Some(repository) =
-                repository_of_object(path).filter(|_| source == Source::Absent)
-                && *repositories
-                    .entry(repository)
-                    .or_insert_with(|| self.has_moved_on(repository, force, &is_chosen))
-            {
+            // A submodule's commits may be needed by the repository around it.
+            let around =
+                repository_of_object(path).into_iter().flat_map(Path::ancestors).enumerate();
+            let mut around =
+                around.filter(|(at, own)| *at == 0 || own.ends_with(".git")).map(|own| own.1);
+            let has_moved_on = |own| {
+                *repositories
+                    .entry(own)
+                    .or_insert_with(|| self.has_moved_on(own, force, &is_chosen))
+            };
+            if source == Source::Absent && around.any(has_moved_on) {
                 continue;
             }
             let is_edited = self
@@ -102,7 +107,7 @@ impl History {
                 .with_context(|| format!("cannot read {}", path.display()))?;
             let is_untouched = match &source {
                 Source::Live(holder) => holder == path,
-                Source::Lost => before.inode == last.entry.left.inode,
+                Source::Lost => before.identity() == last.entry.left.identity(),
                 Source::Kept(_) => before.is_directory(),
                 Source::Absent => false,
             };
@@ -115,12 +120,27 @@ impl History {
                 Source::Live(_) | Source::Lost => false,
             };
             let is_mixed = steps[from..].iter().any(|step| step.entry.is_mixed);
-            if !force && !is_back && (is_edited || is_mixed || source == Source::Lost) {
+            let is_hosts =
+                is_edited || is_mixed || source == Source::Lost || self.has_hosts_journal(path);
+            if !is_back && (!force && is_hosts || is_in_use(path)) {
                 outcome.conflicts.push(path.clone());
             }
             plan.insert(path.clone(), from);
         }
         Ok(plan)
+    }
+
+    /// Whether the host's latest commits to an SQLite database are in a file beside it.
+    fn has_hosts_journal(&self, database: &Path) -> bool {
+        ["-wal", "-journal"].iter().any(|ending| {
+            let mut path = database.as_os_str().to_owned();
+            path.push(ending);
+            let (path, last) =
+                (Path::new(&path), self.paths.get(Path::new(&path)).and_then(|own| own.last()));
+            look(path)
+                .is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file() && own.stx_size > 0))
+                && last.is_none_or(|step| self.is_edited(path, step).unwrap_or(true))
+        })
     }
 
     /// Whether a repository's refs will be other than they were before the run. They may then need the
@@ -133,12 +153,17 @@ impl History {
     ) -> bool {
         let changed =
             || self.beneath(repository).filter(|(path, _)| repository_of_object(path).is_none());
-        if changed().any(|(path, steps)| !is_chosen(path) || !force && since_hosts_edit(steps) > 0)
-        {
-            return true;
-        }
         let start =
             self.beneath(repository).map(|(_, steps)| steps[0].entry.first).min().unwrap_or(0);
+        let is_hosts = |path: &Path, steps: &[Step]| {
+            let before = steps[0].entry.before;
+            !is_chosen(path)
+                || !force && since_hosts_edit(steps) > 0
+                || before.is_file() && before.modified > start
+        };
+        if changed().any(|(path, steps)| is_hosts(path, steps)) {
+            return true;
+        }
         let mut pending = Vec::from(
             ["HEAD", "index", "packed-refs", "refs", "logs", "worktrees"]
                 .map(|own| repository.join(own)),
@@ -149,9 +174,7 @@ impl History {
                 pending.extend(
                     fs::read_dir(&path).into_iter().flatten().flatten().map(|own| own.path()),
                 );
-            } else if nanoseconds(found.st_ctime, found.st_ctime_nsec.cast_signed()) > start
-                && !self.paths.contains_key(&path)
-            {
+            } else if time(found.stx_ctime) > start && !self.paths.contains_key(&path) {
                 return true;
             }
         }
@@ -320,12 +343,13 @@ fn put_back(
     }
     match found {
         // The change that it was kept for never came.
-        Some(found)
-            if old
-                .stat()
-                .is_ok_and(|own| (own.st_dev, own.st_ino) == (found.st_dev, found.st_ino)) => {}
+        Some(found) if old.stat().is_ok_and(|own| is_same_file(&own, &found)) => {}
         // Its other names have changed with it, and so go back with it.
-        Some(found) if found.st_ino == before.inode && found.st_nlink > 1 && before.is_file() => {
+        Some(found)
+            if stamp(&found).identity() == before.identity()
+                && found.stx_nlink > 1
+                && before.is_file() =>
+        {
             place.chmod(0o600)?;
             io::copy(
                 &mut old.open(OFlags::RDONLY)?,
@@ -344,11 +368,20 @@ fn put_back(
 
 /// The journal is a jail's word, so a file has its type, and any set-id bit, only from the file itself.
 fn vouched(file: &Place, before: &Stamp) -> io::Result<Stamp> {
-    Ok(Stamp { mode: file.stat()?.st_mode & !0o777 | before.mode & 0o777, ..*before })
+    Ok(Stamp { mode: u32::from(file.stat()?.stx_mode) & !0o777 | before.mode & 0o777, ..*before })
 }
 
-/// The repository in whose `objects` a path lies.
+fn is_in_use(path: &Path) -> bool {
+    look(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file()))
+        && Place::of(path).is_ok_and(|place| place.is_locked())
+}
+
+/// The repository in whose `objects` a path lies, or in those of its Git LFS or git-annex.
 fn repository_of_object(path: &Path) -> Option<&Path> {
-    let objects = path.ancestors().skip(1).filter(|own| own.ends_with("objects"));
-    objects.filter_map(Path::parent).find(|own| own.ends_with(".git") || is_repository(own))
+    let above =
+        path.ancestors().skip(1).filter(|own| own.ends_with("objects")).filter_map(Path::parent);
+    let mut above = above.filter_map(|own| {
+        if own.ends_with("lfs") || own.ends_with("annex") { own.parent() } else { Some(own) }
+    });
+    above.find(|own| own.ends_with(".git") || is_repository(own))
 }

@@ -34,6 +34,7 @@ const ANY_ENGINE: &[&str] = &[
     "checkout::a_diff_holds",
     "checkout::a_linked",
     "checkout::a_pattern",
+    "checkout::git_goes",
     "checkout::history",
     "checkout::one_line",
     "checkout::the_diff",

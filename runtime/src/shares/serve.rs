@@ -19,8 +19,8 @@ use super::Found;
 use crate::jails::Launch;
 use crate::{Home, Sandbox, programs};
 
-/// In the state directory, the marks of the secret files that have been hidden from a guest.
-const MARKS: &str = "hidden";
+/// In the state directory, which secret files git tracked in each writable share.
+const MARKS: &str = "tracked";
 /// The most hidden files that the user is told by name.
 const NAME_LIMIT: usize = 5;
 

@@ -134,9 +134,19 @@ pub fn suits_host(settings: &Settings, name: &Name, values: &[Vec<u8>]) -> bool 
         let is_it = |own: &Name| own.section == "remote" && own.subsection.as_ref() == Some(value);
         value == b"." || settings.iter().any(|(own, _)| is_it(own))
     };
-    name.section == "branch"
-        && suits_new(name, values)
-        && (name.key != "remote" || values.iter().all(is_remote))
+    // The index and the work tree are sparse for the host too.
+    let is_sparse = matches!(
+        (&*name.section, &*name.key),
+        ("core", "sparsecheckout" | "sparsecheckoutcone")
+            | ("index", "sparse")
+            | ("extensions", "worktreeconfig")
+    );
+    is_sparse
+        && name.subsection.is_none()
+        && values.iter().all(|own| own == b"true" || own == b"false")
+        || name.section == "branch"
+            && suits_new(name, values)
+            && (name.key != "remote" || values.iter().all(is_remote))
 }
 
 /// Whether a repository of the guest's own may take an edit: what `init` and `clone` set.
@@ -182,7 +192,7 @@ fn open(text: &[u8]) -> Option<File> {
 }
 
 /// Text without the user and password of each URL in it. SSH keeps its user, which is no secret.
-fn anonymous(text: &[u8]) -> Vec<u8> {
+pub fn anonymous(text: &[u8]) -> Vec<u8> {
     let (mut clean, mut rest) = (Vec::new(), text);
     while let Some(at) = rest.windows(3).position(|own| own == b"://") {
         clean.extend(&rest[..at + 3]);

@@ -82,8 +82,6 @@ impl Server {
             && !directory.is_empty()
             && is_complete(has)
             && !self.is_git_directory(directory);
-        // Within `.git`, the path alone gives each entry its role.
-        let is_guarded = || self.role(&join(directory, b"config")).is_some();
         let is_inert = |entry: &&str| self.is_inert(&join(directory, entry.as_bytes()));
         let has_no_link = || {
             let is_no_link = |(): &(), _: &[u8], stat: &Stat| {
@@ -98,7 +96,7 @@ impl Server {
                 && has_no_link()
         };
         // A directory that is moved here could bring links.
-        if !completes || is_guarded() || self.is_lifted(directory) || !is_moved && is_harmless() {
+        if !completes || self.is_lifted(directory) || !is_moved && is_harmless() {
             return Ok(());
         }
         let mut denial = self.refusal(directory, Role::Program(Runner::Git));
@@ -126,7 +124,7 @@ impl Server {
     }
 
     /// In doubt, it has.
-    fn has_entry(&self, directory: &[u8], name: &str) -> bool {
+    pub fn has_entry(&self, directory: &[u8], name: &str) -> bool {
         let found = self.tree.open(directory, OFlags::PATH | OFlags::DIRECTORY);
         let found = found.and_then(|directory| self.tree.stat(directory, name.as_bytes()));
         !matches!(found, Err(Errno::NOENT | Errno::NOTDIR))

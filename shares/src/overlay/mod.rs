@@ -12,13 +12,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use casemate_evidence::Kind;
 use rustix::io::{Errno, Result};
 
-use crate::autorun::{Overlaid, Role};
+use crate::autorun::{Overlaid, Role, Runner};
 use crate::journal::Stamp;
 use crate::reply::{Attributes, Entry};
 use crate::server::Server;
-use crate::tree::{Key, Site, Stat, Time};
+use crate::tree::{Key, Site, Stat, Time, join, split};
 
 pub use publish::FILE_LIMIT;
+use publish::NOWHERE;
 
 /// The bit that marks the nodes and handles of these files. A file's handle is its node.
 pub const OWN: u64 = 1 << 62;
@@ -156,19 +157,39 @@ impl Server {
             return None;
         }
         match self.role(path)? {
-            Role::Overlaid(Overlaid::GitFile) if stat.is_some() && !self.changes.is_new(path) => {
+            Role::Overlaid(Overlaid::GitFile)
+                if stat.is_some()
+                    && !self.changes.is_new(path)
+                    && self.tree.read(path, NOWHERE.len()).as_deref() != Ok(NOWHERE) =>
+            {
                 None
             }
             Role::Overlaid(kind) => Some(kind),
             // A clone or an archive would otherwise fail half-way.
             Role::Program(_) | Role::Above(_) if stat.is_some() => None,
-            Role::Program(_) => self.is_in_own_project(path).then_some(Overlaid::Private),
-            Role::Above(_) => None,
+            Role::Program(Runner::Git) => self.is_in_own_project(path).then_some(Overlaid::Private),
+            Role::Program(Runner::Listed(_)) => {
+                self.is_in_own_project(path).then_some(Overlaid::Aside)
+            }
+            Role::Program(_) | Role::Above(_) => None,
         }
     }
 
-    /// The name, if the guest has its own copy there or would have of a new file of this kind.
-    fn overlaid_name(&mut self, directory: u64, name: &[u8], new: Kind) -> Result<Option<Name>> {
+    /// Whether git is writing the work tree, as far as can be told. It removes each file and makes it
+    /// anew, changed or not, and cannot go on past one that is refused.
+    fn is_checking_out(&self) -> bool {
+        // A linked work tree has its index in another share.
+        self.index_lock.as_ref().is_some_and(|path| self.tree.find(path).is_ok())
+            || self.tree.find(&join(&self.tree.root, b".git")).is_ok_and(|own| own.is(Kind::File))
+    }
+
+    /// The name, if the guest has its own copy there, or would have after making a file of the `new` kind.
+    fn overlaid_name(
+        &mut self,
+        directory: u64,
+        name: &[u8],
+        new: Option<Kind>,
+    ) -> Result<Option<Name>> {
         let (site, directory_key) = (self.child(directory, name)?, self.nodes.get(directory)?.key);
         self.overlaid_site(site, (directory, directory_key), new)
     }
@@ -177,30 +198,32 @@ impl Server {
         &mut self,
         site: Site,
         (directory, directory_key): (u64, Key),
-        new: Kind,
+        new: Option<Kind>,
     ) -> Result<Option<Name>> {
         let known = self.overlay.slot((directory_key, site.name())).ok();
         let known = known.map(|slot| (slot.kind, slot.node.is_some()));
-        let own_link = || match self.role(&site.path) {
-            _ if new != Kind::Symlink
-                || site.stat.is_some()
-                || !self.is_in_own_project(&site.path) =>
-            {
-                None
-            }
-            Some(_) => Some(Overlaid::Private),
+        if !self.is_visible(&site) || site.stat.is_some_and(|stat| !stat.is(Kind::File)) {
+            return Ok(None);
+        }
+        let is_link = new == Some(Kind::Symlink) && site.stat.is_none();
+        let for_new = || match self.role(&site.path) {
             // `git init` makes one, to see whether it can.
-            None => self.is_within_repository(&site.path).then_some(Overlaid::Lock),
+            _ if is_link && self.is_within_repository(&site.path) => {
+                self.is_own(split(&site.path).0).then_some(Overlaid::Lock)
+            }
+            Some(Role::Program(Runner::Git)) | None => None,
+            Some(Role::Program(_)) => self.is_checking_out().then_some(Overlaid::Private),
+            Some(_) => (is_link && self.is_in_own_project(&site.path)).then_some(Overlaid::Private),
         };
         let kind = match known {
-            _ if !self.is_visible(&site) => None,
-            _ if site.stat.is_some_and(|stat| !stat.is(Kind::File)) => None,
-            Some((kind, true)) => Some(kind),
-            _ => self.overlaid(&site.path, site.stat.as_ref()),
+            Some((kind, true) | (kind @ Overlaid::Private, false)) => Some(kind),
+            // Git has what it checks out, so none of that needs to be set aside.
+            _ => match self.overlaid(&site.path, site.stat.as_ref()) {
+                Some(Overlaid::Aside) if self.is_checking_out() => Some(Overlaid::Private),
+                kind => kind.or_else(|| new.and_then(|_| for_new())),
+            },
         };
-        let Some(kind) = kind.or_else(own_link) else {
-            return Ok(None);
-        };
+        let Some(kind) = kind else { return Ok(None) };
         if known.is_none() {
             if self.overlay.name_count >= COUNT_LIMIT {
                 return Err(Errno::NOSPC);
@@ -212,6 +235,7 @@ impl Server {
             self.overlay.names.entry(directory_key).or_default().insert(site.name().into(), slot);
         }
         let name = Name { directory, directory_key, site, kind };
+        self.overlay.slot(name.key())?.kind = kind;
         self.follow_host(&name)?;
         Ok(Some(name))
     }

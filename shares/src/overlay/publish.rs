@@ -16,6 +16,10 @@ use crate::undo::Effect;
 
 /// The most bytes in one copy.
 pub const FILE_LIMIT: usize = 4 << 20;
+/// A `.git` file that stops git. With none, git in the guest's work tree would act on the one around it.
+pub(super) const NOWHERE: &[u8] = b"gitdir: /dev/null\n";
+/// What follows the name of a file that is set aside.
+const ASIDE: &[u8] = b".from-sandbox";
 /// The commands of git-rebase(1) that run nothing of the guest's choosing.
 #[rustfmt::skip]
 const STEPS: [&str; 23] = [
@@ -86,6 +90,20 @@ impl Server {
         Ok(())
     }
 
+    /// Gives the host a file that would otherwise be lost, for a person to review and rename.
+    pub(super) fn set_aside(&mut self, node: u64) -> Result<()> {
+        let Some(name) = self.name_of_copy(node)?.filter(|own| own.kind == Overlaid::Aside) else {
+            return Ok(());
+        };
+        let site = self.child(name.directory, &[name.site.name(), ASIDE].concat())?;
+        let file = self.overlay.file(node)?;
+        let content = Some(file.bytes.clone()).filter(|_| file.mode & !0o7777 == REGULAR);
+        if content.is_some() && site.stat.is_none() && self.may_make_more().is_ok() {
+            self.replace(&site, content)?;
+        }
+        Ok(())
+    }
+
     /// What the guest is given of the host's file.
     pub fn view(&self, site: &Site, kind: Overlaid) -> Result<Option<Vec<u8>>> {
         let text = self.hosts(site)?;
@@ -93,10 +111,19 @@ impl Server {
             Overlaid::Config | Overlaid::Include if !self.is_revealed(&site.path) => {
                 // One that cannot be read may hold anything.
                 let clean = |text: Vec<u8>| {
-                    config::render(&config::without_credentials(&config::parse(&text)?))
+                    let mut settings = config::without_credentials(&config::parse(&text)?);
+                    // The index has the host's owners and devices. By those, git would take every file
+                    // for changed, and read or rewrite it.
+                    if self.is_surveyed(split(&site.path).0) && site.name() == b"config" {
+                        let (section, key) = ("core".into(), "checkstat".into());
+                        let name = config::Name { section, subsection: None, key };
+                        settings.insert(0, (name, "minimal".into()));
+                    }
+                    config::render(&settings)
                 };
                 text.map(|text| clean(text).unwrap_or_default())
             }
+            Overlaid::Reflog => text.map(|text| config::anonymous(&text)),
             Overlaid::WorktreeLock if !self.is_own(split(&site.path).0) => {
                 text.or(Some("it is on the host\n".into()))
             }
@@ -119,8 +146,14 @@ impl Server {
         };
         let nothing = Passed { content: hosts.clone(), withheld: [String::new()].into() };
         let Some(own) = own else {
-            let is_passing =
-                matches!(kind, Overlaid::Todo | Overlaid::Strategy | Overlaid::Options);
+            let is_passing = matches!(
+                kind,
+                Overlaid::Todo
+                    | Overlaid::Strategy
+                    | Overlaid::Options
+                    | Overlaid::GitFile
+                    | Overlaid::Reflog
+            );
             let is_removed = is_passing || self.changes.is_new(&site.path);
             return Ok(all(hosts.as_deref().filter(|_| !is_removed)));
         };
@@ -149,8 +182,13 @@ impl Server {
                 all(Some(own))
             }
             Overlaid::GitFile if self.names_new_submodule(&site.path, &text) => all(Some(own)),
+            // Git writes a submodule's with an absolute path first.
+            Overlaid::GitFile if text.contains("/.git/modules/") => all(Some(NOWHERE)),
+            Overlaid::GitFile => Passed { content: Some(NOWHERE.into()), ..nothing },
             Overlaid::Options if own.trim_ascii().is_empty() => all(Some(own)),
-            Overlaid::Lock | Overlaid::WorktreeLock => all(hosts.as_deref()),
+            Overlaid::Lock | Overlaid::WorktreeLock | Overlaid::Options | Overlaid::Reflog => {
+                all(hosts.as_deref())
+            }
             _ => nothing,
         })
     }
@@ -219,8 +257,12 @@ impl Server {
         own: &[u8],
     ) -> Option<Passed> {
         let (text, directory) = (hosts.unwrap_or_default(), split(&site.path).0);
-        let (settings, is_new) =
-            (config::parse(text)?, self.is_own(directory) || self.changes.is_new(&site.path));
+        let (settings, is_new) = (
+            config::parse(text)?,
+            site.name() == b"config"
+                && !self.is_surveyed(directory)
+                && (self.is_own(directory) || self.changes.is_new(&site.path)),
+        );
         let edits = config::edits(&config::parse(given.unwrap_or_default())?, &config::parse(own)?);
         let (harmless, others): (Edits, Edits) = edits.into_iter().partition(|(name, values)| {
             is_new && config::suits_new(name, values) || config::suits_host(&settings, name, values)
@@ -255,6 +297,10 @@ impl Server {
                 .survey
                 .repositories
                 .contains(&format!("{directory}/{}", folded(target.as_bytes())))
+    }
+
+    fn is_surveyed(&self, repository: &[u8]) -> bool {
+        self.terms.survey.repositories.contains(&self.on_host(repository))
     }
 
     fn hosts(&self, site: &Site) -> Result<Option<Vec<u8>>> {

@@ -4,7 +4,8 @@ use casemate_evidence::{Action, Decision, Kind};
 use rustix::fs::{OFlags, RenameFlags, UTIME_NOW, UTIME_OMIT};
 use rustix::io::{Errno, Result};
 
-use super::{FILE_LIMIT, Name, OWN, REGULAR, SYMLINK, now};
+use super::{FILE_LIMIT, File, Name, OWN, REGULAR, SYMLINK, now};
+use crate::autorun::Overlaid;
 use crate::reply::{Opened, Reply};
 use crate::request::{Request, Wanted};
 use crate::rules::{SET_ID, no_set_id};
@@ -47,13 +48,16 @@ impl Server {
                 self.overlay.forget(handle, 1);
             }
             Request::Sync { handle, .. } | Request::Flush { handle, .. } if handle & OWN != 0 => {
-                self.publish_file(handle)?;
+                // A shell closes one descriptor of the file before it writes to another.
+                if !self.overlay.file(handle)?.bytes.is_empty() {
+                    self.publish_file(handle)?;
+                }
             }
             Request::Lookup(_) | Request::Create { .. } | Request::Symlink { .. } => {
                 return self.serve_name(node, request, reply);
             }
             Request::Remove { name, folder: false } => {
-                let Some(name) = self.overlaid_name(node, name, Kind::File)? else {
+                let Some(name) = self.overlaid_name(node, name, Some(Kind::File))? else {
                     return Ok(false);
                 };
                 self.overlay.slot(name.key())?.node.ok_or(Errno::NOENT)?;
@@ -88,10 +92,10 @@ impl Server {
         Ok(true)
     }
 
-    /// Gives the host what it gets of the copies that are still open.
+    /// Gives the host what it gets of the copies that are still open, and those that are set aside.
     pub fn publish_all(&mut self) {
         for node in Vec::from_iter(self.overlay.files.keys().copied()) {
-            let _ = self.publish_file(node);
+            let _ = self.publish_file(node).and_then(|()| self.set_aside(node));
         }
     }
 
@@ -110,7 +114,7 @@ impl Server {
         if new.is_none() && site.stat.is_none() && !is_known && name != b"locked" {
             return Ok(false);
         }
-        let Some(name) = self.overlaid_site(site, (directory, key), kind)? else {
+        let Some(name) = self.overlaid_site(site, (directory, key), new.map(|_| kind))? else {
             return Ok(false);
         };
         let (found, Some((target, mode))) = (self.overlay.slot(name.key())?.node, new) else {
@@ -128,6 +132,9 @@ impl Server {
         if target.is_some() {
             return self.publish(&name).map(|()| true);
         }
+        if name.kind == Overlaid::Aside {
+            self.nodes.pin(directory);
+        }
         let file = self.overlay.file(node)?;
         (file.references, file.is_dirty) = (file.references + 1, true);
         reply.opened(&opened(node, true));
@@ -139,10 +146,9 @@ impl Server {
         if source.stat.is_some_and(|stat| !stat.is(Kind::File)) {
             return Ok(false);
         }
-        let from = self.overlaid_name(old.0, old.1, Kind::File)?;
-        let Some(to) = self.overlaid_name(new.0, new.1, Kind::File)? else {
-            // `mv` then copies it.
-            return if from.is_some() { Err(Errno::XDEV) } else { Ok(false) };
+        let from = self.overlaid_name(old.0, old.1, None)?;
+        let Some(to) = self.overlaid_name(new.0, new.1, None)? else {
+            return from.map_or(Ok(false), |from| self.move_out(&from, new, flags).map(|()| true));
         };
         match RenameFlags::from_bits_retain(flags) {
             RenameFlags::NOREPLACE if self.overlay.slot(to.key())?.node.is_some() => {
@@ -182,6 +188,29 @@ impl Server {
         Ok(true)
     }
 
+    /// Moves a copy to a name that is the host's. The guest's kernel goes on to use its node, and gets
+    /// `ESTALE`.
+    fn move_out(&mut self, from: &Name, (directory, name): (u64, &[u8]), flags: u32) -> Result<()> {
+        let (site, node) = (
+            self.child(directory, name)?,
+            self.overlay.slot(from.key())?.node.ok_or(Errno::NOENT)?,
+        );
+        let File { bytes, mode, .. } = self.overlay.file(node)?;
+        let (bytes, is_plain) = (bytes.clone(), *mode & !0o666 == REGULAR);
+        if flags != 0 || site.stat.is_some() || !is_plain {
+            // `mv` then copies it.
+            return Err(Errno::XDEV);
+        }
+        let action = Action::Rename { to: self.shown(&site.path), exchange: false };
+        let verdict = self.may_create(&site, Kind::File).and(self.may_make_more());
+        verdict.map_err(|denial| self.deny(action.clone(), &from.site.path, denial))?;
+        self.record_copy(action, from)?;
+        self.replace(&site, Some(bytes))?;
+        self.overlay.put(from, None)?;
+        self.overlay.forget(node, u64::MAX);
+        self.publish(from)
+    }
+
     fn set_copy_attributes(&mut self, node: u64, wanted: &Wanted) -> Result<()> {
         self.may_change_copy(node, Action::Write)?;
         if let Some(size) = wanted.size {
@@ -208,11 +237,11 @@ impl Server {
     }
 
     /// Where a copy is, if it is still the guest's file there.
-    fn name_of_copy(&mut self, node: u64) -> Result<Option<Name>> {
+    pub(super) fn name_of_copy(&mut self, node: u64) -> Result<Option<Name>> {
         let Some((directory, name)) = self.overlay.file(node)?.link.clone() else {
             return Ok(None);
         };
-        let name = self.overlaid_name(directory, &name, Kind::File)?;
+        let name = self.overlaid_name(directory, &name, None)?;
         Ok(name
             .filter(|name| self.overlay.slot(name.key()).is_ok_and(|slot| slot.node == Some(node))))
     }

@@ -52,6 +52,20 @@ fn in_a_project_that_the_guest_unpacks_they_stay_with_it_and_among_packages_they
     guest.put("node_modules/p/.envrc", "evil").unwrap();
     assert_eq!(host.read("node_modules/p/.envrc"), "evil");
     assert_eq!(guest.rename("node_modules/p", "p", 0).err(), DENIED);
+    guest.end().unwrap();
+    assert_eq!(host.sh("ls -A new; cat new/.envrc*"), ".envrc.from-sandbox\nevil");
+}
+
+#[test]
+fn git_can_check_one_out_and_the_hosts_stays() {
+    let host = repository("echo old >.mcp.json");
+    let guest = host.boot();
+    guest.put(".git/index.lock", "").unwrap();
+    guest.unlink(".mcp.json").and_then(|()| guest.put(".mcp.json", "new")).unwrap();
+    guest.put(".exrc", "new").and_then(|_| guest.unlink(".git/index.lock")).unwrap();
+    assert_eq!(guest.put(".nvimrc", "").err(), DENIED);
+    assert_eq!(guest.cat(".mcp.json").unwrap(), "new");
+    assert!(guest.changes("path").is_empty() && host.read(".mcp.json") == "old\n");
 }
 
 #[test]

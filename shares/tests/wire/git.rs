@@ -56,6 +56,54 @@ fn hooks_and_settings_are_kept_in_every_directory_of_gits() {
 }
 
 #[test]
+fn a_submodule_may_have_any_name_and_none_gets_a_program_through() {
+    let host = repository("git init -q --bare .git/modules/libs/hooks");
+    let guest = host.boot();
+    guest.put(".git/modules/libs/hooks/index", "").unwrap();
+    for directory in [".git/modules/modules", ".git/modules/libs", ".git/modules"] {
+        let _ = guest.mkdir(directory);
+        guest.put(&*format!("{directory}/config"), EVIL).unwrap();
+        assert!(!host.path(directory).join("config").exists());
+    }
+    mkdirs(
+        &guest,
+        ".git/modules/m .git/modules/m/hooks .git/modules/m/refs .git/modules/m/objects",
+    );
+    guest.put(".git/modules/m/hooks/post-checkout", "").unwrap();
+    assert_eq!(guest.put(".git/modules/m/HEAD", "").err(), DENIED);
+}
+
+#[test]
+fn a_work_trees_own_configuration_is_no_way_to_a_new_remote() {
+    let host = repository("");
+    let guest = host.boot();
+    configure(&guest, ".git/config.worktree", |_| "[core]\nsparseCheckout = true\n".into());
+    configure(&guest, ".git/config.worktree", |text| {
+        text + "[remote \"e\"]\nurl = https://e.test\n"
+    });
+    assert_eq!(host.read(".git/config.worktree"), "[core]\n\tsparsecheckout = true\n");
+}
+
+#[test]
+fn no_file_can_pass_for_a_module_of_a_hooks_python() {
+    let host = repository(
+        r#"printf '#!/bin/sh\nINSTALL_PYTHON=/usr/bin/python3\nexec "$INSTALL_PYTHON" -mpre_commit\n' >.git/hooks/pre-commit
+        mkdir json bin; touch bin/check bin/open bin/build; printf 'repos:\n  - entry: bin/check --all\n' >.pre-commit-config.yaml
+        mkdir .vscode; echo '{"tasks": [/* c */ {"command": "bin/build"}, {"command": "bin/open", "runOptions": {}},]}' >.vscode/tasks.json"#,
+    );
+    let guest = host.boot();
+    mkdirs(&guest, "os");
+    for path in ["pre_commit.py", "argparse.pyc", "os/__init__.py"] {
+        assert_eq!(guest.put(path, "").err(), DENIED, "{path}");
+    }
+    ["bin/check", "bin/open"].iter().for_each(|path| guest.cannot_change(path, Errno::ACCESS));
+    guest.overwrite("bin/build", "").unwrap();
+    for path in ["test_mine.py", "os/notes.py", "os.txt", "bin/argparse.py"] {
+        guest.put(path, "").unwrap();
+    }
+}
+
+#[test]
 fn a_ref_may_have_the_name_of_one_of_gits_files() {
     let host = repository("mkdir -p .git/refs/remotes/o; echo >.git/refs/remotes/o/HEAD");
     let guest = host.boot();
@@ -191,7 +239,9 @@ fn a_git_file_reaches_the_host_only_for_a_new_submodule() {
         ("d/.git", "../.git/modules/../.."),
     ] {
         guest.put(file, &format!("gitdir: {target}\n")).unwrap();
-        assert!(guest.cat(file).is_ok() && !host.path(file).exists(), "{file}");
+        assert!(
+            guest.cat(file).unwrap().contains(target) && host.read(file) == "gitdir: /dev/null\n"
+        );
     }
     guest.put("e/.git", "gitdir: ../.git/modules/e\n").unwrap();
     assert_eq!(host.read("e/.git"), "gitdir: ../.git/modules/e\n");

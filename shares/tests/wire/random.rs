@@ -88,7 +88,7 @@ fn check(steps: &[Step]) {
     steps.iter().for_each(|step| run.step(*step).unwrap_or(()));
     guest.stat(ROOT).unwrap();
 
-    let after = host.snapshot();
+    let mut after = host.snapshot();
     assert_eq!(protected(&after), protected(&before));
     assert!(!guest.heard.borrow().windows(6).any(|bytes| bytes == b"HIDDEN"));
     for (path, (mode, _)) in &after {
@@ -98,6 +98,10 @@ fn check(steps: &[Step]) {
 
     let allowed = guest.events("decision path to");
     let mut listed = BTreeSet::from_iter(guest.changes("path change digest"));
+    // The host gets its part of the guest's open copies at the end.
+    for (path, file) in host.snapshot() {
+        after.entry(path).or_insert(file);
+    }
     for path in BTreeSet::from_iter(before.keys().chain(after.keys())) {
         let (old, new, shown) =
             (before.get(path), after.get(path), path.replacen("share", "/w", 1));

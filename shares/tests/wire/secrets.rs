@@ -39,9 +39,11 @@ fn the_guest_sees_a_secret_file_that_it_made_or_that_is_revealed() {
 
 #[test]
 fn a_guest_cannot_have_a_secret_revealed_to_the_next_by_naming_it_in_the_index() {
-    let host = repository("echo secret >.env");
+    let host = repository("");
     drop(host.boot());
-    host.sh("git update-index --add --cacheinfo 100644,$(git rev-parse :a),.env");
+    host.sh(
+        "git update-index --add --cacheinfo 100644,$(git rev-parse :a),.env; echo secret >.env",
+    );
     assert_eq!(host.boot().lookup(".env").err(), GONE);
     host.sh("git add .env");
     assert_eq!(host.boot().cat(".env").unwrap(), "secret\n");
@@ -58,4 +60,49 @@ fn credentials_are_left_out_of_included_and_read_only_configurations_too() {
     assert!(guest.cat(".git/config").unwrap().contains("url = https://a.test/r"));
     assert_eq!(guest.cat("more").unwrap(), "");
     assert_eq!(guest.open(".git/config", WRITE).err(), Some(Errno::ROFS));
+}
+
+#[test]
+fn an_index_of_any_version_tells_what_is_tracked_and_a_deep_extension_is_not_read() {
+    for setup in [
+        "git update-index --index-version 4",
+        "git add -N new",
+        "rm -r .git; git init -q --object-format=sha256",
+    ] {
+        let host = repository("");
+        let long = "d".repeat(200);
+        host.sh(&format!("touch new .env .env.test; mkdir {long}; touch {long}/f; {setup}; git add a {long} .env.test"));
+        let mut index = std::fs::read(host.path(".git/index")).unwrap();
+        let trees = b"t\0-1 1\n".repeat(300_000);
+        index.extend(
+            [&b"TREE"[..], &u32::try_from(trees.len()).unwrap().to_be_bytes(), &trees].concat(),
+        );
+        std::fs::write(host.path(".git/index"), index).unwrap();
+        let guest = host.boot();
+        assert!(guest.lookup(".env.test").is_ok() && guest.lookup(".env").is_err(), "{setup}");
+        guest.rename(".git/index", ".git/old", 0).unwrap();
+    }
+}
+
+#[test]
+fn a_reflog_is_served_without_credentials_wherever_it_is_moved() {
+    let host = repository("");
+    host.sh("git update-ref -m 'pull https://u:SECRET@a.test/r: Fast-forward' refs/heads/b HEAD");
+    let guest = host.boot();
+    guest.rename(".git/logs/refs/heads/b", ".git/logs/refs/heads/c", 0).unwrap();
+    assert!(
+        guest
+            .cat(".git/logs/refs/heads/c")
+            .unwrap()
+            .ends_with("pull https://a.test/r: Fast-forward\n")
+    );
+    assert!(!host.path(".git/logs/refs/heads/b").exists());
+}
+
+#[test]
+fn a_directory_that_only_looks_empty_is_explained() {
+    let host = Host::new("d/.env full/file");
+    let guest = host.boot();
+    assert_eq!([guest.rmdir("full"), guest.rmdir("d")], [Err(Errno::NOTEMPTY); 2]);
+    assert_eq!(guest.events("kind path rule"), ["file.remove /w/d/.env secret-files"]);
 }

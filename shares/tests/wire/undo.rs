@@ -116,14 +116,74 @@ fn an_edit_that_the_host_made_during_the_run_comes_back_first() {
     guest.unlink("a").unwrap();
     let handle = guest.open("log", WRITE).unwrap();
     guest.write(handle, "guest").unwrap();
-    host.sh("echo host >>log");
-    guest.write(handle, "again").unwrap();
+    for _ in 0..4 {
+        host.sh("echo host >>log");
+        guest.write(handle, "again").unwrap();
+    }
     guest.end().unwrap();
     assert_eq!(host.undo(&[], false).conflicts, [host.path("log")]);
     assert_eq!(host.undo(&["a"], false).partly, [host.path("a")]);
     assert_eq!(host.read("a"), "host\n");
     host.undo(&[], true);
     assert_eq!(host.read("a") + &host.read("log"), "alog");
+}
+
+#[test]
+fn a_hosts_write_is_kept_before_the_guest_cuts_the_file_through_its_handle() {
+    let host = Host::new("log");
+    let guest = host.boot();
+    let handle = guest.open("log", WRITE).unwrap();
+    for _ in 0..5 {
+        guest.write(handle, "guest").unwrap();
+        host.sh("echo host >>log");
+    }
+    let hosts = host.read("log");
+    guest
+        .call(4, guest.lookup("log").unwrap(), &[&longs(&[1 << 3 | 1 << 6, handle, 0]), &[0; 64]])
+        .unwrap();
+    guest.end().unwrap();
+    host.undo(&[], false);
+    assert_eq!(host.read("log"), hosts);
+}
+
+#[test]
+fn a_file_is_not_taken_for_an_earlier_one_with_its_inode_number() {
+    let host = Host::new("a z");
+    let guest = host.boot();
+    guest.overwrite("z", "guest").unwrap();
+    host.sh("sed -i s/g/G/ z; sed -i s/a/A/ a");
+    guest.overwrite("z", "again").and_then(|()| guest.rename("a", "b", 0)).unwrap();
+    guest.end().unwrap();
+    host.undo(&[], false);
+    assert_eq!(host.read("a") + &host.read("z"), "AGuest");
+}
+
+#[test]
+fn a_database_is_not_put_back_under_the_hosts_journal_or_its_lock() {
+    use std::os::fd::AsFd;
+    let host = Host::new("db");
+    host.boot().overwrite("db", "guest").unwrap();
+    host.add("db-wal");
+    assert_eq!(host.undo(&[], false).conflicts, [host.path("db")]);
+    let file = fs::File::open(host.path("db")).unwrap();
+    casemate_jailer::RangeLock { kind: 0, start: 9, length: 1 }.set(file.as_fd()).unwrap();
+    assert_eq!(host.undo(&[], true).conflicts, [host.path("db")]);
+}
+
+#[test]
+fn a_tag_of_the_hosts_keeps_its_objects_though_the_guest_has_packed_it() {
+    let host = repository("");
+    replay(
+        &host,
+        "echo two >a; git commit -qam b; mkdir -p .git/lfs/objects/aa; echo >.git/lfs/objects/aa/large",
+    );
+    host.sh("git tag saved");
+    host.boot().unlink(".git/refs/tags/saved").unwrap();
+    host.undo(&[], false);
+    assert_eq!(
+        host.sh("git fsck --strict 2>&1; git log --format=%s saved; ls .git/lfs/objects/aa"),
+        "b\na\nlarge\n"
+    );
 }
 
 #[test]
