@@ -45,7 +45,7 @@ pub struct Undo {
     pending: Vec<Pending>,
 }
 
-/// A regular file that the guest has touched, under any of its names.
+/// A file that the guest has touched, under any of its names.
 #[derive(Default)]
 struct Touched {
     /// The entries of its names.
@@ -86,7 +86,7 @@ impl Undo {
         self.entries.get(&offset)?.left.matches(now).then_some(offset)
     }
 
-    /// Takes note that the guest has left a regular file so, under this name and each other.
+    /// Takes note that the guest has left a file so, under this name and each other.
     fn leave(&mut self, stat: &Stat, offset: u64, left: Stamp) -> Verdict {
         let file = self.files.entry(stat.identity()).or_default();
         let is_other_name = |own: &u64| {
@@ -246,7 +246,7 @@ impl Server {
         let mut left = entry.left;
         if let Some(stat) = found.filter(|_| is_guests) {
             left = self.stamp(&path, stat.as_ref());
-            if let Some(stat) = stat.filter(|stat| stat.is(Kind::File)) {
+            if let Some(stat) = stat.filter(|stat| !stat.is(Kind::Folder)) {
                 undo.leave(&stat, offset, left)?;
             }
         }
