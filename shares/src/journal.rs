@@ -17,6 +17,9 @@ pub const HEADER: &[u8] = b"casemate-undo 1\n";
 pub const SIZE_LIMIT: u64 = 512 << 20;
 const WORDS: usize = 17;
 
+/// An inode's number, and its time of birth.
+pub type Identity = (u64, i64);
+
 /// Enough of a file's attributes to tell that someone has changed it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stamp {
@@ -98,7 +101,7 @@ impl Stamp {
     }
 
     /// What tells it from every other file of its file system.
-    pub fn identity(&self) -> (u64, i64) {
+    pub fn identity(&self) -> Identity {
         (self.inode, self.born)
     }
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use casemate_shares::journal::{self, Entry, Old};
+use casemate_shares::journal::{self, Entry, Identity, Old};
 use casemate_shares::{INDEX_LIMIT, Index};
 
 use crate::place::{Place, beneath, look, stamp, time};
@@ -23,7 +23,7 @@ pub struct History {
     /// The steps of each path, the oldest first.
     pub(crate) paths: BTreeMap<PathBuf, Vec<Step>>,
     /// By store and identity, each path and step at which the guest left a regular file.
-    files: HashMap<(usize, (u64, i64)), Vec<(PathBuf, usize)>>,
+    files: HashMap<(usize, Identity), Vec<(PathBuf, usize)>>,
 }
 
 /// What was kept of one share, or of one copy.
