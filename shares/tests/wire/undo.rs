@@ -208,7 +208,7 @@ fn an_undo_follows_no_link_of_the_guests_and_keeps_the_hosts_new_files() {
     guest.symlink("d", "../outside").and_then(|_| guest.mkdir("new")).unwrap();
     guest.end().unwrap();
     host.add("new/hosts");
-    host.undo(&["d/secret"], false);
+    assert_eq!(host.undo(&["d/secret"], false).restored, [host.path("d"), host.path("d/secret")]);
     assert_eq!(host.undo(&[], true).occupied, [host.path("new")]);
     fs::remove_dir_all(host.path("new")).unwrap();
     assert_eq!(host.snapshot(), before);
@@ -218,11 +218,12 @@ fn an_undo_follows_no_link_of_the_guests_and_keeps_the_hosts_new_files() {
 fn the_longest_paths_and_closed_directories_do_not_stop_an_undo() {
     let host = Host::new("");
     let (guest, before, name) = (host.boot(), host.snapshot(), "n".repeat(254));
-    let made =
-        Vec::from_iter(std::iter::successors(Some(ROOT), |own| guest.mkdir((*own, &name)).ok()));
+    let made = Vec::from_iter(std::iter::successors(Some(ROOT), |own| {
+        guest.mkdir((*own, &name)).or_else(|_| guest.mkdir((*own, "n"))).ok()
+    }));
     made[1..].iter().rev().for_each(|own| guest.chmod(*own, 0).unwrap());
     guest.end().unwrap();
-    assert_eq!(host.undo(&[], false).removed.len(), 16);
+    assert_eq!(host.undo(&[], false).removed.len(), made.len() - 1);
     assert_eq!(host.snapshot(), before);
 }
 
