@@ -72,6 +72,8 @@ fn withheld(path: &str, settings: &[String]) -> Option<String> {
         settings.iter().map(|own| section(own)).filter(|own| !own.starts_with("user.")),
     );
     notable.dedup();
+    // So it does for the hooks that husky writes at each `npm install`.
+    let path = path.rfind("/.husky/_/").map_or(path, |at| &path[..at + "/.husky/_".len()]);
     match (settings, &notable[..]) {
         ([], _) => {
             Some(format!("the guest's {path:.500} stays in the sandbox, as the host would run it"))
