@@ -95,7 +95,9 @@ pub fn files(data: &[u8]) {
         assert!(!kind.is_char_device() && !kind.is_block_device());
         assert!(kind.is_dir() || mode & 0o6000 == 0);
     }
-    let outcome = History::read(run.path()).unwrap().undo(&[], false).unwrap();
+    // The survey makes each file readable, which is an edit on the host.
+    let is_edited = after.values().any(|(mode, _)| mode & 0o400 == 0);
+    let outcome = History::read(run.path()).unwrap().undo(&[], is_edited).unwrap();
     assert!(outcome.conflicts.is_empty() && outcome.failed.is_empty());
     assert_eq!(survey(top.path()), before);
 }
