@@ -45,7 +45,7 @@ impl Drill<'_> {
             self.choose(Control::Hosts, "", &strangers.concat()),
             "[[shares]]\nhost = 'tools'\nguest = '/tools'\n",
             "[[shares]]\nhost = 'work'\nguest = '/work'\naccess = 'read-write'\n",
-            self.choose(Control::Hiding, "hide = ['**/.env']\n", ""),
+            self.choose(Control::Hiding, "hide = ['**/.env']\n", "reveal = ['.env']\n"),
         ]
         .concat()
     }
