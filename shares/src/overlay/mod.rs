@@ -235,7 +235,12 @@ impl Server {
             self.overlay.names.entry(directory_key).or_default().insert(site.name().into(), slot);
         }
         let name = Name { directory, directory_key, site, kind };
-        self.overlay.slot(name.key())?.kind = kind;
+        let slot = self.overlay.slot(name.key())?;
+        slot.kind = kind;
+        // The guest may have forgotten the directory, and know it by another node now.
+        if let Some(file) = slot.node.and_then(|node| self.overlay.files.get_mut(&node)) {
+            file.link = Some((directory, name.site.name().into()));
+        }
         self.follow_host(&name)?;
         Ok(Some(name))
     }

@@ -104,6 +104,16 @@ fn no_file_can_pass_for_a_module_of_a_hooks_python() {
 }
 
 #[test]
+fn the_guests_copy_outlasts_its_forgetting_the_directory() {
+    let host = repository("");
+    let guest = host.boot();
+    guest.overwrite(".git/config", EVIL).unwrap();
+    guest.forget(guest.lookup(".git/config").unwrap());
+    guest.forget(guest.lookup(".git").unwrap());
+    assert_eq!(guest.cat(".git/config").unwrap(), EVIL);
+}
+
+#[test]
 fn a_ref_may_have_the_name_of_one_of_gits_files() {
     let host = repository("mkdir -p .git/refs/remotes/o; echo >.git/refs/remotes/o/HEAD");
     let guest = host.boot();
