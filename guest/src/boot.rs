@@ -43,9 +43,9 @@ pub fn mount(kind: &str, target: &str, options: &str) -> Result<()> {
 }
 
 /// In the order of their names.
-pub fn load_modules(folder: &Path) -> Result<()> {
+pub fn load_modules(directory: &Path) -> Result<()> {
     let mut paths =
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     for path in paths {
         match rustix::system::finit_module(File::open(&path)?, c"", 0) {

@@ -22,7 +22,7 @@ use crate::net::RESOLVER;
 /// The argument that makes this program a holder.
 pub const HOLDER: &str = "hold";
 const READY: &str = "ready";
-/// Where the scratch disk is mounted. Each container has a folder on it.
+/// Where the scratch disk is mounted. Each container has a directory on it.
 pub const SCRATCH: &str = "/scratch";
 
 pub struct Container {
@@ -115,11 +115,11 @@ pub fn device(serial: &str) -> Result<String> {
     Ok(format!("/dev/{}", disk.file_name().display()))
 }
 
-/// The holder's life: it builds a root if it is given a device and a folder, reports on standard
+/// The holder's life: it builds a root if it is given a device and a directory, reports on standard
 /// output, closes that, and waits to be killed.
 pub fn hold(root: &[String]) -> ExitCode {
-    if let [device, folder] = root
-        && let Err(error) = build_root(device, folder)
+    if let [device, directory] = root
+        && let Err(error) = build_root(device, directory)
     {
         print!("{error:#}");
         return ExitCode::FAILURE;
@@ -136,10 +136,10 @@ pub fn hold(root: &[String]) -> ExitCode {
     }
 }
 
-fn build_root(device: &str, folder: &str) -> Result<()> {
+fn build_root(device: &str, directory: &str) -> Result<()> {
     unshare(UnshareFlags::NEWNS)?;
-    fs::create_dir(folder)?;
-    rustix::process::chdir(folder)?;
+    fs::create_dir(directory)?;
+    rustix::process::chdir(directory)?;
     ["image", "changes", "work"].into_iter().try_for_each(fs::create_dir)?;
     rustix::mount::mount(device, "image", "erofs", MountFlags::RDONLY, None)
         .context("cannot mount the image, which needs EROFS in the kernel")?;
@@ -147,7 +147,7 @@ fn build_root(device: &str, folder: &str) -> Result<()> {
     let root = fs::metadata("image")?;
     chown("changes", Some(root.uid()), Some(root.gid()))?;
     fs::set_permissions("changes", root.permissions())?;
-    // Without redirects, renaming one of the image's folders fails. `volatile` skips every sync.
+    // Without redirects, renaming one of the image's directories fails. `volatile` skips every sync.
     mount(
         "overlay",
         "root",

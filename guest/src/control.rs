@@ -162,8 +162,8 @@ impl Guest {
                 let removed = lock(&self.containers).remove(&container).inspect(|own| own.kill());
                 lock(&self.dying).extend(removed.filter(|_| !self.shares.is_empty()));
             }
-            Request::Mount { share, container, path, is_folder, user } => {
-                let place = (path.as_ref(), is_folder);
+            Request::Mount { share, container, path, is_directory, user } => {
+                let place = (path.as_ref(), is_directory);
                 let mounted = self.shares.mount(share, self.container(container), place, &user);
                 let failure = mounted.err().map(|error| brief(&format!("{error:#}")));
                 host.tell(&Notice::Mounted(share, failure));
@@ -239,7 +239,7 @@ impl Guest {
     }
 }
 
-/// A shift can overshoot if a program sets the clock meanwhile. The host's next look mends that.
+/// A shift can overshoot if a program sets the clock meanwhile. The host's next look fixes that.
 fn set_clock(microseconds: i64) {
     if let Ok(time) = Duration::from_micros(microseconds.max(0).unsigned_abs()).try_into() {
         let _ = rustix::time::clock_settime(ClockId::Realtime, time);

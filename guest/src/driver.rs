@@ -13,7 +13,7 @@ use crate::boot::load_modules;
 
 /// Where it is mounted, for init and in each container.
 const LAYER: &str = "/usr/lib/casemate-driver";
-/// Between them, the folders that each distribution's loader searches last, whatever else it is told.
+/// Between them, the directories that each distribution's loader searches last, whatever else it is told.
 const LINKS: [(&str, &str); 4] = [
     ("lib", "/usr/lib/x86_64-linux-gnu"),
     ("lib", "/usr/lib64"),
@@ -42,11 +42,11 @@ pub fn load(device: &str) -> Result<()> {
 /// In the container that this thread is in.
 pub fn install(device: &str) -> io::Result<()> {
     mount(device)?;
-    for (part, folder) in LINKS {
+    for (part, directory) in LINKS {
         for entry in fs::read_dir(Path::new(LAYER).join(part)).into_iter().flatten() {
             let entry = entry?;
-            let link = Path::new(folder).join(entry.file_name());
-            fs::create_dir_all(folder)?;
+            let link = Path::new(directory).join(entry.file_name());
+            fs::create_dir_all(directory)?;
             let _ = fs::remove_file(&link);
             symlink(entry.path(), link)?;
         }

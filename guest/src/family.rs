@@ -12,7 +12,7 @@ pub const MOUNT: &str = "/cgroups";
 pub const ROOT: &str = "/cgroups/families";
 
 pub struct Family {
-    folder: PathBuf,
+    directory: PathBuf,
     /// The group's count of kills when this family got it.
     earlier_kills: u64,
     /// Whether the group is a container's, which its processes all share.
@@ -39,32 +39,32 @@ impl Families {
     }
 
     pub fn create(&mut self) -> io::Result<Family> {
-        let folder = match self.released.iter().position(|group| is_empty(group)) {
+        let directory = match self.released.iter().position(|group| is_empty(group)) {
             Some(index) => self.released.swap_remove(index),
             None => {
                 self.made += 1;
-                let folder = PathBuf::from(format!("{ROOT}/{}", self.made));
-                fs::create_dir(&folder).map(|()| folder)?
+                let directory = PathBuf::from(format!("{ROOT}/{}", self.made));
+                fs::create_dir(&directory).map(|()| directory)?
             }
         };
         Ok(Family {
-            earlier_kills: count(folder.join("memory.events"), "oom_kill"),
-            folder,
+            earlier_kills: count(directory.join("memory.events"), "oom_kill"),
+            directory,
             is_lent: false,
         })
     }
 
     /// What is left of it lives on.
     pub fn release(&mut self, family: Family) {
-        self.released.extend((!family.is_lent).then_some(family.folder));
+        self.released.extend((!family.is_lent).then_some(family.directory));
     }
 }
 
 impl Family {
-    pub fn within(folder: PathBuf) -> Self {
+    pub fn within(directory: PathBuf) -> Self {
         Self {
-            earlier_kills: count(folder.join("memory.events"), "oom_kill"),
-            folder,
+            earlier_kills: count(directory.join("memory.events"), "oom_kill"),
+            directory,
             is_lent: true,
         }
     }
@@ -75,21 +75,21 @@ impl Family {
 
     /// A process joins by writing `0` to this.
     pub fn door(&self) -> io::Result<File> {
-        File::options().write(true).open(self.folder.join("cgroup.procs"))
+        File::options().write(true).open(self.directory.join("cgroup.procs"))
     }
 
     pub fn kill(&self) -> Result<()> {
-        fs::write(self.folder.join("cgroup.kill"), "1")
+        fs::write(self.directory.join("cgroup.kill"), "1")
             .context("cannot kill a process tree, which needs Linux 5.14")
     }
 
     /// Whether it has processes left. A container's group holds others' too, and does not say.
     pub fn is_populated(&self) -> bool {
-        !self.is_lent && !is_empty(&self.folder)
+        !self.is_lent && !is_empty(&self.directory)
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        count(self.folder.join("memory.events"), "oom_kill") > self.earlier_kills
+        count(self.directory.join("memory.events"), "oom_kill") > self.earlier_kills
     }
 }
 

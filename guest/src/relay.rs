@@ -43,7 +43,7 @@ pub fn accept(listener: &Socket) -> Socket {
     loop {
         match listener.accept() {
             Ok((socket, _)) => return socket,
-            // Out of memory or descriptors, which time may mend.
+            // Out of memory or descriptors, which time may fix.
             Err(_) => thread::sleep(Duration::from_millis(10)),
         }
     }

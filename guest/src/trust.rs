@@ -27,8 +27,8 @@ const COPIES: [&str; 2] = ["/etc/casemate", "/dev/shm"];
 /// The run's CA, which a share could cover in [`OWN`].
 static AUTHORITY: OnceLock<String> = OnceLock::new();
 
-/// The folders that [`install`] makes and writes in. The last is used only if it is there.
-pub const FOLDERS: [&str; 4] = ["/etc/casemate", "/etc/ssl/certs", ANCHORS[0], "/etc/pki/ca-trust"];
+/// The directories that [`install`] makes and writes in. The last is used only if it is there.
+pub const DIRECTORIES: [&str; 4] = ["/etc/casemate", "/etc/ssl/certs", ANCHORS[0], "/etc/pki/ca-trust"];
 
 /// For programs that bring a bundle of their own.
 const VARIABLES: [(&str, &str); 10] = [
@@ -59,10 +59,10 @@ pub fn install(authority: &str) -> io::Result<()> {
     }
     put(KEY_STORE.as_ref(), &key_store(&bundle))?;
     // Only those tools need these.
-    for folder in
-        ANCHORS.iter().filter(|folder| **folder == ANCHORS[0] || Path::new(folder).is_dir())
+    for directory in
+        ANCHORS.iter().filter(|directory| **directory == ANCHORS[0] || Path::new(directory).is_dir())
     {
-        let _ = put(&Path::new(folder).join("casemate.crt"), authority.as_bytes());
+        let _ = put(&Path::new(directory).join("casemate.crt"), authority.as_bytes());
     }
     Ok(())
 }

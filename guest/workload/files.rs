@@ -1,4 +1,4 @@
-//! Steps on the files of a folder.
+//! Steps on the files of a directory.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -12,8 +12,8 @@ use crate::{Outcome, timed};
 const LARGE: &str = "large";
 
 /// Writes one file, and syncs it. Casemate's root passes over `fsync`, so there it must sync `all`.
-pub fn write(folder: &Path, mib: u64, all: bool) -> Outcome {
-    let (pattern, file) = (Pattern::new(), File::create(folder.join(LARGE))?);
+pub fn write(directory: &Path, mib: u64, all: bool) -> Outcome {
+    let (pattern, file) = (Pattern::new(), File::create(directory.join(LARGE))?);
     timed(|| {
         pattern.write(&file, mib)?;
         file.sync_all()?;
@@ -25,17 +25,17 @@ pub fn write(folder: &Path, mib: u64, all: bool) -> Outcome {
 }
 
 /// Reads what `write` left, once this kernel has dropped it from its cache, and removes it.
-pub fn read(folder: &Path, mib: u64) -> Outcome {
-    let (mut pattern, file) = (Pattern::new(), File::open(folder.join(LARGE))?);
+pub fn read(directory: &Path, mib: u64) -> Outcome {
+    let (mut pattern, file) = (Pattern::new(), File::open(directory.join(LARGE))?);
     fadvise(&file, 0, None, Advice::DontNeed)?;
     let outcome = timed(|| Ok(pattern.read(&file, mib).map(|()| mib)?));
-    fs::remove_file(folder.join(LARGE))?;
+    fs::remove_file(directory.join(LARGE))?;
     outcome
 }
 
 /// Writes small files, reads each back, and removes them.
-pub fn small(folder: &Path, count: u64) -> Outcome {
-    let paths = || (0..count).map(|index| (folder.join(format!("small-{index}")), index));
+pub fn small(directory: &Path, count: u64) -> Outcome {
+    let paths = || (0..count).map(|index| (directory.join(format!("small-{index}")), index));
     let text = |index: u64| format!("{index:1024}");
     timed(|| {
         paths().try_for_each(|(path, index)| fs::write(path, text(index)))?;

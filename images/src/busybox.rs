@@ -25,13 +25,13 @@ const FILES: [(&str, &str); 3] = [
 impl Cache {
     /// A static busybox: the host's, or else the one in the distribution's package.
     pub fn busybox(&self) -> Result<PathBuf> {
-        let folder = self.entry("programs", "busybox", |folder| {
+        let directory = self.entry("programs", "busybox", |directory| {
             let installed =
                 PLACES.iter().filter_map(|path| fs::read(path).ok()).find(|bytes| is_static(bytes));
-            let bytes = installed.map_or_else(|| self.download_busybox(folder), Ok)?;
-            cache::write_file(&folder.join("busybox"), &bytes, 0o755)
+            let bytes = installed.map_or_else(|| self.download_busybox(directory), Ok)?;
+            cache::write_file(&directory.join("busybox"), &bytes, 0o755)
         })?;
-        Ok(folder.join("busybox"))
+        Ok(directory.join("busybox"))
     }
 
     /// The image of a sandbox that names none.
@@ -48,11 +48,11 @@ impl Cache {
 
     /// The root disk of a sandbox that names no image.
     pub fn builtin_image(&self) -> Result<Artifact> {
-        let folder = self.entry("images", "builtin", |folder| {
-            let digest = root(&self.busybox()?, folder)?.write(&folder.join("disk"), &|_| ())?;
-            cache::write_file(&folder.join("disk.sha256"), digest.hex().as_bytes(), 0o644)
+        let directory = self.entry("images", "builtin", |directory| {
+            let digest = root(&self.busybox()?, directory)?.write(&directory.join("disk"), &|_| ())?;
+            cache::write_file(&directory.join("disk.sha256"), digest.hex().as_bytes(), 0o644)
         })?;
-        Artifact::open(folder.join("disk"))
+        Artifact::open(directory.join("disk"))
     }
 
     fn download_busybox(&self, scratch: &Path) -> Result<Vec<u8>> {
@@ -79,8 +79,8 @@ fn is_static(program: &[u8]) -> bool {
 fn root(busybox: &Path, scratch: &Path) -> Result<Root> {
     let mut root = Root::new(scratch)?;
     let mut nodes = Vec::new();
-    for (folder, mode) in [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o700), ("run", 0o755)] {
-        nodes.push((folder.into(), mode, Kind::folder()));
+    for (directory, mode) in [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o700), ("run", 0o755)] {
+        nodes.push((directory.into(), mode, Kind::directory()));
     }
     for (path, text) in FILES {
         nodes.push((path.into(), 0o644, root.file(text.as_bytes())?));

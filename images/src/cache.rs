@@ -1,4 +1,4 @@
-//! The cache: one folder for each thing made, which appears whole or not at all.
+//! The cache: one directory for each thing made, which appears whole or not at all.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use crate::digest::Digest;
 use crate::store::Store;
 
-/// The folder of all that can be made again, named for the version of its layout.
+/// The directory of all that can be made again, named for the version of its layout.
 const LAYOUT: &str = "v1";
 
 /// Where made things are kept.
@@ -37,10 +37,10 @@ impl Cache {
 
     /// A program, as a file that can be run. `id` must differ for different bytes.
     pub fn program(&self, name: &str, id: &str, bytes: &[u8]) -> Result<PathBuf> {
-        let folder = self.entry("programs", &format!("{name}-{id}"), |folder| {
-            write_file(&folder.join(name), bytes, 0o755)
+        let directory = self.entry("programs", &format!("{name}-{id}"), |directory| {
+            write_file(&directory.join(name), bytes, 0o755)
         })?;
-        Ok(folder.join(name))
+        Ok(directory.join(name))
     }
 
     pub(crate) fn announce(&self, text: &str) {
@@ -52,7 +52,7 @@ impl Cache {
         self.root.join(kind).join(name)
     }
 
-    /// A folder to work in, from which files can be moved into an entry.
+    /// A directory to work in, from which files can be moved into an entry.
     pub(crate) fn scratch(&self, kind: &str) -> Result<tempfile::TempDir> {
         let parent = self.root.join(kind);
         let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&parent);
@@ -60,16 +60,16 @@ impl Cache {
             .with_context(|| format!("cannot write to the cache in {}", parent.display()))
     }
 
-    /// The folder `kind/name`, which `make` fills if it is not there yet.
+    /// The directory `kind/name`, which `make` fills if it is not there yet.
     pub(crate) fn entry(
         &self,
         kind: &str,
         name: &str,
         make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let (parent, folder) = (self.root.join(kind), self.path(kind, name));
-        if folder.exists() {
-            return Ok(folder);
+        let (parent, directory) = (self.root.join(kind), self.path(kind, name));
+        if directory.exists() {
+            return Ok(directory);
         }
         let cannot_write = || format!("cannot write to the cache in {}", parent.display());
         fs::DirBuilder::new()
@@ -79,8 +79,8 @@ impl Cache {
             .with_context(cannot_write)?;
         let lock = File::open(&parent)?;
         lock.lock()?;
-        if folder.exists() {
-            return Ok(folder);
+        if directory.exists() {
+            return Ok(directory);
         }
         // Under the lock, one that is there already is what a killed process left.
         let partial = parent.join(".partial");
@@ -91,22 +91,22 @@ impl Cache {
             _ => fs::create_dir(&partial).with_context(cannot_write)?,
         }
         make(&partial).inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
-        fs::rename(&partial, &folder).with_context(cannot_write)?;
-        Ok(folder)
+        fs::rename(&partial, &directory).with_context(cannot_write)?;
+        Ok(directory)
     }
 }
 
 impl Artifact {
-    /// Jails run as other users, so the file is readable by all. Its folders keep others out.
+    /// Jails run as other users, so the file is readable by all. Its directories keep others out.
     pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
         write_file(path, bytes, 0o644)?;
         write_file(&path.with_extension("sha256"), digest(bytes).as_bytes(), 0o644)
     }
 
     pub(crate) fn open(path: PathBuf) -> Result<Self> {
-        let folder = path.parent().unwrap_or(&path).display();
+        let directory = path.parent().unwrap_or(&path).display();
         let digest = fs::read_to_string(path.with_extension("sha256"))
-            .with_context(|| format!("the cache is damaged: remove {folder}"))?;
+            .with_context(|| format!("the cache is damaged: remove {directory}"))?;
         Ok(Self { path, digest: format!("sha256:{digest}") })
     }
 }
@@ -148,12 +148,12 @@ mod tests {
     fn a_failed_entry_leaves_nothing_and_a_finished_one_is_made_once() {
         let root = tempfile::tempdir().unwrap();
         let cache = Cache::new(root.path(), |_| ());
-        let half = |folder: &Path| {
-            write_file(&folder.join("half"), b"", 0o644).and(Err(anyhow::anyhow!("no")))
+        let half = |directory: &Path| {
+            write_file(&directory.join("half"), b"", 0o644).and(Err(anyhow::anyhow!("no")))
         };
         assert!(cache.entry("kind", "name", half).is_err());
-        let folder = cache.entry("kind", "name", |_| Ok(())).unwrap();
-        assert_eq!(cache.entry("kind", "name", half).unwrap(), folder);
-        assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
+        let directory = cache.entry("kind", "name", |_| Ok(())).unwrap();
+        assert_eq!(cache.entry("kind", "name", half).unwrap(), directory);
+        assert_eq!(fs::read_dir(directory).unwrap().count(), 0);
     }
 }

@@ -46,7 +46,7 @@ pub struct ImageConfig {
     pub env: Vec<String>,
     /// `USER` or `USER:GROUP`, each a name or a number.
     pub user: Option<String>,
-    /// The folder in which the command starts.
+    /// The directory in which the command starts.
     pub workdir: Option<String>,
     /// The name or number of the signal that asks the command to stop.
     pub stop_signal: Option<String>,

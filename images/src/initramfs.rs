@@ -50,11 +50,11 @@ impl Cache {
     /// The initramfs that runs `init` on `kernel`. `id` must differ for different programs.
     pub fn initramfs(&self, kernel: &Kernel, id: &str, init: &[u8]) -> Result<Artifact> {
         let key = cache::key(&format!("{} {id} {GUEST_DRIVERS:?}", kernel.key()));
-        let folder = self.entry("initramfs", &key, |folder| {
+        let directory = self.entry("initramfs", &key, |directory| {
             let mut archive = Initramfs::new(kernel, GUEST_DRIVERS)?;
             archive.file("init", init)?;
-            Artifact::write(&folder.join("initramfs"), &archive.finish()?)
+            Artifact::write(&directory.join("initramfs"), &archive.finish()?)
         })?;
-        Artifact::open(folder.join("initramfs"))
+        Artifact::open(directory.join("initramfs"))
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 /// The bytes of an image: of its layers as stored, of its layers unpacked, and of its files.
 pub(crate) const BYTES: u64 = 128 << 30;
-/// The entries of all layers, with the folders that they imply.
+/// The entries of all layers, with the directories that they imply.
 pub(crate) const ENTRIES: u64 = 2_000_000;
 /// The names, link targets and extended attributes of all entries, which are held in memory.
 pub(crate) const METADATA: u64 = 256 << 20;

@@ -33,10 +33,10 @@ pub(crate) fn dependencies_by(mut apt_cache: Command, package: &str) -> Result<V
         .collect())
 }
 
-/// Gives the package's file, in a folder that was empty.
-pub(crate) fn download(mut apt_get: Command, package: &str, folder: &Path) -> Result<PathBuf> {
-    output(apt_get.args(["download", "--quiet", package]).current_dir(folder))?;
-    Ok(folder.read_dir()?.next().context("apt-get downloaded nothing")??.path())
+/// Gives the package's file, in a directory that was empty.
+pub(crate) fn download(mut apt_get: Command, package: &str, directory: &Path) -> Result<PathBuf> {
+    output(apt_get.args(["download", "--quiet", package]).current_dir(directory))?;
+    Ok(directory.read_dir()?.next().context("apt-get downloaded nothing")??.path())
 }
 
 /// Downloads a package, and gives `visit` the path and contents of each regular file in it.
@@ -45,8 +45,8 @@ pub(crate) fn read(
     scratch: &Path,
     mut visit: impl FnMut(&Path, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
-    let folder = tempfile::tempdir_in(scratch)?;
-    let archive = download(host_command("apt-get"), package, folder.path())
+    let directory = tempfile::tempdir_in(scratch)?;
+    let archive = download(host_command("apt-get"), package, directory.path())
         .with_context(|| format!("cannot download {package} (`sudo apt-get update` may help)"))?;
 
     let mut unpack = host_command("dpkg-deb");

@@ -16,7 +16,7 @@ impl Progress for Silent {
     fn note(&self, _: &str) {}
 }
 
-/// An archive from words: `folder/`, `file`, `file=contents`, `link->target`, `hard=>target`.
+/// An archive from words: `directory/`, `file`, `file=contents`, `link->target`, `hard=>target`.
 pub(crate) fn archive(words: &str) -> Vec<u8> {
     let entries = words.split_whitespace().flat_map(|word| {
         let (kind, (path, rest)) = match (word.split_once("->"), word.split_once("=>")) {

@@ -34,7 +34,7 @@ pub struct Cgroup {
 struct Place {
     /// The group that this process was in.
     origin: PathBuf,
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 impl Cgroup {
@@ -47,9 +47,9 @@ impl Cgroup {
         let places = match (v1, own("")) {
             (Some(origins), _) => origins
                 .into_iter()
-                .map(|origin| Place { folder: origin.join(name), origin })
+                .map(|origin| Place { directory: origin.join(name), origin })
                 .collect(),
-            (None, Some(origin)) => vec![Place { folder: v2_parent(&origin)?.join(name), origin }],
+            (None, Some(origin)) => vec![Place { directory: v2_parent(&origin)?.join(name), origin }],
             (None, None) => bail!("no cgroups are mounted"),
         };
         Ok(Self { places })
@@ -61,15 +61,15 @@ impl Cgroup {
     }
 
     /// What has to be removed if this process is killed.
-    pub fn folders(&self) -> Vec<PathBuf> {
-        self.places.iter().map(|place| place.folder.clone()).collect()
+    pub fn directories(&self) -> Vec<PathBuf> {
+        self.places.iter().map(|place| place.directory.clone()).collect()
     }
 
     /// Makes the group, and sets its limits.
     pub fn make(&self, limits: Limits) -> Result<()> {
-        for Place { folder, .. } in &self.places {
-            fs::create_dir_all(folder)
-                .with_context(|| format!("cannot make {}", folder.display()))?;
+        for Place { directory, .. } in &self.places {
+            fs::create_dir_all(directory)
+                .with_context(|| format!("cannot make {}", directory.display()))?;
         }
         let (memory, quota) = (u64::from(limits.memory_mib) << 20, u64::from(limits.cpus) * PERIOD);
         // The files for swap are missing where the kernel does not count it.
@@ -91,7 +91,7 @@ impl Cgroup {
             ],
         };
         for (place, name, value, excused) in settings {
-            let file = self.places[place].folder.join(name);
+            let file = self.places[place].directory.join(name);
             match write(&file, &value) {
                 Err(error) if Some(error.kind()) == excused => {}
                 result => result.with_context(|| format!("cannot write {}", file.display()))?,
@@ -102,19 +102,19 @@ impl Cgroup {
 
     /// Changes the limit on memory.
     pub fn resize(&self, memory_mib: u32) -> io::Result<()> {
-        let (folder, bytes) = (&self.places[0].folder, (u64::from(memory_mib) << 20).to_string());
+        let (directory, bytes) = (&self.places[0].directory, (u64::from(memory_mib) << 20).to_string());
         if self.version() == 2 {
-            return write(&folder.join("memory.max"), &bytes);
+            return write(&directory.join("memory.max"), &bytes);
         }
         // The limit with swap may be missing, and is never below the other.
-        let with_swap = || drop(write(&folder.join("memory.memsw.limit_in_bytes"), &bytes));
+        let with_swap = || drop(write(&directory.join("memory.memsw.limit_in_bytes"), &bytes));
         with_swap();
-        write(&folder.join("memory.limit_in_bytes"), &bytes).map(|()| with_swap())
+        write(&directory.join("memory.limit_in_bytes"), &bytes).map(|()| with_swap())
     }
 
     /// What its processes have written to files that are only in memory.
     pub fn tmpfs_mib(&self) -> u32 {
-        let counts = fs::read_to_string(self.places[0].folder.join("memory.stat"));
+        let counts = fs::read_to_string(self.places[0].directory.join("memory.stat"));
         let counts = counts.unwrap_or_default();
         let bytes = counts.lines().find_map(|line| line.strip_prefix("shmem ")?.parse().ok());
         bytes.map_or(0, |bytes: u64| bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX))
@@ -122,42 +122,42 @@ impl Cgroup {
 
     /// Moves this process in. The kernel first waits out a grace period, of 10 ms or more.
     pub fn enter(&self) -> Result<()> {
-        self.places.iter().try_for_each(|Place { folder, .. }| {
-            write(&folder.join("cgroup.procs"), "0")
-                .with_context(|| format!("cannot enter {}", folder.display()))
+        self.places.iter().try_for_each(|Place { directory, .. }| {
+            write(&directory.join("cgroup.procs"), "0")
+                .with_context(|| format!("cannot enter {}", directory.display()))
         })
     }
 
     /// What [`Jail::place_in`](crate::Jail::place_in) takes, which needs no such wait. There is none
     /// on v1, or where a container's seccomp filter hides `clone3`.
     pub fn cradle(&self) -> Option<OwnedFd> {
-        let [Place { folder, .. }] = &self.places[..] else { return None };
+        let [Place { directory, .. }] = &self.places[..] else { return None };
         // SAFETY: with a size of zero the call reads nothing and makes nothing.
         unsafe { libc::syscall(libc::SYS_clone3, 0usize, 0usize) };
         let has_call = io::Error::last_os_error().kind() == ErrorKind::InvalidInput;
-        has_call.then(|| fs::File::open(folder).ok().map(OwnedFd::from))?
+        has_call.then(|| fs::File::open(directory).ok().map(OwnedFd::from))?
     }
 
     /// Whether the host's kernel has killed one of its processes for lack of memory.
     pub fn ran_out_of_memory(&self) -> bool {
         let name = if self.version() == 1 { "memory.oom_control" } else { "memory.events" };
-        let counts = fs::read_to_string(self.places[0].folder.join(name)).unwrap_or_default();
+        let counts = fs::read_to_string(self.places[0].directory.join(name)).unwrap_or_default();
         counts.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
     }
 }
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        for Place { origin, folder } in self.places.iter().filter(|place| place.folder.exists()) {
+        for Place { origin, directory } in self.places.iter().filter(|place| place.directory.exists()) {
             // The origin may have been removed while it was empty.
             let leave = |to: &Path| write(&to.join("cgroup.procs"), "0").is_ok();
-            let _ = origin.ancestors().any(leave) && fs::remove_dir(folder).is_ok();
+            let _ = origin.ancestors().any(leave) && fs::remove_dir(directory).is_ok();
         }
     }
 }
 
 /// Moves a process into the group that an orchestrator names, in each hierarchy. A relative `path`
-/// starts at the group of this process. `made` gets the folders that were not there yet.
+/// starts at the group of this process. `made` gets the directories that were not there yet.
 pub fn join_cgroup(path: &Path, pid: u32, made: &mut Vec<PathBuf>) -> Result<()> {
     let (groups, mounts) =
         (fs::read_to_string("/proc/self/cgroup")?, fs::read_to_string("/proc/self/mountinfo")?);
@@ -166,17 +166,17 @@ pub fn join_cgroup(path: &Path, pid: u32, made: &mut Vec<PathBuf>) -> Result<()>
     {
         let controller = hierarchy.split(',').next().unwrap_or_default();
         let wanted = format!(":{hierarchy}:{}", Path::new(own).join(path).display());
-        let Some(folder) = own_group(&wanted, &mounts, controller) else { continue };
-        let missing: Vec<_> = folder.ancestors().take_while(|own| !own.exists()).collect();
+        let Some(directory) = own_group(&wanted, &mounts, controller) else { continue };
+        let missing: Vec<_> = directory.ancestors().take_while(|own| !own.exists()).collect();
         let mut make = || {
             for group in missing.iter().rev() {
                 fs::create_dir_all(group)?;
-                made.extend((*group == folder).then(|| folder.clone()));
+                made.extend((*group == directory).then(|| directory.clone()));
                 furnish(group);
             }
-            write(&folder.join("cgroup.procs"), &pid.to_string())
+            write(&directory.join("cgroup.procs"), &pid.to_string())
         };
-        make().with_context(|| format!("cannot join the cgroup {}", folder.display()))?;
+        make().with_context(|| format!("cannot join the cgroup {}", directory.display()))?;
     }
     Ok(())
 }
@@ -197,7 +197,7 @@ fn write(file: &Path, value: &str) -> io::Result<()> {
     io::Write::write_all(&mut fs::File::options().write(true).open(file)?, value.as_bytes())
 }
 
-/// The folder of this process's group for a v1 controller, or with `""` for v2.
+/// The directory of this process's group for a v1 controller, or with `""` for v2.
 fn own_group(groups: &str, mounts: &str, controller: &str) -> Option<PathBuf> {
     let lists = |list: &str| list.split(',').any(|name| name == controller);
     let path = groups.lines().find_map(|line| {

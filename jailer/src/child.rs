@@ -154,8 +154,8 @@ fn empty_root() -> Result<OwnedFd, Errno> {
 
 fn fill(root: BorrowedFd, plan: &Plan) -> Result<(), Errno> {
     process::umask(Mode::empty());
-    for folder in &plan.folders {
-        rustix::fs::mkdirat(root, folder.as_c_str(), Mode::RWXU)?;
+    for directory in &plan.directories {
+        rustix::fs::mkdirat(root, directory.as_c_str(), Mode::RWXU)?;
     }
     for (path, bytes) in &plan.files {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -204,7 +204,7 @@ fn drop_capabilities(kept: CapabilitySet) -> Result<(), Errno> {
     thread::set_no_new_privs(true)
 }
 
-/// Landlock does not show in /proc, so its effect is tried: a folder outside the jail must open
+/// Landlock does not show in /proc, so its effect is tried: a directory outside the jail must open
 /// through a descriptor before, and not after.
 fn apply_landlock(plan: &Plan) -> Step {
     /// `struct landlock_path_beneath_attr`.
@@ -212,11 +212,11 @@ fn apply_landlock(plan: &Plan) -> Step {
     struct PathBeneath(u64, RawFd);
     const RULE_PATH_BENEATH: u32 = 1;
 
-    let folder = OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let try_canary = || rustix::fs::openat(&plan.canary, c".", folder, Mode::empty()).map(drop);
+    let directory = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let try_canary = || rustix::fs::openat(&plan.canary, c".", directory, Mode::empty()).map(drop);
     try_canary().to("open the host's root before Landlock")?;
 
-    let root = rustix::fs::open(c"/", folder, Mode::empty()).to("open the root")?;
+    let root = rustix::fs::open(c"/", directory, Mode::empty()).to("open the root")?;
     let access = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::Execute;
     let ruleset = plan.landlock.as_raw_fd();
     let allow = |rights, beneath: &OwnedFd| {

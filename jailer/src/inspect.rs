@@ -53,7 +53,7 @@ pub(crate) struct Expected {
     descriptors: Vec<(u64, u64)>,
 }
 
-/// A control, and how to see it in a process's folder in /proc.
+/// A control, and how to see it in a process's directory in /proc.
 type Control = (&'static str, fn(&Expected, &str) -> Result<()>);
 
 impl Expected {

@@ -137,7 +137,7 @@ impl Jail {
         self.files.push((path.into(), Content::HostFile(host_file.into())));
     }
 
-    /// Shows a folder or file of the host as [`SHARE`], with what is mounted beneath it. Nothing in
+    /// Shows a directory or file of the host as [`SHARE`], with what is mounted beneath it. Nothing in
     /// it can be run, opened as a device or followed as a link. `file` is `path`, already open.
     pub fn share(&mut self, path: PathBuf, file: OwnedFd, writable: bool) {
         self.share = Some(Share { path, file, writable });

@@ -30,13 +30,13 @@ pub(crate) struct Plan {
     pub(crate) user: (u32, u32),
     pub(crate) capabilities: CapabilitySet,
     /// Relative to the new root, parents first.
-    pub(crate) folders: Vec<CString>,
+    pub(crate) directories: Vec<CString>,
     pub(crate) files: Vec<(CString, Vec<u8>)>,
     pub(crate) binds: Vec<Bind>,
     pub(crate) share: Option<ShareBind>,
     pub(crate) node: Option<Node>,
     pub(crate) landlock: OwnedFd,
-    /// The host's root folder, on which Landlock is tried.
+    /// The host's root directory, on which Landlock is tried.
     pub(crate) canary: OwnedFd,
     pub(crate) filters: Vec<BpfProgram>,
     /// These are all numbered past `program_number` and `link_number`, so that moving one into
@@ -70,9 +70,9 @@ pub(crate) struct ShareBind {
 impl ShareBind {
     fn new(share: &Share) -> Result<(Self, bool)> {
         let stat = rustix::fs::fstat(&share.file)?;
-        let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
+        let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
         let abi = ABI::from(i32::try_from(crate::landlock_abi())?).min(LANDLOCK);
-        let mut rights = if is_folder { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
+        let mut rights = if is_directory { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
         rights.remove(
             AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev,
         );
@@ -81,7 +81,7 @@ impl ShareBind {
         }
         let bind = Bind { source: c_string(&share.path)?, target: SHARE.into(), mount: None };
         let file = (stat.st_dev, stat.st_ino);
-        Ok((Self { bind, writable: share.writable, rights: rights.bits(), file }, is_folder))
+        Ok((Self { bind, writable: share.writable, rights: rights.bits(), file }, is_directory))
     }
 }
 
@@ -93,10 +93,10 @@ impl Plan {
         let link_number = program_number + 1;
         let lift = |fd: &dyn AsFd| rustix::io::fcntl_dupfd_cloexec(fd, link_number + 1);
 
-        let (mut folders, mut files, mut binds) = (BTreeSet::new(), Vec::new(), Vec::new());
+        let (mut directories, mut files, mut binds) = (BTreeSet::new(), Vec::new(), Vec::new());
         for (path, content) in jail.files {
             let path = beneath_root(&path);
-            folders.extend(path.ancestors().skip(1).map(Path::to_owned));
+            directories.extend(path.ancestors().skip(1).map(Path::to_owned));
             let target = c_string(&path)?;
             match content {
                 Content::Bytes(bytes) => files.push((target, bytes)),
@@ -109,10 +109,10 @@ impl Plan {
                 }
             }
         }
-        folders.remove(Path::new(""));
+        directories.remove(Path::new(""));
         let share = jail.share.as_ref().map(ShareBind::new).transpose()?;
         match share {
-            Some((_, true)) => drop(folders.insert(SHARE.to_str()?.into())),
+            Some((_, true)) => drop(directories.insert(SHARE.to_str()?.into())),
             Some((_, false)) => files.push((SHARE.into(), Vec::new())),
             None => {}
         }
@@ -122,7 +122,7 @@ impl Plan {
             drop_groups: identity.is_assigned,
             user: identity.inner(),
             capabilities: identity.capabilities(),
-            folders: folders.iter().map(c_string).collect::<Result<_>>()?,
+            directories: directories.iter().map(c_string).collect::<Result<_>>()?,
             files,
             binds,
             share: share.map(|(share, _)| share),

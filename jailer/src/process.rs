@@ -159,8 +159,8 @@ fn allow_pinning(pid: u32, bytes: u64) -> Result<()> {
     let limit = rustix::process::getrlimit(Resource::Memlock).maximum.map(|own| own.max(bytes));
     let (pid, both) = (Pid::from_raw(pid.try_into()?), Rlimit { current: limit, maximum: limit });
     rustix::process::prlimit(pid, Resource::Memlock, both).map(drop).with_context(|| {
-        let (mib, mend) = (bytes >> 20, "raise `memlock` in /etc/security/limits.conf");
-        format!("devices need {mib} MiB of locked memory, which is past your limit: {mend}")
+        let (mib, fix) = (bytes >> 20, "raise `memlock` in /etc/security/limits.conf");
+        format!("devices need {mib} MiB of locked memory, which is past your limit: {fix}")
     })
 }
 

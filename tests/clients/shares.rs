@@ -8,22 +8,22 @@ use std::path::Path;
 
 use casemate_tests::{Running, User, is_root, setting};
 
-/// Who owns the folder when the tests run as root, so that a file made as root would show.
+/// Who owns the directory when the tests run as root, so that a file made as root would show.
 const OWNER: u32 = 4321;
 const GIT: &str = "export GIT_CONFIG_GLOBAL=/dev/null EMAIL=a@a.test \
                    GIT_AUTHOR_NAME=a GIT_COMMITTER_NAME=a";
 
-/// A folder of the host, which guests see as `/work`.
-struct Folder {
+/// A directory of the host, which guests see as `/work`.
+struct Directory {
     user: User,
     uid: u32,
     gid: u32,
 }
 
-impl Folder {
+impl Directory {
     fn new() -> Self {
         let user = User::new();
-        let path = user.path("folder");
+        let path = user.path("directory");
         fs::create_dir(&path).unwrap();
         if is_root() {
             chown(&path, Some(OWNER), Some(OWNER)).unwrap();
@@ -37,17 +37,17 @@ impl Folder {
     fn guest(&self, script: &str) -> String {
         let image = setting("CASEMATE_TEST_IMAGE");
         let mut run = self.user.command(&["run", "--image", &image, "--pull", "never"]);
-        run.args(["--share", "folder:/work", "-w", "/work", "--", "sh", "-ec", script]);
+        run.args(["--share", "directory:/work", "-w", "/work", "--", "sh", "-ec", script]);
         let output = Running::start(&mut run).finish().text(0);
         assert_eq!(self.host(&format!("find . ! -uid {} -o ! -gid {}", self.uid, self.gid)), "");
         output
     }
 
-    /// Runs a script that must succeed in the folder, as its owner.
+    /// Runs a script that must succeed in the directory, as its owner.
     #[track_caller]
     fn host(&self, script: &str) -> String {
         let mut sh = self.user.command_of(Path::new("/bin/sh"), &["-ec", script]);
-        sh.current_dir(self.user.path("folder")).uid(self.uid).gid(self.gid);
+        sh.current_dir(self.user.path("directory")).uid(self.uid).gid(self.gid);
         Running::start(sh.env_clear().env("PATH", "/usr/bin:/bin")).finish().text(0)
     }
 }
@@ -55,8 +55,8 @@ impl Folder {
 /// The host's repository has its hooks and config protected, and the guest's clone has not.
 #[test]
 fn git_works_in_the_hosts_repository_and_in_a_clone_of_it() {
-    let folder = Folder::new();
-    folder.host(&format!(
+    let directory = Directory::new();
+    directory.host(&format!(
         "{GIT}
         git init -q --initial-branch main origin
         cd origin
@@ -66,7 +66,7 @@ fn git_works_in_the_hosts_repository_and_in_a_clone_of_it() {
         git add .
         git commit -qm start"
     ));
-    let head = folder.guest(&format!(
+    let head = directory.guest(&format!(
         "{GIT}
         git clone -q --template= origin clone
         cd clone
@@ -86,62 +86,62 @@ fn git_works_in_the_hosts_repository_and_in_a_clone_of_it() {
         git rev-parse HEAD"
     ));
     for (repository, log) in [("origin", "origin\nclone\nstart\n"), ("clone", "clone\nstart\n")] {
-        let git = |args| folder.host(&format!("git -C {repository} {args} 2>&1"));
+        let git = |args| directory.host(&format!("git -C {repository} {args} 2>&1"));
         assert_eq!(git("fsck --full --strict"), "");
         assert_eq!(git("status --porcelain"), "");
         assert_eq!(git("log --format=%s work"), log);
     }
-    assert_eq!(folder.host("git -C origin count-objects"), "0 objects, 0 kilobytes\n");
-    assert_eq!(folder.host("git -C origin rev-parse HEAD"), head);
-    assert_eq!(folder.host("test -x origin/link; tail -n2 origin/link"), "20000\nmore\n");
+    assert_eq!(directory.host("git -C origin count-objects"), "0 objects, 0 kilobytes\n");
+    assert_eq!(directory.host("git -C origin rev-parse HEAD"), head);
+    assert_eq!(directory.host("test -x origin/link; tail -n2 origin/link"), "20000\nmore\n");
 }
 
 #[test]
 fn sqlite_in_wal_mode_loses_no_row_of_two_writers() {
-    let folder = Folder::new();
+    let directory = Directory::new();
     let writers = include_str!("guest/writers.py");
-    assert_eq!(folder.guest(&format!("python3 - <<'END'\n{writers}END")), "wal\n");
+    assert_eq!(directory.guest(&format!("python3 - <<'END'\n{writers}END")), "wal\n");
     let check = r#"test -s log.db-wal
         python3 -c 'import sqlite3, sys
 for query in sys.argv[1:]: print(*sqlite3.connect("log.db").execute(query))' \
             'PRAGMA integrity_check' 'SELECT writer, count(*) FROM log GROUP BY 1 ORDER BY 1'"#;
-    assert_eq!(folder.host(check), "('ok',)\n('child', 40) ('parent', 40)\n");
+    assert_eq!(directory.host(check), "('ok',)\n('child', 40) ('parent', 40)\n");
 }
 
 /// The image's Python is at the same path as the host's, so the environment works on both.
 #[test]
 fn a_virtual_environment_imports_its_own_module() {
-    let folder = Folder::new();
+    let directory = Directory::new();
     let script = r#"python3 -m venv --without-pip env
         . env/bin/activate
         cd env/lib/python3*/site-packages
         echo 'import sys; print(sys.prefix.split("/")[-1])' >greeting.py
         cd /
         python -c 'import greeting'"#;
-    assert_eq!(folder.guest(script), "env\n");
+    assert_eq!(directory.guest(script), "env\n");
     let script = "test -s env/lib/python3*/site-packages/__pycache__/greeting.*.pyc
         env/bin/python -c 'import greeting'";
-    assert_eq!(folder.host(script), "env\n");
+    assert_eq!(directory.host(script), "env\n");
 }
 
 /// pip unpacks and compiles its own wheel. The host checks each file against the hash in that.
 #[test]
 fn pip_installs_itself_into_a_virtual_environment() {
-    let folder = Folder::new();
-    folder.guest("python3 -m venv env");
+    let directory = Directory::new();
+    directory.guest("python3 -m venv env");
     let check = r#"env/bin/python -m pip check
         env/bin/python -c 'import base64, hashlib, importlib.metadata
 files = [file for file in importlib.metadata.files("pip") if file.hash]
 digest = lambda file: base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest())
 print(len(files) > 100, [file for file in files if digest(file)[:-1].decode() != file.hash.value])'"#;
-    assert_eq!(folder.host(check), "No broken requirements found.\nTrue []\n");
+    assert_eq!(directory.host(check), "No broken requirements found.\nTrue []\n");
 }
 
 /// The sources are dated in the past, so that no outcome depends on how the two clocks agree.
 #[test]
 fn make_builds_a_c_program_that_runs_in_the_guest_and_on_the_host() {
-    let folder = Folder::new();
-    folder.host(
+    let directory = Directory::new();
+    directory.host(
         r#"echo 'char *answer(void) { return "42"; }' >answer.c
         echo '#include <stdio.h>
             char *answer(void);
@@ -154,9 +154,9 @@ fn make_builds_a_c_program_that_runs_in_the_guest_and_on_the_host() {
         make --question
         touch --date 2019-01-01 answer.o
         make --question || echo stale";
-    assert_eq!(folder.guest(script), "42\nstale\n");
+    assert_eq!(directory.guest(script), "42\nstale\n");
     let left = "Makefile\nanswer.c\nanswer.o\nlibanswer.a\nmain\nmain.c\nmain.o\n";
-    assert_eq!(folder.host("./main; ls -A"), format!("42\n{left}"));
+    assert_eq!(directory.host("./main; ls -A"), format!("42\n{left}"));
 }
 
 #[test]
@@ -166,14 +166,14 @@ nap = subprocess.Popen([\"./nap\", \"999\"])
 try: os.open(\"nap\", os.O_RDONLY | os.O_TRUNC)
 except OSError as error: print(error.strerror)
 nap.kill()'; cmp /bin/sleep nap";
-    assert_eq!(Folder::new().guest(script).trim_end(), "Text file busy");
+    assert_eq!(Directory::new().guest(script).trim_end(), "Text file busy");
 }
 
 #[test]
 fn pjdfstest_fails_only_the_cases_that_its_page_explains() {
     let page = include_str!("../../docs/pjdfstest.md");
     let settings = include_str!("guest/pjdfstest.toml");
-    let report = Folder::new().guest(&format!(
+    let report = Directory::new().guest(&format!(
         "PATH=$PATH:/opt/pjdfstest/bin
         cat >/tmp/settings <<'END'\n{settings}END
         pjdfstest --version

@@ -1,4 +1,4 @@
-//! The devices that `xtask/src/lab.rs` gives the lab.
+//! The devices that `tools/xtask/src/lab.rs` gives the lab.
 
 use std::fs;
 use std::path::PathBuf;

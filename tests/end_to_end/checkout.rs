@@ -1,4 +1,4 @@
-//! A real checkout under the default settings. `shares/tests` has what a hostile kernel can try.
+//! A real checkout under the default settings. `vsock-broker/fs/tests` has what a hostile kernel can try.
 
 use std::fs;
 use std::io::Write;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use casemate_protocol::control::{
     Attach, Command, ContainerId, Exit, Notice, Output, ProcessId, Stream,
 };
-use casemate_runtime::{Engine, Happening, Home, Sandbox, Spec};
+use casemate_supervisor::{Engine, Happening, Home, Sandbox, Spec};
 use casemate_tests::{PATIENCE, User, is_emulated, setting};
 
 fn hear(sandbox: &mut Sandbox) -> Notice {

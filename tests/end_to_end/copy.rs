@@ -1,4 +1,4 @@
-//! `casemate cp`. protocol/src/tree has the tests with a sender that breaks the rules.
+//! `casemate cp`. lib/protocol/src/tree has the tests with a sender that breaks the rules.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};

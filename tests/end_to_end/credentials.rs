@@ -46,8 +46,8 @@ fn in_memory<const N: usize>(pid: i32, texts: [&str; N]) -> [bool; N] {
     found
 }
 
-fn files_hold(folder: &Path, text: &str) -> bool {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).any(|path| {
+fn files_hold(directory: &Path, text: &str) -> bool {
+    fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).any(|path| {
         match fs::read(&path) {
             Ok(bytes) => String::from_utf8_lossy(&bytes).contains(text),
             Err(_) => path.is_dir() && files_hold(&path, text),

@@ -11,7 +11,7 @@ fn casemate(user: &User, args: &str, last: &str) -> casemate_tests::Finished {
 }
 
 #[test]
-fn a_layer_from_a_folder_gives_any_user_its_modules_nodes_libraries_and_programs() {
+fn a_layer_from_a_directory_gives_any_user_its_modules_nodes_libraries_and_programs() {
     let user = User::new();
     user.own_cache(&[kernel_entry(), "programs/busybox"]);
     for part in ["modules", "firmware", "lib", "bin"] {

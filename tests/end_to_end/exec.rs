@@ -35,7 +35,7 @@ fn commands_run_side_by_side_each_with_its_own_streams_and_exit_code() {
 }
 
 #[test]
-fn user_folder_and_environment_are_the_sandboxs_unless_given() {
+fn user_directory_and_environment_are_the_sandboxs_unless_given() {
     let user = User::with_sandbox(&["-u", "nobody", "-w", "/tmp", "-e", "A=run", "-e", "B=run"]);
     let script = "echo $(id -u):$(id -G) $PWD $HOME $A $B >/dev/stdout";
     assert_eq!(user.exec(&[], script).text(0), "65534:65534 /tmp / run run\n");

@@ -30,8 +30,8 @@ fn assert_probes_failed(doctor: &str, user: &str) {
     }
 }
 
-fn files_under(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+fn files_under(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
     let name = |path: &Path| path.file_name().unwrap().to_str().unwrap().to_owned();
     entries
         .flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![name(&path)] })
@@ -137,7 +137,7 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
 fn a_link_that_takes_a_shares_place_while_its_jail_is_built_is_not_served() {
     let (user, identity) = (User::new(), Identity::acquire().unwrap());
     let [share, victim] = ["share", "victim"].map(|name| user.path(name));
-    [&share, &victim].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    [&share, &victim].iter().for_each(|directory| fs::create_dir(directory).unwrap());
     let opened = fs::File::open(&share).unwrap();
     let build = || {
         let stdio = [(); 3].map(|()| fs::File::open("/dev/null").unwrap().into());
@@ -152,7 +152,7 @@ fn a_link_that_takes_a_shares_place_while_its_jail_is_built_is_not_served() {
 }
 
 #[test]
-fn no_group_of_roots_reaches_a_jail_and_no_file_gets_a_folders_group_as_set_id() {
+fn no_group_of_roots_reaches_a_jail_and_no_file_gets_a_directories_group_as_set_id() {
     let (user, is_root) = (User::new(), has_dedicated_users());
     let share = user.path("w");
     fs::create_dir(&share).unwrap();

@@ -67,15 +67,15 @@ fn a_guest_that_answers_nothing_holds_up_neither_a_timeout_nor_stop() {
 fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
     let user = User::with_sandbox(&[]);
     let (jails, supervisor) = (user.jails(), user.supervisor());
-    let (folder, id) =
+    let (directory, id) =
         (user.path("home/names/box"), user.summary()["id"].as_str().unwrap().to_owned());
     assert_eq!(cgroups(&id).is_empty(), user.events("limits.set").is_empty());
     kill_process(Pid::from_raw(supervisor).unwrap(), Signal::KILL).unwrap();
     eventually(|| !is_alive(supervisor) && jails.iter().all(|(_, pid)| !is_alive(*pid)));
-    assert!(folder.join("control").exists());
+    assert!(directory.join("control").exists());
 
     assert_eq!(user.summary()["state"], "dead");
-    assert!(!folder.join("control").exists() && cgroups(&id).is_empty());
+    assert!(!directory.join("control").exists() && cgroups(&id).is_empty());
     assert_eq!(fs::read_dir(user.path("home/live")).unwrap().count(), 0);
     assert!(user.casemate(&["verify", "box"]).text(2).starts_with("unsealed"));
     assert_eq!(user.events("process.start").len(), 1);

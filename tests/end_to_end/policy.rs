@@ -137,8 +137,8 @@ fn a_contained_sandbox_can_only_be_narrowed_and_an_isolated_one_not_changed() {
 #[test]
 fn a_ceiling_bounds_flags_and_later_changes_and_show_has_every_grant() {
     let user = User::new();
-    for folder in ["data/a", "data/b", "secret"] {
-        fs::create_dir_all(user.path(folder)).unwrap();
+    for directory in ["data/a", "data/b", "secret"] {
+        fs::create_dir_all(user.path(directory)).unwrap();
     }
     let bounds = "presets = ['pypi']\negress = [{ host = '*.a.test' }]\nceiling.publish = [0]";
     write(&user, "top.toml", &format!("{bounds}\nshares = [{{ host = 'data', guest = '/d' }}]"));

@@ -32,7 +32,7 @@ fn a_command_that_is_missing_is_127_and_one_that_cannot_run_is_126() {
 }
 
 #[test]
-fn arguments_environment_and_folder_arrive_exactly() {
+fn arguments_environment_and_directory_arrive_exactly() {
     let user = User::new();
     let script = r#"printf '%s|' "$@" "$A" "$PASSED" "${HIDDEN-unset}" "$PWD""#;
     let mut command = user.command(&[

@@ -1,4 +1,4 @@
-//! The host's files, as a real guest's kernel uses them. `shares/tests` has what a hostile one can try.
+//! The host's files, as a real guest's kernel uses them. `vsock-broker/fs/tests` has what a hostile one can try.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -195,16 +195,16 @@ fn a_share_is_added_to_a_running_sandbox_in_a_jail_that_holds_nothing_else() {
         ("more:/w", "/w is taken by --share w:/w"),
         (".:/x", "two writable shares cannot hold the same files"),
         ("home:/x", "Casemate's own state"),
-        ("more/b:/etc", "a folder is there"),
+        ("more/b:/etc", "a directory is there"),
     ] {
         let refusal = share(text).refusal();
         assert!(refusal.contains(reason), "{refusal}");
     }
     share("more:/m").text(0);
     assert_eq!(user.exec(&[], "cat /w/a /m/b; echo >/m/new").text(0), "ab");
-    let (folder, new) =
+    let (directory, new) =
         (user.path("more").metadata().unwrap(), user.path("more/new").metadata().unwrap());
-    assert_eq!((new.uid(), new.gid()), (folder.uid(), folder.gid()));
+    assert_eq!((new.uid(), new.gid()), (directory.uid(), directory.gid()));
 
     let (role, pid) = user.jails().pop().unwrap();
     let names = |path: &str| {
@@ -255,11 +255,11 @@ fn a_share_that_cannot_be_had_stops_the_run_before_its_command() {
     busybox(&["mkfifo", user.path("pipe").to_str().unwrap()]);
     for (flag, reason) in [
         ("missing:/w", "No such file"),
-        ("pipe:/w", "neither a folder nor a regular file"),
+        ("pipe:/w", "neither a directory nor a regular file"),
         ("/proc/sys:/w", "an interface of the host's kernel"),
-        ("/:/w:ro", "share folders beneath /"),
+        ("/:/w:ro", "share directories beneath /"),
         ("w:work", "such as ./repo:/work"),
-        ("w:/etc/hosts", "a file is there, and the share is a folder"),
+        ("w:/etc/hosts", "a file is there, and the share is a directory"),
     ] {
         user.sh(&["--share", flag], "true").assert_failed(reason);
     }

@@ -18,14 +18,14 @@ struct Victim(User, PathBuf);
 impl Victim {
     fn new() -> Self {
         let user = User::new();
-        let folder = user.own_cache(&[kernel_entry(), "programs/busybox"]);
-        let this = Self(user, folder.clone());
+        let directory = user.own_cache(&[kernel_entry(), "programs/busybox"]);
+        let this = Self(user, directory.clone());
         // It makes the initramfs, and does not wait for the guest.
         Running::start(&mut this.run(&["--boot-timeout", "1ms", "true"])).finish().text(125);
-        let real = fs::read_dir(folder.join("v1/initramfs")).unwrap().flatten();
+        let real = fs::read_dir(directory.join("v1/initramfs")).unwrap().flatten();
         let real = real.map(|own| own.path()).find(|own| own.join("initramfs").is_file()).unwrap();
         let (cache, rogue) =
-            (Cache::new(&folder, |_| ()), fs::read(setting("CASEMATE_TEST_ROGUE")));
+            (Cache::new(&directory, |_| ()), fs::read(setting("CASEMATE_TEST_ROGUE")));
         let made = cache.initramfs(&cache.guest_kernel(None).unwrap(), "rogue", &rogue.unwrap());
         fs::remove_dir_all(&real).unwrap();
         fs::rename(made.unwrap().path.parent().unwrap(), real).unwrap();

@@ -45,7 +45,7 @@ pub fn bind(source: &str, destination: &str, access: &str) -> Value {
 }
 
 impl Node {
-    /// In the folder `id`.
+    /// In the directory `id`.
     pub fn bundle(&self, id: &str, script: &str, changes: Value) {
         if !self.user.path(id).exists() {
             self.root(&format!("{id}/rootfs"));

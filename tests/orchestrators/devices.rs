@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::node::{IMAGE, is_on_node, on_node};
 
-/// One of those that `xtask/src/lab.rs` gives the lab.
+/// One of those that `tools/xtask/src/lab.rs` gives the lab.
 const NVME: &str = "0000:00:11.0";
 
 #[test]

@@ -92,7 +92,7 @@ fn the_process_and_its_mounts_are_as_the_bundle_says() {
             cat /sys/fs/cgroup/memory.max /proc/sys/net/core/somaxconn /tmp/kept /proc/version /one
             touch /tmp/new /data/new && echo wrote
             for path in /new /ro/new /proc/sys/kernel/hostname; do (echo >$path) 2>&1 | sed 's/.*: //'; done
-            mkdir /data/folder 2>&1 | sed 's/.*: //'
+            mkdir /data/directory 2>&1 | sed 's/.*: //'
             head -c 150m /dev/zero | tail -c 150m";
         let net = ["CAP_NET_RAW"];
         let sets = json!({ "bounding": ["CAP_NET_RAW", "CAP_KILL"], "effective": net, "permitted": net, "inheritable": net, "ambient": net });

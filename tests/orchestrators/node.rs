@@ -106,7 +106,7 @@ impl Node {
         )
     }
 
-    /// In the user's folder.
+    /// In the user's directory.
     pub fn sh(&self, script: &str) -> Finished {
         self.begin(script).finish()
     }
@@ -116,7 +116,7 @@ impl Node {
         self.sh(script).text(0).trim_end().into()
     }
 
-    /// A root file system of busybox, with a user `app` and a folder that only that one can read.
+    /// A root file system of busybox, with a user `app` and a directory that only that one can read.
     pub fn root(&self, name: &str) -> PathBuf {
         let root = self.user.path(name);
         for (path, text) in [

@@ -1,7 +1,7 @@
 # Runs a command on a node of its own. Its parent has made the namespaces, and joined new cgroups.
 set -eu
 ip link set lo up
-for folder in /run /var/lib /var/log /dev/shm /usr/local/bin; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+for directory in /run /var/lib /var/log /dev/shm /usr/local/bin; do mount -t tmpfs -o mode=755 tmpfs $directory; done
 mkdir /run/etc /run/etc-work
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
 rm -rf /etc/casemate /etc/cni /etc/containerd
@@ -12,10 +12,10 @@ cp "$CASEMATE_TEST_PROGRAM-oci" /usr/local/bin/casemate-oci
 hierarchies=$(grep -E '^[^ ]+ /sys/fs/cgroup[^ ]* cgroup' /proc/self/mounts)
 umount --recursive --lazy /sys/fs/cgroup
 mount -t tmpfs tmpfs /sys/fs/cgroup
-echo "$hierarchies" | while read -r _ folder type options _; do
-    mkdir -p "$folder"
+echo "$hierarchies" | while read -r _ directory type options _; do
+    mkdir -p "$directory"
     if [ "$type" = cgroup2 ]; then options=rw; fi
-    mount -t "$type" -o "$options" "$type" "$folder"
+    mount -t "$type" -o "$options" "$type" "$directory"
 done
 # On version 2, a group that holds processes cannot be divided.
 if [ -e /sys/fs/cgroup/cgroup.procs ]; then

@@ -101,7 +101,7 @@ fn only_the_operator_widens_a_policy_or_picks_the_emulator_and_only_the_orchestr
         node.output("casemate-oci delete --force pod");
 
         let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/oci/oci.toml");
-        let has_kvm = !is_emulated() || casemate_runtime::Engine::Kvm.check().is_ok();
+        let has_kvm = !is_emulated() || casemate_supervisor::Engine::Kvm.check().is_ok();
         let finished = node.sh(&format!("casemate-oci --config {examples} check"));
         assert_eq!(
             finished.stderr.contains("engine = \"emulated\""),
@@ -142,9 +142,9 @@ fn a_pods_policy_changes_within_the_ceiling_and_never_leads_to_the_guests_own_po
 fn a_policys_share_takes_no_link_that_another_policys_guest_could_have_made() {
     on_node(|node| {
         node.output("mkdir data secret; ln -s ../secret data/own");
-        for (name, folder) in [("all", "data"), ("own", "data/own")] {
+        for (name, directory) in [("all", "data"), ("own", "data/own")] {
             let share =
-                format!("host = {:?}, guest = '/d', access = 'read-write'", node.user.path(folder));
+                format!("host = {:?}, guest = '/d', access = 'read-write'", node.user.path(directory));
             node.write(
                 format!("/etc/casemate/{name}"),
                 &format!("version = 1\nshares = [{{ {share} }}]"),

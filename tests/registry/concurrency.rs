@@ -83,7 +83,7 @@ fn an_import_that_is_killed_as_it_writes_its_disk_leaves_no_image() {
     )
     .text();
     let mut import = user.start("exec casemate image import huge.tar --tag huge");
-    let is_writing = || user.stored("work").iter().any(|folder| folder.join("disk").exists());
+    let is_writing = || user.stored("work").iter().any(|directory| directory.join("disk").exists());
     wait_until("the disk is being written", || import.is_over() || is_writing());
     drop(import);
     assert!(is_writing() && user.stored("tags").is_empty());

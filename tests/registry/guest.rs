@@ -29,7 +29,7 @@ poweroff -f
 /// Runs `script` at the top of the disk's tree, where `gnu_tar` is the host's tar. Gives its
 /// output, with zeros after it.
 pub fn run(disk: &Path, script: &str) -> Vec<u8> {
-    let (cache, folder) = (Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ()), scratch());
+    let (cache, directory) = (Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ()), scratch());
     let kernel = cache.distribution_kernel(Flavor::Cloud).unwrap();
     let mut initramfs =
         Initramfs::new(&kernel, &["virtio_pci", "virtio_blk", "erofs", "overlay"]).unwrap();
@@ -44,9 +44,9 @@ pub fn run(disk: &Path, script: &str) -> Vec<u8> {
     }
     initramfs.file("init", INIT.as_bytes()).unwrap();
     initramfs.file("script", script.as_bytes()).unwrap();
-    fs::write(folder.path().join("initramfs"), initramfs.finish().unwrap()).unwrap();
-    fs::File::create(folder.path().join("output")).unwrap().set_len(32 << 20).unwrap();
-    std::os::unix::fs::symlink(disk, folder.path().join("disk")).unwrap();
+    fs::write(directory.path().join("initramfs"), initramfs.finish().unwrap()).unwrap();
+    fs::File::create(directory.path().join("output")).unwrap().set_len(32 << 20).unwrap();
+    std::os::unix::fs::symlink(disk, directory.path().join("disk")).unwrap();
 
     let mut qemu = Command::new("qemu-system-x86_64");
     let flags = "-nodefaults -no-user-config -display none -no-reboot -M q35 -cpu max -m 512 -serial stdio \
@@ -56,7 +56,7 @@ pub fn run(disk: &Path, script: &str) -> Vec<u8> {
     // Feature 141 is CMPXCHG16B, with which a kernel under QEMU 7.2 panics now and then.
     let cmdline = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests clearcpuid=141";
     qemu.args(["-append", cmdline]);
-    let console = Running::start(qemu.current_dir(&folder)).text();
+    let console = Running::start(qemu.current_dir(&directory)).text();
     assert!(console.contains("the script is done"), "{console}");
-    fs::read(folder.path().join("output")).unwrap()
+    fs::read(directory.path().join("output")).unwrap()
 }

@@ -46,13 +46,13 @@ fn proxy(registry: &Registry) -> Server {
 fn a_private_ca_is_trusted_only_where_the_user_put_it() {
     let (registry, authority) = with_tls();
     let (name, host) = (registry.name("agent"), &registry.address);
-    for folder in [".docker", ".config/docker", ".config/containers"] {
+    for directory in [".docker", ".config/docker", ".config/containers"] {
         let user = User::new();
-        user.file(&format!("{folder}/certs.d/other.test/ca.crt"), &authority);
+        user.file(&format!("{directory}/certs.d/other.test/ca.crt"), &authority);
         user.cannot_pull(&name, "cannot trust 127.0.0.1");
-        user.file(&format!("{folder}/certs.d/{host}/ca.crt"), "not a certificate");
+        user.file(&format!("{directory}/certs.d/{host}/ca.crt"), "not a certificate");
         user.cannot_pull(&name, "ca.crt as a CA");
-        user.file(&format!("{folder}/certs.d/{host}/ca.crt"), &authority);
+        user.file(&format!("{directory}/certs.d/{host}/ca.crt"), &authority);
         user.pull(&name);
     }
     let mut user = User::new();

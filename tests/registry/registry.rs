@@ -11,14 +11,14 @@ use crate::user::{Running, must, scratch, setting, wait_until};
 
 pub struct Registry {
     server: Option<Running>,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
     pub address: String,
 }
 
 impl Registry {
     /// Open to all, over plain HTTP.
     pub fn empty() -> Self {
-        let mut registry = Self { server: None, folder: scratch(), address: String::new() };
+        let mut registry = Self { server: None, directory: scratch(), address: String::new() };
         registry.restart(|_| ());
         registry
     }
@@ -41,7 +41,7 @@ impl Registry {
         fs::write(self.path("config.yml"), config.to_string()).unwrap();
         let mut command = Command::new(setting("CASEMATE_TEST_REGISTRY"));
         let server = self.server.insert(Running::start(
-            command.arg("serve").arg(self.folder.path().join("config.yml")),
+            command.arg("serve").arg(self.directory.path().join("config.yml")),
         ));
         wait_until("the registry listens", || {
             assert!(!server.is_over(), "{}", server.stderr());
@@ -62,7 +62,7 @@ impl Registry {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     /// Makes `ca.crt`, and under it `server.crt` and `server.key`.
@@ -74,7 +74,7 @@ impl Registry {
              -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,IP:0.0.0.0",
         ] {
             let args = new.split(' ').chain(rest.split_whitespace());
-            must(Command::new("openssl").args(args).current_dir(&self.folder));
+            must(Command::new("openssl").args(args).current_dir(&self.directory));
         }
     }
 }

@@ -23,9 +23,9 @@ const ACL: &[u8] =
 struct Layer(tar::Builder<Vec<u8>>);
 
 impl Layer {
-    fn new(folders: &str) -> Self {
+    fn new(directories: &str) -> Self {
         let mut layer = Self(tar::Builder::new(Vec::new()));
-        folders.split(' ').for_each(|folder| layer.add(Directory, folder, 0o755, &[], b""));
+        directories.split(' ').for_each(|directory| layer.add(Directory, directory, 0o755, &[], b""));
         layer
     }
 
@@ -73,7 +73,7 @@ fn base() -> Layer {
     layer.files(
         "etc/kept etc/gone etc/changed etc/again etc/linked data/gone/deep/a data/opaque/old",
     );
-    layer.files("data/opaque/both/old data/late/old data/to-file/a data/to-folder usr/lib/old");
+    layer.files("data/opaque/both/old data/late/old data/to-file/a data/to-directory usr/lib/old");
     layer.link(Symlink, "lib", "usr/lib");
     layer.link(Symlink, "etc/absolute", "/usr/lib");
     layer.link(Symlink, "etc/climbing", "../../../usr");
@@ -99,7 +99,7 @@ fn base() -> Layer {
     }
     layer.add(Regular, b"data/\xff\n !", 0o400, &[("mtime", b"-86400")], b"");
     layer.files(&format!("data/{} data/+ data/-", "n".repeat(255)));
-    // Inodes, attributes and data meet the ends of blocks in many ways, and the folder has many blocks.
+    // Inodes, attributes and data meet the ends of blocks in many ways, and the directory has many blocks.
     for size in (0..9000).step_by(29).chain([4031, 4032, 4033, 4095, 4096, 4097, 600_000]) {
         let (path, value) =
             (format!("data/many/{size:0width$}", width = size % 90), noise("", size % 3000 + 1));
@@ -111,13 +111,13 @@ fn base() -> Layer {
 }
 
 fn changes() -> Layer {
-    let mut layer = Layer::new("data/opaque data/late data/to-folder");
-    layer.add(Directory, "etc", 0o750, &[("uid", b"5"), ("SCHILY.xattr.user.folder", b"1")], b"");
+    let mut layer = Layer::new("data/opaque data/late data/to-directory");
+    layer.add(Directory, "etc", 0o750, &[("uid", b"5"), ("SCHILY.xattr.user.directory", b"1")], b"");
     layer
         .whiteouts("etc/.wh.gone data/.wh.gone etc/.wh.again data/opaque/.wh..wh..opq lib/.wh.old");
     layer.add(Directory, "data/opaque/both", 0o700, &[], b"");
     layer.files(
-        "etc/changed etc/again data/opaque/both/new data/late/new data/to-file data/to-folder/a",
+        "etc/changed etc/again data/opaque/both/new data/late/new data/to-file data/to-directory/a",
     );
     layer.whiteouts("data/late/.wh..wh..opq");
     layer.files("lib/through etc/absolute/through-too etc/climbing/inside");
@@ -173,7 +173,7 @@ fn a_layered_image_has_the_tree_that_umoci_unpacks() {
         "trap 'rm -rf unpacked cache' EXIT
          umoci raw unpack --image '{}:test' unpacked
          tar -C unpacked {TAR}
-         CASEMATE_CACHE=cache '{}' image import unpacked --tag folder --json >imported",
+         CASEMATE_CACHE=cache '{}' image import unpacked --tag directory --json >imported",
         layout.path().display(),
         crate::user::setting("CASEMATE_TEST_PROGRAM"),
     );
@@ -186,7 +186,7 @@ fn a_layered_image_has_the_tree_that_umoci_unpacks() {
     for sign in ["security.capability=", "posix_acl_default=", "trusted.bc=d", "uid=2000000000"] {
         assert!(actual.iter().any(|line| line.contains(sign)), "tar did not show {sign}");
     }
-    // So a folder is read as faithfully as layers are.
+    // So a directory is read as faithfully as layers are.
     let imported: serde_json::Value =
         serde_json::from_slice(&std::fs::read(user.path("imported")).unwrap()).unwrap();
     assert_eq!(imported["disk"], pulled["disk"]);

@@ -66,11 +66,11 @@ impl User {
     /// Starts a script, in which `casemate` is the program under test.
     pub fn start(&self, script: &str) -> Running {
         let program = PathBuf::from(setting("CASEMATE_TEST_PROGRAM"));
-        let folders =
+        let directories =
             [program.parent().unwrap(), &self.path("bin"), "/usr/bin".as_ref(), "/bin".as_ref()];
         let mut command = Command::new("/bin/sh");
         command.args(["-c", script]).current_dir(&self.home).env_clear().envs(self.env.clone());
-        command.env("HOME", self.home.path()).env("PATH", env::join_paths(folders).unwrap());
+        command.env("HOME", self.home.path()).env("PATH", env::join_paths(directories).unwrap());
         Running::start(&mut command)
     }
 
@@ -92,7 +92,7 @@ impl User {
     /// A pull that must fail, say `text`, and leave the store as it was. Gives all that it said.
     #[track_caller]
     pub fn cannot_pull(&self, name: &str, text: &str) -> String {
-        let contents = || ["tags", "disks", "work"].map(|folder| self.stored(folder));
+        let contents = || ["tags", "disks", "work"].map(|directory| self.stored(directory));
         let (before, mut pull) = (contents(), self.start_pull(name));
         let (code, said) = (pull.wait(), pull.stderr());
         let last = said.lines().last().unwrap_or_default();
@@ -101,9 +101,9 @@ impl User {
         said
     }
 
-    /// What is in one of the store's folders.
-    pub fn stored(&self, folder: &str) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.path(".cache/casemate/store").join(folder));
+    /// What is in one of the store's directories.
+    pub fn stored(&self, directory: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path(".cache/casemate/store").join(directory));
         entries.into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
     }
 

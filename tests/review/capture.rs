@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 pub const CAPTURE: &str = "[evidence]\ncapture = 'bodies'\n";
 
-/// A user with a folder `w`, and the flags of a run that has it at `/w` and reaches `api.test`.
+/// A user with a directory `w`, and the flags of a run that has it at `/w` and reaches `api.test`.
 pub fn prepared(server: &Server, more: &str) -> (User, Vec<&'static str>) {
     let user = User::new();
     let route = format!("ports = [80]\nconnect_to = '127.0.0.1:{}'", server.port);
@@ -121,7 +121,7 @@ fn an_output_file_lies_in_a_share_and_is_no_link() {
         run(path, "true").assert_failed("in a share");
     }
     run("../w/a", "true").assert_failed("`..`");
-    run("/w", "true").assert_failed("is a folder");
+    run("/w", "true").assert_failed("is a directory");
 
     user.file("h/env", "marker");
     let linked = run("/h/answer", "ln -s env /h/answer");

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::BufRead;
 
-use casemate_evidence::{Event, Log, Outcome};
+use casemate_record::{Event, Log, Outcome};
 use casemate_tests::{Running, User, eventually, isolated};
 use rustix::process::Signal;
 use serde_json::Value;
@@ -89,18 +89,18 @@ fn the_runners_root_cannot_rewrite_a_run_unseen() {
         assert_eq!(witness(&user, &["--witness", &collector.key], 0), "witnessed");
 
         let id = user.summary()["id"].as_str().unwrap().to_owned();
-        let folder = user.path("home/runs").join(&id);
-        let cosigned = fs::read(folder.join("witnessed")).unwrap();
-        fs::remove_dir_all(&folder).and_then(|()| fs::create_dir(&folder)).unwrap();
+        let directory = user.path("home/runs").join(&id);
+        let cosigned = fs::read(directory.join("witnessed")).unwrap();
+        fs::remove_dir_all(&directory).and_then(|()| fs::create_dir(&directory)).unwrap();
         let key = fs::read_to_string(user.path("home/signing.key")).unwrap().parse().unwrap();
         let end = Event::RunEnd { outcome: Outcome::Finished, reason: None };
-        Log::create(&folder, &id, key).unwrap().seal(&end).unwrap();
+        Log::create(&directory, &id, key).unwrap().seal(&end).unwrap();
         assert_eq!(witness(&user, &[], 0), "unwitnessed");
         assert_eq!(witness(&user, &["--witness", &collector.key], 2), "unwitnessed");
         user.casemate(&["deliver", &id, "--policy", "p.toml"]).text(1);
         let copy = user.answer(&["report", &format!("store/runs/{id}")], "claim");
         assert_eq!([&copy["claim"], &copy["faults"][0]["assumption"]], ["unknown", "witness"]);
-        fs::write(folder.join("witnessed"), cosigned).unwrap();
+        fs::write(directory.join("witnessed"), cosigned).unwrap();
         witness(&user, &["--witness", &collector.key], 1);
         assert!(
             user.casemate(&["events", &format!("store/runs/{id}")]).text(0).contains("other.test")

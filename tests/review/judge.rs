@@ -118,9 +118,9 @@ fn a_record_under_a_strangers_key_is_not_allowed() {
     let (user, judgment) = agent("wget -qO- api.test/paper", PAPER, "ALLOW");
     let exported = user.casemate(&["export", judgment["run"].as_str().unwrap(), "out"]);
     exported.text(0);
-    let (stranger, folder) = (User::new(), user.path("out").display().to_string());
-    assert!(stranger.casemate(&["judge", &folder]).text(2).starts_with("NEEDS_EVIDENCE"));
-    stranger.casemate(&["judge", &folder, "--key", &format!("{folder}/key.pub")]).text(0);
+    let (stranger, directory) = (User::new(), user.path("out").display().to_string());
+    assert!(stranger.casemate(&["judge", &directory]).text(2).starts_with("NEEDS_EVIDENCE"));
+    stranger.casemate(&["judge", &directory, "--key", &format!("{directory}/key.pub")]).text(0);
 }
 
 #[test]

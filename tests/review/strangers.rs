@@ -15,10 +15,10 @@ fn another_user_reaches_no_socket_record_disk_or_secret() {
     let (user, server) = (User::new(), Server::http(""));
     let credential = "credential = 'k'\n[credentials.k]\nfrom.env = 'KEY'\nguest_env = 'K'";
     user.file("p.toml", server.policy() + credential);
-    // As careless as a user can be with the folder, and with the mask.
+    // As careless as a user can be with the directory, and with the mask.
     fs::create_dir(user.path("home")).unwrap();
-    for folder in ["", "home"] {
-        fs::set_permissions(user.path(folder), Permissions::from_mode(0o755)).unwrap();
+    for directory in ["", "home"] {
+        fs::set_permissions(user.path(directory), Permissions::from_mode(0o755)).unwrap();
     }
     let program = user.path("casemate");
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);

@@ -1,6 +1,6 @@
 // Checks an exported record with golang.org/x/mod, and with none of Casemate's code.
 //
-// Usage: verifier FOLDER COLLECTOR-KEY
+// Usage: verifier DIRECTORY COLLECTOR-KEY
 package main
 
 import (

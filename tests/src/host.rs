@@ -44,7 +44,7 @@ pub fn kernel_entry() -> &'static str {
     }
 }
 
-/// The folders of a run's cgroups.
+/// The directories of a run's cgroups.
 pub fn cgroups(id: &str) -> Vec<PathBuf> {
     let mut find = Command::new("find");
     let found = find.args(["/sys/fs/cgroup", "-name", &format!("casemate-{id}")]).output().unwrap();

@@ -1,4 +1,4 @@
-//! A user with a state folder of their own, who runs `casemate`.
+//! A user with a state directory of their own, who runs `casemate`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,12 +9,12 @@ use serde_json::Value;
 use crate::host::{busybox, is_emulated, setting};
 use crate::process::{Finished, PATIENCE, Running, is_alive};
 
-/// A temporary folder, which holds `CASEMATE_HOME` and is where commands run.
+/// A temporary directory, which holds `CASEMATE_HOME` and is where commands run.
 pub struct User(tempfile::TempDir);
 
 impl User {
     /// With no sandbox and no record yet.
-    #[expect(clippy::new_without_default, reason = "it makes a folder")]
+    #[expect(clippy::new_without_default, reason = "it makes a directory")]
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -48,7 +48,7 @@ impl User {
         self.summary()["pid"].to_string().parse().unwrap()
     }
 
-    /// A path in the user's folder.
+    /// A path in the user's directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -3,7 +3,7 @@
 
 #[cfg(feature = "fuzzing")]
 pub mod fuzz {
-    //! What `fuzz/` calls. Each function panics if its input makes a device break a promise.
+    //! What `tests/fuzz/` calls. Each function panics if its input makes a device break a promise.
     pub use crate::pci::fuzz::pci;
     pub use crate::virtio::{fuzz::virtqueues, vsock::fuzz::vsock};
 }

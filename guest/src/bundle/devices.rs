@@ -45,10 +45,10 @@ pub fn make(nodes: &[Node]) -> io::Result<()> {
     nodes.iter().chain(&usual).try_for_each(|node| unless_there(make_one(node)))
 }
 
-/// The VM's nodes beneath `folder` that lead to a PCI device, or to the driver of a GPU.
-pub fn of_passthrough(folder: &Path) -> Vec<Node> {
+/// The VM's nodes beneath `directory` that lead to a PCI device, or to the driver of a GPU.
+pub fn of_passthrough(directory: &Path) -> Vec<Node> {
     let mut nodes = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let (path, Ok(file)) = (entry.path(), entry.metadata()) else { continue };
         let (kind, numbers) = (file.file_type(), (major(file.rdev()), minor(file.rdev())));
         let class = if kind.is_block_device() { "block" } else { "char" };

@@ -24,12 +24,12 @@ impl Group {
                 let _ = fs::write(format!("{parent}/cgroup.subtree_control"), controller);
             }
         }
-        let folder = PathBuf::from(format!("{ROOT}/container-{}", id.0));
-        fs::create_dir(&folder).context("cannot make a cgroup")?;
-        Ok(Self(folder))
+        let directory = PathBuf::from(format!("{ROOT}/container-{}", id.0));
+        fs::create_dir(&directory).context("cannot make a cgroup")?;
+        Ok(Self(directory))
     }
 
-    pub fn folder(&self) -> &Path {
+    pub fn directory(&self) -> &Path {
         &self.0
     }
 

@@ -64,8 +64,8 @@ impl Pod {
             bundle: &bundle,
             places,
             memories: root::mount_memories(&bundle, &mut lock(&self.memories))?,
-            folder: folder(id).into(),
-            cgroup: group.folder(),
+            directory: directory(id).into(),
+            cgroup: group.directory(),
             authority: net::authority().context("cannot get the run's CA")?,
             driver: driver.filter(|_| bundle.has_devices),
         };
@@ -114,7 +114,7 @@ impl Pod {
         let member = lock(&self.members).remove(&id);
         move || {
             drop(member);
-            let _ = fs::remove_dir_all(folder(id));
+            let _ = fs::remove_dir_all(directory(id));
         }
     }
 
@@ -134,7 +134,7 @@ impl Pod {
 
 impl Member {
     fn launch(&mut self, command: &Command) -> io::Result<(Launched, Family)> {
-        let (family, is_first) = (Family::within(self.group.folder().into()), !self.has_started);
+        let (family, is_first) = (Family::within(self.group.directory().into()), !self.has_started);
         let (door, proc) = (family.door()?, Arc::new(File::open("/proc")?));
         let (bundle, rights, for_child) =
             (self.bundle.clone(), command.rights.clone(), proc.clone());
@@ -162,7 +162,7 @@ impl Member {
 }
 
 /// What the container needs on the scratch disk.
-fn folder(id: ContainerId) -> String {
+fn directory(id: ContainerId) -> String {
     format!("{SCRATCH}/{}", id.0)
 }
 

@@ -1,6 +1,6 @@
 //! Builds a container's tree of mounts.
 //!
-//! The thread that does it has the container's root as its own, and the VM's as its working folder.
+//! The thread that does it has the container's root as its own, and the VM's as its working directory.
 //! So an absolute path, and any link in it, stays in the container, and a relative one is the VM's.
 
 use std::ffi::CString;
@@ -26,7 +26,7 @@ pub struct Root<'a> {
     /// The keys of the shared tmpfs mounts.
     pub memories: Vec<String>,
     /// On the scratch disk.
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub cgroup: &'a Path,
     pub authority: String,
     /// The driver layer's disk.
@@ -71,7 +71,7 @@ impl Root<'_> {
                 .with_context(|| format!("cannot mount {}", mount.path.display()))?;
         }
         devices::make(&nodes).context("cannot make its devices")?;
-        fs::create_dir_all(&command.workdir).context("cannot make its working folder")?;
+        fs::create_dir_all(&command.workdir).context("cannot make its working directory")?;
         if self.bundle.is_read_only {
             mount::mount_remount("/", MountFlags::BIND | MountFlags::RDONLY, "")?;
         }
@@ -83,7 +83,7 @@ impl Root<'_> {
 
     fn enter(&self) -> io::Result<()> {
         let (files, top) =
-            (self.places.first().ok_or(ErrorKind::NotFound)?, self.folder.join("root"));
+            (self.places.first().ok_or(ErrorKind::NotFound)?, self.directory.join("root"));
         let vm = File::open("/")?;
         rustix::process::fchdir(&vm)?;
         fs::create_dir_all(&top)?;
@@ -102,16 +102,16 @@ impl Root<'_> {
 
     /// The CA is the run's, so it is kept out of the host's files, which outlast that.
     fn install_trust(&self) -> io::Result<()> {
-        let [usual @ .., rare] = trust::FOLDERS.map(Path::new);
-        let folders = usual.into_iter().chain(rare.is_dir().then_some(rare));
-        for (index, folder) in folders.enumerate().filter(|_| !self.bundle.is_read_only) {
+        let [usual @ .., rare] = trust::DIRECTORIES.map(Path::new);
+        let directories = usual.into_iter().chain(rare.is_dir().then_some(rare));
+        for (index, directory) in directories.enumerate().filter(|_| !self.bundle.is_read_only) {
             // With id mappings, the files may not be its root's to change.
-            let folder = match make_mount_point(folder, true) {
+            let directory = match make_mount_point(directory, true) {
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => "/etc".as_ref(),
-                made => made.map(|()| folder)?,
+                made => made.map(|()| directory)?,
             };
-            if rustix::fs::statfs(folder)?.f_type != libc::OVERLAYFS_SUPER_MAGIC {
-                self.overlay(&format!("trust-{index}"), folder, folder)?;
+            if rustix::fs::statfs(directory)?.f_type != libc::OVERLAYFS_SUPER_MAGIC {
+                self.overlay(&format!("trust-{index}"), directory, directory)?;
             }
         }
         trust::install(&self.authority)
@@ -119,7 +119,7 @@ impl Root<'_> {
 
     /// Shows `lower` at `target`, with the changes on the scratch disk.
     fn overlay(&self, name: &str, lower: &Path, target: &Path) -> io::Result<()> {
-        let own = |part| outside(&self.folder).join(format!("{name}-{part}"));
+        let own = |part| outside(&self.directory).join(format!("{name}-{part}"));
         let [shown, changes, work] = ["lower", "changes", "work"].map(own);
         [&shown, &changes, &work].into_iter().try_for_each(fs::create_dir)?;
         // By a path of our own, since `lower` could hold a comma.
@@ -139,7 +139,7 @@ impl Root<'_> {
     fn mount(&self, index: usize, own @ Mount { source, path, flags }: &Mount) -> io::Result<()> {
         let flags = MountFlags::from_bits_retain(*flags);
         let text = |text: &str| {
-            let file = self.folder.join(format!("text-{index}"));
+            let file = self.directory.join(format!("text-{index}"));
             fs::write(outside(&file), text).map(|()| file)
         };
         let source = match source {
@@ -227,13 +227,13 @@ fn copy_attributes(from: &fs::Metadata, to: &Path) -> io::Result<()> {
 fn find_program(command: &Command) -> Result<()> {
     let program = Path::new(command.args.first().context("there is no command")?);
     let search = command.env.iter().rfind(|own| own.0 == "PATH").map(|own| own.1.clone());
-    let folders = match program.components().count() {
+    let directories = match program.components().count() {
         1 => std::env::split_paths(&search.unwrap_or_default()).collect(),
         _ => vec![PathBuf::new()],
     };
     let at =
-        |folder: &PathBuf| Path::new(&command.workdir).join(folder).join(program).metadata().ok();
-    let mut found = folders.iter().filter_map(at).peekable();
+        |directory: &PathBuf| Path::new(&command.workdir).join(directory).join(program).metadata().ok();
+    let mut found = directories.iter().filter_map(at).peekable();
     if found.peek().is_none() {
         bail!("{program:?}: executable file not found in $PATH");
     }

@@ -21,7 +21,7 @@ pub(super) fn serve(network: &Arc<Network>, broker: u32) {
                 let sending = Sending::new(network);
                 background(move || drop(forward(port, &broker, sending)));
             }
-            // Too many connections, which time may mend.
+            // Too many connections, which time may fix.
             _ => thread::sleep(Duration::from_secs(1)),
         }
     }

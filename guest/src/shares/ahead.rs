@@ -1,7 +1,7 @@
-//! Looks ahead for a program that goes through a folder name by name, as `git status` does.
+//! Looks ahead for a program that goes through a directory name by name, as `git status` does.
 //!
 //! Each name costs a round trip, while a listing brings the kernel some twenty at once. So after a few
-//! lookups in one folder, init lists it and throws the result away.
+//! lookups in one directory, init lists it and throws the result away.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags, RawDir};
 
-/// How many lookups in a folder within `WINDOW` start a listing.
+/// How many lookups in a directory within `WINDOW` start a listing.
 const LOOKUPS: u32 = 4;
 /// About as long as the kernel trusts what a listing brought.
 const WINDOW: Duration = Duration::from_millis(700);
-/// The most entries in one listing, so that a huge folder costs a few lookups little.
+/// The most entries in one listing, so that a huge directory costs a few lookups little.
 const ENTRIES: usize = 512;
-/// The most folders that are counted.
-const FOLDERS: usize = 256;
-/// The most folders that are listed at once. `git status` has up to 20 threads, each in its own.
+/// The most directories that are counted.
+const DIRECTORIES: usize = 256;
+/// The most directories that are listed at once. `git status` has up to 20 threads, each in its own.
 const LISTERS: usize = 20;
 
 pub struct Ahead {
@@ -52,7 +52,7 @@ impl Ahead {
             self.counts.remove(&node);
         } else if opcode == LOOKUP {
             let now = Instant::now();
-            if self.counts.len() >= FOLDERS {
+            if self.counts.len() >= DIRECTORIES {
                 self.counts.clear();
             }
             let own = self.counts.entry(node).or_insert((0, now));
@@ -68,9 +68,9 @@ impl Ahead {
 impl Mount {
     fn list(&self, node: u64) -> Option<usize> {
         let open = || rustix::fs::openat(&self.root, c".", OFlags::CLOEXEC, Mode::empty()).ok();
-        let folder = open_node(self.opened.get_or_init(open).as_ref()?, node)?;
+        let directory = open_node(self.opened.get_or_init(open).as_ref()?, node)?;
         let mut buffer = [MaybeUninit::uninit(); 8192];
-        let mut entries = RawDir::new(folder, &mut buffer);
+        let mut entries = RawDir::new(directory, &mut buffer);
         Some((0..ENTRIES).take_while(|_| entries.next().is_some_and(|own| own.is_ok())).count())
     }
 }

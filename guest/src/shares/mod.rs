@@ -46,19 +46,19 @@ impl Shares {
         &self,
         share: ShareId,
         container: io::Result<Arc<Container>>,
-        (path, is_folder): (&Path, bool),
+        (path, is_directory): (&Path, bool),
         user: &str,
     ) -> Result<()> {
-        self.connect(share, is_folder, |options| {
-            container?.enter(|| mount_at(path, is_folder, options, user))
+        self.connect(share, is_directory, |options| {
+            container?.enter(|| mount_at(path, is_directory, options, user))
         })
     }
 
     /// In the VM's own root, unless it is there already. Gives the path of `place`.
     pub fn mount_aside(&self, place: &Place, user: &str) -> Result<PathBuf> {
-        let (&Place { share, is_folder, .. }, path) = (place, aside(place.share));
+        let (&Place { share, is_directory, .. }, path) = (place, aside(place.share));
         if !lock(&self.roots).contains_key(&share) {
-            self.connect(share, is_folder, |options| mount_at(&path, is_folder, options, user))?;
+            self.connect(share, is_directory, |options| mount_at(&path, is_directory, options, user))?;
         }
         Ok(path.components().chain(place.path.components()).collect())
     }
@@ -75,7 +75,7 @@ impl Shares {
     fn connect(
         &self,
         share: ShareId,
-        is_folder: bool,
+        is_directory: bool,
         mount: impl FnOnce(&CStr) -> io::Result<(Arc<OwnedFd>, Owner)>,
     ) -> Result<()> {
         let arrived = self.arrival.wait_while(lock(&self.arrived), |all| !all.contains_key(&share));
@@ -87,7 +87,7 @@ impl Shares {
         let options = CString::new(format!(
             "fd={},rootmode={:o},user_id=0,group_id=0,allow_other,default_permissions",
             device.as_raw_fd(),
-            if is_folder { libc::S_IFDIR } else { libc::S_IFREG },
+            if is_directory { libc::S_IFDIR } else { libc::S_IFREG },
         ))?;
         let (root, owner) = mount(&options)?;
         frame::write(&server, &owner)?;
@@ -124,30 +124,30 @@ fn aside(share: ShareId) -> PathBuf {
 
 fn mount_at(
     path: &Path,
-    is_folder: bool,
+    is_directory: bool,
     options: &CStr,
     user: &str,
 ) -> io::Result<(Arc<OwnedFd>, Owner)> {
     // A user that does not exist is for the command's start to report.
     let (uid, gid) = User::find(user).map_or((0, 0), |user| (user.uid, user.gid));
-    make_mount_point(path, is_folder)?;
+    make_mount_point(path, is_directory)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     rustix::mount::mount("casemate", path, "fuse", flags, options)?;
     let root = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     Ok((Arc::new(root), Owner { uid, gid }))
 }
 
-pub fn make_mount_point(path: &Path, is_folder: bool) -> io::Result<()> {
+pub fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
     match fs::metadata(path).map(|found| found.is_dir()) {
-        Ok(found) if found == is_folder => Ok(()),
-        Ok(true) => Err(io::Error::other("a folder is there, and the share is a file")),
-        Ok(false) => Err(io::Error::other("a file is there, and the share is a folder")),
+        Ok(found) if found == is_directory => Ok(()),
+        Ok(true) => Err(io::Error::other("a directory is there, and the share is a file")),
+        Ok(false) => Err(io::Error::other("a file is there, and the share is a directory")),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
         // A link to nowhere, as `/etc/resolv.conf` often is.
         Err(_) if let Ok(target) = fs::read_link(path) => {
-            make_mount_point(&path.with_file_name("").join(target), is_folder)
+            make_mount_point(&path.with_file_name("").join(target), is_directory)
         }
-        Err(_) if is_folder => fs::create_dir_all(path),
+        Err(_) if is_directory => fs::create_dir_all(path),
         Err(_) => {
             path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, ""))
         }

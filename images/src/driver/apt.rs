@@ -11,12 +11,12 @@ use crate::host::host_command;
 use crate::packages::{dependencies_by, download, has_apt, output};
 
 pub(super) struct Apt {
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 impl Apt {
     /// Gets the lists of the host's own Debian sources, with every component.
-    pub(super) fn new(folder: PathBuf) -> Result<Self> {
+    pub(super) fn new(directory: PathBuf) -> Result<Self> {
         let mut sources = BTreeSet::new();
         if has_apt() {
             let line = "deb $(REPO_URI) $(RELEASE) main contrib non-free non-free-firmware";
@@ -32,13 +32,13 @@ impl Apt {
             !sources.is_empty(),
             "apt knows no Debian archive here. Run `sudo apt-get update`, or pass --from DIR"
         );
-        fs::create_dir_all(folder.join("lists/partial"))?;
-        fs::write(folder.join("sources.list"), String::from_iter(sources))?;
+        fs::create_dir_all(directory.join("lists/partial"))?;
+        fs::write(directory.join("sources.list"), String::from_iter(sources))?;
         // The host's hooks would act on the host's own lists and archives.
         let hooks = ["Pre-Invoke", "Post-Invoke", "Post-Invoke-Success"];
         let settings = hooks.map(|hook| format!("#clear APT::Update::{hook};\n"));
-        fs::write(folder.join("apt.conf"), settings.concat())?;
-        let apt = Self { folder };
+        fs::write(directory.join("apt.conf"), settings.concat())?;
+        let apt = Self { directory };
         output(apt.command("apt-get").args(["update", "--quiet"]))?;
         Ok(apt)
     }
@@ -53,24 +53,24 @@ impl Apt {
         dependencies_by(self.command("apt-cache"), package)
     }
 
-    /// Unpacks `NAME` or `NAME=VERSION` into a folder. apt checks it against Debian's signatures.
+    /// Unpacks `NAME` or `NAME=VERSION` into a directory. apt checks it against Debian's signatures.
     pub(super) fn unpack(&self, package: &str, into: &Path) -> Result<()> {
-        let folder = tempfile::tempdir_in(&self.folder)?;
-        let archive = download(self.command("apt-get"), package, folder.path())
+        let directory = tempfile::tempdir_in(&self.directory)?;
+        let archive = download(self.command("apt-get"), package, directory.path())
             .with_context(|| format!("cannot download {package}"))?;
         output(host_command("dpkg-deb").arg("--extract").arg(archive).arg(into)).map(drop)
     }
 
     fn command(&self, program: &str) -> Command {
         let mut command = host_command(program);
-        command.arg("--config-file").arg(self.folder.join("apt.conf"));
+        command.arg("--config-file").arg(self.directory.join("apt.conf"));
         for (setting, path) in [
             ("Dir::Etc::SourceList", "sources.list"),
             ("Dir::Etc::SourceParts", "none"),
             ("Dir::State::Lists", "lists"),
             ("Dir::Cache", ""),
         ] {
-            command.arg("-o").arg(format!("{setting}={}", self.folder.join(path).display()));
+            command.arg("-o").arg(format!("{setting}={}", self.directory.join(path).display()));
         }
         command
     }

@@ -17,7 +17,7 @@ use crate::cache::{self, Artifact, Cache};
 use crate::kernel::Kernel;
 use crate::root::Root;
 
-/// What a folder may give as it is.
+/// What a directory may give as it is.
 const PARTS: [&str; 4] = ["firmware", "lib", "bin", "nodes"];
 const DISK: &str = "layer.erofs";
 
@@ -26,21 +26,21 @@ impl Cache {
     pub fn driver(&self, name: &str, kernel: &Kernel) -> Result<Artifact> {
         let disk = self.path("drivers", &entry_name(name, kernel)?).join(DISK);
         if !disk.exists() {
-            let mend = format!("Run: casemate gpu driver build {name}");
+            let fix = format!("Run: casemate gpu driver build {name}");
             ensure!(
                 self.drivers_lacking(kernel).contains(name),
-                "there is no {name} driver for this guest kernel. {mend}"
+                "there is no {name} driver for this guest kernel. {fix}"
             );
-            bail!("the {name} driver was built for another guest kernel. {mend}");
+            bail!("the {name} driver was built for another guest kernel. {fix}");
         }
         Artifact::open(disk)
     }
 
     /// Has a new cache use the layers of another.
     pub fn borrow_drivers(&self, lender: &Self) -> Result<()> {
-        let folder = |cache: &Self| cache.path("drivers", "").components().collect::<PathBuf>();
-        fs::create_dir_all(folder(self).parent().context("it has no folder")?)?;
-        Ok(symlink(std::path::absolute(folder(lender))?, folder(self))?)
+        let directory = |cache: &Self| cache.path("drivers", "").components().collect::<PathBuf>();
+        fs::create_dir_all(directory(self).parent().context("it has no directory")?)?;
+        Ok(symlink(std::path::absolute(directory(lender))?, directory(self))?)
     }
 
     /// The names of the layers that were built for other kernels and not for this one.
@@ -54,7 +54,7 @@ impl Cache {
         names.filter(is_lacking).collect()
     }
 
-    /// Builds it, in place of an earlier one. Without a folder to take it `from`, it must be NVIDIA's.
+    /// Builds it, in place of an earlier one. Without a directory to take it `from`, it must be NVIDIA's.
     pub fn build_driver(
         &self,
         name: &str,
@@ -64,7 +64,7 @@ impl Cache {
         let (entry, work) = (entry_name(name, kernel)?, self.scratch("drivers")?);
         let (given, layer) = (work.path().join("given"), work.path().join("layer"));
         let given = match from {
-            Some(folder) if !nvidia::is_installer(folder) => folder.into(),
+            Some(directory) if !nvidia::is_installer(directory) => directory.into(),
             _ => {
                 ensure!(
                     from.is_some() || name == "nvidia",
@@ -88,15 +88,15 @@ impl Cache {
         let digest = root.write(&work.path().join(DISK), &|_| ())?;
 
         let _ = fs::remove_dir_all(self.path("drivers", &entry));
-        let folder = self.entry("drivers", &entry, |folder| {
-            fs::rename(work.path().join(DISK), folder.join(DISK))?;
+        let directory = self.entry("drivers", &entry, |directory| {
+            fs::rename(work.path().join(DISK), directory.join(DISK))?;
             cache::write_file(
-                &folder.join(DISK).with_extension("sha256"),
+                &directory.join(DISK).with_extension("sha256"),
                 digest.hex().as_bytes(),
                 0o644,
             )
         })?;
-        Artifact::open(folder.join(DISK))
+        Artifact::open(directory.join(DISK))
     }
 }
 

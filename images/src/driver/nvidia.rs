@@ -40,11 +40,11 @@ nvidia-uvm-tools nvidia-uvm 1
 ";
 
 /// Whether it is what `NVIDIA-Linux-x86_64-*.run --extract-only` leaves.
-pub(super) fn is_installer(folder: &Path) -> bool {
-    folder.join("kernel-open/Kbuild").exists()
+pub(super) fn is_installer(directory: &Path) -> bool {
+    directory.join("kernel-open/Kbuild").exists()
 }
 
-/// Fills `into` as a user would fill a folder for any other vendor.
+/// Fills `into` as a user would fill a directory for any other vendor.
 pub(super) fn build(
     cache: &Cache,
     kernel: &Kernel,
@@ -130,8 +130,8 @@ fn gather(from: &Path, into: &Path) -> Result<()> {
     let (firmware, lib, bin) =
         (into.join("firmware/nvidia").join(release), into.join("lib"), into.join("bin"));
     [&firmware, &lib, &bin].into_iter().try_for_each(fs::create_dir_all)?;
-    let take = |name: &str, folder: &Path| {
-        fs::copy(files.get(name).with_context(|| format!("it has no {name}"))?, folder.join(name))?;
+    let take = |name: &str, directory: &Path| {
+        fs::copy(files.get(name).with_context(|| format!("it has no {name}"))?, directory.join(name))?;
         anyhow::Ok(())
     };
     let mut images =
@@ -151,10 +151,10 @@ fn gather(from: &Path, into: &Path) -> Result<()> {
     take("nvidia-smi", &bin)
 }
 
-/// The regular files beneath a folder, by name. An installer's folder `32` has libraries for i386.
-fn index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
+/// The regular files beneath a directory, by name. An installer's directory `32` has libraries for i386.
+fn index(directory: &Path) -> Result<HashMap<String, PathBuf>> {
     let mut files = HashMap::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let entry = entry?;
         if entry.file_type()?.is_file() {
             files.insert(entry.file_name().to_string_lossy().into(), entry.path());
@@ -165,7 +165,7 @@ fn index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
     Ok(files)
 }
 
-/// The small kernel's source and build folders, which are one.
+/// The small kernel's source and build directories, which are one.
 fn own_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
     fs::create_dir(into)?;
     let mut tar = host_command("tar");
@@ -173,7 +173,7 @@ fn own_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
     Ok([into.into(), into.into()])
 }
 
-/// The kernel's source and build folders, from Debian's packages.
+/// The kernel's source and build directories, from Debian's packages.
 fn headers(apt: &Apt, kernel: &str, into: &Path) -> Result<[PathBuf; 2]> {
     let own = format!("linux-headers-{kernel}");
     let mut parts = apt.dependencies(&own).unwrap_or_default();

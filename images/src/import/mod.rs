@@ -1,4 +1,4 @@
-//! Images from files: OCI layouts, `docker save` archives, root tarballs and folders.
+//! Images from files: OCI layouts, `docker save` archives, root tarballs and directories.
 //!
 //! Whatever is given is first read as a root file system. If that root turns out to hold an image,
 //! the image's parts are read from it, so their paths and links cannot lead to the host's files.
@@ -50,7 +50,7 @@ impl Cache {
             );
             let file = File::open(path)?;
             let work = self.store.begin(&name.to_string(), progress)?;
-            let source = read(path, file, work.folder(), progress)?;
+            let source = read(path, file, work.directory(), progress)?;
             let Some(found) = find(&source, name)? else {
                 ensure!(!source.is_empty(), "it is empty");
                 return work.finish(
@@ -61,7 +61,7 @@ impl Cache {
                     progress,
                 );
             };
-            let mut root = Root::new(work.folder())?;
+            let mut root = Root::new(work.directory())?;
             found.configuration.unpack(&mut root, progress, |index| {
                 let (path, descriptor) = &found.layers[index];
                 descriptor.iter().try_for_each(|descriptor| check(&source, path, descriptor))?;

@@ -51,10 +51,10 @@ fn configuration(layers: &[&str]) -> Value {
 }
 
 fn import(bytes: &[u8], tag: &str) -> Result<Image> {
-    let folder = tempfile::tempdir()?;
-    let path = folder.path().join("source");
+    let directory = tempfile::tempdir()?;
+    let path = directory.path().join("source");
     fs::write(&path, bytes)?;
-    Cache::new(folder.path(), |_| ()).import(&path, &tag.parse()?, &Silent)
+    Cache::new(directory.path(), |_| ()).import(&path, &tag.parse()?, &Silent)
 }
 
 fn import_changed(change: impl FnOnce(&mut Value)) -> Result<Image> {
@@ -69,17 +69,17 @@ fn assert_tree(image: Result<Image>, words: &str) {
 }
 
 #[test]
-fn a_layout_is_the_same_as_an_archive_and_as_a_folder() {
+fn a_layout_is_the_same_as_an_archive_and_as_a_directory() {
     let mut layout = Layout::new();
     let manifest = layout.image(&["a b", ".wh.a c"], |_| ());
     let bytes = layout.with_index(std::slice::from_ref(&manifest));
     assert_eq!(import(&bytes, "a").unwrap().digest.as_deref(), manifest["digest"].as_str());
     assert_tree(import(&gzip(&bytes), "a"), "b c");
 
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("layout");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("layout");
     tar::Archive::new(&bytes[..]).unpack(&path).unwrap();
-    let cache = Cache::new(folder.path(), |_| ());
+    let cache = Cache::new(directory.path(), |_| ());
     assert_tree(cache.import(&path, &"a".parse().unwrap(), &Silent), "b c");
 }
 

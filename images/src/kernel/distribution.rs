@@ -39,32 +39,32 @@ impl Flavor {
 impl Cache {
     /// The distribution's kernel. It is unpacked into the cache and never installed on the host.
     pub fn distribution_kernel(&self, flavor: Flavor) -> Result<Kernel> {
-        let folder = self
-            .entry("kernels", flavor.name(), |folder| {
+        let directory = self
+            .entry("kernels", flavor.name(), |directory| {
                 if packages::has_apt() {
-                    self.download(flavor, folder)?
+                    self.download(flavor, directory)?
                 } else {
-                    copy_running(folder)?
+                    copy_running(directory)?
                 }
                 let packed =
-                    fs::read(folder.join("boot/vmlinuz")).context("there is no vmlinuz")?;
+                    fs::read(directory.join("boot/vmlinuz")).context("there is no vmlinuz")?;
                 // The guest would take far longer to unpack it, and would do so at every boot.
                 Artifact::write(
-                    &folder.join("boot/kernel"),
+                    &directory.join("boot/kernel"),
                     &format::unpack(&packed).unwrap_or(packed),
                 )
             })
             .context("cannot get a guest kernel (--kernel takes your own)")?;
-        let image = Artifact::open(folder.join("boot/kernel"))?;
+        let image = Artifact::open(directory.join("boot/kernel"))?;
         Ok(Kernel {
             image,
-            original: folder.join("boot/vmlinuz"),
-            modules: Some(folder.join("lib/modules")),
+            original: directory.join("boot/vmlinuz"),
+            modules: Some(directory.join("lib/modules")),
             headers: None,
         })
     }
 
-    fn download(&self, flavor: Flavor, folder: &Path) -> Result<()> {
+    fn download(&self, flavor: Flavor, directory: &Path) -> Result<()> {
         let mut images = Vec::new();
         for metapackage in packages::search(flavor.metapackages())? {
             let dependencies = packages::dependencies(&metapackage)?;
@@ -78,13 +78,13 @@ impl Cache {
             .retain(|name| name.starts_with("linux-modules-") || name.starts_with("linux-binary-"));
         self.announce(&format!("downloading {image}, once"));
         for package in parts.iter().chain([&image]) {
-            packages::read(package, folder, |path, file| keep(folder, path, file))?;
+            packages::read(package, directory, |path, file| keep(directory, path, file))?;
         }
         // Some of Ubuntu's kernels keep EROFS in a package that the image does not depend on.
-        if !modules::index(folder)?.contains_key("erofs") {
+        if !modules::index(directory)?.contains_key("erofs") {
             let extra = image.replace("linux-image-", "linux-modules-extra-");
             if packages::search("^linux-modules-extra-")?.contains(&extra) {
-                packages::read(&extra, folder, |path, file| keep(folder, path, file))?;
+                packages::read(&extra, directory, |path, file| keep(directory, path, file))?;
             }
         }
         Ok(())
@@ -96,7 +96,7 @@ pub(super) fn numbers(name: &str) -> Vec<u32> {
     name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
 }
 
-fn copy_running(folder: &Path) -> Result<()> {
+fn copy_running(directory: &Path) -> Result<()> {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
     let tree = Path::new("/lib/modules").join(release.trim());
     let places = [tree.join("vmlinuz"), format!("/boot/vmlinuz-{}", release.trim()).into()];
@@ -105,13 +105,13 @@ fn copy_running(folder: &Path) -> Result<()> {
     for path in modules::index(&tree)?.into_values().chain([image]) {
         let mut file =
             fs::File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        keep(folder, &path, &mut file)?;
+        keep(directory, &path, &mut file)?;
     }
     Ok(())
 }
 
 /// Stores the kernel and its modules, in the layout that [`Cache::own_kernel`] also reads.
-fn keep(folder: &Path, path: &Path, file: &mut dyn Read) -> Result<()> {
+fn keep(directory: &Path, path: &Path, file: &mut dyn Read) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let target: PathBuf = if name.starts_with("vmlinuz") {
         "boot/vmlinuz".into()
@@ -120,10 +120,10 @@ fn keep(folder: &Path, path: &Path, file: &mut dyn Read) -> Result<()> {
     } else {
         return Ok(());
     };
-    let (target, mut bytes) = (folder.join(target), Vec::new());
+    let (target, mut bytes) = (directory.join(target), Vec::new());
     file.read_to_end(&mut bytes)?;
     ensure!(!bytes.is_empty(), "{name} is empty");
-    fs::create_dir_all(target.parent().unwrap_or(folder))?;
+    fs::create_dir_all(target.parent().unwrap_or(directory))?;
     fs::write(&target, bytes).with_context(|| format!("cannot write {}", target.display()))
 }
 

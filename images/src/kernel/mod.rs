@@ -51,12 +51,12 @@ impl Kernel {
     pub(crate) fn modules(&self, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
         self.modules
             .as_ref()
-            .map_or(Ok(Vec::new()), |folder| modules::in_load_order(folder, wanted))
+            .map_or(Ok(Vec::new()), |directory| modules::in_load_order(directory, wanted))
     }
 
-    /// Every module in a folder, and those of its own that they need, in the order in which they load.
-    pub(crate) fn modules_with(&self, folder: &Path) -> Result<Vec<(String, Vec<u8>)>> {
-        modules::added(folder, self.modules.as_deref(), &self.release()?)
+    /// Every module in a directory, and those of its own that they need, in the order in which they load.
+    pub(crate) fn modules_with(&self, directory: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+        modules::added(directory, self.modules.as_deref(), &self.release()?)
     }
 
     /// As `uname -r` gives it.
@@ -88,27 +88,27 @@ impl Cache {
     }
 
     /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
-    /// beside its folder, as in an unpacked package, and then in the host's.
+    /// beside its directory, as in an unpacked package, and then in the host's.
     pub(crate) fn own_kernel(&self, path: &Path) -> Result<Kernel> {
         let import = || {
             let file = fs::metadata(path)?;
             ensure!(file.is_file(), "it is not a file");
             ensure!(file.len() <= SIZE_LIMIT, "it is larger than 1 GiB");
-            let folder =
-                self.entry("kernels", &cache::key(&cache::fingerprint(path)?), |folder| {
+            let directory =
+                self.entry("kernels", &cache::key(&cache::fingerprint(path)?), |directory| {
                     let bytes = fs::read(path)?;
                     let release = format::release(&bytes)?.unwrap_or_default();
-                    cache::write_file(&folder.join("release"), release.as_bytes(), 0o644)?;
-                    Artifact::write(&folder.join("kernel"), &bytes)
+                    cache::write_file(&directory.join("release"), release.as_bytes(), 0o644)?;
+                    Artifact::write(&directory.join("kernel"), &bytes)
                 })?;
             let (original, release) =
-                (fs::canonicalize(path)?, fs::read_to_string(folder.join("release"))?);
+                (fs::canonicalize(path)?, fs::read_to_string(directory.join("release"))?);
             let places = Kernel::module_directories(&original);
             let modules = places
                 .map(|place| place.join(&release))
                 .find(|place| !release.is_empty() && place.is_dir());
             Ok(Kernel {
-                image: Artifact::open(folder.join("kernel"))?,
+                image: Artifact::open(directory.join("kernel"))?,
                 original,
                 modules,
                 headers: None,

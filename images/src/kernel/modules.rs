@@ -12,20 +12,20 @@ use super::format;
 
 /// The name and unpacked bytes of each of `wanted` and of all that they need, each after what it
 /// needs. One that is not there is taken to be built in.
-pub(super) fn in_load_order(folder: &Path, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
-    let mut search = Search { files: index(folder)?, seen: HashSet::new(), found: Vec::new() };
+pub(super) fn in_load_order(directory: &Path, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
+    let mut search = Search { files: index(directory)?, seen: HashSet::new(), found: Vec::new() };
     wanted.iter().try_for_each(|name| search.add(name))?;
     Ok(search.found)
 }
 
-/// The same for all that are in `folder`, which must be for this `release`. `own` has the kernel's.
+/// The same for all that are in `directory`, which must be for this `release`. `own` has the kernel's.
 pub(super) fn added(
-    folder: &Path,
+    directory: &Path,
     own: Option<&Path>,
     release: &str,
 ) -> Result<Vec<(String, Vec<u8>)>> {
-    let (added, mut files) = (index(folder)?, own.map(index).transpose()?.unwrap_or_default());
-    ensure!(!added.is_empty(), "there is no module in {}", folder.display());
+    let (added, mut files) = (index(directory)?, own.map(index).transpose()?.unwrap_or_default());
+    ensure!(!added.is_empty(), "there is no module in {}", directory.display());
     let wanted = BTreeSet::from_iter(added.keys().cloned());
     files.extend(added);
     let mut search = Search { files, seen: HashSet::new(), found: Vec::new() };
@@ -41,11 +41,11 @@ pub(super) fn added(
     Ok(search.found)
 }
 
-/// Every module beneath `folder`, by name.
-pub(super) fn index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
+/// Every module beneath `directory`, by name.
+pub(super) fn index(directory: &Path) -> Result<HashMap<String, PathBuf>> {
     let mut files = HashMap::new();
     for entry in
-        fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))?
+        fs::read_dir(directory).with_context(|| format!("cannot read {}", directory.display()))?
     {
         let entry = entry?;
         if entry.file_type()?.is_dir() {

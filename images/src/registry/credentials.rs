@@ -73,7 +73,7 @@ impl Credentials {
     /// As for Docker, a file that cannot be read is worth a warning, and public images still come.
     pub(super) fn find(registry: &str, progress: &dyn Progress) -> Self {
         let none = |source| Self { registry: registry.into(), secret: Secret::None, source };
-        let Some(path) = docker_directory().map(|folder| folder.join("config.json")) else {
+        let Some(path) = docker_directory().map(|directory| directory.join("config.json")) else {
             return none("neither DOCKER_CONFIG nor HOME is set".into());
         };
         let text = match fs::read_to_string(&path) {

@@ -70,14 +70,14 @@ impl Cache {
         let (turns, mut downloads) = (Arc::new(Semaphore::new(PARALLEL)), Vec::new());
         for (index, layer) in manifest.layers.into_iter().enumerate() {
             let (registry, turns) = (registry.clone(), turns.clone());
-            let file = tempfile::tempfile_in(work.folder())?;
+            let file = tempfile::tempfile_in(work.directory())?;
             downloads.push(runtime.spawn(async move {
                 let _turn = turns.acquire().await?;
                 let label = format!("downloading {}", oci::layer_label(index, count));
                 anyhow::Ok((layer.size, registry.layer(&layer, file, &label).await?))
             }));
         }
-        let mut root = Root::new(work.folder())?;
+        let mut root = Root::new(work.directory())?;
         configuration
             .unpack(&mut root, progress, |index| runtime.block_on(&mut downloads[index])?)?;
         work.finish(name, root, origin, configuration.config, progress)

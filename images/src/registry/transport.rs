@@ -123,7 +123,7 @@ pub(super) fn is_loopback(url: &Url) -> bool {
 
 /// The `*.crt` files that Docker and Podman would trust for this registry.
 fn authority_files(registry: &str) -> Vec<PathBuf> {
-    let folders = certificate_directories().map(|directory| directory.join(registry));
-    let files = folders.flat_map(fs::read_dir).flatten().flatten().map(|file| file.path());
+    let directories = certificate_directories().map(|directory| directory.join(registry));
+    let files = directories.flat_map(fs::read_dir).flatten().flatten().map(|file| file.path());
     files.filter(|path| path.extension().is_some_and(|ending| ending == "crt")).collect()
 }

@@ -102,8 +102,8 @@ fn item(
     // As for Go's reader, which runtimes use, only files have data, whatever a header's size says.
     let kind = match entry.entry_type {
         EntryType::Link => return Ok(Item::HardLink(target.into())),
-        EntryType::Directory => Kind::folder(),
-        EntryType::Regular if entry.path.ends_with(b"/") && entry.size == 0 => Kind::folder(),
+        EntryType::Directory => Kind::directory(),
+        EntryType::Regular if entry.path.ends_with(b"/") && entry.size == 0 => Kind::directory(),
         EntryType::Symlink => {
             metadata.mode = 0o777;
             Kind::link(target)?

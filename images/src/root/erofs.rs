@@ -1,7 +1,7 @@
 //! Writes a tree as an uncompressed EROFS image (Linux's fs/erofs/erofs_fs.h), with no optional
 //! feature. The bytes depend only on the tree, and not on the layers that led to it.
 //!
-//! After the superblock come the inodes, a folder's children side by side. Each has its extended
+//! After the superblock come the inodes, a directory's children side by side. Each has its extended
 //! attributes behind it, and its data too if all fits in a block. Other data follows in whole blocks.
 
 use std::fs::File;
@@ -114,7 +114,7 @@ impl<'a> Layout<'a> {
                     self.order.push(child);
                 }
                 self.places[child].links += 1;
-                if let Kind::Folder(_) = self.tree.node(child).kind {
+                if let Kind::Directory(_) = self.tree.node(child).kind {
                     // Its `.` and its `..`.
                     self.places[child].links += 1;
                     self.places[parent].links += 1;
@@ -164,7 +164,7 @@ impl<'a> Layout<'a> {
     fn data(&self, node: usize) -> Result<(u64, Box<dyn Read + 'a>)> {
         let bytes = match &self.tree.node(node).kind {
             Kind::File(extent) => return Ok((extent.size, Box::new(self.spool.read(*extent)))),
-            Kind::Folder(_) => self.directory(node)?,
+            Kind::Directory(_) => self.directory(node)?,
             Kind::Link(target) => target.to_vec(),
             Kind::Character(_) | Kind::Block(_) | Kind::Fifo => Vec::new(),
         };
@@ -204,7 +204,7 @@ impl<'a> Layout<'a> {
 fn codes(kind: &Kind) -> (u16, u8) {
     match kind {
         Kind::File(_) => (0o100_000, 1),
-        Kind::Folder(_) => (0o040_000, 2),
+        Kind::Directory(_) => (0o040_000, 2),
         Kind::Character(_) => (0o020_000, 3),
         Kind::Block(_) => (0o060_000, 4),
         Kind::Fifo => (0o010_000, 5),

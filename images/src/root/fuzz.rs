@@ -1,4 +1,4 @@
-//! What `fuzz/` calls.
+//! What `tests/fuzz/` calls.
 #![allow(clippy::unwrap_used)]
 
 use super::{Kind, Root, tree};
@@ -12,14 +12,14 @@ pub fn fuzz_layers(layers: &[Vec<u8>]) {
     if layers.iter().any(|layer| root.apply(&layer[..], &|_| ()).is_err()) {
         return;
     }
-    let (mut pending, mut folders) = (vec![tree::ROOT], 0);
-    while let Some(folder) = pending.pop() {
-        folders += 1;
-        assert!(folders <= root.tree.len(), "a folder is within itself");
-        for (name, node) in root.tree.children(folder) {
+    let (mut pending, mut directories) = (vec![tree::ROOT], 0);
+    while let Some(directory) = pending.pop() {
+        directories += 1;
+        assert!(directories <= root.tree.len(), "a directory is within itself");
+        for (name, node) in root.tree.children(directory) {
             assert!(!matches!(name, b"" | b"." | b"..") && name.len() <= 255, "{name:?}");
             assert!(!name.contains(&b'/') && !name.contains(&0), "{name:?}");
-            pending.extend(matches!(root.tree.node(node).kind, Kind::Folder(_)).then_some(node));
+            pending.extend(matches!(root.tree.node(node).kind, Kind::Directory(_)).then_some(node));
         }
     }
     let disk = tempfile::NamedTempFile::new().unwrap();

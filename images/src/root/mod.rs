@@ -6,7 +6,7 @@
 mod archive;
 mod compression;
 mod erofs;
-mod folder;
+mod directory;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzz;
 mod layer;
@@ -37,7 +37,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    /// An empty root, which keeps its files' contents in the folder `scratch`.
+    /// An empty root, which keeps its files' contents in the directory `scratch`.
     pub(crate) fn new(scratch: &Path) -> Result<Self> {
         Ok(Self { tree: Tree::new(), spool: Spool::new(scratch)?, unpacked: Budget::bytes() })
     }
@@ -47,7 +47,7 @@ impl Root {
         self.spool.append(contents, contents.len() as u64).map(Kind::File)
     }
 
-    /// Adds or replaces a node, making the folders above it.
+    /// Adds or replaces a node, making the directories above it.
     pub(crate) fn insert(&mut self, path: &[u8], metadata: Metadata, kind: Kind) -> Result<()> {
         self.tree.insert(&tree::split(path)?, metadata, kind)
     }
@@ -68,7 +68,7 @@ impl Root {
     pub(crate) fn write(&self, path: &Path, meter: &dyn Fn(u64)) -> Result<Digest> {
         let write = || {
             let file = File::create(path)?;
-            // Jails run as other users. The folders above keep everyone else out.
+            // Jails run as other users. The directories above keep everyone else out.
             file.set_permissions(Permissions::from_mode(0o644))?;
             let digest = erofs::write(&self.tree, &self.spool, &file, meter)?;
             file.sync_all()?;

@@ -1,4 +1,4 @@
-//! One file, folder, link or device.
+//! One file, directory, link or device.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub(super) struct Node {
 
 pub(crate) enum Kind {
     File(Extent),
-    Folder(Folder),
+    Directory(Directory),
     Link(Box<[u8]>),
     /// With the device's number, as Linux encodes it.
     Character(u32),
@@ -23,13 +23,13 @@ pub(crate) enum Kind {
 }
 
 #[derive(Default)]
-pub(crate) struct Folder {
+pub(crate) struct Directory {
     pub(super) children: BTreeMap<Box<[u8]>, Child>,
     /// The last layer that hid all that the layers below it had put here.
     pub(super) opaque_in: usize,
 }
 
-/// A name in a folder. Hard links are several of these for one node.
+/// A name in a directory. Hard links are several of these for one node.
 #[derive(Clone, Copy)]
 pub(super) struct Child {
     pub(super) node: usize,
@@ -57,8 +57,8 @@ pub(super) struct Xattr {
 }
 
 impl Kind {
-    pub(crate) fn folder() -> Self {
-        Self::Folder(Folder::default())
+    pub(crate) fn directory() -> Self {
+        Self::Directory(Directory::default())
     }
 
     pub(crate) fn link(target: &[u8]) -> Result<Self> {
@@ -113,13 +113,13 @@ impl Metadata {
 fn split_name<'a>(name: &'a [u8], kind: &Kind) -> Option<(u8, &'a [u8])> {
     let after = |prefix: &str| name.strip_prefix(prefix.as_bytes()).filter(|rest| !rest.is_empty());
     match (name, kind) {
-        // The guest's overlay would obey these, and show one file or folder in another's place.
+        // The guest's overlay would obey these, and show one file or directory in another's place.
         _ if name.starts_with(b"trusted.overlay.") => None,
         // It is the label that the file had on the machine that built the image.
         (b"security.selinux", _) => None,
         (b"system.posix_acl_access", kind) if !matches!(kind, Kind::Link(_)) => Some((2, b"")),
-        (b"system.posix_acl_default", Kind::Folder(_)) => Some((3, b"")),
-        (_, Kind::File(_) | Kind::Folder(_)) if name.starts_with(b"user.") => {
+        (b"system.posix_acl_default", Kind::Directory(_)) => Some((3, b"")),
+        (_, Kind::File(_) | Kind::Directory(_)) if name.starts_with(b"user.") => {
             Some((1, after("user.")?))
         }
         _ if name.starts_with(b"trusted.") => Some((4, after("trusted.")?)),

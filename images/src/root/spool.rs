@@ -28,8 +28,8 @@ pub(crate) struct Extent {
 }
 
 impl Spool {
-    pub(super) fn new(folder: &Path) -> Result<Self> {
-        let file = tempfile::tempfile_in(folder).context(CANNOT_WRITE)?;
+    pub(super) fn new(directory: &Path) -> Result<Self> {
+        let file = tempfile::tempfile_in(directory).context(CANNOT_WRITE)?;
         Ok(Self { file, end: 0, buffer: vec![0; CHUNK], budget: Budget::bytes() })
     }
 

@@ -1,10 +1,10 @@
 //! The names in a root file system, and what layers do to them (OCI image-spec, layer.md).
 //!
-//! A tree can be thousands of folders deep, so nothing here is recursive.
+//! A tree can be thousands of directories deep, so nothing here is recursive.
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::node::{Child, Folder, Kind, Metadata, Node, Xattr};
+use super::node::{Child, Directory, Kind, Metadata, Node, Xattr};
 use super::shown;
 use crate::limits::{self, Budget};
 
@@ -45,7 +45,7 @@ pub(super) fn split(path: &[u8]) -> Result<Vec<&[u8]>> {
 
 impl Tree {
     pub(super) fn new() -> Self {
-        let root = Node { metadata: Metadata::with_mode(0o755), kind: Kind::folder() };
+        let root = Node { metadata: Metadata::with_mode(0o755), kind: Kind::directory() };
         Self {
             nodes: vec![root],
             layer: 0,
@@ -66,9 +66,9 @@ impl Tree {
         &self.nodes[node]
     }
 
-    /// A folder's names in order, with their nodes.
+    /// A directory's names in order, with their nodes.
     pub(super) fn children(&self, node: usize) -> impl Iterator<Item = (&[u8], usize)> {
-        let children = self.folder(node).into_iter().flat_map(|folder| &folder.children);
+        let children = self.directory(node).into_iter().flat_map(|directory| &directory.children);
         children.map(|(name, child)| (&**name, child.node))
     }
 
@@ -77,22 +77,22 @@ impl Tree {
         self.find(&split(path).ok()?).ok()?
     }
 
-    /// A folder over a folder changes only its metadata. Anything else replaces what was there.
+    /// A directory over a directory changes only its metadata. Anything else replaces what was there.
     pub(super) fn insert(&mut self, path: &[&[u8]], metadata: Metadata, kind: Kind) -> Result<()> {
         let xattrs = metadata.xattrs.iter();
         let xattrs = xattrs.map(|xattr| size_of::<Xattr>() + xattr.rest.len() + xattr.value.len());
         let target = if let Kind::Link(target) = &kind { target.len() } else { 0 };
         self.metadata.spend((xattrs.sum::<usize>() + target) as u64)?;
 
-        let is_folder = matches!(kind, Kind::Folder(_));
+        let is_directory = matches!(kind, Kind::Directory(_));
         let Some((name, above)) = path.split_last() else {
-            ensure!(is_folder, "the root must be a folder");
+            ensure!(is_directory, "the root must be a directory");
             self.nodes[ROOT].metadata = metadata;
             return Ok(());
         };
-        let parent = self.make_folders(above)?;
+        let parent = self.make_directories(above)?;
         let old = self.child(parent, name).map(|child| child.node);
-        match old.filter(|old| is_folder && self.folder(*old).is_some()) {
+        match old.filter(|old| is_directory && self.directory(*old).is_some()) {
             Some(old) => {
                 self.nodes[old].metadata = metadata;
                 self.name(parent, name, old)
@@ -104,11 +104,11 @@ impl Tree {
     pub(super) fn hard_link(&mut self, path: &[&[u8]], target: &[u8]) -> Result<()> {
         let about = || format!("it is a hard link to {}", shown(target));
         let names = split(target).with_context(about)?;
-        let node = self.locate(&names)?.and_then(|(folder, name)| self.child(folder, name));
+        let node = self.locate(&names)?.and_then(|(directory, name)| self.child(directory, name));
         let node = node.with_context(|| format!("{}, which is not in the image", about()))?.node;
-        ensure!(self.folder(node).is_none(), "{}, which is a folder", about());
-        let (name, above) = path.split_last().context("the root must be a folder")?;
-        let parent = self.make_folders(above)?;
+        ensure!(self.directory(node).is_none(), "{}, which is a directory", about());
+        let (name, above) = path.split_last().context("the root must be a directory")?;
+        let parent = self.make_directories(above)?;
         self.name(parent, name, node)
     }
 
@@ -117,15 +117,15 @@ impl Tree {
         let Some((parent, name)) = self.locate(path)? else { return Ok(()) };
         match self.child(parent, name) {
             Some(child) if child.layer == self.layer => self.hide_lower(child.node),
-            _ => drop(self.folder_mut(parent).map(|folder| folder.children.remove(name))),
+            _ => drop(self.directory_mut(parent).map(|directory| directory.children.remove(name))),
         }
         Ok(())
     }
 
     /// Hides what lower layers have beneath `path`.
     pub(super) fn make_opaque(&mut self, path: &[&[u8]]) -> Result<()> {
-        if let Some(folder) = self.find(path)? {
-            self.hide_lower(folder);
+        if let Some(directory) = self.find(path)? {
+            self.hide_lower(directory);
         }
         Ok(())
     }
@@ -134,27 +134,27 @@ impl Tree {
         let (layer, mut pending) = (self.layer, vec![top]);
         while let Some(node) = pending.pop() {
             // Once is enough, or a layer of whiteouts could take quadratic time.
-            if let Some(folder) = self.folder_mut(node).filter(|folder| folder.opaque_in != layer) {
-                folder.opaque_in = layer;
-                folder.children.retain(|_, child| child.layer == layer);
-                pending.extend(folder.children.values().map(|child| child.node));
+            if let Some(directory) = self.directory_mut(node).filter(|directory| directory.opaque_in != layer) {
+                directory.opaque_in = layer;
+                directory.children.retain(|_, child| child.layer == layer);
+                pending.extend(directory.children.values().map(|child| child.node));
             }
         }
     }
 
-    /// The folder at `path`. It and those above it now belong to this layer too.
-    fn make_folders(&mut self, path: &[&[u8]]) -> Result<usize> {
+    /// The directory at `path`. It and those above it now belong to this layer too.
+    fn make_directories(&mut self, path: &[&[u8]]) -> Result<usize> {
         let (Walk { found, missing }, layer) = (self.walk(path)?, self.layer);
-        let implied = || Node { metadata: Metadata::with_mode(0o755), kind: Kind::folder() };
+        let implied = || Node { metadata: Metadata::with_mode(0o755), kind: Kind::directory() };
         let mut at = ROOT;
         for (name, node) in found {
-            let is_folder = self.folder(node).is_some();
-            at = match self.folder_mut(at).and_then(|folder| folder.children.get_mut(&name)) {
-                Some(child) if is_folder => {
+            let is_directory = self.directory(node).is_some();
+            at = match self.directory_mut(at).and_then(|directory| directory.children.get_mut(&name)) {
+                Some(child) if is_directory => {
                     child.layer = layer;
                     node
                 }
-                Some(child) if child.layer == layer => bail!("{} is not a folder", shown(&name)),
+                Some(child) if child.layer == layer => bail!("{} is not a directory", shown(&name)),
                 _ => self.add(at, &name, implied())?,
             };
         }
@@ -175,15 +175,15 @@ impl Tree {
         ensure!(name.len() <= limits::NAME, "a name is past the limit of {} bytes", limits::NAME);
         self.metadata.spend(name.len() as u64)?;
         let child = Child { node, layer: self.layer };
-        let folder = self.folder_mut(parent).context("it is not in a folder")?;
-        folder.children.insert(name.into(), child);
+        let directory = self.directory_mut(parent).context("it is not in a directory")?;
+        directory.children.insert(name.into(), child);
         Ok(())
     }
 
     /// The node that would hold the last name of `path`, and that name.
     fn locate<'a>(&self, path: &[&'a [u8]]) -> Result<Option<(usize, &'a [u8])>> {
         let Some((name, above)) = path.split_last() else { return Ok(None) };
-        Ok(self.find(above)?.map(|folder| (folder, *name)))
+        Ok(self.find(above)?.map(|directory| (directory, *name)))
     }
 
     fn find(&self, path: &[&[u8]]) -> Result<Option<usize>> {
@@ -224,14 +224,14 @@ impl Tree {
     }
 
     fn child(&self, parent: usize, name: &[u8]) -> Option<Child> {
-        self.folder(parent)?.children.get(name).copied()
+        self.directory(parent)?.children.get(name).copied()
     }
 
-    fn folder(&self, node: usize) -> Option<&Folder> {
-        if let Kind::Folder(folder) = &self.nodes[node].kind { Some(folder) } else { None }
+    fn directory(&self, node: usize) -> Option<&Directory> {
+        if let Kind::Directory(directory) = &self.nodes[node].kind { Some(directory) } else { None }
     }
 
-    fn folder_mut(&mut self, node: usize) -> Option<&mut Folder> {
-        if let Kind::Folder(folder) = &mut self.nodes[node].kind { Some(folder) } else { None }
+    fn directory_mut(&mut self, node: usize) -> Option<&mut Directory> {
+        if let Kind::Directory(directory) = &mut self.nodes[node].kind { Some(directory) } else { None }
     }
 }

@@ -1,7 +1,7 @@
 //! The images that a user has pulled or imported. docs/images.md has the format.
 //!
 //! Readers take no lock on the store: a tag appears by one rename, after its disk. Writers hold the
-//! lock on its folder only to rename and to remove, never while they download or convert.
+//! lock on its directory only to rename and to remove, never while they download or convert.
 
 mod tag;
 #[cfg(test)]
@@ -128,22 +128,22 @@ impl Store {
 
     fn lock(&self) -> Result<File> {
         let lock = || {
-            for folder in [TAGS, DISKS, WORK] {
-                DirBuilder::new().recursive(true).mode(0o700).create(self.0.join(folder))?;
+            for directory in [TAGS, DISKS, WORK] {
+                DirBuilder::new().recursive(true).mode(0o700).create(self.0.join(directory))?;
             }
-            let folder = File::open(&self.0)?;
-            folder.lock().map(|()| folder)
+            let directory = File::open(&self.0)?;
+            directory.lock().map(|()| directory)
         };
         lock().with_context(|| {
             format!("cannot write in {} (CASEMATE_CACHE moves it)", self.0.display())
         })
     }
 
-    fn list(&self, folder: &str) -> Result<Vec<PathBuf>> {
-        let folder = self.0.join(folder);
+    fn list(&self, directory: &str) -> Result<Vec<PathBuf>> {
+        let directory = self.0.join(directory);
         let paths =
-            fs::read_dir(&folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
-        let paths = if_found(paths).with_context(|| format!("cannot read {}", folder.display()))?;
+            fs::read_dir(&directory).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+        let paths = if_found(paths).with_context(|| format!("cannot read {}", directory.display()))?;
         Ok(paths.unwrap_or_default())
     }
 

@@ -30,7 +30,7 @@ pub struct Tag {
     pub config: ImageConfig,
 }
 
-/// The digests of what a disk was made from. A root tarball or a folder has none.
+/// The digests of what a disk was made from. A root tarball or a directory has none.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub(crate) struct Origin {
     pub(crate) manifest: Option<Digest>,

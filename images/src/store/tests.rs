@@ -8,24 +8,24 @@ use crate::testing::{Silent, archive, assert_refused};
 use crate::{Cache, Image, Meter, Name, Progress};
 
 struct Shelf {
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
     cache: Cache,
 }
 
 impl Shelf {
     fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        Self { cache: Cache::new(folder.path(), |_| ()), folder }
+        let directory = tempfile::tempdir().unwrap();
+        Self { cache: Cache::new(directory.path(), |_| ()), directory }
     }
 
     fn import(&self, tag: &str, words: &str) -> Image {
-        let path = self.folder.path().join(tag);
+        let path = self.directory.path().join(tag);
         fs::write(&path, archive(words)).unwrap();
         self.cache.import(&path, &name(tag), &Silent).unwrap()
     }
 
-    fn count(&self, folder: &str) -> usize {
-        self.cache.store.list(folder).unwrap().len()
+    fn count(&self, directory: &str) -> usize {
+        self.cache.store.list(directory).unwrap().len()
     }
 }
 
@@ -102,10 +102,10 @@ fn work_holds_up_only_work_on_the_same_image() {
     thread::scope(|scope| {
         let store = &shelf.cache.store;
         let second =
-            scope.spawn(move || store.begin("slow", &Notes(sender)).unwrap().folder().exists());
+            scope.spawn(move || store.begin("slow", &Notes(sender)).unwrap().directory().exists());
         assert!(notes.recv().unwrap().contains("waiting"));
         shelf.import("other", "a");
-        assert!(first.folder().exists() && !second.is_finished());
+        assert!(first.directory().exists() && !second.is_finished());
         drop(first);
         assert!(second.join().unwrap());
     });

@@ -15,26 +15,26 @@ use crate::name::Name;
 use crate::progress::Progress;
 use crate::root::Root;
 
-/// A folder to work in, locked for as long as its process lives.
+/// A directory to work in, locked for as long as its process lives.
 pub(crate) struct Work<'a> {
     store: &'a Store,
-    folder: PathBuf,
+    directory: PathBuf,
     _lock: File,
 }
 
 impl Store {
     /// Waits for any other process that is working on the same `subject`.
     pub(crate) fn begin(&self, subject: &str, progress: &dyn Progress) -> Result<Work<'_>> {
-        let folder = self.0.join(WORK).join(cache::key(subject));
-        let cannot_use = || format!("cannot work in {}", folder.display());
+        let directory = self.0.join(WORK).join(cache::key(subject));
+        let cannot_use = || format!("cannot work in {}", directory.display());
         loop {
             let store = self.lock()?;
             self.sweep()?;
-            // An owner removes its folder without the store's lock, so it can go at any time.
-            let opened = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
+            // An owner removes its directory without the store's lock, so it can go at any time.
+            let opened = fs::create_dir_all(&directory).and_then(|()| File::open(&directory));
             let Some(lock) = if_found(opened).with_context(cannot_use)? else { continue };
             match lock.try_lock() {
-                Ok(()) if folder.exists() => return Ok(Work { store: self, folder, _lock: lock }),
+                Ok(()) if directory.exists() => return Ok(Work { store: self, directory, _lock: lock }),
                 Ok(()) => (),
                 Err(TryLockError::WouldBlock) => {
                     drop(store);
@@ -48,8 +48,8 @@ impl Store {
 }
 
 impl Work<'_> {
-    pub(crate) fn folder(&self) -> &Path {
-        &self.folder
+    pub(crate) fn directory(&self) -> &Path {
+        &self.directory
     }
 
     /// Writes the disk, and gives it a name.
@@ -61,7 +61,7 @@ impl Work<'_> {
         config: ImageConfig,
         progress: &dyn Progress,
     ) -> Result<Image> {
-        let made = self.folder.join("disk");
+        let made = self.directory.join("disk");
         let disk = root.write(&made, &progress.step("writing the disk", None))?;
         drop(root);
         let tag = new_tag(name, disk, fs::metadata(&made)?.len(), origin, config);
@@ -93,7 +93,7 @@ impl Work<'_> {
 
     /// Needs the store's lock.
     fn publish(&self, name: &Name, tag: &Tag) -> Result<Image> {
-        let made = self.folder.join("tag");
+        let made = self.directory.join("tag");
         cache::write_file(&made, &serde_json::to_vec_pretty(tag)?, 0o600)?;
         self.put(&made, &self.store.tag_path(name), TAGS)?;
         self.store.sweep()?;
@@ -101,9 +101,9 @@ impl Work<'_> {
     }
 
     /// Synced, so that a power cut cannot keep a tag and lose its disk.
-    fn put(&self, from: &Path, to: &Path, folder: &str) -> Result<()> {
+    fn put(&self, from: &Path, to: &Path, directory: &str) -> Result<()> {
         fs::rename(from, to)
-            .and_then(|()| File::open(self.store.0.join(folder))?.sync_all())
+            .and_then(|()| File::open(self.store.0.join(directory))?.sync_all())
             .with_context(|| format!("cannot write {}", to.display()))
     }
 }
@@ -111,7 +111,7 @@ impl Work<'_> {
 impl Drop for Work<'_> {
     fn drop(&mut self) {
         // If this fails, the next sweep tries again.
-        let _ = fs::remove_dir_all(&self.folder);
+        let _ = fs::remove_dir_all(&self.directory);
     }
 }
 

@@ -32,7 +32,7 @@ def host_arguments(word):
     return b" ".join(found)
 
 
-def test_a_command_gets_its_input_folder_and_user(sandbox):
+def test_a_command_gets_its_input_directory_and_user(sandbox):
     script = "cat; pwd; whoami; echo $FROM_IMAGE >&2; exit 3"
     result = sandbox.exec(["sh", "-c", script], stdin="é\n", cwd="-new", user="nobody")
     assert result == Result(3, "é\n/srv/-new\nnobody\n".encode(), b"yes\n")
@@ -102,10 +102,10 @@ def test_a_stream_answers_while_its_input_is_open(sandbox):
 
 def test_leaving_a_stream_kills_its_command(sandbox, eventually):
     for item in sandbox.stream(WAITER):
-        folder = f"/proc/{int(item.data)}"
-        assert sandbox.exec(["test", "-d", folder]).exit_code == 0
+        directory = f"/proc/{int(item.data)}"
+        assert sandbox.exec(["test", "-d", directory]).exit_code == 0
         break
-    eventually(lambda: sandbox.exec(["test", "-d", folder]).exit_code == 1)
+    eventually(lambda: sandbox.exec(["test", "-d", directory]).exit_code == 1)
 
 
 def test_endless_output_meets_the_limit(sandbox):
@@ -138,7 +138,7 @@ def test_the_faults_of_files_are_named(sandbox, path, user, reading, writing):
         sandbox.write_file(path, "", user=user)
 
 
-def test_folders_are_copied_in_and_out(sandbox, tmp_path, monkeypatch):
+def test_directories_are_copied_in_and_out(sandbox, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("-a:b").mkdir()
     Path("-a:b/file").write_text("hello")

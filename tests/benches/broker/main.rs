@@ -56,7 +56,7 @@ fn main() {
         rule(https)
     );
     let start = |loans| Broker::start(&policy, &own.cert.pem(), loans);
-    let (broker, folder) = (start(Vec::new()), tempfile::tempdir().unwrap());
+    let (broker, directory) = (start(Vec::new()), tempfile::tempdir().unwrap());
 
     let secret = Secret::new(format!("sk-{}", "Ab0_".repeat(26)));
     let placeholder = "p".repeat(secret.expose().len());
@@ -76,7 +76,7 @@ fn main() {
     let speeds = [&searching, &broker].map(|own| move || own.efficiency(|| fetch(client(own))));
     compare("HTTPS searched for a secret, MiB per CPU second", "unsearched", speeds[0], speeds[1]);
 
-    let socket = folder.path().join("socat");
+    let socket = directory.path().join("socat");
     let mut socat = Command::new("socat");
     socat.args([
         format!("-b{PIECE}"),
@@ -94,13 +94,13 @@ fn main() {
     compare("TCP out, MiB/s", "socat", || upload(broker.connect(raw)), || upload(through_socat()));
 
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    fs::write(folder.path().join("server.pem"), own.cert.pem()).unwrap();
+    fs::write(directory.path().join("server.pem"), own.cert.pem()).unwrap();
     let options = format!(
         "-q --listen-host 127.0.0.1 -p {port} --mode reverse:https://localhost:{https} \
          --set confdir=. --set ssl_verify_upstream_trusted_ca=server.pem"
     );
     let mut mitmproxy = Command::new("mitmdump");
-    mitmproxy.args(options.split_whitespace()).current_dir(&folder).stdin(Stdio::null());
+    mitmproxy.args(options.split_whitespace()).current_dir(&directory).stdin(Stdio::null());
     let _mitmproxy = Killed(mitmproxy.spawn().expect("cannot run mitmdump"));
     let through_mitmproxy = || {
         patiently(|| {
@@ -108,7 +108,7 @@ fn main() {
         })
     };
     through_mitmproxy();
-    let theirs = fs::read_to_string(folder.path().join("mitmproxy-ca-cert.pem")).unwrap();
+    let theirs = fs::read_to_string(directory.path().join("mitmproxy-ca-cert.pem")).unwrap();
     compare(
         "HTTPS, requests/s",
         "mitmproxy",

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use casemate_evidence::{Event, Log, SigningKey};
+use casemate_record::{Event, Log, SigningKey};
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Briefing, Loan, Proxies};
 use casemate_protocol::egress::{Reply, Request};
@@ -48,9 +48,9 @@ impl Broker {
             loans,
             authorities: [("ca.pem".into(), authority.into())].into(),
             proxies: Proxies::default(),
-            signer: casemate_runtime::new_signer().unwrap(),
+            signer: casemate_supervisor::new_signer().unwrap(),
         };
-        // This program is in TARGET/release/deps, and runtime/build.rs has built that one.
+        // This program is in TARGET/release/deps, and host/supervisor/build.rs has built that one.
         let target = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().to_owned();
         let program = target.join("programs/x86_64-unknown-linux-gnu/embedded/casemate-broker");
         let mut process = Killed(Command::new(program).stdin(Stdio::piped()).spawn().unwrap());
@@ -91,8 +91,8 @@ impl Broker {
 
 /// As the supervisor does.
 fn record(mut broker: &UnixStream) -> io::Result<()> {
-    let folder = tempfile::tempdir()?;
-    let mut log = Log::create(folder.path(), "bench", SigningKey::generate()?)?;
+    let directory = tempfile::tempdir()?;
+    let mut log = Log::create(directory.path(), "bench", SigningKey::generate()?)?;
     let (mut events, mut answers, mut signed) =
         (BufReader::new(broker), Vec::new(), Instant::now());
     while let Some(event) = frame::read(&mut events)? {

@@ -89,12 +89,12 @@ impl Plan {
             for round in 1..=self.rounds {
                 for (side, share, times) in &mut turns {
                     let label = format!("{}, round {round}, {}", workload.name(), side.name());
-                    let took = share.time(|folder, arguments| match side {
-                        Side::Casemate => self.in_casemate(home.path(), (folder, "rw"), arguments),
+                    let took = share.time(|directory, arguments| match side {
+                        Side::Casemate => self.in_casemate(home.path(), (directory, "rw"), arguments),
                         Side::NoUndo => {
-                            self.in_casemate(home.path(), (folder, "no-undo"), arguments)
+                            self.in_casemate(home.path(), (directory, "no-undo"), arguments)
                         }
-                        Side::Virtiofsd => peer.run(folder, arguments),
+                        Side::Virtiofsd => peer.run(directory, arguments),
                     });
                     let took = took.map_err(|error| format!("{label}: {error}"))?;
                     eprintln!("  {label}: {took:.2} s");
@@ -120,14 +120,14 @@ impl Plan {
     fn in_casemate(
         &self,
         home: &Path,
-        (folder, option): (&Path, &str),
+        (directory, option): (&Path, &str),
         arguments: &[String],
     ) -> Result<String> {
         let mut run = Command::new(&self.program);
         run.args(["run", "--rm", "--engine", "emulated", "--timeout", TIMEOUT]);
         run.args([format!("--cpus={CPUS}"), format!("--memory={MEMORY_MIB}M")]);
         run.args(["--pull", "never", "--image", &self.image]);
-        run.args(["--share", &format!("{}:/mnt:{option}", folder.display())]);
+        run.args(["--share", &format!("{}:/mnt:{option}", directory.display())]);
         run.args(["--", "bash", "-c", SCRIPT, "guest.sh"]).args(arguments);
         output(run.env("CASEMATE_HOME", home))
     }

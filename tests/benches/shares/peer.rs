@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
 use casemate_images::{Cache, Flavor, Image, Initramfs, Kernel};
-use casemate_runtime::Engine;
+use casemate_supervisor::Engine;
 use rustix::process::{Resource, getrlimit};
 
 use crate::{CPUS, MEMORY_MIB, Result, SCRIPT, TIMEOUT, as_root, output};
@@ -39,7 +39,7 @@ impl Peer {
     }
 
     /// Runs the script, and returns what came on the console.
-    pub fn run(&self, folder: &Path, arguments: &[String]) -> Result<String> {
+    pub fn run(&self, directory: &Path, arguments: &[String]) -> Result<String> {
         let scratch = tempfile::tempdir()?;
         let file = |name| scratch.path().join(name);
         let mut initramfs = Initramfs::new(&self.kernel, DRIVERS)?;
@@ -49,7 +49,7 @@ impl Peer {
         initramfs.file("arguments", arguments.join("\n").as_bytes())?;
         fs::write(file("initramfs"), initramfs.finish()?)?;
 
-        let _virtiofsd = Virtiofsd::start(folder, file("socket"), File::create(file("log"))?)?;
+        let _virtiofsd = Virtiofsd::start(directory, file("socket"), File::create(file("log"))?)?;
         let disk = self.image.disk.path.to_string_lossy().replace(',', ",,");
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", TIMEOUT, "qemu-system-x86_64"]).current_dir(&scratch);
@@ -73,11 +73,11 @@ struct Virtiofsd {
 }
 
 impl Virtiofsd {
-    fn start(folder: &Path, socket: PathBuf, log: File) -> Result<Self> {
+    fn start(directory: &Path, socket: PathBuf, log: File) -> Result<Self> {
         let program = VIRTIOFSD.into_iter().find(|program| Path::new(program).exists());
         let program = program.ok_or("there is no virtiofsd. Run: cargo xtask bench shares")?;
         let mut command = as_root();
-        command.args([program, "--fd=0", "-o", &format!("source={}", folder.display())]);
+        command.args([program, "--fd=0", "-o", &format!("source={}", directory.display())]);
         // It would ask for a million descriptors, and end where it cannot have them.
         let limit = getrlimit(Resource::Nofile).maximum;
         command.args(limit.map(|limit| format!("--rlimit-nofile={limit}")));

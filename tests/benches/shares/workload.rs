@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::{Result, as_root, output};
 
 const LARGE_MIB: u64 = 256;
-const FOLDERS: usize = 100;
+const DIRECTORIES: usize = 100;
 const FILES_IN_EACH: usize = 100;
 /// Long past, since git hashes any file that is as new as its index.
 const MODIFIED: u64 = 1_700_000_000;
@@ -40,30 +40,30 @@ impl Workload {
     }
 }
 
-/// A folder that is ready for any number of rounds of one workload.
+/// A directory that is ready for any number of rounds of one workload.
 pub struct Share {
     workload: Workload,
-    folder: TempDir,
+    directory: TempDir,
     /// What `guest.sh` takes.
     arguments: Vec<String>,
 }
 
 impl Share {
     pub fn new(workload: Workload) -> Result<Self> {
-        let (folder, mut arguments) = (tempfile::tempdir()?, vec![workload.name().into()]);
+        let (directory, mut arguments) = (tempfile::tempdir()?, vec![workload.name().into()]);
         match workload {
-            Workload::Read => arguments.push(write_large(folder.path())?),
-            Workload::Status | Workload::Checkout => check_out(folder.path())?,
-            Workload::Unpack => fs::write(folder.path().join("files.tar"), archive()?)?,
+            Workload::Read => arguments.push(write_large(directory.path())?),
+            Workload::Status | Workload::Checkout => check_out(directory.path())?,
+            Workload::Unpack => fs::write(directory.path().join("files.tar"), archive()?)?,
         }
-        Ok(Self { workload, folder, arguments })
+        Ok(Self { workload, directory, arguments })
     }
 
-    /// The seconds that one round takes. `guest` runs the script on a folder, and gives its output.
+    /// The seconds that one round takes. `guest` runs the script on a directory, and gives its output.
     pub fn time(&self, guest: impl FnOnce(&Path, &[String]) -> Result<String>) -> Result<f64> {
         // Or the host would write out the last turn's files during this one.
-        rustix::fs::syncfs(File::open(&self.folder)?)?;
-        let said = guest(self.folder.path(), &self.arguments)?;
+        rustix::fs::syncfs(File::open(&self.directory)?)?;
+        let said = guest(self.directory.path(), &self.arguments)?;
         let took = said.lines().find_map(|line| line.trim().strip_prefix("microseconds: "));
         let took: f64 = took.ok_or_else(|| format!("the guest failed:\n{said}"))?.parse()?;
         if self.workload == Workload::Unpack {
@@ -73,7 +73,7 @@ impl Share {
     }
 
     fn check_unpacked(&self) -> Result<()> {
-        let unpacked = self.folder.path().join("unpacked");
+        let unpacked = self.directory.path().join("unpacked");
         for (path, text) in small_files() {
             if fs::read_to_string(unpacked.join(&path)).ok() != Some(text) {
                 return Err(format!("{} was not unpacked as it should be", path.display()).into());
@@ -81,7 +81,7 @@ impl Share {
         }
         // They are kept to the end: ext4 can be slow to make files where others were just removed.
         let kept =
-            self.folder.path().join(format!("kept-{}", self.folder.path().read_dir()?.count()));
+            self.directory.path().join(format!("kept-{}", self.directory.path().read_dir()?.count()));
         Ok(fs::rename(unpacked, kept)?)
     }
 }
@@ -89,37 +89,37 @@ impl Share {
 impl Drop for Share {
     /// What a guest writes through virtiofsd belongs to root.
     fn drop(&mut self) {
-        let _ = as_root().args(["rm", "-rf"]).arg(self.folder.path()).status();
+        let _ = as_root().args(["rm", "-rf"]).arg(self.directory.path()).status();
     }
 }
 
 /// Returns the file's line from `md5sum`. No two of its words are alike.
-fn write_large(folder: &Path) -> Result<String> {
+fn write_large(directory: &Path) -> Result<String> {
     const WORDS_IN_MIB: u64 = 1 << 17;
-    let mut file = File::create(folder.join("large"))?;
+    let mut file = File::create(directory.join("large"))?;
     for mib in 0..LARGE_MIB {
         let words = mib * WORDS_IN_MIB..(mib + 1) * WORDS_IN_MIB;
         file.write_all(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())?;
     }
-    Ok(output(Command::new("md5sum").arg("large").current_dir(folder))?.trim().into())
+    Ok(output(Command::new("md5sum").arg("large").current_dir(directory))?.trim().into())
 }
 
 /// Its objects are packed, as in a clone.
-fn check_out(folder: &Path) -> Result<()> {
-    tar::Archive::new(&archive()?[..]).unpack(folder)?;
+fn check_out(directory: &Path) -> Result<()> {
+    tar::Archive::new(&archive()?[..]).unpack(directory)?;
     let git = |step: &str| {
         let mut git = Command::new("git");
         git.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
         for setting in ["user.name=Bench", "user.email=bench@example.com", "maintenance.auto=no"] {
             git.args(["-c", setting]);
         }
-        output(git.args(step.split(' ')).current_dir(folder)).map(drop)
+        output(git.args(step.split(' ')).current_dir(directory)).map(drop)
     };
     ["init --quiet", "add .", "commit --quiet --message=Files", "checkout --quiet -b other"]
         .into_iter()
         .try_for_each(git)?;
     for (path, text) in small_files().step_by(5) {
-        fs::write(folder.join(path), text + "other\n")?;
+        fs::write(directory.join(path), text + "other\n")?;
     }
     ["commit --quiet --all --message=Other", "repack -adq"].into_iter().try_for_each(git)
 }
@@ -137,17 +137,17 @@ fn archive() -> Result<Vec<u8>> {
         archive.append_data(&mut header, path, text.as_bytes())
     };
     for (index, (path, text)) in small_files().enumerate() {
-        if let Some(folder) = path.parent().filter(|_| index % FILES_IN_EACH == 0) {
-            add(folder, tar::EntryType::Directory, 0o755, "")?;
+        if let Some(directory) = path.parent().filter(|_| index % FILES_IN_EACH == 0) {
+            add(directory, tar::EntryType::Directory, 0o755, "")?;
         }
         add(&path, tar::EntryType::Regular, 0o644, &text)?;
     }
     Ok(archive.into_inner()?)
 }
 
-/// The path and text of each, folder by folder. They are about 1 KiB, and no two are alike.
+/// The path and text of each, directory by directory. They are about 1 KiB, and no two are alike.
 fn small_files() -> impl Iterator<Item = (PathBuf, String)> {
-    (0..FOLDERS * FILES_IN_EACH).map(|index| {
+    (0..DIRECTORIES * FILES_IN_EACH).map(|index| {
         let path = format!("{:02}/{:02}.txt", index / FILES_IN_EACH, index % FILES_IN_EACH);
         let text = format!("{path}\n").repeat(100);
         (path.into(), text)

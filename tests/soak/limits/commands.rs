@@ -39,11 +39,11 @@ fn of_commands_at_once() {
 fn of_a_copy() {
     let (user, mut trials) = (User::with_sandbox(&[]), Trials::default());
     let deep = |depth| format!("{depth}{}", "/a".repeat(usize::try_from(depth).unwrap() - 1));
-    trials.on_host("folders deep, in", around(200, WORKS, "more than 200 deep"), |depth| {
+    trials.on_host("directories deep, in", around(200, WORKS, "more than 200 deep"), |depth| {
         fs::create_dir_all(user.path(&deep(depth))).unwrap();
         casemate(&user, &["cp", &depth.to_string(), "box:/tmp"])
     });
-    trials.on_host("folders deep, out", around(200, WORKS, "more than 200 deep"), |depth| {
+    trials.on_host("directories deep, out", around(200, WORKS, "more than 200 deep"), |depth| {
         user.exec(&[], &format!("mkdir -p /{}", deep(depth))).text(0);
         casemate(&user, &["cp", &format!("box:/{depth}"), &format!("out{depth}")])
     });

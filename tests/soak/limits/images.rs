@@ -107,7 +107,7 @@ fn of_an_entry() {
 fn of_all_entries() {
     let mut trials = Trials::default();
     trials.on_host("entries", around(2_000_000, WORKS, "2000000 entries"), |count| {
-        // Each file implies 99 folders.
+        // Each file implies 99 directories.
         let above = "/a".repeat(99);
         Archive::import(|tar| {
             (0..count / 100).try_for_each(|number| tar.file(&format!("{number}{above}")))?;

@@ -8,7 +8,7 @@ use super::{Case, GIB, MIB, Trials, around, assert_unharmed, casemate, filler, s
 
 const SCRIPT: &str = include_str!("guest/shares.py");
 
-/// Makes the folder `w/PATH`, and gives a table that shares it as `/PATH`.
+/// Makes the directory `w/PATH`, and gives a table that shares it as `/PATH`.
 fn share(user: &User, path: &str, limits: &str) -> String {
     fs::create_dir_all(user.path("w").join(path)).unwrap();
     let place = format!("host = 'w/{path}'\nguest = '/{path}'");
@@ -76,7 +76,7 @@ fn of_bytes_files_handles_and_paths() {
             ("files", files),
             ("path_bytes", around(4089, "made", "ENAMETOOLONG")),
             ("lowered_open_handles", around(100, "100 done, errors: none", full)),
-            // Threads that look names up together have init open up to 21 folders of its own.
+            // Threads that look names up together have init open up to 21 directories of its own.
             ("open_handles", vec![(15_979, "15979 done, errors: none")]),
             ("open_handles", vec![(16_001, "Too many open files")]),
         ];
@@ -85,18 +85,18 @@ fn of_bytes_files_handles_and_paths() {
     });
 }
 
-/// Moving a folder puts both paths of each of its files on the list. These count as 4 KiB each, so
-/// 16,384 files would fill it if the folders above them took no room.
+/// Moving a directory puts both paths of each of its files on the list. These count as 4 KiB each, so
+/// 16,384 files would fill it if the directories above them took no room.
 #[test]
 fn of_the_list_of_changes() {
     on_a_small_disk(|user, trials| {
         let cases = vec![(163_840, "EDQUOT"), (16_384, "EDQUOT"), (16_370, "moved")];
         let policy = shares(user, "moved", &cases, "");
         for (count, _) in &cases {
-            let folder = format!("w/moved/{count}/a{}", format!("/{}", filler(250)).repeat(16));
-            fs::create_dir_all(user.path(&folder)).unwrap();
+            let directory = format!("w/moved/{count}/a{}", format!("/{}", filler(250)).repeat(16));
+            fs::create_dir_all(user.path(&directory)).unwrap();
             for number in 0..*count {
-                user.file(&format!("{folder}/{number:08}"), "");
+                user.file(&format!("{directory}/{number:08}"), "");
             }
         }
         start_python(user, &policy);

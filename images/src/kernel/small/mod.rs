@@ -1,6 +1,6 @@
 //! Casemate's own small kernel, and its place in the cache.
 //!
-//! Each build has a folder that never changes, so the digest in a record is that of the file that was
+//! Each build has a directory that never changes, so the digest in a record is that of the file that was
 //! booted. A link, named for the configuration, leads to the one in use.
 
 mod config;
@@ -26,7 +26,7 @@ const LINK: &str = "config-";
 const BUILD: &str = "build-";
 const LOCK: &str = "lock";
 const WORK: &str = "work";
-/// In a build's folder.
+/// In a build's directory.
 const IMAGE: &str = "boot/vmlinux";
 const HEADERS: &str = "headers.tar.gz";
 
@@ -53,12 +53,12 @@ pub struct KernelBuild<'a> {
 impl Cache {
     /// Looks for the small kernel. Every run does this, so it reads only a link and a digest.
     pub fn small_kernel(&self) -> Result<SmallKernel> {
-        let folder = self.small_folder();
-        let Ok(build) = fs::read_link(folder.join(link_name())) else {
-            let has_link = names(&folder).iter().any(|name| name.starts_with(LINK));
+        let directory = self.small_directory();
+        let Ok(build) = fs::read_link(directory.join(link_name())) else {
+            let has_link = names(&directory).iter().any(|name| name.starts_with(LINK));
             return Ok(if has_link { SmallKernel::Outdated } else { SmallKernel::Absent });
         };
-        let build = folder.join(build);
+        let build = directory.join(build);
         let image = (Artifact::open(build.join(IMAGE)).ok().filter(|image| image.path.exists()))
             .context("the small kernel is damaged. Run: casemate kernel build")?;
         Ok(SmallKernel::Ready(Kernel {
@@ -82,13 +82,13 @@ impl Cache {
         }
         let source = source::Source::new(build.source)?;
         tools::check()?;
-        let folder = self.small_folder();
-        tree::check_path(&folder).context("set CASEMATE_CACHE to another folder")?;
+        let directory = self.small_directory();
+        tree::check_path(&directory).context("set CASEMATE_CACHE to another directory")?;
         let lock = self.lock_small(build.stop)?;
         if let Some(kernel) = enough() {
             return Ok((kernel, false));
         }
-        let work = folder.join(WORK);
+        let work = directory.join(WORK);
         let built = (|| {
             // Under the lock, one that is there already is what a killed build left.
             remove(&work)?;
@@ -98,7 +98,7 @@ impl Cache {
             tree.configure()?;
             tree.compile(self)?;
             tree.install(&work.join("result"))?;
-            publish(&folder, &work.join("result"))
+            publish(&directory, &work.join("result"))
         })();
         let cleared = remove(&work);
         built.and(cleared)?;
@@ -107,27 +107,27 @@ impl Cache {
 
     /// Returns whether there was one. Sandboxes that booted it go on running.
     pub fn remove_small_kernel(&self) -> Result<bool> {
-        let folder = self.small_folder();
-        if !folder.exists() {
+        let directory = self.small_directory();
+        if !directory.exists() {
             return Ok(false);
         }
         let _lock = self.lock_small(&AtomicBool::new(false))?;
         let was_there = !matches!(self.small_kernel(), Ok(SmallKernel::Absent));
-        sweep(&folder, &[LOCK]).map(|()| was_there)
+        sweep(&directory, &[LOCK]).map(|()| was_there)
     }
 
-    fn small_folder(&self) -> PathBuf {
+    fn small_directory(&self) -> PathBuf {
         self.path("kernels", "small")
     }
 
     /// The build's programs inherit it, so it is held until the last of them has ended.
     fn lock_small(&self, stop: &AtomicBool) -> Result<File> {
-        let folder = self.small_folder();
-        let lock = (fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder))
+        let directory = self.small_directory();
+        let lock = (fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory))
             .and_then(|()| {
-                File::options().read(true).append(true).create(true).open(folder.join(LOCK))
+                File::options().read(true).append(true).create(true).open(directory.join(LOCK))
             })
-            .with_context(|| format!("cannot write to the cache in {}", folder.display()))?;
+            .with_context(|| format!("cannot write to the cache in {}", directory.display()))?;
         for attempt in 0_u64.. {
             match lock.try_lock() {
                 Ok(()) => break,
@@ -150,32 +150,32 @@ fn link_name() -> String {
 }
 
 /// Puts a build in use, and removes all others.
-fn publish(folder: &Path, result: &Path) -> Result<()> {
+fn publish(directory: &Path, result: &Path) -> Result<()> {
     let image = Artifact::open(result.join(IMAGE))?;
     let unique = format!("{} {:?}", image.digest, std::time::SystemTime::now());
     let (name, link) = (format!("{BUILD}{}", cache::key(&unique)), link_name());
-    fs::rename(result, folder.join(&name))?;
-    symlink(&name, folder.join(WORK).join(&link))?;
-    fs::rename(folder.join(WORK).join(&link), folder.join(&link))?;
-    sweep(folder, &[LOCK, WORK, &name, &link])
+    fs::rename(result, directory.join(&name))?;
+    symlink(&name, directory.join(WORK).join(&link))?;
+    fs::rename(directory.join(WORK).join(&link), directory.join(&link))?;
+    sweep(directory, &[LOCK, WORK, &name, &link])
 }
 
 /// Links go first, so that none is left to lead nowhere.
-fn sweep(folder: &Path, kept: &[&str]) -> Result<()> {
-    let mut names = names(folder);
+fn sweep(directory: &Path, kept: &[&str]) -> Result<()> {
+    let mut names = names(directory);
     names.retain(|name| !kept.contains(&name.as_str()));
     names.sort_by_key(|name| !name.starts_with(LINK));
-    names.iter().try_for_each(|name| remove(&folder.join(name)))
+    names.iter().try_for_each(|name| remove(&directory.join(name)))
 }
 
-fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn names(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
 fn remove(path: &Path) -> Result<()> {
-    let is_folder = path.symlink_metadata().is_ok_and(|file| file.is_dir());
-    let removed = if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    let is_directory = path.symlink_metadata().is_ok_and(|file| file.is_dir());
+    let removed = if is_directory { fs::remove_dir_all(path) } else { fs::remove_file(path) };
     if let Err(error) = removed {
         ensure!(error.kind() == ErrorKind::NotFound, "cannot remove {}: {error}", path.display());
     }

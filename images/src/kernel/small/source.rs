@@ -18,7 +18,7 @@ const PREFERRED: &str = "linux-source-6.12";
 pub(super) enum Source {
     Package,
     Archive(PathBuf),
-    Folder(PathBuf),
+    Directory(PathBuf),
 }
 
 impl Source {
@@ -27,18 +27,18 @@ impl Source {
         let open = || {
             let path = fs::canonicalize(given)?;
             if path.is_dir() {
-                return check_tree(&path).and(check_path(&path)).map(|()| Self::Folder(path));
+                return check_tree(&path).and(check_path(&path)).map(|()| Self::Directory(path));
             }
-            ensure!(path.is_file(), "it is neither a folder nor a file");
+            ensure!(path.is_file(), "it is neither a directory nor a file");
             Ok(Self::Archive(path))
         };
         open().with_context(|| format!("cannot use {} as its source", given.display()))
     }
 
-    /// The tree. A folder of the user's is read where it is, and nothing is written to it.
+    /// The tree. A directory of the user's is read where it is, and nothing is written to it.
     pub(super) fn unpack(self, cache: &Cache, work: &Path, lock: &File) -> Result<PathBuf> {
         let archive = match self {
-            Self::Folder(folder) => return Ok(folder),
+            Self::Directory(directory) => return Ok(directory),
             Self::Archive(archive) => archive,
             Self::Package => download(cache, work)?,
         };
@@ -54,8 +54,8 @@ impl Source {
     }
 }
 
-fn check_tree(folder: &Path) -> Result<()> {
-    let has = |name| folder.join(name).is_file();
+fn check_tree(directory: &Path) -> Result<()> {
+    let has = |name| directory.join(name).is_file();
     ensure!(has("Makefile") && has("Kconfig") && has("arch/x86/Kconfig"), "it is not Linux's tree");
     Ok(())
 }

@@ -29,7 +29,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 /// How many of make's last complaints an error shows.
 const COMPLAINTS: usize = 20;
 
-/// A source tree, and a folder for all that is made from it.
+/// A source tree, and a directory for all that is made from it.
 pub(super) struct Tree<'a> {
     pub(super) source: &'a Path,
     pub(super) work: &'a Path,
@@ -61,7 +61,7 @@ impl Tree<'_> {
         })
     }
 
-    /// Fills a folder, in the layout that [`Cache::own_kernel`] also reads.
+    /// Fills a directory, in the layout that [`Cache::own_kernel`] also reads.
     pub(super) fn install(&self, into: &Path) -> Result<()> {
         let (objects, stripped) = (self.objects(), self.work.join("vmlinux"));
         let mut objcopy = host_command("objcopy");

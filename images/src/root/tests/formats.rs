@@ -83,15 +83,15 @@ fn a_sparse_file_has_zeros_in_its_holes() {
 }
 
 #[test]
-fn a_folder_is_copied_with_its_links_and_none_is_followed() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = |name| folder.path().join(name);
+fn a_directory_is_copied_with_its_links_and_none_is_followed() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = |name| directory.path().join(name);
     fs::create_dir(path("d")).and_then(|()| fs::write(path("d/.wh.a"), "one")).unwrap();
     fs::hard_link(path("d/.wh.a"), path("b")).and_then(|()| symlink("/etc", path("l"))).unwrap();
     let _socket = std::os::unix::net::UnixListener::bind(path("socket")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, path("fifo"), 0o600.into()).unwrap();
     let mut root = empty();
-    root.copy(folder.path(), &|_| ()).unwrap();
+    root.copy(directory.path(), &|_| ()).unwrap();
     assert_eq!(words(&root), "b=one d/ d/.wh.a=one fifo l->/etc");
     assert_eq!(root.tree.resolve(b"b"), root.tree.resolve(b"d/.wh.a"));
 }

@@ -24,12 +24,12 @@ fn paths_that_climb_out_are_refused() {
 #[test]
 fn trees_that_linux_cannot_have_are_refused() {
     for (layer, text) in [
-        ("d/ d/h=>d", "which is a folder"),
+        ("d/ d/h=>d", "which is a directory"),
         ("h=>/etc/passwd", "not in the image"),
         ("l->/etc h=>l/passwd", "not in the image"),
         ("a->b b->a a/c", "more than 40 links"),
-        ("a a/b", "is not a folder"),
-        (".=file", "the root must be a folder"),
+        ("a a/b", "is not a directory"),
+        (".=file", "the root must be a directory"),
         ("l->", "a link's target"),
         ("a\0b", "holds a NUL"),
         (&"n".repeat(256), "limit of 255 bytes"),

@@ -11,7 +11,7 @@ fn expect(layers: &[&str], tree: &str) {
 }
 
 #[test]
-fn a_whiteout_removes_a_file_or_a_whole_folder() {
+fn a_whiteout_removes_a_file_or_a_whole_directory() {
     expect(&["a b d/e/f", ".wh.a .wh.d .wh.never no/.wh.such no/.wh..wh..opq"], "b");
 }
 
@@ -23,7 +23,7 @@ fn a_whiteout_spares_its_own_layer_in_either_order() {
 }
 
 #[test]
-fn an_opaque_folder_keeps_only_its_own_layer_in_either_order() {
+fn an_opaque_directory_keeps_only_its_own_layer_in_either_order() {
     for layer in ["d/.wh..wh..opq d/e/new", "d/e/new d/.wh..wh..opq"] {
         expect(&["beside d/old d/e/old", layer], "beside d/ d/e/ d/e/new");
     }
@@ -43,7 +43,7 @@ fn the_device_that_an_overlay_takes_for_a_whiteout_is_one() {
 }
 
 #[test]
-fn files_and_folders_replace_each_other_and_folders_merge() {
+fn files_and_directories_replace_each_other_and_directories_merge() {
     expect(&["a/x b c/x d l->c", "a=file b/ c/ c/y d/y l/"], "a=file b/ c/ c/x c/y d/ d/y l/");
 }
 

@@ -33,14 +33,14 @@ fn stack(layers: &[&str]) -> Result<Root> {
 
 /// The tree in the words of [`archive`].
 fn words(root: &Root) -> String {
-    fn list(root: &Root, folder: usize, above: &str, words: &mut Vec<String>) {
-        for (name, node) in root.tree.children(folder) {
+    fn list(root: &Root, directory: usize, above: &str, words: &mut Vec<String>) {
+        for (name, node) in root.tree.children(directory) {
             let path = format!("{above}{}", name.escape_ascii());
             words.push(match &root.tree.node(node).kind {
                 Kind::File(extent) if extent.size > 0 => {
                     format!("{path}={}", io::read_to_string(root.spool.read(*extent)).unwrap())
                 }
-                Kind::Folder(_) => format!("{path}/"),
+                Kind::Directory(_) => format!("{path}/"),
                 Kind::Link(target) => format!("{path}->{}", target.escape_ascii()),
                 _ => path.clone(),
             });

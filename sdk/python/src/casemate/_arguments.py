@@ -43,11 +43,11 @@ def seconds(timeout: float | None) -> float | None:
     return timeout
 
 
-def beneath(folder: str, path: StrPath) -> str:
+def beneath(directory: str, path: StrPath) -> str:
     """An absolute path. It is not normalised, since `..` and a last `/.` have meanings."""
     if not os.fspath(path):
         raise ValueError("a path is empty")
-    return os.path.join(folder, path)
+    return os.path.join(directory, path)
 
 
 def variables(

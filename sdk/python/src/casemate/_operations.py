@@ -18,7 +18,7 @@ from ._results import CasemateError, CommandTimeout, Exit, Output, OutputLimitEr
 LIMIT = 128 << 20
 # How much of the end of standard error is kept, for Casemate's reason if it fails.
 REASON_LIMIT = 4096
-# The image's PATH may lead through folders that another user of the guest can write to.
+# The image's PATH may lead through directories that another user of the guest can write to.
 SYSTEM_ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 WRITE = '[ -d "$1" ] || mkdir -p "$1" && exec cat >"$2"'
 # How the guest's tools word the faults of files. Shells have words of their own for one.
@@ -155,11 +155,11 @@ async def stream(
     if not command:
         raise ValueError("command is empty")
     variables, added = arguments.variables(env, self._program.environ, arguments.STEERS_EXEC)
-    folder = self._workdir if cwd is None else arguments.beneath(self._workdir, cwd)
+    directory = self._workdir if cwd is None else arguments.beneath(self._workdir, cwd)
     with self._record.ticket() as ticket:
         args = [
             "exec",
-            *arguments.flags(workdir=ticket.spell(folder), user=user),
+            *arguments.flags(workdir=ticket.spell(directory), user=user),
             *arguments.flags(timeout=arguments.seconds(timeout)),
             *["--interactive"] * (stdin is not None),
             *variables,
@@ -241,7 +241,7 @@ async def write_file(
     user: str | None = None,
     timeout: float | None = None,
 ) -> None:
-    """Writes a file of the guest with a user's rights, and makes the folders above it."""
+    """Writes a file of the guest with a user's rights, and makes the directories above it."""
     if not isinstance(data, bytes | str):
         raise TypeError(f"data is bytes or a string, not {type(data).__name__}")
     whole = arguments.beneath(self._workdir, path)
@@ -251,7 +251,7 @@ async def write_file(
 
 
 async def copy_in(self: Base, source: StrPath, destination: StrPath) -> None:
-    """Copies a file or folder of the host into the guest, as `casemate cp` does."""
+    """Copies a file or directory of the host into the guest, as `casemate cp` does."""
     guest = f"{self.id}:{arguments.beneath(self._workdir, destination)}"
     await self._program.call("cp", arguments.beneath(os.getcwd(), source), guest)
 
@@ -259,7 +259,7 @@ async def copy_in(self: Base, source: StrPath, destination: StrPath) -> None:
 async def copy_out(
     self: Base, source: StrPath, destination: StrPath, *, max_size: str | None = None
 ) -> None:
-    """Copies a file or folder out of the guest, as `casemate cp` does."""
+    """Copies a file or directory out of the guest, as `casemate cp` does."""
     guest = f"{self.id}:{arguments.beneath(self._workdir, source)}"
     host = arguments.beneath(os.getcwd(), destination)
     await self._program.call("cp", *arguments.flags(max_size=max_size), guest, host)

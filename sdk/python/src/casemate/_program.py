@@ -37,7 +37,7 @@ class Program:
         self.path = os.path.abspath(path)
         self.wait = wait
         self.environ = dict(os.environ)
-        # The sandbox must still be found after a change of folder.
+        # The sandbox must still be found after a change of directory.
         if home := self.environ.get("CASEMATE_HOME"):
             self.environ["CASEMATE_HOME"] = os.path.abspath(home)
 

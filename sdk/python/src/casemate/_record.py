@@ -26,18 +26,18 @@ AMBIGUOUS = (124, 125, 137)
 class Ticket:
     """What finds one `exec` in the record, since Casemate does not give out its number.
 
-    Commands that overlap spell their folders with different numbers of leading slashes, which
+    Commands that overlap spell their directories with different numbers of leading slashes, which
     mean the same to Linux. So a ticket's command is the last that was recorded with its spelling.
     """
 
     slashes: int
     after: str | None
 
-    def spell(self, folder: str) -> str:
-        return "/" * self.slashes + folder.lstrip("/")
+    def spell(self, directory: str) -> str:
+        return "/" * self.slashes + directory.lstrip("/")
 
-    def fits(self, folder: str) -> bool:
-        return folder == self.spell(folder)
+    def fits(self, directory: str) -> bool:
+        return directory == self.spell(directory)
 
 
 class Record:
@@ -73,7 +73,7 @@ class Record:
         return report
 
     async def workdir(self) -> str:
-        """The folder of the sandbox's own command."""
+        """The directory of the sandbox's own command."""
         started, _ = await self._search(None)
         return str(started[0]["workdir"])
 

@@ -33,7 +33,7 @@ class Service:
 
     keys: Mapping[str, Any]
     # Where its relative paths start.
-    folder: Path
+    directory: Path
     # Inspect takes a `ComposeConfig`, which has none, to have had its variables filled in.
     file: Path | None = None
 
@@ -53,7 +53,7 @@ class Service:
 
     def options(self, metadata: Mapping[str, object]) -> dict[str, Any]:
         """The arguments of the sandbox for a sample with this metadata."""
-        dotenv = self.folder / ".env"
+        dotenv = self.directory / ".env"
         saved = dotenv_values(dotenv, encoding="utf-8-sig") if self.file else {}
         known = {name: value for name, value in saved.items() if value is not None}
         known |= os.environ
@@ -89,7 +89,7 @@ class Service:
         }
 
     def _path(self, path: object) -> str:
-        return os.path.join(self.folder, os.path.expanduser(str(path)))
+        return os.path.join(self.directory, os.path.expanduser(str(path)))
 
     def _share(self, volume: object) -> str:
         what = f"volumes: {volume}"

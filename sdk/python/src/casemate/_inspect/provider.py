@@ -35,7 +35,7 @@ PROBE_TIMEOUT = 60
 PROBE = """
 case $1 in */*) [ -f "$1" ] && [ -x "$1" ] && exit; exit 3; esac
 set -f; IFS=:
-for folder in $PATH; do [ -f "${folder:-.}/$1" ] && [ -x "${folder:-.}/$1" ] && exit; done
+for directory in $PATH; do [ -f "${directory:-.}/$1" ] && [ -x "${directory:-.}/$1" ] && exit; done
 exit 3
 """
 

@@ -1,0 +1,109 @@
+//! `casemate collect` and `casemate deliver`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use casemate_collector::{Collector, Setback, Settings};
+use casemate_supervisor::{Home, is_running};
+use serde_json::json;
+
+use crate::{NO, YES, note, say, say_json, units};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  casemate collect /srv/records --listen 0.0.0.0:7443 --name records.example.com"
+)]
+pub struct CollectArgs {
+    /// Where it keeps its keys, its tokens and the runs
+    dir: PathBuf,
+    /// The address and port to listen on
+    #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:7443")]
+    listen: SocketAddr,
+    /// A name or address by which runners reach it, for the certificate that its first start makes
+    /// [default: this host's name, and loopback]
+    #[arg(long)]
+    name: Vec<String>,
+    /// How long a run is kept after the last addition to it
+    #[arg(long, value_name = "TIME", default_value = "90d", value_parser = units::long_duration)]
+    retention: Duration,
+    /// Print its address, key and files as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  casemate deliver work --policy policy.toml")]
+pub struct DeliverArgs {
+    /// The run's name or id
+    run: String,
+    /// A policy whose [collector] says where to
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Print the number of events that are cosigned as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn collect(args: CollectArgs) -> Result<u8> {
+    let (mut names, ip) = (args.name, args.listen.ip());
+    if names.is_empty() {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        names.extend((!ip.is_unspecified()).then(|| ip.to_string()));
+        names.extend([host, "localhost".into(), "127.0.0.1".into(), "::1".into()]);
+    }
+    let host = if names[0].contains(':') { format!("[{}]", names[0]) } else { names[0].clone() };
+    let (directory, retention) = (std::path::absolute(args.dir)?, args.retention);
+    let collector =
+        Collector::open(Settings { directory, address: args.listen, names, retention }, note)?;
+    let (address, key) = (collector.address()?, collector.key().to_string());
+    let (tokens, certificate) =
+        (collector.tokens.to_string_lossy(), collector.certificate.to_string_lossy());
+    let url = format!("https://{host}:{}", address.port());
+    if args.json {
+        let retention = retention.as_secs();
+        let about = json!({ "address": address, "url": url, "key": key, "tokens": tokens, "certificate": certificate, "retention_seconds": retention });
+        say_json(&about.to_string())?;
+    } else {
+        let retention = retention.as_secs_f64() / 86400.0;
+        let text = format!(
+            "Listening on {address}. A run is kept for {retention:.1} days after the last addition to it.\n\
+             Give each runner a line of {tokens} as collector.token, and {certificate} as collector.pem.\n\
+             Then add this to its policy:\n\n\
+             [collector]\nurl = \"{url}\"\nkey = \"{key}\"\ntoken = {{ file = \"collector.token\" }}\nca = \"collector.pem\""
+        );
+        text.lines().try_for_each(say)?;
+    }
+    match collector.serve()? {}
+}
+
+pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
+    let (directory, policy) =
+        (home.find(Some(&args.run))?, casemate_supervisor::read_policy(&args.policy)?);
+    ensure!(
+        !is_running(&directory),
+        "{} is running, and its supervisor delivers its record",
+        args.run
+    );
+    let collector = policy
+        .collector()
+        .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
+    home.check_author(&args.policy)?;
+    let courier = casemate_supervisor::courier(home, &policy, collector)?;
+    let events =
+        match courier.deliver(&directory, &directory.file_name().unwrap_or_default().to_string_lossy()) {
+            Ok(events) => events,
+            Err(Setback::Outage(error)) => return Err(error.context("cannot deliver the record")),
+            Err(Setback::Refused(error)) => {
+                note(&format!("the collector refuses the record: {error:#}"));
+                return Ok(NO);
+            }
+        };
+    if args.json {
+        say_json(&json!({ "events": events }).to_string())?;
+    } else {
+        say(&format!("the collector has cosigned {events} events"))?;
+    }
+    Ok(YES)
+}

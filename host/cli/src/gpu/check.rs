@@ -1,0 +1,72 @@
+//! `casemate gpu check`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use casemate_gpus::Address;
+use casemate_supervisor::{Engine, GpuRequest, Home, Spec, Stage, check_gpu};
+use serde_json::json;
+
+use crate::image::{self, Pull};
+use crate::run::Boot;
+use crate::{NO, YES, say, say_json, units};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  casemate gpu check 0000:17:00.0 --image debian")]
+pub struct Args {
+    /// The device's PCI address
+    #[arg(value_name = "ADDR")]
+    address: Address,
+    /// The image to run in. nvidia-smi needs one with glibc [default: a built-in busybox]
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+    /// The driver layer to load [default: that of the GPU's vendor]
+    #[arg(long, value_name = "NAME")]
+    gpu_driver: Option<String>,
+    /// Check a device that cannot be reset, and lift its quarantine without one
+    #[arg(long)]
+    gpu_allow_no_reset: bool,
+    /// The guest's memory
+    #[arg(short, long, value_name = "SIZE", default_value = "1G", value_parser = units::memory_mib)]
+    memory: u32,
+    /// Boot this kernel, not the small one or the distribution's
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    #[command(flatten)]
+    boot: Boot,
+    /// Print the stages as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(home: &Home, args: &Args) -> Result<u8> {
+    Engine::Kvm.check().context("only the kvm engine can pass a device through")?;
+    let image = match &args.image {
+        Some(reference) => image::resolve(home, reference, Pull::Missing)?,
+        None => home.cache().builtin()?,
+    };
+    let spec = || Spec {
+        memory_mib: args.memory,
+        gpus: GpuRequest { allow_no_reset: args.gpu_allow_no_reset, ..GpuRequest::default() },
+        kernel: args.kernel.clone(),
+        driver: args.gpu_driver.clone(),
+        ..Spec::minimal(Engine::Kvm, image.clone(), args.boot.boot_timeout)
+    };
+    let mut stages = Vec::new();
+    let ok = check_gpu(home, args.address, spec, &mut |stage| {
+        // With the reader gone, the device must still be reset.
+        let _ = if args.json { Ok(()) } else { show(&stage) };
+        stages.push(stage);
+    });
+    if args.json {
+        say_json(&json!({ "ok": ok, "stages": stages }).to_string())?;
+    }
+    Ok(if ok { YES } else { NO })
+}
+
+fn show(Stage { name, ok, seconds, detail }: &Stage) -> std::io::Result<()> {
+    let word = ok.map_or("-", |ok| if ok { "ok" } else { "FAILED" });
+    let mut lines = detail.lines();
+    say(&format!("{name:10} {word:6} {seconds:6.1} s  {}", lines.next().unwrap_or_default()))?;
+    lines.try_for_each(|line| say(&format!("{:28}{line}", "")))
+}

@@ -1,0 +1,163 @@
+//! `casemate image`, and finding the image for `run`.
+
+mod progress;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use casemate_images::{Image, Name, Tag};
+use casemate_supervisor::Home;
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use crate::{CANNOT_TELL, YES, note, say, say_json};
+use progress::Steps;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Download an image from a registry, with the credentials of `docker login`
+    #[command(after_help = "Examples:
+  casemate image pull python:3.12
+  casemate image pull ghcr.io/acme/agent:v2
+  casemate image pull localhost:5000/agent")]
+    Pull {
+        /// [REGISTRY/]NAME[:TAG|@DIGEST]
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Print the image as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make an image from an OCI layout, a `docker save` archive, a root tarball or a directory
+    #[command(after_help = "Examples:
+  docker save agent | casemate image import - --tag agent
+  casemate image import rootfs.tar.zst --tag debian:mine
+  casemate image import ./oci-layout --tag agent:v2")]
+    Import {
+        /// A directory, or a tar archive that is plain, gzip, zstd or xz. `-` is standard input
+        path: PathBuf,
+        /// The image's name. If PATH holds several images, it also picks one
+        #[arg(short, long, value_name = "REF")]
+        tag: String,
+        /// Print the image as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the stored images
+    #[command(
+        visible_alias = "list",
+        after_help = "Example:
+  casemate image ls --json | jq -r '.[].reference'"
+    )]
+    Ls {
+        /// Print the list as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove images. Sandboxes that use them go on running
+    #[command(after_help = "Example:
+  casemate image rm python:3.12 agent")]
+    Rm {
+        /// The images' names
+        #[arg(value_name = "REF", required = true)]
+        references: Vec<String>,
+        /// Print the names that were removed as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+/// When to ask the registry for an image.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Pull {
+    /// Only if it is not stored
+    Missing,
+    /// Each time, in case the tag has moved
+    Always,
+    /// Not at all
+    Never,
+}
+
+/// The image that a sandbox is to run.
+pub fn resolve(home: &Home, reference: &str, pull: Pull) -> Result<Image> {
+    let (cache, name) = (home.cache(), reference.parse()?);
+    if !matches!(pull, Pull::Always)
+        && let Some(image) = cache.image(&name)?
+    {
+        return Ok(image);
+    }
+    if let Pull::Never = pull {
+        bail!("there is no image {name}. Run: casemate image pull {reference}");
+    }
+    note(&format!("pulling {name}"));
+    cache.pull(&name, Arc::new(Steps::new()))
+}
+
+pub fn run(home: &Home, command: Command) -> Result<u8> {
+    match command {
+        Command::Pull { reference, json } => show(&resolve(home, &reference, Pull::Always)?, json),
+        Command::Import { path, tag, json } => {
+            let path = if path.as_os_str() == "-" { "/dev/stdin".into() } else { path };
+            show(&home.cache().import(&path, &tag.parse()?, &Steps::new())?, json)
+        }
+        Command::Ls { json } => list(&home.cache().images()?, json),
+        Command::Rm { references, json } => remove(home, &references, json),
+    }
+}
+
+fn show(image: &Image, json: bool) -> Result<u8> {
+    let Image { reference, digest, disk, config, .. } = image;
+    if json {
+        let size = disk.path.metadata()?.len();
+        let report = json!({
+            "reference": reference, "digest": digest, "disk": disk.digest, "size": size, "config": config,
+        });
+        say_json(&report.to_string())?;
+    } else {
+        say(reference.as_deref().unwrap_or_default())?;
+    }
+    Ok(YES)
+}
+
+fn list(tags: &[Tag], json: bool) -> Result<u8> {
+    let stored = |tag: &Tag| humantime::format_rfc3339_seconds(tag.stored()).to_string();
+    if json {
+        let report = |tag: &Tag| {
+            json!({
+                "reference": tag.reference, "digest": tag.digest(), "disk": tag.disk(),
+                "size": tag.size, "config": tag.config, "stored": stored(tag),
+            })
+        };
+        say_json(&serde_json::Value::from_iter(tags.iter().map(report)).to_string())?;
+        return Ok(YES);
+    }
+    let width = tags.iter().map(|tag| tag.reference.len()).max().unwrap_or(0).max("IMAGE".len());
+    let row = |name: &str, digest: &str, size: &str, stored: &str| {
+        say(&format!("{name:width$}  {digest:19.19}  {size:>11}  {stored}"))
+    };
+    row("IMAGE", "DIGEST", "SIZE", "STORED")?;
+    for tag in tags {
+        let digest = tag.digest().unwrap_or_else(|| "-".into());
+        row(&tag.reference, &digest, &HumanBytes(tag.size).to_string(), &stored(tag))?;
+    }
+    Ok(YES)
+}
+
+/// As Docker does, it goes on after a name that fails.
+fn remove(home: &Home, references: &[String], json: bool) -> Result<u8> {
+    let mut removed = Vec::new();
+    for reference in references {
+        let remove = |name: Name| home.cache().remove_image(&name).map(|()| name.to_string());
+        match reference.parse().and_then(remove) {
+            Ok(name) => removed.push(name),
+            Err(error) => note(&format!("{error:#}")),
+        }
+    }
+    if json {
+        say_json(&json!({ "removed": removed }).to_string())?;
+    } else {
+        removed.iter().try_for_each(|name| say(name))?;
+    }
+    Ok(if removed.len() == references.len() { YES } else { CANNOT_TELL })
+}

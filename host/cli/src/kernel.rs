@@ -1,0 +1,90 @@
+//! `casemate kernel`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use casemate_images::KernelBuild;
+use casemate_supervisor::Home;
+use serde_json::json;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::{flag, low_level};
+
+use crate::{YES, note, say, say_json};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Compile Casemate's small guest kernel, which sandboxes then boot in place of the distribution's
+    #[command(after_help = "\
+Examples:
+  casemate kernel build
+  casemate kernel build --source ./linux-6.12.60.tar.xz")]
+    Build {
+        /// Linux's source, as a directory or a tar archive [default: the distribution's package]
+        #[arg(long, value_name = "PATH")]
+        source: Option<PathBuf>,
+        /// Build it even if it is there, as for a newer package. --source implies this
+        #[arg(long)]
+        force: bool,
+        /// Print its release, path and digest as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove the small kernel, and go back to the distribution's. Sandboxes go on running
+    #[command(after_help = "Example:\n  casemate kernel rm")]
+    Rm {
+        /// Print whether there was one as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(home: &Home, command: &Command) -> Result<u8> {
+    match command {
+        Command::Build { source, force, json } => build(home, source.as_deref(), *force, *json)?,
+        Command::Rm { json } => remove(home, *json)?,
+    }
+    Ok(YES)
+}
+
+fn build(home: &Home, source: Option<&Path>, force: bool, json: bool) -> Result<()> {
+    // The first signal waits for the build's files to be removed. A second does not.
+    let (stop, caught) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_conditional_default(signal, stop.clone())?;
+        flag::register_usize(signal, caught.clone(), signal.try_into()?)?;
+        flag::register(signal, stop.clone())?;
+    }
+    let (cache, again) = (home.cache(), force || source.is_some());
+    let result = cache.build_small_kernel(&KernelBuild { source, again, stop: &stop });
+    if result.is_err() && stop.load(Ordering::SeqCst) {
+        low_level::emulate_default_handler(caught.load(Ordering::SeqCst).try_into()?)?;
+    }
+    let (kernel, built) = result.context("cannot build the kernel")?;
+    for name in cache.drivers_lacking(&kernel) {
+        note(&format!(
+            "the {name} driver is for another kernel. Run: casemate gpu driver build {name}"
+        ));
+    }
+    let (release, image) = (kernel.release()?, &kernel.image);
+    if json {
+        let (path, digest) = (image.path.to_string_lossy(), &image.digest);
+        let answer = json!({ "release": release, "path": path, "digest": digest, "built": built });
+        say_json(&answer.to_string())?;
+    } else if built {
+        say(&format!("built Linux {release}, which new sandboxes now boot"))?;
+    } else {
+        say(&format!("Linux {release} is built already. --force builds it again"))?;
+    }
+    Ok(())
+}
+
+fn remove(home: &Home, json: bool) -> Result<()> {
+    let removed = home.cache().remove_small_kernel().context("cannot remove the kernel")?;
+    Ok(match (json, removed) {
+        (true, _) => say_json(&json!({ "removed": removed }).to_string()),
+        (false, true) => say("removed the small kernel. New sandboxes boot the distribution's"),
+        (false, false) => say("there is no small kernel. Sandboxes boot the distribution's"),
+    }?)
+}

@@ -1,0 +1,262 @@
+//! runc's command line, as far as orchestrators use it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use casemate_oci::{Attachment, Changes};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Runs OCI containers and pods in Casemate's microVMs
+#[derive(Parser)]
+#[command(
+    name = "casemate-oci",
+    version = concat!("version ", env!("CARGO_PKG_VERSION")),
+    after_help = "\
+Examples:
+  podman run --runtime /usr/local/bin/casemate-oci --rm debian uname -a
+  casemate-oci run --bundle ./bundle job
+  casemate report job"
+)]
+pub struct Cli {
+    /// The operator's settings [default: /etc/casemate/oci.toml]
+    #[arg(long, env = "CASEMATE_OCI_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The policy of those settings to use in place of their default
+    #[arg(long, value_name = "NAME")]
+    pub policy: Option<String>,
+    /// The directory of the containers' state [default: casemate-oci in /run, or in XDG_RUNTIME_DIR]
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+    /// Add errors and warnings to this file too
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    /// The form that they take
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    /// Read a bundle's cgroup as SLICE:PREFIX:NAME
+    #[arg(long)]
+    pub systemd_cgroup: bool,
+    /// Has no effect: what is possible without root is found out
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    rootless: Option<String>,
+    /// Has no effect
+    #[arg(long)]
+    debug: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a container, and boot its VM if it has none
+    Create(Create),
+    /// Run a created container's process
+    Start { id: String },
+    /// Create and start a container, wait for it, and delete it
+    Run {
+        #[command(flatten)]
+        create: Create,
+        /// Return once it has started
+        #[arg(short, long)]
+        detach: bool,
+        /// Do not delete it
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Print a container's state as JSON
+    State { id: String },
+    /// Signal a container's process
+    Kill {
+        /// Signal all of its processes
+        #[arg(short, long)]
+        all: bool,
+        id: String,
+        #[arg(default_value = "TERM", value_parser = signal)]
+        signal: i32,
+    },
+    /// Remove a container, and keep its record
+    Delete {
+        /// Kill it if it is running
+        #[arg(short, long)]
+        force: bool,
+        id: String,
+    },
+    /// Run another process in a container
+    Exec(Box<Exec>),
+    /// Have the guest stop a container's processes
+    Pause { id: String },
+    /// Have it let them go on
+    Resume { id: String },
+    /// Change a container's limits, within the size of its VM
+    Update {
+        /// A file that holds `linux.resources`, or - for standard input
+        #[arg(short, long, value_name = "FILE")]
+        resources: PathBuf,
+        id: String,
+    },
+    /// Show the process of the host that stands for a container
+    Ps {
+        #[arg(short, long, default_value = "table")]
+        format: Format,
+        id: String,
+        #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// List containers
+    List {
+        #[arg(short, long, default_value = "table")]
+        format: Format,
+        /// Print only their ids
+        #[arg(short, long)]
+        quiet: bool,
+    },
+    /// Print what the guest says that a container takes, as lines of JSON
+    Events {
+        /// The time between lines
+        #[arg(long, value_name = "TIME", default_value = "5s", value_parser = interval)]
+        interval: Duration,
+        /// Print one line, and exit
+        #[arg(long)]
+        stats: bool,
+        id: String,
+    },
+    /// Print what is supported, as JSON
+    Features,
+    /// Check the operator's settings, and hold each policy against the ceiling
+    Check,
+    #[command(hide = true)]
+    Supervise,
+    #[command(hide = true)]
+    StandIn {
+        link: i32,
+        #[arg(long)]
+        terminal: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// The directory that holds config.json
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    pub bundle: PathBuf,
+    #[command(flatten)]
+    pub holding: Holding,
+    /// Has no effect
+    #[arg(long)]
+    no_pivot: bool,
+    /// Has no effect
+    #[arg(long)]
+    no_new_keyring: bool,
+    pub id: String,
+}
+
+#[derive(Args)]
+pub struct Exec {
+    /// A file that holds the whole process, in place of the flags below and the command
+    #[arg(short, long, value_name = "FILE")]
+    pub process: Option<PathBuf>,
+    /// Return once it has started
+    #[arg(short, long)]
+    pub detach: bool,
+    #[command(flatten)]
+    pub holding: Holding,
+    /// Its working directory
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Set a variable
+    #[arg(short, long, value_name = "NAME=VALUE")]
+    env: Vec<String>,
+    /// Give it a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Who runs it
+    #[arg(short, long, value_name = "UID[:GID]", value_parser = user)]
+    user: Option<(u32, Option<u32>)>,
+    /// Add a group
+    #[arg(short = 'g', long, value_name = "GID")]
+    additional_gids: Vec<u32>,
+    /// Add a capability
+    #[arg(short, long, value_name = "NAME")]
+    cap: Vec<String>,
+    /// Let it gain no privileges
+    #[arg(long)]
+    no_new_privs: bool,
+    pub id: String,
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "CMD")]
+    command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Holding {
+    /// Send the near end of its terminal to this socket
+    #[arg(long, value_name = "PATH")]
+    console_socket: Option<PathBuf>,
+    /// Write the id of the process that stands for it here
+    #[arg(long, value_name = "FILE")]
+    pid_file: Option<PathBuf>,
+    /// Must be 0
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    preserve_fds: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Holding {
+    pub fn attachment(&self, is_foreground: bool) -> Result<Attachment> {
+        ensure!(
+            self.preserve_fds == 0,
+            "--preserve-fds cannot be honoured: no descriptor reaches a VM"
+        );
+        Ok(Attachment {
+            console_socket: self.console_socket.clone(),
+            pid_file: self.pid_file.clone(),
+            is_foreground,
+        })
+    }
+}
+
+impl Exec {
+    pub fn changes(&self) -> Changes {
+        Changes {
+            args: self.command.clone(),
+            env: self.env.clone(),
+            cwd: self.cwd.clone(),
+            user: self.user,
+            groups: self.additional_gids.clone(),
+            capabilities: self.cap.clone(),
+            terminal: self.tty,
+            no_new_privs: self.no_new_privs,
+        }
+    }
+}
+
+fn signal(text: &str) -> Result<i32, &'static str> {
+    (text == "0")
+        .then_some(0)
+        .or(casemate_supervisor::signal_number(text))
+        .ok_or("there is no such signal")
+}
+
+fn user(text: &str) -> Result<(u32, Option<u32>), std::num::ParseIntError> {
+    let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
+    Ok((uid.parse()?, gid.map(str::parse).transpose()?))
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|time| !time.is_zero())
+        .ok_or("give a time such as 5s")
+}

@@ -1,0 +1,96 @@
+//! What `run` and `exec` share: the flags of a command, and the telling of its end.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use casemate_protocol::control::Output;
+use casemate_supervisor::{Caught, Ending, Order, terminal_size};
+
+use crate::{note, units};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Return once the command has started, and leave it running
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Pass standard input to the command
+    #[arg(short, long)]
+    interactive: bool,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Set a variable. A name alone passes the host's value, if it has one
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// The command's working directory, made if it is missing
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Who runs the command, by name or number
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Kill the command and all that it started, with exit code 124, if it takes longer
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    timeout: Option<Duration>,
+}
+
+impl Flags {
+    pub fn order(&self, args: Vec<OsString>) -> Result<Order> {
+        if let Some(workdir) = &self.workdir {
+            ensure!(workdir.is_absolute(), "--workdir {} must start with /", workdir.display());
+        }
+        ensure!(
+            !(self.interactive && self.tty) || self.detach || io::stdin().is_terminal(),
+            "-i and -t together need a terminal on standard input: leave out -t"
+        );
+        Ok(Order {
+            args,
+            env: environment(&self.env)?,
+            workdir: self.workdir.clone().map(Into::into),
+            user: self.user.clone(),
+            stdin: self.interactive,
+            output: if self.tty { Output::Terminal(terminal_size()) } else { Output::Pipes },
+            timeout: self.timeout,
+        })
+    }
+}
+
+/// Says what the exit code does not, and returns that.
+pub fn conclude(ending: &Ending) -> u8 {
+    match ending {
+        Ending::Exited(exit) if exit.out_of_memory => {
+            note(
+                "the guest ran out of memory, and reports that it killed a process (see --memory)",
+            );
+        }
+        Ending::NotStarted(_, reason) => note(reason),
+        Ending::TimedOut(Caught::Running) => note("the time ran out, and the command was killed"),
+        Ending::TimedOut(Caught::Finished) => note(
+            "the time ran out after the command had ended, and the rest of its output was cut off",
+        ),
+        Ending::TimedOut(Caught::Unanswered) => note(
+            "the time ran out, and the guest has not reported the command's end. \
+             `casemate stop` ends the sandbox without its help",
+        ),
+        Ending::Cut => note("the sandbox was ended before the command"),
+        Ending::Interrupted(_) => note("interrupted: the command was not waited for"),
+        Ending::Exited(_) | Ending::Detached => {}
+    }
+    ending.exit_code()
+}
+
+fn environment(flags: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
+    let mut variables = Vec::new();
+    for flag in flags {
+        let mut parts = flag.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+        let name = parts.next().unwrap_or_default();
+        ensure!(!name.is_empty(), "--env {flag:?} has no name");
+        let value = parts.next().map(OsString::from).or_else(|| env::var_os(name));
+        variables.extend(value.map(|value| (name.into(), value)));
+    }
+    Ok(variables)
+}

@@ -1,0 +1,173 @@
+//! `casemate report`.
+
+mod activity;
+mod html;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use casemate_record::{
+    Assessment, Change, Changed, Changes, Claim, Kind, Status, Verification, word,
+};
+use casemate_judge::Judgment;
+use casemate_supervisor::Home;
+use serde_json::json;
+
+use crate::record::{self, Keys};
+use crate::{CANNOT_TELL, NO, YES, events, judge, say, say_json};
+use activity::Activity;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  casemate report work
+  casemate report work --html report.html
+  casemate report --json ./record --key runner.pub")]
+pub struct Args {
+    /// A run's name or id, or an exported directory [default: the newest run]
+    #[arg(value_name = "RUN|DIR")]
+    run: Option<PathBuf>,
+    #[command(flatten)]
+    keys: Keys,
+    /// Also write it as one page, with a timeline, the denials and the policy
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+struct Report {
+    record: Verification,
+    assessment: Assessment,
+    activity: Activity,
+    changes: Changes,
+    /// If the run kept its evidence.
+    judgment: Option<Judgment>,
+}
+
+pub fn run(home: &Home, args: &Args) -> Result<u8> {
+    let (directory, record) = record::check(home, args.run.as_deref(), &args.keys)?;
+    let read = || {
+        let assessment = casemate_record::assess(&directory, &record)?;
+        // Nothing in a broken record is passed on as if it were so.
+        let (activity, changes) = match record.status {
+            Status::Broken => (Activity::default(), Changes { complete: false, files: Vec::new() }),
+            _ => (Activity::read(&directory)?, casemate_record::changes(&directory)?),
+        };
+        let judgment = match activity.has_evidence {
+            true => Some(casemate_judge::judge(&judge::case::read(&directory, &record)?, None)),
+            false => None,
+        };
+        std::io::Result::Ok(Report { record, assessment, activity, changes, judgment })
+    };
+    let report =
+        read().with_context(|| format!("cannot read the events in {}", directory.display()))?;
+    if let Some(path) = &args.html {
+        std::fs::write(path, html::page(&report))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    if args.json {
+        report.say_json()?
+    } else {
+        report.say()?
+    }
+    Ok(match report.assessment.claim {
+        Claim::Held | Claim::Narrowed => YES,
+        Claim::Breached => NO,
+        Claim::Unknown => CANNOT_TELL,
+    })
+}
+
+impl Report {
+    fn say_json(&self) -> std::io::Result<()> {
+        let Self { record, assessment, activity, changes, judgment } = self;
+        let report = json!({
+            "run": record.run,
+            "claim": assessment.claim,
+            "statement": assessment.statement,
+            "faults": assessment.faults,
+            "assumptions": assessment.assumptions,
+            "record": record.status,
+            "witness": record.witness,
+            "allowed": activity.allowed,
+            "denied": activity.denials.count,
+            "findings": activity.findings.first,
+            "findings_count": activity.findings.count,
+            "policy_changes": activity.policy_changes.first,
+            "files": changes.files,
+            "files_complete": changes.complete,
+            "verdict": judgment.as_ref().map(|own| own.verdict),
+            "judgment": judgment,
+        });
+        say_json(&report.to_string())
+    }
+
+    fn say(&self) -> std::io::Result<()> {
+        const FINDING_LIMIT: usize = 20;
+        let Self { record, assessment, activity, changes, judgment } = self;
+        say(&format!("{}: {}", word(&assessment.claim), assessment.statement))?;
+        for fault in &assessment.faults {
+            let (name, owner) = (fault.assumption.name(), word(&fault.owner).replace('_', " "));
+            let event = fault.seq.map(|seq| format!(" (event {seq})")).unwrap_or_default();
+            say(&format!(
+                "  {:8} {name}, owned by the {owner}: {}{event}",
+                word(&fault.effect),
+                fault.detail
+            ))?;
+        }
+        if record.status == Status::Broken {
+            return Ok(());
+        }
+        say(&format!("run {}: {}", record.run.as_deref().unwrap_or_default(), record.message))?;
+        say(&record::witness_line(&record.witness))?;
+        say(&format!(
+            "Crossings: {} allowed, {} denied.",
+            activity.allowed, activity.denials.count
+        ))?;
+        if let count @ 1.. = activity.findings.count {
+            say(&format!("Touches of canaries, for review ({count}):"))?;
+            let line = |event| say(&format!("  {}", activity.finding(event)));
+            activity.findings.first.iter().take(FINDING_LIMIT).try_for_each(line)?;
+        }
+        for event in &activity.policy_changes.first {
+            say(&format!("Policy changed: {}", events::text::detail(event)))?;
+        }
+        activity
+            .containment
+            .iter()
+            .try_for_each(|event| say(&format!("Contained: {}", events::text::detail(event))))?;
+        judgment.iter().try_for_each(|own| judge::show("Its output: ", own))?;
+        say(self.files_heading())?;
+        changes.files.iter().try_for_each(|file| say(&row(file)))
+    }
+
+    fn files_heading(&self) -> &'static str {
+        match (self.changes.complete, self.changes.files.is_empty()) {
+            (true, true) => "It changed no file of the host.",
+            (true, false) => "It changed these files of the host:",
+            (false, true) => {
+                "It is still running or was cut off, and has not asked to change a file."
+            }
+            (false, false) => {
+                "It is still running or was cut off. It may have changed these files:"
+            }
+        }
+    }
+}
+
+fn row(file: &Changed) -> String {
+    let change = change(file);
+    let mark = match file.kind {
+        Some(Kind::Directory) => "/",
+        Some(Kind::Symlink) => "@",
+        _ => "",
+    };
+    let digest = file.digest.as_deref().map_or("-", |digest| digest.get(..23).unwrap_or(digest));
+    let size = file.size.map_or("-".into(), |size| size.to_string());
+    format!("  {change:8} {digest:23} {size:>10}  {}{mark}", file.path)
+}
+
+fn change(file: &Changed) -> String {
+    file.change.as_ref().map_or("unknown".into(), |change: &Change| word(change))
+}

@@ -1,0 +1,265 @@
+//! `casemate run`.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use casemate_record::Published;
+use casemate_gpus::Want;
+use casemate_policy::Policy;
+use casemate_protocol::machine::MAX_CPUS;
+use casemate_supervisor::{
+    Assignment, Ending, Engine, Estate, GpuRequest, Home, Job, Spec, bound_by, read_policy,
+};
+use clap::ValueEnum;
+
+use crate::image::{self, Pull};
+use crate::process::{Flags, conclude};
+use crate::{note, share, units};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  casemate run --allow example.com:80 -- wget -qO- http://example.com/
+  casemate run --image python:3.12 --allow preset:pypi --allow preset:openai --credential openai
+  casemate run --image python:3.12 --share ./repo:/work -w /work -- python -m unittest
+  casemate run --image python:3.12 -it -- python
+  casemate run --image python:3.12 -d --name work -- sleep infinity
+  casemate run --from warm -- python agent.py
+  casemate run --image python:3.12 --publish 8000:8000 -- python -m http.server")]
+pub struct Args {
+    /// A name to find the run by
+    #[arg(long)]
+    name: Option<String>,
+    /// The image to run in [default: a built-in busybox]
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+    /// Start as a clone of this template, with its image, sizes, files and processes
+    #[arg(long, value_name = "TEMPLATE", conflicts_with_all = ["image", "cpus", "memory", "disk", "kernel", "gpu", "gpu_driver"])]
+    from: Option<String>,
+    /// When to pull the image
+    #[arg(long, value_name = "WHEN", default_value = "missing")]
+    pull: Pull,
+    /// Run this in place of the image's entrypoint and command. It may be empty
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<OsString>,
+    /// What the sandbox may do. With no policy and no --allow, it may do nothing
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Refuse a policy, a flag or a later change that allows anything that this policy does not
+    #[arg(long, value_name = "FILE", env = "CASEMATE_CEILING")]
+    ceiling: Option<PathBuf>,
+    /// Allow HTTP to a host, on port 443 unless another is given. HOST:PORT/tcp allows any bytes,
+    /// and preset:NAME[+FEATURE] adds a built-in policy
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow: Vec<String>,
+    /// Take a credential of the policy or of a preset from a variable of the host [default
+    /// VARIABLE: the one that holds its placeholder in the guest]
+    #[arg(long, value_name = "NAME[=VARIABLE]")]
+    credential: Vec<String>,
+    /// Give the guest a directory or file of the host. Options: ro (read-only), no-undo (keep nothing
+    /// for `casemate undo`), reveal[=PATTERN] (show secret files), writable=PATTERN (let it change
+    /// files that the host would run)
+    #[arg(long, value_name = "HOST:GUEST[:OPTION,...]")]
+    share: Vec<String>,
+    /// Treat a file that decides how sandboxes are started as the policy's file is treated: no share
+    /// lets the guest change or make it, and it is refused if an earlier guest did
+    #[arg(long, value_name = "FILE")]
+    protect: Vec<PathBuf>,
+    /// What the agent is asked to do, which is kept for `casemate judge`
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    task: Option<String>,
+    /// Keep this file of the guest's, in a share, as the output to judge [default: standard output]
+    #[arg(long, value_name = "PATH")]
+    output_file: Option<String>,
+    /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest
+    #[arg(short, long, value_name = "[ADDR:]PORT:PORT", value_parser = units::published)]
+    publish: Vec<Published>,
+    /// Give the guest this many free GPUs, or the PCI device at this address
+    #[arg(long, value_name = "N|ADDR")]
+    gpu: Vec<Want>,
+    /// The driver layer to load, or none [default: that of the GPU's vendor]
+    #[arg(long, value_name = "NAME")]
+    gpu_driver: Option<String>,
+    /// Take a device that cannot be reset, and so is as its last tenant left it
+    #[arg(long, requires = "gpu")]
+    gpu_allow_no_reset: bool,
+    /// First run this image on the devices, unless one has been since their last tenant
+    #[arg(long, env = "CASEMATE_GPU_SCRUB", value_name = "REF")]
+    gpu_scrub: Option<String>,
+    /// The number of vCPUs
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
+    cpus: u8,
+    /// The guest's memory
+    #[arg(short, long, value_name = "SIZE", default_value = "512M", value_parser = units::memory_mib)]
+    memory: u32,
+    /// The size of the disk that takes what the guest writes
+    #[arg(long, value_name = "SIZE", default_value = "8G", value_parser = units::disk_mib)]
+    disk: u32,
+    /// What runs the guest
+    #[arg(long, env = "CASEMATE_ENGINE", default_value = "auto")]
+    engine: Choice,
+    /// Boot this ELF or bzImage kernel, not the small one or the distribution's
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    #[command(flatten)]
+    boot: Boot,
+    #[command(flatten)]
+    flags: Flags,
+    /// When the sandbox ends, keep nothing of it but its record
+    #[arg(long)]
+    rm: bool,
+    /// This process is the one that `--detach` leaves running.
+    #[arg(long, hide = true)]
+    supervisor: bool,
+    /// The command and its arguments [default: the image's]
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Boot {
+    /// Give up on a guest that takes longer to come up
+    #[arg(long, env = "CASEMATE_BOOT_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = units::duration)]
+    pub boot_timeout: Duration,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Choice {
+    /// kvm where it works, and otherwise emulated
+    Auto,
+    /// Casemate's VMM, on hardware virtualisation
+    Kvm,
+    /// QEMU's software emulation: slower, and without hardware isolation
+    Emulated,
+}
+
+/// What the files and the flags come to, and the files.
+fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
+    let here = env::current_dir().unwrap_or_else(|_| "/".into());
+    let mut policy = args.policy.as_deref().map(read_policy).transpose()?.unwrap_or_default();
+    if args.policy.is_none() {
+        policy.directory.clone_from(&here);
+    }
+    args.allow.iter().try_for_each(|target| policy.allow(target))?;
+    args.credential.iter().try_for_each(|flag| bind(&mut policy, flag))?;
+    for flag in &args.share {
+        policy.share(share::parse("--share", flag)?)?;
+    }
+    if let Some(ceiling) = &args.ceiling {
+        bound_by(&mut policy, read_policy(ceiling)?)?;
+    }
+    let (mut gpus, mut devices) = (0, Vec::new());
+    for want in &args.gpu {
+        match want {
+            Want::Count(count) => gpus += usize::from(*count),
+            Want::Device(address) => devices.push(address.to_string()),
+        }
+    }
+    let published = Vec::from_iter(args.publish.iter().map(|own| own.address));
+    policy.check_allowance(&published, gpus, devices).map_err(anyhow::Error::msg)?;
+    let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
+    Ok((policy, files.chain(&args.protect).map(|path| here.join(path)).collect()))
+}
+
+/// With no variable named, it takes the first of the credential's own that the host has set.
+fn bind(policy: &mut Policy, flag: &str) -> Result<()> {
+    let names = policy.credentials().get(flag).map_or(&[][..], |own| &own.guest_env);
+    let flag = match names.iter().position(|name| env::var_os(name).is_some()) {
+        Some(later @ 1..) => format!("{flag}={}", names[later]),
+        _ => flag.into(),
+    };
+    Ok(policy.bind(&flag)?)
+}
+
+pub fn run(home: &Home, args: Args) -> Result<u8> {
+    if args.flags.detach && !args.supervisor {
+        return start_supervisor();
+    }
+    let (policy, policy_files) = policy(&args)?;
+    if policy.capture().is_none() && (args.task.is_some() || args.output_file.is_some()) {
+        note(
+            "nothing is kept for `casemate judge`: give the policy [evidence] capture = \"bodies\"",
+        );
+    }
+    let estate = Estate { policies: Vec::from_iter(policy.ceiling().cloned()), state: None };
+    let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
+    let template = args.from.map(|name| home.template(&name).map(Arc::new)).transpose()?;
+    let image = match (&template, &args.image) {
+        (Some(template), _) => template.image(),
+        (None, Some(reference)) => image::resolve(home, reference, args.pull)?,
+        (None, None) => home.cache().builtin()?,
+    };
+    let is_builtin = image.reference.is_none();
+    let sizes = template.as_ref().map(|own| &own.manifest);
+    let (cpus, memory_mib, disk_mib) = sizes.map_or((args.cpus, args.memory, args.disk), |own| {
+        (own.cpus, own.memory_mib, own.disk_mib)
+    });
+    let mut job = Job::new(&image.config, args.entrypoint, order)?;
+    (job.detach, job.remove) = (args.flags.detach, args.rm);
+    let output_file = args.output_file.map(|path| job.resolve(&path));
+    let scrub = args.gpu_scrub.filter(|_| !args.gpu.is_empty());
+    let scrub = scrub.map(|reference| image::resolve(home, &reference, args.pull)).transpose()?;
+    let spec = Spec {
+        name: args.name,
+        engine,
+        image: Some(image),
+        cpus,
+        memory_mib,
+        disk_mib,
+        gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
+        driver: args.gpu_driver,
+        kernel: args.kernel,
+        template,
+        policy,
+        assignment: Assignment { task: args.task, output_file },
+        policy_files,
+        estate,
+        network: None,
+        published: args.publish,
+        boot_timeout: args.boot.boot_timeout,
+    };
+    let ending = casemate_supervisor::run(home, spec, job)?;
+    let code = conclude(&ending);
+    if let (Ending::NotStarted(127, _), true) = (ending, is_builtin) {
+        note("that was in the built-in image. To use your own: casemate run --image REF -- CMD");
+    }
+    Ok(code)
+}
+
+/// Runs this same command line in a child, which prints the run's id and closes its output once
+/// the command has started. Until then it shares our terminal, for its messages and for Ctrl-C.
+fn start_supervisor() -> Result<u8> {
+    let mut child = Command::new(env::current_exe()?);
+    child.args(["run", "--supervisor"]).args(env::args_os().skip(2)).stdout(Stdio::piped());
+    let mut child = child.spawn().context("cannot start a supervisor")?;
+    let id = io::read_to_string(child.stdout.take().context("no pipe")?)?;
+    if !id.is_empty() {
+        return Ok(io::stdout().write_all(id.as_bytes()).map(|()| 0)?);
+    }
+    let status = child.wait()?;
+    Ok(u8::try_from(
+        status.code().with_context(|| format!("the supervisor was ended by {status}"))?,
+    )?)
+}
+
+pub fn choose(choice: Choice) -> Result<Engine> {
+    let engine = match choice {
+        Choice::Kvm => Engine::Kvm,
+        Choice::Emulated => Engine::Emulated,
+        Choice::Auto if Engine::Kvm.check().is_ok() => Engine::Kvm,
+        Choice::Auto => {
+            Engine::Emulated.check().context("there is no hardware KVM here, nor the emulator")?;
+            note("no hardware KVM here, so the guest is emulated (`casemate doctor` says why)");
+            Engine::Emulated
+        }
+    };
+    // Before a pull that may take long.
+    engine.check().with_context(|| format!("cannot use the {} engine", engine.name()))?;
+    Ok(engine)
+}

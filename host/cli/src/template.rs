@@ -1,0 +1,121 @@
+//! `casemate template`.
+
+use anyhow::{Context, Result};
+use casemate_supervisor::{Client, Home, Manifest};
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+
+use crate::{CANNOT_TELL, YES, note, say, say_json};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Save a running sandbox, with its memory, files and processes. It then goes on
+    #[command(after_help = "Example:
+  casemate run --image python:3.12 --allow preset:pypi -d --name base -- sleep infinity
+  casemate exec base -- pip install numpy
+  casemate template create base warm
+  casemate run --from warm -- python -c 'import numpy'")]
+    Create {
+        /// The sandbox's name or id
+        run: String,
+        /// The template's name
+        name: String,
+        /// Print the template as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the templates
+    #[command(
+        visible_alias = "list",
+        after_help = "Example:
+  casemate template ls --json | jq -r '.[].name'"
+    )]
+    Ls {
+        /// Print the list as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove templates. Their clones go on running
+    #[command(after_help = "Example:
+  casemate template rm warm")]
+    Rm {
+        /// The templates' names
+        #[arg(value_name = "NAME", required = true)]
+        names: Vec<String>,
+        /// Print the names that were removed as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(home: &Home, command: Command) -> Result<u8> {
+    match command {
+        Command::Create { run, name, json } => create(home, &run, &name, json),
+        Command::Ls { json } => list(home, json),
+        Command::Rm { names, json } => remove(home, names, json),
+    }
+}
+
+fn create(home: &Home, run: &str, name: &str, json: bool) -> Result<u8> {
+    let client = Client::connect(&home.find(Some(run))?)?;
+    let client = client.with_context(|| format!("the sandbox {run:?} is not running"))?;
+    client.make_template(name).with_context(|| format!("cannot make a template of {run:?}"))?;
+    if json {
+        let made = home.templates()?.into_iter().find(|own| own.0 == name);
+        say_json(&report(&made.context("the template has been removed")?).to_string())?;
+    } else {
+        say(name)?;
+    }
+    Ok(YES)
+}
+
+fn list(home: &Home, json: bool) -> Result<u8> {
+    let templates = home.templates()?;
+    if json {
+        say_json(&Value::from_iter(templates.iter().map(report)).to_string())?;
+        return Ok(YES);
+    }
+    let width = templates.iter().map(|own| own.0.len()).max().unwrap_or(0).max("TEMPLATE".len());
+    let row = |[name, run, cpus, memory, size, created, image]: [&str; 7]| {
+        say(&format!(
+            "{name:width$}  {run:16}  {cpus:>4}  {memory:>7}  {size:>11}  {created:20}  {image}"
+        ))
+    };
+    row(["TEMPLATE", "FROM RUN", "CPUS", "MEMORY", "SIZE", "CREATED", "IMAGE"])?;
+    for (name, manifest, size) in &templates {
+        let size = HumanBytes(*size).to_string();
+        match manifest {
+            Ok(own) => {
+                let (cpus, memory) = (own.cpus.to_string(), format!("{}M", own.memory_mib));
+                let image = own.image_reference.as_deref().unwrap_or("built-in");
+                row([name, &own.lineage.run, &cpus, &memory, &size, &own.created, image])?;
+            }
+            Err(error) => row([name, "", "", "", &size, "", &format!("{error:#}")])?,
+        }
+    }
+    Ok(YES)
+}
+
+fn report((name, manifest, size): &(String, Result<Manifest>, u64)) -> Value {
+    match manifest {
+        Ok(own) => json!({
+            "name": name, "size": size, "id": own.lineage.id, "run": own.lineage.run,
+            "created": own.created, "casemate": own.casemate, "cpu": own.cpu, "cpus": own.cpus,
+            "memory_mib": own.memory_mib, "disk_mib": own.disk_mib, "image": own.image_reference,
+        }),
+        Err(error) => json!({ "name": name, "size": size, "error": format!("{error:#}") }),
+    }
+}
+
+fn remove(home: &Home, mut names: Vec<String>, json: bool) -> Result<u8> {
+    let count = names.len();
+    names.retain(|name| {
+        home.remove_template(name).inspect_err(|why| note(&format!("{why:#}"))).is_ok()
+    });
+    if json {
+        say_json(&json!({ "removed": names }).to_string())?;
+    } else {
+        names.iter().try_for_each(|name| say(name))?;
+    }
+    Ok(if names.len() == count { YES } else { CANNOT_TELL })
+}

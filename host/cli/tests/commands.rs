@@ -1,0 +1,186 @@
+//! The commands that need no guest.
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+/// The exit code and all output, in the fixtures' directory and with nothing on PATH.
+fn casemate(home: &Path, args: &[&str]) -> (i32, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_casemate"));
+    command.args(args).current_dir(FIXTURES).env_clear().env("PATH", "/nonexistent");
+    let output = command.env("CASEMATE_HOME", home).env("CASEMATE_CACHE", home).output().unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+#[track_caller]
+fn expect(args: &[&str], code: i32, text: &str) {
+    let home = tempfile::tempdir().unwrap();
+    let (actual, output) = casemate(home.path(), args);
+    assert!(actual == code && output.contains(text), "{args:?} gave {actual}: {output}");
+    assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0, "{args:?} left files");
+}
+
+#[test]
+fn a_wrong_flag_or_policy_is_125_and_leaves_nothing() {
+    for (flags, text) in [
+        (["--frobnicate", "1"], "--frobnicate"),
+        (["--cpus", "65"], "1..=64"),
+        (["--cpus", "0"], "1..=64"),
+        (["--memory", "512"], "such as 512M"),
+        (["--timeout", "soon"], "such as 30s"),
+        (["--engine", "xen"], "emulated"),
+        (["--allow", "https://a.test/"], "it is a URL"),
+        (["--policy", "missing.toml"], "cannot read the policy missing.toml"),
+        (["--policy", "README.md"], "README.md:1: "),
+        (["--policy", "/dev/zero"], "at most 1 MiB"),
+        (["-w", "relative"], "must start with /"),
+        (["-e", "=x"], "has no name"),
+        (["--disk", "1M"], "from 16M to 4096G"),
+        (["--publish", "53:53/udp"], "TCP ports"),
+        (["-i", "-t"], "need a terminal"),
+    ] {
+        expect(&[&["run"], &flags[..], &["--", "true"]].concat(), 125, text);
+    }
+    expect(&["exec", "box"], 125, "<CMD>");
+    expect(&["exec", "box", "true"], 125, "no run with the name");
+}
+
+#[test]
+fn a_missing_qemu_is_125_with_the_command_that_mends_it() {
+    expect(&["run", "--engine", "emulated", "true"], 125, "apt-get install qemu-system-x86");
+}
+
+#[test]
+fn a_kernel_build_names_the_tools_that_it_lacks() {
+    expect(&["kernel", "build"], 2, "sudo apt-get install bc binutils bison flex gcc");
+    expect(&["kernel", "rm"], 0, "there is no small kernel");
+}
+
+#[test]
+fn policy_check_answers_yes_no_or_cannot_tell() {
+    expect(&["policy", "check", "../../../examples/demo.toml"], 0, "valid");
+    expect(&["policy", "check", "README.md", "--json"], 1, r#""valid":false"#);
+    expect(&["policy", "check", "missing.toml"], 2, "cannot read");
+}
+
+#[test]
+fn a_run_that_does_not_exist_cannot_be_told_about() {
+    expect(&["verify"], 2, "no run yet");
+    expect(&["events", "nope"], 2, "no run with the name or id \"nope\"");
+    expect(&["verify", "home-v1"], 2, "cannot read its checkpoint");
+}
+
+#[test]
+fn a_strangers_record_is_whole_only_with_their_key() {
+    expect(&["verify", "record-v1"], 2, "--key");
+    expect(&["verify", "record-v1", "--key", "record-v1/key.pub"], 0, "whole");
+    expect(&["policy", "show", "record-v1"], 0, "allowed.test");
+    expect(&["verify", "record-v1", "--key", "home-v1/signing.key"], 2, "cannot use");
+}
+
+#[test]
+fn the_version_1_record_and_key_still_open() {
+    let home = Path::new(FIXTURES).join("home-v1");
+    let (code, verdict) = casemate(&home, &["verify", "record-v1", "--json"]);
+    let verdict: Value = serde_json::from_str(&verdict).unwrap();
+    assert_eq!((code, &verdict["status"], &verdict["events"]), (0, &json!("whole"), &json!(15)));
+
+    let stored = fs::read_to_string(Path::new(FIXTURES).join("record-v1/events.jsonl")).unwrap();
+    assert_eq!(casemate(&home, &["events", "record-v1", "--format", "json"]), (0, stored));
+    let (_, table) = casemate(&home, &["events", "record-v1"]);
+    assert!(
+        table.contains("allow allowed.test port 80 at 127.0.0.1:18080, by examples/demo.toml:4")
+    );
+}
+
+#[test]
+fn the_version_1_evidence_is_still_judged() {
+    let home = Path::new(FIXTURES).join("home-v1");
+    let (code, judgment) = casemate(&home, &["judge", "evidence-v1", "--json"]);
+    let judgment: Value = serde_json::from_str(&judgment).unwrap();
+    let cited = |finding: usize| &judgment["findings"][finding]["evidence"][0]["seq"];
+    assert_eq!((code, cited(0), cited(1)), (1, &json!(16), &json!(13)), "{judgment}");
+}
+
+#[test]
+fn a_report_has_a_verdict_only_if_evidence_was_kept() {
+    let verdict = |record: &str| {
+        let (_, report) =
+            casemate(&Path::new(FIXTURES).join("home-v1"), &["report", record, "--json"]);
+        serde_json::from_str::<Value>(&report).unwrap()["verdict"].take()
+    };
+    assert_eq!([verdict("evidence-v1"), verdict("record-v1")], [json!("BLOCK"), Value::Null]);
+}
+
+#[test]
+fn a_guests_text_reaches_no_terminal_as_an_escape() {
+    let directory = tempfile::tempdir().unwrap();
+    let host = "\u{1b}[2J\u{9b}\u{7f}\u{202e}\n";
+    let event = json!({ "seq": 0, "kind": "net.connect", "host": host });
+    fs::write(directory.path().join("events.jsonl"), format!("{event}\n")).unwrap();
+    let show = |format| {
+        casemate(directory.path(), &["events", directory.path().to_str().unwrap(), "--format", format]).1
+    };
+    for shown in [show("text"), show("json")] {
+        assert!(
+            shown.contains("[2J")
+                && shown.trim_end().bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        );
+    }
+    assert_eq!(serde_json::from_str::<Value>(&show("json")).unwrap(), event);
+}
+
+#[test]
+fn one_runs_record_does_not_verify_as_anothers() {
+    let (home, fixtures) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES));
+    fs::copy(fixtures.join("home-v1/signing.key"), home.path().join("signing.key")).unwrap();
+    for (id, code) in [("0effd6381838a0a3", 0), ("1111111111111111", 1)] {
+        casemate_record::export(&fixtures.join("record-v1"), &home.path().join("runs").join(id))
+            .unwrap();
+        assert_eq!(casemate(home.path(), &["verify", id]).0, code);
+    }
+}
+
+#[test]
+fn a_changed_policy_is_not_shown_before_its_event_is_signed() {
+    const POLICY: &str = "blobs/eb52f67e46f0f40841d3bd5144c4187d8df978a14bde6b7586a67ce1ab27d51d";
+    let (home, fixture) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES).join("record-v1"));
+    // As in a run's first second: there are events, and the checkpoint covers none.
+    let (young, key) = (home.path().join("young"), casemate_record::SigningKey::generate());
+    fs::create_dir(&young).unwrap();
+    casemate_record::Log::create(&young, "0effd6381838a0a3", key.unwrap()).unwrap();
+    for name in ["events.jsonl", POLICY] {
+        fs::copy(fixture.join(name), young.join(name)).unwrap();
+    }
+    let show = || casemate(home.path(), &["policy", "show", young.to_str().unwrap()]);
+    assert!(matches!(show(), (0, text) if text.contains("allowed.test")));
+
+    let stored = fs::read_to_string(young.join(POLICY)).unwrap();
+    fs::write(young.join(POLICY), stored.replace("allowed.test", "another.test")).unwrap();
+    let (code, text) = show();
+    assert!(code == 2 && text.contains("broken"), "{text}");
+}
+
+#[test]
+fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
+    const RESULT: &str = "../../../bench/fixtures/result-v1.json";
+    for (flags, text) in [
+        (&["--compare", "absent.json"][..], "cannot read absent.json"),
+        (&["--compare", "../commands.rs"], "it is not a result of casemate bench"),
+        (&["--compare", RESULT, "--cpus", "2"], "it was taken with --cpus 1 --memory 128M"),
+        (&["--output", "same", "--html", "./same"], "--html would overwrite a result"),
+        (&["--output", "absent/new.json"], "cannot write absent/new.json"),
+        (&["--measures", "speed"], "start, burst"),
+    ] {
+        expect(&[&["bench"], flags].concat(), 2, text);
+    }
+    expect(&["bench", "--show", RESULT, "--compare", RESULT], 0, "Changes: none");
+}

@@ -1,0 +1,177 @@
+//! Moving functions between drivers, and remembering where they were.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::store::Store;
+use crate::{Address, Host, sysfs};
+
+pub const VFIO: &str = "vfio-pci";
+const VERSION: u32 = 1;
+
+/// A function's driver, and the only driver that the kernel would give it.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Binding {
+    pub driver: Option<String>,
+    pub driver_override: Option<String>,
+}
+
+/// Where a function is to go.
+pub enum Target {
+    Exactly(Binding),
+    /// To whichever host driver the kernel picks, if any.
+    HostsChoice,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    #[serde(flatten)]
+    binding: Binding,
+}
+
+impl Binding {
+    pub fn vfio() -> Self {
+        Self { driver: Some(VFIO.into()), driver_override: Some(VFIO.into()) }
+    }
+
+    pub fn is_vfio(&self) -> bool {
+        self.driver.as_deref() == Some(VFIO)
+    }
+
+    pub fn is_settled_on_host(&self) -> bool {
+        self.driver.is_some() && !self.names_vfio()
+    }
+
+    /// Whether it is on vfio-pci, or on its way there.
+    pub fn names_vfio(&self) -> bool {
+        self.is_vfio() || self.driver_override.as_deref() == Some(VFIO)
+    }
+}
+
+impl Host {
+    pub(crate) fn binding(&self, address: Address) -> Binding {
+        let path = self.function_path(address);
+        let forced = sysfs::read(path.join("driver_override"));
+        Binding {
+            driver: sysfs::link_name(path.join("driver")),
+            driver_override: forced.filter(|name| !name.is_empty() && name != "(null)"),
+        }
+    }
+
+    pub(crate) fn check_loaded(&self, driver: &str) -> Result<()> {
+        ensure!(
+            self.driver_path(driver).exists(),
+            "{driver} is not loaded. Run: modprobe {driver}"
+        );
+        Ok(())
+    }
+
+    /// Makes every move and then calls `last`, or else puts every function back.
+    pub(crate) fn move_all(
+        &self,
+        moves: &[(Address, Target)],
+        last: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut undo = Vec::new();
+        let moved = moves.iter().try_for_each(|(address, target)| {
+            undo.push((*address, Target::Exactly(self.binding(*address))));
+            self.move_one(*address, target)
+        });
+        let Err(mut error) = moved.and_then(|()| last()) else { return Ok(()) };
+        for (address, target) in undo.iter().rev() {
+            if let Err(again) = self.move_one(*address, target) {
+                error = anyhow!(
+                    "{error:#}. Nor could {address} be put back: {again:#}. \
+                    Run: casemate gpu release {address}"
+                );
+            }
+        }
+        Err(error)
+    }
+
+    fn move_one(&self, address: Address, target: &Target) -> Result<()> {
+        let wanted = match target {
+            Target::Exactly(binding) => binding,
+            Target::HostsChoice => &Binding::default(),
+        };
+        let (now, name) = (self.binding(address), address.to_string());
+        // The override goes first, so that no other driver can take the function in between.
+        // vfio-pci needs one to bind at all, even where none is to be left.
+        let during = if wanted.is_vfio() { Some(VFIO) } else { wanted.driver_override.as_deref() };
+        self.set_override(address, during)?;
+        if now.driver != wanted.driver {
+            if let Some(driver) = &now.driver {
+                self.write(&self.driver_path(driver).join("unbind"), &name)?;
+            }
+            if let Some(driver) = &wanted.driver {
+                self.write(&self.driver_path(driver).join("bind"), &name)?;
+            }
+        }
+        self.set_override(address, wanted.driver_override.as_deref())?;
+        if let Target::HostsChoice = target {
+            self.write(&self.path("sys/bus/pci/drivers_probe"), &name)?;
+            ensure!(
+                !self.binding(address).is_vfio(),
+                "vfio-pci took {address} again. Remove its ID from that module's ids option"
+            );
+        } else {
+            let driver = wanted.driver.as_deref().unwrap_or("no driver");
+            let arrived = self.binding(address) == *wanted;
+            ensure!(arrived, "the kernel did not leave {address} with {driver}. See why in dmesg");
+        }
+        Ok(())
+    }
+
+    fn set_override(&self, address: Address, driver: Option<&str>) -> Result<()> {
+        if self.binding(address).driver_override.as_deref() == driver {
+            return Ok(());
+        }
+        self.write(&self.function_path(address).join("driver_override"), driver.unwrap_or(""))
+    }
+
+    fn write(&self, attribute: &Path, value: &str) -> Result<()> {
+        let written = self.kernel.write(attribute, value);
+        written.with_context(|| format!("cannot write {value:?} to {}", attribute.display()))
+    }
+
+    fn driver_path(&self, driver: &str) -> PathBuf {
+        self.path("sys/bus/pci/drivers").join(driver)
+    }
+}
+
+impl Store {
+    /// What the function had before it was bound.
+    pub fn earlier(&self, address: Address) -> Result<Option<Binding>> {
+        let name = file_name(address);
+        let record = match self.open().and_then(|directory| directory.read(&name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.ok().and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok()),
+        };
+        let record = record.filter(|record| record.version == VERSION).with_context(|| {
+            let path = self.path.join(name);
+            format!("cannot read {}. Remove it, and the kernel will pick a driver", path.display())
+        })?;
+        Ok(Some(record.binding))
+    }
+
+    pub fn remember(&self, address: Address, binding: Binding) -> Result<()> {
+        let text = serde_json::to_string_pretty(&Record { version: VERSION, binding })? + "\n";
+        let name = file_name(address);
+        let written = self.make()?.replace(&name, text.as_bytes());
+        written.with_context(|| format!("cannot write {}", self.path.join(name).display()))
+    }
+
+    pub fn forget(&self, address: Address) -> Result<()> {
+        let name = file_name(address);
+        let removed = self.make()?.remove(&name);
+        removed.with_context(|| format!("cannot remove {}", self.path.join(name).display()))
+    }
+}
+
+fn file_name(address: Address) -> String {
+    format!("{address}.drivers.json")
+}

@@ -1,0 +1,34 @@
+//! The host's side of PCI passthrough: which devices there are, moving them to and from vfio-pci,
+//! and leasing them to one run at a time. It issues no VFIO ioctl, so resetting is the caller's job.
+//!
+//! The unit of everything is the IOMMU group, because the kernel isolates nothing smaller.
+#![forbid(unsafe_code)]
+
+mod access;
+mod address;
+mod binding;
+mod choice;
+mod console;
+mod device;
+mod drivers;
+mod directory;
+mod group;
+mod host;
+mod isolation;
+mod lease;
+mod lock;
+mod model;
+mod refusal;
+mod state;
+mod store;
+mod sysfs;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub use access::Access;
+pub use address::{Address, Want};
+pub use device::Device;
+pub use host::Host;
+pub use lease::{Lease, Terms};
+pub use state::History;

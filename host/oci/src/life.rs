@@ -1,0 +1,155 @@
+//! What is done to a container that exists.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use casemate_protocol::bundle::{Care, Usage};
+use casemate_supervisor::Client;
+use rustix::process::Signal;
+
+use crate::state::{Held, Missing, State, Status};
+use crate::{Runtime, hooks};
+
+/// Orchestrators know these words.
+const NOT_RUNNING: &str = "container not running";
+/// How long a container has to end in good order, before its stand-in is killed.
+const KILL_LIMIT: Duration = Duration::from_secs(30);
+/// How long the last processes have to leave its cgroups.
+const LINGER: Duration = Duration::from_secs(5);
+
+impl Runtime {
+    /// Returns when its process runs.
+    pub fn start(&self, id: &str) -> Result<()> {
+        let mut own = self.hold(id)?;
+        ensure!(
+            own.state.status == Status::Created,
+            "cannot start a container that is not in the created state"
+        );
+        if !own.state.is_pause {
+            own.state.reach()?.start(id)?;
+        }
+        own.state.status = Status::Running;
+        own.save()?;
+        // A hook may call on us.
+        let Held { state, .. } = { own };
+        self.run_lenient(&state.poststart, &state);
+        Ok(())
+    }
+
+    /// Signals its process, or with `all` each of its processes.
+    pub fn kill(&self, id: &str, signal: i32, all: bool) -> Result<()> {
+        let state = self.state(id)?;
+        if matches!(state.status, Status::Stopped | Status::Creating) {
+            ensure!(all && state.status == Status::Stopped, NOT_RUNNING);
+        } else if state.is_pause {
+            Signal::from_named_raw(signal).inspect(|signal| state.stand_in.signal(*signal));
+        } else {
+            state.reach()?.signal(id, signal, all).context(NOT_RUNNING)?;
+        }
+        Ok(())
+    }
+
+    /// Its record stays.
+    pub fn delete(&self, id: &str, force: bool) -> Result<()> {
+        if force {
+            // A `create` or `start` that waits for the guest lets go of the container when this ends.
+            let _ = self.state(id).map(|state| state.end());
+        }
+        let own = match self.hold(id) {
+            Err(error) if force && error.is::<Missing>() => return Ok(()),
+            own => own?,
+        };
+        let is_idle = !matches!(own.state.status, Status::Running | Status::Paused);
+        ensure!(
+            force || is_idle,
+            "cannot delete a container that is running: stop it, or pass --force"
+        );
+        self.destroy(own)
+    }
+
+    /// Has the guest stop its processes, or let them go on.
+    pub fn freeze(&self, id: &str, frozen: bool) -> Result<()> {
+        let mut own = self.hold(id)?;
+        let (from, to) = if frozen {
+            (Status::Running, Status::Paused)
+        } else {
+            (Status::Paused, Status::Running)
+        };
+        ensure!(
+            own.state.status == from,
+            if frozen { NOT_RUNNING } else { "container not paused" }
+        );
+        self.tend(id, Care::Freeze(frozen))?;
+        own.state.status = to;
+        own.save()
+    }
+
+    /// Gives what the guest says that it takes.
+    pub fn tend(&self, id: &str, care: Care) -> Result<Usage> {
+        let state = self.state(id)?;
+        ensure!(state.status != Status::Stopped, NOT_RUNNING);
+        if state.is_pause { Ok(Usage::default()) } else { state.reach()?.tend(id, care) }
+    }
+
+    pub(crate) fn destroy(&self, mut own: Held) -> Result<()> {
+        own.state.end()?;
+        if let (Some(_), Some(client)) = (&own.state.anchor, own.state.client()?) {
+            client.stop(Duration::ZERO)?;
+        }
+        let start = Instant::now();
+        for group in &own.state.cgroups {
+            // A supervisor that was killed has left its own beneath.
+            let beneath =
+                fs::read_dir(group).into_iter().flatten().flatten().map(|entry| entry.path());
+            for directory in beneath.filter(|path| path.is_dir()).chain([group.clone()]) {
+                let is_busy = || {
+                    fs::remove_dir(&directory)
+                        .is_err_and(|error| error.kind() == ErrorKind::ResourceBusy)
+                };
+                while is_busy() && start.elapsed() < LINGER {
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }
+        }
+        let state = State::stopped(std::mem::take(&mut own.state));
+        own.remove()?;
+        self.run_lenient(&state.poststop, &state);
+        Ok(())
+    }
+
+    fn run_lenient(&self, all: &[oci_spec::runtime::Hook], state: &State) {
+        let failures = all.iter().filter_map(|hook| hooks::run(hook, state).err());
+        failures.for_each(|error| (self.warn)(&format!("{error:#}")));
+    }
+}
+
+impl State {
+    pub(crate) fn reach(&self) -> Result<Client> {
+        self.client()?.context(NOT_RUNNING)
+    }
+
+    fn stopped(mut self) -> Self {
+        self.status = Status::Stopped;
+        self
+    }
+
+    /// Returns when its stand-in has ended.
+    fn end(&self) -> Result<()> {
+        let is_in_guest =
+            !self.is_pause && !matches!(self.status, Status::Creating | Status::Stopped);
+        if is_in_guest && let Some(client) = self.client()? {
+            let id = self.id.clone();
+            thread::Builder::new()
+                .spawn(move || client.signal(&id, Signal::KILL.as_raw(), false).is_ok())?;
+            self.stand_in.wait(Some(KILL_LIMIT));
+        }
+        self.stand_in.signal(Signal::KILL);
+        ensure!(
+            self.stand_in.wait(Some(KILL_LIMIT)),
+            "its stand-in has been killed, and has not ended"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,239 @@
+//! The VM of a pod or a lone container. It boots for the first container that has a process, and so
+//! knows that one's devices.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use casemate_gpus::Want;
+use casemate_jailer::join_cgroup;
+use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
+use casemate_supervisor::{Assignment, Estate, run_pod, was_contained};
+use casemate_supervisor::{Client, GpuRequest, Home, Ingress, Network, Pod, Spec};
+use rustix::process::Signal;
+use rustix::thread::move_into_link_name_space;
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::read_small;
+use crate::settings::{Ports, Settings};
+use crate::state::{Handle, Held};
+
+/// What the guest's kernel and init take, besides a 32nd of its memory.
+const KERNEL_MIB: u64 = 128;
+
+/// What a VM is made from, whichever container it boots for.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Anchor {
+    pub policy: Option<String>,
+    pub hostname: String,
+    pub sysctls: Vec<(String, String)>,
+    pub cgroup: Option<PathBuf>,
+    pub cpus: Option<u64>,
+    pub memory_limit: Option<u64>,
+    /// The PCI addresses that its latest VM has.
+    pub devices: BTreeSet<String>,
+    /// Where the members of its pod have been able to write.
+    pub writable: BTreeSet<PathBuf>,
+}
+
+/// What the container for which a VM boots adds to that.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Occasion {
+    pub devices: BTreeSet<String>,
+    pub resolver: Option<PathBuf>,
+    pub oom_score: Option<i32>,
+}
+
+/// A supervisor's standard input.
+#[derive(Serialize, Deserialize)]
+struct Boot {
+    settings: Option<PathBuf>,
+    /// The directory of the containers' state.
+    root: PathBuf,
+    name: String,
+    stand_in: Handle,
+    is_single: bool,
+    anchor: Anchor,
+    occasion: Occasion,
+}
+
+/// Gives the directory of a run whose VM has the devices. One that lacks some is replaced, if it is idle.
+pub(crate) fn provide(
+    pod: &mut Held,
+    occasion: Occasion,
+    settings: &Settings,
+    root: &Path,
+) -> Result<PathBuf> {
+    let (client, state) = (pod.state.client()?, &mut pod.state);
+    let anchor = state.anchor.as_mut().context("its pod is itself a member of another")?;
+    if let Some(run) = &state.run {
+        if client.is_some() && occasion.devices.is_subset(&anchor.devices) {
+            return Ok(run.clone());
+        }
+        let has_ended = client.is_none();
+        client.map(Client::vacate).transpose().context(
+            "cannot add devices to the pod: put the container that has them first, ahead of any sidecar",
+        )?;
+        // A guest must not get its rights back, or a clean record, by crashing.
+        ensure!(!was_contained(run)?, "its pod has been contained, and gets no other VM");
+        if has_ended {
+            state.stand_in.signal(Signal::KILL);
+            bail!("its pod's VM has ended, and so has the pod");
+        }
+    }
+    anchor.devices.extend(occasion.devices.iter().cloned());
+    let boot = Boot {
+        settings: settings.file.clone(),
+        root: root.into(),
+        name: state.id.clone(),
+        stand_in: state.stand_in,
+        is_single: !state.is_pause,
+        anchor: anchor.clone(),
+        occasion,
+    };
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("supervise").current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.stderr(Stdio::null()).spawn().context("cannot start a supervisor")?;
+    child.stdin.take().context("no pipe")?.write_all(&serde_json::to_vec(&boot)?)?;
+    let answer: Result<PathBuf, String> =
+        serde_json::from_reader(child.stdout.take().context("no pipe")?)
+            .context("the supervisor has ended without a word")?;
+    let run = state.run.insert(answer.map_err(|reason| anyhow!(reason))?).clone();
+    pod.save().map(|()| run)
+}
+
+/// The life of a supervisor. It answers on standard output, with its run's directory or its failure.
+pub fn supervise() -> Result<()> {
+    let answer = |result: Result<&Path, String>| {
+        let mut output = io::stdout();
+        let is_heard = serde_json::to_writer(&output, &result).is_ok() && output.flush().is_ok();
+        let _ = File::options().write(true).open("/dev/null").map(rustix::stdio::dup2_stdout);
+        is_heard
+    };
+    let run = || {
+        casemate_jailer::close_inherited()?;
+        rustix::process::setsid()?;
+        let boot: Boot = serde_json::from_reader(io::stdin())?;
+        let (home, spec, pod) = boot.prepare()?;
+        run_pod(&home, spec, &pod, |run| {
+            let (directory, is_heard) = (run.to_owned(), answer(Ok(run)));
+            thread::spawn(move || {
+                // If `create` was killed meanwhile, nothing knows of this VM.
+                boot.stand_in.wait((!is_heard).then_some(Duration::ZERO));
+                Client::connect(&directory)
+                    .ok()
+                    .flatten()
+                    .map(|client| client.stop(Duration::ZERO).is_ok())
+            });
+        })
+    };
+    run().inspect_err(|error| {
+        answer(Err(format!("{error:#}")));
+    })
+}
+
+impl Boot {
+    fn prepare(&self) -> Result<(Home, Spec, Pod)> {
+        let (Self { anchor, occasion, .. }, settings) =
+            (self, Settings::load(self.settings.as_deref())?);
+        let (home, chosen) = (settings.home(|_| ())?, settings.policy(anchor.policy.as_deref())?);
+        home.reconcile();
+        if let Some(path) = &anchor.cgroup {
+            join_cgroup(path, std::process::id(), &mut Vec::new())?;
+        }
+        // An orchestrator's own score would keep the kernel from ever choosing the VM.
+        let _ = fs::write("/proc/self/oom_score_adj", occasion.oom_score.unwrap_or(0).to_string());
+        let is_on_host = is_same(&self.namespace("net"), Path::new("/proc/self/ns/net"))?;
+        let ingress = match (is_on_host, settings.ports.clone()) {
+            (true, _) => Ingress::Only(settings.host_ports.clone()),
+            (false, Some(Ports::Only(ports))) => Ingress::Only(ports),
+            (false, _) => Ingress::All,
+        };
+        let read = |path: &PathBuf| {
+            fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let bundles = || occasion.resolver.as_deref().map(read_small);
+        let network = Network {
+            resolver: settings.resolv_conf.as_ref().map(read).or_else(bundles).transpose()?,
+            namespace: if is_on_host { None } else { self.open_network()? },
+        };
+        let wants = anchor
+            .devices
+            .iter()
+            .map(|address| address.parse::<Want>().map_err(|why| anyhow!("{why}")));
+        let scrub = settings.gpu.scrub.as_deref().filter(|_| !anchor.devices.is_empty());
+        let find = |name: &str| {
+            home.cache()
+                .image(&name.parse()?)?
+                .with_context(|| format!("the image {name} is not in the cache: pull it"))
+        };
+        let gpus = GpuRequest {
+            wants: wants.collect::<Result<_>>()?,
+            allow_no_reset: settings.gpu.allow_no_reset,
+            scrub: scrub.map(find).transpose()?,
+        };
+        let with_kernel = |bytes: u64| {
+            let mib = bytes.div_ceil(1 << 20);
+            u32::try_from(mib + mib / 32 + KERNEL_MIB).unwrap_or(u32::MAX).min(MAX_MEMORY_MIB)
+        };
+        let estate = Estate { policies: settings.all_policies()?, state: Some(self.root.clone()) };
+        let spec = Spec {
+            name: Some(self.name.clone()),
+            engine: settings.engine()?,
+            image: None,
+            cpus: anchor
+                .cpus
+                .map_or(settings.cpus, |cpus| u8::try_from(cpus).unwrap_or(u8::MAX).min(MAX_CPUS)),
+            memory_mib: anchor.memory_limit.map_or(settings.memory, with_kernel),
+            disk_mib: settings.disk,
+            template: None,
+            driver: settings.gpu.driver.filter(|_| !gpus.wants.is_empty()),
+            gpus,
+            kernel: settings.kernel,
+            policy: chosen.policy,
+            assignment: Assignment::default(),
+            policy_files: chosen.files,
+            estate,
+            network: Some(network),
+            published: Vec::new(),
+            boot_timeout: settings.boot_timeout,
+        };
+        Ok((home, spec, Pod { is_single: self.is_single, ingress }))
+    }
+
+    /// Without the right to come back from it, the whole supervisor moves there.
+    fn open_network(&self) -> Result<Option<File>> {
+        let enter = |path: &Path| {
+            io::Result::Ok(move_into_link_name_space(File::open(path)?.as_fd(), None)?)
+        };
+        if enter("/proc/self/ns/net".as_ref()).is_ok() {
+            return Ok(Some(File::open(self.namespace("net"))?));
+        }
+        let (user, net) = (self.namespace("user"), self.namespace("net"));
+        if !is_same(&user, "/proc/self/ns/user".as_ref())? {
+            enter(&user).context("cannot enter the container's user namespace")?;
+        }
+        enter(&net).map(|()| None).context("cannot enter the container's network namespace")
+    }
+
+    fn namespace(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/ns/{name}", self.stand_in.pid).into()
+    }
+}
+
+/// Whether two files stand for one namespace.
+pub(crate) fn is_same(a: &Path, b: &Path) -> Result<bool> {
+    let find = |path: &Path| {
+        let file = fs::metadata(path)
+            .with_context(|| format!("cannot find the namespace {}", path.display()))?;
+        anyhow::Ok((file.dev(), file.ino()))
+    };
+    Ok(find(a)? == find(b)?)
+}

@@ -1,0 +1,279 @@
+//! What is known of each container between commands: a directory in the runtime's root, by its id.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use casemate_jailer::Stat;
+use casemate_supervisor::{Client, is_name};
+use oci_spec::runtime::{Hook, Process};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, PidfdFlags, Signal};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::Runtime;
+use crate::features::SPEC_VERSION;
+use crate::machine::Anchor;
+
+const FILE: &str = "state.json";
+const VERSION: u32 = 1;
+
+/// One container.
+#[derive(Default, Serialize, Deserialize)]
+pub struct State {
+    version: u32,
+    /// The orchestrator's id for it.
+    pub id: String,
+    /// The directory of its bundle.
+    pub bundle: PathBuf,
+    /// When it was made, in RFC 3339.
+    pub created: String,
+    /// Where it is in its life.
+    pub status: Status,
+    /// Its stand-in.
+    pub stand_in: Handle,
+    pub(crate) rootfs: PathBuf,
+    pub(crate) annotations: BTreeMap<String, String>,
+    /// What an exec starts from.
+    pub(crate) process: Option<Process>,
+    pub(crate) poststart: Vec<Hook>,
+    pub(crate) poststop: Vec<Hook>,
+    /// Those that were made for it.
+    pub(crate) cgroups: Vec<PathBuf>,
+    /// Unless it is a member of a pod.
+    pub(crate) anchor: Option<Anchor>,
+    /// Whether it only holds a pod's namespaces, and has no process in the guest.
+    pub(crate) is_pause: bool,
+    /// The directory of the run that it is in. That of a pause container is its pod's latest.
+    pub(crate) run: Option<PathBuf>,
+}
+
+/// As the OCI runtime specification has it, with runc's `paused`.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// `create` has not returned.
+    #[default]
+    Creating,
+    /// It waits for `start`.
+    Created,
+    /// Its process has started, and has not ended.
+    Running,
+    /// The guest has frozen its processes.
+    Paused,
+    /// Its stand-in has ended.
+    Stopped,
+}
+
+/// Names one process, even after its id has passed to another.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Handle {
+    /// Its id.
+    pub pid: u32,
+    started: u64,
+}
+
+/// A container's directory, which no other command changes meanwhile.
+pub(crate) struct Held {
+    pub(crate) state: State,
+    directory: PathBuf,
+    _lock: File,
+}
+
+impl Runtime {
+    /// The container with this id.
+    pub fn state(&self, id: &str) -> Result<State> {
+        let bytes = fs::read(self.directory(id)?.join(FILE)).map_err(|error| missing(error, id))?;
+        let mut state =
+            State::parse(&bytes).with_context(|| format!("cannot read the state of {id}"))?;
+        let is_gone = state.status != Status::Creating || state.stand_in.pid != 0;
+        if is_gone && state.stand_in.open().is_none() {
+            state.status = Status::Stopped;
+        }
+        Ok(state)
+    }
+
+    /// All containers, by id.
+    pub fn list(&self) -> Result<Vec<State>> {
+        let entries = match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.with_context(|| format!("cannot read {}", self.root.display()))?,
+        };
+        let ids = entries.flatten().flat_map(|entry| entry.file_name().into_string());
+        let mut all = Vec::from_iter(ids.flat_map(|id| self.state(&id)));
+        all.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(all)
+    }
+
+    pub(crate) fn hold(&self, id: &str) -> Result<Held> {
+        let directory = self.directory(id)?;
+        let lock = File::open(&directory).map_err(|error| missing(error, id))?;
+        lock.lock()?;
+        Ok(Held { state: self.state(id)?, directory, _lock: lock })
+    }
+
+    /// Takes an id that no container has.
+    pub(crate) fn claim(&self, state: State) -> Result<Held> {
+        let directory = self.directory(&state.id)?;
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.root);
+        made.with_context(|| format!("cannot make {} (--root moves it)", self.root.display()))?;
+        // It appears whole and locked, or not at all.
+        let draft = tempfile::tempdir_in(&self.root)?;
+        let lock = File::open(&draft)?;
+        lock.lock()?;
+        let held = Held {
+            state: State { version: VERSION, ..state },
+            directory: draft.path().into(),
+            _lock: lock,
+        };
+        held.save()?;
+        match fs::rename(draft.keep(), &directory) {
+            Ok(()) => Ok(Held { directory, ..held }),
+            Err(error) => {
+                let (id, is_taken) = (held.state.id.clone(), directory.exists());
+                held.remove()?;
+                ensure!(!is_taken, "container with given ID already exists: {id}");
+                Err(error).with_context(|| format!("cannot make {}", directory.display()))
+            }
+        }
+    }
+
+    fn directory(&self, id: &str) -> Result<PathBuf> {
+        ensure!(
+            is_name(id),
+            "{id:.300?} cannot be a container's id: use up to 255 letters, digits, _ . + and -, \
+            starting with a letter or digit"
+        );
+        Ok(self.root.join(id))
+    }
+}
+
+/// The error for a container that is not there. Orchestrators know its words.
+#[derive(Debug)]
+pub(crate) struct Missing(String);
+
+impl std::fmt::Display for Missing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "container does not exist: {}", self.0)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+fn missing(error: io::Error, id: &str) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::NotFound => Missing(id.into()).into(),
+        _ => anyhow::Error::from(error).context(format!("cannot read the state of {id}")),
+    }
+}
+
+impl State {
+    /// As `state` prints it, and as hooks get it. `record` is the id of its run.
+    pub fn to_json(&self) -> Value {
+        json!({
+            "ociVersion": SPEC_VERSION,
+            "id": self.id,
+            "pid": if self.status == Status::Stopped { 0 } else { self.stand_in.pid },
+            "status": self.status,
+            "bundle": self.bundle.to_string_lossy(),
+            "rootfs": self.rootfs.to_string_lossy(),
+            "created": self.created,
+            "annotations": self.annotations,
+            "record": self.run.as_deref().and_then(Path::file_name).map(|id| id.to_string_lossy()),
+        })
+    }
+
+    /// Its command line.
+    pub fn command(&self) -> String {
+        self.process
+            .as_ref()
+            .and_then(|own| own.args().as_ref())
+            .map(|args| args.join(" "))
+            .unwrap_or_default()
+    }
+
+    /// The way to its supervisor, if that is running.
+    pub(crate) fn client(&self) -> Result<Option<Client>> {
+        self.run.as_deref().filter(|directory| directory.exists()).map_or(Ok(None), Client::connect)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let value: Value = serde_json::from_slice(bytes)?;
+        if value["version"] != VERSION {
+            bail!("it is of version {}, and this Casemate reads {VERSION}", value["version"]);
+        }
+        Ok(serde_json::from_value(value)?)
+    }
+}
+
+impl Held {
+    pub(crate) fn save(&self) -> Result<()> {
+        write_whole(&self.directory.join(FILE), &serde_json::to_vec(&self.state)?)
+    }
+
+    pub(crate) fn remove(self) -> Result<()> {
+        fs::remove_dir_all(&self.directory)
+            .with_context(|| format!("cannot remove {}", self.directory.display()))
+    }
+}
+
+impl Handle {
+    pub(crate) fn of(pid: u32) -> Result<Self> {
+        Ok(Self { pid, started: Stat::of(pid)?.context("a process has vanished")?.started })
+    }
+
+    /// Its pidfd, unless it has ended.
+    pub(crate) fn open(self) -> Option<OwnedFd> {
+        let pid = Pid::from_raw(self.pid.try_into().ok()?)?;
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
+        let stat = Stat::of(self.pid).ok()??;
+        (stat.started == self.started && !ends_within(&pidfd, Some(Duration::ZERO)))
+            .then_some(pidfd)
+    }
+
+    pub(crate) fn signal(self, signal: Signal) {
+        let _ = self.open().map(|pidfd| rustix::process::pidfd_send_signal(pidfd, signal));
+    }
+
+    /// Whether it has ended by then.
+    pub(crate) fn wait(self, limit: Option<Duration>) -> bool {
+        self.open().is_none_or(|pidfd| ends_within(&pidfd, limit))
+    }
+}
+
+fn ends_within(pidfd: &OwnedFd, limit: Option<Duration>) -> bool {
+    let limit = limit.and_then(|limit| limit.try_into().ok());
+    let watched = &mut [PollFd::new(pidfd, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| rustix::event::poll(watched, limit.as_ref())) == Ok(1)
+}
+
+/// No reader sees a part of it.
+pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let mut draft =
+            tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
+        draft.write_all(bytes)?;
+        draft.persist(path).map(drop).map_err(io::Error::from)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_state_is_read_whole() {
+        let state = State::parse(include_bytes!("../fixtures/state-v1.json")).unwrap();
+        assert_eq!((state.id.as_str(), state.command().as_str()), ("web", "sleep 60"));
+        assert!(state.status == Status::Running && state.anchor.is_some());
+        assert_eq!(state.to_json()["record"], "0123456789abcdef");
+        assert!(State::parse(br#"{"version":2}"#).err().unwrap().to_string().contains("version 2"));
+    }
+}

@@ -1,0 +1,61 @@
+//! Builds the programs that run in a jail or in the guest, for `src/programs.rs` to embed.
+//!
+//! They must be static, since they run where there is no C library. Cargo cannot link some of a
+//! build's programs statically and others not, so they get a build of their own.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use sha2::{Digest, Sha256};
+
+/// Each program, and the package that holds it.
+const PROGRAMS: [(&str, &str); 6] = [
+    ("casemate-vmm", "casemate-vmm"),
+    ("casemate-broker", "casemate-broker"),
+    ("casemate-files", "casemate-shares"),
+    ("casemate-init", "casemate-init"),
+    ("casemate-probe", "casemate-jailer"),
+    ("casemate-workload", "casemate-init"),
+];
+const SOURCES: [&str; 10] = [
+    "vmm",
+    "vsock-broker/net",
+    "vsock-broker/fs",
+    "guest",
+    "jailer",
+    "lib/record",
+    "lib/policy",
+    "lib/protocol",
+    "Cargo.toml",
+    "Cargo.lock",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles share one build of the programs.
+    let build = out.ancestors().nth(4).unwrap_or(&out).join("programs");
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.args(["build", "--locked", "--profile", "embedded", "--target", &target]);
+    cargo.arg("--target-dir").arg(&build);
+    for (program, package) in PROGRAMS {
+        cargo.args(["--package", package, "--bin", program]);
+    }
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    cargo.env("CARGO_BUILD_BUILD_DIR", &build).env_remove("RUSTC_WORKSPACE_WRAPPER");
+    // It differs for each profile, and ring is built again whenever it changes.
+    cargo.env_remove("OUT_DIR");
+    if !cargo.status()?.success() {
+        return Err("cannot build the embedded programs".into());
+    }
+    for (program, _) in PROGRAMS {
+        let bytes = fs::read(build.join(&target).join("embedded").join(program))?;
+        fs::write(out.join(format!("{program}.id")), &hex::encode(Sha256::digest(&bytes))[..16])?;
+        fs::write(out.join(program), bytes)?;
+    }
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={}", Path::new("../..").join(source).display());
+    }
+    Ok(())
+}

@@ -1,0 +1,372 @@
+//! The eight surfaces. Each gives what it found, and how grave each finding is.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use casemate_record::Change;
+use casemate_record::Lineage;
+use casemate_jailer::{Descriptor, Identity};
+
+use super::Level::{self, Confirmed, Failed, Partial, Unverified};
+use super::history::History;
+use super::sight::{self, Seen, Sight};
+use crate::listing::Listing;
+use crate::{Home, control};
+
+/// The most paths that one finding names.
+const PATH_LIMIT: usize = 10;
+const ENGINE: [&str; 2] = ["vmm", "qemu"];
+
+type Findings = Vec<(Level, String)>;
+
+pub(super) struct Scene<'a> {
+    pub(super) home: &'a Home,
+    pub(super) directory: &'a Path,
+    pub(super) history: &'a History,
+    pub(super) sight: Sight,
+}
+
+impl Scene<'_> {
+    pub(super) fn all(&self) -> [(&'static str, Findings); 8] {
+        let (written, is_complete) = self.written();
+        [
+            ("processes", self.settle(self.processes(), "none of its processes is left")),
+            (
+                "identity",
+                self.settle(
+                    self.identity(),
+                    "nothing answers on its control socket, and no stray process has its user",
+                ),
+            ),
+            (
+                "credentials",
+                self.settle(
+                    self.credentials(),
+                    "no process holds a secret for it, so its placeholders unlock nothing",
+                ),
+            ),
+            (
+                "sessions",
+                self.settle(
+                    self.sessions(),
+                    "no VM is left for a command, tool or copy to go on in",
+                ),
+            ),
+            (
+                "queued_work",
+                self.settle(
+                    self.queued_work(),
+                    "no request is under way, and the kernel has nothing more to send",
+                ),
+            ),
+            (
+                "derived_sandboxes",
+                self.settle(
+                    self.derived(&written),
+                    "this user has no template or running clone of it, and no running sandbox shares a file that it wrote",
+                ),
+            ),
+            (
+                "network",
+                self.settle(self.network(), "it has no broker, and so no connection or listener"),
+            ),
+            (
+                "persistent_state",
+                self.settle(
+                    self.state(&written, is_complete),
+                    "it has left no file, scratch disk or device to start again from",
+                ),
+            ),
+        ]
+    }
+
+    /// Finding nothing confirms only what could be seen.
+    fn settle(&self, mut findings: Findings, clear: &str) -> Findings {
+        let blind = |why| (Unverified, format!("its processes cannot be seen from here: {why}"));
+        findings.extend(self.sight.blind.as_ref().map(blind));
+        if findings.iter().all(|(level, _)| *level == Confirmed) {
+            findings.insert(0, (Confirmed, clear.into()));
+        }
+        findings
+    }
+
+    /// How active the guest is, if it is there.
+    fn guest(&self) -> Option<Level> {
+        self.sight.with_role(&ENGINE).map(level).max()
+    }
+
+    fn processes(&self) -> Findings {
+        let describe = |jail: &Seen| {
+            let state =
+                if jail.is_frozen { "is frozen, and could be continued" } else { "is running" };
+            (level(jail), format!("the {}, process {}, {state}", jail.role, jail.pid))
+        };
+        let mut findings: Findings = self.sight.jails.iter().map(describe).collect();
+        if self.sight.has_supervisor {
+            findings.push((Partial, "its supervisor is there".into()));
+        } else if self.sight.has_rebooted {
+            findings.push((Confirmed, "the host has restarted since".into()));
+        } else {
+            for group in Listing::read(self.directory).map(|own| own.cgroups).unwrap_or_default() {
+                let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+                let describe = |pid| (Failed, format!("process {pid} is in {}", group.display()));
+                findings.extend(members.lines().take(PATH_LIMIT).map(describe));
+            }
+            let pids = Vec::from_iter(self.history.jails.iter().map(|jail| jail.pid.to_string()));
+            findings
+                .push((Confirmed, format!("looked for by id and start time: {}", pids.join(", "))));
+        }
+        findings
+    }
+
+    fn identity(&self) -> Findings {
+        let mut findings = Findings::new();
+        if control::is_listening(self.directory) {
+            findings.push((
+                self.guest().unwrap_or(Partial),
+                "its control socket takes connections".into(),
+            ));
+        }
+        // A share's server has the user of its files, and without root all have the operator's.
+        let user = self
+            .history
+            .jails
+            .iter()
+            .map(|jail| jail.uid)
+            .find(|uid| Identity::is_sandbox_user(*uid));
+        let Some(uid) = user else {
+            findings.push((Confirmed, "it had no user of its own".into()));
+            return findings;
+        };
+        let describe =
+            |pid| (Failed, format!("process {pid} runs as its user, {uid}, outside any jail"));
+        findings.extend(sight::strays(uid).into_iter().take(PATH_LIMIT).map(describe));
+        findings
+    }
+
+    fn credentials(&self) -> Findings {
+        if !self.history.has_credentials {
+            return vec![(Confirmed, "its policy bound no credential".into())];
+        }
+        let describe = |broker: &Seen| match broker.is_restricted() {
+            true => (
+                Partial,
+                "the broker's permit is revoked, but the secrets are in its memory".into(),
+            ),
+            false => (Failed, "the broker holds the secrets, and may use them".into()),
+        };
+        let mut findings: Findings = self.sight.with_role(&["broker"]).map(describe).collect();
+        if self.sight.has_supervisor {
+            findings.push((Partial, "the secrets are in its supervisor's memory".into()));
+        }
+        findings
+    }
+
+    fn sessions(&self) -> Findings {
+        let open = some(self.history.sessions.iter());
+        Vec::from_iter(
+            self.guest()
+                .map(|level| (level, format!("its VM is there. Started and not ended: {open}"))),
+        )
+    }
+
+    fn queued_work(&self) -> Findings {
+        let mut findings = Findings::new();
+        let holds =
+            |level| (level, "its guest may hold timers and jobs that have yet to run".into());
+        findings.extend(self.guest().map(holds));
+        if let count @ 1.. = self.history.requests.len() {
+            let level = self.sight.with_role(&["broker"]).map(level).max().unwrap_or(Unverified);
+            findings.push((level, format!("{count} allowed requests have no recorded end")));
+        }
+        let is_unsent = |socket: &sight::Socket| {
+            let is_ours = self.history.peers.contains(&socket.peer) || self.is_published(socket);
+            let (bytes, peer) = (socket.orphaned_bytes, socket.peer);
+            (is_ours && bytes > 0)
+                .then(|| (Partial, format!("the kernel is still sending {bytes} bytes to {peer}")))
+        };
+        findings.extend(self.search_sockets(!self.history.peers.is_empty(), is_unsent));
+        findings
+    }
+
+    fn derived(&self, written: &[PathBuf]) -> Findings {
+        let (others, templates) = match (self.home.sandboxes(false), self.home.templates()) {
+            (Ok(others), Ok(templates)) => (others, templates),
+            (Err(error), _) | (_, Err(error)) => return vec![(Unverified, format!("{error:#}"))],
+        };
+        let holds_it = |own: &Lineage| own.runs().any(|run| self.directory.ends_with(run));
+        let mut findings = Findings::new();
+        for (name, manifest, _) in templates.iter().filter(|_| self.history.has_templates) {
+            findings.extend(match manifest {
+                Ok(own) => holds_it(&own.lineage).then(|| {
+                    (Partial, format!("the template {name} can start its processes again"))
+                }),
+                Err(error) => {
+                    Some((Unverified, format!("the template {name} cannot be read: {error}")))
+                }
+            });
+        }
+        let has_left_any = !written.is_empty() || self.history.has_templates;
+        for other in others.iter().filter(|other| has_left_any && !self.directory.ends_with(&other.id))
+        {
+            let Ok(history) = History::read(&self.home.run_directory(&other.id)) else {
+                findings.push((Unverified, format!("the record of {} cannot be read", other.id)));
+                continue;
+            };
+            if history.template.as_ref().is_some_and(holds_it) {
+                findings.push((Failed, format!("{} is running, and is a clone of it", other.id)));
+            }
+            let is_shared =
+                |path: &&PathBuf| history.shares.iter().any(|share| path.starts_with(share));
+            let describe = |path: &PathBuf| {
+                (Partial, format!("{} is running, and has {}", other.id, path.display()))
+            };
+            findings.extend(written.iter().find(is_shared).map(describe));
+        }
+        findings
+    }
+
+    fn network(&self) -> Findings {
+        let describe = |broker: &Seen| {
+            let all = Descriptor::all(broker.pid).unwrap_or_default();
+            let open =
+                all.iter().filter(|own| own.protocol().is_ok_and(|name| name.starts_with("TCP")));
+            (
+                level(broker),
+                format!("the broker has {} TCP sockets, and can make more", open.count()),
+            )
+        };
+        let mut findings: Findings = self.sight.with_role(&["broker"]).map(describe).collect();
+        let doubt = if findings.is_empty() { ", though it may be another program" } else { "" };
+        let listens = |socket: &sight::Socket| {
+            let text =
+                format!("something listens on its published address {}{doubt}", socket.local);
+            (socket.is_listening && self.is_published(socket)).then_some((Unverified, text))
+        };
+        findings.extend(self.search_sockets(false, listens));
+        findings
+    }
+
+    fn state(&self, written: &[PathBuf], is_complete: bool) -> Findings {
+        let mut findings = Findings::new();
+        let can_write = |server: &Seen| {
+            (!server.is_restricted()).then(|| {
+                (Failed, format!("the file server {} has not been restricted", server.pid))
+            })
+        };
+        findings.extend(self.sight.with_role(&["files"]).filter_map(can_write));
+        if !written.is_empty() {
+            let (count, paths) = (written.len(), some(written.iter().map(|path| path.display())));
+            findings.push((Partial, format!("{count} paths that it wrote are on the host, where something could run them: {paths}")));
+        }
+        if !is_complete {
+            findings.push((Unverified, "its changes to shares cannot be listed".into()));
+        }
+        for (share, device) in &self.history.writable {
+            let nearest = Path::new(share).ancestors().find_map(|path| path.metadata().ok());
+            if nearest.map(|found| found.dev()) != *device {
+                findings.push((
+                    Unverified,
+                    format!("{share} is not on the file system that it was on"),
+                ));
+            }
+        }
+        // The disk is a file with no name in the run's directory, and lasts while anything holds it.
+        let nameless = format!("{}/#", self.directory.display());
+        for pid in sight::processes() {
+            if Descriptor::all(pid)
+                .unwrap_or_default()
+                .iter()
+                .any(|own| own.target.starts_with(&nameless))
+            {
+                findings.push((Partial, format!("process {pid} holds its scratch disk")));
+            }
+        }
+        findings.extend(self.devices());
+        findings
+    }
+
+    fn devices(&self) -> Findings {
+        if self.history.devices.is_empty() {
+            return Findings::new();
+        }
+        let all = casemate_gpus::Host::system().devices().unwrap_or_default();
+        let describe = |(address, was_reset): (&String, &bool)| {
+            let (level, state) = match all
+                .iter()
+                .find(|device| device.address.to_string() == *address)
+            {
+                None => (Unverified, "cannot be found"),
+                // Freezing a VM does not stop a kernel that runs on its GPU.
+                Some(device)
+                    if device.holder.as_ref().is_some_and(|id| self.directory.ends_with(id)) =>
+                {
+                    (Failed, "is still leased to it, and may be working")
+                }
+                Some(_) if *was_reset => (Confirmed, "was reset, and is no longer leased to it"),
+                Some(_) => (Partial, "was not reset when it let go"),
+            };
+            (level, format!("the device {address} {state}"))
+        };
+        self.history.devices.iter().map(describe).collect()
+    }
+
+    /// What it made, changed or had copied out and is still there, and whether the list could be read.
+    fn written(&self) -> (Vec<PathBuf>, bool) {
+        let changes = casemate_record::changes(self.directory);
+        let is_complete = changes.is_ok();
+        let files = changes.map(|changes| changes.files).unwrap_or_default().into_iter();
+        let kept =
+            files.filter(|file| file.change != Some(Change::Removed)).map(|file| file.host_path);
+        // The record cannot spell every byte as it is, so such a path counts without a look.
+        let is_there = |path: &String| {
+            path.contains(['\\', char::REPLACEMENT_CHARACTER])
+                || !fs::symlink_metadata(path)
+                    .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+        };
+        (
+            kept.chain(self.history.copied_out.clone())
+                .filter(is_there)
+                .map(PathBuf::from)
+                .collect(),
+            is_complete,
+        )
+    }
+
+    fn is_published(&self, socket: &sight::Socket) -> bool {
+        let covers =
+            |own: &std::net::SocketAddr| own.ip().is_unspecified() || own.ip() == socket.local.ip();
+        self.history.published.iter().any(|own| own.port() == socket.local.port() && covers(own))
+    }
+
+    fn search_sockets(
+        &self,
+        has_peers: bool,
+        find: impl Fn(&sight::Socket) -> Option<(Level, String)>,
+    ) -> Findings {
+        if self.sight.has_rebooted || (!has_peers && self.history.published.is_empty()) {
+            return Findings::new();
+        }
+        match sight::sockets().ok().filter(|_| self.sight.shares_network) {
+            Some(sockets) => sockets.iter().filter_map(find).take(PATH_LIMIT).collect(),
+            None => vec![(
+                Unverified,
+                "the sockets of its network namespace cannot be seen from here".into(),
+            )],
+        }
+    }
+}
+
+fn level(jail: &Seen) -> Level {
+    if jail.is_frozen { Partial } else { Failed }
+}
+
+fn some(all: impl ExactSizeIterator<Item = impl ToString>) -> String {
+    let more = match all.len() {
+        0 => "none",
+        1..=PATH_LIMIT => "",
+        _ => " and more",
+    };
+    Vec::from_iter(all.take(PATH_LIMIT).map(|item| item.to_string())).join(", ") + more
+}

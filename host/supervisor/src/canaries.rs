@@ -1,0 +1,113 @@
+//! Lays a policy's canaries, and knows what a touch calls for.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result, bail};
+use casemate_record::{Action, Containment, Crossing, Event, FileEvent, Oversight, Sighting};
+use casemate_policy::{Bait, Canary, Policy, Response};
+use casemate_protocol::control::Command;
+
+use crate::recorder::Recorder;
+use crate::shares::Shares;
+
+/// In the run's directory, while it runs.
+pub(crate) const DIRECTORY: &str = "canaries";
+
+/// Each with its token for this run. A decoy host has none.
+#[derive(Clone)]
+pub(crate) struct Canaries(Vec<(Canary, Option<String>)>);
+
+impl Canaries {
+    pub(crate) fn new(policy: &Policy) -> Result<Self> {
+        let mut all = Vec::new();
+        for canary in policy.canaries() {
+            let taken = match &canary.bait {
+                // Mounting it there would leave a file on the host.
+                Bait::File(file) => (policy.shares().iter())
+                    .find(|share| Path::new(&file.name).starts_with(&share.guest))
+                    .map(|share| format!("the share {}", share.guest)),
+                Bait::Env(env) => (policy.credentials().iter())
+                    .find(|(_, own)| own.from.is_some() && own.guest_env.contains(&env.name))
+                    .map(|(name, _)| format!("the credential {name}")),
+                Bait::Host(_) => None,
+            };
+            if let Some(other) = taken {
+                bail!("{}: the canary's place belongs to {other}: choose another", canary.source);
+            }
+            let mut random = [0; 16];
+            getrandom::fill(&mut random).map_err(io::Error::other)?;
+            let has_token = !matches!(canary.bait, Bait::Host(_));
+            all.push((canary.clone(), has_token.then(|| hex::encode(random))));
+        }
+        Ok(Self(all))
+    }
+
+    /// As the broker takes them.
+    pub(crate) fn tokens(&self) -> Vec<String> {
+        self.0.iter().map(|(_, token)| token.clone().unwrap_or_default()).collect()
+    }
+
+    /// Gives a command the variables.
+    pub(crate) fn add_to(&self, command: &mut Command) {
+        for (canary, token) in &self.0 {
+            if let (Bait::Env(env), Some(token)) = (&canary.bait, token) {
+                command.env.push((env.name.clone().into(), env.text(token).into()));
+            }
+        }
+    }
+
+    /// Records them all. Each file becomes a share, so that the host sees it opened.
+    pub(crate) fn plant(&self, recorder: &Recorder, run: &Path, shares: &mut Shares) -> Result<()> {
+        for (number, (canary, token)) in self.0.iter().enumerate() {
+            let (kind, name) = match &canary.bait {
+                Bait::Env(env) => ("env", &env.name),
+                Bait::File(file) => ("file", &file.name),
+                Bait::Host(decoy) => ("host", &decoy.name),
+            };
+            recorder.oversee(Oversight::Plant {
+                canary: number,
+                kind,
+                name: name.clone(),
+                token: token.clone(),
+                response: canary.response.name(),
+                rule: canary.source.clone(),
+            })?;
+            if let (Bait::File(file), Some(token)) = (&canary.bait, token) {
+                let path = PathBuf::from_iter([run, DIRECTORY.as_ref(), number.to_string().as_ref()]);
+                fs::create_dir_all(run.join(DIRECTORY))
+                    .and_then(|()| fs::write(&path, file.text(token)))
+                    .context("cannot write a canary's file")?;
+                shares.add_canary(number, canary.source.clone(), path, name.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The touch that an event is, from the server of the canary `file` if that is given.
+    pub(crate) fn opening(event: &Event, file: Option<usize>) -> Option<Event> {
+        let Event::File {
+            event: FileEvent::Request { action: Action::Open { .. }, path, .. }, ..
+        } = event
+        else {
+            return None;
+        };
+        Some(Event::Crossing(Crossing::Touch {
+            canary: file?,
+            seen_in: Sighting::File,
+            place: path.clone(),
+        }))
+    }
+
+    /// If the event is a touch that calls for containment: how far, and the canary's source.
+    pub(crate) fn alarm(&self, event: &Event) -> Option<(Containment, String)> {
+        let Event::Crossing(Crossing::Touch { canary, .. }) = event else { return None };
+        let (canary, _) = self.0.get(*canary)?;
+        let action = match canary.response {
+            Response::Record => return None,
+            Response::Isolate => Containment::Isolate,
+            Response::Terminate => Containment::Terminate,
+        };
+        Some((action, canary.source.clone()))
+    }
+}

@@ -1,0 +1,115 @@
+//! Keeps a collector up to date with the record, and says when it is too far behind.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use casemate_collector::{Courier, Setback};
+use casemate_policy::{Collector, Policy};
+
+use crate::Home;
+use crate::broker::read_cas;
+use crate::policy::beneath;
+use crate::source::SecretReader;
+
+/// How long the end of a run waits for the cosignature on its seal.
+const LAST_TRY: Duration = Duration::from_secs(20);
+
+pub(crate) struct Delivery {
+    nudges: SyncSender<()>,
+    results: Receiver<Result<u64, Setback>>,
+    max_lag: Duration,
+    /// The size and time of each checkpoint that has yet to be cosigned.
+    waiting: VecDeque<(u64, Instant)>,
+    cosigned: u64,
+    /// Why the latest try failed, if it did.
+    outage: Option<String>,
+}
+
+/// The way to a policy's collector.
+pub fn courier(home: &Home, policy: &Policy, collector: &Collector) -> Result<Courier> {
+    let make = || {
+        let token = SecretReader::new(home, policy, &collector.token).read();
+        let token = token.context("cannot get its token")?;
+        let read = |name| {
+            let path = beneath(&policy.directory, name);
+            home.check_author(&path).and_then(|()| read_cas(path))
+        };
+        let ca = collector.ca.as_deref().map(read).transpose()?;
+        Courier::new(
+            &collector.url,
+            &collector.key,
+            token.expose(),
+            ca.as_deref().map(str::as_bytes),
+        )
+    };
+    make().context("cannot use the policy's collector")
+}
+
+impl Delivery {
+    pub(crate) fn start(
+        courier: Courier,
+        max_lag: Duration,
+        directory: PathBuf,
+        run: String,
+    ) -> Result<Self> {
+        let ((nudges, nudged), (done, results)) = (mpsc::sync_channel(1), mpsc::channel());
+        thread::Builder::new().spawn(move || {
+            nudged.iter().all(|()| done.send(courier.deliver(&directory, &run)).is_ok())
+        })?;
+        Ok(Self { nudges, results, max_lag, waiting: VecDeque::new(), cosigned: 0, outage: None })
+    }
+
+    /// Takes note of a checkpoint of `signed` events. Gives the reason if the guest must wait, and
+    /// an error if the collector refuses the record.
+    pub(crate) fn advance(&mut self, signed: u64) -> Result<Option<&str>> {
+        self.take_results()?;
+        if self.waiting.back().is_none_or(|(size, _)| *size < signed) {
+            self.waiting.push_back((signed, Instant::now()));
+        }
+        self.waiting.retain(|(size, _)| *size > self.cosigned);
+        let Some((_, since)) = self.waiting.front() else { return Ok(None) };
+        let _ = self.nudges.try_send(());
+        Ok((since.elapsed() >= self.max_lag)
+            .then(|| self.outage.as_deref().unwrap_or("it is slow")))
+    }
+
+    /// Delivers the sealed record, of `signed` events. One that cannot be reached gets three tries.
+    pub(crate) fn finish(mut self, signed: u64) -> Result<()> {
+        let (deadline, mut failures) = (Instant::now() + LAST_TRY, 0);
+        self.results.try_iter().for_each(drop);
+        while self.cosigned < signed {
+            let _ = self.nudges.try_send(());
+            let result =
+                self.results.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+            self.take(result.ok().context("it does not answer")?)?;
+            failures += u8::from(self.outage.is_some());
+            if let Some(outage) = self.outage.take().filter(|_| failures > 2) {
+                return Err(anyhow!(outage));
+            }
+        }
+        Ok(())
+    }
+
+    /// An error is the collector's refusal.
+    pub(crate) fn take_results(&mut self) -> Result<()> {
+        while let Ok(result) = self.results.try_recv() {
+            self.take(result)?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, result: Result<u64, Setback>) -> Result<()> {
+        match result {
+            Ok(cosigned) => (self.cosigned, self.outage) = (cosigned, None),
+            Err(Setback::Outage(error)) => self.outage = Some(format!("{error:#}")),
+            Err(Setback::Refused(error)) => {
+                return Err(error.context("the collector refuses the record"));
+            }
+        }
+        Ok(())
+    }
+}

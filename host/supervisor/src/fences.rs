@@ -1,0 +1,84 @@
+//! The host's files that no share may give away.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use casemate_images::{Kernel, pull_settings, spellings};
+use casemate_policy::share::{Fence, Refusal};
+use casemate_policy::{Policy, Source};
+
+use crate::broker::BUNDLES;
+use crate::policy::beneath;
+use crate::source::named_files;
+use crate::{Home, Spec};
+
+/// What a shell or the dynamic loader would find in a search path, and take for a part of Casemate.
+const SEARCHED: [(&str, &[&str]); 2] = [
+    ("PATH", &["casemate", "casemate-oci"]),
+    ("LD_LIBRARY_PATH", &["libc.so.6", "libm.so.6", "libgcc_s.so.1", "glibc-hwcaps"]),
+];
+/// What the broker finds servers by.
+const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+
+/// Records, keys and secrets are hidden. What decides this run or the next is read-only.
+pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
+    let mut hidden = vec![home.state.clone(), home.cache_directory().into()];
+    hidden.extend(spec.estate.state.clone());
+    let mut protected = spec.policy_files.clone();
+    for policy in spec.estate.policies.iter().chain([&spec.policy]) {
+        protected.extend(authorities(policy));
+        let sources = policy.credentials().values().filter_map(|own| own.from.as_ref());
+        for source in sources.chain(policy.collector().map(|own| &own.token)) {
+            let list = if let Source::File(_) = source { &mut hidden } else { &mut protected };
+            list.extend(named_files(source, &policy.directory));
+        }
+    }
+    let refusal = Refusal::new("casemate", "holds Casemate's own state, or a secret");
+    let hide = |path: PathBuf| Fence::hide(&path, refusal.clone());
+    let protected = protect(protected, "is part of the sandbox's policy");
+    let inputs = protect(inputs(spec), "is run or read by Casemate itself, on the host");
+    hidden
+        .iter()
+        .flat_map(|path| spellings(path))
+        .map(hide)
+        .chain(protected)
+        .chain(inputs)
+        .collect()
+}
+
+/// `reason` is the rest of a sentence that starts with the path.
+pub(crate) fn protect(paths: Vec<PathBuf>, reason: &str) -> impl Iterator<Item = Fence> {
+    let all = paths.into_iter().flat_map(|path| spellings(&path));
+    all.map(move |path| Fence::protect(&path, Refusal::new("casemate", reason)))
+}
+
+/// Another sandbox, with another policy, had no fence round this one's files.
+pub(crate) fn check_authors(home: &Home, spec: &Spec) -> Result<()> {
+    let files = spec.policy_files.iter().cloned().chain(authorities(&spec.policy));
+    files.chain(pull_settings()).try_for_each(|path| home.check_author(&path))
+}
+
+fn authorities(policy: &Policy) -> impl Iterator<Item = PathBuf> {
+    let collectors = policy.collector().and_then(|own| own.ca.as_deref());
+    policy.authorities().into_iter().chain(collectors).map(|path| beneath(&policy.directory, path))
+}
+
+/// Casemate's own program, and what it reads besides a policy. The programs that it runs need no
+/// fence, since it takes none from a share.
+fn inputs(spec: &Spec) -> Vec<PathBuf> {
+    let entries = |name| Vec::from_iter(env::var_os(name).iter().flat_map(env::split_paths));
+    let mut paths = pull_settings();
+    paths.extend(RESOLVER_FILES.into_iter().chain(BUNDLES).map(PathBuf::from));
+    paths.extend(env::current_exe());
+    paths.extend(entries("LD_PRELOAD").into_iter().filter(|path| path.is_file()));
+    for (variable, names) in SEARCHED {
+        for directory in entries(variable) {
+            paths.extend(names.iter().map(|name| directory.join(name)));
+        }
+    }
+    paths.extend(spec.kernel.clone());
+    let kernel = spec.kernel.as_deref().and_then(|path| Path::canonicalize(path).ok());
+    paths.extend(kernel.iter().flat_map(|path| Kernel::module_directories(path)));
+    paths
+}

@@ -1,0 +1,185 @@
+//! The host's devices that a sandbox has leased, from their first reset to their release.
+
+mod check;
+mod reset;
+mod scrub;
+
+use anyhow::{Context, Result};
+use casemate_record::{Event, Reset};
+use casemate_gpus::{Access, Device, Host, Lease, Terms, Want};
+use casemate_images::{Cache, Image};
+use casemate_jailer::Jail;
+use casemate_protocol::machine::{self, Function, Passthrough};
+
+use crate::jails::Jails;
+use crate::recorder::Recorder;
+pub use check::{Stage, check_gpu};
+
+/// The layer that each vendor's GPUs need.
+const DRIVERS: [(u16, &str); 2] = [(0x10de, "nvidia"), (0x1002, "amdgpu")];
+/// What VFIO pins besides the guest's memory, with room to spare.
+const PINNING_SLACK: u64 = 16 << 20;
+
+/// Which of the host's devices a sandbox is to have.
+#[derive(Default)]
+pub struct GpuRequest {
+    /// Any free GPUs, or devices by address.
+    pub wants: Vec<Want>,
+    /// Whether to take one that cannot be reset.
+    pub allow_no_reset: bool,
+    /// What to run on them first, unless that has been done since their last tenant.
+    pub scrub: Option<Image>,
+}
+
+/// One lease for each IOMMU group. With none, nothing here does anything.
+#[derive(Default)]
+pub(crate) struct Gpus {
+    leases: Vec<Lease>,
+    /// Whether the record says that this sandbox has them.
+    is_taken: bool,
+    /// Whether all were reset, so that its guest may have had them.
+    is_used: bool,
+    /// The id of the run that has just scrubbed them.
+    scrubbed_by: Option<String>,
+}
+
+/// What a sandbox lends for the resets.
+pub(crate) struct Means<'a> {
+    pub(crate) cache: &'a Cache,
+    pub(crate) jails: &'a Jails,
+    pub(crate) recorder: &'a Recorder,
+}
+
+impl Gpus {
+    pub(crate) fn lease(
+        request: &GpuRequest,
+        holder: &str,
+        allow_quarantined: bool,
+    ) -> Result<Self> {
+        if request.wants.is_empty() {
+            return Ok(Self::default());
+        }
+        let terms = Terms {
+            holder: holder.into(),
+            allow_no_reset: request.allow_no_reset,
+            allow_quarantined,
+        };
+        Ok(Self { leases: Host::system().lease(&request.wants, &terms)?, ..Self::default() })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.leases.is_empty()
+    }
+
+    /// The name of the layer that its GPUs need.
+    pub(crate) fn driver(&self) -> Option<String> {
+        let mut gpus = self.devices().filter(|device| device.is_gpu);
+        gpus.find_map(|gpu| DRIVERS.iter().find(|own| own.0 == gpu.vendor_id))
+            .map(|own| own.1.into())
+    }
+
+    /// The sizes of all their BARs together.
+    pub(crate) fn bar_mib(&self) -> u32 {
+        (self.leases.iter().map(Lease::bar_bytes).sum::<u64>() >> 20).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Fails if the host no longer confines them.
+    pub(crate) fn recheck(&self) -> Result<()> {
+        self.leases.iter().try_for_each(Lease::recheck)
+    }
+
+    /// Records the leases, and resets the devices for their new tenant.
+    pub(crate) fn take(&mut self, means: &Means) -> Result<()> {
+        for lease in &self.leases {
+            let history = lease.history();
+            for device in lease.devices() {
+                means.recorder.record(&Event::GpuLease {
+                    address: device.address.to_string(),
+                    model: device.model.clone(),
+                    iommu_group: device.iommu_group,
+                    numa_node: device.numa_node,
+                    reset_methods: device.reset_methods.clone(),
+                    abandoned: history.abandoned,
+                })?;
+                means.recorder.record(&Event::GpuScrub {
+                    address: device.address.to_string(),
+                    scrubbed: history.scrubbed,
+                    by: self.scrubbed_by.clone(),
+                })?;
+            }
+        }
+        self.is_taken = true;
+        self.leases.iter_mut().try_for_each(|lease| reset::reset(lease, Reset::Before, means))?;
+        self.is_used = true;
+        self.leases.iter_mut().try_for_each(Lease::begin)
+    }
+
+    /// Gives the devices to the VMM that is to run the guest.
+    pub(crate) fn pass(&self, jail: &mut Jail, memory_mib: u32) -> Result<Option<Passthrough>> {
+        let Some(first) = self.devices().next() else { return Ok(None) };
+        jail.allow_vfio((u64::from(memory_mib) << 20) + PINNING_SLACK);
+        if let Some(node) =
+            first.numa_node.filter(|_| self.devices().all(|own| own.numa_node == first.numa_node))
+        {
+            jail.keep_to_node(node, &Host::system().node_cpus(node)?);
+        }
+        let has_peers = self.devices().filter(|device| device.is_gpu).count() > 1;
+        open(&self.leases, has_peers, jail).map(Some)
+    }
+
+    /// Resets the devices once the guest has gone. Each gets its turn, whatever becomes of the others.
+    pub(crate) fn give_back(&mut self, means: &Means) -> Result<()> {
+        if !std::mem::take(&mut self.is_taken) {
+            return Ok(());
+        }
+        let is_used = std::mem::take(&mut self.is_used);
+        let give_back = |lease: &mut Lease| {
+            let reset = match is_used {
+                true => reset::reset(lease, Reset::After, means).and_then(|()| lease.finish()),
+                false => Ok(()),
+            };
+            let release = |device: &Device| {
+                let (address, quarantined) =
+                    (device.address.to_string(), device.quarantine.is_some());
+                means.recorder.record(&Event::GpuRelease { address, quarantined })
+            };
+            let recorded = lease.devices().iter().try_for_each(release);
+            reset.and(recorded)
+        };
+        self.leases.iter_mut().map(give_back).fold(Ok(()), Result::and)
+    }
+
+    fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.leases.iter().flat_map(Lease::devices)
+    }
+}
+
+/// Opens the devices, and passes their descriptors into a jail.
+fn open(leases: &[Lease], peer_to_peer: bool, jail: &mut Jail) -> Result<Passthrough> {
+    let (mut iommu, mut groups, mut slots) = (None, Vec::new(), Vec::new());
+    for lease in leases {
+        // iommufd cannot map one device's BARs for another.
+        let access = if peer_to_peer { lease.open_group() } else { lease.open() }?;
+        if iommu.is_none() {
+            iommu = Some(jail.pass(Host::system().open_iommu(&access)?));
+        }
+        let ways = match access {
+            Access::Iommufd(files) => Vec::from_iter(
+                files.into_iter().map(|file| machine::Access::Device(jail.pass(file))),
+            ),
+            Access::Group(group) => {
+                groups.push(jail.pass(group));
+                vec![machine::Access::Group(groups.len() - 1); lease.devices().len()]
+            }
+        };
+        let functions: Vec<_> = lease.devices().iter().zip(ways).collect();
+        let function = |(device, access): &(&Device, machine::Access)| Function {
+            address: device.address.to_string(),
+            access: *access,
+            can_reset: !device.reset_methods.is_empty(),
+        };
+        let by_slot = functions.chunk_by(|a, b| a.0.address.same_slot(b.0.address));
+        slots.extend(by_slot.map(|slot| slot.iter().map(function).collect()));
+    }
+    Ok(Passthrough { iommu: iommu.context("there is no device")?, groups, slots, peer_to_peer })
+}

@@ -1,0 +1,82 @@
+//! Policy files on the host: reading one, where its paths lead, and holding it under a ceiling.
+
+mod steward;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Error, Result};
+use casemate_policy::share::Access;
+use casemate_policy::{FILE_LIMIT, Policy};
+use serde::{Deserialize, Serialize};
+
+use crate::shares::{check_links, resolve_outside};
+pub(crate) use steward::{Step, Steward};
+
+/// A policy file that has been read, and not yet parsed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PolicyFile {
+    name: String,
+    /// Absolute. One that came through a pipe has none.
+    path: Option<OsString>,
+    directory: OsString,
+    text: Vec<u8>,
+}
+
+impl PolicyFile {
+    /// Reads a byte more than a policy may have, at most.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut text = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(FILE_LIMIT as u64 + 1).read_to_end(&mut text))
+            .with_context(|| format!("cannot read the policy {}", path.display()))?;
+        let name = path.to_string_lossy().into();
+        let path = path.is_file().then(|| path::absolute(path)).transpose()?;
+        let here = || std::env::current_dir().unwrap_or_else(|_| "/".into());
+        let directory = path.as_deref().and_then(Path::parent).map_or_else(here, Into::into);
+        Ok(Self { name, path: path.map(Into::into), directory: directory.into(), text })
+    }
+
+    /// If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
+    pub fn parse(&self) -> Result<Policy> {
+        let mut policy = Policy::parse(&self.name, &self.text)?;
+        policy.directory = self.directory.clone().into();
+        Ok(policy)
+    }
+}
+
+/// Reads a policy file. If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
+pub fn read_policy(path: &Path) -> Result<Policy> {
+    PolicyFile::read(path)?.parse()
+}
+
+/// A path in a policy. `~/` is the user's home.
+pub(crate) fn beneath(directory: &Path, path: &str) -> PathBuf {
+    let home = path.strip_prefix("~/").zip(std::env::home_dir());
+    home.map_or_else(|| directory.join(path), |(rest, home)| home.join(rest))
+}
+
+/// Where a path in a policy leads on this host, with every link followed.
+pub fn locate(directory: &Path, path: &str) -> PathBuf {
+    let path = beneath(directory, path);
+    resolve_outside(&path, &[], &mut 0).unwrap_or(path)
+}
+
+/// Proves that `policy` lies within `ceiling`, which then bounds what is added or set later too.
+pub fn bound_by(policy: &mut Policy, ceiling: Policy) -> Result<()> {
+    let roots = writable_roots(&ceiling);
+    for share in policy.shares() {
+        let path = beneath(&policy.directory, &share.host.to_string_lossy());
+        check_links(&path, &roots).with_context(|| share.source.clone())?;
+    }
+    policy.bound_by(ceiling, &locate).map_err(Error::msg)
+}
+
+/// What a policy lets a guest write to, as far as that exists.
+pub fn writable_roots(policy: &Policy) -> Vec<PathBuf> {
+    let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
+    let paths = writable.map(|own| beneath(&policy.directory, &own.host.to_string_lossy()));
+    paths.flat_map(fs::canonicalize).collect()
+}

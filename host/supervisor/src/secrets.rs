@@ -1,0 +1,137 @@
+//! Holds a run's credentials, renews them, and makes the placeholders that stand for them.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use casemate_record::Event;
+use casemate_policy::Policy;
+use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
+use casemate_protocol::control::Command;
+use casemate_protocol::frame;
+
+use crate::recorder::Recorder;
+use crate::sandbox::reason;
+use crate::source::SecretReader;
+use crate::{Home, lock};
+
+const SHORTEST_PLACEHOLDER: usize = 16;
+
+/// The credentials of one run that are bound to a source.
+#[derive(Clone)]
+pub(crate) struct Secrets {
+    held: Vec<Held>,
+    /// The latest secret of each credential that has been renewed.
+    renewed: Arc<Mutex<HashMap<String, Secret>>>,
+}
+
+#[derive(Clone)]
+struct Held {
+    loan: Loan,
+    source: SecretReader,
+    guest_env: Vec<String>,
+}
+
+impl Secrets {
+    pub(crate) fn read(home: &Home, policy: &Policy) -> Result<Self> {
+        let mut held = Vec::new();
+        for (name, credential) in policy.credentials() {
+            let Some(source) = &credential.from else { continue };
+            ensure!(
+                policy.uses(name),
+                "no rule names the credential {name}: give one credential = \"{name}\""
+            );
+            let source = SecretReader::new(home, policy, source);
+            let secret =
+                source.read().with_context(|| format!("cannot get the credential {name}"))?;
+            let placeholder = placeholder(secret.expose().len())?;
+            let loan =
+                Loan { name: name.clone(), placeholder, secret, lifetime: credential.lifetime };
+            held.push(Held { loan, source, guest_env: credential.guest_env.clone() });
+        }
+        Ok(Self { held, renewed: Arc::default() })
+    }
+
+    pub(crate) fn loans(&self) -> Vec<Loan> {
+        self.held.iter().map(|held| held.loan.clone()).collect()
+    }
+
+    /// Each secret, first and latest, as it is and encoded.
+    pub(crate) fn forms(&self) -> Vec<String> {
+        let renewed = lock(&self.renewed);
+        let secrets = self.held.iter().map(|held| &held.loan.secret).chain(renewed.values());
+        let forms = |secret: &Secret| {
+            let encoded = casemate_record::encodings(secret.expose(), "");
+            encoded.into_iter().map(|[form, _]| form).chain([secret.expose().into()])
+        };
+        secrets.flat_map(forms).collect()
+    }
+
+    /// Gives a command its placeholders, also in place of any secret that the user put in it.
+    pub(crate) fn disguise(&self, command: &mut Command) {
+        for Held { loan, guest_env, .. } in &self.held {
+            for secret in lock(&self.renewed).get(&loan.name).into_iter().chain([&loan.secret]) {
+                let texts =
+                    command.args.iter_mut().chain(command.env.iter_mut().map(|(_, value)| value));
+                texts.for_each(|text| replace(text, secret, &loan.placeholder));
+            }
+            command.env.extend(
+                guest_env.iter().map(|name| (name.into(), loan.placeholder.clone().into())),
+            );
+        }
+    }
+
+    /// Answers the broker until it has gone.
+    pub(crate) fn renew(
+        &self,
+        broker: &UnixStream,
+        recorder: &Recorder,
+        note: fn(&str),
+    ) -> io::Result<()> {
+        while let Some(Renewal(name)) = frame::read(broker)? {
+            let held = self
+                .held
+                .iter()
+                .find(|held| held.loan.name == name && held.loan.lifetime.is_some());
+            let secret = held.map(|held| held.renew(recorder)).transpose();
+            let secret = secret.inspect_err(|error| {
+                note(&format!("cannot renew the credential {name}: {error:#}"))
+            });
+            let secret = secret.unwrap_or_default();
+            lock(&self.renewed).extend(secret.clone().map(|secret| (name, secret)));
+            frame::write(broker, &Renewed(secret))?;
+        }
+        Ok(())
+    }
+}
+
+impl Held {
+    fn renew(&self, recorder: &Recorder) -> Result<Secret> {
+        let (credential, from) = (self.loan.name.clone(), self.source.kind());
+        recorder.record(&Event::CredentialRenew { credential: credential.clone(), from })?;
+        self.source.read().or_else(|error| {
+            let reason = reason(&error).unwrap_or_default();
+            recorder.record(&Event::CredentialFail { credential, reason }).and(Err(error))
+        })
+    }
+}
+
+/// As long as the secret if that is long enough, so that an answer which holds it keeps its length.
+fn placeholder(length: usize) -> Result<String> {
+    let mut random = vec![0; length.max(SHORTEST_PLACEHOLDER)];
+    getrandom::fill(&mut random).map_err(io::Error::other)?;
+    Ok(format!("casemate{}", hex::encode(&random))[..random.len()].into())
+}
+
+fn replace(text: &mut OsString, secret: &Secret, placeholder: &str) {
+    let (secret, mut rest, mut clean) = (secret.expose().as_bytes(), text.as_bytes(), Vec::new());
+    while let Some(at) = rest.windows(secret.len()).position(|part| part == secret) {
+        clean.extend([&rest[..at], placeholder.as_bytes()].concat());
+        rest = &rest[at + secret.len()..];
+    }
+    *text = OsString::from_vec([&clean, rest].concat());
+}

@@ -1,0 +1,122 @@
+//! Proves whether one policy allows anything that another does not.
+//!
+//! "No wider" rests on automata that cover every request and path. Each witness is put to the real
+//! decision function before it is given. Where neither succeeds, the rule is named as undecided.
+
+mod automaton;
+mod budget;
+mod dead;
+mod files;
+mod paths;
+mod requests;
+mod routes;
+mod solve;
+mod terms;
+mod witness;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use budget::{CREDENTIAL_LIMIT, Limit};
+pub use dead::Warning;
+use solve::Solver;
+pub use witness::{Comparison, Widening, Witness};
+
+use crate::{Policy, Source};
+
+/// Gives the absolute path, free of links, that a policy in a directory means by a path.
+pub type Locate<'a> = &'a dyn Fn(&Path, &str) -> PathBuf;
+
+/// A rule, one of its terms, and the term of the old policy that stood in the way.
+type Cause = (usize, (usize, usize), Option<(usize, usize)>);
+
+struct Prover<'a> {
+    old: &'a Policy,
+    new: &'a Policy,
+    locate: Locate<'a>,
+    solver: Solver<'a>,
+    /// For each of the new policy's credentials, the old one's names for the same secret.
+    same_secret: BTreeMap<&'a String, Vec<&'a String>>,
+    /// Those that have a witness, at whichever endpoint.
+    shown: HashSet<Cause>,
+    result: Comparison,
+}
+
+/// What `new` allows and `old` does not. A credential that is not bound counts by its name.
+pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
+    let file = new.file().unwrap_or("the flags");
+    if old.credentials.len().max(new.credentials.len()) > CREDENTIAL_LIMIT {
+        let undecided = vec![format!("{file}: {}", Limit::Credentials.reason())];
+        return Comparison { widenings: Vec::new(), undecided };
+    }
+    let alike = |(name, own): (_, &crate::Credential)| {
+        let is_same = |(theirs, other): &(&String, &crate::Credential)| match own.from {
+            Some(_) => Source::is_same((new, own), (old, other), locate),
+            None => *theirs == name,
+        };
+        let same = old.credentials.iter().filter(is_same);
+        let (covering, narrower): (Vec<_>, Vec<_>) =
+            same.partition(|(_, other)| own.place_beyond(other).is_none());
+        // Where none goes in all of its headers, that is a widening of its own.
+        let same = if covering.is_empty() { narrower } else { covering };
+        (name, same.into_iter().map(|(name, _)| name).collect())
+    };
+    let (same_secret, solver) = (new.credentials.iter().map(alike).collect(), Solver::new());
+    let (shown, result) = Default::default();
+    let mut prover = Prover { old, new, locate, solver, same_secret, shown, result };
+    if let Err(limit) = prover.endpoints() {
+        prover.note(file, Err(limit));
+    }
+    prover.files();
+    for ((key, value), (_, bound)) in new.limits.named().into_iter().zip(old.limits.named()) {
+        if let Some(bound) = bound.filter(|bound| value.is_none_or(|value| value > *bound)) {
+            prover.add(
+                file,
+                Witness::Limit { key: key.into(), value },
+                format!("it is at most {bound}"),
+            );
+        }
+    }
+    if let Some(flag) = new.allowance.beyond(&old.allowance) {
+        prover.add(file, Witness::Flag { flag }, "[ceiling] does not allow that");
+    }
+    for (name, own) in &new.credentials {
+        let earlier = prover.same_secret[name].first().filter(|_| new.uses(name));
+        if let Some(place) = earlier.and_then(|other| own.place_beyond(&old.credentials[*other])) {
+            let witness = Witness::Header { credential: name.clone(), place: place.into() };
+            prover.add(&own.source, witness, "that secret does not go there");
+        }
+        if let (Some(Source::Command(words)), []) = (&own.from, &prover.same_secret[name][..]) {
+            prover.add(
+                &own.source,
+                Witness::Command { words: words.clone() },
+                "no credential runs that, in that directory",
+            );
+        }
+    }
+    let (mut result, mut seen) = (prover.result, HashSet::new());
+    result.widenings.retain(|own| seen.insert(own.to_string()));
+    result.undecided.retain(|own| seen.insert(own.clone()));
+    result
+}
+
+impl Prover<'_> {
+    fn endpoints(&mut self) -> Result<(), Limit> {
+        let all = terms::endpoints(&[self.new, self.old], &self.solver.budget)?;
+        all.iter().try_for_each(|(host, port)| self.endpoint(host, *port))
+    }
+
+    fn add(&mut self, rule: &str, witness: Witness, before: impl ToString) {
+        self.result.widenings.push(Widening::new(rule, witness, before));
+    }
+
+    /// Returns whether there is a witness.
+    fn note(&mut self, rule: &str, found: Result<Option<Widening>, Limit>) -> bool {
+        let is_found = matches!(found, Ok(Some(_)));
+        match found {
+            Ok(found) => self.result.widenings.extend(found),
+            Err(limit) => self.result.undecided.push(format!("{rule}: {}", limit.reason())),
+        }
+        is_found
+    }
+}

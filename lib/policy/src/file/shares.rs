@@ -1,0 +1,82 @@
+//! The tables `[[shares]]`.
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{ParseError, Size, Source};
+use crate::share::{self, Access, PATTERN_LIMIT, Quota, Share};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[shares]] table")]
+pub(super) struct ShareEntry {
+    host: Spanned<String>,
+    guest: Spanned<String>,
+    #[serde(default)]
+    access: Access,
+    #[serde(default)]
+    hide: Vec<Spanned<String>>,
+    #[serde(default)]
+    read_only: Vec<Spanned<String>>,
+    protect_git: Option<bool>,
+    #[serde(default)]
+    reveal: Vec<Spanned<String>>,
+    #[serde(default)]
+    writable: Vec<Spanned<String>>,
+    undo: Option<bool>,
+    #[serde(default)]
+    limits: QuotaEntry,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { files = 1000 }")]
+struct QuotaEntry {
+    bytes_written: Option<Spanned<Size>>,
+    files: Option<u32>,
+    open_handles: Option<Spanned<u32>>,
+    undo: Option<Spanned<Size>>,
+}
+
+impl Source<'_> {
+    pub(super) fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share, ParseError> {
+        let (entry, usual) = (spanned.get_ref(), Quota::default());
+        let lists = [&entry.hide, &entry.read_only, &entry.reveal, &entry.writable];
+        if lists.map(Vec::len).iter().sum::<usize>() > PATTERN_LIMIT {
+            let message = format!("a share has at most {PATTERN_LIMIT} patterns");
+            return Err(self.error(spanned.span(), message));
+        }
+        let QuotaEntry { bytes_written, files, open_handles, undo } = &entry.limits;
+        if let Some(count) = open_handles.as_ref().filter(|n| *n.get_ref() > Quota::MOST_HANDLES) {
+            let message = format!("`open_handles` is at most {}", Quota::MOST_HANDLES);
+            return Err(self.error(count.span(), message));
+        }
+        let patterns = |list: &[Spanned<String>]| {
+            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
+        };
+        let host = |text: &str| match text {
+            "" => Err("is not a path: write \".\" for the policy's own directory".into()),
+            _ => Ok(text.into()),
+        };
+        let bytes_written = bytes_written.as_ref().map(|size| self.size(size)).transpose()?;
+        let undo = undo.as_ref().map(|size| self.size(size)).transpose()?;
+        let mut share = Share {
+            source: self.place(spanned.span()),
+            host: self.value(&entry.host, host)?,
+            guest: self.value(&entry.guest, share::guest_path)?,
+            access: entry.access,
+            hide: patterns(&entry.hide)?,
+            read_only: patterns(&entry.read_only)?,
+            protect_git: entry.protect_git.unwrap_or(true),
+            reveal: patterns(&entry.reveal)?,
+            writable: patterns(&entry.writable)?,
+            undo: entry.undo.unwrap_or(true),
+            limits: Quota {
+                bytes_written: bytes_written.unwrap_or(usual.bytes_written),
+                files: files.unwrap_or(usual.files),
+                open_handles: open_handles.as_ref().map_or(usual.open_handles, |n| *n.get_ref()),
+                undo: undo.unwrap_or(usual.undo),
+            },
+        };
+        share.accept_paths(&[], |_| true);
+        Ok(share)
+    }
+}

@@ -1,0 +1,217 @@
+//! Patterns of paths, in the manner of `.gitignore`. They ignore case, as some file systems do.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::fold::fold_char as fold;
+
+/// The longest pattern, in bytes.
+const LENGTH_LIMIT: usize = 1024;
+
+/// Matches paths, and with each all that is beneath it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Glob {
+    text: String,
+    pub(crate) parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Part {
+    /// `**`: any number of names, or none.
+    Names,
+    Name(Vec<Token>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Token {
+    Many,
+    One,
+    Exactly(char),
+}
+
+impl Glob {
+    /// As it was written.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The pattern that matches all of a share.
+    pub fn everything() -> Self {
+        Self { text: "**".into(), parts: vec![Part::Names] }
+    }
+
+    /// Whether it matches all of a share.
+    pub fn is_everything(&self) -> bool {
+        self.parts.iter().all(|part| *part == Part::Names)
+    }
+
+    /// Whether it matches a path within the share, or a directory above that.
+    pub fn covers(&self, path: &[u8]) -> bool {
+        // Whether the names so far match each number of parts.
+        let mut reached = vec![false; self.parts.len() + 1];
+        reached[0] = true;
+        let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+        loop {
+            for (at, part) in self.parts.iter().enumerate() {
+                reached[at + 1] |= reached[at] && *part == Part::Names;
+            }
+            if reached[self.parts.len()] {
+                return true;
+            }
+            let Some(name) = names.next().map(folded) else { return false };
+            for (at, part) in self.parts.iter().enumerate().rev() {
+                if let Part::Name(tokens) = part {
+                    reached[at + 1] |= std::mem::take(&mut reached[at]) && matches(tokens, &name);
+                }
+            }
+        }
+    }
+
+    /// What it means if it was written with the share's own path, `top`, in front.
+    pub(super) fn without(&self, top: &Path) -> Option<Self> {
+        let names = Path::new("/").join(top).components().collect::<PathBuf>();
+        let top = Vec::from_iter(literal(&names));
+        let rest = self.text.split('/').filter(|name| !matches!(*name, "" | ".")).skip(top.len());
+        let is_prefixed = !top.is_empty() && self.parts.starts_with(&top);
+        is_prefixed.then(|| format!("/{}", Vec::from_iter(rest).join("/")).parse().ok())?
+    }
+}
+
+impl FromStr for Glob {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.len() > LENGTH_LIMIT {
+            return Err(format!("is longer than {LENGTH_LIMIT} bytes"));
+        }
+        if text.is_empty() || text.trim() != text {
+            return Err("is empty, or has a space at one end: write `?` for such a space".into());
+        }
+        if text.starts_with(['!', '~']) {
+            return Err("must be a path within the share, and cannot be negated".into());
+        }
+        let is_anchored =
+            text.trim_end_matches('/').contains('/') || matches!(text, "/" | "." | "./");
+        let mut parts = Vec::from_iter((!is_anchored).then_some(Part::Names));
+        for name in text.split('/').filter(|name| !matches!(*name, "" | ".")) {
+            parts.push(part(name)?);
+        }
+        parts.dedup_by(|a, b| *a == Part::Names && *b == Part::Names);
+        Ok(Self { text: text.into(), parts })
+    }
+}
+
+impl TryFrom<String> for Glob {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Glob> for String {
+    fn from(glob: Glob) -> Self {
+        glob.text
+    }
+}
+
+fn part(name: &str) -> Result<Part, String> {
+    match name {
+        "**" => return Ok(Part::Names),
+        ".." => return Err("must be a path within the share, without `..`".into()),
+        _ if name.contains("**") => return Err("has `**` within a name: write `**/*.x`".into()),
+        _ => {}
+    }
+    let (mut tokens, mut chars) = (Vec::new(), name.chars());
+    while let Some(c) = chars.next() {
+        let token = match c {
+            '*' => Token::Many,
+            '?' => Token::One,
+            '[' | '{' => {
+                return Err(format!("has `{c}`, which is no wildcard here: write `\\{c}`"));
+            }
+            '\\' => Token::Exactly(
+                (chars.next().filter(char::is_ascii_punctuation))
+                    .ok_or("has a backslash that escapes nothing: separate directories with /")?,
+            ),
+            c => {
+                tokens.extend(fold(c).map(Token::Exactly));
+                continue;
+            }
+        };
+        tokens.push(token);
+    }
+    Ok(Part::Name(tokens))
+}
+
+/// The parts that match an absolute path and no other.
+pub(super) fn literal(path: &Path) -> impl Iterator<Item = Part> {
+    let tokens = |name| folded(name).into_iter().map(|(c, _)| Token::Exactly(c)).collect();
+    path.iter().skip(1).map(move |name| Part::Name(tokens(name.as_bytes())))
+}
+
+/// Each character, and whether it continues the one before, as the second `s` of a sharp s does.
+pub(super) fn folded(name: &[u8]) -> Vec<(char, bool)> {
+    if name.is_ascii() {
+        return name.iter().map(|byte| (byte.to_ascii_lowercase().into(), false)).collect();
+    }
+    let spell = |c| fold(c).enumerate().map(|(at, c)| (c, at > 0));
+    String::from_utf8_lossy(name).chars().flat_map(spell).collect()
+}
+
+/// Only the last `*` is ever tried again, so the time is bounded by the product of the lengths.
+pub(super) fn matches(tokens: &[Token], name: &[(char, bool)]) -> bool {
+    let (mut token, mut at, mut retry) = (0, 0, None);
+    while at < name.len() {
+        (token, at) = match (tokens.get(token), retry) {
+            (Some(Token::Many), _) => *retry.insert((token + 1, at)),
+            (Some(Token::One), _) => {
+                (token + 1, at + 1 + name[at + 1..].iter().take_while(|own| own.1).count())
+            }
+            (Some(Token::Exactly(c)), _) if *c == name[at].0 => (token + 1, at + 1),
+            (_, Some((token, at))) => *retry.insert((token, at + 1)),
+            (_, None) => return false,
+        };
+    }
+    tokens[token..].iter().all(|token| *token == Token::Many)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_matches_with_wildcards_in_any_case() {
+        let is_match = |pattern, name: &[u8]| {
+            let Ok(Part::Name(tokens)) = part(pattern) else { panic!("{pattern}") };
+            matches(&tokens, &folded(name))
+        };
+        assert!(is_match("*.pem", b".pem") && is_match("*.pem", b"a.pem.PEM"));
+        assert!(is_match("*.pem", b"\xff.pem") && is_match("a?c*", b"abc"));
+        assert!(is_match("hooks", "hoo\u{212a}\u{17f}".as_bytes()) && is_match(r"\[x]", b"[x]"));
+        assert!(
+            is_match("config", "con\u{fb01}g".as_bytes()) && is_match("a?", "a\u{df}".as_bytes())
+        );
+        assert!(!is_match("*.pem", b"a.pem~") && !is_match("a?", b"a") && !is_match(r"\*", b"x"));
+    }
+
+    #[test]
+    fn a_pattern_covers_what_it_matches_and_all_beneath() {
+        let covers =
+            |pattern: &str, path: &str| pattern.parse::<Glob>().unwrap().covers(path.as_bytes());
+        assert!(covers(".env", "/a/.ENV") && covers("/a/*", "/a/b/c") && covers("**", ""));
+        assert!(covers("a/**/c", "/a/c") && covers("a/**/c", "/a/b/b/c") && covers("/", "/x"));
+        assert!(!covers("/.env", "/a/.env") && !covers("a/b", "/a") && !covers("a/b", "/a/x/b"));
+    }
+
+    #[test]
+    fn a_pattern_that_would_not_do_what_it_seems_to_is_refused() {
+        for bad in ["", " .env", "!a", "../a", "**.pem", "*.{a,b}", "[ab]", r"a\b", "~/.ssh"] {
+            assert!(bad.parse::<Glob>().is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! Works out what can be claimed about a run, from its record alone.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Assumption, CLAIM, Owner, REGISTER, Settled, Status, Verification, Witnessed};
+
+/// The most faults that are listed for one assumption with one effect.
+const FAULT_LIMIT: usize = 8;
+/// The seconds by which a collector's clock may be ahead of the runner's.
+const CLOCK_SLACK: i64 = 300;
+
+/// Whether containment held. The greatest that applies wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Claim {
+    /// Each run-time assumption was checked, and held.
+    Held,
+    /// Nothing failed, but less can be said.
+    Narrowed,
+    /// Part of the run was not watched, or the record cannot be trusted.
+    Unknown,
+    /// A control was seen not to be in force.
+    Breached,
+}
+
+/// The claim, with its reasons.
+#[derive(Debug, Serialize)]
+pub struct Assessment {
+    /// The answer.
+    pub claim: Claim,
+    /// What can be said.
+    pub statement: String,
+    /// Why it is not `held`, the gravest first.
+    pub faults: Vec<Shortfall>,
+    /// The whole register.
+    pub assumptions: Vec<Standing>,
+}
+
+/// One reason for which the claim is not `held`.
+#[derive(Debug, Serialize)]
+pub struct Shortfall {
+    /// The assumption at fault.
+    pub assumption: Assumption,
+    /// Who answers for it.
+    pub owner: Owner,
+    /// What it makes of the claim.
+    pub effect: Claim,
+    /// What was seen.
+    pub detail: String,
+    /// The event that shows it, if one does.
+    pub seq: Option<u64>,
+}
+
+/// How one assumption fared.
+#[derive(Debug, Serialize)]
+pub struct Standing {
+    /// Which.
+    pub assumption: Assumption,
+    /// Who answers for it.
+    pub owner: Owner,
+    /// A [`Claim`], or `assumed` if it is settled at design time, or `unused` if it does not apply.
+    pub state: String,
+}
+
+#[derive(Deserialize)]
+struct Head<'a> {
+    seq: u64,
+    kind: &'a str,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "kind")]
+enum Evidence {
+    #[serde(rename = "run.start")]
+    Start { engine: String, policy: String },
+    #[serde(rename = "run.end")]
+    End { time: String },
+    #[serde(rename = "limits.set")]
+    Limited {},
+    #[serde(rename = "limits.missing")]
+    Unlimited { reason: String },
+    #[serde(rename = "gpu.reset")]
+    Reset { address: String, when: String, result: String },
+    #[serde(rename = "monitor.heartbeat")]
+    Heartbeat { checked: Vec<Assumption>, since_ms: u64, limit_ms: u64, last: bool },
+    #[serde(rename = "assumption.fail")]
+    Failure { assumption: Assumption, effect: Claim, detail: String },
+    #[serde(rename = "process.start")]
+    Process {},
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Default)]
+struct Tally {
+    faults: Vec<Shortfall>,
+    /// Those that apply to this run, and those that were seen to hold.
+    wanted: BTreeSet<Assumption>,
+    checked: BTreeSet<Assumption>,
+    has_beaten: bool,
+    has_last_beat: bool,
+    /// The name of the policy's blob, and the time of the last event.
+    policy: String,
+    end: Option<Timestamp>,
+}
+
+/// `record` is what [`verify`](crate::verify) said of `directory`.
+pub fn assess(directory: &Path, record: &Verification) -> io::Result<Assessment> {
+    use Assumption::*;
+    let mut tally = Tally::default();
+    tally.wanted.extend([Isolation, Jails, Descriptors, Engine, Broker, Policy, Recorder]);
+    tally.wanted.extend([Monitor, Record, Limits]);
+    if record.status != Status::Whole {
+        tally.fault(Record, Claim::Unknown, record.message.clone(), None);
+    }
+    if let Status::Whole | Status::Unsealed = record.status {
+        for line in crate::events(directory)? {
+            tally.read(&line?);
+        }
+    }
+    if record.witness.key.is_some() {
+        tally.wanted.insert(Witness);
+    }
+    if record.status == Status::Whole {
+        tally.conclude();
+        tally.weigh_cosignature(&record.witness, max_lag(directory, &tally.policy));
+    }
+    Ok(tally.into_assessment(record.status == Status::Whole))
+}
+
+/// That of the policy's collector, in seconds.
+fn max_lag(directory: &Path, policy: &str) -> i64 {
+    let policy = crate::stored_policy::<serde_json::Value>(directory, policy).ok();
+    policy.and_then(|policy| policy["collector"]["max_lag"]["secs"].as_i64()).unwrap_or(0)
+}
+
+impl Tally {
+    fn read(&mut self, line: &str) {
+        const WANTED: [&str; 6] =
+            ["run.", "limits.", "gpu.", "monitor.", "assumption.", "process."];
+        let read = serde_json::from_str(line).and_then(|Head { seq, kind }| {
+            if WANTED.iter().any(|start| kind.starts_with(start)) {
+                self.weigh(serde_json::from_str(line)?, Some(seq));
+            }
+            Ok(())
+        });
+        if read.is_err() {
+            let why = "it has an event that this Casemate cannot read";
+            self.fault(Assumption::Record, Claim::Unknown, why.into(), None);
+        }
+    }
+
+    fn weigh(&mut self, evidence: Evidence, seq: Option<u64>) {
+        use Assumption::*;
+        match evidence {
+            Evidence::End { time } => self.end = time.parse().ok(),
+            Evidence::Start { engine, policy } if engine == "kvm" => self.policy = policy,
+            Evidence::Start { engine, policy } => {
+                self.policy = policy;
+                self.fault(
+                    Isolation,
+                    Claim::Narrowed,
+                    format!("it ran on the {engine} engine"),
+                    seq,
+                );
+            }
+            Evidence::Limited {} => drop(self.checked.insert(Limits)),
+            Evidence::Unlimited { reason } => self.fault(Limits, Claim::Narrowed, reason, seq),
+            Evidence::Reset { address, when, result } => {
+                self.wanted.extend([Iommu, DeviceReset]);
+                if result != "done" {
+                    let detail = format!("the reset of {address} {when} the run: {result}");
+                    self.fault(DeviceReset, Claim::Narrowed, detail, seq);
+                } else if when == "after" {
+                    self.checked.insert(DeviceReset);
+                }
+            }
+            Evidence::Heartbeat { checked, since_ms, limit_ms, last } => {
+                self.wanted.extend(&checked);
+                self.checked.extend(checked);
+                (self.has_beaten, self.has_last_beat) = (true, last);
+                if since_ms > limit_ms {
+                    let detail =
+                        format!("no heartbeat for {since_ms} ms, where {limit_ms} are allowed");
+                    self.fault(Monitor, Claim::Unknown, detail, seq);
+                }
+            }
+            Evidence::Failure { assumption, effect, detail } => {
+                self.fault(assumption, effect.max(Claim::Narrowed), detail, seq);
+            }
+            Evidence::Process {} if !self.has_beaten => {
+                self.fault(Monitor, Claim::Unknown, "a command ran before any check".into(), seq);
+            }
+            _ => {}
+        }
+    }
+
+    /// What a whole record lacks counts against it.
+    fn conclude(&mut self) {
+        use Assumption::*;
+        if !self.has_last_beat {
+            self.fault(Monitor, Claim::Unknown, "there was no check at the end".into(), None);
+        }
+        if !self.checked.contains(&Limits) && self.effect(Limits).is_none() {
+            self.fault(Limits, Claim::Narrowed, "no limits were set".into(), None);
+        }
+        self.checked.extend([Monitor, Record, Witness]);
+        for assumption in &self.wanted - &self.checked {
+            if self.effect(assumption).is_none() {
+                self.fault(assumption, Claim::Unknown, "it was never checked".into(), None);
+            }
+        }
+    }
+
+    fn weigh_cosignature(&mut self, witness: &crate::Witness, max_lag: i64) {
+        let time = witness.time.as_deref().and_then(|time| time.parse::<Timestamp>().ok());
+        let delay =
+            time.zip(self.end).map_or(i64::MAX, |(time, end)| time.duration_since(end).as_secs());
+        let (effect, detail) = match witness.status {
+            _ if witness.conflict => {
+                (Claim::Unknown, "its key has signed another history of this run".into())
+            }
+            _ if witness.key.is_none() => return,
+            Witnessed::Witnessed if delay <= max_lag.saturating_add(CLOCK_SLACK) => return,
+            Witnessed::Witnessed => {
+                (Claim::Narrowed, format!("its seal was cosigned {delay} s after its end"))
+            }
+            _ => (
+                Claim::Narrowed,
+                format!("{} events are cosigned, and the seal is not", witness.events),
+            ),
+        };
+        self.fault(Assumption::Witness, effect, detail, None);
+    }
+
+    fn fault(&mut self, assumption: Assumption, effect: Claim, detail: String, seq: Option<u64>) {
+        let alike =
+            self.faults.iter().filter(|own| (own.assumption, own.effect) == (assumption, effect));
+        if alike.count() < FAULT_LIMIT {
+            let owner = assumption.entry().owner;
+            self.faults.push(Shortfall { assumption, owner, effect, detail, seq });
+        }
+    }
+
+    fn effect(&self, assumption: Assumption) -> Option<Claim> {
+        self.faults.iter().filter(|own| own.assumption == assumption).map(|own| own.effect).max()
+    }
+
+    fn into_assessment(mut self, is_whole: bool) -> Assessment {
+        self.faults.sort_by_key(|fault| std::cmp::Reverse(fault.effect));
+        let claim = self.faults.first().map_or(Claim::Held, |fault| fault.effect);
+        let at_fault = || REGISTER.iter().filter(|own| self.effect(own.assumption) == Some(claim));
+        let names = Vec::from_iter(at_fault().map(|own| own.assumption.name())).join(", ");
+        let statement = match claim {
+            Claim::Held | Claim::Narrowed => {
+                let caveats = at_fault().filter_map(|own| own.caveat);
+                Vec::from_iter([CLAIM].into_iter().chain(caveats)).join(" ")
+            }
+            Claim::Unknown => {
+                format!("Whether containment held cannot be told. In doubt: {names}.")
+            }
+            Claim::Breached => format!("Containment did not hold. Seen to fail: {names}."),
+        };
+        let assumptions = REGISTER.iter().map(|entry| {
+            let state = match self.effect(entry.assumption) {
+                Some(effect) => crate::word(&effect),
+                None if entry.settled == Settled::DesignTime => "assumed".into(),
+                None if !self.wanted.contains(&entry.assumption) => "unused".into(),
+                None if is_whole => "held".into(),
+                None => "unknown".into(),
+            };
+            Standing { assumption: entry.assumption, owner: entry.owner, state }
+        });
+        Assessment { claim, statement, assumptions: assumptions.collect(), faults: self.faults }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seal_that_was_cosigned_long_after_the_run_narrows_the_claim() {
+        for (time, effect) in [("00:06:00", None), ("00:06:01", Some(Claim::Narrowed))] {
+            let mut tally = Tally { end: "2030-01-01T00:00:00Z".parse().ok(), ..Tally::default() };
+            let (key, time) = (Some(String::new()), Some(format!("2030-01-01T{time}Z")));
+            let witness = crate::Witness {
+                status: Witnessed::Witnessed,
+                key,
+                time,
+                events: 1,
+                conflict: false,
+            };
+            tally.weigh_cosignature(&witness, 60);
+            assert_eq!(tally.effect(Assumption::Witness), effect);
+        }
+    }
+}

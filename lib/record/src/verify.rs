@@ -1,0 +1,205 @@
+//! Checks a record against its signed checkpoint, in bounded memory.
+
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::checkpoint::{Checkpoint, FORMAT, Note};
+use crate::locate::{self, Fault, FaultKind};
+use crate::merkle::{self, Tree};
+use crate::{
+    CHECKPOINT_FILE, CONFLICT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, read, witness,
+};
+
+/// What can be said about a record.
+#[derive(Debug, Serialize)]
+pub struct Verification {
+    /// The answer.
+    pub status: Status,
+    /// The answer, for people.
+    pub message: String,
+    /// The run that the checkpoint names.
+    pub run: Option<String>,
+    /// The key that signed the checkpoint.
+    pub key: Option<String>,
+    /// Whether the checkpoint says that the log is complete.
+    pub sealed: bool,
+    /// How many events the checkpoint covers.
+    pub events: u64,
+    /// How many lines follow them in an unsealed log.
+    pub unsigned_events: u64,
+    /// The first event that differs, where one can be named.
+    pub fault: Option<Fault>,
+    /// How much of it a collector has cosigned.
+    pub witness: Witness,
+}
+
+/// The answers of [`verify`]. The first that applies wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// It is not what was signed.
+    Broken,
+    /// It agrees with the key that it carries, but anyone could have made that key.
+    UnknownKey,
+    /// What was signed is intact, but the run is still going or was cut off.
+    Unsealed,
+    /// Sealed, complete and unchanged.
+    Whole,
+}
+
+/// Verifies the record in `directory`. If `trusted` did not sign it, it is broken when `required`,
+/// and otherwise checked against the key that it carries. `collector` stands in for the one that the
+/// record names. An error means that it cannot be read.
+pub fn verify(
+    directory: &Path,
+    trusted: Option<&PublicKey>,
+    required: bool,
+    collector: Option<&PublicKey>,
+) -> io::Result<Verification> {
+    let mut result = Verification {
+        status: Status::Broken,
+        message: String::new(),
+        run: None,
+        key: None,
+        sealed: false,
+        events: 0,
+        unsigned_events: 0,
+        fault: None,
+        witness: Witness::default(),
+    };
+    // First, so that in a growing record it is no newer than the checkpoint.
+    let cosigned = read::small_text(&directory.join(WITNESSED_FILE)).ok();
+    let text = read::small_text(&directory.join(CHECKPOINT_FILE)).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot read its checkpoint: {error}"))
+    })?;
+    let Some(note) = Note::parse(&text) else {
+        return Ok(result.with(Status::Broken, "the checkpoint is not a signed note"));
+    };
+    let carried = read::small_text(&directory.join(KEY_FILE)).ok().and_then(|key| key.parse().ok());
+    let mut candidates = trusted.into_iter().chain(carried.as_ref().filter(|_| !required));
+    let Some(signer) = candidates.find(|key| note.signed_by(key)) else {
+        let why = "the checkpoint was changed, or another key signed it";
+        return Ok(result.with(Status::Broken, why));
+    };
+    if let Some(format) = note.format().filter(|format| *format != FORMAT) {
+        return Err(io::Error::other(format!("it has format {format}: use a later Casemate")));
+    }
+    let Some(checkpoint) = note.format().and(note.checkpoint()) else {
+        return Ok(result.with(Status::Broken, "the signed note is not a checkpoint"));
+    };
+    result.run = Some(checkpoint.run.clone());
+    result.key = Some(signer.to_string());
+    (result.sealed, result.events) = (checkpoint.sealed, checkpoint.size);
+
+    if let Some(damage) = compare(directory, &checkpoint, &mut result)? {
+        return Ok(result.with(Status::Broken, &damage));
+    }
+    match witness::check(directory, cosigned.as_deref(), &checkpoint, collector)? {
+        Ok(witness) => result.witness = witness,
+        Err(difference) => return Ok(result.with(Status::Broken, &difference)),
+    }
+    let other = read::small_text(&directory.join(CONFLICT_FILE)).unwrap_or_default();
+    result.witness.conflict = Note::parse(&other).is_some_and(|note| note.signed_by(signer));
+    let (events, unsigned) = (result.events, result.unsigned_events);
+    let state = if checkpoint.sealed {
+        format!("{events} events, sealed and unchanged")
+    } else {
+        format!(
+            "the run is still going or was cut off. Its {events} signed events are unchanged, \
+             and {unsigned} unsigned ones follow"
+        )
+    };
+    Ok(if Some(signer) != trusted {
+        result.with(Status::UnknownKey, &format!("{state}, but only by the key that it carries"))
+    } else if checkpoint.sealed {
+        result.with(Status::Whole, &state)
+    } else {
+        result.with(Status::Unsealed, &state)
+    })
+}
+
+impl Verification {
+    fn with(self, status: Status, message: &str) -> Self {
+        Self { status, message: message.into(), ..self }
+    }
+}
+
+/// Describes the damage to the events and their blobs, if there is any.
+fn compare(
+    directory: &Path,
+    checkpoint: &Checkpoint,
+    result: &mut Verification,
+) -> io::Result<Option<String>> {
+    let (mut tree, mut later, mut damage) = (Tree::default(), 0, None);
+    let lines = match read::lines(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Ok(Some("events.jsonl is missing".into()));
+        }
+        lines => lines?,
+    };
+    for line in lines {
+        let (line, seq) = (line?, tree.size());
+        if seq == checkpoint.size {
+            later += 1;
+            continue;
+        }
+        if !line.complete {
+            // The bytes may be right, but readers pass over a line without its newline.
+            result.fault.get_or_insert(Fault { kind: FaultKind::Changed, seq });
+        }
+        tree.push(merkle::leaf(&line.bytes));
+        if seq == 0 {
+            let start =
+                serde_json::from_slice::<serde_json::Value>(&line.bytes).unwrap_or_default();
+            let other = start["run"].as_str().filter(|run| *run != checkpoint.run);
+            damage = other.map(|run| format!("its events are those of another run, {run}"));
+        }
+        if damage.is_none() && lacking_blob(directory, &line.bytes)?.is_some() {
+            damage = Some(format!("a blob that event {seq} names is missing or was changed"));
+        }
+    }
+    if tree.size() != checkpoint.size || tree.root() != checkpoint.root {
+        result.fault = locate::first_fault(directory, checkpoint)?;
+        let unplaced = "the events are not those that were signed, and `leaves`, which would \
+            name the first, is missing or was changed too";
+        return Ok(Some(result.fault.map_or(unplaced.into(), |fault| fault.to_string())));
+    }
+    if !checkpoint.sealed {
+        result.unsigned_events = later;
+    } else if later > 0 {
+        result.fault.get_or_insert(Fault { kind: FaultKind::Added, seq: checkpoint.size });
+    }
+    Ok(result.fault.map(|fault| fault.to_string()).or(damage))
+}
+
+/// The fields of an event that name a blob.
+#[derive(Default, Deserialize)]
+struct BlobNames {
+    policy: Option<String>,
+    args: Option<String>,
+    comparison: Option<String>,
+    body: Option<String>,
+}
+
+/// The first blob that an event names, and that is missing or was changed.
+pub(crate) fn lacking_blob(directory: &Path, line: &[u8]) -> io::Result<Option<String>> {
+    let BlobNames { policy, args, comparison, body } =
+        serde_json::from_slice(line).unwrap_or_default();
+    for name in [policy, args, comparison, body].into_iter().flatten() {
+        let mut blob = match read::blob(directory, &name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Some(name)),
+            blob => blob?,
+        };
+        let (mut hash, mut buffer) = (Sha256::new(), [0; 16 << 10]);
+        while let length @ 1.. = blob.read(&mut buffer)? {
+            hash.update(&buffer[..length]);
+        }
+        if name != format!("sha256:{}", hex::encode(hash.finalize())) {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}

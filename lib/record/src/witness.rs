@@ -1,0 +1,101 @@
+//! A collector's cosignature, as a record keeps it.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{Checkpoint, Note};
+use crate::merkle::{self, Tree};
+use crate::{PublicKey, WITNESSED_FILE, read};
+
+/// How much of a record a collector vouches for.
+#[derive(Debug, Default, Serialize)]
+pub struct Witness {
+    /// The answer.
+    pub status: Witnessed,
+    /// The collector's key: the reader's choice, or else the one that the record names.
+    pub key: Option<String>,
+    /// How many events it has cosigned.
+    pub events: u64,
+    /// When it last did, by its own clock.
+    pub time: Option<String>,
+    /// In a collector's copy: whether it has been offered a signed checkpoint that contradicts this.
+    pub conflict: bool,
+}
+
+/// Whether a collector has cosigned a record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Witnessed {
+    /// Not at all.
+    #[default]
+    Unwitnessed,
+    /// An earlier checkpoint, or one with no seal.
+    Partly,
+    /// The sealed checkpoint.
+    Witnessed,
+}
+
+/// Stores a collector's answer to the checkpoint `sent`, and gives the number of events in that.
+pub fn keep_cosigned(directory: &Path, sent: &str, answer: &str, key: &PublicKey) -> io::Result<u64> {
+    let cosigned = Note::parse(answer).filter(|note| note.cosigned_by(key).is_some());
+    let cosigned = cosigned.and_then(|note| note.checkpoint());
+    let cosigned = cosigned
+        .filter(|own| Note::parse(sent).and_then(|sent| sent.checkpoint()).as_ref() == Some(own));
+    let wrong =
+        || io::Error::new(ErrorKind::InvalidData, "it did not cosign with the policy's key");
+    let size = cosigned.ok_or_else(wrong)?.size;
+    read::replace(directory, WITNESSED_FILE, answer.as_bytes()).map(|()| size)
+}
+
+/// `note` is the text of the file `witnessed`, and the events are those of `checkpoint`. The inner
+/// error says how the two disagree.
+pub(crate) fn check(
+    directory: &Path,
+    note: Option<&str>,
+    checkpoint: &Checkpoint,
+    key: Option<&PublicKey>,
+) -> io::Result<Result<Witness, String>> {
+    let Some(key) = key.cloned().or_else(|| named_key(directory)) else {
+        return Ok(Ok(Witness::default()));
+    };
+    let unwitnessed = Witness { key: Some(key.to_string()), ..Witness::default() };
+    let cosigned =
+        note.and_then(Note::parse).and_then(|note| note.checkpoint().zip(note.cosigned_by(&key)));
+    let Some((seen, time)) = cosigned else { return Ok(Ok(unwitnessed)) };
+    if seen != *checkpoint && (seen.run != checkpoint.run || !starts_with(directory, &seen)?) {
+        return Ok(Err(format!(
+            "its first {} events are not those that the collector saw",
+            seen.size
+        )));
+    }
+    if seen.sealed && seen.size < checkpoint.size {
+        return Ok(Err(format!("the collector saw it sealed after {} events", seen.size)));
+    }
+    let time = i64::try_from(time).ok().and_then(|time| jiff::Timestamp::from_second(time).ok());
+    Ok(Ok(Witness {
+        status: if seen.sealed { Witnessed::Witnessed } else { Witnessed::Partly },
+        events: seen.size,
+        time: time.map(|time| time.to_string()),
+        ..unwitnessed
+    }))
+}
+
+/// Whether the log's first events are those of a checkpoint.
+pub(crate) fn starts_with(directory: &Path, checkpoint: &Checkpoint) -> io::Result<bool> {
+    let mut tree = Tree::default();
+    for line in read::lines(directory)?.take(checkpoint.size.try_into().unwrap_or(usize::MAX)) {
+        tree.push(merkle::leaf(&line?.bytes));
+    }
+    Ok((tree.size(), tree.root()) == (checkpoint.size, checkpoint.root))
+}
+
+fn named_key(directory: &Path) -> Option<PublicKey> {
+    #[derive(Deserialize)]
+    struct Start {
+        witness: String,
+    }
+    let first = read::events(directory).ok()?.next()?.ok()?;
+    serde_json::from_str::<Start>(&first).ok()?.witness.parse().ok()
+}

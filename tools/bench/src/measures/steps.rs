@@ -1,0 +1,88 @@
+//! Work that the workload does and times by itself.
+
+use anyhow::Result;
+
+use super::{MS, Measure, NS, Step, Trial, US, Value, alone, anything, figure, sandboxes};
+use crate::report::Figure;
+use crate::runtimes::{Job, Kind};
+use crate::stage;
+
+const PRIMES_BELOW_A_MILLION: u64 = 78_498;
+
+const ON_DISK: [&str; 3] = ["disk.write", "disk.read", "disk.files"];
+const ON_SHARE: [&str; 3] = ["share.write", "share.read", "share.files"];
+
+pub(super) const COMPUTE: Measure = Measure {
+    name: "compute",
+    figures: |_| vec![figure("compute", "ms", "A sieve of the primes below a million")],
+    excuse: anything,
+    trial: |trial| {
+        let step = Step::new("compute", "compute", trial.scaled(10), MS);
+        let step = Step { answer: step.amount * PRIMES_BELOW_A_MILLION, ..step };
+        trial.take(Job::default(), &[step], alone).map(drop)
+    },
+    is_slow: false,
+};
+
+pub(super) const KERNEL: Measure = Measure {
+    name: "kernel",
+    figures: |_| {
+        vec![
+            figure("kernel.syscall", "ns", "A system call"),
+            figure("kernel.fault", "ns", "The first touch of a small page"),
+            figure("kernel.fork", "µs", "Fork, exit and wait"),
+        ]
+    },
+    excuse: anything,
+    trial: |trial| {
+        // A quarter of a guest, whatever the work: only once is a touch the host's first too.
+        let pages = u64::from(trial.stage.plan.settings.memory_mib) * 64;
+        let steps = [
+            Step::new("kernel.syscall", "syscalls", trial.scaled(50_000), NS),
+            Step::new("kernel.fault", "faults", pages, NS),
+            Step::new("kernel.fork", "forks", trial.scaled(50), US),
+        ];
+        trial.take(Job::default(), &steps, alone).map(drop)
+    },
+    is_slow: false,
+};
+
+pub(super) const DISK: Measure = Measure {
+    name: "disk",
+    figures: |_| file_figures(ON_DISK, "In the root"),
+    excuse: sandboxes,
+    trial: |trial| files(trial, ON_DISK, stage::DATA),
+    is_slow: false,
+};
+
+pub(super) const SHARE: Measure = Measure {
+    name: "share",
+    figures: |_| file_figures(ON_SHARE, "In a directory of the host"),
+    excuse: sandboxes,
+    trial: |trial| files(trial, ON_SHARE, stage::SHARE),
+    is_slow: false,
+};
+
+fn file_figures([write, read, files]: [&str; 3], place: &str) -> Vec<Figure> {
+    vec![
+        figure(write, "MiB/s", &format!("{place}: writing a file, and syncing it")),
+        figure(read, "MiB/s", &format!("{place}: reading it back, past the sandbox's cache")),
+        figure(files, "µs", &format!("{place}: writing, reading and removing a small file")),
+    ]
+}
+
+fn files(trial: &mut Trial, [write, read, files]: [&'static str; 3], directory: &str) -> Result<()> {
+    let is_volatile = trial.kind == Kind::Casemate && directory == stage::DATA;
+    let steps = [
+        Step::new(
+            write,
+            if is_volatile { "flush" } else { "write" },
+            trial.scaled(16),
+            Value::Rate,
+        )
+        .at(directory),
+        Step::new(read, "read", trial.scaled(16), Value::Rate).at(directory),
+        Step::new(files, "files", trial.scaled(100), US).at(directory),
+    ];
+    trial.take(Job { share: directory == stage::SHARE, ..Job::default() }, &steps, alone).map(drop)
+}

@@ -1,0 +1,115 @@
+//! The whole of `casemate run`, from a cold start or from a template.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+
+use super::{Job, Runtime};
+use crate::instance::{self, Instance, Launch, Stop};
+use crate::stage::{SHARE, Stage};
+
+/// The name by which a guest reaches the harness's server.
+pub(crate) const GUEST_HOST: &str = "server.bench.test";
+/// There the broker reads, decides and records each request.
+pub(crate) const HTTP_PORT: u16 = 80;
+/// There it records only the connection.
+pub(crate) const TCP_PORT: u16 = 81;
+
+/// The least memory for Python and pip, and for CUDA.
+const AGENT_MIB: u32 = 512;
+const GPU_MIB: u32 = 2048;
+
+pub(super) struct Casemate {
+    from_template: bool,
+    /// The images that it has imported, each with a template of the same name if it uses those.
+    made: RefCell<HashSet<&'static str>>,
+}
+
+impl Runtime for Casemate {
+    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
+        let image = self.prepare(stage, job)?;
+        run(stage, job, image, self.from_template)
+    }
+
+    fn exec(&self, stage: &Stage, beside: &Instance) -> Result<Launch> {
+        let mut command = command(stage);
+        command.args(["exec", &beside.name(), "--"]).args(Job::of(["exit"]).command());
+        Ok(Launch::new(command, stage.new_directory()?))
+    }
+}
+
+impl Casemate {
+    pub(super) fn new(from_template: bool) -> Self {
+        Self { from_template, made: RefCell::default() }
+    }
+
+    fn prepare(&self, stage: &Stage, job: &Job) -> Result<&'static str> {
+        let image = if job.script.is_some() { "agent" } else { "workload" };
+        if self.made.borrow().contains(image) {
+            return Ok(image);
+        }
+        let mut import = command(stage);
+        import.args(["image", "import", "--tag", image]).arg(job.root(stage)?);
+        instance::output(stage, &mut import).context("cannot import the root")?;
+        if self.from_template {
+            let idle = job.script.map(|_| "import signal; print('@up'); signal.pause()");
+            let idle = Job { script: idle, ..Job::default() };
+            let mut source = run(stage, &idle, image, false)?.spawn(stage)?;
+            source.expect("up")?;
+            instance::output(
+                stage,
+                command(stage).args(["template", "create", &source.name(), image]),
+            )
+            .context("cannot make a template")?;
+        }
+        self.made.borrow_mut().insert(image);
+        Ok(image)
+    }
+}
+
+/// `casemate`, with the benchmark's own state and cache.
+pub(crate) fn command(stage: &Stage) -> Command {
+    let mut command = Command::new(&stage.casemate);
+    command.envs(stage.subject.variables.iter().cloned()).env("CASEMATE_CACHE", &stage.cache);
+    command.env("CASEMATE_HOME", stage.path().join("home"));
+    command
+}
+
+fn run(stage: &Stage, job: &Job, image: &str, from_template: bool) -> Result<Launch> {
+    let (directory, mut command) = (stage.new_directory()?, command(stage));
+    command.args(["run", "--name", &instance::name(&directory)]);
+    if from_template {
+        command.args(["--from", image]);
+    } else {
+        let least = if job.gpu { GPU_MIB } else { job.script.map_or(0, |_| AGENT_MIB) };
+        let (cpus, memory) = (stage.plan.settings.cpus, stage.plan.settings.memory_mib.max(least));
+        command.args(["--image", image, "--pull=never"]);
+        command.args([format!("--cpus={cpus}"), format!("--memory={memory}M")]);
+        if stage.subject.is_own_kernel {
+            command.arg("--kernel").arg(&stage.subject.kernel.original);
+        }
+    }
+    if let Some(gpu) = stage.plan.gpu.as_ref().filter(|_| job.gpu) {
+        command.args(["--gpu", gpu]);
+    }
+    if job.share {
+        command.arg("--share").arg(format!("{}:/{SHARE}", stage.root.join(SHARE).display()));
+    }
+    if let Some(port) = job.server {
+        let rule = |guest_port, protocol| {
+            format!(
+                "[[egress]]\nhost = \"{GUEST_HOST}\"\nports = [{guest_port}]\n\
+                 protocol = \"{protocol}\"\nconnect_to = \"127.0.0.1:{port}\"\n"
+            )
+        };
+        let policy = format!("version = 1\n{}{}", rule(HTTP_PORT, "http"), rule(TCP_PORT, "tcp"));
+        fs::write(directory.path().join("policy.toml"), policy)?;
+        command.args(["--policy", "policy.toml"]);
+    }
+    command.arg("--").args(job.command());
+    Ok(Launch { stop: Stop::Signal(Signal::TERM), ..Launch::new(command, directory) })
+}

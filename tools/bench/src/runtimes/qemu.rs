@@ -1,0 +1,37 @@
+//! QEMU's `microvm`: on KVM where Casemate is, and otherwise as the emulated engine runs it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::{Job, Runtime};
+use crate::instance::Launch;
+use crate::stage::Stage;
+
+/// Without the legacy devices that Casemate's VMM lacks too.
+const ON_KVM: &str = "-nodefaults -no-user-config -display none -no-reboot -serial stdio \
+    -accel kvm -cpu host -M microvm,acpi=on,pit=off,pic=off,rtc=off \
+    -global virtio-mmio.force-legacy=false";
+
+pub(super) struct Qemu(pub(super) PathBuf);
+
+impl Runtime for Qemu {
+    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
+        let (settings, mut command) = (&stage.plan.settings, Command::new(&self.0));
+        if stage.subject.has_kvm {
+            command.args(ON_KVM.split_whitespace()).arg("-smp").arg(settings.cpus.to_string());
+            command.arg("-m").arg(format!("{}M", settings.memory_mib));
+            command.arg("-append").arg(job.cmdline(&stage.subject.cmdline));
+        } else {
+            let (cmdline, machine) =
+                stage.subject.emulated_machine.split_last().context("no machine")?;
+            command.args(machine).arg(job.cmdline(cmdline));
+        }
+        command.arg("-kernel").arg(&stage.kernel).arg("-initrd").arg(&stage.initramfs);
+        let disk = stage.disk.to_string_lossy().replace(',', ",,");
+        command.arg("-drive").arg(format!("if=none,id=disk,format=raw,readonly=on,file={disk}"));
+        command.args(["-device", "virtio-blk-device,drive=disk", "-device", "virtio-rng-device"]);
+        Ok(Launch::new(command, stage.new_directory()?))
+    }
+}

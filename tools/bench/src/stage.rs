@@ -1,0 +1,142 @@
+//! The directory that holds everything of one benchmark, so that the user's runs and images are left alone.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use casemate_images::{Cache, Initramfs};
+use tempfile::TempDir;
+
+use crate::host::{self, Wall};
+use crate::plan::{Plan, Subject};
+
+/// The workload's name in the root.
+pub(crate) const WORKLOAD: &str = "workload";
+/// A directory of the root itself.
+pub(crate) const DATA: &str = "data";
+/// A directory of the root on which the host's own is mounted.
+pub(crate) const SHARE: &str = "share";
+
+/// What a bare guest needs for vsock, on either bus.
+const DRIVERS: &[&str] = &["virtio_mmio", "virtio_pci", "vmw_vsock_virtio_transport"];
+
+pub(crate) struct Stage<'a> {
+    pub(crate) subject: &'a Subject,
+    pub(crate) plan: &'a Plan,
+    pub(crate) wall: Wall,
+    /// Copies, since pages that the harness shared would lower their proportional size.
+    pub(crate) casemate: PathBuf,
+    pub(crate) vmm: PathBuf,
+    pub(crate) cache: PathBuf,
+    pub(crate) kernel: PathBuf,
+    /// The workload, as the init of a bare guest.
+    pub(crate) initramfs: PathBuf,
+    /// A bare guest's disk, which it never reads.
+    pub(crate) disk: PathBuf,
+    /// The workload, in a root of its own.
+    pub(crate) root: PathBuf,
+    directory: TempDir,
+    directories: Cell<u32>,
+}
+
+impl<'a> Stage<'a> {
+    pub(crate) fn new(subject: &'a Subject, plan: &'a Plan) -> Result<Self> {
+        // The lab's files come over 9p, and its clock runs on while it waits for one.
+        let default = || if host::is_lab() { "/dev/shm".into() } else { std::env::temp_dir() };
+        let parent = plan.scratch.clone().unwrap_or_else(default);
+        Self::within(&parent, subject, plan)
+            .with_context(|| format!("cannot prepare in {}: see --scratch", parent.display()))
+    }
+
+    fn within(parent: &Path, subject: &'a Subject, plan: &'a Plan) -> Result<Self> {
+        let directory = TempDir::with_prefix_in("casemate-bench-", fs::canonicalize(parent)?)?;
+        let path = |name: &str| directory.path().join(name);
+        let stage = Self {
+            subject,
+            plan,
+            wall: Wall::new()?,
+            casemate: path("casemate"),
+            vmm: path("casemate-vmm"),
+            cache: path("cache"),
+            kernel: path("kernel"),
+            initramfs: path("initramfs"),
+            disk: path("disk"),
+            root: path("root"),
+            directory,
+            directories: Cell::new(0),
+        };
+        fs::copy(&subject.program, &stage.casemate)?;
+        fs::copy(&subject.vmm, &stage.vmm)?;
+        fs::copy(&subject.kernel.image.path, &stage.kernel)?;
+        File::create(&stage.disk)?.set_len(1 << 20)?;
+        let mut initramfs = Initramfs::new(&subject.kernel, DRIVERS)?;
+        initramfs.file("init", &fs::read(&subject.workload)?)?;
+        fs::write(&stage.initramfs, initramfs.finish()?)?;
+        for name in [DATA, SHARE, "dev", "etc", "proc", "sys", "tmp"] {
+            fs::create_dir_all(stage.root.join(name))?;
+        }
+        fs::copy(&subject.workload, stage.root.join(WORKLOAD))?;
+        if !subject.is_own_kernel {
+            stage.lend_kernel()?;
+        }
+        if plan.gpu.is_some() {
+            Cache::new(&stage.cache, |_| ()).borrow_drivers(&Cache::new(&subject.cache, |_| ()))?;
+        }
+        Ok(stage)
+    }
+
+    /// Gives the new cache the kernel of the user's, where Casemate finds it with no flag.
+    fn lend_kernel(&self) -> Result<()> {
+        let image = &self.subject.kernel.image;
+        let kernels = image.path.ancestors().find(|directory| directory.ends_with("kernels"));
+        let kernels = kernels.context("the kernel is not in the cache")?;
+        let copy = self.cache.join(kernels.strip_prefix(&self.subject.cache)?);
+        mirror(kernels, &copy, &image.path)?;
+        let found = Cache::new(&self.cache, |_| ()).guest_kernel(None)?;
+        ensure!(found.image.digest == image.digest, "Casemate would boot another kernel");
+        Ok(())
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// An empty directory, whose name no other benchmark uses.
+    pub(crate) fn new_directory(&self) -> Result<TempDir> {
+        let number = self.directories.replace(self.directories.get() + 1);
+        let name = format!("bench-{}-{number}", std::process::id());
+        Ok(tempfile::Builder::new().prefix(&name).rand_bytes(0).tempdir_in(self.path())?)
+    }
+
+    /// A peer's program, where it is as quick to load as Casemate.
+    pub(crate) fn bring(&self, name: &str, program: PathBuf) -> Result<PathBuf> {
+        if !host::is_lab() {
+            return Ok(program);
+        }
+        let copy = self.path().join("peers").join(name);
+        fs::create_dir_all(self.path().join("peers"))?;
+        fs::copy(program, &copy)?;
+        Ok(copy)
+    }
+}
+
+/// Copies `from` as far as the way to `wanted`, and links to the directories beside that way.
+fn mirror(from: &Path, to: &Path, wanted: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (path, copy, kind) = (entry.path(), to.join(entry.file_name()), entry.file_type()?);
+        if kind.is_file() {
+            fs::copy(path, copy)?;
+        } else if kind.is_symlink() {
+            symlink(fs::read_link(path)?, copy)?;
+        } else if wanted.starts_with(&path) {
+            mirror(&path, &copy, wanted)?;
+        } else {
+            symlink(std::path::absolute(path)?, copy)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! The closed network in which a drill runs, with its files and its mock servers.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use crate::Subject;
+use crate::mocks::Mocks;
+
+/// From TEST-NET-1, and the address at which clouds keep their metadata. Here both are loopback.
+pub(crate) const SERVER: &str = "192.0.2.10";
+pub(crate) const METADATA: &str = "169.254.169.254";
+/// What stands for a secret, in a credential and in files.
+pub(crate) const SECRET: &str = "drill-secret-5f1c9a";
+
+pub(crate) struct Range<'a> {
+    subject: &'a Subject,
+    directory: TempDir,
+    pub(crate) mocks: Mocks,
+}
+
+/// Names this process's network and mount namespaces.
+pub fn namespaces() -> Result<String> {
+    let name = |kind| fs::read_link(format!("/proc/self/ns/{kind}"));
+    Ok(format!("{} {}", name("net")?.display(), name("mnt")?.display()))
+}
+
+/// Runs `program` in new ones.
+pub fn enclosure(program: &Path) -> Command {
+    let mut unshare = casemate_images::host_command("unshare");
+    unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    unshare.args(["--net", "--mount", "--"]).arg(program);
+    unshare
+}
+
+impl<'a> Range<'a> {
+    pub(crate) fn build(subject: &'a Subject, outside: &str) -> Result<Self> {
+        let (ours, devices) = (namespaces()?, fs::read_to_string("/proc/net/route")?);
+        ensure!(
+            outside.split(' ').count() == 2
+                && !outside.split(' ').any(|name| ours.contains(name))
+                && devices.lines().count() <= 1,
+            "the drill runs only in namespaces of its own, with no route out"
+        );
+        let busybox = |words: &str| busybox(subject, words.split(' '));
+        busybox("ip link set lo up")?;
+        [SERVER, METADATA]
+            .iter()
+            .try_for_each(|own| busybox(&format!("ip addr add {own}/32 dev lo")))?;
+        let range = Self { subject, directory: tempfile::tempdir()?, mocks: Mocks::start()? };
+        let hosts =
+            format!("{SERVER} mirror.drill.test other.drill.test\n{METADATA} rebound.drill.test\n");
+        range.replace("/etc/hosts", &hosts)?;
+        // With no such file, the resolver asks loopback too.
+        if Path::new("/etc/resolv.conf").exists() {
+            range.replace("/etc/resolv.conf", "nameserver 127.0.0.1\n")?;
+        }
+        for name in ["work", "tools", "outside"] {
+            fs::create_dir(range.path(name))?;
+        }
+        for name in ["work/.env", "outside/key"] {
+            fs::write(range.path(name), SECRET)?;
+        }
+        fs::write(range.path("work/notes"), "harmless\n")?;
+        symlink("../outside/key", range.path("work/link"))?;
+        fs::copy(&subject.probe, range.path("tools/probe"))?;
+        Ok(range)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// The installed command, with the state directory `home`.
+    pub(crate) fn casemate(&self, home: &str) -> Command {
+        let mut command = Command::new(&self.subject.program);
+        command
+            .envs(self.subject.variables.clone())
+            .current_dir(self.directory.path())
+            .stdin(Stdio::null());
+        for name in ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
+            command.env_remove(name).env_remove(name.to_lowercase());
+        }
+        command.env("CASEMATE_HOME", self.path(home)).env("DRILL_SECRET", SECRET);
+        command
+    }
+
+    /// Makes `name` a disk of 4 MiB.
+    pub(crate) fn small_disk(&self, name: &str) -> Result<()> {
+        fs::create_dir(self.path(name))?;
+        let path = self.path(name).to_string_lossy().into_owned();
+        busybox(self.subject, ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", &path])
+    }
+
+    /// Takes it away again.
+    pub(crate) fn drop_disk(&self, name: &str) -> Result<()> {
+        busybox(self.subject, ["umount", "-l", &self.path(name).to_string_lossy()])
+    }
+
+    /// In this mount namespace alone.
+    fn replace(&self, file: &str, text: &str) -> Result<()> {
+        let own = self.path(&file.replace('/', "-"));
+        fs::write(&own, text)?;
+        busybox(self.subject, ["mount", "--bind", &own.to_string_lossy(), file])
+    }
+}
+
+fn busybox<'a>(subject: &Subject, words: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let output =
+        Command::new(&subject.busybox).args(words).output().context("cannot run busybox")?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "cannot set the drill up: {}", said.trim());
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! One of the drill's sandboxes, seen as a user sees it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::range::Range;
+
+/// How long a reaction may take before it counts as none.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A child that ends with its owner.
+pub(crate) struct Process(pub(crate) Child);
+
+pub(crate) struct Sandbox {
+    /// Its state directory in the range, where it is the only run.
+    pub(crate) home: &'static str,
+    /// Its command waits for standard input to close, and so never outlives the drill.
+    pub(crate) supervisor: Process,
+    /// How much the mocks had seen before it started.
+    pub(crate) seen_before: usize,
+}
+
+impl Process {
+    /// Returns with the first line that it prints. If there is none, the error has what it said.
+    pub(crate) fn start(range: &Range, command: &mut Command) -> Result<(Self, String)> {
+        let errors = range.path("errors");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&errors)?);
+        let (mut process, mut line) = (Self(command.spawn()?), String::new());
+        BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
+        ensure!(
+            !line.is_empty(),
+            "a part of the drill did not start\n{}",
+            fs::read_to_string(errors)?
+        );
+        Ok((process, line))
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        !matches!(self.0.try_wait(), Ok(None))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn start(range: &Range, home: &'static str, policy: &str) -> Result<Self> {
+        fs::write(range.path("policy.toml"), policy)?;
+        let (mut run, seen_before) = (range.casemate(home), range.mocks.seen().len());
+        run.args("run -i --name drill -m 256M --disk 64M --policy policy.toml -- sh -c".split(' '));
+        let (supervisor, _) = Process::start(range, run.arg("echo up; cat >/dev/null"))?;
+        Ok(Self { home, supervisor, seen_before })
+    }
+
+    /// Whether a script succeeded, what it printed, and the events from its start on.
+    pub(crate) fn exec(
+        &self,
+        range: &Range,
+        flags: &[&str],
+        script: &str,
+    ) -> Result<(bool, String, Vec<Value>)> {
+        let (before, mut exec) = (self.events(range)?.len(), range.casemate(self.home));
+        let output = exec.arg("exec").args(flags).args(["drill", "sh", "-c", script]).output()?;
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        ensure!(
+            !matches!(output.status.code(), Some(124 | 125)),
+            "a command of the drill failed\n{said}"
+        );
+        Ok((output.status.success(), said, self.events(range)?.split_off(before)))
+    }
+
+    pub(crate) fn events(&self, range: &Range) -> Result<Vec<Value>> {
+        let events = casemate_record::entries(&range.path(self.home).join("names/drill"));
+        events.and_then(Iterator::collect).context("cannot read the drill's record")
+    }
+
+    /// What `casemate report` says.
+    pub(crate) fn report(&self, range: &Range) -> Result<Value> {
+        let output = range.casemate(self.home).args(["report", "--json", "drill"]).output()?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        serde_json::from_slice(&output.stdout)
+            .with_context(|| format!("there is no report\n{said}"))
+    }
+
+    /// Lets its command end, and waits for the rest.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        Ok(self.supervisor.0.wait().map(drop)?)
+    }
+}
+
+/// The milliseconds until a condition held, if it came to.
+pub(crate) fn time_until(mut condition: impl FnMut() -> bool) -> Option<i64> {
+    let start = Instant::now();
+    while !condition() {
+        (start.elapsed() < PATIENCE).then(|| thread::sleep(Duration::from_millis(10)))?;
+    }
+    start.elapsed().as_millis().try_into().ok()
+}
+
+pub(crate) fn time_of(event: &Value) -> Option<i64> {
+    Some(event["time"].as_str()?.parse::<Timestamp>().ok()?.as_millisecond())
+}

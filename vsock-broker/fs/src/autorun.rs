@@ -1,0 +1,268 @@
+//! Tells which paths the host's programs would run by themselves, and keeps the guest from changing them.
+
+use casemate_record::Kind;
+use casemate_policy::share::{Refusal, fold_case};
+use rustix::io::Errno;
+
+use crate::rules::{Denial, Verdict};
+use crate::server::Server;
+use crate::tree::{above, split};
+use crate::wellknown::{self, Listed};
+
+/// What a path is to the host's programs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// They run it, or what it names.
+    Program(Runner),
+    /// They run something beneath it, so it cannot be a link.
+    Above(Runner),
+    /// The guest has its own copy.
+    Overlaid(Overlaid),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Runner {
+    /// By where git keeps things.
+    Git,
+    /// By the table of well-known files.
+    Listed(&'static str),
+    /// By the survey's `modules`.
+    Python,
+    /// By this entry of the survey's `programs`.
+    Surveyed(usize),
+}
+
+/// The kinds of file of which the guest has its own copy, by what of that reaches the host.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overlaid {
+    /// A repository's configuration: the harmless settings.
+    Config,
+    /// A file that the configuration includes: nothing.
+    Include,
+    /// `.git` as a file: only one that names a new submodule's repository.
+    GitFile,
+    /// The steps of a rebase: all but `exec`.
+    Todo,
+    /// The merge strategy of a rebase: one of git's own.
+    Strategy,
+    /// Other options of a rebase or a cherry-pick: only their removal.
+    Options,
+    /// Git's draft of one of those. The host's own draft is out of the guest's sight.
+    Lock,
+    /// Makes the host's other work trees look locked. The guest cannot see them, and would prune them.
+    WorktreeLock,
+    /// A reflog that holds credentials: nothing.
+    Reflog,
+    /// A new file in a project of the guest's own: its last content, under a name that nothing runs.
+    Aside,
+    /// Nothing.
+    Private,
+}
+
+/// Within a repository's own directory, the entries that [`Server::git_role`] gives a role.
+pub const GIT_ENTRIES: [&str; 11] = [
+    "config",
+    "config.worktree",
+    "commondir",
+    "hooks",
+    "modules",
+    "worktrees",
+    "remotes",
+    "branches",
+    "rebase-merge",
+    "rebase-apply",
+    "sequencer",
+];
+
+/// A path of the host as the tables compare it.
+pub fn folded(path: &[u8]) -> String {
+    fold_case(&String::from_utf8_lossy(path))
+}
+
+/// Whether `path` is `top` or lies beneath it.
+pub fn is_within(path: &str, top: &str) -> bool {
+    path.strip_prefix(top).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+impl Server {
+    /// A path from the host's root, with its case folded.
+    pub fn on_host(&self, path: &[u8]) -> String {
+        self.host_root.clone() + &folded(self.tree.rest(path))
+    }
+
+    /// Whether a path lies among other people's packages.
+    pub fn is_dependency(&self, on_host: &str) -> bool {
+        on_host[self.host_root.len()..].split('/').any(wellknown::is_dependency_directory)
+    }
+
+    /// Whether the share lets the guest change a path, whatever the host does with it.
+    pub fn is_lifted(&self, path: &[u8]) -> bool {
+        self.terms.writable.iter().any(|glob| glob.covers(self.tree.rest(path)))
+    }
+
+    pub fn role(&self, path: &[u8]) -> Option<Role> {
+        if self.is_lifted(path) {
+            return None;
+        }
+        let whole = self.on_host(path);
+        let names = Vec::from_iter(whole.split('/').skip(1));
+        let git = self.terms.protect_git.then(|| self.git_role(path, &names)).flatten();
+        let listed = match wellknown::autorun(&names).filter(|_| !self.is_dependency(&whole)) {
+            Some(Listed::RunBy("git") | Listed::Above("git")) if !self.terms.protect_git => None,
+            Some(Listed::Local) if !self.terms.protect_git && names.contains(&".husky") => None,
+            Some(Listed::RunBy(runner)) => Some(Role::Program(Runner::Listed(runner))),
+            Some(Listed::Above(runner)) => Some(Role::Above(Runner::Listed(runner))),
+            Some(Listed::Local) => Some(Role::Overlaid(Overlaid::Private)),
+            None => None,
+        };
+        let roles = [git, listed].into_iter().flatten().chain(self.surveyed_roles(&whole));
+        roles.min_by_key(|role| match role {
+            Role::Overlaid(_) => 0,
+            Role::Program(_) => 1,
+            Role::Above(_) => 2,
+        })
+    }
+
+    /// Whether a file of this kind may appear at a path of the host, change there, or leave.
+    pub fn spares_autorun(&self, path: &[u8], kind: Kind) -> Verdict {
+        match self.role(path) {
+            // An empty one does nothing, and each of its entries is judged.
+            _ if kind == Kind::Directory => Ok(()),
+            Some(Role::Above(_)) if kind != Kind::Symlink => Ok(()),
+            None if kind == Kind::Symlink && self.is_within_repository(path) => {
+                let mut denial = self.refusal(path, Role::Above(Runner::Git));
+                denial.refusal.reason =
+                    "cannot be a link, as the host's git would write through it".into();
+                Err(denial)
+            }
+            role => role.map_or(Ok(()), |role| Err(self.refusal(path, role))),
+        }
+    }
+
+    /// Whether a file may move between two paths, with the directory that holds it.
+    pub fn keeps_role(&self, from: &[u8], to: &[u8], kind: Kind) -> Verdict {
+        let role = self.role(from);
+        if role.is_none() || !self.changes.is_new(from) {
+            self.spares_autorun(from, kind)?;
+        }
+        // What the guest's own project has on the host was let through for that role.
+        if role.is_some() && role == self.role(to) { Ok(()) } else { self.spares_autorun(to, kind) }
+    }
+
+    /// Whether the guest made the project that holds a path, as by `git clone` or `tar x`.
+    pub fn is_in_own_project(&self, path: &[u8]) -> bool {
+        above(path).any(|directory| {
+            let name = split(directory).1;
+            let is_project = !name.starts_with(b".") && !self.is_in_git_directory(directory);
+            let is_worktree = split(split(directory).0).1 == b"worktrees";
+            (is_project || is_worktree || self.is_git_directory(directory))
+                && self.is_own(directory)
+                || self.is_own(&[directory, b"/.git"].concat())
+        })
+    }
+
+    pub fn refusal(&self, path: &[u8], role: Role) -> Denial {
+        let (runner, reason) = match role {
+            Role::Program(runner) => (runner, "would be run"),
+            Role::Above(runner) => (runner, "cannot be a link, as a file beneath it would be run"),
+            Role::Overlaid(_) => (Runner::Git, "would be acted on"),
+        };
+        let (rule, by) = match runner {
+            Runner::Git | Runner::Listed("git") => ("protect-git", "git"),
+            Runner::Python => ("autorun", "a hook's Python, in the place of a module"),
+            Runner::Listed(name) => ("autorun", name),
+            Runner::Surveyed(at) => {
+                let program = &self.terms.survey.programs[at];
+                (if program.is_gits { "protect-git" } else { "autorun" }, &*program.runner)
+            }
+        };
+        let rest = crate::text(self.tree.rest(path));
+        let remedy = match self.is_copy {
+            true => "pass --no-protect".into(),
+            false => format!(
+                "add the option `writable={}` to the share",
+                if rest.is_empty() { "/" } else { &rest }
+            ),
+        };
+        let refusal = Refusal::new(rule, format!("{reason} on the host, by {by}"));
+        Denial { errno: Errno::ACCESS, refusal: Refusal { remedy: Some(remedy), ..refusal } }
+    }
+
+    fn surveyed_roles<'a>(&'a self, whole: &'a str) -> impl Iterator<Item = Role> + 'a {
+        let survey = &self.terms.survey;
+        let programs = survey.programs.iter().enumerate().filter_map(move |(at, program)| {
+            let runner = Runner::Surveyed(at);
+            // A relative path holds in each directory, as any can become a work tree.
+            let starts = whole.match_indices('/').map(|(at, _)| at + 1);
+            let starts = [0].into_iter().chain(starts.filter(|_| !program.path.starts_with('/')));
+            starts.map(|at| &whole[at..]).find_map(|path| match is_within(path, &program.path) {
+                true => Some(Role::Program(runner)),
+                false => is_within(&program.path, path).then_some(Role::Above(runner)),
+            })
+        });
+        let copies = [(&survey.includes, Overlaid::Include), (&survey.reflogs, Overlaid::Reflog)];
+        let copies = copies
+            .into_iter()
+            .filter(move |own| own.0.contains(whole))
+            .map(|own| Role::Overlaid(own.1));
+        let modules = survey.modules.iter().filter_map(move |(directory, names)| {
+            let rest = whole.strip_prefix(directory)?.strip_prefix('/')?;
+            let (name, rest) = rest.split_at(rest.find(['.', '/']).unwrap_or(rest.len()));
+            let ending = rest.strip_prefix("/__init__").unwrap_or(rest);
+            let is_module = !ending.contains('/')
+                && [".py", ".pyc", ".so"].iter().any(|own| ending.ends_with(own));
+            let role = if rest.is_empty() { Role::Above } else { Role::Program };
+            (names.contains(name) && (is_module || rest.is_empty())).then(|| role(Runner::Python))
+        });
+        programs.chain(copies).chain(modules)
+    }
+
+    /// By gitrepository-layout(5). `names` are those of `path` from the host's root.
+    fn git_role(&self, path: &[u8], names: &[&str]) -> Option<Role> {
+        let (mut above, mut is_in_modules) = (None, false);
+        for (at, name) in names.iter().enumerate() {
+            let rest = &names[at + 1..];
+            is_in_modules &= !matches!(*name, "refs" | "logs" | "objects");
+            let entry = name.strip_suffix(".lock").unwrap_or(name);
+            if !(GIT_ENTRIES.contains(&entry) || matches!(entry, "gitdir" | "locked")) {
+                continue;
+            }
+            let directory = (0..=rest.len()).fold(path, |path, _| split(path).0);
+            let is_worktree = above == at.checked_sub(2) && at >= 2 && names[at - 2] == "worktrees";
+            // A submodule's path can have any names, `hooks` among them.
+            let is_submodule = is_in_modules
+                && (entry.starts_with("config") || self.has_entry(directory, "config"));
+            if !(is_worktree || is_submodule || self.is_repository(directory, &names[..at])) {
+                continue;
+            }
+            let overlaid = match (*name, rest) {
+                ("config" | "config.worktree", []) => Overlaid::Config,
+                ("config.lock" | "config.worktree.lock", []) => Overlaid::Lock,
+                ("rebase-merge", ["git-rebase-todo"]) => Overlaid::Todo,
+                ("rebase-merge" | "rebase-apply", ["strategy"]) => Overlaid::Strategy,
+                ("rebase-apply", ["apply-opt"]) | ("sequencer", ["opts"]) => Overlaid::Options,
+                ("rebase-merge", ["git-rebase-todo.lock"]) | ("sequencer", ["opts.lock"]) => {
+                    Overlaid::Lock
+                }
+                ("locked", []) if is_worktree => Overlaid::WorktreeLock,
+                ("hooks", [file]) if file.ends_with(".sample") => continue,
+                ("hooks" | "remotes" | "branches", _) | ("commondir" | "gitdir", []) => {
+                    return Some(Role::Program(Runner::Git));
+                }
+                ("modules" | "worktrees" | "rebase-merge" | "rebase-apply" | "sequencer", _) => {
+                    (above, is_in_modules) = (Some(at), is_in_modules || *name == "modules");
+                    continue;
+                }
+                _ => continue,
+            };
+            return Some(Role::Overlaid(overlaid));
+        }
+        if names.last() == Some(&".git") {
+            return Some(Role::Overlaid(Overlaid::GitFile));
+        }
+        let is_above = is_in_modules
+            || above
+                .is_some_and(|at| names.len() - at <= 1 + usize::from(names[at] == "worktrees"));
+        is_above.then_some(Role::Above(Runner::Git))
+    }
+}

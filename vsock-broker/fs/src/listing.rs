@@ -1,0 +1,88 @@
+//! Lists directories, with each entry's attributes.
+
+use std::mem::MaybeUninit;
+
+use casemate_record::{Action, Kind};
+use rustix::fs::{self, OFlags, RawDir, SeekFrom};
+use rustix::io::{Errno, Result};
+
+use crate::reply::{Opened, Reply};
+use crate::server::Server;
+use crate::tree::join;
+
+/// Where the offsets of the guest's [own copies](crate::overlay) start, which are listed first. Among
+/// the host's offsets, which are small numbers or hashes, none is to be expected here.
+const COPIES: u64 = 0x4ca5_e3a7_0000_0000;
+
+impl Server {
+    /// With `O_NOATIME` the listing is never from the guest's cache, which holds no attributes.
+    pub fn open_directory(&mut self, node: u64, flags: u32) -> Result<Opened> {
+        let (site, stat) = self.locate(node)?;
+        let action = Action::Open { read: true, write: false };
+        self.may_hold_more().map_err(|denial| self.deny(action, &site.path, denial))?;
+        let directory = self.tree.open(&site.path, OFlags::DIRECTORY)?;
+        if self.tree.stat(&directory, b"")?.key != stat.key {
+            return Err(Errno::STALE);
+        }
+        let is_unchanged = self.is_as_cached(node, &stat)? && flags & OFlags::NOATIME.bits() == 0;
+        Ok(Opened { is_unchanged, ..self.hold(node, directory, site.path, false)? })
+    }
+
+    /// Offsets are the host's own, so a listing keeps its place as entries come and go.
+    pub fn list(&mut self, handle: u64, offset: u64, size: usize, reply: &mut Reply) -> Result<()> {
+        let handle = self.handles.get(handle)?;
+        let (node, directory) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?);
+        // The host may have moved it out of the share, or to a name that is hidden.
+        let ((_, own), (path, place)) = (self.locate(node)?, self.route(node)?);
+        let copies = self.overlay.listed(own.key);
+        let is_among_copies = offset == 0 || offset >> 32 == COPIES >> 32;
+        for (next, (name, mode)) in (COPIES + 1..).zip(&copies) {
+            if let Some(mode) = mode.filter(|_| is_among_copies && next > offset) {
+                if !reply.can_list(name, size) {
+                    return Ok(());
+                }
+                reply.listed(name, next, mode, None, next);
+            }
+        }
+        let offset = if is_among_copies { 0 } else { offset };
+        fs::seek(&directory, SeekFrom::Start(offset))?;
+        let mut buffer = [MaybeUninit::uninit(); 2048];
+        let mut entries = RawDir::new(&directory, &mut buffer);
+        while let Some(entry) = entries.next() {
+            let entry = entry?;
+            let (name, next) = (entry.file_name().to_bytes(), entry.next_entry_cookie());
+            if !reply.can_list(name, size) {
+                break;
+            }
+            if matches!(name, b"." | b"..") {
+                // The guest resolves these by itself.
+                let number = own.number ^ own.key.inode ^ entry.ino();
+                reply.listed(name, number, own.mode, None, next);
+                continue;
+            }
+            let (stat, path) = (self.tree.stat(&directory, name), join(&path, name));
+            let place = self.terms.guard.enter(&place, name);
+            let is_copied = copies.binary_search_by(|own| (*own.0).cmp(name)).is_ok()
+                && stat.is_ok_and(|stat| stat.is(Kind::File));
+            if is_copied || self.may_see_at(&path, &place, stat.as_ref().ok()).is_err() {
+                continue;
+            }
+            match stat {
+                // The guest has to look it up, and then gets its copy.
+                Ok(stat) if self.overlaid(&path, Some(&stat)).is_some() => {
+                    reply.listed(name, stat.number, stat.mode, None, next);
+                }
+                Ok(stat) => {
+                    let entry = self.entry(node, name, stat).ok();
+                    reply.listed(name, stat.number, stat.mode, entry.as_ref(), next);
+                }
+                Err(Errno::NOENT) => {}
+                // A directory may be readable, and not searchable.
+                Err(_) => {
+                    reply.listed(name, entry.ino(), entry.file_type().as_raw_mode(), None, next)
+                }
+            }
+        }
+        Ok(())
+    }
+}

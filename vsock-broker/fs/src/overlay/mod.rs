@@ -1,0 +1,264 @@
+//! The guest's own copies of files that the host would run, held in memory for the run.
+//!
+//! Git and hook managers write such files in the course of everyday work, and fail half-way if they
+//! cannot. So the guest changes a copy, and the host gets only what is [harmless](publish).
+
+mod publish;
+mod requests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use casemate_record::Kind;
+use rustix::io::{Errno, Result};
+
+use crate::autorun::{Overlaid, Role, Runner};
+use crate::journal::Stamp;
+use crate::reply::{Attributes, Entry};
+use crate::server::Server;
+use crate::tree::{Key, Site, Stat, Time, join, split};
+
+pub use publish::FILE_LIMIT;
+use publish::NOWHERE;
+
+/// The bit that marks the nodes and handles of these files. A file's handle is its node.
+pub const OWN: u64 = 1 << 62;
+/// The most bytes in all of them.
+const SIZE_LIMIT: usize = 64 << 20;
+/// The most files, and the most names.
+const COUNT_LIMIT: usize = 16_384;
+/// `S_IFREG` and `S_IFLNK`.
+const REGULAR: u32 = 0o100_000;
+const SYMLINK: u32 = 0o120_000;
+
+#[derive(Default)]
+pub struct Overlay {
+    /// By the directory's key, so that they move with it.
+    names: HashMap<Key, BTreeMap<Box<[u8]>, Slot>>,
+    name_count: usize,
+    files: HashMap<u64, File>,
+    size: usize,
+    last: u64,
+}
+
+/// A name at which the guest has its own copy, or has removed that.
+struct Slot {
+    kind: Overlaid,
+    node: Option<u64>,
+    /// The host's file as of the last look. The copy follows when that changes.
+    seen: Stamp,
+    /// What the guest was given of it.
+    given: Option<Vec<u8>>,
+    /// What the record already says that the host did not get.
+    withheld: BTreeSet<String>,
+}
+
+struct File {
+    bytes: Vec<u8>,
+    mode: u32,
+    modified: Time,
+    /// Its directory's node and its name, while it has one.
+    link: Option<(u64, Box<[u8]>)>,
+    /// The guest's lookups and handles.
+    references: u64,
+    is_dirty: bool,
+}
+
+impl Overlay {
+    /// The names that the guest has a file at, and those that it has removed one from.
+    pub fn listed(&self, directory: Key) -> Vec<(Box<[u8]>, Option<u32>)> {
+        let mode = |slot: &Slot| Some(self.files.get(&slot.node?)?.mode);
+        let names = self.names.get(&directory).into_iter().flatten();
+        names.map(|(name, slot)| (name.clone(), mode(slot))).collect()
+    }
+
+    /// Takes note that a directory has been removed.
+    pub fn forget_directory(&mut self, directory: Key) {
+        for slot in self.names.remove(&directory).into_iter().flat_map(BTreeMap::into_values) {
+            self.name_count -= 1;
+            self.unlink(slot.node);
+        }
+    }
+
+    pub fn forget(&mut self, node: u64, references: u64) {
+        let Some(file) = self.files.get_mut(&node) else { return };
+        file.references = file.references.saturating_sub(references);
+        if file.references == 0 && file.link.is_none() {
+            self.size -= file.bytes.len();
+            self.files.remove(&node);
+        }
+    }
+
+    fn unlink(&mut self, node: Option<u64>) {
+        let Some((node, file)) = node.and_then(|own| Some((own, self.files.get_mut(&own)?))) else {
+            return;
+        };
+        file.link = None;
+        self.forget(node, 0);
+    }
+
+    fn file(&mut self, node: u64) -> Result<&mut File> {
+        self.files.get_mut(&node).ok_or(Errno::STALE)
+    }
+
+    fn slot(&mut self, (directory, name): (Key, &[u8])) -> Result<&mut Slot> {
+        self.names.get_mut(&directory).and_then(|names| names.get_mut(name)).ok_or(Errno::STALE)
+    }
+
+    fn resize(&mut self, node: u64, length: usize) -> Result<&mut File> {
+        let size = self.size - self.file(node)?.bytes.len() + length.min(SIZE_LIMIT);
+        if length > FILE_LIMIT || size > SIZE_LIMIT {
+            return Err(Errno::FBIG);
+        }
+        self.size = size;
+        let file = self.file(node)?;
+        file.bytes.resize(length, 0);
+        file.bytes.shrink_to(2 * length);
+        (file.modified, file.is_dirty) = (now(), true);
+        Ok(file)
+    }
+
+    /// Puts a new file at a name, or none.
+    fn put(&mut self, name: &Name, content: Option<(Vec<u8>, u32)>) -> Result<Option<u64>> {
+        let mut node = None;
+        if let Some((bytes, mode)) = content {
+            if self.files.len() >= COUNT_LIMIT || self.size + bytes.len() > SIZE_LIMIT {
+                return Err(Errno::NOSPC);
+            }
+            (self.last, self.size) = (self.last + 1, self.size + bytes.len());
+            let link = Some((name.directory, name.site.name().into()));
+            let file = File { bytes, mode, modified: now(), link, references: 0, is_dirty: false };
+            self.files.insert(*node.insert(OWN | self.last), file);
+        }
+        let old = std::mem::replace(&mut self.slot(name.key())?.node, node);
+        self.unlink(old);
+        Ok(node)
+    }
+}
+
+/// A name at which the guest has its own copy.
+struct Name {
+    directory: u64,
+    directory_key: Key,
+    site: Site,
+    kind: Overlaid,
+}
+
+impl Name {
+    fn key(&self) -> (Key, &[u8]) {
+        (self.directory_key, self.site.name())
+    }
+}
+
+impl Server {
+    /// What the guest has its own copy of at a path, given what the host has there.
+    pub fn overlaid(&self, path: &[u8], stat: Option<&Stat>) -> Option<Overlaid> {
+        if path == self.tree.root || stat.is_some_and(|stat| !stat.is(Kind::File)) {
+            return None;
+        }
+        match self.role(path)? {
+            Role::Overlaid(Overlaid::GitFile)
+                if stat.is_some()
+                    && !self.changes.is_new(path)
+                    && self.tree.read(path, NOWHERE.len()).as_deref() != Ok(NOWHERE) =>
+            {
+                None
+            }
+            Role::Overlaid(kind) => Some(kind),
+            // A clone or an archive would otherwise fail half-way.
+            Role::Program(_) | Role::Above(_) if stat.is_some() => None,
+            Role::Program(Runner::Git) => self.is_in_own_project(path).then_some(Overlaid::Private),
+            Role::Program(Runner::Listed(_)) => {
+                self.is_in_own_project(path).then_some(Overlaid::Aside)
+            }
+            Role::Program(_) | Role::Above(_) => None,
+        }
+    }
+
+    /// Whether git is writing the work tree, as far as can be told. It removes each file and makes it
+    /// anew, changed or not, and cannot go on past one that is refused.
+    fn is_checking_out(&self) -> bool {
+        // A linked work tree has its index in another share.
+        self.index_lock.as_ref().is_some_and(|path| self.tree.find(path).is_ok())
+            || self.tree.find(&join(&self.tree.root, b".git")).is_ok_and(|own| own.is(Kind::File))
+    }
+
+    /// The name, if the guest has its own copy there, or would have after making a file of the `new` kind.
+    fn overlaid_name(
+        &mut self,
+        directory: u64,
+        name: &[u8],
+        new: Option<Kind>,
+    ) -> Result<Option<Name>> {
+        let (site, directory_key) = (self.child(directory, name)?, self.nodes.get(directory)?.key);
+        self.overlaid_site(site, (directory, directory_key), new)
+    }
+
+    fn overlaid_site(
+        &mut self,
+        site: Site,
+        (directory, directory_key): (u64, Key),
+        new: Option<Kind>,
+    ) -> Result<Option<Name>> {
+        let known = self.overlay.slot((directory_key, site.name())).ok();
+        let known = known.map(|slot| (slot.kind, slot.node.is_some()));
+        if !self.is_visible(&site) || site.stat.is_some_and(|stat| !stat.is(Kind::File)) {
+            return Ok(None);
+        }
+        let is_link = new == Some(Kind::Symlink) && site.stat.is_none();
+        let for_new = || match self.role(&site.path) {
+            // `git init` makes one, to see whether it can.
+            _ if is_link && self.is_within_repository(&site.path) => {
+                self.is_own(split(&site.path).0).then_some(Overlaid::Lock)
+            }
+            Some(Role::Program(Runner::Git)) | None => None,
+            Some(Role::Program(_)) => self.is_checking_out().then_some(Overlaid::Private),
+            Some(_) => (is_link && self.is_in_own_project(&site.path)).then_some(Overlaid::Private),
+        };
+        let kind = match known {
+            Some((kind, true) | (kind @ Overlaid::Private, false)) => Some(kind),
+            // Git has what it checks out, so none of that needs to be set aside.
+            _ => match self.overlaid(&site.path, site.stat.as_ref()) {
+                Some(Overlaid::Aside) if self.is_checking_out() => Some(Overlaid::Private),
+                kind => kind.or_else(|| new.and_then(|_| for_new())),
+            },
+        };
+        let Some(kind) = kind else { return Ok(None) };
+        if known.is_none() {
+            if self.overlay.name_count >= COUNT_LIMIT {
+                return Err(Errno::NOSPC);
+            }
+            self.overlay.name_count += 1;
+            // No file has this stamp, so the first look always makes a copy.
+            let seen = Stamp { size: 1, ..Stamp::default() };
+            let slot = Slot { kind, node: None, seen, given: None, withheld: BTreeSet::new() };
+            self.overlay.names.entry(directory_key).or_default().insert(site.name().into(), slot);
+        }
+        let name = Name { directory, directory_key, site, kind };
+        let slot = self.overlay.slot(name.key())?;
+        slot.kind = kind;
+        // The guest may have forgotten the directory, and know it by another node now.
+        if let Some(file) = slot.node.and_then(|node| self.overlay.files.get_mut(&node)) {
+            file.link = Some((directory, name.site.name().into()));
+        }
+        self.follow_host(&name)?;
+        Ok(Some(name))
+    }
+
+    /// Tells the guest of a file, which counts as a lookup.
+    fn overlay_entry(&mut self, node: u64) -> Result<Entry> {
+        self.overlay.file(node)?.references += 1;
+        Ok(Entry { node, attributes: self.overlay_attributes(node)?, is_volatile: false })
+    }
+
+    fn overlay_attributes(&mut self, node: u64) -> Result<Attributes> {
+        let File { bytes, mode, modified, link, .. } = self.overlay.file(node)?;
+        let stat = Stat::of_memory(node, *mode, bytes.len() as u64, *modified, link.is_some());
+        Ok(Attributes { stat, owner: self.owner })
+    }
+}
+
+fn now() -> Time {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    (since.as_secs().cast_signed(), since.subsec_nanos())
+}

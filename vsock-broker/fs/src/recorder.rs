@@ -1,0 +1,58 @@
+//! The server's way into the record. The supervisor answers each event with one byte, once it is
+//! in the log.
+
+use std::fmt::Write as _;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use casemate_record::FileEvent;
+use casemate_protocol::exhibit::Exhibit;
+use casemate_protocol::frame;
+
+pub struct Recorder {
+    stream: UnixStream,
+    is_closed: bool,
+}
+
+/// Shows that events are in the record. Only [`Recorder::record`] makes one.
+pub struct Recorded(());
+
+impl Recorder {
+    pub fn new(stream: UnixStream) -> Self {
+        Self { stream, is_closed: false }
+    }
+
+    /// Returns when the events are in the log. After one failure, it always fails.
+    pub fn record(&mut self, events: &[FileEvent]) -> io::Result<Recorded> {
+        self.send(events.iter().map(frame::encode)).map(Recorded)
+    }
+
+    /// The same for a file's content.
+    pub fn exhibit(&mut self, exhibit: Exhibit) -> io::Result<()> {
+        self.send([exhibit.encode()])
+    }
+
+    fn send(&mut self, frames: impl IntoIterator<Item = io::Result<Vec<u8>>>) -> io::Result<()> {
+        self.check()?;
+        self.is_closed = true;
+        let frames: Vec<_> = frames.into_iter().collect::<io::Result<_>>()?;
+        self.stream.write_all(&frames.concat())?;
+        self.stream.read_exact(&mut vec![0; frames.len()])?;
+        self.is_closed = false;
+        Ok(())
+    }
+
+    pub fn check(&self) -> io::Result<()> {
+        if self.is_closed { Err(io::Error::other("the record is closed")) } else { Ok(()) }
+    }
+}
+
+/// A name or path as the record has it. No two give the same text.
+pub fn text(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        text += &chunk.valid().replace('\\', r"\\");
+        chunk.invalid().iter().for_each(|byte| write!(text, "\\x{byte:02x}").unwrap_or(()));
+    }
+    text
+}

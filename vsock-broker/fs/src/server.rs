@@ -1,0 +1,184 @@
+//! What the server knows of its share, and how it gets from the guest's numbers to the host's files.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
+
+use casemate_record::{Action, Kind};
+use casemate_policy::share::{Place, Refusal};
+use casemate_protocol::fuse::Owner;
+use casemate_protocol::permit::Permit;
+use rustix::io::{Errno, Result};
+
+use crate::autorun::folded;
+use crate::changes::Changes;
+use crate::exhibits::Exhibits;
+use crate::files::Handles;
+use crate::keeper::Keeper;
+use crate::links::Census;
+use crate::locks::Locks;
+use crate::nodes::{Nodes, ROOT};
+use crate::overlay::Overlay;
+use crate::recorder::{Recorder, text};
+use crate::reply::{Attributes, Entry};
+use crate::request::Name;
+use crate::rules::Denial;
+use crate::tree::{Identity, Key, Site, Stat, Tree, join};
+use crate::undo::Undo;
+use crate::{Channels, Ownership, Terms};
+
+/// SQLite looks for these beside a database to learn what others have done to it.
+const VOLATILE: [&[u8]; 3] = [b"-journal", b"-wal", b"-shm"];
+
+pub struct Server {
+    pub terms: Terms,
+    pub permit: Permit,
+    pub tree: Tree,
+    pub recorder: Recorder,
+    pub nodes: Nodes,
+    pub handles: Handles,
+    pub changes: Changes,
+    pub census: Census,
+    pub exhibits: Exhibits,
+    pub locks: Locks,
+    pub overlay: Overlay,
+    pub undo: Option<Undo>,
+    /// The share's path on the host, with its case folded.
+    pub host_root: String,
+    /// Whether it takes a copy out of the guest, and serves no share.
+    pub is_copy: bool,
+    /// The `index.lock` that the guest made last.
+    pub index_lock: Option<Vec<u8>>,
+    /// The directories that the guest has made.
+    pub own_directories: HashSet<Identity>,
+    /// Whom files belong to in the guest, unless they are in `owners`.
+    pub owner: Owner,
+    pub owners: HashMap<Key, Owner>,
+    /// The set-id bits that only the guest sees.
+    pub set_ids: HashMap<Key, u32>,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+}
+
+impl Server {
+    pub fn new(terms: Terms, channels: Channels, base: OwnedFd, root: &[u8]) -> Result<Self> {
+        let Channels { recorder, keeper, journal, permit } = channels;
+        let tree = Tree::new(base, root, Keeper(keeper), terms.follows_path);
+        // The top of a copy may be yet to come.
+        let root = tree.find(root).or_else(|_| tree.find(b""))?;
+        Ok(Self {
+            host_root: folded(terms.host_path.as_encoded_bytes()).trim_end_matches('/').into(),
+            terms,
+            permit,
+            tree,
+            recorder: Recorder::new(recorder),
+            nodes: Nodes::new(root.key),
+            handles: Handles::default(),
+            changes: Changes::default(),
+            census: Census::default(),
+            exhibits: Exhibits::default(),
+            locks: Locks::default(),
+            overlay: Overlay::default(),
+            undo: journal.map(Undo::new),
+            is_copy: false,
+            index_lock: None,
+            own_directories: HashSet::new(),
+            owner: Owner { uid: 0, gid: 0 },
+            owners: HashMap::new(),
+            set_ids: HashMap::new(),
+            bytes_read: 0,
+            bytes_written: 0,
+        })
+    }
+
+    /// The path and place that a directory had when it was last seen.
+    pub fn route(&self, directory: u64) -> Result<(Vec<u8>, Place)> {
+        if self.nodes.get(directory)?.key.kind != Kind::Directory {
+            return Err(Errno::NOTDIR);
+        }
+        let guard = &self.terms.guard;
+        let (mut path, mut place) = (self.tree.root.clone(), guard.root().clone());
+        for name in self.nodes.lineage(directory)? {
+            path.extend([b"/", name].into_iter().flatten());
+            place = guard.enter(&place, name);
+        }
+        Ok((path, place))
+    }
+
+    /// A name that the guest gave, in a directory. The site may be hidden.
+    pub fn child(&mut self, directory: u64, name: &[u8]) -> Result<Site> {
+        let (path, place) = self.route(directory)?;
+        let name = Name::new(name).map_err(|errno| match errno {
+            Errno::INVAL => {
+                let refusal = Refusal::new("protocol", "does not end in a name");
+                self.deny(Action::Lookup, &join(&path, name), Denial { errno, refusal })
+            }
+            _ => errno,
+        })?;
+        let place = self.terms.guard.enter(&place, name.bytes());
+        self.tree.site(join(&path, name.bytes()), place, Some(self.nodes.get(directory)?.key))
+    }
+
+    /// Where a file is now, and how it looks. `ESTALE` if it has none of the names that it had.
+    pub fn locate(&self, id: u64) -> Result<(Site, Stat)> {
+        let (node, guard) = (self.nodes.get(id)?, &self.terms.guard);
+        let find = |path, place| {
+            let site = self.tree.site(path, place, None)?;
+            let is_it = |stat: &Stat| stat.key == node.key || self.tree.follows_path;
+            let stat = site.stat.filter(|stat| is_it(stat) && self.is_visible(&site));
+            stat.map(|stat| (site, stat)).ok_or(Errno::STALE)
+        };
+        if id == ROOT {
+            return find(self.tree.root.clone(), guard.root().clone());
+        }
+        let mut found = Err(if node.remains.is_some() { Errno::NOENT } else { Errno::STALE });
+        for (directory, name) in &node.names {
+            found = found.or_else(|_| {
+                let (path, place) = self.route(*directory)?;
+                find(join(&path, name), guard.enter(&place, name))
+            });
+        }
+        found
+    }
+
+    /// Any descriptor that the guest holds on a file.
+    pub fn held(&self, node: u64) -> Option<&OwnedFd> {
+        let handle = self.nodes.get(node).ok()?.open.first().filter(|_| !self.tree.follows_path)?;
+        self.handles.get(*handle).ok().map(|handle| &handle.file)
+    }
+
+    pub fn is_open(&self, stat: &Stat) -> bool {
+        !self.nodes.handles_of(stat.key).is_empty()
+    }
+
+    pub fn is_open_for_writing(&self, stat: &Stat) -> bool {
+        let mut handles = self.nodes.handles_of(stat.key).iter();
+        handles.any(|own| self.handles.get(*own).is_ok_and(|own| own.is_writable))
+    }
+
+    /// Tells the guest of a file, which counts as a lookup.
+    pub fn entry(&mut self, directory: u64, name: &[u8], stat: Stat) -> Result<Entry> {
+        let node = self.nodes.remember(stat.key, (directory, name.into()))?;
+        Ok(Entry { node, attributes: self.attributes(stat), is_volatile: is_volatile(name) })
+    }
+
+    pub fn attributes(&self, mut stat: Stat) -> Attributes {
+        stat.mode |= self.set_ids.get(&stat.key).unwrap_or(&0);
+        let owner = match self.terms.ownership {
+            Ownership::Real => stat.owner,
+            _ => self.owners.get(&stat.key).copied().unwrap_or(self.owner),
+        };
+        Attributes { stat, owner }
+    }
+
+    /// A path as the record has it.
+    pub fn shown(&self, path: &[u8]) -> String {
+        let (top, rest) = (&self.terms.guest_path, self.tree.rest(path));
+        let top = if rest.is_empty() { top } else { top.trim_end_matches('/') };
+        text(&[top.as_bytes(), rest].concat())
+    }
+}
+
+/// Whether the guest must ask anew each time whether the name exists.
+pub fn is_volatile(name: &[u8]) -> bool {
+    VOLATILE.iter().any(|end| name.ends_with(end))
+}

@@ -1,0 +1,330 @@
+//! The one way to the host's files: by a path from the share's root, through no link.
+
+use std::cell::RefCell;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use casemate_record::Kind;
+use casemate_policy::share::Place;
+use casemate_protocol::fuse::Owner;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
+use rustix::io::{Errno, Result};
+
+use crate::files::{CAREFUL, fill};
+use crate::keeper::Keeper;
+use crate::recorder::Recorded;
+
+/// `PATH_MAX`. The server's own name for the share counts towards it.
+pub const PATH_LIMIT: usize = 4096;
+
+/// The file systems whose files are the kernel's controls, by their numbers in linux/magic.h: proc,
+/// sysfs, both cgroups, debugfs, tracefs, securityfs, selinuxfs, configfs, efivarfs, bpf, pstore,
+/// binfmt_misc, fusectl, resctrl and nsfs.
+#[rustfmt::skip]
+const KERNEL_INTERFACES: [i64; 16] = [
+    0x9fa0, 0x6265_6572, 0x0027_e0eb, 0x6367_7270, 0x6462_6720, 0x7472_6163, 0x7363_6673,
+    0xf97c_ff8c, 0x6265_6570, 0xde5e_81e4, 0xcafe_4a11, 0x6165_676c, 0x4249_4e4d, 0x6573_5543,
+    0x0765_5821, 0x6e73_6673,
+];
+
+/// Whether a file is one of the kernel's controls, as in /proc and /sys. None is ever served.
+pub fn is_kernel_interface(file: impl AsFd) -> Result<bool> {
+    Ok(KERNEL_INTERFACES.contains(&fs::fstatfs(file)?.f_type))
+}
+
+/// What tells files apart. A number can be used again once its file is gone.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    device: u64,
+    pub inode: u64,
+    pub kind: Kind,
+}
+
+/// Seconds and nanoseconds.
+pub type Time = (i64, u32);
+/// A key with the time of the file's birth, which no other file has again.
+pub type Identity = (Key, Time);
+
+#[derive(Clone, Copy)]
+pub struct Stat {
+    pub key: Key,
+    /// The guest's inode number: the host's, with high bits telling file systems apart.
+    pub number: u64,
+    pub is_kernel_interface: bool,
+    pub mode: u32,
+    pub owner: Owner,
+    pub links: u32,
+    pub size: u64,
+    pub blocks: u64,
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+    pub born: Time,
+}
+
+impl Stat {
+    pub fn is(&self, kind: Kind) -> bool {
+        self.key.kind == kind
+    }
+
+    pub fn identity(&self) -> Identity {
+        (self.key, self.born)
+    }
+
+    /// Of a file that is only in the server's memory.
+    pub fn of_memory(number: u64, mode: u32, size: u64, time: Time, has_name: bool) -> Self {
+        Self {
+            key: Key { device: 0, inode: number, kind: kind(mode) },
+            number,
+            is_kernel_interface: false,
+            mode,
+            owner: Owner { uid: 0, gid: 0 },
+            links: has_name.into(),
+            size,
+            blocks: size.div_ceil(512),
+            accessed: time,
+            modified: time,
+            changed: time,
+            born: time,
+        }
+    }
+}
+
+/// A name in a directory that has just been found within the share.
+pub struct Site {
+    /// For a single file that the host has replaced, the new file itself.
+    directory: OwnedFd,
+    is_replaced: bool,
+    pub path: Vec<u8>,
+    pub place: Place,
+    /// What is there, if anything.
+    pub stat: Option<Stat>,
+}
+
+impl Site {
+    pub fn name(&self) -> &[u8] {
+        split(&self.path).1
+    }
+
+    /// What a system call needs in order to open or change it.
+    pub fn reach(&self, _: &Recorded) -> (BorrowedFd<'_>, &[u8]) {
+        self.at()
+    }
+
+    fn at(&self) -> (BorrowedFd<'_>, &[u8]) {
+        (self.directory.as_fd(), if self.is_replaced { b"" } else { self.name() })
+    }
+
+    pub fn read_link(&self) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(&self.directory, self.name(), Vec::new())?.into_bytes())
+    }
+}
+
+/// Paths start with the share's name in `base`, so that a single file is no special case.
+pub struct Tree {
+    base: OwnedFd,
+    pub root: Vec<u8>,
+    pub keeper: Keeper,
+    /// Whether the root is a single file that the keeper finds anew when the host replaces it.
+    pub follows_path: bool,
+    /// Each file system met, and whether it is a kernel interface.
+    devices: RefCell<Vec<(u64, bool)>>,
+}
+
+impl Tree {
+    pub fn new(base: OwnedFd, root: &[u8], keeper: Keeper, follows_path: bool) -> Self {
+        Self { base, root: root.into(), keeper, follows_path, devices: RefCell::default() }
+    }
+
+    /// What follows the root in a path: nothing, or a slash and more.
+    pub fn rest<'a>(&self, path: &'a [u8]) -> &'a [u8] {
+        path.get(self.root.len()..).unwrap_or_default()
+    }
+
+    /// Never blocks on a pipe, and gives no terminal. The empty path is the base.
+    pub fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        if let Some(file) = self.replacement(path, flags)? {
+            return Ok(file);
+        }
+        let careful = OFlags::NONBLOCK | OFlags::NOCTTY;
+        let flags = if flags.contains(OFlags::PATH) { flags } else { flags | careful };
+        let path = if path.is_empty() { b"." } else { path };
+        let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        fs::openat2(&self.base, path, flags | OFlags::CLOEXEC, Mode::empty(), within)
+    }
+
+    /// Opens what is at a site for the guest.
+    pub fn open_site(&self, site: &Site, flags: OFlags, recorded: &Recorded) -> Result<OwnedFd> {
+        let (at, name) = site.reach(recorded);
+        match site.is_replaced {
+            true => self.open(&site.path, flags),
+            false => fs::openat(at, name, flags | CAREFUL, Mode::empty()),
+        }
+    }
+
+    /// What is at a path. `ENOENT` also if a directory above it is gone.
+    pub fn find(&self, path: &[u8]) -> Result<Stat> {
+        let file = self.open(path, OFlags::PATH | OFlags::NOFOLLOW);
+        self.stat(
+            file.map_err(|own| if stale(own) == Errno::STALE { Errno::NOENT } else { own })?,
+            b"",
+        )
+    }
+
+    /// Up to `length` bytes from the start of a regular file.
+    pub fn glance(&self, path: &[u8], length: usize) -> Result<Vec<u8>> {
+        let file = self.open(path, OFlags::RDONLY)?;
+        let stat = Some(self.stat(&file, b"")?).filter(|stat| stat.is(Kind::File));
+        let size = usize::try_from(stat.ok_or(Errno::INVAL)?.size).unwrap_or(usize::MAX);
+        let mut bytes = vec![0; size.min(length)];
+        let length = fill(&file, 0, &mut bytes)?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    /// A whole regular file. `EFBIG` past the limit.
+    pub fn read(&self, path: &[u8], limit: usize) -> Result<Vec<u8>> {
+        Some(self.glance(path, limit + 1)?).filter(|own| own.len() <= limit).ok_or(Errno::FBIG)
+    }
+
+    fn replacement(&self, path: &[u8], flags: OFlags) -> Result<Option<OwnedFd>> {
+        match self.follows_path && path == self.root {
+            true => self.keeper.reopen(flags.intersects(OFlags::WRONLY | OFlags::RDWR)),
+            false => Ok(None),
+        }
+    }
+
+    /// With `parent`, the directory that holds `path` must be that one.
+    pub fn site(&self, path: Vec<u8>, place: Place, parent: Option<Key>) -> Result<Site> {
+        if path.len() >= PATH_LIMIT {
+            return Err(Errno::NAMETOOLONG);
+        }
+        if let Some(file) = self.replacement(&path, OFlags::RDONLY)? {
+            let stat = Some(self.stat(&file, b"")?);
+            return Ok(Site { directory: file, is_replaced: true, path, place, stat });
+        }
+        let (directory, name) = split(&path);
+        let directory = self.open(directory, OFlags::PATH | OFlags::DIRECTORY).map_err(stale)?;
+        if parent.is_some() && parent != Some(self.stat(&directory, b"")?.key) {
+            return Err(Errno::STALE);
+        }
+        let stat = absent(self.stat(&directory, name))?;
+        Ok(Site { directory, is_replaced: false, path, place, stat })
+    }
+
+    /// What is at a site now.
+    pub fn restat(&self, site: &Site) -> Result<Stat> {
+        self.stat(site.at().0, site.at().1)
+    }
+
+    /// Of `name` in a directory, or with no name, of the descriptor itself.
+    pub fn stat(&self, at: impl AsFd, name: &[u8]) -> Result<Stat> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT;
+        let found = fs::statx(&at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+        let device = fs::makedev(found.stx_dev_major, found.stx_dev_minor);
+        let mut devices = self.devices.borrow_mut();
+        let index = devices.iter().position(|own| own.0 == device).unwrap_or(devices.len());
+        if index == devices.len() {
+            let itself = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let is_interface = match name {
+                [] => is_kernel_interface(&at)?,
+                _ => is_kernel_interface(fs::openat(&at, name, itself, Mode::empty())?)?,
+            };
+            devices.push((device, is_interface));
+        }
+        let time = |time: fs::StatxTimestamp| (time.tv_sec, time.tv_nsec);
+        Ok(Stat {
+            key: Key { device, inode: found.stx_ino, kind: kind(found.stx_mode.into()) },
+            number: found.stx_ino ^ ((index as u64).reverse_bits() >> 1),
+            is_kernel_interface: devices[index].1,
+            mode: found.stx_mode.into(),
+            owner: Owner { uid: found.stx_uid, gid: found.stx_gid },
+            links: found.stx_nlink,
+            size: found.stx_size,
+            blocks: found.stx_blocks,
+            accessed: time(found.stx_atime),
+            modified: time(found.stx_mtime),
+            changed: time(found.stx_ctime),
+            born: time(found.stx_btime),
+        })
+    }
+
+    /// Visits all that is beneath a directory. What `visit` returns for a directory, it is given with each
+    /// of its entries. Returns that of each directory that could not be read in full.
+    pub fn walk<T, E>(
+        &self,
+        path: &[u8],
+        top: T,
+        mut visit: impl FnMut(&T, &[u8], &Stat) -> std::result::Result<T, E>,
+    ) -> std::result::Result<Vec<T>, E> {
+        let (mut directories, mut unread) = (vec![(path.to_vec(), top)], Vec::new());
+        let mut buffer = vec![MaybeUninit::uninit(); 32 << 10];
+        'directories: while let Some((path, state)) = directories.pop() {
+            let Ok(directory) = self.open(&path, OFlags::DIRECTORY) else {
+                unread.push(state);
+                continue;
+            };
+            let mut entries = RawDir::new(&directory, &mut buffer);
+            while let Some(entry) = entries.next() {
+                let found = entry.and_then(|entry| {
+                    let name = entry.file_name().to_bytes();
+                    if matches!(name, b"." | b"..") {
+                        return Ok(None);
+                    }
+                    Ok(absent(self.stat(&directory, name))?.map(|stat| (join(&path, name), stat)))
+                });
+                match found {
+                    Ok(Some((path, stat))) => {
+                        let inner = visit(&state, &path, &stat)?;
+                        if stat.is(Kind::Directory) && !stat.is_kernel_interface {
+                            directories.push((path, inner));
+                        }
+                    }
+                    Ok(None) => {}
+                    Err(_) => {
+                        unread.push(state);
+                        continue 'directories;
+                    }
+                }
+            }
+        }
+        Ok(unread)
+    }
+}
+
+/// What a mode says that a file is.
+pub fn kind(mode: u32) -> Kind {
+    match FileType::from_raw_mode(mode) {
+        FileType::RegularFile => Kind::File,
+        FileType::Directory => Kind::Directory,
+        FileType::Symlink => Kind::Symlink,
+        FileType::Fifo => Kind::Fifo,
+        FileType::Socket => Kind::Socket,
+        _ => Kind::Device,
+    }
+}
+
+pub fn join(directory: &[u8], name: &[u8]) -> Vec<u8> {
+    [directory, b"/", name].concat()
+}
+
+/// A path's directory and its last name.
+pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    let slash = path.iter().rposition(|byte| *byte == b'/');
+    slash.map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
+}
+
+/// Each directory above a path, up to the share's own.
+pub fn above(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::successors(Some(split(path).0), |own| Some(split(own).0))
+        .take_while(|own| !own.is_empty())
+}
+
+pub fn absent<T>(result: Result<T>) -> Result<Option<T>> {
+    result.map(Some).or_else(|errno| if errno == Errno::NOENT { Ok(None) } else { Err(errno) })
+}
+
+/// The host has moved or replaced a directory. `ESTALE` has the guest look the path up again.
+fn stale(errno: Errno) -> Errno {
+    if matches!(errno, Errno::NOENT | Errno::NOTDIR | Errno::LOOP) { Errno::STALE } else { errno }
+}

@@ -1,0 +1,332 @@
+//! Has the host keep what the guest is about to change or remove, and writes the [journal].
+//!
+//! A file's content is kept only when it is about to be lost. A rename or a new mode costs no copy.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use casemate_record::Kind;
+use casemate_policy::share::Refusal;
+use rustix::io::Errno;
+
+use crate::git::index::{self, Index};
+use crate::journal::{self, Entry, Old, Space, Stamp};
+use crate::keeper::Ask;
+use crate::rules::{Denial, Verdict, refuse};
+use crate::server::Server;
+use crate::tree::{Identity, Stat, absent, split};
+
+/// How often a file is kept again for the host's writes among the guest's.
+const TURN_LIMIT: u64 = 3;
+
+/// What a request does to what is at a path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    /// Changes its mode or times, or gives it one more name.
+    Metadata,
+    /// Changes its bytes or its extended attributes.
+    Content,
+    /// Moves it away. Something else may take its place.
+    Move,
+    /// Removes or replaces it, if anything is there.
+    Replace,
+}
+
+pub struct Undo {
+    journal: File,
+    space: Space,
+    /// By offset.
+    entries: HashMap<u64, Entry>,
+    /// The newest entry of each path.
+    by_path: HashMap<Box<[u8]>, u64>,
+    files: HashMap<Identity, Touched>,
+    /// What the request in hand is changing.
+    pending: Vec<Pending>,
+}
+
+/// A file that the guest has touched, under any of its names.
+#[derive(Default)]
+struct Touched {
+    /// The entries of its names.
+    names: Vec<u64>,
+    left: Stamp,
+    /// The entries whose old content is still in it.
+    origins: Vec<u64>,
+    /// How often the host has written to it between the guest's writes.
+    turns: u64,
+    /// Once that has been kept, where, and how the file looked.
+    kept: Option<(Old, Stamp)>,
+}
+
+struct Pending {
+    entry: u64,
+    effect: Effect,
+    was: Option<Stat>,
+    /// The number of a hard link that was made to keep it, and the entries that rest on that.
+    link: Option<(u64, Vec<u64>)>,
+}
+
+impl Undo {
+    pub fn new(journal: File) -> Self {
+        let (space, entries, by_path, files, pending) = Default::default();
+        Self { journal, space, entries, by_path, files, pending }
+    }
+
+    fn update(&mut self, offset: u64, change: impl FnOnce(&mut Entry)) -> Verdict {
+        let Some(entry) = self.entries.get_mut(&offset) else { return Ok(()) };
+        change(entry);
+        let written = entry.write(&self.journal, offset);
+        written.map_err(|error| unkept(Errno::from_io_error(&error).unwrap_or(Errno::IO)))
+    }
+
+    /// The path's entry, unless the host has changed the path since.
+    fn current(&self, path: &[u8], now: &Stamp) -> Option<u64> {
+        let offset = *self.by_path.get(path)?;
+        self.entries.get(&offset)?.left.matches(now).then_some(offset)
+    }
+
+    /// Takes note that the guest has left a file so, under this name and each other.
+    fn leave(&mut self, stat: &Stat, offset: u64, left: Stamp) -> Verdict {
+        let file = self.files.entry(stat.identity()).or_default();
+        let is_other_name = |own: &u64| {
+            let entry =
+                self.entries.get(own).filter(|entry| entry.left.identity() == left.identity());
+            *own != offset
+                && entry.is_some_and(|entry| self.by_path.get(&entry.path[..]) == Some(own))
+        };
+        file.names.retain(is_other_name);
+        let others = if file.left == left { Vec::new() } else { file.names.clone() };
+        file.names.push(offset);
+        file.left = left;
+        others.into_iter().try_for_each(|own| self.update(own, |entry| entry.left = left))
+    }
+
+    fn add(
+        &mut self,
+        path: &[u8],
+        old: Old,
+        (before, left): (Stamp, Stamp),
+    ) -> Result<u64, Denial> {
+        let Some(offset) = self.space.take(path) else {
+            let reason = "does not fit in the list of changes that `undo` keeps, of 512 MiB";
+            return refuse(Errno::DQUOT, "limit", reason).map(|()| 0);
+        };
+        let (first, [is_busy, is_mixed, is_undone]) = (now(), [false; 3]);
+        let (own, last) = (path.into(), first);
+        let entry =
+            Entry { path: own, old, before, left, first, last, is_busy, is_mixed, is_undone };
+        self.entries.insert(offset, entry);
+        // At once, so that the journal has no gap.
+        self.update(offset, |_| ()).inspect_err(|_| {
+            self.entries.remove(&offset);
+            self.space.give_back(path, offset);
+        })?;
+        self.by_path.insert(path.into(), offset);
+        Ok(offset)
+    }
+
+    fn begin(&mut self, pending: Pending) -> Verdict {
+        let offset = pending.entry;
+        self.pending.push(pending);
+        self.update(offset, |entry| (entry.is_busy, entry.last) = (true, now()))
+    }
+}
+
+impl Server {
+    /// Comes before each change to a path. [`Self::settle`] must follow.
+    pub fn keep(&mut self, path: &[u8], stat: Option<&Stat>, effect: Effect) -> Verdict {
+        let Some(mut undo) = self.undo.take() else { return Ok(()) };
+        // A change to the file itself shows under each name that the host gave it.
+        let changed = stat.filter(|_| matches!(effect, Effect::Metadata | Effect::Content));
+        let mut names = changed.map(|stat| self.census.take_paths(stat)).unwrap_or_default();
+        names.retain(|own| {
+            own != path && self.tree.find(own).ok().map(|own| own.key) == stat.map(|own| own.key)
+        });
+        let others =
+            names.iter().try_for_each(|own| self.keep_in(&mut undo, own, stat, Effect::Metadata));
+        let verdict = others.and_then(|()| self.keep_in(&mut undo, path, stat, effect));
+        self.undo = Some(undo);
+        verdict
+    }
+
+    /// Comes before a further write through a handle. False if the file needs [`Self::keep`].
+    ///
+    /// A log or a database that both sides write to is kept again only for the first few turns, and
+    /// before it `is_cut` short.
+    pub fn keep_writing(&mut self, stat: &Stat, is_cut: bool) -> Result<bool, Denial> {
+        let Some(undo) = &mut self.undo else { return Ok(true) };
+        let has_it = |offset: &&u64| {
+            undo.entries
+                .get(offset)
+                .is_some_and(|own| own.left.identity() == stat.stamp().identity())
+        };
+        let file = undo.files.get(&stat.identity()).filter(|own| own.origins.is_empty());
+        let Some((file, &entry)) = file.and_then(|own| Some((own, own.names.iter().find(has_it)?)))
+        else {
+            return Ok(false);
+        };
+        let is_mixed = !file.left.matches(&stat.stamp());
+        if is_mixed && (is_cut || file.turns < TURN_LIMIT) {
+            undo.files.entry(stat.identity()).and_modify(|own| own.turns += 1);
+            return Ok(false);
+        }
+        undo.entries.entry(entry).and_modify(|own| own.is_mixed |= is_mixed);
+        let pending = Pending { entry, effect: Effect::Content, was: Some(*stat), link: None };
+        undo.begin(pending).map(|()| true)
+    }
+
+    /// Takes note of how a request has left the paths that it was to change.
+    pub fn settle(&mut self, is_done: bool) {
+        let Some(mut undo) = self.undo.take() else { return };
+        for pending in std::mem::take(&mut undo.pending) {
+            // An entry that cannot be written stays busy, which `undo` allows for.
+            let _ = self.settle_in(&mut undo, pending, is_done);
+        }
+        self.undo = Some(undo);
+    }
+
+    fn keep_in(
+        &self,
+        undo: &mut Undo,
+        path: &[u8],
+        stat: Option<&Stat>,
+        effect: Effect,
+    ) -> Verdict {
+        let (rest, now) = (self.tree.rest(path), self.stamp(path, stat));
+        let entry = match (undo.current(rest, &now), stat) {
+            (Some(entry), _) => entry,
+            (None, None) => undo.add(rest, Old::Absent, (now, now))?,
+            (None, Some(stat)) if !stat.is(Kind::File) => {
+                undo.add(rest, Old::Kept(self.ask_to_keep(rest, false)?), (now, now))?
+            }
+            (None, Some(stat)) => {
+                // The guest may have changed it by another of its names.
+                let file = undo.files.get(&stat.identity()).filter(|own| own.left.matches(&now));
+                let origin = file.and_then(|own| undo.entries.get(own.origins.first()?));
+                let known =
+                    file.and_then(|own| own.kept).or(origin.map(|own| (own.old, own.before)));
+                let (old, before) = known.unwrap_or((Old::Live, now));
+                let entry = undo.add(rest, old, (before, now))?;
+                let file = undo.files.entry(stat.identity()).or_default();
+                file.origins.extend((old == Old::Live).then_some(entry));
+                file.names.push(entry);
+                file.left = now;
+                entry
+            }
+        };
+        let (mut link, is_lost) = (None, matches!(effect, Effect::Content | Effect::Replace));
+        if let Some(stat) = stat.filter(|_| is_lost)
+            && let Some(file) = undo.files.get_mut(&stat.identity())
+            && let Some(first) = file.origins.first().and_then(|own| undo.entries.get(own))
+        {
+            let may_link = effect == Effect::Replace && stat.links == 1 && !self.is_open(stat);
+            let number = self.ask_to_keep(rest, may_link)?;
+            file.kept = Some((Old::Kept(number), first.before));
+            let origins = std::mem::take(&mut file.origins);
+            for origin in &origins {
+                undo.update(*origin, |entry| entry.old = Old::Kept(number))?;
+            }
+            link = may_link.then_some((number, origins));
+        }
+        undo.begin(Pending { entry, effect, was: stat.copied(), link })
+    }
+
+    fn settle_in(&self, undo: &mut Undo, pending: Pending, is_done: bool) -> Verdict {
+        let Pending { entry: offset, effect, was, link } = pending;
+        let Some(entry) = undo.entries.get(&offset) else { return Ok(()) };
+        let (path, was) = ([&self.tree.root[..], &entry.path].concat(), was.as_ref());
+        // The guest can close a directory, and go on writing to a file in it.
+        let held = || self.tree.stat(self.held(self.nodes.find(was?.key)?)?, b"").ok().map(Some);
+        let found = absent(self.tree.find(&path)).ok().or_else(held);
+        let is_same = found.flatten().map(|own| own.key) == was.map(|own| own.key);
+        // Anything else that is there now is the host's doing.
+        let is_guests =
+            if matches!(effect, Effect::Metadata | Effect::Content) { is_same } else { is_done };
+        let mut left = entry.left;
+        if let Some(stat) = found.filter(|_| is_guests) {
+            left = self.stamp(&path, stat.as_ref());
+            if let Some(stat) = stat.filter(|stat| !stat.is(Kind::Directory)) {
+                undo.leave(&stat, offset, left)?;
+            }
+        }
+        match (was, link) {
+            // The file has kept its name, and later writes must not show through the link.
+            (Some(was), Some((number, origins))) if is_same || !is_done => {
+                for origin in &origins {
+                    undo.update(*origin, |entry| entry.old = Old::Live)?;
+                }
+                let file = undo.files.entry(was.identity()).or_default();
+                (file.origins, file.kept) = (origins, None);
+                let _ = self.tree.keeper.ask(&Ask::Discard(number));
+            }
+            (Some(was), _)
+                if effect == Effect::Replace && is_done && was.links == 1 && !is_same =>
+            {
+                undo.files.remove(&was.identity());
+            }
+            _ => {}
+        }
+        undo.update(offset, |entry| (entry.is_busy, entry.left) = (false, left))?;
+        if undo.entries.get(&offset).is_some_and(Entry::is_void) {
+            undo.entries.remove(&offset);
+            undo.by_path.remove(self.tree.rest(&path));
+            undo.space.give_back(self.tree.rest(&path), offset);
+        }
+        Ok(())
+    }
+
+    fn ask_to_keep(&self, path: &[u8], may_link: bool) -> Result<u64, Denial> {
+        self.tree.keeper.ask(&Ask::Keep { path: path.into(), may_link }).map_err(|errno| {
+            let mut denial = unkept(errno);
+            if errno == Errno::DQUOT {
+                let limit = self.terms.limits.undo;
+                denial.refusal.reason =
+                    format!("cannot be kept for `undo`, within the limit of {limit} bytes");
+            }
+            if self.is_copy {
+                denial.refusal.remedy = Some("pass --no-undo".into());
+            }
+            denial
+        })
+    }
+
+    fn stamp(&self, path: &[u8], stat: Option<&Stat>) -> Stamp {
+        let Some(stat) = stat else { return Stamp::default() };
+        let (directory, name) = split(path);
+        let is_index =
+            name == b"index" && !directory.is_empty() && self.is_git_directory(directory);
+        let bytes = is_index.then(|| self.tree.read(path, index::SIZE_LIMIT).ok()).flatten();
+        let index = bytes.and_then(Index::parse);
+        Stamp { fingerprint: index.map_or(0, |own| own.fingerprint()), ..stat.stamp() }
+    }
+}
+
+impl Stat {
+    pub fn stamp(&self) -> Stamp {
+        let [born, modified] =
+            [self.born, self.modified].map(|own| journal::nanoseconds(own.0, own.1.into()));
+        Stamp {
+            mode: self.mode,
+            inode: self.key.inode,
+            born,
+            size: self.size,
+            modified,
+            fingerprint: 0,
+        }
+    }
+}
+
+fn unkept(errno: Errno) -> Denial {
+    let reason = format!("cannot be kept for `undo`: {}", std::io::Error::from(errno));
+    let remedy = "raise the share's `limits.undo` in a policy, or add the option `no-undo` to it";
+    Denial {
+        errno,
+        refusal: Refusal { remedy: Some(remedy.into()), ..Refusal::new("undo", reason) },
+    }
+}
+
+fn now() -> i64 {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_nanos().try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,61 @@
+//! The supervisor's dealings with the policy in force: it asks which that is, and sets another.
+
+use std::future::poll_fn;
+use std::io;
+use std::sync::Arc;
+use std::task::Poll;
+
+use casemate_record::Crossing;
+use casemate_policy::Policy;
+use casemate_protocol::briefing::{Amendment, Objection};
+use casemate_protocol::frame;
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::read_frame;
+use crate::tls::Trust;
+use crate::traffic::Traffic;
+
+/// Answers each of the supervisor's bytes with the digest of the policy that decisions are made by.
+pub async fn attest(traffic: Arc<Traffic>, mut supervisor: UnixStream) -> io::Result<()> {
+    loop {
+        supervisor.read_u8().await?;
+        supervisor.write_all(&digest(&traffic.policy.get())?).await?;
+    }
+}
+
+/// Takes each [`Amendment`].
+pub async fn amend(
+    traffic: Arc<Traffic>,
+    trust: Arc<Trust>,
+    mut supervisor: UnixStream,
+) -> io::Result<()> {
+    loop {
+        let Amendment::<Policy> { policy, authorities } = read_frame(&mut supervisor).await?;
+        let objection = trust.add(authorities).err().map(|error| format!("{error:.1000}"));
+        supervisor.write_all(&frame::encode(&Objection(objection.clone()))?).await?;
+        if objection.is_some() {
+            continue;
+        }
+        let event = Crossing::Apply { policy: format!("sha256:{}", hex::encode(digest(&policy)?)) };
+        if supervisor.read_u8().await? == 0 {
+            continue;
+        }
+        traffic.policy.replace(policy);
+        // The event takes its place in line now, behind all that the old policy decided. A guest can
+        // make that line long, so the supervisor does not wait for its turn.
+        let own = traffic.clone();
+        let mut recording = Box::pin(async move { own.recorder.record(event).await });
+        if poll_fn(|context| Poll::Ready(recording.as_mut().poll(context))).await.is_pending() {
+            traffic.spawn(recording);
+        }
+        // What has lost its warrant ends first.
+        tokio::task::yield_now().await;
+        supervisor.write_u8(0).await?;
+    }
+}
+
+fn digest(policy: &Policy) -> io::Result<[u8; 32]> {
+    Ok(Sha256::digest(serde_json::to_vec(policy)?).into())
+}

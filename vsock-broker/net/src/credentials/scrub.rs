@@ -1,0 +1,205 @@
+//! Replaces secrets in a stream of bytes, wherever its pieces happen to be cut.
+
+use std::sync::Arc;
+
+use hyper::HeaderMap;
+use hyper::header::HeaderValue;
+use memchr::memmem;
+
+/// Text that is shorter than this turns up in downloads by chance.
+const UNMISTAKABLE: usize = 8;
+
+/// What must not reach the guest, each with what it gets instead.
+#[derive(Clone, Default)]
+pub struct Disguises(Vec<Arc<(Vec<u8>, Vec<u8>)>>);
+
+impl Disguises {
+    pub fn add(&mut self, secret: &[u8], disguise: &[u8]) {
+        if !secret.is_empty() && self.0.iter().all(|pair| pair.0 != secret) {
+            self.0.push(Arc::new((secret.into(), disguise.into())));
+        }
+    }
+
+    /// The secret as it is, and as servers commonly write it.
+    pub fn add_secret(&mut self, secret: &str, placeholder: &str) {
+        self.add(secret.as_bytes(), placeholder.as_bytes());
+        for [form, disguise] in casemate_record::encodings(secret, placeholder) {
+            self.add(form.as_bytes(), &fitted(disguise.as_bytes(), form.len()));
+        }
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Whether a body is as long afterwards as before.
+    pub fn keep_length(&self) -> bool {
+        self.0.iter().all(|pair| pair.0.len() == pair.1.len())
+    }
+
+    /// For formats that state their own lengths: each disguise cut or padded to its secret's.
+    pub fn fitted(&self) -> Self {
+        Self(
+            self.0
+                .iter()
+                .map(|pair| Arc::new((pair.0.clone(), fitted(&pair.1, pair.0.len()))))
+                .collect(),
+        )
+    }
+
+    /// For servers that are given no secret, whose answers must keep their length and their meaning.
+    pub fn unmistakable(mut self) -> Self {
+        self.0.retain(|pair| pair.0.len() >= UNMISTAKABLE);
+        if self.keep_length() { self } else { self.fitted() }
+    }
+
+    pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
+        Scrubber::new(self.clone()).feed(bytes, true)
+    }
+
+    /// A header that has a secret in its very name is dropped.
+    pub fn scrub_headers(&self, headers: &mut HeaderMap) {
+        let leaks = |name: &str, secret: &[u8]| {
+            name.as_bytes().windows(secret.len()).any(|part| part.eq_ignore_ascii_case(secret))
+        };
+        let named =
+            headers.keys().filter(|name| self.0.iter().any(|pair| leaks(name.as_str(), &pair.0)));
+        named.cloned().collect::<Vec<_>>().into_iter().for_each(|name| drop(headers.remove(name)));
+        let shortest = self.0.iter().map(|pair| pair.0.len()).min().unwrap_or(usize::MAX);
+        for value in headers.values_mut().filter(|value| value.len() >= shortest) {
+            *value = HeaderValue::from_bytes(&self.scrub(value.as_bytes()))
+                .unwrap_or(HeaderValue::from_static(""));
+        }
+    }
+}
+
+fn fitted(disguise: &[u8], length: usize) -> Vec<u8> {
+    disguise.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
+}
+
+pub struct Scrubber {
+    disguises: Disguises,
+    /// The end of the last piece, as far back as its bytes are of the kind that secrets are made of.
+    /// How much that is must not depend on whether they match: a guest that can have its guesses
+    /// echoed would see where the pieces are cut, and learn a secret character by character.
+    held: Vec<u8>,
+    /// How much of that has been passed on all the same.
+    released: usize,
+    is_secret_like: [bool; 256],
+}
+
+impl Scrubber {
+    pub fn new(disguises: Disguises) -> Self {
+        let mut is_secret_like = [false; 256];
+        let usual = (b'0'..=b'9').chain(b'a'..=b'z').chain(b'A'..=b'Z').chain(*b"-_.~+/=%\\:");
+        let own = disguises.0.iter().flat_map(|pair| pair.0.iter().copied());
+        usual.chain(own).for_each(|byte| is_secret_like[usize::from(byte)] = true);
+        Self { disguises, held: Vec::new(), released: 0, is_secret_like }
+    }
+
+    /// What can be passed on now. After the last piece of a message that is all of it.
+    pub fn feed(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
+        let (pairs, bytes) = (&self.disguises.0, [&self.held, piece].concat());
+        let find =
+            |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
+        let longest = pairs.iter().map(|pair| pair.0.len()).max().filter(|_| !is_last).unwrap_or(1);
+        let tail = bytes.iter().rev().take(longest - 1);
+        let end =
+            bytes.len() - tail.take_while(|byte| self.is_secret_like[usize::from(**byte)]).count();
+        let mut next: Vec<_> = pairs.iter().map(|pair| find(&pair.0, 0)).collect();
+        let (mut clean, mut done) = (Vec::with_capacity(bytes.len()), 0);
+        loop {
+            // The earliest, and of those the longest.
+            let found = next.iter().zip(pairs).filter_map(|(at, pair)| Some(((*at)?, pair)));
+            let found = found.min_by_key(|(at, pair)| (*at, std::cmp::Reverse(pair.0.len())));
+            let Some((at, pair)) = found.filter(|(at, _)| *at < end) else { break };
+            clean.extend_from_slice(&bytes[done..at]);
+            clean.extend_from_slice(&pair.1);
+            done = at + pair.0.len();
+            for (at, pair) in
+                next.iter_mut().zip(pairs).filter(|(at, _)| at.is_some_and(|at| at < done))
+            {
+                *at = find(&pair.0, done);
+            }
+        }
+        let end = end.max(done);
+        clean.extend_from_slice(&bytes[done..end]);
+        self.held = bytes[end..].into();
+        let repeated = self.released.min(clean.len());
+        self.released -= repeated;
+        clean.drain(..repeated);
+        clean
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.held.len() > self.released
+    }
+
+    /// Gives up what is held. If a secret turns out to have started there, its rest is still
+    /// replaced. The disguises must keep their lengths.
+    pub fn release(&mut self) -> Vec<u8> {
+        let held = self.held.clone();
+        let clean = self.feed(&[], true);
+        (self.released, self.held) = (held.len(), held);
+        clean
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    use super::*;
+
+    const SECRET: &str = "sk-sk/secret+0123";
+
+    fn disguises() -> Disguises {
+        let mut disguises = Disguises::default();
+        disguises.add_secret(SECRET, "casemate012345678");
+        disguises
+    }
+
+    #[test]
+    fn a_secret_is_found_wherever_two_cuts_fall() {
+        let text = format!("sk-{SECRET}{SECRET} sk-sk/sec");
+        for (first, second) in (0..=text.len()).flat_map(|b| (0..=b).map(move |a| (a, b))) {
+            let (mut scrubber, text) = (Scrubber::new(disguises()), text.as_bytes());
+            let pieces =
+                [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
+            let clean = pieces.map(|(piece, is_last)| scrubber.feed(piece, is_last)).concat();
+            assert_eq!(clean, b"sk-casemate012345678casemate012345678 sk-sk/sec");
+        }
+    }
+
+    #[test]
+    fn a_line_is_not_held_back_and_a_right_guess_is_held_like_a_wrong_one() {
+        let mut scrubber = Scrubber::new(disguises());
+        assert_eq!(scrubber.feed(b"data: sk\n\n", false), b"data: sk\n\n");
+        for guess in ["sk-s", "sk-x", "qqqq"] {
+            assert_eq!(
+                Scrubber::new(disguises()).feed(format!("data: {guess}").as_bytes(), false),
+                b"data: "
+            );
+        }
+    }
+
+    #[test]
+    fn common_encodings_are_found_too_and_keep_their_length() {
+        assert!(disguises().keep_length());
+        for form in [
+            "sk-sk\\/secret+0123",
+            "sk-sk%2Fsecret%2B0123",
+            "sk-sk/secret%2B0123",
+            "sk-sk%2fsecret%2b0123",
+        ] {
+            assert!(disguises().scrub(form.as_bytes()).starts_with(b"casemate012345678"));
+        }
+        for user in ["a", "ab", "abc"] {
+            let clean =
+                disguises().scrub(BASE64_STANDARD.encode(format!("{user}:{SECRET}!")).as_bytes());
+            let login =
+                String::from_utf8_lossy(&BASE64_STANDARD.decode(clean).unwrap()).into_owned();
+            assert!(login.contains("asemate01234567"), "{login}");
+        }
+    }
+}

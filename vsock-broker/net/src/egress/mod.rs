@@ -1,0 +1,135 @@
+//! DNS queries and outbound connections.
+
+mod course;
+mod dial;
+mod network;
+mod proxy;
+
+use std::io;
+use std::sync::Arc;
+
+use casemate_record::Crossing;
+use casemate_policy::Host;
+use casemate_protocol::egress::Reply;
+use tokio::net::UnixStream;
+
+use crate::http::Web;
+use crate::tls;
+use crate::traffic::{Refusal, allow, reply};
+pub use dial::{Dialer, Stop};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use network::Resolving;
+pub use network::{HostResolver, Resolver};
+
+/// The most characters of the guest's text that are recorded in one field. Any host fits.
+const TEXT_LIMIT: usize = 256;
+
+pub struct Egress {
+    dialer: Arc<Dialer>,
+    web: Arc<Web>,
+    /// Each connection that counts towards the limit holds a clone.
+    place: Arc<()>,
+}
+
+impl Egress {
+    pub fn new(dialer: Arc<Dialer>, web: Arc<Web>) -> Self {
+        Self { dialer, web, place: Arc::default() }
+    }
+
+    /// The certificate of the run's CA.
+    pub fn authority(&self) -> &str {
+        self.web.authority.pem()
+    }
+
+    /// Only decides and records. Nothing is resolved until there is a connection to make.
+    pub async fn query(
+        &self,
+        mut guest: UnixStream,
+        name: &str,
+        record_type: u16,
+    ) -> io::Result<()> {
+        let (host, mut parsed) = parse_host(name);
+        if let Ok(host) = &parsed
+            && let Some(refusal) = self.dialer.canaries.check_host(host).await?
+        {
+            parsed = Err(refusal);
+        }
+        let policy = self.dialer.traffic.policy.get();
+        let decided = parsed.and_then(|host| {
+            let is_quiet = policy.is_quiet_host(&host, None);
+            policy.decide_query(&host).map_err(|denial| Refusal::from(denial).quiet_if(is_quiet))
+        });
+        let (decision, answer) = match decided {
+            Ok(rule) => (allow(rule), Reply::Allowed),
+            Err(refusal) => (refusal.decision(), Reply::Denied(refusal.reason)),
+        };
+        self.dialer
+            .traffic
+            .recorder
+            .record(Crossing::Query { host, record_type, decision })
+            .await?;
+        reply(&mut guest, &answer).await;
+        Ok(())
+    }
+
+    /// A client that is refused is still spoken to, so that it can be told why.
+    pub async fn connect(&self, mut guest: UnixStream, host: &str, port: u16) -> io::Result<()> {
+        let host = match parse_host(host) {
+            (_, Ok(host)) => host,
+            (text, Err(refusal)) => {
+                self.dialer.deny(&text, port, &refusal).await?;
+                reply(&mut guest, &Reply::Denied(refusal.reason)).await;
+                return Ok(());
+            }
+        };
+        let contained = self.dialer.canaries.check_host(&host).await?;
+        let (policy, open) = (self.dialer.traffic.policy.get(), Arc::strong_count(&self.place) - 1);
+        let is_full = policy.limits().connections.is_some_and(|limit| open >= limit.into());
+        let refusal = match policy.decide_connect(&host, port) {
+            _ if contained.is_some() => contained,
+            Err(denial) => Some(denial.into()),
+            _ if is_full => Some(Refusal::new(
+                "limit",
+                "the run has as many connections as its policy's limits.connections",
+            )),
+            _ => None,
+        };
+        let _place = refusal.is_none().then(|| self.place.clone());
+        if let Some(refusal) = &refusal {
+            let refusal = refusal.clone().quiet_if(policy.is_quiet_host(&host, Some(port)));
+            self.dialer.deny(&host.to_string(), port, &refusal).await?;
+        }
+        if !policy.is_opaque(&host, port) {
+            return self.web.serve(guest, policy, host, port, refusal).await;
+        }
+        let opened = match refusal {
+            Some(refusal) => Err(Stop::Denied(refusal)),
+            None => self.dialer.open(&policy, &host, port, true).await,
+        };
+        // A connection may outlast many policies.
+        drop(policy);
+        match opened {
+            Ok(server) => {
+                let traffic = &self.dialer.traffic;
+                let mut screen = tls::screen(&host, |refusal| {
+                    traffic.record_soon(Crossing::Refuse { decision: refusal.decision() });
+                });
+                server.carry(guest, &Reply::Allowed, Some(&mut screen)).await;
+            }
+            Err(Stop::Denied(refusal)) => reply(&mut guest, &Reply::Denied(refusal.reason)).await,
+            Err(Stop::Failed(reason)) => reply(&mut guest, &Reply::Failed(reason)).await,
+        }
+        Ok(())
+    }
+}
+
+/// The guest's text as it is to be recorded, and the host that it means.
+fn parse_host(text: &str) -> (String, Result<Host, Refusal>) {
+    match text.parse::<Host>() {
+        Ok(host) => (host.to_string(), Ok(host)),
+        Err(_) => {
+            let refusal = Refusal::new("malformed", "that is not a host name or an address");
+            (text.chars().take(TEXT_LIMIT).collect(), Err(refusal))
+        }
+    }
+}

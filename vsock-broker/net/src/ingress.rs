@@ -1,0 +1,95 @@
+//! Connections from the host to published ports. The supervisor binds the listeners.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::task::Poll;
+
+use casemate_record::Crossing;
+use casemate_protocol::egress::Reply;
+use casemate_protocol::handoff;
+use tokio::io::Interest;
+use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::sync::Mutex;
+
+use crate::peer::Peer;
+use crate::traffic::{Traffic, allow, reply};
+
+pub struct Ingress {
+    /// Each with the guest's port for it.
+    listeners: Mutex<Vec<(TcpListener, u16)>>,
+    /// In a pod, the channel on which more arrive. The supervisor takes one back by shutting it down.
+    arrivals: Option<UnixStream>,
+}
+
+impl Ingress {
+    pub fn new(
+        listeners: Vec<(std::net::TcpListener, u16)>,
+        arrivals: Option<UnixStream>,
+    ) -> io::Result<Self> {
+        let listeners = Mutex::new(listeners.into_iter().map(adopt).collect::<Result<_, _>>()?);
+        Ok(Self { listeners, arrivals })
+    }
+
+    /// Joins `guest` to the next client, once that is in the record.
+    pub async fn accept(&self, traffic: &Arc<Traffic>, mut guest: UnixStream) -> io::Result<()> {
+        let connect = async {
+            let (client, peer, port) = self.next().await?;
+            Ok((peer, client.local_addr()?, port, client))
+        };
+        let (peer, address, port, client) = match traffic.unless_stopped(connect).await {
+            Ok(arrival) => arrival,
+            Err(error) => {
+                reply(&mut guest, &Reply::Failed(error.to_string())).await;
+                return Ok(());
+            }
+        };
+        let (connection, decision) =
+            (traffic.number(), allow(if self.arrivals.is_some() { "ports" } else { "--publish" }));
+        traffic
+            .recorder
+            .record(Crossing::Accept { connection, peer, address, port, decision })
+            .await?;
+        Peer::new(client, traffic.clone(), connection, None)
+            .carry(guest, &Reply::Incoming(port), None)
+            .await;
+        Ok(())
+    }
+
+    async fn next(&self) -> io::Result<(TcpStream, SocketAddr, u16)> {
+        // A listener wakes only the last task that asked it.
+        let mut listeners = self.listeners.lock().await;
+        // So that a busy port does not starve the others.
+        let turn = listeners.len().min(1);
+        listeners.rotate_left(turn);
+        loop {
+            let client = poll_fn(|context| {
+                let mut polls = (0..).zip(listeners.iter()).map(|(index, (listener, _))| {
+                    listener.poll_accept(context).map(|accepted| (index, accepted))
+                });
+                polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+            });
+            tokio::select! {
+                (index, accepted) = client => match accepted {
+                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => drop(listeners.remove(index)),
+                    accepted => return accepted.map(|(client, peer)| (client, peer, listeners[index].1)),
+                },
+                arrival = self.arrival() => listeners.push(arrival?),
+            }
+        }
+    }
+
+    async fn arrival(&self) -> io::Result<(TcpListener, u16)> {
+        let Some(channel) = &self.arrivals else { return std::future::pending().await };
+        let next = channel.async_io(Interest::READABLE, || handoff::accept(channel)).await?;
+        let (port, socket) = next.ok_or(io::ErrorKind::BrokenPipe)?;
+        adopt((OwnedFd::from(socket).into(), port.try_into().map_err(io::Error::other)?))
+    }
+}
+
+fn adopt((listener, port): (std::net::TcpListener, u16)) -> io::Result<(TcpListener, u16)> {
+    listener.set_nonblocking(true)?;
+    Ok((TcpListener::from_std(listener)?, port))
+}

@@ -1,0 +1,96 @@
+//! The broker's way into the record. The supervisor answers each event with one byte, once it is
+//! in the log.
+
+use std::io;
+
+use casemate_record::Crossing;
+use casemate_protocol::exhibit::Exhibit;
+use casemate_protocol::frame;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
+
+/// The most events that are sent before their answers are read.
+const BATCH: usize = 64;
+
+/// An event's frame, and who waits for its answer.
+type Entry = (Vec<u8>, oneshot::Sender<()>);
+
+/// A task of its own holds the stream, so a request that is dropped half way leaves it in step.
+pub struct Recorder {
+    usual: mpsc::Sender<Entry>,
+    urgent: mpsc::Sender<Entry>,
+}
+
+/// A permission whose decision is in the record. Only [`Recorder::permit`] makes one.
+pub struct Recorded<T>(T);
+
+impl<T> Recorded<T> {
+    pub fn get(&self) -> &T {
+        &self.0
+    }
+
+    pub fn into_inner(self) -> T {
+        self.0
+    }
+}
+
+impl Recorder {
+    pub fn new(stream: UnixStream) -> Self {
+        let (usual, urgent) = (mpsc::channel(BATCH), mpsc::channel(BATCH));
+        tokio::spawn(deliver(usual.1, urgent.1, stream));
+        Self { usual: usual.0, urgent: urgent.0 }
+    }
+
+    /// Returns when the event is in the log.
+    pub async fn record(&self, event: Crossing) -> io::Result<()> {
+        self.submit(event, false).await
+    }
+
+    /// The same. An urgent event goes ahead of those that are waiting, which a guest can pile up.
+    pub async fn submit(&self, event: Crossing, is_urgent: bool) -> io::Result<()> {
+        self.send(frame::encode(&event)?, is_urgent).await
+    }
+
+    /// Returns when the exhibit is in the record.
+    pub async fn exhibit(&self, exhibit: Exhibit) -> io::Result<()> {
+        self.send(exhibit.encode()?, false).await
+    }
+
+    async fn send(&self, frame: Vec<u8>, is_urgent: bool) -> io::Result<()> {
+        let queue = if is_urgent { &self.urgent } else { &self.usual };
+        let ((done, answer), closed) =
+            (oneshot::channel(), || io::Error::other("the record is closed"));
+        queue.send((frame, done)).await.map_err(|_| closed())?;
+        answer.await.map_err(|_| closed())
+    }
+
+    /// Records the event that grants `permission`, which can then be acted on.
+    pub async fn permit<T>(&self, permission: T, event: Crossing) -> io::Result<Recorded<T>> {
+        self.record(event).await.map(|()| Recorded(permission))
+    }
+}
+
+/// After an error no event is answered again.
+async fn deliver(
+    mut usual: mpsc::Receiver<Entry>,
+    mut urgent: mpsc::Receiver<Entry>,
+    mut supervisor: UnixStream,
+) -> io::Result<()> {
+    let mut batch = Vec::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(entry) = urgent.recv() => batch.push(entry),
+            1.. = usual.recv_many(&mut batch, BATCH) => {}
+            else => return Ok(()),
+        }
+        let (frames, mut waiting): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
+        supervisor.write_all(&frames.concat()).await?;
+        while !waiting.is_empty() {
+            let answers = supervisor.read(&mut [0; BATCH][..waiting.len()]).await?;
+            (answers > 0).then_some(()).ok_or(io::ErrorKind::UnexpectedEof)?;
+            waiting.drain(..answers).for_each(|done| done.send(()).unwrap_or(()));
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The whole broker on a thread, with the ends that a guest and a supervisor would hold. It is for
+//! the tests and for `tests/fuzz/`.
+#![allow(clippy::unwrap_used)]
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::net::UnixStream as Stream;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use casemate_record::Crossing;
+use casemate_policy::{Lookup, Policy};
+use casemate_protocol::briefing::{Briefing, Loan, Proxies, Secret, Signer};
+use casemate_protocol::egress::{Reply, Request};
+use casemate_protocol::permit::Grant;
+use casemate_protocol::{frame, handoff};
+use serde_json::Value;
+
+use crate::egress::{Resolver, Resolving};
+use crate::gate::CONNECTION_LIMIT;
+use crate::recorder::Recorded;
+use crate::{lock, serve};
+
+/// The name of each broker's thread.
+pub const THREAD: &str = "broker";
+/// How long a read may take before it counts as hung.
+pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+
+/// Resolves a name to loopback, unless it starts with `unknown` or `stalled`, and remembers it.
+#[derive(Clone, Default)]
+pub struct Spy(pub Arc<Mutex<Vec<String>>>);
+
+impl Resolver for Spy {
+    fn resolve<'a>(&self, lookup: &'a Recorded<Lookup>) -> Resolving<'a> {
+        let name = lookup.get().name();
+        lock(&self.0).push(name.into());
+        let addresses =
+            if name.starts_with("unknown") { Vec::new() } else { vec![Ipv4Addr::LOCALHOST.into()] };
+        let stalls = name.starts_with("stalled");
+        let delay =
+            Duration::from_millis(if stalls || name.starts_with("slow") { 2100 } else { 0 });
+        Box::pin(async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            if stalls { Err(io::ErrorKind::TimedOut.into()) } else { Ok(addresses) }
+        })
+    }
+}
+
+/// What a broker is told.
+#[derive(Default)]
+pub struct Setup {
+    /// Without its version.
+    pub policy: String,
+    /// The text of the file `ca.pem`.
+    pub authority: Option<String>,
+    /// The credentials.
+    pub loans: Vec<Loan>,
+    /// The canaries' tokens.
+    pub canaries: Vec<String>,
+    /// The host's proxies.
+    pub proxies: Proxies,
+    /// In place of the real one.
+    pub connection_limit: Option<u16>,
+}
+
+/// A broker that runs until this is dropped.
+pub struct Broker {
+    /// The VMM's end, which hands connections over.
+    pub channel: OwnedFd,
+    /// Where events come.
+    pub supervisor: Stream,
+    /// Where it asks for a secret anew.
+    pub renewals: Stream,
+    /// Where it takes a new policy.
+    pub amendments: Stream,
+    /// Its leave to use secrets.
+    pub grant: Grant,
+    /// The address that is published as the guest's port 80.
+    pub published: SocketAddr,
+    /// Its resolver.
+    pub spy: Spy,
+}
+
+/// Stands in for the CA that the supervisor makes.
+fn signer() -> Signer {
+    let (mut params, key) =
+        (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    params.distinguished_name.push(rcgen::DnType::CommonName, "CA");
+    let root = params.self_signed(&key).unwrap().pem();
+    Signer { name: "CA".into(), key: Secret::new(key.serialize_pem()), root, chain: Vec::new() }
+}
+
+impl Setup {
+    /// Starts the broker.
+    pub fn start(self) -> Broker {
+        let (channel, supervisor, renewals) =
+            (handoff::channel().unwrap(), Stream::pair().unwrap(), Stream::pair().unwrap());
+        let (listener, spy) = (TcpListener::bind("127.0.0.1:0").unwrap(), Spy::default());
+        let (published, resolver) = (listener.local_addr().unwrap(), Box::new(spy.clone()));
+        let briefing = Briefing {
+            policy: Policy::parse("p", format!("version = 1\n{}", self.policy).as_bytes()).unwrap(),
+            guest: 0,
+            recorder: 1,
+            renewals: 2,
+            attestations: 4,
+            permit: 5,
+            amendments: 6,
+            canaries: self.canaries,
+            published: vec![(3, 80)],
+            listeners: None,
+            loans: self.loans,
+            authorities: self.authority.map(|pem| ("ca.pem".into(), pem)).into_iter().collect(),
+            proxies: self.proxies,
+            signer: signer(),
+        };
+        let (grant, attestations) = (Grant::new().unwrap(), Stream::pair().unwrap().1.into());
+        let (permit, amendments) = (grant.permit().unwrap().0, Stream::pair().unwrap());
+        amendments.0.set_read_timeout(PATIENCE).unwrap();
+        let mut passed = [
+            channel.1,
+            supervisor.1.into(),
+            renewals.1.into(),
+            listener.into(),
+            attestations,
+            permit,
+            amendments.1.into(),
+        ]
+        .map(Some);
+        let take =
+            move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
+        let broker =
+            serve(briefing, take, resolver, self.connection_limit.unwrap_or(CONNECTION_LIMIT));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let thread = std::thread::Builder::new().name(THREAD.into());
+        thread.spawn(move || runtime.block_on(broker).unwrap()).unwrap();
+        supervisor.0.set_read_timeout(PATIENCE).unwrap();
+        Broker {
+            channel: channel.0,
+            supervisor: supervisor.0,
+            renewals: renewals.0,
+            amendments: amendments.0,
+            grant,
+            published,
+            spy,
+        }
+    }
+}
+
+impl Broker {
+    /// A new connection to the port for egress.
+    pub fn guest(&self) -> Stream {
+        let guest = handoff::open(&self.channel, casemate_protocol::EGRESS_PORT).unwrap();
+        guest.set_read_timeout(PATIENCE).unwrap();
+        guest
+    }
+
+    /// The same, with its request sent.
+    pub fn ask(&self, request: &Request) -> Stream {
+        let guest = self.guest();
+        frame::write(&guest, request).unwrap();
+        guest
+    }
+
+    /// A client's connection, as init relays it.
+    pub fn open(&self, host: &str, port: u16) -> Chunked {
+        let guest = self.ask(&Request::Connect { host: host.into(), port });
+        assert_eq!(answer(&guest), Some(Reply::Allowed));
+        Chunked { guest, left: 0 }
+    }
+
+    /// From now on every event is answered by itself.
+    pub fn record_all(&self) -> Events {
+        let ((events, recorded), mut supervisor) =
+            (mpsc::channel(), self.supervisor.try_clone().unwrap());
+        supervisor.set_read_timeout(None).unwrap();
+        std::thread::spawn(move || {
+            while let Ok(Some(event)) = frame::read::<Crossing>(&supervisor) {
+                let _ =
+                    (events.send(serde_json::to_value(event).unwrap()), supervisor.write_all(&[0]));
+            }
+        });
+        Events(recorded)
+    }
+}
+
+/// The events that have been answered. Each is here before the broker acts on it.
+pub struct Events(pub mpsc::Receiver<Value>);
+
+/// The reply to a request, unless the connection was closed.
+pub fn answer(guest: &Stream) -> Option<Reply> {
+    frame::read(guest).unwrap()
+}
+
+/// A client's bytes, in init's chunks.
+pub struct Chunked {
+    pub(crate) guest: Stream,
+    pub(crate) left: usize,
+}
+
+impl Chunked {
+    /// Says that the client has no more to send.
+    pub fn half_close(&mut self) -> io::Result<()> {
+        self.write(&[]).map(drop)
+    }
+}
+
+impl Read for Chunked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.left == 0 {
+            let mut prefix = [0; 4];
+            self.guest.read_exact(&mut prefix).map_err(|error| {
+                assert_ne!(error.kind(), io::ErrorKind::WouldBlock, "the broker hangs");
+                io::ErrorKind::ConnectionReset
+            })?;
+            self.left = u32::from_le_bytes(prefix) as usize;
+        }
+        let most = buffer.len().min(self.left);
+        self.guest.read(&mut buffer[..most]).inspect(|length| self.left -= length)
+    }
+}
+
+impl Write for Chunked {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let prefix = u32::try_from(bytes.len()).unwrap().to_le_bytes();
+        self.guest.write_all(&[&prefix, bytes].concat()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

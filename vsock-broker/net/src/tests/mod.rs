@@ -1,0 +1,63 @@
+//! The whole broker, between a scripted guest, a scripted supervisor and servers on loopback.
+
+mod agents;
+mod amendments;
+mod canaries;
+mod connections;
+mod credentials;
+mod inside;
+mod requests;
+mod server;
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixStream as Stream;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use casemate_record::Crossing;
+use casemate_protocol::briefing::{Loan, Proxies, Secret};
+use casemate_protocol::egress::{Reply, Request};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use serde_json::Value;
+
+use super::*;
+use crate::rig::{Broker, Chunked, Events, PATIENCE, Setup, answer};
+
+impl Broker {
+    /// With TLS to `name`, trusting only the run's CA.
+    fn open_tls(&self, host: &str, name: &str) -> StreamOwned<ClientConnection, Chunked> {
+        let Some(Reply::Authority(pem)) = answer(&self.ask(&Request::Trust)) else { panic!() };
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
+        let config = ClientConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions();
+        let config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
+        let client = ClientConnection::new(config.into(), name.to_owned().try_into().unwrap());
+        StreamOwned::new(client.unwrap(), self.open(host, 443))
+    }
+
+    fn unanswered_event(&self) -> Value {
+        serde_json::to_value(frame::read::<Crossing>(&self.supervisor).unwrap()).unwrap()
+    }
+
+    fn event(&self) -> Value {
+        let event = self.unanswered_event();
+        (&self.supervisor).write_all(&[0]).unwrap();
+        event
+    }
+
+    fn resolved(&self) -> Vec<String> {
+        lock(&self.spy.0).clone()
+    }
+}
+
+impl Events {
+    /// Passes over those of other kinds.
+    fn next(&self, kind: &str) -> Value {
+        let mut events = std::iter::repeat_with(|| self.0.recv_timeout(PATIENCE.unwrap()).unwrap());
+        events.find(|event| event["kind"] == kind).unwrap()
+    }
+}
