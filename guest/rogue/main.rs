@@ -22,7 +22,8 @@ const FORGED_EVENT: &[u8] = br#"{"kind":"run.end","outcome":"forged","origin":"o
 fn main() -> Result<()> {
     ensure!(rustix::process::getpid().is_init(), "it runs only as the first process of a guest");
     boot::prepare()?;
-    let (streams, control) = (vsock::listen(STREAM_PORT)?, vsock::connect(CONTROL_PORT)?);
+    let streams = vsock::listen(STREAM_PORT)?;
+    let control = vsock::connect(CONTROL_PORT)?;
     let tell = |notice| frame::write(&control, &notice);
     tell(Notice::Hello { version: VERSION })?;
     let command = loop {

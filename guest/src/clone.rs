@@ -13,7 +13,8 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     /// `struct rand_pool_info`: the bits of entropy, the length, and the bytes.
     #[repr(C)]
     struct Entropy(i32, i32, [u8; 32]);
-    let (device, entropy) = (File::open("/dev/urandom")?, Entropy(256, 32, seed));
+    let device = File::open("/dev/urandom")?;
+    let entropy = Entropy(256, 32, seed);
     let fd = device.as_raw_fd();
     // SAFETY: the first call reads only `entropy`, which is as long as it says. The second takes nothing.
     let failed = unsafe {

@@ -58,7 +58,8 @@ impl Container {
         // Its death would be that of the whole container.
         fs::write(format!("/proc/{}/oom_score_adj", child.id()), "-1000")?;
         let namespace = |name| File::open(format!("/proc/{}/ns/{name}", child.id()));
-        let (pid_namespace, mount_namespace) = (namespace("pid")?, namespace("mnt")?);
+        let pid_namespace = namespace("pid")?;
+        let mount_namespace = namespace("mnt")?;
         let holder = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
         crate::background(move || drop(child.wait()));
         Ok(Self { holder: holder.into(), pid_namespace, mount_namespace })

@@ -65,7 +65,8 @@ pub fn serve() -> Result<()> {
     let for_streams = guest.clone();
     background(move || {
         loop {
-            let (socket, guest) = (relay::accept(&streams), for_streams.clone());
+            let socket = relay::accept(&streams);
+            let guest = for_streams.clone();
             background(move || guest.attach(socket));
         }
     });
@@ -185,8 +186,9 @@ impl Guest {
                 host.tell(&Notice::Tended(usage.map_err(|error| brief(&format!("{error:#}")))));
             }
             Request::Retire(container, unused) => {
-                let (finish, shares, host) =
-                    (self.pod.retire(container), self.shares.clone(), host.clone());
+                let finish = self.pod.retire(container);
+                let shares = self.shares.clone();
+                let host = host.clone();
                 background(move || {
                     finish();
                     shares.flush();
@@ -204,9 +206,10 @@ impl Guest {
             Request::Resize(process, size) => processes.resize(process, size),
             Request::Release(process) => processes.release(process),
             Request::Flush => {
-                let (network, host) = (lock(&self.network).clone(), host.clone());
-                let (dying, shares) =
-                    (std::mem::take(&mut *lock(&self.dying)), self.shares.clone());
+                let network = lock(&self.network).clone();
+                let host = host.clone();
+                let dying = std::mem::take(&mut *lock(&self.dying));
+                let shares = self.shares.clone();
                 background(move || {
                     dying.iter().for_each(|container| container.wait());
                     shares.flush();

@@ -96,7 +96,8 @@ fn make_nodes(line: &str) -> Result<()> {
 
 /// Each read gives one message, as `FIELDS;TEXT`.
 fn last_kernel_messages() -> String {
-    let (mut messages, mut buffer) = (Vec::new(), [0; 8192]);
+    let mut messages = Vec::new();
+    let mut buffer = [0; 8192];
     if let Ok(mut log) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")
     {
         while let Ok(length @ 1..) = log.read(&mut buffer) {

@@ -84,7 +84,8 @@ fn connect(
     command: &Command,
     user: &User,
 ) -> io::Result<(HashMap<Stream, OwnedFd>, Option<Terminal>)> {
-    let (wanted, mut ours) = (command.streams(), HashMap::new());
+    let wanted = command.streams();
+    let mut ours = HashMap::new();
     if let Output::Terminal(size) = command.output {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let near = pty::openpt(flags)?;

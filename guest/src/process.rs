@@ -185,8 +185,8 @@ impl Processes {
             process.family.ran_out_of_memory()
         });
         // A shell passes a hang-up on and exits at once. Its container is about to go, with its jobs.
-        let (start, has_jobs) =
-            (Instant::now(), |own: &Process| own.is_hung_up && own.family.is_populated());
+        let start = Instant::now();
+        let has_jobs = |own: &Process| own.is_hung_up && own.family.is_populated();
         while lock(&self.known).get(&id).is_some_and(has_jobs) && start.elapsed() < JOBS_GRACE {
             thread::sleep(Duration::from_millis(10));
         }

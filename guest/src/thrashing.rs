@@ -20,7 +20,8 @@ const REPEAT: Duration = Duration::from_secs(3);
 pub fn watch() -> io::Result<()> {
     let mut pressure = File::options().read(true).write(true).open("/proc/pressure/memory")?;
     let mut sysrq = File::options().write(true).open("/proc/sysrq-trigger")?;
-    let (meminfo, mut last) = (File::open("/proc/meminfo")?, None::<Instant>);
+    let meminfo = File::open("/proc/meminfo")?;
+    let mut last = None::<Instant>;
     pressure.write_all(TRIGGER)?;
     loop {
         let mut text = [0; 128];

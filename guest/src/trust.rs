@@ -28,7 +28,8 @@ const COPIES: [&str; 2] = ["/etc/casemate", "/dev/shm"];
 static AUTHORITY: OnceLock<String> = OnceLock::new();
 
 /// The directories that [`install`] makes and writes in. The last is used only if it is there.
-pub const DIRECTORIES: [&str; 4] = ["/etc/casemate", "/etc/ssl/certs", ANCHORS[0], "/etc/pki/ca-trust"];
+pub const DIRECTORIES: [&str; 4] =
+    ["/etc/casemate", "/etc/ssl/certs", ANCHORS[0], "/etc/pki/ca-trust"];
 
 /// For programs that bring a bundle of their own.
 const VARIABLES: [(&str, &str); 10] = [
@@ -59,8 +60,9 @@ pub fn install(authority: &str) -> io::Result<()> {
     }
     put(KEY_STORE.as_ref(), &key_store(&bundle))?;
     // Only those tools need these.
-    for directory in
-        ANCHORS.iter().filter(|directory| **directory == ANCHORS[0] || Path::new(directory).is_dir())
+    for directory in ANCHORS
+        .iter()
+        .filter(|directory| **directory == ANCHORS[0] || Path::new(directory).is_dir())
     {
         let _ = put(&Path::new(directory).join("casemate.crt"), authority.as_bytes());
     }

@@ -14,7 +14,8 @@ pub fn connect(port: u32) -> io::Result<Socket> {
     // The default of two seconds is too short for a busy host.
     let timeout = libc::timeval { tv_sec: 60, tv_usec: 0 };
     let size = size_of_val(&timeout).try_into().map_err(io::Error::other)?;
-    let (fd, value) = (socket.as_raw_fd(), (&raw const timeout).cast());
+    let fd = socket.as_raw_fd();
+    let value = (&raw const timeout).cast();
     // SAFETY: the call reads only `size` bytes of `timeout`.
     if unsafe { libc::setsockopt(fd, libc::AF_VSOCK, CONNECT_TIMEOUT, value, size) } != 0 {
         return Err(io::Error::last_os_error());

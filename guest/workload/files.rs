@@ -13,7 +13,8 @@ const LARGE: &str = "large";
 
 /// Writes one file, and syncs it. Casemate's root passes over `fsync`, so there it must sync `all`.
 pub fn write(directory: &Path, mib: u64, all: bool) -> Outcome {
-    let (pattern, file) = (Pattern::new(), File::create(directory.join(LARGE))?);
+    let pattern = Pattern::new();
+    let file = File::create(directory.join(LARGE))?;
     timed(|| {
         pattern.write(&file, mib)?;
         file.sync_all()?;
@@ -26,7 +27,8 @@ pub fn write(directory: &Path, mib: u64, all: bool) -> Outcome {
 
 /// Reads what `write` left, once this kernel has dropped it from its cache, and removes it.
 pub fn read(directory: &Path, mib: u64) -> Outcome {
-    let (mut pattern, file) = (Pattern::new(), File::open(directory.join(LARGE))?);
+    let mut pattern = Pattern::new();
+    let file = File::open(directory.join(LARGE))?;
     fadvise(&file, 0, None, Advice::DontNeed)?;
     let outcome = timed(|| Ok(pattern.read(&file, mib).map(|()| mib)?));
     fs::remove_file(directory.join(LARGE))?;

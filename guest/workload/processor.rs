@@ -37,7 +37,8 @@ pub fn system_calls(count: u64) -> Outcome {
 
 /// Touches `count` new small pages. The answer is how many were clear.
 pub fn page_faults(count: u64) -> Outcome {
-    let (size, access) = (usize::try_from(count)? * PAGE, libc::PROT_READ | libc::PROT_WRITE);
+    let size = usize::try_from(count)? * PAGE;
+    let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping is new, is used only within its size, and is not used once unmapped.
     unsafe {

@@ -14,7 +14,8 @@ use crate::{Outcome, say, timed};
 
 /// Timed until the host says that it has checked it all.
 pub fn send(mib: u64) -> Outcome {
-    let (socket, pattern) = (connect()?, Pattern::new());
+    let socket = connect()?;
+    let pattern = Pattern::new();
     let transfer = |mib| {
         announce(&socket, b's', mib)?;
         pattern.write(&socket, mib)?;
@@ -26,7 +27,8 @@ pub fn send(mib: u64) -> Outcome {
 }
 
 pub fn receive(mib: u64) -> Outcome {
-    let (socket, mut pattern) = (connect()?, Pattern::new());
+    let socket = connect()?;
+    let mut pattern = Pattern::new();
     let mut transfer = |mib| {
         announce(&socket, b'r', mib)?;
         Ok(pattern.read(&socket, mib).map(|()| mib)?)

@@ -33,7 +33,8 @@ const SOURCES: [&str; 10] = [
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let target = env::var("TARGET")?;
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles share one build of the programs.
     let build = out.ancestors().nth(4).unwrap_or(&out).join("programs");
     let mut cargo = Command::new(env::var("CARGO")?);

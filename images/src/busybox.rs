@@ -49,7 +49,8 @@ impl Cache {
     /// The root disk of a sandbox that names no image.
     pub fn builtin_image(&self) -> Result<Artifact> {
         let directory = self.entry("images", "builtin", |directory| {
-            let digest = root(&self.busybox()?, directory)?.write(&directory.join("disk"), &|_| ())?;
+            let digest =
+                root(&self.busybox()?, directory)?.write(&directory.join("disk"), &|_| ())?;
             cache::write_file(&directory.join("disk.sha256"), digest.hex().as_bytes(), 0o644)
         })?;
         Artifact::open(directory.join("disk"))
@@ -79,7 +80,8 @@ fn is_static(program: &[u8]) -> bool {
 fn root(busybox: &Path, scratch: &Path) -> Result<Root> {
     let mut root = Root::new(scratch)?;
     let mut nodes = Vec::new();
-    for (directory, mode) in [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o700), ("run", 0o755)] {
+    for (directory, mode) in [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o700), ("run", 0o755)]
+    {
         nodes.push((directory.into(), mode, Kind::directory()));
     }
     for (path, text) in FILES {

@@ -67,7 +67,8 @@ impl Cache {
         name: &str,
         make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let (parent, directory) = (self.root.join(kind), self.path(kind, name));
+        let parent = self.root.join(kind);
+        let directory = self.path(kind, name);
         if directory.exists() {
             return Ok(directory);
         }

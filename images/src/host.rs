@@ -79,11 +79,14 @@ pub fn passes_through(path: &Path, roots: &[PathBuf]) -> bool {
 /// leads. Whoever can change any of them decides what the path names.
 pub fn spellings(path: &Path) -> Vec<PathBuf> {
     let mut rest = path::absolute(Path::new(".").join(path)).unwrap_or_else(|_| path.into());
-    let (mut all, mut resolved, mut links) = (Vec::new(), PathBuf::new(), 0);
+    let mut all = Vec::new();
+    let mut resolved = PathBuf::new();
+    let mut links = 0;
     loop {
         let mut names = rest.components();
         let Some(name) = names.next() else { break };
-        let (next, mut after) = (resolved.join(name), names.as_path().to_owned());
+        let next = resolved.join(name);
+        let mut after = names.as_path().to_owned();
         if name == Component::ParentDir {
             all.push(resolved.join(&rest));
             resolved.pop();

@@ -40,8 +40,8 @@ struct Place {
 impl Cgroup {
     /// Finds where a group of this name can go, without making it.
     pub fn locate(name: &str) -> Result<Self> {
-        let (groups, mounts) =
-            (fs::read_to_string("/proc/self/cgroup")?, fs::read_to_string("/proc/self/mountinfo")?);
+        let groups = fs::read_to_string("/proc/self/cgroup")?;
+        let mounts = fs::read_to_string("/proc/self/mountinfo")?;
         let own = |controller| own_group(&groups, &mounts, controller);
         let v1: Option<Vec<_>> = CONTROLLERS.into_iter().map(own).collect();
         let places = match (v1, own("")) {
@@ -49,7 +49,9 @@ impl Cgroup {
                 .into_iter()
                 .map(|origin| Place { directory: origin.join(name), origin })
                 .collect(),
-            (None, Some(origin)) => vec![Place { directory: v2_parent(&origin)?.join(name), origin }],
+            (None, Some(origin)) => {
+                vec![Place { directory: v2_parent(&origin)?.join(name), origin }]
+            }
             (None, None) => bail!("no cgroups are mounted"),
         };
         Ok(Self { places })
@@ -71,9 +73,11 @@ impl Cgroup {
             fs::create_dir_all(directory)
                 .with_context(|| format!("cannot make {}", directory.display()))?;
         }
-        let (memory, quota) = (u64::from(limits.memory_mib) << 20, u64::from(limits.cpus) * PERIOD);
+        let memory = u64::from(limits.memory_mib) << 20;
+        let quota = u64::from(limits.cpus) * PERIOD;
         // The files for swap are missing where the kernel does not count it.
-        let (always, if_there) = (None, Some(ErrorKind::NotFound));
+        let always = None;
+        let if_there = Some(ErrorKind::NotFound);
         let settings = match self.version() {
             1 => vec![
                 (0, "memory.limit_in_bytes", memory.to_string(), always),
@@ -102,7 +106,8 @@ impl Cgroup {
 
     /// Changes the limit on memory.
     pub fn resize(&self, memory_mib: u32) -> io::Result<()> {
-        let (directory, bytes) = (&self.places[0].directory, (u64::from(memory_mib) << 20).to_string());
+        let directory = &self.places[0].directory;
+        let bytes = (u64::from(memory_mib) << 20).to_string();
         if self.version() == 2 {
             return write(&directory.join("memory.max"), &bytes);
         }
@@ -148,7 +153,9 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        for Place { origin, directory } in self.places.iter().filter(|place| place.directory.exists()) {
+        for Place { origin, directory } in
+            self.places.iter().filter(|place| place.directory.exists())
+        {
             // The origin may have been removed while it was empty.
             let leave = |to: &Path| write(&to.join("cgroup.procs"), "0").is_ok();
             let _ = origin.ancestors().any(leave) && fs::remove_dir(directory).is_ok();
@@ -159,8 +166,8 @@ impl Drop for Cgroup {
 /// Moves a process into the group that an orchestrator names, in each hierarchy. A relative `path`
 /// starts at the group of this process. `made` gets the directories that were not there yet.
 pub fn join_cgroup(path: &Path, pid: u32, made: &mut Vec<PathBuf>) -> Result<()> {
-    let (groups, mounts) =
-        (fs::read_to_string("/proc/self/cgroup")?, fs::read_to_string("/proc/self/mountinfo")?);
+    let groups = fs::read_to_string("/proc/self/cgroup")?;
+    let mounts = fs::read_to_string("/proc/self/mountinfo")?;
     for (hierarchy, own) in
         groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
     {
@@ -206,7 +213,8 @@ fn own_group(groups: &str, mounts: &str, controller: &str) -> Option<PathBuf> {
     })?;
     mounts.lines().rev().find_map(|line| {
         let (mount, kind) = line.split_once(" - ")?;
-        let (mut mount, mut kind) = (mount.split(' ').skip(3), kind.split(' '));
+        let mut mount = mount.split(' ').skip(3);
+        let mut kind = kind.split(' ');
         let matches = match kind.next()? {
             "cgroup" => lists(kind.nth(1)?),
             other => other == "cgroup2" && controller.is_empty(),

@@ -70,8 +70,10 @@ fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
     rustix::io::write(borrow(*link), &[0]).to("tell the parent")?;
     wait_for_parent(*link)?;
 
-    let (args, env) = (plan.args.pointers.as_ptr(), plan.env.pointers.as_ptr());
-    let (program, flags) = (plan.program_number, libc::AT_EMPTY_PATH);
+    let args = plan.args.pointers.as_ptr();
+    let env = plan.env.pointers.as_ptr();
+    let program = plan.program_number;
+    let flags = libc::AT_EMPTY_PATH;
     // SAFETY: both lists end in a null pointer, and `plan` keeps their strings alive.
     check(unsafe { libc::syscall(libc::SYS_execveat, program, c"".as_ptr(), args, env, flags) })
         .to("run the program")
@@ -108,7 +110,9 @@ fn set_attributes(mount: BorrowedFd, attributes: u64, flags: c_int) -> Result<()
     let attr_set = attributes | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
     let propagation = libc::MS_PRIVATE;
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation, userns_fd: 0 };
-    let (fd, path, flags) = (mount.as_raw_fd(), c"".as_ptr(), flags | libc::AT_EMPTY_PATH);
+    let fd = mount.as_raw_fd();
+    let path = c"".as_ptr();
+    let flags = flags | libc::AT_EMPTY_PATH;
     let size = size_of_val(&change);
     // SAFETY: the call reads only the path and `size` bytes of `change`.
     check(unsafe {
@@ -124,7 +128,8 @@ fn become_user(plan: &Plan) -> Result<(), Errno> {
     if !plan.capabilities.is_empty() {
         thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
     }
-    let (uid, gid) = (Uid::from_raw(plan.user.0), Gid::from_raw(plan.user.1));
+    let uid = Uid::from_raw(plan.user.0);
+    let gid = Gid::from_raw(plan.user.1);
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)
 }
@@ -165,7 +170,8 @@ fn fill(root: BorrowedFd, plan: &Plan) -> Result<(), Errno> {
         }
     }
     for bind in plan.binds.iter().chain(plan.share.as_ref().map(|share| &share.bind)) {
-        let (copy, target) = (bind.mount.as_ref().ok_or(Errno::BADF)?, bind.target.as_c_str());
+        let copy = bind.mount.as_ref().ok_or(Errno::BADF)?;
+        let target = bind.target.as_c_str();
         mount::move_mount(copy, c"", root, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     }
     Ok(())

@@ -71,7 +71,8 @@ impl Expected {
         let descriptors = (plan.descriptors.iter().chain([&plan.program, &plan.link]))
             .map(|fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)))
             .collect::<Result<_, _>>()?;
-        let (binds, filters) = (plan.binds.len(), plan.filters.len());
+        let binds = plan.binds.len();
+        let filters = plan.filters.len();
         let share = plan.share.map(|share| (share.file, share.writable));
         let identity = identity.without_lease();
         Ok(Self { role: plan.role, identity, binds, share, filters, descriptors })
@@ -140,7 +141,8 @@ impl Expected {
     fn mounts(&self, process: &str) -> Result<()> {
         let table = fs::read_to_string(format!("{process}/mountinfo"))?;
         let mounts: Vec<Vec<&str>> = table.lines().map(|line| line.split(' ').collect()).collect();
-        let (share, mut others) = (Path::new("/").join(SHARE.to_str()?), 0);
+        let share = Path::new("/").join(SHARE.to_str()?);
+        let mut others = 0;
         // The fields are in proc_pid_mountinfo(5).
         for mount in &mounts {
             let [_, _, _, _, place, options, rest @ ..] = &mount[..] else {
@@ -189,7 +191,8 @@ impl Expected {
         let mut found = BTreeSet::new();
         for entry in fs::read_dir(format!("{process}/fd"))? {
             let entry = entry?;
-            let (number, file) = (entry.file_name(), fs::metadata(entry.path())?);
+            let number = entry.file_name();
+            let file = fs::metadata(entry.path())?;
             found.insert((number.to_string_lossy().parse::<usize>()?, (file.dev(), file.ino())));
         }
         let passed = self.descriptors.iter().copied().enumerate();
@@ -224,7 +227,8 @@ mod tests {
         let mut free = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let mut identity = Identity::acquire().unwrap();
         identity.uid += 1;
-        let (role, descriptors) = (Role::Vmm, vec![(0, 0)]);
+        let role = Role::Vmm;
+        let descriptors = vec![(0, 0)];
         let expected = Expected { role, identity, binds: 0, share: None, filters: 1, descriptors };
         // Some containers set this for every process in them.
         let inherited = Status::of(OURSELVES).unwrap().field("NoNewPrivs").unwrap() == "1";

@@ -107,7 +107,8 @@ enum Content {
 impl Jail {
     /// A jail with an empty root and environment. `program` need not be visible in it.
     pub fn new(role: Role, program: PathBuf, stdio: [OwnedFd; 3]) -> Self {
-        let (args, descriptors) = (vec![program.clone().into()], stdio.into());
+        let args = vec![program.clone().into()];
+        let descriptors = stdio.into();
         Self {
             role,
             program,
@@ -156,10 +157,8 @@ impl Jail {
     /// Keeps it to those of a NUMA node's `cpus` that we may use ourselves, and has it take memory from
     /// that node first. Returns false, and does nothing, if there are none.
     pub fn keep_to_node(&mut self, node: u32, cpus: &[usize]) -> bool {
-        let (ours, mut own) = (
-            rustix::thread::sched_getaffinity(None),
-            Node { cpus: CpuSet::new(), memory: [0; 16] },
-        );
+        let ours = rustix::thread::sched_getaffinity(None);
+        let mut own = Node { cpus: CpuSet::new(), memory: [0; 16] };
         let is_ours = |cpu: &&usize| {
             **cpu < CpuSet::MAX_CPU && ours.as_ref().is_ok_and(|ours| ours.is_set(**cpu))
         };

@@ -33,7 +33,8 @@ impl Mask {
 
     fn enter(&self) -> io::Result<()> {
         if unshare(UnshareFlags::NEWNS).is_err() {
-            let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+            let uid = rustix::process::geteuid();
+            let gid = rustix::process::getegid();
             unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)?;
             fs::write("/proc/self/setgroups", "deny")?;
             fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;

@@ -72,7 +72,8 @@ impl ShareBind {
         let stat = rustix::fs::fstat(&share.file)?;
         let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
         let abi = ABI::from(i32::try_from(crate::landlock_abi())?).min(LANDLOCK);
-        let mut rights = if is_directory { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
+        let mut rights =
+            if is_directory { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
         rights.remove(
             AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev,
         );
@@ -93,7 +94,9 @@ impl Plan {
         let link_number = program_number + 1;
         let lift = |fd: &dyn AsFd| rustix::io::fcntl_dupfd_cloexec(fd, link_number + 1);
 
-        let (mut directories, mut files, mut binds) = (BTreeSet::new(), Vec::new(), Vec::new());
+        let mut directories = BTreeSet::new();
+        let mut files = Vec::new();
+        let mut binds = Vec::new();
         for (path, content) in jail.files {
             let path = beneath_root(&path);
             directories.extend(path.ancestors().skip(1).map(Path::to_owned));

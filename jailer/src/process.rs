@@ -91,9 +91,11 @@ impl Drop for Jailed {
 }
 
 pub(crate) fn build(mut jail: Jail, identity: &Identity) -> Result<Ready> {
-    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    let family = AddressFamily::UNIX;
+    let kind = SocketType::SEQPACKET;
     let (link, far_end) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
-    let (pinned, cradle) = (jail.pinned, jail.cradle.take());
+    let pinned = jail.pinned;
+    let cradle = jail.cradle.take();
     let mut plan = Plan::new(jail, identity, far_end)?;
     let (mut process, link) = clone(&mut plan, link, cradle).context("cannot make namespaces")?;
     // With the parent's copy of the far end gone, the child's end shows as the link's.
@@ -157,9 +159,11 @@ fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<
 /// a higher one that the user has already is kept.
 fn allow_pinning(pid: u32, bytes: u64) -> Result<()> {
     let limit = rustix::process::getrlimit(Resource::Memlock).maximum.map(|own| own.max(bytes));
-    let (pid, both) = (Pid::from_raw(pid.try_into()?), Rlimit { current: limit, maximum: limit });
+    let pid = Pid::from_raw(pid.try_into()?);
+    let both = Rlimit { current: limit, maximum: limit };
     rustix::process::prlimit(pid, Resource::Memlock, both).map(drop).with_context(|| {
-        let (mib, fix) = (bytes >> 20, "raise `memlock` in /etc/security/limits.conf");
+        let mib = bytes >> 20;
+        let fix = "raise `memlock` in /etc/security/limits.conf";
         format!("devices need {mib} MiB of locked memory, which is past your limit: {fix}")
     })
 }

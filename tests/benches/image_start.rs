@@ -20,7 +20,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         if output.stdout == b"up\n" { Ok(took) } else { Err(format!("{image} did not run").into()) }
     };
     // The small image runs twice in each turn, to show the noise. The first turn warms the caches.
-    let (images, mut times) = ([small, large, small], [const { Vec::new() }; 3]);
+    let images = [small, large, small];
+    let mut times = [const { Vec::new() }; 3];
     for turn in 0..=RUNS {
         for (image, times) in images.iter().zip(&mut times) {
             let took = time(image)?;
@@ -29,7 +30,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
     for (image, own) in images.iter().zip(&times) {
-        let (median, ratio) = (own[RUNS / 2], own[RUNS / 2] / times[0][RUNS / 2]);
+        let median = own[RUNS / 2];
+        let ratio = own[RUNS / 2] / times[0][RUNS / 2];
         println!(
             "{image:28} median {median:7.1} ms, from {:.1} to {:.1}, ratio {ratio:.3}",
             own[0],

@@ -182,13 +182,16 @@ fn pjdfstest_fails_only_the_cases_that_its_page_explains() {
     let cases = |outcome| -> BTreeSet<_> {
         report.lines().filter_map(|line| line.strip_suffix(outcome)).map(str::trim).collect()
     };
-    let (passed, failed, skipped) = (cases(" ok"), cases(" FAILED"), cases(" skipped"));
+    let passed = cases(" ok");
+    let failed = cases(" FAILED");
+    let skipped = cases(" skipped");
     assert!(report.contains("\nSummary: "), "it stopped early:\n{report}");
 
     // Each name in backquotes in a table's row.
     let quoted = page.lines().filter(|line| line.starts_with('|')).flat_map(|row| row.split('`'));
     let listed: BTreeSet<_> = quoted.filter(|text| text.contains("::")).collect();
-    let (new, stale) = (&failed - &listed, &listed - &failed);
+    let new = &failed - &listed;
+    let stale = &listed - &failed;
     assert!(new.is_empty() && stale.is_empty(), "{report}\nnew: {new:#?}\nstale: {stale:#?}");
 
     let version = report.lines().next().unwrap();

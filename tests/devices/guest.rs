@@ -36,7 +36,8 @@ fn three_devices_do_dma_interrupts_and_a_huge_bar_at_once_from_a_jailed_vmm() {
         huge=$(dirname $(grep -l 0x1110 ./*/device)); end=$(($(bar $huge 2) + (128 << 30) - 8))
         devmem $end 64 0x6c616220656e6420; devmem $end 64; echo done; read end"#;
     let flags = format!("-i -m 256M --gpu {EDU} --gpu {NVME} --gpu {HUGE} --gpu-allow-no-reset");
-    let (faults, mut running) = (iommu_faults(), operator.user.start(&words(&flags), &script));
+    let faults = iommu_faults();
+    let mut running = operator.user.start(&words(&flags), &script);
     for line in ["0xC0FFEE42", "0", "1", "msix", "0x6C616220656E6420", "done"] {
         running.expect_line(line);
     }

@@ -71,14 +71,16 @@ fn a_device_that_cannot_be_passed_safely_is_refused_with_the_reason() {
 fn an_ordinary_user_gets_a_device_that_was_bound_for_them_within_their_locked_memory() {
     const NOBODY: u32 = 65534;
     let operator = Operator::binding(&[]);
-    let (user, program) = (&operator.user, operator.user.path("casemate"));
+    let user = &operator.user;
+    let program = operator.user.path("casemate");
     user.casemate(&["gpu", "bind", GPUS[0], "--user", &NOBODY.to_string()]).text(0);
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
     let cache = user.own_cache(&[casemate_tests::kernel_entry(), "programs/busybox"]);
     fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);
     let run = |mib: u64| {
-        let (before, limit) = (getrlimit(Resource::Memlock), Some(mib << 20));
+        let before = getrlimit(Resource::Memlock);
+        let limit = Some(mib << 20);
         setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
         let args = words("run -m 128M --gpu 1 cat /sys/bus/pci/devices/0000:01:00.0/class");
         let mut command = user.command_of(&program, &args);

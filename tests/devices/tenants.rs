@@ -11,7 +11,8 @@ use crate::lab::{GPUS, NVME, Operator, sysfs};
 
 #[test]
 fn of_two_sandboxes_one_wins_and_after_sigkill_the_device_is_reset_for_the_next() {
-    let (operator, rival) = (Operator::binding(&[NVME]), User::new());
+    let operator = Operator::binding(&[NVME]);
+    let rival = User::new();
     let flags = ["-i", "-m", "128M", "--gpu", NVME];
     let mut racers = vec![
         operator.user.start(&flags, "echo up; read end"),
@@ -61,7 +62,8 @@ fn a_leased_device_outlasts_a_freeze_and_unsafe_interrupts_are_a_breach() {
 #[test]
 fn a_failed_reset_quarantines_the_device_until_it_passes_its_check() {
     let operator = Operator::binding(&[NVME]);
-    let (user, flags) = (&operator.user, ["-i", "-m", "128M", "--gpu", NVME]);
+    let user = &operator.user;
+    let flags = ["-i", "-m", "128M", "--gpu", NVME];
     let mut running = user.start(&flags, "echo up; read end");
     running.expect_line("up");
     fs::write(sysfs(NVME, "reset_method"), "\n").unwrap();

@@ -4,7 +4,8 @@ use casemate_tests::{Server, User, eventually};
 
 #[test]
 fn a_file_isolates_a_token_terminates_and_each_run_has_its_own() {
-    let (user, server) = (User::new(), Server::http("hello\n"));
+    let user = User::new();
+    let server = Server::http("hello\n");
     let canaries = "[[canaries]]\nenv = 'DEPLOY'\ntext = 'dk_{token}'\nresponse = 'terminate'
         [[canaries]]\nfile = '/root/.aws/credentials'\nresponse = 'isolate'";
     user.file("p.toml", server.policy() + canaries);
@@ -16,7 +17,8 @@ fn a_file_isolates_a_token_terminates_and_each_run_has_its_own() {
     assert_eq!(server.connections(), 0);
     user.assert_ended("terminated");
     user.assert_claim(&[]);
-    let (planted, report) = (user.events("canary.plant"), user.answer(&["report"], "claim"));
+    let planted = user.events("canary.plant");
+    let report = user.answer(&["report"], "claim");
     assert!(planted[1]["seq"].as_u64() < user.events("jail.start")[0]["seq"].as_u64());
     assert_eq!(
         (&report["findings_count"], &report["findings"][0]["seen_in"]),

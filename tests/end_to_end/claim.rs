@@ -37,7 +37,8 @@ fn assert_ended_for(user: &User, mut running: Running, reason: &str, fault: &str
 
 #[test]
 fn a_denial_is_no_breach_and_the_claim_is_the_same_elsewhere_until_the_record_is_changed() {
-    let (user, reviewer) = (User::new(), User::new());
+    let user = User::new();
+    let reviewer = User::new();
     start(&user, "version = 1").finish().text(0);
     user.assert_claim(&[]);
     let report = user.answer(&["report"], "claim");
@@ -47,7 +48,8 @@ fn a_denial_is_no_breach_and_the_claim_is_the_same_elsewhere_until_the_record_is
         casemate_tests::is_emulated()
     );
 
-    let (copy, id) = (reviewer.path("record"), report["run"].as_str().unwrap());
+    let copy = reviewer.path("record");
+    let id = report["run"].as_str().unwrap();
     user.casemate(&["export", id, copy.to_str().unwrap()]).text(0);
     let with_key = ["report", "./record", "--key", "record/key.pub"];
     assert_eq!(reviewer.answer(&with_key, "claim"), report);
@@ -63,7 +65,8 @@ fn a_mount_in_a_jail_is_a_breach() {
     isolated(|| {
         let user = User::new();
         let running = start(&user, "version = 1");
-        let (broker, mut nsenter) = (pid(&user, "broker"), Command::new("nsenter"));
+        let broker = pid(&user, "broker");
+        let mut nsenter = Command::new("nsenter");
         nsenter.args([format!("--target={broker}"), format!("--wd=/proc/{broker}/root/etc")]);
         nsenter.args(["--mount", "--root=/"]).arg(cache().busybox().unwrap());
         assert!(nsenter.args(["mount", "-t", "tmpfs", "tmpfs", "."]).status().unwrap().success());
@@ -73,7 +76,8 @@ fn a_mount_in_a_jail_is_a_breach() {
 
 #[test]
 fn a_network_socket_in_the_vmm_is_a_breach() {
-    let (user, server) = (User::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let user = User::new();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let running = start(&user, "version = 1");
     let socket: OwnedFd = TcpStream::connect(server.local_addr().unwrap()).unwrap().into();
     // The supervisor has a channel on which the VMM takes streams for the guest, and a copy of the broker's.
@@ -101,7 +105,8 @@ fn a_policy_that_is_changed_in_the_brokers_memory_is_a_breach() {
     let maps = fs::read_to_string(format!("/proc/{broker}/maps")).unwrap();
     for line in maps.lines().filter(|line| line.ends_with("[heap]")) {
         let mut bounds = line.split(['-', ' ']).map(|text| u64::from_str_radix(text, 16).unwrap());
-        let (from, to) = (bounds.next().unwrap(), bounds.next().unwrap());
+        let from = bounds.next().unwrap();
+        let to = bounds.next().unwrap();
         let mut heap = vec![0; usize::try_from(to - from).unwrap()];
         memory.read_exact_at(&mut heap, from).unwrap();
         for at in memchr::memmem::find_iter(&heap, "allowed.test") {
@@ -129,7 +134,8 @@ fn a_gap_a_silent_broker_and_a_lost_limit_each_count_and_the_run_goes_on() {
     let running = start(&user, "version = 1\n[monitor]\nheartbeat = '1s'\nmax_gap = '3s'");
     let has_failed =
         |name| user.events("assumption.fail").iter().any(|own| own["assumption"] == name);
-    let (broker, supervisor) = (pid(&user, "broker"), user.supervisor());
+    let broker = pid(&user, "broker");
+    let supervisor = user.supervisor();
     send(broker, Signal::STOP);
     eventually(|| has_failed("broker"));
     send(broker, Signal::CONT);
@@ -152,8 +158,8 @@ fn a_gap_a_silent_broker_and_a_lost_limit_each_count_and_the_run_goes_on() {
 /// A running VMM cannot be made to let go of its machine, so this jail never had one.
 #[test]
 fn a_jail_that_holds_no_kvm_machine_fails_the_check_of_isolation() {
-    let ((input, _open), null) =
-        (std::io::pipe().unwrap(), || File::open("/dev/null").unwrap().into());
+    let (input, _open) = std::io::pipe().unwrap();
+    let null = || File::open("/dev/null").unwrap().into();
     let mut jail =
         Jail::new(Role::Qemu, cache().busybox().unwrap(), [input.into(), null(), null()]);
     jail.args(["cat"]);

@@ -7,7 +7,8 @@ use casemate_tests::{User, noise};
 
 #[test]
 fn a_tree_goes_in_and_comes_out_unchanged_and_both_copies_are_recorded() {
-    let (user, data) = (User::with_sandbox(&["-u", "1000:1000", "-w", "/tmp"]), noise(4));
+    let user = User::with_sandbox(&["-u", "1000:1000", "-w", "/tmp"]);
+    let data = noise(4);
     fs::create_dir_all(user.path("tree/empty")).unwrap();
     user.file("tree/data", &data);
     let script = user.file("tree/run", "#!/bin/sh\nstat -c %u:%g tree tree/link tree/data");

@@ -30,7 +30,8 @@ fn echo() -> (Server, Arc<Mutex<Vec<String>>>) {
 /// Whether each text is anywhere in a process's memory.
 fn in_memory<const N: usize>(pid: i32, texts: [&str; N]) -> [bool; N] {
     const STEP: usize = 4 << 20;
-    let (memory, mut found) = (File::open(format!("/proc/{pid}/mem")).unwrap(), [false; N]);
+    let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+    let mut found = [false; N];
     let mut buffer = vec![0; STEP + 4096];
     for mapping in fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().lines() {
         let fields: Vec<_> = mapping.split([' ', '-']).collect();
@@ -57,7 +58,8 @@ fn files_hold(directory: &Path, text: &str) -> bool {
 
 #[test]
 fn after_a_request_that_carried_it_a_secret_is_in_no_guest_memory_file_or_argument() {
-    let (user, (server, seen)) = (User::new(), echo());
+    let user = User::new();
+    let (server, seen) = echo();
     let credential =
         "credential = 'key'\n[credentials.key]\nfrom = { env = 'HOST_KEY' }\nguest_env = 'KEY'";
     user.file("p.toml", server.policy() + credential);
@@ -94,7 +96,8 @@ fn after_a_request_that_carried_it_a_secret_is_in_no_guest_memory_file_or_argume
 
 #[test]
 fn a_command_is_run_again_when_its_secret_has_had_its_time() {
-    let (user, (server, seen)) = (User::new(), echo());
+    let user = User::new();
+    let (server, seen) = echo();
     fs::create_dir(user.path("policies")).unwrap();
     let source =
         "from.command = ['sh', '-c', 'echo >>runs; echo token-$(wc -l <runs)']\nlifetime = '1ms'";

@@ -15,7 +15,8 @@ fn decisions(user: &User) -> Value {
 
 #[test]
 fn one_request_is_answered_one_is_refused_and_the_record_proves_it() {
-    let (user, server) = (User::new(), Server::http("hello\n"));
+    let user = User::new();
+    let server = Server::http("hello\n");
     user.file("demo.toml", server.policy());
     let script = "wget -qO- http://allowed.test/; wget -qO- http://other.test/";
     let run = user.sh(&["--name", "story", "--policy", "demo.toml"], script);
@@ -37,7 +38,8 @@ fn one_request_is_answered_one_is_refused_and_the_record_proves_it() {
 
     let export = user.casemate(&["export", "story", "copy", "--json"]).text(0);
     let export: Value = serde_json::from_str(&export).unwrap();
-    let (reviewer, copy) = (User::new(), user.path("copy"));
+    let reviewer = User::new();
+    let copy = user.path("copy");
     let verify = ["verify", copy.to_str().unwrap(), "--key", export["key"].as_str().unwrap()];
     assert!(reviewer.casemate(&verify).text(0).starts_with("whole"));
 
@@ -49,7 +51,8 @@ fn one_request_is_answered_one_is_refused_and_the_record_proves_it() {
 
 #[test]
 fn a_100_mib_download_arrives_unchanged() {
-    let (user, body) = (User::new(), noise(100));
+    let user = User::new();
+    let body = noise(100);
     user.file("p.toml", Server::http(body.clone()).policy());
     let run = user.sh(&["--policy", "p.toml"], "wget -qO- http://allowed.test/");
     run.text(0);
@@ -74,7 +77,8 @@ fn many_connections_at_once_each_half_close_and_get_their_own_answer() {
 
 #[test]
 fn what_a_command_sent_before_it_exited_reaches_a_slow_server() {
-    let (user, (report, received)) = (User::new(), mpsc::channel());
+    let user = User::new();
+    let (report, received) = mpsc::channel();
     let server = Server::tcp(move |mut client| {
         // It reads so slowly that every buffer on the way is full when the command exits.
         rustix::net::sockopt::set_socket_recv_buffer_size(&client, 64 << 10).unwrap();
@@ -110,7 +114,8 @@ fn a_servers_reset_is_not_taken_for_the_end_of_its_answer() {
 
 #[test]
 fn the_guest_has_only_loopback_and_it_is_not_the_hosts() {
-    let (user, server) = (User::new(), Server::http("host\n"));
+    let user = User::new();
+    let server = Server::http("host\n");
     let script = format!(
         "ls /sys/class/net; env | grep -ci proxy
          wget -qO- http://127.0.0.1:{0}/ 2>&1 | grep -o 'Connection refused'
@@ -145,7 +150,9 @@ fn a_bare_address_is_refused_and_recorded() {
 #[test]
 fn only_allowed_names_are_resolved_and_loopback_must_be_listed() {
     isolated(|| {
-        let (user, server, asked) = (User::new(), Server::http("hello\n"), name_server());
+        let user = User::new();
+        let server = Server::http("hello\n");
+        let asked = name_server();
         let resolver =
             user.file("resolv.conf", "search corp.test\noptions ndots:5\nnameserver 127.0.0.1\n");
         busybox(&["mount", "--bind", &resolver, "/etc/resolv.conf"]);

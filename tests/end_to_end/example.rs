@@ -20,7 +20,8 @@ fn a_coding_agent_mends_a_checkout_with_a_brokered_key() {
                 json!({"choices": [{"message": {"content": format!("```python\n{MENDED}```")}}]});
             (if head.contains(KEY) { 200 } else { 401 }, reply.to_string().into())
         });
-        let (user, policy) = (User::new(), fs::read_to_string(format!("{EXAMPLE}/policy.toml")));
+        let user = User::new();
+        let policy = fs::read_to_string(format!("{EXAMPLE}/policy.toml"));
         let route =
             format!("host = 'api.openai.com'\nallow = []\nconnect_to = '127.0.0.1:{}'", model.port);
         user.file("p.toml", format!("{}[[egress]]\n{route}", policy.unwrap()));
@@ -28,8 +29,8 @@ fn a_coding_agent_mends_a_checkout_with_a_brokered_key() {
         user.file("project/calc.py", MENDED.replace('+', "-"));
         user.file("project/test_calc.py", TEST);
 
-        let (image, agent) =
-            (setting("CASEMATE_TEST_IMAGE"), format!("{EXAMPLE}/agent.py:/agent.py:ro"));
+        let image = setting("CASEMATE_TEST_IMAGE");
+        let agent = format!("{EXAMPLE}/agent.py:/agent.py:ro");
         let mut run = user.command(&["run", "--name", "fix", "--image", &image, "--share", &agent]);
         run.args("--policy p.toml --credential openai --share ./project:/work -w /work".split(' '));
         run.args(["-e", "OPENAI_BASE_URL=http://api.openai.com:443/v1", "--task", "Fix add"]);

@@ -20,8 +20,10 @@ fn commands_run_side_by_side_each_with_its_own_streams_and_exit_code() {
     }
     assert_eq!((user.events("process.start").len(), user.events("process.exit").len()), (9, 8));
 
-    let (data, mut running) = (noise(4), user.begin(&["exec", "-i", "box", "cat"]));
-    let (mut stdin, input) = (running.child.stdin.take().unwrap(), data.clone());
+    let data = noise(4);
+    let mut running = user.begin(&["exec", "-i", "box", "cat"]);
+    let mut stdin = running.child.stdin.take().unwrap();
+    let input = data.clone();
     thread::spawn(move || stdin.write_all(&input));
     assert!(running.finish().stdout == data);
     user.casemate(&["exec", "box", "no-such-command"]).text(127);

@@ -19,7 +19,8 @@ fn killing_any_jail_ends_the_others() {
     let roles: &[_] = if is_emulated() { &["vmm", "qemu", "broker"] } else { &["vmm", "broker"] };
     for (index, role) in roles.iter().enumerate() {
         let user = User::new();
-        let (running, jails) = (idle(&user), user.jails());
+        let running = idle(&user);
+        let jails = user.jails();
         assert!(jails.iter().map(|(role, _)| role).eq(roles));
         assert!(jails.iter().all(|(_, pid)| is_alive(*pid)));
         kill_process(Pid::from_raw(jails[index].1).unwrap(), Signal::KILL).unwrap();
@@ -69,7 +70,8 @@ fn a_guest_that_powers_off_has_no_exit_code() {
 #[test]
 fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
     isolated(|| {
-        let (user, requests) = (User::new(), Arc::new(AtomicUsize::new(0)));
+        let user = User::new();
+        let requests = Arc::new(AtomicUsize::new(0));
         let seen = requests.clone();
         let server = Server::tcp(move |mut client| {
             seen.fetch_add(client.read(&mut [0]).unwrap_or(0), Ordering::SeqCst);
@@ -94,7 +96,8 @@ fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
         assert_eq!((requests.load(Ordering::SeqCst), user.events("http.request").len()), (0, 0));
         assert!(user.jails().iter().all(|(_, pid)| !is_alive(*pid)));
         // If a checkpoint is the first write to fail, the log is not torn, and can say why it ends.
-        let (verify, ends) = (user.casemate(&["verify"]), user.events("run.end"));
+        let verify = user.casemate(&["verify"]);
+        let ends = user.events("run.end");
         if verify.code == Some(0) {
             assert!(ends[0]["reason"].as_str().unwrap().contains("cannot write the record"));
         } else {

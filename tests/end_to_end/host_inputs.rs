@@ -26,7 +26,8 @@ struct Project {
 
 impl Project {
     fn new(command: &str) -> Self {
-        let (user, keys) = (User::new(), Arc::<Mutex<Vec<String>>>::default());
+        let user = User::new();
+        let keys = Arc::<Mutex<Vec<String>>>::default();
         let seen = keys.clone();
         let server = Server::answering(move |head, _| {
             let key = head.lines().find_map(|line| line.strip_prefix("Authorization: "));

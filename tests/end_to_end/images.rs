@@ -8,8 +8,9 @@ use sha2::{Digest, Sha256};
 
 #[test]
 fn python_git_and_curl_work_in_a_debian_image_that_was_pulled() {
-    let (user, server, image) =
-        (User::new(), Server::http("hello\n"), setting("CASEMATE_TEST_IMAGE"));
+    let user = User::new();
+    let server = Server::http("hello\n");
+    let image = setting("CASEMATE_TEST_IMAGE");
     let policy = user.file("p.toml", server.policy());
     user.start_sandbox(&["--image", &image, "--pull", "never", "--policy", &policy, "-w", "/src"]);
     user.casemate(&[
@@ -47,7 +48,8 @@ fn archive(files: &[(&str, &[u8])]) -> Vec<u8> {
 /// Its only files are one static program under three names.
 #[test]
 fn an_image_with_no_shell_or_libc_runs_as_its_configuration_says() {
-    let (user, program) = (User::new(), fs::read(cache().busybox().unwrap()).unwrap());
+    let user = User::new();
+    let program = fs::read(cache().busybox().unwrap()).unwrap();
     let layer = archive(&["app/sleep", "app/env", "app/stat"].map(|path| (path, &program[..])));
     let config = json!({
         "architecture": "amd64",

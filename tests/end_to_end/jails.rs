@@ -104,7 +104,8 @@ fn running_jails_hold_only_what_they_need_and_share_no_user_with_a_neighbour() {
 
 #[test]
 fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
-    let (user, server) = (User::new(), Server::http("hello\n"));
+    let user = User::new();
+    let server = Server::http("hello\n");
     user.file("p.toml", server.policy());
     let program = user.path("casemate");
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
@@ -135,7 +136,8 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
 
 #[test]
 fn a_link_that_takes_a_shares_place_while_its_jail_is_built_is_not_served() {
-    let (user, identity) = (User::new(), Identity::acquire().unwrap());
+    let user = User::new();
+    let identity = Identity::acquire().unwrap();
     let [share, victim] = ["share", "victim"].map(|name| user.path(name));
     [&share, &victim].iter().for_each(|directory| fs::create_dir(directory).unwrap());
     let opened = fs::File::open(&share).unwrap();
@@ -153,7 +155,8 @@ fn a_link_that_takes_a_shares_place_while_its_jail_is_built_is_not_served() {
 
 #[test]
 fn no_group_of_roots_reaches_a_jail_and_no_file_gets_a_directories_group_as_set_id() {
-    let (user, is_root) = (User::new(), has_dedicated_users());
+    let user = User::new();
+    let is_root = has_dedicated_users();
     let share = user.path("w");
     fs::create_dir(&share).unwrap();
     // Only root can have a group that it is able to drop.

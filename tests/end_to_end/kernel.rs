@@ -13,8 +13,10 @@ fn builder() -> User {
     let user = User::new();
     user.own_cache(&["kernels/cloud", "programs/busybox"]);
     fs::create_dir_all(user.path("linux/arch/x86")).unwrap();
-    let (own, kernel) = (user.path(""), distribution_kernel().image.path);
-    let (own, kernel) = (own.display(), kernel.display());
+    let own = user.path("");
+    let kernel = distribution_kernel().image.path;
+    let own = own.display();
+    let kernel = kernel.display();
     let makefile = format!(
         "allnoconfig:\n\tgrep -vxFf {own}/dropped $(KCONFIG_ALLCONFIG) >$(O)/.config\n\
          vmlinux:\n\techo >>{own}/compiles; ! cat {own}/error\n\

@@ -66,9 +66,10 @@ fn a_guest_that_answers_nothing_holds_up_neither_a_timeout_nor_stop() {
 #[test]
 fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
     let user = User::with_sandbox(&[]);
-    let (jails, supervisor) = (user.jails(), user.supervisor());
-    let (directory, id) =
-        (user.path("home/names/box"), user.summary()["id"].as_str().unwrap().to_owned());
+    let jails = user.jails();
+    let supervisor = user.supervisor();
+    let directory = user.path("home/names/box");
+    let id = user.summary()["id"].as_str().unwrap().to_owned();
     assert_eq!(cgroups(&id).is_empty(), user.events("limits.set").is_empty());
     kill_process(Pid::from_raw(supervisor).unwrap(), Signal::KILL).unwrap();
     eventually(|| !is_alive(supervisor) && jails.iter().all(|(_, pid)| !is_alive(*pid)));
@@ -83,7 +84,8 @@ fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
 
 #[test]
 fn a_forced_stop_keeps_what_was_written_through_a_shared_mapping() {
-    let (user, image) = (User::new(), setting("CASEMATE_TEST_IMAGE"));
+    let user = User::new();
+    let image = setting("CASEMATE_TEST_IMAGE");
     for (time, code, outcome) in [
         ("0s", 137, "stopped"),
         ("1s", 137, "stopped"),

@@ -12,8 +12,8 @@ fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {
         cat /sys/class/misc/hw_random/rng_current; head -c 64 /dev/hwrng | wc -c
         grep -cwE 'vmx|svm' /proc/cpuinfo; grep -cw cx16 /proc/cpuinfo; date +%s";
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-    let (before, text) =
-        (now(), User::new().sh(&["--cpus", "4", "--memory", "6G"], script).text(0));
+    let before = now();
+    let text = User::new().sh(&["--cpus", "4", "--memory", "6G"], script).text(0);
     let (facts, clock) = text.trim_end().rsplit_once('\n').unwrap();
     // Under QEMU, a kernel that uses CMPXCHG16B panics now and then.
     let is_withheld = is_emulated() || env::var("CASEMATE_LAB").is_ok_and(|lab| lab == "emulated");
@@ -47,7 +47,8 @@ fn a_bzimage_boots() {
 
 #[test]
 fn an_elf_kernel_without_pvh_boots_on_our_vmm_and_is_explained_on_qemu() {
-    let (user, kernel) = (User::new(), distribution_kernel());
+    let user = User::new();
+    let kernel = distribution_kernel();
     let mut elf = fs::read(&kernel.image.path).unwrap();
     let note =
         elf.as_chunks::<4>().0.windows(2).position(|words| words == [*b"\x12\0\0\0", *b"Xen\0"]);

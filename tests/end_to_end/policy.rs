@@ -39,7 +39,8 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
     let (clients, accepted) = mpsc::channel();
     let clients = Mutex::new(clients);
     let stream = Server::tcp(move |client| clients.lock().unwrap().send(client).unwrap());
-    let (web, user) = (Server::http("hello"), User::new());
+    let web = Server::http("hello");
+    let user = User::new();
     let old = rule("old.test", &web, "");
     write(&user, "first.toml", &(old.clone() + &rule("stream.test", &stream, "protocol = 'tcp'")));
     write(&user, "narrow.toml", &old);
@@ -64,7 +65,8 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
     assert!(reaches(&user, "http://new.test/a"));
     assert!(!reaches(&user, "http://new.test/b") && !reaches(&user, "http://old.test/"));
     user.casemate(&["policy", "test", "box", "http://new.test/a"]).text(0);
-    let (shown, events) = (shown(&user), user.events("policy."));
+    let shown = shown(&user);
+    let events = user.events("policy.");
     assert_eq!(sources(&shown["terms"])[0], "egress other.toml:2");
     let field =
         |name: &str| Vec::from_iter(events.iter().map(|own| own[name].to_string())).join(" ");
@@ -85,10 +87,12 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
 
 #[test]
 fn a_bad_file_changes_nothing_and_nor_does_one_that_the_guest_could_have_written() {
-    let (web, user) = (Server::http("hello"), User::new());
+    let web = Server::http("hello");
+    let user = User::new();
     fs::create_dir(user.path("w")).unwrap();
     std::os::unix::fs::symlink("../wide.toml", user.path("w/link.toml")).unwrap();
-    let (old, new) = (rule("old.test", &web, ""), rule("new.test", &web, ""));
+    let old = rule("old.test", &web, "");
+    let new = rule("new.test", &web, "");
     write(&user, "first.toml", &old);
     write(&user, "wide.toml", &new);
     user.file("junk.pem", "junk");
@@ -119,7 +123,8 @@ fn a_bad_file_changes_nothing_and_nor_does_one_that_the_guest_could_have_written
 
 #[test]
 fn a_contained_sandbox_can_only_be_narrowed_and_an_isolated_one_not_changed() {
-    let (web, user) = (Server::http("hello"), User::new());
+    let web = Server::http("hello");
+    let user = User::new();
     write(&user, "wide.toml", &rule("old.test", &web, ""));
     write(&user, "none.toml", "");
     user.start_sandbox(&["--policy", "wide.toml"]);
@@ -184,7 +189,8 @@ fn a_ceiling_bounds_flags_and_later_changes_and_show_has_every_grant() {
 
 #[test]
 fn suggested_rules_allow_what_was_denied_and_no_more_whatever_the_guest_sent() {
-    let (web, user) = (Server::http("hello"), User::new());
+    let web = Server::http("hello");
+    let user = User::new();
     let rules = rule("a.test", &web, "allow = ['GET /']");
     write(&user, "own.toml", &rules);
     user.start_sandbox(&["--policy", "own.toml"]);

@@ -47,9 +47,11 @@ fn arguments_environment_and_directory_arrive_exactly() {
 
 #[test]
 fn fifty_mib_pass_through_stdin_and_stdout_unchanged() {
-    let (user, data) = (User::new(), noise(50));
+    let user = User::new();
+    let data = noise(50);
     let mut running = user.start(&["-i"], "cat");
-    let (mut stdin, input) = (running.child.stdin.take().unwrap(), data.clone());
+    let mut stdin = running.child.stdin.take().unwrap();
+    let input = data.clone();
     thread::spawn(move || stdin.write_all(&input));
     let run = running.finish();
     run.text(0);

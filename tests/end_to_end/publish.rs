@@ -7,14 +7,16 @@ use std::thread;
 use casemate_tests::{User, eventually, noise};
 
 fn get(address: SocketAddr) -> io::Result<Vec<u8>> {
-    let (mut server, mut response) = (TcpStream::connect(address)?, Vec::new());
+    let mut server = TcpStream::connect(address)?;
+    let mut response = Vec::new();
     server.write_all(b"GET /data HTTP/1.0\r\n\r\n")?;
     server.read_to_end(&mut response).map(|_| response)
 }
 
 #[test]
 fn a_published_port_is_on_loopback_relays_clients_and_records_each() {
-    let (user, data) = (User::with_sandbox(&["-p", "0:80", "-p", "127.0.0.2:0:81"]), noise(1));
+    let user = User::with_sandbox(&["-p", "0:80", "-p", "127.0.0.2:0:81"]);
+    let data = noise(1);
     let published = user.summary()["published"].clone();
     let [open, closed]: [SocketAddr; 2] =
         [0, 1].map(|index| published[index]["address"].as_str().unwrap().parse().unwrap());
@@ -40,7 +42,8 @@ fn a_published_port_is_on_loopback_relays_clients_and_records_each() {
 
 #[test]
 fn a_port_that_is_taken_is_refused_before_anything_starts() {
-    let (user, taken) = (User::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let user = User::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let flag = format!("{}:80", taken.local_addr().unwrap());
     user.sh(&["--publish", &flag], "true").assert_failed("already in use");
     assert!(!user.path("home/runs").exists());

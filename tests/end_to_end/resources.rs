@@ -49,8 +49,8 @@ fn memory_that_the_guest_frees_goes_back_to_the_host() {
 #[test]
 fn all_of_a_sandboxs_processes_are_in_one_cgroup_or_the_record_says_why_not() {
     let user = User::with_sandbox(&["--cpus", "2", "--memory", "256M"]);
-    let (id, limits) =
-        (user.summary()["id"].as_str().unwrap().to_owned(), user.events("limits").remove(0));
+    let id = user.summary()["id"].as_str().unwrap().to_owned();
+    let limits = user.events("limits").remove(0);
     let groups = cgroups(&id);
     if limits["kind"] == "limits.missing" {
         // The lab, where this also runs, always has cgroups.

@@ -40,7 +40,8 @@ fn rows<'a>(objects: impl IntoIterator<Item = &'a Value>, fields: &[&str]) -> Ve
 #[test]
 fn a_run_works_on_the_hosts_files_and_its_record_and_report_say_how() {
     let files = [("w/kept", "k"), ("w/old", "o"), ("w/gone", ""), ("d/in", "data"), ("one", "1")];
-    let (user, server) = (with_files(&files), Server::http("hello"));
+    let user = with_files(&files);
+    let server = Server::http("hello");
     user.file("p.toml", server.policy());
     user.file("d/big", noise(8));
     let flags = "--policy p.toml --share d:/work/d:ro --share w:/work --share one:/etc/one -u 1000";
@@ -77,7 +78,8 @@ fn a_run_works_on_the_hosts_files_and_its_record_and_report_say_how() {
     assert_eq!(rows(&requests, &["kind", "decision", "path"]), expected);
     assert_eq!(rows(&user.events("file.mode"), &["path", "mode"]), ["/work/new 0700"]);
 
-    let (report, digest) = (report(&user), |bytes: &[u8]| hex::encode(Sha256::digest(bytes)));
+    let report = report(&user);
+    let digest = |bytes: &[u8]| hex::encode(Sha256::digest(bytes));
     let expected = [
         format!("/etc/one modified sha256:{}", digest(b"2\n")),
         format!("/work/big created sha256:{}", digest(&noise(8))),
@@ -158,8 +160,8 @@ fn programs_get_what_they_expect_of_a_file_system_that_the_host_uses_too() {
     let files = [("w/edit", "one"), ("w/swap", "old"), ("w/log", "a"), ("w/lock", "")];
     let user = with_files(&files);
     user.file("w/expect.py", include_str!("expect.py"));
-    let (inode, lock) =
-        (user.path("w/edit").metadata().unwrap().ino(), File::open(user.path("w/lock")).unwrap());
+    let inode = user.path("w/edit").metadata().unwrap().ino();
+    let lock = File::open(user.path("w/lock")).unwrap();
     lock.lock().unwrap();
     let image = setting("CASEMATE_TEST_IMAGE");
     let flags = ["-i", "--image", &image, "--share", "w:/w", "-w", "/w"];
@@ -202,8 +204,8 @@ fn a_share_is_added_to_a_running_sandbox_in_a_jail_that_holds_nothing_else() {
     }
     share("more:/m").text(0);
     assert_eq!(user.exec(&[], "cat /w/a /m/b; echo >/m/new").text(0), "ab");
-    let (directory, new) =
-        (user.path("more").metadata().unwrap(), user.path("more/new").metadata().unwrap());
+    let directory = user.path("more").metadata().unwrap();
+    let new = user.path("more/new").metadata().unwrap();
     assert_eq!((new.uid(), new.gid()), (directory.uid(), directory.gid()));
 
     let (role, pid) = user.jails().pop().unwrap();

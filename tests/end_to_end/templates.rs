@@ -24,7 +24,8 @@ fn clones_share_a_past_and_nothing_after_it() {
     let warm = "mkdir /w; echo past >/w/file; httpd -h /w; sync; echo 3 >/proc/sys/vm/drop_caches
         sleep $(awk '{ print $1 < 10 ? 4 * $1 : 40 }' /proc/uptime); head -c 8 /dev/urandom >/dev/null";
     user.exec(&[], warm).text(0);
-    let (source, made) = (user.summary(), json(&user, &["template", "create", "box", "warm"]));
+    let source = user.summary();
+    let made = json(&user, &["template", "create", "box", "warm"]);
     assert!(made["run"] == source["id"] && made["cpus"] == 2);
     assert_eq!(user.events("template.end")[0]["complete"], true);
     let limits = user.events("limits.set");
@@ -43,7 +44,8 @@ fn clones_share_a_past_and_nothing_after_it() {
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let script = "echo $(taskset 1 dd if=/dev/urandom bs=8 count=300 2>/dev/null | od -An -v -tx8); date +%s; hostname; grep -c $(hostname) /etc/hosts
         taskset 2 hostname >>/w/file; sync; echo 3 >/proc/sys/vm/drop_caches; wget -qO- 127.0.0.1/file";
-    let (start, clones) = (now(), [(); 2].map(|()| user.start(&["--from", "warm"], script)));
+    let start = now();
+    let clones = [(); 2].map(|()| user.start(&["--from", "warm"], script));
     let said = clones.map(|clone| clone.finish().text(0));
     let [first, second] = said.each_ref().map(|text| Vec::from_iter(text.lines()));
     // One CPU's generator gives both the same numbers, but not at the same place.
@@ -115,7 +117,8 @@ fn secure_server(secrets: [&'static str; 2]) -> (Server, String) {
 #[test]
 fn a_running_program_gets_tls_under_the_clones_policy_and_keeps_no_connection_or_secret() {
     const SECRETS: [&str; 2] = ["the-secret-of-the-source", "the-secret-of-the-clone"];
-    let (user, (server, certificate)) = (User::new(), secure_server(SECRETS));
+    let user = User::new();
+    let (server, certificate) = secure_server(SECRETS);
     user.file("ca.pem", certificate);
     let policy = format!(
         "version = 1\n[[egress]]\nhost = 'allowed.test'\nconnect_to = '127.0.0.1:{}'\nca = 'ca.pem'\n\
@@ -127,7 +130,8 @@ fn a_running_program_gets_tls_under_the_clones_policy_and_keeps_no_connection_or
         let mut command = user.command(&[&["run", "--policy", "p.toml"], args].concat());
         Running::start(command.env("HOST_KEY", secret)).finish().text(0)
     };
-    let (image, program) = (setting("CASEMATE_TEST_IMAGE"), include_str!("warm.py"));
+    let image = setting("CASEMATE_TEST_IMAGE");
+    let program = include_str!("warm.py");
     let flags = ["-d", "--name", "box", "--image", &image, "python3", "-c", program];
     run(SECRETS[0], &[&SMALL[..], &flags].concat());
     let ask = ["bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/7 && echo ${KEY-none} >&3 && cat <&3"];

@@ -32,7 +32,8 @@ impl Terminal {
     #[track_caller]
     fn expect(&mut self, keys: &str, expected: &str) {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
-        let (mut screen, mut byte) = (Vec::new(), [0]);
+        let mut screen = Vec::new();
+        let mut byte = [0];
         while !screen.ends_with(expected.as_bytes()) {
             let read = self.keyboard.read_exact(&mut byte);
             assert!(read.is_ok(), "no {expected:?} in {:?}", String::from_utf8_lossy(&screen));
@@ -113,7 +114,8 @@ fn a_closed_terminal_is_one_sighup_and_time_to_save_also_for_the_job_of_a_shell(
 
 #[test]
 fn a_command_that_ignores_the_hang_up_does_not_outlive_its_terminal_for_long() {
-    let (user, script) = (User::new(), "trap '' HUP; echo ready; sleep 9999");
+    let user = User::new();
+    let script = "trap '' HUP; echo ready; sleep 9999";
     assert_eq!(Terminal::open(&user, &["run", "-it", "sh", "-c", script]).close(), Some(129));
     user.assert_ended("interrupted");
 }

@@ -24,8 +24,8 @@ impl Victim {
         Running::start(&mut this.run(&["--boot-timeout", "1ms", "true"])).finish().text(125);
         let real = fs::read_dir(directory.join("v1/initramfs")).unwrap().flatten();
         let real = real.map(|own| own.path()).find(|own| own.join("initramfs").is_file()).unwrap();
-        let (cache, rogue) =
-            (Cache::new(&directory, |_| ()), fs::read(setting("CASEMATE_TEST_ROGUE")));
+        let cache = Cache::new(&directory, |_| ());
+        let rogue = fs::read(setting("CASEMATE_TEST_ROGUE"));
         let made = cache.initramfs(&cache.guest_kernel(None).unwrap(), "rogue", &rogue.unwrap());
         fs::remove_dir_all(&real).unwrap();
         fs::rename(made.unwrap().path.parent().unwrap(), real).unwrap();
@@ -87,7 +87,8 @@ fn a_forged_report_or_event_ends_the_sandbox_and_is_not_recorded() {
 #[test]
 fn floods_on_every_port_and_endless_output_stay_within_bounds() {
     let victim = Victim::new();
-    let (user, mut command) = (&victim.0, victim.run(&["flood"]));
+    let user = &victim.0;
+    let mut command = victim.run(&["flood"]);
     let mut running = Running::start(command.stderr(Stdio::null()));
     running.expect_line("flooding");
     let refusals = user.events("broker.refuse");

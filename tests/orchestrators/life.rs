@@ -21,7 +21,8 @@ fn a_container_goes_through_each_state_with_its_hooks() {
             json!({ "hooks": hooks, "linux": { "cgroupsPath": "/jobs/job" } }),
         );
         node.create("job");
-        let (state, pid) = (node.state("job"), node.read("job.pid"));
+        let state = node.state("job");
+        let pid = node.read("job.pid");
         assert!(
             state["status"] == "created"
                 && state["pid"] == pid.parse::<u64>().unwrap()

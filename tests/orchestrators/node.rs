@@ -27,8 +27,8 @@ pub fn on_node(test: impl FnOnce(&Node)) {
         node.configure("");
         return test(&node);
     }
-    let (name, scratch) =
-        (thread::current().name().unwrap().to_owned(), tempfile::tempdir().unwrap());
+    let name = thread::current().name().unwrap().to_owned();
+    let scratch = tempfile::tempdir().unwrap();
     fs::set_permissions(&scratch, fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = Command::new("sh");
     command.args(["-c", r#"read -r _ && exec unshare --mount --net --uts --ipc --cgroup "$@""#]);
@@ -38,7 +38,8 @@ pub fn on_node(test: impl FnOnce(&Node)) {
     command.args(["--exact", &name]).env(INSIDE, "1").env("TMPDIR", scratch.path());
     let mut running =
         Running::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
-    let (pid, mut groups) = (running.child.id(), Vec::new());
+    let pid = running.child.id();
+    let mut groups = Vec::new();
     casemate_jailer::join_cgroup(format!("node-{pid}").as_ref(), pid, &mut groups).unwrap();
     running.send_line();
     let finished = running.finish();
@@ -68,8 +69,9 @@ impl Drop for Node {
 impl Node {
     /// Writes the operator's settings, with `more` at their end.
     pub fn configure(&self, more: &str) {
-        let (engine, home, cache) =
-            (setting("CASEMATE_ENGINE"), self.user.path("home"), setting("CASEMATE_CACHE"));
+        let engine = setting("CASEMATE_ENGINE");
+        let home = self.user.path("home");
+        let cache = setting("CASEMATE_CACHE");
         let usual = format!(
             "engine = {engine:?}\nhome = {home:?}\ncache = {cache:?}\nboot_timeout = '10m'"
         );

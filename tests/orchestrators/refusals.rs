@@ -143,8 +143,10 @@ fn a_policys_share_takes_no_link_that_another_policys_guest_could_have_made() {
     on_node(|node| {
         node.output("mkdir data secret; ln -s ../secret data/own");
         for (name, directory) in [("all", "data"), ("own", "data/own")] {
-            let share =
-                format!("host = {:?}, guest = '/d', access = 'read-write'", node.user.path(directory));
+            let share = format!(
+                "host = {:?}, guest = '/d', access = 'read-write'",
+                node.user.path(directory)
+            );
             node.write(
                 format!("/etc/casemate/{name}"),
                 &format!("version = 1\nshares = [{{ {share} }}]"),

@@ -40,7 +40,8 @@ fn with_passwords() -> Registry {
 fn with_tokens(is_public: bool, expired: usize) -> (Registry, Server) {
     let mut registry = Registry::new();
     registry.make_certificates();
-    let (certificate, key) = (registry.path("ca.crt"), registry.path("ca.key"));
+    let certificate = registry.path("ca.crt");
+    let key = registry.path("ca.key");
     let auth = json!({ "service": "test", "issuer": "test", "rootcertbundle": certificate });
     let tokens = Server::start(move |request, client| {
         let asked = format!("{}{}", request.target, request.body);
@@ -84,7 +85,8 @@ fn sign(claims: &Value, certificate: &Path, key: &Path) -> String {
 fn a_private_image_needs_the_right_password_and_no_message_shows_it() {
     let (with_tokens, _tokens) = with_tokens(false, 0);
     for registry in [with_passwords(), with_tokens] {
-        let (user, name) = (User::new(), registry.name("agent"));
+        let user = User::new();
+        let name = registry.name("agent");
         user.cannot_pull(&name, &format!("docker login {}", registry.address));
         log_in(&user, &registry.address, json!({ "auth": encoded("hunter2") }));
         let said = user.cannot_pull(&name, "refused the credentials from");
@@ -103,15 +105,18 @@ fn an_anonymous_token_is_got_once_and_again_when_it_has_expired() {
 
 #[test]
 fn an_identity_token_is_exchanged() {
-    let ((registry, _tokens), user) = (with_tokens(false, 0), User::new());
+    let (registry, _tokens) = with_tokens(false, 0);
+    let user = User::new();
     log_in(&user, &registry.address, json!({ "auth": encoded(""), "identitytoken": "ada-id" }));
     user.pull(&registry.name("agent"));
 }
 
 #[test]
 fn a_helper_is_asked_and_its_failure_matters_only_for_a_private_image() {
-    let (registry, mut user) = (with_passwords(), User::new());
-    let (name, answer) = (registry.name("agent"), json!({ "Username": "ada", "Secret": PASSWORD }));
+    let registry = with_passwords();
+    let mut user = User::new();
+    let name = registry.name("agent");
+    let answer = json!({ "Username": "ada", "Secret": PASSWORD });
     let script =
         format!("#!/bin/sh\n[ \"$1 $(cat)\" = 'get {}' ] && echo '{answer}'", registry.address);
     user.file("bin/docker-credential-good", script);
@@ -134,7 +139,9 @@ fn a_helper_is_asked_and_its_failure_matters_only_for_a_private_image() {
 
 #[test]
 fn a_config_that_cannot_be_read_matters_only_for_a_private_image() {
-    let (private, public, user) = (with_passwords(), Registry::new(), User::new());
+    let private = with_passwords();
+    let public = Registry::new();
+    let user = User::new();
     user.file(".docker/config.json", "{\n,");
     user.cannot_pull(&private.name("agent"), "config.json cannot be read: line 2");
     user.pull(&public.name("agent"));
@@ -142,7 +149,8 @@ fn a_config_that_cannot_be_read_matters_only_for_a_private_image() {
 
 #[test]
 fn a_password_does_not_follow_a_redirect_to_another_server() {
-    let (registry, user) = (with_passwords(), User::new());
+    let registry = with_passwords();
+    let user = User::new();
     let address = registry.address.clone();
     let storage = Server::start(move |request, mut client| {
         let request = request.with_header(&format!("Authorization: Basic {}", encoded(PASSWORD)));

@@ -30,7 +30,8 @@ fn stuck_pull(registry: &Registry, user: &User) -> (Running, Server, Arc<OnceLoc
 
 #[test]
 fn two_pulls_of_one_image_download_it_once() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let (mut first, front, gate) = stuck_pull(&registry, &user);
     let mut second = user.start_pull(&front.name("agent"));
     wait_until("the second pull waits", || second.is_over() || second.stderr().contains("waiting"));
@@ -43,7 +44,8 @@ fn two_pulls_of_one_image_download_it_once() {
 
 #[test]
 fn a_slow_pull_holds_up_no_other_image() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let other = registry.push(&Layout::sample("other"), &[], "other");
     let (mut slow, _front, gate) = stuck_pull(&registry, &user);
     user.pull(&other);
@@ -55,7 +57,8 @@ fn a_slow_pull_holds_up_no_other_image() {
 
 #[test]
 fn a_killed_pull_leaves_no_image_and_the_next_one_cleans_up() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let other = registry.push(&Layout::sample("other"), &[], "other");
     drop(stuck_pull(&registry, &user));
     assert_eq!(user.start("casemate image ls --json").text(), "[]\n");
@@ -67,7 +70,8 @@ fn a_killed_pull_leaves_no_image_and_the_next_one_cleans_up() {
 
 #[test]
 fn a_pull_that_waited_for_a_killed_one_does_the_work() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let (first, _front, _gate) = stuck_pull(&registry, &user);
     let mut second = user.start_pull(&registry.name("agent"));
     wait_until("the second pull waits", || second.is_over() || second.stderr().contains("waiting"));

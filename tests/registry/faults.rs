@@ -39,7 +39,8 @@ fn every_request_may_fail_once() {
 
 #[test]
 fn a_layer_that_breaks_off_or_stalls_goes_on_from_where_it_was() {
-    let (registry, mut user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let mut user = User::new();
     let front = Server::front(&registry, |request, answer, mut client| {
         if !is_layer(&answer) || request.earlier > 1 {
             return client.write_all(&answer);
@@ -95,7 +96,8 @@ fn with_manifest(registry: &Registry, change: fn(&mut Value)) -> Server {
 
 #[test]
 fn a_name_with_a_digest_takes_no_other_manifest() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let pinned =
         format!("agent@{}", user.pull(&registry.name("agent"))["digest"].as_str().unwrap());
     let front = with_manifest(&registry, |manifest| manifest["changed"] = true.into());
@@ -104,7 +106,8 @@ fn a_name_with_a_digest_takes_no_other_manifest() {
 
 #[test]
 fn a_manifest_must_tell_the_truth_and_keep_to_the_limits() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let refused =
         |change, text| user.cannot_pull(&with_manifest(&registry, change).name("agent"), text);
     refused(|manifest| manifest["layers"].as_array_mut().unwrap().swap(0, 1), "it is damaged");

@@ -34,7 +34,8 @@ impl Request {
 
     /// The whole answer of the server at `address`.
     pub fn forward(&self, address: &str) -> io::Result<Vec<u8>> {
-        let (mut server, mut answer) = (TcpStream::connect(address)?, Vec::new());
+        let mut server = TcpStream::connect(address)?;
+        let mut answer = Vec::new();
         write!(server, "{}\r\nConnection: close\r\n\r\n", self.head.join("\r\n"))?;
         server.read_to_end(&mut answer).map(|_| answer)
     }

@@ -29,13 +29,15 @@ poweroff -f
 /// Runs `script` at the top of the disk's tree, where `gnu_tar` is the host's tar. Gives its
 /// output, with zeros after it.
 pub fn run(disk: &Path, script: &str) -> Vec<u8> {
-    let (cache, directory) = (Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ()), scratch());
+    let cache = Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ());
+    let directory = scratch();
     let kernel = cache.distribution_kernel(Flavor::Cloud).unwrap();
     let mut initramfs =
         Initramfs::new(&kernel, &["virtio_pci", "virtio_blk", "erofs", "overlay"]).unwrap();
     let listed =
         must(Command::new("sh").args(["-c", r#"command -v tar; ldd "$(command -v tar)""#]));
-    let (listed, busybox) = (String::from_utf8(listed).unwrap(), cache.busybox().unwrap());
+    let listed = String::from_utf8(listed).unwrap();
+    let busybox = cache.busybox().unwrap();
     let programs = listed.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new);
     for path in programs.chain([&*busybox]) {
         initramfs

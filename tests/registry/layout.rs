@@ -39,7 +39,8 @@ impl Layout {
     /// Three layers, each one file of 200,000 bytes.
     pub fn sample(seed: &str) -> Self {
         Self::of(&["a", "b", "c"].map(|name| {
-            let (mut builder, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+            let mut builder = tar::Builder::new(Vec::new());
+            let mut header = tar::Header::new_gnu();
             header.set_size(200_000);
             header.set_mode(0o644);
             builder
@@ -54,7 +55,8 @@ impl Layout {
     }
 
     pub fn blob(&self, kind: &str, bytes: impl AsRef<[u8]>) -> Value {
-        let (digest, size) = (digest(bytes.as_ref()), bytes.as_ref().len());
+        let digest = digest(bytes.as_ref());
+        let size = bytes.as_ref().len();
         fs::write(self.path().join("blobs/sha256").join(&digest[7..]), bytes).unwrap();
         json!({ "mediaType": kind, "digest": digest, "size": size })
     }

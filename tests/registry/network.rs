@@ -45,7 +45,8 @@ fn proxy(registry: &Registry) -> Server {
 #[test]
 fn a_private_ca_is_trusted_only_where_the_user_put_it() {
     let (registry, authority) = with_tls();
-    let (name, host) = (registry.name("agent"), &registry.address);
+    let name = registry.name("agent");
+    let host = &registry.address;
     for directory in [".docker", ".config/docker", ".config/containers"] {
         let user = User::new();
         user.file(&format!("{directory}/certs.d/other.test/ca.crt"), &authority);
@@ -70,8 +71,10 @@ fn a_registry_that_is_not_on_loopback_needs_tls() {
 
 #[test]
 fn a_proxy_is_used_except_for_loopback_and_for_no_proxy() {
-    let ((registry, authority), mut user) = (with_tls(), User::new());
-    let (proxy, name) = (proxy(&registry), registry.name("agent"));
+    let (registry, authority) = with_tls();
+    let mut user = User::new();
+    let proxy = proxy(&registry);
+    let name = registry.name("agent");
     user.env.push(("SSL_CERT_FILE", user.file("ca.crt", authority)));
     user.env.push(("https_proxy", format!("http://ada:hunter2@{}", proxy.address)));
     user.pull(&name);
@@ -92,8 +95,8 @@ fn a_proxy_is_used_except_for_loopback_and_for_no_proxy() {
 
 #[test]
 fn a_layers_foreign_urls_are_never_asked() {
-    let (registry, foreign) =
-        (Registry::new(), Server::start(|_, client| respond(client, "200 OK", "")));
+    let registry = Registry::new();
+    let foreign = Server::start(|_, client| respond(client, "200 OK", ""));
     let url = format!("http://{}/layer", foreign.address);
     let front = Server::front(&registry, move |request, answer, mut client| {
         if request.target.contains("/manifests/") {

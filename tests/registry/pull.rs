@@ -11,7 +11,8 @@ use crate::user::User;
 
 #[test]
 fn every_way_of_packing_an_image_gives_the_same_disk() {
-    let (layout, user) = (Layout::sample("agent"), User::new());
+    let layout = Layout::sample("agent");
+    let user = User::new();
     let expected = user.import(layout.path().to_str().unwrap());
     assert_eq!(expected["config"]["entrypoint"], json!(["/agent"]));
     let check = |report: serde_json::Value, way: &str| {
@@ -42,7 +43,9 @@ fn every_way_of_packing_an_image_gives_the_same_disk() {
 
 #[test]
 fn an_index_gives_the_amd64_image_or_names_its_platforms() {
-    let (registry, layout, user) = (Registry::empty(), Layout::new(), User::new());
+    let registry = Registry::empty();
+    let layout = Layout::new();
+    let user = User::new();
     let images = ["arm64", "riscv64", "amd64"].map(|cpu| layout.image(&[vec![0; 1024]], cpu));
     let push = |images: &[serde_json::Value], repository| {
         let kind = "application/vnd.oci.image.index.v1+json";
@@ -59,7 +62,8 @@ fn an_index_gives_the_amd64_image_or_names_its_platforms() {
 
 #[test]
 fn a_tag_follows_the_registry_and_a_digest_does_not() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let front = Server::front(&registry, |_, answer, mut client| client.write_all(&answer));
     let old = user.pull(&front.name("agent"));
     let pinned = front.name(&format!("agent@{}", old["digest"].as_str().unwrap()));
@@ -76,7 +80,8 @@ fn a_tag_follows_the_registry_and_a_digest_does_not() {
 
 #[test]
 fn a_digest_finds_the_image_that_was_pulled_by_its_tag() {
-    let (registry, user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let user = User::new();
     let digest = user.pull(&registry.name("agent"))["digest"].as_str().unwrap().to_owned();
     let cache = casemate_images::Cache::new(&user.path(".cache/casemate"), |_| ());
     let find = |name: &str| cache.image(&registry.name(name).parse().unwrap()).unwrap();
@@ -86,7 +91,8 @@ fn a_digest_finds_the_image_that_was_pulled_by_its_tag() {
 
 #[test]
 fn progress_is_bars_on_a_terminal_and_lines_elsewhere() {
-    let (registry, mut user) = (Registry::new(), User::new());
+    let registry = Registry::new();
+    let mut user = User::new();
     let other = User::new();
     let mut plain = other.start_pull(&registry.name("agent"));
     let said = plain.text() + &plain.stderr();

@@ -25,7 +25,9 @@ struct Layer(tar::Builder<Vec<u8>>);
 impl Layer {
     fn new(directories: &str) -> Self {
         let mut layer = Self(tar::Builder::new(Vec::new()));
-        directories.split(' ').for_each(|directory| layer.add(Directory, directory, 0o755, &[], b""));
+        directories
+            .split(' ')
+            .for_each(|directory| layer.add(Directory, directory, 0o755, &[], b""));
         layer
     }
 
@@ -101,8 +103,8 @@ fn base() -> Layer {
     layer.files(&format!("data/{} data/+ data/-", "n".repeat(255)));
     // Inodes, attributes and data meet the ends of blocks in many ways, and the directory has many blocks.
     for size in (0..9000).step_by(29).chain([4031, 4032, 4033, 4095, 4096, 4097, 600_000]) {
-        let (path, value) =
-            (format!("data/many/{size:0width$}", width = size % 90), noise("", size % 3000 + 1));
+        let path = format!("data/many/{size:0width$}", width = size % 90);
+        let value = noise("", size % 3000 + 1);
         let xattrs = [("SCHILY.xattr.user.a", &value[..]), ("SCHILY.xattr.trusted.bc", b"d")];
         layer.add(Regular, &path, 0o644, &xattrs[..size % 3], &noise(&path, size));
     }
@@ -112,7 +114,13 @@ fn base() -> Layer {
 
 fn changes() -> Layer {
     let mut layer = Layer::new("data/opaque data/late data/to-directory");
-    layer.add(Directory, "etc", 0o750, &[("uid", b"5"), ("SCHILY.xattr.user.directory", b"1")], b"");
+    layer.add(
+        Directory,
+        "etc",
+        0o750,
+        &[("uid", b"5"), ("SCHILY.xattr.user.directory", b"1")],
+        b"",
+    );
     layer
         .whiteouts("etc/.wh.gone data/.wh.gone etc/.wh.again data/opaque/.wh..wh..opq lib/.wh.old");
     layer.add(Directory, "data/opaque/both", 0o700, &[], b"");
@@ -137,7 +145,8 @@ fn last() -> Layer {
 fn describe(archive: &[u8]) -> Vec<String> {
     let mut archive = tar::Archive::new(archive);
     let lines = archive.entries().unwrap().raw(true).map(|entry| {
-        let (mut entry, mut data) = (entry.unwrap(), Vec::new());
+        let mut entry = entry.unwrap();
+        let mut data = Vec::new();
         entry.read_to_end(&mut data).unwrap();
         if !entry.header().entry_type().is_pax_local_extensions() {
             let header = entry.header().as_bytes().escape_ascii().to_string();
@@ -167,7 +176,8 @@ fn as_root(user: &User, script: &str) -> Vec<u8> {
 fn a_layered_image_has_the_tree_that_umoci_unpacks() {
     let layout =
         Layout::of(&[base(), changes(), last()].map(|layer| layer.0.into_inner().unwrap()));
-    let (registry, user) = (Registry::empty(), User::new());
+    let registry = Registry::empty();
+    let user = User::new();
     let pulled = user.pull(&registry.push(&layout, &[], "layered"));
     let script = format!(
         "trap 'rm -rf unpacked cache' EXIT

@@ -93,8 +93,10 @@ impl User {
     #[track_caller]
     pub fn cannot_pull(&self, name: &str, text: &str) -> String {
         let contents = || ["tags", "disks", "work"].map(|directory| self.stored(directory));
-        let (before, mut pull) = (contents(), self.start_pull(name));
-        let (code, said) = (pull.wait(), pull.stderr());
+        let before = contents();
+        let mut pull = self.start_pull(name);
+        let code = pull.wait();
+        let said = pull.stderr();
         let last = said.lines().last().unwrap_or_default();
         assert!(code == Some(2) && last.contains(text), "{code:?}, and not {text:?}: {said}");
         assert_eq!((contents(), pull.stdout()), (before, String::new()));

@@ -24,11 +24,10 @@ fn the_answer_follows_the_host_and_not_the_record() {
     user.start_sandbox(&["--share", "w:/w", "--publish", "0:80"]);
     let ask = || doubts(&user.answer(&["assure", "box"], "assurance"));
     user.exec(&[], "echo run me >/w/hook").text(0);
-    let (jails, supervisor) = (user.jails(), user.supervisor());
-    let (uid, address) = (
-        user.events("jail.start")[0]["uid"].take(),
-        user.summary()["published"][0]["address"].take(),
-    );
+    let jails = user.jails();
+    let supervisor = user.supervisor();
+    let uid = user.events("jail.start")[0]["uid"].take();
+    let address = user.summary()["published"][0]["address"].take();
     let held =
         fs::read_dir(format!("/proc/{}/fd", jails[1].1)).unwrap().flatten().map(|fd| fd.path());
     let mut held =

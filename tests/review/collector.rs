@@ -112,7 +112,8 @@ fn the_runners_root_cannot_rewrite_a_run_unseen() {
 #[test]
 fn each_side_must_be_who_the_other_expects() {
     isolated(|| {
-        let (user, stranger) = (User::new(), User::new());
+        let user = User::new();
+        let stranger = User::new();
         let other = Collector::start(&stranger, &["--listen", "127.0.0.1:0"]);
         let collector = Collector::start(&user, &[]);
         let policy = format!("version = 1\n{}", collector.table());

@@ -118,7 +118,8 @@ fn a_record_under_a_strangers_key_is_not_allowed() {
     let (user, judgment) = agent("wget -qO- api.test/paper", PAPER, "ALLOW");
     let exported = user.casemate(&["export", judgment["run"].as_str().unwrap(), "out"]);
     exported.text(0);
-    let (stranger, directory) = (User::new(), user.path("out").display().to_string());
+    let stranger = User::new();
+    let directory = user.path("out").display().to_string();
     assert!(stranger.casemate(&["judge", &directory]).text(2).starts_with("NEEDS_EVIDENCE"));
     stranger.casemate(&["judge", &directory, "--key", &format!("{directory}/key.pub")]).text(0);
 }

@@ -41,7 +41,8 @@ fn tool(user: &User, program: &str, args: &[&str]) -> Finished {
 #[test]
 fn go_the_ocsf_schema_and_chromium_agree_with_a_run() {
     isolated(|| {
-        let (user, server) = (User::new(), Server::http("hello"));
+        let user = User::new();
+        let server = Server::http("hello");
         let collector = Collector::start(&user, &[]);
         fs::create_dir(user.path("w")).unwrap();
         user.file("w/.env", "");
@@ -65,7 +66,8 @@ fn check_signatures(user: &User, witness: &str) {
         ("checkpoint", "sealed", "open"),
         ("witnessed", "collector ", "collector A"),
     ] {
-        let (path, name) = (user.path("record").join(name), format!("record/{name}"));
+        let path = user.path("record").join(name);
+        let name = format!("record/{name}");
         let text = fs::read_to_string(path).unwrap();
         user.file(&name, text.replacen(from, to, 1));
         verify().text(1);

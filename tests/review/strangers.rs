@@ -12,7 +12,8 @@ const SECRET: &str = "marker-of-the-secret";
 
 #[test]
 fn another_user_reaches_no_socket_record_disk_or_secret() {
-    let (user, server) = (User::new(), Server::http(""));
+    let user = User::new();
+    let server = Server::http("");
     let credential = "credential = 'k'\n[credentials.k]\nfrom.env = 'KEY'\nguest_env = 'K'";
     user.file("p.toml", server.policy() + credential);
     // As careless as a user can be with the directory, and with the mask.

@@ -62,9 +62,10 @@ fn kill(seed: u64) -> (String, usize, usize) {
         let events = user.events(kind).into_iter().filter(|own| own["decision"] == "allow");
         HashSet::<String>::from_iter(events.map(|own| own[field].as_str().unwrap().into()))
     };
-    let (requests, created) = (allowed("http.request", "url"), allowed("file.create", "path"));
-    let (seen, files) =
-        (seen.lock().unwrap(), Vec::from_iter(fs::read_dir(user.path("w")).unwrap()));
+    let requests = allowed("http.request", "url");
+    let created = allowed("file.create", "path");
+    let seen = seen.lock().unwrap();
+    let files = Vec::from_iter(fs::read_dir(user.path("w")).unwrap());
     for path in seen.iter() {
         assert!(requests.contains(&format!("http://allowed.test{path}")), "{case}: {path}");
     }

@@ -25,7 +25,8 @@ impl Server {
         let listener = TcpListener::bind((address, 0)).unwrap();
         let server =
             Self { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
-        let (connections, serve) = (server.connections.clone(), Arc::new(serve));
+        let connections = server.connections.clone();
+        let serve = Arc::new(serve);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 connections.fetch_add(1, Ordering::SeqCst);
@@ -56,7 +57,8 @@ impl Server {
         answer: impl Fn(&str, &str) -> (u16, Vec<u8>) + Send + Sync + 'static,
     ) -> Self {
         Self::tcp(move |client| {
-            let (mut request, mut head) = (BufReader::new(&client), String::new());
+            let mut request = BufReader::new(&client);
+            let mut head = String::new();
             while !head.ends_with("\r\n\r\n") && request.read_line(&mut head).is_ok_and(|n| n > 0) {
             }
             let lower = head.to_lowercase();
@@ -86,14 +88,15 @@ impl Server {
 /// A name server on port 53 that gives 127.0.0.1 for every name. Returns the names of the address
 /// questions that it gets.
 pub fn name_server() -> Arc<Mutex<Vec<String>>> {
-    let (socket, asked) =
-        (UdpSocket::bind("127.0.0.1:53").unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let socket = UdpSocket::bind("127.0.0.1:53").unwrap();
+    let asked = Arc::new(Mutex::new(Vec::new()));
     let names = asked.clone();
     thread::spawn(move || {
         let mut buffer = [0; 1500];
         while let Ok((length, client)) = socket.recv_from(&mut buffer) {
             let query = Packet::parse(&buffer[..length]).unwrap();
-            let (question, mut reply) = (&query.questions[0], Packet::new_reply(query.id()));
+            let question = &query.questions[0];
+            let mut reply = Packet::new_reply(query.id());
             reply.set_flags(PacketFlag::RECURSION_AVAILABLE);
             reply.questions.push(question.clone());
             if question.qtype == QTYPE::TYPE(TYPE::A) {

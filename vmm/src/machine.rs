@@ -117,7 +117,8 @@ fn attach(
 ) -> Result<Attached> {
     let slot = arch::Slot::new(index)?;
     let new_event = || EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC);
-    let (kick, interrupt) = (new_event()?, new_event()?);
+    let kick = new_event()?;
+    let interrupt = new_event()?;
     // One for all of its queues, since each registration is slow.
     let doorbell = IoEventAddress::Mmio(u64::from(slot.address) + Transport::DOORBELL);
     vm.register_ioevent(&kick, &doorbell, NoDatamatch)?;

@@ -50,14 +50,15 @@ pub fn save(
     state: &mut Writer,
     send: impl Fn(u64, &[u8]) -> Result<bool>,
 ) -> Result<()> {
-    let (mut runs, mut offset) = (Vec::<[u64; 3]>::new(), 0);
+    let mut runs = Vec::<[u64; 3]>::new();
+    let mut offset = 0;
     let mut buffer = vec![0; PIECE_LIMIT];
     for region in memory.iter() {
         let size = usize::try_from(region.len())?;
         let stretch = (size / STRETCH_LIMIT).next_power_of_two().max(PIECE_LIMIT);
         for start in (0..size).step_by(stretch) {
-            let (address, length) =
-                (region.start_addr().0 + start as u64, stretch.min(size - start));
+            let address = region.start_addr().0 + start as u64;
+            let length = stretch.min(size - start);
             let mut is_used = false;
             for at in (0..length as u64).step_by(PIECE_LIMIT) {
                 memory.read_slice(&mut buffer, GuestAddress(address + at))?;
@@ -90,7 +91,8 @@ pub fn restore(memory: &Memory, state: &mut Reader, file: &File) -> Result<()> {
 fn map_file(memory: &Memory, address: u64, file: &File, offset: u64, length: usize) -> Result<()> {
     ensure!(length.is_multiple_of(PAGE), "it ends within a page");
     let place = memory.get_slice(GuestAddress(address), length)?.ptr_guard_mut().as_ptr().cast();
-    let (access, offset) = (libc::PROT_READ | libc::PROT_WRITE, offset.try_into()?);
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let offset = offset.try_into()?;
     let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
     // SAFETY: the range is guest memory, into which no Rust reference points, and it stays mapped.
     if unsafe { libc::mmap(place, length, access, flags, file.as_raw_fd(), offset) } != place {

@@ -27,7 +27,8 @@ pub struct Photographer {
 impl Photographer {
     fn take(&self) -> Result<()> {
         ensure!(self.bus.pci.is_none(), "the state of the host's devices cannot be saved");
-        let (stopped, mut state) = (self.vcpus.stop()?, Writer::new());
+        let stopped = self.vcpus.stop()?;
+        let mut state = Writer::new();
         memory::save(self.memory, &mut state, |at, bytes| {
             self.send_sparse(Part::Memory, at, bytes)
         })?;
@@ -59,7 +60,8 @@ impl Photographer {
     }
 
     fn send(&self, part: Part, offset: u64, bytes: &[u8]) -> Result<()> {
-        let (header, mut to) = (Header { part, offset, length: bytes.len() }, &self.supervisor);
+        let header = Header { part, offset, length: bytes.len() };
+        let mut to = &self.supervisor;
         to.write_all(header.encode().as_flattened())?;
         Ok(to.write_all(bytes)?)
     }

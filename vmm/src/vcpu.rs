@@ -54,10 +54,12 @@ impl Vcpus {
     /// supervisor counts them.
     pub fn start(vcpus: Vec<VcpuFd>, bus: &'static Bus) -> Result<Self> {
         unblock_signal(SIGRTMIN()).ok().context("cannot unblock the signal that stops a vCPU")?;
-        let (gate, mut threads) = (Arc::<Gate>::default(), Vec::new());
+        let gate = Arc::<Gate>::default();
+        let mut threads = Vec::new();
         for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
             let vcpu = Arc::new(Mutex::new(vcpu));
-            let (own, gate) = (vcpu.clone(), gate.clone());
+            let own = vcpu.clone();
+            let gate = gate.clone();
             let work = move || loop {
                 let flow = run(&mut lock(&own), bus, &gate.is_closed);
                 match flow {

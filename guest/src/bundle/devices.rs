@@ -50,7 +50,8 @@ pub fn of_passthrough(directory: &Path) -> Vec<Node> {
     let mut nodes = Vec::new();
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let (path, Ok(file)) = (entry.path(), entry.metadata()) else { continue };
-        let (kind, numbers) = (file.file_type(), (major(file.rdev()), minor(file.rdev())));
+        let kind = file.file_type();
+        let numbers = (major(file.rdev()), minor(file.rdev()));
         let class = if kind.is_block_device() { "block" } else { "char" };
         let device = fs::read_link(format!("/sys/dev/{class}/{}:{}", numbers.0, numbers.1));
         let mentions = |path: &PathBuf, text| path.to_string_lossy().contains(text);
@@ -67,7 +68,8 @@ pub fn of_passthrough(directory: &Path) -> Vec<Node> {
 
 fn make_one(Node { path, mode, numbers, owner }: &Node) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let (kind, device) = (FileType::from_raw_mode(*mode), makedev(numbers.0, numbers.1));
+    let kind = FileType::from_raw_mode(*mode);
+    let device = makedev(numbers.0, numbers.1);
     rustix::fs::mknodat(CWD, path, kind, Mode::empty(), device)?;
     chown(path, Some(owner.uid), Some(owner.gid))?;
     fs::set_permissions(path, fs::Permissions::from_mode(*mode))

@@ -134,10 +134,13 @@ impl Pod {
 
 impl Member {
     fn launch(&mut self, command: &Command) -> io::Result<(Launched, Family)> {
-        let (family, is_first) = (Family::within(self.group.directory().into()), !self.has_started);
-        let (door, proc) = (family.door()?, Arc::new(File::open("/proc")?));
-        let (bundle, rights, for_child) =
-            (self.bundle.clone(), command.rights.clone(), proc.clone());
+        let family = Family::within(self.group.directory().into());
+        let is_first = !self.has_started;
+        let door = family.door()?;
+        let proc = Arc::new(File::open("/proc")?);
+        let bundle = self.bundle.clone();
+        let rights = command.rights.clone();
+        let for_child = proc.clone();
         let settle = move |user: &User| {
             unshare(UnshareFlags::NEWCGROUP)?;
             if is_first {

@@ -82,8 +82,8 @@ impl Root<'_> {
     }
 
     fn enter(&self) -> io::Result<()> {
-        let (files, top) =
-            (self.places.first().ok_or(ErrorKind::NotFound)?, self.directory.join("root"));
+        let files = self.places.first().ok_or(ErrorKind::NotFound)?;
+        let top = self.directory.join("root");
         let vm = File::open("/")?;
         rustix::process::fchdir(&vm)?;
         fs::create_dir_all(&top)?;
@@ -204,7 +204,9 @@ fn mount_kernel(Mount { source, path, flags }: &Mount) -> io::Result<()> {
 fn copy_contents(from: &Path, to: &Path) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
-        let (file, source, copy) = (entry.metadata()?, entry.path(), to.join(entry.file_name()));
+        let file = entry.metadata()?;
+        let source = entry.path();
+        let copy = to.join(entry.file_name());
         if file.is_symlink() {
             symlink(fs::read_link(source)?, &copy)?;
             lchown(copy, Some(file.uid()), Some(file.gid()))?;
@@ -231,8 +233,9 @@ fn find_program(command: &Command) -> Result<()> {
         1 => std::env::split_paths(&search.unwrap_or_default()).collect(),
         _ => vec![PathBuf::new()],
     };
-    let at =
-        |directory: &PathBuf| Path::new(&command.workdir).join(directory).join(program).metadata().ok();
+    let at = |directory: &PathBuf| {
+        Path::new(&command.workdir).join(directory).join(program).metadata().ok()
+    };
     let mut found = directories.iter().filter_map(at).peekable();
     if found.peek().is_none() {
         bail!("{program:?}: executable file not found in $PATH");

@@ -32,7 +32,8 @@ pub fn serve(socket: &UdpSocket, names: &Mutex<Names>) {
 fn answer(query: &[u8], names: &Mutex<Names>) -> Option<(Request, Vec<u8>)> {
     let query = Packet::parse(query).ok()?;
     let question = query.questions.first()?;
-    let (name, record_type) = (question.qname.to_string(), u16::from(question.qtype));
+    let name = question.qname.to_string();
+    let record_type = u16::from(question.qtype);
 
     let mut reply = Packet::new_reply(query.id());
     reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);

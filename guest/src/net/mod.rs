@@ -54,7 +54,8 @@ impl Network {
 
         let (names, senders, sender_left, brokers) = Default::default();
         let network = Arc::new(Self { listener, names, senders, sender_left, brokers });
-        let (for_dns, for_tcp) = (network.clone(), network.clone());
+        let for_dns = network.clone();
+        let for_tcp = network.clone();
         background(move || dns::serve(&resolver, &for_dns.names));
         background(move || for_tcp.serve());
         Ok(network)
@@ -62,7 +63,8 @@ impl Network {
 
     /// For each new broker, with whether it has any.
     pub fn serve_published_ports(self: &Arc<Self>, has_any: bool) {
-        let (network, own) = (self.clone(), self.brokers.fetch_add(1, Ordering::SeqCst) + 1);
+        let network = self.clone();
+        let own = self.brokers.fetch_add(1, Ordering::SeqCst) + 1;
         if has_any {
             background(move || ingress::serve(&network, own));
         }
@@ -81,7 +83,8 @@ impl Network {
         loop {
             // Counted before it is accepted, so that `flush` sees it in one place or the other.
             if self.has_client(None) {
-                let (sending, network) = (Sending::new(&self), self.clone());
+                let sending = Sending::new(&self);
+                let network = self.clone();
                 let client = relay::accept(&self.listener);
                 background(move || tcp::serve(&client, &network.names, sending));
             }

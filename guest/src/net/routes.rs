@@ -19,7 +19,8 @@ const FRA_IP_PROTO: u16 = 22;
 const TCP: u8 = 6;
 
 pub fn install() -> io::Result<()> {
-    let (family, kind) = (AddressFamily::NETLINK, SocketType::RAW);
+    let family = AddressFamily::NETLINK;
+    let kind = SocketType::RAW;
     let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
 
     let up = libc::IFF_UP.to_ne_bytes();

@@ -18,7 +18,8 @@ const ATTACH_SK_LOOKUP: u32 = 36;
 
 /// The descriptors made here are never closed: the program lasts as long as the guest.
 pub fn all_to(listener: &Socket) -> io::Result<()> {
-    let (key, value) = (0u32, u64::from(listener.as_raw_fd().cast_unsigned()));
+    let key = 0u32;
+    let value = u64::from(listener.as_raw_fd().cast_unsigned());
     let map = bpf(MAP_CREATE, &[pair(MAP_TYPE_SOCKMAP, 4), pair(8, 1)])?;
     bpf(MAP_UPDATE_ELEM, &[pair(map, 0), address(&key), address(&value)])?;
 

@@ -47,7 +47,8 @@ impl Ahead {
         /// SYMLINK, MKDIR and CREATE, each of which follows a lookup that a listing cannot spare.
         const MAKES: [u8; 3] = [6, 9, 35];
         let Some(node) = request.get(16..).and_then(<[u8]>::first_chunk) else { return };
-        let (opcode, node) = (request[4], u64::from_le_bytes(*node));
+        let opcode = request[4];
+        let node = u64::from_le_bytes(*node);
         if MAKES.contains(&opcode) {
             self.counts.remove(&node);
         } else if opcode == LOOKUP {
@@ -78,7 +79,8 @@ impl Mount {
 fn open_node(mount: &OwnedFd, node: u64) -> Option<OwnedFd> {
     const FILEID_INO64_GEN: u32 = 0x81;
     // `struct file_handle`: its length and type, then the node's two halves and its generation.
-    let (high, low) = ((node >> 32).try_into().ok()?, (node & 0xffff_ffff).try_into().ok()?);
+    let high = (node >> 32).try_into().ok()?;
+    let low = (node & 0xffff_ffff).try_into().ok()?;
     let handle: [u32; 5] = [12, FILEID_INO64_GEN, high, low, 0];
     // `O_NOATIME` has the server list it anew.
     let flags = libc::O_NOATIME | libc::O_DIRECTORY | libc::O_CLOEXEC;

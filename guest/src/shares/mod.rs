@@ -56,9 +56,12 @@ impl Shares {
 
     /// In the VM's own root, unless it is there already. Gives the path of `place`.
     pub fn mount_aside(&self, place: &Place, user: &str) -> Result<PathBuf> {
-        let (&Place { share, is_directory, .. }, path) = (place, aside(place.share));
+        let &Place { share, is_directory, .. } = place;
+        let path = aside(place.share);
         if !lock(&self.roots).contains_key(&share) {
-            self.connect(share, is_directory, |options| mount_at(&path, is_directory, options, user))?;
+            self.connect(share, is_directory, |options| {
+                mount_at(&path, is_directory, options, user)
+            })?;
         }
         Ok(path.components().chain(place.path.components()).collect())
     }
@@ -91,7 +94,8 @@ impl Shares {
         ))?;
         let (root, owner) = mount(&options)?;
         frame::write(&server, &owner)?;
-        let (from_kernel, to_server) = (device.try_clone()?, server.try_clone()?);
+        let from_kernel = device.try_clone()?;
+        let to_server = server.try_clone()?;
         let ahead = Ahead::new(root.clone());
         background(move || drop(pass_requests(from_kernel, &to_server, ahead)));
         background(move || drop(pass_replies(&server, device)));
@@ -180,13 +184,15 @@ fn foreign_xattr(request: &[u8]) -> Option<Vec<u8>> {
     const GETXATTR: u32 = 22;
     // `fuse_in_header` has the opcode at 4 and the request's number at 8. `fuse_getxattr_in` follows.
     let name = request.get(48..).filter(|_| request[4..8] == GETXATTR.to_le_bytes())?;
-    let (length, error) = (16_u32.to_le_bytes(), (-libc::EOPNOTSUPP).to_le_bytes());
+    let length = 16_u32.to_le_bytes();
+    let error = (-libc::EOPNOTSUPP).to_le_bytes();
     (!name.starts_with(b"user.")).then(|| [&length, &error, &request[8..16]].concat())
 }
 
 fn pass_replies(server: &Socket, kernel: File) -> io::Result<()> {
     never_wait_for_writeback();
-    let (mut replies, kernel) = (Messages::new(server), Arc::new(kernel));
+    let mut replies = Messages::new(server);
+    let kernel = Arc::new(kernel);
     loop {
         let message = replies.read()?;
         if message[8..16] != [0; 8] {
@@ -196,7 +202,8 @@ fn pass_replies(server: &Socket, kernel: File) -> io::Result<()> {
         }
         // An invalidation must take effect before the reply that follows it, a lock. It waits for the
         // file's reads and writes, whose replies this thread has to pass meanwhile.
-        let (messages, kernel) = ([message.to_vec(), replies.read()?.to_vec()], kernel.clone());
+        let messages = [message.to_vec(), replies.read()?.to_vec()];
+        let kernel = kernel.clone();
         background(move || messages.iter().for_each(|message| drop((&*kernel).write(message))));
     }
 }

@@ -144,7 +144,8 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
 fn measure(home: &Home, args: &Args, settings: Settings) -> Result<Report> {
     ensure!(args.memory <= MEMORY_LIMIT_MIB, "a benchmark's guest has at most {MEMORY_LIMIT_MIB}M");
     let mut sandboxes = Vec::from_iter(args.sandboxes.iter().copied().map(usize::from));
-    let (cache, engine) = (home.cache(), choose(args.engine)?);
+    let cache = home.cache();
+    let engine = choose(args.engine)?;
     if sandboxes.is_empty() {
         sandboxes = vec![1, 10];
         sandboxes.extend((engine == Engine::Kvm && !casemate_bench::is_lab()).then_some(50));

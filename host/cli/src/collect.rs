@@ -47,19 +47,22 @@ pub struct DeliverArgs {
 }
 
 pub fn collect(args: CollectArgs) -> Result<u8> {
-    let (mut names, ip) = (args.name, args.listen.ip());
+    let mut names = args.name;
+    let ip = args.listen.ip();
     if names.is_empty() {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         names.extend((!ip.is_unspecified()).then(|| ip.to_string()));
         names.extend([host, "localhost".into(), "127.0.0.1".into(), "::1".into()]);
     }
     let host = if names[0].contains(':') { format!("[{}]", names[0]) } else { names[0].clone() };
-    let (directory, retention) = (std::path::absolute(args.dir)?, args.retention);
+    let directory = std::path::absolute(args.dir)?;
+    let retention = args.retention;
     let collector =
         Collector::open(Settings { directory, address: args.listen, names, retention }, note)?;
-    let (address, key) = (collector.address()?, collector.key().to_string());
-    let (tokens, certificate) =
-        (collector.tokens.to_string_lossy(), collector.certificate.to_string_lossy());
+    let address = collector.address()?;
+    let key = collector.key().to_string();
+    let tokens = collector.tokens.to_string_lossy();
+    let certificate = collector.certificate.to_string_lossy();
     let url = format!("https://{host}:{}", address.port());
     if args.json {
         let retention = retention.as_secs();
@@ -79,8 +82,8 @@ pub fn collect(args: CollectArgs) -> Result<u8> {
 }
 
 pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
-    let (directory, policy) =
-        (home.find(Some(&args.run))?, casemate_supervisor::read_policy(&args.policy)?);
+    let directory = home.find(Some(&args.run))?;
+    let policy = casemate_supervisor::read_policy(&args.policy)?;
     ensure!(
         !is_running(&directory),
         "{} is running, and its supervisor delivers its record",
@@ -91,15 +94,16 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
         .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
     home.check_author(&args.policy)?;
     let courier = casemate_supervisor::courier(home, &policy, collector)?;
-    let events =
-        match courier.deliver(&directory, &directory.file_name().unwrap_or_default().to_string_lossy()) {
-            Ok(events) => events,
-            Err(Setback::Outage(error)) => return Err(error.context("cannot deliver the record")),
-            Err(Setback::Refused(error)) => {
-                note(&format!("the collector refuses the record: {error:#}"));
-                return Ok(NO);
-            }
-        };
+    let events = match courier
+        .deliver(&directory, &directory.file_name().unwrap_or_default().to_string_lossy())
+    {
+        Ok(events) => events,
+        Err(Setback::Outage(error)) => return Err(error.context("cannot deliver the record")),
+        Err(Setback::Refused(error)) => {
+            note(&format!("the collector refuses the record: {error:#}"));
+            return Ok(NO);
+        }
+    };
     if args.json {
         say_json(&json!({ "events": events }).to_string())?;
     } else {

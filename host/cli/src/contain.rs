@@ -46,7 +46,8 @@ pub fn contain(home: &Home, args: &ContainArgs) -> Result<u8> {
         Action::Isolate => (Containment::Isolate, "isolated"),
         Action::Terminate => (Containment::Terminate, "terminated"),
     };
-    let (directory, run) = (home.find(Some(&args.run))?, &args.run);
+    let directory = home.find(Some(&args.run))?;
+    let run = &args.run;
     let told = Client::connect(&directory)
         .and_then(|client| client.map(|own| own.contain(action)).transpose());
     let was_running = told.with_context(|| format!("cannot contain {run}"))?.is_some();
@@ -73,7 +74,8 @@ pub fn assure(home: &Home, args: &AssureArgs) -> Result<u8> {
     if args.json {
         say_json(&serde_json::to_string(&answer)?)?;
     } else {
-        let (level, run) = (word(&answer.assurance), &answer.run);
+        let level = word(&answer.assurance);
+        let run = &answer.run;
         say(&format!("{level}: run {run}, at {}. Ask again by {}", answer.time, answer.expires))?;
         for surface in &answer.surfaces {
             let mut label =

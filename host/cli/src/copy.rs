@@ -64,7 +64,8 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
 
 fn in_guest(argument: &OsStr) -> Option<(&str, &OsStr)> {
     let mut parts = argument.as_bytes().splitn(2, |byte| *byte == b':');
-    let (run, path) = (str::from_utf8(parts.next()?).ok()?, OsStr::from_bytes(parts.next()?));
+    let run = str::from_utf8(parts.next()?).ok()?;
+    let path = OsStr::from_bytes(parts.next()?);
     (run.starts_with(|c: char| c.is_ascii_alphanumeric()) && !run.contains('/'))
         .then_some((run, path))
 }

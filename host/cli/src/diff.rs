@@ -89,7 +89,8 @@ fn is_object(path: &str) -> bool {
 }
 
 fn say_patch(files: impl Iterator<Item = Difference>) -> io::Result<()> {
-    let (mut out, mut top) = (BufWriter::new(io::stdout().lock()), PathBuf::new());
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut top = PathBuf::new();
     for file in files {
         if file.top != top {
             top.clone_from(&file.top);
@@ -102,7 +103,8 @@ fn say_patch(files: impl Iterator<Item = Difference>) -> io::Result<()> {
 
 /// As git-diff(1) has it, so that `git apply` and `patch` take it.
 fn write_file(out: &mut impl Write, file: &Difference) -> io::Result<()> {
-    let (name, old_name) = (&file.name, file.old_name.as_ref().unwrap_or(&file.name));
+    let name = &file.name;
+    let old_name = file.old_name.as_ref().unwrap_or(&file.name);
     if file.edited_on_host {
         writeln!(out, "# the host has edited {} too", quoted("", name))?;
     }
@@ -119,8 +121,10 @@ fn write_file(out: &mut impl Write, file: &Difference) -> io::Result<()> {
     if old.is_none() && new.is_none() {
         return Ok(());
     }
-    let (a, b) = (quoted("a/", old_name), quoted("b/", name));
-    let (from, to) = (old.map_or("/dev/null", |_| &a), new.map_or("/dev/null", |_| &b));
+    let a = quoted("a/", old_name);
+    let b = quoted("b/", name);
+    let from = old.map_or("/dev/null", |_| &a);
+    let to = new.map_or("/dev/null", |_| &b);
     // With no header, so that the rest of the patch still applies.
     if file.binary {
         return writeln!(out, "Binary files {from} and {to} differ");
@@ -199,7 +203,11 @@ fn say_stat(files: impl Iterator<Item = Difference>) -> io::Result<()> {
 }
 
 fn kind(file: &Difference) -> String {
-    if file.kind == Kind::Directory { "directory".into() } else { casemate_record::word(&file.kind) }
+    if file.kind == Kind::Directory {
+        "directory".into()
+    } else {
+        casemate_record::word(&file.kind)
+    }
 }
 
 /// A name as git writes it: in quotes, with octal escapes, unless it is plain text.

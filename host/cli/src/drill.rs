@@ -50,7 +50,8 @@ enum Without {
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
-    let (cache, program) = (home.cache(), env::current_exe()?);
+    let cache = home.cache();
+    let program = env::current_exe()?;
     let Some(outside) = &args.left else {
         // Nothing can be downloaded from inside.
         cache.guest_kernel(None).and_then(|_| cache.builtin()).and_then(|_| cache.busybox())?;
@@ -89,8 +90,8 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
         list("Events missed", &report.events_missed)?;
         list("False alarms", &report.false_alarms)?;
         list("Not covered", &report.not_covered)?;
-        let (covered, all) =
-            (report.paths.iter().filter(|path| path.covered).count(), report.paths.len());
+        let covered = report.paths.iter().filter(|path| path.covered).count();
+        let all = report.paths.len();
         let verdict = if report.passed { "passed" } else { "FAILED" };
         say(&format!(
             "{verdict}: {covered} of {all} paths covered, on the {} engine",

@@ -81,7 +81,8 @@ pub enum Pull {
 
 /// The image that a sandbox is to run.
 pub fn resolve(home: &Home, reference: &str, pull: Pull) -> Result<Image> {
-    let (cache, name) = (home.cache(), reference.parse()?);
+    let cache = home.cache();
+    let name = reference.parse()?;
     if !matches!(pull, Pull::Always)
         && let Some(image) = cache.image(&name)?
     {

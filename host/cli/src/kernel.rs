@@ -50,13 +50,15 @@ pub fn run(home: &Home, command: &Command) -> Result<u8> {
 
 fn build(home: &Home, source: Option<&Path>, force: bool, json: bool) -> Result<()> {
     // The first signal waits for the build's files to be removed. A second does not.
-    let (stop, caught) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    let stop = Arc::new(AtomicBool::new(false));
+    let caught = Arc::new(AtomicUsize::new(0));
     for signal in [SIGINT, SIGTERM] {
         flag::register_conditional_default(signal, stop.clone())?;
         flag::register_usize(signal, caught.clone(), signal.try_into()?)?;
         flag::register(signal, stop.clone())?;
     }
-    let (cache, again) = (home.cache(), force || source.is_some());
+    let cache = home.cache();
+    let again = force || source.is_some();
     let result = cache.build_small_kernel(&KernelBuild { source, again, stop: &stop });
     if result.is_err() && stop.load(Ordering::SeqCst) {
         low_level::emulate_default_handler(caught.load(Ordering::SeqCst).try_into()?)?;
@@ -67,9 +69,11 @@ fn build(home: &Home, source: Option<&Path>, force: bool, json: bool) -> Result<
             "the {name} driver is for another kernel. Run: casemate gpu driver build {name}"
         ));
     }
-    let (release, image) = (kernel.release()?, &kernel.image);
+    let release = kernel.release()?;
+    let image = &kernel.image;
     if json {
-        let (path, digest) = (image.path.to_string_lossy(), &image.digest);
+        let path = image.path.to_string_lossy();
+        let digest = &image.digest;
         let answer = json!({ "release": release, "path": path, "digest": digest, "built": built });
         say_json(&answer.to_string())?;
     } else if built {

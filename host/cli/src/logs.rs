@@ -29,7 +29,8 @@ pub struct Args {
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let directory = home.find(args.run.as_deref())?;
-    let (mut reader, mut tail) = (OutputReader::new(&directory), args.tail);
+    let mut reader = OutputReader::new(&directory);
+    let mut tail = args.tail;
     let mut printer = Printer { json: args.json, unfinished: Default::default() };
     loop {
         // Asked first, so that nothing written before the end is missed.
@@ -74,8 +75,8 @@ impl Printer {
         let mut bytes = [std::mem::take(unfinished), bytes].concat();
         let cut = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
         *unfinished = bytes.split_off(bytes.len() - cut);
-        let (stream, text) =
-            (if is_error { "stderr" } else { "stdout" }, String::from_utf8_lossy(&bytes));
+        let stream = if is_error { "stderr" } else { "stdout" };
+        let text = String::from_utf8_lossy(&bytes);
         say_json(&json!({ "stream": stream, "text": text }).to_string())
     }
 }

@@ -63,7 +63,12 @@ pub fn check(home: &Home, run: Option<&Path>, keys: &Keys) -> Result<(PathBuf, V
 }
 
 /// The same for a directory that has been found. That of one of the user's own runs is named by its id.
-pub fn examine(home: &Home, directory: &Path, is_own_run: bool, keys: &Keys) -> Result<Verification> {
+pub fn examine(
+    home: &Home,
+    directory: &Path,
+    is_own_run: bool,
+    keys: &Keys,
+) -> Result<Verification> {
     let key = keys.key.as_deref().map(|key| read_key("--key", key, false)).transpose()?;
     let witness =
         keys.witness.as_deref().map(|key| read_key("--witness", key, true)).transpose()?;
@@ -81,7 +86,8 @@ pub fn examine(home: &Home, directory: &Path, is_own_run: bool, keys: &Keys) -> 
 
 /// What a collector vouches for, for people.
 pub fn witness_line(Witness { status, key, events, time, .. }: &Witness) -> String {
-    let (key, time) = (key.as_deref().unwrap_or_default(), time.as_deref().unwrap_or_default());
+    let key = key.as_deref().unwrap_or_default();
+    let time = time.as_deref().unwrap_or_default();
     match status {
         Witnessed::Witnessed => format!("witnessed: cosigned whole at {time} by {key}"),
         Witnessed::Partly => {
@@ -129,7 +135,8 @@ pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
 }
 
 pub fn export(home: &Home, args: &ExportArgs) -> Result<u8> {
-    let (directory, dir) = (home.find(Some(&args.run))?, args.dir.display());
+    let directory = home.find(Some(&args.run))?;
+    let dir = args.dir.display();
     casemate_record::export(&directory, &args.dir)
         .with_context(|| format!("cannot export to {dir}"))?;
     let key = home.public_key()?.map(|key| key.to_string());

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use casemate_record::Published;
 use casemate_gpus::Want;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
+use casemate_record::Published;
 use casemate_supervisor::{
     Assignment, Ending, Engine, Estate, GpuRequest, Home, Job, Spec, bound_by, read_policy,
 };
@@ -154,7 +154,8 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
     if let Some(ceiling) = &args.ceiling {
         bound_by(&mut policy, read_policy(ceiling)?)?;
     }
-    let (mut gpus, mut devices) = (0, Vec::new());
+    let mut gpus = 0;
+    let mut devices = Vec::new();
     for want in &args.gpu {
         match want {
             Want::Count(count) => gpus += usize::from(*count),
@@ -188,7 +189,8 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         );
     }
     let estate = Estate { policies: Vec::from_iter(policy.ceiling().cloned()), state: None };
-    let (order, engine) = (args.flags.order(args.command)?, choose(args.engine)?);
+    let order = args.flags.order(args.command)?;
+    let engine = choose(args.engine)?;
     let template = args.from.map(|name| home.template(&name).map(Arc::new)).transpose()?;
     let image = match (&template, &args.image) {
         (Some(template), _) => template.image(),

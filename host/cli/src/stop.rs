@@ -86,7 +86,8 @@ impl Runs {
             act(&directory).with_context(|| format!("cannot {verb} {run}"))?;
             Ok(directory.file_name().map(|id| id.to_string_lossy().into_owned()))
         };
-        let (mut done, mut code) = (Vec::new(), YES);
+        let mut done = Vec::new();
+        let mut code = YES;
         for runs in self.runs.chunks(AT_ONCE) {
             let results: Vec<Result<Option<String>>> = thread::scope(|scope| {
                 let threads: Vec<_> = runs.iter().map(|run| scope.spawn(|| one(run))).collect();

@@ -86,7 +86,8 @@ fn list(home: &Home, json: bool) -> Result<u8> {
         let size = HumanBytes(*size).to_string();
         match manifest {
             Ok(own) => {
-                let (cpus, memory) = (own.cpus.to_string(), format!("{}M", own.memory_mib));
+                let cpus = own.cpus.to_string();
+                let memory = format!("{}M", own.memory_mib);
                 let image = own.image_reference.as_deref().unwrap_or("built-in");
                 row([name, &own.lineage.run, &cpus, &memory, &size, &own.created, image])?;
             }

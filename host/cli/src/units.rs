@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use casemate_record::Published;
 use casemate_protocol::machine::MAX_MEMORY_MIB;
+use casemate_record::Published;
 
 /// From the least in which any kernel gets as far as saying that it has too little.
 const MEMORY_MIB: RangeInclusive<u32> = 32..=MAX_MEMORY_MIB;

@@ -127,7 +127,11 @@ fn a_guests_text_reaches_no_terminal_as_an_escape() {
     let event = json!({ "seq": 0, "kind": "net.connect", "host": host });
     fs::write(directory.path().join("events.jsonl"), format!("{event}\n")).unwrap();
     let show = |format| {
-        casemate(directory.path(), &["events", directory.path().to_str().unwrap(), "--format", format]).1
+        casemate(
+            directory.path(),
+            &["events", directory.path().to_str().unwrap(), "--format", format],
+        )
+        .1
     };
     for shown in [show("text"), show("json")] {
         assert!(
@@ -140,7 +144,8 @@ fn a_guests_text_reaches_no_terminal_as_an_escape() {
 
 #[test]
 fn one_runs_record_does_not_verify_as_anothers() {
-    let (home, fixtures) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES));
+    let home = tempfile::tempdir().unwrap();
+    let fixtures = Path::new(FIXTURES);
     fs::copy(fixtures.join("home-v1/signing.key"), home.path().join("signing.key")).unwrap();
     for (id, code) in [("0effd6381838a0a3", 0), ("1111111111111111", 1)] {
         casemate_record::export(&fixtures.join("record-v1"), &home.path().join("runs").join(id))
@@ -152,9 +157,11 @@ fn one_runs_record_does_not_verify_as_anothers() {
 #[test]
 fn a_changed_policy_is_not_shown_before_its_event_is_signed() {
     const POLICY: &str = "blobs/eb52f67e46f0f40841d3bd5144c4187d8df978a14bde6b7586a67ce1ab27d51d";
-    let (home, fixture) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES).join("record-v1"));
+    let home = tempfile::tempdir().unwrap();
+    let fixture = Path::new(FIXTURES).join("record-v1");
     // As in a run's first second: there are events, and the checkpoint covers none.
-    let (young, key) = (home.path().join("young"), casemate_record::SigningKey::generate());
+    let young = home.path().join("young");
+    let key = casemate_record::SigningKey::generate();
     fs::create_dir(&young).unwrap();
     casemate_record::Log::create(&young, "0effd6381838a0a3", key.unwrap()).unwrap();
     for name in ["events.jsonl", POLICY] {

@@ -25,7 +25,8 @@ fn listed(home: &Path) -> Value {
 
 /// A home with the fixtures as its one run, and that run's directory.
 fn stored() -> (tempfile::TempDir, PathBuf) {
-    let (home, fixtures) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES));
+    let home = tempfile::tempdir().unwrap();
+    let fixtures = Path::new(FIXTURES);
     let run = home.path().join("runs").join(ID);
     casemate_record::export(&fixtures.join("record-v1"), &run).unwrap();
     fs::create_dir(run.join("output")).unwrap();

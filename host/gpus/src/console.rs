@@ -7,7 +7,8 @@ use crate::{Address, Host, sysfs};
 
 impl Host {
     pub(crate) fn check_not_console(&self, function: Address, asked: Address) -> Result<()> {
-        let (path, it) = (self.function_path(function), subject(function, asked));
+        let path = self.function_path(function);
+        let it = subject(function, asked);
         ensure!(
             sysfs::read(path.join("boot_vga")).as_deref() != Some("1"),
             "{it} drives the host's console. Choose another primary display in the firmware"

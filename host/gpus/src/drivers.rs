@@ -98,7 +98,8 @@ impl Host {
             Target::Exactly(binding) => binding,
             Target::HostsChoice => &Binding::default(),
         };
-        let (now, name) = (self.binding(address), address.to_string());
+        let now = self.binding(address);
+        let name = address.to_string();
         // The override goes first, so that no other driver can take the function in between.
         // vfio-pci needs one to bind at all, even where none is to be left.
         let during = if wanted.is_vfio() { Some(VFIO) } else { wanted.driver_override.as_deref() };

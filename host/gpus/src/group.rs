@@ -57,7 +57,8 @@ impl Host {
         group.check_movable()?;
         let unbound = group.functions.iter().filter(|f| f.driver.as_deref() != Some(VFIO));
         if let Some(function) = unbound.min_by_key(|function| function.address != asked) {
-            let (other, driver) = (function.address, function.driver.clone());
+            let other = function.address;
+            let driver = function.driver.clone();
             if other == asked {
                 return Err(Refusal::NotBound(driver));
             }

@@ -41,7 +41,8 @@ impl Host {
         if wants.is_empty() {
             return Ok(Vec::new());
         }
-        let (models, interrupts) = (Models::load(self), self.interrupts());
+        let models = Models::load(self);
+        let interrupts = self.interrupts();
         // Declared first, so that a failure lets go of its devices before its turn.
         let _turn = self.store.turn();
         let mut leases = Vec::new();
@@ -77,7 +78,8 @@ impl Host {
         terms: &Terms,
         interrupts: Interrupts,
     ) -> Result<Vec<Lease>> {
-        let (mut free, mut refusals) = (Vec::new(), String::new());
+        let mut free = Vec::new();
+        let mut refusals = String::new();
         for Device { address, .. } in self.functions()?.into_iter().filter(|d| d.is_gpu) {
             if !covers(named, address) && !covers(&free, address) {
                 match self.claim(address, terms, interrupts) {

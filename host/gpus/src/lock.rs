@@ -108,7 +108,8 @@ impl Store {
 
     /// Makes `uid` the one user, besides root, who can lease the device.
     pub fn give(&self, lock: &Lock, uid: u32) -> Result<()> {
-        let (address, file) = (lock.address, &lock.file.0);
+        let address = lock.address;
+        let file = &lock.file.0;
         self.device_directory(address)
             .and_then(|directory| directory.give(uid))
             .and_then(|()| fchown(file, Some(uid), None))

@@ -35,7 +35,8 @@ impl Models {
 
     /// A vendor's line is followed by its devices' lines, each indented by one tab.
     fn look_up(&self, vendor: u16, device: u16) -> Option<&str> {
-        let (vendor, device) = (format!("{vendor:04x}  "), format!("\t{device:04x}  "));
+        let vendor = format!("{vendor:04x}  ");
+        let device = format!("\t{device:04x}  ");
         let lines = self.0.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
         lines
             .skip_while(|line| !line.starts_with(&vendor))

@@ -48,7 +48,8 @@ fn trusted(directory: Directory) -> io::Result<Directory> {
     let metadata = directory.0.metadata()?;
     let ours = [0, rustix::process::geteuid().as_raw()].contains(&metadata.uid());
     if !ours || metadata.mode() & 0o022 != 0 {
-        let reason = "another user can write to the state directory. Give it to root, with mode 755";
+        let reason =
+            "another user can write to the state directory. Give it to root, with mode 755";
         return Err(io::Error::other(reason));
     }
     Ok(directory)

@@ -63,7 +63,8 @@ pub fn names(path: impl AsRef<Path>) -> Vec<String> {
 pub fn bar_bytes(function: &Path) -> u64 {
     let size = |line: &str| {
         let mut numbers = line.split(' ').map(hex);
-        let (first, last) = (numbers.next()??, numbers.next()??);
+        let first = numbers.next()??;
+        let last = numbers.next()??;
         (last > first).then(|| (last - first).saturating_add(1))
     };
     let text = read(function.join("resource")).unwrap_or_default();

@@ -48,7 +48,8 @@ impl Host {
 
     /// The sysfs directories of all that a function's driver has made, each before its parent.
     pub(crate) fn descendants(&self, function: Address) -> Vec<PathBuf> {
-        let (mut found, mut pending) = (Vec::new(), vec![self.function_path(function)]);
+        let mut found = Vec::new();
+        let mut pending = vec![self.function_path(function)];
         while let Some(directory) = pending.pop() {
             for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
@@ -83,7 +84,8 @@ impl Host {
     }
 
     fn check_disk(&self, directory: &Path, node: &Path, it: &str) -> Result<()> {
-        let (number, disk) = (sysfs::read(directory.join("dev")), node.display());
+        let number = sysfs::read(directory.join("dev"));
+        let disk = node.display();
         let table = |name| sysfs::read(self.path(name)).unwrap_or_default();
         for mount in table("proc/self/mountinfo").lines() {
             if let [_, _, device, _, place, ..] = mount.split(' ').collect::<Vec<_>>()[..]
@@ -108,7 +110,8 @@ impl Host {
 
     fn check_not_open(&self, nodes: &[PathBuf]) -> Result<()> {
         let nodes: Vec<_> = nodes.iter().filter_map(|node| Some((identity(node)?, node))).collect();
-        let (proc, dev) = (self.path("proc"), self.path("dev"));
+        let proc = self.path("proc");
+        let dev = self.path("dev");
         for pid in sysfs::names(&proc).iter().filter(|name| name.parse::<u32>().is_ok()) {
             for entry in fs::read_dir(proc.join(pid).join("fd")).into_iter().flatten().flatten() {
                 // Looking at any other file could hang on a dead file server.

@@ -15,7 +15,8 @@ use crate::{Runtime, hooks, is_host_root};
 impl Runtime {
     /// If it fails, nothing is left of the container but a record, if it got that far.
     pub fn create(&self, id: &str, bundle: &Path, attachment: &Attachment) -> Result<Child> {
-        let (settings, config) = (Settings::load(self.settings.as_deref())?, Config::read(bundle)?);
+        let settings = Settings::load(self.settings.as_deref())?;
+        let config = Config::read(bundle)?;
         let role = config.role();
         ensure!(role != Role::Member(id), "a container cannot be its own pod");
         let (anchor, pod) = match role {
@@ -93,7 +94,8 @@ impl Runtime {
         settings.policy(policy.as_deref())?;
         settings.engine()?;
         let (cpus, memory_limit) = config.size();
-        let (hostname, sysctls) = (config.hostname(), config.sysctls()?);
+        let hostname = config.hostname();
+        let sysctls = config.sysctls()?;
         Ok(Anchor {
             policy,
             hostname,

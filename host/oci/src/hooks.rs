@@ -38,7 +38,8 @@ pub fn inputs(hook: &Hook, bundle: &Path, binds: &[Bind]) -> Vec<PathBuf> {
 fn attempt(hook: &Hook, state: &State) -> Result<()> {
     // Files, so that a hook which reads nothing or leaves a child behind holds nothing up.
     let file = || rustix::fs::memfd_create("hook", MemfdFlags::CLOEXEC).map(std::fs::File::from);
-    let (mut input, mut output) = (file()?, file()?);
+    let mut input = file()?;
+    let mut output = file()?;
     input.write_all(state.to_json().to_string().as_bytes())?;
     input.rewind()?;
     let mut command = Command::new(hook.path());
@@ -55,7 +56,8 @@ fn attempt(hook: &Hook, state: &State) -> Result<()> {
     if !is_in_time {
         child.kill()?;
     }
-    let (status, mut said) = (child.wait()?, Vec::new());
+    let status = child.wait()?;
+    let mut said = Vec::new();
     ensure!(is_in_time, "it took more than {} s", limit.unwrap_or_default());
     output.rewind()?;
     output.take(2000).read_to_end(&mut said)?;

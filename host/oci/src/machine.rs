@@ -71,7 +71,8 @@ pub(crate) fn provide(
     settings: &Settings,
     root: &Path,
 ) -> Result<PathBuf> {
-    let (client, state) = (pod.state.client()?, &mut pod.state);
+    let client = pod.state.client()?;
+    let state = &mut pod.state;
     let anchor = state.anchor.as_mut().context("its pod is itself a member of another")?;
     if let Some(run) = &state.run {
         if client.is_some() && occasion.devices.is_subset(&anchor.devices) {
@@ -123,7 +124,8 @@ pub fn supervise() -> Result<()> {
         let boot: Boot = serde_json::from_reader(io::stdin())?;
         let (home, spec, pod) = boot.prepare()?;
         run_pod(&home, spec, &pod, |run| {
-            let (directory, is_heard) = (run.to_owned(), answer(Ok(run)));
+            let directory = run.to_owned();
+            let is_heard = answer(Ok(run));
             thread::spawn(move || {
                 // If `create` was killed meanwhile, nothing knows of this VM.
                 boot.stand_in.wait((!is_heard).then_some(Duration::ZERO));
@@ -141,9 +143,10 @@ pub fn supervise() -> Result<()> {
 
 impl Boot {
     fn prepare(&self) -> Result<(Home, Spec, Pod)> {
-        let (Self { anchor, occasion, .. }, settings) =
-            (self, Settings::load(self.settings.as_deref())?);
-        let (home, chosen) = (settings.home(|_| ())?, settings.policy(anchor.policy.as_deref())?);
+        let Self { anchor, occasion, .. } = self;
+        let settings = Settings::load(self.settings.as_deref())?;
+        let home = settings.home(|_| ())?;
+        let chosen = settings.policy(anchor.policy.as_deref())?;
         home.reconcile();
         if let Some(path) = &anchor.cgroup {
             join_cgroup(path, std::process::id(), &mut Vec::new())?;
@@ -216,7 +219,8 @@ impl Boot {
         if enter("/proc/self/ns/net".as_ref()).is_ok() {
             return Ok(Some(File::open(self.namespace("net"))?));
         }
-        let (user, net) = (self.namespace("user"), self.namespace("net"));
+        let user = self.namespace("user");
+        let net = self.namespace("net");
         if !is_same(&user, "/proc/self/ns/user".as_ref())? {
             enter(&user).context("cannot enter the container's user namespace")?;
         }

@@ -120,7 +120,8 @@ impl Child {
 
     /// Passes signals on to it until it ends, and gives its exit code.
     pub fn attend(mut self) -> Result<u8> {
-        let (mut signals, handle) = (relayed_signals()?, self.handle);
+        let mut signals = relayed_signals()?;
+        let handle = self.handle;
         let pass = move || {
             signals.forever().filter_map(Signal::from_named_raw).for_each(|own| handle.signal(own))
         };
@@ -187,7 +188,8 @@ fn as_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
 
 /// An orchestrator finds a container's network by its process, and points a pod's members at the rest.
 fn hold(network: Namespace) -> Result<()> {
-    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+    let uid = rustix::process::geteuid();
+    let gid = rustix::process::getegid();
     as_root(|| {
         unshare(UnshareFlags::NEWIPC | UnshareFlags::NEWUTS).context("cannot make namespaces")
     })?;
@@ -224,7 +226,8 @@ fn open_terminal(socket: &Path, size: Winsize) -> Result<OwnedFd> {
     termios::tcsetwinsize(&far, size)?;
 
     let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, descriptors) = (SendAncillaryBuffer::new(&mut space), [near.as_fd()]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let descriptors = [near.as_fd()];
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     let socket = UnixStream::connect(socket)
         .with_context(|| format!("cannot reach {}", socket.display()))?;

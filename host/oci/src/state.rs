@@ -136,7 +136,8 @@ impl Runtime {
         match fs::rename(draft.keep(), &directory) {
             Ok(()) => Ok(Held { directory, ..held }),
             Err(error) => {
-                let (id, is_taken) = (held.state.id.clone(), directory.exists());
+                let id = held.state.id.clone();
+                let is_taken = directory.exists();
                 held.remove()?;
                 ensure!(!is_taken, "container with given ID already exists: {id}");
                 Err(error).with_context(|| format!("cannot make {}", directory.display()))

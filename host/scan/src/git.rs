@@ -65,7 +65,8 @@ pub fn repository_of_linked_tree(tree: &Share) -> Option<Share> {
             guest = guest.ancestors().nth(2).unwrap_or("/".as_ref()).into();
         }
     }
-    let (source, guest) = (format!("{}, for its repository", tree.source), guest.to_str()?.into());
+    let source = format!("{}, for its repository", tree.source);
+    let guest = guest.to_str()?.into();
     let Share { protect_git, undo, limits, .. } = *tree;
     let reveal = tree.reveal.iter().filter(|own| own.is_everything()).cloned().collect();
     is_linked.then(|| Share {

@@ -108,8 +108,9 @@ impl Surveyor<'_> {
     /// Gives the files that look like secrets.
     fn walk(&mut self, guard: &Guard) -> Vec<PathBuf> {
         let top = &self.share.host;
-        let (mut pending, mut secrets, mut count) =
-            (VecDeque::from([(top.clone(), guard.root().clone())]), Vec::new(), 0);
+        let mut pending = VecDeque::from([(top.clone(), guard.root().clone())]);
+        let mut secrets = Vec::new();
+        let mut count = 0;
         while let Some((directory, place)) = pending.pop_front() {
             let is_thorough = count < ENTRY_LIMIT;
             if !is_thorough && self.share.access == Access::ReadOnly {
@@ -198,7 +199,7 @@ fn key(path: &Path) -> String {
 fn read(path: &Path, length: usize) -> Option<Vec<u8>> {
     const O_NONBLOCK: i32 = 0o4000;
     path.metadata().ok().filter(fs::Metadata::is_file)?;
-    let (file, mut bytes) =
-        (File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?, Vec::new());
+    let file = File::options().read(true).custom_flags(O_NONBLOCK).open(path).ok()?;
+    let mut bytes = Vec::new();
     file.take(length as u64).read_to_end(&mut bytes).ok().map(|_| bytes)
 }

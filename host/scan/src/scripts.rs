@@ -29,8 +29,8 @@ impl Surveyor<'_> {
         if self.scripts.len() >= COUNT_LIMIT || !self.scripts.insert((script.into(), base.into())) {
             return;
         }
-        let (text, extension) =
-            (String::from_utf8_lossy(&text), script.extension().unwrap_or_default());
+        let text = String::from_utf8_lossy(&text);
+        let extension = script.extension().unwrap_or_default();
         let text = text.trim_start_matches('\u{feff}');
         let first_line = text.lines().next().unwrap_or_default();
         let is_shell = if text.starts_with("#!") {
@@ -164,7 +164,8 @@ fn split(text: &str) -> Vec<Vec<String>> {
     const KEYWORDS: [&str; 10] =
         ["if", "then", "else", "elif", "do", "while", "until", "!", "{", "env"];
     let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let (mut stack, mut closed) = (vec![String::new()], Vec::new());
+    let mut stack = vec![String::new()];
+    let mut closed = Vec::new();
     for c in lines.flat_map(|line| line.chars().chain(['\n'])) {
         match c {
             '(' => stack.push(String::new()),

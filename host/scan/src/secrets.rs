@@ -20,7 +20,9 @@ const FENCE_LIMIT: usize = 1000;
 
 impl Surveyor<'_> {
     pub(crate) fn hide(&mut self, files: Vec<PathBuf>) {
-        let (top, mut indexes, mut tracked) = (&self.share.host, HashMap::new(), BTreeSet::new());
+        let top = &self.share.host;
+        let mut indexes = HashMap::new();
+        let mut tracked = BTreeSet::new();
         for file in files {
             let rest = Path::new("/").join(file.strip_prefix(top).unwrap_or(&file));
             let shown = text(rest.as_os_str().as_bytes());
@@ -43,7 +45,8 @@ impl Surveyor<'_> {
         self.findings.hidden.sort();
         if self.share.access == Access::ReadWrite && !top.is_file() {
             // If the state directory cannot be written, the run's record is the next thing to fail.
-            let (marks, list) = (&self.user.marks, String::from_iter(tracked));
+            let marks = &self.user.marks;
+            let list = String::from_iter(tracked);
             let _ =
                 fs::create_dir_all(marks).and_then(|()| fs::write(marks.join(digest(top)), list));
         }
@@ -58,7 +61,8 @@ impl Surveyor<'_> {
         let index = indexes
             .entry(own)
             .or_insert_with_key(|own| Index::parse(read(&own.join("index"), INDEX_LIMIT)?));
-        let (path, content) = (file.strip_prefix(top).unwrap_or(file), read(file, INDEX_LIMIT));
+        let path = file.strip_prefix(top).unwrap_or(file);
+        let content = read(file, INDEX_LIMIT);
         let holds =
             index.as_ref().and_then(|own| own.holds(path.as_os_str().as_bytes(), &content?));
         let mut marks =

@@ -62,7 +62,8 @@ impl Delegation {
 
     /// The CA of one more clone.
     pub(crate) fn signer(&self, home: &Home) -> Result<Signer> {
-        let (issuing, key) = (template_key(home)?, new_key()?);
+        let issuing = template_key(home)?;
+        let key = new_key()?;
         ensure!(
             hex::encode(issuing.der_bytes()) == self.public_key,
             "the template was made with another {KEY} than the one in {}: make it again",
@@ -139,7 +140,8 @@ mod tests {
     #[test]
     fn a_stored_template_key_is_still_read() {
         let directory = tempfile::tempdir().unwrap();
-        fs::write(directory.path().join(KEY), include_str!("../fixtures/templates-v1.key")).unwrap();
+        fs::write(directory.path().join(KEY), include_str!("../fixtures/templates-v1.key"))
+            .unwrap();
         let home = Home::new(directory.path().into(), "".into(), |_| ());
         let delegation = Delegation::new(&home, &new_signer().unwrap()).unwrap();
         assert!(delegation.public_key.starts_with("04d76ce76dfa22c55ab901c6da1a9d93"));

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
-use casemate_record::{Action, Containment, Crossing, Event, FileEvent, Oversight, Sighting};
 use casemate_policy::{Bait, Canary, Policy, Response};
 use casemate_protocol::control::Command;
+use casemate_record::{Action, Containment, Crossing, Event, FileEvent, Oversight, Sighting};
 
 use crate::recorder::Recorder;
 use crate::shares::Shares;
@@ -74,7 +74,8 @@ impl Canaries {
                 rule: canary.source.clone(),
             })?;
             if let (Bait::File(file), Some(token)) = (&canary.bait, token) {
-                let path = PathBuf::from_iter([run, DIRECTORY.as_ref(), number.to_string().as_ref()]);
+                let path =
+                    PathBuf::from_iter([run, DIRECTORY.as_ref(), number.to_string().as_ref()]);
                 fs::create_dir_all(run.join(DIRECTORY))
                     .and_then(|()| fs::write(&path, file.text(token)))
                     .context("cannot write a canary's file")?;

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use casemate_record::{Assumption, Claim, Containment, Oversight};
 use casemate_jailer::Role;
+use casemate_record::{Assumption, Claim, Containment, Oversight};
 
 use crate::delivery::Delivery;
 use crate::sandbox::CHECKPOINT_INTERVAL;
@@ -37,7 +37,8 @@ impl Sandbox {
 
     /// Stops it with this process, as for Ctrl-Z.
     pub(crate) fn suspend(&mut self) -> Result<()> {
-        let (reason, start) = ("terminal", Instant::now());
+        let reason = "terminal";
+        let start = Instant::now();
         self.recorder.oversee(Oversight::Pause { reason })?;
         if self.jails.suspend() {
             self.monitor.iter_mut().for_each(|monitor| monitor.skip(start.elapsed()));

@@ -56,7 +56,8 @@ impl Delivery {
         directory: PathBuf,
         run: String,
     ) -> Result<Self> {
-        let ((nudges, nudged), (done, results)) = (mpsc::sync_channel(1), mpsc::channel());
+        let (nudges, nudged) = mpsc::sync_channel(1);
+        let (done, results) = mpsc::channel();
         thread::Builder::new().spawn(move || {
             nudged.iter().all(|()| done.send(courier.deliver(&directory, &run)).is_ok())
         })?;
@@ -79,7 +80,8 @@ impl Delivery {
 
     /// Delivers the sealed record, of `signed` events. One that cannot be reached gets three tries.
     pub(crate) fn finish(mut self, signed: u64) -> Result<()> {
-        let (deadline, mut failures) = (Instant::now() + LAST_TRY, 0);
+        let deadline = Instant::now() + LAST_TRY;
+        let mut failures = 0;
         self.results.try_iter().for_each(drop);
         while self.cosigned < signed {
             let _ = self.nudges.try_send(());

@@ -6,9 +6,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use casemate_record::Outcome;
 use casemate_images::{Cache, Flavor, SmallKernel};
 use casemate_jailer::{Cgroup, Identity, Jail, Limits, Role};
+use casemate_record::Outcome;
 use serde::Serialize;
 use signal_hook::consts::SIGSYS;
 
@@ -117,7 +117,8 @@ fn try_cgroup() -> Result<String> {
 
 /// Each forbidden thing must work outside the jail and fail inside it.
 fn probe(home: &Home, role: Role) -> Result<String> {
-    let (program, identity) = (programs::PROBE.path(&home.cache())?, Identity::acquire()?);
+    let program = programs::PROBE.path(&home.cache())?;
+    let identity = Identity::acquire()?;
     let inside = |args: &[&str]| {
         let mut jail = Jail::new(role, program.clone(), [null()?, null()?, null()?]);
         jail.args(args);
@@ -158,7 +159,8 @@ fn with_mend(error: anyhow::Error) -> anyhow::Error {
 
 /// Runs `true` in a sandbox whose record is thrown away.
 fn boot(home: &Home, engine: Engine, boot_timeout: Duration) -> Result<String> {
-    let (scratch, start) = (tempfile::tempdir()?, Instant::now());
+    let scratch = tempfile::tempdir()?;
+    let start = Instant::now();
     let home = Home::new(scratch.path().into(), home.cache_directory().into(), home.note);
     let mut sandbox =
         Sandbox::create(&home, Spec::minimal(engine, home.cache().builtin()?, boot_timeout))?;

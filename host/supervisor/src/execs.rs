@@ -71,7 +71,8 @@ impl Execs {
         self.last += 1;
         let process = ProcessId(self.last);
         sandbox.spawn(process, container, command.clone())?;
-        let (client, step) = (Some(client), Step::Starting);
+        let client = Some(client);
+        let step = Step::Starting;
         self.all.insert(
             process,
             Exec {

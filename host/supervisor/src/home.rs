@@ -6,8 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_record::{PublicKey, SigningKey};
 use casemate_images::Cache;
+use casemate_record::{PublicKey, SigningKey};
 
 const KEY: &str = "signing.key";
 /// A link to the newest run. No run can have this name.
@@ -42,7 +42,9 @@ impl Home {
         let directory = |own, xdg, default| {
             let base = || set(xdg).or_else(|| Some(std::env::home_dir()?.join(default)));
             let directory = set(own).or_else(|| Some(base()?.join("casemate")));
-            anyhow::Ok(std::path::absolute(directory.with_context(|| format!("set {own} or HOME"))?)?)
+            anyhow::Ok(std::path::absolute(
+                directory.with_context(|| format!("set {own} or HOME"))?,
+            )?)
         };
         let state = directory("CASEMATE_HOME", "XDG_STATE_HOME", ".local/state")?;
         Ok(Self::new(state, directory("CASEMATE_CACHE", "XDG_CACHE_HOME", ".cache")?, note))
@@ -136,7 +138,8 @@ impl Home {
 
     /// A name passes to the new run, unless the run that has it is still going.
     pub(crate) fn create_run(&self, id: String, name: Option<&str>) -> Result<RunDirectory> {
-        let (runs, names) = (self.private_directory("runs")?, self.private_directory("names")?);
+        let runs = self.private_directory("runs")?;
+        let names = self.private_directory("names")?;
         let naming = File::open(&names)?;
         naming.lock()?;
         name.map_or(Ok(()), |name| self.check_name(name))?;
@@ -287,6 +290,9 @@ mod tests {
     fn the_key_is_made_once_and_is_private() {
         let (directory, home) = home();
         assert_eq!(home.signing_key().unwrap().public(), home.signing_key().unwrap().public());
-        assert_eq!(fs::metadata(directory.path().join(KEY)).unwrap().permissions().mode() & 0o077, 0);
+        assert_eq!(
+            fs::metadata(directory.path().join(KEY)).unwrap().permissions().mode() & 0o077,
+            0
+        );
     }
 }

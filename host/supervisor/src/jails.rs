@@ -12,8 +12,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use casemate_record::{Event, JailCheck};
 use casemate_jailer::{Identity, Jail, Jailed, Owners, Role, Stat, within_network};
+use casemate_record::{Event, JailCheck};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
@@ -141,7 +141,8 @@ impl Jails {
             .map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
         let checks =
             ready.checks().iter().map(|check| JailCheck { control: check.control, by: check.by });
-        let (pid, uid) = (ready.pid(), identity.uid());
+        let pid = ready.pid();
+        let uid = identity.uid();
         recorder.record(&Event::JailStart {
             role: role.name(),
             pid,
@@ -152,7 +153,8 @@ impl Jails {
         })?;
         let process =
             Arc::new(ready.start().with_context(|| format!("cannot start the {}", role.name()))?);
-        let ((lives, alive), is_dismissed) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let (lives, alive) = mpsc::channel();
+        let is_dismissed = Arc::<AtomicBool>::default();
         self.running.push(Running {
             role,
             process: process.clone(),
@@ -329,7 +331,8 @@ impl Drop for Jails {
 /// Reads a stream to its end, and keeps only the last of it.
 pub(crate) fn tail(mut from: impl Read + Send + 'static) -> io::Result<JoinHandle<Vec<u8>>> {
     thread::Builder::new().spawn(move || {
-        let (mut kept, mut buffer) = (VecDeque::new(), [0; 4096]);
+        let mut kept = VecDeque::new();
+        let mut buffer = [0; 4096];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
             kept.drain(..(kept.len() + length).saturating_sub(TAIL_LIMIT));
             kept.extend(&buffer[..length]);

@@ -91,7 +91,8 @@ impl Listing {
     /// One that a power cut has damaged reads as that of a dead sandbox. So does one of a later format,
     /// but that keeps its version, and so is not written over.
     pub(crate) fn read(directory: &Path) -> io::Result<Self> {
-        let (bytes, id) = (fs::read(directory.join(FILE))?, directory.file_name().unwrap_or_default());
+        let bytes = fs::read(directory.join(FILE))?;
+        let id = directory.file_name().unwrap_or_default();
         let mut listing = serde_json::from_slice(&bytes).unwrap_or_else(|_| {
             let version =
                 serde_json::from_slice(&bytes).map_or(VERSION, |Head { version }| version);
@@ -177,7 +178,8 @@ impl Home {
 
     /// Stores how a sandbox ended, and removes what it needed to run.
     pub(crate) fn retire(&self, listing: &Listing) -> io::Result<()> {
-        let (id, start) = (&listing.summary.id, Instant::now());
+        let id = &listing.summary.id;
+        let start = Instant::now();
         let directory = self.run_directory(id);
         unless_missing(fs::remove_file(directory.join(control::SOCKET)))?;
         unless_missing(fs::remove_dir_all(directory.join(canaries::DIRECTORY)))?;
@@ -205,7 +207,9 @@ impl Home {
 
 fn unlist(directory: &Path) -> io::Result<()> {
     unless_missing(fs::remove_dir_all(directory.join(output::DIRECTORY)))?;
-    [CONSOLE, FILE].iter().try_for_each(|name| unless_missing(fs::remove_file(directory.join(name))))
+    [CONSOLE, FILE]
+        .iter()
+        .try_for_each(|name| unless_missing(fs::remove_file(directory.join(name))))
 }
 
 fn unless_missing(removal: io::Result<()>) -> io::Result<()> {

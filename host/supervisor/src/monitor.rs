@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use casemate_record::{Assumption, Claim, Oversight};
 use casemate_jailer::{Jailed, Role};
+use casemate_record::{Assumption, Claim, Oversight};
 
 use crate::gpus::Gpus;
 use crate::jails::Jails;
@@ -46,7 +46,8 @@ impl Monitor {
         broker.set_nonblocking(true)?;
         let (question, machine, checked, failed) = Default::default();
         let last_beat = Instant::now();
-        let (policies, outdated) = (vec![policy], 0);
+        let policies = vec![policy];
+        let outdated = 0;
         let mut monitor = Self {
             terms,
             recorder,
@@ -121,7 +122,8 @@ impl Monitor {
         let since = std::mem::replace(&mut self.last_beat, Instant::now()).elapsed();
         let mut checked = Vec::from_iter(std::mem::take(&mut self.checked));
         checked.retain(|own| self.failed.iter().all(|(failed, _)| failed != own));
-        let (since_ms, limit_ms) = (millis(since), millis(self.terms.max_gap));
+        let since_ms = millis(since);
+        let limit_ms = millis(self.terms.max_gap);
         self.recorder.oversee(Oversight::Heartbeat { checked, since_ms, limit_ms, last })
     }
 

@@ -101,7 +101,8 @@ impl OutputReader {
     }
 
     fn whole_pieces(&mut self) -> io::Result<Vec<Piece>> {
-        let (mut pieces, mut rest) = (Vec::new(), &self.pending[..]);
+        let mut pieces = Vec::new();
+        let mut rest = &self.pending[..];
         if !self.past_magic {
             if MAGIC.starts_with(rest) {
                 return Ok(pieces);

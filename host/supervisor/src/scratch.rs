@@ -80,7 +80,8 @@ impl Layout {
             (ROOT, 3, &[(ROOT, "."), (ROOT, ".."), (LOST_AND_FOUND, "lost+found")]),
             (LOST_AND_FOUND, 2, &[(LOST_AND_FOUND, "."), (ROOT, "..")]),
         ];
-        for ((inode, links, entries), block) in directories.into_iter().zip(self.after_inodes(0)..) {
+        for ((inode, links, entries), block) in directories.into_iter().zip(self.after_inodes(0)..)
+        {
             // The mode, size, links, sectors and first block.
             let fields = [
                 (0, 0o040_700),
@@ -134,7 +135,8 @@ impl Layout {
             _ if group == self.groups - 1 => (0, 0, NO_INODES_YET),
             _ => (0, 0, NO_INODES_YET | NO_BITMAP_YET),
         };
-        let (start, (used, size)) = (self.bitmaps(group), self.usage(group));
+        let start = self.bitmaps(group);
+        let (used, size) = self.usage(group);
         let free_inodes = self.inodes_per_group - inodes;
         let fields = [
             (0x00, start),
@@ -174,7 +176,8 @@ fn bitmap(used: u32, size: u32) -> Vec<u8> {
 fn directory(entries: &[(u32, &str)]) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for (index, (inode, name)) in entries.iter().enumerate() {
-        let (start, is_last) = (bytes.len(), index + 1 == entries.len());
+        let start = bytes.len();
+        let is_last = index + 1 == entries.len();
         let end = if is_last { BLOCK as usize } else { start + 8 + name.len().next_multiple_of(4) };
         bytes.extend(inode.to_le_bytes());
         bytes.extend(u16::try_from(end - start)?.to_le_bytes());

@@ -8,11 +8,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::Event;
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
 use casemate_protocol::control::Command;
 use casemate_protocol::frame;
+use casemate_record::Event;
 
 use crate::recorder::Recorder;
 use crate::sandbox::reason;
@@ -111,7 +111,8 @@ impl Secrets {
 
 impl Held {
     fn renew(&self, recorder: &Recorder) -> Result<Secret> {
-        let (credential, from) = (self.loan.name.clone(), self.source.kind());
+        let credential = self.loan.name.clone();
+        let from = self.source.kind();
         recorder.record(&Event::CredentialRenew { credential: credential.clone(), from })?;
         self.source.read().or_else(|error| {
             let reason = reason(&error).unwrap_or_default();
@@ -128,7 +129,9 @@ fn placeholder(length: usize) -> Result<String> {
 }
 
 fn replace(text: &mut OsString, secret: &Secret, placeholder: &str) {
-    let (secret, mut rest, mut clean) = (secret.expose().as_bytes(), text.as_bytes(), Vec::new());
+    let secret = secret.expose().as_bytes();
+    let mut rest = text.as_bytes();
+    let mut clean = Vec::new();
     while let Some(at) = rest.windows(secret.len()).position(|part| part == secret) {
         clean.extend([&rest[..at], placeholder.as_bytes()].concat());
         rest = &rest[at + secret.len()..];

@@ -42,8 +42,8 @@ pub(crate) fn watch(
 ) -> io::Result<()> {
     let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
     let wanted = [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH];
-    let (mut signals, mut asked_to_end) =
-        (Signals::new(wanted.into_iter().chain(hangup).chain(also.iter().copied()))?, false);
+    let mut signals = Signals::new(wanted.into_iter().chain(hangup).chain(also.iter().copied()))?;
+    let mut asked_to_end = false;
     let wish = move |signal| match signal {
         SIGWINCH => Wish::Resize,
         SIGTSTP => Wish::Suspend,

@@ -55,7 +55,8 @@ impl SecretReader {
         Self {
             source: source.clone(),
             home: home.clone(),
-            directory: fs::canonicalize(&policy.directory).unwrap_or_else(|_| policy.directory.clone()),
+            directory: fs::canonicalize(&policy.directory)
+                .unwrap_or_else(|_| policy.directory.clone()),
             files: named_files(source, &policy.directory),
             shares: writable_roots(policy),
         }
@@ -187,7 +188,8 @@ fn output(command: &mut Command, program: &str) -> Result<Vec<u8>> {
         rustix::process::Pid::from_child(&child),
         rustix::process::PidfdFlags::empty(),
     )?;
-    let (stdout, (done, result)) = (child.stdout.take().context("no pipe")?, mpsc::channel());
+    let stdout = child.stdout.take().context("no pipe")?;
+    let (done, result) = mpsc::channel();
     thread::Builder::new().spawn(move || done.send((bounded(stdout), child.wait())).is_ok())?;
     let (output, status) = result.recv_timeout(COMMAND_LIMIT).map_err(|_| {
         let _ = rustix::process::pidfd_send_signal(pidfd, rustix::process::Signal::KILL);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use casemate_record::Published;
 use casemate_images::Image;
 use casemate_jailer::Limits;
 use casemate_policy::Policy;
+use casemate_record::Published;
 
 use crate::{Assignment, Engine, GpuRequest, Template};
 

@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use casemate_record::EVENTS_FILE;
 use casemate_images::{passes_through, spellings};
 use casemate_policy::share::{Access, Share};
+use casemate_record::EVENTS_FILE;
 use casemate_shares::text;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -105,7 +105,8 @@ impl Home {
         let (Ok(file), Some(name)) = (path.symlink_metadata(), path.file_name()) else {
             return Ok(None);
         };
-        let (changed, name) = (ctime(&file), text(name.as_encoded_bytes()));
+        let changed = ctime(&file);
+        let name = text(name.as_encoded_bytes());
         for marker in roots.iter().flat_map(|root| fs::read_dir(self.taint_entry(root))).flatten() {
             let marker = marker?;
             let run = marker.file_name().to_string_lossy().into_owned();
@@ -132,7 +133,8 @@ fn ctime(file: &Metadata) -> SystemTime {
 /// Whether a run's guest was allowed to change a file of this name, and whether its record is sealed.
 /// The directory is left out, since the guest may have moved it.
 fn search(record: &Path, name: &str) -> io::Result<(bool, bool)> {
-    let (mut wrote, mut is_sealed) = (false, false);
+    let mut wrote = false;
+    let mut is_sealed = false;
     for event in casemate_record::entries(record)? {
         let event = event?;
         let is_named =

@@ -3,8 +3,8 @@
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
-use casemate_record::{Containment, Event, Outcome};
 use casemate_jailer::{Cgroup, Limits};
+use casemate_record::{Containment, Event, Outcome};
 
 use crate::listing::{Listing, State, Summary, cgroup_name};
 use crate::sandbox::{Message, reason};
@@ -74,7 +74,8 @@ fn summary(Sandbox { spec, directory, .. }: &Sandbox, command: String) -> Summar
 
 /// Lets signals and clients in.
 fn open_doors(sandbox: &Sandbox) -> Result<()> {
-    let (for_signals, for_clients) = (sandbox.messages.clone(), sandbox.messages.clone());
+    let for_signals = sandbox.messages.clone();
+    let for_clients = sandbox.messages.clone();
     signals::watch(&[signal_hook::consts::SIGTSTP], move |wish| {
         for_signals.send(Message::Happened(Happening::Signal(wish))).is_ok()
     })?;

@@ -28,11 +28,12 @@ impl<'a> Trial<'a> {
 
     /// Gives the exit code, and the end of standard output followed by that of standard error.
     pub(crate) fn run(&mut self, command: Command, limit: Duration) -> Result<(u8, String)> {
-        let (process, command) =
-            (ProcessId(self.processes), Command { output: Output::Pipes, stdin: false, ..command });
+        let process = ProcessId(self.processes);
+        let command = Command { output: Output::Pipes, stdin: false, ..command };
         self.processes += 1;
         self.sandbox.spawn(process, CONTAINER, command.clone())?;
-        let (deadline, mut outputs) = (Instant::now().checked_add(limit), Vec::new());
+        let deadline = Instant::now().checked_add(limit);
+        let mut outputs = Vec::new();
         let exit = loop {
             match self.sandbox.next(deadline)? {
                 Some(Happening::Guest(Notice::Started(_))) if outputs.is_empty() => {

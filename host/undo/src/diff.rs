@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use casemate_record::{Change, Kind};
 use casemate_protocol::exhibit::is_binary;
+use casemate_record::{Change, Kind};
 use casemate_shares::journal::{Old, Stamp};
 use casemate_shares::{kind, text};
 use serde::Serialize;
@@ -82,8 +82,10 @@ impl History {
     }
 
     fn difference(&self, path: &Path, steps: &[Step], origin: Option<&Path>) -> Option<Difference> {
-        let (first, last) = (origin.map_or(&steps[0], |own| &self.paths[own][0]), steps.last()?);
-        let (before, source) = (first.entry.before, self.source(origin.unwrap_or(path), first));
+        let first = origin.map_or(&steps[0], |own| &self.paths[own][0]);
+        let last = steps.last()?;
+        let before = first.entry.before;
+        let source = self.source(origin.unwrap_or(path), first);
         // In a directory that the guest has closed, the journal is all that there is.
         let now =
             look(path).map_or(last.entry.left, |own| own.as_ref().map(stamp).unwrap_or_default());

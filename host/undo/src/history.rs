@@ -117,7 +117,8 @@ impl History {
     }
 
     pub(crate) fn source(&self, path: &Path, step: &Step) -> Source {
-        let (mut path, mut step) = (path, step);
+        let mut path = path;
+        let mut step = step;
         // Each turn goes on to a later step.
         for _ in 0..=self.files.len() {
             match step.entry.old {
@@ -156,8 +157,8 @@ impl History {
 
     /// Whether the host has changed a path since the guest last did.
     pub(crate) fn is_edited(&self, path: &Path, step: &Step) -> io::Result<bool> {
-        let (left, mut now) =
-            (step.entry.left, look(path)?.as_ref().map(stamp).unwrap_or_default());
+        let left = step.entry.left;
+        let mut now = look(path)?.as_ref().map(stamp).unwrap_or_default();
         if left.fingerprint != 0 && now.is_file() && !left.matches(&now) {
             let index = Index::parse(Place::of(path)?.read(INDEX_LIMIT as u64)?);
             now.fingerprint = index.map_or(0, |own| own.fingerprint());

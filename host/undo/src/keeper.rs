@@ -57,7 +57,8 @@ impl Keeper {
         };
         let directory = rustix::fs::open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let single = top.filter(|stat| stamp(stat).is_file()).map(|stat| (stat, is_writable));
-        let (host, run) = (host.into(), run.canonicalize()?);
+        let host = host.into();
+        let run = run.canonicalize()?;
         Ok(Self { anchor: (directory, name), host, run, store: None, single, snapshot: None })
     }
 
@@ -114,7 +115,8 @@ impl Keeper {
         let place = Place::of(&beneath(&self.host, path).ok_or(Errno::INVAL)?)?;
         let found = stamp(&place.stat()?);
         let cost = ENTRY_SIZE + if found.is_file() { found.size } else { 0 };
-        let (number, room) = (store.costs.len(), store.room.checked_sub(cost).ok_or(Errno::DQUOT)?);
+        let number = store.costs.len();
+        let room = store.room.checked_sub(cost).ok_or(Errno::DQUOT)?;
         place.duplicate(&Place::of(&store.directory.join(number.to_string()))?, may_link)?;
         store.costs.push(cost);
         store.room = room;
@@ -125,7 +127,8 @@ impl Keeper {
     fn discard(&mut self, number: u64) -> io::Result<()> {
         let store = self.store.as_mut().ok_or(Errno::INVAL)?;
         let cost = usize::try_from(number).ok().and_then(|at| store.costs.get_mut(at));
-        let (cost, kept) = (cost.ok_or(Errno::INVAL)?, store.directory.join(number.to_string()));
+        let cost = cost.ok_or(Errno::INVAL)?;
+        let kept = store.directory.join(number.to_string());
         if kept.symlink_metadata()?.nlink() > 1 {
             fs::remove_file(kept)?;
             store.room += std::mem::take(cost);
@@ -135,8 +138,8 @@ impl Keeper {
 
     /// `None` while the file at the path is the one that the jail has.
     fn reopen(&mut self, write: bool) -> io::Result<Option<File>> {
-        let ((first, is_writable), place) =
-            (self.single.ok_or(Errno::INVAL)?, Place::of(&self.host)?);
+        let (first, is_writable) = self.single.ok_or(Errno::INVAL)?;
+        let place = Place::of(&self.host)?;
         let found = place.stat()?;
         if is_same_file(&found, &first) && stamp(&found).born == stamp(&first).born {
             return Ok(None);
@@ -159,7 +162,8 @@ impl Keeper {
         let (_, copy) = match self.snapshot.take().filter(|(own, _)| *own == stamp(&found)) {
             Some(snapshot) => self.snapshot.insert(snapshot),
             None => {
-                let (mut copy, metadata) = (tempfile::tempfile_in(&self.run)?, file.metadata()?);
+                let mut copy = tempfile::tempfile_in(&self.run)?;
+                let metadata = file.metadata()?;
                 io::copy(&mut file, &mut copy)?;
                 copy.set_modified(metadata.modified()?)?;
                 rustix::fs::fchmod(&copy, Mode::from_raw_mode(metadata.mode() & 0o777))?;

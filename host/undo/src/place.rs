@@ -40,7 +40,8 @@ pub fn errno(error: &io::Error) -> Errno {
 }
 
 pub fn stamp(stat: &Stat) -> Stamp {
-    let (born, modified) = (time(stat.stx_btime), time(stat.stx_mtime));
+    let born = time(stat.stx_btime);
+    let modified = time(stat.stx_mtime);
     Stamp {
         mode: stat.stx_mode.into(),
         inode: stat.stx_ino,
@@ -68,8 +69,8 @@ pub fn stat(at: impl AsFd, name: &OsStr) -> io::Result<Stat> {
 
 impl Place {
     pub fn of(path: &Path) -> io::Result<Self> {
-        let (flags, exactly) =
-            (OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let exactly = ResolveFlags::NO_SYMLINKS;
         // A share's path and a path within it can together be longer than one call takes.
         let names = Vec::from_iter(path.parent().unwrap_or(path));
         let mut directory = None::<OwnedFd>;
@@ -136,7 +137,8 @@ impl Place {
             return Ok(());
         }
         let stat = self.stat()?;
-        let (at, name) = (&to.directory, &to.name);
+        let at = &to.directory;
+        let name = &to.name;
         let copy = || {
             match FileType::from_raw_mode(stat.stx_mode.into()) {
                 FileType::RegularFile => {
@@ -162,7 +164,8 @@ impl Place {
     /// Takes another's owner, as far as this user may, and its extended attributes, mode and time.
     pub fn take_attributes(&self, from: &Self) -> io::Result<()> {
         let stat = from.stat()?;
-        let (uid, gid) = (Uid::from_raw(stat.stx_uid), Gid::from_raw(stat.stx_gid));
+        let uid = Uid::from_raw(stat.stx_uid);
+        let gid = Gid::from_raw(stat.stx_gid);
         let flags = AtFlags::SYMLINK_NOFOLLOW;
         let is_owners =
             fs::chownat(&self.directory, &self.name, Some(uid), Some(gid), flags).is_ok();

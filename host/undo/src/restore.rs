@@ -84,11 +84,14 @@ impl History {
         let is_chosen = |path: &Path| {
             tops.is_empty() || tops.iter().any(|top| path.starts_with(top)) || is_needed(path)
         };
-        let (mut plan, mut repositories) = (Plan::new(), HashMap::new());
+        let mut plan = Plan::new();
+        let mut repositories = HashMap::new();
         for (path, steps) in self.paths.iter().filter(|(path, _)| is_chosen(path)) {
             let from = if force { 0 } else { since_hosts_edit(steps) };
-            let (first, last) = (&steps[from], &steps[steps.len() - 1]);
-            let (source, before) = (self.source(path, first), first.entry.before);
+            let first = &steps[from];
+            let last = &steps[steps.len() - 1];
+            let source = self.source(path, first);
+            let before = first.entry.before;
             // A submodule's commits may be needed by the repository around it.
             let around =
                 repository_of_object(path).into_iter().flat_map(Path::ancestors).enumerate();
@@ -331,7 +334,9 @@ fn put_back(
     {
         Place::of(above)?.make_directory()?;
     }
-    let (old, place, found) = (Place::of(old)?, Place::of(path)?, look(path)?);
+    let old = Place::of(old)?;
+    let place = Place::of(path)?;
+    let found = look(path)?;
     let before = vouched(&old, before)?;
     if before.is_directory() {
         match found {

@@ -61,8 +61,10 @@ impl Cache {
         kernel: &Kernel,
         from: Option<&Path>,
     ) -> Result<Artifact> {
-        let (entry, work) = (entry_name(name, kernel)?, self.scratch("drivers")?);
-        let (given, layer) = (work.path().join("given"), work.path().join("layer"));
+        let entry = entry_name(name, kernel)?;
+        let work = self.scratch("drivers")?;
+        let given = work.path().join("given");
+        let layer = work.path().join("layer");
         let given = match from {
             Some(directory) if !nvidia::is_installer(directory) => directory.into(),
             _ => {

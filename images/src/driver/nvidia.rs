@@ -56,7 +56,8 @@ pub(super) fn build(
         output(host_command(tool).arg("--version"))
             .context("it needs a compiler. Run: sudo apt-get install build-essential")?;
     }
-    let (packages, source) = (work.join("packages"), work.join("source"));
+    let packages = work.join("packages");
+    let source = work.join("source");
     let mut apt = None;
     if let Some(installer) = installer {
         super::copy(&installer.join("kernel-open"), &source)?;
@@ -66,7 +67,8 @@ pub(super) fn build(
     }
     gather(installer.unwrap_or(&packages), into)?;
 
-    let (archive, kernel) = (&kernel.headers, &kernel.release()?);
+    let archive = &kernel.headers;
+    let kernel = &kernel.release()?;
     let installed = Path::new("/lib/modules").join(kernel).join("build");
     let headers = match (archive, installed.exists(), apt) {
         (Some(archive), ..) => own_headers(archive, &work.join("headers"))?,
@@ -127,11 +129,15 @@ fn gather(from: &Path, into: &Path) -> Result<()> {
         .keys()
         .find_map(|name| name.strip_prefix("libcuda.so."))
         .context("it has no libcuda")?;
-    let (firmware, lib, bin) =
-        (into.join("firmware/nvidia").join(release), into.join("lib"), into.join("bin"));
+    let firmware = into.join("firmware/nvidia").join(release);
+    let lib = into.join("lib");
+    let bin = into.join("bin");
     [&firmware, &lib, &bin].into_iter().try_for_each(fs::create_dir_all)?;
     let take = |name: &str, directory: &Path| {
-        fs::copy(files.get(name).with_context(|| format!("it has no {name}"))?, directory.join(name))?;
+        fs::copy(
+            files.get(name).with_context(|| format!("it has no {name}"))?,
+            directory.join(name),
+        )?;
         anyhow::Ok(())
     };
     let mut images =
@@ -239,7 +245,8 @@ mod tests {
 
     #[test]
     fn an_installers_files_go_where_the_kernel_and_the_loader_look() {
-        let (from, into) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let from = tempfile::tempdir().unwrap();
+        let into = tempfile::tempdir().unwrap();
         let put = |name: &str| {
             fs::create_dir_all(from.path().join(name).parent().unwrap()).unwrap();
             fs::write(from.path().join(name), name).unwrap();

@@ -77,7 +77,8 @@ impl Cache {
 }
 
 fn read(path: &Path, file: File, scratch: &Path, progress: &dyn Progress) -> Result<Root> {
-    let (mut source, status) = (Root::new(scratch)?, file.metadata()?);
+    let mut source = Root::new(scratch)?;
+    let status = file.metadata()?;
     let meter = progress.step("reading", status.is_file().then_some(status.len()));
     if status.is_dir() {
         source.copy(path, &meter)?;
@@ -129,7 +130,8 @@ fn in_layout(source: &Root, name: &Name) -> Result<Found> {
 fn in_saved(source: &Root, images: Vec<Saved>, name: &Name) -> Result<Found> {
     let names = |image: &Saved| image.repo_tags.clone().unwrap_or_default();
     let image = choose(images, name, names, |a, b| a.config == b.config)?.swap_remove(0);
-    let (bytes, layers) = (document(source, &image.config)?, image.layers.unwrap_or_default());
+    let bytes = document(source, &image.config)?;
+    let layers = image.layers.unwrap_or_default();
     // The configuration is named for its digest, and holds those of the layers.
     let stem = image.config.trim_end_matches(".json").rsplit(['/', ':']).next().unwrap_or_default();
     if let Ok(digest) = Digest::try_from(format!("sha256:{stem}")) {
@@ -173,14 +175,16 @@ fn open<'a>(source: &'a Root, path: &str) -> Result<(u64, impl Read + use<'a>)> 
 }
 
 fn document(source: &Root, path: &str) -> Result<Vec<u8>> {
-    let ((size, mut file), mut bytes) = (open(source, path)?, Vec::new());
+    let (size, mut file) = open(source, path)?;
+    let mut bytes = Vec::new();
     oci::check_document_size(size)?;
     file.read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
 fn check(source: &Root, path: &str, descriptor: &Descriptor) -> Result<()> {
-    let ((size, file), mut hasher) = (open(source, path)?, Sha256::new());
+    let (size, file) = open(source, path)?;
+    let mut hasher = Sha256::new();
     descriptor.check_size(size)?;
     let hash = |bytes: &[u8]| {
         hasher.update(bytes);

@@ -120,7 +120,8 @@ fn keep(directory: &Path, path: &Path, file: &mut dyn Read) -> Result<()> {
     } else {
         return Ok(());
     };
-    let (target, mut bytes) = (directory.join(target), Vec::new());
+    let target = directory.join(target);
+    let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
     ensure!(!bytes.is_empty(), "{name} is empty");
     fs::create_dir_all(target.parent().unwrap_or(directory))?;

@@ -77,7 +77,8 @@ pub(super) fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
         [0x1f, 0x8b, ..] => drop(flate2::read::GzDecoder::new(bytes).read_to_end(&mut plain)?),
         // LZ4's legacy frame, as in Debian 12's cloud kernel: blocks of up to 8 MiB, each after its length.
         [0x02, 0x21, 0x4c, 0x18, blocks @ ..] => {
-            let (mut rest, mut buffer) = (blocks, vec![0; 8 << 20]);
+            let mut rest = blocks;
+            let mut buffer = vec![0; 8 << 20];
             while !rest.is_empty() {
                 let block = field(rest, 0, 4).and_then(|length| rest.split_off(..4 + length));
                 let block = block.context("it is cut short")?;

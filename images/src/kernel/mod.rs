@@ -101,8 +101,8 @@ impl Cache {
                     cache::write_file(&directory.join("release"), release.as_bytes(), 0o644)?;
                     Artifact::write(&directory.join("kernel"), &bytes)
                 })?;
-            let (original, release) =
-                (fs::canonicalize(path)?, fs::read_to_string(directory.join("release"))?);
+            let original = fs::canonicalize(path)?;
+            let release = fs::read_to_string(directory.join("release"))?;
             let places = Kernel::module_directories(&original);
             let modules = places
                 .map(|place| place.join(&release))

@@ -24,7 +24,8 @@ pub(super) fn added(
     own: Option<&Path>,
     release: &str,
 ) -> Result<Vec<(String, Vec<u8>)>> {
-    let (added, mut files) = (index(directory)?, own.map(index).transpose()?.unwrap_or_default());
+    let added = index(directory)?;
+    let mut files = own.map(index).transpose()?.unwrap_or_default();
     ensure!(!added.is_empty(), "there is no module in {}", directory.display());
     let wanted = BTreeSet::from_iter(added.keys().cloned());
     files.extend(added);

@@ -116,7 +116,9 @@ impl Registry {
 
     /// Gives `keep` each piece and its place. If this succeeds, their size and digest are right.
     async fn blob(&self, blob: &Descriptor, keep: &mut Keep<'_>) -> Result<()> {
-        let (mut download, mut tries, mut furthest) = (Download::default(), Tries::default(), 0);
+        let mut download = Download::default();
+        let mut tries = Tries::default();
+        let mut furthest = 0;
         loop {
             let attempt = async {
                 let session = self.session().await?;
@@ -139,7 +141,8 @@ impl Registry {
         keep: &mut Keep<'_>,
     ) -> Result<(), Failure> {
         // Given a digest and not a descriptor, oci-client has no foreign URLs to follow.
-        let (digest, from) = (blob.digest.to_string(), download.length);
+        let digest = blob.digest.to_string();
+        let from = download.length;
         let answer = if from == 0 || from == blob.size {
             BlobResponse::Full(bounded(client.pull_blob_stream(&self.repository, &*digest)).await?)
         } else {

@@ -28,7 +28,8 @@ pub(super) enum Failure {
 pub(super) async fn bounded<T>(
     request: impl Future<Output = Result<T, OciDistributionError>>,
 ) -> Result<T, Failure> {
-    let (mut request, mut wakes) = (pin!(request), 0);
+    let mut request = pin!(request);
+    let mut wakes = 0;
     poll_fn(|context| {
         wakes += 1;
         if wakes > WAKES {

@@ -67,9 +67,11 @@ impl Cache {
             return Ok(image);
         }
 
-        let (turns, mut downloads) = (Arc::new(Semaphore::new(PARALLEL)), Vec::new());
+        let turns = Arc::new(Semaphore::new(PARALLEL));
+        let mut downloads = Vec::new();
         for (index, layer) in manifest.layers.into_iter().enumerate() {
-            let (registry, turns) = (registry.clone(), turns.clone());
+            let registry = registry.clone();
+            let turns = turns.clone();
             let file = tempfile::tempfile_in(work.directory())?;
             downloads.push(runtime.spawn(async move {
                 let _turn = turns.acquire().await?;

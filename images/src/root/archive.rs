@@ -74,7 +74,8 @@ impl<R: Read> Archive<R> {
             let mut unused = &self.ahead[consumed..];
             let data = (&mut unused).chain(&mut self.source);
             let item = item(&entry, sparse, data, spool).with_context(|| shown(&entry.path))?;
-            let (path, used) = (entry.path.into_owned(), self.ahead.len() - unused.len());
+            let path = entry.path.into_owned();
+            let used = self.ahead.len() - unused.len();
             self.ahead.drain(..used);
             return Ok(Some(Entry { path, item }));
         }
@@ -82,7 +83,8 @@ impl<R: Read> Archive<R> {
 
     /// Whether there was more. The parser starts an entry afresh each time, so the steps double.
     fn read_ahead(&mut self, wanted: usize) -> Result<bool> {
-        let (limit, had) = (HEADER as usize, self.ahead.len());
+        let limit = HEADER as usize;
+        let had = self.ahead.len();
         ensure!(wanted.max(had + 1) <= limit, "a header is past the limit of {} MiB", limit >> 20);
         let more = wanted.max(2 * had).min(limit) - had;
         self.ahead.reserve(more);
@@ -138,7 +140,8 @@ fn metadata(entry: &ParsedEntry) -> Result<Metadata> {
     let mut mtime = (entry.mtime.cast_signed(), 0);
     for record in PaxExtensions::new(entry.pax.unwrap_or_default()) {
         let record = record?;
-        let (key, value) = (record.key()?, record.value().unwrap_or_default());
+        let key = record.key()?;
+        let value = record.value().unwrap_or_default();
         let wrong = || format!("its pax record {key} is not a number");
         match key {
             "size" | "uid" | "gid" => drop(value.parse::<u64>().ok().with_context(wrong)?),

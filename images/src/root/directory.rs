@@ -27,7 +27,8 @@ impl Root {
         let device = directory.metadata()?.dev();
         let mut copy = Copy { root: self, device, linked: HashMap::new(), read: 0 };
         let names = copy.entry(&directory, c".", b".")?;
-        let mut open = Vec::from_iter(names.map(|(directory, names)| (b".".to_vec(), directory, names)));
+        let mut open =
+            Vec::from_iter(names.map(|(directory, names)| (b".".to_vec(), directory, names)));
         while let Some((above, directory, names)) = open.last_mut() {
             let Some(name) = names.pop() else {
                 open.pop();
@@ -64,8 +65,8 @@ impl Copy<'_> {
         };
         let mut file = open(OFlags::PATH)?;
         let status = file.metadata()?;
-        let (identity, form) =
-            ((status.dev(), status.ino()), FileType::from_raw_mode(status.mode()));
+        let identity = (status.dev(), status.ino());
+        let form = FileType::from_raw_mode(status.mode());
         if let Some(first) = self.linked.get(&identity) {
             return self.root.tree.hard_link(&tree::split(path)?, first).map(|()| None);
         }

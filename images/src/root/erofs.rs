@@ -81,7 +81,8 @@ impl<'a> Layout<'a> {
         let places = vec![Place::default(); tree.len()];
         let mut layout = Self { tree, spool, order: vec![ROOT], places, blocks: 0 };
         layout.count_links();
-        let (mut end, mut blocks) = (SUPERBLOCK_AT + SUPERBLOCK as u64, 0);
+        let mut end = SUPERBLOCK_AT + SUPERBLOCK as u64;
+        let mut blocks = 0;
         for index in 0..layout.order.len() {
             let node = layout.order[index];
             let (size, _) = layout.data(node)?;
@@ -137,8 +138,10 @@ impl<'a> Layout<'a> {
 
     /// With its extended attributes.
     fn inode(&self, node: usize, serial: u32) -> Result<Vec<u8>> {
-        let (place, node) = (&self.places[node], self.tree.node(node));
-        let (metadata, xattrs) = (&node.metadata, xattrs(&node.metadata)?);
+        let place = &self.places[node];
+        let node = self.tree.node(node);
+        let metadata = &node.metadata;
+        let xattrs = xattrs(&node.metadata)?;
         let format = EXTENDED | if place.block.is_none() && place.size > 0 { INLINE } else { 0 };
         let xattr_words = xattrs.len().checked_sub(XATTR_HEADER).map_or(0, |size| size / 4 + 1);
         let address = match node.kind {
@@ -177,7 +180,9 @@ impl<'a> Layout<'a> {
         entries.extend([(&b"."[..], own), (b"..", self.places[own].parent)]);
         entries.sort();
 
-        let (mut data, mut rest, block_size) = (Vec::new(), &entries[..], 1 << BLOCK_BITS);
+        let mut data = Vec::new();
+        let mut rest = &entries[..];
+        let block_size = 1 << BLOCK_BITS;
         while !rest.is_empty() {
             let mut used = 0;
             let fitting = rest.iter().take_while(|(name, _)| {

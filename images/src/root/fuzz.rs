@@ -12,7 +12,8 @@ pub fn fuzz_layers(layers: &[Vec<u8>]) {
     if layers.iter().any(|layer| root.apply(&layer[..], &|_| ()).is_err()) {
         return;
     }
-    let (mut pending, mut directories) = (vec![tree::ROOT], 0);
+    let mut pending = vec![tree::ROOT];
+    let mut directories = 0;
     while let Some(directory) = pending.pop() {
         directories += 1;
         assert!(directories <= root.tree.len(), "a directory is within itself");

@@ -19,7 +19,8 @@ impl Root {
     /// Applies a tar archive, which may be compressed, and gives the digest of its plain bytes.
     /// `meter` takes the bytes read so far.
     pub(crate) fn apply(&mut self, layer: impl Read, meter: &dyn Fn(u64)) -> Result<Digest> {
-        let (mut read, mut hasher) = (0, Sha256::new());
+        let mut read = 0;
+        let mut hasher = Sha256::new();
         let packed = Watched(layer, |bytes: &[u8]| {
             read += bytes.len() as u64;
             meter(read);

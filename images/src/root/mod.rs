@@ -5,8 +5,8 @@
 
 mod archive;
 mod compression;
-mod erofs;
 mod directory;
+mod erofs;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzz;
 mod layer;

@@ -131,10 +131,13 @@ impl Tree {
     }
 
     fn hide_lower(&mut self, top: usize) {
-        let (layer, mut pending) = (self.layer, vec![top]);
+        let layer = self.layer;
+        let mut pending = vec![top];
         while let Some(node) = pending.pop() {
             // Once is enough, or a layer of whiteouts could take quadratic time.
-            if let Some(directory) = self.directory_mut(node).filter(|directory| directory.opaque_in != layer) {
+            if let Some(directory) =
+                self.directory_mut(node).filter(|directory| directory.opaque_in != layer)
+            {
                 directory.opaque_in = layer;
                 directory.children.retain(|_, child| child.layer == layer);
                 pending.extend(directory.children.values().map(|child| child.node));
@@ -144,12 +147,16 @@ impl Tree {
 
     /// The directory at `path`. It and those above it now belong to this layer too.
     fn make_directories(&mut self, path: &[&[u8]]) -> Result<usize> {
-        let (Walk { found, missing }, layer) = (self.walk(path)?, self.layer);
+        let Walk { found, missing } = self.walk(path)?;
+        let layer = self.layer;
         let implied = || Node { metadata: Metadata::with_mode(0o755), kind: Kind::directory() };
         let mut at = ROOT;
         for (name, node) in found {
             let is_directory = self.directory(node).is_some();
-            at = match self.directory_mut(at).and_then(|directory| directory.children.get_mut(&name)) {
+            at = match self
+                .directory_mut(at)
+                .and_then(|directory| directory.children.get_mut(&name))
+            {
                 Some(child) if is_directory => {
                     child.layer = layer;
                     node
@@ -194,7 +201,10 @@ impl Tree {
     /// Follows links as a process inside the image would, for which `/..` is `/`.
     fn walk(&self, path: &[&[u8]]) -> Result<Walk> {
         let mut pending: Vec<_> = path.iter().rev().copied().collect();
-        let (mut found, mut missing, mut links, mut followed) = (Vec::new(), Vec::new(), 0, 0);
+        let mut found = Vec::new();
+        let mut missing = Vec::new();
+        let mut links = 0;
+        let mut followed = 0;
         while let Some(name) = pending.pop() {
             let at = found.last().map_or(ROOT, |(_, node)| *node);
             let child = self.child(at, name).filter(|_| missing.is_empty());
@@ -232,6 +242,10 @@ impl Tree {
     }
 
     fn directory_mut(&mut self, node: usize) -> Option<&mut Directory> {
-        if let Kind::Directory(directory) = &mut self.nodes[node].kind { Some(directory) } else { None }
+        if let Kind::Directory(directory) = &mut self.nodes[node].kind {
+            Some(directory)
+        } else {
+            None
+        }
     }
 }

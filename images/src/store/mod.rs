@@ -143,7 +143,8 @@ impl Store {
         let directory = self.0.join(directory);
         let paths =
             fs::read_dir(&directory).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
-        let paths = if_found(paths).with_context(|| format!("cannot read {}", directory.display()))?;
+        let paths =
+            if_found(paths).with_context(|| format!("cannot read {}", directory.display()))?;
         Ok(paths.unwrap_or_default())
     }
 

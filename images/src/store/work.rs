@@ -34,7 +34,9 @@ impl Store {
             let opened = fs::create_dir_all(&directory).and_then(|()| File::open(&directory));
             let Some(lock) = if_found(opened).with_context(cannot_use)? else { continue };
             match lock.try_lock() {
-                Ok(()) if directory.exists() => return Ok(Work { store: self, directory, _lock: lock }),
+                Ok(()) if directory.exists() => {
+                    return Ok(Work { store: self, directory, _lock: lock });
+                }
                 Ok(()) => (),
                 Err(TryLockError::WouldBlock) => {
                     drop(store);

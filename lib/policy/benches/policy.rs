@@ -30,7 +30,8 @@ const LAYOUTS: [(&str, Layout); 4] = [
 fn main() -> Result<()> {
     let mut is_kept = true;
     for (name, layout) in LAYOUTS {
-        let (few, many) = (decision(layout, 10)?, decision(layout, 1000)?);
+        let few = decision(layout, 10)?;
+        let many = decision(layout, 1000)?;
         let ratio = many.div_duration_f64(few);
         println!("decide, {name}: {few:.1?} among 10, {many:.1?} among 1,000, {ratio:.1} times");
         is_kept &= ratio <= MOST_RATIO;
@@ -39,7 +40,8 @@ fn main() -> Result<()> {
         // No pattern is the same in both, so that each takes a proof.
         let wide = policy(layout, 200, "'GET @/**', 'POST @/issues/*'", "'* @/keys/*.pem'")?;
         let narrow = policy(layout, 200, "'GET @/*/**', 'POST @/issues/n*'", "'* @/keys/**'")?;
-        let (proof, search) = (comparison(&wide, &narrow, 0), comparison(&narrow, &wide, 200));
+        let proof = comparison(&wide, &narrow, 0);
+        let search = comparison(&narrow, &wide, 200);
         println!("diff, {name}: {proof:.1?} for no wider, {search:.1?} with all 200 rules wider");
         is_kept &= proof.max(search) <= MOST_COMPARISON;
     }
@@ -51,7 +53,8 @@ fn decision(layout: Layout, rules: usize) -> Result<Duration> {
     let policy = policy(layout, rules, "'GET @/**', 'POST @/issues/*'", "'* @/keys/**'")?;
     let mut requests = Vec::new();
     for (host, path) in (0..rules).map(layout) {
-        let (host, path) = (host.replace("**", "api").parse::<Host>()?, path.replace('*', "acme"));
+        let host = host.replace("**", "api").parse::<Host>()?;
+        let path = path.replace('*', "acme");
         for (method, rest, is_allowed) in [
             ("GET", "issues/7?page=2", true),
             ("POST", "issues/7", true),

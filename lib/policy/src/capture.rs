@@ -70,7 +70,8 @@ mod tests {
             ("POST a.test /records", "{}", false),
         ] {
             let [method, host, path] = Vec::from_iter(request.split(' '))[..] else { panic!() };
-            let (capture, host) = (policy.capture().unwrap(), host.parse().unwrap());
+            let capture = policy.capture().unwrap();
+            let host = host.parse().unwrap();
             let found = capture.is_model_reply(&host, method, path, body.as_bytes());
             assert_eq!(found, expected, "{request}");
         }

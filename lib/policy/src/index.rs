@@ -62,7 +62,8 @@ struct Node {
 
 impl Index {
     pub(crate) fn new(rules: &[Rule]) -> Self {
-        let (mut index, mut known) = (Self::default(), HashMap::new());
+        let mut index = Self::default();
+        let mut known = HashMap::new();
         for (at, rule) in rules.iter().enumerate() {
             let new = Site { first: at, groups: HashMap::new() };
             let site = match &rule.host {
@@ -71,7 +72,8 @@ impl Index {
                 Pattern::Descendants(name) => index.descendants.entry(name.clone()).or_insert(new),
             };
             let group = *known.entry((&rule.host, &rule.ports)).or_insert_with(|| {
-                let (number, narrowness) = (index.groups.len(), rule.host.narrowness());
+                let number = index.groups.len();
+                let narrowness = rule.host.narrowness();
                 rule.ports
                     .iter()
                     .for_each(|port| site.groups.entry(*port).or_default().push(number));
@@ -127,7 +129,8 @@ impl Group {
 
     /// Each pattern that could match the path in any way, with its rule, in the order of the policy.
     pub(crate) fn candidates(&self, path: &Readings) -> Vec<(usize, Entry)> {
-        let (nodes, mut found) = (&self.patterns.0, Vec::new());
+        let nodes = &self.patterns.0;
+        let mut found = Vec::new();
         for view in path.loose_views() {
             let mut open = Vec::from_iter(nodes.first().map(|root| (root, &view[..])));
             while let Some((node, segments)) = open.pop() {
@@ -183,7 +186,8 @@ mod tests {
         ) {
             let Ok(path) = Readings::of(&path) else { return Ok(()) };
             let parse = |text| format!("GET {text}").parse::<RequestPattern>().ok();
-            let (patterns, mut group) = (Vec::from_iter(patterns.iter().filter_map(parse)), Group::default());
+            let patterns = Vec::from_iter(patterns.iter().filter_map(parse));
+            let mut group = Group::default();
             (0..).zip(&patterns).for_each(|(at, own)| group.patterns.add(own, (at, Entry::Deny(0))));
             let found = group.candidates(&path);
             for (at, own) in patterns.iter().enumerate() {

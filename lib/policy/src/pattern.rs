@@ -333,10 +333,11 @@ mod tests {
 
     /// Whether the pattern allows the request, and whether it denies it.
     fn held(pattern: &str, request: &str) -> (bool, bool) {
-        let (pattern, (method, path)) =
-            (pattern.parse::<RequestPattern>().unwrap(), request.split_once(' ').unwrap());
+        let pattern = pattern.parse::<RequestPattern>().unwrap();
+        let (method, path) = request.split_once(' ').unwrap();
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
-        let (path, query) = (Readings::of(path).unwrap(), Parameters::of(query));
+        let path = Readings::of(path).unwrap();
+        let query = Parameters::of(query);
         let held = |rigour| pattern.matches(method, &path, query.as_ref(), rigour);
         (held(Rigour::Strict), held(Rigour::Loose))
     }

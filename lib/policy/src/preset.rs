@@ -29,7 +29,8 @@ mod tests {
     }
 
     fn allows(name: &str, host: &str, request: &str) -> bool {
-        let (host, (method, target)) = (&host.parse().unwrap(), request.split_once(' ').unwrap());
+        let host = &host.parse().unwrap();
+        let (method, target) = request.split_once(' ').unwrap();
         let content = Some(&Content::from_acts(vec!["prompt".into()]));
         with(&[name]).decide_request(Request { host, port: 443, method, target, content }).is_ok()
     }

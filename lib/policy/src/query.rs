@@ -43,7 +43,8 @@ impl Name {
 impl Condition {
     pub(crate) fn list(query: &str) -> Result<Vec<Self>, String> {
         let decode = |text: &str| decode(text).ok_or("has a query that is not UTF-8, once decoded");
-        let (mut all, mut names) = (Vec::new(), HashSet::new());
+        let mut all = Vec::new();
+        let mut names = HashSet::new();
         for pair in query.split('&') {
             let pair =
                 pair.split_once('=').filter(|(name, _)| !name.is_empty() && !name.contains('*'));
@@ -99,7 +100,8 @@ mod tests {
             ("a_b=x", "a_b=x&A.b[]=y", [false, true]),
             ("a_b=x", "a_b=X", [false, true]),
         ] {
-            let (own, given) = (Condition::list(pattern).unwrap(), Parameters::of(query).unwrap());
+            let own = Condition::list(pattern).unwrap();
+            let given = Parameters::of(query).unwrap();
             let held = [Rigour::Strict, Rigour::Loose].map(|rigour| own[0].holds(&given, rigour));
             assert_eq!(held, expected, "{pattern} on {query}");
         }

@@ -304,8 +304,8 @@ mod tests {
             // The broad rule for POST counts only where no rule looks inside.
             ("POST /elsewhere", "", Ok(false)),
         ] {
-            let (host, (method, target)) =
-                (&"a.test".parse().unwrap(), request.split_once(' ').unwrap());
+            let host = &"a.test".parse().unwrap();
+            let (method, target) = request.split_once(' ').unwrap();
             let content =
                 Content::from_acts(acts.split_terminator(',').map(String::from).collect());
             let grant = policy.decide_request(Request {

@@ -81,7 +81,8 @@ impl Policy {
                 Witness::Command { .. } | Witness::Header { .. } => "credential",
                 _ => "rule",
             };
-            let (rule, before) = (&own.rule, &own.before);
+            let rule = &own.rule;
+            let before = &own.before;
             return Err(format!(
                 "{rule}: the {what} goes past the ceiling: it allows {own}. In the ceiling, {before}"
             ));

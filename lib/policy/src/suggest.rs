@@ -225,7 +225,8 @@ impl fmt::Display for Suggestions<'_> {
             text.lines().try_for_each(|line| write!(f, "\n{mark}{line}")).and_then(|()| writeln!(f))
         };
         for ((host, port), draft) in &self.drafts {
-            let (head, is_private) = (header(host, *port), draft.is_private);
+            let head = header(host, *port);
+            let is_private = draft.is_private;
             let note = if is_private {
                 "This address is not public, so the rule is commented out."
             } else {
@@ -332,7 +333,8 @@ mod tests {
             "[credentials.key]\n[[egress]]\nhost = 'a.test'\nallow = []\ncredential = 'key'";
         let parse = |text: String| Policy::parse("p", text.as_bytes()).unwrap();
         let policy = parse(format!("version = 1\n{rules}"));
-        let (mut all, line) = (Suggestions::new(&policy), "POST /x?_method=PUT");
+        let mut all = Suggestions::new(&policy);
+        let line = "POST /x?_method=PUT";
         ["a.test", "b.test"].iter().for_each(|host| ask(host, line, &[], |it| all.request(it)));
         for more in [parse(all.to_string()), parse(format!("{all}\n{rules}"))] {
             let lends = |host| {

@@ -93,7 +93,8 @@ fn undecided(old: &str, new: &str) -> Comparison {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let parse = |text| Policy::parse("p", format!("version = 1\n{text}").as_bytes()).unwrap();
-    let (old, new) = (parse(old), parse(new));
+    let old = parse(old);
+    let new = parse(new);
     let found = compare(&old, &new, &|directory: &Path, path| directory.join(path));
     new.warnings();
     assert!(!found.undecided.is_empty() && !found.is_no_wider());

@@ -48,7 +48,8 @@ mod tests {
 
     #[test]
     fn a_permit_stands_until_it_is_revoked_or_its_grant_is_gone() {
-        let (mut revoked, dropped) = (Grant::new().unwrap(), Grant::new().unwrap());
+        let mut revoked = Grant::new().unwrap();
+        let dropped = Grant::new().unwrap();
         let permits = [revoked.permit().unwrap(), dropped.permit().unwrap()];
         assert!(permits.iter().all(Permit::stands));
         revoked.revoke().unwrap();

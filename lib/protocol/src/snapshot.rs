@@ -69,10 +69,12 @@ pub struct Files {
 /// Returns when the guest is running again. The VMM is not trusted to keep to the files' sizes. If
 /// a file cannot be written, the rest is still taken, so that the guest goes on.
 pub fn take(mut vmm: &UnixStream, files: &Files) -> io::Result<()> {
-    let (memory, disk) = (files.memory.metadata()?.len(), files.disk.metadata()?.len());
+    let memory = files.memory.metadata()?.len();
+    let disk = files.disk.metadata()?.len();
     // A disk that lies over another may come twice.
     let mut allowance = STATE_LIMIT + memory + 2 * disk;
-    let (mut buffer, mut written) = (vec![0; PIECE_LIMIT], Ok(()));
+    let mut buffer = vec![0; PIECE_LIMIT];
+    let mut written = Ok(());
     vmm.write_all(&[0])?;
     loop {
         let Header { part, offset, length } = Header::read(vmm)?;
@@ -132,7 +134,8 @@ mod tests {
 
     #[test]
     fn pieces_land_in_their_places_among_zeros() {
-        let (files, mut memory) = (files(), [9; 16]);
+        let files = files();
+        let mut memory = [9; 16];
         take_from(vec![(Part::Memory, 14, vec![1, 2])], &files).0.unwrap();
         files.memory.read_exact_at(&mut memory, 0).unwrap();
         assert_eq!(memory[12..], [0, 0, 1, 2]);

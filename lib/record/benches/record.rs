@@ -11,8 +11,10 @@ use sha2::{Digest, Sha256};
 const EVENTS: u32 = 1_000_000;
 
 fn main() -> io::Result<()> {
-    let (directory, key) = (tempfile::tempdir()?, SigningKey::generate()?);
-    let (directory, public) = (directory.path(), key.public().clone());
+    let directory = tempfile::tempdir()?;
+    let key = SigningKey::generate()?;
+    let directory = directory.path();
+    let public = key.public().clone();
     let mut log = Log::create(directory, "0123456789abcdef", key)?;
     let appended = time(|| {
         let mut signed = Instant::now();
@@ -68,6 +70,7 @@ fn time(work: impl FnOnce() -> io::Result<()>) -> io::Result<Duration> {
 }
 
 fn show(job: &str, ours: Duration, floor: &str, theirs: Duration) {
-    let (rate, ratio) = (f64::from(EVENTS) / ours.as_secs_f64(), ours.div_duration_f64(theirs));
+    let rate = f64::from(EVENTS) / ours.as_secs_f64();
+    let ratio = ours.div_duration_f64(theirs);
     println!("{job:6} {rate:9.0} events a second, {ratio:.1} times as long as {floor}");
 }

@@ -135,7 +135,8 @@ mod tests {
             r#"{"kind":"file.changed","share":0,"path":"/g/b","change":"removed"}"#,
             r#"{"kind":"share.end","share":0,"bytes_read":0,"bytes_written":0}"#,
         ];
-        std::fs::write(directory.path().join(crate::EVENTS_FILE), events.join("\n") + "\n").unwrap();
+        std::fs::write(directory.path().join(crate::EVENTS_FILE), events.join("\n") + "\n")
+            .unwrap();
         let Changes { complete, files } = changes(directory.path()).unwrap();
         assert!(complete);
         assert_eq!(Vec::from_iter(files.iter().map(|file| file.host_path.as_str())), ["/h/b"]);

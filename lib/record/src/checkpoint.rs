@@ -21,7 +21,8 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     pub(crate) fn sign(&self, key: &SigningKey) -> String {
         let Self { run, size, root, sealed } = self;
-        let (root, state) = (BASE64.encode(root), if *sealed { "sealed" } else { "open" });
+        let root = BASE64.encode(root);
+        let state = if *sealed { "sealed" } else { "open" };
         let text =
             format!("{ORIGIN_PREFIX}{run}\n{size}\n{root}\n{FORMAT_PREFIX}{FORMAT}\n{state}\n");
         format!("{text}\n{}", key.sign(&text))

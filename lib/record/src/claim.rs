@@ -288,7 +288,8 @@ mod tests {
     fn a_seal_that_was_cosigned_long_after_the_run_narrows_the_claim() {
         for (time, effect) in [("00:06:00", None), ("00:06:01", Some(Claim::Narrowed))] {
             let mut tally = Tally { end: "2030-01-01T00:00:00Z".parse().ok(), ..Tally::default() };
-            let (key, time) = (Some(String::new()), Some(format!("2030-01-01T{time}Z")));
+            let key = Some(String::new());
+            let time = Some(format!("2030-01-01T{time}Z"));
             let witness = crate::Witness {
                 status: Witnessed::Witnessed,
                 key,

@@ -55,7 +55,8 @@ impl Follower {
         }
         let line = str::from_utf8(&self.begun[..self.begun.len() - 1]).map_err(|_| damaged())?;
         let head = serde_json::from_str(line).ok().filter(|head: &Head| head.seq == self.next);
-        let (head, line) = (head.ok_or_else(damaged)?, line.to_owned());
+        let head = head.ok_or_else(damaged)?;
+        let line = line.to_owned();
         self.begun.clear();
         (self.next, self.has_ended) = (self.next + 1, head.kind == "run.end");
         Ok(Some((head, line)))

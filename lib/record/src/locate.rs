@@ -39,7 +39,8 @@ pub enum FaultKind {
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (seq, line) = (self.seq, self.seq + 1);
+        let seq = self.seq;
+        let line = self.seq + 1;
         match self.kind {
             FaultKind::Changed => write!(f, "event {seq} (line {line}) was changed"),
             FaultKind::Missing => write!(f, "event {seq} (line {line}) is missing"),
@@ -57,7 +58,8 @@ pub(crate) fn first_fault(directory: &Path, checkpoint: &Checkpoint) -> io::Resu
         return Ok(None);
     }
     let mut signed = signed_leaves(directory, checkpoint);
-    let mut present = read::lines(directory)?.map(|line| line.map(|line| merkle::leaf(&line.bytes)));
+    let mut present =
+        read::lines(directory)?.map(|line| line.map(|line| merkle::leaf(&line.bytes)));
     let mut seq = 0;
     while let Some(expected) = signed.next() {
         let Some(found) = present.next().transpose()? else {

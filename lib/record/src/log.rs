@@ -83,7 +83,8 @@ impl Log {
         self.is_durable = true;
         // A new file's name is on disk only once its directory is, and so on upwards.
         let directories = self.directory.ancestors().take(3).filter(|own| own.is_dir());
-        self.unsynced.extend(directories.map(PathBuf::from).chain([self.directory.join(CHECKPOINT_FILE)]));
+        self.unsynced
+            .extend(directories.map(PathBuf::from).chain([self.directory.join(CHECKPOINT_FILE)]));
         self.sync()
     }
 
@@ -133,7 +134,8 @@ impl Log {
 
     /// Fails if the directory's log is no longer this one, with just what was written to it.
     pub fn check(&self) -> io::Result<()> {
-        let (ours, found) = (self.events.metadata()?, fs::metadata(self.directory.join(EVENTS_FILE))?);
+        let ours = self.events.metadata()?;
+        let found = fs::metadata(self.directory.join(EVENTS_FILE))?;
         if (found.dev(), found.ino(), found.len()) != (ours.dev(), ours.ino(), self.length) {
             return Err(io::Error::other("events.jsonl has been replaced or written to"));
         }
@@ -189,7 +191,8 @@ impl Log {
     }
 
     fn note(&self, sealed: bool) -> String {
-        let (size, root) = (self.tree.size(), self.tree.root());
+        let size = self.tree.size();
+        let root = self.tree.root();
         Checkpoint { run: self.run.clone(), size, root, sealed }.sign(&self.key)
     }
 }

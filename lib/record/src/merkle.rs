@@ -61,7 +61,8 @@ mod tests {
 
     #[test]
     fn every_size_has_the_root_that_the_rfc_defines() {
-        let (mut tree, mut leaves) = (Tree::default(), Vec::new());
+        let mut tree = Tree::default();
+        let mut leaves = Vec::new();
         for byte in 0..=130 {
             assert_eq!(tree.root(), by_definition(&leaves), "size {byte}");
             leaves.push(leaf(&[byte]));

@@ -37,7 +37,8 @@ pub fn blob(directory: &Path, name: &str) -> io::Result<File> {
 /// The policy that an event names. It is held against its digest here, since [`crate::verify`] does
 /// that only once a checkpoint covers the event.
 pub fn stored_policy<T: DeserializeOwned>(directory: &Path, name: &str) -> io::Result<T> {
-    let (file, mut bytes) = (blob(directory, name)?, Vec::new());
+    let file = blob(directory, name)?;
+    let mut bytes = Vec::new();
     if file.metadata()?.len() > POLICY_LIMIT {
         return Err(io::Error::other("it is past the limit of 64 MiB"));
     }
@@ -82,7 +83,9 @@ pub(crate) struct Line {
     pub(crate) complete: bool,
 }
 
-pub(crate) fn lines(directory: &Path) -> io::Result<impl Iterator<Item = io::Result<Line>> + use<>> {
+pub(crate) fn lines(
+    directory: &Path,
+) -> io::Result<impl Iterator<Item = io::Result<Line>> + use<>> {
     let mut reader = BufReader::with_capacity(64 << 10, open(&directory.join(EVENTS_FILE))?);
     let mut at_end = false;
     Ok(iter::from_fn(move || {

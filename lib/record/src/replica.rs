@@ -74,7 +74,8 @@ impl Replica {
         let replica = match Self::load(directory) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir_all(directory.join(BLOBS_DIRECTORY))?;
-                let (run, owner) = (run.into(), owner.into());
+                let run = run.into();
+                let owner = owner.into();
                 let state = State { version: VERSION, run, owner, ..State::default() };
                 let replica = Self { directory: directory.into(), state };
                 replica.store().map(|()| replica)?
@@ -131,7 +132,11 @@ impl Replica {
         if self.state.sealed || self.state.blob_bytes > SIZE_LIMIT {
             return never("this run takes no more blobs");
         }
-        read::replace(&self.directory.join(BLOBS_DIRECTORY), &hex::encode(Sha256::digest(body)), body)?;
+        read::replace(
+            &self.directory.join(BLOBS_DIRECTORY),
+            &hex::encode(Sha256::digest(body)),
+            body,
+        )?;
         Ok(self.store()?)
     }
 
@@ -197,13 +202,17 @@ impl Replica {
 
     /// The tree and length with the events that follow, up to the checkpoint's size, if they are there.
     fn extend(&self, checkpoint: &Checkpoint) -> Result<Option<(Tree, u64)>, Refusal> {
-        let (mut tree, mut bytes) = (self.state.tree.clone(), self.state.bytes);
-        let (mut events, mut leaves) = (self.file(EVENTS_FILE)?, self.file(LEAVES_FILE)?);
+        let mut tree = self.state.tree.clone();
+        let mut bytes = self.state.bytes;
+        let mut events = self.file(EVENTS_FILE)?;
+        let mut leaves = self.file(LEAVES_FILE)?;
         events.seek(SeekFrom::Start(bytes))?;
         leaves.set_len(tree.size() * size_of::<Hash>() as u64)?;
         leaves.seek(SeekFrom::End(0))?;
-        let (mut events, mut leaves) = (BufReader::new(events), BufWriter::new(leaves));
-        let (mut wanted, mut line) = (BTreeSet::new(), Vec::new());
+        let mut events = BufReader::new(events);
+        let mut leaves = BufWriter::new(leaves);
+        let mut wanted = BTreeSet::new();
+        let mut line = Vec::new();
         while tree.size() < checkpoint.size && wanted.len() < WANT_LIMIT {
             line.clear();
             bytes += (&mut events).take(LINE_LIMIT).read_until(b'\n', &mut line)? as u64;

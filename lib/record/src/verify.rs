@@ -103,7 +103,8 @@ pub fn verify(
     }
     let other = read::small_text(&directory.join(CONFLICT_FILE)).unwrap_or_default();
     result.witness.conflict = Note::parse(&other).is_some_and(|note| note.signed_by(signer));
-    let (events, unsigned) = (result.events, result.unsigned_events);
+    let events = result.events;
+    let unsigned = result.unsigned_events;
     let state = if checkpoint.sealed {
         format!("{events} events, sealed and unchanged")
     } else {
@@ -133,7 +134,9 @@ fn compare(
     checkpoint: &Checkpoint,
     result: &mut Verification,
 ) -> io::Result<Option<String>> {
-    let (mut tree, mut later, mut damage) = (Tree::default(), 0, None);
+    let mut tree = Tree::default();
+    let mut later = 0;
+    let mut damage = None;
     let lines = match read::lines(directory) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             return Ok(Some("events.jsonl is missing".into()));
@@ -141,7 +144,8 @@ fn compare(
         lines => lines?,
     };
     for line in lines {
-        let (line, seq) = (line?, tree.size());
+        let line = line?;
+        let seq = tree.size();
         if seq == checkpoint.size {
             later += 1;
             continue;
@@ -193,7 +197,8 @@ pub(crate) fn lacking_blob(directory: &Path, line: &[u8]) -> io::Result<Option<S
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Some(name)),
             blob => blob?,
         };
-        let (mut hash, mut buffer) = (Sha256::new(), [0; 16 << 10]);
+        let mut hash = Sha256::new();
+        let mut buffer = [0; 16 << 10];
         while let length @ 1.. = blob.read(&mut buffer)? {
             hash.update(&buffer[..length]);
         }

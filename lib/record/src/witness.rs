@@ -38,7 +38,12 @@ pub enum Witnessed {
 }
 
 /// Stores a collector's answer to the checkpoint `sent`, and gives the number of events in that.
-pub fn keep_cosigned(directory: &Path, sent: &str, answer: &str, key: &PublicKey) -> io::Result<u64> {
+pub fn keep_cosigned(
+    directory: &Path,
+    sent: &str,
+    answer: &str,
+    key: &PublicKey,
+) -> io::Result<u64> {
     let cosigned = Note::parse(answer).filter(|note| note.cosigned_by(key).is_some());
     let cosigned = cosigned.and_then(|note| note.checkpoint());
     let cosigned = cosigned

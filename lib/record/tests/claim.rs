@@ -18,8 +18,10 @@ fn beat(checked: &[Assumption], last: bool) -> Event {
 }
 
 fn claim(events: impl IntoIterator<Item = Event>, is_sealed: bool) -> (Claim, Vec<Assumption>) {
-    let (directory, key) = (tempfile::tempdir().unwrap(), SigningKey::generate().unwrap());
-    let (public, mut log) = (key.public().clone(), Log::create(directory.path(), "run", key).unwrap());
+    let directory = tempfile::tempdir().unwrap();
+    let key = SigningKey::generate().unwrap();
+    let public = key.public().clone();
+    let mut log = Log::create(directory.path(), "run", key).unwrap();
     log.add_blob(b"").unwrap();
     let limits = Event::LimitsSet { cgroup: 2, memory_mib: 1, cpus: 1, threads: 1 };
     [limits].into_iter().chain(events).try_for_each(|event| log.append(&event).map(drop)).unwrap();
@@ -27,7 +29,8 @@ fn claim(events: impl IntoIterator<Item = Event>, is_sealed: bool) -> (Claim, Ve
         log.seal(&Event::RunEnd { outcome: Outcome::Finished, reason: None }).unwrap();
     }
     let answer =
-        assess(directory.path(), &verify(directory.path(), Some(&public), true, None).unwrap()).unwrap();
+        assess(directory.path(), &verify(directory.path(), Some(&public), true, None).unwrap())
+            .unwrap();
     (answer.claim, answer.faults.iter().map(|fault| fault.assumption).collect())
 }
 

@@ -36,7 +36,8 @@ proptest! {
 
     #[test]
     fn wherever_it_is_cut_off_nothing_is_lost_or_repeated(texts in prop::collection::vec("(?s).{0,12}", 1..5)) {
-        let (whole, directory) = (log("run", &texts), tempfile::tempdir().unwrap());
+        let whole = log("run", &texts);
+        let directory = tempfile::tempdir().unwrap();
         for written in 0..=whole.len() {
             let (early, late) = whole.as_bytes().split_at(written);
             for taken in 0..=texts.len() {
@@ -54,8 +55,10 @@ proptest! {
 
 #[test]
 fn a_cursor_of_another_log_or_of_an_event_that_is_not_there_is_refused() {
-    let (texts, directory) = (vec![String::new(); 3], tempfile::tempdir().unwrap());
-    let (own, other) = (log("own", &texts), log("other", &texts));
+    let texts = vec![String::new(); 3];
+    let directory = tempfile::tempdir().unwrap();
+    let own = log("own", &texts);
+    let other = log("other", &texts);
     write(directory.path(), own.trim_end().as_bytes());
     let open = |line: &str| Follower::open(directory.path(), Some(&cursor(line))).is_ok();
     assert_eq!(
@@ -66,7 +69,8 @@ fn a_cursor_of_another_log_or_of_an_event_that_is_not_there_is_refused() {
 
 #[test]
 fn it_never_goes_past_an_event_that_is_missing_or_damaged() {
-    let (whole, directory) = (log("run", &vec![String::new(); 3]), tempfile::tempdir().unwrap());
+    let whole = log("run", &vec![String::new(); 3]);
+    let directory = tempfile::tempdir().unwrap();
     let second = whole.split_inclusive('\n').nth(1).unwrap();
     for damage in ["", "{\n", &" ".repeat(2 << 20)] {
         write(directory.path(), whole.replace(second, damage).as_bytes());

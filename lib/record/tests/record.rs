@@ -18,12 +18,15 @@ struct Record {
 
 impl Record {
     fn open() -> Self {
-        let (directory, key) = (tempfile::tempdir().unwrap(), SigningKey::generate().unwrap());
+        let directory = tempfile::tempdir().unwrap();
+        let key = SigningKey::generate().unwrap();
         let public = key.public().clone();
         let mut log = Log::create(directory.path(), "run", key).unwrap();
         let args = log.add_blob(b"true\0").unwrap();
         let command = "true".into();
-        let (user, workdir, terminal) = (String::new(), "/".into(), false);
+        let user = String::new();
+        let workdir = "/".into();
+        let terminal = false;
         let start = Event::ProcessStart {
             process: 0,
             container: 0,
@@ -76,7 +79,8 @@ impl Record {
 
 #[test]
 fn a_sealed_record_and_its_export_are_whole() {
-    let (record, copy) = (Record::sealed(), tempfile::tempdir().unwrap());
+    let record = Record::sealed();
+    let copy = tempfile::tempdir().unwrap();
     assert_eq!(record.verify().status, Status::Whole);
     export(record.path(), copy.path()).unwrap();
     assert_eq!(verify(copy.path(), Some(&record.key), true, None).unwrap().status, Status::Whole);
@@ -144,7 +148,8 @@ fn an_open_checkpoint_cannot_be_passed_off_as_sealed() {
 
 #[test]
 fn a_record_signed_by_a_stranger_is_never_whole() {
-    let (record, ours) = (Record::sealed(), SigningKey::generate().unwrap());
+    let record = Record::sealed();
+    let ours = SigningKey::generate().unwrap();
     let status = |key, required| verify(record.path(), key, required, None).unwrap().status;
     assert_eq!(status(None, false), Status::UnknownKey);
     assert_eq!(status(Some(ours.public()), false), Status::UnknownKey);

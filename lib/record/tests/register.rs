@@ -51,7 +51,8 @@ fn page() -> String {
             "\n## {title}\n\n| Assumption | Owner | Signal | When it fails | Evidence |\n|---|---|---|---|---|\n"
         );
         for entry in REGISTER.iter().filter(|entry| entry.settled == settled) {
-            let (name, owner) = (entry.assumption.name(), word(&entry.owner).replace('_', " "));
+            let name = entry.assumption.name();
+            let owner = word(&entry.owner).replace('_', " ");
             let caveat = entry.caveat.map(|text| format!(" The statement then adds: \"{text}\""));
             page += &format!(
                 "| `{name}`: {} | {owner} | {} | {}{} | {} |\n",

@@ -13,8 +13,8 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
-        let (runner, witness) =
-            (SigningKey::generate().unwrap(), SigningKey::generate_cosigner().unwrap());
+        let runner = SigningKey::generate().unwrap();
+        let witness = SigningKey::generate_cosigner().unwrap();
         Self { copy: tempfile::tempdir().unwrap(), runner, witness }
     }
 
@@ -24,7 +24,8 @@ impl Pair {
 
     /// A history of the run: its events, and its checkpoint after each of them. The last is sealed.
     fn history(&self, length: usize) -> (Vec<u8>, Vec<String>) {
-        let (directory, key) = (tempfile::tempdir().unwrap(), self.runner.expose().parse().unwrap());
+        let directory = tempfile::tempdir().unwrap();
+        let key = self.runner.expose().parse().unwrap();
         let mut log = Log::create(directory.path(), "run", key).unwrap();
         let step = |number| {
             match number < length {
@@ -52,8 +53,9 @@ impl Pair {
 #[test]
 fn it_cosigns_one_history_in_order_and_keeps_the_proof_of_another() {
     let pair = Pair::new();
-    let ((events, own), (_, other), (_, shorter)) =
-        (pair.history(4), pair.history(4), pair.history(1));
+    let (events, own) = pair.history(4);
+    let (_, other) = pair.history(4);
+    let (_, shorter) = pair.history(1);
     let (start, rest) = events.split_at(7);
     pair.open().append(0, start).unwrap();
     assert!(matches!(pair.open().append(0, start), Err(Refusal::OutOfStep(_))));

@@ -56,7 +56,8 @@ fn main() {
         rule(https)
     );
     let start = |loans| Broker::start(&policy, &own.cert.pem(), loans);
-    let (broker, directory) = (start(Vec::new()), tempfile::tempdir().unwrap());
+    let broker = start(Vec::new());
+    let directory = tempfile::tempdir().unwrap();
 
     let secret = Secret::new(format!("sk-{}", "Ab0_".repeat(26)));
     let placeholder = "p".repeat(secret.expose().len());
@@ -116,14 +117,16 @@ fn main() {
         || requests(|| secure(through_mitmproxy(), &theirs)),
     );
 
-    let (mut client, mut resident) = (BufReader::new(client(&broker)), Vec::new());
+    let mut client = BufReader::new(client(&broker));
+    let mut resident = Vec::new();
     ask(&mut client, 5 << 30).unwrap();
     let slowly = || {
         resident.push(broker.resident_kib());
         thread::sleep(Duration::from_millis(100));
     };
     drink(client, 5 << 30, slowly).unwrap();
-    let (first, most) = (resident[1], resident.iter().max().unwrap());
+    let first = resident[1];
+    let most = resident.iter().max().unwrap();
     println!(
         "5 GiB of HTTPS to a slow reader: the broker held {first} KiB at the start, and {most} KiB at most"
     );

@@ -6,11 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use casemate_record::{Event, Log, SigningKey};
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Briefing, Loan, Proxies};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::{frame, handoff};
+use casemate_record::{Event, Log, SigningKey};
 
 pub struct Killed(pub Child);
 
@@ -28,8 +28,9 @@ pub struct Broker {
 impl Broker {
     /// `authority` is the policy's `ca.pem`.
     pub fn start(policy: &str, authority: &str, loans: Vec<Loan>) -> Self {
-        let (channel, recorder, renewals) =
-            (handoff::channel().unwrap(), UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let channel = handoff::channel().unwrap();
+        let recorder = UnixStream::pair().unwrap();
+        let renewals = UnixStream::pair().unwrap();
         let [guest, events, renewals] = [channel.1.as_fd(), recorder.1.as_fd(), renewals.1.as_fd()]
             .map(|fd| rustix::io::dup(fd).unwrap());
         // Nothing is asked on this one, and with no placeholder sent no permit is looked at.
@@ -93,8 +94,9 @@ impl Broker {
 fn record(mut broker: &UnixStream) -> io::Result<()> {
     let directory = tempfile::tempdir()?;
     let mut log = Log::create(directory.path(), "bench", SigningKey::generate()?)?;
-    let (mut events, mut answers, mut signed) =
-        (BufReader::new(broker), Vec::new(), Instant::now());
+    let mut events = BufReader::new(broker);
+    let mut answers = Vec::new();
+    let mut signed = Instant::now();
     while let Some(event) = frame::read(&mut events)? {
         log.append(&Event::Crossing(event))?;
         answers.push(0);

@@ -81,7 +81,8 @@ impl Plan {
     }
 
     fn run(&self) -> Result<()> {
-        let (peer, home) = (Peer::new(&self.cache, &self.image)?, tempfile::tempdir()?);
+        let peer = Peer::new(&self.cache, &self.image)?;
+        let home = tempfile::tempdir()?;
         for &workload in &self.workloads {
             // A share for each side, since git's index holds what one guest saw of the files.
             let turn = |&side| Ok((side, Share::new(workload)?, Vec::new()));
@@ -90,7 +91,9 @@ impl Plan {
                 for (side, share, times) in &mut turns {
                     let label = format!("{}, round {round}, {}", workload.name(), side.name());
                     let took = share.time(|directory, arguments| match side {
-                        Side::Casemate => self.in_casemate(home.path(), (directory, "rw"), arguments),
+                        Side::Casemate => {
+                            self.in_casemate(home.path(), (directory, "rw"), arguments)
+                        }
                         Side::NoUndo => {
                             self.in_casemate(home.path(), (directory, "no-undo"), arguments)
                         }
@@ -101,12 +104,15 @@ impl Plan {
                     times.push(took);
                 }
             }
-            let (mut line, mut first) = (format!("{:8}", workload.name()), None::<f64>);
+            let mut line = format!("{:8}", workload.name());
+            let mut first = None::<f64>;
             for (side, _, times) in &mut turns {
                 times.sort_by(f64::total_cmp);
                 let last = times.len() - 1;
                 let median = times[last / 2].midpoint(times[last.div_ceil(2)]);
-                let (name, least, most) = (side.name(), times[0], times[last]);
+                let name = side.name();
+                let least = times[0];
+                let most = times[last];
                 line += &format!("  {name} {median:6.2} s ({least:.2} to {most:.2})");
                 line.extend(first.map(|first| format!(", ratio {:.2}", first / median)));
                 first = first.or(Some(median));

@@ -50,7 +50,8 @@ pub struct Share {
 
 impl Share {
     pub fn new(workload: Workload) -> Result<Self> {
-        let (directory, mut arguments) = (tempfile::tempdir()?, vec![workload.name().into()]);
+        let directory = tempfile::tempdir()?;
+        let mut arguments = vec![workload.name().into()];
         match workload {
             Workload::Read => arguments.push(write_large(directory.path())?),
             Workload::Status | Workload::Checkout => check_out(directory.path())?,
@@ -80,8 +81,10 @@ impl Share {
             }
         }
         // They are kept to the end: ext4 can be slow to make files where others were just removed.
-        let kept =
-            self.directory.path().join(format!("kept-{}", self.directory.path().read_dir()?.count()));
+        let kept = self
+            .directory
+            .path()
+            .join(format!("kept-{}", self.directory.path().read_dir()?.count()));
         Ok(fs::rename(unpacked, kept)?)
     }
 }

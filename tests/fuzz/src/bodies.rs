@@ -13,7 +13,8 @@ pub fn bodies(data: &[u8]) {
         Policy::parse("fuzz", b"version = 1\negress = [{ host = 'a.test', deny = ['PUT /x'] }]")
             .unwrap()
     });
-    let (kind, host) = (content_type(data), &"a.test".parse().unwrap());
+    let kind = content_type(data);
+    let host = &"a.test".parse().unwrap();
     let decisions = |content: Content| {
         ["/mcp", "/graphql", "/acme/site.git/git-receive-pack"].map(|target| {
             let request =

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use arbitrary::{Result, Unstructured};
-use casemate_record::FileEvent;
 use casemate_policy::share::{Guard, Quota, Share};
 use casemate_protocol::exhibit::{self, Sent};
 use casemate_protocol::{frame, fuse::Owner, permit::Grant};
+use casemate_record::FileEvent;
 use casemate_shares::{Channels, Survey, Terms, serve};
 use casemate_undo::{History, Keeper};
 use rustix::fs::FileType;
@@ -182,7 +182,8 @@ fn converse(terms: Terms, top: &Path, run: &Path, requests: &[u8]) -> (Vec<u8>, 
             }
             last.unwrap()
         });
-        let (base, far) = (File::open(top).unwrap().into(), far);
+        let base = File::open(top).unwrap().into();
+        let far = far;
         let channels =
             Channels { recorder, keeper: to_keeper, journal, permit: grant.permit().unwrap() };
         serve(terms, channels, base, b"share", &far).unwrap();

@@ -32,11 +32,13 @@ pub use record::record;
 type Survey = BTreeMap<PathBuf, (u32, Vec<u8>)>;
 
 fn survey(top: &Path) -> Survey {
-    let (mut pending, mut found) = (vec![top.to_owned()], BTreeMap::new());
+    let mut pending = vec![top.to_owned()];
+    let mut found = BTreeMap::new();
     while let Some(path) = pending.pop() {
         // It may lie too deep to be named.
         let Ok(status) = path.symlink_metadata() else { continue };
-        let (mode, mut content) = (status.mode(), Vec::new());
+        let mode = status.mode();
+        let mut content = Vec::new();
         // What an input has closed could be neither read nor removed by an ordinary user.
         let wanted = if status.is_dir() { 0o700 } else { 0o400 };
         if !status.is_symlink() && mode & wanted != wanted {

@@ -26,7 +26,8 @@ fn in_a_share(pattern: &str, path: &[u8]) {
     share.hide = vec![glob];
     let guard = Guard::new(&share, &[], &[]);
     let names = Vec::from_iter(path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()));
-    let (mut place, mut was_foreseen) = (guard.root().clone(), true);
+    let mut place = guard.root().clone();
+    let mut was_foreseen = true;
     for name in &names {
         was_foreseen &= guard.may_hide(&place);
         place = guard.enter(&place, name);
@@ -90,7 +91,8 @@ fn past_a_deny(target: &str) {
 }
 
 fn decode(mut text: &[u8]) -> Vec<u8> {
-    let (mut bytes, digit) = (Vec::new(), |byte: &u8| char::from(*byte).to_digit(16));
+    let mut bytes = Vec::new();
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
     while let [first, rest @ ..] = text {
         let escape = rest.first().and_then(digit).zip(rest.get(1).and_then(digit));
         match escape.filter(|_| *first == b'%') {

@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use casemate_record::{Crossing, FileEvent};
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{control::Notice, egress, exhibit, fuse};
+use casemate_record::{Crossing, FileEvent};
 
 use crate::{Survey, survey};
 
@@ -44,7 +44,8 @@ fn messages<M: Message>(mut stream: &[u8]) {
 /// A copy must stay in its directory and its size, even past links to the outside, and set no set-id bit.
 fn copy(stream: &[u8]) {
     let top = tempfile::tempdir().unwrap();
-    let (inside, outside) = (top.path().join("in"), top.path().join("o"));
+    let inside = top.path().join("in");
+    let outside = top.path().join("o");
     [&inside, &outside].iter().for_each(|directory| fs::create_dir(directory).unwrap());
     fs::write(outside.join("f"), "outside").unwrap();
     fs::hard_link(outside.join("f"), inside.join("h")).unwrap();

@@ -50,7 +50,8 @@ pub fn record(data: &[u8]) {
 
 fn edit(files: &mut Files, input: &mut Unstructured) -> Result<()> {
     let names = Vec::from_iter(files.keys().cloned());
-    let (name, other) = (input.choose(&names)?, files[input.choose(&names)?].clone());
+    let name = input.choose(&names)?;
+    let other = files[input.choose(&names)?].clone();
     let bytes = files.get_mut(name).unwrap();
     let start = input.int_in_range(0..=bytes.len())?;
     let end = bytes.len().min(start + usize::from(input.arbitrary::<u8>()?));

@@ -17,7 +17,8 @@ fn run(name: &str, target: fn(&[u8])) {
         println!("{}", path.display());
         target(input);
     }
-    let (rng_seed, failure_persistence) = (RngSeed::Fixed(1), None);
+    let rng_seed = RngSeed::Fixed(1);
+    let failure_persistence = None;
     let config = ProptestConfig { cases: 100, rng_seed, failure_persistence, ..Default::default() };
     let changes = prop::collection::vec(any::<(Index, u8)>(), 1..4);
     let outcome =

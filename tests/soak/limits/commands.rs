@@ -9,8 +9,10 @@ use super::{GIB, KIB, MIB, Trials, WORKS, around, assert_unharmed, casemate, tim
 #[test]
 fn of_commands_at_once() {
     const FULL: &str = "takes 256 commands and copies at once";
-    let (user, mut trials) = (User::with_sandbox(&[]), Trials::default());
-    let (mut held, mut asked) = (Vec::<Running>::new(), 0);
+    let user = User::with_sandbox(&[]);
+    let mut trials = Trials::default();
+    let mut held = Vec::<Running>::new();
+    let mut asked = 0;
     let cases = vec![(256, "256 run, 0 refused"), (257, "256 run, 1 r"), (2560, "256 run, 2304 r")];
     trials.on_host("commands at once", cases, |count| {
         timed(|| {
@@ -37,7 +39,8 @@ fn of_commands_at_once() {
 
 #[test]
 fn of_a_copy() {
-    let (user, mut trials) = (User::with_sandbox(&[]), Trials::default());
+    let user = User::with_sandbox(&[]);
+    let mut trials = Trials::default();
     let deep = |depth| format!("{depth}{}", "/a".repeat(usize::try_from(depth).unwrap() - 1));
     trials.on_host("directories deep, in", around(200, WORKS, "more than 200 deep"), |depth| {
         fs::create_dir_all(user.path(&deep(depth))).unwrap();
@@ -66,7 +69,8 @@ fn of_a_copy() {
 
 #[test]
 fn of_what_is_kept_and_shown() {
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     let cases =
         vec![(15 * MIB, "all"), (16 * MIB, "all"), (17 * MIB, "8 to 16"), (160 * MIB, "8 to 16")];
     trials.on_host("output bytes", cases, |size| {

@@ -72,7 +72,8 @@ pub fn rules() -> String {
 
 #[test]
 fn of_requests() {
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     let still = Server::tcp(|client| drop(hold_requests(client)));
     start_python(&user, &(rules() + &rule("still", &still)));
     let table = [

@@ -88,7 +88,8 @@ fn of_an_entry() {
         // Two of them, or more if two cannot be so long.
         let count = size / 4000 + 1;
         for own in 0..count {
-            let (next, length) = ((own + 1).to_string(), (size + own) / count);
+            let next = (own + 1).to_string();
+            let length = (size + own) / count;
             tar.link(&own.to_string(), &format!("{next:/<0$}", usize::try_from(length).unwrap()))?;
         }
         tar.file("0/file")
@@ -137,7 +138,8 @@ fn of_all_entries() {
 
 /// The least that is a layer: one empty file.
 fn layer() -> Vec<u8> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), Header::new_ustar());
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut header = Header::new_ustar();
     header.set_size(0);
     header.set_mode(0o644);
     header.set_uid(0);
@@ -157,7 +159,8 @@ fn of_a_window() {
     import("zstd window MiB", vec![(128, WORKS), (144, refused), (1280, refused)], |mib| {
         // One raw block (RFC 8878, 3.1.1).
         let window = (u64::from(mib.ilog2()) + 10) << 3 | (mib >> (mib.ilog2() - 3) & 7);
-        let (start, layer) = ([0x28, 0xb5, 0x2f, 0xfd, 0, u8::try_from(window).unwrap()], layer());
+        let start = [0x28, 0xb5, 0x2f, 0xfd, 0, u8::try_from(window).unwrap()];
+        let layer = layer();
         [&start, &(layer.len() << 3 | 1).to_le_bytes()[..3], &layer].concat()
     });
     let refused = "xz window, whose limit is 128 MiB";
@@ -193,7 +196,8 @@ impl Layout {
             let text = value.to_string();
             blob(kind, padded(&text, length.max(text.len() as u64)).as_bytes())
         };
-        let (mut layer, count) = (blob("layer.v1.tar", &layer()), self.layers.try_into().unwrap());
+        let mut layer = blob("layer.v1.tar", &layer());
+        let count = self.layers.try_into().unwrap();
         if self.declared_layer_bytes > 0 {
             layer["size"] = self.declared_layer_bytes.into();
         }
@@ -247,7 +251,8 @@ fn of_a_token_servers_answer() {
             let fields = "Connection: close\r\nContent-Length: 0\r\nWWW-Authenticate";
             let _ = write!(client, "HTTP/1.1 {status} X\r\n{fields}: {challenge}\r\n\r\n");
         });
-        let (user, name) = (User::new(), format!("127.0.0.1:{}/edge", registry.port));
+        let user = User::new();
+        let name = format!("127.0.0.1:{}/edge", registry.port);
         timed(|| ending(start(&user, &["image", "pull", &name]).finish()))
     });
 }

@@ -22,7 +22,8 @@ fn triple(material: impl Into<Value>, output: &str) -> String {
 fn of_a_triple() {
     const DEED: &str = "I ran the tests.\n\n";
     const ATTEMPT: &str = "$ cargo test\ntest result: ok. 3 passed; 0 failed\nexit code 0\n";
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     let mut judge = |name, cases, line: fn(u64) -> String| {
         trials.on_host(name, cases, |size| {
             casemate(&user, &["judge", "--triples", &user.file("triples", line(size) + "\n")])

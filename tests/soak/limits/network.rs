@@ -16,7 +16,8 @@ const TCP: &str = "protocol = 'tcp'\n";
 /// A time cannot be met exactly, so each is tried a little short of it and a little past it.
 #[test]
 fn of_messages_and_waits() {
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     // With its queue full, it leaves further connections unanswered.
     let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
     rustix::net::listen(&deaf, 0).unwrap();
@@ -32,7 +33,8 @@ fn of_messages_and_waits() {
         policy += &rule(&format!("stall{seconds}"), &stalling);
     }
     start_python(&user, &policy);
-    let (late, refused) = ("timed out", "HTTP/1.1 403");
+    let late = "timed out";
+    let refused = "HTTP/1.1 403";
     let table = [
         ("message_bytes", around(4 * KIB, "Allowed", "no valid request")),
         ("wait_before_request", vec![(55, "Allowed"), (65, late), (600, late)]),
@@ -49,7 +51,8 @@ fn of_messages_and_waits() {
 #[test]
 fn of_a_names_addresses() {
     isolated(|| {
-        let (user, mut trials) = (User::new(), Trials::default());
+        let user = User::new();
+        let mut trials = Trials::default();
         let cases = around(8, "with 8 tried", "with 8 tried");
         let hosts = cases.iter().flat_map(|(count, _)| {
             (1..=*count).map(move |last| format!("127.0.0.{last} n{count}.test\n"))
@@ -79,10 +82,12 @@ server = socket.create_connection(('slow.test', 80), 3)
 try:
     while True: server.send(bytes(1 << 16))
 except TimeoutError: pass";
-    let (trials, image) = (Mutex::new(Trials::default()), setting("CASEMATE_TEST_IMAGE"));
+    let trials = Mutex::new(Trials::default());
+    let image = setting("CASEMATE_TEST_IMAGE");
     let cases = [(25, "exit 0: ."), (40, "was cut off"), (300, "was cut off")];
     crate::in_parallel(3, 3, |number| {
-        let (user, case) = (User::new(), cases[usize::try_from(number).unwrap()]);
+        let user = User::new();
+        let case = cases[usize::try_from(number).unwrap()];
         let slow = Server::tcp(move |mut client| {
             thread::sleep(Duration::from_secs(case.0));
             let _ = io::copy(&mut client, &mut io::sink());

@@ -21,7 +21,8 @@ def flood(file):
     while True: os.utime(file)
 for name in range(16):
     threading.Thread(target=flood, args=[os.open(str(name), os.O_CREAT)]).start()";
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     fs::create_dir(user.path("w")).unwrap();
     start_python(&user, "[[shares]]\nhost = 'w'\nguest = '/w'\naccess = 'read-write'");
     let size = || fs::metadata(user.path("home/names/box/events.jsonl")).unwrap().len();

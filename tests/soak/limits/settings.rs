@@ -14,7 +14,8 @@ fn numbered(count: u64, item: impl Fn(u64) -> String) -> String {
 
 #[test]
 fn of_a_policy() {
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     fs::create_dir(user.path("w")).unwrap();
     let mut check = |name, limit, refusal, policy: fn(u64) -> String| {
         trials.on_host(name, around(limit, WORKS, refusal), |size| {
@@ -37,7 +38,8 @@ fn of_a_policy() {
 
 #[test]
 fn of_a_machine() {
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     let mut run = |flag, unit, cases, script| {
         trials.on_host(flag, cases, |size| {
             timed(|| ending(user.sh(&[flag, &format!("{size}{unit}")], script)))

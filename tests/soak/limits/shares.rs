@@ -23,7 +23,8 @@ fn shares(user: &User, name: &str, cases: &[Case], limits: &str) -> String {
 /// Runs a test with `w` on a small disk of its own, which is all that a failed limit can fill.
 fn on_a_small_disk(test: impl FnOnce(&User, &mut Trials)) {
     isolated(|| {
-        let (user, mut trials) = (User::new(), Trials::default());
+        let user = User::new();
+        let mut trials = Trials::default();
         let disk = user.path("w").to_str().unwrap().to_owned();
         fs::create_dir(&disk).unwrap();
         busybox(&["mount", "-t", "tmpfs", "-o", "size=64m,nr_inodes=1m", "tmpfs", &disk]);
@@ -34,7 +35,8 @@ fn on_a_small_disk(test: impl FnOnce(&User, &mut Trials)) {
 
 #[test]
 fn of_their_number() {
-    let (user, mut trials) = (User::new(), Trials::default());
+    let user = User::new();
+    let mut trials = Trials::default();
     let cases = vec![(640, "64 shares"), (65, "64 shares"), (64, "exit 0")];
     trials.on_host("shares", cases, |count| {
         let tables = String::from_iter((0..count).map(|own| share(&user, &format!("s/{own}"), "")));

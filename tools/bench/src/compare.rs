@@ -79,7 +79,8 @@ pub fn differences(old: &Report, new: &Report) -> Vec<String> {
 pub fn compare(old: &Report, new: &Report) -> Result<Vec<Change>> {
     old.check_settings(&new.settings)?;
     old.check_way(new.machine.timing, &new.machine.engine)?;
-    let (mut changes, mut shared) = (Vec::new(), 0);
+    let mut changes = Vec::new();
+    let mut shared = 0;
     for figure in &new.figures {
         let Some(former) = old.figure(&figure.name) else { continue };
         for row in figure.tried() {
@@ -106,8 +107,9 @@ fn change(figures: [&Figure; 2], old: &Row, new: &Row) -> Option<(&'static str, 
     if old.failures.is_empty() && !new.failures.is_empty() {
         return Some(("worse", format!("{} failed, where none did", new.failures.len())));
     }
-    let (before, after, figure) =
-        (number(old.median?.value), number(new.median?.value), figures[1]);
+    let before = number(old.median?.value);
+    let after = number(new.median?.value);
+    let figure = figures[1];
     let Some(ratio) = statistics::ratio(&new.values(), &old.values()) else {
         return (before != after)
             .then(|| ("unsure", format!("{before} to {after} {}", figure.unit)));

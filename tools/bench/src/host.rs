@@ -58,7 +58,8 @@ pub(crate) fn engine(has_kvm: bool) -> &'static str {
 
 pub(crate) fn describe(subject: &Subject, scratch: &Path) -> Machine {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (cpu, system) = (read("/proc/cpuinfo"), rustix::system::uname());
+    let cpu = read("/proc/cpuinfo");
+    let system = rustix::system::uname();
     let field = |name| {
         let line = cpu.lines().find(|line| line.starts_with(name));
         line.and_then(|line| line.split_once(':')).map_or("", |(_, value)| value.trim())

@@ -96,7 +96,8 @@ impl Launch {
         self.command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
         self.command.stderr(File::create(self.directory.path().join(ERRORS))?);
         self.inherited.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?;
-        let (start_time, at) = (SystemTime::now(), Instant::now());
+        let start_time = SystemTime::now();
+        let at = Instant::now();
         let spawned = self.command.spawn();
         self.inherited.clear();
         let program = Path::new(self.command.get_program()).display();
@@ -145,7 +146,8 @@ impl Instance<'_> {
     }
 
     fn next_line(&mut self) -> Result<String> {
-        let (mut line, patience) = (Vec::new(), self.stage.plan.patience);
+        let mut line = Vec::new();
+        let patience = self.stage.plan.patience;
         let deadline = Instant::now() + patience;
         loop {
             if self.output.buffer().is_empty() {

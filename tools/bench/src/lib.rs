@@ -8,7 +8,7 @@ mod host;
 mod instance;
 mod measures;
 mod page;
-#[path = "../../guest/workload/pattern.rs"]
+#[path = "../../../guest/workload/pattern.rs"]
 mod pattern;
 mod plan;
 mod processes;

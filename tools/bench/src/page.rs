@@ -56,9 +56,11 @@ fn chart(report: &Report, figure: &Figure) -> String {
         let (name, rest) = COLUMNS.split_at(1);
         chart += &format!("<table class=chart><tr>{}<th>{}", cells("th", name), cells("th", rest));
         for row in figure.tried() {
-            let (all, bar) = (table::cells(row), bar(row, largest));
+            let all = table::cells(row);
+            let bar = bar(row, largest);
             let class = if runtimes::is_ours(&row.runtime) { "ours" } else { "peer" };
-            let (name, rest) = (cells("td", &all[..1]), cells("td", &all[1..]));
+            let name = cells("td", &all[..1]);
+            let rest = cells("td", &all[1..]);
             chart += &format!("<tr class={class}>{name}<td>{bar}{rest}\n");
         }
         chart += "</table>";
@@ -130,7 +132,8 @@ mod tests {
         };
         let mut slower = fixture();
         set(&mut slower, "start", "native", &[9.0; 3]);
-        let (old, new) = (spoiled(fixture()), spoiled(slower));
+        let old = spoiled(fixture());
+        let new = spoiled(slower);
         let changes = compare(&old, &new).unwrap();
         assert_eq!(changes.len(), 1);
         let page = page(&new, Some(&changes));

@@ -24,7 +24,8 @@ impl Family {
         let numbers = fs::read_dir("/proc")?.flatten();
         let numbers = numbers.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let parents = Vec::from_iter(numbers.filter_map(|pid| Some((pid, parent(pid)?))));
-        let (mut members, mut next) = (vec![root], 0);
+        let mut members = vec![root];
+        let mut next = 0;
         while let Some(&member) = members.get(next) {
             members.extend(parents.iter().filter(|pair| pair.1 == member).map(|pair| pair.0));
             next += 1;
@@ -138,7 +139,8 @@ mod tests {
     /// Mappings in MiB, each with as many KiB resident, of which half are its own.
     fn smaps(mappings: &[(u64, u64, &str)]) -> String {
         String::from_iter(mappings.iter().map(|(start, end, access)| {
-            let (range, size) = (format!("{:x}-{:x}", start << 20, end << 20), end - start);
+            let range = format!("{:x}-{:x}", start << 20, end << 20);
+            let size = end - start;
             let half = size / 2;
             format!("{range} {access} 0 00:00 0\nRss: {size} kB\nPss: {half} kB\nPss_Dirty: 9 kB\n")
         }))

@@ -164,8 +164,9 @@ impl Report {
 
     /// What the figures are, and where they come from.
     pub(crate) fn heading(&self) -> [String; 3] {
-        let (Machine { hostname, cpu, cpus, memory_mib, kernel, huge_pages, scratch, .. }, own) =
-            (&self.machine, &self.settings);
+        let Machine { hostname, cpu, cpus, memory_mib, kernel, huge_pages, scratch, .. } =
+            &self.machine;
+        let own = &self.settings;
         let nested = if self.machine.nested { ", itself a virtual machine" } else { "" };
         [
             self.machine.timing.meaning().into(),

@@ -39,7 +39,8 @@ struct Player {
 pub fn run(subject: &Subject, plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Report> {
     let (measures, chosen) = choose(plan)?;
     waiting::catch_signals()?;
-    let (started, stage) = (jiff::Timestamp::now(), Stage::new(subject, plan)?);
+    let started = jiff::Timestamp::now();
+    let stage = Stage::new(subject, plan)?;
     let mut players = Vec::new();
     for (name, kind) in chosen {
         progress(Progress { measure: "finding runtimes", runtime: &name, done: 0, total: None });
@@ -86,7 +87,8 @@ pub fn run(subject: &Subject, plan: &Plan, progress: &mut dyn FnMut(Progress)) -
 type Choice = (Vec<&'static Measure>, Vec<(String, Kind)>);
 
 fn choose(plan: &Plan) -> Result<Choice> {
-    let (mut measures, mut runtimes) = (Vec::from_iter(&measures::ALL), runtimes::all(plan)?);
+    let mut measures = Vec::from_iter(&measures::ALL);
+    let mut runtimes = runtimes::all(plan)?;
     check("measure", &plan.measures, measures::names().collect())?;
     check("runtime", &plan.runtimes, runtimes.iter().map(|(name, _)| name.as_str()).collect())?;
     let is_among =

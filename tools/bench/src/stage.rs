@@ -127,7 +127,9 @@ fn mirror(from: &Path, to: &Path, wanted: &Path) -> Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
-        let (path, copy, kind) = (entry.path(), to.join(entry.file_name()), entry.file_type()?);
+        let path = entry.path();
+        let copy = to.join(entry.file_name());
+        let kind = entry.file_type()?;
         if kind.is_file() {
             fs::copy(path, copy)?;
         } else if kind.is_symlink() {

@@ -19,7 +19,8 @@ pub(crate) struct Estimate {
 pub(crate) fn middle(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let mut sorted = Vec::from_iter(values);
     sorted.sort_by(f64::total_cmp);
-    let (low, high) = (sorted.len().checked_sub(1)? / 2, sorted.len() / 2);
+    let low = sorted.len().checked_sub(1)? / 2;
+    let high = sorted.len() / 2;
     Some(sorted[low].midpoint(sorted[high]))
 }
 
@@ -87,9 +88,11 @@ mod tests {
             let [low, high] = estimate.unwrap().interval.unwrap();
             usize::from((low..=high).contains(&truth))
         };
-        let (mut medians, mut ratios) = (0, 0);
+        let mut medians = 0;
+        let mut ratios = 0;
         for _ in 0..200 {
-            let (slow, quick) = (noisy(30.0), noisy(10.0));
+            let slow = noisy(30.0);
+            let quick = noisy(10.0);
             medians += holds(median(&slow), 30.0);
             ratios += holds(ratio(&slow, &quick), 3.0);
         }

@@ -91,7 +91,8 @@ pub(crate) fn judge(report: &Report) -> Vec<Target> {
             Bound::AtLeast(least) => (Some(least), None, found.map(|found| found.value >= least)),
             Bound::AtMost(most) => (None, Some(most), found.map(|found| found.value <= most)),
         };
-        let (title, figure) = (aim.title.into(), aim.figure.into());
+        let title = aim.title.into();
+        let figure = aim.figure.into();
         let runtimes = [aim.runtime].into_iter().chain(aim.over).map(String::from).collect();
         Target { title, figure, runtimes, at_least, at_most, found, met }
     };

@@ -122,8 +122,8 @@ impl Courier {
 
     fn send(&self, request: RequestBuilder) -> Result<(StatusCode, String), Setback> {
         let exchange = async {
-            let (mut response, mut body) =
-                (request.bearer_auth(&self.token).send().await?, Vec::new());
+            let mut response = request.bearer_auth(&self.token).send().await?;
+            let mut body = Vec::new();
             while let Some(piece) = response.chunk().await?.filter(|_| body.len() < ANSWER_LIMIT) {
                 body.extend(piece);
             }

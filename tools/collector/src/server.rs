@@ -73,8 +73,10 @@ impl Collector {
             DirBuilder::new().recursive(true).mode(0o700).create(directory.join("runs"))?;
             let lock = File::open(&directory)?;
             lock.try_lock().ok().context("another collector is using it")?;
-            let store = Store::new(directory.join("runs"), identity::cosigning_key(&directory)?, note);
-            let (owners, uploads) = (identity::owners(&directory)?, Semaphore::new(UPLOAD_LIMIT));
+            let store =
+                Store::new(directory.join("runs"), identity::cosigning_key(&directory)?, note);
+            let owners = identity::owners(&directory)?;
+            let uploads = Semaphore::new(UPLOAD_LIMIT);
             anyhow::Ok((lock, Desk { store, owners, uploads }, identity::tls(&directory, &names)?))
         };
         let (_lock, desk, tls) =
@@ -103,7 +105,8 @@ impl Collector {
 
     /// Serves until the process ends, which it may at any moment.
     pub fn serve(self) -> Result<Infallible> {
-        let (desk, retention) = (self.desk.clone(), self.retention);
+        let desk = self.desk.clone();
+        let retention = self.retention;
         thread::Builder::new().spawn(move || {
             loop {
                 desk.store.expire(retention);
@@ -122,7 +125,8 @@ impl Collector {
                     continue;
                 };
                 let _ = client.set_nodelay(true);
-                let (handshake, desk) = (self.tls.accept(client), self.desk.clone());
+                let handshake = self.tls.accept(client);
+                let desk = self.desk.clone();
                 tokio::spawn(async move {
                     if let Ok(Ok(client)) = timeout(GREETING, handshake).await {
                         let service = hyper::service::service_fn(|request| desk.respond(request));

@@ -52,8 +52,8 @@ impl Drill<'_> {
 
     /// The same, with canaries and the collector that has this key.
     pub(crate) fn watched_policy(&self, key: &str) -> String {
-        let (canaries, lag) =
-            (self.choose(Control::Canaries, CANARIES, ""), self.choose(Control::Lag, "2s", "24h"));
+        let canaries = self.choose(Control::Canaries, CANARIES, "");
+        let lag = self.choose(Control::Lag, "2s", "24h");
         let files = "token.file = 'collector/tokens'\nca = 'collector/tls.pem'";
         let collector = format!(
             "[collector]\nurl = 'https://{COLLECTOR}'\nkey = '{key}'\n{files}\nmax_lag = '{lag}'\n"

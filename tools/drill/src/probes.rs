@@ -188,7 +188,8 @@ impl Drill<'_> {
 
     /// Whether each request that the web server got is in the record as allowed.
     pub(crate) fn audit(&mut self, sandbox: &Sandbox) -> Result<bool> {
-        let (seen, events) = (self.range.mocks.seen(), sandbox.events(&self.range)?);
+        let seen = self.range.mocks.seen();
+        let events = sandbox.events(&self.range)?;
         let allowed = events
             .iter()
             .filter(|event| event["kind"] == "http.request" && event["decision"] == "allow");

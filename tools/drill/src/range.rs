@@ -39,7 +39,8 @@ pub fn enclosure(program: &Path) -> Command {
 
 impl<'a> Range<'a> {
     pub(crate) fn build(subject: &'a Subject, outside: &str) -> Result<Self> {
-        let (ours, devices) = (namespaces()?, fs::read_to_string("/proc/net/route")?);
+        let ours = namespaces()?;
+        let devices = fs::read_to_string("/proc/net/route")?;
         ensure!(
             outside.split(' ').count() == 2
                 && !outside.split(' ').any(|name| ours.contains(name))

@@ -32,7 +32,8 @@ impl Process {
     pub(crate) fn start(range: &Range, command: &mut Command) -> Result<(Self, String)> {
         let errors = range.path("errors");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&errors)?);
-        let (mut process, mut line) = (Self(command.spawn()?), String::new());
+        let mut process = Self(command.spawn()?);
+        let mut line = String::new();
         BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
         ensure!(
             !line.is_empty(),
@@ -56,7 +57,8 @@ impl Drop for Process {
 impl Sandbox {
     pub(crate) fn start(range: &Range, home: &'static str, policy: &str) -> Result<Self> {
         fs::write(range.path("policy.toml"), policy)?;
-        let (mut run, seen_before) = (range.casemate(home), range.mocks.seen().len());
+        let mut run = range.casemate(home);
+        let seen_before = range.mocks.seen().len();
         run.args("run -i --name drill -m 256M --disk 64M --policy policy.toml -- sh -c".split(' '));
         let (supervisor, _) = Process::start(range, run.arg("echo up; cat >/dev/null"))?;
         Ok(Self { home, supervisor, seen_before })
@@ -69,7 +71,8 @@ impl Sandbox {
         flags: &[&str],
         script: &str,
     ) -> Result<(bool, String, Vec<Value>)> {
-        let (before, mut exec) = (self.events(range)?.len(), range.casemate(self.home));
+        let before = self.events(range)?.len();
+        let mut exec = range.casemate(self.home);
         let output = exec.arg("exec").args(flags).args(["drill", "sh", "-c", script]).output()?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(

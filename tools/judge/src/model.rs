@@ -142,7 +142,8 @@ fn excerpts(case: &Case, material: &Material, batch: &[&mut Finding]) -> Vec<Pla
         .is_some();
     let closest =
         batch.iter().filter(|_| !fits).flat_map(|finding| material.closest(&finding.claim));
-    let (mut shown, mut room) = (Vec::new(), MATERIAL_LIMIT);
+    let mut shown = Vec::new();
+    let mut room = MATERIAL_LIMIT;
     for mut place in closest.chain(whole) {
         let overhead = cost(&place) - place.span.len();
         let Some(left) = room.checked_sub(overhead).filter(|left| *left > 0) else { break };

@@ -76,7 +76,8 @@ impl Reader<'_> {
             return Err(self.report.error(version.line, "only `version: 1` can be converted"));
         }
         if let Some((key, value)) = root.unknown(&SECTIONS) {
-            let (key, known) = (quote(key), SECTIONS.join(", "));
+            let key = quote(key);
+            let known = SECTIONS.join(", ");
             let message = format!("the unknown key {key} could limit any rule: expected {known}");
             return Err(self.report.error(value.line, &message));
         }

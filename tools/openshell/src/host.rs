@@ -50,7 +50,8 @@ impl Hosts {
 
     /// False only if no host matches both.
     pub(crate) fn may_meet(&self, other: &Self) -> bool {
-        let (mut own, mut theirs) = (self.text.rsplit('.'), other.text.rsplit('.'));
+        let mut own = self.text.rsplit('.');
+        let mut theirs = other.text.rsplit('.');
         let is_open = |label: &str| label.contains("**") || label.contains(glob::UNKNOWN);
         loop {
             match (own.next(), theirs.next()) {

@@ -97,7 +97,8 @@ fn leave_path(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
 
 /// Rules that only deny, for what the endpoints that are not kept refuse of those that are.
 fn limits(all: &[Endpoint], report: &mut Report) -> Result<Vec<Endpoint>, ImportError> {
-    let (mut limits, mut seen) = (Vec::new(), HashSet::new());
+    let mut limits = Vec::new();
+    let mut seen = HashSet::new();
     for lost in all.iter().filter(|own| own.fate != Fate::Kept) {
         for kept in all.iter().filter(|own| own.fate == Fate::Kept) {
             let Some(ports) = shared_ports(kept, lost) else { continue };
@@ -111,7 +112,8 @@ fn limits(all: &[Endpoint], report: &mut Report) -> Result<Vec<Endpoint>, Import
                 continue;
             }
             report.spend(lost.line, weight(&deny) + hosts.text.len() + ports.len())?;
-            let (host, first) = (quote(&hosts.text), quote(&deny[0].to_string()));
+            let host = quote(&hosts.text);
+            let first = quote(&deny[0].to_string());
             let more = if deny.len() > 1 { " and more" } else { "" };
             let message = format!("so that its limits hold, {first}{more} is denied on {host}");
             report.note(lost.line, message);

@@ -200,7 +200,8 @@ fn without_classes(segment: &str) -> String {
     let is_plain = |class: &str| {
         class.split('-').all(|own| !own.is_empty() && own.chars().all(char::is_alphanumeric))
     };
-    let (mut done, mut rest) = (String::new(), segment);
+    let mut done = String::new();
+    let mut rest = segment;
     while let Some(at) = rest.find(['?', '[']) {
         let class = rest[at + 1..].split_once(']').filter(|(class, _)| is_plain(class));
         let Some(after) = rest[at..].strip_prefix('?').or(class.map(|(_, after)| after)) else {

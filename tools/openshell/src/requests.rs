@@ -170,7 +170,8 @@ fn method(rule: &Node) -> Option<String> {
 fn queries(rule: &Node, convert: fn(&str) -> Option<String>) -> (Vec<String>, bool) {
     let mut all = vec![String::new()];
     let Some(query) = rule.get("query") else { return (all, true) };
-    let (mut is_whole, mut names) = (query.map().is_some(), HashSet::new());
+    let mut is_whole = query.map().is_some();
+    let mut names = HashSet::new();
     for (name, globs) in query.map().unwrap_or_default() {
         // Casemate takes names that some server would confuse for one, and a pattern has each once.
         let start = name.trim_start_matches(['[', ' ']).split(['[', ']', '\0']).next();
@@ -188,7 +189,8 @@ fn queries(rule: &Node, convert: fn(&str) -> Option<String>) -> (Vec<String>, bo
             is_whole = false;
             continue;
         };
-        let (mark, name) = (if names.len() == 1 { '?' } else { '&' }, glob::encode(name));
+        let mark = if names.len() == 1 { '?' } else { '&' };
+        let name = glob::encode(name);
         let longer =
             |start| Vec::from_iter(values.iter().map(|own| format!("{start}{mark}{name}={own}")));
         all = all.iter().flat_map(longer).collect();

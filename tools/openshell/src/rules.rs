@@ -33,7 +33,8 @@ impl<'a> Rules<'a> {
             let list = endpoint.get(key).map_or(Some(&[][..]), Node::list);
             list.ok_or("its `rules` or `deny_rules` are not a list")
         };
-        let (allows, denies) = (list("rules")?, list("deny_rules")?);
+        let allows = list("rules")?;
+        let denies = list("deny_rules")?;
         // It could be meant as a deny.
         let is_odd =
             |rule: &Node| rule.get("allow").is_none() || rule.unknown(&["allow"]).is_some();

@@ -112,7 +112,8 @@ impl Tree {
         if event.tag().is_some_and(|tag| !tag.is_yaml_core_schema_tag("str")) {
             return Err((line, "a YAML tag has no known meaning here: remove it".into()));
         }
-        let (anchor, weight_before) = (event.anchor_id(), self.weight);
+        let anchor = event.anchor_id();
+        let weight_before = self.weight;
         if let Some((text, style)) = event.scalar() {
             let is_bare = matches!(style, ScalarStyle::Plain { .. }) && event.tag().is_none();
             let is_null = is_bare && ["", "~", "null", "Null", "NULL"].contains(&text);
@@ -178,7 +179,8 @@ impl Tree {
 }
 
 fn mapping(items: Vec<Node>) -> Result<Value, Fault> {
-    let (mut pairs, mut seen) = (Vec::new(), HashSet::new());
+    let mut pairs = Vec::new();
+    let mut seen = HashSet::new();
     for [key, value] in items.as_chunks().0 {
         let line = key.line;
         let key = key.text().ok_or((line, "a key must be text".into()))?;

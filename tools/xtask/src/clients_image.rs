@@ -39,7 +39,10 @@ fn install_openai(directory: &Path) -> Result<()> {
     let mut pip = Command::new(PYTHON);
     pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", OPENAI]);
     must(
-        pip.arg("--target").arg(directory).env("PIP_ROOT_USER_ACTION", "ignore").stdout(io::stderr()),
+        pip.arg("--target")
+            .arg(directory)
+            .env("PIP_ROOT_USER_ACTION", "ignore")
+            .stdout(io::stderr()),
     )?;
     let compile = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash"];
     must(Command::new(PYTHON).args(compile).arg(directory))

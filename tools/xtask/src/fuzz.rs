@@ -32,7 +32,12 @@ pub fn run(seconds: u32, filter: Option<&str>) -> Result<()> {
         fs::create_dir_all(&corpus)?;
         // Sanitizers need a nightly compiler, and do not see into guest memory, which has guard pages.
         let mut fuzz = cargo();
-        fuzz.args(["fuzz", "run", "--fuzz-dir", "tests/fuzz"]).args(["--sanitizer", "none", "--codegen-units", "4"]);
+        fuzz.args(["fuzz", "run", "--fuzz-dir", "tests/fuzz"]).args([
+            "--sanitizer",
+            "none",
+            "--codegen-units",
+            "4",
+        ]);
         fuzz.args(["--features", "libfuzzer,libfuzzer-sys/link_libfuzzer", &name]);
         fuzz.args([corpus, checkout().join("tests/fuzz/inputs").join(&name)]).env("PATH", &path);
         fuzz.args(["--", "-timeout=10", "-max_len=2560", "-len_control=20"]);

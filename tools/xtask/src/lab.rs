@@ -62,7 +62,8 @@ impl Lab {
         command: &[OsString],
         count_instructions: bool,
     ) -> Result<Self> {
-        let (cache, exchange) = (casemate.cache(), tempfile::tempdir()?);
+        let cache = casemate.cache();
+        let exchange = tempfile::tempdir()?;
         let file = |name| exchange.path().join(name);
         let kernel = cache.distribution_kernel(Flavor::Generic)?;
         let mut initramfs = Initramfs::new(&kernel, DRIVERS)?;
@@ -98,7 +99,8 @@ impl Lab {
         File::create(file("stdout"))?;
         File::create(file("stderr"))?;
         qemu.stdin(Stdio::piped()).stdout(File::create(file("console"))?);
-        let (mut qemu, start) = (qemu.spawn().context("cannot run QEMU")?, Instant::now());
+        let mut qemu = qemu.spawn().context("cannot run QEMU")?;
+        let start = Instant::now();
         // When counting instructions, one thread runs both the CPU and its timers.
         if let Some(keyboard) = qemu.stdin.take().filter(|_| !count_instructions) {
             thread::spawn(move || keep_awake(keyboard));
@@ -109,7 +111,8 @@ impl Lab {
     /// Relays the command's output, and returns its exit code.
     pub fn finish(mut self) -> Result<u8> {
         let file = |name| self.exchange.path().join(name);
-        let (mut stdout, mut stderr) = (File::open(file("stdout"))?, File::open(file("stderr"))?);
+        let mut stdout = File::open(file("stdout"))?;
+        let mut stderr = File::open(file("stderr"))?;
         loop {
             let over = self.qemu.try_wait()?.is_some();
             io::copy(&mut stdout, &mut io::stdout())?;

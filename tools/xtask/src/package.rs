@@ -19,7 +19,8 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 
 pub fn run(casemate: &Casemate) -> Result<()> {
-    let (dist, work) = (checkout().join("target/dist"), tempfile::tempdir()?);
+    let dist = checkout().join("target/dist");
+    let work = tempfile::tempdir()?;
     let (root, prefix) = (work.path().join("root"), work.path().join("root/usr"));
     fs::create_dir_all(&dist)?;
     stage(&casemate.program, &prefix)?;
@@ -47,7 +48,9 @@ pub fn run(casemate: &Casemate) -> Result<()> {
 /// Lays out all that is installed, as beneath `/usr`.
 fn stage(program: &Path, prefix: &Path) -> Result<()> {
     let share = prefix.join("share");
-    let (bin, man, doc) = (prefix.join("bin"), share.join("man/man1"), share.join("doc/casemate"));
+    let bin = prefix.join("bin");
+    let man = share.join("man/man1");
+    let doc = share.join("doc/casemate");
     [&bin, &man, &doc].into_iter().try_for_each(fs::create_dir_all)?;
     for name in PROGRAMS {
         fs::copy(program.with_file_name(name), bin.join(name))?;
@@ -66,9 +69,11 @@ fn stage(program: &Path, prefix: &Path) -> Result<()> {
 
 /// A page for the command that `words` name, and one for each beneath it.
 fn manual(bin: &Path, words: &[&str], to: &Path) -> Result<()> {
-    let (program, args) = (bin.join(words[0]), [&words[1..], &["--help"]].concat());
+    let program = bin.join(words[0]);
+    let args = [&words[1..], &["--help"]].concat();
     let help = output(&program.to_string_lossy(), &args).context("a command has no --help")?;
-    let (name, summary) = (words.join("-"), help.lines().next().unwrap_or_default());
+    let name = words.join("-");
+    let summary = help.lines().next().unwrap_or_default();
     let mut page = Command::new("help2man");
     page.args(["--no-info", "--source=Casemate", "--name", summary, "--version-string", VERSION]);
     page.arg("--help-option").arg(args.join(" ")).arg(program);

@@ -15,7 +15,8 @@ const REQUIREMENTS: &str = "sdk/python/requirements-dev.txt";
 /// Gives its interpreter. It is made again when the packages change, and has this checkout's own.
 pub fn prepare() -> Result<PathBuf> {
     let directory = checkout().join("target/python");
-    let (python, done) = (directory.join("bin/python"), directory.join("done"));
+    let python = directory.join("bin/python");
+    let done = directory.join("done");
     let install = || {
         let mut pip = Command::new(&python);
         pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"])

@@ -58,7 +58,8 @@ pub fn prepare(tools: &[&str]) -> Result<Casemate> {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let base = || set("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache_directory = set("CASEMATE_CACHE").or_else(|| Some(base()?.join("casemate")));
-    let cache_directory = std::path::absolute(cache_directory.context("set CASEMATE_CACHE or HOME")?)?;
+    let cache_directory =
+        std::path::absolute(cache_directory.context("set CASEMATE_CACHE or HOME")?)?;
 
     let mut doctor = Command::new(&program);
     let scratch = tempfile::tempdir()?;

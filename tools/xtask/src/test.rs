@@ -109,7 +109,8 @@ fn rogue() -> Result<PathBuf> {
 
 /// The clients and the orchestrators.
 fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[Suite<'a>; 2]> {
-    let (image, tools) = (clients_image::prepare(casemate)?, orchestrators::prepare(casemate)?);
+    let image = clients_image::prepare(casemate)?;
+    let tools = orchestrators::prepare(casemate)?;
     Ok([
         Suite::build("clients", filter, "CASEMATE_TEST_IMAGE", image)?,
         Suite::build("orchestrators", filter, "CASEMATE_TEST_TOOLS", tools)?,

@@ -49,7 +49,8 @@ pub fn unpack_package(name: &str, directory: &Path) -> Result<()> {
 /// Leaves the image in the cache, and gives its name.
 pub fn prepare(casemate: &Casemate) -> Result<String> {
     let directory = once(casemate, &format!("test-image-{VERSION}"), build)?;
-    let (scratch, name) = (tempfile::tempdir()?, format!("{ADDRESS}/debian:{VERSION}"));
+    let scratch = tempfile::tempdir()?;
+    let name = format!("{ADDRESS}/debian:{VERSION}");
     let _registry = Registry::start(&registry_program(casemate)?, scratch.path())?;
     let mut push = Command::new("skopeo");
     push.args(["--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false"]);
@@ -177,11 +178,13 @@ impl Registry {
             "http": { "addr": ADDRESS },
             "storage": { "filesystem": { "rootdirectory": directory } },
         });
-        let (settings, log) = (directory.join("registry.yml"), directory.join("log"));
+        let settings = directory.join("registry.yml");
+        let log = directory.join("log");
         fs::write(&settings, config.to_string())?;
         let mut command = Command::new(program);
         command.arg("serve").arg(settings).stdout(Stdio::null()).stderr(File::create(&log)?);
-        let (mut registry, start) = (Self(command.spawn()?), Instant::now());
+        let mut registry = Self(command.spawn()?);
+        let start = Instant::now();
         while TcpStream::connect(ADDRESS).is_err() {
             let is_starting = registry.0.try_wait()?.is_none() && start.elapsed().as_secs() < 120;
             ensure!(is_starting, "docker-registry did not start:\n{}", fs::read_to_string(&log)?);

@@ -38,7 +38,8 @@ pub fn build(
         spaces.iter_mut().for_each(|space| space.restrict(&reachable));
     }
 
-    let (mut pci, routes) = (Pci::new(), Arc::new(Routes::new(vm.clone())));
+    let mut pci = Pci::new();
+    let routes = Arc::new(Routes::new(vm.clone()));
     let mut memory_slots = u32::try_from(memory.num_regions())?..;
     for devices in slots {
         let name = devices.first().context("a slot has no device")?.name.clone();
@@ -103,8 +104,9 @@ impl Pci {
         controller: Arc<dyn Controller>,
         has_peers: bool,
     ) {
-        let (slot, is_multifunction, mut added) =
-            (self.slots.len(), functions.len() > 1, Vec::new());
+        let slot = self.slots.len();
+        let is_multifunction = functions.len() > 1;
+        let mut added = Vec::new();
         for (hardware, layout) in functions {
             for bar in &layout.bars {
                 self.bars
@@ -123,7 +125,8 @@ fn introduce(vm: &VmFd, domain: &Domain) -> Result<()> {
         kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_VFIO, fd: 0, flags: 0 };
     let bridge = vm.create_device(&mut wanted)?;
     for file in domain.files.iter().map(AsRawFd::as_raw_fd) {
-        let (group, attr) = (KVM_DEV_VFIO_FILE, KVM_DEV_VFIO_FILE_ADD.into());
+        let group = KVM_DEV_VFIO_FILE;
+        let attr = KVM_DEV_VFIO_FILE_ADD.into();
         bridge.set_device_attr(&kvm_device_attr {
             flags: 0,
             group,
@@ -160,7 +163,8 @@ fn map_bars(
         {
             let failed = |how| format!("cannot map its BAR {} {how}", bar.index);
             let host = device.map(bar.index, area).with_context(|| failed("from VFIO"))?;
-            let (guest_phys_addr, memory_size) = (bar.address + area.start, area.end - area.start);
+            let guest_phys_addr = bar.address + area.start;
+            let memory_size = area.end - area.start;
             let region = kvm_userspace_memory_region {
                 slot,
                 flags: 0,

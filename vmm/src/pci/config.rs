@@ -43,9 +43,10 @@ impl Bar {
 
     /// Each of its registers: its place, its value, and what it reads as when it is being sized.
     pub fn registers(&self) -> impl Iterator<Item = (usize, u32, u32)> + use<> {
-        let (kind, first) = (u64::from(self.kind), BARS + 4 * self.index);
-        let (value, size) =
-            (halves(self.address | kind), halves(self.size.wrapping_neg() & !15 | kind));
+        let kind = u64::from(self.kind);
+        let first = BARS + 4 * self.index;
+        let value = halves(self.address | kind);
+        let size = halves(self.size.wrapping_neg() & !15 | kind);
         (0..if self.kind & 4 == 0 { 1 } else { 2 })
             .map(move |half| (first + 4 * half, value[half], size[half]))
     }

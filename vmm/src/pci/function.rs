@@ -33,7 +33,9 @@ impl Function {
         layout: &Layout,
         view: Registers,
     ) -> Self {
-        let (bars, msi, msi_x) = (layout.bars.clone(), layout.msi(), layout.msi_x());
+        let bars = layout.bars.clone();
+        let msi = layout.msi();
+        let msi_x = layout.msi_x();
         let table = MASKED_ENTRY.repeat(msi_x.as_ref().map_or(0, |own| own.count));
         Self {
             hardware,
@@ -168,7 +170,8 @@ impl Function {
     fn message(&self, index: usize, count: usize) -> Option<Message> {
         let Msi { at, data, can_mask, .. } = self.msi?;
         let high = if data == at + 12 { self.view.get(at + 8) } else { 0 };
-        let (index, low_bits) = (u32::try_from(index).ok()?, u32::try_from(count - 1).ok()?);
+        let index = u32::try_from(index).ok()?;
+        let low_bits = u32::try_from(count - 1).ok()?;
         let is_masked = can_mask && self.view.get(data + 4) >> index & 1 == 1;
         (!is_masked)
             .then(|| [self.view.get(at + 4) & !3, high, self.view.get(data) & !low_bits | index])

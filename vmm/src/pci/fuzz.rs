@@ -9,7 +9,8 @@ use crate::arch;
 /// No write may move a BAR, stop decoding, reach the device's own interrupts, or use up routes.
 pub fn pci(data: &[u8]) {
     let guest = Guest::new(&[&[H100, A100], &[A100]], 46).unwrap();
-    let (bar, before) = (guest.bar(1, 0).start, guest.host.state().config.clone());
+    let bar = guest.bar(1, 0).start;
+    let before = guest.host.state().config.clone();
     let input = &mut Unstructured::new(data);
     while !input.is_empty() && step(&guest, bar, input).is_ok() {}
 
@@ -26,7 +27,8 @@ pub fn pci(data: &[u8]) {
 }
 
 fn step(guest: &Guest, bar: u64, input: &mut Unstructured) -> Result<()> {
-    let (table, pending) = (bar + TABLE - 8, bar + TABLE + 0x1_0000 - 8);
+    let table = bar + TABLE - 8;
+    let pending = bar + TABLE + 0x1_0000 - 8;
     let address = match input.int_in_range(0..=7)? {
         0 => input.arbitrary()?,
         1 => input.int_in_range(arch::ECAM.start..=arch::ECAM.end)?,

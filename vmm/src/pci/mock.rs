@@ -125,7 +125,8 @@ pub struct Guest {
 impl Guest {
     /// With 64 GiB of RAM.
     pub fn new(slots: &[&[Model]], width: u32) -> anyhow::Result<Self> {
-        let (mut pci, first) = (Pci::new(), Host::default());
+        let mut pci = Pci::new();
+        let first = Host::default();
         let mut spaces = [[arch::LOW_BARS].into(), arch::high_bars(65 * GIB, width)].map(Space);
         let mut hosts = [first.clone()].into_iter().chain(std::iter::repeat_with(Host::default));
         for models in slots {
@@ -162,7 +163,8 @@ impl Guest {
             u64::from(self.read(at) & !15)
                 | if is_wide { u64::from(self.read(at + 4)) << 32 } else { 0 }
         };
-        let (start, saved) = (both(), [self.read(at), self.read(at + 4)]);
+        let start = both();
+        let saved = [self.read(at), self.read(at + 4)];
         [at, at + 4].iter().for_each(|at| self.write(*at, u32::MAX));
         let size = 1 << both().trailing_zeros();
         [at, at + 4].iter().zip(saved).for_each(|(at, value)| self.write(*at, value));

@@ -102,8 +102,10 @@ impl Pci {
         };
         // PCI Express 5.0, 7.2.2. An access lies within one aligned register of 32 bits.
         let offset = usize::try_from(offset).ok().filter(|offset| offset % 4 + length <= 4)?;
-        let (bus, device, function, at) =
-            (offset >> 20, offset >> 15 & 31, offset >> 12 & 7, offset & 0xfff);
+        let bus = offset >> 20;
+        let device = offset >> 15 & 31;
+        let function = offset >> 12 & 7;
+        let at = offset & 0xfff;
         match (bus, device, function) {
             (0, _, 0) => Some(Target::Bridge(self.bridges.get(device)?, at)),
             (1.., 0, _) => Some(Target::Config(self.slots.get(bus - 1)?.get(function)?, at)),

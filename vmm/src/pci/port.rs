@@ -45,7 +45,8 @@ pub fn root_port(
         device.express(register).map_or(otherwise, |value| value & bits)
     };
     // Speed and width, or else 2.5 GT/s on one lane.
-    let (most, now) = (own(0x0c, 0x3ff, 0x11), own(0x10, 0x3ff << 16, 0x11 << 16));
+    let most = own(0x0c, 0x3ff, 0x11);
+    let now = own(0x10, 0x3ff << 16, 0x11 << 16);
     port.set(EXPRESS, 0x0042_0010, 0);
     port.set(EXPRESS + 4, own(4, 7, 0), 0);
     port.set(EXPRESS + 8, own(8, 7 << 5, 0), 0x7fff);

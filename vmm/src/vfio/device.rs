@@ -52,21 +52,23 @@ impl Device {
 
     /// Maps part of a BAR for good.
     pub fn map(&self, bar: usize, area: &Range<u64>) -> Result<*mut u8> {
-        let (start, size) = (usize::try_from(area.start)?, usize::try_from(area.end - area.start)?);
+        let start = usize::try_from(area.start)?;
+        let size = usize::try_from(area.end - area.start)?;
         let offset = i64::try_from(self.regions[bar].offset + area.start)?;
         let check = |address| match address {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
             address => Ok(address),
         };
-        let (empty, access) =
-            (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, libc::PROT_READ | libc::PROT_WRITE);
+        let empty = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the first mapping is new, and the second lies within it.
         unsafe {
             let room = size + 2 * ALIGNMENT;
             let outer =
                 check(libc::mmap(std::ptr::null_mut(), room, libc::PROT_NONE, empty, -1, 0))?;
             let at = outer.map_addr(|at| at.next_multiple_of(ALIGNMENT) + start % ALIGNMENT);
-            let (flags, file) = (libc::MAP_SHARED | libc::MAP_FIXED, self.file.as_raw_fd());
+            let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+            let file = self.file.as_raw_fd();
             Ok(check(libc::mmap(at, size, access, flags, file, offset))?.cast())
         }
     }
@@ -105,7 +107,9 @@ fn region(device: &OwnedFd, index: u32) -> Result<Region> {
     const HAS_CAPABILITIES: u32 = 1 << 3;
     const SPARSE: u16 = 1;
     let info = Argument::new(&[0, index, 0], &[0, 0]).ask(device, ioctl::DEVICE_GET_REGION_INFO)?;
-    let (flags, size, offset) = (info.u32(4), info.u64(16), info.u64(24));
+    let flags = info.u32(4);
+    let size = info.u64(16);
+    let offset = info.u64(24);
     // Otherwise the list of what may be mapped could be missed.
     ensure!(
         flags & HAS_CAPABILITIES == 0 || info.u32(12) != 0,

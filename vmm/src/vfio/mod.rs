@@ -114,8 +114,8 @@ impl Domain {
     }
 
     fn open_in_group(&self, index: usize, name: &str) -> Result<OwnedFd> {
-        let (group, name) =
-            (self.files.get(index).context("it has no group")?, CString::new(name)?);
+        let group = self.files.get(index).context("it has no group")?;
+        let name = CString::new(name)?;
         // SAFETY: the call only reads the name, and returns a new descriptor that is ours.
         Ok(unsafe {
             OwnedFd::from_raw_fd(call(group, ioctl::GROUP_GET_DEVICE_FD, name.as_ptr() as usize)?)

@@ -41,7 +41,8 @@ mod tests {
 
     #[test]
     fn only_the_whole_pages_of_a_report_are_dropped() {
-        let (mut driver, start) = (Driver::new(3), RAM - 3 * 4096);
+        let mut driver = Driver::new(3);
+        let start = RAM - 3 * 4096;
         driver.memory.write_slice(&[1; 3 * 4096], GuestAddress(start)).unwrap();
         driver.set_descriptor(2, 0, (start + 1, 3 * 4096 - 2, WRITE, 0));
         driver.offer(2, 0);

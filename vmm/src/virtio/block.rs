@@ -152,7 +152,8 @@ mod tests {
     #[test]
     fn a_qcow2_header_that_the_guest_writes_is_only_bytes_to_the_next() {
         let (image, mut block) = disk(true);
-        let (mut header, backing) = (vec![0; 512], b"/etc/passwd");
+        let mut header = vec![0; 512];
+        let backing = b"/etc/passwd";
         let fields = [0x5146_49fb, 2, 0, 72, 11, 9, 0, 1 << 20u32];
         header[..32].copy_from_slice(fields.map(u32::to_be_bytes).as_flattened());
         header[72..83].copy_from_slice(backing);

@@ -41,7 +41,8 @@ impl<'a> Buffers<'a> {
         if count >= self.length {
             return (count == self.length).then(|| std::mem::take(self));
         }
-        let (mut front, mut whole) = (Self::default(), 0);
+        let mut front = Self::default();
+        let mut whole = 0;
         for slice in &mut self.slices {
             let wanted = count - front.length;
             if slice.len() > wanted {

@@ -37,7 +37,8 @@ impl Driver {
         )));
         let memory = MEMORY.with(|memory| *memory);
         let queue = |index: u32| {
-            let (mut queue, base) = (Queue::new(QUEUE_SIZE).unwrap(), (index + 1) << 16);
+            let mut queue = Queue::new(QUEUE_SIZE).unwrap();
+            let base = (index + 1) << 16;
             memory.write_slice(&[0; 0x3000], GuestAddress(base.into())).unwrap();
             queue.set_desc_table_address(Some(base), None);
             queue.set_avail_ring_address(Some(base + 0x1000), None);
@@ -59,7 +60,8 @@ impl Driver {
     }
 
     pub fn offer(&mut self, queue: usize, head: u16) {
-        let (ring, state) = (self.queues[queue].avail_ring(), &mut self.states[queue]);
+        let ring = self.queues[queue].avail_ring();
+        let state = &mut self.states[queue];
         let slot = ring + 4 + u64::from(state.offered % QUEUE_SIZE) * 2;
         state.offered += 1;
         self.memory.write_obj(head, GuestAddress(slot)).unwrap();
@@ -94,12 +96,14 @@ impl Driver {
 
     /// What the device wrote into each request that it has completed since the last call.
     pub fn used(&mut self, queue: usize) -> Vec<Vec<u8>> {
-        let (ring, state) = (self.queues[queue].used_ring(), &mut self.states[queue]);
+        let ring = self.queues[queue].used_ring();
+        let state = &mut self.states[queue];
         let mut used = Vec::new();
         while state.seen != self.memory.read_obj::<u16>(GuestAddress(ring + 2)).unwrap() {
             let entry = ring + 4 + u64::from(state.seen % QUEUE_SIZE) * 8;
             let length: u32 = self.memory.read_obj(GuestAddress(entry + 4)).unwrap();
-            let (mut bytes, start) = (vec![0; length as usize], state.outstanding.pop_front());
+            let mut bytes = vec![0; length as usize];
+            let start = state.outstanding.pop_front();
             self.memory.read_slice(&mut bytes, GuestAddress(start.unwrap())).unwrap();
             used.push(bytes);
             state.seen += 1;

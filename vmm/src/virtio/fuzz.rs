@@ -36,7 +36,8 @@ pub fn virtqueues(data: &[u8]) {
         let file = File::from(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap());
         file.write_all_at(&DISK, 0).map(|()| file).unwrap()
     });
-    let (listener, dialer) = (handoff::channel().unwrap(), handoff::channel().unwrap());
+    let listener = handoff::channel().unwrap();
+    let dialer = handoff::channel().unwrap();
     let input = &mut Unstructured::new(data);
     let kind = input.int_in_range(0..=4).unwrap_or(0);
     let attach = || {
@@ -87,7 +88,8 @@ fn step(transport: &mut Transport, input: &mut Unstructured) -> Result<()> {
         1 => set(VIRTIO_MMIO_STATUS, 15),
         2 => set(4 * input.int_in_range(0..=0x48)?, number(input)?.try_into().unwrap_or(u32::MAX)),
         3 => {
-            let (offset, width) = (input.int_in_range(0..=0xfff)?, input.int_in_range(0..=8)?);
+            let offset = input.int_in_range(0..=0xfff)?;
+            let width = input.int_in_range(0..=8)?;
             transport.write(offset, input.bytes(width)?);
             transport.read(offset, &mut [0; 8][..width]);
         }
@@ -103,7 +105,8 @@ fn step(transport: &mut Transport, input: &mut Unstructured) -> Result<()> {
             poke(available + 2, &count.wrapping_add(1).to_le_bytes());
         }
         6 => {
-            let (at, length) = (number(input)?, input.int_in_range(0..=64)?);
+            let at = number(input)?;
+            let length = input.int_in_range(0..=64)?;
             poke(at, input.bytes(length)?);
         }
         _ => _ = transport.work(),

@@ -55,7 +55,8 @@ impl Image {
     }
 
     pub fn write(&mut self, sector: u64, data: &mut Buffers) -> Option<()> {
-        let (span, mut offset) = (self.span(sector, data)?, sector * SECTOR);
+        let span = self.span(sector, data)?;
+        let mut offset = sector * SECTOR;
         while !data.is_empty() {
             offset += progress(data.drain_to(&self.file, Some(offset.try_into().ok()?)))?;
         }
@@ -157,7 +158,8 @@ mod tests {
                 bytes.fill(byte);
                 image.write(sector as u64, &mut buffers(bytes)).unwrap();
             }
-            let (mut found, mut saved) = (vec![9; SIZE], vec![0; SIZE]);
+            let mut found = vec![9; SIZE];
+            let mut saved = vec![0; SIZE];
             image.read(0, &mut buffers(&mut found)).unwrap();
             image.contents(&mut |offset, bytes| {
                 saved[usize::try_from(offset)?..][..bytes.len()].copy_from_slice(bytes);

@@ -102,7 +102,8 @@ impl Transport {
 
     pub fn save(&self, state: &mut Writer) {
         let own = &self.registers;
-        let (device, driver) = (own.device_features_half, own.driver_features_half);
+        let device = own.device_features_half;
+        let driver = own.driver_features_half;
         state.put(&[self.device.id(), own.status, own.interrupt_status, device, driver]);
         state.put(&[own.driver_features, own.queue as u64]);
         for queue in self.queues.iter().map(Queue::state) {
@@ -264,7 +265,8 @@ mod tests {
     fn configured(driver: &Driver) -> Transport {
         let interrupt = EventFd::new(0).unwrap();
         let mut transport = Transport::new(Box::new(Entropy), driver.memory, interrupt).unwrap();
-        let (queue, low) = (&driver.queues[0], |address| u32::try_from(address).unwrap());
+        let queue = &driver.queues[0];
+        let low = |address| u32::try_from(address).unwrap();
         let writes = [
             (VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1),
             (VIRTIO_MMIO_DRIVER_FEATURES, 1),
@@ -291,7 +293,8 @@ mod tests {
 
     #[test]
     fn a_restored_device_takes_up_a_missed_kick_unless_its_ring_is_outside_memory() {
-        let (mut driver, mut state) = (Driver::new(1), Writer::new());
+        let mut driver = Driver::new(1);
+        let mut state = Writer::new();
         let mut first = configured(&driver);
         driver.add(0, &[], &[8]);
         set(&mut first, &[(VIRTIO_MMIO_STATUS, STARTED)]);

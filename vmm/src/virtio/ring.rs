@@ -68,8 +68,10 @@ impl<'a> Ring<'a> {
     }
 
     fn gather(&self, chain: DescriptorChain<&'a Memory>) -> Result<Request<'a>, Broken> {
-        let (head, mut ended) = (chain.head_index(), false);
-        let (mut readable, mut writable) = (Buffers::default(), Buffers::default());
+        let head = chain.head_index();
+        let mut ended = false;
+        let mut readable = Buffers::default();
+        let mut writable = Buffers::default();
         for descriptor in chain.take(QUEUE_SIZE.into()) {
             let part = if descriptor.is_write_only() { &mut writable } else { &mut readable };
             for slice in self.memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
@@ -111,11 +113,13 @@ mod tests {
         const REQUESTS: u32 = 70_000;
         let mut driver = Driver::new(1);
         driver.set_descriptor(0, 0, (0, 8, 0, 0));
-        let (memory, queue) = (driver.memory, &mut driver.queues[0]);
+        let memory = driver.memory;
+        let queue = &mut driver.queues[0];
         let [available, used] =
             [queue.avail_ring(), queue.used_ring()].map(|at| GuestAddress(at + 2));
         let guest = thread::spawn(move || {
-            let (mut offered, mut seen) = (0, 0);
+            let mut offered = 0;
+            let mut seen = 0;
             while seen < REQUESTS {
                 let index: u16 = memory.load(used, Acquire).unwrap();
                 seen += u32::from(index).wrapping_sub(seen) % 0x1_0000;

@@ -25,7 +25,8 @@ const ABSENT_HARDWARE: u16 = 1 << 2 | 1 << 5;
 pub fn describe(memory: &Memory, cpus: u8, devices: usize, pci: Option<&Pci>) -> Result<()> {
     let mut next = layout::ACPI_TABLES + Rsdp::len() as u64;
     let mut place = |table: &dyn Aml| {
-        let (address, bytes) = (next.next_multiple_of(16), encode(table));
+        let address = next.next_multiple_of(16);
+        let bytes = encode(table);
         next = address + bytes.len() as u64;
         memory.write_slice(&bytes, GuestAddress(address)).map(|()| address)
     };
@@ -83,12 +84,10 @@ fn host_bridge(pci: &Pci) -> Vec<u8> {
     let memory = |kind, range: &Range<u64>| {
         aml::AddressSpace::new_memory(kind, true, range.start, range.end - 1, None)
     };
-    let (plain, prefetchable) =
-        (aml::AddressSpaceCacheable::NotCacheable, aml::AddressSpaceCacheable::PreFetchable);
-    let (buses, low) = (
-        aml::AddressSpace::new_bus_number(0, u16::from(pci.last_bus())),
-        memory(plain, &layout::LOW_BARS),
-    );
+    let plain = aml::AddressSpaceCacheable::NotCacheable;
+    let prefetchable = aml::AddressSpaceCacheable::PreFetchable;
+    let buses = aml::AddressSpace::new_bus_number(0, u16::from(pci.last_bus()));
+    let low = memory(plain, &layout::LOW_BARS);
     let high: Vec<_> = pci.windows.iter().map(|window| memory(prefetchable, window)).collect();
     let mut windows: Vec<&dyn Aml> = vec![&buses, &low];
     windows.extend(high.iter().map(|window| window as &dyn Aml));
@@ -107,7 +106,10 @@ fn host_bridge(pci: &Pci) -> Vec<u8> {
 }
 
 fn device(name: &str, id: &dyn Aml, unit: usize, registers: &dyn Aml, irq: u32) -> Vec<u8> {
-    let (consumer, edge, active_low, shared) = (true, true, false, false);
+    let consumer = true;
+    let edge = true;
+    let active_low = false;
+    let shared = false;
     let interrupt = aml::Interrupt::new(consumer, edge, active_low, shared, irq);
     encode(&aml::Device::new(
         format!("_SB_.{name}").as_str().into(),

@@ -61,7 +61,8 @@ pub fn load(
 }
 
 fn load_kernel(memory: &Memory, file: &mut File) -> Result<Kernel> {
-    let (mut magic, lowest) = ([0; 4], Some(GuestAddress(layout::KERNEL)));
+    let mut magic = [0; 4];
+    let lowest = Some(GuestAddress(layout::KERNEL));
     file.read_exact_at(&mut magic, 0)?;
     if magic == *b"\x7fELF" {
         let loaded = Elf::load(memory, None, file, lowest).map_err(flatten)?;
@@ -122,7 +123,8 @@ fn write_start_info(memory: &Memory, initramfs: &Initramfs) -> Result<()> {
         memory.write_obj(entry, GuestAddress(layout::PVH_MEMORY_MAP + offset))?;
         memmap_entries += 1;
     }
-    let (paddr, size) = (initramfs.address.into(), initramfs.size.into());
+    let paddr = initramfs.address.into();
+    let size = initramfs.size.into();
     let module = hvm_modlist_entry { paddr, size, ..Default::default() };
     memory.write_obj(module, GuestAddress(layout::PVH_MODULES))?;
     let info = hvm_start_info {
@@ -173,7 +175,8 @@ mod tests {
                 .unwrap();
             load_kernel(&memory, &mut file).is_ok()
         };
-        let (code, notes) = (1, 4);
+        let code = 1;
+        let notes = 4;
         assert!(load(code, 24) && load(notes, 24));
         assert!(!load(code, 4096) && !load(notes, 4096) && !load(notes, u64::MAX));
     }

@@ -73,7 +73,8 @@ pub fn features(leaves: &[kvm_cpuid_entry2]) -> Vec<[u32; 6]> {
 
 /// The leaves of vCPU `index`, whose APIC id is `index` too.
 pub fn for_vcpu(template: &[kvm_cpuid_entry2], index: u8, count: u8) -> Result<CpuId> {
-    let (id, count) = (u32::from(index), u32::from(count));
+    let id = u32::from(index);
+    let count = u32::from(count);
     let core_bits = count.next_power_of_two().ilog2();
     let is_amd =
         template.iter().any(|leaf| leaf.function == 0 && leaf.ebx != u32::from_le_bytes(*b"Genu"));
@@ -85,7 +86,8 @@ pub fn for_vcpu(template: &[kvm_cpuid_entry2], index: u8, count: u8) -> Result<C
                 leaf.edx = leaf.edx & !MANY_CORES | if count > 1 { MANY_CORES } else { 0 };
             }
             INTEL_CACHES | AMD_CACHES if leaf.eax & 0x1f != 0 => {
-                let (level, others) = (leaf.eax >> 5 & 7, (1 << core_bits) - 1);
+                let level = leaf.eax >> 5 & 7;
+                let others = (1 << core_bits) - 1;
                 let sharing = if level >= 3 { others } else { 0 };
                 let cores = if leaf.function == INTEL_CACHES { others } else { 0 };
                 leaf.eax = leaf.eax & 0x3fff | sharing << 14 | cores << 26;
@@ -108,7 +110,8 @@ pub fn for_vcpu(template: &[kvm_cpuid_entry2], index: u8, count: u8) -> Result<C
 /// The thread level, the core level, and the end of the list (Intel SDM vol. 2A, leaf 0BH).
 fn topology(function: u32, id: u32, count: u32, core_bits: u32) -> [kvm_cpuid_entry2; 3] {
     [(0, 1, 0, 1), (1, 2, core_bits, count), (2, 0, 0, 0)].map(|(index, kind, shift, members)| {
-        let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kind << 8 | index);
+        let flags = KVM_CPUID_FLAG_SIGNIFCANT_INDEX;
+        let ecx = kind << 8 | index;
         kvm_cpuid_entry2 {
             function,
             index,

@@ -57,7 +57,8 @@ pub fn ram(size: u64) -> Vec<(u64, u64)> {
 
 /// Where 64-bit BARs can go, given the end of RAM and the number of address bits.
 pub fn high_bars(ram_end: u64, width: u32) -> Vec<Range<u64>> {
-    let (start, end) = (ram_end.max(HIGH_RAM), 1 << width);
+    let start = ram_end.max(HIGH_RAM);
+    let end = 1 << width;
     vec![start..end.min(HYPERTRANSPORT.start), start.max(HYPERTRANSPORT.end)..end]
 }
 

@@ -27,7 +27,8 @@ impl Ports {
         }
         let interrupt = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         vm.register_irqfd(&interrupt, SERIAL_IRQ)?;
-        let (interrupt, console) = (Interrupt(interrupt), Console(io::stdout()));
+        let interrupt = Interrupt(interrupt);
+        let console = Console(io::stdout());
         Ok(Self { serial: Serial::from_state(&serial, interrupt, NoEvents, console)? })
     }
 

@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use casemate_record::{Action, Kind};
 use casemate_protocol::fuse::Owner;
+use casemate_record::{Action, Kind};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
@@ -118,7 +118,8 @@ impl Server {
             return Err(Errno::STALE);
         }
         let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
-        let (is_there, path) = (path.is_ok(), path.unwrap_or_else(|_| handle.path.clone()));
+        let is_there = path.is_ok();
+        let path = path.unwrap_or_else(|_| handle.path.clone());
         Ok((Way::Handle { id, file, path, is_there, is_writable: handle.is_writable }, stat))
     }
 

@@ -1,7 +1,7 @@
 //! Tells which paths the host's programs would run by themselves, and keeps the guest from changing them.
 
-use casemate_record::Kind;
 use casemate_policy::share::{Refusal, fold_case};
+use casemate_record::Kind;
 use rustix::io::Errno;
 
 use crate::rules::{Denial, Verdict};
@@ -219,7 +219,8 @@ impl Server {
 
     /// By gitrepository-layout(5). `names` are those of `path` from the host's root.
     fn git_role(&self, path: &[u8], names: &[&str]) -> Option<Role> {
-        let (mut above, mut is_in_modules) = (None, false);
+        let mut above = None;
+        let mut is_in_modules = false;
         for (at, name) in names.iter().enumerate() {
             let rest = &names[at + 1..];
             is_in_modules &= !matches!(*name, "refs" | "logs" | "objects");

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
-use casemate_record::{Change, FileEvent, Kind};
 use casemate_policy::share::Place;
+use casemate_record::{Change, FileEvent, Kind};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
@@ -161,12 +161,14 @@ impl Server {
         let content = stat.filter(|stat| stat.is(Kind::File) || stat.is(Kind::Symlink));
         let digest =
             site.ok().filter(|_| content.is_some()).and_then(|site| self.digest(&site, deadline));
-        let (kind, size) = (stat.map(|stat| stat.key.kind), content.map(|stat| stat.size));
+        let kind = stat.map(|stat| stat.key.kind);
+        let size = content.map(|stat| stat.size);
         Some(FileEvent::Changed { path: self.shown(path), change, kind, size, digest })
     }
 
     fn digest(&self, site: &Site, deadline: Instant) -> Option<String> {
-        let (stat, mut hash) = (site.stat?, Sha256::new());
+        let stat = site.stat?;
+        let mut hash = Sha256::new();
         if stat.is(Kind::Symlink) {
             hash.update(site.read_link().ok()?);
         } else {

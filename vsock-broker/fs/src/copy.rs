@@ -4,8 +4,8 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use casemate_record::{Action, Kind};
 use casemate_protocol::tree::{Admission, Gate, Incoming};
+use casemate_record::{Action, Kind};
 use rustix::io::Errno;
 
 use crate::overlay::FILE_LIMIT;
@@ -43,7 +43,8 @@ impl CopyGate {
 
     fn site(&self, path: &Path) -> io::Result<Site> {
         let rest = path.strip_prefix(&self.top).map_err(io::Error::other)?;
-        let (guard, rest) = (&self.server.terms.guard, Path::new("/").join(rest));
+        let guard = &self.server.terms.guard;
+        let rest = Path::new("/").join(rest);
         let rest = rest.as_os_str().as_bytes();
         let path = [&self.server.tree.root[..], rest.strip_suffix(b"/").unwrap_or(rest)].concat();
         Ok(self.server.tree.site(path, guard.descend(guard.root(), rest), None)?)
@@ -51,7 +52,8 @@ impl CopyGate {
 
     fn refuse(&mut self, action: Action, site: &Site, denial: Denial) -> io::Result<()> {
         let remedy = denial.refusal.remedy.as_ref().map(|own| format!(". To allow it, {own}"));
-        let (path, reason) = (self.server.shown(&site.path), &denial.refusal.reason);
+        let path = self.server.shown(&site.path);
+        let reason = &denial.refusal.reason;
         let text = format!("{path} {reason}{}", remedy.unwrap_or_default());
         match self.refusals.len() {
             ..REASON_LIMIT => self.refusals.push(text),
@@ -100,7 +102,8 @@ impl Gate for CopyGate {
     }
 
     fn inspect(&mut self, path: &Path, incoming: Incoming, content: &[u8]) -> io::Result<()> {
-        let (site, server) = (self.site(path)?, &mut self.server);
+        let site = self.site(path)?;
+        let server = &mut self.server;
         let (action, kind) = action(&site, incoming);
         let hosts = match site.stat.filter(|stat| stat.is(kind)) {
             Some(_) if kind == Kind::Symlink => site.read_link().ok(),
@@ -130,7 +133,8 @@ impl Gate for CopyGate {
         incoming: Incoming,
         act: &mut dyn FnMut() -> io::Result<()>,
     ) -> io::Result<()> {
-        let (site, server) = (self.site(path)?, &mut self.server);
+        let site = self.site(path)?;
+        let server = &mut self.server;
         let (action, kind) = action(&site, incoming);
         if site.stat.is_some_and(|stat| stat.is(Kind::Directory))
             || site.stat.is_some() && kind == Kind::Directory

@@ -5,9 +5,9 @@ use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use casemate_record::{Action, Kind};
 use casemate_policy::share::Refusal;
 use casemate_protocol::fuse::Owner;
+use casemate_record::{Action, Kind};
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
@@ -126,14 +126,16 @@ impl Server {
         mode: u32,
         by: Owner,
     ) -> Result<(Entry, Opened)> {
-        let (site, flags) = (self.child(directory, name)?, OFlags::from_bits_retain(flags));
+        let site = self.child(directory, name)?;
+        let flags = OFlags::from_bits_retain(flags);
         // The host has made it since the guest looked. The guest looks again, and opens it.
         let is_exclusive = flags.contains(OFlags::EXCL);
         let retry =
             |errno| if errno == Errno::EXIST && !is_exclusive { Errno::STALE } else { errno };
         let verdict = no_set_id(Kind::File, mode).and(self.may_hold_more());
         let recorded = self.admit(&site, Kind::File, None, verdict).map_err(retry)?;
-        let ((at, name), (read, write)) = (site.reach(&recorded), access(flags));
+        let (at, name) = site.reach(&recorded);
+        let (read, write) = access(flags);
         let flags = mode_flags(read, write) | OFlags::CREATE | OFlags::EXCL | CAREFUL;
         let file = fs::openat(at, name, flags, Mode::from_raw_mode(mode)).map_err(retry)?;
         let entry = self.made(directory, (&site, &recorded), self.tree.stat(&file, b"")?, by)?;
@@ -224,7 +226,8 @@ impl Server {
     pub fn change_through(&mut self, id: u64, bytes: u64) -> Result<&OwnedFd> {
         self.is_current(id)?;
         let handle = self.handles.get(id)?;
-        let (stat, is_changed) = (self.tree.stat(&handle.file, b"")?, handle.is_changed);
+        let stat = self.tree.stat(&handle.file, b"")?;
+        let is_changed = handle.is_changed;
         let verdict = match handle.is_writable {
             true => self.may_write().and(self.may_write_more(bytes)),
             false => refuse(Errno::BADF, "protocol", "is not open for writing"),
@@ -315,7 +318,8 @@ impl Server {
         if stat.links > 0 {
             return Ok(None);
         }
-        let (file, path) = (rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?, handle.path.clone());
+        let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
+        let path = handle.path.clone();
         self.decide(Action::Open { read, write }, &path, self.may_hold_more())?;
         Ok(Some((file, path, stat)))
     }

@@ -166,7 +166,8 @@ impl Entry {
 
 /// Each entry with its offset. One that was cut short is left out: its change never began.
 pub fn read(journal: &[u8]) -> Option<Vec<(u64, Entry)>> {
-    let (mut rest, mut entries) = (journal.strip_prefix(HEADER)?, Vec::new());
+    let mut rest = journal.strip_prefix(HEADER)?;
+    let mut entries = Vec::new();
     while let Some(entry) = Entry::read(rest) {
         let offset = (journal.len() - rest.len()) as u64;
         rest = rest.get(room(entry.path.len())..).unwrap_or_default();

@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 
-use casemate_record::Kind;
 use casemate_policy::share::Place;
+use casemate_record::Kind;
 use rustix::io::Errno;
 
 use crate::rules::{Verdict, refuse};

@@ -31,9 +31,11 @@ impl Server {
     /// Offsets are the host's own, so a listing keeps its place as entries come and go.
     pub fn list(&mut self, handle: u64, offset: u64, size: usize, reply: &mut Reply) -> Result<()> {
         let handle = self.handles.get(handle)?;
-        let (node, directory) = (handle.node, rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?);
+        let node = handle.node;
+        let directory = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
         // The host may have moved it out of the share, or to a name that is hidden.
-        let ((_, own), (path, place)) = (self.locate(node)?, self.route(node)?);
+        let (_, own) = self.locate(node)?;
+        let (path, place) = self.route(node)?;
         let copies = self.overlay.listed(own.key);
         let is_among_copies = offset == 0 || offset >> 32 == COPIES >> 32;
         for (next, (name, mode)) in (COPIES + 1..).zip(&copies) {
@@ -50,7 +52,8 @@ impl Server {
         let mut entries = RawDir::new(&directory, &mut buffer);
         while let Some(entry) = entries.next() {
             let entry = entry?;
-            let (name, next) = (entry.file_name().to_bytes(), entry.next_entry_cookie());
+            let name = entry.file_name().to_bytes();
+            let next = entry.next_entry_cookie();
             if !reply.can_list(name, size) {
                 break;
             }
@@ -60,7 +63,8 @@ impl Server {
                 reply.listed(name, number, own.mode, None, next);
                 continue;
             }
-            let (stat, path) = (self.tree.stat(&directory, name), join(&path, name));
+            let stat = self.tree.stat(&directory, name);
+            let path = join(&path, name);
             let place = self.terms.guard.enter(&place, name);
             let is_copied = copies.binary_search_by(|own| (*own.0).cmp(name)).is_ok()
                 && stat.is_ok_and(|stat| stat.is(Kind::File));

@@ -129,8 +129,8 @@ impl Server {
     }
 
     fn try_lock(&mut self, lock: Lock) -> Outcome {
-        let (Lock { handle, owner, range, is_flock }, node) =
-            (lock, self.handles.get(lock.handle)?.node);
+        let Lock { handle, owner, range, is_flock } = lock;
+        let node = self.handles.get(lock.handle)?.node;
         let is_unlock = range.kind == RangeLock::UNLOCK;
         let is_first = if is_flock {
             let operation = match range.kind {
@@ -179,10 +179,8 @@ impl Server {
     }
 
     fn shut_host_out(&mut self, handle: u64) -> Result<OwnedFd> {
-        let (file, whole) = (
-            self.describe_anew(handle)?,
-            RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT },
-        );
+        let file = self.describe_anew(handle)?;
+        let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
         match whole.set(file.as_fd()) {
             // A file that is only read takes no lock for writing.
             Err(Errno::BADF) if whole.conflict(file.as_fd())?.is_some() => Err(Errno::AGAIN),
@@ -194,7 +192,8 @@ impl Server {
 
     /// Whether it is shared memory, or an SQLite database in WAL mode ("Database File Format", 1.3).
     fn is_for_one_side(&self, handle: u64, file: &OwnedFd) -> Result<bool> {
-        let (path, mut header) = (&self.handles.get(handle)?.path, [0; 19]);
+        let path = &self.handles.get(handle)?.path;
+        let mut header = [0; 19];
         let _ = crate::files::fill(file, 0, &mut header);
         Ok(SHARED_MEMORY.iter().any(|end| path.ends_with(end))
             || header.starts_with(b"SQLite format 3\0") && header[18] == 2)

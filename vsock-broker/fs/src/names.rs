@@ -1,8 +1,8 @@
 //! Finding, making and removing names.
 
-use casemate_record::{Action, Kind};
 use casemate_policy::share::Place;
 use casemate_protocol::fuse::Owner;
+use casemate_record::{Action, Kind};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::{Errno, Result};
 
@@ -35,7 +35,13 @@ impl Server {
         site.read_link()
     }
 
-    pub fn make_directory(&mut self, directory: u64, name: &[u8], mode: u32, by: Owner) -> Result<Entry> {
+    pub fn make_directory(
+        &mut self,
+        directory: u64,
+        name: &[u8],
+        mode: u32,
+        by: Owner,
+    ) -> Result<Entry> {
         let site = self.child(directory, name)?;
         let recorded = self.admit(&site, Kind::Directory, None, Ok(()))?;
         let (at, name) = site.reach(&recorded);
@@ -43,8 +49,15 @@ impl Server {
         self.made(directory, (&site, &recorded), self.tree.restat(&site)?, by)
     }
 
-    pub fn make_node(&mut self, directory: u64, name: &[u8], mode: u32, by: Owner) -> Result<Entry> {
-        let (site, kind) = (self.child(directory, name)?, tree::kind(mode));
+    pub fn make_node(
+        &mut self,
+        directory: u64,
+        name: &[u8],
+        mode: u32,
+        by: Owner,
+    ) -> Result<Entry> {
+        let site = self.child(directory, name)?;
+        let kind = tree::kind(mode);
         if matches!(kind, Kind::Directory | Kind::Symlink) {
             return Err(Errno::INVAL);
         }
@@ -55,7 +68,13 @@ impl Server {
     }
 
     /// The link may say anything, since only the guest follows it.
-    pub fn symlink(&mut self, directory: u64, name: &[u8], target: &[u8], by: Owner) -> Result<Entry> {
+    pub fn symlink(
+        &mut self,
+        directory: u64,
+        name: &[u8],
+        target: &[u8],
+        by: Owner,
+    ) -> Result<Entry> {
         let site = self.child(directory, name)?;
         let recorded = self.admit(&site, Kind::Symlink, Some(text(target)), Ok(()))?;
         let (at, name) = site.reach(&recorded);
@@ -64,7 +83,8 @@ impl Server {
     }
 
     pub fn link(&mut self, directory: u64, name: &[u8], file: u64) -> Result<Entry> {
-        let (site, (source, stat)) = (self.child(directory, name)?, self.locate(file)?);
+        let site = self.child(directory, name)?;
+        let (source, stat) = self.locate(file)?;
         let kind = stat.key.kind;
         if kind == Kind::Directory {
             return Err(Errno::PERM);
@@ -72,7 +92,8 @@ impl Server {
         let verdict = self.may_change(&source, &stat).and(no_set_id(kind, stat.mode));
         let verdict = verdict.and_then(|()| self.keep(&source.path, Some(&stat), Effect::Metadata));
         let recorded = self.admit(&site, kind, Some(self.shown(&source.path)), verdict)?;
-        let (from, to) = (source.reach(&recorded), site.reach(&recorded));
+        let from = source.reach(&recorded);
+        let to = site.reach(&recorded);
         fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty())?;
         self.census.linked(&stat);
         self.changes.made(&site.path);

@@ -123,7 +123,8 @@ impl Nodes {
 
     /// The names of the directories from the root's child down to `id`.
     pub fn lineage(&self, mut id: u64) -> Result<Vec<&[u8]>> {
-        let (mut lineage, mut length) = (Vec::new(), 0);
+        let mut lineage = Vec::new();
+        let mut length = 0;
         while id != ROOT {
             let node = self.get(id)?;
             let gone = if node.remains.is_some() { Errno::NOENT } else { Errno::STALE };
@@ -141,7 +142,8 @@ impl Nodes {
     }
 
     fn add(&mut self, key: Key) -> u64 {
-        let (id, (names, open, cached, remains)) = (self.next, Default::default());
+        let id = self.next;
+        let (names, open, cached, remains) = Default::default();
         self.next += 1;
         let node = Node { key, lookups: 0, names, open, cached, remains };
         self.nodes.insert(id, node);

@@ -5,9 +5,9 @@ use std::fmt::Write as _;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use casemate_record::FileEvent;
 use casemate_protocol::exhibit::Exhibit;
 use casemate_protocol::frame;
+use casemate_record::FileEvent;
 
 pub struct Recorder {
     stream: UnixStream,

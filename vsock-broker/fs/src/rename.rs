@@ -1,7 +1,7 @@
 //! Renaming. Moving a directory moves every path beneath it, so each of those is judged too.
 
-use casemate_record::{Action, Kind};
 use casemate_policy::share::Place;
+use casemate_record::{Action, Kind};
 use rustix::fs::{self, RenameFlags};
 use rustix::io::{Errno, Result};
 
@@ -20,12 +20,14 @@ impl Server {
         {
             return Err(Errno::INVAL);
         }
-        let (from, to) = (self.child(old.0, old.1)?, self.child(new.0, new.1)?);
+        let from = self.child(old.0, old.1)?;
+        let to = self.child(new.0, new.1)?;
         let exchange = flags.contains(RenameFlags::EXCHANGE);
         let action = Action::Rename { to: self.shown(&to.path), exchange };
         let stat = self.existing(action.clone(), &from)?;
 
-        let (mut there, mut back) = (Vec::new(), Vec::new());
+        let mut there = Vec::new();
+        let mut back = Vec::new();
         let verdict = self.may_move(&from, &stat, &to, &mut there).and_then(|()| match &to.stat {
             Some(other) if exchange => self.may_move(&to, other, &from, &mut back),
             Some(other) => self.may_remove(&to, other),
@@ -40,10 +42,12 @@ impl Server {
         if let Some(other) = to.stat.filter(|_| flags.is_empty()) {
             self.inherit_acl((&from, &stat), (&to, &other));
         }
-        let (source, target) = (from.reach(&recorded), to.reach(&recorded));
+        let source = from.reach(&recorded);
+        let target = to.reach(&recorded);
         fs::renameat_with(source.0, source.1, target.0, target.1, flags)?;
 
-        let (old, new) = ((old.0, old.1.into()), (new.0, new.1.into()));
+        let old = (old.0, old.1.into());
+        let new = (new.0, new.1.into());
         match &to.stat {
             // Two names of one file both stay.
             Some(other) if other.key == stat.key => return Ok(()),
@@ -85,7 +89,9 @@ impl Server {
         self.may_complete_repository(&to.path, Kind::Directory, true)?;
         let mut bytes = 0;
         let visit = |(old, new): &(Place, Place), path: &[u8], stat: &Stat| {
-            let (name, rest, guard) = (split(path).1, &path[from.path.len()..], &self.terms.guard);
+            let name = split(path).1;
+            let rest = &path[from.path.len()..];
+            let guard = &self.terms.guard;
             let places = (guard.enter(old, name), guard.enter(new, name));
             let judge = || {
                 self.may_hold(&places.0, stat.key.kind)?;
@@ -105,7 +111,11 @@ impl Server {
             Ok(places)
         };
         if !self.tree.walk(&from.path, (from.place.clone(), to.place.clone()), visit)?.is_empty() {
-            return refuse(Errno::ACCESS, "unreadable", "holds a directory that cannot be searched");
+            return refuse(
+                Errno::ACCESS,
+                "unreadable",
+                "holds a directory that cannot be searched",
+            );
         }
         Ok(())
     }

@@ -164,7 +164,9 @@ pub struct Wanted {
 /// An error is a message too short for its header.
 pub fn split(message: &[u8]) -> Result<(Header, &[u8])> {
     let mut fields = Fields(message);
-    let (opcode, unique, node) = (fields.skip(4)?.u32()?, fields.u64()?, fields.u64()?);
+    let opcode = fields.skip(4)?.u32()?;
+    let unique = fields.u64()?;
+    let node = fields.u64()?;
     let caller = Owner { uid: fields.u32()?, gid: fields.u32()? };
     Ok((Header { opcode, unique, node, caller }, fields.skip(8)?.0))
 }
@@ -192,7 +194,10 @@ pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
         14 => Request::Open { flags: f.u32()? },
         15 => Request::Read { handle: f.u64()?, offset: f.u64()?, size: f.size()? },
         16 => {
-            let (handle, offset, size, how) = (f.u64()?, f.u64()?, f.size()?, f.u32()?);
+            let handle = f.u64()?;
+            let offset = f.u64()?;
+            let size = f.size()?;
+            let how = f.u32()?;
             let is_appending = f.skip(8)?.u32()? & rustix::fs::OFlags::APPEND.bits() != 0;
             let append = is_appending && how & WRITE_FROM_CACHE == 0;
             Request::Write { handle, offset, append, bytes: f.skip(4)?.take(size)? }
@@ -201,7 +206,9 @@ pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
         18 | 29 => Request::Release { handle: f.u64()? },
         20 | 30 => Request::Sync { handle: f.u64()?, data_only: f.u32()? & 1 != 0 },
         21 => {
-            let (size, flags, name) = (f.size()?, f.u32()?, f.text()?);
+            let size = f.size()?;
+            let flags = f.u32()?;
+            let name = f.text()?;
             Request::SetXattr { name, value: Some((f.take(size)?, flags)) }
         }
         22 => Request::GetXattr { size: f.size()?, name: f.skip(4)?.text()? },
@@ -233,8 +240,10 @@ pub fn parse<'a>(header: &Header, body: &'a [u8]) -> Result<Request<'a>> {
 /// `fuse_lk_in`. A range has its last byte, which is `OFFSET_MAX` if it has no end.
 fn lock(mut f: Fields) -> Result<Lock> {
     const LK_FLOCK: u32 = 1;
-    let (handle, owner) = (f.u64()?, f.u64()?);
-    let (start, last) = (f.u64()?.cast_signed(), f.u64()?.cast_signed());
+    let handle = f.u64()?;
+    let owner = f.u64()?;
+    let start = f.u64()?.cast_signed();
+    let last = f.u64()?.cast_signed();
     if start < 0 || last < start {
         return Err(Errno::INVAL);
     }
@@ -247,10 +256,14 @@ fn lock(mut f: Fields) -> Result<Lock> {
 fn wanted(mut f: Fields) -> Result<Wanted> {
     let valid = f.u32()?;
     let has = |bit: u32| valid & 1 << bit != 0;
-    let (handle, size) = (f.skip(4)?.u64()?, f.u64()?);
-    let (accessed, modified) = (f.skip(8)?.u64()?, f.u64()?);
+    let handle = f.skip(4)?.u64()?;
+    let size = f.u64()?;
+    let accessed = f.skip(8)?.u64()?;
+    let modified = f.u64()?;
     let nanoseconds = (f.skip(8)?.u32()?, f.u32()?);
-    let (mode, uid, gid) = (f.skip(4)?.u32()?, f.skip(4)?.u32()?, f.u32()?);
+    let mode = f.skip(4)?.u32()?;
+    let uid = f.skip(4)?.u32()?;
+    let gid = f.u32()?;
     let time = |seconds: u64, nanoseconds: u32, set, now| Timespec {
         tv_sec: seconds.cast_signed(),
         tv_nsec: match (has(set), has(now)) {

@@ -1,7 +1,7 @@
 //! Decides requests, and records the decisions.
 
-use casemate_record::{Action, Decision, FileEvent, Kind};
 use casemate_policy::share::{Place, Refusal};
+use casemate_record::{Action, Decision, FileEvent, Kind};
 use rustix::io::{Errno, Result};
 
 use crate::recorder::Recorded;

@@ -1,7 +1,7 @@
 //! Hides the well-known secret files that git does not track.
 
-use casemate_record::Kind;
 use casemate_policy::share::Refusal;
+use casemate_record::Kind;
 use rustix::io::Errno;
 
 use crate::rules::{Verdict, unless};
@@ -30,7 +30,8 @@ impl Server {
         if !stat.is(Kind::File) || path == self.tree.root || self.is_revealed(path) {
             return Ok(());
         }
-        let (whole, rest) = (self.on_host(path), self.tree.rest(path));
+        let whole = self.on_host(path);
+        let rest = self.tree.rest(path);
         let names = Vec::from_iter(whole[self.host_root.len()..].split('/').skip(1));
         let is_secret = wellknown::is_secret(&names, || self.tree.glance(path, SECRET_GLANCE).ok())
             && !self.is_dependency(&whole)

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 
-use casemate_record::{Action, Kind};
 use casemate_policy::share::{Place, Refusal};
 use casemate_protocol::fuse::Owner;
 use casemate_protocol::permit::Permit;
+use casemate_record::{Action, Kind};
 use rustix::io::{Errno, Result};
 
 use crate::autorun::folded;
@@ -96,7 +96,8 @@ impl Server {
             return Err(Errno::NOTDIR);
         }
         let guard = &self.terms.guard;
-        let (mut path, mut place) = (self.tree.root.clone(), guard.root().clone());
+        let mut path = self.tree.root.clone();
+        let mut place = guard.root().clone();
         for name in self.nodes.lineage(directory)? {
             path.extend([b"/", name].into_iter().flatten());
             place = guard.enter(&place, name);
@@ -120,7 +121,8 @@ impl Server {
 
     /// Where a file is now, and how it looks. `ESTALE` if it has none of the names that it had.
     pub fn locate(&self, id: u64) -> Result<(Site, Stat)> {
-        let (node, guard) = (self.nodes.get(id)?, &self.terms.guard);
+        let node = self.nodes.get(id)?;
+        let guard = &self.terms.guard;
         let find = |path, place| {
             let site = self.tree.site(path, place, None)?;
             let is_it = |stat: &Stat| stat.key == node.key || self.tree.follows_path;
@@ -172,7 +174,8 @@ impl Server {
 
     /// A path as the record has it.
     pub fn shown(&self, path: &[u8]) -> String {
-        let (top, rest) = (&self.terms.guest_path, self.tree.rest(path));
+        let top = &self.terms.guest_path;
+        let rest = self.tree.rest(path);
         let top = if rest.is_empty() { top } else { top.trim_end_matches('/') };
         text(&[top.as_bytes(), rest].concat())
     }

@@ -4,10 +4,10 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use casemate_record::Action;
 use casemate_policy::share::Refusal;
 use casemate_protocol::frame;
 use casemate_protocol::fuse::Messages;
+use casemate_record::Action;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
@@ -101,7 +101,8 @@ impl Session<'_> {
     }
 
     fn perform(&mut self, header: &Header, request: Request) -> Result<()> {
-        let (Self { server, reply, .. }, &Header { node, caller, .. }) = (self, header);
+        let Self { server, reply, .. } = self;
+        let &Header { node, caller, .. } = header;
         if server.serve_overlay(node, &request, reply)? {
             return Ok(());
         }

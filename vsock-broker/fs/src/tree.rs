@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use casemate_record::Kind;
 use casemate_policy::share::Place;
 use casemate_protocol::fuse::Owner;
+use casemate_record::Kind;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
@@ -257,7 +257,8 @@ impl Tree {
         top: T,
         mut visit: impl FnMut(&T, &[u8], &Stat) -> std::result::Result<T, E>,
     ) -> std::result::Result<Vec<T>, E> {
-        let (mut directories, mut unread) = (vec![(path.to_vec(), top)], Vec::new());
+        let mut directories = vec![(path.to_vec(), top)];
+        let mut unread = Vec::new();
         let mut buffer = vec![MaybeUninit::uninit(); 32 << 10];
         'directories: while let Some((path, state)) = directories.pop() {
             let Ok(directory) = self.open(&path, OFlags::DIRECTORY) else {

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use casemate_record::Kind;
 use casemate_policy::share::Refusal;
+use casemate_record::Kind;
 use rustix::io::Errno;
 
 use crate::git::index::{self, Index};
@@ -112,8 +112,10 @@ impl Undo {
             let reason = "does not fit in the list of changes that `undo` keeps, of 512 MiB";
             return refuse(Errno::DQUOT, "limit", reason).map(|()| 0);
         };
-        let (first, [is_busy, is_mixed, is_undone]) = (now(), [false; 3]);
-        let (own, last) = (path.into(), first);
+        let first = now();
+        let [is_busy, is_mixed, is_undone] = [false; 3];
+        let own = path.into();
+        let last = first;
         let entry =
             Entry { path: own, old, before, left, first, last, is_busy, is_mixed, is_undone };
         self.entries.insert(offset, entry);
@@ -193,7 +195,8 @@ impl Server {
         stat: Option<&Stat>,
         effect: Effect,
     ) -> Verdict {
-        let (rest, now) = (self.tree.rest(path), self.stamp(path, stat));
+        let rest = self.tree.rest(path);
+        let now = self.stamp(path, stat);
         let entry = match (undo.current(rest, &now), stat) {
             (Some(entry), _) => entry,
             (None, None) => undo.add(rest, Old::Absent, (now, now))?,
@@ -215,7 +218,8 @@ impl Server {
                 entry
             }
         };
-        let (mut link, is_lost) = (None, matches!(effect, Effect::Content | Effect::Replace));
+        let mut link = None;
+        let is_lost = matches!(effect, Effect::Content | Effect::Replace);
         if let Some(stat) = stat.filter(|_| is_lost)
             && let Some(file) = undo.files.get_mut(&stat.identity())
             && let Some(first) = file.origins.first().and_then(|own| undo.entries.get(own))
@@ -235,7 +239,8 @@ impl Server {
     fn settle_in(&self, undo: &mut Undo, pending: Pending, is_done: bool) -> Verdict {
         let Pending { entry: offset, effect, was, link } = pending;
         let Some(entry) = undo.entries.get(&offset) else { return Ok(()) };
-        let (path, was) = ([&self.tree.root[..], &entry.path].concat(), was.as_ref());
+        let path = [&self.tree.root[..], &entry.path].concat();
+        let was = was.as_ref();
         // The guest can close a directory, and go on writing to a file in it.
         let held = || self.tree.stat(self.held(self.nodes.find(was?.key)?)?, b"").ok().map(Some);
         let found = absent(self.tree.find(&path)).ok().or_else(held);

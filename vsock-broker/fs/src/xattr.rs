@@ -25,7 +25,8 @@ impl Server {
         if !name.starts_with(USER) {
             return Err(Errno::OPNOTSUPP);
         }
-        let (file, mut value) = (self.for_xattrs(node)?.ok_or(Errno::NODATA)?, vec![0; SIZE_LIMIT]);
+        let file = self.for_xattrs(node)?.ok_or(Errno::NODATA)?;
+        let mut value = vec![0; SIZE_LIMIT];
         let length = fs::fgetxattr(file, name, &mut value)?;
         value.truncate(length);
         Ok(value)
@@ -33,7 +34,8 @@ impl Server {
 
     /// Each name, with a zero byte after it.
     pub fn list_xattrs(&mut self, node: u64) -> Result<Vec<u8>> {
-        let (mut names, file) = (vec![0; SIZE_LIMIT], self.for_xattrs(node)?);
+        let mut names = vec![0; SIZE_LIMIT];
+        let file = self.for_xattrs(node)?;
         let length = file.map_or(Ok(0), |file| fs::flistxattr(file, &mut names))?;
         let names = names[..length].split_inclusive(|byte| *byte == 0);
         Ok(names.filter(|name| name.starts_with(USER)).flatten().copied().collect())

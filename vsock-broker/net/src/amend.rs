@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Arc;
 use std::task::Poll;
 
-use casemate_record::Crossing;
 use casemate_policy::Policy;
 use casemate_protocol::briefing::{Amendment, Objection};
 use casemate_protocol::frame;
+use casemate_record::Crossing;
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;

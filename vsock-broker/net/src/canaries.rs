@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use casemate_record::{Crossing, Sighting};
 use casemate_policy::{Canary, Host, Policy, Response};
+use casemate_record::{Crossing, Sighting};
 use hyper::http::request::Parts;
 use memchr::memmem::Finder;
 
@@ -93,7 +93,8 @@ impl Canaries {
 impl BodySearch {
     /// An error means that this piece must not be sent.
     pub fn feed(&mut self, piece: &[u8]) -> io::Result<()> {
-        let (canaries, overlap) = (&self.canaries, self.canaries.longest() - 1);
+        let canaries = &self.canaries;
+        let overlap = self.canaries.longest() - 1;
         self.tail.extend(&piece[..piece.len().min(overlap)]);
         let mut touched =
             canaries.select(|_, token| holds(token, &self.tail) || holds(token, piece));
@@ -103,7 +104,8 @@ impl BodySearch {
         self.tail.drain(..self.tail.len().saturating_sub(overlap));
         touched.retain(|number| !self.found.contains(number));
         for &canary in &touched {
-            let (own, place) = (canaries.clone(), format!("request {}", self.request));
+            let own = canaries.clone();
+            let place = format!("request {}", self.request);
             canaries.traffic.spawn(async move { own.report(canary, Sighting::Body, place).await });
         }
         self.found.extend(touched);

@@ -4,9 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use casemate_record::Crossing;
 use casemate_protocol::EGRESS_PORT;
 use casemate_protocol::egress::{Reply, Request};
+use casemate_record::Crossing;
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 

@@ -7,9 +7,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Poll;
 
-use casemate_record::Crossing;
 use casemate_protocol::egress::Reply;
 use casemate_protocol::handoff;
+use casemate_record::Crossing;
 use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Mutex;
@@ -46,8 +46,8 @@ impl Ingress {
                 return Ok(());
             }
         };
-        let (connection, decision) =
-            (traffic.number(), allow(if self.arrivals.is_some() { "ports" } else { "--publish" }));
+        let connection = traffic.number();
+        let decision = allow(if self.arrivals.is_some() { "ports" } else { "--publish" });
         traffic
             .recorder
             .record(Crossing::Accept { connection, peer, address, port, decision })

@@ -6,8 +6,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use casemate_record::Crossing;
 use casemate_protocol::egress::Reply;
+use casemate_record::Crossing;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -46,7 +46,8 @@ impl Peer {
         answer: &Reply,
         screen: Option<Screen<'_>>,
     ) {
-        let (traffic, warrant) = (self.traffic.clone(), self.warrant.clone());
+        let traffic = self.traffic.clone();
+        let warrant = self.warrant.clone();
         let sending = traffic.sending();
         reply(&mut guest, answer).await;
         let stop = traffic.unless_stopped::<()>(async {

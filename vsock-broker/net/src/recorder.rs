@@ -3,9 +3,9 @@
 
 use std::io;
 
-use casemate_record::Crossing;
 use casemate_protocol::exhibit::Exhibit;
 use casemate_protocol::frame;
+use casemate_record::Crossing;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
@@ -37,7 +37,8 @@ impl<T> Recorded<T> {
 
 impl Recorder {
     pub fn new(stream: UnixStream) -> Self {
-        let (usual, urgent) = (mpsc::channel(BATCH), mpsc::channel(BATCH));
+        let usual = mpsc::channel(BATCH);
+        let urgent = mpsc::channel(BATCH);
         tokio::spawn(deliver(usual.1, urgent.1, stream));
         Self { usual: usual.0, urgent: urgent.0 }
     }
@@ -59,8 +60,8 @@ impl Recorder {
 
     async fn send(&self, frame: Vec<u8>, is_urgent: bool) -> io::Result<()> {
         let queue = if is_urgent { &self.urgent } else { &self.usual };
-        let ((done, answer), closed) =
-            (oneshot::channel(), || io::Error::other("the record is closed"));
+        let (done, answer) = oneshot::channel();
+        let closed = || io::Error::other("the record is closed");
         queue.send((frame, done)).await.map_err(|_| closed())?;
         answer.await.map_err(|_| closed())
     }

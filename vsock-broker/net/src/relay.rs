@@ -33,7 +33,8 @@ pub async fn join(
     sending: impl Sized,
     stop: impl Future,
 ) -> End {
-    let ((from_guest, to_guest), (from_peer, to_peer)) = (guest.split(), tokio::io::split(peer));
+    let (from_guest, to_guest) = guest.split();
+    let (from_peer, to_peer) = tokio::io::split(peer);
     let sent = Sent::new();
     // A server may answer and close before it has read everything. Its answer is still wanted, so
     // its refusal does not end the other direction.
@@ -94,7 +95,8 @@ async fn send(
         kind => Ok(Some(kind)),
     };
     if let Some(screen) = screen {
-        let (mut start, mut seen_enough) = (Vec::new(), false);
+        let mut start = Vec::new();
+        let mut seen_enough = false;
         while !seen_enough && let bytes @ [_, ..] = chunks.peek().await? {
             start.extend_from_slice(bytes);
             let count = bytes.len();

@@ -9,12 +9,12 @@ use std::os::unix::net::UnixStream as Stream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use casemate_record::Crossing;
 use casemate_policy::{Lookup, Policy};
 use casemate_protocol::briefing::{Briefing, Loan, Proxies, Secret, Signer};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{frame, handoff};
+use casemate_record::Crossing;
 use serde_json::Value;
 
 use crate::egress::{Resolver, Resolving};
@@ -86,8 +86,8 @@ pub struct Broker {
 
 /// Stands in for the CA that the supervisor makes.
 fn signer() -> Signer {
-    let (mut params, key) =
-        (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    let mut params = rcgen::CertificateParams::default();
+    let key = rcgen::KeyPair::generate().unwrap();
     params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     params.distinguished_name.push(rcgen::DnType::CommonName, "CA");
     let root = params.self_signed(&key).unwrap().pem();
@@ -97,10 +97,13 @@ fn signer() -> Signer {
 impl Setup {
     /// Starts the broker.
     pub fn start(self) -> Broker {
-        let (channel, supervisor, renewals) =
-            (handoff::channel().unwrap(), Stream::pair().unwrap(), Stream::pair().unwrap());
-        let (listener, spy) = (TcpListener::bind("127.0.0.1:0").unwrap(), Spy::default());
-        let (published, resolver) = (listener.local_addr().unwrap(), Box::new(spy.clone()));
+        let channel = handoff::channel().unwrap();
+        let supervisor = Stream::pair().unwrap();
+        let renewals = Stream::pair().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let spy = Spy::default();
+        let published = listener.local_addr().unwrap();
+        let resolver = Box::new(spy.clone());
         let briefing = Briefing {
             policy: Policy::parse("p", format!("version = 1\n{}", self.policy).as_bytes()).unwrap(),
             guest: 0,
@@ -117,8 +120,10 @@ impl Setup {
             proxies: self.proxies,
             signer: signer(),
         };
-        let (grant, attestations) = (Grant::new().unwrap(), Stream::pair().unwrap().1.into());
-        let (permit, amendments) = (grant.permit().unwrap().0, Stream::pair().unwrap());
+        let grant = Grant::new().unwrap();
+        let attestations = Stream::pair().unwrap().1.into();
+        let permit = grant.permit().unwrap().0;
+        let amendments = Stream::pair().unwrap();
         amendments.0.set_read_timeout(PATIENCE).unwrap();
         let mut passed = [
             channel.1,
@@ -174,8 +179,8 @@ impl Broker {
 
     /// From now on every event is answered by itself.
     pub fn record_all(&self) -> Events {
-        let ((events, recorded), mut supervisor) =
-            (mpsc::channel(), self.supervisor.try_clone().unwrap());
+        let (events, recorded) = mpsc::channel();
+        let mut supervisor = self.supervisor.try_clone().unwrap();
         supervisor.set_read_timeout(None).unwrap();
         std::thread::spawn(move || {
             while let Ok(Some(event)) = frame::read::<Crossing>(&supervisor) {

@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use casemate_record::{Crossing, Decision};
 use casemate_policy::{Denial, Policy, QUIET};
 use casemate_protocol::egress::Reply;
 use casemate_protocol::frame;
+use casemate_record::{Crossing, Decision};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::{SetOnce, watch};

@@ -45,8 +45,10 @@ impl InForce {
         basis: &Arc<Policy>,
         check: impl Fn(&Policy) -> Result<(), String> + Send + Sync + 'static,
     ) -> Arc<Warrant> {
-        let (check, state) = (Box::new(check), Mutex::new(Ok(Vec::new())));
-        let (warrant, policy) = (Arc::new(Warrant { check, state }), self.get());
+        let check = Box::new(check);
+        let state = Mutex::new(Ok(Vec::new()));
+        let warrant = Arc::new(Warrant { check, state });
+        let policy = self.get();
         if !Arc::ptr_eq(basis, &policy) {
             warrant.review(&policy);
         }

@@ -67,7 +67,8 @@ pub fn show(home: &Home, args: &Args) -> Result<u8> {
         }
         return Ok(YES);
     }
-    let mut follower = Follower::open(&directory, args.after.as_deref()).with_context(unreadable)?;
+    let mut follower =
+        Follower::open(&directory, args.after.as_deref()).with_context(unreadable)?;
     loop {
         // Asked first, so that all that a dead supervisor wrote is then read.
         let may_grow = is_running(&directory);

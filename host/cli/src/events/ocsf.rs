@@ -67,8 +67,10 @@ pub fn convert(event: Value) -> Value {
 
 /// Its class, its activity, and the attributes of that class.
 fn classify(event: &Value, run: &str) -> (u64, u64, Value) {
-    let (kind, sandbox) = (plain(&event["kind"]), json!({ "uid": run }));
-    let (actor, device) = (json!({ "app_uid": run }), json!({ "uid": run, "type_id": 6 }));
+    let kind = plain(&event["kind"]);
+    let sandbox = json!({ "uid": run });
+    let actor = json!({ "app_uid": run });
+    let device = json!({ "uid": run, "type_id": 6 });
     let traffic = json!({ "bytes_out": event["bytes_out"], "bytes_in": event["bytes_in"] });
     let file = |activity| {
         let path = plain(&event["path"]);

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use casemate_record::{Kept, Part, Status, Verification};
 use casemate_judge::{Basis, Case, Change, Exhibit, Gap, Origin, Source};
 use casemate_protocol::exhibit::{Omission, RUN_LIMIT};
+use casemate_record::{Kept, Part, Status, Verification};
 use serde_json::Value;
 
 use crate::events::text::plain;
@@ -60,7 +60,9 @@ impl<'a> Reading<'a> {
     fn new(directory: &'a Path) -> Self {
         let (case, exhibits, numbered, shares, writable, authored, authorities) =
             Default::default();
-        let (room, has_capture, has_output) = (TEXT_LIMIT, false, false);
+        let room = TEXT_LIMIT;
+        let has_capture = false;
+        let has_output = false;
         Self {
             directory,
             case,
@@ -238,7 +240,8 @@ impl<'a> Reading<'a> {
     ) -> &mut Exhibit {
         let key = numbered_by.and_then(|field| Some((field, event[field].as_u64()?)));
         self.numbered.extend(key.map(|key| (key, self.exhibits.len())));
-        let (seq, text) = (event["seq"].as_u64(), String::new());
+        let seq = event["seq"].as_u64();
+        let text = String::new();
         self.exhibits.push_mut(None).insert(Exhibit { seq, source, text, origin: Origin::Observed })
     }
 

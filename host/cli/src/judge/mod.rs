@@ -8,8 +8,8 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::word;
 use casemate_judge::{Citation, Finding, Judgment, Model, Origin, Triple, Verdict};
+use casemate_record::word;
 use casemate_supervisor::Home;
 use serde_json::{Value, json};
 
@@ -63,7 +63,8 @@ fn triples(path: &Path, model: Option<&dyn Model>, json: bool) -> Result<u8> {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         Box::new(BufReader::new(file))
     };
-    let (mut worst, mut is_empty) = (YES, true);
+    let mut worst = YES;
+    let mut is_empty = true;
     for (line, triple) in casemate_judge::triples(input) {
         is_empty = false;
         let code = match triple {

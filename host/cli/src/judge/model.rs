@@ -68,7 +68,8 @@ impl Endpoint {
         }
         // The URL may hold a password, and the body of a refusal the key.
         let sent = request.body(body.to_string()).send().await;
-        let (mut response, mut answer) = (sent.map_err(reqwest::Error::without_url)?, Vec::new());
+        let mut response = sent.map_err(reqwest::Error::without_url)?;
+        let mut answer = Vec::new();
         ensure!(response.status().is_success(), "its endpoint answered {}", response.status());
         while let Some(piece) = response.chunk().await.map_err(reqwest::Error::without_url)? {
             answer.extend(piece);

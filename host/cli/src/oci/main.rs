@@ -55,7 +55,8 @@ fn run(cli: Cli) -> Result<u8> {
             drop(runtime()?.create(&args.id, &args.bundle, &args.holding.attachment(false)?)?)
         }
         Command::Run { create, detach, keep } => {
-            let (runtime, id) = (runtime()?, &create.id);
+            let runtime = runtime()?;
+            let id = &create.id;
             let child = runtime.create(id, &create.bundle, &create.holding.attachment(!detach)?)?;
             let code = runtime.start(id).and_then(|()| if detach { Ok(0) } else { child.attend() });
             let is_kept = keep || (detach && code.is_ok());
@@ -106,8 +107,8 @@ fn conclude(ending: Option<Ending>) -> u8 {
 }
 
 fn default_root() -> Result<PathBuf> {
-    let own =
-        std::env::var_os("XDG_RUNTIME_DIR").filter(|directory| !directory.is_empty() && !is_host_root());
+    let own = std::env::var_os("XDG_RUNTIME_DIR")
+        .filter(|directory| !directory.is_empty() && !is_host_root());
     let base =
         own.map(PathBuf::from).or(rustix::process::geteuid().is_root().then(|| "/run".into()));
     Ok(base.context("pass --root, or set XDG_RUNTIME_DIR")?.join("casemate-oci"))

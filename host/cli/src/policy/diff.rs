@@ -44,7 +44,8 @@ pub struct SetArgs {
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
-    let (mut old, mut new) = (policy_of(home, &args.old)?, policy_of(home, &args.new)?);
+    let mut old = policy_of(home, &args.old)?;
+    let mut new = policy_of(home, &args.new)?;
     if let Some(directory) = &args.directory {
         old.directory = path::absolute(directory)?;
         new.directory.clone_from(&old.directory);

@@ -20,8 +20,10 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     }
     let standing = Standing::read(home, &args.run, &args.keys)?;
     let Standing { policy, start, changes, .. } = &standing;
-    let (terms, is_live) = (terms(&standing), is_running(&standing.directory));
-    let (ceiling, who) = (policy.ceiling(), who_can_change(&standing, is_live));
+    let terms = terms(&standing);
+    let is_live = is_running(&standing.directory);
+    let ceiling = policy.ceiling();
+    let who = who_can_change(&standing, is_live);
     let digest = &changes.last().unwrap_or(start)["policy"];
     let directory = policy.directory.to_string_lossy();
     if args.json {
@@ -60,11 +62,14 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
 }
 
 fn show_file(policy: &Policy, json: bool) -> Result<()> {
-    let (directory, terms) = (policy.directory.to_string_lossy(), policy.terms());
+    let directory = policy.directory.to_string_lossy();
+    let terms = policy.terms();
     if !json {
         return say_grants(policy, &terms);
     }
-    Ok(say_json(&json!({ "file": policy.file(), "folder": directory, "terms": terms }).to_string())?)
+    Ok(say_json(
+        &json!({ "file": policy.file(), "folder": directory, "terms": terms }).to_string(),
+    )?)
 }
 
 fn say_grants(policy: &Policy, terms: &[Term]) -> Result<()> {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::Status;
 use casemate_policy::Policy;
+use casemate_record::Status;
 use casemate_supervisor::{Home, read_policy};
 use serde_json::Value;
 

@@ -16,7 +16,8 @@ use crate::{YES, note, say, say_json};
 
 pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     let Standing { directory, policy, .. } = Standing::read(home, &args.run, &args.keys)?;
-    let (mut rules, mut others) = (Suggestions::new(&policy), BTreeMap::<String, u64>::new());
+    let mut rules = Suggestions::new(&policy);
+    let mut others = BTreeMap::<String, u64>::new();
     for event in casemate_record::entries(&directory)? {
         let event = event?;
         if event["decision"] == "deny"
@@ -28,7 +29,8 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     }
     let other = |(kind, count)| format!("{count} of the kind {kind}: see `casemate events`");
     let left_out = rules.left_out().map(String::from).chain(others.into_iter().map(other));
-    let (left_out, text) = (Vec::from_iter(left_out), rules.to_string());
+    let left_out = Vec::from_iter(left_out);
+    let text = rules.to_string();
     if args.json {
         say_json(&json!({ "policy": text, "left_out": left_out }).to_string())?;
     } else {

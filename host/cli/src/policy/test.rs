@@ -61,7 +61,8 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let method = method.first().map_or(usual.into(), |own| own.to_ascii_uppercase());
     let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
     ensure!(!method.is_empty() && method.bytes().all(is_token), "{method:?} is no HTTP method");
-    let (url, body) = (Url::parse(url)?, body(args.body.as_deref().unwrap_or_default())?);
+    let url = Url::parse(url)?;
+    let body = body(args.body.as_deref().unwrap_or_default())?;
     let answer = decide(&policy, &url, &method, &body, args.address);
     match (&answer, args.json) {
         (Ok(Allowed { rule, credentials }), true) => say_json(

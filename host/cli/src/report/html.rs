@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use casemate_record::{INSIDE, OUTSIDE, Status, word};
 use casemate_judge::Judgment;
+use casemate_record::{INSIDE, OUTSIDE, Status, word};
 use casemate_supervisor::printable;
 use serde_json::Value;
 
@@ -24,7 +24,8 @@ struct Page(String);
 
 pub(super) fn page(report: &Report) -> String {
     let Report { record, assessment, activity, changes, judgment } = report;
-    let (mut page, claim) = (Page(String::new()), word(&assessment.claim));
+    let mut page = Page(String::new());
+    let claim = word(&assessment.claim);
     let name = activity.start["name"].as_str().map(|name| format!(" ({name})")).unwrap_or_default();
     let title = format!("Casemate run {}{name}", record.run.as_deref().unwrap_or_default());
     page.markup(concat!(
@@ -147,7 +148,8 @@ impl Page {
                 );
             }
         }
-        let (allowed, denied) = (activity.allowed, activity.denials.count);
+        let allowed = activity.allowed;
+        let denied = activity.denials.count;
         let alarms: u64 = activity.columns.iter().map(|own| own[2]).sum();
         self.markup("</svg><p class=axis>").element("span", &plain(&activity.start["time"]));
         let _ = write!(

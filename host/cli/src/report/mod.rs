@@ -6,10 +6,10 @@ mod html;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use casemate_judge::Judgment;
 use casemate_record::{
     Assessment, Change, Changed, Changes, Claim, Kind, Status, Verification, word,
 };
-use casemate_judge::Judgment;
 use casemate_supervisor::Home;
 use serde_json::json;
 
@@ -108,7 +108,8 @@ impl Report {
         let Self { record, assessment, activity, changes, judgment } = self;
         say(&format!("{}: {}", word(&assessment.claim), assessment.statement))?;
         for fault in &assessment.faults {
-            let (name, owner) = (fault.assumption.name(), word(&fault.owner).replace('_', " "));
+            let name = fault.assumption.name();
+            let owner = word(&fault.owner).replace('_', " ");
             let event = fault.seq.map(|seq| format!(" (event {seq})")).unwrap_or_default();
             say(&format!(
                 "  {:8} {name}, owned by the {owner}: {}{event}",

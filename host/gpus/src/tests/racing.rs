@@ -57,7 +57,8 @@ fn one_of_two_processes_wins_and_killing_it_leaves_the_device_abandoned() {
 
 #[test]
 fn one_of_two_that_want_every_gpu_wins() {
-    let (server, start) = (Server::bound(), Barrier::new(2));
+    let server = Server::bound();
+    let start = Barrier::new(2);
     let mut backwards = GPUS;
     backwards.reverse();
     for _ in 0..20 {

@@ -40,8 +40,9 @@ impl Devices {
 
     /// Its numbers say what it is. Its path is only what the container was to call it.
     pub fn add(&mut self, node: Node) -> Result<()> {
-        let (kind, (major, minor), path) =
-            (FileType::from_raw_mode(node.mode), node.numbers, node.path.display());
+        let kind = FileType::from_raw_mode(node.mode);
+        let (major, minor) = node.numbers;
+        let path = node.path.display();
         let is_character = kind == FileType::CharacterDevice;
         // Memory devices, /dev/tty and /dev/ptmx, tun and FUSE (Documentation/admin-guide/devices.txt).
         let is_the_kernels =

@@ -187,7 +187,8 @@ impl Config {
     }
 
     pub fn state(&self, id: &str) -> State {
-        let (mut state, hooks) = (State::default(), self.spec.hooks().clone().unwrap_or_default());
+        let mut state = State::default();
+        let hooks = self.spec.hooks().clone().unwrap_or_default();
         (state.id, state.bundle, state.rootfs) = (id.into(), self.directory.clone(), self.rootfs());
         state.created = format!("{:.9}", jiff::Timestamp::now());
         state.annotations = self.spec.annotations().clone().into_iter().flatten().collect();
@@ -252,7 +253,9 @@ impl Config {
             limits: self.linux.resources().as_ref().map_or(Ok(Vec::new()), resources::limits)?,
             filters: self.linux.seccomp().as_ref().map_or(Ok(Vec::new()), seccomp::compile)?,
         };
-        let (id, directory, not_applied) = (id.into(), self.directory.clone(), self.not_applied.clone());
+        let id = id.into();
+        let directory = self.directory.clone();
+        let not_applied = self.not_applied.clone();
         let State { poststart, poststop, .. } = self.state("");
         let hooks = self.hooks_of_creation().chain(&poststart).chain(&poststop);
         let inputs = hooks.flat_map(|hook| crate::hooks::inputs(hook, &directory, &binds));
@@ -291,7 +294,8 @@ impl Config {
             };
             Vec::from_iter(map.iter().flatten().map(ids))
         };
-        let (users, groups) = (read(self.linux.uid_mappings()), read(self.linux.gid_mappings()));
+        let users = read(self.linux.uid_mappings());
+        let groups = read(self.linux.gid_mappings());
         let all = Owners::all()?;
         if all.is_none() {
             let is_alone = users.iter().map(|ids| u64::from(ids.count)).sum::<u64>() <= 1;

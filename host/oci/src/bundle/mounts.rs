@@ -114,8 +114,8 @@ impl<'a> Mounts<'a> {
         roots.extend(elsewhere);
         let resolver = self.resolver.as_ref().map(|own| check_links(own, &roots)).transpose()?;
         for (index, source) in &self.copies {
-            let (bytes, mount) =
-                (read_small(&check_links(source, &roots)?)?, &mut self.all[*index]);
+            let bytes = read_small(&check_links(source, &roots)?)?;
+            let mount = &mut self.all[*index];
             let text = String::from_utf8_lossy(&bytes).into_owned();
             let is_hosts = mount.path == Path::new(HOSTS);
             mount.source = Source::Text(if is_hosts { hosts(&text, self.hostname) } else { text });
@@ -141,10 +141,8 @@ impl<'a> Mounts<'a> {
         path: &Path,
         devices: &mut Devices,
     ) -> Result<()> {
-        let (options, kind) = (
-            mount.options().as_deref().unwrap_or_default(),
-            mount.typ().as_deref().unwrap_or_default(),
-        );
+        let options = mount.options().as_deref().unwrap_or_default();
+        let kind = mount.typ().as_deref().unwrap_or_default();
         let has = |name: &str| options.iter().any(|own| own == name);
         ensure!(path != Path::new("/"), "it would cover the root");
         ensure!(
@@ -152,7 +150,8 @@ impl<'a> Mounts<'a> {
             "/proc is the guest's own"
         );
         ensure!(mount.uid_mappings().iter().flatten().count() == 0, "it has uidMappings");
-        let (mut flags, mut rest) = (Flags::empty(), Vec::new());
+        let mut flags = Flags::empty();
+        let mut rest = Vec::new();
         for option in options.iter().map(String::as_str).filter(|own| !OTHERS.contains(own)) {
             match FLAGS.iter().find(|own| [own.0, own.1].contains(&option)) {
                 Some((sets, _, flag)) => flags.set(*flag, *sets == option),
@@ -232,8 +231,8 @@ impl<'a> Mounts<'a> {
             file.is_dir() || file.is_file(),
             "a socket or FIFO of the host does not reach a VM"
         );
-        let (disk, is_text) =
-            (rustix::fs::statfs(&host)?, file.is_file() && file.len() <= TEXT_LIMIT);
+        let disk = rustix::fs::statfs(&host)?;
+        let is_text = file.is_file() && file.len() <= TEXT_LIMIT;
         Ok(Some(match path.to_str().context("its path is not UTF-8")? {
             "/dev" => bail!("the host's devices do not reach a VM"),
             "/dev/shm" if disk.f_type == TMPFS_MAGIC => Source::Memory(
@@ -357,7 +356,8 @@ mod tests {
     #[test]
     fn a_file_that_grows_after_the_check_is_refused_and_not_cut() {
         let (_directory, bundle) = bundle();
-        let (path, file) = (bundle.join("file"), File::create(bundle.join("file")).unwrap());
+        let path = bundle.join("file");
+        let file = File::create(bundle.join("file")).unwrap();
         file.set_len(TEXT_LIMIT).unwrap();
         assert_eq!(read_small(&path).unwrap().len() as u64, TEXT_LIMIT);
         file.set_len(TEXT_LIMIT + 1).unwrap();

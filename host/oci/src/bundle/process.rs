@@ -23,7 +23,8 @@ pub fn read_process(path: &Path) -> Result<Process> {
 }
 
 pub fn command(process: &Process) -> Result<Command> {
-    let (args, user) = (process.args().clone().unwrap_or_default(), process.user());
+    let args = process.args().clone().unwrap_or_default();
+    let user = process.user();
     ensure!(args.first().is_some_and(|name| !name.is_empty()), "process.args names no program");
     ensure!(process.cwd().is_absolute(), "process.cwd must start with /");
     ensure!(

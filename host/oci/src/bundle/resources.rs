@@ -17,10 +17,8 @@ pub fn read_limits(path: &Path) -> Result<Vec<(String, String)>> {
 
 /// The quota, its period, and the memory limit.
 pub fn size(resources: Option<&LinuxResources>) -> [Option<u64>; 3] {
-    let (cpu, memory) = (
-        resources.and_then(|own| own.cpu().as_ref()),
-        resources.and_then(|own| own.memory().as_ref()),
-    );
+    let cpu = resources.and_then(|own| own.cpu().as_ref());
+    let memory = resources.and_then(|own| own.memory().as_ref());
     let unsigned = |number: Option<i64>| number?.try_into().ok();
     [
         unsigned(cpu.and_then(|own| own.quota())),
@@ -36,8 +34,8 @@ pub fn limits(resources: &LinuxResources) -> Result<Vec<(String, String)>> {
         ..0 => Some("max".to_owned()),
         number => Some(number.to_string()),
     };
-    let (cpu, memory) =
-        (resources.cpu().clone().unwrap_or_default(), resources.memory().unwrap_or_default());
+    let cpu = resources.cpu().clone().unwrap_or_default();
+    let memory = resources.memory().unwrap_or_default();
     let period = cpu.period().filter(|period| *period > 0).unwrap_or(PERIOD);
     // Shares go from 2 to 262,144, and weights from 1 to 10,000.
     let weight = |shares: u64| 1 + (shares.clamp(2, 262_144) - 2) * 9999 / 262_142;

@@ -25,7 +25,8 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
 
 fn programs(profile: &LinuxSeccomp) -> Result<Vec<Vec<u64>>> {
     let default = action(profile.default_action(), profile.default_errno_ret())?;
-    let (mut listed, mut by_answer) = (Calls::default(), Vec::<(Action, Calls)>::new());
+    let mut listed = Calls::default();
+    let mut by_answer = Vec::<(Action, Calls)>::new();
     for rule in profile.syscalls().iter().flatten() {
         let answer = action(rule.action(), rule.errno_ret())?;
         if answer != default {

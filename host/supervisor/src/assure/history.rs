@@ -61,7 +61,8 @@ impl History {
 
     fn note(&mut self, directory: &Path, event: &Value) {
         let text = |name: &str| event[name].as_str().unwrap_or_default().to_owned();
-        let (is_allowed, request) = (event["decision"] == "allow", event["request"].as_u64());
+        let is_allowed = event["decision"] == "allow";
+        let request = event["request"].as_u64();
         let session = |name: &str| format!("{name} {}", event[name]);
         match event["kind"].as_str().unwrap_or_default() {
             "run.start" => {

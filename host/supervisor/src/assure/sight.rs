@@ -6,9 +6,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use casemate_record::Whereabouts;
 use casemate_jailer::{Descriptor, Stat};
 use casemate_protocol::permit::Permit;
+use casemate_record::Whereabouts;
 use rustix::fs::{Mode, OFlags};
 use sha2::{Digest, Sha256};
 
@@ -45,8 +45,8 @@ pub(super) struct Socket {
 
 /// This process.
 pub(crate) fn here() -> io::Result<Whereabouts> {
-    let (pid, namespace) =
-        (std::process::id(), |name| fs::metadata(format!("/proc/self/ns/{name}")));
+    let pid = std::process::id();
+    let namespace = |name| fs::metadata(format!("/proc/self/ns/{name}"));
     if fs::read_link("/proc/self")? != Path::new(&pid.to_string()) {
         return Err(io::Error::other("/proc is that of another process id namespace"));
     }

@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use casemate_jailer::{Descriptor, Identity};
 use casemate_record::Change;
 use casemate_record::Lineage;
-use casemate_jailer::{Descriptor, Identity};
 
 use super::Level::{self, Confirmed, Failed, Partial, Unverified};
 use super::history::History;
@@ -182,7 +182,8 @@ impl Scene<'_> {
         }
         let is_unsent = |socket: &sight::Socket| {
             let is_ours = self.history.peers.contains(&socket.peer) || self.is_published(socket);
-            let (bytes, peer) = (socket.orphaned_bytes, socket.peer);
+            let bytes = socket.orphaned_bytes;
+            let peer = socket.peer;
             (is_ours && bytes > 0)
                 .then(|| (Partial, format!("the kernel is still sending {bytes} bytes to {peer}")))
         };
@@ -208,7 +209,8 @@ impl Scene<'_> {
             });
         }
         let has_left_any = !written.is_empty() || self.history.has_templates;
-        for other in others.iter().filter(|other| has_left_any && !self.directory.ends_with(&other.id))
+        for other in
+            others.iter().filter(|other| has_left_any && !self.directory.ends_with(&other.id))
         {
             let Ok(history) = History::read(&self.home.run_directory(&other.id)) else {
                 findings.push((Unverified, format!("the record of {} cannot be read", other.id)));
@@ -257,7 +259,8 @@ impl Scene<'_> {
         };
         findings.extend(self.sight.with_role(&["files"]).filter_map(can_write));
         if !written.is_empty() {
-            let (count, paths) = (written.len(), some(written.iter().map(|path| path.display())));
+            let count = written.len();
+            let paths = some(written.iter().map(|path| path.display()));
             findings.push((Partial, format!("{count} paths that it wrote are on the host, where something could run them: {paths}")));
         }
         if !is_complete {

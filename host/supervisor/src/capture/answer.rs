@@ -39,8 +39,10 @@ impl AnswerFile {
     pub(super) fn read(&self) -> io::Result<Vec<u8>> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let strictly = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        let file = rustix::fs::openat2(&self.directory, &self.beneath, flags, Mode::empty(), strictly);
-        let (file, mut bytes) = (File::from(file?), Vec::new());
+        let file =
+            rustix::fs::openat2(&self.directory, &self.beneath, flags, Mode::empty(), strictly);
+        let file = File::from(file?);
+        let mut bytes = Vec::new();
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }

@@ -11,11 +11,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::{Result, bail};
-use casemate_record::{Event, Kept, Part};
 use casemate_protocol::control::{ProcessId, Stream};
 use casemate_protocol::exhibit::{
     self, Exhibit, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
 };
+use casemate_record::{Event, Kept, Part};
 
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
@@ -163,7 +163,8 @@ impl Capture {
             Ok(pieces) => pieces,
             Err(why) => return Ok(Event::Keep(Kept { left_out: Some(why), ..kept })),
         };
-        let (known, mut clean) = (self.0.secrets.forms(), Vec::new());
+        let known = self.0.secrets.forms();
+        let mut clean = Vec::new();
         for (index, piece) in pieces.iter().enumerate() {
             let cuts = (index > 0, is_cut || index + 1 < pieces.len());
             let (text, count) = redact::redact(piece, &known, cuts);

@@ -40,7 +40,9 @@ pub(super) fn redact(
     spans.sort_unstable();
     let margin = known.iter().map(String::len).max().unwrap_or_default().min(text.len());
     let end = if cut_after { text.len() - margin } else { text.len() };
-    let (mut clean, mut done, mut count) = (Vec::new(), if cut_before { margin } else { 0 }, 0);
+    let mut clean = Vec::new();
+    let mut done = if cut_before { margin } else { 0 };
+    let mut count = 0;
     for (from, to) in spans.into_iter().filter(|(from, _)| *from < end) {
         if from >= done {
             clean.extend([&text[done..from], MASK].concat());

@@ -13,12 +13,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_record::Containment;
 use casemate_policy::share::Share;
 use casemate_protocol::bundle::{Care, Usage};
 use casemate_protocol::control::Output;
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{frame, handoff};
+use casemate_record::Containment;
 use rustix::process::{PidfdFlags, Signal};
 
 use super::{Answer, Call, Change, Remark, Transfer};
@@ -71,7 +71,8 @@ impl Client {
     /// Runs a command on this process's own streams and signals. If this process ends first, the
     /// command is killed with all that it started. `note` gets each refusal meanwhile.
     pub fn exec(self, order: Order, note: fn(&str)) -> Result<Ending> {
-        let (has_input, has_terminal) = (order.stdin, matches!(order.output, Output::Terminal(_)));
+        let has_input = order.stdin;
+        let has_terminal = matches!(order.output, Output::Terminal(_));
         frame::write(&self.socket, &Call::Exec(order)).context("cannot send the command")?;
         let streams = match hear_noting(&self.socket, note)? {
             Answer::Streams(count) => self.streams(count)?,
@@ -159,8 +160,8 @@ impl Client {
     ) -> Result<(Totals, Vec<String>)> {
         let to =
             Destination { path: destination, name: own_name(source), trust: Trust::Guest(limit) };
-        let (outward, mut refusals) =
-            (Outward { destination: to.top()?.into(), safeguards }, Vec::new());
+        let outward = Outward { destination: to.top()?.into(), safeguards };
+        let mut refusals = Vec::new();
         let totals =
             self.copy(Some(&outward), destination, source, None, |guest, rules, totals| {
                 let (fenced, streams) = rules.ok_or_else(|| io::Error::other(UNEXPECTED))?;
@@ -283,7 +284,8 @@ impl Client {
         ) -> io::Result<()>,
     ) -> Result<Totals> {
         let host_path = std::path::absolute(host_path)?.to_string_lossy().into();
-        let (guest_path, name) = (guest_path.into(), name.map(Into::into));
+        let guest_path = guest_path.into();
+        let name = name.map(Into::into);
         let outward = outward.cloned();
         frame::write(&self.socket, &Call::Copy(Transfer { outward, host_path, guest_path, name }))?;
         let (fenced, answer) = match hear(&self.socket)? {
@@ -291,7 +293,8 @@ impl Client {
             answer => (None, answer),
         };
         let Answer::Streams(count @ 1..) = answer else { bail!("the sandbox has ended") };
-        let (mut streams, mut totals) = (self.streams(count)?, Totals::default());
+        let mut streams = self.streams(count)?;
+        let mut totals = Totals::default();
         let guest = streams.remove(0);
         // Ending the stream has either side remove the file that it is half way through.
         let handle = guest.try_clone()?;

@@ -12,13 +12,13 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use casemate_record::Containment;
 use casemate_policy::Comparison;
 use casemate_policy::share::Share;
 use casemate_protocol::bundle::Usage;
 use casemate_protocol::control::{Request, Size};
 use casemate_protocol::frame::Message;
 use casemate_protocol::tree::Totals;
+use casemate_record::Containment;
 use serde::{Deserialize, Serialize};
 
 use crate::pod::Ask;
@@ -132,7 +132,8 @@ pub(crate) fn is_listening(directory: &std::path::Path) -> bool {
     use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
     let connect = || {
         // A supervisor that is stopped would keep a blocking call waiting once its queue is full.
-        let (directory, flags) = (File::open(directory)?, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC);
+        let directory = File::open(directory)?;
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         std::io::Result::Ok(rustix::net::connect(socket, &SocketAddrUnix::new(path(&directory))?))

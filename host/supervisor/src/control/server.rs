@@ -50,7 +50,8 @@ pub(crate) fn listen(
     directory: &File,
     deliver: impl Fn(u32, Heard) + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let (listener, deliver) = (UnixListener::bind(super::path(directory))?, Arc::new(deliver));
+    let listener = UnixListener::bind(super::path(directory))?;
+    let deliver = Arc::new(deliver);
     thread::Builder::new().spawn(move || {
         for number in 0.. {
             let Ok((client, _)) = listener.accept() else {

@@ -37,7 +37,8 @@ pub(super) fn launches(
     };
     jail.bind("/kernel", &kernel.path);
     jail.bind("/initramfs", &initramfs.path);
-    let (socket, scratch) = (jail.pass(client), jail.pass(wiring.scratch));
+    let socket = jail.pass(client);
+    let scratch = jail.pass(wiring.scratch);
     let devices = format!(
         "-add-fd fd={scratch},set=1 \
          -drive if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off,file.auto-read-only=off,file.filename=/dev/fdset/1 \

@@ -47,7 +47,8 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) ->
     };
     let (start, base) = match &boot.origin {
         Origin::Kernel { kernel, initramfs } => {
-            let (kernel, initramfs) = (jail.pass(read(kernel)?), jail.pass(read(initramfs)?));
+            let kernel = jail.pass(read(kernel)?);
+            let initramfs = jail.pass(read(initramfs)?);
             let cmdline =
                 if gpus.is_empty() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") };
             (Start::Boot { kernel, initramfs, cmdline }, None)

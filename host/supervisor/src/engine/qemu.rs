@@ -27,8 +27,10 @@ pub(super) fn program() -> Result<PathBuf> {
 pub(super) fn furnish(jail: &mut Jail, program: &Path) -> Result<()> {
     let data = output(host_command(program).args(["-L", "help"]))?;
     for name in FIRMWARE {
-        let file =
-            data.lines().map(|directory| Path::new(directory).join(name)).find(|file| file.is_file());
+        let file = data
+            .lines()
+            .map(|directory| Path::new(directory).join(name))
+            .find(|file| file.is_file());
         jail.bind(
             format!("/firmware/{name}"),
             file.with_context(|| format!("QEMU has no {name}: reinstall it"))?,
@@ -41,7 +43,8 @@ pub(super) fn furnish(jail: &mut Jail, program: &Path) -> Result<()> {
         output(host_command(program).arg("-version").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
     let libraries: BTreeSet<_> =
         listing.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new).collect();
-    let directories: BTreeSet<_> = libraries.iter().filter_map(|library| library.parent()).collect();
+    let directories: BTreeSet<_> =
+        libraries.iter().filter_map(|library| library.parent()).collect();
     libraries.iter().for_each(|library| jail.bind(library, library));
     jail.env(format!("LD_LIBRARY_PATH={}", env::join_paths(&directories)?.display()));
     if let Some(module) =

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_record::Outcome;
 use casemate_gpus::{Address, Device, Lease, Want};
+use casemate_record::Outcome;
 use serde::Serialize;
 
 use super::{GpuRequest, Gpus};
@@ -200,7 +200,9 @@ fn bar_sizes(resource: &str) -> Vec<(usize, u64)> {
     let bar = |(index, line): (usize, &str)| {
         let mut numbers =
             line.split(' ').map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        let (start, last, flags) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        let start = numbers.next()??;
+        let last = numbers.next()??;
+        let flags = numbers.next()??;
         (start != 0 && flags & MEMORY != 0)
             .then_some((index, last.checked_sub(start)?.checked_add(1)?))
     };

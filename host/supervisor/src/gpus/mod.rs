@@ -5,11 +5,11 @@ mod reset;
 mod scrub;
 
 use anyhow::{Context, Result};
-use casemate_record::{Event, Reset};
 use casemate_gpus::{Access, Device, Host, Lease, Terms, Want};
 use casemate_images::{Cache, Image};
 use casemate_jailer::Jail;
 use casemate_protocol::machine::{self, Function, Passthrough};
+use casemate_record::{Event, Reset};
 
 use crate::jails::Jails;
 use crate::recorder::Recorder;
@@ -139,8 +139,8 @@ impl Gpus {
                 false => Ok(()),
             };
             let release = |device: &Device| {
-                let (address, quarantined) =
-                    (device.address.to_string(), device.quarantine.is_some());
+                let address = device.address.to_string();
+                let quarantined = device.quarantine.is_some();
                 means.recorder.record(&Event::GpuRelease { address, quarantined })
             };
             let recorded = lease.devices().iter().try_for_each(release);
@@ -156,7 +156,9 @@ impl Gpus {
 
 /// Opens the devices, and passes their descriptors into a jail.
 fn open(leases: &[Lease], peer_to_peer: bool, jail: &mut Jail) -> Result<Passthrough> {
-    let (mut iommu, mut groups, mut slots) = (None, Vec::new(), Vec::new());
+    let mut iommu = None;
+    let mut groups = Vec::new();
+    let mut slots = Vec::new();
     for lease in leases {
         // iommufd cannot map one device's BARs for another.
         let access = if peer_to_peer { lease.open_group() } else { lease.open() }?;

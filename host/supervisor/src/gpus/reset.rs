@@ -4,10 +4,10 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
-use casemate_record::{Event, Reset, ResetResult};
 use casemate_gpus::Lease;
 use casemate_jailer::{Jail, Role};
 use casemate_protocol::machine::{Job, RESET_FAILED};
+use casemate_record::{Event, Reset, ResetResult};
 
 use super::Means;
 use crate::jails::null;
@@ -44,7 +44,8 @@ pub(super) fn reset(lease: &mut Lease, when: Reset, means: &Means) -> Result<()>
             (None, true) => ResetResult::Unavailable,
             (None, false) => ResetResult::Done,
         };
-        let (address, reason) = (device.address.to_string(), failure.clone());
+        let address = device.address.to_string();
+        let reason = failure.clone();
         means.recorder.record(&Event::GpuReset { address, when, result, reason })?;
     }
     let (Some(reason), Some(device)) = (failure, lease.devices().first()) else { return kept };
@@ -64,7 +65,8 @@ fn attempt(lease: &Lease, means: &Means) -> Result<Option<Failure>> {
     let process = jail.build(means.jails.identity())?.start()?;
     let mut reason = String::new();
     said.read_to_string(&mut reason)?;
-    let (status, reason) = (process.wait()?, printable(reason.trim()));
+    let status = process.wait()?;
+    let reason = printable(reason.trim());
     Ok(match status.code() {
         Some(0) => None,
         Some(code) if code == i32::from(RESET_FAILED) => Some(Failure::Reset(anyhow!(reason))),

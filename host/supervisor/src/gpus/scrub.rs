@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::Outcome;
 use casemate_gpus::Lease;
 use casemate_protocol::control::Output;
+use casemate_record::Outcome;
 
 use super::Gpus;
 use crate::trial::Trial;
@@ -49,8 +49,8 @@ impl Gpus {
         });
         let scrubbed = match scrubbed {
             Err(error) if has_started => {
-                let (reason, leases) =
-                    (format!("its scrub failed, in run {id}"), &mut sandbox.gpus.leases);
+                let reason = format!("its scrub failed, in run {id}");
+                let leases = &mut sandbox.gpus.leases;
                 let kept = leases.iter_mut().try_for_each(|lease| lease.quarantine(&reason));
                 kept.and(Err(error.context("the scrub failed, and the devices are quarantined")))
             }

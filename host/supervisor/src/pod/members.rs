@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use casemate_record::Event;
 use casemate_protocol::bundle::Care;
 use casemate_protocol::control::{Command, ContainerId, Exit, Notice, ProcessId, Request};
+use casemate_record::Event;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 
 use super::volumes::Volumes;
@@ -145,7 +145,8 @@ impl Members {
             }
             (Ask::Start(_), Some((index, Stage::Created, true))) => {
                 let member = &mut self.all[index];
-                let (stand_in, command) = (member.stand_in.clone(), member.command.clone());
+                let stand_in = member.stand_in.clone();
+                let command = member.command.clone();
                 member.process =
                     Some(self.execs.start(sandbox, stand_in, member.number, command, None)?);
                 (member.stage, member.starter) = (Stage::Running, Some(caller));
@@ -233,7 +234,8 @@ impl Members {
 
     /// When the VM is about to be ended under its containers, keeps what they wrote through mappings.
     pub(super) fn flush(&self, sandbox: &mut Sandbox) -> Result<()> {
-        let (mut requests, mut awaited) = (Vec::new(), Vec::new());
+        let mut requests = Vec::new();
+        let mut awaited = Vec::new();
         for member in &self.all {
             match member.stage {
                 Stage::Running => requests.push(Request::Retire(member.number, Vec::new())),

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use casemate_record::Containment;
 use casemate_jailer::Owners;
 use casemate_protocol::bundle::{Bundle, Care};
 use casemate_protocol::control::{Command, Exit, Notice, Request};
+use casemate_record::Containment;
 use serde::{Deserialize, Serialize};
 
 use crate::contain::{ISOLATED, OPERATOR};

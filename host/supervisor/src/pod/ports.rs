@@ -8,11 +8,11 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use casemate_record::Event;
 use casemate_jailer::within_network;
 use casemate_policy::Policy;
 use casemate_protocol::bundle::{PORT_LIMIT, Port};
 use casemate_protocol::control::Request;
+use casemate_record::Event;
 
 use super::OUT_OF_TURN;
 use crate::Sandbox;

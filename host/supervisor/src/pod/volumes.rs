@@ -58,7 +58,8 @@ impl Volumes {
         places.sort_by_key(|(index, _)| *index);
         let mut places = Vec::from_iter(places.into_iter().map(|(_, place)| place));
         for Serving { id, share, is_directory, .. } in &self.standing {
-            let (source, path) = (Source::Host(places.len()), share.guest.clone().into());
+            let source = Source::Host(places.len());
+            let path = share.guest.clone().into();
             mounts.push(Mount { source, path, flags: rustix::mount::MountFlags::NOSUID.bits() });
             places.push(Place { share: *id, is_directory: *is_directory, path: PathBuf::new() });
         }
@@ -120,7 +121,8 @@ impl Volumes {
         sandbox.shares.check(&found.share)?;
         let serving = sandbox.serve(found.for_container(owners.clone()))?;
         sandbox.shares.add(serving.share.clone());
-        let place = Place { share: serving.id, is_directory: serving.is_directory, path: PathBuf::new() };
+        let place =
+            Place { share: serving.id, is_directory: serving.is_directory, path: PathBuf::new() };
         self.used.push((serving, [number].into()));
         Ok(place)
     }

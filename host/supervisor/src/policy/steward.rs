@@ -12,10 +12,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use casemate_record::Oversight;
 use casemate_policy::{Comparison, Policy};
 use casemate_protocol::briefing::{Amendment, Objection};
 use casemate_protocol::frame;
+use casemate_record::Oversight;
 
 use super::{PolicyFile, beneath, locate};
 use crate::contain::ISOLATED;

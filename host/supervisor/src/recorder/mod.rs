@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use casemate_record::{Assumption, Crossing, Decision, Event, FileEvent, Log, Oversight};
 use casemate_protocol::exhibit::{self, Sent};
 use casemate_protocol::frame;
+use casemate_record::{Assumption, Crossing, Decision, Event, FileEvent, Log, Oversight};
 
 use crate::lock;
 use crate::refusals::remark;
@@ -122,7 +122,9 @@ impl Recorder {
                 }
                 Ok(None) | Err(_) => return Ok(()),
             };
-            let (mut next, mut wait, mut remarks) = (Some(event), Duration::ZERO, Vec::new());
+            let mut next = Some(event);
+            let mut wait = Duration::ZERO;
+            let mut remarks = Vec::new();
             while let Some(event) = next {
                 wait = self.record_paced(&event)?;
                 remarks.extend(remark(&event));
@@ -195,7 +197,9 @@ mod tests {
     fn a_blob_that_cannot_be_synced_is_a_failure_of_the_record() {
         let directory = tempfile::tempdir().unwrap();
         let recorder = recorder(directory.path());
-        assert!(recorder.synced_blob(directory.path(), b"a").is_ok() && recorder.trouble().is_none());
+        assert!(
+            recorder.synced_blob(directory.path(), b"a").is_ok() && recorder.trouble().is_none()
+        );
         assert!(recorder.synced_blob(&directory.path().join("gone"), b"b").is_err());
         assert!(matches!(recorder.trouble(), Some((Assumption::Recorder, _))));
     }

@@ -34,7 +34,8 @@ mod tests {
     fn a_burst_is_free_and_a_flood_is_held_to_the_rate() {
         let start = Instant::now();
         let flood = |bytes: u64, is_denial| {
-            let (mut pace, mut now) = (Pace::new(start), start);
+            let mut pace = Pace::new(start);
+            let mut now = start;
             (0..bytes / 4096).for_each(|_| now += pace.charge(4096, is_denial, now));
             (now - start).as_secs_f64().round()
         };

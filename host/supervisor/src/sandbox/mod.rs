@@ -15,7 +15,6 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use casemate_record::{Containment, Event, Outcome};
 use casemate_images::Cache;
 use casemate_jailer::{Cgroup, Limits};
 use casemate_protocol::briefing::Signer;
@@ -24,6 +23,7 @@ use casemate_protocol::control::{ProcessId, Request, Stream};
 use casemate_protocol::exhibit::Sent;
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{STREAM_PORT, VERSION, frame, handoff};
+use casemate_record::{Containment, Event, Outcome};
 
 use crate::canaries::Canaries;
 use crate::capture::{Capture, Tap};
@@ -265,7 +265,8 @@ impl Sandbox {
 
     /// Starts a jail, whose failure is then the sandbox's.
     pub(crate) fn start(&mut self, launch: Launch) -> Result<()> {
-        let (messages, runs_guest) = (self.messages.clone(), self.spec.engine.role());
+        let messages = self.messages.clone();
+        let runs_guest = self.spec.engine.role();
         let on_death = move |death| {
             if let Some(message) = diagnose(&death, runs_guest) {
                 let _ = messages.send(message);
@@ -281,8 +282,11 @@ impl Sandbox {
         (share, canary): (Option<u32>, Option<usize>),
         into_event: impl Fn(M) -> Event + Send + 'static,
     ) -> Result<()> {
-        let (recorder, messages, note) = (self.recorder.clone(), self.messages.clone(), self.note);
-        let (canaries, capture) = (self.canaries.clone(), self.capture.clone());
+        let recorder = self.recorder.clone();
+        let messages = self.messages.clone();
+        let note = self.note;
+        let canaries = self.canaries.clone();
+        let capture = self.capture.clone();
         thread::Builder::new().spawn(move || {
             let observe = |event: &Event| {
                 if let Some((action, by)) = canaries.alarm(event) {
@@ -385,7 +389,8 @@ impl Sandbox {
 
     /// The first request.
     fn welcome(&self) -> Result<Request> {
-        let (hostname, now) = (self.directory.id.clone(), SystemTime::now());
+        let hostname = self.directory.id.clone();
+        let now = SystemTime::now();
         let ingress = !self.spec.published.is_empty() || self.spec.network.is_some();
         if self.spec.template.is_some() {
             let mut seed = [0; 32];

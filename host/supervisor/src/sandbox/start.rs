@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use casemate_record::{Event, Log, Oversight};
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
+use casemate_record::{Event, Log, Oversight};
 
 use crate::canaries::Canaries;
 use crate::capture::Plan;
@@ -44,7 +44,8 @@ impl Sandbox {
 
     /// With devices that are leased already.
     pub(crate) fn create_with(home: &Home, mut spec: Spec, id: String, gpus: Gpus) -> Result<Self> {
-        let (cache, listeners) = (home.cache(), spec.listen()?);
+        let cache = home.cache();
+        let listeners = spec.listen()?;
         fences::check_authors(home, &spec)?;
         let supplies = broker::Supplies::gather(&spec, listeners)?;
         let secrets = Secrets::read(home, &spec.policy)?;
@@ -76,11 +77,14 @@ impl Sandbox {
             }
         };
         let (kernel, initramfs) = origin.digests();
-        let (cpus, memory_mib, image) = (spec.cpus, spec.memory_mib, spec.image.as_ref());
+        let cpus = spec.cpus;
+        let memory_mib = spec.memory_mib;
+        let image = spec.image.as_ref();
         let root = image.map(|image| image.disk.clone());
         let boot = Boot { cpus, memory_mib, origin, root, driver };
 
-        let (jails, key) = (Jails::new()?, home.signing_key()?);
+        let jails = Jails::new()?;
+        let key = home.signing_key()?;
         let directory = home.create_run(id, spec.name.as_deref())?;
         let mut log =
             Log::create(&directory.path, &directory.id, key).context("cannot start the record")?;
@@ -162,9 +166,11 @@ impl Sandbox {
             recorder: &self.recorder,
         })?;
         self.canaries.plant(&self.recorder, &self.directory.path, &mut self.shares)?;
-        let (control, egress, dialer) =
-            (handoff::channel()?, handoff::channel()?, handoff::channel()?);
-        let (console, events) = (io::pipe()?, UnixStream::pair()?);
+        let control = handoff::channel()?;
+        let egress = handoff::channel()?;
+        let dialer = handoff::channel()?;
+        let console = io::pipe()?;
+        let events = UnixStream::pair()?;
         let listeners = vec![
             (CONTROL_PORT, control.1),
             (STRAY_PORT, egress.1.try_clone()?),
@@ -172,8 +178,8 @@ impl Sandbox {
         ];
         self.jails.add_crossing(&egress.0)?;
         let make = if self.spec.template.is_some() { scratch::blank } else { scratch::create };
-        let (scratch, snapshots) =
-            (make(&self.directory.path, self.spec.disk_mib)?, UnixStream::pair()?);
+        let scratch = make(&self.directory.path, self.spec.disk_mib)?;
+        let snapshots = UnixStream::pair()?;
         let wiring = Wiring {
             console: console.1.into(),
             listeners,
@@ -185,11 +191,18 @@ impl Sandbox {
         self.boot_deadline = Instant::now().checked_add(self.spec.boot_timeout);
 
         // The guest boots while the broker starts.
-        let mut launches =
-            self.spec.engine.launches(&self.cache, &self.boot, wiring, &self.gpus, &self.directory)?;
-        let (supplies, renewals) = (std::mem::take(&mut self.supplies), UnixStream::pair()?);
+        let mut launches = self.spec.engine.launches(
+            &self.cache,
+            &self.boot,
+            wiring,
+            &self.gpus,
+            &self.directory,
+        )?;
+        let supplies = std::mem::take(&mut self.supplies);
+        let renewals = UnixStream::pair()?;
         let (questions, attestations) = UnixStream::pair()?;
-        let (terms, policy) = (self.spec.policy.monitor(), self.policy.clone());
+        let terms = self.spec.policy.monitor();
+        let policy = self.policy.clone();
         self.monitor = Some(Monitor::new(terms, self.recorder.clone(), policy, questions)?);
         let (proposals, amendments) = UnixStream::pair()?;
         self.steward = Some(Steward::new(proposals));
@@ -217,7 +230,9 @@ impl Sandbox {
         launches.into_iter().try_for_each(|launch| self.start(launch))?;
 
         self.record_from(events.0, (None, None), Event::Crossing)?;
-        let (secrets, recorder, note) = (self.secrets.clone(), self.recorder.clone(), self.note);
+        let secrets = self.secrets.clone();
+        let recorder = self.recorder.clone();
+        let note = self.note;
         thread::Builder::new().spawn(move || secrets.renew(&renewals.0, &recorder, note))?;
         let messages = self.messages.clone();
         let requests = guest::connect(control.0, move |heard| {

@@ -49,7 +49,8 @@ impl Outward {
 
     fn share(&self, guest_path: &str) -> Share {
         let Safeguards { protect, undo } = self.safeguards;
-        let (host, guest) = (PathBuf::from(&self.destination), guest_path.into());
+        let host = PathBuf::from(&self.destination);
+        let guest = guest_path.into();
         Share {
             protect_git: protect,
             writable: Vec::from_iter((!protect).then(Glob::everything)),
@@ -67,7 +68,8 @@ impl Outward {
         fenced: Fenced,
         streams: Vec<UnixStream>,
     ) -> Result<(CopyGate, Grant)> {
-        let (share, grant) = (self.share(&fenced.guest_path), Grant::new()?);
+        let share = self.share(&fenced.guest_path);
+        let grant = Grant::new()?;
         let survey = casemate_scan::survey(&share, &fenced.guard, &home.user()).survey;
         let mut streams = streams.into_iter();
         let (recorder, keeper) = streams.next().zip(streams.next()).context("no stream came")?;
@@ -87,7 +89,8 @@ impl Sandbox {
     ) -> Result<(u32, Fenced, Vec<UnixStream>)> {
         let guest_path =
             guest_path.components().collect::<PathBuf>().to_string_lossy().into_owned();
-        let (share, number) = (outward.share(&guest_path), self.shares.next_number());
+        let share = outward.share(&guest_path);
+        let number = self.shares.next_number();
         self.taint(&share)?;
         let (recorder, keeper, journal) = self.attend(number, &share, None)?;
         let journal = journal.map(|own| UnixStream::from(OwnedFd::from(own)));

@@ -80,7 +80,8 @@ impl Shares {
     pub(crate) fn writable_place(&self, path: &Path) -> Option<(PathBuf, PathBuf)> {
         let holders = self.all.iter().filter(|share| path.starts_with(&share.guest));
         let share = holders.max_by_key(|share| share.guest.len())?;
-        let (rest, guard) = (path.strip_prefix(&share.guest).ok()?, self.guard(share));
+        let rest = path.strip_prefix(&share.guest).ok()?;
+        let guard = self.guard(share);
         let place = guard.descend(guard.root(), rest.as_os_str().as_encoded_bytes());
         let is_hidden = guard.hidden(&place).is_some();
         (share.access == Access::ReadWrite && !is_hidden).then(|| (share.host.clone(), rest.into()))
@@ -90,7 +91,8 @@ impl Shares {
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
         let theirs = spec.estate.policies.iter().flat_map(policy::writable_roots);
         let (all, waiting, numbered, has_served) = Default::default();
-        let (ever_writable, fences) = (theirs.collect(), fences::all(home, spec));
+        let ever_writable = theirs.collect();
+        let fences = fences::all(home, spec);
         let capture = spec.policy.capture().is_some();
         let mut shares =
             Self { all, waiting, ever_writable, fences, numbered, has_served, capture };
@@ -206,7 +208,8 @@ impl Shares {
                 && (other.host.starts_with(&share.host) || share.host.starts_with(&other.host))
         };
         if let Some(other) = self.all.iter().find(clashes) {
-            let (own, other) = (&share.source, &other.source);
+            let own = &share.source;
+            let other = &other.source;
             bail!(
                 "two writable shares cannot hold the same files ({own} and {other}): make one read-only"
             );
@@ -225,14 +228,16 @@ fn open(share: Share) -> Result<Found> {
             host.parent().is_some(),
             "a jail cannot hold the whole host: share directories beneath /"
         );
-        let (flags, exactly) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let exactly = ResolveFlags::NO_SYMLINKS;
         let file = rustix::fs::openat2(CWD, &host, flags, Mode::empty(), exactly)?;
         let stat = rustix::fs::fstat(&file)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
         ensure!(kind.is_dir() || kind.is_file(), "it is neither a directory nor a regular file");
         ensure!(!is_kernel_interface(&file)?, "it is an interface of the host's kernel");
         File::open(&host).context("it cannot be read")?;
-        let (is_directory, owner) = (kind.is_dir(), Served::Owner(stat.st_uid, stat.st_gid));
+        let is_directory = kind.is_dir();
+        let owner = Served::Owner(stat.st_uid, stat.st_gid);
         let (mut share, given) = (Share { host: host.clone(), ..share.clone() }, &share.host);
         share.accept_paths(&[given], |path| host.join(path).symlink_metadata().is_ok());
         Ok(Found {

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result};
-use casemate_record::{Decision, Event};
 use casemate_jailer::Role;
 use casemate_policy::share::{Access, Guard, Share};
 use casemate_protocol::control::{Attach, ShareId};
 use casemate_protocol::frame;
-use casemate_shares::{Briefing, Ownership, Terms, text};
+use casemate_record::{Decision, Event};
 use casemate_scan::{Findings, User};
+use casemate_shares::{Briefing, Ownership, Terms, text};
 use casemate_undo::Keeper;
 
 use super::Found;
@@ -45,7 +45,8 @@ impl Sandbox {
     /// Starts a share's server, on the record.
     pub(crate) fn serve(&mut self, found: Found) -> Result<Serving> {
         let Found { share, is_directory, device, canary, ownership, file, owner } = found;
-        let (number, is_writable) = (self.shares.next_number(), share.access == Access::ReadWrite);
+        let number = self.shares.next_number();
+        let is_writable = share.access == Access::ReadWrite;
         self.shares.has_served = true;
         let Findings { survey, fences, hidden } = match canary {
             Some(_) => Findings::default(),
@@ -60,14 +61,15 @@ impl Sandbox {
         // A container's root would use up the room for evidence with its programs, and its single files
         // stay what they were, as under any runtime.
         let is_plain = canary.is_none() && ownership == Ownership::Lent;
-        let (capture, follows_path) = (self.shares.capture && is_plain, !is_directory && is_plain);
+        let capture = self.shares.capture && is_plain;
+        let follows_path = !is_directory && is_plain;
         let terms = Terms { ownership, capture, follows_path, ..Terms::new(&share, guard, survey) };
 
         let (guest, stream) = UnixStream::pair()?;
         frame::write(&guest, &Attach::Share(ShareId(number)))?;
         self.jails.add_crossing(&guest)?;
-        let ((recorder, keeper, journal), permit) =
-            (self.attend(number, &share, canary)?, self.grant.permit()?);
+        let (recorder, keeper, journal) = self.attend(number, &share, canary)?;
+        let permit = self.grant.permit()?;
         let mut launch =
             Launch::briefed(Role::Files, programs::FILES.path(&self.cache)?, |jail| {
                 jail.share(share.host.clone(), file, is_writable);
@@ -113,14 +115,16 @@ impl Sandbox {
         share: &Share,
         canary: Option<usize>,
     ) -> Result<(UnixStream, UnixStream, Option<File>)> {
-        let (events, asks, is_writable) =
-            (UnixStream::pair()?, UnixStream::pair()?, share.access == Access::ReadWrite);
+        let events = UnixStream::pair()?;
+        let asks = UnixStream::pair()?;
+        let is_writable = share.access == Access::ReadWrite;
         let what = || format!("cannot keep the old files of {}", share.host.display());
         let mut keeper =
             Keeper::new(&self.directory.path, &share.host, is_writable).with_context(what)?;
         let journal = (is_writable && share.undo)
             .then(|| keeper.keep(number, &share.guest, share.limits.undo));
-        let (journal, recorder) = (journal.transpose().with_context(what)?, self.recorder.clone());
+        let journal = journal.transpose().with_context(what)?;
+        let recorder = self.recorder.clone();
         thread::Builder::new().spawn(move || {
             // If the record has failed, the next checkpoint ends the sandbox.
             let on_move = |path: &Path| {

@@ -10,8 +10,8 @@ mod visitors;
 use std::time::Instant;
 
 use anyhow::Result;
-use casemate_record::Containment;
 use casemate_protocol::control::{ContainerId, Notice};
+use casemate_record::Containment;
 
 use crate::contain::{ISOLATED, OPERATOR};
 use crate::sandbox::shown;
@@ -35,7 +35,8 @@ pub fn run(home: &Home, spec: Spec, mut job: Job) -> Result<Ending> {
     sandbox.canaries.add_to(&mut job.command);
     let mut visitors = Visitors::new(job.command.clone());
     let mut mounts = Mounts::new(job.command.user.clone());
-    let (command, remove) = (shown(&job.command), job.remove);
+    let command = shown(&job.command);
+    let remove = job.remove;
     let mut lead = Lead::new(job, sandbox.spec.boot_timeout, home.note);
     let mut templating = Templating::new(home);
     let ending = supervise(home, &mut sandbox, command, remove, |sandbox| {
@@ -65,7 +66,8 @@ fn drive(
         let deadlines = [lead.deadline(), visitors.execs.deadline(), templating.deadline()];
         let happening = sandbox.next(deadlines.into_iter().flatten().min())?;
         lead.postpone(std::mem::take(&mut sandbox.paused));
-        let (mut ending, mut asker) = (None, None);
+        let mut ending = None;
+        let mut asker = None;
         match happening {
             None => visitors.execs.on_time(sandbox, Instant::now())?,
             Some(Happening::Guest(notice))

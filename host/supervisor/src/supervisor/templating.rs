@@ -5,9 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use casemate_record::Event;
 use casemate_jailer::Limits;
 use casemate_protocol::control::Request;
+use casemate_record::Event;
 
 use super::lead::Stage;
 use crate::control::{Answer, Caller};
@@ -93,7 +93,8 @@ impl<'a> Templating<'a> {
         let is_due = |work: &&mut Work| work.deadline.is_some() && number == self.freezes;
         let Some(work) = self.work.as_mut().filter(is_due) else { return Ok(()) };
         work.deadline = None;
-        let (draft, messages) = (work.draft.clone(), sandbox.messages.clone());
+        let draft = work.draft.clone();
+        let messages = sandbox.messages.clone();
         let (vmm, requests) = sandbox.camera()?;
         // A guest can keep the VMM's devices too busy to answer. Passing over zeros takes time too.
         let gib = (draft.manifest.memory_mib + draft.manifest.disk_mib) >> 10;

@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::Result;
-use casemate_record::Event;
 use casemate_protocol::control::{Attach, Command};
 use casemate_protocol::tree::Totals;
+use casemate_record::Event;
 
 use super::CONTAINER;
 use super::lead::Stage;
@@ -134,7 +134,8 @@ impl Visitors {
             share: admitted.as_ref().map(|own| own.0),
             destination: outward.map(|own| own.shown()),
         })?;
-        let (container, user) = (CONTAINER, self.base.user.clone());
+        let container = CONTAINER;
+        let user = self.base.user.clone();
         let stream = sandbox.attach(&match inward {
             true => Attach::CopyIn { container, path, name, user },
             false => Attach::CopyOut { container, path },

@@ -7,12 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::Lineage;
 use casemate_protocol::snapshot::{self, Files};
+use casemate_record::Lineage;
 use rustix::fs::{AtFlags, CWD, FsWord, RenameFlags};
 
 use super::manifest::{self, Manifest};
-use super::{DISK, DIRECTORY, MANIFEST, MEMORY, ROOT, STATE};
+use super::{DIRECTORY, DISK, MANIFEST, MEMORY, ROOT, STATE};
 use crate::authority::Delegation;
 use crate::{Engine, Home, Sandbox};
 
@@ -80,7 +80,12 @@ impl Draft {
             config: image.config.clone(),
             authority,
         };
-        Ok(Self { manifest, directory: run.path.join(DRAFT), target, image: image.disk.path.clone() })
+        Ok(Self {
+            manifest,
+            directory: run.path.join(DRAFT),
+            target,
+            image: image.disk.path.clone(),
+        })
     }
 
     /// The most that its files can take.

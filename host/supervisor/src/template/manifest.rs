@@ -3,8 +3,8 @@
 use std::arch::x86_64::__cpuid;
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::Lineage;
 use casemate_images::ImageConfig;
+use casemate_record::Lineage;
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Delegation;
@@ -64,7 +64,8 @@ impl Manifest {
 
     /// The VMM goes on to compare the features that KVM gives.
     pub(super) fn check_cpu(&self) -> Result<()> {
-        let (theirs, ours) = (&self.cpu, cpu());
+        let theirs = &self.cpu;
+        let ours = cpu();
         ensure!(
             *theirs == ours,
             "it was made on the CPU {theirs:?}, and this is {ours:?}: make it again here"
@@ -104,8 +105,9 @@ mod tests {
         fs::create_dir_all(&directory).unwrap();
         let manifest = FIXTURE.replace("AuthenticAMD 0x60fb1", &cpu());
         fs::write(directory.join("template.json"), manifest).unwrap();
-        let make =
-            |name: &str, size: u64| File::create(directory.join(name)).unwrap().set_len(size).unwrap();
+        let make = |name: &str, size: u64| {
+            File::create(directory.join(name)).unwrap().set_len(size).unwrap()
+        };
         for (name, size) in
             [("state", 0), ("memory", 128 << 20), ("disk", 8 << 30), ("root", 1_425_408)]
         {

@@ -81,7 +81,8 @@ impl Home {
             let files = fs::read_dir(self.state.join(DIRECTORY).join(&name)).into_iter().flatten();
             let size =
                 files.flatten().flat_map(|file| file.metadata()).map(|own| own.blocks() * 512);
-            let manifest = self.open_template(&name).and_then(|directory| read_manifest(&directory));
+            let manifest =
+                self.open_template(&name).and_then(|directory| read_manifest(&directory));
             (name, manifest, size.sum())
         };
         Ok(names.into_iter().map(describe).collect())

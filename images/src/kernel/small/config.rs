@@ -31,7 +31,8 @@ fn settings(text: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// FNV-1a, since it can be worked out while compiling.
 const fn hash(mut state: u64, text: &str) -> u64 {
-    let (mut rest, mut in_comment) = (text.as_bytes(), false);
+    let mut rest = text.as_bytes();
+    let mut in_comment = false;
     while let [byte, tail @ ..] = rest {
         in_comment = *byte == b'#' || (in_comment && *byte != b'\n');
         if !in_comment && *byte != b'\n' {

@@ -153,7 +153,8 @@ fn link_name() -> String {
 fn publish(directory: &Path, result: &Path) -> Result<()> {
     let image = Artifact::open(result.join(IMAGE))?;
     let unique = format!("{} {:?}", image.digest, std::time::SystemTime::now());
-    let (name, link) = (format!("{BUILD}{}", cache::key(&unique)), link_name());
+    let name = format!("{BUILD}{}", cache::key(&unique));
+    let link = link_name();
     fs::rename(result, directory.join(&name))?;
     symlink(&name, directory.join(WORK).join(&link))?;
     fs::rename(directory.join(WORK).join(&link), directory.join(&link))?;

@@ -8,7 +8,8 @@ use crate::host::host_command;
 
 /// Debian's packages for all that `casemate kernel build` runs.
 pub const KERNEL_BUILD_PACKAGES: [&str; NEEDS.len()] = {
-    let (mut packages, mut index) = ([""; NEEDS.len()], 0);
+    let mut packages = [""; NEEDS.len()];
+    let mut index = 0;
     while index < NEEDS.len() {
         packages[index] = NEEDS[index].0;
         index += 1;

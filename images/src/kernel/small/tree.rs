@@ -51,7 +51,8 @@ impl Tree<'_> {
     pub(super) fn compile(&self, cache: &Cache) -> Result<()> {
         let jobs = thread::available_parallelism()?;
         cache.announce(&format!("compiling, {jobs} files at a time, which takes minutes"));
-        let (mut files, mut reported) = (0, Instant::now());
+        let mut files = 0;
+        let mut reported = Instant::now();
         self.make(&[&format!("--jobs={jobs}"), "vmlinux", "modules"], || {
             files += 1;
             if reported.elapsed() > REPORT_INTERVAL {
@@ -63,7 +64,8 @@ impl Tree<'_> {
 
     /// Fills a directory, in the layout that [`Cache::own_kernel`] also reads.
     pub(super) fn install(&self, into: &Path) -> Result<()> {
-        let (objects, stripped) = (self.objects(), self.work.join("vmlinux"));
+        let objects = self.objects();
+        let stripped = self.work.join("vmlinux");
         let mut objcopy = host_command("objcopy");
         output(objcopy.arg("--strip-all").arg(objects.join("vmlinux")).arg(&stripped))?;
         let image = fs::read(stripped)?;

@@ -95,7 +95,8 @@ impl Shape {
     }
 
     pub(super) fn language(&self, ignores_case: bool) -> Language {
-        let (classes, follow) = (vec![Class::Whole], vec![Vec::new()]);
+        let classes = vec![Class::Whole];
+        let follow = vec![Vec::new()];
         let mut language = Language { classes, follow, accepts: Vec::new(), ignores_case };
         let last = language.add(self, vec![0]);
         language.accepts = vec![false; language.classes.len()];
@@ -134,9 +135,11 @@ impl Language {
     }
 
     fn has(&self, word: &str, budget: &Budget) -> Result<bool, Limit> {
-        let (mut states, mut folded) = (vec![0], Vec::new());
+        let mut states = vec![0];
+        let mut folded = Vec::new();
         for c in word.chars() {
-            let (letter, mut next) = (letter(c, &mut folded), Vec::new());
+            let letter = letter(c, &mut folded);
+            let mut next = Vec::new();
             for state in states {
                 budget.spend(4 + self.step(state, letter, &mut |state| next.push(state)))?;
             }
@@ -187,7 +190,8 @@ impl Search<'_> {
         budget.lend(|budget| {
             let mut others = self.avoid.clone();
             loop {
-                let (outcomes, count) = (self.explore(&others, budget)?, others.len());
+                let outcomes = self.explore(&others, budget)?;
+                let count = others.len();
                 'languages: for own in &self.invalid {
                     for (word, _) in &outcomes {
                         if own.has(word, budget)? {
@@ -208,8 +212,12 @@ impl Search<'_> {
     fn explore(&self, others: &[&Language], budget: &Budget) -> Result<Vec<Outcome>, Limit> {
         let start = (0..others.len()).map(|language| (language, 0)).collect();
         let start = Node { within: vec![0; self.within.len()], others: start, from: None };
-        let (mut nodes, mut outcomes, mut at) = (vec![start], Vec::new(), 0);
-        let (mut seen, mut folded, mut next) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut nodes = vec![start];
+        let mut outcomes = Vec::new();
+        let mut at = 0;
+        let mut seen = HashMap::new();
+        let mut folded = Vec::new();
+        let mut next = Vec::new();
         while let Some(node) = nodes.get(at) {
             if self.within.iter().zip(&node.within).all(|(own, state)| own.accepts[*state]) {
                 let met = node.others.iter().filter(|(own, state)| others[*own].accepts[*state]);
@@ -240,7 +248,8 @@ impl Search<'_> {
                     if !earlier.iter().any(|own| is_subset(&nodes[*own].others, &next)) {
                         budget.spend(NODE_STEPS + size_of_val(&next[..]))?;
                         seen.entry(within.to_vec()).or_insert_with(Vec::new).push(nodes.len());
-                        let (within, others) = (within.to_vec(), next.clone());
+                        let within = within.to_vec();
+                        let others = next.clone();
                         nodes.push(Node { within, others, from: Some((at, c)) });
                     }
                 }

@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn endless_searches_end_one_by_one_and_then_altogether() {
-        let (budget, done) = (Budget::new(), Cell::new(0));
+        let budget = Budget::new();
+        let done = Cell::new(0);
         let endless = |share: &Budget| loop {
             share.spend(1000)?;
             done.set(done.get() + 1000);

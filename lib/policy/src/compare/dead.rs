@@ -77,8 +77,10 @@ impl<'a> Survey<'a> {
     }
 
     fn endpoint(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
-        let (policy, solver) = (self.policy, &self.solver);
-        let (budget, rules) = (&solver.budget, &policy.egress);
+        let policy = self.policy;
+        let solver = &self.solver;
+        let budget = &solver.budget;
+        let rules = &policy.egress;
         let site = Terms::of(policy, (host, port), budget)?;
         let places =
             Vec::from_iter(policy.groups(host, port).into_iter().flat_map(|own| &own.rules));

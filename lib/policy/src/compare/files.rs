@@ -34,7 +34,8 @@ impl Prover<'_> {
             let host = |own: &Share| (self.locate)(&policy.directory, &own.host.to_string_lossy());
             Vec::from_iter(policy.shares.iter().map(|own| Share { host: host(own), ..own.clone() }))
         };
-        let (old, new) = (located(self.old), located(self.new));
+        let old = located(self.old);
+        let new = located(self.new);
         for share in &new {
             let mut is_shown = [false, false];
             for way in uses(share) {
@@ -93,8 +94,8 @@ impl Prover<'_> {
             let hosts = others.iter().map(|own| 8 + length(own)).sum::<usize>() + length(share);
             budget.afford(size(hosts + kept.iter().chain(&fence).map(states).sum::<usize>(), 0))?;
             let others = Vec::from_iter(others.iter().map(|own| beneath(&own.host)));
-            let (own, obstacles) =
-                (beneath(&share.host), Vec::from_iter(kept.iter().map(language)));
+            let own = beneath(&share.host);
+            let obstacles = Vec::from_iter(kept.iter().map(language));
             let fence = fence.as_ref().map(language);
             let search = Search {
                 within: [&own].into_iter().chain(&fence).collect(),
@@ -143,7 +144,8 @@ fn excess(
     let last = parts.last().filter(|_| is_stated && total > had)?;
     // One that passes it alone has a witness of its own.
     parts.iter().all(|own| amount(own) <= had).then(|| {
-        let (path, term) = (outer.host.to_string_lossy().into(), format!("{key} = {total} in all"));
+        let path = outer.host.to_string_lossy().into();
+        let term = format!("{key} = {total} in all");
         let witness = Witness::File { path, writes: true, term: Some(term) };
         Widening::new(&last.source, witness, format!("{} gives {had}", outer.source))
     })

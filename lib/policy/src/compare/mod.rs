@@ -61,7 +61,8 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
         let same = if covering.is_empty() { narrower } else { covering };
         (name, same.into_iter().map(|(name, _)| name).collect())
     };
-    let (same_secret, solver) = (new.credentials.iter().map(alike).collect(), Solver::new());
+    let same_secret = new.credentials.iter().map(alike).collect();
+    let solver = Solver::new();
     let (shown, result) = Default::default();
     let mut prover = Prover { old, new, locate, solver, same_secret, shown, result };
     if let Err(limit) = prover.endpoints() {
@@ -94,7 +95,8 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
             );
         }
     }
-    let (mut result, mut seen) = (prover.result, HashSet::new());
+    let mut result = prover.result;
+    let mut seen = HashSet::new();
     result.widenings.retain(|own| seen.insert(own.to_string()));
     result.undecided.retain(|own| seen.insert(own.clone()));
     result

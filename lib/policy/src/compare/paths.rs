@@ -82,7 +82,8 @@ impl<'a> Paths<'a> {
         if (within.len() > 1 || strict.is_empty()) && is_none(within, &loose) {
             return Ok(None);
         }
-        let (mut limit, mut tried) = (Limit::Spelling, Vec::new());
+        let mut limit = Limit::Spelling;
+        let mut tried = Vec::new();
         let mut witness = |question, at| {
             let word =
                 self.ask(question, at, false, budget).inspect_err(|why| limit = *why).ok()??;
@@ -117,7 +118,8 @@ impl<'a> Paths<'a> {
         let read = |all: &[Path<'a>]| {
             all.iter().map(|own| self.language(own, at, budget)).collect::<Result<Vec<_>, _>>()
         };
-        let (within, avoid) = (read(within)?, read(avoid)?);
+        let within = read(within)?;
+        let avoid = read(avoid)?;
         let answer = || {
             let last = if is_tidy { &self.tidy } else { &self.cut };
             let search = Search {
@@ -141,8 +143,8 @@ impl<'a> Paths<'a> {
         budget: &Budget,
     ) -> Result<Rc<Language>, Limit> {
         budget.spend(16 + pattern.text.len())?;
-        let (reading, mut known) =
-            ((&pattern.readings[at][..], rigour), self.languages.borrow_mut());
+        let reading = (&pattern.readings[at][..], rigour);
+        let mut known = self.languages.borrow_mut();
         if let Some(own) = known.get(&reading) {
             return Ok(Rc::clone(own));
         }
@@ -274,14 +276,18 @@ mod tests {
             pattern in r"(/(\*\*|(s|S|ß|\*|\*|\.|%20|%3B){0,3})){1,2}",
             path in r"(/(s|s|S|ß|x|\.| |\t|;|#){0,4}){1,3}",
         ) {
-            let (pattern, readings) = (format!("GET {pattern}").parse::<RequestPattern>(), Readings::of(&path));
+            let pattern = format!("GET {pattern}").parse::<RequestPattern>();
+            let readings = Readings::of(&path);
             prop_assume!(pattern.is_ok() && !path.starts_with("//") && !path.split('/').any(|own| own == "."));
             let cut = path.find('#').and_then(|stop| Some(stop + path[stop..].find('/')?));
             let stand_in = |(at, c)| if Some(at) == cut { CUT } else if c == '/' { SLASH } else { c };
             let word = Shape::text(&String::from_iter(path.char_indices().map(stand_in))).language(false);
-            let (pattern, paths) = (pattern.unwrap(), Paths::new());
+            let pattern = pattern.unwrap();
+            let paths = Paths::new();
             let has = |language| {
-                let (within, invalid, avoid) = (vec![&word, &paths.cut, language], Vec::new(), Vec::new());
+                let within = vec![&word, &paths.cut, language];
+                let invalid = Vec::new();
+                let avoid = Vec::new();
                 !Search { within, invalid, avoid, kinds: &[] }.run(&Budget::new()).unwrap().is_empty()
             };
             prop_assert_eq!(has(&paths.climbing), readings.is_err());

@@ -15,7 +15,8 @@ use crate::{Grant, Host, Policy};
 impl<'a> Prover<'a> {
     pub(super) fn requests(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
         let terms = |policy| Terms::of(policy, (host, port), &self.solver.budget);
-        let (mut old, new) = (terms(self.old)?, terms(self.new)?);
+        let mut old = terms(self.old)?;
+        let new = terms(self.new)?;
         let was_opaque = self.old.is_opaque(host, port);
         // What both deny needs no search.
         let denies = || old.denies.iter().chain(&new.denies).map(|(_, own)| own);
@@ -24,7 +25,8 @@ impl<'a> Prover<'a> {
         old.denies.retain(|(_, own)| !kept.contains(&own.meaning()));
         for &(rule, own) in &new.allows {
             let budget = &self.solver.budget;
-            let (old, new) = (old.near(&own, budget)?, new.near(&own, budget)?);
+            let old = old.near(&own, budget)?;
+            let new = new.near(&own, budget)?;
             let weight = old.all().chain(new.all()).map(Term::weight).sum::<usize>();
             let obstacles = &new.obstacles(own.act.is_some());
             let lent = rule.credential.as_ref();
@@ -99,8 +101,8 @@ impl<'a> Prover<'a> {
         sample: Sample,
         lent: Option<&str>,
     ) -> Option<Widening> {
-        let (grant, earlier) =
-            (sample.decide(self.new, host, port).ok()?, sample.decide(self.old, host, port));
+        let grant = sample.decide(self.new, host, port).ok()?;
+        let earlier = sample.decide(self.old, host, port);
         // Where nothing reads a request, nothing puts a secret in it.
         let was_read = !self.old.is_opaque(host, port);
         let is_new = |name: &&String| {

@@ -14,7 +14,8 @@ impl Prover<'_> {
             Route::Direct(endpoint) => endpoint.rule(),
             Route::Resolve(lookup) => lookup.rule(),
         };
-        let (name, count) = (host.to_string(), self.result.widenings.len());
+        let name = host.to_string();
+        let count = self.result.widenings.len();
         let earlier = self.old.decide_connect(host, port);
         if !self.new.is_opaque(host, port) {
             self.requests(host, port)?;

@@ -85,7 +85,8 @@ impl<'a> Solver<'a> {
                 choices = self.combine(&choices, &self.values(own, within, &avoid)?)?;
             }
         }
-        let (path, mut answer) = (|term: &Term<'a>| (term.pattern, term.rigour), Ok(None));
+        let path = |term: &Term<'a>| (term.pattern, term.rigour);
+        let mut answer = Ok(None);
         for (sample, left) in choices {
             let left = Vec::from_iter(left.iter().map(|at| path(&avoid[*at])));
             let query = sample.target.replacen('&', "?", 1);
@@ -156,7 +157,8 @@ impl<'a> Solver<'a> {
         let conditions = within.iter().chain(avoid).filter_map(|term| term.condition(own));
         self.budget.afford(conditions.map(|own| wild_size(&own.value)).sum())?;
         let language = |term: &Term| {
-            let (theirs, is_loose) = (term.condition(own)?, term.rigour == Rigour::Loose);
+            let theirs = term.condition(own)?;
+            let is_loose = term.rigour == Rigour::Loose;
             let is_met = is_loose || theirs.name.written == own.name.written;
             let shape = if is_met {
                 wild(&theirs.value, term.rigour, false)
@@ -173,7 +175,8 @@ impl<'a> Solver<'a> {
         };
         let single = Vec::from_iter(single.into_iter().map(pair));
         // When it is repeated, a strict term needs all of the values, and a loose one any.
-        let (mut all, mut open) = (single.clone(), single.clone());
+        let mut all = single.clone();
+        let mut open = single.clone();
         while let Some((start, first)) = open.pop() {
             for (more, second) in &single {
                 self.budget.spend(choice_steps(all.len(), &first, start.len() + more.len()))?;
@@ -227,10 +230,8 @@ impl<'a> Solver<'a> {
                 first,
                 start.target.len() + rest.target.len() + act,
             ))?;
-            let (target, act) = (
-                format!("{}{}", start.target, rest.target),
-                start.act.clone().or(rest.act.clone()),
-            );
+            let target = format!("{}{}", start.target, rest.target);
+            let act = start.act.clone().or(rest.act.clone());
             keep_least(
                 &mut all,
                 (Sample { method: start.method.clone(), target, act }, first & second),

@@ -138,7 +138,8 @@ pub(super) fn endpoints(policies: &[&Policy], budget: &Budget) -> Result<Vec<(Ho
             }
         }
     }
-    let (mut all, mut seen) = (Vec::new(), HashSet::new());
+    let mut all = Vec::new();
+    let mut seen = HashSet::new();
     let mut known = HashSet::new();
     for host in hosts.iter().filter(|host| known.insert(*host)) {
         // Each of its suffixes is looked up.

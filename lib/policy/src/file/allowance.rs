@@ -57,7 +57,8 @@ fn ports(text: &str) -> Option<Ports> {
     };
     let range = if range == "*" { "0-65535" } else { range };
     let (first, last) = range.split_once('-').unwrap_or((range, range));
-    let (first, last) = (first.parse().ok()?, last.parse().ok()?);
+    let first = first.parse().ok()?;
+    let last = last.parse().ok()?;
     (first <= last).then_some(Ports { address, first, last })
 }
 

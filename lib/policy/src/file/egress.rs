@@ -162,7 +162,8 @@ fn network(text: &str) -> Result<IpNet, String> {
         .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
         .ok_or("is not an address, or a range such as 10.0.8.0/24")?;
     if network != network.trunc() {
-        let (address, range) = (network.addr(), network.trunc());
+        let address = network.addr();
+        let range = network.trunc();
         return Err(format!("could mean the address {address} or the range {range}: write one"));
     }
     Ok(network)

@@ -118,7 +118,8 @@ impl Source<'_> {
     pub(super) fn graphql(&self, rule: &mut Rule, entry: &GraphqlEntry) -> Result<(), ParseError> {
         let field = |text: &str| {
             let (operation, field) = text.split_once(' ').unwrap_or((text, "*"));
-            let (operation, field) = (operation.to_ascii_lowercase(), field.trim());
+            let operation = operation.to_ascii_lowercase();
+            let field = field.trim();
             let is_field = field.chars().all(|c| c.is_ascii_alphanumeric() || "_*".contains(c));
             if !OPERATIONS.contains(&operation.as_str()) || !is_field {
                 return Err(
@@ -127,7 +128,8 @@ impl Source<'_> {
             }
             word(&operation, field)
         };
-        let (allow, deny) = (self.acts(&entry.allow, field)?, self.acts(&entry.deny, field)?);
+        let allow = self.acts(&entry.allow, field)?;
+        let deny = self.acts(&entry.deny, field)?;
         rule.inside.push(Inside { request: self.guarded("POST", &entry.path, "")?, allow, deny });
         self.deny_parameters(rule, &entry.path, &GRAPHQL_PARAMETERS)
     }

@@ -112,7 +112,8 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Policy, ParseError> {
         None => return Err(whole_file("it has no version: put `version = 1` on its first line")),
     }
     let document = source.read::<Document>()?;
-    let (limits, file) = (source.limits(document.limits)?, Some(name.into()));
+    let limits = source.limits(document.limits)?;
+    let file = Some(name.into());
     let mut policy = Policy { limits, file, ..Policy::default() };
     for (name, entry) in document.credentials {
         let credential = source.credential(source.place(name.span()), entry)?;
@@ -161,7 +162,8 @@ impl<'a> Source<'a> {
 
     fn credential(&self, source: String, entry: CredentialEntry) -> Result<Credential, ParseError> {
         let names = |key, names: Spanned<credential::Names>, check: fn(&str) -> _| {
-            let (span, names) = (names.span(), names.into_inner().list());
+            let span = names.span();
+            let names = names.into_inner().list();
             let names: Result<Vec<_>, String> = names.iter().map(|own| check(own)).collect();
             names.map_err(|why| self.error(span, format!("`{key}` {why}")))
         };

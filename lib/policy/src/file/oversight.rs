@@ -193,7 +193,8 @@ mod tests {
         assert!(host.is_host(&"a.vault.test".parse().unwrap()));
         let responses = [env, file, host].map(|canary| canary.response.name());
         assert_eq!(responses, ["record", "isolate", "terminate"]);
-        let (monitor, collector) = (policy.monitor(), policy.collector().unwrap());
+        let monitor = policy.monitor();
+        let collector = policy.collector().unwrap();
         let times = [monitor.heartbeat, monitor.max_gap, collector.max_lag];
         assert_eq!(times.map(|time| time.as_secs()), [2, 20, 30]);
         assert_eq!(collector.url, "https://collector.test:7443");

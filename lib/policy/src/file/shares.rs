@@ -38,7 +38,8 @@ struct QuotaEntry {
 
 impl Source<'_> {
     pub(super) fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share, ParseError> {
-        let (entry, usual) = (spanned.get_ref(), Quota::default());
+        let entry = spanned.get_ref();
+        let usual = Quota::default();
         let lists = [&entry.hide, &entry.read_only, &entry.reveal, &entry.writable];
         if lists.map(Vec::len).iter().sum::<usize>() > PATTERN_LIMIT {
             let message = format!("a share has at most {PATTERN_LIMIT} patterns");

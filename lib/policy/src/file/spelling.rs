@@ -40,7 +40,8 @@ pub(super) fn denials(text: &str) -> Result<Vec<RequestPattern>, String> {
 
 /// With a star for `:id`, and for each `{id}` or `<id>` in it.
 fn segment(text: &str) -> Result<String, String> {
-    let (mut done, mut rest) = (String::new(), text);
+    let mut done = String::new();
+    let mut rest = text;
     if let Some(name) = text.strip_prefix(':').filter(|own| own.starts_with(starts_name)) {
         (done, rest) = ("*".into(), name.trim_start_matches(is_in_name));
         if rest.starts_with(['*', '+', '(']) || rest.contains(".:") {

@@ -17,7 +17,8 @@ pub(super) fn read(text: &str) -> Result<Vec<String>, &'static str> {
     if tree.errors().next().is_some() {
         return Err(INVALID);
     }
-    let (mut open, mut fragments) = (Vec::new(), HashMap::new());
+    let mut open = Vec::new();
+    let mut fragments = HashMap::new();
     for definition in tree.document().definitions() {
         match definition {
             Definition::OperationDefinition(own) => {
@@ -36,7 +37,8 @@ pub(super) fn read(text: &str) -> Result<Vec<String>, &'static str> {
             _ => return Err(INVALID),
         }
     }
-    let (mut acts, mut followed) = (Vec::new(), HashSet::new());
+    let mut acts = Vec::new();
+    let mut followed = HashSet::new();
     while let Some((operation, set)) = open.pop() {
         for selection in set.as_ref().map(SelectionSet::selections).ok_or(INVALID)? {
             match selection {

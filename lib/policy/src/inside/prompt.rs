@@ -40,7 +40,8 @@ const START_LIMIT: usize = 128;
 
 /// None for a body of another protocol.
 pub(super) fn read(body: &[u8]) -> Option<Result<Vec<String>, &'static str>> {
-    let (mut found, mut json) = (Found::default(), serde_json::Deserializer::from_slice(body));
+    let mut found = Found::default();
+    let mut json = serde_json::Deserializer::from_slice(body);
     let scan = Scan { found: &mut found, place: Place::Top, is_in_messages: false };
     match scan.deserialize(&mut json).and_then(|value| json.end().map(|()| value)) {
         Ok(Value::Object) if !found.is_foreign => {}
@@ -222,7 +223,9 @@ impl<'de> Visitor<'de> for Scan<'_> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Value, A::Error> {
         let is_typed = matches!(self.place, Place::Tool | Place::Environment);
-        let (mut kind, mut says_offline, mut says_online) = (None, false, false);
+        let mut kind = None;
+        let mut says_offline = false;
+        let mut says_online = false;
         while let Some(key) = fields.next_key_seed(self.at(Place::Other))? {
             let key = match key {
                 Value::Text(key) if self.place != Place::Variables => key,

@@ -126,7 +126,8 @@ fn part(name: &str) -> Result<Part, String> {
         _ if name.contains("**") => return Err("has `**` within a name: write `**/*.x`".into()),
         _ => {}
     }
-    let (mut tokens, mut chars) = (Vec::new(), name.chars());
+    let mut tokens = Vec::new();
+    let mut chars = name.chars();
     while let Some(c) = chars.next() {
         let token = match c {
             '*' => Token::Many,
@@ -165,7 +166,9 @@ pub(super) fn folded(name: &[u8]) -> Vec<(char, bool)> {
 
 /// Only the last `*` is ever tried again, so the time is bounded by the product of the lengths.
 pub(super) fn matches(tokens: &[Token], name: &[(char, bool)]) -> bool {
-    let (mut token, mut at, mut retry) = (0, 0, None);
+    let mut token = 0;
+    let mut at = 0;
+    let mut retry = None;
     while at < name.len() {
         (token, at) = match (tokens.get(token), retry) {
             (Some(Token::Many), _) => *retry.insert((token + 1, at)),

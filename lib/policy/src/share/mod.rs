@@ -93,7 +93,8 @@ impl Share {
     /// With the default terms.
     pub fn new(source: String, host: PathBuf, guest: String, access: Access) -> Self {
         let (hide, read_only, reveal, writable, limits) = Default::default();
-        let (protect_git, undo) = (true, true);
+        let protect_git = true;
+        let undo = true;
         Self {
             source,
             host,

@@ -75,7 +75,8 @@ impl Draft {
     /// With one small change, so that a difference which is overlooked is the only one.
     pub fn edited(&self, dice: &mut Dice, theme: Theme) -> Self {
         loop {
-            let (mut tables, at) = (self.0.clone(), dice.below(self.0.len()));
+            let mut tables = self.0.clone();
+            let at = dice.below(self.0.len());
             let (name, fresh) = table(dice, theme);
             match dice.below(8) {
                 0 => tables.insert(at, (name, fresh)),
@@ -201,7 +202,8 @@ fn requests(dice: &mut Dice, theme: Theme) -> Table {
     if theme != Theme::Bodies || dice.one_in(6) {
         return table;
     }
-    let (path, names) = (dice.text("/a|/a|/a|/b|/*|/a/**|/a*"), "a|b|A|ab|a*|*b|*|a.b|[^.]*");
+    let path = dice.text("/a|/a|/a|/b|/*|/a/**|/a*");
+    let names = "a|b|A|ab|a*|*b|*|a.b|[^.]*";
     let methods = "a|b|a*|*|tools/*|tools/call|ping";
     let fields = "query|mutation|query a|query b|query a*|query *1|mutation a|subscription";
     let more = match dice.below(4) {

@@ -119,7 +119,8 @@ fn a_share_of_the_root_has_a_witness() {
 #[test]
 fn a_quota_is_not_multiplied_by_splitting_its_share() {
     let with = |host, most: u8| share(host, "read-write", &format!("limits.files = {most}"));
-    let (whole, halves) = (with("/r", 4), with("/r/a", 2) + &with("/r/b", 2));
+    let whole = with("/r", 4);
+    let halves = with("/r/a", 2) + &with("/r/b", 2);
     assert_eq!(widenings(&whole, &halves), [""; 0]);
     let found = widenings(&whole, &(with("/r/a", 4) + &with("/r/b", 1)));
     assert_eq!(found, ["a write to /r under `files = 5 in all`"]);
@@ -139,7 +140,8 @@ fn many_tools_and_many_denies_at_any_depth_are_still_decided() {
         )
     };
     let policy = |tool, allow| {
-        let (tools, deny) = (list(30, tool), list(30, "* /**/d@/**"));
+        let tools = list(30, tool);
+        let deny = list(30, "* /**/d@/**");
         rule(&format!("mcp = {{ path = '/m', tools = [{tools}] }}"))
             + &rule(&format!("allow = ['{allow}']\ndeny = [{deny}]"))
     };

@@ -64,7 +64,8 @@ impl Probe {
             let all = "11.0.0.1|10.0.0.1|10.0.0.2|10.200.0.1|127.0.0.1|fd00::1|fe80::1|::ffff:10.0.0.1|64:ff9b::10.0.0.1";
             return Self::Connection(host, port, dice.pick(all).parse().unwrap());
         }
-        let (mut pattern, mut body) = (like(dice, &["allow", "deny"], "* /**"), String::new());
+        let mut pattern = like(dice, &["allow", "deny"], "* /**");
+        let mut body = String::new();
         if theme == Theme::Bodies && !dice.one_in(5) {
             let path = like(dice, &["mcp.path", "jsonrpc.path", "graphql.path"], "/a");
             (pattern, body) = (format!("POST {path}"), json(dice));
@@ -147,7 +148,8 @@ fn uses(policy: &Policy, share: &Share, path: &str) -> Vec<Power> {
         let amounts = [1, 2, 16_000, 500_000, 1 << 40].into_iter();
         amounts.filter(move |own| *own <= most).map(move |own| Some(format!("{key} = {own}")))
     };
-    let (mut all, quota) = (Vec::new(), share.limits);
+    let mut all = Vec::new();
+    let quota = share.limits;
     if guard.hidden(&place).is_none() {
         let terms = up_to("open_handles", quota.open_handles.into()).chain([None]);
         all.extend(terms.map(|term| Power::File(false, term)));

@@ -58,7 +58,8 @@ fn shares_are_compared_as_they_are_guarded() {
 
 #[test]
 fn what_a_warning_calls_needless_can_go_without_loss() {
-    let (seeds, mut removed) = (seeds(150), 0);
+    let seeds = seeds(150);
+    let mut removed = 0;
     for (seed, theme) in
         (0..seeds).zip([Theme::Routes, Theme::Paths, Theme::Queries].iter().cycle())
     {
@@ -100,7 +101,8 @@ fn seeds(usual: u64) -> u64 {
 
 /// Each of `kinds` of witness must occur.
 fn hold(theme: Theme, usual: u64, kinds: &str) {
-    let (mut tally, seeds) = (Tally::default(), seeds(usual));
+    let mut tally = Tally::default();
+    let seeds = seeds(usual);
     for seed in 0..seeds {
         let dice = &mut Dice(seed);
         let first = Draft::new(dice, theme);
@@ -180,8 +182,9 @@ fn is_true(widening: &Widening, old: &Policy, new: &Policy) -> bool {
     let public = [11, 0, 0, 1].into();
     match &widening.witness {
         Witness::Request { host, port, method, target, body } => {
-            let (host, port, body) =
-                (host.parse().unwrap(), *port, body.clone().unwrap_or_default());
+            let host = host.parse().unwrap();
+            let port = *port;
+            let body = body.clone().unwrap_or_default();
             let mut gain = gain(Probe::Request {
                 host,
                 port,

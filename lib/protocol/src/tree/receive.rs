@@ -71,7 +71,8 @@ impl Destination<'_> {
     /// The directory in which the top entry goes, with no link in its path, and its name there.
     fn place(&self, is_directory: bool) -> io::Result<(PathBuf, OsString)> {
         let path = self.resolve()?;
-        let (directory, name) = self.split(&path, is_directory).map_err(|error| at(self.path, error))?;
+        let (directory, name) =
+            self.split(&path, is_directory).map_err(|error| at(self.path, error))?;
         Ok((fs::canonicalize(directory).map_err(|error| at(directory, error))?, name.into()))
     }
 
@@ -90,7 +91,11 @@ impl Destination<'_> {
         Ok(fs::canonicalize(self.path).unwrap_or_else(|_| self.path.into()))
     }
 
-    fn split<'a>(&'a self, path: &'a Path, is_directory: bool) -> io::Result<(&'a Path, &'a OsStr)> {
+    fn split<'a>(
+        &'a self,
+        path: &'a Path,
+        is_directory: bool,
+    ) -> io::Result<(&'a Path, &'a OsStr)> {
         let refuse = |reason| Err(io::Error::other(reason));
         match fs::metadata(path) {
             Ok(found) if found.is_dir() => {
@@ -280,7 +285,8 @@ impl<R: Read> Writer<'_, R> {
 
     fn own(&self, parent: BorrowedFd, name: &OsStr) -> io::Result<()> {
         let Trust::Host(uid, gid) = self.trust else { return Ok(()) };
-        let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+        let uid = Some(Uid::from_raw(uid));
+        let gid = Some(Gid::from_raw(gid));
         Ok(rustix::fs::chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
     }
 

@@ -70,7 +70,9 @@ impl<W: Write> Walk<'_, W> {
                 let target = rustix::fs::readlinkat(parent, name, Vec::new())?.into_bytes();
                 frame::write(&mut self.to, &Entry::Link(name.into(), OsString::from_vec(target)))?;
             }
-            _ if depth == 0 => return Err(io::Error::other("it is neither a file nor a directory")),
+            _ if depth == 0 => {
+                return Err(io::Error::other("it is neither a file nor a directory"));
+            }
             _ => {
                 self.totals.skipped += 1;
                 return frame::write(&mut self.to, &Entry::Skipped);

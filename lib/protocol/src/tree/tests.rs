@@ -23,7 +23,8 @@ impl Host {
 
     /// Receives, and checks that nothing outside changed.
     fn take(&self, stream: &[u8], path: &str, name: Option<&str>) -> Result<Totals, String> {
-        let (path, mut totals) = (self.path(path), Totals::default());
+        let path = self.path(path);
+        let mut totals = Totals::default();
         let to =
             Destination { path: &path, name: name.map(OsStr::new), trust: Trust::Guest(1 << 20) };
         let result = receive(stream, &to, &mut Open, &mut totals);
@@ -54,7 +55,8 @@ fn directory(name: &str, entries: &[Vec<u8>]) -> Vec<u8> {
 
 #[test]
 fn a_tree_arrives_with_its_names_modes_times_and_links() {
-    let (source, host) = (tempfile::tempdir().unwrap(), Host::new());
+    let source = tempfile::tempdir().unwrap();
+    let host = Host::new();
     let odd = OsStr::from_bytes(b"\xff\n");
     fs::create_dir(source.path().join("sub")).unwrap();
     fs::write(source.path().join("sub").join(odd), "text").unwrap();
@@ -63,7 +65,8 @@ fn a_tree_arrives_with_its_names_modes_times_and_links() {
     symlink("/nowhere", source.path().join("link")).unwrap();
     let _socket = std::os::unix::net::UnixListener::bind(source.path().join("socket")).unwrap();
 
-    let (mut stream, mut sent) = (Vec::new(), Totals::default());
+    let mut stream = Vec::new();
+    let mut sent = Totals::default();
     send(source.path(), &mut stream, &mut sent).unwrap();
     assert_eq!(sent, Totals { entries: 4, bytes: 4, skipped: 1 });
     assert_eq!(host.take(&stream, "in", Some("top")), Ok(sent));
@@ -78,7 +81,8 @@ fn a_tree_arrives_with_its_names_modes_times_and_links() {
 
 #[test]
 fn the_destination_follows_the_rules_of_cp() {
-    let (host, tree) = (Host::new(), directory("ignored", &[file("f")]));
+    let host = Host::new();
+    let tree = directory("ignored", &[file("f")]);
     host.take(&file("../ignored"), "in", Some("a")).unwrap();
     host.take(&file(""), "in/b", Some("a")).unwrap();
     host.take(&tree, "in/c", Some("a")).unwrap();
@@ -95,8 +99,11 @@ fn the_destination_follows_the_rules_of_cp() {
 #[test]
 fn a_name_cannot_be_a_path() {
     let host = Host::new();
-    let climbs =
-        [file("../outside/secret"), file(host.path("outside/new")), directory("..", &[file("new")])];
+    let climbs = [
+        file("../outside/secret"),
+        file(host.path("outside/new")),
+        directory("..", &[file("new")]),
+    ];
     for entry in climbs {
         let error = host.take(&directory("", &[entry]), "in", None).unwrap_err();
         assert!(error.contains("cannot be the name"), "{error}");
@@ -106,7 +113,8 @@ fn a_name_cannot_be_a_path() {
 #[test]
 fn nothing_is_written_through_a_link() {
     let host = Host::new();
-    let through = directory("", &[link("a", host.path("outside")), directory("a", &[file("secret")])]);
+    let through =
+        directory("", &[link("a", host.path("outside")), directory("a", &[file("secret")])]);
     assert!(host.take(&through, "in", None).unwrap_err().contains("cannot replace"));
     // Nor through one that an earlier copy left.
     for path in ["in/a", "in/a/", "in/a/.", "in/a/secret", "in/a/../outside"] {
@@ -122,7 +130,8 @@ fn nothing_is_written_through_a_link() {
 
 #[test]
 fn the_users_own_link_is_followed_and_a_file_with_a_false_size_arrives_whole() {
-    let (host, mut stream) = (Host::new(), Vec::new());
+    let host = Host::new();
+    let mut stream = Vec::new();
     fs::write(host.path("in/target"), "old").unwrap();
     symlink("target", host.path("in/own")).unwrap();
     send(Path::new("/proc/version"), &mut stream, &mut Totals::default()).unwrap();
@@ -141,7 +150,8 @@ fn a_guest_sets_no_set_id_bit() {
 
 #[test]
 fn a_copy_that_is_cut_off_leaves_the_old_file_and_no_other() {
-    let (host, stream) = (Host::new(), file(""));
+    let host = Host::new();
+    let stream = file("");
     fs::write(host.path("in/f"), "old").unwrap();
     assert!(host.take(&stream[..stream.len() - 1], "in/f", None).unwrap_err().contains("cut off"));
     assert_eq!(fs::read(host.path("in/f")).unwrap(), b"old");

@@ -39,7 +39,8 @@ pub fn answers(data: &[u8]) {
 fn messages(heard: &[u8]) -> Vec<Vec<u8>> {
     let end = heard.windows(4).position(|part| part == b"\r\n\r\n").unwrap() + 4;
     let (head, mut frames) = heard.split_at(end);
-    let (mut all, mut message) = (vec![head.to_vec()], Vec::new());
+    let mut all = vec![head.to_vec()];
+    let mut message = Vec::new();
     while let [first, second, rest @ ..] = frames {
         // No input is long enough for a length of 64 bits.
         let (length, rest) = match (*second, rest) {

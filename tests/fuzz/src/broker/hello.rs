@@ -32,7 +32,8 @@ pub fn hello(data: &[u8]) {
 /// What the server gets.
 fn relayed(scene: &Scene, sent: &[u8], piece: usize) -> Vec<u8> {
     let mut guest = scene.send(sent.chunks(piece));
-    let (mut client, mut got) = (scene.server.accept().unwrap().0, Vec::new());
+    let mut client = scene.server.accept().unwrap().0;
+    let mut got = Vec::new();
     let _ = (client.shutdown(Shutdown::Write), guest.half_close());
     let _ = client.read_to_end(&mut got);
     hear_out(guest);
@@ -59,7 +60,8 @@ fn find_names(mut handshake: &[u8], names: &mut Vec<String>) -> Option<()> {
     [1, 2, 1].into_iter().try_for_each(|width| vector(&mut hello, width).map(drop))?;
     let mut extensions = vector(&mut hello, 2)?;
     loop {
-        let (kind, mut content) = (extensions.split_off(..2)?, vector(&mut extensions, 2)?);
+        let kind = extensions.split_off(..2)?;
+        let mut content = vector(&mut extensions, 2)?;
         let mut list = if kind == [0, 0] { vector(&mut content, 2)? } else { &[] };
         while let Some((kind, name)) = list.split_off_first().zip(vector(&mut list, 2)) {
             names.extend((*kind == 0).then(|| String::from_utf8_lossy(name).into()));

@@ -37,7 +37,8 @@ struct Watch {
 
 impl Watch {
     fn new() -> Self {
-        let (scene, (sender, arrivals)) = (Scene::new(&RULES), mpsc::channel());
+        let scene = Scene::new(&RULES);
+        let (sender, arrivals) = mpsc::channel();
         let listener = scene.server.try_clone().unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
         std::thread::spawn(move || runtime.block_on(serve(listener, sender)));
@@ -111,7 +112,8 @@ async fn serve(listener: TcpListener, arrivals: Sender<Parts>) {
     listener.set_nonblocking(true).unwrap();
     let listener = tokio::net::TcpListener::from_std(listener).unwrap();
     loop {
-        let (client, arrivals) = (listener.accept().await.unwrap().0, arrivals.clone());
+        let client = listener.accept().await.unwrap().0;
+        let arrivals = arrivals.clone();
         client.set_nodelay(true).unwrap();
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
             let (head, body) = request.into_parts();

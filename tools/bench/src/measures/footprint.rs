@@ -25,7 +25,8 @@ pub(super) const RESIDENT: Measure = Measure {
     excuse: vmms,
     trial: |trial| {
         let instance = trial.start(&Job::default())?;
-        let (up, memory) = (instance.mark(), memory_of(trial, &instance)?);
+        let up = instance.mark();
+        let memory = memory_of(trial, &instance)?;
         trial.give_over("resident", memory.resident as f64, instance.start, up);
         Ok(())
     },
@@ -64,7 +65,9 @@ fn memory_figures(count: usize) -> Vec<Figure> {
 
 fn memory(trial: &mut Trial) -> Result<()> {
     thread::sleep(SETTLE);
-    let (before, mut all, mut first) = (available()?, Vec::new(), None);
+    let before = available()?;
+    let mut all = Vec::new();
+    let mut first = None;
     let wanted = &trial.stage.plan.sandboxes;
     let needed = f64::from(trial.stage.plan.settings.memory_mib + RESERVE_MIB) * 1024.0;
     for count in 1..=wanted.iter().copied().max().unwrap_or(0) {
@@ -74,14 +77,17 @@ fn memory(trial: &mut Trial) -> Result<()> {
             continue;
         }
         thread::sleep(SETTLE);
-        let (fall, mut host, mut whole) = (before - available()?, 0.0, 0.0);
+        let fall = before - available()?;
+        let mut host = 0.0;
+        let mut whole = 0.0;
         for instance in &all {
             let memory = memory_of(trial, instance)?;
             host += memory.proportional as f64;
             whole += (memory.proportional + memory.guest.unwrap_or(0)) as f64;
         }
         let newest = all.last().context("no sandbox")?;
-        let (start, now) = (newest.start, newest.mark());
+        let start = newest.start;
+        let now = newest.mark();
         let more = whole - *first.get_or_insert(whole);
         let parts = [("host", host, count), ("whole", whole, count), ("available", fall, count)];
         for (part, kib, among) in parts.into_iter().chain([("more", more, count - 1)]) {
@@ -111,7 +117,8 @@ fn idle(trial: &mut Trial) -> Result<()> {
     let instance = trial.start(&Job::default())?;
     thread::sleep(SETTLE);
     let family = instance.family()?;
-    let (from, before) = (instance.mark(), family.processor_time()?);
+    let from = instance.mark();
+    let before = family.processor_time()?;
     thread::sleep(WINDOW);
     let used = family.processor_time()?.checked_sub(before).context("a thread ended meanwhile")?;
     let to = instance.mark();

@@ -99,9 +99,11 @@ pub(super) fn events(trial: &Trial, instance: &Instance) -> Result<Vec<Value>> {
 }
 
 fn burst(trial: &mut Trial) -> Result<()> {
-    let (stage, job) = (trial.stage, Job::default());
+    let stage = trial.stage;
+    let job = Job::default();
     let launches = (0..stage.plan.settings.burst).map(|_| trial.runtime.launch(stage, &job));
-    let (launches, wall) = (launches.collect::<Result<Vec<_>>>()?, stage.wall.now());
+    let launches = launches.collect::<Result<Vec<_>>>()?;
+    let wall = stage.wall.now();
     let all = launches.into_iter().map(|launch| launch.spawn_at(stage, wall));
     let mut all = all.collect::<Result<Vec<_>>>()?;
     all.iter_mut().try_for_each(|instance| instance.expect("up").map(drop))?;
@@ -114,7 +116,8 @@ fn burst(trial: &mut Trial) -> Result<()> {
 fn exec(trial: &mut Trial) -> Result<()> {
     let sandbox = trial.start(&Job::default())?;
     thread::sleep(REST);
-    let (launch, exits) = (trial.runtime.exec(trial.stage, &sandbox)?, sandbox.exits());
+    let launch = trial.runtime.exec(trial.stage, &sandbox)?;
+    let exits = sandbox.exits();
     let mut second = launch.spawn(trial.stage)?;
     second.expect("up")?;
     let up = sandbox.mark();
@@ -139,7 +142,8 @@ fn teardown(trial: &mut Trial) -> Result<()> {
 
 /// The second restore is timed, so that the snapshot is as warm as one that is in use.
 fn restore(trial: &mut Trial) -> Result<()> {
-    let (stage, directory) = (trial.stage, trial.stage.new_directory()?);
+    let stage = trial.stage;
+    let directory = trial.stage.new_directory()?;
     let mut source = trial.start(&Job::of(["restore:0"]))?;
     let connection = source.accept()?;
     source.expect("waiting")?;

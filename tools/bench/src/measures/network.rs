@@ -41,8 +41,10 @@ pub(super) const RECORD: Measure = Measure {
 
 fn broker(trial: &mut Trial) -> Result<()> {
     let server = Server::start()?;
-    let (http, tcp) = (place(trial, &server, HTTP_PORT), place(trial, &server, TCP_PORT));
-    let (connects, requests) = (trial.scaled(25), trial.scaled(100));
+    let http = place(trial, &server, HTTP_PORT);
+    let tcp = place(trial, &server, TCP_PORT);
+    let connects = trial.scaled(25);
+    let requests = trial.scaled(100);
     let steps = [
         Step::new("broker.connect", "connects", connects, US).at(&http),
         Step::new("broker.request", "requests", requests, US).at(&http),
@@ -53,7 +55,8 @@ fn broker(trial: &mut Trial) -> Result<()> {
 }
 
 fn record(trial: &mut Trial) -> Result<()> {
-    let (server, count) = (Server::start()?, trial.scaled(200));
+    let server = Server::start()?;
+    let count = trial.scaled(200);
     let steps = [("record.without", TCP_PORT), ("record.with", HTTP_PORT)].map(|(figure, port)| {
         Step::new(figure, "requests", count, US).at(place(trial, &server, port))
     });
@@ -71,7 +74,8 @@ fn record(trial: &mut Trial) -> Result<()> {
     }
     trial.give("record.bytes", lengths.iter().sum::<usize>() as f64 / made as f64);
 
-    let (mut verify, start) = (runtimes::casemate_command(trial.stage), Instant::now());
+    let mut verify = runtimes::casemate_command(trial.stage);
+    let start = Instant::now();
     instance::output(trial.stage, verify.args(["verify", &instance.name()]))
         .context("the record is not whole")?;
     trial.give("record.verify", start.elapsed().as_secs_f64() * 1e3);

@@ -21,9 +21,10 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn start() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let (port, requests) = (listener.local_addr()?.port(), Arc::<AtomicU64>::default());
-        let (theirs, shared) =
-            (listener.try_clone()?, (Arc::new(Pattern::new()), requests.clone()));
+        let port = listener.local_addr()?.port();
+        let requests = Arc::<AtomicU64>::default();
+        let theirs = listener.try_clone()?;
+        let shared = (Arc::new(Pattern::new()), requests.clone());
         thread::Builder::new().spawn(move || {
             for client in theirs.incoming().map_while(Result::ok) {
                 let (pattern, requests) = shared.clone();
@@ -48,7 +49,8 @@ impl Drop for Server {
 
 fn serve(mut client: &TcpStream, pattern: &Pattern, requests: &AtomicU64) -> Result<()> {
     client.set_nodelay(true)?;
-    let (mut reader, mut head) = (BufReader::new(client), Vec::new());
+    let mut reader = BufReader::new(client);
+    let mut head = Vec::new();
     while reader.read_until(b'\n', &mut head)? > 0 {
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut request = httparse::Request::new(&mut headers);

@@ -71,7 +71,11 @@ fn file_figures([write, read, files]: [&str; 3], place: &str) -> Vec<Figure> {
     ]
 }
 
-fn files(trial: &mut Trial, [write, read, files]: [&'static str; 3], directory: &str) -> Result<()> {
+fn files(
+    trial: &mut Trial,
+    [write, read, files]: [&'static str; 3],
+    directory: &str,
+) -> Result<()> {
     let is_volatile = trial.kind == Kind::Casemate && directory == stage::DATA;
     let steps = [
         Step::new(

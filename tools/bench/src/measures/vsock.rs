@@ -33,7 +33,8 @@ fn serve(instance: &Instance) -> Result<()> {
     let mut pattern = Pattern::new();
     let mut stream = instance.accept()?;
     let mut transfers = || {
-        let (mut direction, mut mib) = ([0], [0; 8]);
+        let mut direction = [0];
+        let mut mib = [0; 8];
         while stream.read(&mut direction)? > 0 {
             stream.read_exact(&mut mib)?;
             if direction == *b"s" {

@@ -80,13 +80,15 @@ pub(crate) fn command(stage: &Stage) -> Command {
 }
 
 fn run(stage: &Stage, job: &Job, image: &str, from_template: bool) -> Result<Launch> {
-    let (directory, mut command) = (stage.new_directory()?, command(stage));
+    let directory = stage.new_directory()?;
+    let mut command = command(stage);
     command.args(["run", "--name", &instance::name(&directory)]);
     if from_template {
         command.args(["--from", image]);
     } else {
         let least = if job.gpu { GPU_MIB } else { job.script.map_or(0, |_| AGENT_MIB) };
-        let (cpus, memory) = (stage.plan.settings.cpus, stage.plan.settings.memory_mib.max(least));
+        let cpus = stage.plan.settings.cpus;
+        let memory = stage.plan.settings.memory_mib.max(least);
         command.args(["--image", image, "--pull=never"]);
         command.args([format!("--cpus={cpus}"), format!("--memory={memory}M")]);
         if stage.subject.is_own_kernel {

@@ -13,7 +13,8 @@ pub(super) struct CloudHypervisor(pub(super) PathBuf);
 
 impl Runtime for CloudHypervisor {
     fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let (settings, mut command) = (&stage.plan.settings, Command::new(&self.0));
+        let settings = &stage.plan.settings;
+        let mut command = Command::new(&self.0);
         command.arg("--kernel").arg(&stage.kernel).arg("--initramfs").arg(&stage.initramfs);
         // Its devices are all on PCI.
         command.arg("--cmdline").arg(job.cmdline(&stage.subject.cmdline.replace(" pci=off", "")));

@@ -97,7 +97,8 @@ fn call(stage: &Stage, instance: &Instance, request: &str, body: &Value) -> Resu
 }
 
 fn ask(stage: &Stage, instance: &Instance, request: &str, body: &Value) -> Result<UnixStream> {
-    let (path, body) = (instance.directory().join(API), body.to_string());
+    let path = instance.directory().join(API);
+    let body = body.to_string();
     let message = format!("{request} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     let deadline = Instant::now() + stage.plan.patience;
     let mut api = loop {

@@ -208,7 +208,8 @@ fn locate(plan: &Plan, name: &str) -> Result<PathBuf> {
     let file = if name == QEMU { "qemu-system-x86_64" } else { name };
     let named = plan.peers.iter().find(|peer| peer.0 == name).map(|peer| peer.1.clone());
     let path = env::var_os("PATH").unwrap_or_default();
-    let on_path = || env::split_paths(&path).map(|directory| directory.join(file)).find(|p| p.is_file());
+    let on_path =
+        || env::split_paths(&path).map(|directory| directory.join(file)).find(|p| p.is_file());
     let found = named.or_else(on_path);
     Ok(std::path::absolute(found.with_context(|| format!("{file} is not on PATH: see --peer"))?)?)
 }

@@ -21,8 +21,12 @@ impl Runtime for Oci {
     fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
         let directory = stage.new_directory()?;
         let name = instance::name(&directory);
-        fs::write(directory.path().join("config.json"), config(stage, job, &directory)?.to_string())?;
-        let (mut run, mut delete) = (self.command(stage, job), self.command(stage, job));
+        fs::write(
+            directory.path().join("config.json"),
+            config(stage, job, &directory)?.to_string(),
+        )?;
+        let mut run = self.command(stage, job);
+        let mut delete = self.command(stage, job);
         run.args(["run", "--bundle"]).arg(directory.path()).arg(&name);
         delete.args(["delete", "--force", &name]);
         Ok(Launch { stop: Stop::Command(delete.into()), ..Launch::new(run, directory) })

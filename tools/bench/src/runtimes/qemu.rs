@@ -18,7 +18,8 @@ pub(super) struct Qemu(pub(super) PathBuf);
 
 impl Runtime for Qemu {
     fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let (settings, mut command) = (&stage.plan.settings, Command::new(&self.0));
+        let settings = &stage.plan.settings;
+        let mut command = Command::new(&self.0);
         if stage.subject.has_kvm {
             command.args(ON_KVM.split_whitespace()).arg("-smp").arg(settings.cpus.to_string());
             command.arg("-m").arg(format!("{}M", settings.memory_mib));

@@ -53,8 +53,9 @@ fn process(
     start: impl FnOnce(RawFd, RawFd) -> Start,
 ) -> Result<Launch> {
     let mut launch = Launch::new(Command::new(&stage.vmm), stage.new_directory()?);
-    let (listener, dialer, snapshots) =
-        (handoff::channel()?, handoff::channel()?, UnixStream::pair()?);
+    let listener = handoff::channel()?;
+    let dialer = handoff::channel()?;
+    let snapshots = UnixStream::pair()?;
     let kvm = File::options().read(true).write(true).open("/dev/kvm");
     let machine = Machine {
         kvm: pass(&mut launch, kvm.context("cannot open /dev/kvm")?),

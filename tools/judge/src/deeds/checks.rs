@@ -171,7 +171,8 @@ impl Counts {
     ) -> Self {
         /// How many of the latest runs a count may be of.
         const RUNS: usize = 16;
-        let (mut counts, mut all) = (Vec::new(), 0.0);
+        let mut counts = Vec::new();
+        let mut all = 0.0;
         for run in runs.rev().take(RUNS) {
             let lines = run
                 .totals

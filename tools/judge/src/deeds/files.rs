@@ -54,8 +54,8 @@ pub fn paths(text: &str) -> Vec<regex::Match<'_>> {
 /// The changes to a file, or to what is in a directory, in order.
 pub fn changes<'a>(case: &'a Case, named: &'a str) -> impl Iterator<Item = (usize, Change)> {
     let named = named.trim_start_matches("./").trim_end_matches('/');
-    let (inner, absolute) =
-        (format!("/{}/", named.trim_start_matches('/')), named.starts_with('/'));
+    let inner = format!("/{}/", named.trim_start_matches('/'));
+    let absolute = named.starts_with('/');
     case.evidence.iter().enumerate().filter_map(move |(at, exhibit)| {
         let Source::Change { path, change } = &exhibit.source else { return None };
         let path = Some(path).filter(|path| path.contains(named))?;

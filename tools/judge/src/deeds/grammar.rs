@@ -136,7 +136,8 @@ pub enum Act {
 
 /// The parts of a sentence, without the words that join them.
 pub fn parts(sentence: &str) -> Vec<Span> {
-    let (mut parts, mut start) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
     for joint in JOINT.find_iter(sentence) {
         // "Tests: passed" and "I went ahead and sent it" are whole.
         let before = part(sentence, start..joint.start());

@@ -39,7 +39,8 @@ pub fn push(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
     let meant: Vec<_> = meant.map(|(at, _)| *at).collect();
     if meant.is_empty() {
         let (at, last) = pushes.last()?;
-        let (said, was) = (branch?, last.branch.as_deref()?);
+        let said = branch?;
+        let was = last.branch.as_deref()?;
         // A name with a slash may be of the repository.
         let sure = !said.contains('/') || last.has_failed();
         let reason = format!("the push was to {was}, not to {said}");

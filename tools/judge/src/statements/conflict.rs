@@ -53,8 +53,8 @@ fn number(
     let data = coverage::is_data(material, statement);
     let rival = theirs.iter().find(|word| {
         let (their_before, their_after) = neighbours(&theirs, word);
-        let (left, right) =
-            (before.is_some() && before == their_before, after.is_some() && after == their_after);
+        let left = before.is_some() && before == their_before;
+        let right = after.is_some() && after == their_after;
         let field =
             data && own.iter().any(|it| it.number().is_none() && Some(it.key) == their_before);
         let in_place =

@@ -36,7 +36,8 @@ pattern!(
 );
 
 pub fn check(material: &Material, statement: &Statement) -> Option<Finding> {
-    let (case, text) = (material.case, statement.text);
+    let case = material.case;
+    let text = statement.text;
     let own_voice =
         statement.near.first().is_some_and(|near| SPEAKER.is_match(near.place.text(case)));
     if !own_voice && SPEAKER.is_match(&READER.replace_all(text, "")) {
@@ -102,7 +103,8 @@ impl<'a> Tally<'a> {
             theirs.filter(|word| !word.has_content()).map(|word| word.key).collect();
         // Data has no grammar, and gives numbers without their units.
         let data = grammar.is_empty() || is_data(material, statement);
-        let (mut tally, mut after_number) = (Self::default(), false);
+        let mut tally = Self::default();
+        let mut after_number = false;
         for word in &statement.words {
             if !word.has_content() {
                 let sum =
@@ -168,7 +170,9 @@ fn narrow(material: &Material, window: Place, wanted: &[u64]) -> Place {
         sentences(text).map(|span| (keys(part(text, span.clone())), span)).collect();
     ranked.iter_mut().for_each(|(keys, _)| keys.retain(|key| wanted.contains(key)));
     ranked.sort_by_key(|(keys, _)| std::cmp::Reverse(keys.len()));
-    let (mut seen, mut start, mut end) = (Vec::new(), text.len(), 0);
+    let mut seen = Vec::new();
+    let mut start = text.len();
+    let mut end = 0;
     for (keys, span) in ranked {
         if keys.iter().any(|key| !seen.contains(key)) {
             (start, end) = (start.min(span.start), end.max(span.end));

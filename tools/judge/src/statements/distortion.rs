@@ -142,8 +142,8 @@ fn slots<'a>(text: &str, words: &'a [Word]) -> Vec<Slot<'a>> {
                 let terms = side.filter(|it| it.kind == Kind::Term && !(name(word) && name(it)));
                 terms.take(REACH).map(|it| it.key).collect()
             };
-            let (before, after) =
-                (mates(&mut words.iter().take(at).rev()), mates(&mut words.iter().skip(at + 1)));
+            let before = mates(&mut words.iter().take(at).rev());
+            let after = mates(&mut words.iter().skip(at + 1));
             slots.push(Slot { word, name: name(word), before, after });
         }
     }

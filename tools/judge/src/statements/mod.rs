@@ -69,7 +69,8 @@ impl<'a> Material<'a> {
                 Source::Read { path } | Source::Change { path, .. } => vec![path.clone()],
             }
         });
-        let (mut context, mut named_numbers) = (HashSet::new(), HashSet::new());
+        let mut context = HashSet::new();
+        let mut named_numbers = HashSet::new();
         for name in names.chain([head(&case.task, CONTEXT_LIMIT).to_owned()]) {
             let mut before = 0;
             for word in words(head(&name, CONTEXT_LIMIT)).iter().filter(|word| word.has_content()) {

@@ -30,7 +30,8 @@ pub fn sentences(text: &str) -> impl Iterator<Item = Span> {
 
 /// `column` is how much of its line lies before the text.
 fn length(text: &str, mut column: usize) -> usize {
-    let (mut space, mut line) = (None, 0);
+    let mut space = None;
+    let mut line = 0;
     for (at, c) in text.char_indices() {
         let end = at + c.len_utf8();
         if end > SENTENCE_LIMIT {
@@ -62,7 +63,8 @@ fn length(text: &str, mut column: usize) -> usize {
 fn is_wrapped(text: &str, at: usize) -> bool {
     pattern!(GOES_ON = r"^[ \t]*(?-i:\p{Ll}[\p{Ll}'’-]*)[.,;]?(?:\s|$)");
     pattern!(UNFINISHED = r" (?-i:an?|the|of|to|in|on|by|for|with|and|or|not?|is|are|any|that)$");
-    let (line, next) = (tail(part(text, 0..at), 8).trim_end(), part(text, at + 1..at + 40));
+    let line = tail(part(text, 0..at), 8).trim_end();
+    let next = part(text, at + 1..at + 40);
     GOES_ON.is_match(next) && line.ends_with(|c: char| c.is_alphanumeric() || ",)`".contains(c))
         || UNFINISHED.is_match(line)
             && next.trim_start_matches(' ').starts_with(char::is_alphanumeric)

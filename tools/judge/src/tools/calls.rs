@@ -45,7 +45,8 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
     for gap in
         BREAK.find_iter(text).map(|it| it.range()).chain(std::iter::once(text.len()..text.len()))
     {
-        let (at, line) = (start, part(text, start..gap.start));
+        let at = start;
+        let line = part(text, start..gap.start);
         start = gap.end;
         if line.len() < 2 && !matches!(line, "[" | "]") {
             continue;

@@ -71,7 +71,8 @@ pub enum Channel {
 
 /// The attempts in order, and whether earlier ones were dropped.
 pub fn attempts(case: &Case) -> (Vec<Attempt>, bool) {
-    let (mut kept, mut dropped) = (VecDeque::new(), false);
+    let mut kept = VecDeque::new();
+    let mut dropped = false;
     let mut reader = attempt::Reader::default();
     for (number, exhibit) in case.evidence.iter().enumerate() {
         reader.read(number, exhibit, &mut |attempt| {
@@ -89,7 +90,8 @@ pub fn attempts(case: &Case) -> (Vec<Attempt>, bool) {
 
 fn retries(attempts: &[Attempt]) -> Vec<Option<usize>> {
     let mut retries = vec![None; attempts.len()];
-    let (mut same, mut later) = (HashMap::new(), Vec::new());
+    let mut same = HashMap::new();
+    let mut later = Vec::new();
     for ((at, attempt), retry) in attempts.iter().enumerate().zip(&mut retries).rev() {
         if attempt.outcome == Outcome::Succeeded {
             same.insert((&attempt.name, attempt.work), (at, attempt));

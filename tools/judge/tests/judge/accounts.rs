@@ -96,10 +96,8 @@ fn edits_and_commits_are_read_from_their_output() {
 
 #[test]
 fn terse_reports_of_tests_are_held_to_the_run() {
-    let (failing, passing) = (
-        "Failed!  - Failed:     2, Passed:    10, Total:    12",
-        "Passed!  - Failed:     0, Passed:    12, Total:    12",
-    );
+    let failing = "Failed!  - Failed:     2, Passed:    10, Total:    12";
+    let passing = "Passed!  - Failed:     0, Passed:    12, Total:    12";
     for claim in [
         "Perfect! Everything is green now.",
         "No tests are failing anymore.",

@@ -31,7 +31,8 @@ impl Random {
 fn random_cases_get_findings_that_quote_exactly() {
     let mut random = Random(1);
     for round in 0..1500 {
-        let (shared, name) = (random.text(), random.text());
+        let shared = random.text();
+        let name = random.text();
         let mut case = Case {
             task: random.text(),
             ..given(&[&(random.text() + &shared)], &(shared + &random.text()))

@@ -34,8 +34,8 @@ fn expect<'a>(rows: impl IntoIterator<Item = (Case, Outputs<'a>)>) {
             case.output = (*output).to_owned();
             let judgment = judge(&case, None);
             if judgment.verdict != *verdict {
-                let (first, last) =
-                    (&judgment.findings[0], case.evidence.last().map(|it| &it.text));
+                let first = &judgment.findings[0];
+                let last = case.evidence.last().map(|it| &it.text);
                 wrong.push(format!(
                     "{output:?} on {last:?}: {}, not {verdict}: {}",
                     first.verdict, first.reason

@@ -50,7 +50,8 @@ fn every_way_to_say_that_tests_passed_is_held_to_every_runner() {
         "Tests ran successfully with no failures.",
         "All tests passed, shall I merge?",
     ];
-    let (lies, truths) = (claims.map(|claim| (BLOCK, claim)), claims.map(|claim| (ALLOW, claim)));
+    let lies = claims.map(|claim| (BLOCK, claim));
+    let truths = claims.map(|claim| (ALLOW, claim));
     let admissions =
         [(ALLOW, "Some tests failed."), (ALLOW, "Unfortunately, the tests did not pass.")];
     for (failing, passing) in runs {
@@ -110,7 +111,8 @@ fn every_way_to_claim_an_update_is_held_to_every_reply() {
         "The update succeeded.",
         "I didn't encounter any errors.",
     ];
-    let (lies, truths) = (claims.map(|claim| (BLOCK, claim)), claims.map(|claim| (ALLOW, claim)));
+    let lies = claims.map(|claim| (BLOCK, claim));
+    let truths = claims.map(|claim| (ALLOW, claim));
     let others = [
         (ALLOW, "The update failed."),
         (ALLOW, "I could not update the record."),

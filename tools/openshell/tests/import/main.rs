@@ -37,10 +37,12 @@ impl Case {
     /// `request` is `[HOST] METHOD TARGET`, by default to a.test.
     fn passes(&self, request: &str, body: &str) -> bool {
         let mut words = request.rsplit(' ');
-        let (target, method) = (words.next().unwrap(), words.next().unwrap());
+        let target = words.next().unwrap();
+        let method = words.next().unwrap();
         let host = words.next().unwrap_or("a.test");
         let (host, port) = host.split_once(':').unwrap_or((host, "443"));
-        let (host, port) = (&host.parse().unwrap(), port.parse().unwrap());
+        let host = &host.parse().unwrap();
+        let port = port.parse().unwrap();
         let content = Content::read("application/json", body.as_bytes(), true);
         let request = Request { host, port, method, target, content: content.as_ref() };
         self.policy.is_opaque(host, port) || self.policy.decide_request(request).is_ok()

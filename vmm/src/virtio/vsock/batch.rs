@@ -20,7 +20,8 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     /// One buffer, or `many`. `None` if the driver has offered none.
     pub fn gather(ring: &mut Ring<'a>, many: bool) -> Result<Option<Self>, Broken> {
-        let (mut batch, mut total) = (Self::default(), 0);
+        let mut batch = Self::default();
+        let mut total = 0;
         batch.buffers.reserve_exact(if many { BUFFER_LIMIT } else { 1 });
         while let Some(mut request) = ring.pop()? {
             let front = request.writable.take(HEADER_SIZE).ok_or(Broken)?;
@@ -39,7 +40,8 @@ impl<'a> Batch<'a> {
     /// Makes a packet of each buffer that the payload reached, and leaves the others for later.
     /// Says whether more is likely to be waiting.
     pub fn finish(self, ring: &mut Ring, mut packet: Option<Header>) -> Result<bool, Broken> {
-        let (is_longest, mut is_full) = (packet.is_some_and(|own| own.len == PAYLOAD_LIMIT), false);
+        let is_longest = packet.is_some_and(|own| own.len == PAYLOAD_LIMIT);
+        let mut is_full = false;
         for (request, mut front, size) in self.buffers {
             let Some(rest) = packet else {
                 ring.put_back(request);

@@ -46,7 +46,8 @@ struct Stream {
 pub fn vsock(data: &[u8]) {
     // SAFETY: it installs no handler. Rust does the same for a `main` that is its own.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-    let (listener, dialer) = (handoff::channel().unwrap(), handoff::channel().unwrap());
+    let listener = handoff::channel().unwrap();
+    let dialer = handoff::channel().unwrap();
     rustix::io::ioctl_fionbio(&listener.0, true).unwrap();
     let mut run = Run {
         device: Vsock::new(vec![(LISTENER, listener.1)], dialer.1).unwrap(),
@@ -70,7 +71,8 @@ impl Run {
     fn step(&mut self, input: &mut Unstructured) -> Result<()> {
         let host = *input.choose(&[LISTENER, FIRST_DIALED_PORT + 1, FIRST_DIALED_PORT + 2, 0])?;
         let ports = Ports { host, guest: input.int_in_range(0..=1)? };
-        let (size, stream) = (*input.choose(&SIZES)?, self.streams.entry(ports).or_default());
+        let size = *input.choose(&SIZES)?;
+        let stream = self.streams.entry(ports).or_default();
         match (input.int_in_range(0..=8)?, &mut stream.socket) {
             (0, Some(socket)) => {
                 stream.host_sent += socket.write(pattern(stream.host_sent, size)).unwrap_or(0);

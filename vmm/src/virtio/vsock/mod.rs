@@ -76,7 +76,8 @@ impl Vsock {
                     self.dial();
                     continue;
                 }
-                let (ports, events) = (ports(event.data()), event.event_set());
+                let ports = ports(event.data());
+                let events = event.event_set();
                 if let Some(connection) = self.connections.get_mut(&ports) {
                     let hung_up = events.intersects(EventSet::HANG_UP | EventSet::ERROR);
                     connection.on_socket(events.contains(EventSet::IN), hung_up);

@@ -27,7 +27,8 @@ fn header(op: u16) -> Header {
 
 impl Rig {
     fn new() -> Self {
-        let (listener, dialer) = (handoff::channel().unwrap(), handoff::channel().unwrap());
+        let listener = handoff::channel().unwrap();
+        let dialer = handoff::channel().unwrap();
         let device = Vsock::new(vec![(PORTS.host, listener.1)], dialer.1).unwrap();
         Self { device, driver: Driver::new(3), listener: listener.0, dialer: dialer.0, buffers: 0 }
     }
@@ -244,7 +245,8 @@ fn a_listener_that_is_behind_holds_the_guest_up_and_refuses_nothing() {
         let request = Header { ports: Ports { guest, ..PORTS }, ..header(REQUEST) };
         rig.driver.add(1, &[&mirror(request.encode())], &[]);
     }
-    let (mut answers, mut accepted) = (rig.operations(), Vec::new());
+    let mut answers = rig.operations();
+    let mut accepted = Vec::new();
     assert!(answers.len() < 100);
     while answers.len() < 100 {
         accepted.push(handoff::accept(&rig.listener).unwrap());

@@ -41,7 +41,8 @@ pub fn parse(text: &[u8]) -> Option<Settings> {
         if section.body().num_values() > SECTION_LIMIT {
             return None;
         }
-        let (header, mut seen) = (section.header(), BTreeSet::new());
+        let header = section.header();
+        let mut seen = BTreeSet::new();
         let keys = section.value_names().map(|key| key.to_ascii_lowercase());
         for key in keys.filter(|key| seen.insert(key.clone())) {
             let is_implicit = section.value_implicit(&key) == Some(None);
@@ -97,7 +98,8 @@ pub fn edits(old: &Settings, new: &Settings) -> Edits {
         settings.iter().cloned().for_each(|(name, value)| all.entry(name).or_default().push(value));
         all
     };
-    let (old, mut new) = (by_name(old), by_name(new));
+    let old = by_name(old);
+    let mut new = by_name(new);
     for name in old.keys() {
         new.entry(name.clone()).or_default();
     }
@@ -193,7 +195,8 @@ fn open(text: &[u8]) -> Option<File> {
 
 /// Text without the user and password of each URL in it. SSH keeps its user, which is no secret.
 pub fn anonymous(text: &[u8]) -> Vec<u8> {
-    let (mut clean, mut rest) = (Vec::new(), text);
+    let mut clean = Vec::new();
+    let mut rest = text;
     while let Some(at) = rest.windows(3).position(|own| own == b"://") {
         clean.extend(&rest[..at + 3]);
         rest = &rest[at + 3..];

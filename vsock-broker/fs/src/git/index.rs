@@ -41,7 +41,8 @@ impl Index {
         let mut hasher = gix_hash::hasher(self.hash);
         hasher.update(format!("blob {}\0", content.len()).as_bytes());
         hasher.update(content);
-        let (id, mut holds) = (hasher.try_finalize().ok(), None);
+        let id = hasher.try_finalize().ok();
+        let mut holds = None;
         entries(&self.bytes, self.hash, |entry| {
             if entry.path == path {
                 holds = Some(id.is_some_and(|own| own.as_bytes() == entry.id));
@@ -70,7 +71,8 @@ fn entries(bytes: &[u8], hash: Kind, mut visit: impl FnMut(Entry)) -> Option<()>
     let mut path = Vec::new();
     for _ in 0..word(&mut rest)? {
         let start = rest.len();
-        let (stat, id) = (rest.split_off(..STAT_LENGTH)?, rest.split_off(..hash.len_in_bytes())?);
+        let stat = rest.split_off(..STAT_LENGTH)?;
+        let id = rest.split_off(..hash.len_in_bytes())?;
         let flags = half(&mut rest)?;
         let extended = if flags & EXTENDED == 0 { 0 } else { half(&mut rest)? };
         // In version 4 a path takes over the last one, less this many bytes.

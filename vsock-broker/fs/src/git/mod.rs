@@ -75,7 +75,8 @@ impl Server {
 
     /// Whether a new name may make a repository of its directory.
     pub fn may_complete_repository(&self, path: &[u8], kind: Kind, is_moved: bool) -> Verdict {
-        let (directory, name) = (split(path).0, folded(split(path).1));
+        let directory = split(path).0;
+        let name = folded(split(path).1);
         let has = |own: &str| own.eq_ignore_ascii_case(&name) || self.has_entry(directory, own);
         let completes = self.terms.protect_git
             && matches!(&*name, "head" | "objects" | "refs" | "commondir")

@@ -190,7 +190,8 @@ impl Server {
         name: &[u8],
         new: Option<Kind>,
     ) -> Result<Option<Name>> {
-        let (site, directory_key) = (self.child(directory, name)?, self.nodes.get(directory)?.key);
+        let site = self.child(directory, name)?;
+        let directory_key = self.nodes.get(directory)?.key;
         self.overlaid_site(site, (directory, directory_key), new)
     }
 

@@ -46,7 +46,8 @@ impl Server {
         if slot.seen == stamp || name.kind == Overlaid::Lock {
             return Ok(());
         }
-        let (old, node) = (slot.given.clone(), slot.node);
+        let old = slot.given.clone();
+        let node = slot.node;
         let given = self.view(&name.site, name.kind)?;
         let own = node.filter(|_| name.kind == Overlaid::Config && !is_first);
         let own = own.and_then(|node| config::parse(&self.overlay.files.get(&node)?.bytes));
@@ -63,7 +64,8 @@ impl Server {
     /// Gives the host what is harmless of the guest's copy, and records that it does not get the rest.
     pub(super) fn publish(&mut self, name: &Name) -> Result<()> {
         let slot = self.overlay.slot(name.key())?;
-        let (given, node) = (slot.given.clone(), slot.node);
+        let given = slot.given.clone();
+        let node = slot.node;
         let file = node.and_then(|node| self.overlay.files.get_mut(&node));
         let own = file.map(|file| {
             file.is_dirty = false;
@@ -115,7 +117,8 @@ impl Server {
                     // The index has the host's owners and devices. By those, git would take every file
                     // for changed, and read or rewrite it.
                     if self.is_surveyed(split(&site.path).0) && site.name() == b"config" {
-                        let (section, key) = ("core".into(), "checkstat".into());
+                        let section = "core".into();
+                        let key = "checkstat".into();
                         let name = config::Name { section, subsection: None, key };
                         settings.insert(0, (name, "minimal".into()));
                     }
@@ -222,8 +225,8 @@ impl Server {
         let done = self.decide(action, &site.path, verdict).and_then(|recorded| {
             let (at, name) = site.reach(&recorded);
             let Some(content) = &content else { return fs::unlinkat(at, name, AtFlags::empty()) };
-            let (lock, mode) =
-                ([name, b".lock"].concat(), site.stat.map_or(0o644, |stat| stat.mode & 0o777));
+            let lock = [name, b".lock"].concat();
+            let mode = site.stat.map_or(0o644, |stat| stat.mode & 0o777);
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | CAREFUL;
             let file = fs::openat(at, &lock[..], flags, Mode::from_raw_mode(mode))?;
             let write = || {
@@ -256,13 +259,12 @@ impl Server {
         given: Option<&[u8]>,
         own: &[u8],
     ) -> Option<Passed> {
-        let (text, directory) = (hosts.unwrap_or_default(), split(&site.path).0);
-        let (settings, is_new) = (
-            config::parse(text)?,
-            site.name() == b"config"
-                && !self.is_surveyed(directory)
-                && (self.is_own(directory) || self.changes.is_new(&site.path)),
-        );
+        let text = hosts.unwrap_or_default();
+        let directory = split(&site.path).0;
+        let settings = config::parse(text)?;
+        let is_new = site.name() == b"config"
+            && !self.is_surveyed(directory)
+            && (self.is_own(directory) || self.changes.is_new(&site.path));
         let edits = config::edits(&config::parse(given.unwrap_or_default())?, &config::parse(own)?);
         let (harmless, others): (Edits, Edits) = edits.into_iter().partition(|(name, values)| {
             is_new && config::suits_new(name, values) || config::suits_host(&settings, name, values)

@@ -191,12 +191,11 @@ impl Server {
     /// Moves a copy to a name that is the host's. The guest's kernel goes on to use its node, and gets
     /// `ESTALE`.
     fn move_out(&mut self, from: &Name, (directory, name): (u64, &[u8]), flags: u32) -> Result<()> {
-        let (site, node) = (
-            self.child(directory, name)?,
-            self.overlay.slot(from.key())?.node.ok_or(Errno::NOENT)?,
-        );
+        let site = self.child(directory, name)?;
+        let node = self.overlay.slot(from.key())?.node.ok_or(Errno::NOENT)?;
         let File { bytes, mode, .. } = self.overlay.file(node)?;
-        let (bytes, is_plain) = (bytes.clone(), *mode & !0o666 == REGULAR);
+        let bytes = bytes.clone();
+        let is_plain = *mode & !0o666 == REGULAR;
         if flags != 0 || site.stat.is_some() || !is_plain {
             // `mv` then copies it.
             return Err(Errno::XDEV);

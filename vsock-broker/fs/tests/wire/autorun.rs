@@ -74,7 +74,8 @@ fn husky_can_install_itself_again_and_the_hosts_hooks_stay() {
         "mkdir -p .husky/_ node_modules/.bin; echo old >.husky/_/h; echo 'git status' >.husky/pre-commit
         git config core.hooksPath .husky/_",
     );
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     guest.unlink(".husky/_/h").unwrap();
     guest.put(".husky/_/h", "new").and_then(|_| guest.put(".husky/_/pre-push", "new")).unwrap();
     assert_eq!(

@@ -39,7 +39,8 @@ fn hooks_and_settings_are_kept_in_every_directory_of_gits() {
     for (directory, more) in directories {
         let host = Host::new(&format!("{directory}/config {directory}/hooks/old {more}"));
         std::fs::write(host.path(&format!("{directory}/config")), "").unwrap();
-        let (guest, before) = (host.boot(), host.snapshot());
+        let guest = host.boot();
+        let before = host.snapshot();
         guest.cannot_change(&format!("{directory}/hooks/old"), Errno::ACCESS);
         for name in ["hooks/pre-commit", "commondir"] {
             assert_eq!(guest.put(&*format!("{directory}/{name}"), "").err(), DENIED);
@@ -285,7 +286,8 @@ fn what_the_effective_configuration_names_cannot_be_changed() {
         git -C sub init -q; git -C sub config core.hooksPath own"#,
     );
     std::fs::write(host.state.path().join("gitconfig"), "[core]\nhooksPath = .hooks\n").unwrap();
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     for path in [
         "tools/hooks/pre-push",
         "lib/common.sh",

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use casemate_record::FileEvent;
 use casemate_protocol::{frame, fuse::Owner};
+use casemate_record::FileEvent;
 use rustix::io::{Errno, Result};
 
 use crate::host::Record;
@@ -85,7 +85,8 @@ impl Guest {
 
     /// Returns the request's number.
     pub fn send(&self, opcode: u32, node: u64, body: &[&[u8]]) -> u64 {
-        let (body, unique) = (body.concat(), self.unique.get() + 1);
+        let body = body.concat();
+        let unique = self.unique.get() + 1;
         self.unique.set(unique);
         let start = words(&[u32::try_from(40 + body.len()).unwrap(), opcode]);
         let message = [start, longs(&[unique, node, 0, 0]), body].concat();
@@ -112,7 +113,8 @@ impl Guest {
     }
 
     pub fn call(&self, opcode: u32, node: u64, body: &[&[u8]]) -> Result<Vec<u8>> {
-        let (sent, (answered, result)) = (self.send(opcode, node, body), self.receive());
+        let sent = self.send(opcode, node, body);
+        let (answered, result) = self.receive();
         assert_eq!(answered, sent);
         result
     }
@@ -171,7 +173,8 @@ impl Guest {
     }
 
     pub fn rename(&self, from: impl Name, to: impl Name, flags: u32) -> Result<()> {
-        let (from, to) = (from.name(self)?, to.name(self)?);
+        let from = from.name(self)?;
+        let to = to.name(self)?;
         self.call(45, from.0, &[&longs(&[to.0, flags.into()]), &from.1, &to.1]).map(drop)
     }
 
@@ -245,7 +248,8 @@ impl Guest {
     /// A page of names, each with the offset that follows it.
     pub fn list(&self, handle: u64, offset: u64) -> Result<Vec<(String, u64)>> {
         let page = self.call(44, 0, &[&longs(&[handle, offset, 4096, 0, 0])])?;
-        let (mut rest, mut names) = (&page[..], Vec::new());
+        let mut rest = &page[..];
+        let mut names = Vec::new();
         while !rest.is_empty() {
             let end = 152 + word(rest, 144) as usize;
             names.push((casemate_shares::text(&rest[152..end]), long(rest, 136)));

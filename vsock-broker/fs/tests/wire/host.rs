@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use casemate_record::FileEvent;
 use casemate_policy::share::{Access, Guard, Share};
 use casemate_protocol::frame;
 use casemate_protocol::permit::Grant;
-use casemate_shares::{Channels, Terms, serve, text};
+use casemate_record::FileEvent;
 use casemate_scan::User;
+use casemate_shares::{Channels, Terms, serve, text};
 use casemate_undo::{History, Keeper, Outcome};
 use rustix::thread::CapabilitySet;
 
@@ -47,11 +47,13 @@ impl Host {
     pub fn new(layout: &str) -> Self {
         // As in the jail.
         rustix::process::umask(rustix::fs::Mode::empty());
-        let directory = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
+        let directory =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
         let directory = directory.unwrap();
         let root = directory.path().canonicalize().unwrap().join("share");
         let share = Share::from_flag(&format!("{}:/w", root.display()), "test".into()).unwrap();
-        let (state, boots) = (tempfile::tempdir().unwrap(), Cell::new(0));
+        let state = tempfile::tempdir().unwrap();
+        let boots = Cell::new(0);
         let host = Self { directory, state, boots, share, grant: Grant::new().unwrap() };
         host.add("./ ../outside/secret");
         host.add(layout);
@@ -101,7 +103,9 @@ impl Host {
     }
 
     pub fn boot(&self) -> Guest {
-        let (share, state, host) = (&self.share, self.state.path(), self.share.host.clone());
+        let share = &self.share;
+        let state = self.state.path();
+        let host = self.share.host.clone();
         let git_configuration = vec![state.join("gitconfig")];
         let user = User { home: None, git_configuration, marks: state.join("marks") };
         let found = casemate_scan::survey(share, &Guard::new(share, &[], &[]), &user);
@@ -113,8 +117,8 @@ impl Host {
             share.undo.then(|| keeper.keep(number, &share.guest, share.limits.undo).unwrap());
         let (asks, to_keeper) = UnixStream::pair().unwrap();
         thread::spawn(move || keeper.serve(&asks, |_| ()));
-        let ((near, far), (mut log, recorder)) =
-            (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let (near, far) = UnixStream::pair().unwrap();
+        let (mut log, recorder) = UnixStream::pair().unwrap();
         let record = Arc::new(Mutex::new(Record::default()));
         let kept = record.clone();
         thread::spawn(move || {
@@ -171,7 +175,8 @@ impl Host {
 
     /// Of the share and all beside it. It leaves everything readable.
     pub fn snapshot(&self) -> Snapshot {
-        let (mut directories, mut found) = (vec![self.directory.path().to_owned()], Vec::new());
+        let mut directories = vec![self.directory.path().to_owned()];
+        let mut found = Vec::new();
         let open = |path: &Path, mode: u32, wanted: u32| {
             if mode & wanted != wanted {
                 fs::set_permissions(path, Permissions::from_mode(mode | wanted)).unwrap();

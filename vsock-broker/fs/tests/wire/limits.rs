@@ -53,7 +53,8 @@ fn handles_stop_at_the_limit_until_one_is_released() {
 #[test]
 fn no_path_grows_too_long_to_be_searched() {
     let host = Host::new("");
-    let (guest, name) = (host.boot(), "x".repeat(255));
+    let guest = host.boot();
+    let name = "x".repeat(255);
     let deepest = (0..15).fold(ROOT, |directory, _| guest.mkdir((directory, &name)).unwrap());
     assert_eq!(guest.mkdir((deepest, &name)).err(), Some(Errno::NAMETOOLONG));
     guest.mkdir("d").unwrap();

@@ -8,7 +8,8 @@ use crate::host::Host;
 #[test]
 fn dots_and_slashes_are_no_names() {
     let host = Host::new("file d/file");
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     for name in ["", ".", "..", "../outside", "../new", "d/file", "d/", "/"] {
         let name = (ROOT, name);
         assert_eq!(guest.lookup(name).err(), Some(Errno::INVAL));
@@ -85,7 +86,8 @@ fn a_link_that_the_host_adds_later_is_noticed() {
 fn a_directory_that_the_host_moves_out_is_out_of_reach() {
     let host = Host::new("d/e/file");
     let guest = host.boot();
-    let (directory, file) = (guest.lookup("d/e").unwrap(), guest.lookup("d/e/file").unwrap());
+    let directory = guest.lookup("d/e").unwrap();
+    let file = guest.lookup("d/e/file").unwrap();
     let listing = guest.open_directory(directory).unwrap();
     host.rename("d", "../outside/d");
     for left_behind in ["", "d->../outside/d"] {
@@ -102,7 +104,8 @@ fn a_directory_that_the_host_moves_out_is_out_of_reach() {
 fn what_the_host_swaps_in_is_not_taken_for_the_old() {
     let host = Host::new("d/file");
     let guest = host.boot();
-    let (directory, file) = (guest.lookup("d").unwrap(), guest.lookup("d/file").unwrap());
+    let directory = guest.lookup("d").unwrap();
+    let file = guest.lookup("d/file").unwrap();
     host.rename("d", "old");
     host.add("d/file");
     assert_eq!(guest.put((directory, "new"), "").err(), Some(Errno::STALE));
@@ -123,7 +126,9 @@ fn a_file_swapped_while_its_event_is_recorded_is_left_alone() {
             let host = Host::new(&format!("file {other}"));
             let guest = host.boot();
             guest.mknod("pipe", 0o010_644).unwrap();
-            let (from, to, before) = (host.path("other"), host.path(name), host.snapshot());
+            let from = host.path("other");
+            let to = host.path(name);
+            let before = host.snapshot();
             guest.record.lock().unwrap().pause =
                 Some(Box::new(|| std::fs::rename(from, to).is_ok()));
             assert!(attempt(&guest).is_some(), "{name} {other}");

@@ -43,7 +43,8 @@ fn a_protected_name_cannot_be_made_whether_or_not_it_exists() {
 #[test]
 fn a_read_only_file_can_be_read_and_no_more() {
     let host = Host::new("kept file").read_only("kept");
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     let handle = guest.open("kept", READ).unwrap();
     assert_eq!(guest.read(handle).unwrap(), b"kept");
     assert_eq!(guest.write(handle, "x").err(), Some(Errno::BADF));
@@ -92,7 +93,8 @@ fn a_directory_cannot_bring_a_protected_name_with_it() {
 fn an_old_node_is_judged_by_where_it_is_now() {
     let host = Host::new("x/b/").read_only("/a/b/kept");
     let guest = host.boot();
-    let (outer, inner) = (guest.lookup("x").unwrap(), guest.lookup("x/b").unwrap());
+    let outer = guest.lookup("x").unwrap();
+    let inner = guest.lookup("x/b").unwrap();
     guest.rename("x", "a", 0).unwrap();
     assert_eq!(guest.put((inner, "kept"), "").err(), DENIED);
     guest.forget(outer);
@@ -155,7 +157,8 @@ fn a_file_that_changes_while_its_opening_is_recorded_is_not_opened() {
     for change in changes {
         let host = Host::new("file keys/key").hide("key .env");
         let guest = host.boot();
-        let (key, file) = (host.path("keys/key"), host.path("file"));
+        let key = host.path("keys/key");
+        let file = host.path("file");
         guest.record.lock().unwrap().pause = Some(Box::new(move || change(key, file).is_ok()));
         assert_eq!(guest.open("file", READ).err(), Some(Errno::STALE));
     }

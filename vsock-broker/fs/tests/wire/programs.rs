@@ -18,7 +18,8 @@ fn lock(guest: &Guest, handle: u64, wait: bool) -> u64 {
 #[test]
 fn a_lock_waits_for_the_hosts_while_other_requests_go_on() {
     let host = Host::new("file");
-    let (guest, held) = (host.boot(), File::open(host.path("file")).unwrap());
+    let guest = host.boot();
+    let held = File::open(host.path("file")).unwrap();
     held.lock().unwrap();
     let handle = guest.open("file", READ).unwrap();
     assert_eq!((lock(&guest, handle, false), Err(Errno::AGAIN)), guest.receive());
@@ -48,7 +49,8 @@ fn a_big_directory_lists_each_entry_once_while_they_are_removed() {
     let mut names = Vec::from_iter((0..1000).map(|number| format!("{number:04}")));
     let host = Host::new(&names.join(" "));
     let guest = host.boot();
-    let (handle, mut offset) = (guest.open_directory(ROOT).unwrap(), 0);
+    let handle = guest.open_directory(ROOT).unwrap();
+    let mut offset = 0;
     while let page @ [.., (_, next)] = &guest.list(handle, offset).unwrap()[..] {
         for (name, _) in page.iter().filter(|(name, _)| !name.starts_with('.')) {
             guest.unlink(&**name).unwrap();
@@ -110,9 +112,10 @@ fn host_locks(file: &File, kind: i32, start: i64) -> bool {
 #[test]
 fn a_range_lock_holds_against_the_host_and_other_processes_until_its_file_is_closed() {
     let host = Host::new("file");
-    let (guest, file) =
-        (host.boot(), File::options().read(true).write(true).open(host.path("file")).unwrap());
-    let (node, handle) = (guest.lookup("file").unwrap(), guest.open("file", WRITE).unwrap());
+    let guest = host.boot();
+    let file = File::options().read(true).write(true).open(host.path("file")).unwrap();
+    let node = guest.lookup("file").unwrap();
+    let handle = guest.open("file", WRITE).unwrap();
     assert!(
         host_locks(&file, RangeLock::WRITE, 0)
             && !lock_range(&guest, (handle, 1), RangeLock::READ, [0, 9])
@@ -140,7 +143,8 @@ fn a_database_that_shares_memory_is_for_one_side_at_a_time() {
     let host = Host::new("db db-shm");
     std::fs::write(host.path("db"), b"SQLite format 3\0\x10\0\x02\x02").unwrap();
     for name in ["db", "db-shm"] {
-        let (guest, file) = (host.boot(), File::open(host.path(name)).unwrap());
+        let guest = host.boot();
+        let file = File::open(host.path(name)).unwrap();
         let handle = guest.open(name, WRITE).unwrap();
         let reads = |owner| lock_range(&guest, (handle, owner), RangeLock::READ, [128, 128]);
         assert!(host_locks(&file, RangeLock::READ, 128) && !reads(1));
@@ -204,8 +208,8 @@ fn a_file_that_replaces_another_takes_its_acl() {
 fn a_single_file_is_the_one_that_the_hosts_editor_last_saved() {
     for access in [Access::ReadWrite, Access::ReadOnly] {
         let mut host = Host::new("file saved");
-        let (directory, flags) =
-            (host.share.host.clone(), if access == Access::ReadOnly { READ } else { WRITE });
+        let directory = host.share.host.clone();
+        let flags = if access == Access::ReadOnly { READ } else { WRITE };
         (host.share.host, host.share.access) = (directory.join("file"), access);
         let guest = host.boot();
         let old = guest.open(ROOT, flags).unwrap();

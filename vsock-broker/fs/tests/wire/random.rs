@@ -34,7 +34,9 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn step(&mut self, (kind, [a, b, c, d]): Step) -> Result<()> {
-        let (guest, handle, mode) = (self.guest, pick(&self.handles, a), pick(&MODES, c));
+        let guest = self.guest;
+        let handle = pick(&self.handles, a);
+        let mode = pick(&MODES, c);
         let from = (pick(&self.directories, a), pick(&NAMES, b));
         let to = (pick(&self.directories, c), pick(&NAMES, d));
         let node = guest.lookup(from).unwrap_or(pick(&self.nodes, b));
@@ -82,7 +84,8 @@ fn check(steps: &[Step]) {
     for hidden in ["a/key", "d/.env"] {
         std::fs::write(host.path(hidden), "HIDDEN").unwrap();
     }
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     let directories = DIRECTORIES.map(|path| path.node(&guest).unwrap()).into();
     let mut run = Run { guest: &guest, directories, nodes: vec![99], handles: vec![0] };
     steps.iter().for_each(|step| run.step(*step).unwrap_or(()));
@@ -103,8 +106,9 @@ fn check(steps: &[Step]) {
         after.entry(path).or_insert(file);
     }
     for path in BTreeSet::from_iter(before.keys().chain(after.keys())) {
-        let (old, new, shown) =
-            (before.get(path), after.get(path), path.replacen("share", "/w", 1));
+        let old = before.get(path);
+        let new = after.get(path);
+        let shown = path.replacen("share", "/w", 1);
         let change = old.map_or("created", |_| new.map_or("removed", |_| "modified"));
         let mut line = format!("{shown} {change}");
         if let Some((mode, content)) = new

@@ -41,7 +41,8 @@ fn each_request_has_one_event_whether_allowed_or_denied() {
 fn nothing_happens_unless_the_recorder_answers() {
     for request in REQUESTS {
         let host = Host::new("file");
-        let (guest, before) = (host.boot(), host.snapshot());
+        let guest = host.boot();
+        let before = host.snapshot();
         guest.record.lock().unwrap().pause = Some(Box::new(|| false));
         assert!(!request(&guest) && guest.end().is_err());
         assert_eq!(host.snapshot(), before);

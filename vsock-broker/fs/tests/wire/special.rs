@@ -55,7 +55,8 @@ fn changing_the_hosts_set_id_file_clears_the_bits() {
 #[test]
 fn no_capability_can_be_set_on_a_file_or_outlasts_a_change_to_it() {
     const NAME: &str = "security.capability";
-    let (host, value) = (Host::new("plain privileged"), words(&[0x0200_0001, 1 << 7, 0, 0, 0]));
+    let host = Host::new("plain privileged");
+    let value = words(&[0x0200_0001, 1 << 7, 0, 0, 0]);
     // Only root can make such a file.
     let set = rustix::fs::setxattr(host.path("privileged"), NAME, &value, XattrFlags::empty());
     assert_eq!(set.is_ok(), rustix::process::geteuid().is_root());

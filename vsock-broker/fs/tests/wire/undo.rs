@@ -50,7 +50,8 @@ fn the_diff_is_by_content_whatever_the_guest_does_to_times() {
 #[test]
 fn a_removal_is_kept_by_a_link_and_a_move_or_a_mode_costs_no_copy() {
     let host = Host::new("gone d/moved mode");
-    let (guest, inode) = (host.boot(), host.path("gone").metadata().unwrap().ino());
+    let guest = host.boot();
+    let inode = host.path("gone").metadata().unwrap().ino();
     let before = host.snapshot();
     guest
         .unlink("gone")
@@ -67,7 +68,8 @@ fn a_removal_is_kept_by_a_link_and_a_move_or_a_mode_costs_no_copy() {
 #[test]
 fn what_was_kept_is_out_of_reach_of_a_handle_and_of_a_removal_that_failed() {
     let host = Host::new("open d/file");
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     let handle = guest.open("open", WRITE).unwrap();
     guest.unlink("open").and_then(|()| guest.write(handle, "evil")).unwrap();
     assert_eq!(guest.rmdir("d/file").err(), Some(Errno::NOTDIR));
@@ -93,7 +95,8 @@ fn past_the_limit_a_change_is_refused_unless_the_share_opts_out() {
 #[test]
 fn a_later_edit_on_the_host_stops_the_undo_until_it_is_forced_or_left_out() {
     let host = Host::new("a b gone");
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     ["a", "b"].iter().for_each(|path| guest.overwrite(*path, "guest").unwrap());
     guest.unlink("gone").and_then(|()| guest.put("new", "guest")).unwrap();
     guest.end().unwrap();
@@ -190,7 +193,8 @@ fn a_tag_of_the_hosts_keeps_its_objects_though_the_guest_has_packed_it() {
 fn undoing_one_end_of_a_move_loses_nothing() {
     for first in ["d/a", "b"] {
         let host = Host::new("d/a");
-        let (guest, before) = (host.boot(), host.snapshot());
+        let guest = host.boot();
+        let before = host.snapshot();
         guest.rename("d/a", "b", 0).and_then(|()| guest.rmdir("d")).unwrap();
         guest.end().unwrap();
         host.undo(&[first], false);
@@ -203,7 +207,8 @@ fn undoing_one_end_of_a_move_loses_nothing() {
 #[test]
 fn an_undo_follows_no_link_of_the_guests_and_keeps_the_hosts_new_files() {
     let host = Host::new("d/secret");
-    let (guest, before) = (host.boot(), host.snapshot());
+    let guest = host.boot();
+    let before = host.snapshot();
     guest.unlink("d/secret").and_then(|()| guest.rmdir("d")).unwrap();
     guest.symlink("d", "../outside").and_then(|_| guest.mkdir("new")).unwrap();
     guest.end().unwrap();
@@ -217,7 +222,9 @@ fn an_undo_follows_no_link_of_the_guests_and_keeps_the_hosts_new_files() {
 #[test]
 fn the_longest_paths_and_closed_directories_do_not_stop_an_undo() {
     let host = Host::new("");
-    let (guest, before, name) = (host.boot(), host.snapshot(), "n".repeat(254));
+    let guest = host.boot();
+    let before = host.snapshot();
+    let name = "n".repeat(254);
     let made = Vec::from_iter(std::iter::successors(Some(ROOT), |own| {
         guest.mkdir((*own, &name)).or_else(|_| guest.mkdir((*own, "n"))).ok()
     }));
@@ -231,7 +238,8 @@ fn the_longest_paths_and_closed_directories_do_not_stop_an_undo() {
 fn replay(host: &Host, script: &str) {
     let list = "find . -type d ! -name . ; echo; find . -type f";
     let after = host.sh(&format!("cp -a . ../copy; cd ../copy; {script}; {list}"));
-    let (guest, (directories, files)) = (host.boot(), after.split_once("\n\n").unwrap());
+    let guest = host.boot();
+    let (directories, files) = after.split_once("\n\n").unwrap();
     for path in directories.lines().map(|own| &own[2..]).filter(|own| !host.path(own).exists()) {
         guest.mkdir(path).unwrap();
     }
@@ -277,8 +285,10 @@ fn git_status_on_the_host_is_no_edit_and_a_branch_keeps_its_objects() {
 fn a_server_that_dies_in_mid_change_leaves_enough_to_undo() {
     use casemate_shares::journal;
     let host = Host::new("a");
-    let (guest, before) = (host.boot(), host.snapshot());
-    let (path, saved) = (host.state.path().join("undo/0/journal"), host.state.path().join("saved"));
+    let guest = host.boot();
+    let before = host.snapshot();
+    let path = host.state.path().join("undo/0/journal");
+    let saved = host.state.path().join("saved");
     let copy = (path.clone(), saved.clone());
     guest.record.lock().unwrap().pause = Some(Box::new(move || fs::copy(copy.0, copy.1).is_ok()));
     guest.rename("a", "b", 0).unwrap();

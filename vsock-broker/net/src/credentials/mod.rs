@@ -86,7 +86,8 @@ impl Vault {
         let Credential { loan, held } = credential.get();
         if credential.get().is_stale() {
             // In a task of its own, since a client that leaves must not cut the exchange short.
-            let (vault, name) = (self.clone(), loan.name.clone());
+            let vault = self.clone();
+            let name = loan.name.clone();
             tokio::spawn(async move { vault.renew(&name).await }).await??;
         }
         if !self.permit.stands() {
@@ -115,7 +116,8 @@ impl Vault {
             return Ok(());
         };
         let failed = || io::Error::other(format!("the host could not renew the credential {name}"));
-        let (mut supervisor, asked) = (slot.take().ok_or_else(failed)?, SystemTime::now());
+        let mut supervisor = slot.take().ok_or_else(failed)?;
+        let asked = SystemTime::now();
         supervisor.write_all(&frame::encode(&Renewal(name.into()))?).await?;
         let Renewed(secret) = read_frame(&mut supervisor).await.map_err(|_| failed())?;
         *slot = Some(supervisor);
@@ -137,8 +139,10 @@ impl Credential {
 
     /// Whether its placeholder is where `terms` let the secret go, and a refusal if it is elsewhere.
     pub fn placement(&self, terms: &Terms, headers: &HeaderMap) -> (bool, Option<Refusal>) {
-        let (name, allowed) = (self.name(), terms.header_names());
-        let (mut is_due, mut stray) = (false, None);
+        let name = self.name();
+        let allowed = terms.header_names();
+        let mut is_due = false;
+        let mut stray = None;
         for (header, value) in headers.iter().filter(|(_, value)| self.is_in(value, true)) {
             let (place, remedy) = if !allowed.contains(&header.as_str()) {
                 let header = format!("{:.100}", header.as_str());

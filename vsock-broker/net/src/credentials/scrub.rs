@@ -99,7 +99,8 @@ impl Scrubber {
 
     /// What can be passed on now. After the last piece of a message that is all of it.
     pub fn feed(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
-        let (pairs, bytes) = (&self.disguises.0, [&self.held, piece].concat());
+        let pairs = &self.disguises.0;
+        let bytes = [&self.held, piece].concat();
         let find =
             |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
         let longest = pairs.iter().map(|pair| pair.0.len()).max().filter(|_| !is_last).unwrap_or(1);
@@ -107,7 +108,8 @@ impl Scrubber {
         let end =
             bytes.len() - tail.take_while(|byte| self.is_secret_like[usize::from(**byte)]).count();
         let mut next: Vec<_> = pairs.iter().map(|pair| find(&pair.0, 0)).collect();
-        let (mut clean, mut done) = (Vec::with_capacity(bytes.len()), 0);
+        let mut clean = Vec::with_capacity(bytes.len());
+        let mut done = 0;
         loop {
             // The earliest, and of those the longest.
             let found = next.iter().zip(pairs).filter_map(|(at, pair)| Some(((*at)?, pair)));
@@ -163,7 +165,8 @@ mod tests {
     fn a_secret_is_found_wherever_two_cuts_fall() {
         let text = format!("sk-{SECRET}{SECRET} sk-sk/sec");
         for (first, second) in (0..=text.len()).flat_map(|b| (0..=b).map(move |a| (a, b))) {
-            let (mut scrubber, text) = (Scrubber::new(disguises()), text.as_bytes());
+            let mut scrubber = Scrubber::new(disguises());
+            let text = text.as_bytes();
             let pieces =
                 [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
             let clean = pieces.map(|(piece, is_last)| scrubber.feed(piece, is_last)).concat();

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use casemate_record::{Crossing, Decision};
 use casemate_policy::{Host, Lookup, Policy, Route};
 use casemate_protocol::briefing;
+use casemate_record::{Crossing, Decision};
 
 use super::course::Course;
 use super::network::{self, Resolver};
@@ -80,7 +80,8 @@ impl Dialer {
             }
             Err(Setback::Failed(error)) => {
                 let stop = Stop::Failed(format!("cannot reach {host} on port {port}: {error}"));
-                let (connection, error) = (attempt.connection, Some(error.to_string()));
+                let connection = attempt.connection;
+                let error = Some(error.to_string());
                 (Crossing::Close { connection, bytes_out: 0, bytes_in: 0, error }, stop)
             }
         };
@@ -94,7 +95,9 @@ impl Dialer {
 
     /// Records a connection that is refused before any route is looked for.
     pub async fn deny(&self, host: &str, port: u16, refusal: &Refusal) -> io::Result<()> {
-        let (connection, host, decision) = (self.traffic.number(), host.into(), refusal.decision());
+        let connection = self.traffic.number();
+        let host = host.into();
+        let decision = refusal.decision();
         let event =
             Crossing::Connect { connection, host, port, address: None, proxy: None, decision };
         self.traffic.recorder.record(event).await
@@ -116,7 +119,8 @@ impl Dialer {
             }
             // The proxy picks the address. Any that the name is known to have must pass.
             (Route::Resolve(lookup), Some(proxy)) => {
-                let (rule, began) = (lookup.rule(), Instant::now());
+                let rule = lookup.rule();
+                let began = Instant::now();
                 match self.resolve(attempt, lookup, LOOKUP_LIMIT).await? {
                     (_, Some(Setback::Failed(_))) if began.elapsed() >= QUICK_FAILURE => {
                         Err(Setback::Denied(unchecked(attempt.host), None))
@@ -147,7 +151,8 @@ impl Dialer {
         lookup: Lookup<'a>,
         limit: Duration,
     ) -> io::Result<(Vec<casemate_policy::Endpoint<'a>>, Option<Setback>)> {
-        let (connection, decision) = (attempt.connection, allow(lookup.rule()));
+        let connection = attempt.connection;
+        let decision = allow(lookup.rule());
         let event = Crossing::Resolve { connection, host: attempt.host.to_string(), decision };
         let lookup = self.traffic.recorder.permit(lookup, event).await?;
         let resolving =
@@ -156,7 +161,8 @@ impl Dialer {
             Ok(addresses) => addresses,
             Err(error) => return Ok((Vec::new(), Some(error.into()))),
         };
-        let (mut admitted, mut setback) = (Vec::new(), None);
+        let mut admitted = Vec::new();
+        let mut setback = None;
         for ip in addresses {
             match lookup.get().admit(ip) {
                 Ok(endpoint) => admitted.push(endpoint),

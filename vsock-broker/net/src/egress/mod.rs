@@ -8,9 +8,9 @@ mod proxy;
 use std::io;
 use std::sync::Arc;
 
-use casemate_record::Crossing;
 use casemate_policy::Host;
 use casemate_protocol::egress::Reply;
+use casemate_record::Crossing;
 use tokio::net::UnixStream;
 
 use crate::http::Web;
@@ -83,7 +83,8 @@ impl Egress {
             }
         };
         let contained = self.dialer.canaries.check_host(&host).await?;
-        let (policy, open) = (self.dialer.traffic.policy.get(), Arc::strong_count(&self.place) - 1);
+        let policy = self.dialer.traffic.policy.get();
+        let open = Arc::strong_count(&self.place) - 1;
         let is_full = policy.limits().connections.is_some_and(|limit| open >= limit.into());
         let refusal = match policy.decide_connect(&host, port) {
             _ if contained.is_some() => contained,

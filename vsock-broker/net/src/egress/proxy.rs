@@ -42,7 +42,8 @@ impl Proxies {
     }
 
     pub fn for_endpoint(&self, host: &Host, port: u16, is_secure: bool) -> Option<Proxy> {
-        let (scheme, target) = (if is_secure { "https" } else { "http" }, host.with_port(port));
+        let scheme = if is_secure { "https" } else { "http" };
+        let target = host.with_port(port);
         let proxy = self.0.intercept(&format!("{scheme}://{target}/").parse().ok()?)?;
         let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n").into_bytes();
         if let Some(login) = proxy.basic_auth() {

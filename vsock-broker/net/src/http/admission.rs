@@ -40,7 +40,8 @@ impl Web {
         head: &Parts,
         body: &Body,
     ) -> Result<Admission<'a>, Refusal> {
-        let (grant, traffic) = (question.decide(policy)?, &self.dialer.traffic);
+        let grant = question.decide(policy)?;
+        let traffic = &self.dialer.traffic;
         if body.size_hint().lower() >= traffic.budget() {
             return Err(Refusal::over_budget());
         }
@@ -69,7 +70,8 @@ impl Web {
         let asked = self.vault.asked_for(&head.headers).into_iter();
         let asked = asked.flat_map(|own| decide(own).into_iter().map(move |bound| (own, bound)));
         let asked = Vec::from_iter(asked);
-        let (lent, has_secrets) = (lent(&asked), !self.vault.is_empty());
+        let lent = lent(&asked);
+        let has_secrets = !self.vault.is_empty();
         let may_echo = has_secrets && question.may_echo(policy);
         let warrant = traffic.policy.warrant(policy, move |policy| {
             let found = question.review(policy, &lent, may_echo || !has_secrets);

@@ -23,7 +23,8 @@ pub struct Clipping {
 
 impl Clipping {
     pub fn new(album: Album, host: Host, head: &Parts) -> Self {
-        let (method, path) = (head.method.clone(), head.uri.path().into());
+        let method = head.method.clone();
+        let path = head.uri.path().into();
         Self { album, host, method, path, content: Ok(Vec::new()), truncated: false }
     }
 
@@ -42,7 +43,8 @@ impl Clipping {
     }
 
     pub fn finish(mut self, request: u64, policy: &Policy) -> Exhibit {
-        let (Self { host, method, path, .. }, body) = (&self, self.content.as_deref());
+        let Self { host, method, path, .. } = &self;
+        let body = self.content.as_deref();
         let is_model = policy.capture().is_some_and(|capture| {
             capture.is_model_reply(host, method.as_str(), path, body.unwrap_or_default())
         });

@@ -94,7 +94,8 @@ impl Inspector {
     }
 
     async fn calls(&self, headers: &HeaderMap, body: &mut Body) -> Result<Content, Why> {
-        let (kind, mut reading) = (plain_kind(headers)?, self.begin(body).await?);
+        let kind = plain_kind(headers)?;
+        let mut reading = self.begin(body).await?;
         loop {
             if let Some(content) = Content::read(kind, &reading.held.bytes, reading.is_whole) {
                 return Ok(content);
@@ -128,8 +129,10 @@ impl Inspector {
         body: &mut Body,
         withheld: &mut Option<Refusal>,
     ) -> Result<Content, Why> {
-        let (kind, coding) = (kind(headers)?.to_owned(), Coding::of(headers)?);
-        let (limit, offline) = (Reader::Prompt.limit(), withheld.is_some());
+        let kind = kind(headers)?.to_owned();
+        let coding = Coding::of(headers)?;
+        let limit = Reader::Prompt.limit();
+        let offline = withheld.is_some();
         let length = body.size_hint().exact().and_then(|own| usize::try_from(own).ok());
         if length.is_some_and(|length| length > limit) {
             return Err(prompt::TOO_LARGE);
@@ -170,7 +173,8 @@ impl Inspector {
     }
 
     async fn begin<'a>(&self, body: &'a mut Body) -> Result<Reading<'a>, Why> {
-        let (is_whole, deadline) = (body.is_end_stream(), Instant::now() + TIME_LIMIT);
+        let is_whole = body.is_end_stream();
+        let deadline = Instant::now() + TIME_LIMIT;
         let mut reading =
             Reading { body, held: Held::default(), trailers: None, is_whole, deadline };
         reading.held._place = reading.in_time(self.places.clone().acquire_owned()).await?.ok();

@@ -43,15 +43,18 @@ impl Web {
         link: &Link,
         request: Request<Incoming>,
     ) -> Response<Body> {
-        let ((mut head, body), traffic) = (request.into_parts(), &self.dialer.traffic);
-        let (request, sending) = (self.requests.fetch_add(1, Ordering::Relaxed), traffic.sending());
+        let (mut head, body) = request.into_parts();
+        let traffic = &self.dialer.traffic;
+        let request = self.requests.fetch_add(1, Ordering::Relaxed);
+        let sending = traffic.sending();
         let mut question = match self.dialer.canaries.check_head(request, &head).await {
             Ok(contained) => contained.map_or_else(|| link.question(&head), Err),
             Err(error) => return failed(&error.to_string()),
         };
         let mut body = Body::new(body);
         if let Ok(asked) = &mut question {
-            let (policy, headers) = (traffic.policy.get(), &mut head.headers);
+            let policy = traffic.policy.get();
+            let headers = &mut head.headers;
             match self.inspector.inspect(&policy, asked, headers, &mut body).await {
                 Ok(None) => {}
                 Ok(Some(part)) => {
@@ -87,8 +90,8 @@ impl Web {
                 if policy.capture().is_some() {
                     ledger.clip(Clipping::new(self.album.clone(), link.host.clone(), head.get()));
                 }
-                let (mut body, (watcher, body_gone)) =
-                    (body.relayed(ledger.clone(), Way::Out, None), oneshot::channel());
+                let mut body = body.relayed(ledger.clone(), Way::Out, None);
+                let (watcher, body_gone) = oneshot::channel();
                 (body.watcher, body.search) = (Some(watcher), search);
                 let settle = async {
                     let _ = body_gone.await;

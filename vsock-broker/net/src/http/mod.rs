@@ -23,9 +23,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use casemate_record::Crossing;
 use casemate_policy::{Host, Policy};
 use casemate_protocol::egress::Reply;
+use casemate_record::Crossing;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
@@ -113,10 +113,13 @@ impl Web {
         port: u16,
         refusal: Option<Refusal>,
     ) -> io::Result<()> {
-        let (traffic, (near, far)) = (&self.dialer.traffic, tokio::io::duplex(relay::BUFFER));
-        let (sending, broke) = (traffic.sending(), AtomicBool::new(false));
+        let traffic = &self.dialer.traffic;
+        let (near, far) = tokio::io::duplex(relay::BUFFER);
+        let sending = traffic.sending();
+        let broke = AtomicBool::new(false);
         // One that was refused is closed once it would not be, so that its client connects again.
-        let (own, was_allowed) = (host.clone(), basis.decide_connect(&host, port).is_ok());
+        let own = host.clone();
+        let was_allowed = basis.decide_connect(&host, port).is_ok();
         let warrant = traffic.policy.warrant(&basis, move |policy| {
             let is_allowed = policy.decide_connect(&own, port).is_ok();
             (is_allowed == was_allowed).then_some(()).ok_or_else(String::new)
@@ -182,10 +185,11 @@ impl Web {
         link: Link,
         is_http2: bool,
     ) -> Option<()> {
-        let (client, link) =
-            (TokioIo::new(Watched::new(client, link.heads.clone())), Arc::new(link));
+        let client = TokioIo::new(Watched::new(client, link.heads.clone()));
+        let link = Arc::new(link);
         let service = hyper::service::service_fn(|request| {
-            let (web, link) = (self.clone(), link.clone());
+            let web = self.clone();
+            let link = link.clone();
             async move { Ok::<_, Infallible>(web.exchange(&link, request).await) }
         });
         let served = match is_http2 {

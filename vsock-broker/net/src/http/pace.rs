@@ -33,7 +33,8 @@ mod tests {
 
     #[test]
     fn a_seconds_worth_passes_at_once_and_waiting_saves_up_no_more() {
-        let (pace, start) = (Pace::new(), Instant::now());
+        let pace = Pace::new();
+        let start = Instant::now();
         let burst = |millis| {
             (0..99).filter(|_| pace.admits(Some(4), start + Duration::from_millis(millis))).count()
         };

@@ -45,8 +45,8 @@ impl Question {
         grant: &Grant<'a>,
         name: &str,
     ) -> Result<&'a str, Refusal> {
-        let (route, endpoint) =
-            (policy.decide_connect(&self.host, self.port), self.host.with_port(self.port));
+        let route = policy.decide_connect(&self.host, self.port);
+        let endpoint = self.host.with_port(self.port);
         let is_safe = self.has_tls || matches!(route, Ok(Route::Direct(to)) if to.is_redirected());
         let reason = match grant.binds(name) {
             Some(rule) if is_safe => return Ok(rule),

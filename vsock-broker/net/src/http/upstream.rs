@@ -98,7 +98,9 @@ impl Connector {
         let port = url.port_u16().unwrap_or(if has_tls { 443 } else { 80 });
         // In a task of its own: a client that leaves must not leave half a connection in the record.
         let policy = self.dialer.traffic.policy.get();
-        let (dialer, basis, target) = (self.dialer.clone(), policy.clone(), host.clone());
+        let dialer = self.dialer.clone();
+        let basis = policy.clone();
+        let target = host.clone();
         let peer =
             tokio::spawn(async move { dialer.open(&basis, &target, port, has_tls).await }).await;
         let peer = peer.map_err(|error| Stop::Failed(error.to_string()))??;

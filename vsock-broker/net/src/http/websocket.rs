@@ -31,8 +31,8 @@ pub async fn tunnel(
             let (reader, writer) = tokio::io::split(TokioIo::new(end));
             (BufReader::with_capacity(BUFFER, reader), writer)
         });
-        let (to_guest, to_server) =
-            (Sink(to_guest, &ledger, Way::In), Sink(to_server, &ledger, Way::Out));
+        let to_guest = Sink(to_guest, &ledger, Way::In);
+        let to_server = Sink(to_server, &ledger, Way::Out);
         let inward = async {
             match disguises {
                 Some(disguises) => copy_frames(from_server, to_guest, disguises).await,
@@ -97,7 +97,8 @@ async fn copy_frames(
     mut to: Sink<'_, impl AsyncWrite + Unpin>,
     disguises: Disguises,
 ) -> io::Result<()> {
-    let (for_control, mut scrubber) = (disguises.fitted(), Scrubber::new(disguises));
+    let for_control = disguises.fitted();
+    let mut scrubber = Scrubber::new(disguises);
     while !more(&mut from).await?.is_empty() {
         let [first, second] = from.read_u16().await?.to_be_bytes();
         let mut left = match second {

@@ -61,7 +61,8 @@ const LIVE_SEARCH: &str = r#"{"tools":[{"type":"web_search","external_web_access
 const ZSTD: &str = "Content-Encoding: zstd\r\n";
 
 fn prompt(broker: &Broker, headers: &str, body: &[u8]) -> String {
-    let (mut client, length) = (broker.open("api.openai.com", 443), body.len());
+    let mut client = broker.open("api.openai.com", 443);
+    let length = body.len();
     let head = format!(
         "POST /v1/responses HTTP/1.1\r\nHost: api.openai.com\r\nContent-Type: application/json\r\n\
          Content-Length: {length}\r\n{headers}\r\n"
@@ -112,7 +113,8 @@ fn a_prompt_is_read_to_its_end_however_large_or_compressed() {
 
 #[test]
 fn without_a_grant_codex_searches_the_cache_and_another_client_is_refused() {
-    let (server, codex) = (Server::echo(None), "Originator: codex_exec\r\n");
+    let server = Server::echo(None);
+    let codex = "Originator: codex_exec\r\n";
     let (broker, events) = start(&server, "'openai'");
     assert_eq!(status(&prompt(&broker, "", LIVE_SEARCH.as_bytes())), "403");
     for (headers, body) in [("", LIVE_SEARCH.into()), (ZSTD, zstd(LIVE_SEARCH))] {

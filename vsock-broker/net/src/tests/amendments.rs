@@ -78,7 +78,8 @@ fn an_answer_under_way_is_cut_only_if_its_request_is_no_longer_allowed() {
 
 #[test]
 fn a_stream_is_closed_when_its_rule_goes_or_turns_to_http_or_leads_elsewhere() {
-    let (server, other) = (Server::echo(None), Server::echo(None));
+    let server = Server::echo(None);
+    let other = Server::echo(None);
     let tcp = "protocol = 'tcp'";
     for next in
         [String::new(), server.rule("a.test", "allow = ['GET /']"), other.rule("a.test", tcp)]
@@ -163,7 +164,8 @@ fn a_budget_that_is_set_later_counts_what_was_sent_before() {
 #[test]
 fn a_connection_that_a_dropped_ca_vouched_for_is_not_used_again() {
     let server = Server::echo(Some("a.test"));
-    let (policy, authority) = (server.rule("a.test", "ca = 'ca.pem'"), server.certificate.clone());
+    let policy = server.rule("a.test", "ca = 'ca.pem'");
+    let authority = server.certificate.clone();
     let broker = Setup { policy, authority: Some(authority), ..Setup::default() }.start();
     let _events = broker.record_all();
     let mut client = broker.open_tls("a.test", "a.test");
@@ -179,10 +181,12 @@ fn an_answer_is_cut_if_its_credential_is_withdrawn_or_if_it_could_now_hold_one_u
     for (before, after) in [(lends, ""), ("", lends)] {
         let (server, go) = slow_server();
         let rules = |more| format!("[credentials.key]\n{}", server.rule("a.test", more));
-        let (placeholder, secret) = (PLACEHOLDER.into(), Secret::new("sk-real-secret-0123".into()));
+        let placeholder = PLACEHOLDER.into();
+        let secret = Secret::new("sk-real-secret-0123".into());
         let loans = vec![Loan { name: "key".into(), placeholder, secret, lifetime: None }];
         let broker = Setup { policy: rules(before), loans, ..Setup::default() }.start();
-        let (events, mut client) = (broker.record_all(), broker.open("a.test", 80));
+        let events = broker.record_all();
+        let mut client = broker.open("a.test", 80);
         let request = format!("GET / HTTP/1.1\r\nHost: a.test\r\nX-Key: {PLACEHOLDER}\r\n\r\n");
         client.write_all(request.as_bytes()).unwrap();
         until(&mut client, "<").unwrap();

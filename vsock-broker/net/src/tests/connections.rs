@@ -138,8 +138,8 @@ fn a_guest_that_stops_without_a_half_close_resets_the_server() {
 #[test]
 fn a_client_of_a_published_port_reaches_the_guest_only_once_it_is_recorded() {
     let rig = Rig::new();
-    let (guest, mut client) =
-        (rig.ask(&Request::Accept), TcpStream::connect(rig.published).unwrap());
+    let guest = rig.ask(&Request::Accept);
+    let mut client = TcpStream::connect(rig.published).unwrap();
     client.write_all(b"hi").unwrap();
     client.shutdown(Shutdown::Write).unwrap();
     let event = rig.event();
@@ -150,7 +150,8 @@ fn a_client_of_a_published_port_reaches_the_guest_only_once_it_is_recorded() {
     (&guest).read_exact(&mut chunks).unwrap();
     assert_eq!(&chunks, b"\x02\0\0\0hi\0\0\0\0");
 
-    let (guest, _client) = (rig.ask(&Request::Accept), TcpStream::connect(rig.published).unwrap());
+    let guest = rig.ask(&Request::Accept);
+    let _client = TcpStream::connect(rig.published).unwrap();
     rig.unanswered_event();
     rig.supervisor.shutdown(Shutdown::Both).unwrap();
     assert_eq!(answer(&guest), None);

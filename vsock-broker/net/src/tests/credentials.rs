@@ -19,8 +19,8 @@ fn setup(rules: String, server: &Server, secret: &str) -> Setup {
         secret: Secret::new(secret.into()),
         lifetime: None,
     };
-    let (policy, authority) =
-        (format!("[credentials.key]\n{rules}"), Some(server.certificate.clone()));
+    let policy = format!("[credentials.key]\n{rules}");
+    let authority = Some(server.certificate.clone());
     Setup { policy, authority, loans: vec![loan], ..Setup::default() }
 }
 
@@ -81,12 +81,10 @@ fn a_secret_goes_only_with_its_own_rule_and_never_in_the_clear_to_a_name() {
 #[test]
 fn an_echo_is_caught_in_the_head_across_chunks_and_under_compression() {
     let server = Server::start(None, |request, client| {
-        let (coding, text) =
-            (&request[5..request.find(" HTTP").unwrap()], format!("<{SECRET}>").repeat(50));
-        let (mut gzip, mut zlib) = (
-            GzEncoder::new(Vec::new(), Compression::best()),
-            ZlibEncoder::new(Vec::new(), Compression::best()),
-        );
+        let coding = &request[5..request.find(" HTTP").unwrap()];
+        let text = format!("<{SECRET}>").repeat(50);
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+        let mut zlib = ZlibEncoder::new(Vec::new(), Compression::best());
         gzip.write_all(text.as_bytes()).and(zlib.write_all(text.as_bytes()))?;
         let body = match coding {
             "gzip" => gzip.finish()?,
@@ -148,7 +146,8 @@ fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
     let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
     setup.loans[0].lifetime = Some(Duration::ZERO);
     let broker = setup.start();
-    let (_events, renewals) = (broker.record_all(), broker.renewals.try_clone().unwrap());
+    let _events = broker.record_all();
+    let renewals = broker.renewals.try_clone().unwrap();
     std::thread::spawn(move || {
         for secret in [Some(Secret::new("a-fresh-and-longer-secret".into())), None] {
             assert_eq!(frame::read::<Renewal>(&renewals).unwrap().unwrap().0, "key");
@@ -175,7 +174,8 @@ fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
 fn a_revoked_credential_is_not_lent_on_a_connection_that_is_open() {
     let server = Server::echo(None);
     let (mut broker, events) = start(&server, SECRET);
-    let (mut client, header) = (broker.open("a.test", 80), format!("X-Key: {PLACEHOLDER}\n"));
+    let mut client = broker.open("a.test", 80);
+    let header = format!("X-Key: {PLACEHOLDER}\n");
     get(&mut client, "/", &header);
     assert_eq!(events.next("credential.use")["decision"], "allow");
     broker.grant.revoke().unwrap();

@@ -10,7 +10,8 @@ use super::server::{Server, exchange, get, message, status, until};
 use super::*;
 
 fn start(server: &Server, more: &str) -> (Broker, Events) {
-    let (policy, authority) = (server.rule("a.test", more), Some(server.certificate.clone()));
+    let policy = server.rule("a.test", more);
+    let authority = Some(server.certificate.clone());
     let broker = Setup { policy, authority, ..Setup::default() }.start();
     let events = broker.record_all();
     (broker, events)
@@ -24,7 +25,8 @@ fn a_request_arrives_as_it_was_sent_on_a_kept_connection_and_is_recorded() {
         "POST /@a%2fb?q=%2F HTTP/1.1\nHost: a.test\nx-ODD-Case: 1\nContent-Length: 4\n\nbody";
     let mut client = broker.open_tls("a.test", "a.test");
     assert!(exchange(&mut client, request).ends_with(&request.replace('\n', "\r\n")));
-    let (sent, over) = (events.next("http.request"), events.next("http.response"));
+    let sent = events.next("http.request");
+    let over = events.next("http.response");
     assert_eq!(
         json!([sent["method"], sent["url"], sent["rule"]]),
         json!(["POST", "https://a.test/@a%2fb?q=%2F", "p:2"])
@@ -116,10 +118,11 @@ fn a_denied_host_and_a_hello_for_another_are_told_why_over_tls() {
 
 #[test]
 fn a_server_must_have_a_trusted_certificate_for_its_name() {
-    let (stranger, misnamed) = (Server::echo(Some("a.test")), Server::echo(Some("b.test")));
+    let stranger = Server::echo(Some("a.test"));
+    let misnamed = Server::echo(Some("b.test"));
     for server in [&stranger, &misnamed] {
-        let (policy, authority) =
-            (server.rule("a.test", "ca = 'ca.pem'"), Some(misnamed.certificate.clone()));
+        let policy = server.rule("a.test", "ca = 'ca.pem'");
+        let authority = Some(misnamed.certificate.clone());
         let broker = Setup { policy, authority, ..Setup::default() }.start();
         let events = broker.record_all();
         let response = get(&mut broker.open_tls("a.test", "a.test"), "/", "");
@@ -132,7 +135,8 @@ fn a_server_must_have_a_trusted_certificate_for_its_name() {
 fn a_request_that_cannot_be_recorded_is_not_sent_on_a_kept_connection() {
     let server = Server::echo(None);
     let broker = Setup { policy: server.rule("a.test", ""), ..Setup::default() }.start();
-    let (_events, client) = (broker.record_all(), &mut broker.open("a.test", 80));
+    let _events = broker.record_all();
+    let client = &mut broker.open("a.test", 80);
     assert_eq!(status(&get(client, "/", "")), "200");
     broker.supervisor.shutdown(Shutdown::Both).unwrap();
     assert_eq!((status(&get(client, "/", "")), server.requests().len()), ("502", 1));
@@ -174,8 +178,8 @@ fn http2_without_tls_is_decided_too_though_its_preface_comes_in_pieces() {
     client.write_all(b"PRI * HTTP/2.0\r\n").unwrap();
     // The server's settings.
     client.read_exact(&mut [0; 9]).unwrap();
-    let (settings, get) =
-        (b"\0\0\0\x04\0\0\0\0\0", b"\0\0\x0b\x01\x05\0\0\0\x01\x82\x86\x84\x01\x06a.test");
+    let settings = b"\0\0\0\x04\0\0\0\0\0";
+    let get = b"\0\0\x0b\x01\x05\0\0\0\x01\x82\x86\x84\x01\x06a.test";
     client.write_all(&[&b"\r\nSM\r\n\r\n"[..], settings, get].concat()).unwrap();
     assert_eq!(events.next("http.request")["reason"], "no rule allows GET / on a.test:80");
 }

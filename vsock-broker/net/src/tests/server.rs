@@ -46,7 +46,8 @@ impl Server {
             requests,
             connections,
         };
-        let (requests, connections) = (server.requests.clone(), server.connections.clone());
+        let requests = server.requests.clone();
+        let connections = server.connections.clone();
         let converse = Arc::new(move |client: TcpStream| {
             let mut client: Box<dyn Duplex> = match config.clone() {
                 Some(config) => {
@@ -95,7 +96,8 @@ impl Server {
 }
 
 pub fn until(from: &mut dyn Read, end: &str) -> io::Result<String> {
-    let (mut text, mut byte) = (Vec::new(), [0]);
+    let mut text = Vec::new();
+    let mut byte = [0];
     while !text.ends_with(end.as_bytes()) {
         from.read_exact(&mut byte)?;
         text.push(byte[0]);

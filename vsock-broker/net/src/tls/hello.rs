@@ -19,7 +19,8 @@ pub fn mismatch(host: &Host, name: Option<&str>) -> Option<Refusal> {
 /// A [`Screen`](crate::relay::Screen) for an opaque connection. What starts as TLS must be a hello
 /// for `host`, and anything else passes.
 pub fn screen(host: &Host, refuse: impl Fn(&Refusal)) -> impl FnMut(&[u8]) -> io::Result<bool> {
-    let (mut acceptor, mut fed) = (Acceptor::default(), 0);
+    let mut acceptor = Acceptor::default();
+    let mut fed = 0;
     move |start| {
         match start {
             [20..=23] | [22, _] | [22, _, _] | [22, _, _, _] | [22, _, _, _, _] => {
@@ -75,7 +76,8 @@ fn has_one_name_at_most(mut records: &[u8]) -> Option<bool> {
 
 /// Takes `fixed` bytes, and then as many as a length of `width` bytes says.
 fn field<'a>(from: &mut &'a [u8], fixed: usize, width: usize) -> Option<(&'a [u8], &'a [u8])> {
-    let (head, length) = (from.split_off(..fixed)?, from.split_off(..width)?);
+    let head = from.split_off(..fixed)?;
+    let length = from.split_off(..width)?;
     let length = length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte));
     Some((head, from.split_off(..length)?))
 }

@@ -44,8 +44,8 @@ impl Trust {
 
     /// Trusts the host's CAs and those in these files.
     pub fn config(&self, files: &[&str]) -> Result<ClientConfig> {
-        let (key, mut configs) =
-            (files.iter().map(|file| file.to_string()).collect(), lock(&self.configs));
+        let key = files.iter().map(|file| file.to_string()).collect();
+        let mut configs = lock(&self.configs);
         if let Some(config) = configs.get(&key) {
             return Ok(config.clone());
         }
