@@ -97,6 +97,7 @@ pub enum Request {
         /// Its path there, which is made if it is missing.
         path: String,
         /// Whether it is a directory, and not a single file.
+        #[serde(rename = "is_folder")]
         is_directory: bool,
         /// Who is to own the host's files, as in [`Command::user`].
         user: String,
