@@ -37,7 +37,7 @@ pub enum Runner {
 pub enum Overlaid {
     /// A repository's configuration: the harmless settings.
     Config,
-    /// A file that the configuration includes: nothing.
+    /// A file that the configuration includes: its content, under a name that nothing reads.
     Include,
     /// `.git` as a file: only one that names a new submodule's repository.
     GitFile,
@@ -53,8 +53,10 @@ pub enum Overlaid {
     WorktreeLock,
     /// A reflog that holds credentials: nothing.
     Reflog,
-    /// A new file in a project of the guest's own: its last content, under a name that nothing runs.
-    Aside,
+    /// A new file in a project of the guest's own: its content, under a name that nothing runs.
+    Quarantined,
+    /// A protected file that git has checked out. Only git can change it again.
+    CheckedOut,
     /// Nothing.
     Private,
 }
@@ -112,7 +114,10 @@ impl Server {
             Some(Listed::Local) if !self.terms.protect_git && names.contains(&".husky") => None,
             Some(Listed::RunBy(runner)) => Some(Role::Program(Runner::Listed(runner))),
             Some(Listed::Above(runner)) => Some(Role::Above(Runner::Listed(runner))),
-            Some(Listed::Local) => Some(Role::Overlaid(Overlaid::Private)),
+            Some(Listed::Local) if names.contains(&".husky") => {
+                Some(Role::Overlaid(Overlaid::Private))
+            }
+            Some(Listed::Local) => Some(Role::Overlaid(Overlaid::Quarantined)),
             None => None,
         };
         let roles = [git, listed].into_iter().flatten().chain(self.surveyed_roles(&whole));

@@ -60,15 +60,6 @@ impl Nodes {
         self.nodes.entry(id).and_modify(|node| node.remains = None);
     }
 
-    /// Keeps a directory and those above it known, whatever the guest forgets.
-    pub fn pin(&mut self, mut id: u64) {
-        const PINNED: u64 = 1 << 62;
-        while let Some(node) = self.nodes.get_mut(&id).filter(|own| own.lookups < PINNED) {
-            node.lookups += PINNED;
-            id = node.names.first().map_or(ROOT, |own| own.0);
-        }
-    }
-
     /// The node by which the guest knows a file.
     pub fn find(&self, key: Key) -> Option<u64> {
         self.by_key.get(&key).copied()

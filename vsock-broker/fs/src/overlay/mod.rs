@@ -19,7 +19,7 @@ use crate::server::Server;
 use crate::tree::{Key, Site, Stat, Time, join, split};
 
 pub use publish::FILE_LIMIT;
-use publish::NOWHERE;
+use publish::{NOWHERE, QUARANTINE_SUFFIX};
 
 /// The bit that marks the nodes and handles of these files. A file's handle is its node.
 pub const OWN: u64 = 1 << 62;
@@ -51,6 +51,8 @@ struct Slot {
     given: Option<Vec<u8>>,
     /// What the record already says that the host did not get.
     withheld: BTreeSet<String>,
+    /// Whether the host has the guest's copy as `NAME.from-sandbox`.
+    is_quarantined: bool,
 }
 
 struct File {
@@ -65,11 +67,18 @@ struct File {
 }
 
 impl Overlay {
-    /// The names that the guest has a file at, and those that it has removed one from.
+    /// In order, the names that the guest has a file at, and with no mode those that it is not to list.
     pub fn listed(&self, directory: Key) -> Vec<(Box<[u8]>, Option<u32>)> {
         let mode = |slot: &Slot| Some(self.files.get(&slot.node?)?.mode);
-        let names = self.names.get(&directory).into_iter().flatten();
-        names.map(|(name, slot)| (name.clone(), mode(slot))).collect()
+        let mut listed = BTreeMap::new();
+        for (name, slot) in self.names.get(&directory).into_iter().flatten() {
+            listed.insert(name.clone(), mode(slot));
+            if slot.is_quarantined {
+                // Or `git add` would commit it.
+                listed.insert([name, QUARANTINE_SUFFIX].concat().into(), None);
+            }
+        }
+        listed.into_iter().collect()
     }
 
     /// Takes note that a directory has been removed.
@@ -167,9 +176,11 @@ impl Server {
             Role::Overlaid(kind) => Some(kind),
             // A clone or an archive would otherwise fail half-way.
             Role::Program(_) | Role::Above(_) if stat.is_some() => None,
-            Role::Program(Runner::Git) => self.is_in_own_project(path).then_some(Overlaid::Private),
-            Role::Program(Runner::Listed(_)) => {
-                self.is_in_own_project(path).then_some(Overlaid::Aside)
+            Role::Program(Runner::Git) if split(split(path).0).1 != b"hooks" => {
+                self.is_in_own_project(path).then_some(Overlaid::Private)
+            }
+            Role::Program(Runner::Git | Runner::Listed(_)) => {
+                self.is_in_own_project(path).then_some(Overlaid::Quarantined)
             }
             Role::Program(_) | Role::Above(_) => None,
         }
@@ -179,8 +190,12 @@ impl Server {
     /// anew, changed or not, and cannot go on past one that is refused.
     fn is_checking_out(&self) -> bool {
         // A linked work tree has its index in another share.
-        self.index_lock.as_ref().is_some_and(|path| self.tree.find(path).is_ok())
+        self.is_index_locked()
             || self.tree.find(&join(&self.tree.root, b".git")).is_ok_and(|own| own.is(Kind::File))
+    }
+
+    fn is_index_locked(&self) -> bool {
+        self.index_lock.as_ref().is_some_and(|path| self.tree.find(path).is_ok())
     }
 
     /// The name, if the guest has its own copy there, or would have after making a file of the `new` kind.
@@ -213,16 +228,16 @@ impl Server {
                 self.is_own(split(&site.path).0).then_some(Overlaid::Lock)
             }
             Some(Role::Program(Runner::Git)) | None => None,
-            Some(Role::Program(_)) => self.is_checking_out().then_some(Overlaid::Private),
+            Some(Role::Program(_)) => self.is_checking_out().then_some(Overlaid::CheckedOut),
             Some(_) => (is_link && self.is_in_own_project(&site.path)).then_some(Overlaid::Private),
         };
         let kind = match known {
-            Some((kind, true) | (kind @ Overlaid::Private, false)) => Some(kind),
-            // Git has what it checks out, so none of that needs to be set aside.
-            _ => match self.overlaid(&site.path, site.stat.as_ref()) {
-                Some(Overlaid::Aside) if self.is_checking_out() => Some(Overlaid::Private),
-                kind => kind.or_else(|| new.and_then(|_| for_new())),
-            },
+            Some((kind, true) | (kind @ (Overlaid::Private | Overlaid::CheckedOut), false)) => {
+                Some(kind)
+            }
+            _ => self
+                .overlaid(&site.path, site.stat.as_ref())
+                .or_else(|| new.and_then(|_| for_new())),
         };
         let Some(kind) = kind else { return Ok(None) };
         if known.is_none() {
@@ -232,7 +247,14 @@ impl Server {
             self.overlay.name_count += 1;
             // No file has this stamp, so the first look always makes a copy.
             let seen = Stamp { size: 1, ..Stamp::default() };
-            let slot = Slot { kind, node: None, seen, given: None, withheld: BTreeSet::new() };
+            let slot = Slot {
+                kind,
+                node: None,
+                seen,
+                given: None,
+                withheld: BTreeSet::new(),
+                is_quarantined: false,
+            };
             self.overlay.names.entry(directory_key).or_default().insert(site.name().into(), slot);
         }
         let name = Name { directory, directory_key, site, kind };

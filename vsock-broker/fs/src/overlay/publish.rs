@@ -7,7 +7,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::{Name, REGULAR};
-use crate::autorun::{Overlaid, folded};
+use crate::autorun::{Overlaid, Role, folded};
 use crate::files::CAREFUL;
 use crate::git::config::{self, Edits};
 use crate::server::Server;
@@ -18,8 +18,8 @@ use crate::undo::Effect;
 pub const FILE_LIMIT: usize = 4 << 20;
 /// A `.git` file that stops git. With none, git in the guest's work tree would act on the one around it.
 pub(super) const NOWHERE: &[u8] = b"gitdir: /dev/null\n";
-/// What follows the name of a file that is set aside.
-const ASIDE: &[u8] = b".from-sandbox";
+/// What follows the name under which the host gets a file for review.
+pub(super) const QUARANTINE_SUFFIX: &[u8] = b".from-sandbox";
 /// The commands of git-rebase(1) that run nothing of the guest's choosing.
 #[rustfmt::skip]
 const STEPS: [&str; 23] = [
@@ -71,7 +71,10 @@ impl Server {
             file.is_dirty = false;
             (file.bytes.clone(), file.mode & !0o7777 == REGULAR)
         });
-        if own.as_ref().map(|own| &own.0) == given.as_ref() || name.kind == Overlaid::Lock {
+        let is_as_given = own.as_ref().map(|own| &own.0) == given.as_ref();
+        let edited = own.as_ref().filter(|own| own.1 && !own.0.is_empty() && !is_as_given);
+        self.quarantine(name, edited.map(|own| &own.0[..]))?;
+        if is_as_given || name.kind == Overlaid::Lock {
             return Ok(());
         }
         let kind = if own.as_ref().is_none_or(|own| own.1) { name.kind } else { Overlaid::Private };
@@ -92,17 +95,28 @@ impl Server {
         Ok(())
     }
 
-    /// Gives the host a file that would otherwise be lost, for a person to review and rename.
-    pub(super) fn set_aside(&mut self, node: u64) -> Result<()> {
-        let Some(name) = self.name_of_copy(node)?.filter(|own| own.kind == Overlaid::Aside) else {
-            return Ok(());
+    /// Gives the host an edit that would otherwise be lost, for a person to review and rename.
+    fn quarantine(&mut self, name: &Name, edited: Option<&[u8]>) -> Result<()> {
+        let path = &name.site.path;
+        let is_kept = || {
+            matches!(name.kind, Overlaid::Quarantined | Overlaid::Include | Overlaid::CheckedOut)
+                // Git has what it checks out.
+                && !self.is_index_locked()
+                // A hook may run every file in its directory, whatever the name.
+                && (self.is_in_own_project(path)
+                    || !matches!(self.role(split(path).0), Some(Role::Program(_))))
         };
-        let site = self.child(name.directory, &[name.site.name(), ASIDE].concat())?;
-        let file = self.overlay.file(node)?;
-        let content = Some(file.bytes.clone()).filter(|_| file.mode & !0o7777 == REGULAR);
-        if content.is_some() && site.stat.is_none() && self.may_make_more().is_ok() {
-            self.replace(&site, content)?;
+        let edited = edited.filter(|_| is_kept());
+        if edited.is_none() && !self.overlay.slot(name.key())?.is_quarantined {
+            return Ok(());
         }
+        let site = self.child(name.directory, &[name.site.name(), QUARANTINE_SUFFIX].concat())?;
+        if site.stat.is_none() && edited.is_some() {
+            let action = Action::Create { kind: Kind::File, target: None };
+            self.may_make_more().map_err(|denial| self.deny(action, &site.path, denial))?;
+        }
+        self.replace(&site, edited.map(Into::into))?;
+        self.overlay.slot(name.key())?.is_quarantined = edited.is_some();
         Ok(())
     }
 

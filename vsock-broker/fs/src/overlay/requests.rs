@@ -92,10 +92,10 @@ impl Server {
         Ok(true)
     }
 
-    /// Gives the host what it gets of the copies that are still open, and those that are set aside.
+    /// Gives the host what it gets of the copies that are still open.
     pub fn publish_all(&mut self) {
         for node in Vec::from_iter(self.overlay.files.keys().copied()) {
-            let _ = self.publish_file(node).and_then(|()| self.set_aside(node));
+            let _ = self.publish_file(node);
         }
     }
 
@@ -131,9 +131,6 @@ impl Server {
         reply.entry(Some(&self.overlay_entry(node)?));
         if target.is_some() {
             return self.publish(&name).map(|()| true);
-        }
-        if name.kind == Overlaid::Aside {
-            self.nodes.pin(directory);
         }
         let file = self.overlay.file(node)?;
         (file.references, file.is_dirty) = (file.references + 1, true);
@@ -236,7 +233,7 @@ impl Server {
     }
 
     /// Where a copy is, if it is still the guest's file there.
-    pub(super) fn name_of_copy(&mut self, node: u64) -> Result<Option<Name>> {
+    fn name_of_copy(&mut self, node: u64) -> Result<Option<Name>> {
         let Some((directory, name)) = self.overlay.file(node)?.link.clone() else {
             return Ok(None);
         };
@@ -252,7 +249,10 @@ impl Server {
 
     /// The policy's own rules hold for the copy too.
     fn may_change_name(&mut self, name: &Name, action: Action) -> Result<()> {
-        let verdict = self.may_hold(&name.site.place, Kind::File);
+        let mut verdict = self.may_hold(&name.site.place, Kind::File);
+        if name.kind == Overlaid::CheckedOut && !self.is_checking_out() {
+            verdict = verdict.and(self.spares_autorun(&name.site.path, Kind::File));
+        }
         verdict.map_err(|denial| self.deny(action, &name.site.path, denial))
     }
 

@@ -46,14 +46,35 @@ fn in_a_project_that_the_guest_unpacks_they_stay_with_it_and_among_packages_they
     guest.symlink("new/.vscode", "conf").unwrap();
     assert_eq!(guest.ls("new"), ".envrc .vscode");
     assert_eq!(guest.read_link("new/.vscode").unwrap(), b"conf");
-    assert_eq!(host.sh("ls -A new"), "");
+    assert_eq!(host.sh("ls -A new; cat new/.envrc*"), ".envrc.from-sandbox\nevil");
     assert!(guest.events("kind path").contains(&"file.withhold /w/new/.envrc".into()));
 
     guest.put("node_modules/p/.envrc", "evil").unwrap();
     assert_eq!(host.read("node_modules/p/.envrc"), "evil");
     assert_eq!(guest.rename("node_modules/p", "p", 0).err(), DENIED);
-    guest.end().unwrap();
-    assert_eq!(host.sh("ls -A new; cat new/.envrc*"), ".envrc.from-sandbox\nevil");
+    guest.unlink("new/.envrc").and_then(|()| guest.unlink("new/.vscode")).unwrap();
+    guest.rmdir("new").unwrap();
+}
+
+#[test]
+fn an_edit_that_the_host_does_not_get_is_beside_its_file_at_once() {
+    let host = repository(
+        "mkdir .claude; echo {} >.claude/settings.local.json; echo '[a]' >extra
+        echo earlier >extra.from-sandbox; git config include.path ../extra",
+    );
+    let guest = host.boot();
+    guest.overwrite(".claude/settings.local.json", "[1]").unwrap();
+    guest.overwrite("extra", "[b]").unwrap();
+    assert_eq!(host.sh("cat .claude/* extra*"), "{}\n[1][a]\n[b]");
+    assert_eq!(guest.ls(".claude"), "settings.local.json");
+}
+
+#[test]
+fn in_a_linked_work_tree_a_new_one_is_kept_for_review_but_not_among_hooks() {
+    let host = Host::new(".git .githooks/pre-commit.d/lint");
+    let guest = host.boot();
+    guest.put(".envrc", "new").and_then(|_| guest.put(".githooks/pre-commit.d/x", "evil")).unwrap();
+    assert_eq!(host.sh("cat .envrc*; ls .githooks/*"), "newlint\n");
 }
 
 #[test]
@@ -64,6 +85,7 @@ fn git_can_check_one_out_and_the_hosts_stays() {
     guest.unlink(".mcp.json").and_then(|()| guest.put(".mcp.json", "new")).unwrap();
     guest.put(".exrc", "new").and_then(|_| guest.unlink(".git/index.lock")).unwrap();
     assert_eq!(guest.put(".nvimrc", "").err(), DENIED);
+    assert_eq!(guest.overwrite(".mcp.json", "lost").err(), DENIED);
     assert_eq!(guest.cat(".mcp.json").unwrap(), "new");
     assert!(guest.changes("path").is_empty() && host.read(".mcp.json") == "old\n");
 }
