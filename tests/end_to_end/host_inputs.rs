@@ -124,6 +124,27 @@ fn a_policy_or_script_that_an_earlier_guest_wrote_is_refused_until_it_has_been_r
 }
 
 #[test]
+fn so_is_one_that_a_guest_wrote_through_a_hard_link_from_an_earlier_run() {
+    let project = Project::new("['sh', 'tools/token.sh']");
+    project.sh("run --share .:/src", "ln /src/policy.toml /src/other").text(0);
+    project.sh("run --share .:/src", "echo >>/src/other; rm /src/other").text(0);
+    project
+        .sh("run --policy policy.toml", ASK)
+        .assert_failed("policy.toml, so the host does not act");
+}
+
+#[test]
+fn a_new_share_waits_for_a_command_that_has_no_mask_over_it() {
+    let project =
+        Project::new("['sh', '-c', 'touch ../began; sleep 15; ls tools >../saw; echo the-secret']");
+    let first = Running::start(&mut project.command("run --policy policy.toml true"));
+    casemate_tests::eventually(|| project.user.path("began").exists());
+    project.sh("run --share .:/src", "touch /src/tools/planted").text(0);
+    first.finish().text(0);
+    assert_eq!(fs::read_to_string(project.user.path("saw")).unwrap(), "token.sh\n");
+}
+
+#[test]
 fn a_command_that_needs_more_of_a_share_fails_at_the_start_and_says_why() {
     let project = Project::new("['sh', '-c', 'cat tools/token.sh']");
     let run = project.sh("run --policy policy.toml --share .:/src", "true");

@@ -116,6 +116,7 @@ impl SecretReader {
         let path = if is_path { beneath(&self.directory, program) } else { program.into() };
         let mut command = Command::new(path);
         command.args(args);
+        let _unchanged = self.home.lock_taints(File::lock_shared)?;
         let mask = self.mask()?;
         let Some(nearest) = self.nearest(&mask.roots).cloned() else {
             return output(command.current_dir(&self.directory), program);

@@ -88,8 +88,17 @@ impl Home {
         self.state.join(DIRECTORY).join(hex::encode(&digest[..16]))
     }
 
+    /// While it is held shared, no directory becomes tainted.
+    pub(crate) fn lock_taints(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
+        let directory = File::open(self.private_directory(DIRECTORY)?)?;
+        Ok(lock(&directory).map(|()| directory)?)
+    }
+
     fn taint(&self, root: &Path, run: &str) -> Result<()> {
         let entry = self.taint_entry(root);
+        // A command that is running has no mask over a new share.
+        let _commands =
+            (!entry.join(LINK).is_symlink()).then(|| self.lock_taints(File::lock)).transpose()?;
         fs::create_dir_all(&entry)?;
         match symlink(root, entry.join(LINK)) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -107,6 +116,12 @@ impl Home {
         };
         let changed = ctime(&file);
         let name = text(name.as_encoded_bytes());
+        let search = |run: &str| {
+            search(&self.run_directory(run), &name)
+                .with_context(|| format!("cannot read run {run}"))
+        };
+        let mut runs = Vec::new();
+        let mut suspect = None;
         for marker in roots.iter().flat_map(|root| fs::read_dir(self.taint_entry(root))).flatten() {
             let marker = marker?;
             let run = marker.file_name().to_string_lossy().into_owned();
@@ -114,15 +129,32 @@ impl Home {
             let Ok(log) = record.join(EVENTS_FILE).metadata() else { continue };
             let end = if is_running(&record) { changed } else { log.modified()? };
             if (marker.metadata()?.modified()?..=end + UNSEALED_SLACK).contains(&changed) {
-                let read = search(&record, &name);
-                let (wrote, is_sealed) = read.with_context(|| format!("cannot read run {run}"))?;
-                if wrote && (!is_sealed || changed <= end) {
-                    return Ok(Some(run));
+                let writes = search(&run)?;
+                if writes.any && (!writes.is_sealed || changed <= end) {
+                    if writes.named {
+                        return Ok(Some(run));
+                    }
+                    suspect = Some(run.clone());
                 }
             }
+            runs.push(run);
         }
-        Ok(None)
+        // It may have written the file by another name, if some guest has given it one.
+        let Some(run) = suspect else { return Ok(None) };
+        let all = runs.iter().map(|run| search(run)).collect::<Result<Vec<_>>>()?;
+        Ok((all.iter().any(|own| own.named) && all.iter().any(|own| own.linked)).then_some(run))
     }
+}
+
+/// What a run's guest was allowed to change.
+#[derive(Default)]
+struct Writes {
+    any: bool,
+    /// A file of the name in question. The directory is left out, since the guest may have moved it.
+    named: bool,
+    /// Whether it made a hard link.
+    linked: bool,
+    is_sealed: bool,
 }
 
 fn ctime(file: &Metadata) -> SystemTime {
@@ -130,11 +162,8 @@ fn ctime(file: &Metadata) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::new(file.ctime().try_into().unwrap_or_default(), nanoseconds)
 }
 
-/// Whether a run's guest was allowed to change a file of this name, and whether its record is sealed.
-/// The directory is left out, since the guest may have moved it.
-fn search(record: &Path, name: &str) -> io::Result<(bool, bool)> {
-    let mut wrote = false;
-    let mut is_sealed = false;
+fn search(record: &Path, name: &str) -> io::Result<Writes> {
+    let mut writes = Writes::default();
     for event in casemate_record::entries(record)? {
         let event = event?;
         let is_named =
@@ -145,8 +174,12 @@ fn search(record: &Path, name: &str) -> io::Result<(bool, bool)> {
             kind if kind.starts_with("file.") => &["path", "to", "target"],
             _ => &[],
         };
-        wrote |= event["decision"] == "allow" && fields.iter().any(|own| is_named(&event[own]));
-        is_sealed = event["kind"] == "run.end";
+        if event["decision"] == "allow" && !fields.is_empty() {
+            writes.any = true;
+            writes.named |= fields.iter().any(|own| is_named(&event[own]));
+            writes.linked |= fields.contains(&"target") && event["target"].is_string();
+        }
+        writes.is_sealed = event["kind"] == "run.end";
     }
-    Ok((wrote, is_sealed))
+    Ok(writes)
 }
