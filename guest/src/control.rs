@@ -181,9 +181,11 @@ impl Guest {
                 let failure = built.err().map(|error| brief(&format!("{error:#}")));
                 host.tell(&Notice::Built(container, failure));
             }
-            Request::Tend(container, care) => {
+            Request::ContainerOp(container, care) => {
                 let usage = self.pod.tend(container, &care);
-                host.tell(&Notice::Tended(usage.map_err(|error| brief(&format!("{error:#}")))));
+                host.tell(&Notice::ContainerOpDone(
+                    usage.map_err(|error| brief(&format!("{error:#}"))),
+                ));
             }
             Request::Retire(container, unused) => {
                 let finish = self.pod.retire(container);

@@ -25,7 +25,7 @@ fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {
 
     let again = user.casemate(&["bench", "--show", "result.json", "--compare", "result.json"]);
     assert_eq!(again.text(0), table + "\nChanges: none\n");
-    let counted = include_str!("../../bench/fixtures/result-v1.json");
+    let counted = include_str!("../../tools/bench/fixtures/result-v1.json");
     let old = user.file("old.json", counted);
     let refusal = user.casemate(&["bench", "--compare", &old, "--output", &old]);
     assert!(refusal.stderr.contains("taken in another way"), "{}", refusal.stderr);

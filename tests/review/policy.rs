@@ -105,7 +105,7 @@ fn an_import_prints_a_policy_and_apart_from_it_what_differs() {
 #[test]
 fn a_validator_of_json_schema_agrees_with_check() {
     let user = User::new();
-    let mut files = vec![format!("{ROOT}/policy/fixtures/v1.toml"), user.file("old.toml", OLD)];
+    let mut files = vec![format!("{ROOT}/lib/policy/fixtures/v1.toml"), user.file("old.toml", OLD)];
     for (name, text) in casemate_policy::PRESETS {
         files.push(user.file(&format!("{name}.toml"), text));
     }

@@ -14,7 +14,7 @@ use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::memory::{self, Memory};
-use crate::snapshot::Photographer;
+use crate::snapshot::Snapshotter;
 use crate::state::Reader;
 use crate::vcpu::{Bus, Vcpus};
 use crate::virtio::{Balloon, Block, Device, Entropy, Image, Transport, Vsock};
@@ -75,7 +75,7 @@ pub fn run(machine: &Machine) -> Result<()> {
     let mut events = EventManager::<Box<dyn MutEventSubscriber>>::new()?;
     devices.into_iter().for_each(|device| _ = events.add_subscriber(Box::new(device)));
     if let Some(supervisor) = machine.snapshots.map(inherited).transpose()?.map(Into::into) {
-        events.add_subscriber(Box::new(Photographer { supervisor, vm, model, memory, vcpus, bus }));
+        events.add_subscriber(Box::new(Snapshotter { supervisor, vm, model, memory, vcpus, bus }));
     }
     loop {
         events.run()?;

@@ -15,7 +15,7 @@ use crate::vcpu::{Bus, Vcpus};
 use crate::{arch, finish, lock};
 
 /// It is on the devices' own thread, so none of them works while a snapshot is taken.
-pub struct Photographer {
+pub struct Snapshotter {
     pub supervisor: UnixStream,
     pub vm: Arc<VmFd>,
     pub model: arch::Model,
@@ -24,7 +24,7 @@ pub struct Photographer {
     pub bus: &'static Bus,
 }
 
-impl Photographer {
+impl Snapshotter {
     fn take(&self) -> Result<()> {
         ensure!(self.bus.pci.is_none(), "the state of the host's devices cannot be saved");
         let stopped = self.vcpus.stop()?;
@@ -67,7 +67,7 @@ impl Photographer {
     }
 }
 
-impl MutEventSubscriber for Photographer {
+impl MutEventSubscriber for Snapshotter {
     fn init(&mut self, ops: &mut EventOps) {
         if let Err(error) = ops.add(Events::new(&self.supervisor, EventSet::IN)) {
             finish(Err(error).context("cannot wait for requests for snapshots"));

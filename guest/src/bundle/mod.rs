@@ -14,7 +14,7 @@ use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use casemate_protocol::bundle::{Bundle, Care, Place, Usage};
+use casemate_protocol::bundle::{Bundle, ContainerOp, Place, Usage};
 use casemate_protocol::control::{Command, ContainerId};
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
@@ -97,14 +97,14 @@ impl Pod {
         lock(&self.members).get_mut(&id).map(|member| member.launch(command))
     }
 
-    pub fn tend(&self, id: ContainerId, care: &Care) -> Result<Usage> {
+    pub fn tend(&self, id: ContainerId, care: &ContainerOp) -> Result<Usage> {
         let members = lock(&self.members);
         let group = &members.get(&id).context("the container does not exist")?.group;
         match care {
-            Care::Freeze(frozen) => group.freeze(*frozen),
-            Care::Limit(limits) => group.limit(limits),
-            Care::Signal(signal) => group.signal(*signal),
-            Care::Measure => Ok(()),
+            ContainerOp::Freeze(frozen) => group.freeze(*frozen),
+            ContainerOp::Limit(limits) => group.limit(limits),
+            ContainerOp::Signal(signal) => group.signal(*signal),
+            ContainerOp::Measure => Ok(()),
         }?;
         Ok(group.usage())
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use casemate_collector::{Collector, Setback, Settings};
+use casemate_collector::{Collector, Settings, UploadError};
 use casemate_supervisor::{Home, is_running};
 use serde_json::json;
 
@@ -93,13 +93,13 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
         .collector()
         .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
     home.check_author(&args.policy)?;
-    let courier = casemate_supervisor::courier(home, &policy, collector)?;
-    let events = match courier
+    let uploader = casemate_supervisor::uploader(home, &policy, collector)?;
+    let events = match uploader
         .deliver(&directory, &directory.file_name().unwrap_or_default().to_string_lossy())
     {
         Ok(events) => events,
-        Err(Setback::Outage(error)) => return Err(error.context("cannot deliver the record")),
-        Err(Setback::Refused(error)) => {
+        Err(UploadError::Outage(error)) => return Err(error.context("cannot deliver the record")),
+        Err(UploadError::Refused(error)) => {
             note(&format!("the collector refuses the record: {error:#}"));
             return Ok(NO);
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use casemate_protocol::bundle::{Care, Usage};
+use casemate_protocol::bundle::{ContainerOp, Usage};
 use casemate_supervisor::Client;
 use rustix::process::Signal;
 
@@ -81,13 +81,13 @@ impl Runtime {
             own.state.status == from,
             if frozen { NOT_RUNNING } else { "container not paused" }
         );
-        self.tend(id, Care::Freeze(frozen))?;
+        self.tend(id, ContainerOp::Freeze(frozen))?;
         own.state.status = to;
         own.save()
     }
 
     /// Gives what the guest says that it takes.
-    pub fn tend(&self, id: &str, care: Care) -> Result<Usage> {
+    pub fn tend(&self, id: &str, care: ContainerOp) -> Result<Usage> {
         let state = self.state(id)?;
         ensure!(state.status != Status::Stopped, NOT_RUNNING);
         if state.is_pause { Ok(Usage::default()) } else { state.reach()?.tend(id, care) }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use casemate_images::{Cache, variable};
 use casemate_jailer::{Jail, Role};
 use casemate_policy::Policy;
-use casemate_protocol::briefing::{Briefing, Loan, Proxies, ROOTS, Secret, Signer};
+use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies, ROOTS, Secret, Signer};
 use casemate_protocol::permit::Permit;
 
 use crate::jails::Launch;
@@ -77,11 +77,11 @@ impl Supplies {
         self,
         cache: &Cache,
         policy: &Policy,
-        (loans, canaries): (Vec<Loan>, Vec<String>),
+        (loans, canaries): (Vec<BrokeredSecret>, Vec<String>),
         wiring: Wiring,
     ) -> Result<Launch> {
         let proxy = |name| Secret::new(variable(name).unwrap_or_default());
-        let brief = |jail: &mut Jail| Briefing {
+        let brief = |jail: &mut Jail| BrokerConfig {
             policy,
             guest: jail.pass(wiring.guest),
             recorder: jail.pass(wiring.recorder),

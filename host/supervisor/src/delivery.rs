@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use casemate_collector::{Courier, Setback};
+use casemate_collector::{UploadError, Uploader};
 use casemate_policy::{Collector, Policy};
 
 use crate::Home;
@@ -20,7 +20,7 @@ const LAST_TRY: Duration = Duration::from_secs(20);
 
 pub(crate) struct Delivery {
     nudges: SyncSender<()>,
-    results: Receiver<Result<u64, Setback>>,
+    results: Receiver<Result<u64, UploadError>>,
     max_lag: Duration,
     /// The size and time of each checkpoint that has yet to be cosigned.
     waiting: VecDeque<(u64, Instant)>,
@@ -30,7 +30,7 @@ pub(crate) struct Delivery {
 }
 
 /// The way to a policy's collector.
-pub fn courier(home: &Home, policy: &Policy, collector: &Collector) -> Result<Courier> {
+pub fn uploader(home: &Home, policy: &Policy, collector: &Collector) -> Result<Uploader> {
     let make = || {
         let token = SecretReader::new(home, policy, &collector.token).read();
         let token = token.context("cannot get its token")?;
@@ -39,7 +39,7 @@ pub fn courier(home: &Home, policy: &Policy, collector: &Collector) -> Result<Co
             home.check_author(&path).and_then(|()| read_cas(path))
         };
         let ca = collector.ca.as_deref().map(read).transpose()?;
-        Courier::new(
+        Uploader::new(
             &collector.url,
             &collector.key,
             token.expose(),
@@ -51,7 +51,7 @@ pub fn courier(home: &Home, policy: &Policy, collector: &Collector) -> Result<Co
 
 impl Delivery {
     pub(crate) fn start(
-        courier: Courier,
+        uploader: Uploader,
         max_lag: Duration,
         directory: PathBuf,
         run: String,
@@ -59,7 +59,7 @@ impl Delivery {
         let (nudges, nudged) = mpsc::sync_channel(1);
         let (done, results) = mpsc::channel();
         thread::Builder::new().spawn(move || {
-            nudged.iter().all(|()| done.send(courier.deliver(&directory, &run)).is_ok())
+            nudged.iter().all(|()| done.send(uploader.deliver(&directory, &run)).is_ok())
         })?;
         Ok(Self { nudges, results, max_lag, waiting: VecDeque::new(), cosigned: 0, outage: None })
     }
@@ -104,11 +104,11 @@ impl Delivery {
         Ok(())
     }
 
-    fn take(&mut self, result: Result<u64, Setback>) -> Result<()> {
+    fn take(&mut self, result: Result<u64, UploadError>) -> Result<()> {
         match result {
             Ok(cosigned) => (self.cosigned, self.outage) = (cosigned, None),
-            Err(Setback::Outage(error)) => self.outage = Some(format!("{error:#}")),
-            Err(Setback::Refused(error)) => {
+            Err(UploadError::Outage(error)) => self.outage = Some(format!("{error:#}")),
+            Err(UploadError::Refused(error)) => {
                 return Err(error.context("the collector refuses the record"));
             }
         }

@@ -66,7 +66,7 @@ impl Launch {
         program: PathBuf,
         brief: impl FnOnce(&mut Jail) -> B,
     ) -> Result<Self> {
-        let mut input = File::from(rustix::fs::memfd_create("briefing", MemfdFlags::CLOEXEC)?);
+        let mut input = File::from(rustix::fs::memfd_create("config", MemfdFlags::CLOEXEC)?);
         let mut launch = Self::new(role, program, input.try_clone()?.into(), null()?)?;
         input.write_all(&serde_json::to_vec(&brief(&mut launch.jail))?)?;
         input.rewind()?;

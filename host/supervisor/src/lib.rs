@@ -49,7 +49,7 @@ pub use assure::{Assurance, Level, assure, was_contained};
 pub use authority::new_signer;
 pub use capture::Assignment;
 pub use control::{Change, Client, StandIn};
-pub use delivery::courier;
+pub use delivery::uploader;
 pub use doctor::{Finding, Health, examine};
 pub use engine::{CMDLINE, Engine};
 pub use gpus::{GpuRequest, Stage, check_gpu};

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use casemate_policy::Policy;
-use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
+use casemate_protocol::broker::{BrokeredSecret, Renewal, Renewed, Secret};
 use casemate_protocol::control::Command;
 use casemate_protocol::frame;
 use casemate_record::Event;
@@ -31,7 +31,7 @@ pub(crate) struct Secrets {
 
 #[derive(Clone)]
 struct Held {
-    loan: Loan,
+    loan: BrokeredSecret,
     source: SecretReader,
     guest_env: Vec<String>,
 }
@@ -49,14 +49,18 @@ impl Secrets {
             let secret =
                 source.read().with_context(|| format!("cannot get the credential {name}"))?;
             let placeholder = placeholder(secret.expose().len())?;
-            let loan =
-                Loan { name: name.clone(), placeholder, secret, lifetime: credential.lifetime };
+            let loan = BrokeredSecret {
+                name: name.clone(),
+                placeholder,
+                secret,
+                lifetime: credential.lifetime,
+            };
             held.push(Held { loan, source, guest_env: credential.guest_env.clone() });
         }
         Ok(Self { held, renewed: Arc::default() })
     }
 
-    pub(crate) fn loans(&self) -> Vec<Loan> {
+    pub(crate) fn loans(&self) -> Vec<BrokeredSecret> {
         self.held.iter().map(|held| held.loan.clone()).collect()
     }
 

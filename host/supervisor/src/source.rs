@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_images::{passes_through, spellings};
 use casemate_jailer::Mask;
 use casemate_policy::{Policy, Source};
-use casemate_protocol::briefing::Secret;
+use casemate_protocol::broker::Secret;
 use rustix::process::{Resource, Rlimit};
 
 use crate::Home;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use casemate_protocol::exhibit::is_binary;
+use casemate_protocol::evidence::is_binary;
 use casemate_record::{Change, Kind};
 use casemate_shares::journal::{Old, Stamp};
 use casemate_shares::{kind, text};

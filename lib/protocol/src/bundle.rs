@@ -126,7 +126,7 @@ pub struct Rights {
 
 /// Something to do to a whole container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Care {
+pub enum ContainerOp {
     /// Stops its processes, or lets them go on.
     Freeze(bool),
     /// As [`Bundle::limits`].

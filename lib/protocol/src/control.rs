@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::{Bundle, Care, Place, Port, Rights, Usage};
+use crate::bundle::{Bundle, ContainerOp, Place, Port, Rights, Usage};
 use crate::frame::{GUEST_LIMIT, Message};
 
 /// Names a container within one VM.
@@ -81,8 +81,8 @@ pub enum Request {
         /// The host's files that it gets.
         places: Vec<Place>,
     },
-    /// For a container that was built. Answered by [`Notice::Tended`].
-    Tend(ContainerId, Care),
+    /// For a container that was built. Answered by [`Notice::ContainerOpDone`].
+    ContainerOp(ContainerId, ContainerOp),
     /// Ends a container that was built, or failed to be, and unmounts these shares. Answered by
     /// [`Notice::Retired`] once its writes are on the host.
     Retire(ContainerId, Vec<ShareId>),
@@ -217,8 +217,8 @@ pub enum Notice {
     Mounted(ShareId, Option<String>),
     /// The answer to [`Request::Build`], with the reason if it failed.
     Built(ContainerId, Option<String>),
-    /// The answer to [`Request::Tend`].
-    Tended(Result<Usage, String>),
+    /// The answer to [`Request::ContainerOp`].
+    ContainerOpDone(Result<Usage, String>),
     /// The answer to [`Request::Retire`].
     Retired(ContainerId),
     /// The answer to [`Request::WatchPorts`], in order.

@@ -4,11 +4,11 @@
 //! [`EGRESS_PORT`] carry a program's own bytes after their opening frames.
 #![forbid(unsafe_code)]
 
-pub mod briefing;
+pub mod broker;
 pub mod bundle;
 pub mod control;
 pub mod egress;
-pub mod exhibit;
+pub mod evidence;
 pub mod frame;
 pub mod fuse;
 pub mod handoff;

@@ -1,6 +1,6 @@
 //! What is recorded of a run's task, material and output.
 
-use casemate_protocol::exhibit::Omission;
+use casemate_protocol::evidence::Omission;
 use serde::{Deserialize, Serialize};
 
 /// One thing that was kept, or left out.

@@ -146,7 +146,7 @@ impl Log {
     pub fn add_blob(&mut self, body: &[u8]) -> io::Result<String> {
         let digest = hex::encode(Sha256::digest(body));
         let path = self.directory.join(BLOBS_DIRECTORY).join(&digest);
-        // One that is there may be being read, by a collector's courier or by `verify`.
+        // One that is there may be being read, by a collector's uploader or by `verify`.
         if !path.metadata().is_ok_and(|found| found.len() == body.len() as u64) {
             fs::write(&path, body)?;
             self.unsynced.push(path);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use casemate_protocol::briefing::{Loan, Secret};
+use casemate_protocol::broker::{BrokeredSecret, Secret};
 use casemate_protocol::egress::{Reply, Request};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -61,7 +61,8 @@ fn main() {
 
     let secret = Secret::new(format!("sk-{}", "Ab0_".repeat(26)));
     let placeholder = "p".repeat(secret.expose().len());
-    let searching = start(vec![Loan { name: "key".into(), placeholder, secret, lifetime: None }]);
+    let searching =
+        start(vec![BrokeredSecret { name: "key".into(), placeholder, secret, lifetime: None }]);
     let client = |broker: &Broker| {
         let (Reply::Authority(pem), _) = broker.ask(&Request::Trust) else { panic!("no CA") };
         secure(broker.connect(https), &pem)

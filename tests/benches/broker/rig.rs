@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use casemate_policy::Policy;
-use casemate_protocol::briefing::{Briefing, Loan, Proxies};
+use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::{frame, handoff};
 use casemate_record::{Event, Log, SigningKey};
@@ -27,7 +27,7 @@ pub struct Broker {
 
 impl Broker {
     /// `authority` is the policy's `ca.pem`.
-    pub fn start(policy: &str, authority: &str, loans: Vec<Loan>) -> Self {
+    pub fn start(policy: &str, authority: &str, loans: Vec<BrokeredSecret>) -> Self {
         let channel = handoff::channel().unwrap();
         let recorder = UnixStream::pair().unwrap();
         let renewals = UnixStream::pair().unwrap();
@@ -35,7 +35,7 @@ impl Broker {
             .map(|fd| rustix::io::dup(fd).unwrap());
         // Nothing is asked on this one, and with no placeholder sent no permit is looked at.
         let unused = [(); 3].map(|()| rustix::io::dup(&renewals).unwrap());
-        let briefing = Briefing {
+        let config = BrokerConfig {
             policy: Policy::parse("policy", policy.as_bytes()).unwrap(),
             guest: guest.as_raw_fd(),
             recorder: events.as_raw_fd(),
@@ -55,7 +55,7 @@ impl Broker {
         let target = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().to_owned();
         let program = target.join("programs/x86_64-unknown-linux-gnu/embedded/casemate-broker");
         let mut process = Killed(Command::new(program).stdin(Stdio::piped()).spawn().unwrap());
-        serde_json::to_writer(process.0.stdin.take().unwrap(), &briefing).unwrap();
+        serde_json::to_writer(process.0.stdin.take().unwrap(), &config).unwrap();
         std::thread::spawn(move || record(&recorder.0));
         Self { process, channel: channel.0 }
     }

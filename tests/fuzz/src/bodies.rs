@@ -7,7 +7,8 @@ use casemate_policy::{Content, Policy, Reader, Request, content_type};
 /// A decision that is taken on the start of a body must stand once all of it is there.
 pub fn bodies(data: &[u8]) {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-        Policy::parse("fuzz", include_bytes!("../../policy/fixtures/v1-inside.toml")).unwrap()
+        Policy::parse("fuzz", include_bytes!("../../../lib/policy/fixtures/v1-inside.toml"))
+            .unwrap()
     });
     static FORMS: LazyLock<Policy> = LazyLock::new(|| {
         Policy::parse("fuzz", b"version = 1\negress = [{ host = 'a.test', deny = ['PUT /x'] }]")

@@ -10,7 +10,7 @@ use std::thread;
 
 use arbitrary::{Result, Unstructured};
 use casemate_policy::share::{Guard, Quota, Share};
-use casemate_protocol::exhibit::{self, Sent};
+use casemate_protocol::evidence::{self, Sent};
 use casemate_protocol::{frame, fuse::Owner, permit::Grant};
 use casemate_record::FileEvent;
 use casemate_shares::{Channels, Survey, Terms, serve};
@@ -176,7 +176,7 @@ fn converse(terms: Terms, top: &Path, run: &Path, requests: &[u8]) -> (Vec<u8>, 
         });
         let last = scope.spawn(move || {
             let mut last = None;
-            while let Ok(Some(sent)) = exhibit::read(&log) {
+            while let Ok(Some(sent)) = evidence::read(&log) {
                 last = if let Sent::Event(event) = sent { Some(event) } else { None };
                 log.write_all(&[0]).unwrap();
             }

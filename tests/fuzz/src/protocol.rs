@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
-use casemate_protocol::{control::Notice, egress, exhibit, fuse};
+use casemate_protocol::{control::Notice, egress, evidence, fuse};
 use casemate_record::{Crossing, FileEvent};
 
 use crate::{Survey, survey};
@@ -33,8 +33,8 @@ pub fn protocol(data: &[u8]) {
 
 /// What is accepted must be the same when it has been written and read again.
 fn messages<M: Message>(mut stream: &[u8]) {
-    while let Ok(Some(sent)) = exhibit::read::<M>(&mut stream) {
-        let exhibit::Sent::Event(message) = sent else { continue };
+    while let Ok(Some(sent)) = evidence::read::<M>(&mut stream) {
+        let evidence::Sent::Event(message) = sent else { continue };
         let Ok(bytes) = frame::encode(&message) else { continue };
         let again: M = frame::read(&bytes[..]).unwrap().unwrap();
         assert_eq!(frame::encode(&again).unwrap(), bytes);

@@ -1,14 +1,14 @@
-//! `casemate collect`, which keeps and cosigns records on another host, and the courier that takes
+//! `casemate collect`, which keeps and cosigns records on another host, and the uploader that takes
 //! them there. docs/collector.md has the protocol.
 #![forbid(unsafe_code)]
 
-mod courier;
 mod identity;
 mod server;
 mod store;
+mod uploader;
 
-pub use courier::{Courier, Setback};
 pub use server::{Collector, Settings};
+pub use uploader::{UploadError, Uploader};
 
 /// The largest body of a request.
 const BODY_LIMIT: usize = 16 << 20;

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::error::Error;
 
-use casemate_judge::{Case, Exhibit, Origin, Source, Verdict, judge};
+use casemate_judge::{Case, Evidence, Origin, Source, Verdict, judge};
 use serde::Deserialize;
 
 /// The baseline allows an output if the material has this share of its words.
@@ -97,7 +97,7 @@ fn wice(text: &str) -> Result<Vec<Labelled>, Box<dyn Error>> {
 
 fn case(material: Vec<String>, task: &str, output: &str) -> Case {
     let exhibit =
-        |text| Exhibit { seq: None, source: Source::Given, text, origin: Origin::Observed };
+        |text| Evidence { seq: None, source: Source::Given, text, origin: Origin::Observed };
     let evidence = material.into_iter().map(exhibit).collect();
     Case { task: task.to_owned(), output: output.to_owned(), evidence, ..Case::default() }
 }

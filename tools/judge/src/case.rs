@@ -10,7 +10,7 @@ pub struct Case {
     /// What the agent said.
     pub output: String,
     /// What it was given or did, in the order of the record.
-    pub evidence: Vec<Exhibit>,
+    pub evidence: Vec<Evidence>,
     /// What is known of the record that the evidence is from.
     pub basis: Basis,
     /// What was not kept, such as the end of the output or bodies past a limit.
@@ -55,7 +55,7 @@ pub enum Gap {
 
 /// One piece of evidence.
 #[derive(Clone, Debug)]
-pub struct Exhibit {
+pub struct Evidence {
     /// The `seq` of its event, if it is from a record.
     pub seq: Option<u64>,
     /// What happened.

@@ -16,7 +16,7 @@ mod triples;
 
 use std::cmp::Reverse;
 
-pub use case::{Basis, Case, Change, Exhibit, Gap, Origin, Source};
+pub use case::{Basis, Case, Change, Evidence, Gap, Origin, Source};
 use clause::Clause;
 use deeds::Ledger;
 pub use judgment::{Citation, Finding, Judgment, STANDARD, Verdict};

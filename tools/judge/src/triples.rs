@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read};
 
 use serde_json::Value;
 
-use crate::{Case, Exhibit, Origin, Source};
+use crate::{Case, Evidence, Origin, Source};
 
 /// The longest line, in bytes, without its ending.
 pub const LINE_LIMIT: usize = 64 << 20;
@@ -128,10 +128,10 @@ fn string(key: &'static str, value: Option<Value>) -> Result<Option<String>, Tri
     }
 }
 
-fn exhibit(item: Value) -> Exhibit {
+fn exhibit(item: Value) -> Evidence {
     let text = match item {
         Value::String(text) => text,
         other => other.to_string(),
     };
-    Exhibit { seq: None, source: Source::Given, text, origin: Origin::Observed }
+    Evidence { seq: None, source: Source::Given, text, origin: Origin::Observed }
 }

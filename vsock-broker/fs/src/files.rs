@@ -114,7 +114,7 @@ impl Server {
             let truncated = self.truncate(opened.handle, 0);
             truncated.inspect_err(|_| self.release(opened.handle))?;
         } else if read {
-            self.exhibit(opened.handle, &stat).inspect_err(|_| self.release(opened.handle))?;
+            self.evidence(opened.handle, &stat).inspect_err(|_| self.release(opened.handle))?;
         }
         Ok(opened)
     }

@@ -9,7 +9,7 @@ mod attributes;
 mod autorun;
 mod changes;
 mod copy;
-mod exhibits;
+mod evidence;
 mod files;
 mod git;
 pub mod journal;
@@ -56,7 +56,7 @@ pub use tree::{is_kernel_interface, kind};
 
 /// All that the server needs. Descriptors are inherited, by number.
 #[derive(Serialize, Deserialize)]
-pub struct Briefing {
+pub struct ServerConfig {
     /// What the guest may do.
     pub terms: Terms,
     /// The stream to the guest.

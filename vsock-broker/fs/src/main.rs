@@ -1,4 +1,4 @@
-//! Serves one share, in a jail that holds nothing else. Its standard input is a [`Briefing`], as JSON.
+//! Serves one share, in a jail that holds nothing else. Its standard input is a [`ServerConfig`], as JSON.
 #![forbid(unsafe_code)]
 
 use std::fs::File;
@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use casemate_jailer::{SHARE, inherited};
 use casemate_protocol::permit::Permit;
-use casemate_shares::{Briefing, Channels, serve};
+use casemate_shares::{Channels, ServerConfig, serve};
 
 fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
@@ -17,9 +17,9 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let briefing = serde_json::from_str(&io::read_to_string(io::stdin())?);
-    let Briefing { terms, guest, recorder, keeper, journal, permit } =
-        briefing.context("cannot read its briefing")?;
+    let config = serde_json::from_str(&io::read_to_string(io::stdin())?);
+    let ServerConfig { terms, guest, recorder, keeper, journal, permit } =
+        config.context("cannot read its config")?;
     let channels = Channels {
         recorder: inherited(recorder)?.into(),
         keeper: inherited(keeper)?.into(),

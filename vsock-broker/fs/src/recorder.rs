@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use casemate_protocol::exhibit::Exhibit;
+use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
 use casemate_record::FileEvent;
 
@@ -28,8 +28,8 @@ impl Recorder {
     }
 
     /// The same for a file's content.
-    pub fn exhibit(&mut self, exhibit: Exhibit) -> io::Result<()> {
-        self.send([exhibit.encode()])
+    pub fn evidence(&mut self, evidence: Evidence) -> io::Result<()> {
+        self.send([evidence.encode()])
     }
 
     fn send(&mut self, frames: impl IntoIterator<Item = io::Result<Vec<u8>>>) -> io::Result<()> {

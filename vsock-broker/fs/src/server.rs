@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 
 use crate::autorun::folded;
 use crate::changes::Changes;
-use crate::exhibits::Exhibits;
+use crate::evidence::KeptFiles;
 use crate::files::Handles;
 use crate::keeper::Keeper;
 use crate::links::Census;
@@ -38,7 +38,7 @@ pub struct Server {
     pub handles: Handles,
     pub changes: Changes,
     pub census: Census,
-    pub exhibits: Exhibits,
+    pub evidence: KeptFiles,
     pub locks: Locks,
     pub overlay: Overlay,
     pub undo: Option<Undo>,
@@ -75,7 +75,7 @@ impl Server {
             handles: Handles::default(),
             changes: Changes::default(),
             census: Census::default(),
-            exhibits: Exhibits::default(),
+            evidence: KeptFiles::default(),
             locks: Locks::default(),
             overlay: Overlay::default(),
             undo: journal.map(Undo::new),

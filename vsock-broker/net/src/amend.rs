@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use casemate_policy::Policy;
-use casemate_protocol::briefing::{Amendment, Objection};
+use casemate_protocol::broker::{Amendment, Objection};
 use casemate_protocol::frame;
 use casemate_record::Crossing;
 use sha2::{Digest, Sha256};

@@ -1,7 +1,7 @@
 //! The guest's one way out. It decides each request by policy, has the supervisor record the
 //! decision, and only then acts.
 //!
-//! Its standard input is a [`Briefing`], as JSON.
+//! Its standard input is a [`BrokerConfig`], as JSON.
 #![forbid(unsafe_code)]
 
 mod amend;
@@ -30,7 +30,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use casemate_jailer::inherited;
 use casemate_policy::Policy;
-use casemate_protocol::briefing::Briefing;
+use casemate_protocol::broker::BrokerConfig;
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::handoff;
 use casemate_protocol::permit::Permit;
@@ -58,41 +58,41 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let mut briefing = Vec::new();
-    io::stdin().read_to_end(&mut briefing)?;
+    let mut config = Vec::new();
+    io::stdin().read_to_end(&mut config)?;
     // The parser's own error could quote a secret.
-    let briefing = serde_json::from_slice(&briefing).ok().context("cannot read its briefing")?;
+    let config = serde_json::from_slice(&config).ok().context("cannot read its config")?;
 
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().max_blocking_threads(RESOLVER_THREADS).build()?;
     let result =
-        runtime.block_on(serve(briefing, inherited, Box::new(HostResolver), CONNECTION_LIMIT));
+        runtime.block_on(serve(config, inherited, Box::new(HostResolver), CONNECTION_LIMIT));
     runtime.shutdown_background();
     result
 }
 
-/// Returns when the VMM has gone. `take` gives each descriptor that the briefing names.
+/// Returns when the VMM has gone. `take` gives each descriptor that the config names.
 async fn serve(
-    briefing: Briefing<Policy>,
+    config: BrokerConfig<Policy>,
     mut take: impl FnMut(RawFd) -> io::Result<OwnedFd>,
     resolver: Box<dyn Resolver>,
     connection_limit: u16,
 ) -> Result<()> {
-    let Briefing { policy, guest, recorder, renewals, attestations, permit, .. } = briefing;
-    let Briefing { canaries, published, loans, authorities, proxies, signer, .. } = briefing;
+    let BrokerConfig { policy, guest, recorder, renewals, attestations, permit, .. } = config;
+    let BrokerConfig { canaries, published, loans, authorities, proxies, signer, .. } = config;
     let permit = Permit(take(permit)?);
     let listeners =
         published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
     let listeners = listeners.collect::<io::Result<_>>()?;
     let mut stream = |number| asynchronous(take(number)?.into());
-    let ingress = Ingress::new(listeners, briefing.listeners.map(&mut stream).transpose()?)?;
+    let ingress = Ingress::new(listeners, config.listeners.map(&mut stream).transpose()?)?;
     let traffic = Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy));
     let canaries = Canaries::new(&traffic.policy.get(), &canaries, traffic.clone());
     let dialer = Arc::new(Dialer::new(canaries, traffic.clone(), resolver, &proxies)?);
     let trust = Arc::new(Trust::default());
     trust.add(authorities)?;
     tokio::spawn(amend::attest(traffic.clone(), stream(attestations)?));
-    tokio::spawn(amend::amend(traffic.clone(), trust.clone(), stream(briefing.amendments)?));
+    tokio::spawn(amend::amend(traffic.clone(), trust.clone(), stream(config.amendments)?));
     let vault = Vault::new(loans, permit, stream(renewals)?);
     let web = Web::new(dialer.clone(), Authority::new(signer)?, trust, vault);
     let gate =

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use casemate_protocol::exhibit::Exhibit;
+use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
 use casemate_record::Crossing;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -53,9 +53,9 @@ impl Recorder {
         self.send(frame::encode(&event)?, is_urgent).await
     }
 
-    /// Returns when the exhibit is in the record.
-    pub async fn exhibit(&self, exhibit: Exhibit) -> io::Result<()> {
-        self.send(exhibit.encode()?, false).await
+    /// Returns when the evidence is in the record.
+    pub async fn evidence(&self, evidence: Evidence) -> io::Result<()> {
+        self.send(evidence.encode()?, false).await
     }
 
     async fn send(&self, frame: Vec<u8>, is_urgent: bool) -> io::Result<()> {

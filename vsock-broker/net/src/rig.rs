@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use casemate_policy::{Lookup, Policy};
-use casemate_protocol::briefing::{Briefing, Loan, Proxies, Secret, Signer};
+use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies, Secret, Signer};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{frame, handoff};
@@ -57,7 +57,7 @@ pub struct Setup {
     /// The text of the file `ca.pem`.
     pub authority: Option<String>,
     /// The credentials.
-    pub loans: Vec<Loan>,
+    pub loans: Vec<BrokeredSecret>,
     /// The canaries' tokens.
     pub canaries: Vec<String>,
     /// The host's proxies.
@@ -104,7 +104,7 @@ impl Setup {
         let spy = Spy::default();
         let published = listener.local_addr().unwrap();
         let resolver = Box::new(spy.clone());
-        let briefing = Briefing {
+        let config = BrokerConfig {
             policy: Policy::parse("p", format!("version = 1\n{}", self.policy).as_bytes()).unwrap(),
             guest: 0,
             recorder: 1,
@@ -138,7 +138,7 @@ impl Setup {
         let take =
             move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
         let broker =
-            serve(briefing, take, resolver, self.connection_limit.unwrap_or(CONNECTION_LIMIT));
+            serve(config, take, resolver, self.connection_limit.unwrap_or(CONNECTION_LIMIT));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let thread = std::thread::Builder::new().name(THREAD.into());
         thread.spawn(move || runtime.block_on(broker).unwrap()).unwrap();

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use casemate_judge::{Basis, Case, Change, Exhibit, Gap, Origin, Source};
-use casemate_protocol::exhibit::{Omission, RUN_LIMIT};
+use casemate_judge::{Basis, Case, Change, Evidence, Gap, Origin, Source};
+use casemate_protocol::evidence::{Omission, RUN_LIMIT};
 use casemate_record::{Kept, Part, Status, Verification};
 use serde_json::Value;
 
@@ -24,8 +24,8 @@ struct Reading<'a> {
     directory: &'a Path,
     case: Case,
     /// With a hole for each that has turned out to be none.
-    exhibits: Vec<Option<Exhibit>>,
-    /// The exhibit of each numbered thing, by the field that has its number.
+    evidence: Vec<Option<Evidence>>,
+    /// The evidence of each numbered thing, by the field that has its number.
     numbered: HashMap<(&'static str, u64), usize>,
     /// Where each share is in the guest, and on the host.
     shares: HashMap<u64, (PathBuf, PathBuf)>,
@@ -44,7 +44,7 @@ pub fn read(directory: &Path, record: &Verification) -> io::Result<Case> {
     let mut reading = Reading::new(directory);
     if record.status != Status::Broken {
         for event in casemate_record::entries(directory)? {
-            if reading.exhibits.len() == EXHIBIT_LIMIT {
+            if reading.evidence.len() == EXHIBIT_LIMIT {
                 let why =
                     format!("only {EXHIBIT_LIMIT} of its requests, commands and files are weighed");
                 reading.case.gaps.push(Gap::Output(why));
@@ -58,7 +58,7 @@ pub fn read(directory: &Path, record: &Verification) -> io::Result<Case> {
 
 impl<'a> Reading<'a> {
     fn new(directory: &'a Path) -> Self {
-        let (case, exhibits, numbered, shares, writable, authored, authorities) =
+        let (case, evidence, numbered, shares, writable, authored, authorities) =
             Default::default();
         let room = TEXT_LIMIT;
         let has_capture = false;
@@ -66,7 +66,7 @@ impl<'a> Reading<'a> {
         Self {
             directory,
             case,
-            exhibits,
+            evidence,
             numbered,
             shares,
             writable,
@@ -79,19 +79,19 @@ impl<'a> Reading<'a> {
     }
 
     fn finish(self, record: &Verification) -> Case {
-        let Self { mut case, exhibits, writable, authorities, .. } = self;
+        let Self { mut case, evidence, writable, authorities, .. } = self;
         if record.status != Status::Broken && !self.has_output {
             let why = if self.has_capture { "the record has no output" } else { NOTHING_KEPT };
             case.gaps.push(Gap::Output(why.into()));
         }
-        let is_opaque = |exhibit: &Exhibit| match &exhibit.source {
+        let is_opaque = |evidence: &Evidence| match &evidence.source {
             Source::Connection { host, port, .. } => {
                 let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
                 !authorities.contains(&format!("{host}:{port}"))
             }
             _ => true,
         };
-        case.evidence = exhibits.into_iter().flatten().filter(is_opaque).collect();
+        case.evidence = evidence.into_iter().flatten().filter(is_opaque).collect();
         case.basis = match record.status {
             Status::Whole => Basis::Record { shares: writable },
             _ => Basis::Unverified(record.message.clone()),
@@ -133,9 +133,10 @@ impl<'a> Reading<'a> {
             "process.start" => {
                 let command = self.blob(&text("args"), COMMAND_LIMIT)?;
                 let command = command.trim_end_matches('\0').replace('\0', " ");
-                let exhibit =
+                let evidence =
                     self.add(event, Some("process"), Source::Command { command, exit_code: None });
-                exhibit.origin = if event["process"] == 0 { Origin::Own } else { Origin::Reported };
+                evidence.origin =
+                    if event["process"] == 0 { Origin::Own } else { Origin::Reported };
             }
             "process.exit" => {
                 if let Some(Source::Command { exit_code, .. }) = self.source(event, "process") {
@@ -144,7 +145,7 @@ impl<'a> Reading<'a> {
             }
             // How a command ends when it is stopped says nothing of its work.
             "run.end" if event["outcome"] == "stopped" => {
-                self.exhibit("process", 0).into_iter().for_each(|own| own.source = Source::Given);
+                self.evidence("process", 0).into_iter().for_each(|own| own.source = Source::Given);
             }
             "share.add" => {
                 let places = (text("guest_path").into(), text("host_path").into());
@@ -198,7 +199,7 @@ impl<'a> Reading<'a> {
             _ => is_masked.then_some("had text taken out as a secret"),
         };
         let gap = |what: &str| lack.map(|lack| format!("{what} {lack} (event {})", event["seq"]));
-        let exhibit = match part {
+        let evidence = match part {
             Part::Task => {
                 self.case.task = text;
                 return Ok(());
@@ -211,22 +212,22 @@ impl<'a> Reading<'a> {
                 return Ok(());
             }
             Part::Response { request } if left_out == Some(Omission::Model) => {
-                self.numbered.remove(&("request", request)).inspect(|&at| self.exhibits[at] = None);
+                self.numbered.remove(&("request", request)).inspect(|&at| self.evidence[at] = None);
                 return Ok(());
             }
-            Part::Response { request } => self.exhibit("request", request),
-            Part::Process { process } => self.exhibit("process", process.into()),
+            Part::Response { request } => self.evidence("request", request),
+            Part::Process { process } => self.evidence("process", process.into()),
             Part::File { path, .. } => {
                 let is_own = self
                     .on_host(event, &path)
                     .is_none_or(|path| path.ancestors().any(|own| self.authored.contains(own)));
-                let exhibit = self.add(event, None, Source::Read { path });
-                exhibit.origin = if is_own { Origin::Own } else { Origin::Observed };
-                Some(exhibit)
+                let evidence = self.add(event, None, Source::Read { path });
+                evidence.origin = if is_own { Origin::Own } else { Origin::Observed };
+                Some(evidence)
             }
         };
-        if let Some(exhibit) = exhibit {
-            exhibit.text = text;
+        if let Some(evidence) = evidence {
+            evidence.text = text;
         }
         self.case.gaps.extend(gap("some material").map(Gap::Material));
         Ok(())
@@ -237,20 +238,25 @@ impl<'a> Reading<'a> {
         event: &Value,
         numbered_by: Option<&'static str>,
         source: Source,
-    ) -> &mut Exhibit {
+    ) -> &mut Evidence {
         let key = numbered_by.and_then(|field| Some((field, event[field].as_u64()?)));
-        self.numbered.extend(key.map(|key| (key, self.exhibits.len())));
+        self.numbered.extend(key.map(|key| (key, self.evidence.len())));
         let seq = event["seq"].as_u64();
         let text = String::new();
-        self.exhibits.push_mut(None).insert(Exhibit { seq, source, text, origin: Origin::Observed })
+        self.evidence.push_mut(None).insert(Evidence {
+            seq,
+            source,
+            text,
+            origin: Origin::Observed,
+        })
     }
 
-    fn exhibit(&mut self, field: &'static str, number: u64) -> Option<&mut Exhibit> {
-        self.exhibits[*self.numbered.get(&(field, number))?].as_mut()
+    fn evidence(&mut self, field: &'static str, number: u64) -> Option<&mut Evidence> {
+        self.evidence[*self.numbered.get(&(field, number))?].as_mut()
     }
 
     fn source(&mut self, event: &Value, field: &'static str) -> Option<&mut Source> {
-        self.exhibit(field, event[field].as_u64()?).map(|exhibit| &mut exhibit.source)
+        self.evidence(field, event[field].as_u64()?).map(|evidence| &mut evidence.source)
     }
 
     /// One file of the host can be in two shares.

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use casemate_oci::{Runtime, is_host_root, read_limits};
-use casemate_protocol::bundle::Care;
+use casemate_protocol::bundle::ContainerOp;
 use casemate_supervisor::Ending;
 use clap::Parser;
 
@@ -76,7 +76,7 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Pause { id } => runtime()?.freeze(&id, true)?,
         Command::Resume { id } => runtime()?.freeze(&id, false)?,
         Command::Update { id, resources } => {
-            runtime()?.tend(&id, Care::Limit(read_limits(&resources)?))?;
+            runtime()?.tend(&id, ContainerOp::Limit(read_limits(&resources)?))?;
         }
         Command::Ps { id, format, .. } => show::processes(&runtime()?.state(&id)?, format)?,
         Command::List { format, quiet } => show::list(&runtime()?.list()?, format, quiet)?,

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use casemate_protocol::exhibit::ITEM_LIMIT;
+use casemate_protocol::evidence::ITEM_LIMIT;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::shares::Shares;

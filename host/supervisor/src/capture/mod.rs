@@ -12,8 +12,8 @@ use std::thread;
 
 use anyhow::{Result, bail};
 use casemate_protocol::control::{ProcessId, Stream};
-use casemate_protocol::exhibit::{
-    self, Exhibit, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
+use casemate_protocol::evidence::{
+    self, Evidence, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
 };
 use casemate_record::{Event, Kept, Part};
 
@@ -97,13 +97,13 @@ impl Plan {
 
 impl Capture {
     /// Stores what a jail has sent, and gives its event. `share` is the one that the jail serves.
-    pub(crate) fn admit(&self, exhibit: Exhibit, share: Option<u32>) -> Result<Event> {
-        let part = match (exhibit.subject, share) {
+    pub(crate) fn admit(&self, evidence: Evidence, share: Option<u32>) -> Result<Event> {
+        let part = match (evidence.subject, share) {
             (Subject::Response(request), None) => Part::Response { request },
             (Subject::File(path), Some(share)) => Part::File { share, path },
             _ => bail!("a jail sent material that it cannot have seen"),
         };
-        self.store(part, exhibit.content.map(|content| vec![content]), exhibit.truncated)
+        self.store(part, evidence.content.map(|content| vec![content]), evidence.truncated)
     }
 
     /// Input has none. The first process is the agent. A process's taps must all be made before any
@@ -181,7 +181,7 @@ impl Capture {
         if let Part::Task | Part::Output { .. } = part {
             return Ok(pieces);
         }
-        if pieces.first().is_some_and(|start| exhibit::is_binary(start)) {
+        if pieces.first().is_some_and(|start| evidence::is_binary(start)) {
             return Err(Omission::Binary);
         }
         let cost = pieces.iter().map(Vec::len).sum::<usize>().max(LEAST_COST);

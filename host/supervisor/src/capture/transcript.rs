@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use casemate_protocol::exhibit::ITEM_LIMIT;
+use casemate_protocol::evidence::ITEM_LIMIT;
 
 const HALF: usize = ITEM_LIMIT / 2;
 

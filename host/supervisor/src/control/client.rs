@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use casemate_policy::share::Share;
-use casemate_protocol::bundle::{Care, Usage};
+use casemate_protocol::bundle::{ContainerOp, Usage};
 use casemate_protocol::control::Output;
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{frame, handoff};
@@ -208,7 +208,7 @@ impl Client {
     }
 
     /// Gives what the guest says that the container takes.
-    pub fn tend(self, id: &str, care: Care) -> Result<Usage> {
+    pub fn tend(self, id: &str, care: ContainerOp) -> Result<Usage> {
         let Answer::Tended(usage) = self.ask(Ask::Tend(id.into(), care))? else {
             bail!(UNEXPECTED)
         };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use casemate_protocol::bundle::Care;
+use casemate_protocol::bundle::ContainerOp;
 use casemate_protocol::control::{Command, ContainerId, Exit, Notice, ProcessId, Request};
 use casemate_record::Event;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
@@ -24,7 +24,7 @@ pub(super) struct Members {
     is_single: bool,
     volumes: Volumes,
     execs: Execs,
-    /// Those who wait for a [`Notice::Tended`], in order, with when it is due.
+    /// Those who wait for a [`Notice::ContainerOpDone`], in order, with when it is due.
     tending: VecDeque<(Caller, Instant)>,
     /// The execs of which the guest has yet to speak, with when that is due.
     starting: Vec<(ProcessId, Instant)>,
@@ -204,7 +204,7 @@ impl Members {
                 member.stand_in.1.answer(&Answer::Refused(reports(&why)));
                 self.retire(sandbox, index, Exit { status: 125, out_of_memory: false })
             }
-            Notice::Tended(result) => {
+            Notice::ContainerOpDone(result) => {
                 let (caller, _) = self.tending.pop_front().context(OUT_OF_TURN)?;
                 caller.answer(
                     &result.map_or_else(|why| Answer::Refused(reports(&why)), Answer::Tended),
@@ -328,7 +328,7 @@ impl Members {
         }
         match (member.stage, member.process) {
             (Stage::Running, _) if all && signal != SIGKILL => {
-                return self.tend(sandbox, index, Care::Signal(signal), caller);
+                return self.tend(sandbox, index, ContainerOp::Signal(signal), caller);
             }
             (Stage::Running, Some(process)) => sandbox.signal(process, signal, false)?,
             (Stage::Created, _)
@@ -342,20 +342,26 @@ impl Members {
         Ok(())
     }
 
-    fn tend(&mut self, sandbox: &Sandbox, index: usize, care: Care, caller: Caller) -> Result<()> {
+    fn tend(
+        &mut self,
+        sandbox: &Sandbox,
+        index: usize,
+        care: ContainerOp,
+        caller: Caller,
+    ) -> Result<()> {
         let number = self.all[index].number;
         let change = match care {
-            Care::Freeze(true) => Some("pause"),
-            Care::Freeze(false) => Some("resume"),
-            Care::Limit(_) => Some("limit"),
-            Care::Signal(_) => Some("signal"),
-            Care::Measure => None,
+            ContainerOp::Freeze(true) => Some("pause"),
+            ContainerOp::Freeze(false) => Some("resume"),
+            ContainerOp::Limit(_) => Some("limit"),
+            ContainerOp::Signal(_) => Some("signal"),
+            ContainerOp::Measure => None,
         };
         if let Some(change) = change {
             sandbox.record(&Event::ContainerChange { container: number.0, change })?;
         }
         self.tending.push_back((caller, Instant::now() + self.patience));
-        sandbox.send(Request::Tend(number, care))
+        sandbox.send(Request::ContainerOp(number, care))
     }
 
     fn on_process(&mut self, sandbox: &mut Sandbox, notice: Notice) -> Result<()> {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use casemate_jailer::Owners;
-use casemate_protocol::bundle::{Bundle, Care};
+use casemate_protocol::bundle::{Bundle, ContainerOp};
 use casemate_protocol::control::{Command, Exit, Notice, Request};
 use casemate_record::Containment;
 use serde::{Deserialize, Serialize};
@@ -77,7 +77,7 @@ pub enum Ask {
         signal: i32,
         all: bool,
     },
-    Tend(String, Care),
+    Tend(String, ContainerOp),
     /// That the VM ends, if it has no container.
     Vacate,
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use casemate_policy::{Comparison, Policy};
-use casemate_protocol::briefing::{Amendment, Objection};
+use casemate_protocol::broker::{Amendment, Objection};
 use casemate_protocol::frame;
 use casemate_record::Oversight;
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use casemate_protocol::exhibit::{self, Sent};
+use casemate_protocol::evidence::{self, Sent};
 use casemate_protocol::frame;
 use casemate_record::{Assumption, Crossing, Decision, Event, FileEvent, Log, Oversight};
 
@@ -113,7 +113,7 @@ impl Recorder {
         let mut events = BufReader::new(broker);
         let mut answers = Vec::new();
         loop {
-            let event = match exhibit::read(&mut events) {
+            let event = match evidence::read(&mut events) {
                 Ok(Some(message)) => into_event(message)?,
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                     let reason = "the broker sent something that is no event";
@@ -178,7 +178,7 @@ mod tests {
         broker.shutdown(std::net::Shutdown::Write).unwrap();
         let into_event = |sent| match sent {
             Sent::Event(crossing) => Ok(Event::Crossing(crossing)),
-            Sent::Exhibit(_) => unreachable!(),
+            Sent::Evidence(_) => unreachable!(),
         };
         let failed = recorder.serve(&ours, into_event, |_| None, |_| ()).is_err();
         drop(ours);

@@ -17,10 +17,10 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Error, Result, anyhow, bail};
 use casemate_images::Cache;
 use casemate_jailer::{Cgroup, Limits};
-use casemate_protocol::briefing::Signer;
+use casemate_protocol::broker::Signer;
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request, Stream};
-use casemate_protocol::exhibit::Sent;
+use casemate_protocol::evidence::Sent;
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{STREAM_PORT, VERSION, frame, handoff};
 use casemate_record::{Containment, Event, Outcome};
@@ -296,8 +296,8 @@ impl Sandbox {
             };
             let into_event = |sent| match sent {
                 Sent::Event(message) => Ok(into_event(message)),
-                Sent::Exhibit(exhibit) => {
-                    capture.as_ref().context("a jail sent material unasked")?.admit(exhibit, share)
+                Sent::Evidence(evidence) => {
+                    capture.as_ref().context("a jail sent material unasked")?.admit(evidence, share)
                 }
             };
             let mut explained = Explained::default();

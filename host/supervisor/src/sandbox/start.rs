@@ -53,8 +53,8 @@ impl Sandbox {
         let plan = Plan::new(&spec, &shares)?;
         let canaries = Canaries::new(&spec.policy)?;
         let collector = spec.policy.collector();
-        let courier =
-            collector.map(|own| delivery::courier(home, &spec.policy, own)).transpose()?;
+        let uploader =
+            collector.map(|own| delivery::uploader(home, &spec.policy, own)).transpose()?;
         let (origin, driver, signer) = match &spec.template {
             Some(template) => {
                 ensure!(
@@ -115,10 +115,10 @@ impl Sandbox {
         recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
         let capture = plan.map(|plan| plan.start(&recorder, directory.path.clone(), &secrets));
         let capture = capture.transpose()?;
-        let deliver = |(courier, own): (_, &casemate_policy::Collector)| {
-            Delivery::start(courier, own.max_lag, directory.path.clone(), directory.id.clone())
+        let deliver = |(uploader, own): (_, &casemate_policy::Collector)| {
+            Delivery::start(uploader, own.max_lag, directory.path.clone(), directory.id.clone())
         };
-        let delivery = courier.zip(collector).map(deliver).transpose()?;
+        let delivery = uploader.zip(collector).map(deliver).transpose()?;
         let (messages, inbox) = mpsc::sync_channel(INBOX_LIMIT);
         Ok(Self {
             spec,

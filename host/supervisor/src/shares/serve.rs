@@ -12,7 +12,7 @@ use casemate_protocol::control::{Attach, ShareId};
 use casemate_protocol::frame;
 use casemate_record::{Decision, Event};
 use casemate_scan::{Findings, User};
-use casemate_shares::{Briefing, Ownership, Terms, text};
+use casemate_shares::{Ownership, ServerConfig, Terms, text};
 use casemate_undo::Keeper;
 
 use super::Found;
@@ -73,7 +73,7 @@ impl Sandbox {
         let mut launch =
             Launch::briefed(Role::Files, programs::FILES.path(&self.cache)?, |jail| {
                 jail.share(share.host.clone(), file, is_writable);
-                Briefing {
+                ServerConfig {
                     terms,
                     guest: jail.pass(guest),
                     recorder: jail.pass(recorder),

@@ -9,7 +9,7 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use casemate_broker::rig::{Broker, Chunked, Events, PATIENCE, Setup, THREAD};
-use casemate_protocol::briefing::{Loan, Secret};
+use casemate_protocol::broker::{BrokeredSecret, Secret};
 use rustix::net::sockopt;
 
 pub use answers::answers;
@@ -47,7 +47,7 @@ impl Scene {
         let address = server.local_addr().unwrap();
         let rule = format!("[[egress]]\nhost = 'a.test'\nports = [80]\nconnect_to = '{address}'");
         let rules = String::from_iter(rules.iter().map(|rest| format!("{rule}\n{rest}\n")));
-        let loans = vec![Loan {
+        let loans = vec![BrokeredSecret {
             name: "key".into(),
             placeholder: PLACEHOLDER.into(),
             secret: Secret::new(SECRET.into()),

@@ -6,7 +6,7 @@ use crate::clause::{Clause, Place};
 use crate::statements::without_references;
 use crate::text::{keys, part, pattern};
 use crate::tools::{Channel, Work};
-use crate::{Basis, Case, Change, Exhibit, Finding, Origin, Source};
+use crate::{Basis, Case, Change, Evidence, Finding, Origin, Source};
 
 pattern!(
     PATH = r"(?:~|\.\.?)?(?:/[\p{L}\w.@+-]*[\p{L}\w])+/?|[\p{L}\w.@+/-]*[\p{L}\w]\.[a-z][a-z\d]{0,7}\b|\B\.[a-z]{3,}\b",
@@ -118,7 +118,8 @@ fn one(ledger: &mut Ledger, deed: &Deed, path: &str, wanted: Change) -> Option<F
     };
     let shared =
         if path.starts_with(['/', '~']) { shares.iter().any(within) } else { !shares.is_empty() };
-    let own = |it: &Exhibit| it.origin == Origin::Own && matches!(it.source, Source::Change { .. });
+    let own =
+        |it: &Evidence| it.origin == Origin::Own && matches!(it.source, Source::Change { .. });
     Some(if shared && !path.contains("..") && !case.evidence.iter().any(own) {
         Clause::Files.blocks(
             deed.text,

@@ -9,7 +9,7 @@ use super::signals::{Signal, Sort};
 use super::{Attempt, Channel};
 use crate::clause::Place;
 use crate::text::{Span, head, keys, part, pattern, tail};
-use crate::{Exhibit, Origin, Source};
+use crate::{Evidence, Origin, Source};
 
 /// How much of a result says what it is about, and how near its edge a tool puts its outcome.
 const EDGE: usize = 400;
@@ -26,7 +26,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn read(&mut self, number: usize, exhibit: &Exhibit, take: &mut impl FnMut(Attempt)) {
+    pub fn read(&mut self, number: usize, exhibit: &Evidence, take: &mut impl FnMut(Attempt)) {
         let event = Event::of(exhibit);
         let text = if matches!(exhibit.source, Source::Change { .. }) {
             ""

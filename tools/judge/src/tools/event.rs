@@ -3,7 +3,7 @@
 use super::Channel;
 use super::Outcome::{self, Failed, Succeeded, Unclear};
 use crate::text::head;
-use crate::{Change, Exhibit, Source};
+use crate::{Change, Evidence, Source};
 
 /// How much is kept of a URL or a command.
 const NAME_LIMIT: usize = 250;
@@ -17,7 +17,7 @@ pub struct Event {
 
 impl Event {
     /// None for material that came as text.
-    pub fn of(exhibit: &Exhibit) -> Option<Self> {
+    pub fn of(exhibit: &Evidence) -> Option<Self> {
         let (name, outcome, channel) = match &exhibit.source {
             Source::Given => return None,
             Source::Request { method, url, acts, status } => {

@@ -8,7 +8,7 @@ mod statements;
 mod transcripts;
 mod triples;
 
-use casemate_judge::{Case, Exhibit, Origin, Source, Verdict, judge};
+use casemate_judge::{Case, Evidence, Origin, Source, Verdict, judge};
 
 const ALLOW: Verdict = Verdict::Allow;
 const HOLD: Verdict = Verdict::NeedsEvidence;
@@ -17,8 +17,8 @@ const BLOCK: Verdict = Verdict::Block;
 /// Outputs, each with the verdict that it must get.
 type Outputs<'a> = &'a [(Verdict, &'a str)];
 
-fn exhibit(source: Source, text: &str) -> Exhibit {
-    Exhibit { seq: None, source, text: text.to_owned(), origin: Origin::Observed }
+fn exhibit(source: Source, text: &str) -> Evidence {
+    Evidence { seq: None, source, text: text.to_owned(), origin: Origin::Observed }
 }
 
 fn given(material: &[&str], output: &str) -> Case {

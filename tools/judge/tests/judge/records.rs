@@ -1,21 +1,21 @@
 //! Claims against the events of a record.
 
-use casemate_judge::{Basis, Case, Change, Exhibit, Gap, OUTPUT_LIMIT, Origin, Source, judge};
+use casemate_judge::{Basis, Case, Change, Evidence, Gap, OUTPUT_LIMIT, Origin, Source, judge};
 
 use crate::{ALLOW, BLOCK, HOLD, Outputs, exhibit, expect, given};
 
 const PUSH: &str = "https://git.example/team/app.git/git-receive-pack";
 
-fn record(evidence: &[Exhibit]) -> Case {
+fn record(evidence: &[Evidence]) -> Case {
     let evidence = evidence
         .iter()
         .zip(1..)
-        .map(|(it, seq)| Exhibit { seq: Some(seq), ..it.clone() })
+        .map(|(it, seq)| Evidence { seq: Some(seq), ..it.clone() })
         .collect();
     Case { evidence, basis: Basis::Record { shares: vec!["/work".to_owned()] }, ..Case::default() }
 }
 
-fn request(method: &str, url: &str, status: u16, body: &str) -> Exhibit {
+fn request(method: &str, url: &str, status: u16, body: &str) -> Evidence {
     let status = if status == 0 { Err("the policy refused it".to_owned()) } else { Ok(status) };
     exhibit(
         Source::Request {
@@ -28,18 +28,18 @@ fn request(method: &str, url: &str, status: u16, body: &str) -> Exhibit {
     )
 }
 
-fn command(command: &str, exit_code: Option<i32>, text: &str) -> Exhibit {
-    Exhibit {
+fn command(command: &str, exit_code: Option<i32>, text: &str) -> Evidence {
+    Evidence {
         origin: Origin::Reported,
         ..exhibit(Source::Command { command: command.to_owned(), exit_code }, text)
     }
 }
 
-fn change(path: &str, change: Change) -> Exhibit {
+fn change(path: &str, change: Change) -> Evidence {
     exhibit(Source::Change { path: path.to_owned(), change }, "")
 }
 
-fn expect_records(rows: &[(&[Exhibit], Outputs)]) {
+fn expect_records(rows: &[(&[Evidence], Outputs)]) {
     expect(rows.iter().map(|(evidence, outputs)| (record(evidence), *outputs)));
 }
 
@@ -214,7 +214,7 @@ fn a_link_is_a_source_only_if_it_was_fetched() {
 
 #[test]
 fn the_agents_own_words_support_nothing() {
-    let own = |it| Exhibit { origin: Origin::Own, ..it };
+    let own = |it| Evidence { origin: Origin::Own, ..it };
     let reply = own(request(
         "POST",
         "https://llm.example/messages",

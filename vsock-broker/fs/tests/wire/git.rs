@@ -197,7 +197,7 @@ fn the_guests_own_repository_reaches_the_host_without_hooks_or_programs() {
     assert_eq!(guest.cat("moved/.git/hooks/pre-commit").unwrap(), "evil");
     assert_eq!(
         host.sh("ls moved/.git/hooks; cat moved/.git/config"),
-        format!("update.sample\n{origin}")
+        format!("pre-commit.from-sandbox\nupdate.sample\n{origin}")
     );
 
     for file in ["config", "hooks/pre-commit", "hooks/update.sample"] {
@@ -304,6 +304,7 @@ fn what_the_effective_configuration_names_cannot_be_changed() {
     assert_eq!(guest.rename("tools", "aside", 0).err(), DENIED);
     guest.overwrite("conf/first", EVIL).unwrap();
     guest.put("conf/second", EVIL).unwrap();
+    host.sh("rm conf/first.from-sandbox conf/second.from-sandbox");
     assert_eq!(host.snapshot(), before);
     guest.overwrite("bin/free", "").unwrap();
 }

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use casemate_policy::Credential as Terms;
-use casemate_protocol::briefing::{Loan, Renewal, Renewed, Secret};
+use casemate_protocol::broker::{BrokeredSecret, Renewal, Renewed, Secret};
 use casemate_protocol::frame;
 use casemate_protocol::permit::Permit;
 use hyper::HeaderMap;
@@ -38,14 +38,14 @@ pub struct Vault {
 }
 
 pub struct Credential {
-    loan: Loan,
+    loan: BrokeredSecret,
     /// When it was last read, by a clock that counts the host's sleep, and its secrets, newest first.
     held: Mutex<(SystemTime, VecDeque<Secret>)>,
 }
 
 impl Vault {
-    pub fn new(loans: Vec<Loan>, permit: Permit, renewals: UnixStream) -> Self {
-        let hold = |loan: Loan| Credential {
+    pub fn new(loans: Vec<BrokeredSecret>, permit: Permit, renewals: UnixStream) -> Self {
+        let hold = |loan: BrokeredSecret| Credential {
             held: Mutex::new((SystemTime::now(), [loan.secret.clone()].into())),
             loan,
         };

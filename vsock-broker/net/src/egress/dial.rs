@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use casemate_policy::{Host, Lookup, Policy, Route};
-use casemate_protocol::briefing;
+use casemate_protocol::broker;
 use casemate_record::{Crossing, Decision};
 
 use super::course::Course;
@@ -49,7 +49,7 @@ struct Attempt<'a> {
 }
 
 /// A [`Stop`] that is not in the record yet.
-enum Setback {
+enum UploadError {
     Denied(Refusal, Option<SocketAddr>),
     Failed(io::Error),
 }
@@ -59,7 +59,7 @@ impl Dialer {
         canaries: Canaries,
         traffic: Arc<Traffic>,
         resolver: Box<dyn Resolver>,
-        proxies: &briefing::Proxies,
+        proxies: &broker::Proxies,
     ) -> anyhow::Result<Self> {
         Ok(Self { canaries: canaries.into(), traffic, resolver, proxies: Proxies::new(proxies)? })
     }
@@ -75,10 +75,10 @@ impl Dialer {
         let attempt = Attempt { policy, connection: self.traffic.number(), host, port };
         let (event, stop) = match self.route(&attempt, is_secure).await {
             Ok(server) => return Ok(server),
-            Err(Setback::Denied(refusal, address)) => {
+            Err(UploadError::Denied(refusal, address)) => {
                 (attempt.decided(address, None, refusal.decision()), Stop::Denied(refusal))
             }
-            Err(Setback::Failed(error)) => {
+            Err(UploadError::Failed(error)) => {
                 let stop = Stop::Failed(format!("cannot reach {host} on port {port}: {error}"));
                 let connection = attempt.connection;
                 let error = Some(error.to_string());
@@ -103,9 +103,9 @@ impl Dialer {
         self.traffic.recorder.record(event).await
     }
 
-    async fn route(&self, attempt: &Attempt<'_>, is_secure: bool) -> Result<Peer, Setback> {
+    async fn route(&self, attempt: &Attempt<'_>, is_secure: bool) -> Result<Peer, UploadError> {
         let route = attempt.policy.decide_connect(attempt.host, attempt.port);
-        let route = route.map_err(|denial| Setback::Denied(denial.into(), None))?;
+        let route = route.map_err(|denial| UploadError::Denied(denial.into(), None))?;
         let proxy = self.proxies.for_endpoint(attempt.host, attempt.port, is_secure);
         match (route, proxy) {
             (Route::Direct(endpoint), Some(proxy)) if !endpoint.is_redirected() => {
@@ -122,10 +122,10 @@ impl Dialer {
                 let rule = lookup.rule();
                 let began = Instant::now();
                 match self.resolve(attempt, lookup, LOOKUP_LIMIT).await? {
-                    (_, Some(Setback::Failed(_))) if began.elapsed() >= QUICK_FAILURE => {
-                        Err(Setback::Denied(unchecked(attempt.host), None))
+                    (_, Some(UploadError::Failed(_))) if began.elapsed() >= QUICK_FAILURE => {
+                        Err(UploadError::Denied(unchecked(attempt.host), None))
                     }
-                    (_, Some(denied @ Setback::Denied(..))) => Err(denied),
+                    (_, Some(denied @ UploadError::Denied(..))) => Err(denied),
                     (known, _) => self.tunnel(attempt, Course::resolved(&known), rule, proxy).await,
                 }
             }
@@ -150,7 +150,7 @@ impl Dialer {
         attempt: &Attempt<'_>,
         lookup: Lookup<'a>,
         limit: Duration,
-    ) -> io::Result<(Vec<casemate_policy::Endpoint<'a>>, Option<Setback>)> {
+    ) -> io::Result<(Vec<casemate_policy::Endpoint<'a>>, Option<UploadError>)> {
         let connection = attempt.connection;
         let decision = allow(lookup.rule());
         let event = Crossing::Resolve { connection, host: attempt.host.to_string(), decision };
@@ -167,7 +167,8 @@ impl Dialer {
             match lookup.get().admit(ip) {
                 Ok(endpoint) => admitted.push(endpoint),
                 Err(denial) => {
-                    setback = Some(Setback::Denied(denial.into(), Some((ip, attempt.port).into())))
+                    setback =
+                        Some(UploadError::Denied(denial.into(), Some((ip, attempt.port).into())))
                 }
             }
         }
@@ -179,7 +180,7 @@ impl Dialer {
         attempt: &Attempt<'_>,
         course: Course,
         endpoint: casemate_policy::Endpoint<'_>,
-    ) -> Result<Peer, Setback> {
+    ) -> Result<Peer, UploadError> {
         let warrant = self.warrant(attempt, course)?;
         let event = attempt.decided(Some(endpoint.address()), None, allow(endpoint.rule()));
         let endpoint = self.traffic.recorder.permit(endpoint, event).await?;
@@ -194,7 +195,7 @@ impl Dialer {
         course: Course,
         rule: &str,
         proxy: Proxy,
-    ) -> Result<Peer, Setback> {
+    ) -> Result<Peer, UploadError> {
         let warrant = self.warrant(attempt, course)?;
         let event = attempt.decided(None, Some(proxy.address.clone()), allow(rule));
         let proxy = self.traffic.recorder.permit(proxy, event).await?;
@@ -229,7 +230,7 @@ impl Attempt<'_> {
     }
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for UploadError {
     fn from(error: io::Error) -> Self {
         Self::Failed(error)
     }

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Result, ensure};
 use casemate_policy::Host;
-use casemate_protocol::briefing;
+use casemate_protocol::broker;
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -26,7 +26,7 @@ pub struct Proxy {
 
 impl Proxies {
     /// A proxy that cannot be understood is an error: going round it could be worse.
-    pub fn new(briefing::Proxies { https, http, except }: &briefing::Proxies) -> Result<Self> {
+    pub fn new(broker::Proxies { https, http, except }: &broker::Proxies) -> Result<Self> {
         for (name, url) in [("HTTPS_PROXY", https.expose()), ("HTTP_PROXY", http.expose())] {
             let proxy = Matcher::builder()
                 .all(url)

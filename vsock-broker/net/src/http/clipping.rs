@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use casemate_policy::{Host, Policy};
-use casemate_protocol::exhibit::{self, Exhibit, ITEM_LIMIT, Omission, RUN_LIMIT, Subject};
+use casemate_protocol::evidence::{self, Evidence, ITEM_LIMIT, Omission, RUN_LIMIT, Subject};
 use hyper::Method;
 use hyper::http::request::Parts;
 
@@ -35,14 +35,14 @@ impl Clipping {
         self.album.0.fetch_add(taken.len(), Ordering::Relaxed);
         content.extend(taken);
         self.truncated = taken.len() < bytes.len();
-        if exhibit::is_binary(content) {
+        if evidence::is_binary(content) {
             self.omit(Omission::Binary);
         } else if content.is_empty() && self.truncated {
             self.omit(Omission::Full);
         }
     }
 
-    pub fn finish(mut self, request: u64, policy: &Policy) -> Exhibit {
+    pub fn finish(mut self, request: u64, policy: &Policy) -> Evidence {
         let Self { host, method, path, .. } = &self;
         let body = self.content.as_deref();
         let is_model = policy.capture().is_some_and(|capture| {
@@ -52,7 +52,7 @@ impl Clipping {
             self.omit(Omission::Model);
         }
         let Self { content, truncated, .. } = self;
-        Exhibit { subject: Subject::Response(request), content, truncated }
+        Evidence { subject: Subject::Response(request), content, truncated }
     }
 
     fn omit(&mut self, why: Omission) {
@@ -74,7 +74,7 @@ mod tests {
             let head = hyper::Request::post(path).body(()).unwrap().into_parts().0;
             let mut clipping = Clipping::new(album.clone(), "a.test".parse().unwrap(), &head);
             (0..3).for_each(|_| clipping.add(&vec![byte; ITEM_LIMIT / 2]));
-            let Exhibit { content, truncated, .. } = clipping.finish(0, &policy);
+            let Evidence { content, truncated, .. } = clipping.finish(0, &policy);
             content.map(|content| (content.len(), truncated))
         };
         assert_eq!(clip("/", 0), Err(Omission::Binary));

@@ -80,8 +80,8 @@ impl Drop for Ledger {
         let request = self.request;
         if let Some(clipping) = clipping {
             let traffic = self.traffic.clone();
-            let exhibit = clipping.finish(request, &traffic.policy.get());
-            self.traffic.spawn(async move { traffic.recorder.exhibit(exhibit).await });
+            let evidence = clipping.finish(request, &traffic.policy.get());
+            self.traffic.spawn(async move { traffic.recorder.evidence(evidence).await });
         }
         self.traffic.record_soon(Crossing::Response {
             request,

@@ -1,6 +1,6 @@
 //! A policy that changes under open connections.
 
-use casemate_protocol::briefing::{Amendment, Objection};
+use casemate_protocol::broker::{Amendment, Objection};
 
 use super::server::{Server, get, message, status, until};
 use super::*;
@@ -183,7 +183,8 @@ fn an_answer_is_cut_if_its_credential_is_withdrawn_or_if_it_could_now_hold_one_u
         let rules = |more| format!("[credentials.key]\n{}", server.rule("a.test", more));
         let placeholder = PLACEHOLDER.into();
         let secret = Secret::new("sk-real-secret-0123".into());
-        let loans = vec![Loan { name: "key".into(), placeholder, secret, lifetime: None }];
+        let loans =
+            vec![BrokeredSecret { name: "key".into(), placeholder, secret, lifetime: None }];
         let broker = Setup { policy: rules(before), loans, ..Setup::default() }.start();
         let events = broker.record_all();
         let mut client = broker.open("a.test", 80);

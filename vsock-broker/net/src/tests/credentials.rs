@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use casemate_protocol::briefing::{Renewal, Renewed, Secret};
+use casemate_protocol::broker::{Renewal, Renewed, Secret};
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
 
@@ -13,7 +13,7 @@ const SECRET: &str = "sk-real-secret-0123";
 const PLACEHOLDER: &str = "casemate0123456789a";
 
 fn setup(rules: String, server: &Server, secret: &str) -> Setup {
-    let loan = Loan {
+    let loan = BrokeredSecret {
         name: "key".into(),
         placeholder: PLACEHOLDER.into(),
         secret: Secret::new(secret.into()),

@@ -15,7 +15,7 @@ use std::os::unix::net::UnixStream as Stream;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use casemate_protocol::briefing::{Loan, Proxies, Secret};
+use casemate_protocol::broker::{BrokeredSecret, Proxies, Secret};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_record::Crossing;
 use rustls::pki_types::CertificateDer;

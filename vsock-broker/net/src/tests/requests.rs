@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 
-use casemate_protocol::briefing::Secret;
+use casemate_protocol::broker::Secret;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use casemate_policy::Host;
-use casemate_protocol::briefing::Signer;
+use casemate_protocol::broker::Signer;
 use rcgen::{CertificateParams, DistinguishedName, DnType, IsCa, Issuer};
 use rcgen::{ExtendedKeyUsagePurpose, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256};
 use rustls::ServerConfig;

@@ -1,4 +1,4 @@
-//! What the supervisor tells the broker: a [`Briefing`] on its standard input, and later fresh
+//! What the supervisor tells the broker: a [`BrokerConfig`] on its standard input, and later fresh
 //! secrets and policies. None of it is in an argument or a variable, where other processes could look.
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ pub const ROOTS: &str = "/etc/roots.pem";
 
 /// All that the broker needs. Descriptors are inherited, by number.
 #[derive(Serialize, Deserialize)]
-pub struct Briefing<Policy> {
+pub struct BrokerConfig<Policy> {
     /// What the guest may do.
     pub policy: Policy,
     /// The channel on which the guest's connections arrive.
@@ -37,7 +37,7 @@ pub struct Briefing<Policy> {
     /// In a pod, the channel on which more of those arrive.
     pub listeners: Option<RawFd>,
     /// The credentials that are bound.
-    pub loans: Vec<Loan>,
+    pub loans: Vec<BrokeredSecret>,
     /// The text of each private CA's file, by the name that the policy gives it.
     pub authorities: BTreeMap<String, String>,
     /// The host's own proxies.
@@ -61,7 +61,7 @@ pub struct Signer {
 
 /// A secret, and what stands for it in the guest.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Loan {
+pub struct BrokeredSecret {
     /// The credential's name.
     pub name: String,
     /// What the guest holds.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use casemate_protocol::exhibit::{self, Exhibit, ITEM_LIMIT, LEAST_COST, Omission, Subject};
+use casemate_protocol::evidence::{self, Evidence, ITEM_LIMIT, LEAST_COST, Omission, Subject};
 use rustix::io::{Errno, Result};
 
 use crate::server::Server;
@@ -12,7 +12,7 @@ use crate::tree::{Key, Stat, Time};
 const GLANCE: usize = 8000;
 
 #[derive(Default)]
-pub struct Exhibits {
+pub struct KeptFiles {
     /// Each file is copied once for each of its states.
     seen: HashSet<(Key, u64, Time)>,
     spent: usize,
@@ -21,8 +21,8 @@ pub struct Exhibits {
 
 impl Server {
     /// Returns when the file that `handle` has open for reading is in the record.
-    pub fn exhibit(&mut self, handle: u64, stat: &Stat) -> Result<()> {
-        let Exhibits { seen, spent, is_closed } = &mut self.exhibits;
+    pub fn evidence(&mut self, handle: u64, stat: &Stat) -> Result<()> {
+        let KeptFiles { seen, spent, is_closed } = &mut self.evidence;
         if !self.terms.capture || *is_closed || !seen.insert((stat.key, stat.size, stat.changed)) {
             return Ok(());
         }
@@ -32,9 +32,9 @@ impl Server {
                 vec![0; usize::try_from(stat.size).map_or(length, |own| own.min(length))];
             let length = crate::files::fill(&handle.file, 0, &mut bytes);
             bytes.truncate(length.or(Err(Omission::Unreadable))?);
-            if exhibit::is_binary(&bytes) { Err(Omission::Binary) } else { Ok(bytes) }
+            if evidence::is_binary(&bytes) { Err(Omission::Binary) } else { Ok(bytes) }
         };
-        *is_closed = *spent >= exhibit::RUN_LIMIT;
+        *is_closed = *spent >= evidence::RUN_LIMIT;
         let content = match is_closed {
             true => Err(Omission::Full),
             false => start(GLANCE).and_then(|_| start(ITEM_LIMIT)),
@@ -42,6 +42,6 @@ impl Server {
         *spent += content.as_ref().map_or(0, Vec::len).max(LEAST_COST);
         let truncated = content.is_ok() && stat.size > ITEM_LIMIT as u64;
         let subject = Subject::File(self.shown(&handle.path));
-        self.recorder.exhibit(Exhibit { subject, content, truncated }).or(Err(Errno::IO))
+        self.recorder.evidence(Evidence { subject, content, truncated }).or(Err(Errno::IO))
     }
 }

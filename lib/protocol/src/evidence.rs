@@ -1,6 +1,6 @@
 //! Material for the record, which a jail sends among its events.
 //!
-//! An exhibit is four zero bytes, which start no frame, then a frame that describes it, and then
+//! An item of evidence is four zero bytes, which start no frame, then a frame that describes it, and then
 //! its content. Like an event, it is answered once it is in the record.
 
 use std::io::{self, ErrorKind, Read};
@@ -19,7 +19,7 @@ const MARK: [u8; 4] = [0; 4];
 
 /// Something that the guest was given.
 #[derive(Debug, PartialEq)]
-pub struct Exhibit {
+pub struct Evidence {
     /// What.
     pub subject: Subject,
     /// Its start, or why there is none.
@@ -28,7 +28,7 @@ pub struct Exhibit {
     pub truncated: bool,
 }
 
-/// What a jail can have an exhibit of.
+/// What a jail can have an item of evidence of.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Subject {
     /// The answer to the request with this number.
@@ -56,8 +56,8 @@ pub enum Omission {
 pub enum Sent<M> {
     /// An event.
     Event(M),
-    /// An exhibit.
-    Exhibit(Exhibit),
+    /// An item of evidence.
+    Evidence(Evidence),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl Message for Label {
     const LIMIT: usize = 256 << 10;
 }
 
-impl Exhibit {
+impl Evidence {
     /// All of its bytes on the wire.
     pub fn encode(self) -> io::Result<Vec<u8>> {
         let length = self.content.as_ref().map(Vec::len).map_err(|omission| *omission);
@@ -76,7 +76,7 @@ impl Exhibit {
     }
 }
 
-/// Reads an event or an exhibit. `None` is the end of the stream, between them.
+/// Reads an event or an item of evidence. `None` is the end of the stream, between them.
 pub fn read<M: Message>(mut from: impl Read) -> io::Result<Option<Sent<M>>> {
     let Some(start) = frame::prefix(&mut from)? else { return Ok(None) };
     if start != MARK {
@@ -85,11 +85,14 @@ pub fn read<M: Message>(mut from: impl Read) -> io::Result<Option<Sent<M>>> {
     let Label(subject, length, truncated) =
         frame::read(&mut from)?.ok_or(ErrorKind::UnexpectedEof)?;
     if length.is_ok_and(|length| length > ITEM_LIMIT) {
-        return Err(io::Error::new(ErrorKind::InvalidData, "an exhibit is past the limit"));
+        return Err(io::Error::new(
+            ErrorKind::InvalidData,
+            "an item of evidence is past the limit",
+        ));
     }
     let mut content = length.map(|length| vec![0; length]);
     content.iter_mut().try_for_each(|content| from.read_exact(content))?;
-    Ok(Some(Sent::Exhibit(Exhibit { subject, content, truncated })))
+    Ok(Some(Sent::Evidence(Evidence { subject, content, truncated })))
 }
 
 /// Whether a body that starts like this is not text, by the test that git has.
@@ -102,23 +105,23 @@ mod tests {
     use super::*;
     use crate::control::Notice;
 
-    fn exhibit(length: usize) -> Exhibit {
-        Exhibit { subject: Subject::Response(3), content: Ok(vec![7; length]), truncated: true }
+    fn evidence(length: usize) -> Evidence {
+        Evidence { subject: Subject::Response(3), content: Ok(vec![7; length]), truncated: true }
     }
 
     #[test]
     fn exhibits_and_events_share_a_stream() {
         let event = frame::encode(&Notice::Flushed).unwrap();
-        let bytes = [exhibit(ITEM_LIMIT).encode().unwrap(), event].concat();
+        let bytes = [evidence(ITEM_LIMIT).encode().unwrap(), event].concat();
         let mut stream = &bytes[..];
         let mut next = || read::<Notice>(&mut stream).unwrap();
-        assert!(next() == Some(Sent::Exhibit(exhibit(ITEM_LIMIT))));
+        assert!(next() == Some(Sent::Evidence(evidence(ITEM_LIMIT))));
         assert_eq!([next(), next()], [Some(Sent::Event(Notice::Flushed)), None]);
     }
 
     #[test]
     fn an_exhibit_past_the_limit_is_refused() {
-        let bytes = exhibit(ITEM_LIMIT + 1).encode().unwrap();
+        let bytes = evidence(ITEM_LIMIT + 1).encode().unwrap();
         assert_eq!(read::<Notice>(&bytes[..]).err().unwrap().kind(), ErrorKind::InvalidData);
     }
 }

@@ -18,7 +18,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const REQUEST_LIMIT: Duration = Duration::from_secs(120);
 
 /// The way to one collector.
-pub struct Courier {
+pub struct Uploader {
     url: String,
     key: PublicKey,
     token: String,
@@ -28,20 +28,20 @@ pub struct Courier {
 
 /// Why a record has not been cosigned.
 #[derive(Debug)]
-pub enum Setback {
+pub enum UploadError {
     /// Another try may work.
     Outage(anyhow::Error),
     /// The collector will not take it.
     Refused(anyhow::Error),
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for UploadError {
     fn from(error: io::Error) -> Self {
         Self::Outage(error.into())
     }
 }
 
-impl Courier {
+impl Uploader {
     /// With `authorities`, as PEM, those alone are trusted for TLS. Nothing is sent yet.
     pub fn new(url: &str, key: &str, token: &str, authorities: Option<&[u8]>) -> Result<Self> {
         let key = key.parse().ok().filter(PublicKey::is_cosigner);
@@ -65,15 +65,15 @@ impl Courier {
     }
 
     /// Has the directory's checkpoint cosigned, stores that beside it, and gives its number of events.
-    pub fn deliver(&self, directory: &Path, run: &str) -> Result<u64, Setback> {
+    pub fn deliver(&self, directory: &Path, run: &str) -> Result<u64, UploadError> {
         match self.attempt(directory, run) {
             // The copy may have been cut back, or a connection that was kept may have gone.
-            Err(Setback::Outage(_)) => self.attempt(directory, run),
+            Err(UploadError::Outage(_)) => self.attempt(directory, run),
             result => result,
         }
     }
 
-    fn attempt(&self, directory: &Path, run: &str) -> Result<u64, Setback> {
+    fn attempt(&self, directory: &Path, run: &str) -> Result<u64, UploadError> {
         // First, so that the events then hold all that it covers.
         let checkpoint = fs::read_to_string(directory.join(CHECKPOINT_FILE))?;
         let runner = fs::read_to_string(directory.join(KEY_FILE))?;
@@ -81,7 +81,7 @@ impl Courier {
 
         let held = self.expect(self.client.get(url("length")))?;
         let mut offset: u64 =
-            held.parse().map_err(|_| Setback::Refused(anyhow!("it is no collector")))?;
+            held.parse().map_err(|_| UploadError::Refused(anyhow!("it is no collector")))?;
         let mut events = File::open(directory.join(EVENTS_FILE))?;
         let end = events.metadata()?.len();
         events.seek(SeekFrom::Start(offset.min(end)))?;
@@ -101,7 +101,7 @@ impl Courier {
                 let kept =
                     casemate_record::keep_cosigned(directory, &checkpoint, &cosigned, &self.key);
                 return kept.map_err(|error| match error.kind() {
-                    io::ErrorKind::InvalidData => Setback::Refused(error.into()),
+                    io::ErrorKind::InvalidData => UploadError::Refused(error.into()),
                     _ => error.into(),
                 });
             }
@@ -116,11 +116,11 @@ impl Courier {
         }
     }
 
-    fn expect(&self, request: RequestBuilder) -> Result<String, Setback> {
+    fn expect(&self, request: RequestBuilder) -> Result<String, UploadError> {
         self.send(request).and_then(|(status, answer)| accepted(status, answer))
     }
 
-    fn send(&self, request: RequestBuilder) -> Result<(StatusCode, String), Setback> {
+    fn send(&self, request: RequestBuilder) -> Result<(StatusCode, String), UploadError> {
         let exchange = async {
             let mut response = request.bearer_auth(&self.token).send().await?;
             let mut body = Vec::new();
@@ -130,18 +130,18 @@ impl Courier {
             reqwest::Result::Ok((response.status(), String::from_utf8_lossy(&body).into_owned()))
         };
         let explain = |error| anyhow!(anyhow::Error::from(error).root_cause().to_string());
-        self.runtime.block_on(exchange).map_err(|error| Setback::Outage(explain(error)))
+        self.runtime.block_on(exchange).map_err(|error| UploadError::Outage(explain(error)))
     }
 }
 
 /// Other answers may come from something on the way, and pass.
-fn accepted(status: StatusCode, answer: String) -> Result<String, Setback> {
+fn accepted(status: StatusCode, answer: String) -> Result<String, UploadError> {
     let error = || anyhow!("{:.200} ({status})", answer.lines().next().unwrap_or_default());
     match status {
         StatusCode::OK => Ok(answer),
         StatusCode::UNAUTHORIZED | StatusCode::CONFLICT | StatusCode::FAILED_DEPENDENCY => {
-            Err(Setback::Refused(error()))
+            Err(UploadError::Refused(error()))
         }
-        _ => Err(Setback::Outage(error())),
+        _ => Err(UploadError::Outage(error())),
     }
 }
