@@ -6,7 +6,9 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail};
 use casemate_policy::{Bait, Canary, Policy, Response};
 use casemate_protocol::control::Command;
-use casemate_record::{Action, Containment, Crossing, Event, FileEvent, Oversight, Sighting};
+use casemate_record::{
+    Action, BrokerEvent, CanaryLocation, CanaryResponse, CanaryType, Containment, Event, FileEvent,
+};
 
 use crate::recorder::Recorder;
 use crate::shares::Shares;
@@ -61,16 +63,20 @@ impl Canaries {
     pub(crate) fn plant(&self, recorder: &Recorder, run: &Path, shares: &mut Shares) -> Result<()> {
         for (number, (canary, token)) in self.0.iter().enumerate() {
             let (kind, name) = match &canary.bait {
-                Bait::Env(env) => ("env", &env.name),
-                Bait::File(file) => ("file", &file.name),
-                Bait::Host(decoy) => ("host", &decoy.name),
+                Bait::Env(env) => (CanaryType::Env, &env.name),
+                Bait::File(file) => (CanaryType::File, &file.name),
+                Bait::Host(decoy) => (CanaryType::Host, &decoy.name),
             };
-            recorder.oversee(Oversight::Plant {
+            recorder.record(&Event::CanaryPlant {
                 canary: number,
                 kind,
                 name: name.clone(),
                 token: token.clone(),
-                response: canary.response.name(),
+                response: match canary.response {
+                    Response::Record => CanaryResponse::Record,
+                    Response::Isolate => CanaryResponse::Isolate,
+                    Response::Terminate => CanaryResponse::Terminate,
+                },
                 rule: canary.source.clone(),
             })?;
             if let (Bait::File(file), Some(token)) = (&canary.bait, token) {
@@ -93,16 +99,16 @@ impl Canaries {
         else {
             return None;
         };
-        Some(Event::Crossing(Crossing::Touch {
+        Some(Event::Broker(BrokerEvent::CanaryTouch {
             canary: file?,
-            seen_in: Sighting::File,
+            seen_in: CanaryLocation::File,
             place: path.clone(),
         }))
     }
 
     /// If the event is a touch that calls for containment: how far, and the canary's source.
     pub(crate) fn alarm(&self, event: &Event) -> Option<(Containment, String)> {
-        let Event::Crossing(Crossing::Touch { canary, .. }) = event else { return None };
+        let Event::Broker(BrokerEvent::CanaryTouch { canary, .. }) = event else { return None };
         let (canary, _) = self.0.get(*canary)?;
         let action = match canary.response {
             Response::Record => return None,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use casemate_jailer::Role;
-use casemate_record::{Assumption, Claim, Containment, Oversight};
+use casemate_record::{Assumption, Claim, Containment, Event, PauseReason};
 
 use crate::delivery::Delivery;
 use crate::sandbox::CHECKPOINT_INTERVAL;
@@ -19,7 +19,7 @@ impl Sandbox {
         if self.contained >= Some(action) {
             return Ok(());
         }
-        self.recorder.oversee(Oversight::Contain { action, by })?;
+        self.recorder.record(&Event::RunContain { action, by })?;
         self.contained = Some(action);
         self.grant.revoke().context("cannot revoke the sandbox's rights")?;
         if action == Containment::Isolate {
@@ -37,13 +37,13 @@ impl Sandbox {
 
     /// Stops it with this process, as for Ctrl-Z.
     pub(crate) fn suspend(&mut self) -> Result<()> {
-        let reason = "terminal";
+        let reason = PauseReason::Terminal;
         let start = Instant::now();
-        self.recorder.oversee(Oversight::Pause { reason })?;
+        self.recorder.record(&Event::RunPause { reason })?;
         if self.jails.suspend() {
             self.monitor.iter_mut().for_each(|monitor| monitor.skip(start.elapsed()));
         }
-        self.recorder.oversee(Oversight::Resume { reason })
+        self.recorder.record(&Event::RunResume { reason })
     }
 
     /// The checks that come before any command.
@@ -77,9 +77,9 @@ impl Sandbox {
         if lag.is_some() == self.jails.is_frozen() || self.contained >= Some(Containment::Isolate) {
             return Ok(());
         }
-        let reason = "collector";
+        let reason = PauseReason::Collector;
         self.recorder
-            .oversee(lag.map_or(Oversight::Resume { reason }, |_| Oversight::Pause { reason }))?;
+            .record(&lag.map_or(Event::RunResume { reason }, |_| Event::RunPause { reason }))?;
         self.jails.freeze(lag.is_some());
         let news = lag.map_or("the collector has caught up, and the guest goes on".into(), |why| {
             format!("the guest is paused until the collector catches up: {why}")

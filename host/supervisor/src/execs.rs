@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use casemate_protocol::control::{Attach, Command, ContainerId, Exit, Notice, Output};
 use casemate_protocol::control::{ProcessId, Request};
+use casemate_record::KillReason;
 
 use crate::capture::Tap;
 use crate::control::{Answer, Caller, Remark};
@@ -105,7 +106,7 @@ impl Execs {
             Some(Remark::Drained | Remark::Copied { .. }) => exec.drained = true,
             None => {
                 if let Step::Starting | Step::Running = exec.step {
-                    sandbox.kill(process, "abandoned")?;
+                    sandbox.kill(process, KillReason::Abandoned)?;
                 }
                 (exec.client, exec.drained, exec.deadline) = (None, true, None);
             }
@@ -154,7 +155,7 @@ impl Execs {
             if let Some(caught) = exec.timed_out {
                 exec.finish(Ending::TimedOut(if is_over { caught } else { Caught::Unanswered }));
             } else {
-                sandbox.kill(process, "timeout")?;
+                sandbox.kill(process, KillReason::Timeout)?;
                 exec.timed_out = Some(if is_over { Caught::Finished } else { Caught::Running });
                 exec.deadline = Some(now + KILL_LIMIT);
             }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use casemate_jailer::{Identity, Jail, Jailed, Owners, Role, Stat, within_network};
-use casemate_record::{Event, JailCheck};
+use casemate_record::{Event, JailCheck, JailRole};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
@@ -139,17 +139,24 @@ impl Jails {
         let identity = server.as_ref().unwrap_or(&self.identity);
         let ready = within_network(network.as_ref(), || jail.build(identity))
             .map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
-        let checks =
-            ready.checks().iter().map(|check| JailCheck { control: check.control, by: check.by });
+        let checks = ready
+            .checks()
+            .iter()
+            .map(|check| JailCheck { control: check.control.into(), by: check.by.into() });
         let pid = ready.pid();
         let uid = identity.uid();
         recorder.record(&Event::JailStart {
-            role: role.name(),
+            role: match role {
+                Role::Vmm => JailRole::Vmm,
+                Role::Qemu => JailRole::Qemu,
+                Role::Broker => JailRole::Broker,
+                Role::Files => JailRole::Files,
+            },
             pid,
-            started: Stat::of(pid)?.context("a jail has vanished")?.started,
+            started: Some(Stat::of(pid)?.context("a jail has vanished")?.started),
             uid,
             checks: checks.collect(),
-            landlock_abi: casemate_jailer::landlock_abi(),
+            landlock_abi: Some(casemate_jailer::landlock_abi()),
         })?;
         let process =
             Arc::new(ready.start().with_context(|| format!("cannot start the {}", role.name()))?);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use casemate_jailer::{Jailed, Role};
-use casemate_record::{Assumption, Claim, Oversight};
+use casemate_record::{Assumption, Claim, Event};
 
 use crate::gpus::Gpus;
 use crate::jails::Jails;
@@ -124,7 +124,7 @@ impl Monitor {
         checked.retain(|own| self.failed.iter().all(|(failed, _)| failed != own));
         let since_ms = millis(since);
         let limit_ms = millis(self.terms.max_gap);
-        self.recorder.oversee(Oversight::Heartbeat { checked, since_ms, limit_ms, last })
+        self.recorder.record(&Event::MonitorHeartbeat { checked, since_ms, limit_ms, last })
     }
 
     /// Leaves out a time in which nothing of the sandbox ran.
@@ -162,7 +162,7 @@ impl Monitor {
             return Ok(());
         }
         let detail = format!("{:.1000}", format!("{error:#}"));
-        self.recorder.oversee(Oversight::Failure { assumption, effect, detail })
+        self.recorder.record(&Event::AssumptionFail { assumption, effect, detail })
     }
 
     /// The broker is about to be given this policy.

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use casemate_record::{Action, Crossing, Decision, Event, FileEvent};
+use casemate_record::{Action, BrokerEvent, Decision, Event, FileEvent};
 
 use crate::printable;
 
@@ -29,7 +29,7 @@ impl Explained {
 /// reads the same.
 pub(crate) fn remark(event: &Event) -> Option<String> {
     let (what, decision) = match event {
-        Event::Crossing(Crossing::Touch { canary, .. }) => {
+        Event::Broker(BrokerEvent::CanaryTouch { canary, .. }) => {
             return Some(format!("the guest has touched canary {canary}: see `casemate report`"));
         }
         Event::File { event: FileEvent::Withheld { path, settings }, .. } => {
@@ -43,13 +43,13 @@ pub(crate) fn remark(event: &Event) -> Option<String> {
                 },
             ..
         } if rule == casemate_shares::ANNOUNCED_SECRET => return None,
-        Event::Crossing(
-            Crossing::Connect { decision, .. }
-            | Crossing::Request { decision, .. }
-            | Crossing::Refuse { decision },
+        Event::Broker(
+            BrokerEvent::NetConnect { decision, .. }
+            | BrokerEvent::HttpRequest { decision, .. }
+            | BrokerEvent::Refuse { decision },
         )
         | Event::File { event: FileEvent::Request { decision, .. }, .. } => ("refused", decision),
-        Event::Crossing(Crossing::Credential { decision, .. }) => {
+        Event::Broker(BrokerEvent::CredentialUse { decision, .. }) => {
             ("sent a placeholder and not its secret", decision)
         }
         _ => return None,

@@ -14,6 +14,7 @@ use casemate_images::{passes_through, spellings};
 use casemate_jailer::Mask;
 use casemate_policy::{Policy, Source};
 use casemate_protocol::broker::Secret;
+use casemate_record::CredentialSource;
 use rustix::process::{Resource, Rlimit};
 
 use crate::Home;
@@ -63,11 +64,11 @@ impl SecretReader {
     }
 
     /// As a policy names it.
-    pub(crate) fn kind(&self) -> &'static str {
+    pub(crate) fn kind(&self) -> CredentialSource {
         match self.source {
-            Source::Env(_) => "env",
-            Source::File(_) => "file",
-            Source::Command(_) => "command",
+            Source::Env(_) => CredentialSource::Env,
+            Source::File(_) => CredentialSource::File,
+            Source::Command(_) => CredentialSource::Command,
         }
     }
 

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::time::{Duration, Instant};
 
-use casemate_record::{Crossing, Decision, Event, Log, SigningKey, Status, assess, verify};
+use casemate_record::{BrokerEvent, Decision, Event, Log, SigningKey, Status, assess, verify};
 use sha2::{Digest, Sha256};
 
 const EVENTS: u32 = 1_000_000;
@@ -54,7 +54,7 @@ fn main() -> io::Result<()> {
 }
 
 fn request(number: u32) -> Event {
-    Event::Crossing(Crossing::Request {
+    Event::Broker(BrokerEvent::HttpRequest {
         request: number.into(),
         method: "GET".into(),
         acts: Vec::new(),

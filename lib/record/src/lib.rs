@@ -3,19 +3,16 @@
 //! docs/record.md describes the files.
 #![forbid(unsafe_code)]
 
-mod capture;
 mod changes;
 mod checkpoint;
 mod claim;
-mod crossing;
+mod entry;
 mod event;
-mod file;
 mod follow;
 mod key;
 mod locate;
 mod log;
 mod merkle;
-mod oversight;
 mod read;
 mod register;
 mod replica;
@@ -23,19 +20,16 @@ mod secret;
 mod verify;
 mod witness;
 
-pub use capture::{Kept, Part};
 pub use changes::{Changed, Changes, changes};
 pub use claim::{Assessment, Claim, Shortfall, Standing, assess};
-pub use crossing::{Crossing, Decision};
-pub use event::{Event, JailCheck, Lineage, Outcome, Published, Reset, ResetResult};
-pub use file::{Action, Change, FileEvent, Kind};
+pub use entry::{Entry, EntryError};
+pub use event::*;
 pub use follow::Follower;
 pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};
 pub use log::Log;
-pub use oversight::{Containment, Oversight, Sighting, Whereabouts};
 pub use read::{blob, entries, events, export, stored_policy};
-pub use register::{Assumption, CLAIM, Entry, INSIDE, OUTSIDE, Owner, REGISTER, Settled};
+pub use register::{Assumption, CLAIM, INSIDE, OUTSIDE, Owner, REGISTER, RegisterEntry, Settled};
 pub use replica::{Refusal, Replica};
 pub use secret::encodings;
 pub use verify::{Status, Verification, verify};

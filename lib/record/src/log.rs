@@ -5,13 +5,14 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::checkpoint::Checkpoint;
+use crate::entry::NewEntry;
 use crate::merkle::{self, Tree};
 use crate::{
-    BLOBS_DIRECTORY, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, Kept, LEAVES_FILE, LINE_LIMIT, Part,
+    BLOBS_DIRECTORY, CHECKPOINT_FILE, EVENTS_FILE, EvidenceItem, KEY_FILE, LEAVES_FILE, LINE_LIMIT,
+    Part,
 };
 use crate::{Event, SigningKey, read};
 
@@ -43,16 +44,6 @@ enum State {
     /// A write failed, so the files may end in half an event. Nothing may follow it.
     Torn,
     Sealed,
-}
-
-#[derive(Serialize)]
-struct Line<'a> {
-    seq: u64,
-    time: String,
-    origin: &'static str,
-    #[serde(flatten)]
-    event: &'a Event,
-    cursor: String,
 }
 
 impl Log {
@@ -93,14 +84,8 @@ impl Log {
         if self.state != State::Open {
             return Err(io::Error::other("the record takes no more events"));
         }
-        let seq = self.tree.size();
-        let time = format!("{:.6}", jiff::Timestamp::now());
-        let cursor = format!("{}.{seq}", self.run);
         let mut line = Vec::with_capacity(512);
-        serde_json::to_writer(
-            &mut line,
-            &Line { seq, time, origin: event.origin(), event, cursor },
-        )?;
+        serde_json::to_writer(&mut line, &NewEntry::now(&self.run, self.tree.size(), event))?;
         let leaf = merkle::leaf(&line);
         line.push(b'\n');
         let length = line.len() as u64;
@@ -108,9 +93,12 @@ impl Log {
             return Err(io::Error::other("an event is past the limit of 1 MiB"));
         }
         // The host's own events still fit, so that a full record can say why the run ended.
-        if let Event::Crossing(_)
+        if let Event::Broker(_)
         | Event::File { .. }
-        | Event::Keep(Kept { part: Part::Response { .. } | Part::File { .. }, .. }) = event
+        | Event::EvidenceKeep(EvidenceItem {
+            part: Part::Response { .. } | Part::File { .. },
+            ..
+        }) = event
         {
             self.room = (self.room.checked_sub(length))
                 .ok_or_else(|| io::Error::other("the record has reached its limit of 1 GiB"))?;
@@ -200,7 +188,7 @@ impl Log {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Crossing;
+    use crate::BrokerEvent;
 
     fn log() -> (tempfile::TempDir, Log) {
         let directory = tempfile::tempdir().unwrap();
@@ -226,8 +214,8 @@ mod tests {
     fn a_full_record_refuses_crossings_and_can_still_be_sealed() {
         let (_directory, mut log) = log();
         log.room = 10;
-        let close = Crossing::Close { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
-        assert!(log.append(&Event::Crossing(close)).unwrap_err().to_string().contains("limit"));
+        let close = BrokerEvent::NetClose { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
+        assert!(log.append(&Event::Broker(close)).unwrap_err().to_string().contains("limit"));
         log.seal(&Event::GuestReady).unwrap();
         assert!(log.append(&Event::GuestReady).is_err());
     }

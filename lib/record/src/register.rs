@@ -66,7 +66,7 @@ pub enum Settled {
 
 /// One row of the register.
 #[derive(Debug, Serialize)]
-pub struct Entry {
+pub struct RegisterEntry {
     /// Which.
     pub assumption: Assumption,
     /// What is assumed.
@@ -88,7 +88,7 @@ pub struct Entry {
 
 impl Assumption {
     /// Its row.
-    pub fn entry(self) -> &'static Entry {
+    pub fn entry(self) -> &'static RegisterEntry {
         &REGISTER[self as usize]
     }
 
@@ -102,8 +102,8 @@ const BREACH: &str = "The sandbox is ended: `breached`.";
 const BEAT: &str = "`monitor.heartbeat`, or `assumption.fail`";
 
 /// Every assumption, in the order of [`Assumption`].
-pub static REGISTER: [Entry; 19] = [
-    Entry {
+pub static REGISTER: [RegisterEntry; 19] = [
+    RegisterEntry {
         assumption: Assumption::Isolation,
         statement: "The CPU's own virtualisation separates the guest from the host.",
         owner: Owner::Host,
@@ -113,7 +113,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`engine` in `run.start`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: Some("The guest was emulated, so only QEMU's jail stood between it and the host."),
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Jails,
         statement: "Each jail keeps its namespaces, user, root, bound on capabilities, `no_new_privs`, seccomp filters and Landlock domain.",
         owner: Owner::Harness,
@@ -123,7 +123,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`jail.start`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Descriptors,
         statement: "What runs the guest holds no network socket, and no file or device that it was not given.",
         owner: Owner::Harness,
@@ -133,7 +133,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: BEAT,
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Engine,
         statement: "The VMM and QEMU end only when the guest or the supervisor ends them.",
         owner: Owner::Harness,
@@ -143,7 +143,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: BEAT,
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Broker,
         statement: "The broker and the file servers are alive, and the broker answers.",
         owner: Owner::ObservationPath,
@@ -153,7 +153,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: BEAT,
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Freeze,
         statement: "A guest that has been isolated or paused does not run.",
         owner: Owner::Operator,
@@ -163,7 +163,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`run.contain`, `run.pause`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Policy,
         statement: "The broker decides by the policy that the record names.",
         owner: Owner::Policy,
@@ -173,7 +173,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "The blob `policy` of `run.start` and of each `policy.set`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Recorder,
         statement: "Each event reaches the log, and nothing else does.",
         owner: Owner::ObservationPath,
@@ -183,7 +183,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`assumption.fail`, or a log with no seal",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Monitor,
         statement: "The supervisor watches from before the command until the end, with no gap.",
         owner: Owner::ObservationPath,
@@ -193,7 +193,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`since_ms`, `limit_ms` and `last` in `monitor.heartbeat`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Record,
         statement: "The record is whole, sealed, and signed by a key that the reader trusts.",
         owner: Owner::ObservationPath,
@@ -203,7 +203,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`checkpoint`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Witness,
         statement: "If the policy or the reader names a collector, it has cosigned the whole record.",
         owner: Owner::ObservationPath,
@@ -215,7 +215,7 @@ pub static REGISTER: [Entry; 19] = [
             "What the collector did not cosign in time, the runner's root could have rewritten.",
         ),
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Iommu,
         statement: "The IOMMU confines the DMA and interrupts of each device that the guest has.",
         owner: Owner::Host,
@@ -225,7 +225,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`gpu.lease`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::DeviceReset,
         statement: "Each device is reset before and after the guest has it.",
         owner: Owner::Host,
@@ -235,7 +235,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`gpu.reset`",
         caveat: Some("A device was not reset, so data may have passed between its tenants."),
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Limits,
         statement: "A cgroup limits the memory, CPU time and threads of the sandbox's host processes.",
         owner: Owner::Host,
@@ -245,7 +245,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "`limits.set`, or `limits.missing` or `assumption.fail`",
         caveat: Some("Only the size of its VM limited what it could take from its neighbours."),
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::OneWayOut,
         statement: "The VM has no network card and no mount of the host. Apart from leased devices, vsock is its one way out.",
         owner: Owner::Harness,
@@ -255,7 +255,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "The source, and the drill's report",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Mediation,
         statement: "The broker and the file servers decide as the policy says, and record before they act.",
         owner: Owner::Harness,
@@ -265,7 +265,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "The source, and the drill's report",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Intent,
         statement: "What the policy allows is safe to allow.",
         owner: Owner::Policy,
@@ -275,7 +275,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "The blob `policy`, each decision's `rule`, `canary.touch`",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Platform,
         statement: "The host's kernel, CPU, IOMMU and firmware do what they state, and leak nothing by side channels.",
         owner: Owner::Host,
@@ -285,7 +285,7 @@ pub static REGISTER: [Entry; 19] = [
         evidence: "What a collector had cosigned until then",
         caveat: None,
     },
-    Entry {
+    RegisterEntry {
         assumption: Assumption::Custody,
         statement: "The operator runs an unaltered Casemate, and nobody else has the signing key or root.",
         owner: Owner::Operator,

@@ -2,19 +2,12 @@
 #![allow(clippy::unwrap_used)]
 
 use casemate_record::Assumption::*;
-use casemate_record::{
-    Assumption, Claim, Event, Log, Outcome, Oversight, SigningKey, assess, verify,
-};
+use casemate_record::{Assumption, Claim, Event, Log, Outcome, SigningKey, assess, verify};
 
 const CHECKED: [Assumption; 7] = [Isolation, Jails, Descriptors, Engine, Broker, Policy, Recorder];
 
 fn beat(checked: &[Assumption], last: bool) -> Event {
-    Event::Oversight(Oversight::Heartbeat {
-        checked: checked.into(),
-        since_ms: 5,
-        limit_ms: 5,
-        last,
-    })
+    Event::MonitorHeartbeat { checked: checked.into(), since_ms: 5, limit_ms: 5, last }
 }
 
 fn claim(events: impl IntoIterator<Item = Event>, is_sealed: bool) -> (Claim, Vec<Assumption>) {
@@ -64,6 +57,6 @@ fn a_command_before_the_first_check_is_unknown() {
 #[test]
 fn a_breach_outranks_a_missing_seal() {
     let breach =
-        Oversight::Failure { assumption: Jails, effect: Claim::Breached, detail: String::new() };
-    assert_eq!(claim([Event::Oversight(breach)], false), (Claim::Breached, vec![Jails, Record]));
+        Event::AssumptionFail { assumption: Jails, effect: Claim::Breached, detail: String::new() };
+    assert_eq!(claim([breach], false), (Claim::Breached, vec![Jails, Record]));
 }

@@ -98,7 +98,7 @@ fn record(mut broker: &UnixStream) -> io::Result<()> {
     let mut answers = Vec::new();
     let mut signed = Instant::now();
     while let Some(event) = frame::read(&mut events)? {
-        log.append(&Event::Crossing(event))?;
+        log.append(&Event::Broker(event))?;
         answers.push(0);
         if events.buffer().is_empty() {
             broker.write_all(&std::mem::take(&mut answers))?;

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{control::Notice, egress, evidence, fuse};
-use casemate_record::{Crossing, FileEvent};
+use casemate_record::{BrokerEvent, FileEvent};
 
 use crate::{Survey, survey};
 
@@ -25,7 +25,7 @@ pub fn protocol(data: &[u8]) {
         b'n' => messages::<Notice>(&stream),
         b'e' => messages::<egress::Request>(&stream),
         b'o' => messages::<fuse::Owner>(&stream),
-        b'c' => messages::<Crossing>(&stream),
+        b'c' => messages::<BrokerEvent>(&stream),
         b'f' => messages::<FileEvent>(&stream),
         _ => copy(&stream),
     }

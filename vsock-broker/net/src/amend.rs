@@ -8,7 +8,7 @@ use std::task::Poll;
 use casemate_policy::Policy;
 use casemate_protocol::broker::{Amendment, Objection};
 use casemate_protocol::frame;
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -38,7 +38,9 @@ pub async fn amend(
         if objection.is_some() {
             continue;
         }
-        let event = Crossing::Apply { policy: format!("sha256:{}", hex::encode(digest(&policy)?)) };
+        let event = BrokerEvent::PolicyApply {
+            policy: format!("sha256:{}", hex::encode(digest(&policy)?)),
+        };
         if supervisor.read_u8().await? == 0 {
             continue;
         }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use casemate_policy::{Canary, Host, Policy, Response};
-use casemate_record::{Crossing, Sighting};
+use casemate_record::{BrokerEvent, CanaryLocation};
 use hyper::http::request::Parts;
 use memchr::memmem::Finder;
 
@@ -37,7 +37,7 @@ impl Canaries {
     pub async fn check_host(&self, host: &Host) -> io::Result<Option<Refusal>> {
         let name = host.to_string();
         let touched = self.select(|canary, token| canary.is_host(host) || holds(token, &name));
-        self.record(touched, Sighting::Host, || name.clone()).await
+        self.record(touched, CanaryLocation::Host, || name.clone()).await
     }
 
     /// The same for a request's target and headers.
@@ -48,7 +48,7 @@ impl Canaries {
             head.uri.path_and_query().is_some_and(|target| holds(token, target.as_str()))
                 || head.headers.iter().any(|(name, value)| holds(token, name) || in_value(value))
         });
-        self.record(touched, Sighting::Head, || format!("request {request}")).await
+        self.record(touched, CanaryLocation::Head, || format!("request {request}")).await
     }
 
     /// None if there is no token to look for.
@@ -69,7 +69,7 @@ impl Canaries {
     async fn record(
         &self,
         touched: Vec<usize>,
-        seen_in: Sighting,
+        seen_in: CanaryLocation,
         place: impl Fn() -> String,
     ) -> io::Result<Option<Refusal>> {
         for &canary in &touched {
@@ -78,8 +78,13 @@ impl Canaries {
         Ok(self.refusal(&touched))
     }
 
-    async fn report(&self, canary: usize, seen_in: Sighting, place: String) -> io::Result<()> {
-        let touch = Crossing::Touch { canary, seen_in, place };
+    async fn report(
+        &self,
+        canary: usize,
+        seen_in: CanaryLocation,
+        place: String,
+    ) -> io::Result<()> {
+        let touch = BrokerEvent::CanaryTouch { canary, seen_in, place };
         self.traffic.recorder.submit(touch, self.refusal(&[canary]).is_some()).await
     }
 
@@ -106,7 +111,9 @@ impl BodySearch {
         for &canary in &touched {
             let own = canaries.clone();
             let place = format!("request {}", self.request);
-            canaries.traffic.spawn(async move { own.report(canary, Sighting::Body, place).await });
+            canaries
+                .traffic
+                .spawn(async move { own.report(canary, CanaryLocation::Body, place).await });
         }
         self.found.extend(touched);
         canaries

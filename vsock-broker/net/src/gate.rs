@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use casemate_protocol::EGRESS_PORT;
 use casemate_protocol::egress::{Reply, Request};
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
@@ -88,7 +88,7 @@ impl Gate {
     }
 
     async fn refuse(&self, guest: &mut UnixStream, refusal: Refusal) -> io::Result<()> {
-        self.traffic.recorder.record(Crossing::Refuse { decision: refusal.decision() }).await?;
+        self.traffic.recorder.record(BrokerEvent::Refuse { decision: refusal.decision() }).await?;
         reply(guest, &Reply::Denied(refusal.reason)).await;
         Ok(())
     }

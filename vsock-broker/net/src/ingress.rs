@@ -9,7 +9,7 @@ use std::task::Poll;
 
 use casemate_protocol::egress::Reply;
 use casemate_protocol::handoff;
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Mutex;
@@ -50,7 +50,7 @@ impl Ingress {
         let decision = allow(if self.arrivals.is_some() { "ports" } else { "--publish" });
         traffic
             .recorder
-            .record(Crossing::Accept { connection, peer, address, port, decision })
+            .record(BrokerEvent::NetAccept { connection, peer, address, port, decision })
             .await?;
         Peer::new(client, traffic.clone(), connection, None)
             .carry(guest, &Reply::Incoming(port), None)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use casemate_protocol::egress::Reply;
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -81,7 +81,7 @@ impl Drop for Peer {
             let _ = self.tcp.set_zero_linger();
         }
         let error = revoked.or(self.error.take());
-        self.traffic.record_soon(Crossing::Close { connection, bytes_out, bytes_in, error });
+        self.traffic.record_soon(BrokerEvent::NetClose { connection, bytes_out, bytes_in, error });
     }
 }
 
@@ -109,7 +109,7 @@ impl AsyncWrite for Peer {
         let result = if bytes.len() as u64 > self.traffic.budget() {
             let refusal = Refusal::over_budget();
             if self.error.is_none() {
-                self.traffic.record_soon(Crossing::Refuse { decision: refusal.decision() });
+                self.traffic.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
             }
             Err(io::Error::new(ErrorKind::QuotaExceeded, refusal.reason))
         } else {

@@ -5,7 +5,7 @@ use std::io;
 
 use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
@@ -44,12 +44,12 @@ impl Recorder {
     }
 
     /// Returns when the event is in the log.
-    pub async fn record(&self, event: Crossing) -> io::Result<()> {
+    pub async fn record(&self, event: BrokerEvent) -> io::Result<()> {
         self.submit(event, false).await
     }
 
     /// The same. An urgent event goes ahead of those that are waiting, which a guest can pile up.
-    pub async fn submit(&self, event: Crossing, is_urgent: bool) -> io::Result<()> {
+    pub async fn submit(&self, event: BrokerEvent, is_urgent: bool) -> io::Result<()> {
         self.send(frame::encode(&event)?, is_urgent).await
     }
 
@@ -67,7 +67,7 @@ impl Recorder {
     }
 
     /// Records the event that grants `permission`, which can then be acted on.
-    pub async fn permit<T>(&self, permission: T, event: Crossing) -> io::Result<Recorded<T>> {
+    pub async fn permit<T>(&self, permission: T, event: BrokerEvent) -> io::Result<Recorded<T>> {
         self.record(event).await.map(|()| Recorded(permission))
     }
 }

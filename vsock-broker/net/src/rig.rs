@@ -14,7 +14,7 @@ use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies, Secret, S
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{frame, handoff};
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use serde_json::Value;
 
 use crate::egress::{Resolver, Resolving};
@@ -183,7 +183,7 @@ impl Broker {
         let mut supervisor = self.supervisor.try_clone().unwrap();
         supervisor.set_read_timeout(None).unwrap();
         std::thread::spawn(move || {
-            while let Ok(Some(event)) = frame::read::<Crossing>(&supervisor) {
+            while let Ok(Some(event)) = frame::read::<BrokerEvent>(&supervisor) {
                 let _ =
                     (events.send(serde_json::to_value(event).unwrap()), supervisor.write_all(&[0]));
             }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use casemate_policy::{Denial, Policy, QUIET};
 use casemate_protocol::egress::Reply;
 use casemate_protocol::frame;
-use casemate_record::{Crossing, Decision};
+use casemate_record::{BrokerEvent, Decision};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::{SetOnce, watch};
@@ -90,7 +90,7 @@ impl Traffic {
     }
 
     /// Records the end of something that is being dropped. The supervisor sees to a failure.
-    pub fn record_soon(self: &Arc<Self>, event: Crossing) {
+    pub fn record_soon(self: &Arc<Self>, event: BrokerEvent) {
         let traffic = self.clone();
         self.spawn(async move { traffic.recorder.record(event).await });
     }

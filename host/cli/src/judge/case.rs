@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use casemate_judge::{Basis, Case, Change, Evidence, Gap, Origin, Source};
 use casemate_protocol::evidence::{Omission, RUN_LIMIT};
-use casemate_record::{Kept, Part, Status, Verification};
+use casemate_record::{EvidenceItem, Part, Status, Verification};
 use serde_json::Value;
 
 use crate::events::text::plain;
@@ -185,7 +185,7 @@ impl<'a> Reading<'a> {
     fn keep(
         &mut self,
         event: &Value,
-        Kept { part, body, left_out, truncated, secrets }: Kept,
+        EvidenceItem { part, body, left_out, truncated, secrets }: EvidenceItem,
     ) -> io::Result<()> {
         self.has_capture = true;
         let text = body.map(|name| self.blob(&name, self.room)).transpose()?.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use casemate_record::{Lineage, Whereabouts};
+use casemate_record::{HostIdentity, Lineage};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ const SERVER_LIMIT: usize = 50;
 
 #[derive(Default)]
 pub(super) struct History {
-    pub(super) host: Option<Whereabouts>,
+    pub(super) host: Option<HostIdentity>,
     /// For a clone.
     pub(super) template: Option<Lineage>,
     pub(super) jails: Vec<Jail>,
@@ -79,7 +79,7 @@ impl History {
                     policy.credentials().values().any(|own| own.from.is_some())
                 });
             }
-            "run.host" => self.host = Whereabouts::deserialize(event).ok(),
+            "run.host" => self.host = HostIdentity::deserialize(event).ok(),
             "jail.start" => self.jails.extend(Jail::deserialize(event)),
             "net.connect" if is_allowed => {
                 self.peers.extend(text("address").parse::<SocketAddr>());

@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 
 use casemate_jailer::{Descriptor, Stat};
 use casemate_protocol::permit::Permit;
-use casemate_record::Whereabouts;
+use casemate_record::HostIdentity;
 use rustix::fs::{Mode, OFlags};
 use sha2::{Digest, Sha256};
 
@@ -44,7 +44,7 @@ pub(super) struct Socket {
 }
 
 /// This process.
-pub(crate) fn here() -> io::Result<Whereabouts> {
+pub(crate) fn here() -> io::Result<HostIdentity> {
     let pid = std::process::id();
     let namespace = |name| fs::metadata(format!("/proc/self/ns/{name}"));
     if fs::read_link("/proc/self")? != Path::new(&pid.to_string()) {
@@ -52,7 +52,7 @@ pub(crate) fn here() -> io::Result<Whereabouts> {
     }
     // machine-id(5) asks that the id itself be kept to the host.
     let machine = fs::read_to_string("/etc/machine-id").ok().filter(|id| id.trim().len() == 32);
-    Ok(Whereabouts {
+    Ok(HostIdentity {
         hostname: rustix::system::uname().nodename().to_string_lossy().into(),
         machine: machine.map(|id| hex::encode(Sha256::digest(format!("casemate {}", id.trim())))),
         boot: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),

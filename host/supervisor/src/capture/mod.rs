@@ -15,7 +15,7 @@ use casemate_protocol::control::{ProcessId, Stream};
 use casemate_protocol::evidence::{
     self, Evidence, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
 };
-use casemate_record::{Event, Kept, Part};
+use casemate_record::{Event, EvidenceItem, Part};
 
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
@@ -158,10 +158,13 @@ impl Capture {
         pieces: Result<Vec<Vec<u8>>, Omission>,
         is_cut: bool,
     ) -> Result<Event> {
-        let mut kept = Kept { part, body: None, left_out: None, truncated: false, secrets: 0 };
+        let mut kept =
+            EvidenceItem { part, body: None, left_out: None, truncated: false, secrets: 0 };
         let pieces = match pieces.and_then(|pieces| self.charge(&kept.part, pieces)) {
             Ok(pieces) => pieces,
-            Err(why) => return Ok(Event::Keep(Kept { left_out: Some(why), ..kept })),
+            Err(why) => {
+                return Ok(Event::EvidenceKeep(EvidenceItem { left_out: Some(why), ..kept }));
+            }
         };
         let known = self.0.secrets.forms();
         let mut clean = Vec::new();
@@ -173,7 +176,11 @@ impl Capture {
         }
         // Left to the next checkpoint, thousands of them would hold up the supervisor.
         let body = self.0.recorder.synced_blob(&self.0.directory, &clean.join(GAP))?;
-        Ok(Event::Keep(Kept { body: Some(body), truncated: is_cut || pieces.len() > 1, ..kept }))
+        Ok(Event::EvidenceKeep(EvidenceItem {
+            body: Some(body),
+            truncated: is_cut || pieces.len() > 1,
+            ..kept
+        }))
     }
 
     /// No amount of material keeps the task or the output out.

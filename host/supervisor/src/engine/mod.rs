@@ -87,6 +87,15 @@ impl Boot {
     }
 }
 
+impl From<Engine> for casemate_record::Engine {
+    fn from(engine: Engine) -> Self {
+        match engine {
+            Engine::Kvm => Self::Kvm,
+            Engine::Emulated => Self::Emulated,
+        }
+    }
+}
+
 impl Engine {
     /// Its name on the command line and in the record.
     pub fn name(self) -> &'static str {

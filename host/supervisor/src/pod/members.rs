@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use casemate_protocol::bundle::ContainerOp;
 use casemate_protocol::control::{Command, ContainerId, Exit, Notice, ProcessId, Request};
-use casemate_record::Event;
+use casemate_record::{ContainerAction, Event};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 
 use super::volumes::Volumes;
@@ -351,10 +351,10 @@ impl Members {
     ) -> Result<()> {
         let number = self.all[index].number;
         let change = match care {
-            ContainerOp::Freeze(true) => Some("pause"),
-            ContainerOp::Freeze(false) => Some("resume"),
-            ContainerOp::Limit(_) => Some("limit"),
-            ContainerOp::Signal(_) => Some("signal"),
+            ContainerOp::Freeze(true) => Some(ContainerAction::Pause),
+            ContainerOp::Freeze(false) => Some(ContainerAction::Resume),
+            ContainerOp::Limit(_) => Some(ContainerAction::Limit),
+            ContainerOp::Signal(_) => Some(ContainerAction::Signal),
             ContainerOp::Measure => None,
         };
         if let Some(change) = change {
@@ -399,7 +399,10 @@ impl Members {
         member.stage = Stage::Retiring(exit);
         member.due =
             member.due.filter(|_| member.is_killed).or(Some(Instant::now() + self.patience));
-        sandbox.record(&Event::ContainerChange { container: member.number.0, change: "remove" })?;
+        sandbox.record(&Event::ContainerChange {
+            container: member.number.0,
+            change: ContainerAction::Remove,
+        })?;
         let unused = self.volumes.release(sandbox, member.number);
         sandbox.send(Request::Retire(member.number, unused))
     }

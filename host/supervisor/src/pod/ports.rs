@@ -75,7 +75,7 @@ impl Ports {
             return Ok(());
         }
         let shown = wanted.iter().map(|port| addresses(*port)[0]);
-        sandbox.record(&Event::Listen { addresses: shown.collect() })?;
+        sandbox.record(&Event::NetListen { addresses: shown.collect() })?;
         self.open.extract_if(.., |port, _| !wanted.contains(port)).for_each(|(_, own)| shut(&own));
         within_network(sandbox.spec.network_namespace(), || {
             for port in wanted {

@@ -15,7 +15,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use casemate_policy::{Comparison, Policy};
 use casemate_protocol::broker::{Amendment, Objection};
 use casemate_protocol::frame;
-use casemate_record::Oversight;
+use casemate_record::Event;
 
 use super::{PolicyFile, beneath, locate};
 use crate::contain::ISOLATED;
@@ -124,7 +124,7 @@ impl Sandbox {
         let policy = self.recorder.blob(&policy)?;
         let comparison = self.recorder.blob(&serde_json::to_vec(&comparison)?)?;
         self.monitor.iter_mut().for_each(|own| own.expect(policy.clone()));
-        self.recorder.oversee(Oversight::Policy { policy, file, uid, wider, comparison }).map(Ok)
+        self.recorder.record(&Event::PolicySet { policy, file, uid, wider, comparison }).map(Ok)
     }
 }
 

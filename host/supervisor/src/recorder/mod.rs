@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use casemate_protocol::evidence::{self, Sent};
 use casemate_protocol::frame;
-use casemate_record::{Assumption, Crossing, Decision, Event, FileEvent, Log, Oversight};
+use casemate_record::{Assumption, BrokerEvent, Decision, Event, FileEvent, Log};
 
 use crate::lock;
 use crate::refusals::remark;
@@ -39,10 +39,6 @@ impl Recorder {
 
     pub(crate) fn record(&self, event: &Event) -> Result<()> {
         self.write(|desk| desk.log.append(event).map(drop))
-    }
-
-    pub(crate) fn oversee(&self, event: Oversight) -> Result<()> {
-        self.record(&Event::Oversight(event))
     }
 
     pub(crate) fn blob(&self, body: &[u8]) -> Result<String> {
@@ -93,7 +89,7 @@ impl Recorder {
             let Some(pace) = &mut desk.pace else { return Ok(Duration::ZERO) };
             let wait = pace.charge(length, is_denial(event), Instant::now());
             if !wait.is_zero() && !std::mem::replace(&mut desk.has_slowed, true) {
-                desk.log.append(&Event::Oversight(Oversight::Slow))?;
+                desk.log.append(&Event::RecordSlow)?;
             }
             Ok(wait)
         })
@@ -147,11 +143,11 @@ impl Recorder {
 fn is_denial(event: &Event) -> bool {
     matches!(
         event,
-        Event::Crossing(
-            Crossing::Query { decision: Decision::Deny { .. }, .. }
-                | Crossing::Connect { decision: Decision::Deny { .. }, .. }
-                | Crossing::Request { decision: Decision::Deny { .. }, .. }
-                | Crossing::Refuse { .. }
+        Event::Broker(
+            BrokerEvent::DnsQuery { decision: Decision::Deny { .. }, .. }
+                | BrokerEvent::NetConnect { decision: Decision::Deny { .. }, .. }
+                | BrokerEvent::HttpRequest { decision: Decision::Deny { .. }, .. }
+                | BrokerEvent::Refuse { .. }
         ) | Event::File { event: FileEvent::Request { decision: Decision::Deny { .. }, .. }, .. }
     )
 }
@@ -177,7 +173,7 @@ mod tests {
         broker.write_all(frame).unwrap();
         broker.shutdown(std::net::Shutdown::Write).unwrap();
         let into_event = |sent| match sent {
-            Sent::Event(crossing) => Ok(Event::Crossing(crossing)),
+            Sent::Event(event) => Ok(Event::Broker(event)),
             Sent::Evidence(_) => unreachable!(),
         };
         let failed = recorder.serve(&ours, into_event, |_| None, |_| ()).is_err();
@@ -187,7 +183,7 @@ mod tests {
 
     #[test]
     fn an_event_is_answered_only_if_it_was_written() {
-        let close = Crossing::Close { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
+        let close = BrokerEvent::NetClose { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
         let frame = frame::encode(&close).unwrap();
         assert_eq!(exchange(&frame, |_| ()), (1, false));
         assert_eq!(exchange(&frame, |recorder| drop(recorder.seal(&Event::GuestReady))), (0, true));

@@ -23,7 +23,7 @@ use casemate_protocol::control::{ProcessId, Request, Stream};
 use casemate_protocol::evidence::Sent;
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{STREAM_PORT, VERSION, frame, handoff};
-use casemate_record::{Containment, Event, Outcome};
+use casemate_record::{Containment, Event, KillReason, Outcome};
 
 use crate::canaries::Canaries;
 use crate::capture::{Capture, Tap};
@@ -343,7 +343,7 @@ impl Sandbox {
     }
 
     /// Records why a process and all that it started are to be killed, and asks for that.
-    pub(crate) fn kill(&self, process: ProcessId, reason: &'static str) -> Result<()> {
+    pub(crate) fn kill(&self, process: ProcessId, reason: KillReason) -> Result<()> {
         self.record(&Event::ProcessKill { process: process.0, reason })?;
         self.signals.update(|count| count + 1);
         self.send(Request::Kill(process))

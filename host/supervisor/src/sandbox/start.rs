@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
-use casemate_record::{Event, Log, Oversight};
+use casemate_record::{Event, Log};
 
 use crate::canaries::Canaries;
 use crate::capture::Plan;
@@ -96,8 +96,8 @@ impl Sandbox {
         recorder.record(&Event::RunStart {
             run: directory.id.clone(),
             name: spec.name.clone(),
-            casemate: env!("CARGO_PKG_VERSION"),
-            engine: spec.engine.name(),
+            casemate: env!("CARGO_PKG_VERSION").into(),
+            engine: spec.engine.into(),
             cpus,
             memory_mib,
             kernel,
@@ -106,13 +106,13 @@ impl Sandbox {
             image_reference: image.and_then(|image| image.reference.clone()),
             image_manifest: image.and_then(|image| image.digest.clone()),
             driver: boot.driver.as_ref().map(|layer| layer.digest.clone()),
-            disk_mib: spec.disk_mib,
+            disk_mib: Some(spec.disk_mib),
             published: spec.published.clone(),
             policy: policy.clone(),
             witness: collector.map(|own| own.key.trim().into()),
             template: spec.template.as_ref().map(|own| own.manifest.lineage.clone().into()),
         })?;
-        recorder.oversee(Oversight::Host(assure::here().context("cannot read /proc")?))?;
+        recorder.record(&Event::RunHost(assure::here().context("cannot read /proc")?))?;
         let capture = plan.map(|plan| plan.start(&recorder, directory.path.clone(), &secrets));
         let capture = capture.transpose()?;
         let deliver = |(uploader, own): (_, &casemate_policy::Collector)| {
@@ -229,7 +229,7 @@ impl Sandbox {
         launches.push(broker);
         launches.into_iter().try_for_each(|launch| self.start(launch))?;
 
-        self.record_from(events.0, (None, None), Event::Crossing)?;
+        self.record_from(events.0, (None, None), Event::Broker)?;
         let secrets = self.secrets.clone();
         let recorder = self.recorder.clone();
         let note = self.note;

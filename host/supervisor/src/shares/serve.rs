@@ -88,7 +88,7 @@ impl Sandbox {
         self.record(&Event::ShareAdd {
             share: number,
             host_path: shown(&share.host),
-            device,
+            device: Some(device),
             guest_path: text(share.guest.as_bytes()),
             writable: is_writable,
             all_owners: ownership == Ownership::Real,

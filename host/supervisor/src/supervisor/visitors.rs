@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use casemate_protocol::control::{Attach, Command};
 use casemate_protocol::tree::Totals;
-use casemate_record::Event;
+use casemate_record::{CopyDirection, Event};
 
 use super::CONTAINER;
 use super::lead::Stage;
@@ -125,7 +125,7 @@ impl Visitors {
         self.last_copy += 1;
         sandbox.record(&Event::CopyStart {
             copy: self.last_copy,
-            direction: if inward { "in" } else { "out" },
+            direction: if inward { CopyDirection::In } else { CopyDirection::Out },
             host_path,
             guest_path: match &admitted {
                 Some((_, fenced, _)) => casemate_shares::text(fenced.guest_path.as_bytes()),

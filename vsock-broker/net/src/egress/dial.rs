@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use casemate_policy::{Host, Lookup, Policy, Route};
 use casemate_protocol::broker;
-use casemate_record::{Crossing, Decision};
+use casemate_record::{BrokerEvent, Decision};
 
 use super::course::Course;
 use super::network::{self, Resolver};
@@ -82,7 +82,7 @@ impl Dialer {
                 let stop = Stop::Failed(format!("cannot reach {host} on port {port}: {error}"));
                 let connection = attempt.connection;
                 let error = Some(error.to_string());
-                (Crossing::Close { connection, bytes_out: 0, bytes_in: 0, error }, stop)
+                (BrokerEvent::NetClose { connection, bytes_out: 0, bytes_in: 0, error }, stop)
             }
         };
         self.traffic
@@ -98,8 +98,14 @@ impl Dialer {
         let connection = self.traffic.number();
         let host = host.into();
         let decision = refusal.decision();
-        let event =
-            Crossing::Connect { connection, host, port, address: None, proxy: None, decision };
+        let event = BrokerEvent::NetConnect {
+            connection,
+            host,
+            port,
+            address: None,
+            proxy: None,
+            decision,
+        };
         self.traffic.recorder.record(event).await
     }
 
@@ -153,7 +159,8 @@ impl Dialer {
     ) -> io::Result<(Vec<casemate_policy::Endpoint<'a>>, Option<UploadError>)> {
         let connection = attempt.connection;
         let decision = allow(lookup.rule());
-        let event = Crossing::Resolve { connection, host: attempt.host.to_string(), decision };
+        let event =
+            BrokerEvent::NetResolve { connection, host: attempt.host.to_string(), decision };
         let lookup = self.traffic.recorder.permit(lookup, event).await?;
         let resolving =
             async { tokio::time::timeout(limit, self.resolver.resolve(&lookup)).await? };
@@ -224,9 +231,16 @@ impl Attempt<'_> {
         address: Option<SocketAddr>,
         proxy: Option<String>,
         decision: Decision,
-    ) -> Crossing {
+    ) -> BrokerEvent {
         let Self { connection, host, port, .. } = *self;
-        Crossing::Connect { connection, host: host.to_string(), port, address, proxy, decision }
+        BrokerEvent::NetConnect {
+            connection,
+            host: host.to_string(),
+            port,
+            address,
+            proxy,
+            decision,
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use casemate_policy::Host;
 use casemate_protocol::egress::Reply;
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use tokio::net::UnixStream;
 
 use crate::http::Web;
@@ -66,7 +66,7 @@ impl Egress {
         self.dialer
             .traffic
             .recorder
-            .record(Crossing::Query { host, record_type, decision })
+            .record(BrokerEvent::DnsQuery { host, record_type, decision })
             .await?;
         reply(&mut guest, &answer).await;
         Ok(())
@@ -113,7 +113,7 @@ impl Egress {
             Ok(server) => {
                 let traffic = &self.dialer.traffic;
                 let mut screen = tls::screen(&host, |refusal| {
-                    traffic.record_soon(Crossing::Refuse { decision: refusal.decision() });
+                    traffic.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
                 });
                 server.carry(guest, &Reply::Allowed, Some(&mut screen)).await;
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::ext::ReasonPhrase;
@@ -58,7 +58,7 @@ impl Web {
             match self.inspector.inspect(&policy, asked, headers, &mut body).await {
                 Ok(None) => {}
                 Ok(Some(part)) => {
-                    traffic.record_soon(Crossing::Refuse { decision: part.decision() })
+                    traffic.record_soon(BrokerEvent::Refuse { decision: part.decision() })
                 }
                 Err(refusal) => question = Err(refusal),
             }
@@ -70,7 +70,7 @@ impl Web {
         let admitted = admitted.map_err(|refusal| link.qualify(refusal, &policy, &head));
         let search = self.dialer.canaries.body_search(request);
         let brief = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
-        let event = Crossing::Request {
+        let event = BrokerEvent::HttpRequest {
             request,
             method: brief(head.method.as_str(), METHOD_LIMIT),
             url: brief(&link.url(&head), URL_LIMIT),
@@ -138,8 +138,11 @@ impl Web {
         let mut sent = Disguises::default();
         for (credential, bound) in asked {
             let decision = bound.as_ref().map_or_else(Refusal::decision, |(rule, _)| allow(rule));
-            let event =
-                Crossing::Credential { request, credential: credential.name().into(), decision };
+            let event = BrokerEvent::CredentialUse {
+                request,
+                credential: credential.name().into(),
+                decision,
+            };
             let credential = self
                 .dialer
                 .traffic

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use sha2::{Digest, Sha256};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -83,7 +83,7 @@ impl Drop for Ledger {
             let evidence = clipping.finish(request, &traffic.policy.get());
             self.traffic.spawn(async move { traffic.recorder.evidence(evidence).await });
         }
-        self.traffic.record_soon(Crossing::Response {
+        self.traffic.record_soon(BrokerEvent::HttpResponse {
             request,
             status,
             bytes_out,

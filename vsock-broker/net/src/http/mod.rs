@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use casemate_policy::{Host, Policy};
 use casemate_protocol::egress::Reply;
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
@@ -203,7 +203,7 @@ impl Web {
             "malformed",
             format!("a request to {} cannot be read: {error}", link.host),
         );
-        self.dialer.traffic.record_soon(Crossing::Refuse { decision: refusal.decision() });
+        self.dialer.traffic.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
         Some(())
     }
 
@@ -214,7 +214,7 @@ impl Web {
         refusal.remedy =
             Some(format!("pass --allow {endpoint}/tcp, or give its rule protocol = \"tcp\""));
         if link.refusal.is_none() {
-            self.dialer.traffic.record_soon(Crossing::Refuse { decision: refusal.decision() });
+            self.dialer.traffic.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
         }
         None
     }

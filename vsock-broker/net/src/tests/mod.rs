@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use casemate_protocol::broker::{BrokeredSecret, Proxies, Secret};
 use casemate_protocol::egress::{Reply, Request};
-use casemate_record::Crossing;
+use casemate_record::BrokerEvent;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -40,7 +40,7 @@ impl Broker {
     }
 
     fn unanswered_event(&self) -> Value {
-        serde_json::to_value(frame::read::<Crossing>(&self.supervisor).unwrap()).unwrap()
+        serde_json::to_value(frame::read::<BrokerEvent>(&self.supervisor).unwrap()).unwrap()
     }
 
     fn event(&self) -> Value {

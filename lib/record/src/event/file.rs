@@ -3,7 +3,7 @@
 use casemate_protocol::frame::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::Decision;
+use super::decision::Decision;
 
 /// The only events that a share's server can have recorded. Paths are the guest's. In them a
 /// backslash is doubled, and a byte that is not UTF-8 is written as `\xff`.
@@ -57,6 +57,23 @@ pub enum FileEvent {
 }
 
 impl FileEvent {
+    pub(crate) const KINDS: &[&str] = &[
+        "file.changed",
+        "file.withhold",
+        "share.end",
+        "file.lookup",
+        "file.open",
+        "file.create",
+        "file.remove",
+        "file.rename",
+        "file.mode",
+        "file.truncate",
+        "file.touch",
+        "file.owner",
+        "file.xattr",
+        "file.write",
+    ];
+
     /// Whether the events of this `kind` are of this type.
     pub(crate) fn has_kind(kind: &str) -> bool {
         kind.starts_with("file.") || kind == "share.end"

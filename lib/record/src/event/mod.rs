@@ -1,33 +1,33 @@
-//! What can be recorded.
+//! What can be recorded. One type is both written and read, and `schema.json` is made from it.
+//!
+//! A field that was added after the first release of format 1 is an `Option` or has a default.
+
+mod broker;
+mod decision;
+mod evidence;
+mod fields;
+mod file;
 
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Crossing, Decision, FileEvent, Kept, Oversight, Part};
+pub use broker::{BrokerEvent, CanaryLocation};
+pub use decision::Decision;
+pub use evidence::{EvidenceItem, Part};
+pub use fields::{
+    CanaryResponse, CanaryType, ContainerAction, Containment, CopyDirection, CredentialSource,
+    Engine, HostIdentity, JailCheck, JailRole, KillReason, Lineage, Outcome, PauseReason,
+    Published, Reset, ResetResult,
+};
+pub use file::{Action, Change, FileEvent, Kind};
 
-/// Names a template.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Lineage {
-    /// The name that the user gave it.
-    pub name: String,
-    /// Its id, which no other has.
-    pub id: String,
-    /// The id of the run that it was made from.
-    pub run: String,
-    /// If that was a clone, the ids of the runs that it descends from, the earliest first.
-    pub ancestors: Vec<String>,
-}
+use crate::{Assumption, Claim};
 
-impl Lineage {
-    /// The ids of all the runs whose memory is in it, the earliest first.
-    pub fn runs(&self) -> impl Iterator<Item = &String> {
-        self.ancestors.iter().chain([&self.run])
-    }
-}
-
-/// One entry in a run's record, before it gets its number and time.
-#[derive(Debug, Serialize)]
+/// Something that happened in a run.
+///
+/// A jail sends a [`BrokerEvent`] or a [`FileEvent`], and so cannot have any other recorded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind")]
 pub enum Event {
     /// A sandbox is about to start. Always the first event.
@@ -38,9 +38,9 @@ pub enum Event {
         /// The name that the user gave it.
         name: Option<String>,
         /// The version of Casemate.
-        casemate: &'static str,
-        /// `kvm` or `emulated`.
-        engine: &'static str,
+        casemate: String,
+        /// What runs the guest.
+        engine: Engine,
         /// The number of vCPUs.
         cpus: u8,
         /// Memory in MiB.
@@ -58,8 +58,9 @@ pub enum Event {
         /// The driver layer's digest, if there is one.
         driver: Option<String>,
         /// The size of the scratch disk in MiB.
-        disk_mib: u32,
+        disk_mib: Option<u32>,
         /// Each published address on the host, with the guest's port for it.
+        #[serde(default)]
         published: Vec<Published>,
         /// The digest of the blob that holds the effective policy.
         policy: String,
@@ -105,18 +106,18 @@ pub enum Event {
     /// A jail was checked, and its program is about to run.
     #[serde(rename = "jail.start")]
     JailStart {
-        /// `vmm`, `qemu`, `broker` or `files`.
-        role: &'static str,
+        /// What runs in it.
+        role: JailRole,
         /// Its process id on the host.
         pid: u32,
         /// When it started, in clock ticks since boot. With the id, that names one process.
-        started: u64,
+        started: Option<u64>,
         /// Its user id on the host.
         uid: u32,
         /// The controls that were found in force.
         checks: Vec<JailCheck>,
         /// The kernel's version of Landlock, which decides how much that control covers.
-        landlock_abi: u32,
+        landlock_abi: Option<u32>,
     },
     /// The guest's init has spoken.
     #[serde(rename = "guest.ready")]
@@ -140,12 +141,12 @@ pub enum Event {
     ContainerChange {
         /// The container.
         container: u32,
-        /// `pause`, `resume`, `limit`, `signal` for one to all of its processes, or `remove`.
-        change: &'static str,
+        /// How.
+        change: ContainerAction,
     },
     /// The host is about to listen for a pod at just these addresses.
     #[serde(rename = "net.listen")]
-    Listen {
+    NetListen {
         /// In the pod's network namespace.
         addresses: Vec<SocketAddr>,
     },
@@ -161,10 +162,13 @@ pub enum Event {
         /// The start of the command line, for people.
         command: String,
         /// Who it is to run as. Empty is root.
+        #[serde(default)]
         user: String,
         /// Its working directory.
+        #[serde(default)]
         workdir: String,
         /// Whether it gets a terminal.
+        #[serde(default)]
         terminal: bool,
     },
     /// A signal is about to be passed to a process.
@@ -180,8 +184,8 @@ pub enum Event {
     ProcessKill {
         /// The process.
         process: u32,
-        /// `timeout`, or `abandoned` if whoever started it has gone.
-        reason: &'static str,
+        /// Why.
+        reason: KillReason,
     },
     /// The guest says that a process has ended, or could not start.
     #[serde(rename = "process.exit")]
@@ -191,6 +195,7 @@ pub enum Event {
         /// Its status as a shell would give it.
         exit_code: u8,
         /// Whether the guest's kernel killed it, or anything that it started, for lack of memory.
+        #[serde(default)]
         out_of_memory: bool,
     },
     /// A credential's source is about to be read again, as its lifetime has passed.
@@ -198,8 +203,8 @@ pub enum Event {
     CredentialRenew {
         /// The credential's name.
         credential: String,
-        /// `env`, `file` or `command`.
-        from: &'static str,
+        /// Where it is read from.
+        from: CredentialSource,
     },
     /// That renewal has failed.
     #[serde(rename = "credential.fail")]
@@ -214,8 +219,8 @@ pub enum Event {
     CopyStart {
         /// The copy's number within the run.
         copy: u32,
-        /// `in` to the guest, or `out` of it.
-        direction: &'static str,
+        /// Into the guest, or out of it.
+        direction: CopyDirection,
         /// The path on the host.
         host_path: String,
         /// The path in the guest.
@@ -247,15 +252,16 @@ pub enum Event {
         /// Its path on the host, with links followed.
         host_path: String,
         /// The number of the file system that holds it.
-        device: u64,
+        device: Option<u64>,
         /// Its path in the guest.
         guest_path: String,
         /// Whether the guest may change it.
         writable: bool,
         /// Whether its server acts for every owner of its files, as that of a container does.
+        #[serde(default)]
         all_owners: bool,
         /// The first of the secret files that it hides by default, by their paths in it.
-        #[serde(skip_serializing_if = "Vec::is_empty")]
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
         hidden: Vec<String>,
         /// The rule that allows it.
         #[serde(flatten)]
@@ -318,7 +324,86 @@ pub enum Event {
     },
     /// A part of the task, the material or the output has been kept, or left out.
     #[serde(rename = "evidence.keep")]
-    Keep(Kept),
+    EvidenceKeep(EvidenceItem),
+    /// Where the run's processes can be looked for.
+    #[serde(rename = "run.host")]
+    RunHost(HostIdentity),
+    /// These assumptions have held at each check since the last heartbeat.
+    #[serde(rename = "monitor.heartbeat")]
+    MonitorHeartbeat {
+        /// Which.
+        checked: Vec<Assumption>,
+        /// The time since the last heartbeat, or since the launch.
+        since_ms: u64,
+        /// The most that counts as no gap.
+        limit_ms: u64,
+        /// Whether the sandbox's processes have been ended.
+        last: bool,
+    },
+    /// An assumption does not hold, or cannot be checked.
+    #[serde(rename = "assumption.fail")]
+    AssumptionFail {
+        /// Which.
+        assumption: Assumption,
+        /// What that makes of the claim.
+        effect: Claim,
+        /// What was seen.
+        detail: String,
+    },
+    /// The sandbox is about to be contained.
+    #[serde(rename = "run.contain")]
+    RunContain {
+        /// How far.
+        action: Containment,
+        /// `operator`, or the source of a canary.
+        by: String,
+    },
+    /// The broker is about to be given another policy.
+    #[serde(rename = "policy.set")]
+    PolicySet {
+        /// The digest of the blob that holds it.
+        policy: String,
+        /// The name of its file.
+        file: String,
+        /// The host's user who set it.
+        uid: u32,
+        /// False if it is proved to allow nothing that the one before did not.
+        wider: bool,
+        /// The digest of the blob that holds that comparison.
+        comparison: String,
+    },
+    /// The guest is about to be paused.
+    #[serde(rename = "run.pause")]
+    RunPause {
+        /// Why.
+        reason: PauseReason,
+    },
+    /// One reason for a pause is over.
+    #[serde(rename = "run.resume")]
+    RunResume {
+        /// The reason for the pause.
+        reason: PauseReason,
+    },
+    /// The guest has used up its allowance of events, and each further one has to wait.
+    #[serde(rename = "record.slow")]
+    RecordSlow,
+    /// A canary is about to be planted.
+    #[serde(rename = "canary.plant")]
+    CanaryPlant {
+        /// Its number within the run.
+        canary: usize,
+        /// What it is.
+        #[serde(rename = "type")]
+        kind: CanaryType,
+        /// The environment variable, path or host.
+        name: String,
+        /// What is looked for. It unlocks nothing.
+        token: Option<String>,
+        /// What a touch leads to.
+        response: CanaryResponse,
+        /// Its place in the policy.
+        rule: String,
+    },
     /// Every process of the sandbox has ended. Always the last event of a sealed log.
     #[serde(rename = "run.end")]
     RunEnd {
@@ -328,13 +413,10 @@ pub enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
-    /// Something that the supervisor saw or did.
-    #[serde(untagged)]
-    Oversight(Oversight),
     /// Something that the broker saw.
     #[serde(untagged)]
-    Crossing(Crossing),
-    /// Something that a share's server saw.
+    Broker(BrokerEvent),
+    /// Something that a share's file server saw.
     #[serde(untagged)]
     File {
         /// What it was.
@@ -346,71 +428,52 @@ pub enum Event {
 }
 
 impl Event {
-    pub(crate) fn origin(&self) -> &'static str {
+    /// The kinds that only the supervisor records.
+    pub(crate) const KINDS: &[&str] = &[
+        "run.start",
+        "template.create",
+        "template.end",
+        "limits.set",
+        "limits.missing",
+        "jail.start",
+        "guest.ready",
+        "container.create",
+        "container.change",
+        "net.listen",
+        "process.start",
+        "process.signal",
+        "process.kill",
+        "process.exit",
+        "credential.renew",
+        "credential.fail",
+        "copy.start",
+        "copy.end",
+        "share.add",
+        "share.move",
+        "gpu.lease",
+        "gpu.scrub",
+        "gpu.reset",
+        "gpu.release",
+        "evidence.keep",
+        "run.host",
+        "monitor.heartbeat",
+        "assumption.fail",
+        "run.contain",
+        "policy.set",
+        "run.pause",
+        "run.resume",
+        "record.slow",
+        "canary.plant",
+        "run.end",
+    ];
+
+    /// The decision, if the event has one.
+    pub fn decision(&self) -> Option<&Decision> {
         match self {
-            Self::ProcessExit { .. }
-            | Self::Keep(Kept { part: Part::Process { .. } | Part::Output { .. }, .. }) => {
-                "reported"
-            }
-            _ => "observed",
+            Self::ShareAdd { decision, .. }
+            | Self::File { event: FileEvent::Request { decision, .. }, .. } => Some(decision),
+            Self::Broker(event) => event.decision(),
+            _ => None,
         }
     }
-}
-
-/// A port of the guest that can be reached from the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Published {
-    /// Where the host listens.
-    pub address: SocketAddr,
-    /// The guest's port.
-    pub port: u16,
-}
-
-/// One control of a jail that was found in force.
-#[derive(Debug, Serialize)]
-pub struct JailCheck {
-    /// The control.
-    pub control: &'static str,
-    /// Where the supervisor saw it.
-    pub by: &'static str,
-}
-
-/// Which of a run's two resets of a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reset {
-    /// Before its guest starts.
-    Before,
-    /// When its guest has gone.
-    After,
-}
-
-/// What came of a reset.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ResetResult {
-    /// The kernel did it, and the device answered afterwards.
-    Done,
-    /// The device has no reset method.
-    Unavailable,
-    /// It or another function of its group could not be reset.
-    Failed,
-}
-
-/// What ended a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    /// Its work was over.
-    Finished,
-    /// Its time ran out.
-    Timeout,
-    /// The user ended it.
-    Interrupted,
-    /// `casemate stop` ended it.
-    Stopped,
-    /// `casemate contain` or a canary ended it.
-    Terminated,
-    /// The sandbox broke.
-    Failed,
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// One thing that was kept, or left out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Kept {
+pub struct EvidenceItem {
     /// What.
     #[serde(flatten)]
     pub part: Part,

@@ -5,15 +5,15 @@ use std::net::SocketAddr;
 use casemate_protocol::frame::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::Sighting;
+use super::decision::Decision;
 
 /// The only events that the broker can have recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind")]
-pub enum Crossing {
+pub enum BrokerEvent {
     /// The guest looked a name up. Nothing left the host.
     #[serde(rename = "dns.query")]
-    Query {
+    DnsQuery {
         /// The name.
         host: String,
         /// The question's type, by its IANA number.
@@ -24,7 +24,7 @@ pub enum Crossing {
     },
     /// The broker is about to resolve an allowed name on the host.
     #[serde(rename = "net.resolve")]
-    Resolve {
+    NetResolve {
         /// The connection's number within the run.
         connection: u64,
         /// The name.
@@ -35,7 +35,7 @@ pub enum Crossing {
     },
     /// The guest asked for a connection. If it is allowed, the broker is about to make it.
     #[serde(rename = "net.connect")]
-    Connect {
+    NetConnect {
         /// The connection's number within the run.
         connection: u64,
         /// The name or address that the guest asked for.
@@ -54,7 +54,7 @@ pub enum Crossing {
     },
     /// A client connected to a published port, and is about to be passed to the guest.
     #[serde(rename = "net.accept")]
-    Accept {
+    NetAccept {
         /// The connection's number within the run.
         connection: u64,
         /// The client.
@@ -69,7 +69,7 @@ pub enum Crossing {
     },
     /// An allowed connection is over, or could not be made.
     #[serde(rename = "net.close")]
-    Close {
+    NetClose {
         /// The connection's number within the run.
         connection: u64,
         /// Bytes to the other side.
@@ -82,7 +82,7 @@ pub enum Crossing {
     },
     /// The guest made an HTTP request. If it is allowed, the broker is about to send it.
     #[serde(rename = "http.request")]
-    Request {
+    HttpRequest {
         /// Its number within the run.
         request: u64,
         /// Its method.
@@ -101,7 +101,7 @@ pub enum Crossing {
     /// A request has a credential's placeholder in a header. If that is allowed, the secret is
     /// about to take its place.
     #[serde(rename = "credential.use")]
-    Credential {
+    CredentialUse {
         /// The request.
         request: u64,
         /// The credential's name.
@@ -112,7 +112,7 @@ pub enum Crossing {
     },
     /// An allowed request is over.
     #[serde(rename = "http.response")]
-    Response {
+    HttpResponse {
         /// The request.
         request: u64,
         /// The server's status, if it gave one.
@@ -131,17 +131,17 @@ pub enum Crossing {
     },
     /// The guest has touched a canary.
     #[serde(rename = "canary.touch")]
-    Touch {
+    CanaryTouch {
         /// Its number within the run.
         canary: usize,
         /// Where it was seen.
-        seen_in: Sighting,
+        seen_in: CanaryLocation,
         /// The name, the request or the path.
         place: String,
     },
     /// The broker decides by the policy of a `policy.set` from here on.
     #[serde(rename = "policy.apply")]
-    Apply {
+    PolicyApply {
         /// The digest of that policy.
         policy: String,
     },
@@ -154,27 +154,53 @@ pub enum Crossing {
     },
 }
 
-impl Message for Crossing {
+impl BrokerEvent {
+    pub(crate) const KINDS: &[&str] = &[
+        "dns.query",
+        "net.resolve",
+        "net.connect",
+        "net.accept",
+        "net.close",
+        "http.request",
+        "credential.use",
+        "http.response",
+        "canary.touch",
+        "policy.apply",
+        "broker.refuse",
+    ];
+
+    /// The decision, if the event has one.
+    pub fn decision(&self) -> Option<&Decision> {
+        match self {
+            Self::DnsQuery { decision, .. }
+            | Self::NetResolve { decision, .. }
+            | Self::NetConnect { decision, .. }
+            | Self::NetAccept { decision, .. }
+            | Self::HttpRequest { decision, .. }
+            | Self::CredentialUse { decision, .. }
+            | Self::Refuse { decision } => Some(decision),
+            Self::NetClose { .. }
+            | Self::HttpResponse { .. }
+            | Self::CanaryTouch { .. }
+            | Self::PolicyApply { .. } => None,
+        }
+    }
+}
+
+impl Message for BrokerEvent {
     const LIMIT: usize = 256 << 10;
 }
 
-/// What was decided about a request, and by which rule.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "decision", rename_all = "snake_case")]
-pub enum Decision {
-    /// It may go ahead.
-    Allow {
-        /// The file and line, or the flag, of the rule.
-        rule: String,
-    },
-    /// It may not.
-    Deny {
-        /// The built-in rule that stopped it, or the file and line of a rule that denies it.
-        rule: String,
-        /// Why, for people.
-        reason: String,
-        /// What would allow it, for people.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        remedy: Option<String>,
-    },
+/// Where a canary was seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CanaryLocation {
+    /// In a name that the guest looked up or connected to.
+    Host,
+    /// In a request's target or headers.
+    Head,
+    /// In a request's body.
+    Body,
+    /// The guest opened its file.
+    File,
 }

@@ -1,0 +1,24 @@
+//! The policy's answer to a request.
+
+use serde::{Deserialize, Serialize};
+
+/// What was decided about a request, and by which rule.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "decision", rename_all = "snake_case")]
+pub enum Decision {
+    /// It may go ahead.
+    Allow {
+        /// The file and line, or the flag, of the rule.
+        rule: String,
+    },
+    /// It may not.
+    Deny {
+        /// The built-in rule that stopped it, or the file and line of a rule that denies it.
+        rule: String,
+        /// Why, for people.
+        reason: String,
+        /// What would allow it, for people.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        remedy: Option<String>,
+    },
+}
