@@ -15,7 +15,7 @@ fn main() -> io::Result<()> {
     let key = SigningKey::generate()?;
     let directory = directory.path();
     let public = key.public().clone();
-    let mut log = Log::create(directory, "0123456789abcdef", key)?;
+    let log = Log::create(directory, "0123456789abcdef", key)?;
     let appended = time(|| {
         let mut signed = Instant::now();
         for number in 1..EVENTS {
@@ -26,7 +26,7 @@ fn main() -> io::Result<()> {
                 signed = Instant::now();
             }
         }
-        log.seal(&request(0))
+        log.seal(&request(0)).map(drop)
     })?;
     let size = fs::metadata(directory.join("events.jsonl"))?.len();
     let line = vec![b'x'; usize::try_from(size / u64::from(EVENTS)).map_err(io::Error::other)?];

@@ -14,7 +14,7 @@ fn claim(events: impl IntoIterator<Item = Event>, is_sealed: bool) -> (Claim, Ve
     let directory = tempfile::tempdir().unwrap();
     let key = SigningKey::generate().unwrap();
     let public = key.public().clone();
-    let mut log = Log::create(directory.path(), "run", key).unwrap();
+    let log = Log::create(directory.path(), "run", key).unwrap();
     log.add_blob(b"").unwrap();
     let limits = Event::LimitsSet { cgroup: 2, memory_mib: 1, cpus: 1, threads: 1 };
     [limits].into_iter().chain(events).try_for_each(|event| log.append(&event).map(drop)).unwrap();

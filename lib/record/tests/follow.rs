@@ -11,7 +11,7 @@ use proptest::prelude::*;
 
 fn log(run: &str, texts: &[String]) -> String {
     let directory = tempfile::tempdir().unwrap();
-    let mut log = Log::create(directory.path(), run, SigningKey::generate().unwrap()).unwrap();
+    let log = Log::create(directory.path(), run, SigningKey::generate().unwrap()).unwrap();
     for text in texts {
         log.append(&Event::LimitsMissing { reason: text.clone() }).unwrap();
     }

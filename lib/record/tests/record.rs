@@ -21,7 +21,7 @@ impl Record {
         let directory = tempfile::tempdir().unwrap();
         let key = SigningKey::generate().unwrap();
         let public = key.public().clone();
-        let mut log = Log::create(directory.path(), "run", key).unwrap();
+        let log = Log::create(directory.path(), "run", key).unwrap();
         let args = log.add_blob(b"true\0").unwrap();
         let command = "true".into();
         let user = String::new();
@@ -42,7 +42,7 @@ impl Record {
     }
 
     fn sealed() -> Self {
-        let mut record = Self::open();
+        let record = Self::open();
         record.log.seal(&Event::GuestReady).unwrap();
         record
     }
@@ -130,7 +130,7 @@ fn forged_leaves_cannot_move_the_blame() {
 
 #[test]
 fn an_open_log_is_unsealed_and_its_signed_part_is_still_guarded() {
-    let mut record = Record::open();
+    let record = Record::open();
     record.log.checkpoint().unwrap();
     record.log.append(&Event::GuestReady).unwrap();
     let result = record.verify();
@@ -140,7 +140,7 @@ fn an_open_log_is_unsealed_and_its_signed_part_is_still_guarded() {
 
 #[test]
 fn an_open_checkpoint_cannot_be_passed_off_as_sealed() {
-    let mut record = Record::open();
+    let record = Record::open();
     record.log.checkpoint().unwrap();
     record.rewrite("checkpoint", |text| text.replace("\nopen\n", "\nsealed\n"));
     assert_eq!(record.verify().status, Status::Broken);

@@ -26,13 +26,13 @@ impl Pair {
     fn history(&self, length: usize) -> (Vec<u8>, Vec<String>) {
         let directory = tempfile::tempdir().unwrap();
         let key = self.runner.expose().parse().unwrap();
-        let mut log = Log::create(directory.path(), "run", key).unwrap();
+        let log = Log::create(directory.path(), "run", key).unwrap();
         let step = |number| {
             match number < length {
                 true => log.append(&Event::GuestReady).and_then(|_| log.checkpoint()),
                 false => log.seal(&Event::GuestReady),
             }
-            .and_then(|()| fs::read_to_string(directory.path().join("checkpoint")))
+            .and_then(|_| fs::read_to_string(directory.path().join("checkpoint")))
             .unwrap()
         };
         let checkpoints = (1..=length).map(step).collect();

@@ -93,7 +93,7 @@ impl Broker {
 /// As the supervisor does.
 fn record(mut broker: &UnixStream) -> io::Result<()> {
     let directory = tempfile::tempdir()?;
-    let mut log = Log::create(directory.path(), "bench", SigningKey::generate()?)?;
+    let log = Log::create(directory.path(), "bench", SigningKey::generate()?)?;
     let mut events = BufReader::new(broker);
     let mut answers = Vec::new();
     let mut signed = Instant::now();
@@ -104,7 +104,7 @@ fn record(mut broker: &UnixStream) -> io::Result<()> {
             broker.write_all(&std::mem::take(&mut answers))?;
         }
         if signed.elapsed() > Duration::from_secs(1) {
-            signed = log.checkpoint().map(|()| Instant::now())?;
+            signed = log.checkpoint().map(|_| Instant::now())?;
         }
     }
     Ok(())

@@ -19,11 +19,11 @@ use pace::Pace;
 
 const UNWRITABLE: &str = "cannot write the record";
 
+/// The log is outside the lock, which is therefore never held while the disk is waited for.
 #[derive(Clone)]
-pub(crate) struct Recorder(Arc<Mutex<Desk>>);
+pub(crate) struct Recorder(Arc<Mutex<State>>, Arc<Log>);
 
-struct Desk {
-    log: Log,
+struct State {
     /// Until the guest is gone or frozen. What it has queued must then get into the log.
     pace: Option<Pace>,
     has_slowed: bool,
@@ -34,15 +34,15 @@ struct Desk {
 impl Recorder {
     pub(crate) fn new(log: Log) -> Self {
         let pace = Some(Pace::new(Instant::now()));
-        Self(Arc::new(Mutex::new(Desk { log, pace, has_slowed: false, trouble: None })))
+        Self(Arc::new(Mutex::new(State { pace, has_slowed: false, trouble: None })), Arc::new(log))
     }
 
     pub(crate) fn record(&self, event: &Event) -> Result<()> {
-        self.write(|desk| desk.log.append(event).map(drop))
+        self.write(|log| log.append(event).map(drop))
     }
 
     pub(crate) fn blob(&self, body: &[u8]) -> Result<String> {
-        self.write(|desk| desk.log.add_blob(body))
+        self.write(|log| log.add_blob(body))
     }
 
     /// The same, and waits for the disk without holding up the log. `directory` is the record's.
@@ -54,17 +54,17 @@ impl Recorder {
 
     /// Gives the number of events that are signed.
     pub(crate) fn checkpoint(&self) -> Result<u64> {
-        self.write(|desk| desk.log.checkpoint().map(|()| desk.log.signed()))
+        self.write(Log::checkpoint)
     }
 
     /// The same, for the last.
     pub(crate) fn seal(&self, last: &Event) -> Result<u64> {
-        self.write(|desk| desk.log.seal(last).map(|()| desk.log.signed()))
+        self.write(|log| log.seal(last))
     }
 
     /// Fails if anything else has been at the log.
     pub(crate) fn check(&self) -> Result<()> {
-        self.write(|desk| desk.log.check())
+        self.write(Log::check)
     }
 
     pub(crate) fn stop_pacing(&self) {
@@ -75,24 +75,24 @@ impl Recorder {
         lock(&self.0).trouble.clone()
     }
 
-    fn write<T>(&self, act: impl FnOnce(&mut Desk) -> io::Result<T>) -> Result<T> {
-        let desk = &mut *lock(&self.0);
-        act(desk).context(UNWRITABLE).inspect_err(|error| {
-            desk.trouble.get_or_insert_with(|| (Assumption::Recorder, format!("{error:#}")));
+    fn write<T>(&self, act: impl FnOnce(&Log) -> io::Result<T>) -> Result<T> {
+        act(&self.1).context(UNWRITABLE).inspect_err(|error| {
+            lock(&self.0).trouble.get_or_insert((Assumption::Recorder, format!("{error:#}")));
         })
     }
 
     /// Records an event that the guest caused, and says how long its answer has to wait.
     fn record_paced(&self, event: &Event) -> Result<Duration> {
-        self.write(|desk| {
-            let length = desk.log.append(event)?;
-            let Some(pace) = &mut desk.pace else { return Ok(Duration::ZERO) };
-            let wait = pace.charge(length, is_denial(event), Instant::now());
-            if !wait.is_zero() && !std::mem::replace(&mut desk.has_slowed, true) {
-                desk.log.append(&Event::RecordSlow)?;
-            }
-            Ok(wait)
-        })
+        let length = self.write(|log| log.append(event))?;
+        let mut state = lock(&self.0);
+        let Some(pace) = &mut state.pace else { return Ok(Duration::ZERO) };
+        let wait = pace.charge(length, is_denial(event), Instant::now());
+        let is_first_wait = !wait.is_zero() && !std::mem::replace(&mut state.has_slowed, true);
+        drop(state);
+        if is_first_wait {
+            self.record(&Event::RecordSlow)?;
+        }
+        Ok(wait)
     }
 
     /// Records the events of the broker or of a share's server, and answers each when it is in the
