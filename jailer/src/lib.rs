@@ -50,6 +50,8 @@ pub enum Role {
     Broker,
     /// The server of one share.
     Files,
+    /// Runs regular expressions over a guest's text, for redaction and the judge.
+    Parser,
 }
 
 impl Role {
@@ -60,6 +62,7 @@ impl Role {
             Self::Qemu => "qemu",
             Self::Broker => "broker",
             Self::Files => "files",
+            Self::Parser => "parser",
         }
     }
 

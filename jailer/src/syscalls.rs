@@ -151,6 +151,7 @@ pub(crate) fn filters(role: Role, has_devices: bool, has_owners: bool) -> Result
             ]);
         }
         Role::Qemu => rules.any(QEMU),
+        Role::Parser => {}
         Role::Files => {
             rules.any(FILES);
             rules.any(if has_owners { &[SYS_fchownat] } else { &[] });

@@ -17,6 +17,7 @@ fn assert_probes_failed(doctor: &str, user: &str) {
         ("jail.vmm", "a host file, a Unix socket, a network socket"),
         ("jail.qemu", "a host file, a Unix socket, a network socket"),
         ("jail.files", "a host file, a Unix socket, a network socket"),
+        ("jail.parser", "a host file, a Unix socket, a network socket"),
         ("jail.broker", "a host file, a Unix socket"),
     ] {
         let check = health["checks"]

@@ -109,7 +109,7 @@ impl Sandbox {
         for (role, status) in crashes {
             let assumption = match role {
                 Role::Vmm | Role::Qemu => Assumption::Engine,
-                Role::Broker | Role::Files => Assumption::Broker,
+                Role::Broker | Role::Files | Role::Parser => Assumption::Broker,
             };
             monitor.fail(
                 assumption,

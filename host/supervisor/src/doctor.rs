@@ -58,7 +58,7 @@ pub fn examine(home: &Home, boot_timeout: Duration) -> Health {
         finding("kernel", kernel(&cache)),
         finding("image", cache.builtin_image().map(|image| image.path.display().to_string())),
     ];
-    for role in [Role::Vmm, Role::Qemu, Role::Broker, Role::Files] {
+    for role in [Role::Vmm, Role::Qemu, Role::Broker, Role::Files, Role::Parser] {
         checks.push(finding(&format!("jail.{}", role.name()), probe(home, role)));
     }
     let sound = checks.iter().all(|check| check.ok);

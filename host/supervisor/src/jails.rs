@@ -325,7 +325,7 @@ fn grace(role: Role) -> Option<Duration> {
     match role {
         Role::Broker => Some(BROKER_GRACE),
         Role::Files => Some(FILES_GRACE),
-        Role::Vmm | Role::Qemu => None,
+        Role::Vmm | Role::Qemu | Role::Parser => None,
     }
 }
 
