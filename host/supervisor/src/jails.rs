@@ -151,6 +151,7 @@ impl Jails {
                 Role::Qemu => JailRole::Qemu,
                 Role::Broker => JailRole::Broker,
                 Role::Files => JailRole::Files,
+                Role::Parser => JailRole::Parser,
             },
             pid,
             started: Some(Stat::of(pid)?.context("a jail has vanished")?.started),

@@ -137,6 +137,8 @@ pub enum JailRole {
     Broker,
     /// A share's file server.
     Files,
+    /// The parser that finds secrets in evidence.
+    Parser,
 }
 
 /// What is done to a container.
