@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-/// An encoded form that is shorter would turn up in innocent data.
+/// An encoded form that is shorter would turn up in innocent data more often than the secret.
 const SHORTEST_ENCODING: usize = 8;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
@@ -21,7 +21,7 @@ pub fn encodings(secret: &str, placeholder: &str) -> Vec<[String; 2]> {
         encoded.clone().map(|pair| pair.map(|text| text.replace('+', "-").replace('/', "_")));
     let escaped = escaped.map(|form| [form, placeholder.into()]);
     let all = escaped.into_iter().chain(encoded).chain(url_safe);
-    all.filter(|[form, _]| form.len() >= SHORTEST_ENCODING).collect()
+    all.filter(|[form, _]| form.len() >= SHORTEST_ENCODING.min(secret.len())).collect()
 }
 
 /// The characters of `text` in base64 that do not depend on its neighbours.

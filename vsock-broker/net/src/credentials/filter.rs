@@ -1,44 +1,25 @@
 //! Takes secrets out of a response's body, through its compression or its framing.
 
 use std::io::{self, Write};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
-use tokio::time::{Sleep, sleep};
 
-use super::{Disguises, Scrubber};
+use super::Scrubber;
 
 /// How much is decompressed at a time. It can grow a thousandfold.
 const STEP: usize = 1024;
 /// A flag and a length come before each gRPC message.
 const GRPC_PREFIX: usize = 5;
-/// How long the last word of a piece waits for the next, from a server that is given no secret.
-const IDLE_LIMIT: Duration = Duration::from_millis(100);
 const ARCHIVES: [&str; 4] =
     ["application/gzip", "application/x-gzip", "application/x-tar", "application/x-gtar"];
 
-/// Who is answering.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Server {
-    /// One that is given secrets.
-    Lent,
-    /// One that could only have come by a secret in another way.
-    Other { asks_gzip: bool },
-}
-
 pub struct Filter {
-    pub disguises: Disguises,
-    scrubber: Scrubber,
+    pub scrubber: Scrubber,
     form: Form,
     has_input: bool,
-    server: Server,
-    /// Runs while the server is silent.
-    idle: Option<Pin<Box<Sleep>>>,
 }
 
 enum Form {
@@ -54,9 +35,10 @@ enum Form {
 
 impl Filter {
     /// Makes the headers say what the body will be. Fails for a body that cannot be searched.
+    /// With `keeps_archives`, a .gz file that is labelled as gzip-encoded stays packed.
     pub fn new(
-        disguises: Disguises,
-        server: Server,
+        mut scrubber: Scrubber,
+        keeps_archives: bool,
         headers: &mut HeaderMap,
         has_body: bool,
     ) -> io::Result<Self> {
@@ -74,7 +56,7 @@ impl Filter {
             kind == "application/grpc" || kind.as_bytes().starts_with(b"application/grpc+")
         });
         // Some servers label a stored .gz file so. Unpacked, it would fail its checksum.
-        let is_archive = server == Server::Other { asks_gzip: false }
+        let is_archive = keeps_archives
             && headers.get(CONTENT_TYPE).is_some_and(|kind| ARCHIVES.iter().any(|own| kind == own));
         let form = match codings.filter(|_| has_body).collect::<Vec<_>>()[..] {
             [] if is_grpc => Form::Grpc { prefix: Vec::new(), left: 0 },
@@ -88,26 +70,18 @@ impl Filter {
         if is_compressed {
             headers.remove(CONTENT_ENCODING);
         }
-        if is_compressed || (has_body && !disguises.keep_length()) {
+        if is_compressed || (has_body && !scrubber.disguises.keep_length()) {
             headers.remove(CONTENT_LENGTH);
         }
-        let scrubber = Scrubber::new(if is_grpc { disguises.fitted() } else { disguises.clone() });
-        Ok(Self { disguises, scrubber, form, has_input: false, server, idle: None })
-    }
-
-    /// What need wait no longer, while no more comes.
-    pub fn poll_idle(&mut self, context: &mut Context) -> Poll<Vec<u8>> {
-        if self.server == Server::Lent || !self.scrubber.is_holding() {
-            return Poll::Pending;
+        if is_grpc {
+            scrubber.disguises = scrubber.disguises.fitted();
         }
-        let idle = self.idle.get_or_insert_with(|| Box::pin(sleep(IDLE_LIMIT)));
-        ready!(idle.as_mut().poll(context));
-        Poll::Ready(self.scrubber.release())
+        Ok(Self { scrubber, form, has_input: false })
     }
 
     /// Takes some of `input`, and gives what can be passed on.
     pub fn step(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
-        (self.has_input, self.idle) = (true, None);
+        self.has_input = true;
         let some = &input[..input.len().min(STEP)];
         let (taken, plain) = match &mut self.form {
             Form::Plain => return Ok(self.scrubber.feed(&std::mem::take(input), false)),

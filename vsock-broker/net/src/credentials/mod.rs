@@ -18,11 +18,12 @@ use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
+use tokio::sync::watch;
 
 use crate::recorder::Recorded;
 use crate::traffic::Refusal;
 use crate::{lock, read_frame};
-pub use filter::{Filter, Server};
+pub use filter::Filter;
 pub use scrub::{Disguises, Scrubber};
 
 /// How many of each credential's secrets, the newest included, responses are searched for.
@@ -34,7 +35,7 @@ pub struct Vault {
     credentials: Vec<Credential>,
     /// Empty while an answer is awaited, and for good if that was cut short.
     renewals: tokio::sync::Mutex<Option<UnixStream>>,
-    disguises: Mutex<Disguises>,
+    disguises: watch::Sender<Disguises>,
 }
 
 pub struct Credential {
@@ -52,7 +53,7 @@ impl Vault {
         let credentials: Vec<_> = loans.into_iter().map(hold).collect();
         Self {
             permit,
-            disguises: Mutex::new(disguises(&credentials)),
+            disguises: watch::Sender::new(disguises(&credentials)),
             credentials,
             renewals: Some(renewals).into(),
         }
@@ -70,9 +71,12 @@ impl Vault {
         self.credentials.is_empty()
     }
 
-    /// What to look for in a response, if there is anything.
-    pub fn disguises(&self) -> Option<Disguises> {
-        (!self.is_empty()).then(|| lock(&self.disguises).clone())
+    /// The scrubber for a response, if the run has secrets. `sent` has its request's encodings.
+    /// A server that is given no secret serves downloads, which must keep their length.
+    pub fn scrubber(&self, mut sent: Disguises, may_echo: bool) -> Option<Scrubber> {
+        let known = self.disguises.borrow().clone();
+        sent.extend(if may_echo || known.keep_length() { known } else { known.fitted() });
+        (!self.is_empty()).then(|| Scrubber::with_renewals(sent, self.disguises.subscribe()))
     }
 
     /// Puts the secret in its placeholder's place, where `terms` let it go. `sent` learns the encodings that this made.
@@ -127,7 +131,7 @@ impl Vault {
         secrets.push_front(secret);
         secrets.truncate(MEMORY);
         *lock(&credential.held) = (asked, secrets);
-        *lock(&self.disguises) = disguises(&self.credentials);
+        self.disguises.send_replace(disguises(&self.credentials));
         Ok(())
     }
 }

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use memchr::memmem;
-
-/// Text that is shorter than this turns up in downloads by chance.
-const UNMISTAKABLE: usize = 8;
+use tokio::sync::watch;
 
 /// What must not reach the guest, each with what it gets instead.
 #[derive(Clone, Default)]
@@ -29,7 +27,8 @@ impl Disguises {
     }
 
     pub fn extend(&mut self, other: Self) {
-        self.0.extend(other.0);
+        let is_new = |pair: &_| !self.0.contains(pair);
+        self.0.extend(Vec::from_iter(other.0.into_iter().filter(is_new)));
     }
 
     /// Whether a body is as long afterwards as before.
@@ -45,12 +44,6 @@ impl Disguises {
                 .map(|pair| Arc::new((pair.0.clone(), fitted(&pair.1, pair.0.len()))))
                 .collect(),
         )
-    }
-
-    /// For servers that are given no secret, whose answers must keep their length and their meaning.
-    pub fn unmistakable(mut self) -> Self {
-        self.0.retain(|pair| pair.0.len() >= UNMISTAKABLE);
-        if self.keep_length() { self } else { self.fitted() }
     }
 
     pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
@@ -77,36 +70,50 @@ fn fitted(disguise: &[u8], length: usize) -> Vec<u8> {
     disguise.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
 }
 
+#[derive(Clone)]
 pub struct Scrubber {
-    disguises: Disguises,
+    pub disguises: Disguises,
+    /// The run's secrets as they are renewed, which a long stream can outlast, and how many of
+    /// `disguises` were there before.
+    renewals: Option<(watch::Receiver<Disguises>, usize)>,
     /// The end of the last piece, as far back as its bytes are of the kind that secrets are made of.
     /// How much that is must not depend on whether they match: a guest that can have its guesses
     /// echoed would see where the pieces are cut, and learn a secret character by character.
+    /// No timer releases it, or a server that pauses within a secret would give its start away.
+    /// A line break is in no secret, so no line and no server-sent event waits here.
     held: Vec<u8>,
-    /// How much of that has been passed on all the same.
-    released: usize,
-    is_secret_like: [bool; 256],
 }
 
 impl Scrubber {
     pub fn new(disguises: Disguises) -> Self {
-        let mut is_secret_like = [false; 256];
-        let usual = (b'0'..=b'9').chain(b'a'..=b'z').chain(b'A'..=b'Z').chain(*b"-_.~+/=%\\:");
-        let own = disguises.0.iter().flat_map(|pair| pair.0.iter().copied());
-        usual.chain(own).for_each(|byte| is_secret_like[usize::from(byte)] = true);
-        Self { disguises, held: Vec::new(), released: 0, is_secret_like }
+        Self { disguises, renewals: None, held: Vec::new() }
+    }
+
+    pub fn with_renewals(disguises: Disguises, renewals: watch::Receiver<Disguises>) -> Self {
+        Self { renewals: Some((renewals, disguises.0.len())), ..Self::new(disguises) }
     }
 
     /// What can be passed on now. After the last piece of a message that is all of it.
     pub fn feed(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
+        if let Some((renewals, initial)) = &mut self.renewals
+            && renewals.has_changed().unwrap_or(false)
+        {
+            self.disguises.0.truncate(*initial);
+            // The response's length may have been sent already.
+            self.disguises.extend(renewals.borrow_and_update().fitted());
+        }
         let pairs = &self.disguises.0;
         let bytes = [&self.held, piece].concat();
         let find =
             |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
         let longest = pairs.iter().map(|pair| pair.0.len()).max().filter(|_| !is_last).unwrap_or(1);
         let tail = bytes.iter().rev().take(longest - 1);
-        let end =
-            bytes.len() - tail.take_while(|byte| self.is_secret_like[usize::from(**byte)]).count();
+        let is_secret_like = |byte: &&u8| {
+            byte.is_ascii_alphanumeric()
+                || b"-_.~+/=%\\:".contains(byte)
+                || pairs.iter().any(|pair| pair.0.contains(byte))
+        };
+        let end = bytes.len() - tail.take_while(is_secret_like).count();
         let mut next: Vec<_> = pairs.iter().map(|pair| find(&pair.0, 0)).collect();
         let mut clean = Vec::with_capacity(bytes.len());
         let mut done = 0;
@@ -127,22 +134,6 @@ impl Scrubber {
         let end = end.max(done);
         clean.extend_from_slice(&bytes[done..end]);
         self.held = bytes[end..].into();
-        let repeated = self.released.min(clean.len());
-        self.released -= repeated;
-        clean.drain(..repeated);
-        clean
-    }
-
-    pub fn is_holding(&self) -> bool {
-        self.held.len() > self.released
-    }
-
-    /// Gives up what is held. If a secret turns out to have started there, its rest is still
-    /// replaced. The disguises must keep their lengths.
-    pub fn release(&mut self) -> Vec<u8> {
-        let held = self.held.clone();
-        let clean = self.feed(&[], true);
-        (self.released, self.held) = (held.len(), held);
         clean
     }
 }
@@ -183,6 +174,16 @@ mod tests {
                 Scrubber::new(disguises()).feed(format!("data: {guess}").as_bytes(), false),
                 b"data: "
             );
+        }
+    }
+
+    #[test]
+    fn a_short_secret_is_found_in_base64() {
+        let mut disguises = Disguises::default();
+        disguises.add_secret("tiny", "casemate01234567");
+        for text in ["tiny!!", "!tiny!", "!!tiny"] {
+            let clean = disguises.scrub(BASE64_STANDARD.encode(text).as_bytes());
+            assert!(memmem::find(&BASE64_STANDARD.decode(clean).unwrap(), b"in").is_none());
         }
     }
 

@@ -70,12 +70,7 @@ impl Body {
                 }
                 (None, _) if !self.pending.is_empty() => std::mem::take(&mut self.pending),
                 (_, Some(source)) => {
-                    let polled = hyper::body::Body::poll_frame(Pin::new(source), context);
-                    let Poll::Ready(frame) = polled else {
-                        let Some(filter) = &mut self.filter else { return Poll::Pending };
-                        let data = ready!(filter.poll_idle(context)).into();
-                        return self.pass(data);
-                    };
+                    let frame = ready!(hyper::body::Body::poll_frame(Pin::new(source), context));
                     match frame.transpose().map_err(io::Error::other)?.map(Frame::into_data) {
                         Some(Ok(data)) => {
                             if self.form.as_mut().is_some_and(|form| form.has_field(&data)) {
@@ -95,7 +90,7 @@ impl Body {
                 (Some(filter), None) => {
                     self.trailers
                         .iter_mut()
-                        .for_each(|trailers| filter.disguises.scrub_headers(trailers));
+                        .for_each(|trailers| filter.scrubber.disguises.scrub_headers(trailers));
                     let rest = filter.finish()?;
                     self.filter = None;
                     rest.into()
@@ -126,7 +121,7 @@ impl hyper::body::Body for Body {
         if let (Some(Err(error)), Some((ledger, _))) = (&frame, &self.ledger) {
             // It can quote the server.
             let text = super::upstream::explain(error).into_bytes();
-            let clean = self.filter.as_ref().map(|filter| filter.disguises.scrub(&text));
+            let clean = self.filter.as_ref().map(|filter| filter.scrubber.disguises.scrub(&text));
             ledger.note_error(&String::from_utf8_lossy(&clean.unwrap_or(text)));
         }
         Poll::Ready(frame)

@@ -22,7 +22,7 @@ use super::ledger::{Ledger, Way};
 use super::refusal::{failed, refused};
 use super::{Link, Tasks, Web, websocket};
 use crate::canaries::BodySearch;
-use crate::credentials::{Disguises, Filter, Server};
+use crate::credentials::{Disguises, Filter, Scrubber};
 use crate::egress::Stop;
 use crate::recorder::Recorded;
 use crate::traffic::{Refusal, allow};
@@ -169,23 +169,20 @@ impl Web {
             let coding = if asks_gzip { "gzip" } else { "identity" };
             head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static(coding));
         }
-        let server = if may_echo { Server::Lent } else { Server::Other { asks_gzip } };
         if is_searched {
             head.headers.remove("grpc-accept-encoding");
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         let response = self.upstream.send(Request::from_parts(head, body), is_http2).await;
-        let disguises = self.vault.disguises().map(|known| {
-            sent.extend(if may_echo { known } else { known.unmistakable() });
-            sent
-        });
-        match (response, disguises) {
-            (Ok(response), disguises) => self
-                .answer(response, upgrade, (disguises, server), ledger)
-                .map_err(|error| fail(&error)),
+        match (response, self.vault.scrubber(sent, may_echo)) {
+            (Ok(response), scrubber) => {
+                let keeps_archives = !may_echo && !asks_gzip;
+                self.answer(response, upgrade, scrubber, keeps_archives, ledger)
+                    .map_err(|error| fail(&error))
+            }
             // An error can quote the server.
-            (Err(Stop::Failed(reason)), Some(disguises)) => Err(Stop::Failed(
-                String::from_utf8_lossy(&disguises.scrub(reason.as_bytes())).into(),
+            (Err(Stop::Failed(reason)), Some(scrubber)) => Err(Stop::Failed(
+                String::from_utf8_lossy(&scrubber.disguises.scrub(reason.as_bytes())).into(),
             )),
             (Err(stop), _) => Err(stop),
         }
@@ -195,18 +192,20 @@ impl Web {
         &self,
         response: Response<Incoming>,
         upgrade: Option<OnUpgrade>,
-        (disguises, server): (Option<Disguises>, Server),
+        scrubber: Option<Scrubber>,
+        keeps_archives: bool,
         ledger: &Arc<Ledger>,
     ) -> std::io::Result<Response<Body>> {
         let (mut head, body) = response.into_parts();
         ledger.note_status(head.status);
         head.version = Version::HTTP_11;
         let mut filter = None;
-        if let Some(disguises) = &disguises {
+        if let Some(scrubber) = &scrubber {
             let has_body = !body.is_end_stream();
-            filter = Some(Filter::new(disguises.clone(), server, &mut head.headers, has_body)?)
-                .filter(|_| has_body);
-            disguises.scrub_headers(&mut head.headers);
+            filter =
+                Some(Filter::new(scrubber.clone(), keeps_archives, &mut head.headers, has_body)?)
+                    .filter(|_| has_body);
+            scrubber.disguises.scrub_headers(&mut head.headers);
             head.extensions.remove::<ReasonPhrase>();
         }
         let is_switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
@@ -217,7 +216,7 @@ impl Web {
             let ends = ends.ok_or_else(|| {
                 std::io::Error::other("the server switched to a protocol that was not asked for")
             })?;
-            let tunnel = websocket::tunnel(ends, disguises, ledger.clone());
+            let tunnel = websocket::tunnel(ends, scrubber, ledger.clone());
             hyper::rt::Executor::execute(&Tasks(self.dialer.traffic.clone()), tunnel);
         }
         head::strip_hop_by_hop(&mut head.headers, is_switching);

@@ -10,7 +10,7 @@ use tokio::io::{
 };
 
 use super::ledger::{Ledger, Way};
-use crate::credentials::{Disguises, Scrubber};
+use crate::credentials::Scrubber;
 use crate::relay::BUFFER;
 
 /// The bits of a frame's first byte (RFC 6455, 5.2).
@@ -20,11 +20,7 @@ const CONTROL: u8 = 0x08;
 const OPCODE: u8 = 0x0f;
 
 /// `ends` are the guest's and the server's.
-pub async fn tunnel(
-    ends: (OnUpgrade, OnUpgrade),
-    disguises: Option<Disguises>,
-    ledger: Arc<Ledger>,
-) {
+pub async fn tunnel(ends: (OnUpgrade, OnUpgrade), scrubber: Option<Scrubber>, ledger: Arc<Ledger>) {
     let relay = async {
         let (guest, server) = tokio::try_join!(ends.0, ends.1).map_err(io::Error::other)?;
         let [(from_guest, to_guest), (from_server, to_server)] = [guest, server].map(|end| {
@@ -34,8 +30,8 @@ pub async fn tunnel(
         let to_guest = Sink(to_guest, &ledger, Way::In);
         let to_server = Sink(to_server, &ledger, Way::Out);
         let inward = async {
-            match disguises {
-                Some(disguises) => copy_frames(from_server, to_guest, disguises).await,
+            match scrubber {
+                Some(scrubber) => copy_frames(from_server, to_guest, scrubber).await,
                 None => copy(from_server, to_guest).await,
             }
         };
@@ -95,10 +91,8 @@ async fn copy(
 async fn copy_frames(
     mut from: impl AsyncBufRead + Unpin,
     mut to: Sink<'_, impl AsyncWrite + Unpin>,
-    disguises: Disguises,
+    mut scrubber: Scrubber,
 ) -> io::Result<()> {
-    let for_control = disguises.fitted();
-    let mut scrubber = Scrubber::new(disguises);
     while !more(&mut from).await?.is_empty() {
         let [first, second] = from.read_u16().await?.to_be_bytes();
         let mut left = match second {
@@ -118,7 +112,7 @@ async fn copy_frames(
             left -= piece.len() as u64;
             let end = if left == 0 { first & FINAL } else { 0 };
             let clean = if first & CONTROL != 0 {
-                for_control.scrub(&piece)
+                scrubber.disguises.fitted().scrub(&piece)
             } else {
                 scrubber.feed(&piece, end != 0)
             };

@@ -235,26 +235,54 @@ fn a_host_without_a_credential_gives_no_secret_back_and_its_downloads_stay_whole
     assert!(archive.contains(&format!("Content-Length: {length}\r\n")), "{archive}");
 
     let server = Server::echo(None);
-    for (secret, seen) in [(SECRET, PLACEHOLDER), ("sk-short", "casemate"), ("none", "none")] {
+    for (secret, seen) in [(SECRET, PLACEHOLDER), ("sk-short", "casemate"), ("tiny", "case")] {
         let (broker, _events) = bystander(&server, secret);
         let response = get(&mut broker.open("a.test", 80), &format!("/{secret}"), "");
         assert!(response.contains(&format!("GET /{seen} ")), "{response}");
     }
 }
 
-#[test]
-fn a_word_from_such_a_host_does_not_wait_for_the_next() {
+/// Sends `first` in a stream that has no length, and `rest` and a `!` once it has been told to.
+fn pausing_server(first: String, rest: &'static str) -> (Server, mpsc::Sender<()>) {
     let (go_on, wait) = mpsc::channel();
     let wait = Mutex::new(wait);
-    let server = Server::start(None, move |_, client| {
-        write!(client, "HTTP/1.1 200 OK\r\nContent-Length: 20\r\n\r\n{}", &SECRET[..3])?;
+    let server = Server::start(None, move |request, client| {
+        if request.contains("X-Key") {
+            return write!(client, "HTTP/1.1 204 No Content\r\n\r\n");
+        }
+        write!(client, "HTTP/1.1 200 OK\r\n\r\n{first}")?;
         lock(&wait).recv().map_err(io::Error::other)?;
-        write!(client, "{}!", &SECRET[3..])
+        write!(client, "{rest}!")
     });
+    (server, go_on)
+}
+
+#[test]
+fn a_pause_within_a_secret_gives_none_of_it_away_and_holds_up_no_event() {
+    let (server, go_on) = pausing_server(format!("data: 1\n\n{}", &SECRET[..18]), &SECRET[18..]);
     let (broker, _events) = bystander(&server, SECRET);
     let mut client = broker.open("a.test", 80);
-    client.write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
-    until(&mut client, "\r\n\r\nsk-").unwrap();
+    client.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    until(&mut client, "data: 1\n\n").unwrap();
+    // The pause is what is tested.
+    std::thread::sleep(Duration::from_millis(500));
     go_on.send(()).unwrap();
-    assert_eq!(until(&mut client, "!").unwrap(), format!("{}!", &PLACEHOLDER[3..]));
+    assert_eq!(until(&mut client, "!").unwrap(), format!("{PLACEHOLDER}!"));
+}
+
+#[test]
+fn a_stream_is_searched_for_a_secret_that_was_renewed_after_it_began() {
+    const RENEWED: &str = "sk-next-secret-4567";
+    let (server, go_on) = pausing_server("data: 1\n\n".into(), RENEWED);
+    let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
+    setup.loans[0].lifetime = Some(Duration::ZERO);
+    let broker = setup.start();
+    let _events = broker.record_all();
+    let mut stream = broker.open("a.test", 80);
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    until(&mut stream, "data: 1\n\n").unwrap();
+    frame::write(&broker.renewals, &Renewed(Some(Secret::new(RENEWED.into())))).unwrap();
+    get(&mut broker.open("a.test", 80), "/", &format!("X-Key: {PLACEHOLDER}\n"));
+    go_on.send(()).unwrap();
+    assert_eq!(until(&mut stream, "!").unwrap(), format!("{PLACEHOLDER}!"));
 }
