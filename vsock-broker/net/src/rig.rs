@@ -27,26 +27,29 @@ pub const THREAD: &str = "broker";
 /// How long a read may take before it counts as hung.
 pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
 
-/// Resolves a name to loopback, unless it starts with `unknown` or `stalled`, and remembers it.
+/// Resolves a name to loopback, unless it starts with `unknown`, and remembers it.
 #[derive(Clone, Default)]
-pub struct Spy(pub Arc<Mutex<Vec<String>>>);
+pub struct Spy {
+    /// The names that it was asked for.
+    pub names: Arc<Mutex<Vec<String>>>,
+    has_public_dns: bool,
+}
 
 impl Resolver for Spy {
     fn resolve<'a>(&self, lookup: &'a Recorded<Lookup>) -> Resolving<'a> {
         let name = lookup.get().name();
-        lock(&self.0).push(name.into());
-        let addresses =
-            if name.starts_with("unknown") { Vec::new() } else { vec![Ipv4Addr::LOCALHOST.into()] };
-        let stalls = name.starts_with("stalled");
-        let delay =
-            Duration::from_millis(if stalls || name.starts_with("slow") { 2100 } else { 0 });
-        Box::pin(async move {
-            if !delay.is_zero() {
-                tokio::time::sleep(delay).await;
-            }
-            if stalls { Err(io::ErrorKind::TimedOut.into()) } else { Ok(addresses) }
-        })
+        lock(&self.names).push(name.into());
+        loopback_if(!name.starts_with("unknown"))
     }
+
+    fn probe(&self, _: &Recorded<Lookup>) -> Resolving<'static> {
+        loopback_if(self.has_public_dns)
+    }
+}
+
+fn loopback_if(is_found: bool) -> Resolving<'static> {
+    let addresses = is_found.then(|| vec![Ipv4Addr::LOCALHOST.into()]);
+    Box::pin(std::future::ready(addresses.ok_or(io::ErrorKind::NotFound.into())))
 }
 
 /// What a broker is told.
@@ -62,6 +65,8 @@ pub struct Setup {
     pub canaries: Vec<String>,
     /// The host's proxies.
     pub proxies: Proxies,
+    /// Whether the resolver has a way to the public DNS.
+    pub has_public_dns: bool,
     /// In place of the real one.
     pub connection_limit: Option<u16>,
 }
@@ -101,7 +106,7 @@ impl Setup {
         let supervisor = Stream::pair().unwrap();
         let renewals = Stream::pair().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let spy = Spy::default();
+        let spy = Spy { has_public_dns: self.has_public_dns, ..Spy::default() };
         let published = listener.local_addr().unwrap();
         let resolver = Box::new(spy.clone());
         let config = BrokerConfig {

@@ -48,6 +48,9 @@ pub enum BrokerEvent {
         /// The host's proxy, if the connection goes through one.
         #[serde(skip_serializing_if = "Option::is_none")]
         proxy: Option<String>,
+        /// Whether the name went to the proxy with none of its addresses checked.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        address_unchecked: bool,
         /// The decision.
         #[serde(flatten)]
         decision: Decision,

@@ -24,6 +24,10 @@ impl Course {
         Self::Resolved(endpoints.iter().map(|own| own.address().ip()).collect())
     }
 
+    pub fn is_unchecked(&self) -> bool {
+        *self == Self::Anywhere || *self == Self::Resolved(Vec::new())
+    }
+
     /// Says of any policy why it would not have made the connection that `basis` makes.
     pub fn check(
         self,

@@ -8,12 +8,14 @@ use std::{fmt, io};
 use casemate_policy::{Host, Lookup, Policy, Route};
 use casemate_protocol::broker;
 use casemate_record::{BrokerEvent, Decision};
+use tokio::sync::Mutex;
 
 use super::course::Course;
 use super::network::{self, Resolver};
 use super::proxy::{Proxies, Proxy};
 use crate::canaries::Canaries;
 use crate::peer::Peer;
+use crate::recorder::Recorded;
 use crate::traffic::{Refusal, Traffic, allow};
 use crate::warrant::Warrant;
 
@@ -21,15 +23,23 @@ use crate::warrant::Warrant;
 const ADDRESS_LIMIT: usize = 8;
 /// How long a name has to resolve here when a proxy is going to resolve it too.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
-/// A lookup that fails within this time found no name server, or no such name: on many networks
-/// only the proxy can resolve. A later failure may be that of a name server that stalls.
-const QUICK_FAILURE: Duration = Duration::from_secs(2);
+/// How long the host is taken to have no public DNS before that is probed again.
+const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Dialer {
     pub canaries: Arc<Canaries>,
     pub traffic: Arc<Traffic>,
     resolver: Box<dyn Resolver>,
     proxies: Proxies,
+    public_dns: Mutex<PublicDns>,
+}
+
+/// Whether the host can resolve public names. On many networks only the proxy can.
+enum PublicDns {
+    Unknown,
+    /// For the rest of the run, so that a guest gains nothing by overloading the resolver.
+    Present,
+    AbsentAt(Instant),
 }
 
 /// Why there is no connection.
@@ -49,7 +59,7 @@ struct Attempt<'a> {
 }
 
 /// A [`Stop`] that is not in the record yet.
-enum UploadError {
+enum DialError {
     Denied(Refusal, Option<SocketAddr>),
     Failed(io::Error),
 }
@@ -61,7 +71,9 @@ impl Dialer {
         resolver: Box<dyn Resolver>,
         proxies: &broker::Proxies,
     ) -> anyhow::Result<Self> {
-        Ok(Self { canaries: canaries.into(), traffic, resolver, proxies: Proxies::new(proxies)? })
+        let proxies = Proxies::new(proxies)?;
+        let public_dns = Mutex::new(PublicDns::Unknown);
+        Ok(Self { canaries: canaries.into(), traffic, resolver, proxies, public_dns })
     }
 
     /// `is_secure` picks between the host's two proxies.
@@ -75,10 +87,10 @@ impl Dialer {
         let attempt = Attempt { policy, connection: self.traffic.number(), host, port };
         let (event, stop) = match self.route(&attempt, is_secure).await {
             Ok(server) => return Ok(server),
-            Err(UploadError::Denied(refusal, address)) => {
-                (attempt.decided(address, None, refusal.decision()), Stop::Denied(refusal))
+            Err(DialError::Denied(refusal, address)) => {
+                (attempt.decided(address, refusal.decision()), Stop::Denied(refusal))
             }
-            Err(UploadError::Failed(error)) => {
+            Err(DialError::Failed(error)) => {
                 let stop = Stop::Failed(format!("cannot reach {host} on port {port}: {error}"));
                 let connection = attempt.connection;
                 let error = Some(error.to_string());
@@ -104,14 +116,15 @@ impl Dialer {
             port,
             address: None,
             proxy: None,
+            address_unchecked: false,
             decision,
         };
         self.traffic.recorder.record(event).await
     }
 
-    async fn route(&self, attempt: &Attempt<'_>, is_secure: bool) -> Result<Peer, UploadError> {
+    async fn route(&self, attempt: &Attempt<'_>, is_secure: bool) -> Result<Peer, DialError> {
         let route = attempt.policy.decide_connect(attempt.host, attempt.port);
-        let route = route.map_err(|denial| UploadError::Denied(denial.into(), None))?;
+        let route = route.map_err(|denial| DialError::Denied(denial.into(), None))?;
         let proxy = self.proxies.for_endpoint(attempt.host, attempt.port, is_secure);
         match (route, proxy) {
             (Route::Direct(endpoint), Some(proxy)) if !endpoint.is_redirected() => {
@@ -126,18 +139,21 @@ impl Dialer {
             // The proxy picks the address. Any that the name is known to have must pass.
             (Route::Resolve(lookup), Some(proxy)) => {
                 let rule = lookup.rule();
-                let began = Instant::now();
-                match self.resolve(attempt, lookup, LOOKUP_LIMIT).await? {
-                    (_, Some(UploadError::Failed(_))) if began.elapsed() >= QUICK_FAILURE => {
-                        Err(UploadError::Denied(unchecked(attempt.host), None))
-                    }
-                    (_, Some(denied @ UploadError::Denied(..))) => Err(denied),
-                    (known, _) => self.tunnel(attempt, Course::resolved(&known), rule, proxy).await,
+                let lookup = self.record_lookup(attempt, lookup).await?;
+                let (known, error) = self.resolve(attempt, &lookup, LOOKUP_LIMIT).await;
+                if let Some(denied @ DialError::Denied(..)) = error {
+                    return Err(denied);
                 }
+                // Its own name server may fail us and give the proxy a private address.
+                if known.is_empty() && self.has_public_dns(&lookup).await? {
+                    return Err(DialError::Denied(unchecked(attempt.host), None));
+                }
+                self.tunnel(attempt, Course::resolved(&known), rule, proxy).await
             }
             // A name is resolved once, and the connection goes to the very address that was checked.
             (Route::Resolve(lookup), None) => {
-                let (admitted, mut setback) = self.resolve(attempt, lookup, Duration::MAX).await?;
+                let lookup = self.record_lookup(attempt, lookup).await?;
+                let (admitted, mut setback) = self.resolve(attempt, &lookup, Duration::MAX).await;
                 for endpoint in admitted.into_iter().take(ADDRESS_LIMIT) {
                     let course = Course::resolved(std::slice::from_ref(&endpoint));
                     match self.dial(attempt, course, endpoint).await {
@@ -150,23 +166,43 @@ impl Dialer {
         }
     }
 
-    /// The addresses that pass, and what was wrong with the others or with the lookup.
-    async fn resolve<'a>(
+    async fn record_lookup<'a>(
         &self,
         attempt: &Attempt<'_>,
         lookup: Lookup<'a>,
-        limit: Duration,
-    ) -> io::Result<(Vec<casemate_policy::Endpoint<'a>>, Option<UploadError>)> {
+    ) -> io::Result<Recorded<Lookup<'a>>> {
         let connection = attempt.connection;
         let decision = allow(lookup.rule());
         let event =
             BrokerEvent::NetResolve { connection, host: attempt.host.to_string(), decision };
-        let lookup = self.traffic.recorder.permit(lookup, event).await?;
-        let resolving =
-            async { tokio::time::timeout(limit, self.resolver.resolve(&lookup)).await? };
+        self.traffic.recorder.permit(lookup, event).await
+    }
+
+    /// The probe has no time limit but the resolver's own: a guest could make it wait for a thread.
+    async fn has_public_dns(&self, failed: &Recorded<Lookup<'_>>) -> io::Result<bool> {
+        let mut state = self.public_dns.lock().await;
+        match *state {
+            PublicDns::Present => return Ok(true),
+            PublicDns::AbsentAt(time) if time.elapsed() < PROBE_INTERVAL => return Ok(false),
+            _ => {}
+        }
+        let probe = async { Ok(self.resolver.probe(failed).await.is_ok()) };
+        let is_present = self.traffic.unless_stopped(probe).await?;
+        *state = if is_present { PublicDns::Present } else { PublicDns::AbsentAt(Instant::now()) };
+        Ok(is_present)
+    }
+
+    /// The addresses that pass, and what was wrong with the others or with the lookup.
+    async fn resolve<'a>(
+        &self,
+        attempt: &Attempt<'_>,
+        lookup: &Recorded<Lookup<'a>>,
+        limit: Duration,
+    ) -> (Vec<casemate_policy::Endpoint<'a>>, Option<DialError>) {
+        let resolving = async { tokio::time::timeout(limit, self.resolver.resolve(lookup)).await? };
         let addresses = match self.traffic.unless_stopped(resolving).await {
             Ok(addresses) => addresses,
-            Err(error) => return Ok((Vec::new(), Some(error.into()))),
+            Err(error) => return (Vec::new(), Some(error.into())),
         };
         let mut admitted = Vec::new();
         let mut setback = None;
@@ -175,11 +211,11 @@ impl Dialer {
                 Ok(endpoint) => admitted.push(endpoint),
                 Err(denial) => {
                     setback =
-                        Some(UploadError::Denied(denial.into(), Some((ip, attempt.port).into())))
+                        Some(DialError::Denied(denial.into(), Some((ip, attempt.port).into())))
                 }
             }
         }
-        Ok((admitted, setback))
+        (admitted, setback)
     }
 
     async fn dial(
@@ -187,9 +223,9 @@ impl Dialer {
         attempt: &Attempt<'_>,
         course: Course,
         endpoint: casemate_policy::Endpoint<'_>,
-    ) -> Result<Peer, UploadError> {
+    ) -> Result<Peer, DialError> {
         let warrant = self.warrant(attempt, course)?;
-        let event = attempt.decided(Some(endpoint.address()), None, allow(endpoint.rule()));
+        let event = attempt.decided(Some(endpoint.address()), allow(endpoint.rule()));
         let endpoint = self.traffic.recorder.permit(endpoint, event).await?;
         let server =
             self.traffic.unless_stopped(warrant.cover(network::connect(&endpoint))).await?;
@@ -202,9 +238,17 @@ impl Dialer {
         course: Course,
         rule: &str,
         proxy: Proxy,
-    ) -> Result<Peer, UploadError> {
+    ) -> Result<Peer, DialError> {
+        let event = BrokerEvent::NetConnect {
+            connection: attempt.connection,
+            host: attempt.host.to_string(),
+            port: attempt.port,
+            address: None,
+            proxy: Some(proxy.address.clone()),
+            address_unchecked: course.is_unchecked(),
+            decision: allow(rule),
+        };
         let warrant = self.warrant(attempt, course)?;
-        let event = attempt.decided(None, Some(proxy.address.clone()), allow(rule));
         let proxy = self.traffic.recorder.permit(proxy, event).await?;
         let server = self.traffic.unless_stopped(warrant.cover(network::tunnel(&proxy))).await?;
         Ok(Peer::new(server, self.traffic.clone(), attempt.connection, Some(warrant)))
@@ -219,32 +263,28 @@ impl Dialer {
 }
 
 fn unchecked(host: &Host) -> Refusal {
-    let reason = format!("{host} did not resolve in time, so its address could not be checked");
+    let reason = format!("{host} does not resolve on the host, so its address cannot be checked");
     let remedy =
         "give a rule for it addresses = [\"0.0.0.0/0\", \"::/0\"], which leaves that to the proxy";
     Refusal { remedy: Some(remedy.into()), ..Refusal::new("address", reason) }
 }
 
 impl Attempt<'_> {
-    fn decided(
-        &self,
-        address: Option<SocketAddr>,
-        proxy: Option<String>,
-        decision: Decision,
-    ) -> BrokerEvent {
+    fn decided(&self, address: Option<SocketAddr>, decision: Decision) -> BrokerEvent {
         let Self { connection, host, port, .. } = *self;
         BrokerEvent::NetConnect {
             connection,
             host: host.to_string(),
             port,
             address,
-            proxy,
+            proxy: None,
+            address_unchecked: false,
             decision,
         }
     }
 }
 
-impl From<io::Error> for UploadError {
+impl From<io::Error> for DialError {
     fn from(error: io::Error) -> Self {
         Self::Failed(error)
     }

@@ -14,12 +14,18 @@ use crate::recorder::Recorded;
 
 /// How long one address has to accept a connection.
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// A name that any resolver with a way to the public DNS can resolve, and whose name servers no
+/// guest controls.
+const PUBLIC_NAME: &str = "a.root-servers.net.";
 
 pub type Resolving<'a> = Pin<Box<dyn Future<Output = io::Result<Vec<IpAddr>>> + Send + 'a>>;
 
 /// Turns names into addresses.
 pub trait Resolver: Send + Sync {
     fn resolve<'a>(&self, lookup: &'a Recorded<Lookup>) -> Resolving<'a>;
+
+    /// Resolves a fixed public name, to tell whose fault the failure of a recorded lookup is.
+    fn probe(&self, failed: &Recorded<Lookup>) -> Resolving<'static>;
 }
 
 /// The C library's, with the hosts file and name servers that the jail shows.
@@ -27,9 +33,16 @@ pub struct HostResolver;
 
 impl Resolver for HostResolver {
     fn resolve<'a>(&self, lookup: &'a Recorded<Lookup>) -> Resolving<'a> {
-        let addresses = tokio::net::lookup_host((lookup.get().name(), 0));
-        Box::pin(async { Ok(addresses.await?.map(|address| address.ip()).collect()) })
+        Box::pin(getaddrinfo(lookup.get().name()))
     }
+
+    fn probe(&self, _: &Recorded<Lookup>) -> Resolving<'static> {
+        Box::pin(getaddrinfo(PUBLIC_NAME))
+    }
+}
+
+async fn getaddrinfo(name: &str) -> io::Result<Vec<IpAddr>> {
+    Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
 }
 
 pub async fn connect(endpoint: &Recorded<Endpoint<'_>>) -> io::Result<TcpStream> {

@@ -50,7 +50,7 @@ impl Broker {
     }
 
     fn resolved(&self) -> Vec<String> {
-        lock(&self.spy.0).clone()
+        lock(&self.spy.names).clone()
     }
 }
 

@@ -239,8 +239,7 @@ fn connections_rate_and_bytes_have_limits() {
     assert!(server.requests().iter().all(|request| !request.contains("/big")));
 }
 
-#[test]
-fn the_hosts_proxy_carries_names_that_are_not_known_to_be_private() {
+fn behind_proxy(has_public_dns: bool) -> (Server, Broker, Events) {
     let proxy = Server::start(None, |_, client| {
         write!(client, "HTTP/1.1 200 OK\r\n\r\n")?;
         let inner = message(client)?;
@@ -249,22 +248,36 @@ fn the_hosts_proxy_carries_names_that_are_not_known_to_be_private() {
     let http = Secret::new(format!("http://ada:pw@{}", proxy.address));
     let proxies = Proxies { http, except: "unknown.direct.test".into(), ..Proxies::default() };
     let policy = "[[egress]]\nhost = '**.test'\nports = [80]\n\
-                  [[egress]]\nhost = 'stalled.any.test'\nports = [80]\naddresses = ['0.0.0.0/0', '::/0']";
-    let broker = Setup { policy: policy.into(), proxies, ..Setup::default() }.start();
+                  [[egress]]\nhost = 'unknown.any.test'\nports = [80]\naddresses = ['0.0.0.0/0', '::/0']";
+    let broker =
+        Setup { policy: policy.into(), proxies, has_public_dns, ..Setup::default() }.start();
     let events = broker.record_all();
+    (proxy, broker, events)
+}
+
+#[test]
+fn without_public_dns_the_proxy_gets_unresolved_names_and_the_record_says_so() {
+    let (proxy, broker, events) = behind_proxy(false);
     let fetch = |host| exchange(&mut broker.open(host, 80), "GET / HTTP/1.0\n\n");
 
     assert!(fetch("unknown.test").ends_with("Host: unknown.test\r\n\r\n"));
-    assert_eq!(events.next("net.connect")["proxy"], proxy.address.to_string());
-    assert_eq!(
-        [status(&fetch("private.test")), status(&fetch("unknown.direct.test"))],
-        ["403", "502"]
-    );
-    for (host, reason) in [("slow.test", "loopback"), ("stalled.test", "not resolve in time")] {
-        let response = fetch(host);
-        assert!(status(&response) == "403" && response.contains(reason), "{response}");
-    }
+    let event = events.next("net.connect");
+    assert_eq!(event["proxy"], proxy.address.to_string());
+    assert_eq!(event["address_unchecked"], true);
+    assert!(fetch("private.test").contains("403 Forbidden (casemate: private.test resolves to"));
+    assert_eq!(status(&fetch("unknown.direct.test")), "502");
     let asked = "CONNECT unknown.test:80 HTTP/1.1\r\nHost: unknown.test:80\r\nProxy-Authorization: Basic YWRhOnB3\r\n\r\n";
     assert_eq!(proxy.requests(), [asked]);
-    assert_eq!(status(&fetch("stalled.any.test")), "200");
+}
+
+#[test]
+fn with_public_dns_a_name_that_fails_to_resolve_does_not_reach_the_proxy() {
+    let (proxy, broker, events) = behind_proxy(true);
+    let fetch = |host| exchange(&mut broker.open(host, 80), "GET / HTTP/1.0\n\n");
+
+    assert_eq!(status(&fetch("unknown.test")), "403");
+    assert_eq!(events.next("net.connect")["rule"], "address");
+    assert_eq!(proxy.connections(), 0);
+    assert_eq!(status(&fetch("unknown.any.test")), "200");
+    assert_eq!(events.next("net.connect")["address_unchecked"], true);
 }
