@@ -7,7 +7,8 @@ use std::time::Instant;
 use casemate_protocol::control::{
     Attach, Command, ContainerId, Exit, Notice, Output, ProcessId, Stream,
 };
-use casemate_supervisor::{Engine, Happening, Home, Sandbox, Spec};
+use casemate_state::Home;
+use casemate_supervisor::{Engine, Happening, Sandbox, Spec};
 use casemate_tests::{PATIENCE, User, is_emulated, setting};
 
 fn hear(sandbox: &mut Sandbox) -> Notice {

@@ -35,7 +35,7 @@ fn the_answer_follows_the_host_and_not_the_record() {
     let disk = File::open(held.next().unwrap()).unwrap();
 
     send(supervisor, Signal::KILL);
-    eventually(|| !casemate_supervisor::is_running(&user.path("home/names/box")));
+    eventually(|| !casemate_state::is_running(&user.path("home/names/box")));
     fs::rename(user.path("w/hook"), user.path("hook")).unwrap();
     assert_eq!(ask(), ["partial persistent_state"]);
     drop(disk);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use casemate_collector::{Collector, Settings, UploadError};
-use casemate_supervisor::{Home, is_running};
+use casemate_state::{Home, is_running};
 use serde_json::json;
 
 use crate::{NO, YES, note, say, say_json, units};
@@ -83,7 +83,7 @@ pub fn collect(args: CollectArgs) -> Result<u8> {
 
 pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
     let directory = home.find(Some(&args.run))?;
-    let policy = casemate_supervisor::read_policy(&args.policy)?;
+    let policy = casemate_state::read_policy(&args.policy)?;
     ensure!(
         !is_running(&directory),
         "{} is running, and its supervisor delivers its record",

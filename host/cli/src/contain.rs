@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use casemate_record::{Containment, Status, word};
-use casemate_supervisor::{Client, Home, Level};
+use casemate_state::Home;
+use casemate_supervisor::{Client, Level};
 use serde_json::json;
 
 use crate::record::{self, Keys};

@@ -4,7 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_supervisor::{Home, Safeguards, printable};
+use casemate_state::{Home, printable};
+use casemate_supervisor::Safeguards;
 
 use crate::exec::connect;
 use crate::{NO, YES, note, say_json, units};

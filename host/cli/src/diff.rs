@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use casemate_record::{Change, Kind};
-use casemate_supervisor::{Home, printable};
+use casemate_state::{Home, printable};
 use casemate_undo::{Difference, History};
 use serde_json::json;
 

@@ -1,7 +1,8 @@
 //! `casemate doctor`.
 
 use anyhow::Result;
-use casemate_supervisor::{Home, examine};
+use casemate_state::Home;
+use casemate_supervisor::examine;
 
 use crate::{NO, YES, run::Boot, say, say_json};
 

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
 use casemate_drill::{Control, Path, Subject};
-use casemate_supervisor::Home;
+use casemate_state::Home;
 
 use crate::run::{Boot, Choice, choose};
 use crate::{NO, YES, say, say_json};

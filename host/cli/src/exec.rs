@@ -4,7 +4,8 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result};
 use casemate_protocol::control::Output;
-use casemate_supervisor::{Client, Home};
+use casemate_state::Home;
+use casemate_supervisor::Client;
 
 use crate::note;
 use crate::process::{Flags, conclude};

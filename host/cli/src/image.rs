@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use casemate_images::{Image, Name, Tag};
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use indicatif::HumanBytes;
 use serde_json::json;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use casemate_protocol::control::Stream;
-use casemate_supervisor::{Home, OutputReader, Piece, is_running};
+use casemate_state::{Home, OutputReader, Piece, is_running};
 use serde_json::json;
 
 use crate::{YES, note, say_json};

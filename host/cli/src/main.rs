@@ -30,7 +30,8 @@ mod units;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use casemate_supervisor::{Home, line_end, printable};
+use casemate_state::{Home, printable};
+use casemate_supervisor::line_end;
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// Casemate's own failure, as `docker run` has it.

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use casemate_record::Outcome;
-use casemate_supervisor::{Home, State, Summary, printable};
+use casemate_state::{Home, State, Summary, printable};
 
 use crate::{YES, say, say_json};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use casemate_record::{PublicKey, Status, Verification, Witness, Witnessed};
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use serde_json::json;
 
 use crate::{CANNOT_TELL, NO, YES, say, say_json};

@@ -13,14 +13,13 @@ use casemate_gpus::Want;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
 use casemate_record::Published;
-use casemate_supervisor::{
-    Assignment, Ending, Engine, Estate, GpuRequest, Home, Job, Spec, bound_by, read_policy,
-};
+use casemate_state::{Home, bound_by, read_policy};
+use casemate_supervisor::{Assignment, Ending, Engine, Estate, GpuRequest, Job, Spec};
 use clap::ValueEnum;
 
 use crate::image::{self, Pull};
 use crate::process::{Flags, conclude};
-use crate::{note, share, units};
+use crate::{note, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -149,7 +148,7 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
     args.allow.iter().try_for_each(|target| policy.allow(target))?;
     args.credential.iter().try_for_each(|flag| bind(&mut policy, flag))?;
     for flag in &args.share {
-        policy.share(share::parse("--share", flag)?)?;
+        policy.share(casemate_state::parse_share("--share", flag)?)?;
     }
     if let Some(ceiling) = &args.ceiling {
         bound_by(&mut policy, read_policy(ceiling)?)?;

@@ -1,7 +1,8 @@
 //! `casemate template`.
 
 use anyhow::{Context, Result};
-use casemate_supervisor::{Client, Home, Manifest};
+use casemate_state::{Home, Manifest};
+use casemate_supervisor::Client;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 

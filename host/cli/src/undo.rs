@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use casemate_supervisor::{Home, is_running};
+use casemate_state::{Home, is_running};
 use casemate_undo::{History, Outcome};
 use serde_json::json;
 
@@ -68,7 +68,7 @@ fn tell(outcome: &Outcome, unkept: &[String]) -> std::io::Result<()> {
                 .into_iter()
                 .take(SHOWN)
                 .chain(more)
-                .map(|own| format!("\n  {}", casemate_supervisor::printable(&own))),
+                .map(|own| format!("\n  {}", casemate_state::printable(&own))),
         );
         if !lines.is_empty() {
             note(&format!("{heading}:{lines}"));

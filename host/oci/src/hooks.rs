@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use casemate_images::{SEARCH_PATHS, passes_through};
-use casemate_supervisor::{Bind, printable};
+use casemate_state::printable;
+use casemate_supervisor::Bind;
 use oci_spec::runtime::Hook;
 use rustix::fs::MemfdFlags;
 

@@ -9,7 +9,8 @@ use std::{env, fs};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_policy::Policy;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
-use casemate_supervisor::{Engine, Home, bound_by, read_policy, writable_roots};
+use casemate_state::{Home, bound_by, read_policy, writable_roots};
+use casemate_supervisor::Engine;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 

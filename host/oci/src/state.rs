@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::Stat;
-use casemate_supervisor::{Client, is_name};
+use casemate_state::is_name;
+use casemate_supervisor::Client;
 use oci_spec::runtime::{Hook, Process};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};

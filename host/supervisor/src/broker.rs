@@ -17,8 +17,8 @@ use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies, ROOTS, Se
 use casemate_protocol::permit::Permit;
 
 use crate::jails::Launch;
-use crate::policy::beneath;
 use crate::{Spec, programs};
+use casemate_state::beneath;
 
 /// Where distributions keep the CAs that they trust.
 pub(crate) const BUNDLES: [&str; 4] = [

@@ -9,12 +9,10 @@ use casemate_protocol::control::Command;
 use casemate_record::{
     Action, BrokerEvent, CanaryLocation, CanaryResponse, CanaryType, Containment, Event, FileEvent,
 };
+use casemate_state::CANARY_DIRECTORY;
 
 use crate::recorder::Recorder;
 use crate::shares::Shares;
-
-/// In the run's directory, while it runs.
-pub(crate) const DIRECTORY: &str = "canaries";
 
 /// Each with its token for this run. A decoy host has none.
 #[derive(Clone)]
@@ -80,9 +78,12 @@ impl Canaries {
                 rule: canary.source.clone(),
             })?;
             if let (Bait::File(file), Some(token)) = (&canary.bait, token) {
-                let path =
-                    PathBuf::from_iter([run, DIRECTORY.as_ref(), number.to_string().as_ref()]);
-                fs::create_dir_all(run.join(DIRECTORY))
+                let path = PathBuf::from_iter([
+                    run,
+                    CANARY_DIRECTORY.as_ref(),
+                    number.to_string().as_ref(),
+                ]);
+                fs::create_dir_all(run.join(CANARY_DIRECTORY))
                     .and_then(|()| fs::write(&path, file.text(token)))
                     .context("cannot write a canary's file")?;
                 shares.add_canary(number, canary.source.clone(), path, name.clone())?;

@@ -12,8 +12,8 @@ use casemate_policy::{Collector, Policy};
 
 use crate::Home;
 use crate::broker::read_cas;
-use crate::policy::beneath;
 use crate::source::SecretReader;
+use casemate_state::beneath;
 
 /// How long the end of a run waits for the cosignature on its seal.
 const LAST_TRY: Duration = Duration::from_secs(20);

@@ -9,9 +9,9 @@ use casemate_policy::share::{Fence, Refusal};
 use casemate_policy::{Policy, Source};
 
 use crate::broker::BUNDLES;
-use crate::policy::beneath;
 use crate::source::named_files;
 use crate::{Home, Spec};
+use casemate_state::beneath;
 
 /// What a shell or the dynamic loader would find in a search path, and take for a part of Casemate.
 const SEARCHED: [(&str, &[&str]); 2] = [

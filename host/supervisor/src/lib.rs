@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod assure;
-mod authority;
 mod broker;
 mod canaries;
 mod capture;
@@ -18,12 +17,9 @@ mod failure;
 mod fences;
 mod gpus;
 mod guest;
-mod home;
 mod jails;
 mod job;
-mod listing;
 mod monitor;
-mod output;
 mod pod;
 mod policy;
 mod programs;
@@ -38,36 +34,27 @@ mod source;
 mod spec;
 mod stream;
 mod supervisor;
-mod taint;
-mod template;
 mod tenure;
 mod terminal;
-mod text;
 mod trial;
 
 pub use assure::{Assurance, Level, assure, was_contained};
-pub use authority::new_signer;
 pub use capture::Assignment;
+use casemate_state::{Home, PolicyFile, Template, is_running, new_signer, printable};
 pub use control::{Change, Client, StandIn};
 pub use delivery::uploader;
 pub use doctor::{Finding, Health, examine};
 pub use engine::{CMDLINE, Engine};
 pub use gpus::{GpuRequest, Stage, check_gpu};
-pub use home::{Home, is_name, is_running};
 pub use job::{Caught, Ending, Job, Order};
-pub use listing::{State, Summary};
-pub use output::{OutputReader, Piece};
 pub use pod::{Bind, Container, Ingress, Pod, run_pod};
-pub use policy::{PolicyFile, bound_by, locate, read_policy, writable_roots};
 pub use programs::{probe_program, vmm_program, workload_program};
 pub use sandbox::{Happening, Sandbox};
-pub use shares::{Safeguards, check_links};
+pub use shares::Safeguards;
 pub use signals::{relayed_signals, signal_number};
 pub use spec::{Estate, Network, Spec};
 pub use supervisor::run;
-pub use template::{Manifest, Template};
 pub use terminal::{Raw, line_end, terminal_size};
-pub use text::printable;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -18,7 +18,7 @@ use casemate_record::CredentialSource;
 use rustix::process::{Resource, Rlimit};
 
 use crate::Home;
-use crate::policy::{beneath, writable_roots};
+use casemate_state::{beneath, writable_roots};
 
 /// A shorter secret would be found, and replaced, all over innocent answers.
 const LENGTHS: std::ops::RangeInclusive<usize> = 4..=16 << 10;

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, anyhow};
 use casemate_jailer::{Cgroup, Limits};
 use casemate_record::{Containment, Event, Outcome};
 
-use crate::listing::{Listing, State, Summary, cgroup_name};
 use crate::sandbox::{Message, reason};
 use crate::{Ending, Happening, Home, Sandbox, control, signals};
+use casemate_state::{Listing, State, Summary, cgroup_name};
 
 /// Launches the sandbox, and has `drive` take it to its end. That also says whether it was told to
 /// stop. However this returns, no process is left and the record is sealed, unless it is the record

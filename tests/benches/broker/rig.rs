@@ -49,7 +49,7 @@ impl Broker {
             loans,
             authorities: [("ca.pem".into(), authority.into())].into(),
             proxies: Proxies::default(),
-            signer: casemate_supervisor::new_signer().unwrap(),
+            signer: casemate_state::new_signer().unwrap(),
         };
         // This program is in TARGET/release/deps, and host/supervisor/build.rs has built that one.
         let target = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().to_owned();

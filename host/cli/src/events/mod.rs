@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use casemate_record::Follower;
-use casemate_supervisor::{Home, is_running};
+use casemate_state::{Home, is_running};
 
 use crate::{YES, record, say, say_json};
 

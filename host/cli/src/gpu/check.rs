@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use casemate_gpus::Address;
-use casemate_supervisor::{Engine, GpuRequest, Home, Spec, Stage, check_gpu};
+use casemate_state::Home;
+use casemate_supervisor::{Engine, GpuRequest, Spec, Stage, check_gpu};
 use serde_json::json;
 
 use crate::image::{self, Pull};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use serde_json::json;
 
 use crate::{YES, say, say_json};

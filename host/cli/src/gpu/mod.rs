@@ -5,7 +5,7 @@ mod driver;
 mod host;
 
 use anyhow::Result;
-use casemate_supervisor::Home;
+use casemate_state::Home;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,7 +1,7 @@
 //! Shows a pull or an import on standard error: bars on a terminal, and lines anywhere else.
 
 use casemate_images::{Meter, Progress};
-use casemate_supervisor::printable;
+use casemate_state::printable;
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::note;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use casemate_judge::{Citation, Finding, Judgment, Model, Origin, Triple, Verdict};
 use casemate_record::word;
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use serde_json::{Value, json};
 
 use crate::record::{self, Keys};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use casemate_supervisor::printable;
+use casemate_state::printable;
 use serde_json::json;
 
 use crate::arguments::LogFormat;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use casemate_oci::{Runtime, State, Status};
 use casemate_protocol::bundle::ContainerOp;
-use casemate_supervisor::printable;
+use casemate_state::printable;
 use serde_json::{Value, json};
 
 use crate::arguments::Format;

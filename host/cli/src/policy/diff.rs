@@ -4,7 +4,8 @@ use std::path::{self, PathBuf};
 
 use anyhow::Result;
 use casemate_policy::{Comparison, compare};
-use casemate_supervisor::{Change, Home, PolicyFile, locate};
+use casemate_state::{Home, PolicyFile, locate};
+use casemate_supervisor::Change;
 use serde_json::{Value, json};
 
 use super::standing::policy_of;

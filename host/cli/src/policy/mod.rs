@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use casemate_policy::{PRESETS, ParseError, SCHEMA, preset};
-use casemate_supervisor::{Home, read_policy};
+use casemate_state::{Home, read_policy};
 use serde_json::json;
 
 use crate::record::Keys;

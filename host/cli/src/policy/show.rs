@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use casemate_policy::{Policy, Term};
-use casemate_supervisor::{Home, is_running, read_policy};
+use casemate_state::{Home, is_running, read_policy};
 use serde_json::{Value, json};
 
 use super::RunArgs;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use casemate_policy::Policy;
 use casemate_record::Status;
-use casemate_supervisor::{Home, read_policy};
+use casemate_state::{Home, read_policy};
 use serde_json::Value;
 
 use crate::events::text::plain;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use casemate_policy::{Content, QUIET, Suggestions};
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use serde_json::{Value, json};
 
 use super::RunArgs;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use casemate_policy::{Denial, Policy, Reader, Request, Route, content_type};
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use serde_json::json;
 
 use super::standing::policy_of;

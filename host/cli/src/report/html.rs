@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use casemate_judge::Judgment;
 use casemate_record::{INSIDE, OUTSIDE, Status, word};
-use casemate_supervisor::printable;
+use casemate_state::printable;
 use serde_json::Value;
 
 use super::Report;

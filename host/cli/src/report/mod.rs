@@ -10,7 +10,7 @@ use casemate_judge::Judgment;
 use casemate_record::{
     Assessment, Change, Changed, Changes, Claim, Kind, Status, Verification, word,
 };
-use casemate_supervisor::Home;
+use casemate_state::Home;
 use serde_json::json;
 
 use crate::record::{self, Keys};

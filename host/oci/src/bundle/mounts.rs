@@ -8,7 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_protocol::bundle::{Mount, Node, Source};
 use casemate_protocol::fuse::Owner;
-use casemate_supervisor::{Bind, check_links};
+use casemate_state::check_links;
+use casemate_supervisor::Bind;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
 

@@ -11,8 +11,8 @@ use casemate_record::Lineage;
 use super::Level::{self, Confirmed, Failed, Partial, Unverified};
 use super::history::History;
 use super::sight::{self, Seen, Sight};
-use crate::listing::Listing;
-use crate::{Home, control};
+use crate::Home;
+use casemate_state::Listing;
 
 /// The most paths that one finding names.
 const PATH_LIMIT: usize = 10;
@@ -122,7 +122,7 @@ impl Scene<'_> {
 
     fn identity(&self) -> Findings {
         let mut findings = Findings::new();
-        if control::is_listening(self.directory) {
+        if casemate_state::is_listening(self.directory) {
             findings.push((
                 self.guest().unwrap_or(Partial),
                 "its control socket takes connections".into(),

@@ -22,12 +22,12 @@ use casemate_record::Containment;
 use rustix::process::{PidfdFlags, Signal};
 
 use super::{Answer, Call, Change, Remark, Transfer};
-use crate::home::is_running;
 use crate::pod::Ask;
 use crate::shares::{Fenced, Outward, Safeguards};
 use crate::signals::{self, Wish};
 use crate::terminal::{Raw, terminal_size};
 use crate::{Ending, Home, Order, PolicyFile, stream};
+use casemate_state::is_running;
 
 /// How long a supervisor has to finish, past the command's time to stop, before it is killed.
 const WIND_UP: Duration = Duration::from_secs(30);
@@ -51,7 +51,7 @@ impl Client {
     pub fn connect(directory: &Path) -> Result<Option<Self>> {
         let handle = File::open(directory)?;
         loop {
-            match UnixStream::connect(super::path(&handle)) {
+            match UnixStream::connect(casemate_state::socket_path(&handle)) {
                 Ok(socket) => return Ok(Some(Self { directory: directory.into(), socket })),
                 Err(_) if !is_running(directory) => return Ok(None),
                 // Its supervisor has only just started, or is about to exit.

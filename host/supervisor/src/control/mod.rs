@@ -8,8 +8,6 @@ mod server;
 mod stand_in;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use casemate_policy::Comparison;
@@ -28,8 +26,6 @@ pub use client::Client;
 pub use server::Heard;
 pub(crate) use server::{Caller, listen};
 pub use stand_in::StandIn;
-
-pub(crate) const SOCKET: &str = "control";
 
 /// What opens a connection.
 #[derive(Debug, Serialize, Deserialize)]
@@ -120,23 +116,4 @@ impl Message for Remark {
 
 impl Message for Answer {
     const LIMIT: usize = Request::LIMIT;
-}
-
-/// The socket's path through /proc, as it must fit in 108 bytes.
-fn path(directory: &File) -> String {
-    format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd())
-}
-
-/// Whether anything takes connections on the socket in a run's directory.
-pub(crate) fn is_listening(directory: &std::path::Path) -> bool {
-    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-    let connect = || {
-        // A supervisor that is stopped would keep a blocking call waiting once its queue is full.
-        let directory = File::open(directory)?;
-        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-        let socket =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        std::io::Result::Ok(rustix::net::connect(socket, &SocketAddrUnix::new(path(&directory))?))
-    };
-    matches!(connect(), Ok(Ok(()) | Err(rustix::io::Errno::AGAIN)))
 }

@@ -50,7 +50,7 @@ pub(crate) fn listen(
     directory: &File,
     deliver: impl Fn(u32, Heard) + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let listener = UnixListener::bind(super::path(directory))?;
+    let listener = UnixListener::bind(casemate_state::socket_path(directory))?;
     let deliver = Arc::new(deliver);
     thread::Builder::new().spawn(move || {
         for number in 0.. {

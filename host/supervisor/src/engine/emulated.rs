@@ -11,9 +11,9 @@ use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
 
 use super::{Boot, CMDLINE, Origin, SCRATCH_DISK, Wiring, pass_vsock, qemu};
-use crate::home::RunDirectory;
 use crate::jails::{Launch, null};
 use crate::programs;
+use casemate_state::RunDirectory;
 
 pub(super) fn launches(
     cache: &Cache,

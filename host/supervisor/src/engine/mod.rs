@@ -15,8 +15,8 @@ use casemate_protocol::machine;
 
 use crate::Template;
 use crate::gpus::Gpus;
-use crate::home::RunDirectory;
 use crate::jails::Launch;
+use casemate_state::RunDirectory;
 
 /// The serial number of the image's disk.
 pub(crate) const ROOT_DISK: &str = "root";

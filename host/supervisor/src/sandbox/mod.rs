@@ -33,7 +33,6 @@ use crate::delivery::Delivery;
 use crate::engine::{Boot, DRIVER_DISK, ROOT_DISK, SCRATCH_DISK};
 use crate::failure::{diagnose, last_words};
 use crate::gpus::{Gpus, Means};
-use crate::home::{Home, RunDirectory};
 use crate::jails::{Jails, Launch};
 use crate::monitor::Monitor;
 use crate::policy::{Step, Steward};
@@ -42,7 +41,8 @@ use crate::refusals::Explained;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
 use crate::signals::Wish;
-use crate::{Spec, broker, listing, printable};
+use crate::{Spec, broker, printable};
+use casemate_state::{Home, RunDirectory};
 
 /// How long an event may go unsigned, and an assumption unchecked.
 pub(crate) const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
@@ -448,7 +448,7 @@ impl Sandbox {
         if let Some(console) = self.console.take().and_then(|tail| tail.join().ok()) {
             self.last_words = last_words(&console);
             // It is a convenience, and no part of the record.
-            let _ = fs::write(self.directory.path.join(listing::CONSOLE), console);
+            let _ = fs::write(self.directory.path.join(casemate_state::CONSOLE_FILE), console);
         }
     }
 }

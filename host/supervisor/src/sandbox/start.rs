@@ -15,7 +15,6 @@ use crate::capture::Plan;
 use crate::delivery::{self, Delivery};
 use crate::engine::{Boot, Engine, Origin, Wiring};
 use crate::gpus::{Gpus, Means};
-use crate::home::Home;
 use crate::jails::{self, Jails};
 use crate::monitor::Monitor;
 use crate::policy::Steward;
@@ -23,6 +22,7 @@ use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
 use crate::{Spec, assure, broker, fences, guest, new_signer, printable, programs, scratch};
+use casemate_state::Home;
 
 use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};
 
@@ -61,11 +61,7 @@ impl Sandbox {
                     spec.engine == Engine::Kvm,
                     "templates need the kvm engine. Run: casemate doctor"
                 );
-                (
-                    Origin::Template(template.clone()),
-                    None,
-                    template.manifest.authority.signer(home)?,
-                )
+                (Origin::Template(template.clone()), None, template.signer(home)?)
             }
             None => {
                 let kernel = cache.guest_kernel(spec.kernel.as_deref())?;

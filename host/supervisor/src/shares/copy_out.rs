@@ -70,7 +70,7 @@ impl Outward {
     ) -> Result<(CopyGate, Grant)> {
         let share = self.share(&fenced.guest_path);
         let grant = Grant::new()?;
-        let survey = casemate_scan::survey(&share, &fenced.guard, &home.user()).survey;
+        let survey = casemate_scan::survey(&share, &fenced.guard, &super::serve::user(home)).survey;
         let mut streams = streams.into_iter();
         let (recorder, keeper) = streams.next().zip(streams.next()).context("no stream came")?;
         let journal = streams.next().map(|own| File::from(OwnedFd::from(own)));

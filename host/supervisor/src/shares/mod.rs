@@ -15,8 +15,8 @@ use casemate_shares::{Ownership, is_kernel_interface};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 use crate::jails::Served;
-use crate::policy::beneath;
-use crate::{Home, Spec, fences, policy};
+use crate::{Home, Spec, fences};
+use casemate_state::{beneath, check_links, locate, writable_roots};
 
 pub(crate) use copy_out::Fenced;
 pub use copy_out::{Outward, Safeguards};
@@ -89,7 +89,7 @@ impl Shares {
 
     /// Those of the policy.
     pub(crate) fn find(home: &Home, spec: &Spec) -> Result<Self> {
-        let theirs = spec.estate.policies.iter().flat_map(policy::writable_roots);
+        let theirs = spec.estate.policies.iter().flat_map(writable_roots);
         let (all, waiting, numbered, has_served) = Default::default();
         let ever_writable = theirs.collect();
         let fences = fences::all(home, spec);
@@ -144,7 +144,7 @@ impl Shares {
         let found = self.trace(share)?;
         self.check(&found.share)?;
         let all = self.all.iter().chain([&found.share]).cloned().collect();
-        policy.check_shares(all, &policy::locate).map_err(anyhow::Error::msg).map(|()| found)
+        policy.check_shares(all, &locate).map_err(anyhow::Error::msg).map(|()| found)
     }
 
     /// Opens a share, unless the guest may have laid a trap in its path.
@@ -251,32 +251,4 @@ fn open(share: Share) -> Result<Found> {
         })
     };
     open().context(what)
-}
-
-/// Where an absolute path leads. It may take no link beneath `roots`, where a guest could write.
-pub fn check_links(path: &Path, roots: &[PathBuf]) -> Result<PathBuf> {
-    resolve_outside(path, roots, &mut 0).with_context(|| {
-        let path = path.display();
-        format!("cannot share {path}: it goes through a link that the guest could have made")
-    })
-}
-
-pub(crate) fn resolve_outside(path: &Path, roots: &[PathBuf], links: &mut u32) -> Option<PathBuf> {
-    const LINK_LIMIT: u32 = 40;
-    let mut resolved = PathBuf::new();
-    for name in path {
-        let next = resolved.join(name);
-        resolved = match fs::read_link(&next) {
-            Ok(_) if *links >= LINK_LIMIT || roots.iter().any(|root| next.starts_with(root)) => {
-                return None;
-            }
-            Ok(target) => {
-                *links += 1;
-                resolve_outside(&resolved.join(target), roots, links)?
-            }
-            Err(_) if name == ".." => resolved.parent().unwrap_or(&resolved).into(),
-            Err(_) => next,
-        };
-    }
-    Some(resolved)
 }

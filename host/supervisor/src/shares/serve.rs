@@ -35,13 +35,20 @@ pub(crate) struct Serving {
     pub(crate) notice: Option<String>,
 }
 
-impl Home {
-    pub(super) fn user(&self) -> User {
-        User::from_env(self.state.join(MARKS))
-    }
+pub(super) fn user(home: &Home) -> User {
+    User::from_env(home.state.join(MARKS))
 }
 
 impl Sandbox {
+    pub(crate) fn taint(&self, share: &Share) -> Result<()> {
+        if share.access == Access::ReadOnly {
+            return Ok(());
+        }
+        self.has_writable_share.set(true);
+        let noted = self.home.taint(&share.host, &self.directory.id);
+        noted.with_context(|| format!("cannot note that {} is shared", share.host.display()))
+    }
+
     /// Starts a share's server, on the record.
     pub(crate) fn serve(&mut self, found: Found) -> Result<Serving> {
         let Found { share, is_directory, device, canary, ownership, file, owner } = found;
@@ -50,7 +57,7 @@ impl Sandbox {
         self.shares.has_served = true;
         let Findings { survey, fences, hidden } = match canary {
             Some(_) => Findings::default(),
-            None => casemate_scan::survey(&share, &self.shares.guard(&share), &self.home.user()),
+            None => casemate_scan::survey(&share, &self.shares.guard(&share), &user(&self.home)),
         };
         let guard = match canary {
             Some(_) => Guard::new(&share, &[], &[]),

@@ -12,12 +12,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use casemate_protocol::control::{Attach, Exit, Notice, Output, ProcessId, Request, Stream};
 
 use super::{CONTAINER, detach::detach};
-use crate::output::OutputWriter;
 use crate::sandbox::{FLUSH_LIMIT, Message, OUT_OF_TURN};
 use crate::signals::Wish;
 use crate::stream::{copy_input, copy_output};
 use crate::terminal::{Raw, terminal_size};
 use crate::{Caught, Ending, Happening, Job, Sandbox, lock};
+use casemate_state::OutputWriter;
 
 pub(super) const PROCESS: ProcessId = ProcessId(0);
 

@@ -12,8 +12,8 @@ use casemate_record::Event;
 use super::lead::Stage;
 use crate::control::{Answer, Caller};
 use crate::sandbox::{Message, OUT_OF_TURN};
-use crate::template::Draft;
 use crate::{Happening, Home, Sandbox};
+use casemate_state::Draft;
 
 /// How long the guest's processes have to stop.
 const FREEZE_LIMIT: Duration = Duration::from_secs(30);
@@ -65,7 +65,7 @@ impl<'a> Templating<'a> {
         let is_starting = matches!(stage, Stage::Booting | Stage::Mounting | Stage::Starting);
         while self.is_idle() && !is_starting && !self.calls.is_empty() {
             let (caller, name) = self.calls.remove(0);
-            match require_running(stage).and_then(|()| Draft::new(self.home, sandbox, name)) {
+            match require_running(stage).and_then(|()| draft(self.home, sandbox, name)) {
                 Ok(draft) => {
                     let own = draft.manifest.lineage.clone();
                     sandbox.record(&Event::TemplateCreate { name: own.name, id: own.id })?;
@@ -169,4 +169,32 @@ fn tmpfs_mib(sandbox: &Sandbox) -> u32 {
 fn require_running(stage: Stage) -> Result<()> {
     ensure!(stage == Stage::Running, "the sandbox is ending");
     Ok(())
+}
+
+fn draft(home: &Home, sandbox: &Sandbox, name: String) -> Result<Draft> {
+    let Sandbox { spec, boot, directory: run, .. } = sandbox;
+    ensure!(
+        spec.engine == crate::Engine::Kvm,
+        "templates need the kvm engine. Run: casemate doctor"
+    );
+    ensure!(
+        sandbox.gpus.is_empty() && boot.driver.is_none(),
+        "a sandbox with a GPU or its driver can have no template, since a GPU's state cannot be saved"
+    );
+    ensure!(
+        !sandbox.shares.has_served(),
+        "a sandbox with shares or canary files can have no template. Bring files in with `casemate cp`, and give the shares to the clones"
+    );
+    ensure!(sandbox.contained.is_none(), "a sandbox that has been contained can have no template");
+    let source = casemate_state::TemplateSource {
+        run,
+        image: spec.image.as_ref().context("it has no image")?,
+        parent: spec.template.as_ref().map(|template| &template.manifest),
+        signer: &sandbox.signer,
+        digests: boot.origin.digests(),
+        cpus: spec.cpus,
+        memory_mib: spec.memory_mib,
+        disk_mib: spec.disk_mib,
+    };
+    Draft::new(home, source, name)
 }

@@ -17,12 +17,11 @@ use casemate_protocol::broker::{Amendment, Objection};
 use casemate_protocol::frame;
 use casemate_record::Event;
 
-use super::{PolicyFile, beneath, locate};
 use crate::contain::ISOLATED;
 use crate::control::{Answer, Caller, Change};
 use crate::sandbox::Message;
-use crate::shares::resolve_outside;
 use crate::{Sandbox, Spec, broker};
+use casemate_state::{PolicyFile, beneath, locate, resolve_outside};
 
 /// How long the broker has for each answer.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -227,7 +226,7 @@ impl Desk {
 
 /// What a person reviewed may not be what the file says now, if a guest can write to it.
 fn check_author(path: &Path, writable: &[PathBuf]) -> Result<()> {
-    let real = resolve_outside(path, writable, &mut 0);
+    let real = resolve_outside(path, writable);
     ensure!(
         real.is_some_and(|real| !writable.iter().any(|root| real.starts_with(root))),
         "a guest could have written {}, which is in a writable share: copy it elsewhere and review the copy",

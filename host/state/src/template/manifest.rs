@@ -37,14 +37,15 @@ pub struct Manifest {
     pub disk_mib: u32,
     /// The name of its image, unless that is the built-in one.
     pub image_reference: Option<String>,
-    /// The digests of what its first ancestor booted.
-    pub(crate) kernel: String,
-    pub(crate) initramfs: String,
+    /// The digest of its kernel.
+    pub kernel: String,
+    /// That of its initramfs.
+    pub initramfs: String,
     pub(super) image: String,
     pub(super) image_manifest: Option<String>,
     pub(super) image_size: u64,
     pub(super) config: ImageConfig,
-    pub(crate) authority: Delegation,
+    pub(super) authority: Delegation,
 }
 
 impl Manifest {

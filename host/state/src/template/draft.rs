@@ -7,6 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use casemate_images::Image;
+use casemate_protocol::broker::Signer;
 use casemate_protocol::snapshot::{self, Files};
 use casemate_record::Lineage;
 use rustix::fs::{AtFlags, CWD, FsWord, RenameFlags};
@@ -14,38 +16,46 @@ use rustix::fs::{AtFlags, CWD, FsWord, RenameFlags};
 use super::manifest::{self, Manifest};
 use super::{DIRECTORY, DISK, MANIFEST, MEMORY, ROOT, STATE};
 use crate::authority::Delegation;
-use crate::{Engine, Home, Sandbox};
+use crate::home::{DRAFT_DIRECTORY, Home, RunDirectory};
 
-/// In the run's directory.
-pub(crate) const DRAFT: &str = "template";
 /// From linux/magic.h.
 const OVERLAYFS_SUPER_MAGIC: FsWord = 0x794c_7630;
 
+/// The sandbox that a template is made of.
+pub struct TemplateSource<'a> {
+    /// Its run.
+    pub run: &'a RunDirectory,
+    /// Its root.
+    pub image: &'a Image,
+    /// What it is a clone of.
+    pub parent: Option<&'a Manifest>,
+    /// Its CA.
+    pub signer: &'a Signer,
+    /// The digests of its kernel and initramfs.
+    pub digests: (String, String),
+    /// Its number of vCPUs.
+    pub cpus: u8,
+    /// Its memory.
+    pub memory_mib: u32,
+    /// The size of its scratch disk.
+    pub disk_mib: u32,
+}
+
+/// A template that is not whole yet.
 #[derive(Clone)]
-pub(crate) struct Draft {
-    pub(crate) manifest: Manifest,
+pub struct Draft {
+    /// What it will be.
+    pub manifest: Manifest,
     directory: PathBuf,
     target: PathBuf,
     image: PathBuf,
 }
 
 impl Draft {
-    /// Fails if the sandbox can have no template, or the name is taken.
-    pub(crate) fn new(home: &Home, sandbox: &Sandbox, name: String) -> Result<Self> {
-        let Sandbox { spec, boot, directory: run, .. } = sandbox;
-        ensure!(spec.engine == Engine::Kvm, "templates need the kvm engine. Run: casemate doctor");
-        ensure!(
-            sandbox.gpus.is_empty() && boot.driver.is_none(),
-            "a sandbox with a GPU or its driver can have no template, since a GPU's state cannot be saved"
-        );
-        ensure!(
-            !sandbox.shares.has_served(),
-            "a sandbox with shares or canary files can have no template. Bring files in with `casemate cp`, and give the shares to the clones"
-        );
-        ensure!(
-            sandbox.contained.is_none(),
-            "a sandbox that has been contained can have no template"
-        );
+    /// Fails if the name is taken.
+    pub fn new(home: &Home, source: TemplateSource, name: String) -> Result<Self> {
+        let TemplateSource { run, image, parent, signer, digests, cpus, memory_mib, disk_mib } =
+            source;
         let target = home.template_directory(&name)?;
         ensure!(
             !target.exists(),
@@ -53,24 +63,22 @@ impl Draft {
         );
         home.private_directory(DIRECTORY)?;
 
-        let image = spec.image.as_ref().context("it has no image")?;
-        let parent = spec.template.as_ref().map(|template| &template.manifest);
         let authority = match parent {
             Some(parent) => parent.authority.clone(),
-            None => Delegation::new(home, &sandbox.signer)?,
+            None => Delegation::new(home, signer)?,
         };
         let ancestors =
             parent.into_iter().flat_map(|parent| parent.lineage.runs()).cloned().collect();
-        let (kernel, initramfs) = boot.origin.digests();
+        let (kernel, initramfs) = digests;
         let manifest = Manifest {
             version: manifest::VERSION,
             lineage: Lineage { name, id: Home::new_id()?, run: run.id.clone(), ancestors },
             created: format!("{:.0}", jiff::Timestamp::now()),
             casemate: env!("CARGO_PKG_VERSION").into(),
             cpu: manifest::cpu(),
-            cpus: spec.cpus,
-            memory_mib: spec.memory_mib,
-            disk_mib: spec.disk_mib,
+            cpus,
+            memory_mib,
+            disk_mib,
             image_reference: image.reference.clone(),
             kernel,
             initramfs,
@@ -82,21 +90,21 @@ impl Draft {
         };
         Ok(Self {
             manifest,
-            directory: run.path.join(DRAFT),
+            directory: run.path.join(DRAFT_DIRECTORY),
             target,
             image: image.disk.path.clone(),
         })
     }
 
     /// The most that its files can take.
-    pub(crate) fn limit_mib(&self) -> u32 {
+    pub fn limit_mib(&self) -> u32 {
         let Manifest { memory_mib, disk_mib, image_size, .. } = self.manifest;
         let image = u32::try_from(image_size.div_ceil(1 << 20)).unwrap_or(u32::MAX);
         (memory_mib + disk_mib).saturating_add(image)
     }
 
     /// Returns when the VMM has let the guest go on.
-    pub(crate) fn take(&self, vmm: &UnixStream) -> Result<Files> {
+    pub fn take(&self, vmm: &UnixStream) -> Result<Files> {
         fs::DirBuilder::new().mode(0o700).create(&self.directory)?;
         let sized = |name, mib: u32| {
             let file = self.create(name)?;
@@ -112,7 +120,7 @@ impl Draft {
     }
 
     /// Adds the rest, and waits until it is all on the disk.
-    pub(crate) fn complete(&self, Files { state, memory, disk }: Files) -> Result<()> {
+    pub fn complete(&self, Files { state, memory, disk }: Files) -> Result<()> {
         let root = self.directory.join(ROOT);
         // A link can make an overlay renumber the file, and the VMM would seem to hold a new one.
         let may_link = rustix::fs::statfs(&self.image)?.f_type != OVERLAYFS_SUPER_MAGIC;
@@ -127,13 +135,14 @@ impl Draft {
         Ok(all.iter().try_for_each(File::sync_all)?)
     }
 
-    pub(crate) fn publish(&self) -> Result<()> {
+    /// Gives it its name.
+    pub fn publish(&self) -> Result<()> {
         rustix::fs::renameat_with(CWD, &self.directory, CWD, &self.target, RenameFlags::NOREPLACE)
             .with_context(|| format!("cannot make {}", self.target.display()))
     }
 
     /// What this leaves goes when the sandbox ends.
-    pub(crate) fn discard(&self) {
+    pub fn discard(&self) {
         let _ = fs::remove_dir_all(&self.directory);
     }
 

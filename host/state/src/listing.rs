@@ -13,13 +13,12 @@ use anyhow::{Context, Result, ensure};
 use casemate_record::{Outcome, Published};
 use serde::{Deserialize, Serialize};
 
-use crate::home::is_running;
-use crate::{Home, canaries, control, output, template};
+use crate::home::{CANARY_DIRECTORY, CONSOLE_FILE, DRAFT_DIRECTORY, Home, SOCKET, is_running};
+use crate::output;
 
 const FILE: &str = "sandbox.json";
 const VERSION: u32 = 1;
 const LIVE: &str = "live";
-pub(crate) const CONSOLE: &str = "console.log";
 /// How long the jails of a dead supervisor have to leave their cgroup.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -67,12 +66,15 @@ pub enum State {
     Dead,
 }
 
+/// `sandbox.json`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Listing {
+pub struct Listing {
     version: u32,
+    /// What the user sees.
     #[serde(flatten)]
-    pub(crate) summary: Summary,
-    pub(crate) cgroups: Vec<PathBuf>,
+    pub summary: Summary,
+    /// The directories of its cgroup.
+    pub cgroups: Vec<PathBuf>,
     /// Whether only its record is to be kept.
     remove: bool,
 }
@@ -84,13 +86,14 @@ struct Head {
 }
 
 impl Listing {
-    pub(crate) fn new(summary: Summary, remove: bool) -> Self {
+    /// With `remove`, only its record outlasts it.
+    pub fn new(summary: Summary, remove: bool) -> Self {
         Self { version: VERSION, summary, cgroups: Vec::new(), remove }
     }
 
     /// One that a power cut has damaged reads as that of a dead sandbox. So does one of a later format,
     /// but that keeps its version, and so is not written over.
-    pub(crate) fn read(directory: &Path) -> io::Result<Self> {
+    pub fn read(directory: &Path) -> io::Result<Self> {
         let bytes = fs::read(directory.join(FILE))?;
         let id = directory.file_name().unwrap_or_default();
         let mut listing = serde_json::from_slice(&bytes).unwrap_or_else(|_| {
@@ -109,7 +112,8 @@ impl Listing {
     }
 }
 
-pub(crate) fn cgroup_name(id: &str) -> String {
+/// The name of the cgroup of the run with this id.
+pub fn cgroup_name(id: &str) -> String {
     format!("casemate-{id}")
 }
 
@@ -169,7 +173,8 @@ impl Home {
         removed.with_context(|| format!("cannot remove files in {}", directory.display()))
     }
 
-    pub(crate) fn list(&self, listing: &Listing) -> Result<()> {
+    /// Stores the state of a sandbox that is starting.
+    pub fn list(&self, listing: &Listing) -> Result<()> {
         let id = &listing.summary.id;
         File::create(self.private_directory(LIVE)?.join(id))
             .and_then(|_| listing.write(&self.run_directory(id)))
@@ -177,13 +182,13 @@ impl Home {
     }
 
     /// Stores how a sandbox ended, and removes what it needed to run.
-    pub(crate) fn retire(&self, listing: &Listing) -> io::Result<()> {
+    pub fn retire(&self, listing: &Listing) -> io::Result<()> {
         let id = &listing.summary.id;
         let start = Instant::now();
         let directory = self.run_directory(id);
-        unless_missing(fs::remove_file(directory.join(control::SOCKET)))?;
-        unless_missing(fs::remove_dir_all(directory.join(canaries::DIRECTORY)))?;
-        unless_missing(fs::remove_dir_all(directory.join(template::DRAFT)))?;
+        unless_missing(fs::remove_file(directory.join(SOCKET)))?;
+        unless_missing(fs::remove_dir_all(directory.join(CANARY_DIRECTORY)))?;
+        unless_missing(fs::remove_dir_all(directory.join(DRAFT_DIRECTORY)))?;
         for group in listing.cgroups.iter().filter(|group| group.ends_with(cgroup_name(id))) {
             while let Err(error) = unless_missing(fs::remove_dir(group)) {
                 if error.kind() != ErrorKind::ResourceBusy || start.elapsed() > LINGER {
@@ -207,7 +212,7 @@ impl Home {
 
 fn unlist(directory: &Path) -> io::Result<()> {
     unless_missing(fs::remove_dir_all(directory.join(output::DIRECTORY)))?;
-    [CONSOLE, FILE]
+    [CONSOLE_FILE, FILE]
         .iter()
         .try_for_each(|name| unless_missing(fs::remove_file(directory.join(name))))
 }

@@ -1,26 +1,22 @@
 //! Policy files on the host: reading one, where its paths lead, and holding it under a ceiling.
 
-mod steward;
-
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Error, Result};
-use casemate_policy::share::Access;
+use anyhow::{Context, Error, Result, anyhow};
+use casemate_policy::share::{Access, Share};
 use casemate_policy::{FILE_LIMIT, Policy};
 use serde::{Deserialize, Serialize};
-
-use crate::shares::{check_links, resolve_outside};
-pub(crate) use steward::{Step, Steward};
 
 /// A policy file that has been read, and not yet parsed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PolicyFile {
-    name: String,
+    /// As the user gave it.
+    pub name: String,
     /// Absolute. One that came through a pipe has none.
-    path: Option<OsString>,
+    pub path: Option<OsString>,
     directory: OsString,
     text: Vec<u8>,
 }
@@ -53,7 +49,7 @@ pub fn read_policy(path: &Path) -> Result<Policy> {
 }
 
 /// A path in a policy. `~/` is the user's home.
-pub(crate) fn beneath(directory: &Path, path: &str) -> PathBuf {
+pub fn beneath(directory: &Path, path: &str) -> PathBuf {
     let home = path.strip_prefix("~/").zip(std::env::home_dir());
     home.map_or_else(|| directory.join(path), |(rest, home)| home.join(rest))
 }
@@ -61,7 +57,7 @@ pub(crate) fn beneath(directory: &Path, path: &str) -> PathBuf {
 /// Where a path in a policy leads on this host, with every link followed.
 pub fn locate(directory: &Path, path: &str) -> PathBuf {
     let path = beneath(directory, path);
-    resolve_outside(&path, &[], &mut 0).unwrap_or(path)
+    resolve_outside(&path, &[]).unwrap_or(path)
 }
 
 /// Proves that `policy` lies within `ceiling`, which then bounds what is added or set later too.
@@ -79,4 +75,49 @@ pub fn writable_roots(policy: &Policy) -> Vec<PathBuf> {
     let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
     let paths = writable.map(|own| beneath(&policy.directory, &own.host.to_string_lossy()));
     paths.flat_map(fs::canonicalize).collect()
+}
+
+/// Where an absolute path leads. It may take no link beneath `roots`, where a guest could write.
+pub fn check_links(path: &Path, roots: &[PathBuf]) -> Result<PathBuf> {
+    resolve_outside(path, roots).with_context(|| {
+        let path = path.display();
+        format!("cannot share {path}: it goes through a link that the guest could have made")
+    })
+}
+
+/// The same, or `None`.
+pub fn resolve_outside(path: &Path, roots: &[PathBuf]) -> Option<PathBuf> {
+    resolve(path, roots, &mut 0)
+}
+
+fn resolve(path: &Path, roots: &[PathBuf], links: &mut u32) -> Option<PathBuf> {
+    const LINK_LIMIT: u32 = 40;
+    let mut resolved = PathBuf::new();
+    for name in path {
+        let next = resolved.join(name);
+        resolved = match fs::read_link(&next) {
+            Ok(_) if *links >= LINK_LIMIT || roots.iter().any(|root| next.starts_with(root)) => {
+                return None;
+            }
+            Ok(target) => {
+                *links += 1;
+                resolve(&resolved.join(target), roots, links)?
+            }
+            Err(_) if name == ".." => resolved.parent().unwrap_or(&resolved).into(),
+            Err(_) => next,
+        };
+    }
+    Some(resolved)
+}
+
+/// Reads `HOST:GUEST[:OPTION,...]`. `origin` is what the user typed before it.
+pub fn parse_share(origin: &str, text: &str) -> Result<Share> {
+    let source = format!("{origin} {text}");
+    let share = Share::from_flag(text, source.clone()).map_err(|why| anyhow!("{source}: {why}"))?;
+    // A shell leaves the tilde of `--share=~/x` as it is.
+    let at_home = share.host.strip_prefix("~").ok().zip(std::env::home_dir());
+    let host = at_home
+        .map_or_else(|| std::path::absolute(&share.host), |(rest, home)| Ok(home.join(rest)))?;
+    host.to_str().with_context(|| format!("{source}: {} is not UTF-8", host.display()))?;
+    Ok(Share { host, ..share })
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +10,14 @@ use anyhow::{Context, Result, bail, ensure};
 use casemate_images::Cache;
 use casemate_record::{PublicKey, SigningKey};
 
+/// In a run's directory while it runs: its control socket.
+pub(crate) const SOCKET: &str = "control";
+/// There too: the files of its canaries.
+pub const CANARY_DIRECTORY: &str = "canaries";
+/// There too: a template that is being made.
+pub(crate) const DRAFT_DIRECTORY: &str = "template";
+/// In a run's directory, the end of its guest's console.
+pub const CONSOLE_FILE: &str = "console.log";
 const KEY: &str = "signing.key";
 /// A link to the newest run. No run can have this name.
 const LATEST: &str = ".latest";
@@ -21,16 +30,21 @@ const NAME_LIMIT: usize = 255;
 /// One user's state.
 #[derive(Clone)]
 pub struct Home {
-    pub(crate) state: PathBuf,
+    /// The state directory.
+    pub state: PathBuf,
     cache: PathBuf,
-    pub(crate) note: fn(&str),
+    /// Gets the lines that the user should see.
+    pub note: fn(&str),
 }
 
 /// A new run's directory, locked for as long as its supervisor lives.
-pub(crate) struct RunDirectory {
-    pub(crate) id: String,
-    pub(crate) path: PathBuf,
-    pub(crate) lock: File,
+pub struct RunDirectory {
+    /// The run's id.
+    pub id: String,
+    /// Where it is.
+    pub path: PathBuf,
+    /// The directory, open.
+    pub lock: File,
 }
 
 impl Home {
@@ -104,7 +118,8 @@ impl Home {
         Ok(key.map(|key| key.public().clone()))
     }
 
-    pub(crate) fn signing_key(&self) -> Result<SigningKey> {
+    /// The key that signs them, which is made if there is none.
+    pub fn signing_key(&self) -> Result<SigningKey> {
         let generate = || Ok(format!("{}\n", SigningKey::generate()?.expose()));
         self.key(KEY, |text| Ok(text.parse()?), generate)
     }
@@ -130,14 +145,14 @@ impl Home {
     }
 
     /// An id for a run.
-    pub(crate) fn new_id() -> Result<String> {
+    pub fn new_id() -> Result<String> {
         let mut random = [0; 8];
         getrandom::fill(&mut random).map_err(io::Error::other)?;
         Ok(hex::encode(random))
     }
 
     /// A name passes to the new run, unless the run that has it is still going.
-    pub(crate) fn create_run(&self, id: String, name: Option<&str>) -> Result<RunDirectory> {
+    pub fn create_run(&self, id: String, name: Option<&str>) -> Result<RunDirectory> {
         let runs = self.private_directory("runs")?;
         let names = self.private_directory("names")?;
         let naming = File::open(&names)?;
@@ -152,7 +167,7 @@ impl Home {
     }
 
     /// Gives a run one more name, unless it has that already.
-    pub(crate) fn add_name(&self, id: &str, name: &str) -> Result<()> {
+    pub fn add_name(&self, id: &str, name: &str) -> Result<()> {
         let naming = File::open(self.state.join("names"))?;
         naming.lock()?;
         if self.find_exactly(name).is_some_and(|directory| directory.ends_with(id)) {
@@ -180,7 +195,8 @@ impl Home {
         fs::rename(next, names.join(name))
     }
 
-    pub(crate) fn run_directory(&self, id: &str) -> PathBuf {
+    /// The directory of the run with this id.
+    pub fn run_directory(&self, id: &str) -> PathBuf {
         self.state.join("runs").join(id)
     }
 
@@ -230,6 +246,28 @@ impl Home {
 /// Whether the run in this directory still has its supervisor.
 pub fn is_running(directory: &Path) -> bool {
     File::open(directory).is_ok_and(|directory| directory.try_lock_shared().is_err())
+}
+
+/// The path of the control socket in a run's directory, through /proc, as it must fit in 108 bytes.
+pub fn socket_path(directory: &File) -> String {
+    format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd())
+}
+
+/// Whether anything takes connections on the socket in a run's directory.
+pub fn is_listening(directory: &Path) -> bool {
+    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+    let connect = || {
+        // A supervisor that is stopped would keep a blocking call waiting once its queue is full.
+        let directory = File::open(directory)?;
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        std::io::Result::Ok(rustix::net::connect(
+            socket,
+            &SocketAddrUnix::new(socket_path(&directory))?,
+        ))
+    };
+    matches!(connect(), Ok(Ok(()) | Err(rustix::io::Errno::AGAIN)))
 }
 
 pub(crate) fn require_name(name: &str, what: &str) -> Result<()> {

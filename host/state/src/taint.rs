@@ -12,30 +12,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use casemate_images::{passes_through, spellings};
-use casemate_policy::share::{Access, Share};
 use casemate_record::EVENTS_FILE;
 use casemate_shares::text;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::{Home, Sandbox, is_running};
+use crate::home::{Home, is_running};
 
 const DIRECTORY: &str = "tainted";
 const LINK: &str = "path";
 /// How long after its record's last event the guest of a supervisor that was killed may have written.
 const UNSEALED_SLACK: Duration = Duration::from_secs(60);
-
-impl Sandbox {
-    /// Must come before the guest is given the share.
-    pub(crate) fn taint(&self, share: &Share) -> Result<()> {
-        if share.access == Access::ReadOnly {
-            return Ok(());
-        }
-        self.has_writable_share.set(true);
-        let noted = self.home.taint(&share.host, &self.directory.id);
-        noted.with_context(|| format!("cannot note that {} is shared", share.host.display()))
-    }
-}
 
 impl Home {
     /// Has this process take none of the host's programs from where a guest has been able to write.
@@ -65,7 +52,7 @@ impl Home {
     }
 
     /// The shares that still exist. The others are forgotten.
-    pub(crate) fn tainted(&self) -> Result<Vec<PathBuf>> {
+    pub fn tainted(&self) -> Result<Vec<PathBuf>> {
         let mut roots = Vec::new();
         for name in self.entries(DIRECTORY)? {
             let entry = self.state.join(DIRECTORY).join(name);
@@ -83,18 +70,19 @@ impl Home {
     }
 
     /// What to remove for `root` to be trusted again.
-    pub(crate) fn taint_entry(&self, root: &Path) -> PathBuf {
+    pub fn taint_entry(&self, root: &Path) -> PathBuf {
         let digest = Sha256::digest(root.as_os_str().as_encoded_bytes());
         self.state.join(DIRECTORY).join(hex::encode(&digest[..16]))
     }
 
     /// While it is held shared, no directory becomes tainted.
-    pub(crate) fn lock_taints(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
+    pub fn lock_taints(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
         let directory = File::open(self.private_directory(DIRECTORY)?)?;
         Ok(lock(&directory).map(|()| directory)?)
     }
 
-    fn taint(&self, root: &Path, run: &str) -> Result<()> {
+    /// Notes a writable share. Must come before the guest is given it.
+    pub fn taint(&self, root: &Path, run: &str) -> Result<()> {
         let entry = self.taint_entry(root);
         // A command that is running has no mask over a new share.
         let _commands =

@@ -11,12 +11,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use casemate_images::{Artifact, Image};
+use casemate_protocol::broker::Signer;
 use casemate_protocol::snapshot::Files;
 use rustix::fs::{Mode, OFlags};
 
 use crate::Home;
 use crate::home::require_name;
-pub(crate) use draft::{DRAFT, Draft};
+pub use draft::{Draft, TemplateSource};
 pub use manifest::Manifest;
 
 const DIRECTORY: &str = "templates";
@@ -32,11 +33,17 @@ const MANIFEST_LIMIT: u64 = 16 << 20;
 pub struct Template {
     /// What it is.
     pub manifest: Manifest,
-    pub(crate) files: Files,
+    /// What the VMM restores.
+    pub files: Files,
     root: File,
 }
 
 impl Template {
+    /// The CA of one more clone.
+    pub fn signer(&self, home: &Home) -> Result<Signer> {
+        self.manifest.authority.signer(home)
+    }
+
     /// The image that it was made from. Its disk is there for as long as this template is.
     pub fn image(&self) -> Image {
         let Manifest { image, image_reference, image_manifest, config, .. } = self.manifest.clone();

@@ -17,7 +17,8 @@ const FILE_LIMIT: usize = 8 << 20;
 /// Some bytes of one stream.
 pub type Piece = (Stream, Vec<u8>);
 
-pub(crate) struct OutputWriter {
+/// Adds to a sandbox's output.
+pub struct OutputWriter {
     directory: PathBuf,
     number: u64,
     file: File,
@@ -25,13 +26,15 @@ pub(crate) struct OutputWriter {
 }
 
 impl OutputWriter {
-    pub(crate) fn create(run: &Path) -> io::Result<Self> {
+    /// For the run in this directory.
+    pub fn create(run: &Path) -> io::Result<Self> {
         let directory = run.join(DIRECTORY);
         fs::create_dir(&directory)?;
         Self::start(directory, 0)
     }
 
-    pub(crate) fn append(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+    /// Drops the oldest output if need be.
+    pub fn append(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if self.size >= FILE_LIMIT {
             if let Some(old) = self.number.checked_sub(1) {
                 fs::remove_file(self.directory.join(old.to_string()))?;
