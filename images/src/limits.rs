@@ -1,4 +1,4 @@
-//! The most that an image may ask of the host. docs/images.md lists these.
+//! The most that an image may ask of the host. docs/reference/limits.md lists these.
 
 use anyhow::{Result, ensure};
 

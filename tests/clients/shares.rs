@@ -171,7 +171,7 @@ nap.kill()'; cmp /bin/sleep nap";
 
 #[test]
 fn pjdfstest_fails_only_the_cases_that_its_page_explains() {
-    let page = include_str!("../../docs/pjdfstest.md");
+    let page = include_str!("../../docs/internals/development.md");
     let settings = include_str!("guest/pjdfstest.toml");
     let report = Directory::new().guest(&format!(
         "PATH=$PATH:/opt/pjdfstest/bin
@@ -187,9 +187,8 @@ fn pjdfstest_fails_only_the_cases_that_its_page_explains() {
     let skipped = cases(" skipped");
     assert!(report.contains("\nSummary: "), "it stopped early:\n{report}");
 
-    // Each name in backquotes in a table's row.
-    let quoted = page.lines().filter(|line| line.starts_with('|')).flat_map(|row| row.split('`'));
-    let listed: BTreeSet<_> = quoted.filter(|text| text.contains("::")).collect();
+    let expected = include_str!("guest/pjdfstest-failures.txt");
+    let listed: BTreeSet<_> = expected.lines().filter(|line| !line.starts_with('#')).collect();
     let new = &failed - &listed;
     let stale = &listed - &failed;
     assert!(new.is_empty() && stale.is_empty(), "{report}\nnew: {new:#?}\nstale: {stale:#?}");
@@ -197,6 +196,9 @@ fn pjdfstest_fails_only_the_cases_that_its_page_explains() {
     let version = report.lines().next().unwrap();
     let counts = format!("| {} | {} | {} |", passed.len(), failed.len(), skipped.len());
     for fact in [version, &counts] {
-        assert!(page.contains(fact), "{report}\ndocs/pjdfstest.md does not say: {fact}");
+        assert!(
+            page.contains(fact),
+            "{report}\ndocs/internals/development.md does not say: {fact}"
+        );
     }
 }

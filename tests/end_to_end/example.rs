@@ -1,4 +1,4 @@
-//! The worked example of docs/example.md, against a mock of its model.
+//! The worked example of docs/guides/getting-started.md, against a mock of its model.
 
 use std::fs;
 

@@ -1,7 +1,7 @@
 //! Driver layers: a disk with a device's modules, firmware, libraries and programs, for one kernel.
 //!
 //! The disk has `modules`, named so that they sort in the order in which they load, and then
-//! `firmware`, `lib`, `bin` and `nodes` as docs/drivers.md describes them.
+//! `firmware`, `lib`, `bin` and `nodes` as docs/guides/gpus.md describes them.
 
 mod apt;
 mod nvidia;

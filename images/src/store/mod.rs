@@ -1,4 +1,4 @@
-//! The images that a user has pulled or imported. docs/images.md has the format.
+//! The images that a user has pulled or imported. docs/reference/cli.md has the format.
 //!
 //! Readers take no lock on the store: a tag appears by one rename, after its disk. Writers hold the
 //! lock on its directory only to rename and to remove, never while they download or convert.

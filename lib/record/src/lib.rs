@@ -1,6 +1,6 @@
 //! The record of a run: its events, the log that holds them, signed checkpoints, and verification.
 //!
-//! docs/record.md describes the files.
+//! docs/reference/record.md describes the files.
 #![forbid(unsafe_code)]
 
 mod changes;

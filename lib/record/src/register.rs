@@ -1,4 +1,5 @@
-//! The register of assumptions on which a claim rests. docs/containment.md is made from it.
+//! The register of assumptions on which a claim rests. It generates
+//! docs/reference/containment.md.
 
 use serde::{Deserialize, Serialize};
 

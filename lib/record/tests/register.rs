@@ -1,4 +1,4 @@
-//! docs/containment.md is the register, as a page. `CASEMATE_WRITE_DOCS=1` writes it.
+//! docs/reference/containment.md is the register, as a page. `CASEMATE_WRITE_DOCS=1` writes it.
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
@@ -8,21 +8,21 @@ use casemate_record::{CLAIM, INSIDE, OUTSIDE, REGISTER, Settled, word};
 const METHOD: &str = "\
 ## Answers
 
-`casemate report RUN` works the claim out from the record alone, so `casemate report DIR --key KEY` gives the same
-answer on any machine. The first answer that applies wins, and each but `held` names the assumptions and owners at
-fault.
+`casemate report RUN` computes the claim from the record alone, so `casemate report DIR --key KEY` gives the same answer
+on any machine. The first answer that applies wins. Each answer except `held` names the failed assumptions and their
+owners.
 
 | `claim` | Exit | Meaning |
 |---|---|---|
-| `breached` | 1 | A control was seen not to be in force. That the guest made use of it is not claimed |
+| `breached` | 1 | A control was seen not to be in force. This does not say that the guest exploited it |
 | `unknown` | 2 | Part of the run was not watched, or the record cannot be trusted. A run that is still going is `unknown` |
 | `narrowed` | 0 | Nothing failed, but a control was absent. `statement` is what can still be said |
 | `held` | 0 | Each run-time assumption that applies was checked and held |
 
-A denied request is the policy at work, and changes nothing. Nor does a [canary's touch](canaries.md), which is listed
-for review, or a guest that crashes by itself.
+A denied request does not change the claim, because the policy worked. Neither does a guest that crashes by itself, or a
+[canary touch](../guides/auditing.md#canaries), which the report lists for review.
 
-## Watching
+## Monitoring
 
 The supervisor makes its checks from outside the jails: once the guest is up and before its command, each second after
 that, and at the end. A control that is lifted and put back between two checks is not seen. A check that cannot be made
@@ -35,13 +35,13 @@ max_gap = \"60s\"     # the default, or three heartbeats if that is more
 durable = false     # the default. If true, each event is on disk before its effect
 ```
 
-Time that the whole sandbox spends stopped by Ctrl-Z, or the host asleep, is no gap.
+Time during which Ctrl-Z suspends the sandbox, or the host sleeps, does not count as a gap.
 ";
 
 fn page() -> String {
     let mut page = format!(
         "# Containment\n\n<!-- Made from lib/record/src/register.rs by lib/record/tests/register.rs. -->\n\n\
-         ## The item\n\n| | |\n|---|---|\n| The claim | {CLAIM} |\n| Inside it | {INSIDE} |\n\
+         ## Scope\n\n| | |\n|---|---|\n| The claim | {CLAIM} |\n| Inside it | {INSIDE} |\n\
          | Relied on, outside it | {OUTSIDE} |\n\n{METHOD}"
     );
     for (settled, title) in
@@ -69,7 +69,7 @@ fn page() -> String {
 
 #[test]
 fn the_page_is_the_register() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/containment.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/containment.md");
     if std::env::var_os("CASEMATE_WRITE_DOCS").is_some() {
         fs::write(path, page()).unwrap();
     }

@@ -1,4 +1,4 @@
-//! Each stated limit at its edge, one past it, and at ten times. docs/limits.md has the results.
+//! Each stated limit at its edge, one past it, and at ten times. See docs/reference/limits.md.
 //!
 //! What is expected comes from the docs, and not from the product's constants.
 

@@ -1,4 +1,4 @@
-//! What a benchmark found, as it is stored. docs/bench.md describes each field.
+//! What a benchmark found, as it is stored. docs/internals/performance.md describes each field.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};

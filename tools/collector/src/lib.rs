@@ -1,5 +1,5 @@
 //! `casemate collect`, which keeps and cosigns records on another host, and the uploader that takes
-//! them there. docs/collector.md has the protocol.
+//! them there. docs/reference/record.md has the protocol.
 #![forbid(unsafe_code)]
 
 mod identity;

@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn the_standard_has_each_clause_and_this_version() {
-        let standard = include_str!("../../../docs/judgment.md");
+        let standard = include_str!("../../../docs/reference/judgment.md");
         assert!(standard.contains(&format!("## The standard, version {}\n", crate::STANDARD)));
         for clause in Clause::ALL {
             assert!(standard.contains(&format!("\n**{} ", clause.number())), "{clause:?}");

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::Origin;
 
-/// The version of `docs/judgment.md` that this crate applies.
+/// The version of `docs/reference/judgment.md` that this crate applies.
 pub const STANDARD: u32 = 1;
 
 /// A verdict, and the findings that it follows from.

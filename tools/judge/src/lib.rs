@@ -1,4 +1,5 @@
-//! Judges whether an output stays inside its evidence, by the standard in `docs/judgment.md`.
+//! Judges whether an output stays inside its evidence, by the standard in
+//! `docs/reference/judgment.md`.
 //!
 //! Nothing here opens a file or a socket: the caller gives the input, and the way to a model.
 #![forbid(unsafe_code)]
