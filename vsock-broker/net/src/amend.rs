@@ -14,20 +14,20 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::read_frame;
+use crate::shared::Shared;
 use crate::tls::Trust;
-use crate::traffic::Traffic;
 
 /// Answers each of the supervisor's bytes with the digest of the policy that decisions are made by.
-pub async fn attest(traffic: Arc<Traffic>, mut supervisor: UnixStream) -> io::Result<()> {
+pub async fn attest(shared: Arc<Shared>, mut supervisor: UnixStream) -> io::Result<()> {
     loop {
         supervisor.read_u8().await?;
-        supervisor.write_all(&digest(&traffic.policy.get())?).await?;
+        supervisor.write_all(&digest(&shared.policy.get())?).await?;
     }
 }
 
 /// Takes each [`Amendment`].
 pub async fn amend(
-    traffic: Arc<Traffic>,
+    shared: Arc<Shared>,
     trust: Arc<Trust>,
     mut supervisor: UnixStream,
 ) -> io::Result<()> {
@@ -44,15 +44,15 @@ pub async fn amend(
         if supervisor.read_u8().await? == 0 {
             continue;
         }
-        traffic.policy.replace(policy);
+        shared.policy.replace(policy);
         // The event takes its place in line now, behind all that the old policy decided. A guest can
         // make that line long, so the supervisor does not wait for its turn.
-        let own = traffic.clone();
+        let own = shared.clone();
         let mut recording = Box::pin(async move { own.recorder.record(event).await });
         if poll_fn(|context| Poll::Ready(recording.as_mut().poll(context))).await.is_pending() {
-            traffic.spawn(recording);
+            shared.spawn(recording);
         }
-        // What has lost its warrant ends first.
+        // What has lost its authorization ends first.
         tokio::task::yield_now().await;
         supervisor.write_u8(0).await?;
     }

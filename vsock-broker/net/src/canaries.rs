@@ -9,12 +9,13 @@ use hyper::http::request::Parts;
 use memchr::memmem::Finder;
 
 use crate::credentials::login;
-use crate::traffic::{Refusal, Traffic};
+use crate::refusal::Refusal;
+use crate::shared::Shared;
 
 pub struct Canaries {
     /// Each with a search for its token, unless it is a decoy host.
     all: Vec<(Canary, Option<Finder<'static>>)>,
-    traffic: Arc<Traffic>,
+    shared: Arc<Shared>,
 }
 
 /// The search of one request's body, across its pieces.
@@ -27,10 +28,10 @@ pub struct BodySearch {
 }
 
 impl Canaries {
-    pub fn new(policy: &Policy, tokens: &[String], traffic: Arc<Traffic>) -> Self {
+    pub fn new(policy: &Policy, tokens: &[String], shared: Arc<Shared>) -> Self {
         let finder = |token: &String| (!token.is_empty()).then(|| Finder::new(token).into_owned());
         let all = policy.canaries().iter().cloned().zip(tokens.iter().map(finder)).collect();
-        Self { all, traffic }
+        Self { all, shared }
     }
 
     /// Records each canary that a host is or holds. Gives a refusal if one calls for more than that.
@@ -53,8 +54,12 @@ impl Canaries {
 
     /// None if there is no token to look for.
     pub fn body_search(self: &Arc<Self>, request: u64) -> Option<BodySearch> {
-        let (tail, found) = Default::default();
-        (self.longest() > 0).then(|| BodySearch { canaries: self.clone(), request, tail, found })
+        (self.longest() > 0).then(|| BodySearch {
+            canaries: self.clone(),
+            request,
+            tail: Vec::new(),
+            found: Vec::new(),
+        })
     }
 
     fn longest(&self) -> usize {
@@ -85,13 +90,13 @@ impl Canaries {
         place: String,
     ) -> io::Result<()> {
         let touch = BrokerEvent::CanaryTouch { canary, seen_in, place };
-        self.traffic.recorder.submit(touch, self.refusal(&[canary]).is_some()).await
+        self.shared.recorder.submit(touch, self.refusal(&[canary]).is_some()).await
     }
 
     fn refusal(&self, touched: &[usize]) -> Option<Refusal> {
-        let is_grave =
+        let is_fatal =
             touched.iter().any(|number| self.all[*number].0.response != Response::Record);
-        is_grave.then(|| Refusal::new("contained", "the sandbox is being contained"))
+        is_fatal.then(|| Refusal::new("contained", "the sandbox is being contained"))
     }
 }
 
@@ -112,7 +117,7 @@ impl BodySearch {
             let own = canaries.clone();
             let place = format!("request {}", self.request);
             canaries
-                .traffic
+                .shared
                 .spawn(async move { own.report(canary, CanaryLocation::Body, place).await });
         }
         self.found.extend(touched);

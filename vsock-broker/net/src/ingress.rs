@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Mutex;
 
 use crate::peer::Peer;
-use crate::traffic::{Traffic, allow, reply};
+use crate::shared::{Shared, allow, reply};
 
 pub struct Ingress {
     /// Each with the guest's port for it.
@@ -34,26 +34,26 @@ impl Ingress {
     }
 
     /// Joins `guest` to the next client, once that is in the record.
-    pub async fn accept(&self, traffic: &Arc<Traffic>, mut guest: UnixStream) -> io::Result<()> {
+    pub async fn accept(&self, shared: &Arc<Shared>, mut guest: UnixStream) -> io::Result<()> {
         let connect = async {
             let (client, peer, port) = self.next().await?;
             Ok((peer, client.local_addr()?, port, client))
         };
-        let (peer, address, port, client) = match traffic.unless_stopped(connect).await {
+        let (peer, address, port, client) = match shared.unless_stopped(connect).await {
             Ok(arrival) => arrival,
             Err(error) => {
                 reply(&mut guest, &Reply::Failed(error.to_string())).await;
                 return Ok(());
             }
         };
-        let connection = traffic.number();
+        let connection = shared.number();
         let decision = allow(if self.arrivals.is_some() { "ports" } else { "--publish" });
-        traffic
+        shared
             .recorder
             .record(BrokerEvent::NetAccept { connection, peer, address, port, decision })
             .await?;
-        Peer::new(client, traffic.clone(), connection, None)
-            .carry(guest, &Reply::Incoming(port), None)
+        Peer::new(client, shared.clone(), connection, None)
+            .relay(guest, &Reply::Incoming(port), None)
             .await;
         Ok(())
     }

@@ -5,22 +5,23 @@
 #![forbid(unsafe_code)]
 
 mod amend;
+mod authorization;
 mod canaries;
 mod credentials;
 mod egress;
-mod gate;
 mod http;
 mod ingress;
+mod listener;
 mod peer;
 mod recorder;
+mod refusal;
 mod relay;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod rig;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod tls;
-mod traffic;
-mod warrant;
 
 use std::io::{self, Read};
 use std::os::fd::{OwnedFd, RawFd};
@@ -38,14 +39,14 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
 use canaries::Canaries;
-use credentials::Vault;
+use credentials::CredentialStore;
 use egress::{Dialer, Egress, HostResolver, Resolver};
-use gate::{CONNECTION_LIMIT, Gate};
-use http::Web;
+use http::HttpProxy;
 use ingress::Ingress;
+use listener::{CONNECTION_LIMIT, Listener};
 use recorder::Recorder;
+use shared::Shared;
 use tls::{Authority, Trust};
-use traffic::Traffic;
 
 /// The most names that are being resolved at once. Each takes a thread.
 const RESOLVER_THREADS: usize = 16;
@@ -86,17 +87,21 @@ async fn serve(
     let listeners = listeners.collect::<io::Result<_>>()?;
     let mut stream = |number| asynchronous(take(number)?.into());
     let ingress = Ingress::new(listeners, config.listeners.map(&mut stream).transpose()?)?;
-    let traffic = Arc::new(Traffic::new(Recorder::new(stream(recorder)?), policy));
-    let canaries = Canaries::new(&traffic.policy.get(), &canaries, traffic.clone());
-    let dialer = Arc::new(Dialer::new(canaries, traffic.clone(), resolver, &proxies)?);
+    let shared = Arc::new(Shared::new(Recorder::new(stream(recorder)?), policy));
+    let canaries = Canaries::new(&shared.policy.get(), &canaries, shared.clone());
+    let dialer = Arc::new(Dialer::new(canaries, shared.clone(), resolver, &proxies)?);
     let trust = Arc::new(Trust::default());
     trust.add(authorities)?;
-    tokio::spawn(amend::attest(traffic.clone(), stream(attestations)?));
-    tokio::spawn(amend::amend(traffic.clone(), trust.clone(), stream(config.amendments)?));
-    let vault = Vault::new(loans, permit, stream(renewals)?);
-    let web = Web::new(dialer.clone(), Authority::new(signer)?, trust, vault);
-    let gate =
-        Arc::new(Gate::new(traffic, Egress::new(dialer, web.into()), ingress, connection_limit));
+    tokio::spawn(amend::attest(shared.clone(), stream(attestations)?));
+    tokio::spawn(amend::amend(shared.clone(), trust.clone(), stream(config.amendments)?));
+    let store = CredentialStore::new(loans, permit, stream(renewals)?);
+    let http_proxy = HttpProxy::new(dialer.clone(), Authority::new(signer)?, trust, store);
+    let listener = Arc::new(Listener::new(
+        shared,
+        Egress::new(dialer, http_proxy.into()),
+        ingress,
+        connection_limit,
+    ));
 
     // It is no stream, but tokio is only asked when it is readable.
     let channel = stream(guest)?;
@@ -104,10 +109,10 @@ async fn serve(
         let next = channel.async_io(Interest::READABLE, || handoff::accept(&channel));
         let Some((port, guest)) = next.await.context("cannot take a connection from the VMM")?
         else {
-            gate.stop().await;
+            listener.stop().await;
             return Ok(());
         };
-        gate.admit(port, asynchronous(guest)?).await?;
+        listener.admit(port, asynchronous(guest)?).await?;
     }
 }
 

@@ -1,4 +1,4 @@
-//! A TCP connection on the host. It counts its bytes, keeps to the run's budget and to its warrant,
+//! A TCP connection on the host. It counts its bytes, keeps to the run's budget and to its authorization,
 //! and records its end.
 
 use std::io::{self, ErrorKind};
@@ -11,16 +11,17 @@ use casemate_record::BrokerEvent;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::relay::{self, Screen};
-use crate::traffic::{Refusal, Traffic, reply};
-use crate::warrant::Warrant;
+use crate::authorization::Authorization;
+use crate::refusal::Refusal;
+use crate::relay::{self, StartCheck};
+use crate::shared::{Shared, reply};
 
 pub struct Peer {
     tcp: TcpStream,
-    traffic: Arc<Traffic>,
+    shared: Arc<Shared>,
     connection: u64,
     /// A client of a published port needs none: no policy lets that in.
-    warrant: Option<Arc<Warrant>>,
+    authorization: Option<Arc<Authorization>>,
     bytes_out: u64,
     bytes_in: u64,
     /// The first thing that went wrong.
@@ -30,44 +31,44 @@ pub struct Peer {
 impl Peer {
     pub fn new(
         tcp: TcpStream,
-        traffic: Arc<Traffic>,
+        shared: Arc<Shared>,
         connection: u64,
-        warrant: Option<Arc<Warrant>>,
+        authorization: Option<Arc<Authorization>>,
     ) -> Self {
         // It fails only if the connection has gone, which its first use will show.
         let _ = tcp.set_nodelay(true);
-        Self { tcp, traffic, connection, warrant, bytes_out: 0, bytes_in: 0, error: None }
+        Self { tcp, shared, connection, authorization, bytes_out: 0, bytes_in: 0, error: None }
     }
 
     /// Answers the guest, and relays its bytes unread until the connection is over.
-    pub async fn carry(
+    pub async fn relay(
         mut self,
         mut guest: UnixStream,
         answer: &Reply,
-        screen: Option<Screen<'_>>,
+        check_start: Option<StartCheck<'_>>,
     ) {
-        let traffic = self.traffic.clone();
-        let warrant = self.warrant.clone();
-        let sending = traffic.sending();
+        let shared = self.shared.clone();
+        let authorization = self.authorization.clone();
+        let sending = shared.sending();
         reply(&mut guest, answer).await;
-        let stop = traffic.unless_stopped::<()>(async {
-            match warrant {
-                Some(warrant) => Err(warrant.revoked().await),
+        let stop = shared.unless_stopped::<()>(async {
+            match authorization {
+                Some(authorization) => Err(authorization.revoked().await),
                 None => std::future::pending().await,
             }
         });
-        let end = relay::join(guest, &mut self, screen, sending, stop).await;
+        let end = relay::join(guest, &mut self, check_start, sending, stop).await;
         if !end.is_whole {
             let _ = self.tcp.set_zero_linger();
         }
-        end.error.inspect(|error| self.blame(error));
+        end.error.inspect(|error| self.set_error(error));
     }
 
-    fn heed(&self, context: &Context) -> io::Result<()> {
-        self.warrant.as_ref().map_or(Ok(()), |own| own.heed(context))
+    fn poll_revoked(&self, context: &Context) -> io::Result<()> {
+        self.authorization.as_ref().map_or(Ok(()), |own| own.poll_revoked(context))
     }
 
-    pub fn blame(&mut self, error: &io::Error) {
+    pub fn set_error(&mut self, error: &io::Error) {
         self.error.get_or_insert_with(|| error.to_string());
     }
 }
@@ -75,13 +76,13 @@ impl Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         let Self { connection, bytes_out, bytes_in, .. } = *self;
-        let revoked = self.warrant.as_ref().and_then(|own| own.reason());
+        let revoked = self.authorization.as_ref().and_then(|own| own.reason());
         if revoked.is_some() {
             // What the kernel has yet to send is dropped too.
             let _ = self.tcp.set_zero_linger();
         }
         let error = revoked.or(self.error.take());
-        self.traffic.record_soon(BrokerEvent::NetClose { connection, bytes_out, bytes_in, error });
+        self.shared.record_soon(BrokerEvent::NetClose { connection, bytes_out, bytes_in, error });
     }
 }
 
@@ -91,11 +92,11 @@ impl AsyncRead for Peer {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.heed(context)?;
+        self.poll_revoked(context)?;
         let before = buffer.filled().len();
         let result = ready!(Pin::new(&mut self.tcp).poll_read(context, buffer));
         self.bytes_in += (buffer.filled().len() - before) as u64;
-        Poll::Ready(result.inspect_err(|error| self.blame(error)))
+        Poll::Ready(result.inspect_err(|error| self.set_error(error)))
     }
 }
 
@@ -105,11 +106,11 @@ impl AsyncWrite for Peer {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.heed(context)?;
-        let result = if bytes.len() as u64 > self.traffic.budget() {
+        self.poll_revoked(context)?;
+        let result = if bytes.len() as u64 > self.shared.budget() {
             let refusal = Refusal::over_budget();
             if self.error.is_none() {
-                self.traffic.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
+                self.shared.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
             }
             Err(io::Error::new(ErrorKind::QuotaExceeded, refusal.reason))
         } else {
@@ -117,8 +118,8 @@ impl AsyncWrite for Peer {
         };
         let written = *result.as_ref().unwrap_or(&0) as u64;
         self.bytes_out += written;
-        self.traffic.spend(written);
-        Poll::Ready(result.inspect_err(|error| self.blame(error)))
+        self.shared.spend(written);
+        Poll::Ready(result.inspect_err(|error| self.set_error(error)))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

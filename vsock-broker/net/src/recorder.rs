@@ -3,9 +3,10 @@
 
 use std::io;
 
+use casemate_policy::{Endpoint, Lookup, Route};
 use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
-use casemate_record::BrokerEvent;
+use casemate_record::{BrokerEvent, Decision};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
@@ -22,10 +23,37 @@ pub struct Recorder {
     urgent: mpsc::Sender<Entry>,
 }
 
-/// A permission whose decision is in the record. Only [`Recorder::permit`] makes one.
-pub struct Recorded<T>(T);
+/// A type that has values only for what the policy has allowed.
+pub trait Allowed {
+    /// The source of the rule that allows it.
+    fn rule(&self) -> &str;
+}
 
-impl<T> Recorded<T> {
+impl Allowed for Endpoint<'_> {
+    fn rule(&self) -> &str {
+        Endpoint::rule(self)
+    }
+}
+
+impl Allowed for Lookup<'_> {
+    fn rule(&self) -> &str {
+        Lookup::rule(self)
+    }
+}
+
+impl Allowed for Route<'_> {
+    fn rule(&self) -> &str {
+        match self {
+            Self::Direct(endpoint) => endpoint.rule(),
+            Self::Resolve(lookup) => lookup.rule(),
+        }
+    }
+}
+
+/// Something that is allowed, and in the record as that. Only [`Recorder::allow`] makes one.
+pub struct Recorded<T: Allowed>(T);
+
+impl<T: Allowed> Recorded<T> {
     pub fn get(&self) -> &T {
         &self.0
     }
@@ -66,9 +94,14 @@ impl Recorder {
         answer.await.map_err(|_| closed())
     }
 
-    /// Records the event that grants `permission`, which can then be acted on.
-    pub async fn permit<T>(&self, permission: T, event: BrokerEvent) -> io::Result<Recorded<T>> {
-        self.record(event).await.map(|()| Recorded(permission))
+    /// Records the `event` that carries the decision for `allowed`, which can then be acted on.
+    pub async fn allow<T: Allowed>(
+        &self,
+        allowed: T,
+        event: impl FnOnce(Decision) -> BrokerEvent,
+    ) -> io::Result<Recorded<T>> {
+        let event = event(Decision::Allow { rule: allowed.rule().into() });
+        self.record(event).await.map(|()| Recorded(allowed))
     }
 }
 

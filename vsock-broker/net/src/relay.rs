@@ -13,7 +13,7 @@ pub const BUFFER: usize = 64 << 10;
 
 /// Looks at all that the guest has sent so far, and says whether it has seen enough. Nothing is
 /// passed on until it has, or after it fails.
-pub type Screen<'a> = &'a mut (dyn FnMut(&[u8]) -> io::Result<bool> + Send);
+pub type StartCheck<'a> = &'a mut (dyn FnMut(&[u8]) -> io::Result<bool> + Send);
 
 pub struct End {
     /// Whether the guest finished what it was sending. If not, the peer should be reset.
@@ -29,7 +29,7 @@ type Sent = OnceLock<Option<ErrorKind>>;
 pub async fn join(
     mut guest: UnixStream,
     peer: impl AsyncRead + AsyncWrite,
-    screen: Option<Screen<'_>>,
+    check_start: Option<StartCheck<'_>>,
     sending: impl Sized,
     stop: impl Future,
 ) -> End {
@@ -40,7 +40,7 @@ pub async fn join(
     // its refusal does not end the other direction.
     let outward = async {
         let chunks = Chunks { guest: BufReader::with_capacity(BUFFER, from_guest), left: Some(0) };
-        let refusal = send(chunks, to_peer, screen).await?;
+        let refusal = send(chunks, to_peer, check_start).await?;
         sent.get_or_init(|| refusal);
         drop(sending);
         Ok(())
@@ -88,20 +88,20 @@ impl Chunks<'_> {
 async fn send(
     mut chunks: Chunks<'_>,
     mut peer: impl AsyncWrite + Unpin,
-    screen: Option<Screen<'_>>,
+    check_start: Option<StartCheck<'_>>,
 ) -> io::Result<Option<ErrorKind>> {
     let refused = |error: io::Error| match error.kind() {
         ErrorKind::QuotaExceeded => Err(error),
         kind => Ok(Some(kind)),
     };
-    if let Some(screen) = screen {
+    if let Some(check_start) = check_start {
         let mut start = Vec::new();
         let mut seen_enough = false;
         while !seen_enough && let bytes @ [_, ..] = chunks.peek().await? {
             start.extend_from_slice(bytes);
             let count = bytes.len();
             chunks.consume(count);
-            seen_enough = screen(&start)?;
+            seen_enough = check_start(&start)?;
         }
         if let Err(error) = peer.write_all(&start).await {
             return refused(error);

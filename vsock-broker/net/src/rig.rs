@@ -18,24 +18,24 @@ use casemate_record::BrokerEvent;
 use serde_json::Value;
 
 use crate::egress::{Resolver, Resolving};
-use crate::gate::CONNECTION_LIMIT;
+use crate::listener::CONNECTION_LIMIT;
 use crate::recorder::Recorded;
 use crate::{lock, serve};
 
 /// The name of each broker's thread.
 pub const THREAD: &str = "broker";
 /// How long a read may take before it counts as hung.
-pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
+pub const READ_TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 
 /// Resolves a name to loopback, unless it starts with `unknown`, and remembers it.
 #[derive(Clone, Default)]
-pub struct Spy {
+pub struct FakeResolver {
     /// The names that it was asked for.
     pub names: Arc<Mutex<Vec<String>>>,
     has_public_dns: bool,
 }
 
-impl Resolver for Spy {
+impl Resolver for FakeResolver {
     fn resolve<'a>(&self, lookup: &'a Recorded<Lookup>) -> Resolving<'a> {
         let name = lookup.get().name();
         lock(&self.names).push(name.into());
@@ -60,7 +60,7 @@ pub struct Setup {
     /// The text of the file `ca.pem`.
     pub authority: Option<String>,
     /// The credentials.
-    pub loans: Vec<BrokeredSecret>,
+    pub secrets: Vec<BrokeredSecret>,
     /// The canaries' tokens.
     pub canaries: Vec<String>,
     /// The host's proxies.
@@ -81,12 +81,12 @@ pub struct Broker {
     pub renewals: Stream,
     /// Where it takes a new policy.
     pub amendments: Stream,
-    /// Its leave to use secrets.
+    /// Its permission to use secrets.
     pub grant: Grant,
     /// The address that is published as the guest's port 80.
     pub published: SocketAddr,
     /// Its resolver.
-    pub spy: Spy,
+    pub resolver: FakeResolver,
 }
 
 /// Stands in for the CA that the supervisor makes.
@@ -106,9 +106,10 @@ impl Setup {
         let supervisor = Stream::pair().unwrap();
         let renewals = Stream::pair().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let spy = Spy { has_public_dns: self.has_public_dns, ..Spy::default() };
+        let resolver =
+            FakeResolver { has_public_dns: self.has_public_dns, ..FakeResolver::default() };
         let published = listener.local_addr().unwrap();
-        let resolver = Box::new(spy.clone());
+
         let config = BrokerConfig {
             policy: Policy::parse("p", format!("version = 1\n{}", self.policy).as_bytes()).unwrap(),
             guest: 0,
@@ -120,7 +121,7 @@ impl Setup {
             canaries: self.canaries,
             published: vec![(3, 80)],
             listeners: None,
-            loans: self.loans,
+            loans: self.secrets,
             authorities: self.authority.map(|pem| ("ca.pem".into(), pem)).into_iter().collect(),
             proxies: self.proxies,
             signer: signer(),
@@ -129,7 +130,7 @@ impl Setup {
         let attestations = Stream::pair().unwrap().1.into();
         let permit = grant.permit().unwrap().0;
         let amendments = Stream::pair().unwrap();
-        amendments.0.set_read_timeout(PATIENCE).unwrap();
+        amendments.0.set_read_timeout(READ_TIMEOUT).unwrap();
         let mut passed = [
             channel.1,
             supervisor.1.into(),
@@ -142,12 +143,16 @@ impl Setup {
         .map(Some);
         let take =
             move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
-        let broker =
-            serve(config, take, resolver, self.connection_limit.unwrap_or(CONNECTION_LIMIT));
+        let broker = serve(
+            config,
+            take,
+            Box::new(resolver.clone()),
+            self.connection_limit.unwrap_or(CONNECTION_LIMIT),
+        );
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let thread = std::thread::Builder::new().name(THREAD.into());
         thread.spawn(move || runtime.block_on(broker).unwrap()).unwrap();
-        supervisor.0.set_read_timeout(PATIENCE).unwrap();
+        supervisor.0.set_read_timeout(READ_TIMEOUT).unwrap();
         Broker {
             channel: channel.0,
             supervisor: supervisor.0,
@@ -155,7 +160,7 @@ impl Setup {
             amendments: amendments.0,
             grant,
             published,
-            spy,
+            resolver,
         }
     }
 }
@@ -164,7 +169,7 @@ impl Broker {
     /// A new connection to the port for egress.
     pub fn guest(&self) -> Stream {
         let guest = handoff::open(&self.channel, casemate_protocol::EGRESS_PORT).unwrap();
-        guest.set_read_timeout(PATIENCE).unwrap();
+        guest.set_read_timeout(READ_TIMEOUT).unwrap();
         guest
     }
 

@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use casemate_broker::rig::{Broker, Chunked, Events, PATIENCE, Setup, THREAD};
+use casemate_broker::rig::{Broker, Chunked, Events, READ_TIMEOUT, Setup, THREAD};
 use casemate_protocol::broker::{BrokeredSecret, Secret};
 use rustix::net::sockopt;
 
@@ -43,18 +43,18 @@ impl Scene {
         }));
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
         // It holds for `accept`, and for each connection that this gives.
-        sockopt::set_socket_timeout(&server, sockopt::Timeout::Recv, PATIENCE).unwrap();
+        sockopt::set_socket_timeout(&server, sockopt::Timeout::Recv, READ_TIMEOUT).unwrap();
         let address = server.local_addr().unwrap();
         let rule = format!("[[egress]]\nhost = 'a.test'\nports = [80]\nconnect_to = '{address}'");
         let rules = String::from_iter(rules.iter().map(|rest| format!("{rule}\n{rest}\n")));
-        let loans = vec![BrokeredSecret {
+        let secrets = vec![BrokeredSecret {
             name: "key".into(),
             placeholder: PLACEHOLDER.into(),
             secret: Secret::new(SECRET.into()),
             lifetime: None,
         }];
         let policy = format!("[credentials.key]\n{rules}");
-        let broker = Setup { policy, loans, ..Setup::default() }.start();
+        let broker = Setup { policy, secrets, ..Setup::default() }.start();
         Self { events: broker.record_all(), broker, server }
     }
 

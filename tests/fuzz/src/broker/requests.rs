@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use casemate_broker::rig::PATIENCE;
+use casemate_broker::rig::READ_TIMEOUT;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
@@ -52,7 +52,7 @@ impl Watch {
     /// and one of them gets the secret.
     fn expect_passage(&mut self, data: &[u8]) {
         let guest = self.scene.send([data]);
-        let arrivals = [(); 2].map(|()| self.arrivals.recv_timeout(PATIENCE.unwrap()).unwrap());
+        let arrivals = [(); 2].map(|()| self.arrivals.recv_timeout(READ_TIMEOUT.unwrap()).unwrap());
         assert!(arrivals.iter().any(is_lent));
         assert!(!has_secret(&hear_out(guest)));
         self.account_for(arrivals.into());

@@ -18,11 +18,11 @@ const ARCHIVES: [&str; 4] =
 
 pub struct Filter {
     pub scrubber: Scrubber,
-    form: Form,
+    encoding: Encoding,
     has_input: bool,
 }
 
-enum Form {
+enum Encoding {
     Plain,
     Gzip(Box<MultiGzDecoder<Vec<u8>>>),
     Deflate(Box<ZlibDecoder<Vec<u8>>>),
@@ -58,36 +58,40 @@ impl Filter {
         // Some servers label a stored .gz file so. Unpacked, it would fail its checksum.
         let is_archive = keeps_archives
             && headers.get(CONTENT_TYPE).is_some_and(|kind| ARCHIVES.iter().any(|own| kind == own));
-        let form = match codings.filter(|_| has_body).collect::<Vec<_>>()[..] {
-            [] if is_grpc => Form::Grpc { prefix: Vec::new(), left: 0 },
-            [] => Form::Plain,
-            ["gzip" | "x-gzip"] if is_archive => Form::Plain,
-            ["gzip" | "x-gzip"] => Form::Gzip(MultiGzDecoder::new(Vec::new()).into()),
-            ["deflate"] => Form::Deflate(ZlibDecoder::new(Vec::new()).into()),
+        let encoding = match codings.filter(|_| has_body).collect::<Vec<_>>()[..] {
+            [] if is_grpc => Encoding::Grpc { prefix: Vec::new(), left: 0 },
+            [] => Encoding::Plain,
+            ["gzip" | "x-gzip"] if is_archive => Encoding::Plain,
+            ["gzip" | "x-gzip"] => Encoding::Gzip(MultiGzDecoder::new(Vec::new()).into()),
+            ["deflate"] => Encoding::Deflate(ZlibDecoder::new(Vec::new()).into()),
             _ => return Err(unsearchable()),
         };
-        let is_compressed = matches!(form, Form::Gzip(_) | Form::Deflate(_));
+        let is_compressed = matches!(encoding, Encoding::Gzip(_) | Encoding::Deflate(_));
         if is_compressed {
             headers.remove(CONTENT_ENCODING);
         }
-        if is_compressed || (has_body && !scrubber.disguises.keep_length()) {
+        if is_compressed || (has_body && !scrubber.replacements.keep_length()) {
             headers.remove(CONTENT_LENGTH);
         }
         if is_grpc {
-            scrubber.disguises = scrubber.disguises.fitted();
+            scrubber.replacements = scrubber.replacements.same_length();
         }
-        Ok(Self { scrubber, form, has_input: false })
+        Ok(Self { scrubber, encoding, has_input: false })
     }
 
     /// Takes some of `input`, and gives what can be passed on.
     pub fn step(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
         self.has_input = true;
         let some = &input[..input.len().min(STEP)];
-        let (taken, plain) = match &mut self.form {
-            Form::Plain => return Ok(self.scrubber.feed(&std::mem::take(input), false)),
-            Form::Gzip(decoder) => (pour(decoder, some)?, std::mem::take(decoder.get_mut())),
-            Form::Deflate(decoder) => (pour(decoder, some)?, std::mem::take(decoder.get_mut())),
-            Form::Grpc { prefix, left } => {
+        let (taken, plain) = match &mut self.encoding {
+            Encoding::Plain => return Ok(self.scrubber.feed(&std::mem::take(input), false)),
+            Encoding::Gzip(decoder) => {
+                (decompress(decoder, some)?, std::mem::take(decoder.get_mut()))
+            }
+            Encoding::Deflate(decoder) => {
+                (decompress(decoder, some)?, std::mem::take(decoder.get_mut()))
+            }
+            Encoding::Grpc { prefix, left } => {
                 let mut clean = Vec::new();
                 while !input.is_empty() {
                     let piece = input.split_to(input.len().min((*left).max(1)));
@@ -113,9 +117,9 @@ impl Filter {
 
     /// The last of the body.
     pub fn finish(&mut self) -> io::Result<Vec<u8>> {
-        let rest = match std::mem::replace(&mut self.form, Form::Plain) {
-            Form::Gzip(decoder) if self.has_input => decoder.finish()?,
-            Form::Deflate(decoder) if self.has_input => decoder.finish()?,
+        let rest = match std::mem::replace(&mut self.encoding, Encoding::Plain) {
+            Encoding::Gzip(decoder) if self.has_input => decoder.finish()?,
+            Encoding::Deflate(decoder) if self.has_input => decoder.finish()?,
             // Part of a gRPC prefix is dropped: it could be the end of a secret.
             _ => Vec::new(),
         };
@@ -123,7 +127,7 @@ impl Filter {
     }
 }
 
-fn pour(decoder: &mut impl Write, input: &[u8]) -> io::Result<usize> {
+fn decompress(decoder: &mut impl Write, input: &[u8]) -> io::Result<usize> {
     decoder.write_all(input).and_then(|()| decoder.flush()).map(|()| input.len())
 }
 

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
-use casemate_policy::Credential as Terms;
+use casemate_policy::Credential as CredentialPolicy;
 use casemate_protocol::broker::{BrokeredSecret, Renewal, Renewed, Secret};
 use casemate_protocol::frame;
 use casemate_protocol::permit::Permit;
@@ -20,40 +20,54 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
-use crate::recorder::Recorded;
-use crate::traffic::Refusal;
+use crate::recorder::{Allowed, Recorded};
+use crate::refusal::Refusal;
 use crate::{lock, read_frame};
 pub use filter::Filter;
-pub use scrub::{Disguises, Scrubber};
+pub use scrub::{Replacements, Scrubber};
 
 /// How many of each credential's secrets, the newest included, responses are searched for.
-const MEMORY: usize = 4;
+const REMEMBERED_SECRETS: usize = 4;
 
-pub struct Vault {
+pub struct CredentialStore {
     /// Once it is gone, secrets are kept only to take them out of responses.
     pub permit: Permit,
     credentials: Vec<Credential>,
     /// Empty while an answer is awaited, and for good if that was cut short.
     renewals: tokio::sync::Mutex<Option<UnixStream>>,
-    disguises: watch::Sender<Disguises>,
+    replacements: watch::Sender<Replacements>,
 }
 
 pub struct Credential {
-    loan: BrokeredSecret,
+    brokered: BrokeredSecret,
     /// When it was last read, by a clock that counts the host's sleep, and its secrets, newest first.
     held: Mutex<(SystemTime, VecDeque<Secret>)>,
 }
 
-impl Vault {
-    pub fn new(loans: Vec<BrokeredSecret>, permit: Permit, renewals: UnixStream) -> Self {
-        let hold = |loan: BrokeredSecret| Credential {
-            held: Mutex::new((SystemTime::now(), [loan.secret.clone()].into())),
-            loan,
+/// A credential that a rule binds to a request.
+#[derive(Clone, Copy)]
+pub struct Binding<'a> {
+    pub credential: &'a Credential,
+    pub rule: &'a str,
+    pub settings: &'a CredentialPolicy,
+}
+
+impl Allowed for Binding<'_> {
+    fn rule(&self) -> &str {
+        self.rule
+    }
+}
+
+impl CredentialStore {
+    pub fn new(secrets: Vec<BrokeredSecret>, permit: Permit, renewals: UnixStream) -> Self {
+        let hold = |brokered: BrokeredSecret| Credential {
+            held: Mutex::new((SystemTime::now(), [brokered.secret.clone()].into())),
+            brokered,
         };
-        let credentials: Vec<_> = loans.into_iter().map(hold).collect();
+        let credentials: Vec<_> = secrets.into_iter().map(hold).collect();
         Self {
             permit,
-            disguises: watch::Sender::new(disguises(&credentials)),
+            replacements: watch::Sender::new(replacements(&credentials)),
             credentials,
             renewals: Some(renewals).into(),
         }
@@ -73,34 +87,35 @@ impl Vault {
 
     /// The scrubber for a response, if the run has secrets. `sent` has its request's encodings.
     /// A server that is given no secret serves downloads, which must keep their length.
-    pub fn scrubber(&self, mut sent: Disguises, may_echo: bool) -> Option<Scrubber> {
-        let known = self.disguises.borrow().clone();
-        sent.extend(if may_echo || known.keep_length() { known } else { known.fitted() });
-        (!self.is_empty()).then(|| Scrubber::with_renewals(sent, self.disguises.subscribe()))
+    pub fn scrubber(&self, mut sent: Replacements, may_echo: bool) -> Option<Scrubber> {
+        let known = self.replacements.borrow().clone();
+        sent.extend(if may_echo || known.keep_length() { known } else { known.same_length() });
+        (!self.is_empty()).then(|| Scrubber::with_renewals(sent, self.replacements.subscribe()))
     }
 
-    /// Puts the secret in its placeholder's place, where `terms` let it go. `sent` learns the encodings that this made.
-    pub async fn lend(
+    /// Puts the secret in its placeholder's place, where the policy lets it go.
+    /// `sent` learns the encodings that this made.
+    pub async fn inject(
         self: &Arc<Self>,
-        credential: &Recorded<&Credential>,
-        terms: &Terms,
+        binding: &Recorded<Binding<'_>>,
         headers: &mut HeaderMap,
-        sent: &mut Disguises,
+        sent: &mut Replacements,
     ) -> io::Result<()> {
-        let Credential { loan, held } = credential.get();
-        if credential.get().is_stale() {
+        let Binding { credential, settings, .. } = binding.get();
+        let Credential { brokered, held } = credential;
+        if credential.is_stale() {
             // In a task of its own, since a client that leaves must not cut the exchange short.
-            let vault = self.clone();
-            let name = loan.name.clone();
-            tokio::spawn(async move { vault.renew(&name).await }).await??;
+            let store = self.clone();
+            let name = brokered.name.clone();
+            tokio::spawn(async move { store.renew(&name).await }).await??;
         }
         if !self.permit.stands() {
             return Err(io::Error::other("the sandbox's credentials have been revoked"));
         }
         let secret = lock(held).1.front().cloned().unwrap_or_default();
-        let names = terms.header_names();
+        let names = settings.header_names();
         for (_, value) in headers.iter_mut().filter(|(name, _)| names.contains(&name.as_str())) {
-            let new = swapped(value, &loan.placeholder, secret.expose(), terms.basic_user);
+            let new = swapped(value, &brokered.placeholder, secret.expose(), settings.basic_user);
             let Some(new) = new else { continue };
             if let (Some(old), Some(new)) = (basic(value.as_bytes()), basic(&new)) {
                 sent.add(new, old);
@@ -129,35 +144,39 @@ impl Vault {
         let mut secrets = std::mem::take(&mut lock(&credential.held).1);
         secrets.retain(|old| *old != secret);
         secrets.push_front(secret);
-        secrets.truncate(MEMORY);
+        secrets.truncate(REMEMBERED_SECRETS);
         *lock(&credential.held) = (asked, secrets);
-        self.disguises.send_replace(disguises(&self.credentials));
+        self.replacements.send_replace(replacements(&self.credentials));
         Ok(())
     }
 }
 
 impl Credential {
     pub fn name(&self) -> &str {
-        &self.loan.name
+        &self.brokered.name
     }
 
-    /// Whether its placeholder is where `terms` let the secret go, and a refusal if it is elsewhere.
-    pub fn placement(&self, terms: &Terms, headers: &HeaderMap) -> (bool, Option<Refusal>) {
+    /// Whether its placeholder is where the policy lets the secret go, and a refusal if it is elsewhere.
+    pub fn placement(
+        &self,
+        settings: &CredentialPolicy,
+        headers: &HeaderMap,
+    ) -> (bool, Option<Refusal>) {
         let name = self.name();
-        let allowed = terms.header_names();
-        let mut is_due = false;
-        let mut stray = None;
+        let allowed = settings.header_names();
+        let mut is_in_place = false;
+        let mut misplaced = None;
         for (header, value) in headers.iter().filter(|(_, value)| self.is_in(value, true)) {
             let (place, remedy) = if !allowed.contains(&header.as_str()) {
                 let header = format!("{:.100}", header.as_str());
                 (format!("the header {header}"), format!("add \"{header}\" to `headers`"))
-            } else if self.is_in(value, terms.basic_user) {
-                is_due = true;
+            } else if self.is_in(value, settings.basic_user) {
+                is_in_place = true;
                 continue;
             } else {
                 ("the user of a Basic login".into(), "set basic_user = true".into())
             };
-            stray = Some(Refusal {
+            misplaced = Some(Refusal {
                 remedy: Some(format!("{remedy} in [credentials.{name}]")),
                 ..Refusal::new(
                     "credential",
@@ -165,23 +184,26 @@ impl Credential {
                 )
             });
         }
-        (is_due, stray)
+        (is_in_place, misplaced)
     }
 
     fn is_in(&self, value: &HeaderValue, in_user: bool) -> bool {
-        swapped(value, &self.loan.placeholder, "", in_user).is_some()
+        swapped(value, &self.brokered.placeholder, "", in_user).is_some()
     }
 
     fn is_stale(&self) -> bool {
         let age = lock(&self.held).0.elapsed();
-        self.loan.lifetime.is_some_and(|lifetime| age.ok().is_none_or(|age| age >= lifetime))
+        self.brokered.lifetime.is_some_and(|lifetime| age.ok().is_none_or(|age| age >= lifetime))
     }
 }
 
-fn disguises(credentials: &[Credential]) -> Disguises {
-    let mut all = Disguises::default();
-    for Credential { loan, held } in credentials {
-        lock(held).1.iter().for_each(|secret| all.add_secret(secret.expose(), &loan.placeholder));
+fn replacements(credentials: &[Credential]) -> Replacements {
+    let mut all = Replacements::default();
+    for Credential { brokered, held } in credentials {
+        lock(held)
+            .1
+            .iter()
+            .for_each(|secret| all.add_secret(secret.expose(), &brokered.placeholder));
     }
     all
 }

@@ -9,20 +9,20 @@ use tokio::sync::watch;
 
 /// What must not reach the guest, each with what it gets instead.
 #[derive(Clone, Default)]
-pub struct Disguises(Vec<Arc<(Vec<u8>, Vec<u8>)>>);
+pub struct Replacements(Vec<Arc<(Vec<u8>, Vec<u8>)>>);
 
-impl Disguises {
-    pub fn add(&mut self, secret: &[u8], disguise: &[u8]) {
+impl Replacements {
+    pub fn add(&mut self, secret: &[u8], replacement: &[u8]) {
         if !secret.is_empty() && self.0.iter().all(|pair| pair.0 != secret) {
-            self.0.push(Arc::new((secret.into(), disguise.into())));
+            self.0.push(Arc::new((secret.into(), replacement.into())));
         }
     }
 
     /// The secret as it is, and as servers commonly write it.
     pub fn add_secret(&mut self, secret: &str, placeholder: &str) {
         self.add(secret.as_bytes(), placeholder.as_bytes());
-        for [form, disguise] in casemate_record::encodings(secret, placeholder) {
-            self.add(form.as_bytes(), &fitted(disguise.as_bytes(), form.len()));
+        for [form, replacement] in casemate_record::encodings(secret, placeholder) {
+            self.add(form.as_bytes(), &same_length(replacement.as_bytes(), form.len()));
         }
     }
 
@@ -36,12 +36,12 @@ impl Disguises {
         self.0.iter().all(|pair| pair.0.len() == pair.1.len())
     }
 
-    /// For formats that state their own lengths: each disguise cut or padded to its secret's.
-    pub fn fitted(&self) -> Self {
+    /// For formats that state their own lengths: each replacement cut or padded to its secret's.
+    pub fn same_length(&self) -> Self {
         Self(
             self.0
                 .iter()
-                .map(|pair| Arc::new((pair.0.clone(), fitted(&pair.1, pair.0.len()))))
+                .map(|pair| Arc::new((pair.0.clone(), same_length(&pair.1, pair.0.len()))))
                 .collect(),
         )
     }
@@ -66,16 +66,16 @@ impl Disguises {
     }
 }
 
-fn fitted(disguise: &[u8], length: usize) -> Vec<u8> {
-    disguise.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
+fn same_length(replacement: &[u8], length: usize) -> Vec<u8> {
+    replacement.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
 }
 
 #[derive(Clone)]
 pub struct Scrubber {
-    pub disguises: Disguises,
+    pub replacements: Replacements,
     /// The run's secrets as they are renewed, which a long stream can outlast, and how many of
-    /// `disguises` were there before.
-    renewals: Option<(watch::Receiver<Disguises>, usize)>,
+    /// `replacements` were there before.
+    renewals: Option<(watch::Receiver<Replacements>, usize)>,
     /// The end of the last piece, as far back as its bytes are of the kind that secrets are made of.
     /// How much that is must not depend on whether they match: a guest that can have its guesses
     /// echoed would see where the pieces are cut, and learn a secret character by character.
@@ -85,12 +85,15 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn new(disguises: Disguises) -> Self {
-        Self { disguises, renewals: None, held: Vec::new() }
+    pub fn new(replacements: Replacements) -> Self {
+        Self { replacements, renewals: None, held: Vec::new() }
     }
 
-    pub fn with_renewals(disguises: Disguises, renewals: watch::Receiver<Disguises>) -> Self {
-        Self { renewals: Some((renewals, disguises.0.len())), ..Self::new(disguises) }
+    pub fn with_renewals(
+        replacements: Replacements,
+        renewals: watch::Receiver<Replacements>,
+    ) -> Self {
+        Self { renewals: Some((renewals, replacements.0.len())), ..Self::new(replacements) }
     }
 
     /// What can be passed on now. After the last piece of a message that is all of it.
@@ -98,11 +101,11 @@ impl Scrubber {
         if let Some((renewals, initial)) = &mut self.renewals
             && renewals.has_changed().unwrap_or(false)
         {
-            self.disguises.0.truncate(*initial);
+            self.replacements.0.truncate(*initial);
             // The response's length may have been sent already.
-            self.disguises.extend(renewals.borrow_and_update().fitted());
+            self.replacements.extend(renewals.borrow_and_update().same_length());
         }
-        let pairs = &self.disguises.0;
+        let pairs = &self.replacements.0;
         let bytes = [&self.held, piece].concat();
         let find =
             |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
@@ -146,17 +149,17 @@ mod tests {
 
     const SECRET: &str = "sk-sk/secret+0123";
 
-    fn disguises() -> Disguises {
-        let mut disguises = Disguises::default();
-        disguises.add_secret(SECRET, "casemate012345678");
-        disguises
+    fn replacements() -> Replacements {
+        let mut replacements = Replacements::default();
+        replacements.add_secret(SECRET, "casemate012345678");
+        replacements
     }
 
     #[test]
     fn a_secret_is_found_wherever_two_cuts_fall() {
         let text = format!("sk-{SECRET}{SECRET} sk-sk/sec");
         for (first, second) in (0..=text.len()).flat_map(|b| (0..=b).map(move |a| (a, b))) {
-            let mut scrubber = Scrubber::new(disguises());
+            let mut scrubber = Scrubber::new(replacements());
             let text = text.as_bytes();
             let pieces =
                 [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
@@ -167,11 +170,11 @@ mod tests {
 
     #[test]
     fn a_line_is_not_held_back_and_a_right_guess_is_held_like_a_wrong_one() {
-        let mut scrubber = Scrubber::new(disguises());
+        let mut scrubber = Scrubber::new(replacements());
         assert_eq!(scrubber.feed(b"data: sk\n\n", false), b"data: sk\n\n");
         for guess in ["sk-s", "sk-x", "qqqq"] {
             assert_eq!(
-                Scrubber::new(disguises()).feed(format!("data: {guess}").as_bytes(), false),
+                Scrubber::new(replacements()).feed(format!("data: {guess}").as_bytes(), false),
                 b"data: "
             );
         }
@@ -179,28 +182,28 @@ mod tests {
 
     #[test]
     fn a_short_secret_is_found_in_base64() {
-        let mut disguises = Disguises::default();
-        disguises.add_secret("tiny", "casemate01234567");
+        let mut replacements = Replacements::default();
+        replacements.add_secret("tiny", "casemate01234567");
         for text in ["tiny!!", "!tiny!", "!!tiny"] {
-            let clean = disguises.scrub(BASE64_STANDARD.encode(text).as_bytes());
+            let clean = replacements.scrub(BASE64_STANDARD.encode(text).as_bytes());
             assert!(memmem::find(&BASE64_STANDARD.decode(clean).unwrap(), b"in").is_none());
         }
     }
 
     #[test]
     fn common_encodings_are_found_too_and_keep_their_length() {
-        assert!(disguises().keep_length());
+        assert!(replacements().keep_length());
         for form in [
             "sk-sk\\/secret+0123",
             "sk-sk%2Fsecret%2B0123",
             "sk-sk/secret%2B0123",
             "sk-sk%2fsecret%2b0123",
         ] {
-            assert!(disguises().scrub(form.as_bytes()).starts_with(b"casemate012345678"));
+            assert!(replacements().scrub(form.as_bytes()).starts_with(b"casemate012345678"));
         }
         for user in ["a", "ab", "abc"] {
-            let clean =
-                disguises().scrub(BASE64_STANDARD.encode(format!("{user}:{SECRET}!")).as_bytes());
+            let clean = replacements()
+                .scrub(BASE64_STANDARD.encode(format!("{user}:{SECRET}!")).as_bytes());
             let login =
                 String::from_utf8_lossy(&BASE64_STANDARD.decode(clean).unwrap()).into_owned();
             assert!(login.contains("asemate01234567"), "{login}");

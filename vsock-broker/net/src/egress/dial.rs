@@ -1,34 +1,35 @@
 //! Makes a connection to a server: decides, records, resolves, and checks the address.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
-use casemate_policy::{Host, Lookup, Policy, Route};
+use casemate_policy::{Endpoint, Host, Lookup, Policy, Route};
 use casemate_protocol::broker;
 use casemate_record::{BrokerEvent, Decision};
 use tokio::sync::Mutex;
 
-use super::course::Course;
+use super::destination::Destination;
 use super::network::{self, Resolver};
 use super::proxy::{Proxies, Proxy};
+use crate::authorization::Authorization;
 use crate::canaries::Canaries;
 use crate::peer::Peer;
 use crate::recorder::Recorded;
-use crate::traffic::{Refusal, Traffic, allow};
-use crate::warrant::Warrant;
+use crate::refusal::Refusal;
+use crate::shared::Shared;
 
 /// The most of a name's addresses that are tried.
 const ADDRESS_LIMIT: usize = 8;
 /// How long a name has to resolve here when a proxy is going to resolve it too.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the host is taken to have no public DNS before that is probed again.
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Dialer {
     pub canaries: Arc<Canaries>,
-    pub traffic: Arc<Traffic>,
+    pub shared: Arc<Shared>,
     resolver: Box<dyn Resolver>,
     proxies: Proxies,
     public_dns: Mutex<PublicDns>,
@@ -43,9 +44,12 @@ enum PublicDns {
 }
 
 /// Why there is no connection.
-#[derive(Clone, Debug)]
-pub enum Stop {
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum UpstreamError {
+    #[error(transparent)]
     Denied(Refusal),
+    /// As text, which is searched for secrets before it goes to the guest and the record.
+    #[error("{0}")]
     Failed(String),
 }
 
@@ -58,22 +62,25 @@ struct Attempt<'a> {
     port: u16,
 }
 
-/// A [`Stop`] that is not in the record yet.
+/// A [`UpstreamError`] that is not in the record yet.
+#[derive(Debug, thiserror::Error)]
 enum DialError {
+    #[error("{0}")]
     Denied(Refusal, Option<SocketAddr>),
-    Failed(io::Error),
+    #[error(transparent)]
+    Failed(#[from] io::Error),
 }
 
 impl Dialer {
     pub fn new(
         canaries: Canaries,
-        traffic: Arc<Traffic>,
+        shared: Arc<Shared>,
         resolver: Box<dyn Resolver>,
         proxies: &broker::Proxies,
     ) -> anyhow::Result<Self> {
         let proxies = Proxies::new(proxies)?;
         let public_dns = Mutex::new(PublicDns::Unknown);
-        Ok(Self { canaries: canaries.into(), traffic, resolver, proxies, public_dns })
+        Ok(Self { canaries: canaries.into(), shared, resolver, proxies, public_dns })
     }
 
     /// `is_secure` picks between the host's two proxies.
@@ -83,31 +90,32 @@ impl Dialer {
         host: &Host,
         port: u16,
         is_secure: bool,
-    ) -> Result<Peer, Stop> {
-        let attempt = Attempt { policy, connection: self.traffic.number(), host, port };
+    ) -> Result<Peer, UpstreamError> {
+        let attempt = Attempt { policy, connection: self.shared.number(), host, port };
         let (event, stop) = match self.route(&attempt, is_secure).await {
             Ok(server) => return Ok(server),
             Err(DialError::Denied(refusal, address)) => {
-                (attempt.decided(address, refusal.decision()), Stop::Denied(refusal))
+                (attempt.decided(address, refusal.decision()), UpstreamError::Denied(refusal))
             }
             Err(DialError::Failed(error)) => {
-                let stop = Stop::Failed(format!("cannot reach {host} on port {port}: {error}"));
+                let stop =
+                    UpstreamError::Failed(format!("cannot reach {host} on port {port}: {error}"));
                 let connection = attempt.connection;
                 let error = Some(error.to_string());
                 (BrokerEvent::NetClose { connection, bytes_out: 0, bytes_in: 0, error }, stop)
             }
         };
-        self.traffic
+        self.shared
             .recorder
             .record(event)
             .await
-            .map_err(|error| Stop::Failed(error.to_string()))?;
+            .map_err(|error| UpstreamError::Failed(error.to_string()))?;
         Err(stop)
     }
 
     /// Records a connection that is refused before any route is looked for.
     pub async fn deny(&self, host: &str, port: u16, refusal: &Refusal) -> io::Result<()> {
-        let connection = self.traffic.number();
+        let connection = self.shared.number();
         let host = host.into();
         let decision = refusal.decision();
         let event = BrokerEvent::NetConnect {
@@ -119,7 +127,7 @@ impl Dialer {
             address_unchecked: false,
             decision,
         };
-        self.traffic.recorder.record(event).await
+        self.shared.recorder.record(event).await
     }
 
     async fn route(&self, attempt: &Attempt<'_>, is_secure: bool) -> Result<Peer, DialError> {
@@ -128,19 +136,20 @@ impl Dialer {
         let proxy = self.proxies.for_endpoint(attempt.host, attempt.port, is_secure);
         match (route, proxy) {
             (Route::Direct(endpoint), Some(proxy)) if !endpoint.is_redirected() => {
-                self.tunnel(attempt, Course::given(&endpoint), endpoint.rule(), proxy).await
+                self.tunnel(attempt, Destination::fixed(&endpoint), Route::Direct(endpoint), proxy)
+                    .await
             }
             (Route::Direct(endpoint), _) => {
-                self.dial(attempt, Course::given(&endpoint), endpoint).await
+                self.dial(attempt, Destination::fixed(&endpoint), endpoint).await
             }
             (Route::Resolve(lookup), Some(proxy)) if lookup.admits_all() => {
-                self.tunnel(attempt, Course::Anywhere, lookup.rule(), proxy).await
+                self.tunnel(attempt, Destination::ChosenByProxy, Route::Resolve(lookup), proxy)
+                    .await
             }
             // The proxy picks the address. Any that the name is known to have must pass.
             (Route::Resolve(lookup), Some(proxy)) => {
-                let rule = lookup.rule();
                 let lookup = self.record_lookup(attempt, lookup).await?;
-                let (known, error) = self.resolve(attempt, &lookup, LOOKUP_LIMIT).await;
+                let (known, error) = self.resolve(attempt, &lookup, LOOKUP_TIMEOUT).await;
                 if let Some(denied @ DialError::Denied(..)) = error {
                     return Err(denied);
                 }
@@ -148,20 +157,22 @@ impl Dialer {
                 if known.is_empty() && self.has_public_dns(&lookup).await? {
                     return Err(DialError::Denied(unchecked(attempt.host), None));
                 }
-                self.tunnel(attempt, Course::resolved(&known), rule, proxy).await
+                let route = Route::Resolve(lookup.into_inner());
+                self.tunnel(attempt, Destination::resolved(&known), route, proxy).await
             }
             // A name is resolved once, and the connection goes to the very address that was checked.
             (Route::Resolve(lookup), None) => {
                 let lookup = self.record_lookup(attempt, lookup).await?;
-                let (admitted, mut setback) = self.resolve(attempt, &lookup, Duration::MAX).await;
+                let (admitted, mut last_error) =
+                    self.resolve(attempt, &lookup, Duration::MAX).await;
                 for endpoint in admitted.into_iter().take(ADDRESS_LIMIT) {
-                    let course = Course::resolved(std::slice::from_ref(&endpoint));
-                    match self.dial(attempt, course, endpoint).await {
+                    let destination = Destination::resolved(std::slice::from_ref(&endpoint));
+                    match self.dial(attempt, destination, endpoint).await {
                         Ok(server) => return Ok(server),
-                        Err(failed) => setback = Some(failed),
+                        Err(failed) => last_error = Some(failed),
                     }
                 }
-                Err(setback.unwrap_or_else(|| io::Error::other("it has no address").into()))
+                Err(last_error.unwrap_or_else(|| io::Error::other("it has no address").into()))
             }
         }
     }
@@ -172,10 +183,9 @@ impl Dialer {
         lookup: Lookup<'a>,
     ) -> io::Result<Recorded<Lookup<'a>>> {
         let connection = attempt.connection;
-        let decision = allow(lookup.rule());
-        let event =
-            BrokerEvent::NetResolve { connection, host: attempt.host.to_string(), decision };
-        self.traffic.recorder.permit(lookup, event).await
+        let host = attempt.host.to_string();
+        let event = |decision| BrokerEvent::NetResolve { connection, host, decision };
+        self.shared.recorder.allow(lookup, event).await
     }
 
     /// The probe has no time limit but the resolver's own: a guest could make it wait for a thread.
@@ -187,7 +197,7 @@ impl Dialer {
             _ => {}
         }
         let probe = async { Ok(self.resolver.probe(failed).await.is_ok()) };
-        let is_present = self.traffic.unless_stopped(probe).await?;
+        let is_present = self.shared.unless_stopped(probe).await?;
         *state = if is_present { PublicDns::Present } else { PublicDns::AbsentAt(Instant::now()) };
         Ok(is_present)
     }
@@ -198,67 +208,79 @@ impl Dialer {
         attempt: &Attempt<'_>,
         lookup: &Recorded<Lookup<'a>>,
         limit: Duration,
-    ) -> (Vec<casemate_policy::Endpoint<'a>>, Option<DialError>) {
+    ) -> (Vec<Endpoint<'a>>, Option<DialError>) {
         let resolving = async { tokio::time::timeout(limit, self.resolver.resolve(lookup)).await? };
-        let addresses = match self.traffic.unless_stopped(resolving).await {
+        let addresses = match self.shared.unless_stopped(resolving).await {
             Ok(addresses) => addresses,
             Err(error) => return (Vec::new(), Some(error.into())),
         };
         let mut admitted = Vec::new();
-        let mut setback = None;
+        let mut last_error = None;
         for ip in addresses {
             match lookup.get().admit(ip) {
                 Ok(endpoint) => admitted.push(endpoint),
                 Err(denial) => {
-                    setback =
+                    last_error =
                         Some(DialError::Denied(denial.into(), Some((ip, attempt.port).into())))
                 }
             }
         }
-        (admitted, setback)
+        (admitted, last_error)
     }
 
     async fn dial(
         &self,
         attempt: &Attempt<'_>,
-        course: Course,
-        endpoint: casemate_policy::Endpoint<'_>,
+        destination: Destination,
+        endpoint: Endpoint<'_>,
     ) -> Result<Peer, DialError> {
-        let warrant = self.warrant(attempt, course)?;
-        let event = attempt.decided(Some(endpoint.address()), allow(endpoint.rule()));
-        let endpoint = self.traffic.recorder.permit(endpoint, event).await?;
-        let server =
-            self.traffic.unless_stopped(warrant.cover(network::connect(&endpoint))).await?;
-        Ok(Peer::new(server, self.traffic.clone(), attempt.connection, Some(warrant)))
+        let authorization = self.authorization(attempt, destination)?;
+        let address = Some(endpoint.address());
+        let event = |decision| attempt.decided(address, decision);
+        let endpoint = self.shared.recorder.allow(endpoint, event).await?;
+        let server = self
+            .shared
+            .unless_stopped(authorization.unless_revoked(network::connect(&endpoint)))
+            .await?;
+        Ok(Peer::new(server, self.shared.clone(), attempt.connection, Some(authorization)))
     }
 
     async fn tunnel(
         &self,
         attempt: &Attempt<'_>,
-        course: Course,
-        rule: &str,
+        destination: Destination,
+        route: Route<'_>,
         proxy: Proxy,
     ) -> Result<Peer, DialError> {
-        let event = BrokerEvent::NetConnect {
+        let address_unchecked = destination.is_unchecked();
+        let event = |decision| BrokerEvent::NetConnect {
             connection: attempt.connection,
             host: attempt.host.to_string(),
             port: attempt.port,
             address: None,
             proxy: Some(proxy.address.clone()),
-            address_unchecked: course.is_unchecked(),
-            decision: allow(rule),
+            address_unchecked,
+            decision,
         };
-        let warrant = self.warrant(attempt, course)?;
-        let proxy = self.traffic.recorder.permit(proxy, event).await?;
-        let server = self.traffic.unless_stopped(warrant.cover(network::tunnel(&proxy))).await?;
-        Ok(Peer::new(server, self.traffic.clone(), attempt.connection, Some(warrant)))
+        let authorization = self.authorization(attempt, destination)?;
+        let route = self.shared.recorder.allow(route, event).await?;
+        let server = self
+            .shared
+            .unless_stopped(authorization.unless_revoked(network::tunnel(&route, &proxy)))
+            .await?;
+        Ok(Peer::new(server, self.shared.clone(), attempt.connection, Some(authorization)))
     }
 
     /// Fails if the policy has changed against it while its name was being resolved.
-    fn warrant(&self, attempt: &Attempt, course: Course) -> io::Result<Arc<Warrant>> {
+    fn authorization(
+        &self,
+        attempt: &Attempt,
+        destination: Destination,
+    ) -> io::Result<Arc<Authorization>> {
         let Attempt { policy, host, port, .. } = *attempt;
-        let warrant = self.traffic.policy.warrant(policy, course.check(policy, host, port));
-        warrant.reason().map_or(Ok(warrant), |reason| Err(io::Error::other(reason)))
+        let authorization =
+            self.shared.policy.authorization(policy, destination.check(policy, host, port));
+        authorization.reason().map_or(Ok(authorization), |reason| Err(io::Error::other(reason)))
     }
 }
 
@@ -283,18 +305,3 @@ impl Attempt<'_> {
         }
     }
 }
-
-impl From<io::Error> for DialError {
-    fn from(error: io::Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-impl fmt::Display for Stop {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Denied(Refusal { reason, .. }) | Self::Failed(reason)) = self;
-        reason.fmt(f)
-    }
-}
-
-impl std::error::Error for Stop {}

@@ -1,6 +1,6 @@
 //! DNS queries and outbound connections.
 
-mod course;
+mod destination;
 mod dial;
 mod network;
 mod proxy;
@@ -13,10 +13,11 @@ use casemate_protocol::egress::Reply;
 use casemate_record::BrokerEvent;
 use tokio::net::UnixStream;
 
-use crate::http::Web;
+use crate::http::HttpProxy;
+use crate::refusal::Refusal;
+use crate::shared::{allow, reply};
 use crate::tls;
-use crate::traffic::{Refusal, allow, reply};
-pub use dial::{Dialer, Stop};
+pub use dial::{Dialer, UpstreamError};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use network::Resolving;
 pub use network::{HostResolver, Resolver};
@@ -26,19 +27,19 @@ const TEXT_LIMIT: usize = 256;
 
 pub struct Egress {
     dialer: Arc<Dialer>,
-    web: Arc<Web>,
+    http_proxy: Arc<HttpProxy>,
     /// Each connection that counts towards the limit holds a clone.
-    place: Arc<()>,
+    permit: Arc<()>,
 }
 
 impl Egress {
-    pub fn new(dialer: Arc<Dialer>, web: Arc<Web>) -> Self {
-        Self { dialer, web, place: Arc::default() }
+    pub fn new(dialer: Arc<Dialer>, http_proxy: Arc<HttpProxy>) -> Self {
+        Self { dialer, http_proxy, permit: Arc::default() }
     }
 
     /// The certificate of the run's CA.
     pub fn authority(&self) -> &str {
-        self.web.authority.pem()
+        self.http_proxy.authority.pem()
     }
 
     /// Only decides and records. Nothing is resolved until there is a connection to make.
@@ -54,7 +55,7 @@ impl Egress {
         {
             parsed = Err(refusal);
         }
-        let policy = self.dialer.traffic.policy.get();
+        let policy = self.dialer.shared.policy.get();
         let decided = parsed.and_then(|host| {
             let is_quiet = policy.is_quiet_host(&host, None);
             policy.decide_query(&host).map_err(|denial| Refusal::from(denial).quiet_if(is_quiet))
@@ -64,7 +65,7 @@ impl Egress {
             Err(refusal) => (refusal.decision(), Reply::Denied(refusal.reason)),
         };
         self.dialer
-            .traffic
+            .shared
             .recorder
             .record(BrokerEvent::DnsQuery { host, record_type, decision })
             .await?;
@@ -83,8 +84,8 @@ impl Egress {
             }
         };
         let contained = self.dialer.canaries.check_host(&host).await?;
-        let policy = self.dialer.traffic.policy.get();
-        let open = Arc::strong_count(&self.place) - 1;
+        let policy = self.dialer.shared.policy.get();
+        let open = Arc::strong_count(&self.permit) - 1;
         let is_full = policy.limits().connections.is_some_and(|limit| open >= limit.into());
         let refusal = match policy.decide_connect(&host, port) {
             _ if contained.is_some() => contained,
@@ -95,30 +96,32 @@ impl Egress {
             )),
             _ => None,
         };
-        let _place = refusal.is_none().then(|| self.place.clone());
+        let _permit = refusal.is_none().then(|| self.permit.clone());
         if let Some(refusal) = &refusal {
             let refusal = refusal.clone().quiet_if(policy.is_quiet_host(&host, Some(port)));
             self.dialer.deny(&host.to_string(), port, &refusal).await?;
         }
         if !policy.is_opaque(&host, port) {
-            return self.web.serve(guest, policy, host, port, refusal).await;
+            return self.http_proxy.serve(guest, policy, host, port, refusal).await;
         }
         let opened = match refusal {
-            Some(refusal) => Err(Stop::Denied(refusal)),
+            Some(refusal) => Err(UpstreamError::Denied(refusal)),
             None => self.dialer.open(&policy, &host, port, true).await,
         };
         // A connection may outlast many policies.
         drop(policy);
         match opened {
             Ok(server) => {
-                let traffic = &self.dialer.traffic;
-                let mut screen = tls::screen(&host, |refusal| {
-                    traffic.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
+                let shared = &self.dialer.shared;
+                let mut check_start = tls::check_start(&host, |refusal| {
+                    shared.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
                 });
-                server.carry(guest, &Reply::Allowed, Some(&mut screen)).await;
+                server.relay(guest, &Reply::Allowed, Some(&mut check_start)).await;
             }
-            Err(Stop::Denied(refusal)) => reply(&mut guest, &Reply::Denied(refusal.reason)).await,
-            Err(Stop::Failed(reason)) => reply(&mut guest, &Reply::Failed(reason)).await,
+            Err(UpstreamError::Denied(refusal)) => {
+                reply(&mut guest, &Reply::Denied(refusal.reason)).await
+            }
+            Err(UpstreamError::Failed(reason)) => reply(&mut guest, &Reply::Failed(reason)).await,
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::time::Duration;
 
-use casemate_policy::{Endpoint, Lookup};
+use casemate_policy::{Endpoint, Lookup, Route};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -13,7 +13,7 @@ use super::proxy::Proxy;
 use crate::recorder::Recorded;
 
 /// How long one address has to accept a connection.
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A name that any resolver with a way to the public DNS can resolve, and whose name servers no
 /// guest controls.
 const PUBLIC_NAME: &str = "a.root-servers.net.";
@@ -46,18 +46,18 @@ async fn getaddrinfo(name: &str) -> io::Result<Vec<IpAddr>> {
 }
 
 pub async fn connect(endpoint: &Recorded<Endpoint<'_>>) -> io::Result<TcpStream> {
-    timeout(CONNECT_LIMIT, TcpStream::connect(endpoint.get().address())).await?
+    timeout(CONNECT_TIMEOUT, TcpStream::connect(endpoint.get().address())).await?
 }
 
-pub async fn tunnel(proxy: &Recorded<Proxy>) -> io::Result<TcpStream> {
-    if !proxy.get().is_http {
+pub async fn tunnel(_: &Recorded<Route<'_>>, proxy: &Proxy) -> io::Result<TcpStream> {
+    if !proxy.is_http {
         return Err(io::Error::other("the host's proxy for it is not an http:// URL"));
     }
     let open = async {
         let unreachable =
             |error| io::Error::other(format!("the host's proxy cannot be reached: {error}"));
-        let mut stream = TcpStream::connect(&proxy.get().address).await.map_err(unreachable)?;
-        proxy.get().ask(&mut stream).await.map(|()| stream)
+        let mut stream = TcpStream::connect(&proxy.address).await.map_err(unreachable)?;
+        proxy.ask(&mut stream).await.map(|()| stream)
     };
-    timeout(3 * CONNECT_LIMIT, open).await?
+    timeout(3 * CONNECT_TIMEOUT, open).await?
 }

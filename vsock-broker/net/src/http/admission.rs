@@ -3,85 +3,106 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use casemate_policy::{Credential as Terms, Policy};
+use casemate_policy::{Grant, Policy};
 use hyper::body::Body as _;
 use hyper::http::request::Parts;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::body::Body;
-use super::question::Question;
-use super::{REQUEST_LIMIT, Web};
-use crate::credentials::Credential;
-use crate::traffic::Refusal;
-use crate::warrant::Warrant;
+use super::policy_request::PolicyRequest;
+use super::rate_limit::RateLimiter;
+use crate::authorization::Authorization;
+use crate::credentials::{Binding, Credential, CredentialStore};
+use crate::recorder::Allowed;
+use crate::refusal::Refusal;
+use crate::shared::Shared;
 
-/// A credential that a request asks for, with the rule that binds it and the policy's terms for it,
-/// or why it is withheld. One whose placeholder is also where it may not go comes twice.
-type Asked<'a> = (&'a Credential, Result<(&'a str, &'a Terms), Refusal>);
+/// The most requests at once, over all connections.
+const REQUEST_LIMIT: usize = 2048;
 
-pub struct Admission<'a> {
-    pub rule: &'a str,
-    pub loans: Loans<'a>,
-    pub warrant: Arc<Warrant>,
-    pub place: OwnedSemaphorePermit,
+pub struct AdmissionControl {
+    shared: Arc<Shared>,
+    store: Arc<CredentialStore>,
+    semaphore: Arc<Semaphore>,
+    rate_limiter: RateLimiter,
 }
 
-pub struct Loans<'a> {
-    pub asked: Vec<Asked<'a>>,
+/// A request that may be sent.
+pub struct Admission<'a> {
+    grant: Grant<'a>,
+    /// Each credential that it asks for, or its name and why it is withheld. One whose placeholder
+    /// is also where it may not go comes twice.
+    pub credentials: Vec<Result<Binding<'a>, (&'a str, Refusal)>>,
     /// Whether its server has been given a secret, or may be.
     pub may_echo: bool,
+    pub authorization: Arc<Authorization>,
 }
 
-impl Web {
-    pub(super) fn admit<'a>(
+impl Allowed for Admission<'_> {
+    fn rule(&self) -> &str {
+        self.grant.rule()
+    }
+}
+
+impl AdmissionControl {
+    pub fn new(shared: Arc<Shared>, store: Arc<CredentialStore>) -> Self {
+        Self {
+            shared,
+            store,
+            semaphore: Semaphore::new(REQUEST_LIMIT).into(),
+            rate_limiter: RateLimiter::new(),
+        }
+    }
+
+    /// The request counts towards the limit while the permit is held.
+    pub fn admit<'a>(
         &'a self,
         policy: &'a Arc<Policy>,
-        question: Question,
+        policy_request: PolicyRequest,
         head: &Parts,
         body: &Body,
-    ) -> Result<Admission<'a>, Refusal> {
-        let grant = question.decide(policy)?;
-        let traffic = &self.dialer.traffic;
-        if body.size_hint().lower() >= traffic.budget() {
+    ) -> Result<(Admission<'a>, OwnedSemaphorePermit), Refusal> {
+        let grant = policy_request.decide(policy)?;
+        let shared = &self.shared;
+        if body.size_hint().lower() >= shared.budget() {
             return Err(Refusal::over_budget());
         }
         let busy = |_| {
             Refusal::new("rate", format!("a sandbox may have {REQUEST_LIMIT} requests at once"))
         };
-        let place = self.room.clone().try_acquire_owned().map_err(busy)?;
-        if !self.pace.admits(policy.limits().requests_per_second, Instant::now()) {
+        let permit = self.semaphore.clone().try_acquire_owned().map_err(busy)?;
+        if !self.rate_limiter.admits(policy.limits().requests_per_second, Instant::now()) {
             let reason = "the run is past its policy's limits.requests_per_second";
             return Err(Refusal::new("rate", reason));
         }
         let decide = |credential: &'a Credential| {
             let name = credential.name();
-            if !self.vault.permit.stands() {
+            if !self.store.permit.stands() {
                 let reason = format!("the credential {name} has been revoked");
-                return vec![Err(Refusal::new("contained", reason))];
+                return vec![Err((name, Refusal::new("contained", reason)))];
             }
-            let rule = match question.lends(policy, &grant, name) {
+            let rule = match policy_request.credential_rule(policy, &grant, name) {
                 Ok(rule) => rule,
-                Err(refusal) => return vec![Err(refusal)],
+                Err(refusal) => return vec![Err((name, refusal))],
             };
-            let Some(terms) = policy.credentials().get(name) else { return Vec::new() };
-            let (is_due, stray) = credential.placement(terms, &head.headers);
-            is_due.then_some(Ok((rule, terms))).into_iter().chain(stray.map(Err)).collect()
+            let Some(settings) = policy.credentials().get(name) else { return Vec::new() };
+            let (is_in_place, misplaced) = credential.placement(settings, &head.headers);
+            let binding = is_in_place.then_some(Ok(Binding { credential, rule, settings }));
+            binding.into_iter().chain(misplaced.map(|refusal| Err((name, refusal)))).collect()
         };
-        let asked = self.vault.asked_for(&head.headers).into_iter();
-        let asked = asked.flat_map(|own| decide(own).into_iter().map(move |bound| (own, bound)));
-        let asked = Vec::from_iter(asked);
-        let lent = lent(&asked);
-        let has_secrets = !self.vault.is_empty();
-        let may_echo = has_secrets && question.may_echo(policy);
-        let warrant = traffic.policy.warrant(policy, move |policy| {
-            let found = question.review(policy, &lent, may_echo || !has_secrets);
-            found.map_err(|refusal| refusal.reason)
+        let asked = self.store.asked_for(&head.headers).into_iter();
+        let credentials = Vec::from_iter(asked.flat_map(decide));
+        let injected = bound_names(&credentials);
+        let has_secrets = !self.store.is_empty();
+        let may_echo = has_secrets && policy_request.may_echo(policy);
+        let authorization = shared.policy.authorization(policy, move |policy| {
+            policy_request.recheck(policy, &injected, may_echo || !has_secrets)
         });
-        Ok(Admission { rule: grant.rule(), loans: Loans { asked, may_echo }, warrant, place })
+        Ok((Admission { grant, credentials, may_echo, authorization }, permit))
     }
 }
 
-/// The names of those that go with the request.
-pub fn lent(asked: &[Asked]) -> Vec<String> {
-    asked.iter().filter(|own| own.1.is_ok()).map(|own| own.0.name().into()).collect()
+/// The names of the credentials that go with the request.
+pub fn bound_names<E>(credentials: &[Result<Binding, E>]) -> Vec<String> {
+    credentials.iter().flatten().map(|binding| binding.credential.name().into()).collect()
 }

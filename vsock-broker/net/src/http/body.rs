@@ -11,7 +11,7 @@ use hyper::HeaderMap;
 use hyper::body::{Frame, Incoming, SizeHint};
 use tokio::sync::oneshot;
 
-use super::ledger::{Ledger, Way};
+use super::response_record::{Direction, ResponseRecord};
 use crate::canaries::BodySearch;
 use crate::credentials::Filter;
 
@@ -25,7 +25,7 @@ pub struct Body {
     pending: Bytes,
     trailers: Option<HeaderMap>,
     filter: Option<Filter>,
-    ledger: Option<(Arc<Ledger>, Way)>,
+    record: Option<(Arc<ResponseRecord>, Direction)>,
     pub search: Option<BodySearch>,
     /// Looks through what has yet to come from the source.
     pub form: Option<Form>,
@@ -46,15 +46,22 @@ impl Body {
         body
     }
 
-    /// From here on it is counted, and passes only while its request's warrant stands.
-    pub fn relayed(mut self, ledger: Arc<Ledger>, way: Way, filter: Option<Filter>) -> Self {
-        (self.ledger, self.filter) = (Some((ledger, way)), filter);
+    /// From here on it is counted, and passes only while its request's authorization stands.
+    pub fn relayed(
+        mut self,
+        record: Arc<ResponseRecord>,
+        direction: Direction,
+        filter: Option<Filter>,
+    ) -> Self {
+        self.record = Some((record, direction));
+        self.filter = filter;
         self
     }
 
     /// Has it give again all that it has given.
     pub fn put_back(&mut self, data: Bytes, trailers: Option<HeaderMap>) {
-        (self.pending, self.trailers) = (data, trailers.or(self.trailers.take()));
+        self.pending = data;
+        self.trailers = trailers.or(self.trailers.take());
     }
 
     pub fn has_begun(&self) -> bool {
@@ -62,7 +69,9 @@ impl Body {
     }
 
     fn next(&mut self, context: &mut Context) -> Polled {
-        self.ledger.iter().try_for_each(|(ledger, _)| ledger.warrant.heed(context))?;
+        self.record
+            .iter()
+            .try_for_each(|(record, _)| record.authorization.poll_revoked(context))?;
         loop {
             let data = match (&mut self.filter, &mut self.source) {
                 (Some(filter), _) if !self.pending.is_empty() => {
@@ -90,7 +99,7 @@ impl Body {
                 (Some(filter), None) => {
                     self.trailers
                         .iter_mut()
-                        .for_each(|trailers| filter.scrubber.disguises.scrub_headers(trailers));
+                        .for_each(|trailers| filter.scrubber.replacements.scrub_headers(trailers));
                     let rest = filter.finish()?;
                     self.filter = None;
                     rest.into()
@@ -107,7 +116,7 @@ impl Body {
 
     fn pass(&mut self, data: Bytes) -> Polled {
         self.search.iter_mut().try_for_each(|search| search.feed(&data))?;
-        self.ledger.iter().for_each(|(ledger, way)| ledger.note_bytes(*way, &data));
+        self.record.iter().for_each(|(record, direction)| record.note_bytes(*direction, &data));
         Poll::Ready(Some(Ok(Frame::data(data))))
     }
 }
@@ -118,11 +127,12 @@ impl hyper::body::Body for Body {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Polled {
         let frame = ready!(self.next(context));
-        if let (Some(Err(error)), Some((ledger, _))) = (&frame, &self.ledger) {
+        if let (Some(Err(error)), Some((record, _))) = (&frame, &self.record) {
             // It can quote the server.
             let text = super::upstream::explain(error).into_bytes();
-            let clean = self.filter.as_ref().map(|filter| filter.scrubber.disguises.scrub(&text));
-            ledger.note_error(&String::from_utf8_lossy(&clean.unwrap_or(text)));
+            let clean =
+                self.filter.as_ref().map(|filter| filter.scrubber.replacements.scrub(&text));
+            record.note_error(&String::from_utf8_lossy(&clean.unwrap_or(text)));
         }
         Poll::Ready(frame)
     }
@@ -145,8 +155,8 @@ impl Drop for Body {
     fn drop(&mut self) {
         let is_cut =
             self.source.as_ref().is_some_and(|source| !hyper::body::Body::is_end_stream(source));
-        if let (Some((ledger, Way::In)), true) = (&self.ledger, is_cut) {
-            ledger.note_error("the guest did not take all of the answer");
+        if let (Some((record, Direction::In)), true) = (&self.record, is_cut) {
+            record.note_error("the guest did not take all of the answer");
         }
     }
 }

@@ -14,19 +14,19 @@ use tokio::time::{Instant, timeout_at};
 
 use super::body::Body;
 use super::head::tokens;
+use super::policy_request::PolicyRequest;
 use super::prompt::{self, Coding};
-use super::question::Question;
-use crate::traffic::Refusal;
+use crate::refusal::Refusal;
 
 /// The most bodies that are held at once. Further requests wait.
 const HELD_LIMIT: usize = 32;
 /// The most bytes, in all, of those that are larger than [`BODY_LIMIT`].
 const LARGE_LIMIT: usize = 64 << 20;
 /// How long a request has to get its turn, and to send what must be read.
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Inspector {
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
     /// Held while a prompt is unpacked and read, which takes memory of its own.
     turn: Arc<Mutex<()>>,
@@ -36,8 +36,8 @@ pub struct Inspector {
 #[derive(Default)]
 struct Held {
     bytes: Vec<u8>,
-    _place: Option<OwnedSemaphorePermit>,
-    room: Option<OwnedSemaphorePermit>,
+    _slot: Option<OwnedSemaphorePermit>,
+    memory: Option<OwnedSemaphorePermit>,
 }
 
 /// A body that is being read. Once this is dropped, the body gives all of its bytes again.
@@ -50,50 +50,51 @@ struct Reading<'a> {
 }
 
 /// Why a body cannot be read.
-type Why = &'static str;
+type Unreadable = &'static str;
 
 impl Inspector {
     pub fn new() -> Self {
-        let [places, bytes] = [HELD_LIMIT, LARGE_LIMIT].map(|count| Semaphore::new(count).into());
-        Self { places, bytes, turn: Arc::default() }
+        let [slots, bytes] = [HELD_LIMIT, LARGE_LIMIT].map(|count| Semaphore::new(count).into());
+        Self { slots, bytes, turn: Arc::default() }
     }
 
-    /// Adds to `question` what the body asks for. If part of that was refused and the rest can do
+    /// Adds to `policy_request` what the body asks for. If part of that was refused and the rest can do
     /// without it, that part is taken out of the body, and its refusal is returned.
     pub async fn inspect(
         &self,
         policy: &Policy,
-        question: &mut Question,
+        policy_request: &mut PolicyRequest,
         headers: &mut HeaderMap,
         body: &mut Body,
     ) -> Result<Option<Refusal>, Refusal> {
         let mut withheld = None;
-        let content = match policy.reader(question.request()) {
+        let content = match policy.reader(policy_request.request()) {
             Some(Reader::Calls) => self.calls(headers, body).await,
             Some(Reader::Prompt) => {
-                withheld = prompt::live_search(policy, question.request(), headers);
+                withheld = prompt::live_search(policy, policy_request.request(), headers);
                 self.prompt(headers, body, &mut withheld).await
             }
             None if body.is_end_stream() => return Ok(None),
             None => {
                 let kind = kind(headers);
-                let Some(form) = policy.form(question.request(), kind.unwrap_or_default()) else {
+                let Some(form) = policy.form(policy_request.request(), kind.unwrap_or_default())
+                else {
                     return Ok(None);
                 };
                 let methods = self.overrides(form, headers, body).await.map_err(|why| {
                     let reason = format!("the request's body could override its method, and {why}");
                     Refusal::new("unreadable", reason)
                 })?;
-                question.overrides.extend(methods);
+                policy_request.overrides.extend(methods);
                 return Ok(None);
             }
         };
         let withheld = withheld.filter(|_| content.is_ok());
-        question.content = Some(content.unwrap_or_else(Content::unreadable));
+        policy_request.content = Some(content.unwrap_or_else(Content::unreadable));
         Ok(withheld)
     }
 
-    async fn calls(&self, headers: &HeaderMap, body: &mut Body) -> Result<Content, Why> {
+    async fn calls(&self, headers: &HeaderMap, body: &mut Body) -> Result<Content, Unreadable> {
         let kind = plain_kind(headers)?;
         let mut reading = self.begin(body).await?;
         loop {
@@ -111,7 +112,7 @@ impl Inspector {
         mut form: Form,
         headers: &HeaderMap,
         body: &mut Body,
-    ) -> Result<Vec<String>, Why> {
+    ) -> Result<Vec<String>, Unreadable> {
         // What states no length, and is not plainly a form, may be a stream that waits for answers.
         let is_stream =
             !plain_kind(headers)?.contains("form") && body.size_hint().exact().is_none();
@@ -128,7 +129,7 @@ impl Inspector {
         headers: &mut HeaderMap,
         body: &mut Body,
         withheld: &mut Option<Refusal>,
-    ) -> Result<Content, Why> {
+    ) -> Result<Content, Unreadable> {
         let kind = kind(headers)?.to_owned();
         let coding = Coding::of(headers)?;
         let limit = Reader::Prompt.limit();
@@ -143,8 +144,8 @@ impl Inspector {
         let may_grow = offline && coding != Coding::Identity;
         if may_grow || !reading.is_whole {
             let most = length.filter(|_| !may_grow).unwrap_or(limit);
-            let room = self.bytes.clone().acquire_many_owned(most.try_into().unwrap_or(u32::MAX));
-            reading.held.room = reading.in_time(room).await?.ok();
+            let memory = self.bytes.clone().acquire_many_owned(most.try_into().unwrap_or(u32::MAX));
+            reading.held.memory = reading.in_time(memory).await?.ok();
             reading.held.bytes.reserve_exact(most.saturating_sub(reading.held.bytes.len()));
             reading.fill(limit + 1).await?;
         }
@@ -172,19 +173,19 @@ impl Inspector {
         Ok(content)
     }
 
-    async fn begin<'a>(&self, body: &'a mut Body) -> Result<Reading<'a>, Why> {
+    async fn begin<'a>(&self, body: &'a mut Body) -> Result<Reading<'a>, Unreadable> {
         let is_whole = body.is_end_stream();
-        let deadline = Instant::now() + TIME_LIMIT;
+        let deadline = Instant::now() + READ_TIMEOUT;
         let mut reading =
             Reading { body, held: Held::default(), trailers: None, is_whole, deadline };
-        reading.held._place = reading.in_time(self.places.clone().acquire_owned()).await?.ok();
+        reading.held._slot = reading.in_time(self.slots.clone().acquire_owned()).await?.ok();
         Ok(reading)
     }
 }
 
 impl Reading<'_> {
     /// Reads until it has `length` bytes, or all.
-    async fn fill(&mut self, length: usize) -> Result<(), Why> {
+    async fn fill(&mut self, length: usize) -> Result<(), Unreadable> {
         while !self.is_whole && self.held.bytes.len() < length {
             let frame = timeout_at(self.deadline, self.body.frame()).await.or(Err(LATE))?;
             match frame.transpose().or(Err("it breaks off"))?.map(|own| own.into_data()) {
@@ -196,12 +197,12 @@ impl Reading<'_> {
         Ok(())
     }
 
-    async fn in_time<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Why> {
+    async fn in_time<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Unreadable> {
         timeout_at(self.deadline, work).await.or(Err(LATE))
     }
 }
 
-const LATE: Why = "it has not come within 60 seconds";
+const LATE: Unreadable = "it has not come within 60 seconds";
 
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
@@ -214,9 +215,9 @@ impl Drop for Reading<'_> {
 impl Held {
     /// Gives back the room that it has not needed.
     fn trim(&mut self) {
-        if let Some(room) = &mut self.room {
+        if let Some(memory) = &mut self.memory {
             self.bytes.shrink_to_fit();
-            drop(room.split(room.num_permits().saturating_sub(self.bytes.len())));
+            drop(memory.split(memory.num_permits().saturating_sub(self.bytes.len())));
         }
     }
 }
@@ -227,13 +228,13 @@ impl AsRef<[u8]> for Held {
     }
 }
 
-fn plain_kind(headers: &HeaderMap) -> Result<&str, Why> {
+fn plain_kind(headers: &HeaderMap) -> Result<&str, Unreadable> {
     let kind = kind(headers)?;
     (Coding::of(headers) == Ok(Coding::Identity)).then_some(kind).ok_or("it is compressed")
 }
 
 /// The `Content-Type`, unless a server could read the body in another way than that says.
-fn kind(headers: &HeaderMap) -> Result<&str, Why> {
+fn kind(headers: &HeaderMap) -> Result<&str, Unreadable> {
     let mut kinds = headers.get_all(CONTENT_TYPE).iter();
     let kind = kinds.next().map_or(Ok(""), |own| own.to_str());
     let has_twin = headers.keys().any(|name| name.as_str().starts_with("content_"));

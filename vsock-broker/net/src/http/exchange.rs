@@ -1,164 +1,177 @@
 //! One request: decided, recorded, given its secrets, sent, and answered.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use casemate_record::BrokerEvent;
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::ext::ReasonPhrase;
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use tokio::sync::oneshot;
 
-use super::admission::{Admission, Loans, lent};
+use super::admission::{Admission, AdmissionControl, bound_names};
 use super::body::Body;
-use super::clipping::Clipping;
-use super::head::{self, METHOD_LIMIT, TARGET_LIMIT};
-use super::ledger::{Ledger, Way};
-use super::refusal::{failed, refused};
-use super::{Link, Tasks, Web, websocket};
+use super::capture::{BodyCapture, CaptureBudget};
+use super::content::Inspector;
+use super::error_response::{failed, refused};
+use super::head::{self, GuestConnection, METHOD_LIMIT, TARGET_LIMIT};
+use super::response_record::{Direction, ResponseRecord};
+use super::upstream::Upstream;
+use super::websocket;
 use crate::canaries::BodySearch;
-use crate::credentials::{Disguises, Filter, Scrubber};
-use crate::egress::Stop;
+use crate::credentials::{CredentialStore, Filter, Replacements, Scrubber};
+use crate::egress::{Dialer, UpstreamError};
 use crate::recorder::Recorded;
-use crate::traffic::{Refusal, allow};
+use crate::refusal::Refusal;
+use crate::shared::TaskExecutor;
+use crate::tls::Trust;
 
 /// How long the body of a refused request is read for. A client that is still sending when the
 /// connection closes may never read why.
-const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a request counts as on its way once its last byte has been handed over.
-const SETTLING: Duration = Duration::from_secs(1);
-/// How long an answer has to start once the client has closed. It may only have half-closed.
-const HALF_CLOSE_LIMIT: Duration = Duration::from_secs(5);
+const FLUSH_GRACE: Duration = Duration::from_secs(1);
 /// The most of a URL that is recorded. The longest target fits, with any scheme, host and port.
 const URL_LIMIT: usize = TARGET_LIMIT + 300;
 
-impl Web {
-    pub(super) async fn exchange(
-        self: &Arc<Self>,
-        link: &Link,
+pub struct Forwarder {
+    dialer: Arc<Dialer>,
+    store: Arc<CredentialStore>,
+    upstream: Upstream,
+    requests: AtomicU64,
+    inspector: Inspector,
+    admission: AdmissionControl,
+    budget: CaptureBudget,
+}
+
+impl Forwarder {
+    pub fn new(dialer: Arc<Dialer>, trust: Arc<Trust>, store: Arc<CredentialStore>) -> Self {
+        Self {
+            upstream: Upstream::new(&dialer, trust),
+            requests: AtomicU64::new(0),
+            inspector: Inspector::new(),
+            admission: AdmissionControl::new(dialer.shared.clone(), store.clone()),
+            budget: CaptureBudget::default(),
+            dialer,
+            store,
+        }
+    }
+
+    pub async fn exchange(
+        &self,
+        connection: &GuestConnection,
         request: Request<Incoming>,
     ) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        let traffic = &self.dialer.traffic;
+        let shared = &self.dialer.shared;
         let request = self.requests.fetch_add(1, Ordering::Relaxed);
-        let sending = traffic.sending();
-        let mut question = match self.dialer.canaries.check_head(request, &head).await {
-            Ok(contained) => contained.map_or_else(|| link.question(&head), Err),
+        let sending = shared.sending();
+        let mut policy_request = match self.dialer.canaries.check_head(request, &head).await {
+            Ok(contained) => contained.map_or_else(|| connection.policy_request(&head), Err),
             Err(error) => return failed(&error.to_string()),
         };
         let mut body = Body::new(body);
-        if let Ok(asked) = &mut question {
-            let policy = traffic.policy.get();
+        if let Ok(asked) = &mut policy_request {
+            let policy = shared.policy.get();
             let headers = &mut head.headers;
             match self.inspector.inspect(&policy, asked, headers, &mut body).await {
                 Ok(None) => {}
                 Ok(Some(part)) => {
-                    traffic.record_soon(BrokerEvent::Refuse { decision: part.decision() })
+                    shared.record_soon(BrokerEvent::Refuse { decision: part.decision() })
                 }
-                Err(refusal) => question = Err(refusal),
+                Err(refusal) => policy_request = Err(refusal),
             }
         }
-        let content = question.as_ref().ok().and_then(|own| own.content.as_ref());
+        let content = policy_request.as_ref().ok().and_then(|own| own.content.as_ref());
         let acts = content.map_or(Vec::new(), |own| own.acts().into());
-        let policy = traffic.policy.get();
-        let admitted = question.and_then(|question| self.admit(&policy, question, &head, &body));
-        let admitted = admitted.map_err(|refusal| link.qualify(refusal, &policy, &head));
+        let policy = shared.policy.get();
+        let admitted = policy_request
+            .and_then(|policy_request| self.admission.admit(&policy, policy_request, &head, &body));
+        let admitted = admitted.map_err(|refusal| connection.annotate(refusal, &policy, &head));
         let search = self.dialer.canaries.body_search(request);
         let brief = |text: &str, limit| text[..text.floor_char_boundary(limit)].to_owned();
-        let event = BrokerEvent::HttpRequest {
+        let method = brief(head.method.as_str(), METHOD_LIMIT);
+        let url = brief(&connection.url(&head), URL_LIMIT);
+        let event = |credentials, decision| BrokerEvent::HttpRequest {
             request,
-            method: brief(head.method.as_str(), METHOD_LIMIT),
-            url: brief(&link.url(&head), URL_LIMIT),
-            credentials: admitted.as_ref().map(|own| lent(&own.loans.asked)).unwrap_or_default(),
+            method,
+            url,
+            credentials,
             acts,
-            decision: admitted.as_ref().map_or_else(Refusal::decision, |own| allow(own.rule)),
+            decision,
         };
-        let response = match (traffic.recorder.permit(head, event).await, admitted) {
-            (Err(error), _) => failed(&error.to_string()),
-            (Ok(head), Err(refusal)) => {
-                drop(sending);
-                drain(head.get(), body, search).await;
-                refused(&refusal)
-            }
-            (Ok(head), Ok(Admission { loans, warrant, place, .. })) => {
-                let ledger = Arc::new(Ledger::new(traffic.clone(), request, warrant, place));
-                if policy.capture().is_some() {
-                    ledger.clip(Clipping::new(self.album.clone(), link.host.clone(), head.get()));
+        let (admission, permit) = match admitted {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                let event = event(Vec::new(), refusal.decision());
+                if let Err(error) = shared.recorder.record(event).await {
+                    return failed(&error.to_string());
                 }
-                let mut body = body.relayed(ledger.clone(), Way::Out, None);
-                let (watcher, body_gone) = oneshot::channel();
-                (body.watcher, body.search) = (Some(watcher), search);
-                let settle = async {
-                    let _ = body_gone.await;
-                    tokio::time::sleep(SETTLING).await;
-                    drop(sending);
-                    std::future::pending().await
-                };
-                let result = tokio::select! {
-                    biased;
-                    error = ledger.warrant.revoked() => Err(Stop::Denied(Refusal::new("changed", error.to_string()))),
-                    result = self.relay(link, (request, loans), head, body, &ledger) => result,
-                    never = settle => never,
-                    () = link.abandoned() => Err(Stop::Failed("the client closed its connection".into())),
-                };
-                result.inspect_err(|stop| ledger.note_error(&stop.to_string())).unwrap_or_else(
-                    |stop| match stop {
-                        Stop::Denied(refusal) => refused(&refusal),
-                        Stop::Failed(reason) => failed(&reason),
-                    },
-                )
+                drop(sending);
+                drain(&head, body, search).await;
+                return refused(&refusal);
             }
         };
-        link.heads.expect_another();
-        response
+        let names = bound_names(&admission.credentials);
+        let admission = match shared.recorder.allow(admission, |allow| event(names, allow)).await {
+            Ok(admission) => admission,
+            Err(error) => return failed(&error.to_string()),
+        };
+        let authorization = admission.get().authorization.clone();
+        let record = Arc::new(ResponseRecord::new(shared.clone(), request, authorization, permit));
+        if policy.capture().is_some() {
+            record.capture(BodyCapture::new(self.budget.clone(), connection.host.clone(), &head));
+        }
+        let mut body = body.relayed(record.clone(), Direction::Out, None);
+        let (watcher, body_gone) = oneshot::channel();
+        body.watcher = Some(watcher);
+        body.search = search;
+        let flushed = async {
+            let _ = body_gone.await;
+            tokio::time::sleep(FLUSH_GRACE).await;
+            drop(sending);
+            std::future::pending().await
+        };
+        let result = tokio::select! {
+            biased;
+            error = record.authorization.revoked() => Err(UpstreamError::Denied(Refusal::new("changed", error.to_string()))),
+            result = self.relay(connection, admission, head, body, &record) => result,
+            never = flushed => never,
+            () = connection.abandoned() => Err(UpstreamError::Failed("the client closed its connection".into())),
+        };
+        match result.inspect_err(|error| record.note_error(&error.to_string())) {
+            Ok(response) => response,
+            Err(UpstreamError::Denied(refusal)) => refused(&refusal),
+            Err(UpstreamError::Failed(reason)) => failed(&reason),
+        }
     }
 
     async fn relay(
-        self: &Arc<Self>,
-        link: &Link,
-        (request, Loans { asked, may_echo }): (u64, Loans<'_>),
-        head: Recorded<Parts>,
+        &self,
+        connection: &GuestConnection,
+        admission: Recorded<Admission<'_>>,
+        mut head: Parts,
         body: Body,
-        ledger: &Arc<Ledger>,
-    ) -> Result<Response<Body>, Stop> {
-        let fail = |error: &dyn std::error::Error| Stop::Failed(error.to_string());
-        let mut head = head.into_inner();
+        record: &Arc<ResponseRecord>,
+    ) -> Result<Response<Body>, UpstreamError> {
+        let fail = |error: &dyn std::error::Error| UpstreamError::Failed(error.to_string());
+        let may_echo = admission.get().may_echo;
         let is_http2 = head.version == Version::HTTP_2;
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| head::is_websocket(&head.headers));
-        link.forward(&mut head, upgrade.is_some(), !body.is_end_stream())
+        connection
+            .forward(&mut head, upgrade.is_some(), !body.is_end_stream())
             .map_err(|error| fail(&error))?;
 
-        // A placeholder that may not be swapped goes on as the harmless text that it is.
-        let mut sent = Disguises::default();
-        for (credential, bound) in asked {
-            let decision = bound.as_ref().map_or_else(Refusal::decision, |(rule, _)| allow(rule));
-            let event = BrokerEvent::CredentialUse {
-                request,
-                credential: credential.name().into(),
-                decision,
-            };
-            let credential = self
-                .dialer
-                .traffic
-                .recorder
-                .permit(credential, event)
-                .await
-                .map_err(|error| fail(&error))?;
-            if let Ok((_, terms)) = bound {
-                self.vault
-                    .lend(&credential, terms, &mut head.headers, &mut sent)
-                    .await
-                    .map_err(|error| fail(&error))?;
-            }
-        }
-        let is_searched = !self.vault.is_empty();
-        let is_captured = self.dialer.traffic.policy.get().capture().is_some();
+        let sent = self.inject_secrets(record.request, &admission, &mut head.headers).await;
+        let sent = sent.map_err(|error| fail(&error))?;
+        let is_searched = !self.store.is_empty();
+        let is_captured = self.dialer.shared.policy.get().capture().is_some();
         // Part of a compressed body could not be unpacked.
         let asks_gzip = !may_echo
             && !is_captured
@@ -174,18 +187,46 @@ impl Web {
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         let response = self.upstream.send(Request::from_parts(head, body), is_http2).await;
-        match (response, self.vault.scrubber(sent, may_echo)) {
+        match (response, self.store.scrubber(sent, may_echo)) {
             (Ok(response), scrubber) => {
                 let keeps_archives = !may_echo && !asks_gzip;
-                self.answer(response, upgrade, scrubber, keeps_archives, ledger)
+                self.answer(response, upgrade, scrubber, keeps_archives, record)
                     .map_err(|error| fail(&error))
             }
             // An error can quote the server.
-            (Err(Stop::Failed(reason)), Some(scrubber)) => Err(Stop::Failed(
-                String::from_utf8_lossy(&scrubber.disguises.scrub(reason.as_bytes())).into(),
+            (Err(UpstreamError::Failed(reason)), Some(scrubber)) => Err(UpstreamError::Failed(
+                String::from_utf8_lossy(&scrubber.replacements.scrub(reason.as_bytes())).into(),
             )),
             (Err(stop), _) => Err(stop),
         }
+    }
+
+    /// Gives the encodings of secrets that this made. A placeholder that may not be swapped goes on
+    /// as the harmless text that it is.
+    async fn inject_secrets(
+        &self,
+        request: u64,
+        admission: &Recorded<Admission<'_>>,
+        headers: &mut HeaderMap,
+    ) -> std::io::Result<Replacements> {
+        let recorder = &self.dialer.shared.recorder;
+        let event = |name: &str, decision| BrokerEvent::CredentialUse {
+            request,
+            credential: name.into(),
+            decision,
+        };
+        let mut sent = Replacements::default();
+        for credential in &admission.get().credentials {
+            match credential {
+                Ok(binding) => {
+                    let name = binding.credential.name();
+                    let binding = recorder.allow(*binding, |allow| event(name, allow)).await?;
+                    self.store.inject(&binding, headers, &mut sent).await?;
+                }
+                Err((name, refusal)) => recorder.record(event(name, refusal.decision())).await?,
+            }
+        }
+        Ok(sent)
     }
 
     fn answer(
@@ -194,10 +235,10 @@ impl Web {
         upgrade: Option<OnUpgrade>,
         scrubber: Option<Scrubber>,
         keeps_archives: bool,
-        ledger: &Arc<Ledger>,
+        record: &Arc<ResponseRecord>,
     ) -> std::io::Result<Response<Body>> {
         let (mut head, body) = response.into_parts();
-        ledger.note_status(head.status);
+        record.note_status(head.status);
         head.version = Version::HTTP_11;
         let mut filter = None;
         if let Some(scrubber) = &scrubber {
@@ -205,7 +246,7 @@ impl Web {
             filter =
                 Some(Filter::new(scrubber.clone(), keeps_archives, &mut head.headers, has_body)?)
                     .filter(|_| has_body);
-            scrubber.disguises.scrub_headers(&mut head.headers);
+            scrubber.replacements.scrub_headers(&mut head.headers);
             head.extensions.remove::<ReasonPhrase>();
         }
         let is_switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
@@ -216,18 +257,14 @@ impl Web {
             let ends = ends.ok_or_else(|| {
                 std::io::Error::other("the server switched to a protocol that was not asked for")
             })?;
-            let tunnel = websocket::tunnel(ends, scrubber, ledger.clone());
-            hyper::rt::Executor::execute(&Tasks(self.dialer.traffic.clone()), tunnel);
+            let tunnel = websocket::tunnel(ends, scrubber, record.clone());
+            hyper::rt::Executor::execute(&TaskExecutor(self.dialer.shared.clone()), tunnel);
         }
         head::strip_hop_by_hop(&mut head.headers, is_switching);
-        Ok(Response::from_parts(head, Body::new(body).relayed(ledger.clone(), Way::In, filter)))
-    }
-}
-
-impl Link {
-    async fn abandoned(&self) {
-        let _ = self.guest_sending.clone().changed().await;
-        tokio::time::sleep(HALF_CLOSE_LIMIT).await;
+        Ok(Response::from_parts(
+            head,
+            Body::new(body).relayed(record.clone(), Direction::In, filter),
+        ))
     }
 }
 
@@ -243,6 +280,7 @@ async fn drain(head: &Parts, mut body: Body, mut search: Option<BodySearch>) {
             }
         };
         let _ =
-            tokio::time::timeout(if is_needed { DRAIN_LIMIT } else { DRAIN_LIMIT / 5 }, read).await;
+            tokio::time::timeout(if is_needed { DRAIN_TIMEOUT } else { DRAIN_TIMEOUT / 5 }, read)
+                .await;
     }
 }

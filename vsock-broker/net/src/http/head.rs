@@ -1,15 +1,21 @@
 //! Checks a request's head, and rewrites what concerns only one hop (RFC 9110, 7.6.1).
 
+use std::time::Duration;
+
 use casemate_policy::{Denial, Host, Policy, Request};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
 use hyper::{Method, Version};
+use tokio::sync::watch;
 
-use super::Link;
-use super::question::Question;
-use crate::traffic::Refusal;
+use super::framing::HeadScanner;
+use super::policy_request::PolicyRequest;
+use crate::refusal::Refusal;
 
+/// The most bytes and fields in the head of a request or a response.
+pub const HEAD_LIMIT: u32 = 256 << 10;
+pub const FIELD_LIMIT: usize = 256;
 /// The longest path and query.
 pub const TARGET_LIMIT: usize = 16 << 10;
 pub const METHOD_LIMIT: usize = 64;
@@ -27,8 +33,27 @@ const HOP_BY_HOP: [&str; 7] = [
     "transfer-encoding",
     "upgrade",
 ];
+/// How long an answer has to start once the client has closed. It may only have half-closed.
+const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Link {
+/// One connection from the guest.
+pub struct GuestConnection {
+    pub host: Host,
+    pub port: u16,
+    pub has_tls: bool,
+    /// What every request on it gets, if the connection itself is refused.
+    pub refusal: Option<Refusal>,
+    pub head_scanner: HeadScanner,
+    /// Closes when the guest has sent all that it will.
+    pub guest_sending: watch::Receiver<()>,
+}
+
+impl GuestConnection {
+    pub async fn abandoned(&self) {
+        let _ = self.guest_sending.clone().changed().await;
+        tokio::time::sleep(HALF_CLOSE_TIMEOUT).await;
+    }
+
     /// With the port unless it is the scheme's own.
     fn authority(&self) -> String {
         let full = self.host.with_port(self.port);
@@ -36,7 +61,7 @@ impl Link {
     }
 
     /// Where a request on this connection goes, whatever else it says.
-    pub(super) fn url(&self, request: &Parts) -> String {
+    pub fn url(&self, request: &Parts) -> String {
         let target = request.uri.path_and_query().map_or("", |target| target.as_str());
         let slash = if target.starts_with('/') { "" } else { "/" };
         format!(
@@ -47,7 +72,7 @@ impl Link {
     }
 
     /// Refuses what no policy could allow.
-    pub(super) fn question(&self, request: &Parts) -> Result<Question, Refusal> {
+    pub fn policy_request(&self, request: &Parts) -> Result<PolicyRequest, Refusal> {
         self.refusal.clone().map_or(Ok(()), Err)?;
         self.check_form(request).map_err(|reason| Refusal::new("malformed", reason))?;
         let hosts = request.headers.get_all(header::HOST).into_iter().map(HeaderValue::as_bytes);
@@ -75,7 +100,7 @@ impl Link {
         if overrides.len() > OVERRIDE_LIMIT {
             return Err(Refusal::new("malformed", "the request's headers name too many methods"));
         }
-        Ok(Question {
+        Ok(PolicyRequest {
             host: self.host.clone(),
             port: self.port,
             has_tls: self.has_tls,
@@ -88,7 +113,7 @@ impl Link {
     }
 
     /// Adds what the policy says of a request that is refused.
-    pub(super) fn qualify(&self, mut refusal: Refusal, policy: &Policy, head: &Parts) -> Refusal {
+    pub fn annotate(&self, mut refusal: Refusal, policy: &Policy, head: &Parts) -> Refusal {
         let target = head.uri.path_and_query().map_or("", |own| own.as_str());
         let request =
             |method| Request { host: &self.host, port: self.port, method, target, content: None };
@@ -115,7 +140,8 @@ impl Link {
             "the request's path and query are longer than 16 KiB, or its method than 64 bytes"
         } else if hosts > 1 || (hosts == 0 && *version == Version::HTTP_11) {
             "the request does not have exactly one Host"
-        } else if !codings.is_empty() && (codings != ["chunked"] || self.heads.had_content_length())
+        } else if !codings.is_empty()
+            && (codings != ["chunked"] || self.head_scanner.had_content_length())
         {
             "the length of the request's body is ambiguous"
         } else {
@@ -133,7 +159,7 @@ impl Link {
 
     /// Makes an allowed request ours to send. The server gets the host in its one spelling, and the
     /// path exactly as it came.
-    pub(super) fn forward(
+    pub fn forward(
         &self,
         request: &mut Parts,
         is_websocket: bool,

@@ -10,7 +10,7 @@ use memchr::memmem;
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use super::head::tokens;
-use crate::traffic::Refusal;
+use crate::refusal::Refusal;
 
 pub const TOO_LARGE: &str = "it is larger than 50 MiB";
 /// The largest window that a client may use (RFC 9659).

@@ -18,14 +18,15 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
 use super::body::Body;
-use super::{FIELD_LIMIT, HEAD_LIMIT, Tasks};
-use crate::egress::{Dialer, Stop};
+use super::head::{FIELD_LIMIT, HEAD_LIMIT};
+use crate::egress::{Dialer, UpstreamError};
+use crate::shared::TaskExecutor;
 use crate::tls::{PROTOCOLS, Trust};
 
 /// How long a connection is kept unused, and how many are for one server.
-const IDLE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const IDLE_LIMIT: usize = 64;
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A server is spoken to as the guest would have: HTTP/2 only if the guest chose it.
 pub struct Upstream {
@@ -37,10 +38,10 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(dialer: &Arc<Dialer>, trust: Arc<Trust>) -> Self {
-        let mut builder = Client::builder(Tasks(dialer.traffic.clone()));
+        let mut builder = Client::builder(TaskExecutor(dialer.shared.clone()));
         builder
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE)
+            .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(IDLE_LIMIT);
         builder.http1_preserve_header_case(true).http1_title_case_headers(true);
         builder.http1_max_buf_size(HEAD_LIMIT as usize).http1_max_headers(FIELD_LIMIT);
@@ -62,7 +63,7 @@ impl Upstream {
         &self,
         request: Request<Body>,
         is_http2: bool,
-    ) -> Result<Response<Incoming>, Stop> {
+    ) -> Result<Response<Incoming>, UpstreamError> {
         let client = match (is_http2, request.uri().scheme_str()) {
             (false, _) => &self.http1,
             (true, Some("https")) => &self.either,
@@ -71,7 +72,7 @@ impl Upstream {
         client.request(request).await.map_err(|error| {
             let stop = error.source().and_then(|cause| cause.downcast_ref().cloned());
             stop.unwrap_or_else(|| {
-                Stop::Failed(format!("the server gave no answer: {}", explain(&error)))
+                UpstreamError::Failed(format!("the server gave no answer: {}", explain(&error)))
             })
         })
     }
@@ -91,19 +92,20 @@ struct Connector {
 }
 
 impl Connector {
-    async fn connect(self, url: Uri) -> Result<Server, Stop> {
+    async fn connect(self, url: Uri) -> Result<Server, UpstreamError> {
         let has_tls = url.scheme_str() == Some("https");
         let host = url.host().unwrap_or_default().parse::<Host>();
-        let host = host.map_err(|error| Stop::Failed(error.to_string()))?;
+        let host = host.map_err(|error| UpstreamError::Failed(error.to_string()))?;
         let port = url.port_u16().unwrap_or(if has_tls { 443 } else { 80 });
         // In a task of its own: a client that leaves must not leave half a connection in the record.
-        let policy = self.dialer.traffic.policy.get();
+        let policy = self.dialer.shared.policy.get();
         let dialer = self.dialer.clone();
-        let basis = policy.clone();
+        let decided_by = policy.clone();
         let target = host.clone();
         let peer =
-            tokio::spawn(async move { dialer.open(&basis, &target, port, has_tls).await }).await;
-        let peer = peer.map_err(|error| Stop::Failed(error.to_string()))??;
+            tokio::spawn(async move { dialer.open(&decided_by, &target, port, has_tls).await })
+                .await;
+        let peer = peer.map_err(|error| UpstreamError::Failed(error.to_string()))??;
         if !has_tls {
             return Ok(Server { stream: TokioIo::new(Box::new(peer)), is_http2: false });
         }
@@ -112,17 +114,17 @@ impl Connector {
             config.alpn_protocols = self.protocols.iter().map(|name| name.to_vec()).collect();
             let connecting =
                 TlsConnector::from(Arc::new(config)).connect(host.to_string().try_into()?, peer);
-            match tokio::time::timeout(HANDSHAKE_LIMIT, connecting.into_fallible()).await? {
+            match tokio::time::timeout(HANDSHAKE_TIMEOUT, connecting.into_fallible()).await? {
                 Ok(stream) => anyhow::Ok(stream),
                 Err((error, mut peer)) => {
-                    peer.blame(&error);
+                    peer.set_error(&error);
                     Err(error.into())
                 }
             }
         };
         let stream = handshake
             .await
-            .map_err(|error| Stop::Failed(format!("TLS with {host} failed: {error}")))?;
+            .map_err(|error| UpstreamError::Failed(format!("TLS with {host} failed: {error}")))?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(PROTOCOLS[0]);
         Ok(Server { stream: TokioIo::new(Box::new(stream)), is_http2 })
     }
@@ -130,10 +132,10 @@ impl Connector {
 
 impl tower_service::Service<Uri> for Connector {
     type Response = Server;
-    type Error = Stop;
-    type Future = Pin<Box<dyn Future<Output = Result<Server, Stop>> + Send>>;
+    type Error = UpstreamError;
+    type Future = Pin<Box<dyn Future<Output = Result<Server, UpstreamError>> + Send>>;
 
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Stop>> {
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), UpstreamError>> {
         Poll::Ready(Ok(()))
     }
 

@@ -9,7 +9,7 @@ use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
 };
 
-use super::ledger::{Ledger, Way};
+use super::response_record::{Direction, ResponseRecord};
 use crate::credentials::Scrubber;
 use crate::relay::BUFFER;
 
@@ -20,15 +20,19 @@ const CONTROL: u8 = 0x08;
 const OPCODE: u8 = 0x0f;
 
 /// `ends` are the guest's and the server's.
-pub async fn tunnel(ends: (OnUpgrade, OnUpgrade), scrubber: Option<Scrubber>, ledger: Arc<Ledger>) {
+pub async fn tunnel(
+    ends: (OnUpgrade, OnUpgrade),
+    scrubber: Option<Scrubber>,
+    record: Arc<ResponseRecord>,
+) {
     let relay = async {
         let (guest, server) = tokio::try_join!(ends.0, ends.1).map_err(io::Error::other)?;
         let [(from_guest, to_guest), (from_server, to_server)] = [guest, server].map(|end| {
             let (reader, writer) = tokio::io::split(TokioIo::new(end));
             (BufReader::with_capacity(BUFFER, reader), writer)
         });
-        let to_guest = Sink(to_guest, &ledger, Way::In);
-        let to_server = Sink(to_server, &ledger, Way::Out);
+        let to_guest = Sink(to_guest, &record, Direction::In);
+        let to_server = Sink(to_server, &record, Direction::Out);
         let inward = async {
             match scrubber {
                 Some(scrubber) => copy_frames(from_server, to_guest, scrubber).await,
@@ -37,12 +41,12 @@ pub async fn tunnel(ends: (OnUpgrade, OnUpgrade), scrubber: Option<Scrubber>, le
         };
         tokio::try_join!(copy(from_guest, to_server), inward)
     };
-    if let Err(error) = ledger.warrant.cover(relay).await {
-        ledger.note_error(&error.to_string());
+    if let Err(error) = record.authorization.unless_revoked(relay).await {
+        record.note_error(&error.to_string());
     }
 }
 
-struct Sink<'a, W>(W, &'a Ledger, Way);
+struct Sink<'a, W>(W, &'a ResponseRecord, Direction);
 
 impl<W: AsyncWrite + Unpin> Sink<'_, W> {
     async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -112,7 +116,7 @@ async fn copy_frames(
             left -= piece.len() as u64;
             let end = if left == 0 { first & FINAL } else { 0 };
             let clean = if first & CONTROL != 0 {
-                scrubber.disguises.fitted().scrub(&piece)
+                scrubber.replacements.same_length().scrub(&piece)
             } else {
                 scrubber.feed(&piece, end != 0)
             };

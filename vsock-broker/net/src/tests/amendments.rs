@@ -177,15 +177,15 @@ fn a_connection_that_a_dropped_ca_vouched_for_is_not_used_again() {
 #[test]
 fn an_answer_is_cut_if_its_credential_is_withdrawn_or_if_it_could_now_hold_one_unsearched() {
     const PLACEHOLDER: &str = "casemate0123456789a";
-    let lends = "credential = 'key'";
-    for (before, after) in [(lends, ""), ("", lends)] {
+    let credential_rule = "credential = 'key'";
+    for (before, after) in [(credential_rule, ""), ("", credential_rule)] {
         let (server, go) = slow_server();
         let rules = |more| format!("[credentials.key]\n{}", server.rule("a.test", more));
         let placeholder = PLACEHOLDER.into();
         let secret = Secret::new("sk-real-secret-0123".into());
-        let loans =
+        let secrets =
             vec![BrokeredSecret { name: "key".into(), placeholder, secret, lifetime: None }];
-        let broker = Setup { policy: rules(before), loans, ..Setup::default() }.start();
+        let broker = Setup { policy: rules(before), secrets, ..Setup::default() }.start();
         let events = broker.record_all();
         let mut client = broker.open("a.test", 80);
         let request = format!("GET / HTTP/1.1\r\nHost: a.test\r\nX-Key: {PLACEHOLDER}\r\n\r\n");

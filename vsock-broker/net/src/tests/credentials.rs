@@ -13,7 +13,7 @@ const SECRET: &str = "sk-real-secret-0123";
 const PLACEHOLDER: &str = "casemate0123456789a";
 
 fn setup(rules: String, server: &Server, secret: &str) -> Setup {
-    let loan = BrokeredSecret {
+    let brokered = BrokeredSecret {
         name: "key".into(),
         placeholder: PLACEHOLDER.into(),
         secret: Secret::new(secret.into()),
@@ -21,7 +21,7 @@ fn setup(rules: String, server: &Server, secret: &str) -> Setup {
     };
     let policy = format!("[credentials.key]\n{rules}");
     let authority = Some(server.certificate.clone());
-    Setup { policy, authority, loans: vec![loan], ..Setup::default() }
+    Setup { policy, authority, secrets: vec![brokered], ..Setup::default() }
 }
 
 fn start(server: &Server, secret: &str) -> (Broker, Events) {
@@ -144,7 +144,7 @@ fn an_echo_is_caught_across_the_fragments_of_a_websocket_message() {
 fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
     let server = Server::echo(None);
     let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
-    setup.loans[0].lifetime = Some(Duration::ZERO);
+    setup.secrets[0].lifetime = Some(Duration::ZERO);
     let broker = setup.start();
     let _events = broker.record_all();
     let renewals = broker.renewals.try_clone().unwrap();
@@ -171,7 +171,7 @@ fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
 }
 
 #[test]
-fn a_revoked_credential_is_not_lent_on_a_connection_that_is_open() {
+fn a_revoked_credential_is_not_sent_on_a_connection_that_is_open() {
     let server = Server::echo(None);
     let (mut broker, events) = start(&server, SECRET);
     let mut client = broker.open("a.test", 80);
@@ -193,13 +193,13 @@ fn a_secret_goes_only_in_the_headers_that_its_credential_names() {
     let headers = |key: &str| {
         [format!("X-Api-Key: {key}"), format!("X-Title: {key}"), login(&format!("{key}:"))]
     };
-    for (terms, expected) in [
+    for (settings, expected) in [
         ("", [true, false, false]),
         ("headers = ['x-TITLE']", [false, true, false]),
         ("basic_user = true", [true, false, true]),
     ] {
         let server = Server::echo(None);
-        let rules = format!("{terms}\n{}", server.rule("a.test", "credential = 'key'"));
+        let rules = format!("{settings}\n{}", server.rule("a.test", "credential = 'key'"));
         let broker = setup(rules, &server, SECRET).start();
         let events = broker.record_all();
         get(&mut broker.open("a.test", 80), "/", &(headers(PLACEHOLDER).join("\n") + "\n"));
@@ -275,7 +275,7 @@ fn a_stream_is_searched_for_a_secret_that_was_renewed_after_it_began() {
     const RENEWED: &str = "sk-next-secret-4567";
     let (server, go_on) = pausing_server("data: 1\n\n".into(), RENEWED);
     let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
-    setup.loans[0].lifetime = Some(Duration::ZERO);
+    setup.secrets[0].lifetime = Some(Duration::ZERO);
     let broker = setup.start();
     let _events = broker.record_all();
     let mut stream = broker.open("a.test", 80);

@@ -24,7 +24,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::Value;
 
 use super::*;
-use crate::rig::{Broker, Chunked, Events, PATIENCE, Setup, answer};
+use crate::rig::{Broker, Chunked, Events, READ_TIMEOUT, Setup, answer};
 
 impl Broker {
     /// With TLS to `name`, trusting only the run's CA.
@@ -50,14 +50,15 @@ impl Broker {
     }
 
     fn resolved(&self) -> Vec<String> {
-        lock(&self.spy.names).clone()
+        lock(&self.resolver.names).clone()
     }
 }
 
 impl Events {
     /// Passes over those of other kinds.
     fn next(&self, kind: &str) -> Value {
-        let mut events = std::iter::repeat_with(|| self.0.recv_timeout(PATIENCE.unwrap()).unwrap());
+        let mut events =
+            std::iter::repeat_with(|| self.0.recv_timeout(READ_TIMEOUT.unwrap()).unwrap());
         events.find(|event| event["kind"] == kind).unwrap()
     }
 }

@@ -43,7 +43,7 @@ impl Authority {
 
     /// How to be `host` to the guest. The certificate has all that RFC 5280 asks for, which
     /// OpenSSL's strict mode, and so Python 3.13, insists on.
-    pub fn pose_as(&self, host: &Host) -> Result<Arc<ServerConfig>> {
+    pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>> {
         let name = host.to_string();
         let mut issued = lock(&self.issued);
         if let Some(config) = issued.get(&name) {

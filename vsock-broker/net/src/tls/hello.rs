@@ -5,7 +5,7 @@ use std::io;
 use casemate_policy::Host;
 use rustls::server::Acceptor;
 
-use crate::traffic::Refusal;
+use crate::refusal::Refusal;
 
 /// Far more than any client sends, in however many records.
 const HELLO_LIMIT: usize = 128 << 10;
@@ -16,9 +16,12 @@ pub fn mismatch(host: &Host, name: Option<&str>) -> Option<Refusal> {
     Some(Refusal::new("mismatch", format!("a connection to {host} asked TLS for {other}")))
 }
 
-/// A [`Screen`](crate::relay::Screen) for an opaque connection. What starts as TLS must be a hello
+/// A [`StartCheck`](crate::relay::StartCheck) for an opaque connection. What starts as TLS must be a hello
 /// for `host`, and anything else passes.
-pub fn screen(host: &Host, refuse: impl Fn(&Refusal)) -> impl FnMut(&[u8]) -> io::Result<bool> {
+pub fn check_start(
+    host: &Host,
+    refuse: impl Fn(&Refusal),
+) -> impl FnMut(&[u8]) -> io::Result<bool> {
     let mut acceptor = Acceptor::default();
     let mut fed = 0;
     move |start| {
@@ -103,8 +106,8 @@ mod tests {
     /// Sends it byte by byte.
     fn passes(bytes: &[u8]) -> bool {
         let host = "a.test".parse().unwrap();
-        let mut screen = screen(&host, |_| ());
-        let mut verdicts = (1..=bytes.len()).map(|length| screen(&bytes[..length]).ok());
+        let mut check_start = check_start(&host, |_| ());
+        let mut verdicts = (1..=bytes.len()).map(|length| check_start(&bytes[..length]).ok());
         verdicts.find(|verdict| *verdict != Some(false)).unwrap().is_some()
     }
 

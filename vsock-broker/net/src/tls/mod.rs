@@ -7,7 +7,7 @@ mod trust;
 use std::sync::Arc;
 
 pub use authority::Authority;
-pub use hello::{mismatch, screen};
+pub use hello::{check_start, mismatch};
 pub use trust::Trust;
 
 /// What is offered by ALPN, the preferred first.

@@ -5,7 +5,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Response, StatusCode};
 
 use super::body::Body;
-use crate::traffic::Refusal;
+use crate::refusal::Refusal;
 
 pub fn refused(refusal: &Refusal) -> Response<Body> {
     let status = match &*refusal.rule {

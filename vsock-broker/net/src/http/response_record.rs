@@ -6,22 +6,22 @@ use casemate_record::BrokerEvent;
 use sha2::{Digest, Sha256};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::clipping::Clipping;
+use super::capture::BodyCapture;
+use crate::authorization::Authorization;
 use crate::lock;
-use crate::traffic::Traffic;
-use crate::warrant::Warrant;
+use crate::shared::Shared;
 
 /// Shared by the two bodies. The last to be dropped records it.
-pub struct Ledger {
-    pub warrant: Arc<Warrant>,
-    traffic: Arc<Traffic>,
-    request: u64,
+pub struct ResponseRecord {
+    pub authorization: Arc<Authorization>,
+    shared: Arc<Shared>,
+    pub request: u64,
     notes: Mutex<Notes>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum Direction {
     Out,
     In,
 }
@@ -29,37 +29,37 @@ pub enum Way {
 #[derive(Default)]
 struct Notes {
     status: Option<u16>,
-    /// The size and digest of each [`Way`].
+    /// The size and digest of each [`Direction`].
     bodies: [(u64, Sha256); 2],
     error: Option<String>,
-    clipping: Option<Clipping>,
+    capture: Option<BodyCapture>,
 }
 
-impl Ledger {
+impl ResponseRecord {
     pub fn new(
-        traffic: Arc<Traffic>,
+        shared: Arc<Shared>,
         request: u64,
-        warrant: Arc<Warrant>,
-        _place: OwnedSemaphorePermit,
+        authorization: Arc<Authorization>,
+        _permit: OwnedSemaphorePermit,
     ) -> Self {
-        Self { warrant, traffic, request, notes: Mutex::default(), _place }
+        Self { authorization, shared, request, notes: Mutex::default(), _permit }
     }
 
     /// Has the response's body kept.
-    pub fn clip(&self, clipping: Clipping) {
-        lock(&self.notes).clipping = Some(clipping);
+    pub fn capture(&self, capture: BodyCapture) {
+        lock(&self.notes).capture = Some(capture);
     }
 
     pub fn note_status(&self, status: hyper::StatusCode) {
         lock(&self.notes).status = Some(status.as_u16());
     }
 
-    pub fn note_bytes(&self, way: Way, bytes: &[u8]) {
+    pub fn note_bytes(&self, direction: Direction, bytes: &[u8]) {
         let notes = &mut *lock(&self.notes);
-        if let (Some(clipping), Way::In) = (&mut notes.clipping, way) {
-            clipping.add(bytes);
+        if let (Some(capture), Direction::In) = (&mut notes.capture, direction) {
+            capture.add(bytes);
         }
-        let (size, digest) = &mut notes.bodies[way as usize];
+        let (size, digest) = &mut notes.bodies[direction as usize];
         *size += bytes.len() as u64;
         digest.update(bytes);
     }
@@ -70,20 +70,20 @@ impl Ledger {
     }
 }
 
-impl Drop for Ledger {
+impl Drop for ResponseRecord {
     fn drop(&mut self) {
-        let Notes { status, bodies, error, clipping } = std::mem::take(&mut *lock(&self.notes));
+        let Notes { status, bodies, error, capture } = std::mem::take(&mut *lock(&self.notes));
         let [(bytes_out, digest_out), (bytes_in, digest_in)] = bodies
             .map(|(size, digest)| (size, format!("sha256:{}", hex::encode(digest.finalize()))));
         let error = error.or_else(|| status.is_none().then(|| "it was given up".into()));
-        let error = error.map(|error| self.warrant.reason().unwrap_or(error));
+        let error = error.map(|error| self.authorization.reason().unwrap_or(error));
         let request = self.request;
-        if let Some(clipping) = clipping {
-            let traffic = self.traffic.clone();
-            let evidence = clipping.finish(request, &traffic.policy.get());
-            self.traffic.spawn(async move { traffic.recorder.evidence(evidence).await });
+        if let Some(capture) = capture {
+            let shared = self.shared.clone();
+            let evidence = capture.finish(request, &shared.policy.get());
+            self.shared.spawn(async move { shared.recorder.evidence(evidence).await });
         }
-        self.traffic.record_soon(BrokerEvent::HttpResponse {
+        self.shared.record_soon(BrokerEvent::HttpResponse {
             request,
             status,
             bytes_out,

@@ -8,12 +8,12 @@ use casemate_protocol::evidence::{self, Evidence, ITEM_LIMIT, Omission, RUN_LIMI
 use hyper::Method;
 use hyper::http::request::Parts;
 
-/// The bytes that all clippings hold or have handed in. Its limit bounds their memory too.
+/// The bytes that all captures hold or have handed in. Its limit bounds their memory too.
 #[derive(Clone, Default)]
-pub struct Album(Arc<AtomicUsize>);
+pub struct CaptureBudget(Arc<AtomicUsize>);
 
-pub struct Clipping {
-    album: Album,
+pub struct BodyCapture {
+    budget: CaptureBudget,
     host: Host,
     method: Method,
     path: String,
@@ -21,18 +21,18 @@ pub struct Clipping {
     truncated: bool,
 }
 
-impl Clipping {
-    pub fn new(album: Album, host: Host, head: &Parts) -> Self {
+impl BodyCapture {
+    pub fn new(budget: CaptureBudget, host: Host, head: &Parts) -> Self {
         let method = head.method.clone();
         let path = head.uri.path().into();
-        Self { album, host, method, path, content: Ok(Vec::new()), truncated: false }
+        Self { budget, host, method, path, content: Ok(Vec::new()), truncated: false }
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
         let (Ok(content), false) = (&mut self.content, self.truncated) else { return };
-        let room = RUN_LIMIT - self.album.0.load(Ordering::Relaxed);
+        let room = RUN_LIMIT - self.budget.0.load(Ordering::Relaxed);
         let taken = &bytes[..bytes.len().min(ITEM_LIMIT - content.len()).min(room)];
-        self.album.0.fetch_add(taken.len(), Ordering::Relaxed);
+        self.budget.0.fetch_add(taken.len(), Ordering::Relaxed);
         content.extend(taken);
         self.truncated = taken.len() < bytes.len();
         if evidence::is_binary(content) {
@@ -57,7 +57,7 @@ impl Clipping {
 
     fn omit(&mut self, why: Omission) {
         let held = std::mem::replace(&mut self.content, Err(why)).unwrap_or_default();
-        self.album.0.fetch_sub(held.len(), Ordering::Relaxed);
+        self.budget.0.fetch_sub(held.len(), Ordering::Relaxed);
         self.truncated = false;
     }
 }
@@ -69,12 +69,12 @@ mod tests {
     #[test]
     fn what_is_held_is_bounded_and_what_is_left_out_is_free() {
         let policy = Policy::parse("p", b"version = 1\nevidence.capture = 'bodies'").unwrap();
-        let album = Album::default();
+        let budget = CaptureBudget::default();
         let clip = |path: &str, byte: u8| {
             let head = hyper::Request::post(path).body(()).unwrap().into_parts().0;
-            let mut clipping = Clipping::new(album.clone(), "a.test".parse().unwrap(), &head);
-            (0..3).for_each(|_| clipping.add(&vec![byte; ITEM_LIMIT / 2]));
-            let Evidence { content, truncated, .. } = clipping.finish(0, &policy);
+            let mut capture = BodyCapture::new(budget.clone(), "a.test".parse().unwrap(), &head);
+            (0..3).for_each(|_| capture.add(&vec![byte; ITEM_LIMIT / 2]));
+            let Evidence { content, truncated, .. } = capture.finish(0, &policy);
             content.map(|content| (content.len(), truncated))
         };
         assert_eq!(clip("/", 0), Err(Omission::Binary));

@@ -13,29 +13,30 @@ use tokio::sync::Semaphore;
 use crate::egress::Egress;
 use crate::ingress::Ingress;
 use crate::read_frame;
-use crate::traffic::{Refusal, Traffic, reply};
+use crate::refusal::Refusal;
+use crate::shared::{Shared, reply};
 
 /// The most requests and connections at once.
 pub const CONNECTION_LIMIT: u16 = 1024;
 /// How long the guest has to send its request.
-const REQUEST_LIMIT: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Gate {
-    traffic: Arc<Traffic>,
+pub struct Listener {
+    shared: Arc<Shared>,
     egress: Egress,
     ingress: Ingress,
     limit: u16,
-    room: Arc<Semaphore>,
+    semaphore: Arc<Semaphore>,
 }
 
-impl Gate {
-    pub fn new(traffic: Arc<Traffic>, egress: Egress, ingress: Ingress, limit: u16) -> Self {
-        Self { traffic, egress, ingress, limit, room: Arc::new(Semaphore::new(limit.into())) }
+impl Listener {
+    pub fn new(shared: Arc<Shared>, egress: Egress, ingress: Ingress, limit: u16) -> Self {
+        Self { shared, egress, ingress, limit, semaphore: Arc::new(Semaphore::new(limit.into())) }
     }
 
     /// Cuts the open connections, and returns when their totals are in the record.
     pub async fn stop(&self) {
-        self.traffic.stop().await;
+        self.shared.stop().await;
     }
 
     /// Serves a connection from the guest in a task of its own, or refuses it if there are too
@@ -45,15 +46,15 @@ impl Gate {
             let reason = format!("the guest dialled vsock port {port}, where nothing listens");
             return self.refuse(&mut guest, Refusal::new("port", reason)).await;
         }
-        let Ok(place) = self.room.clone().try_acquire_owned() else {
+        let Ok(permit) = self.semaphore.clone().try_acquire_owned() else {
             let reason = format!("a sandbox may have {} connections at once", self.limit);
             return self.refuse(&mut guest, Refusal::new("limit", reason)).await;
         };
-        let gate = self.clone();
-        self.traffic.spawn(async move {
+        let listener = self.clone();
+        self.shared.spawn(async move {
             // The only failure is the record's, and the supervisor ends the sandbox for that.
-            let _ = gate.serve(guest).await;
-            drop(place);
+            let _ = listener.serve(guest).await;
+            drop(permit);
         });
         Ok(())
     }
@@ -61,22 +62,22 @@ impl Gate {
     async fn serve(&self, mut guest: UnixStream) -> io::Result<()> {
         let request = tokio::select! {
             biased;
-            request = tokio::time::timeout(REQUEST_LIMIT, read_frame(&mut guest)) => request,
+            request = tokio::time::timeout(REQUEST_TIMEOUT, read_frame(&mut guest)) => request,
             // A frozen guest would keep it open.
-            () = self.traffic.stopped() => return Ok(()),
+            () = self.shared.stopped() => return Ok(()),
         };
         match request.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(Request::Query { name, record_type }) => {
                 self.egress.query(guest, &name, record_type).await
             }
             Ok(Request::Connect { host, port }) => self.egress.connect(guest, &host, port).await,
-            Ok(Request::Accept) => self.ingress.accept(&self.traffic, guest).await,
+            Ok(Request::Accept) => self.ingress.accept(&self.shared, guest).await,
             Ok(Request::Trust) => {
                 reply(&mut guest, &Reply::Authority(self.egress.authority().into())).await;
                 Ok(())
             }
             Ok(Request::Flush) => {
-                self.traffic.flush().await;
+                self.shared.flush().await;
                 reply(&mut guest, &Reply::Allowed).await;
                 Ok(())
             }
@@ -88,7 +89,7 @@ impl Gate {
     }
 
     async fn refuse(&self, guest: &mut UnixStream, refusal: Refusal) -> io::Result<()> {
-        self.traffic.recorder.record(BrokerEvent::Refuse { decision: refusal.decision() }).await?;
+        self.shared.recorder.record(BrokerEvent::Refuse { decision: refusal.decision() }).await?;
         reply(guest, &Reply::Denied(refusal.reason)).await;
         Ok(())
     }

@@ -1,6 +1,6 @@
-//! The policy in force, and the warrants of all that is under way by it.
+//! The policy in force, and the authorizations of all that is under way by it.
 //!
-//! A new policy is put to each warrant as it comes into force. One thread runs every connection, so
+//! A new policy is put to each authorization as it comes into force. One thread runs every connection, so
 //! nothing is decided in between.
 
 use std::future::poll_fn;
@@ -11,72 +11,76 @@ use std::task::{Context, Poll, Waker};
 use casemate_policy::Policy;
 
 use crate::lock;
+use crate::refusal::Refusal;
 
-/// More tasks than ever wait on one warrant at once. Past it they are woken, and so ask again.
+/// More tasks than ever wait on one authorization at once. Past it they are woken, and so ask again.
 const WAITER_LIMIT: usize = 8;
 
-pub struct InForce {
+pub struct CurrentPolicy {
     policy: Mutex<Arc<Policy>>,
-    warrants: Mutex<Vec<Weak<Warrant>>>,
+    authorizations: Mutex<Vec<Weak<Authorization>>>,
 }
 
 /// Says why a policy does not allow something.
-type Check = Box<dyn Fn(&Policy) -> Result<(), String> + Send + Sync>;
+type Check = Box<dyn Fn(&Policy) -> Result<(), Refusal> + Send + Sync>;
 
 /// The right of one connection or request to go on. Once revoked it stays so.
-pub struct Warrant {
+pub struct Authorization {
     check: Check,
     /// Who to tell, or why it was revoked.
     state: Mutex<Result<Vec<Waker>, String>>,
 }
 
-impl InForce {
+impl CurrentPolicy {
     pub fn new(policy: Policy) -> Self {
-        Self { policy: Mutex::new(policy.into()), warrants: Mutex::default() }
+        Self { policy: Mutex::new(policy.into()), authorizations: Mutex::default() }
     }
 
     pub fn get(&self) -> Arc<Policy> {
         lock(&self.policy).clone()
     }
 
-    /// For something that `basis` has allowed. If that is no longer in force, it is checked now.
-    pub fn warrant(
+    /// For something that `decided_by` has allowed. If that is no longer in force, it is checked now.
+    pub fn authorization(
         &self,
-        basis: &Arc<Policy>,
-        check: impl Fn(&Policy) -> Result<(), String> + Send + Sync + 'static,
-    ) -> Arc<Warrant> {
+        decided_by: &Arc<Policy>,
+        check: impl Fn(&Policy) -> Result<(), Refusal> + Send + Sync + 'static,
+    ) -> Arc<Authorization> {
         let check = Box::new(check);
         let state = Mutex::new(Ok(Vec::new()));
-        let warrant = Arc::new(Warrant { check, state });
+        let authorization = Arc::new(Authorization { check, state });
         let policy = self.get();
-        if !Arc::ptr_eq(basis, &policy) {
-            warrant.review(&policy);
+        if !Arc::ptr_eq(decided_by, &policy) {
+            authorization.recheck(&policy);
         }
-        let mut all = lock(&self.warrants);
+        let mut all = lock(&self.authorizations);
         if all.len() == all.capacity() {
             all.retain(|own| own.strong_count() > 0);
             let kept = all.len();
             all.reserve(kept);
         }
-        all.push(Arc::downgrade(&warrant));
-        warrant
+        all.push(Arc::downgrade(&authorization));
+        authorization
     }
 
     pub fn replace(&self, policy: Policy) {
         let policy = Arc::new(policy);
         *lock(&self.policy) = policy.clone();
-        lock(&self.warrants).iter().filter_map(Weak::upgrade).for_each(|own| own.review(&policy));
+        lock(&self.authorizations)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|own| own.recheck(&policy));
     }
 }
 
-impl Warrant {
+impl Authorization {
     /// Why it was revoked, if it was.
     pub fn reason(&self) -> Option<String> {
         lock(&self.state).as_ref().err().cloned()
     }
 
     /// Fails if it has been revoked. If not, the task is woken when it is.
-    pub fn heed(&self, context: &Context) -> io::Result<()> {
+    pub fn poll_revoked(&self, context: &Context) -> io::Result<()> {
         let mut state = lock(&self.state);
         let waiters = state.as_mut().map_err(|reason| io::Error::other(reason.clone()))?;
         if !waiters.iter().any(|own| own.will_wake(context.waker())) {
@@ -89,11 +93,15 @@ impl Warrant {
     }
 
     pub async fn revoked(&self) -> io::Error {
-        poll_fn(|context| self.heed(context).map_or_else(Poll::Ready, |()| Poll::Pending)).await
+        poll_fn(|context| self.poll_revoked(context).map_or_else(Poll::Ready, |()| Poll::Pending))
+            .await
     }
 
-    /// Does `work`, and not one more step of it once the warrant is revoked.
-    pub async fn cover<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    /// Does `work`, and not one more step of it once the authorization is revoked.
+    pub async fn unless_revoked<T>(
+        &self,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
         tokio::select! {
             biased;
             error = self.revoked() => Err(error),
@@ -101,13 +109,13 @@ impl Warrant {
         }
     }
 
-    fn review(&self, policy: &Policy) {
+    fn recheck(&self, policy: &Policy) {
         let mut state = lock(&self.state);
         if let Ok(waiters) = &mut *state
             && let Err(why) = (self.check)(policy)
         {
             waiters.drain(..).for_each(Waker::wake);
-            *state = Err(format!("the policy has changed: {why:.500}"));
+            *state = Err(format!("the policy has changed: {:.500}", why.reason));
         }
     }
 }

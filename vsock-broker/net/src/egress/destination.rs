@@ -4,20 +4,22 @@ use std::net::{IpAddr, SocketAddr};
 
 use casemate_policy::{Endpoint, Host, Policy, Route};
 
+use crate::refusal::Refusal;
+
 /// Where a connection leads.
 #[derive(PartialEq)]
-pub enum Course {
+pub enum Destination {
     /// To the address that the policy gave, and whether it did so with `connect_to`.
-    Given(SocketAddr, bool),
+    Fixed(SocketAddr, bool),
     /// To one of the name's addresses.
     Resolved(Vec<IpAddr>),
     /// To whichever address the host's proxy picked.
-    Anywhere,
+    ChosenByProxy,
 }
 
-impl Course {
-    pub fn given(endpoint: &Endpoint) -> Self {
-        Self::Given(endpoint.address(), endpoint.is_redirected())
+impl Destination {
+    pub fn fixed(endpoint: &Endpoint) -> Self {
+        Self::Fixed(endpoint.address(), endpoint.is_redirected())
     }
 
     pub fn resolved(endpoints: &[Endpoint]) -> Self {
@@ -25,28 +27,29 @@ impl Course {
     }
 
     pub fn is_unchecked(&self) -> bool {
-        *self == Self::Anywhere || *self == Self::Resolved(Vec::new())
+        *self == Self::ChosenByProxy || *self == Self::Resolved(Vec::new())
     }
 
-    /// Says of any policy why it would not have made the connection that `basis` makes.
+    /// Says of any policy why it would not have made the connection that `decided_by` makes.
     pub fn check(
         self,
-        basis: &Policy,
+        decided_by: &Policy,
         host: &Host,
         port: u16,
-    ) -> impl Fn(&Policy) -> Result<(), String> + use<> {
-        let (host, was_opaque) = (host.clone(), basis.is_opaque(host, port));
+    ) -> impl Fn(&Policy) -> Result<(), Refusal> + use<> {
+        let was_opaque = decided_by.is_opaque(host, port);
+        let host = host.clone();
         let trusted =
-            Vec::from_iter(basis.authorities_for(&host, port).into_iter().map(String::from));
+            Vec::from_iter(decided_by.authorities_for(&host, port).into_iter().map(String::from));
         move |policy| {
-            let refuse = |what| Err(format!("{} {what}", host.with_port(port)));
-            match (policy.decide_connect(&host, port).map_err(|why| why.to_string())?, &self) {
-                (Route::Direct(endpoint), own) if Self::given(&endpoint) == *own => {}
+            let refuse =
+                |what| Err(Refusal::new("changed", format!("{} {what}", host.with_port(port))));
+            match (policy.decide_connect(&host, port)?, &self) {
+                (Route::Direct(endpoint), own) if Self::fixed(&endpoint) == *own => {}
                 (Route::Resolve(lookup), Self::Resolved(all)) => {
-                    let admitted = all.iter().try_for_each(|ip| lookup.admit(*ip).map(drop));
-                    admitted.map_err(|why| why.to_string())?;
+                    all.iter().try_for_each(|ip| lookup.admit(*ip).map(drop))?;
                 }
-                (Route::Resolve(lookup), Self::Anywhere) if lookup.admits_all() => {}
+                (Route::Resolve(lookup), Self::ChosenByProxy) if lookup.admits_all() => {}
                 _ => return refuse("leads elsewhere now"),
             }
             let authorities = policy.authorities_for(&host, port);

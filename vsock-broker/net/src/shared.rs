@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use casemate_policy::{Denial, Policy, QUIET};
+use casemate_policy::Policy;
 use casemate_protocol::egress::Reply;
 use casemate_protocol::frame;
 use casemate_record::{BrokerEvent, Decision};
@@ -13,12 +13,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::{SetOnce, watch};
 
+use crate::authorization::CurrentPolicy;
 use crate::recorder::Recorder;
 use crate::relay;
-use crate::warrant::InForce;
 
-pub struct Traffic {
-    pub policy: InForce,
+pub struct Shared {
+    pub policy: CurrentPolicy,
     pub recorder: Recorder,
     connections: AtomicU64,
     /// How many bytes have left.
@@ -31,21 +31,10 @@ pub struct Traffic {
 /// Held by whatever has bytes of the guest's that have yet to reach their server.
 pub type Sending = watch::Receiver<()>;
 
-/// Why a request is denied.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    /// A built-in rule's name, or a rule's source.
-    pub rule: String,
-    pub reason: String,
-    pub remedy: Option<String>,
-    /// Whether it is of a WebSocket, at a path where plain requests may go.
-    pub has_fallback: bool,
-}
-
-impl Traffic {
+impl Shared {
     pub fn new(recorder: Recorder, policy: Policy) -> Self {
         Self {
-            policy: InForce::new(policy),
+            policy: CurrentPolicy::new(policy),
             recorder,
             connections: AtomicU64::new(0),
             spent: AtomicU64::new(0),
@@ -91,8 +80,8 @@ impl Traffic {
 
     /// Records the end of something that is being dropped. The supervisor sees to a failure.
     pub fn record_soon(self: &Arc<Self>, event: BrokerEvent) {
-        let traffic = self.clone();
-        self.spawn(async move { traffic.recorder.record(event).await });
+        let shared = self.clone();
+        self.spawn(async move { shared.recorder.record(event).await });
     }
 
     /// Cuts the open connections, and returns when their totals are in the record.
@@ -117,32 +106,14 @@ impl Traffic {
     }
 }
 
-impl Refusal {
-    pub fn new(rule: &str, reason: impl Into<String>) -> Self {
-        Self { rule: rule.into(), reason: reason.into(), remedy: None, has_fallback: false }
-    }
+/// Runs hyper's tasks until the sandbox ends.
+#[derive(Clone)]
+pub struct TaskExecutor(pub Arc<Shared>);
 
-    pub fn over_budget() -> Self {
-        Self::new("limit", "the run would send more than its policy's limits.bytes_out")
-    }
-
-    /// Keeps it off the terminal if the policy expects it, unless a rule denies it outright.
-    pub fn quiet_if(mut self, is_expected: bool) -> Self {
-        if is_expected && (self.rule == "default" || self.has_fallback) {
-            self.rule = QUIET.into();
-        }
-        self
-    }
-
-    pub fn decision(&self) -> Decision {
-        let Self { rule, reason, remedy, .. } = self.clone();
-        Decision::Deny { rule, reason, remedy }
-    }
-}
-
-impl From<Denial> for Refusal {
-    fn from(denial: Denial) -> Self {
-        Self { remedy: denial.remedy(), ..Self::new(denial.rule(), denial.to_string()) }
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for TaskExecutor {
+    fn execute(&self, task: F) {
+        let shared = self.0.clone();
+        self.0.spawn(async move { shared.unless_stopped(async { Ok(task.await) }).await });
     }
 }
 

@@ -2,9 +2,9 @@
 
 use casemate_policy::{AMBIGUOUS_PATH, Content, Denial, Grant, Host, Policy, Request, Route};
 
-use crate::traffic::Refusal;
+use crate::refusal::Refusal;
 
-pub struct Question {
+pub struct PolicyRequest {
     pub host: Host,
     pub port: u16,
     pub has_tls: bool,
@@ -17,7 +17,7 @@ pub struct Question {
     pub content: Option<Content>,
 }
 
-impl Question {
+impl PolicyRequest {
     pub fn request(&self) -> Request<'_> {
         let Self { host, port, method, target, content, .. } = self;
         Request { host, port: *port, method, target, content: content.as_ref() }
@@ -39,7 +39,7 @@ impl Question {
     }
 
     /// The rule by which it may carry a credential, or why it may not.
-    pub fn lends<'a>(
+    pub fn credential_rule<'a>(
         &self,
         policy: &Policy,
         grant: &Grant<'a>,
@@ -65,11 +65,18 @@ impl Question {
         policy.has_credential(&self.host, self.port)
     }
 
-    /// Says why a later policy would not let it go on. It carries the credentials in `lent`, and
+    /// Says why a later policy would not let it go on. It carries the credentials in `injected`, and
     /// `is_clean` if its answer is searched as that of a server which is given secrets.
-    pub fn review(&self, policy: &Policy, lent: &[String], is_clean: bool) -> Result<(), Refusal> {
+    pub fn recheck(
+        &self,
+        policy: &Policy,
+        injected: &[String],
+        is_clean: bool,
+    ) -> Result<(), Refusal> {
         let grant = self.decide(policy)?;
-        lent.iter().try_for_each(|name| self.lends(policy, &grant, name).map(drop))?;
+        injected
+            .iter()
+            .try_for_each(|name| self.credential_rule(policy, &grant, name).map(drop))?;
         if self.may_echo(policy) && !is_clean {
             return Err(Refusal::new("credential", "its server may be given a credential now"));
         }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use crate::lock;
 
-pub struct Pace {
+pub struct RateLimiter {
     /// When the requests so far will have been paid for.
     clear: Mutex<Instant>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new() -> Self {
         Self { clear: Mutex::new(Instant::now()) }
     }
@@ -33,10 +33,12 @@ mod tests {
 
     #[test]
     fn a_seconds_worth_passes_at_once_and_waiting_saves_up_no_more() {
-        let pace = Pace::new();
+        let rate_limiter = RateLimiter::new();
         let start = Instant::now();
         let burst = |millis| {
-            (0..99).filter(|_| pace.admits(Some(4), start + Duration::from_millis(millis))).count()
+            (0..99)
+                .filter(|_| rate_limiter.admits(Some(4), start + Duration::from_millis(millis)))
+                .count()
         };
         assert_eq!([0, 100, 500, 60_000].map(burst), [4, 0, 2, 4]);
     }
