@@ -42,7 +42,7 @@ impl Cache {
             reference: None,
             digest: None,
             config,
-            _hold: None,
+            _lock: None,
         })
     }
 

@@ -91,6 +91,7 @@ impl Cache {
             }
             _ => fs::create_dir(&partial).with_context(cannot_write)?,
         }
+        tracing::debug!(?directory, "making a cache entry");
         make(&partial).inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
         fs::rename(&partial, &directory).with_context(cannot_write)?;
         Ok(directory)

@@ -57,9 +57,9 @@ impl fmt::Display for Digest {
 }
 
 /// A reader that shows `watch` all that passes through it. An error from `watch` ends the reading.
-pub(crate) struct Watched<R, F>(pub(crate) R, pub(crate) F);
+pub(crate) struct InspectReader<R, F>(pub(crate) R, pub(crate) F);
 
-impl<R: Read, F: FnMut(&[u8]) -> Result<()>> Read for Watched<R, F> {
+impl<R: Read, F: FnMut(&[u8]) -> Result<()>> Read for InspectReader<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         self.1(&buffer[..length]).map_err(io::Error::other)?;

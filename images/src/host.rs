@@ -26,18 +26,18 @@ const LINK_LIMIT: usize = 40;
 static UNTRUSTED: RwLock<Vec<PathBuf>> = RwLock::new(Vec::new());
 
 /// From now on no program comes from beneath `roots`, which are absolute and free of links.
-pub fn distrust(roots: Vec<PathBuf>) {
+pub fn set_untrusted_roots(roots: Vec<PathBuf>) {
     *UNTRUSTED.write().unwrap_or_else(PoisonError::into_inner) = roots;
 }
 
-/// Where `PATH` has this program, leaving out what [`distrust`] covers.
+/// Where `PATH` has this program, leaving out what [`set_untrusted_roots`] covers.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let mut files = env::split_paths(&path).map(|directory| directory.join(name));
     files.find(|file| file.is_file() && is_trusted(file))
 }
 
-/// A command for one of the host's programs, whose search paths lack what [`distrust`] covers.
+/// A command for one of the host's programs, whose search paths lack what [`set_untrusted_roots`] covers.
 pub fn host_command(program: impl AsRef<Path>) -> Command {
     let program = program.as_ref();
     let name = program.to_str().filter(|name| !name.contains('/'));
@@ -67,17 +67,17 @@ fn is_trusted(path: &Path) -> bool {
 
 /// Whether what is beneath one of `roots` has a say in where a path leads.
 pub fn passes_through(path: &Path, roots: &[PathBuf]) -> bool {
-    let is_beneath = |spelling: &PathBuf| {
+    let is_beneath = |step: &PathBuf| {
         // What `ROOT/..` leads to is no more the guest's to change than the root's own name is.
-        let mut rests = roots.iter().filter_map(|root| spelling.strip_prefix(root).ok());
+        let mut rests = roots.iter().filter_map(|root| step.strip_prefix(root).ok());
         rests.any(|rest| !rest.starts_with(".."))
     };
-    spellings(path).iter().any(is_beneath)
+    resolution_steps(path).iter().any(is_beneath)
 }
 
 /// An absolute path as it stands before each link or `..` on its way is followed, and last where it
 /// leads. Whoever can change any of them decides what the path names.
-pub fn spellings(path: &Path) -> Vec<PathBuf> {
+pub fn resolution_steps(path: &Path) -> Vec<PathBuf> {
     let mut rest = path::absolute(Path::new(".").join(path)).unwrap_or_else(|_| path.into());
     let mut all = Vec::new();
     let mut resolved = PathBuf::new();
@@ -117,7 +117,10 @@ mod tests {
         symlink("./share/middle", at("first")).unwrap();
         symlink(at("last"), at("share/middle")).unwrap();
         symlink("loop", at("loop")).unwrap();
-        assert_eq!(spellings(&at("first/x")), ["first/x", "share/middle/x", "last/x"].map(at));
+        assert_eq!(
+            resolution_steps(&at("first/x")),
+            ["first/x", "share/middle/x", "last/x"].map(at)
+        );
         let through = ["first", "share", "share/sub/../../x", "share/../x", "last", "loop"]
             .map(|name| passes_through(&at(name), &[at("share")]));
         assert_eq!(through, [true, true, true, false, false, false]);

@@ -20,7 +20,7 @@ pub struct Image {
     /// What the image says about its command.
     pub config: ImageConfig,
     /// The disk, under a shared lock.
-    pub(crate) _hold: Option<Arc<File>>,
+    pub(crate) _lock: Option<Arc<File>>,
 }
 
 impl Image {
@@ -31,7 +31,7 @@ impl Image {
         digest: Option<String>,
         config: ImageConfig,
     ) -> Self {
-        Self { disk, reference, digest, config, _hold: None }
+        Self { disk, reference, digest, config, _lock: None }
     }
 }
 

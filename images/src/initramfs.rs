@@ -23,6 +23,7 @@ impl Initramfs {
             .add(node("dev/console", 0o600, ModeFileType::Char).rdev_major(5).rdev_minor(1), &[])?;
         archive.add(node("modules", 0o755, ModeFileType::Directory), &[])?;
         for (index, (name, bytes)) in kernel.modules(drivers)?.iter().enumerate() {
+            tracing::trace!(module = name, "adding a module to the initramfs");
             archive.file(&format!("modules/{index:02}-{name}.ko"), bytes)?;
         }
         Ok(archive)
@@ -55,6 +56,7 @@ impl Cache {
             archive.file("init", init)?;
             Artifact::write(&directory.join("initramfs"), &archive.finish()?)
         })?;
+        tracing::debug!(?directory, "chose the initramfs");
         Artifact::open(directory.join("initramfs"))
     }
 }

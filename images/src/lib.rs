@@ -6,6 +6,7 @@ mod cache;
 mod digest;
 mod driver;
 mod environment;
+mod ext4;
 mod host;
 mod image;
 mod import;
@@ -19,13 +20,16 @@ mod progress;
 #[cfg(feature = "registry")]
 mod registry;
 mod root;
+pub mod scratch;
 mod store;
 #[cfg(test)]
 mod testing;
 
 pub use cache::{Artifact, Cache};
-pub use environment::{pull_settings, variable};
-pub use host::{SEARCH_PATHS, distrust, find_program, host_command, passes_through, spellings};
+pub use environment::{env_var, pull_settings};
+pub use host::{
+    SEARCH_PATHS, find_program, host_command, passes_through, resolution_steps, set_untrusted_roots,
+};
 pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
 pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};

@@ -66,6 +66,8 @@ pub(crate) fn read(
 pub(crate) fn output(command: &mut Command) -> Result<String> {
     let name =
         Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
+    // Not its arguments, since apt's may name a mirror with its password.
+    tracing::trace!(program = name, "running a program of the host");
     let output =
         command.env("LC_ALL", "C").output().with_context(|| format!("cannot run {name}"))?;
     ensure!(

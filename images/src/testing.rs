@@ -6,9 +6,9 @@ use tar::{EntryType, Header};
 
 use crate::progress::{Meter, Progress};
 
-pub(crate) struct Silent;
+pub(crate) struct NoProgress;
 
-impl Progress for Silent {
+impl Progress for NoProgress {
     fn step(&self, _: &str, _: Option<u64>) -> Meter {
         Box::new(|_| ())
     }

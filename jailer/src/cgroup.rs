@@ -7,15 +7,18 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
 use rustix::fs::Access;
+use tracing::{debug, trace};
+
+use crate::error::{Error, IoContext, Result};
+use crate::procfs::read_proc;
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The microseconds over which CPU time is counted.
 const PERIOD: u64 = 100_000;
 
 /// What a group's processes may take together.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Memory and swap, in MiB.
     pub memory_mib: u32,
@@ -28,10 +31,10 @@ pub struct Limits {
 /// A group. Dropping it leaves and removes it.
 pub struct Cgroup {
     /// One on v2. On v1, one for each of [`CONTROLLERS`].
-    places: Vec<Place>,
+    hierarchies: Vec<Hierarchy>,
 }
 
-struct Place {
+struct Hierarchy {
     /// The group that this process was in.
     origin: PathBuf,
     directory: PathBuf,
@@ -40,39 +43,39 @@ struct Place {
 impl Cgroup {
     /// Finds where a group of this name can go, without making it.
     pub fn locate(name: &str) -> Result<Self> {
-        let groups = fs::read_to_string("/proc/self/cgroup")?;
-        let mounts = fs::read_to_string("/proc/self/mountinfo")?;
+        let groups = read_proc("self/cgroup")?;
+        let mounts = read_proc("self/mountinfo")?;
         let own = |controller| own_group(&groups, &mounts, controller);
         let v1: Option<Vec<_>> = CONTROLLERS.into_iter().map(own).collect();
-        let places = match (v1, own("")) {
+        let hierarchies = match (v1, own("")) {
             (Some(origins), _) => origins
                 .into_iter()
-                .map(|origin| Place { directory: origin.join(name), origin })
+                .map(|origin| Hierarchy { directory: origin.join(name), origin })
                 .collect(),
             (None, Some(origin)) => {
-                vec![Place { directory: v2_parent(&origin)?.join(name), origin }]
+                vec![Hierarchy { directory: v2_parent(&origin)?.join(name), origin }]
             }
-            (None, None) => bail!("no cgroups are mounted"),
+            (None, None) => return Err(Error::NoCgroups),
         };
-        Ok(Self { places })
+        Ok(Self { hierarchies })
     }
 
     /// 1 or 2.
     pub fn version(&self) -> u8 {
-        if self.places.len() == 1 { 2 } else { 1 }
+        if self.hierarchies.len() == 1 { 2 } else { 1 }
     }
 
     /// What has to be removed if this process is killed.
     pub fn directories(&self) -> Vec<PathBuf> {
-        self.places.iter().map(|place| place.directory.clone()).collect()
+        self.hierarchies.iter().map(|hierarchy| hierarchy.directory.clone()).collect()
     }
 
     /// Makes the group, and sets its limits.
     pub fn make(&self, limits: Limits) -> Result<()> {
-        for Place { directory, .. } in &self.places {
-            fs::create_dir_all(directory)
-                .with_context(|| format!("cannot make {}", directory.display()))?;
+        for Hierarchy { directory, .. } in &self.hierarchies {
+            fs::create_dir_all(directory).action(format!("make {}", directory.display()))?;
         }
+        debug!(version = self.version(), directories = ?self.directories(), ?limits, "made a cgroup");
         let memory = u64::from(limits.memory_mib) << 20;
         let quota = u64::from(limits.cpus) * PERIOD;
         // The files for swap are missing where the kernel does not count it.
@@ -94,11 +97,13 @@ impl Cgroup {
                 (0, "pids.max", limits.threads.to_string(), always),
             ],
         };
-        for (place, name, value, excused) in settings {
-            let file = self.places[place].directory.join(name);
+        for (hierarchy, name, value, ignored) in settings {
+            let file = self.hierarchies[hierarchy].directory.join(name);
             match write(&file, &value) {
-                Err(error) if Some(error.kind()) == excused => {}
-                result => result.with_context(|| format!("cannot write {}", file.display()))?,
+                Err(error) if Some(error.kind()) == ignored => {
+                    debug!(?file, %error, "skipped a cgroup setting");
+                }
+                result => result.action(format!("write {}", file.display()))?,
             }
         }
         Ok(())
@@ -106,7 +111,7 @@ impl Cgroup {
 
     /// Changes the limit on memory.
     pub fn resize(&self, memory_mib: u32) -> io::Result<()> {
-        let directory = &self.places[0].directory;
+        let directory = &self.hierarchies[0].directory;
         let bytes = (u64::from(memory_mib) << 20).to_string();
         if self.version() == 2 {
             return write(&directory.join("memory.max"), &bytes);
@@ -119,7 +124,7 @@ impl Cgroup {
 
     /// What its processes have written to files that are only in memory.
     pub fn tmpfs_mib(&self) -> u32 {
-        let counts = fs::read_to_string(self.places[0].directory.join("memory.stat"));
+        let counts = fs::read_to_string(self.hierarchies[0].directory.join("memory.stat"));
         let counts = counts.unwrap_or_default();
         let bytes = counts.lines().find_map(|line| line.strip_prefix("shmem ")?.parse().ok());
         bytes.map_or(0, |bytes: u64| bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX))
@@ -127,34 +132,35 @@ impl Cgroup {
 
     /// Moves this process in. The kernel first waits out a grace period, of 10 ms or more.
     pub fn enter(&self) -> Result<()> {
-        self.places.iter().try_for_each(|Place { directory, .. }| {
+        self.hierarchies.iter().try_for_each(|Hierarchy { directory, .. }| {
             write(&directory.join("cgroup.procs"), "0")
-                .with_context(|| format!("cannot enter {}", directory.display()))
+                .action(format!("enter {}", directory.display()))
         })
     }
 
-    /// What [`Jail::place_in`](crate::Jail::place_in) takes, which needs no such wait. There is none
-    /// on v1, or where a container's seccomp filter hides `clone3`.
-    pub fn cradle(&self) -> Option<OwnedFd> {
-        let [Place { directory, .. }] = &self.places[..] else { return None };
+    /// Its directory, for [`Jail::clone_into_cgroup`](crate::Jail::clone_into_cgroup), which needs no
+    /// such wait. There is none on v1, or where a container's seccomp filter hides `clone3`.
+    pub fn fd(&self) -> Option<OwnedFd> {
+        let [Hierarchy { directory, .. }] = &self.hierarchies[..] else { return None };
         // SAFETY: with a size of zero the call reads nothing and makes nothing.
         unsafe { libc::syscall(libc::SYS_clone3, 0usize, 0usize) };
-        let has_call = io::Error::last_os_error().kind() == ErrorKind::InvalidInput;
-        has_call.then(|| fs::File::open(directory).ok().map(OwnedFd::from))?
+        let has_clone3 = io::Error::last_os_error().kind() == ErrorKind::InvalidInput;
+        has_clone3.then(|| fs::File::open(directory).ok().map(OwnedFd::from))?
     }
 
     /// Whether the host's kernel has killed one of its processes for lack of memory.
     pub fn ran_out_of_memory(&self) -> bool {
         let name = if self.version() == 1 { "memory.oom_control" } else { "memory.events" };
-        let counts = fs::read_to_string(self.places[0].directory.join(name)).unwrap_or_default();
+        let counts =
+            fs::read_to_string(self.hierarchies[0].directory.join(name)).unwrap_or_default();
         counts.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
     }
 }
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        for Place { origin, directory } in
-            self.places.iter().filter(|place| place.directory.exists())
+        for Hierarchy { origin, directory } in
+            self.hierarchies.iter().filter(|hierarchy| hierarchy.directory.exists())
         {
             // The origin may have been removed while it was empty.
             let leave = |to: &Path| write(&to.join("cgroup.procs"), "0").is_ok();
@@ -166,30 +172,31 @@ impl Drop for Cgroup {
 /// Moves a process into the group that an orchestrator names, in each hierarchy. A relative `path`
 /// starts at the group of this process. `made` gets the directories that were not there yet.
 pub fn join_cgroup(path: &Path, pid: u32, made: &mut Vec<PathBuf>) -> Result<()> {
-    let groups = fs::read_to_string("/proc/self/cgroup")?;
-    let mounts = fs::read_to_string("/proc/self/mountinfo")?;
+    let groups = read_proc("self/cgroup")?;
+    let mounts = read_proc("self/mountinfo")?;
     for (hierarchy, own) in
         groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
     {
         let controller = hierarchy.split(',').next().unwrap_or_default();
         let wanted = format!(":{hierarchy}:{}", Path::new(own).join(path).display());
         let Some(directory) = own_group(&wanted, &mounts, controller) else { continue };
-        let missing: Vec<_> = directory.ancestors().take_while(|own| !own.exists()).collect();
+        let missing: Vec<_> = directory.ancestors().take_while(|path| !path.exists()).collect();
         let mut make = || {
             for group in missing.iter().rev() {
                 fs::create_dir_all(group)?;
                 made.extend((*group == directory).then(|| directory.clone()));
-                furnish(group);
+                inherit_from_parent(group);
             }
             write(&directory.join("cgroup.procs"), &pid.to_string())
         };
-        make().with_context(|| format!("cannot join the cgroup {}", directory.display()))?;
+        make().action(format!("join the cgroup {}", directory.display()))?;
+        debug!(pid, ?directory, "moved a process into a cgroup");
     }
     Ok(())
 }
 
 /// Gives a new group what its parent has: on v2 the controllers, and on v1 the CPUs and nodes.
-fn furnish(group: &Path) {
+fn inherit_from_parent(group: &Path) {
     for controller in CONTROLLERS {
         let _ = write(&group.join("../cgroup.subtree_control"), &format!("+{controller}"));
     }
@@ -231,16 +238,17 @@ fn v2_parent(own: &Path) -> Result<&Path> {
         let enabled = read("cgroup.subtree_control");
         let has = |wanted: &&str| enabled.split_whitespace().any(|name| name == *wanted);
         let enable = || write(&group.join("cgroup.subtree_control"), "+memory +cpu +pids").is_ok();
-        let is_ours = rustix::fs::access(group.join("cgroup.procs"), Access::WRITE_OK).is_ok();
-        if is_ours && (CONTROLLERS.iter().all(has) || enable()) {
+        let is_writable = rustix::fs::access(group.join("cgroup.procs"), Access::WRITE_OK).is_ok();
+        if is_writable && (CONTROLLERS.iter().all(has) || enable()) {
             return Ok(group);
         }
+        trace!(?group, is_writable, enabled = enabled.trim(), "this cgroup cannot be the parent");
         let limits = ["memory.max", "memory.high", "cpu.max", "cpuset.cpus"].map(read);
         if limits.iter().any(|limit| limit.starts_with(|c: char| c.is_ascii_digit())) {
-            bail!("{} has limits of its own, which a new group would escape", group.display());
+            return Err(Error::CgroupHasLimits(group.into()));
         }
     }
-    bail!("no cgroup above {} is ours to divide", own.display())
+    Err(Error::CgroupNotDelegated(own.into()))
 }
 
 #[cfg(test)]
@@ -272,6 +280,6 @@ mod tests {
         }
         assert_eq!(v2_parent(&own).unwrap(), root.path());
         fs::write(own.join("memory.max"), "1073741824\n").unwrap();
-        assert!(v2_parent(&own).unwrap_err().to_string().contains("escape"));
+        assert!(matches!(v2_parent(&own), Err(Error::CgroupHasLimits(group)) if group == own));
     }
 }

@@ -11,7 +11,8 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{self, Gid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
-use crate::Node;
+use crate::error::last_errno;
+use crate::jail::Node;
 use crate::plan::{Bind, Plan, ShareBind};
 
 /// The most descriptors that a jailed program may hold.
@@ -20,55 +21,57 @@ const DESCRIPTOR_LIMIT: u64 = 16384;
 /// What the child could not do, and why.
 type Step<T = ()> = Result<T, (&'static str, Errno)>;
 
-trait Named<T> {
-    fn to(self, action: &'static str) -> Step<T>;
+/// Names the action, with no allocation.
+trait StepContext<T> {
+    fn step(self, action: &'static str) -> Step<T>;
 }
 
-impl<T> Named<T> for Result<T, Errno> {
-    fn to(self, action: &'static str) -> Step<T> {
+impl<T> StepContext<T> for Result<T, Errno> {
+    fn step(self, action: &'static str) -> Step<T> {
         self.map_err(|errno| (action, errno))
     }
 }
 
-/// The child's whole life. It tells the parent a zero byte when the jail stands, and on failure an
+/// Runs in the child. It sends the parent a zero byte when the jail is built, and on failure an
 /// error number followed by the action.
 pub(crate) fn run(plan: &mut Plan) -> ! {
-    let mut link = plan.link.as_raw_fd();
-    if let Err((action, errno)) = enter(plan, &mut link) {
+    let mut sync_socket = plan.sync_socket.as_raw_fd();
+    if let Err((action, errno)) = enter(plan, &mut sync_socket) {
         let number = [errno.raw_os_error().to_le_bytes()[0]];
         let parts = [std::io::IoSlice::new(&number), std::io::IoSlice::new(action.as_bytes())];
-        let _ = rustix::io::writev(borrow(link), &parts);
+        let _ = rustix::io::writev(borrow(sync_socket), &parts);
     }
     // SAFETY: `_exit` runs none of the parent's exit handlers.
     unsafe { libc::_exit(1) }
 }
 
-fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
+fn enter(plan: &mut Plan, sync_socket: &mut RawFd) -> Step {
     // Out of the terminal's reach: Ctrl-C is for the supervisor to pass on.
-    process::setsid().to("start a session")?;
-    wait_for_parent(*link)?;
+    process::setsid().step("start a session")?;
+    wait_for_parent(*sync_socket)?;
     // The files may lie where only the supervisor's user can go.
     for bind in &mut plan.binds {
-        bind.mount = Some(read_only_copy(&bind.source).to("bind a file")?);
+        bind.mount = Some(read_only_copy(&bind.source).step("bind a file")?);
     }
     if let Some(share) = &mut plan.share {
-        share.bind.mount = Some(share_copy(share).to("bind the share")?);
+        share.bind.mount = Some(share_copy(share).step("bind the share")?);
     }
-    become_user(plan).to("change user")?;
+    become_user(plan).step("change user")?;
     change_root(|root| fill(root, plan))?;
-    rustix::system::sethostname(b"casemate").to("set the host name")?;
-    limit_resources().to("set limits")?;
-    plan.node.as_ref().map_or(Ok(()), move_to).to("move to its NUMA node")?;
-    drop_capabilities(plan.capabilities).to("drop capabilities")?;
+    rustix::system::sethostname(b"casemate").step("set the host name")?;
+    limit_resources().step("set limits")?;
+    plan.node.as_ref().map_or(Ok(()), move_to).step("move to its NUMA node")?;
+    drop_capabilities(plan.capabilities).step("drop capabilities")?;
     apply_landlock(plan)?;
-    // A change of user clears this, so it comes after. An earlier death shows on the link.
-    process::set_parent_process_death_signal(Some(Signal::KILL)).to("follow the parent")?;
-    arrange_descriptors(plan, link).to("arrange descriptors")?;
+    // A change of user clears this, so it comes after. An earlier death shows on the socket.
+    process::set_parent_process_death_signal(Some(Signal::KILL))
+        .step("set the parent-death signal")?;
+    arrange_descriptors(plan, sync_socket).step("arrange descriptors")?;
     for filter in &plan.filters {
-        seccompiler::apply_filter(filter).map_err(|_| last_errno()).to("install seccomp")?;
+        seccompiler::apply_filter(filter).map_err(|_| last_errno()).step("install seccomp")?;
     }
-    rustix::io::write(borrow(*link), &[0]).to("tell the parent")?;
-    wait_for_parent(*link)?;
+    rustix::io::write(borrow(*sync_socket), &[0]).step("signal the parent")?;
+    wait_for_parent(*sync_socket)?;
 
     let args = plan.args.pointers.as_ptr();
     let env = plan.env.pointers.as_ptr();
@@ -76,13 +79,13 @@ fn enter(plan: &mut Plan, link: &mut RawFd) -> Step {
     let flags = libc::AT_EMPTY_PATH;
     // SAFETY: both lists end in a null pointer, and `plan` keeps their strings alive.
     check(unsafe { libc::syscall(libc::SYS_execveat, program, c"".as_ptr(), args, env, flags) })
-        .to("run the program")
+        .step("run the program")
 }
 
-fn wait_for_parent(link: RawFd) -> Step {
-    let read = rustix::io::retry_on_intr(|| rustix::io::read(borrow(link), &mut [0]));
+fn wait_for_parent(sync_socket: RawFd) -> Step {
+    let read = rustix::io::retry_on_intr(|| rustix::io::read(borrow(sync_socket), &mut [0]));
     read.and_then(|length| if length == 1 { Ok(()) } else { Err(Errno::PIPE) })
-        .to("hear the parent")
+        .step("wait for the parent")
 }
 
 fn read_only_copy(path: &CStr) -> Result<OwnedFd, Errno> {
@@ -137,15 +140,15 @@ fn become_user(plan: &Plan) -> Result<(), Errno> {
 /// In a mount namespace of its own.
 pub(crate) fn change_root(fill: impl FnOnce(BorrowedFd) -> Result<(), Errno>) -> Step {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-    mount::mount_change(c"/", private).to("make mounts private")?;
-    let root = empty_root().to("mount a root")?;
-    fill(root.as_fd()).to("fill the root")?;
-    make_read_only(root.as_fd()).to("make the root read-only")?;
+    mount::mount_change(c"/", private).step("make mounts private")?;
+    let root = empty_root().step("mount a root")?;
+    fill(root.as_fd()).step("fill the root")?;
+    make_read_only(root.as_fd()).step("make the root read-only")?;
     // The old root lands on top of the new one, and is then taken off (pivot_root(2), NOTES).
     process::fchdir(&root)
         .and_then(|()| process::pivot_root(c".", c"."))
         .and_then(|()| mount::unmount(c".", UnmountFlags::DETACH))
-        .to("change root")
+        .step("change root")
 }
 
 fn empty_root() -> Result<OwnedFd, Errno> {
@@ -196,7 +199,7 @@ fn move_to(Node { cpus, memory }: &Node) -> Result<(), Errno> {
 
 fn drop_capabilities(kept: CapabilitySet) -> Result<(), Errno> {
     let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    for capability in all.filter(|own| !kept.contains(*own)) {
+    for capability in all.filter(|capability| !kept.contains(*capability)) {
         match thread::remove_capability_from_bounding_set(capability) {
             Err(Errno::INVAL) => break, // Past the last that this kernel has.
             result => result?,
@@ -206,7 +209,8 @@ fn drop_capabilities(kept: CapabilitySet) -> Result<(), Errno> {
         None,
         CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
     )?;
-    kept.iter().try_for_each(|own| thread::configure_capability_in_ambient_set(own, true))?;
+    kept.iter()
+        .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?;
     thread::set_no_new_privs(true)
 }
 
@@ -220,9 +224,9 @@ fn apply_landlock(plan: &Plan) -> Step {
 
     let directory = OFlags::DIRECTORY | OFlags::CLOEXEC;
     let try_canary = || rustix::fs::openat(&plan.canary, c".", directory, Mode::empty()).map(drop);
-    try_canary().to("open the host's root before Landlock")?;
+    try_canary().step("open the host's root before Landlock")?;
 
-    let root = rustix::fs::open(c"/", directory, Mode::empty()).to("open the root")?;
+    let root = rustix::fs::open(c"/", directory, Mode::empty()).step("open the root")?;
     let access = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::Execute;
     let ruleset = plan.landlock.as_raw_fd();
     let allow = |rights, beneath: &OwnedFd| {
@@ -238,20 +242,20 @@ fn apply_landlock(plan: &Plan) -> Step {
             )
         })
     };
-    allow(access.bits(), &root).to("add the root to Landlock")?;
+    allow(access.bits(), &root).step("add the root to Landlock")?;
     if let Some(ShareBind { bind: Bind { mount: Some(mount), .. }, rights, .. }) = &plan.share {
-        allow(*rights, mount).to("add the share to Landlock")?;
+        allow(*rights, mount).step("add the share to Landlock")?;
     }
     // SAFETY: the call takes no pointer.
     check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset, 0) })
-        .to("apply Landlock")?;
+        .step("apply Landlock")?;
     match try_canary() {
         Err(Errno::ACCESS) => Ok(()),
-        _ => Err(Errno::NOTSUP).to("see Landlock take effect"),
+        _ => Err(Errno::NOTSUP).step("see Landlock take effect"),
     }
 }
 
-fn arrange_descriptors(plan: &Plan, link: &mut RawFd) -> Result<(), Errno> {
+fn arrange_descriptors(plan: &Plan, sync_socket: &mut RawFd) -> Result<(), Errno> {
     // SAFETY: this replaces descriptors that the parent's objects own. The child never returns to
     // those objects, and never drops them.
     let place =
@@ -260,21 +264,17 @@ fn arrange_descriptors(plan: &Plan, link: &mut RawFd) -> Result<(), Errno> {
         place(descriptor, number, 0)?;
     }
     place(&plan.program, plan.program_number, libc::O_CLOEXEC)?;
-    place(&plan.link, plan.link_number, libc::O_CLOEXEC)?;
-    *link = plan.link_number;
+    place(&plan.sync_socket, plan.sync_socket_number, libc::O_CLOEXEC)?;
+    *sync_socket = plan.sync_socket_number;
     // SAFETY: as above.
-    check(unsafe { libc::syscall(libc::SYS_close_range, plan.link_number + 1, u32::MAX, 0) })
+    check(unsafe { libc::syscall(libc::SYS_close_range, plan.sync_socket_number + 1, u32::MAX, 0) })
 }
 
-fn borrow(link: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: the link stays open until the child execs or exits.
-    unsafe { BorrowedFd::borrow_raw(link) }
+fn borrow(sync_socket: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: the socket stays open until the child execs or exits.
+    unsafe { BorrowedFd::borrow_raw(sync_socket) }
 }
 
 fn check(result: c_long) -> Result<(), Errno> {
     if result < 0 { Err(last_errno()) } else { Ok(()) }
-}
-
-pub(crate) fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)
 }

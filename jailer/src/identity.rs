@@ -1,18 +1,20 @@
 //! Who a sandbox's jails are on the host.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 
-use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::CapabilitySet;
+use tracing::debug;
 
-use crate::RangeLock;
-use crate::owners::{self, Ids, Owners};
+use crate::error::{Error, IoContext, Result};
+use crate::id_map::{self, IdMapping, IdMappings};
+use crate::procfs::read_proc;
+use crate::range_lock::RangeLock;
 
 /// Above the ranges that `useradd` and systemd give to users and containers.
 const SANDBOX_IDS: Range<u32> = 0x7000_0000..0x7001_0000;
@@ -30,7 +32,7 @@ pub struct Identity {
     /// Whether root chose it. Otherwise it is the supervisor's own.
     pub(crate) is_assigned: bool,
     /// With these, also its own user and group among them.
-    owners: Option<(Owners, (u32, u32))>,
+    mappings: Option<(IdMappings, (u32, u32))>,
     lease: Option<File>,
 }
 
@@ -38,67 +40,76 @@ impl Identity {
     /// For the host's root, an id that no other sandbox has. For anyone else, their own: that
     /// includes the root of a user namespace, who is an ordinary user outside it.
     pub fn acquire() -> Result<Self> {
-        let map = fs::read_to_string("/proc/self/uid_map").context("cannot read /proc")?;
+        let map = read_proc("self/uid_map")?;
         let has_every_id = map.split_whitespace().eq(["0", "0", "4294967295"]);
         if !(geteuid().is_root() && has_every_id) {
+            debug!(uid = geteuid().as_raw(), "not the host's root, so the jails run as this user");
             return Ok(Self {
                 uid: geteuid().as_raw(),
                 gid: getegid().as_raw(),
                 is_assigned: false,
-                owners: None,
+                mappings: None,
                 lease: None,
             });
         }
         let mut options = File::options();
         options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        let leases = options.open(LEASES).with_context(|| format!("cannot open {LEASES}"))?;
+        let leases = options.open(LEASES).action(format!("open {LEASES}"))?;
         for id in SANDBOX_IDS {
-            if try_lock(&leases, id).with_context(|| format!("cannot lock {LEASES}"))? {
+            if try_lock(&leases, id).action(format!("lock {LEASES}"))? {
+                debug!(uid = id, "leased a user id for the jails");
                 return Ok(Self {
                     uid: id,
                     gid: id,
                     is_assigned: true,
-                    owners: None,
+                    mappings: None,
                     lease: Some(leases),
                 });
             }
         }
-        bail!("all {} sandbox user ids are in use", SANDBOX_IDS.len())
+        Err(Error::NoFreeUid(SANDBOX_IDS.len()))
     }
 
-    /// Who is to serve files that belong to `uid` and `gid`. Root hands that to their owner, since
-    /// a jail cannot override permissions. Anyone else serves them in person.
-    pub fn for_files_of(&self, uid: u32, gid: u32) -> Self {
+    /// The identity of a file server whose share belongs to `uid` and `gid`. Under root that is the
+    /// owner, since a jail cannot override permissions. Under anyone else it is that user.
+    pub fn for_file_owner(&self, uid: u32, gid: u32) -> Self {
         let (uid, gid) = if self.is_assigned { (uid, gid) } else { (self.uid, self.gid) };
         Self { uid, gid, ..self.without_lease() }
     }
 
-    /// Who is to serve the files of a container, whichever of its users they belong to.
-    pub fn for_files_of_all(&self, all: Owners) -> Result<Self> {
-        let found = owners::member(&all.users, self.uid).zip(owners::member(&all.groups, self.gid));
-        let ((inner_uid, uid), (inner_gid, gid)) =
-            found.context("the container's id mappings have no root")?;
-        Ok(Self { uid, gid, owners: Some((all, (inner_uid, inner_gid))), ..self.without_lease() })
+    /// The identity of a container's file server, which handles the files of all its users.
+    pub fn with_id_mappings(&self, mappings: IdMappings) -> Result<Self> {
+        let found = id_map::find_or_root(&mappings.users, self.uid)
+            .zip(id_map::find_or_root(&mappings.groups, self.gid));
+        let ((inner_uid, uid), (inner_gid, gid)) = found.ok_or(Error::RootNotMapped)?;
+        Ok(Self {
+            uid,
+            gid,
+            mappings: Some((mappings, (inner_uid, inner_gid))),
+            ..self.without_lease()
+        })
     }
 
     pub(crate) fn without_lease(&self) -> Self {
-        Self { owners: self.owners.clone(), lease: None, ..*self }
+        Self { mappings: self.mappings.clone(), lease: None, ..*self }
     }
 
     /// Its user and group inside the jail.
     pub(crate) fn inner(&self) -> (u32, u32) {
-        self.owners.as_ref().map_or((INNER_ID, INNER_ID), |(_, inner)| *inner)
+        self.mappings.as_ref().map_or((INNER_ID, INNER_ID), |(_, inner)| *inner)
     }
 
     pub(crate) fn capabilities(&self) -> CapabilitySet {
-        self.owners.as_ref().map_or(CapabilitySet::empty(), |_| owners::RIGHTS)
+        self.mappings.as_ref().map_or(CapabilitySet::empty(), |_| id_map::CAPABILITIES)
     }
 
     /// The jail's `uid_map` and `gid_map`.
     pub(crate) fn maps(&self) -> [String; 2] {
-        let alone = |outside| owners::lines(&[Ids { inside: INNER_ID, outside, count: 1 }]);
-        match &self.owners {
-            Some((all, _)) => [&all.users, &all.groups].map(|map| owners::lines(map)),
+        let alone = |outside| id_map::format(&[IdMapping { inside: INNER_ID, outside, count: 1 }]);
+        match &self.mappings {
+            Some((mappings, _)) => {
+                [&mappings.users, &mappings.groups].map(|map| id_map::format(map))
+            }
             None => [self.uid, self.gid].map(alone),
         }
     }

@@ -6,10 +6,14 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use tracing::trace;
 
+use crate::error::{CheckError, require};
+use crate::identity::Identity;
+use crate::jail::{Role, SHARE};
 use crate::plan::Plan;
-use crate::{Identity, Role, SHARE};
+
+type Result<T, E = CheckError> = std::result::Result<T, E>;
 
 /// A control that was found in force.
 #[derive(Clone, Copy, Debug)]
@@ -18,15 +22,6 @@ pub struct Check {
     pub control: &'static str,
     /// `procfs`, or `probe` for a forbidden access that was tried before the program ran.
     pub by: &'static str,
-}
-
-/// The kernel's version of Landlock, or 0. It covers files from 1, TCP from 4 and signals from 6.
-pub fn landlock_abi() -> u32 {
-    const ASK_VERSION: u32 = 1;
-    // SAFETY: with this flag the call takes no pointer, and makes nothing.
-    let version =
-        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) };
-    version.try_into().unwrap_or(0)
 }
 
 /// The namespaces of a role, by their names in /proc and their `clone` flags.
@@ -67,8 +62,8 @@ impl Expected {
         ("descriptors", Self::descriptors),
     ];
 
-    pub(crate) fn of(plan: Plan, identity: &Identity) -> Result<Self> {
-        let descriptors = (plan.descriptors.iter().chain([&plan.program, &plan.link]))
+    pub(crate) fn of(plan: Plan, identity: &Identity) -> rustix::io::Result<Self> {
+        let descriptors = (plan.descriptors.iter().chain([&plan.program, &plan.sync_socket]))
             .map(|fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)))
             .collect::<Result<_, _>>()?;
         let binds = plan.binds.len();
@@ -81,8 +76,8 @@ impl Expected {
     pub(crate) fn check(&self, pid: u32) -> Result<Vec<Check>> {
         let mut checks = Vec::new();
         for (control, check) in Self::CONTROLS {
-            check(self, &format!("/proc/{pid}"))
-                .with_context(|| format!("its {control} control is not in force"))?;
+            check(self, &format!("/proc/{pid}")).map_err(for_control(control))?;
+            trace!(pid, control, "the control is in force");
             checks.push(Check { control, by: "procfs" });
         }
         // The child does not get as far as being checked unless its trial of Landlock passed.
@@ -100,7 +95,7 @@ impl Expected {
                 "root" => self.mounts(&process),
                 _ => check(self, &process),
             }
-            .with_context(|| format!("its {control} control is not in force"))?;
+            .map_err(for_control(control))?;
         }
         Ok(())
     }
@@ -113,7 +108,7 @@ impl Expected {
     fn namespaces(&self, process: &str) -> Result<()> {
         for (name, _) in namespaces(self.role) {
             let of = |process| fs::read_link(format!("{process}/ns/{name}"));
-            ensure!(of(process)? != of(OURSELVES)?, "it shares the {name} namespace");
+            require!(of(process)? != of(OURSELVES)?, "it shares the {name} namespace");
         }
         Ok(())
     }
@@ -122,18 +117,21 @@ impl Expected {
         let status = Status::of(process)?;
         for (field, id) in [("Uid", self.identity.uid), ("Gid", self.identity.gid)] {
             let ids = status.field(field)?;
-            ensure!(ids.split_whitespace().all(|own| own == id.to_string()), "{field} is {ids}");
+            require!(
+                ids.split_whitespace().all(|found| found == id.to_string()),
+                "{field} is {ids}"
+            );
         }
         let groups = status.field("Groups")?;
-        ensure!(groups.is_empty() || !self.identity.is_assigned, "it has the groups {groups}");
+        require!(groups.is_empty() || !self.identity.is_assigned, "it has the groups {groups}");
         Ok(())
     }
 
     fn root(&self, process: &str) -> Result<()> {
         self.mounts(process)?;
         if let Some((file, _)) = self.share {
-            let found = fs::metadata(format!("{process}/root/{}", SHARE.to_str()?))?;
-            ensure!((found.dev(), found.ino()) == file, "its share was replaced meanwhile");
+            let found = fs::metadata(format!("{process}/root/{}", SHARE.to_string_lossy()))?;
+            require!((found.dev(), found.ino()) == file, "its share was replaced meanwhile");
         }
         Ok(())
     }
@@ -141,26 +139,27 @@ impl Expected {
     fn mounts(&self, process: &str) -> Result<()> {
         let table = fs::read_to_string(format!("{process}/mountinfo"))?;
         let mounts: Vec<Vec<&str>> = table.lines().map(|line| line.split(' ').collect()).collect();
-        let share = Path::new("/").join(SHARE.to_str()?);
+        let share = Path::new("/").join(&*SHARE.to_string_lossy());
         let mut others = 0;
         // The fields are in proc_pid_mountinfo(5).
         for mount in &mounts {
-            let [_, _, _, _, place, options, rest @ ..] = &mount[..] else {
-                anyhow::bail!("its mounts cannot be read");
+            let [_, _, _, _, mount_point, options, rest @ ..] = &mount[..] else {
+                return Err(CheckError::Violation("its mounts cannot be parsed".into()));
             };
-            let wanted: &[_] = match self.share.filter(|_| Path::new(place).starts_with(&share)) {
-                Some((_, true)) => &["nosuid", "nodev", "noexec", "nosymfollow"],
-                Some((_, false)) => &["ro", "nosuid", "nodev", "noexec", "nosymfollow"],
-                None => {
-                    others += 1;
-                    &["ro", "nosuid", "nodev"]
-                }
-            };
-            let has = |option: &&str| options.split(',').any(|own| own == *option);
-            ensure!(wanted.iter().all(has), "{place} is mounted {options}");
-            ensure!(*place != "/" || rest.contains(&"tmpfs"), "its root is not its own");
+            let wanted: &[_] =
+                match self.share.filter(|_| Path::new(mount_point).starts_with(&share)) {
+                    Some((_, true)) => &["nosuid", "nodev", "noexec", "nosymfollow"],
+                    Some((_, false)) => &["ro", "nosuid", "nodev", "noexec", "nosymfollow"],
+                    None => {
+                        others += 1;
+                        &["ro", "nosuid", "nodev"]
+                    }
+                };
+            let has = |option: &&str| options.split(',').any(|found| found == *option);
+            require!(wanted.iter().all(has), "{mount_point} is mounted {options}");
+            require!(*mount_point != "/" || rest.contains(&"tmpfs"), "its root is not its own");
         }
-        ensure!(others == self.binds + 1, "it has {others} mounts");
+        require!(others == self.binds + 1, "it has {others} mounts");
         Ok(())
     }
 
@@ -168,22 +167,26 @@ impl Expected {
         let status = Status::of(process)?;
         for set in ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"] {
             let bits = status.field(set)?;
-            let others = u64::from_str_radix(bits, 16)? & !self.identity.capabilities().bits();
-            ensure!(others == 0, "{set} is {bits}");
+            let forbidden = !self.identity.capabilities().bits();
+            require!(
+                u64::from_str_radix(bits, 16).is_ok_and(|bits| bits & forbidden == 0),
+                "{set} is {bits}"
+            );
         }
         Ok(())
     }
 
     fn no_new_privs(&self, process: &str) -> Result<()> {
-        ensure!(Status::of(process)?.field("NoNewPrivs")? == "1", "it can gain privileges");
+        require!(Status::of(process)?.field("NoNewPrivs")? == "1", "it can gain privileges");
         Ok(())
     }
 
     /// The supervisor may itself run under filters, which the child inherits.
     fn seccomp(&self, process: &str) -> Result<()> {
-        let count = |process| anyhow::Ok(Status::of(process)?.field("Seccomp_filters")?.parse()?);
-        let (theirs, ours): (usize, usize) = (count(process)?, count(OURSELVES)?);
-        ensure!(theirs == ours + self.filters, "it has {theirs} filters");
+        let count = |process| parse::<usize>(Status::of(process)?.field("Seccomp_filters")?);
+        let theirs = count(process)?;
+        let ours = count(OURSELVES)?;
+        require!(theirs == ours + self.filters, "it has {theirs} filters");
         Ok(())
     }
 
@@ -193,12 +196,20 @@ impl Expected {
             let entry = entry?;
             let number = entry.file_name();
             let file = fs::metadata(entry.path())?;
-            found.insert((number.to_string_lossy().parse::<usize>()?, (file.dev(), file.ino())));
+            found.insert((parse::<usize>(&number.to_string_lossy())?, (file.dev(), file.ino())));
         }
         let passed = self.descriptors.iter().copied().enumerate();
-        ensure!(found.into_iter().eq(passed), "it holds others than those passed in");
+        require!(found.into_iter().eq(passed), "it holds descriptors that were not passed in");
         Ok(())
     }
+}
+
+fn for_control(control: &'static str) -> impl Fn(CheckError) -> CheckError {
+    move |error| CheckError::Control { control, source: error.into() }
+}
+
+fn parse<T: std::str::FromStr>(text: &str) -> Result<T> {
+    text.parse().map_err(|_| CheckError::Violation(format!("{text:?} is not a number")))
 }
 
 const OURSELVES: &str = "/proc/thread-self";
@@ -212,7 +223,9 @@ impl Status {
 
     fn field(&self, name: &str) -> Result<&str> {
         let value = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        value.map(str::trim).with_context(|| format!("the kernel does not show {name}"))
+        value
+            .map(str::trim)
+            .ok_or_else(|| CheckError::Violation(format!("the kernel does not show {name}")))
     }
 }
 
@@ -233,9 +246,11 @@ mod tests {
         // Some containers set this for every process in them.
         let inherited = Status::of(OURSELVES).unwrap().field("NoNewPrivs").unwrap() == "1";
         for (control, check) in Expected::CONTROLS {
-            let passed = check(&expected, &format!("/proc/{}", free.id())).is_ok();
-            assert_eq!(passed, control == "no_new_privs" && inherited, "{control}");
+            let found = check(&expected, &format!("/proc/{}", free.id()));
+            assert_eq!(found.is_ok(), control == "no_new_privs" && inherited, "{control}");
+            assert!(!found.is_err_and(|error| error.is_inconclusive()), "{control}");
         }
         free.wait().unwrap();
+        assert!(expected.recheck(free.id()).unwrap_err().is_inconclusive());
     }
 }

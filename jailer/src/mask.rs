@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::thread::UnshareFlags;
 
-use crate::unshare;
+use crate::namespaces::unshare;
 
 /// A view of the host in which some directories and files are empty. Its paths are absolute, and
 /// free of `..`.

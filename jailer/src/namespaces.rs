@@ -3,18 +3,24 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 
-use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
+use crate::error::{Error, IoContext, Result};
+
 /// Does `work` on this thread, whose new sockets and children meanwhile belong to `namespace`.
-pub fn within_network<T>(namespace: Option<&File>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn in_network_namespace<T, E: From<Error>>(
+    namespace: Option<&File>,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<T, E> {
     let Some(namespace) = namespace else { return work() };
     let enter =
         |file: &File| move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network));
-    let own = File::open("/proc/thread-self/ns/net").context("cannot read /proc")?;
-    enter(namespace).context("cannot enter the container's network namespace")?;
+    let own =
+        File::open("/proc/thread-self/ns/net").action("open this thread's network namespace")?;
+    enter(namespace).action("enter the container's network namespace")?;
     let result = work();
-    enter(&own).context("cannot leave the container's network namespace").and(result)
+    enter(&own).action("leave the container's network namespace")?;
+    result
 }
 
 /// Moves this process, which must have one thread, into new namespaces.
@@ -23,21 +29,22 @@ pub fn unshare(namespaces: UnshareFlags) -> std::io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }
 
-/// In this thread's network namespace (netdevice(7)).
-pub fn raise_loopback() -> std::io::Result<()> {
+/// `ip link set lo up`, in this thread's network namespace (netdevice(7)).
+#[expect(clippy::cast_possible_truncation, reason = "IFF_UP is 1")]
+pub fn bring_up_loopback() -> std::io::Result<()> {
     let socket = std::net::UdpSocket::bind((std::net::Ipv4Addr::UNSPECIFIED, 0))?;
-    // `struct ifreq`: the name, and then the flags.
-    let mut request = [0u8; size_of::<libc::ifreq>()];
-    request[..2].copy_from_slice(b"lo");
-    request[libc::IFNAMSIZ..][..4].copy_from_slice(&libc::IFF_UP.to_le_bytes());
-    // SAFETY: the call reads one `ifreq`, which is the size of `request`.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) };
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short },
+    };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    // SAFETY: the call only reads `request`.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) };
     if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Leaves this process, which must have one thread, with an empty root that cannot be written.
-pub fn leave_files() -> Result<()> {
-    unshare(UnshareFlags::NEWNS).context("cannot make a mount namespace")?;
-    crate::child::change_root(|_| Ok(()))
-        .map_err(|(action, errno)| anyhow::Error::from(errno).context(format!("cannot {action}")))
+pub fn pivot_to_empty_root() -> Result<()> {
+    unshare(UnshareFlags::NEWNS).action("make a mount namespace")?;
+    crate::child::change_root(|_| Ok(())).or_else(|(action, errno)| Err(errno).action(action))
 }

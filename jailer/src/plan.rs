@@ -10,14 +10,16 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
 use landlock::{ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, Scope};
 use landlock::{RulesetAttr, RulesetCreatedAttr};
 use rustix::fs::FileType;
 use rustix::thread::CapabilitySet;
 use seccompiler::BpfProgram;
 
-use crate::{Content, Identity, Jail, Node, Role, SHARE, Share, syscalls};
+use crate::error::{Error, IoContext, Result};
+use crate::identity::Identity;
+use crate::jail::{Content, Jail, Node, Role, SHARE, Share};
+use crate::seccomp;
 
 /// The newest version whose rights we know.
 const LANDLOCK: ABI = ABI::V6;
@@ -39,14 +41,14 @@ pub(crate) struct Plan {
     /// The host's root directory, on which Landlock is tried.
     pub(crate) canary: OwnedFd,
     pub(crate) filters: Vec<BpfProgram>,
-    /// These are all numbered past `program_number` and `link_number`, so that moving one into
+    /// These are all numbered past `program_number` and `sync_socket_number`, so that moving one into
     /// its place never closes another.
     pub(crate) descriptors: Vec<OwnedFd>,
     pub(crate) program: OwnedFd,
-    pub(crate) link: OwnedFd,
-    /// Where the last two go. They close when the program starts.
+    pub(crate) sync_socket: OwnedFd,
+    /// The numbers of the last two in the jail. They close when the program starts.
     pub(crate) program_number: RawFd,
-    pub(crate) link_number: RawFd,
+    pub(crate) sync_socket_number: RawFd,
     pub(crate) args: Strings,
     pub(crate) env: Strings,
 }
@@ -69,9 +71,9 @@ pub(crate) struct ShareBind {
 
 impl ShareBind {
     fn new(share: &Share) -> Result<(Self, bool)> {
-        let stat = rustix::fs::fstat(&share.file)?;
+        let stat = rustix::fs::fstat(&share.file).action("stat the share")?;
         let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
-        let abi = ABI::from(i32::try_from(crate::landlock_abi())?).min(LANDLOCK);
+        let abi = ABI::from(landlock_abi().cast_signed()).min(LANDLOCK);
         let mut rights =
             if is_directory { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
         rights.remove(
@@ -87,12 +89,15 @@ impl ShareBind {
 }
 
 impl Plan {
-    pub(crate) fn new(jail: Jail, identity: &Identity, link: OwnedFd) -> Result<Self> {
-        let program = File::open(&jail.program)
-            .with_context(|| format!("cannot open {}", jail.program.display()))?;
+    pub(crate) fn new(jail: Jail, identity: &Identity, sync_socket: OwnedFd) -> Result<Self> {
+        let program =
+            File::open(&jail.program).action(format!("open {}", jail.program.display()))?;
         let program_number = jail.next_number();
-        let link_number = program_number + 1;
-        let lift = |fd: &dyn AsFd| rustix::io::fcntl_dupfd_cloexec(fd, link_number + 1);
+        let sync_socket_number = program_number + 1;
+        let lift = |fd: &dyn AsFd| {
+            rustix::io::fcntl_dupfd_cloexec(fd, sync_socket_number + 1)
+                .action("duplicate a descriptor")
+        };
 
         let mut directories = BTreeSet::new();
         let mut files = Vec::new();
@@ -104,9 +109,7 @@ impl Plan {
             match content {
                 Content::Bytes(bytes) => files.push((target, bytes)),
                 Content::HostFile(source) => {
-                    source
-                        .metadata()
-                        .with_context(|| format!("cannot find {}", source.display()))?;
+                    source.metadata().action(format!("find {}", source.display()))?;
                     files.push((target.clone(), Vec::new()));
                     binds.push(Bind { source: c_string(&source)?, target, mount: None });
                 }
@@ -115,7 +118,7 @@ impl Plan {
         directories.remove(Path::new(""));
         let share = jail.share.as_ref().map(ShareBind::new).transpose()?;
         match share {
-            Some((_, true)) => drop(directories.insert(SHARE.to_str()?.into())),
+            Some((_, true)) => drop(directories.insert(OsStr::from_bytes(SHARE.to_bytes()).into())),
             Some((_, false)) => files.push((SHARE.into(), Vec::new())),
             None => {}
         }
@@ -131,21 +134,36 @@ impl Plan {
             share: share.map(|(share, _)| share),
             node: jail.node,
             landlock: ruleset(jail.role, &program)?,
-            canary: File::open("/").context("cannot open /")?.into(),
-            filters: syscalls::filters(
+            canary: File::open("/").action("open /")?.into(),
+            filters: seccomp::filters(
                 jail.role,
                 jail.pinned.is_some(),
                 !identity.capabilities().is_empty(),
             )?,
             descriptors: jail.descriptors.iter().map(|fd| lift(fd)).collect::<Result<_, _>>()?,
             program: lift(&program)?,
-            link: lift(&link)?,
+            sync_socket: lift(&sync_socket)?,
             program_number,
-            link_number,
+            sync_socket_number,
             args: Strings::new(&jail.args)?,
             env: Strings::new(&jail.env)?,
         })
     }
+}
+
+/// The kernel's version of Landlock, or 0. It covers files from 1, TCP from 4 and signals from 6.
+pub fn landlock_abi() -> u32 {
+    const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
+    // SAFETY: with this flag the call takes no pointer, and makes nothing.
+    let version = unsafe {
+        libc::syscall(
+            libc::SYS_landlock_create_ruleset,
+            0usize,
+            0usize,
+            LANDLOCK_CREATE_RULESET_VERSION,
+        )
+    };
+    version.try_into().unwrap_or(0)
 }
 
 /// Forbids all that the kernel's Landlock can, but running the program and, for the broker,
@@ -159,8 +177,7 @@ fn ruleset(role: Role, program: &File) -> Result<OwnedFd> {
         .scope(Scope::from_all(LANDLOCK))?
         .create()?
         .add_rule(PathBeneath::new(program, AccessFs::ReadFile | AccessFs::Execute))?;
-    Option::from(ruleset)
-        .context("this kernel has no Landlock: use Linux 5.13 or later, with landlock in lsm=")
+    Option::from(ruleset).ok_or(Error::NoLandlock)
 }
 
 fn beneath_root(path: &Path) -> PathBuf {
@@ -176,7 +193,7 @@ fn beneath_root(path: &Path) -> PathBuf {
 }
 
 fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
-    Ok(CString::new(text.as_ref().as_bytes())?)
+    CString::new(text.as_ref().as_bytes()).action("pass a path or an argument")
 }
 
 /// A list as `execve` takes it.

@@ -1,4 +1,4 @@
-//! The parent's side: makes the child, leads it into the jail, and holds it.
+//! The parent's side: clones the child, maps its ids, checks its jail, and owns the process.
 
 use std::fs;
 use std::io;
@@ -6,22 +6,23 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use anyhow::{Context, Result, bail};
+use linux_raw_sys::general::CLONE_INTO_CGROUP;
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions};
+use tracing::debug;
 
+use crate::child;
+use crate::error::{Error, IoContext, Result};
+use crate::identity::Identity;
 use crate::inspect::{self, Check};
-use crate::plan::Plan;
-use crate::{Identity, Jail, child};
-
-/// From linux/sched.h. The `libc` crate's is cut to 32 bits.
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
+use crate::jail::Jail;
+use crate::plan::{Plan, landlock_abi};
 
 /// A jail that has passed its checks, and waits to run its program.
 pub struct Ready {
     process: Jailed,
-    link: OwnedFd,
+    sync_socket: OwnedFd,
     checks: Vec<Check>,
 }
 
@@ -48,7 +49,8 @@ impl Ready {
 
     /// Runs the program.
     pub fn start(self) -> Result<Jailed> {
-        advance(&self.link)?;
+        advance(&self.sync_socket)?;
+        debug!(pid = self.pid(), "started a jail's program");
         Ok(self.process)
     }
 }
@@ -90,29 +92,51 @@ impl Drop for Jailed {
     }
 }
 
-pub(crate) fn build(mut jail: Jail, identity: &Identity) -> Result<Ready> {
+impl Jail {
+    /// Builds the jail and checks it. The program has not run yet.
+    ///
+    /// The kernel kills the jail when the thread that called this ends.
+    pub fn build(self, identity: &Identity) -> Result<Ready> {
+        let role = self.role.name();
+        // Not the arguments or the environment, which may hold a secret.
+        debug!(role, program = ?self.program, uid = identity.uid, share = ?self.share.as_ref().map(|share| &share.path), landlock_abi = landlock_abi(), "building a jail");
+        let ready =
+            build(self, identity).map_err(|error| Error::Build { role, source: error.into() })?;
+        debug!(role, pid = ready.pid(), checks = ready.checks.len(), "the jail passed its checks");
+        Ok(ready)
+    }
+}
+
+fn build(mut jail: Jail, identity: &Identity) -> Result<Ready> {
     let family = AddressFamily::UNIX;
     let kind = SocketType::SEQPACKET;
-    let (link, far_end) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+    let (sync_socket, child_end) =
+        rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)
+            .action("make a socket pair")?;
     let pinned = jail.pinned;
-    let cradle = jail.cradle.take();
-    let mut plan = Plan::new(jail, identity, far_end)?;
-    let (mut process, link) = clone(&mut plan, link, cradle).context("cannot make namespaces")?;
-    // With the parent's copy of the far end gone, the child's end shows as the link's.
-    let expected = inspect::Expected::of(plan, identity)?;
+    let cgroup_fd = jail.cgroup_fd.take();
+    let mut plan = Plan::new(jail, identity, child_end)?;
+    let (mut process, sync_socket) =
+        clone(&mut plan, sync_socket, cgroup_fd).action("make namespaces")?;
+    // This closes the parent's copy of the child's end, so that the child's exit reads as end of file.
+    let expected = inspect::Expected::of(plan, identity).action("stat its descriptors")?;
     pinned.map_or(Ok(()), |bytes| allow_pinning(process.pid, bytes))?;
-    map_ids(process.pid, identity).context("cannot map its user id")?;
-    if !advance(&link)? {
-        bail!("it ended while it was being set up");
+    map_ids(process.pid, identity).action("map its user id")?;
+    if !advance(&sync_socket)? {
+        return Err(Error::ExitedEarly);
     }
     let checks = expected.check(process.pid)?;
     process.cgroups =
         fs::read_to_string(format!("/proc/{}/cgroup", process.pid)).unwrap_or_default();
     process.expected = Some(expected);
-    Ok(Ready { process, link, checks })
+    Ok(Ready { process, sync_socket, checks })
 }
 
-fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<(Jailed, OwnedFd)> {
+fn clone(
+    plan: &mut Plan,
+    sync_socket: OwnedFd,
+    cgroup_fd: Option<OwnedFd>,
+) -> io::Result<(Jailed, OwnedFd)> {
     let namespaces = inspect::namespaces(plan.role).fold(0, |flags, (_, flag)| flags | flag);
     let flags = u64::from((namespaces | libc::CLONE_PIDFD).unsigned_abs());
     let signal = u64::from(libc::SIGCHLD.unsigned_abs());
@@ -120,7 +144,7 @@ fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<
     // SAFETY: with no stack and no CLONE_VM this is `fork`. The child runs only `child::run`,
     // which neither allocates nor locks, and never returns. `clone_args` is plain numbers.
     let pid = unsafe {
-        match cradle {
+        match cgroup_fd {
             None => libc::syscall(
                 libc::SYS_clone,
                 flags | signal,
@@ -129,12 +153,12 @@ fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<
                 0usize,
                 0usize,
             ),
-            Some(ref cradle) => {
+            Some(ref cgroup_fd) => {
                 let args = libc::clone_args {
                     flags: flags | CLONE_INTO_CGROUP,
                     pidfd: (&raw mut pidfd).expose_provenance() as u64,
                     exit_signal: signal,
-                    cgroup: cradle.as_raw_fd().unsigned_abs().into(),
+                    cgroup: cgroup_fd.as_raw_fd().unsigned_abs().into(),
                     ..std::mem::zeroed()
                 };
                 libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args))
@@ -144,13 +168,13 @@ fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<
     match u32::try_from(pid) {
         Err(_) => Err(io::Error::last_os_error()),
         Ok(0) => {
-            drop(link);
+            drop(sync_socket);
             child::run(plan)
         }
         Ok(pid) => {
             // SAFETY: the kernel has just made this descriptor for us.
             let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
-            Ok((Jailed { pid, pidfd, expected: None, cgroups: String::new() }, link))
+            Ok((Jailed { pid, pidfd, expected: None, cgroups: String::new() }, sync_socket))
         }
     }
 }
@@ -158,14 +182,12 @@ fn clone(plan: &mut Plan, link: OwnedFd, cradle: Option<OwnedFd>) -> io::Result<
 /// The child could not raise the limit itself. iommufd counts all of a user's processes against it, so
 /// a higher one that the user has already is kept.
 fn allow_pinning(pid: u32, bytes: u64) -> Result<()> {
-    let limit = rustix::process::getrlimit(Resource::Memlock).maximum.map(|own| own.max(bytes));
-    let pid = Pid::from_raw(pid.try_into()?);
+    let limit = rustix::process::getrlimit(Resource::Memlock).maximum.map(|limit| limit.max(bytes));
+    let pid = Pid::from_raw(pid.cast_signed());
     let both = Rlimit { current: limit, maximum: limit };
-    rustix::process::prlimit(pid, Resource::Memlock, both).map(drop).with_context(|| {
-        let mib = bytes >> 20;
-        let fix = "raise `memlock` in /etc/security/limits.conf";
-        format!("devices need {mib} MiB of locked memory, which is past your limit: {fix}")
-    })
+    debug!(?limit, "setting the jail's RLIMIT_MEMLOCK");
+    let set = rustix::process::prlimit(pid, Resource::Memlock, both);
+    set.map(drop).map_err(|errno| Error::MemlockLimit { mib: bytes >> 20, source: errno.into() })
 }
 
 fn map_ids(pid: u32, identity: &Identity) -> io::Result<()> {
@@ -178,15 +200,16 @@ fn map_ids(pid: u32, identity: &Identity) -> io::Result<()> {
 }
 
 /// Lets the child go on, and says whether it is waiting again, as opposed to gone or running.
-fn advance(link: &OwnedFd) -> Result<bool> {
+fn advance(sync_socket: &OwnedFd) -> Result<bool> {
     // If the child has failed already, its reason is still there to be read.
-    let _ = rustix::net::send(link, &[0], SendFlags::NOSIGNAL);
+    let _ = rustix::net::send(sync_socket, &[0], SendFlags::NOSIGNAL);
     let mut reply = [0; 128];
-    let length = retry_on_intr(|| rustix::io::read(link, &mut reply))?;
+    let length =
+        retry_on_intr(|| rustix::io::read(sync_socket, &mut reply)).action("wait for the child")?;
     match &reply[..length] {
         [] => Ok(false),
         [0] => Ok(true),
         [errno, action @ ..] => Err(io::Error::from_raw_os_error((*errno).into()))
-            .context(format!("cannot {}", String::from_utf8_lossy(action))),
+            .action(String::from_utf8_lossy(action)),
     }
 }

@@ -4,8 +4,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
-/// `PF_EXITING` in linux/sched.h.
-const EXITING: u64 = 4;
+use crate::error::{IoContext, Result};
 
 /// A process or thread, by its `stat` file (proc_pid_stat(5)).
 #[derive(Clone, Copy)]
@@ -40,9 +39,9 @@ impl Stat {
         Ok(all.into_iter().flatten().filter(|thread| !matches!(thread.state, 'Z' | 'X')).collect())
     }
 
-    /// Whether it has ended, or is letting go of what it held.
+    /// Whether it has ended, or is exiting.
     pub fn is_ending(self) -> bool {
-        self.flags & EXITING != 0
+        self.flags & libc::PF_EXITING as u64 != 0
     }
 
     /// Whether a signal has stopped it.
@@ -86,6 +85,11 @@ impl Descriptor {
         let length = rustix::fs::getxattr(&self.path, "system.sockprotoname", &mut name)?;
         Ok(String::from_utf8_lossy(&name[..length]).trim_end_matches('\0').into())
     }
+}
+
+/// A file beneath `/proc`.
+pub(crate) fn read_proc(path: &str) -> Result<String> {
+    fs::read_to_string(format!("/proc/{path}")).action(format!("read /proc/{path}"))
 }
 
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {

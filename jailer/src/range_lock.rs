@@ -40,7 +40,7 @@ impl RangeLock {
             libc::flock { l_type, l_whence: 0, l_start: self.start, l_len: self.length, l_pid: 0 };
         // SAFETY: the descriptor is open, and the call reads and writes only `lock`.
         if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } < 0 {
-            return Err(crate::child::last_errno());
+            return Err(crate::error::last_errno());
         }
         Ok(Self { kind: lock.l_type.into(), start: lock.l_start, length: lock.l_len })
     }

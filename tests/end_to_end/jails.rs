@@ -146,7 +146,7 @@ fn a_link_that_takes_a_shares_place_while_its_jail_is_built_is_not_served() {
         let stdio = [(); 3].map(|()| fs::File::open("/dev/null").unwrap().into());
         let mut jail = Jail::new(Role::Files, "/bin/true".into(), stdio);
         jail.share(share.clone(), opened.try_clone().unwrap().into(), true);
-        jail.build(&identity).map(drop).map_err(|error| format!("{error:#}"))
+        jail.build(&identity).map(drop).map_err(|error| format!("{error:?}"))
     };
     build().unwrap();
     fs::rename(&share, user.path("aside")).and_then(|()| symlink(&victim, &share)).unwrap();

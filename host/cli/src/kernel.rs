@@ -64,7 +64,7 @@ fn build(home: &Home, source: Option<&Path>, force: bool, json: bool) -> Result<
         low_level::emulate_default_handler(caught.load(Ordering::SeqCst).try_into()?)?;
     }
     let (kernel, built) = result.context("cannot build the kernel")?;
-    for name in cache.drivers_lacking(&kernel) {
+    for name in cache.stale_drivers(&kernel) {
         note(&format!(
             "the {name} driver is for another kernel. Run: casemate gpu driver build {name}"
         ));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use casemate_gpus::Want;
+use casemate_gpus::DeviceRequest;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
 use casemate_record::Published;
@@ -81,7 +81,7 @@ pub struct Args {
     publish: Vec<Published>,
     /// Give the guest this many free GPUs, or the PCI device at this address
     #[arg(long, value_name = "N|ADDR")]
-    gpu: Vec<Want>,
+    gpu: Vec<DeviceRequest>,
     /// The driver layer to load, or none [default: that of the GPU's vendor]
     #[arg(long, value_name = "NAME")]
     gpu_driver: Option<String>,
@@ -157,8 +157,8 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
     let mut devices = Vec::new();
     for want in &args.gpu {
         match want {
-            Want::Count(count) => gpus += usize::from(*count),
-            Want::Device(address) => devices.push(address.to_string()),
+            DeviceRequest::Count(count) => gpus += usize::from(*count),
+            DeviceRequest::Device(address) => devices.push(address.to_string()),
         }
     }
     let published = Vec::from_iter(args.publish.iter().map(|own| own.address));

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{AtFlags, CWD};
 use rustix::io::Errno;
+use tracing::debug;
 
 use crate::group::Group;
 use crate::{Address, Host, sysfs};
@@ -34,7 +35,7 @@ impl Host {
             io::ErrorKind::NotFound => {
                 anyhow!("cannot open {}: it is missing. Run: modprobe {module}", path.display())
             }
-            _ => anyhow!(error).context(format!("cannot open {}", path.display())),
+            _ => anyhow::Error::from(error).context(format!("cannot open {}", path.display())),
         })
     }
 
@@ -42,6 +43,7 @@ impl Host {
         if open(&self.path(IOMMUFD)).is_ok()
             && let Some(files) = group.addresses().map(|a| open(&self.cdev(a)?).ok()).collect()
         {
+            debug!(iommu_group = group.id, "opened the devices for iommufd");
             return Ok(Access::Iommufd(files));
         }
         self.open_group_node(group)
@@ -49,6 +51,7 @@ impl Host {
 
     pub(crate) fn open_group_node(&self, group: &Group) -> Result<Access> {
         let path = self.group_node(group);
+        debug!(?path, "opening the group for a VFIO container");
         match open(&path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(anyhow!(
                 "cannot open {0}: another program has the group. To find it, run: fuser -v {0}",
@@ -60,7 +63,7 @@ impl Host {
         }
     }
 
-    /// False if permissions bar both ways in. It opens nothing: a group opens only once at a time.
+    /// False if permissions rule out both iommufd and the group. It opens nothing: a group opens only once at a time.
     pub(crate) fn may_open(&self, group: &Group) -> bool {
         let both = rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK;
         let access = |path: PathBuf| rustix::fs::accessat(CWD, path, both, AtFlags::EACCESS);

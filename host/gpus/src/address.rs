@@ -3,7 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
 /// A PCI function's address, such as `0000:17:00.0`.
@@ -19,11 +18,22 @@ pub struct Address {
 
 /// What one `--gpu` asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Want {
+pub enum DeviceRequest {
     /// This many free GPUs.
     Count(u8),
     /// This device, GPU or not.
     Device(Address),
+}
+
+/// Text that names no device.
+#[derive(Debug, thiserror::Error)]
+pub enum ParseError {
+    /// An [`Address`] was expected.
+    #[error("{0:?} is not a PCI address such as 0000:17:00.0. Run: casemate gpu ls")]
+    Address(String),
+    /// A [`DeviceRequest`] was expected.
+    #[error("{0:?} is neither a count from 1 to 255 nor an address such as 0000:17:00.0")]
+    Request(String),
 }
 
 impl Address {
@@ -52,25 +62,22 @@ fn hex<T: TryFrom<u32>>(digits: &str) -> Option<T> {
 }
 
 impl FromStr for Address {
-    type Err = Error;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self> {
-        Self::parse(text).with_context(|| {
-            format!("{text:?} is not a PCI address such as 0000:17:00.0. Run: casemate gpu ls")
-        })
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::parse(text).ok_or_else(|| ParseError::Address(text.into()))
     }
 }
 
-impl FromStr for Want {
-    type Err = Error;
+impl FromStr for DeviceRequest {
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         if text.contains([':', '.']) {
             return text.parse().map(Self::Device);
         }
-        text.parse().ok().filter(|count| *count > 0).map(Self::Count).with_context(|| {
-            format!("{text:?} is neither a count from 1 to 255 nor an address such as 0000:17:00.0")
-        })
+        let count = text.parse().ok().filter(|count| *count > 0);
+        count.map(Self::Count).ok_or_else(|| ParseError::Request(text.into()))
     }
 }
 
@@ -94,9 +101,9 @@ impl From<Address> for String {
 }
 
 impl TryFrom<String> for Address {
-    type Error = Error;
+    type Error = ParseError;
 
-    fn try_from(text: String) -> Result<Self> {
+    fn try_from(text: String) -> Result<Self, ParseError> {
         text.parse()
     }
 }

@@ -30,7 +30,7 @@ impl Host {
             .endpoint(address)
             .and_then(|device| self.isolated_group(&device, self.interrupts()))
             .and_then(|group| group.check_movable().map(|()| group))
-            .map_err(|refusal| refusal.error(address))?;
+            .map_err(|refusal| refusal.into_error(address))?;
         self.check_loaded(VFIO)?;
         let locks = self.lock_for_moving(&group, address)?;
         let moving: Vec<_> = group.addresses().filter(|a| !self.binding(*a).is_vfio()).collect();
@@ -41,13 +41,13 @@ impl Host {
         for &function in &moving {
             let mut now = self.binding(function);
             // Unless it is settled, it may be where a crash left it, and the record knows better.
-            if now.is_settled_on_host() || self.store.earlier(function)?.is_none() {
+            if now.is_on_host_driver() || self.store.saved_binding(function)?.is_none() {
                 now.driver_override.take_if(|driver| driver == VFIO);
-                self.store.remember(function, now)?;
+                self.store.save_binding(function, now)?;
             }
         }
         let moves: Vec<_> = moving.iter().map(|a| (*a, Target::Exactly(Binding::vfio()))).collect();
-        self.move_all(&moves, || user.map_or(Ok(()), |uid| self.give(&group, &locks, uid)))?;
+        self.move_all(&moves, || user.map_or(Ok(()), |uid| self.chown(&group, &locks, uid)))?;
         Ok(group.addresses().collect())
     }
 
@@ -55,30 +55,33 @@ impl Host {
         let group = self
             .endpoint(address)
             .and_then(|device| self.group_of(&device))
-            .map_err(|refusal| refusal.error(address))?;
+            .map_err(|refusal| refusal.into_error(address))?;
         let locks = self.lock_for_moving(&group, address)?;
         self.check_idle(&group, &[], address)?;
         let mut moves = Vec::new();
         for function in group.addresses() {
             let now = self.binding(function);
-            if now.is_settled_on_host() {
+            if now.is_on_host_driver() {
                 // It was never taken, or a reboot has given it back.
                 continue;
             }
             if now.driver.is_some() && !now.is_vfio() {
                 // Only its override has changed. Its driver may be in use, and stays.
-                let earlier = self.store.earlier(function)?.unwrap_or_default();
-                moves.push((function, Target::Exactly(Binding { driver: now.driver, ..earlier })));
-            } else if let Some(earlier) = self.store.earlier(function)? {
-                earlier.driver.iter().try_for_each(|driver| self.check_loaded(driver))?;
-                moves.push((function, Target::Exactly(earlier)));
+                let saved_binding = self.store.saved_binding(function)?.unwrap_or_default();
+                moves.push((
+                    function,
+                    Target::Exactly(Binding { driver: now.driver, ..saved_binding }),
+                ));
+            } else if let Some(saved_binding) = self.store.saved_binding(function)? {
+                saved_binding.driver.iter().try_for_each(|driver| self.check_loaded(driver))?;
+                moves.push((function, Target::Exactly(saved_binding)));
             } else if now.names_vfio() {
-                moves.push((function, Target::HostsChoice));
+                moves.push((function, Target::Probe));
             }
         }
         let us = rustix::process::geteuid().as_raw();
-        self.move_all(&moves, || locks.iter().try_for_each(|lock| self.store.give(lock, us)))?;
-        group.addresses().try_for_each(|function| self.store.forget(function))?;
+        self.move_all(&moves, || locks.iter().try_for_each(|lock| self.store.chown(lock, us)))?;
+        group.addresses().try_for_each(|function| self.store.remove_binding(function))?;
         Ok(group.addresses().collect())
     }
 
@@ -86,14 +89,14 @@ impl Host {
         let owner = fs::metadata(self.path("sys/bus/pci/drivers")).map_or(0, |m| m.uid());
         let us = rustix::process::geteuid();
         ensure!(us.is_root() || us.as_raw() == owner, "only root can change drivers. Use sudo");
-        let _turn = self.store.turn();
-        self.store.lock(group).map_err(|refusal| refusal.error(asked))
+        let _directory_lock = self.store.lock_directory();
+        self.store.lock(group).map_err(|refusal| refusal.into_error(asked))
     }
 
-    fn give(&self, group: &Group, locks: &[Lock], uid: u32) -> Result<()> {
+    fn chown(&self, group: &Group, locks: &[Lock], uid: u32) -> Result<()> {
         let nodes = self.vfio_nodes(group);
         ensure!(!nodes.is_empty(), "its nodes are not in /dev/vfio. Mount devtmpfs on /dev");
-        locks.iter().try_for_each(|lock| self.store.give(lock, uid))?;
+        locks.iter().try_for_each(|lock| self.store.chown(lock, uid))?;
         nodes.iter().try_for_each(|node| {
             lchown(node, Some(uid), None)
                 .with_context(|| format!("cannot give {} to {uid}", node.display()))

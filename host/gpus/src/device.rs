@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::model::Models;
 use crate::refusal::Refusal;
-use crate::{Address, Host, Terms, sysfs};
+use crate::{Address, Host, LeaseOptions, sysfs};
 
 /// A PCI function.
 #[derive(Clone, Debug, Serialize)]
@@ -66,9 +66,10 @@ impl Host {
                 if let Some(holder) = group.addresses().find_map(|a| self.store.holder(a)) {
                     return Err(Refusal::Held(Some(holder)));
                 }
-                self.check_condition(&group, &Terms::default())
+                self.check_condition(&group, &LeaseOptions::default())
             });
-            device.unusable = usable.err().map(|refusal| refusal.of_passing(address));
+            device.unusable =
+                usable.err().map(|refusal| format!("{:#}", refusal.into_lease_error(address)));
             self.describe(device, &models);
         }
         Ok(devices)

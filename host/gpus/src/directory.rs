@@ -74,15 +74,15 @@ impl Directory {
 
     /// Replaces a file atomically and durably. The caller holds the device's lock.
     pub fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let draft = self.draft(name, bytes)?;
-        draft.sync_all()?;
-        self.publish(name, &draft)?;
-        draft.sync_all()?;
+        let staged = self.stage(name, bytes)?;
+        staged.sync_all()?;
+        self.publish(name, &staged)?;
+        staged.sync_all()?;
         self.0.sync_all()
     }
 
     /// Writes what will replace `name`, where no other user can open it yet.
-    pub fn draft(&self, name: &str, bytes: &[u8]) -> io::Result<File> {
+    pub fn stage(&self, name: &str, bytes: &[u8]) -> io::Result<File> {
         let name = format!("{name}.new");
         self.remove(&name)?;
         let mut file = self.file(&name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
@@ -90,9 +90,9 @@ impl Directory {
         Ok(file)
     }
 
-    /// Puts a draft in place, for all to read.
-    pub fn publish(&self, name: &str, draft: &File) -> io::Result<()> {
-        draft.set_permissions(Permissions::from_mode(FILE_MODE))?;
+    /// Puts a staged file in place, for all to read.
+    pub fn publish(&self, name: &str, staged: &File) -> io::Result<()> {
+        staged.set_permissions(Permissions::from_mode(FILE_MODE))?;
         Ok(rustix::fs::renameat(&self.0, format!("{name}.new"), &self.0, name)?)
     }
 
@@ -103,8 +103,8 @@ impl Directory {
         }
     }
 
-    /// Gives away the directory, and nothing that is in it.
-    pub fn give(&self, uid: u32) -> io::Result<()> {
+    /// Changes the owner of the directory, and of nothing that is in it.
+    pub fn chown(&self, uid: u32) -> io::Result<()> {
         fchown(&self.0, Some(uid), None)?;
         self.0.set_permissions(Permissions::from_mode(DIRECTORY_MODE))
     }

@@ -23,7 +23,7 @@ pub struct Binding {
 pub enum Target {
     Exactly(Binding),
     /// To whichever host driver the kernel picks, if any.
-    HostsChoice,
+    Probe,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,7 +42,7 @@ impl Binding {
         self.driver.as_deref() == Some(VFIO)
     }
 
-    pub fn is_settled_on_host(&self) -> bool {
+    pub fn is_on_host_driver(&self) -> bool {
         self.driver.is_some() && !self.names_vfio()
     }
 
@@ -96,7 +96,7 @@ impl Host {
     fn move_one(&self, address: Address, target: &Target) -> Result<()> {
         let wanted = match target {
             Target::Exactly(binding) => binding,
-            Target::HostsChoice => &Binding::default(),
+            Target::Probe => &Binding::default(),
         };
         let now = self.binding(address);
         let name = address.to_string();
@@ -113,7 +113,7 @@ impl Host {
             }
         }
         self.set_override(address, wanted.driver_override.as_deref())?;
-        if let Target::HostsChoice = target {
+        if let Target::Probe = target {
             self.write(&self.path("sys/bus/pci/drivers_probe"), &name)?;
             ensure!(
                 !self.binding(address).is_vfio(),
@@ -135,6 +135,7 @@ impl Host {
     }
 
     fn write(&self, attribute: &Path, value: &str) -> Result<()> {
+        tracing::debug!(?attribute, value, "writing to sysfs");
         let written = self.kernel.write(attribute, value);
         written.with_context(|| format!("cannot write {value:?} to {}", attribute.display()))
     }
@@ -146,7 +147,7 @@ impl Host {
 
 impl Store {
     /// What the function had before it was bound.
-    pub fn earlier(&self, address: Address) -> Result<Option<Binding>> {
+    pub fn saved_binding(&self, address: Address) -> Result<Option<Binding>> {
         let name = file_name(address);
         let record = match self.open().and_then(|directory| directory.read(&name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -159,14 +160,14 @@ impl Store {
         Ok(Some(record.binding))
     }
 
-    pub fn remember(&self, address: Address, binding: Binding) -> Result<()> {
+    pub fn save_binding(&self, address: Address, binding: Binding) -> Result<()> {
         let text = serde_json::to_string_pretty(&Record { version: VERSION, binding })? + "\n";
         let name = file_name(address);
         let written = self.make()?.replace(&name, text.as_bytes());
         written.with_context(|| format!("cannot write {}", self.path.join(name).display()))
     }
 
-    pub fn forget(&self, address: Address) -> Result<()> {
+    pub fn remove_binding(&self, address: Address) -> Result<()> {
         let name = file_name(address);
         let removed = self.make()?.remove(&name);
         removed.with_context(|| format!("cannot remove {}", self.path.join(name).display()))

@@ -2,7 +2,7 @@
 
 use crate::drivers::VFIO;
 use crate::refusal::Refusal;
-use crate::{Address, Device, Host, Terms, sysfs};
+use crate::{Address, Device, Host, LeaseOptions, sysfs};
 
 /// Drivers that may keep a bridge while VFIO has its group: they set `driver_managed_dma`.
 const HARMLESS_DRIVERS: [&str; 2] = ["pcieport", "pci-stub"];
@@ -65,20 +65,24 @@ impl Host {
             return Err(Refusal::Shared { group: group.id, other, driver });
         }
         if !self.may_open(group) || !group.addresses().all(|a| self.store.may_lock(a)) {
-            return Err(Refusal::NotGiven(rustix::process::geteuid().as_raw()));
+            return Err(Refusal::NoPermission(rustix::process::geteuid().as_raw()));
         }
         Ok(())
     }
 
     /// Refuses a group that may carry something from one tenant to the next.
-    pub(crate) fn check_condition(&self, group: &Group, terms: &Terms) -> Result<(), Refusal> {
-        for address in group.addresses().filter(|_| !terms.allow_quarantined) {
+    pub(crate) fn check_condition(
+        &self,
+        group: &Group,
+        options: &LeaseOptions,
+    ) -> Result<(), Refusal> {
+        for address in group.addresses().filter(|_| !options.allow_quarantined) {
             if let Some(reason) = self.store.state(address).quarantine {
                 return Err(Refusal::Quarantined(address, reason));
             }
         }
         match group.functions.iter().find(|function| function.reset_methods.is_empty()) {
-            Some(function) if !terms.allow_no_reset => Err(Refusal::NoReset(function.address)),
+            Some(function) if !options.allow_no_reset => Err(Refusal::NoReset(function.address)),
             _ => Ok(()),
         }
     }

@@ -11,7 +11,7 @@ use crate::{Device, Host, sysfs};
 #[derive(Clone, Copy)]
 pub enum Interrupts {
     /// They are remapped, or else the kernel will refuse to attach the device.
-    Guarded,
+    Remapped,
     /// They are not remapped.
     NotRemapped,
     /// This module has been told to skip the kernel's check.
@@ -31,7 +31,7 @@ impl Host {
             return Err(Refusal::NoIommuMode);
         }
         match interrupts {
-            Interrupts::Guarded => self.group_of(device),
+            Interrupts::Remapped => self.group_of(device),
             Interrupts::NotRemapped => Err(Refusal::NoRemapping),
             Interrupts::Unchecked(module) => Err(Refusal::UnsafeInterrupts(module)),
         }
@@ -44,7 +44,7 @@ impl Host {
                 return Interrupts::Unchecked(module);
             }
         }
-        if self.lacks_remapping() { Interrupts::NotRemapped } else { Interrupts::Guarded }
+        if self.lacks_remapping() { Interrupts::NotRemapped } else { Interrupts::Remapped }
     }
 
     /// On x86, with Intel's IOMMU or AMD's, the kernel puts `IR-` before the name of each interrupt

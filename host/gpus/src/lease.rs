@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use tracing::debug;
 
-use crate::choice::{Offer, choose};
+use crate::choice::{Candidate, choose};
 use crate::group::Group;
 use crate::isolation::Interrupts;
 use crate::lock::Lock;
@@ -12,11 +13,11 @@ use crate::model::Models;
 use crate::refusal::Refusal;
 use crate::state::State;
 use crate::store::printable;
-use crate::{Access, Address, Device, History, Host, Want, sysfs};
+use crate::{Access, Address, Device, DeviceRequest, History, Host, sysfs};
 
-/// Who leases, and what they will put up with.
+/// Who leases, and which checks they waive.
 #[derive(Clone, Debug, Default)]
-pub struct Terms {
+pub struct LeaseOptions {
     /// The run's id.
     pub holder: String,
     /// Take a device that has no reset method.
@@ -35,35 +36,36 @@ pub struct Lease {
 }
 
 impl Host {
-    /// Leases all that is wanted or nothing: one lease for each group, sorted by address.
+    /// Leases all that is requested or nothing: one lease for each group, sorted by address.
     /// Counts add up, and are in addition to the devices that are named.
-    pub fn lease(&self, wants: &[Want], terms: &Terms) -> Result<Vec<Lease>> {
-        if wants.is_empty() {
+    pub fn lease(&self, requests: &[DeviceRequest], options: &LeaseOptions) -> Result<Vec<Lease>> {
+        if requests.is_empty() {
             return Ok(Vec::new());
         }
         let models = Models::load(self);
         let interrupts = self.interrupts();
-        // Declared first, so that a failure lets go of its devices before its turn.
-        let _turn = self.store.turn();
+        // Declared first, so that a failure unlocks its devices before the directory.
+        let _directory_lock = self.store.lock_directory();
         let mut leases = Vec::new();
         let mut count = 0;
-        for want in wants {
-            match *want {
-                Want::Count(more) => count += usize::from(more),
-                Want::Device(address) if covers(&leases, address) => {}
-                Want::Device(address) => {
-                    let claimed = self.claim(address, terms, interrupts);
-                    leases.push(claimed.map_err(|refusal| anyhow!(refusal.of_passing(address)))?);
+        for request in requests {
+            match *request {
+                DeviceRequest::Count(more) => count += usize::from(more),
+                DeviceRequest::Device(address) if covers(&leases, address) => {}
+                DeviceRequest::Device(address) => {
+                    let leased = self.try_lease(address, options, interrupts);
+                    leases.push(leased.map_err(|refusal| refusal.into_lease_error(address))?);
                 }
             }
         }
         if count > 0 {
-            leases.extend(self.claim_gpus(count, &leases, terms, interrupts)?);
+            leases.extend(self.lease_gpus(count, &leases, options, interrupts)?);
         }
         for lease in &mut leases {
             for (lock, device) in lease.locks.iter_mut().zip(&mut lease.group.functions) {
-                self.store.announce(lock, &terms.holder)?;
+                self.store.publish_holder(lock, &options.holder)?;
                 self.describe(device, &models);
+                debug!(address = %device.address, model = device.model, iommu_group = lease.group.id, history = ?lease.history, "leased a device");
             }
         }
         leases.sort_by_key(|lease| lease.group.addresses().next());
@@ -71,31 +73,35 @@ impl Host {
     }
 
     /// Claims every free GPU, and keeps the best `count`.
-    fn claim_gpus(
+    fn lease_gpus(
         &self,
         count: usize,
         named: &[Lease],
-        terms: &Terms,
+        options: &LeaseOptions,
         interrupts: Interrupts,
     ) -> Result<Vec<Lease>> {
         let mut free = Vec::new();
         let mut refusals = String::new();
         for Device { address, .. } in self.functions()?.into_iter().filter(|d| d.is_gpu) {
             if !covers(named, address) && !covers(&free, address) {
-                match self.claim(address, terms, interrupts) {
+                match self.try_lease(address, options, interrupts) {
                     Ok(lease) => free.push(lease),
-                    Err(refusal) => refusals += &format!("\n  {}", refusal.of_passing(address)),
+                    Err(refusal) => {
+                        let error = format!("{:#}", refusal.into_lease_error(address));
+                        debug!(%address, error, "skipped a GPU");
+                        refusals += &format!("\n  {error}");
+                    }
                 }
             }
         }
-        let offers: Vec<_> = free.iter().map(Lease::offer).collect();
-        let near = named.iter().find_map(|lease| lease.offer().node);
-        if let Some(chosen) = choose(&offers, count, near) {
+        let candidates: Vec<_> = free.iter().map(Lease::candidate).collect();
+        let near = named.iter().find_map(|lease| lease.candidate().node);
+        if let Some(chosen) = choose(&candidates, count, near) {
             let kept = free.into_iter().enumerate().filter(|(index, _)| chosen.contains(index));
             return Ok(kept.map(|(_, lease)| lease).collect());
         }
         let failed = format!("cannot lease {count} GPU{}", if count == 1 { "" } else { "s" });
-        match offers.iter().map(|offer| offer.gpus).sum::<usize>() {
+        match candidates.iter().map(|candidate| candidate.gpus).sum::<usize>() {
             total if total >= count => bail!(
                 "{failed}: the free ones share IOMMU groups, and no set of whole groups has that \
                 many. Run: casemate gpu ls"
@@ -107,10 +113,10 @@ impl Host {
         }
     }
 
-    fn claim(
+    fn try_lease(
         &self,
         address: Address,
-        terms: &Terms,
+        options: &LeaseOptions,
         interrupts: Interrupts,
     ) -> Result<Lease, Refusal> {
         let ready = || {
@@ -121,7 +127,7 @@ impl Host {
         let locks = self.store.lock(&group)?;
         // It may have been released just before we had the lock.
         ready()?;
-        self.check_condition(&group, terms)?;
+        self.check_condition(&group, options)?;
         let states: Vec<_> = group.addresses().map(|address| self.store.state(address)).collect();
         let history = History {
             abandoned: states.iter().any(|state| state.unfinished),
@@ -140,7 +146,10 @@ impl Lease {
 
     /// The sizes of all their BARs together.
     pub fn bar_bytes(&self) -> u64 {
-        self.group.addresses().map(|own| sysfs::bar_bytes(&self.host.function_path(own))).sum()
+        self.group
+            .addresses()
+            .map(|address| sysfs::bar_bytes(&self.host.function_path(address)))
+            .sum()
     }
 
     /// The worst of its functions' histories, as it stands.
@@ -161,7 +170,11 @@ impl Lease {
     /// Records durably that a tenant is about to have it.
     pub fn begin(&mut self) -> Result<()> {
         self.history = History { abandoned: true, scrubbed: false, used: true };
-        self.record(|state| (state.used, state.scrubbed, state.unfinished) = (true, false, true))
+        self.record(|state| {
+            state.used = true;
+            state.scrubbed = false;
+            state.unfinished = true;
+        })
     }
 
     /// Records durably that it was reset after its tenant.
@@ -192,7 +205,7 @@ impl Lease {
             let group = self.host.isolated_group(&device, self.host.interrupts())?;
             self.host.check_ready(&group, first.address).map(|()| group)
         };
-        let group = check().map_err(|refusal| anyhow!(refusal.of_passing(first.address)))?;
+        let group = check().map_err(|refusal| refusal.into_lease_error(first.address))?;
         let is_same = group.id == self.group.id && group.addresses().eq(self.group.addresses());
         ensure!(is_same, "the IOMMU group of {} has changed", first.address);
         Ok(())
@@ -208,9 +221,9 @@ impl Lease {
         Ok(())
     }
 
-    fn offer(&self) -> Offer {
+    fn candidate(&self) -> Candidate {
         let gpus = self.devices().iter().filter(|device| device.is_gpu).count();
-        Offer { gpus, node: self.devices().iter().find_map(|device| device.numa_node) }
+        Candidate { gpus, node: self.devices().iter().find_map(|device| device.numa_node) }
     }
 }
 

@@ -27,8 +27,9 @@ mod tests;
 mod usage;
 
 pub use access::Access;
-pub use address::{Address, Want};
+pub use address::{Address, DeviceRequest, ParseError};
 pub use device::Device;
 pub use host::Host;
-pub use lease::{Lease, Terms};
+pub use lease::{Lease, LeaseOptions};
+pub use refusal::{Refusal, Refused};
 pub use state::History;

@@ -18,8 +18,8 @@ use crate::refusal::Refusal;
 use crate::store::{Store, printable};
 
 const HOLDER: &str = "holder";
-/// How long to wait for a turn before going on without one.
-const TURN_PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for the directory's lock before going on without it.
+const DIRECTORY_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A locked file.
 pub struct Locked(File);
@@ -39,11 +39,11 @@ pub struct Lock {
 }
 
 impl Store {
-    /// Makes those who take locks do so one at a time, or two could each take half and both fail.
+    /// Serialises the taking of devices' locks, or two could each take half and both fail.
     /// Exclusion does not rest on it: any user can lock the directory, so the wait is bounded.
-    pub fn turn(&self) -> Option<Locked> {
+    pub fn lock_directory(&self) -> Option<Locked> {
         let directory = self.make().ok()?.0;
-        let deadline = Instant::now() + TURN_PATIENCE;
+        let deadline = Instant::now() + DIRECTORY_LOCK_TIMEOUT;
         loop {
             match directory.try_lock() {
                 Ok(()) => return Some(Locked(directory)),
@@ -87,12 +87,12 @@ impl Store {
     }
 
     /// Tells listings who has the lock, for as long as it is held.
-    pub fn announce(&self, lock: &mut Lock, holder: &str) -> Result<()> {
+    pub fn publish_holder(&self, lock: &mut Lock, holder: &str) -> Result<()> {
         let announced = self.device_directory(lock.address).and_then(|directory| {
-            let draft = directory.draft(HOLDER, holder.as_bytes())?;
-            draft.try_lock()?;
-            directory.publish(HOLDER, &draft)?;
-            Ok(Locked(draft))
+            let staged = directory.stage(HOLDER, holder.as_bytes())?;
+            staged.try_lock()?;
+            directory.publish(HOLDER, &staged)?;
+            Ok(Locked(staged))
         });
         let failed = || format!("cannot write {}/{}/{HOLDER}", self.path.display(), lock.address);
         lock.name = Some(announced.with_context(failed)?);
@@ -107,11 +107,11 @@ impl Store {
     }
 
     /// Makes `uid` the one user, besides root, who can lease the device.
-    pub fn give(&self, lock: &Lock, uid: u32) -> Result<()> {
+    pub fn chown(&self, lock: &Lock, uid: u32) -> Result<()> {
         let address = lock.address;
         let file = &lock.file.0;
         self.device_directory(address)
-            .and_then(|directory| directory.give(uid))
+            .and_then(|directory| directory.chown(uid))
             .and_then(|()| fchown(file, Some(uid), None))
             .and_then(|()| file.set_permissions(Permissions::from_mode(PRIVATE_MODE)))
             .with_context(|| format!("cannot give {}/{address} to {uid}", self.path.display()))?;

@@ -1,9 +1,22 @@
 //! Each reason for which a device is refused, and how to fix it.
 
-use anyhow::{Error, anyhow};
+use anyhow::Error;
 
 use crate::Address;
 
+/// A device that cannot be used. Its message gives the reason, and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", reason.message(*address))]
+pub struct Refused {
+    /// The device that was asked for.
+    pub address: Address,
+    /// Why it cannot be used.
+    pub reason: Refusal,
+}
+
+/// Why a device cannot be used.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "`message` describes each variant")]
 pub enum Refusal {
     Missing,
     Bridge,
@@ -27,29 +40,32 @@ pub enum Refusal {
     /// It has this driver instead of vfio-pci.
     NotBound(Option<String>),
     /// This uid may not open the group's nodes or its state.
-    NotGiven(u32),
+    NoPermission(u32),
     /// It is leased to this run, or is being bound or released.
     Held(Option<String>),
     /// This member of the group is quarantined, for this reason.
     Quarantined(Address, String),
     /// This member of the group has no reset method.
     NoReset(Address),
-    /// The host would not let us find out.
+    /// Its lock could not be taken.
     Failed(Error),
 }
 
 impl Refusal {
-    /// The whole message for a lease of `address`.
-    pub fn of_passing(&self, address: Address) -> String {
-        format!("cannot pass {address} through: {}", self.reason(address))
+    /// The error of a lease of `address`.
+    pub(crate) fn into_lease_error(self, address: Address) -> Error {
+        self.into_error(address).context(format!("cannot pass {address} through"))
     }
 
     /// The error, for a caller who says what failed.
-    pub fn error(&self, address: Address) -> Error {
-        anyhow!(self.reason(address))
+    pub(crate) fn into_error(self, address: Address) -> Error {
+        match self {
+            Self::Failed(error) => error,
+            reason => Refused { address, reason }.into(),
+        }
     }
 
-    fn reason(&self, address: Address) -> String {
+    fn message(&self, address: Address) -> String {
         let bind = format!("Run: casemate gpu bind {address}");
         match self {
             Self::Missing => "the host has no such PCI device. Run: casemate gpu ls".into(),
@@ -86,7 +102,7 @@ impl Refusal {
                 format!("it is bound to {driver}, not vfio-pci. {bind}")
             }
             Self::NotBound(None) => format!("it is not bound to vfio-pci. {bind}"),
-            Self::NotGiven(uid) => format!(
+            Self::NoPermission(uid) => format!(
                 "user {uid} may not open its VFIO nodes or its state. \
                 Run as root: casemate gpu bind {address} --user {uid}"
             ),

@@ -12,7 +12,7 @@ pub trait Kernel: Send + Sync {
     /// Writes one line to an attribute.
     fn write(&self, attribute: &Path, value: &str) -> io::Result<()>;
     /// Whether a file system or the like has a block device to itself, in any mount namespace.
-    fn has_claimed(&self, block_node: &Path) -> bool;
+    fn is_busy(&self, block_node: &Path) -> bool;
 }
 
 /// The running kernel.
@@ -24,7 +24,7 @@ impl Kernel for Linux {
         file.write_all(format!("{value}\n").as_bytes())
     }
 
-    fn has_claimed(&self, block_node: &Path) -> bool {
+    fn is_busy(&self, block_node: &Path) -> bool {
         // See O_EXCL in open(2).
         let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::NONBLOCK | OFlags::CLOEXEC;
         rustix::fs::open(block_node, flags, Mode::empty()).err() == Some(Errno::BUSY)

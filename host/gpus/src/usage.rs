@@ -102,7 +102,7 @@ impl Host {
             bail!("{it} has {disk}, which {holder} is built on. Stop {holder} first");
         }
         ensure!(
-            !self.kernel.has_claimed(node),
+            !self.kernel.is_busy(node),
             "{it} has {disk}, which a file system or a program has claimed. Run: lsblk {disk}"
         );
         Ok(())

@@ -58,8 +58,9 @@ impl Runtime {
                 .anchor
                 .iter_mut()
                 .for_each(|anchor| anchor.cgroup = joined.is_ok().then(|| path.clone()));
-            own.save()
-                .and(joined.or_else(|error| if is_host_root() { Err(error) } else { Ok(()) }))?;
+            own.save().and(
+                joined.or_else(|error| if is_host_root() { Err(error.into()) } else { Ok(()) }),
+            )?;
         }
         child.order(&Order::Hold(config.network()))?;
         config.hooks_of_creation().try_for_each(|hook| hooks::run(hook, &own.state))?;

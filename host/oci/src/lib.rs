@@ -41,6 +41,6 @@ pub struct Runtime {
 
 /// Whether this process is the host's root, and not just that of a user namespace.
 pub fn is_host_root() -> bool {
-    let all = casemate_jailer::Owners::all().ok().flatten();
+    let all = casemate_jailer::IdMappings::all().ok().flatten();
     all.is_some_and(|all| all.users.iter().any(|ids| ids.count == u32::MAX))
 }

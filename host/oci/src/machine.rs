@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use casemate_gpus::Want;
+use casemate_gpus::DeviceRequest;
 use casemate_jailer::join_cgroup;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
 use casemate_state::Home;
@@ -171,7 +171,7 @@ impl Boot {
         let wants = anchor
             .devices
             .iter()
-            .map(|address| address.parse::<Want>().map_err(|why| anyhow!("{why}")));
+            .map(|address| address.parse::<DeviceRequest>().map_err(anyhow::Error::from));
         let scrub = settings.gpu.scrub.as_deref().filter(|_| !anchor.devices.is_empty());
         let find = |name: &str| {
             home.cache()

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{process, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use casemate_jailer::{inherited, leave_files, unshare};
+use casemate_jailer::{inherited, pivot_to_empty_root, unshare};
 use casemate_protocol::control::{Command, Output, Request};
 use casemate_protocol::frame::{self, Message};
 use casemate_supervisor::{Client, Container, Ending, Raw, StandIn, relayed_signals};
@@ -146,7 +146,7 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<Ending>> {
     // `podman cp` takes this process's root for the container's, and would copy to and from the host's.
     let connect = |run: &Path| {
         let client = Client::connect(run)?.context("container not running: its VM has ended")?;
-        as_root(leave_files).map(|()| client)
+        as_root(|| Ok(pivot_to_empty_root()?)).map(|()| client)
     };
     while let Some(order) = frame::read(&link)? {
         let work = match order {
@@ -156,7 +156,8 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<Ending>> {
             }
             Order::Pause => {
                 let mut signals = relayed_signals()?;
-                report(&link, as_root(leave_files)).context("cannot leave the host's files")?;
+                report(&link, as_root(|| Ok(pivot_to_empty_root()?)))
+                    .context("cannot leave the host's files")?;
                 signals
                     .forever()
                     .find(|own| [Signal::TERM, Signal::INT].map(Signal::as_raw).contains(own));
@@ -208,7 +209,7 @@ fn hold(network: Namespace) -> Result<()> {
                 fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
             }
             unshare(UnshareFlags::NEWNET).context("cannot make a network namespace")?;
-            casemate_jailer::raise_loopback().context("cannot bring its loopback up")
+            casemate_jailer::bring_up_loopback().context("cannot bring its loopback up")
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use casemate_images::spellings;
+use casemate_images::resolution_steps;
 use casemate_policy::share::Share;
 use casemate_shares::config::{self, Name, Settings};
 use casemate_shares::{COPY_LIMIT, Program, is_repository};
@@ -194,7 +194,8 @@ impl Surveyor<'_> {
 
     fn include(&mut self, file: &Path) {
         self.protect(file, "git");
-        let within = spellings(file).into_iter().filter(|own| own.starts_with(&self.share.host));
+        let within =
+            resolution_steps(file).into_iter().filter(|own| own.starts_with(&self.share.host));
         self.findings
             .survey
             .includes
@@ -250,7 +251,7 @@ impl Surveyor<'_> {
 
     /// The repository that a `.git` link leads to is protected as one. This keeps the way there.
     fn protect_link(&mut self, link: &Path) {
-        let names = spellings(link);
+        let names = resolution_steps(link);
         self.findings.survey.repositories.extend(names.iter().map(|own| key(own)));
     }
 

@@ -16,7 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use casemate_images::spellings;
+use casemate_images::resolution_steps;
 use casemate_policy::share::{Access, Fence, Glob, Guard, Share};
 use casemate_shares::wellknown::{self, Listed};
 use casemate_shares::{Program, Survey, folded, is_repository};
@@ -181,7 +181,7 @@ impl Surveyor<'_> {
         let is_gits = runner == "git";
         let top = &self.share.host;
         for path in
-            spellings(path).iter().filter(|own| own.starts_with(top) || top.starts_with(own))
+            resolution_steps(path).iter().filter(|own| own.starts_with(top) || top.starts_with(own))
         {
             if !is_gits || self.share.protect_git {
                 self.programs.insert(Program { path: key(path), runner: runner.into(), is_gits });

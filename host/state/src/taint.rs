@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use casemate_images::{passes_through, spellings};
+use casemate_images::{passes_through, resolution_steps};
 use casemate_record::EVENTS_FILE;
 use casemate_shares::text;
 use serde_json::Value;
@@ -27,7 +27,7 @@ const UNSEALED_SLACK: Duration = Duration::from_secs(60);
 impl Home {
     /// Has this process take none of the host's programs from where a guest has been able to write.
     pub fn distrust_shares(&self) -> Result<()> {
-        self.tainted().map(casemate_images::distrust)
+        self.tainted().map(casemate_images::set_untrusted_roots)
     }
 
     /// Refuses a file that the host is to act on, if it is as a guest left it.
@@ -37,7 +37,7 @@ impl Home {
         if roots.is_empty() {
             return Ok(());
         }
-        for spelling in spellings(path) {
+        for spelling in resolution_steps(path) {
             for step in spelling.ancestors().filter(|step| *step == spelling || step.is_symlink()) {
                 if let Some(run) = self.author(step, &roots)? {
                     bail!(

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::string::FromUtf8Error;
 
 use anyhow::{Context, Result};
-use casemate_images::{Cache, variable};
+use casemate_images::{Cache, env_var};
 use casemate_jailer::{Jail, Role};
 use casemate_policy::Policy;
 use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies, ROOTS, Secret, Signer};
@@ -60,11 +60,8 @@ impl Supplies {
             .into_iter()
             .map(|name| Ok((name.into(), read_cas(beneath(&policy.directory, name))?)));
         let usual = || BUNDLES.into_iter().map(PathBuf::from).find(|path| path.is_file());
-        let roots = variable("SSL_CERT_FILE")
-            .map(PathBuf::from)
-            .or_else(usual)
-            .map(read_cas)
-            .transpose()?;
+        let roots =
+            env_var("SSL_CERT_FILE").map(PathBuf::from).or_else(usual).map(read_cas).transpose()?;
         Ok(Self {
             listeners,
             authorities: private.collect::<Result<_>>()?,
@@ -80,7 +77,7 @@ impl Supplies {
         (loans, canaries): (Vec<BrokeredSecret>, Vec<String>),
         wiring: Wiring,
     ) -> Result<Launch> {
-        let proxy = |name| Secret::new(variable(name).unwrap_or_default());
+        let proxy = |name| Secret::new(env_var(name).unwrap_or_default());
         let brief = |jail: &mut Jail| BrokerConfig {
             policy,
             guest: jail.pass(wiring.guest),
@@ -102,7 +99,7 @@ impl Supplies {
             proxies: Proxies {
                 https: proxy("HTTPS_PROXY"),
                 http: proxy("HTTP_PROXY"),
-                except: variable("NO_PROXY").unwrap_or_default(),
+                except: env_var("NO_PROXY").unwrap_or_default(),
             },
         };
         let mut launch = Launch::briefed(Role::Broker, programs::BROKER.path(cache)?, brief)?;
@@ -124,10 +121,7 @@ pub(crate) fn read_cas(path: PathBuf) -> Result<String> {
 
 /// The ports of the host's proxies that are on loopback.
 pub(crate) fn local_proxy_ports() -> impl Iterator<Item = u16> {
-    ["HTTPS_PROXY", "HTTP_PROXY"]
-        .into_iter()
-        .filter_map(variable)
-        .filter_map(|url| local_port(&url))
+    ["HTTPS_PROXY", "HTTP_PROXY"].into_iter().filter_map(env_var).filter_map(|url| local_port(&url))
 }
 
 fn local_port(url: &str) -> Option<u16> {

@@ -109,8 +109,9 @@ fn try_cgroup() -> Result<String> {
     }) {
         Ok(version) => Ok(format!("cgroups v{version} limit each sandbox's processes")),
         Err(error) => bail!(
-            "{error:#}\nOnly the size of its VM will limit a sandbox. Run casemate as root, or under: \
-             systemd-run --user --scope"
+            "{:#}\nOnly the size of its VM will limit a sandbox. Run casemate as root, or under: \
+             systemd-run --user --scope",
+            anyhow!(error)
         ),
     }
 }
@@ -122,7 +123,7 @@ fn probe(home: &Home, role: Role) -> Result<String> {
     let inside = |args: &[&str]| {
         let mut jail = Jail::new(role, program.clone(), [null()?, null()?, null()?]);
         jail.args(args);
-        anyhow::Ok(jail.build(&identity).map_err(with_mend)?.start()?.wait()?)
+        anyhow::Ok(jail.build(&identity).map_err(|error| with_mend(error.into()))?.start()?.wait()?)
     };
     ensure!(inside(&["nothing"])?.success(), "a harmless program does not run in it");
 

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use casemate_images::{Kernel, pull_settings, spellings};
+use casemate_images::{Kernel, pull_settings, resolution_steps};
 use casemate_policy::share::{Fence, Refusal};
 use casemate_policy::{Policy, Source};
 
@@ -40,7 +40,7 @@ pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
     let inputs = protect(inputs(spec), "is run or read by Casemate itself, on the host");
     hidden
         .iter()
-        .flat_map(|path| spellings(path))
+        .flat_map(|path| resolution_steps(path))
         .map(hide)
         .chain(protected)
         .chain(inputs)
@@ -49,7 +49,7 @@ pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
 
 /// `reason` is the rest of a sentence that starts with the path.
 pub(crate) fn protect(paths: Vec<PathBuf>, reason: &str) -> impl Iterator<Item = Fence> {
-    let all = paths.into_iter().flat_map(|path| spellings(&path));
+    let all = paths.into_iter().flat_map(|path| resolution_steps(&path));
     all.map(move |path| Fence::protect(&path, Refusal::new("casemate", reason)))
 }
 

@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use casemate_jailer::{Identity, Jail, Jailed, Owners, Role, Stat, within_network};
+use casemate_jailer::{IdMappings, Identity, Jail, Jailed, Role, Stat, in_network_namespace};
 use casemate_record::{Event, JailCheck, JailRole};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::MemfdFlags;
@@ -45,7 +45,7 @@ pub(crate) struct Launch {
 pub(crate) enum Served {
     /// One user and group.
     Owner(u32, u32),
-    All(Owners),
+    All(IdMappings),
 }
 
 impl Launch {
@@ -99,7 +99,7 @@ pub(crate) struct Jails {
     frozen: Option<(Instant, bool)>,
     identity: Identity,
     /// The cgroup in which they are born, where that can be chosen.
-    pub(crate) cradle: Option<OwnedFd>,
+    pub(crate) cgroup_fd: Option<OwnedFd>,
 }
 
 struct Running {
@@ -113,8 +113,8 @@ struct Running {
 
 impl Jails {
     pub(crate) fn new() -> Result<Self> {
-        let (running, crossings, frozen, cradle) = Default::default();
-        Ok(Self { running, crossings, frozen, identity: Identity::acquire()?, cradle })
+        let (running, crossings, frozen, cgroup_fd) = Default::default();
+        Ok(Self { running, crossings, frozen, identity: Identity::acquire()?, cgroup_fd })
     }
 
     pub(crate) fn identity(&self) -> &Identity {
@@ -128,16 +128,16 @@ impl Jails {
         recorder: &Recorder,
         on_death: impl FnOnce(Death) + Send + 'static,
     ) -> Result<()> {
-        if let Some(cradle) = &self.cradle {
-            jail.place_in(cradle.try_clone()?);
+        if let Some(cgroup_fd) = &self.cgroup_fd {
+            jail.clone_into_cgroup(cgroup_fd.try_clone()?);
         }
         let server = serves_for.map(|served| match served {
-            Served::Owner(uid, gid) => Ok(self.identity.for_files_of(uid, gid)),
-            Served::All(owners) => self.identity.for_files_of_all(owners),
+            Served::Owner(uid, gid) => Ok(self.identity.for_file_owner(uid, gid)),
+            Served::All(owners) => self.identity.with_id_mappings(owners),
         });
         let server = server.transpose()?;
         let identity = server.as_ref().unwrap_or(&self.identity);
-        let ready = within_network(network.as_ref(), || jail.build(identity))
+        let ready = in_network_namespace(network.as_ref(), || anyhow::Ok(jail.build(identity)?))
             .map_err(|error| anyhow!("{error:#}. Run: casemate doctor"))?;
         let checks = ready
             .checks()

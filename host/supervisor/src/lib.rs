@@ -26,7 +26,6 @@ mod programs;
 mod recorder;
 mod refusals;
 mod sandbox;
-mod scratch;
 mod secrets;
 mod shares;
 mod signals;

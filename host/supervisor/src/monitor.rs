@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use casemate_jailer::{Jailed, Role};
+use casemate_jailer::{CheckError, Jailed, Role};
 use casemate_record::{Assumption, Claim, Event};
 
 use crate::gpus::Gpus;
@@ -188,7 +188,9 @@ impl Monitor {
             return Ok(());
         };
         // What the kernel would not say is no proof of a breach.
-        let effect = if error.is::<io::Error>() { Claim::Unknown } else { Claim::Breached };
+        let is_inconclusive = error.is::<io::Error>()
+            || error.downcast_ref().is_some_and(CheckError::is_inconclusive);
+        let effect = if is_inconclusive { Claim::Unknown } else { Claim::Breached };
         self.fail(assumption, effect, &error)?;
         Err(error.context(format!("the assumption `{}` failed", assumption.name())))
     }
@@ -198,7 +200,7 @@ impl Monitor {
 fn each(
     jails: &Jails,
     wanted: impl Fn(Role) -> bool,
-    check: impl Fn(&Jailed) -> Result<()>,
+    check: impl Fn(&Jailed) -> Result<(), CheckError>,
 ) -> Result<()> {
     jails.all().filter(|(role, _)| wanted(*role)).try_for_each(|(role, jail)| match check(jail) {
         Err(_) if jail.is_ending() => Ok(()),

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use casemate_images::{passes_through, spellings};
+use casemate_images::{passes_through, resolution_steps};
 use casemate_jailer::Mask;
 use casemate_policy::{Policy, Source};
 use casemate_protocol::broker::Secret;
@@ -152,7 +152,7 @@ impl SecretReader {
             let read = fs::read(path).and_then(|bytes| Ok((bytes, path.metadata()?.permissions())));
             let (bytes, mode) = read.with_context(|| format!("cannot read {}", path.display()))?;
             self.home.check_author(path)?;
-            for spelling in spellings(path) {
+            for spelling in resolution_steps(path) {
                 // A share of just this file has nothing else to mask.
                 roots.retain(|root| *root != spelling);
                 if roots.iter().any(|root| spelling.starts_with(root))

@@ -21,12 +21,12 @@ pub(crate) fn supervise(
     drive: impl FnOnce(&mut Sandbox) -> Result<(Ending, bool)>,
 ) -> Result<Ending> {
     let mut listing = Listing::new(summary(sandbox, command), remove);
-    let cgroup = Cgroup::locate(&cgroup_name(&sandbox.directory.id));
+    let cgroup = Cgroup::locate(&cgroup_name(&sandbox.directory.id)).map_err(Into::into);
     listing.cgroups = cgroup.as_ref().map(Cgroup::directories).unwrap_or_default();
     let mut ending = open_doors(sandbox).and_then(|()| home.list(&listing)).and_then(|()| {
         confine(sandbox, cgroup)?;
         sandbox.launch()?;
-        match sandbox.cgroup.clone().filter(|_| sandbox.jails.cradle.is_some()) {
+        match sandbox.cgroup.clone().filter(|_| sandbox.jails.cgroup_fd.is_some()) {
             Some((cgroup, _)) => while_entering(&cgroup, sandbox, drive),
             None => drive(sandbox),
         }
@@ -90,8 +90,9 @@ fn confine(sandbox: &mut Sandbox, cgroup: Result<Cgroup>) -> Result<()> {
     let limits @ Limits { memory_mib, cpus, threads } = sandbox.spec.limits(sandbox.gpus.bar_mib());
     let cgroup = cgroup.and_then(|cgroup| {
         cgroup.make(limits)?;
-        sandbox.jails.cradle = cgroup.cradle();
-        if sandbox.jails.cradle.is_none() { cgroup.enter() } else { Ok(()) }.map(|()| cgroup)
+        sandbox.jails.cgroup_fd = cgroup.fd();
+        if sandbox.jails.cgroup_fd.is_none() { cgroup.enter() } else { Ok(()) }?;
+        Ok(cgroup)
     });
     sandbox.record(&match &cgroup {
         Ok(cgroup) => Event::LimitsSet { cgroup: cgroup.version(), memory_mib, cpus, threads },
@@ -110,8 +111,9 @@ fn while_entering<T>(
     let messages = sandbox.messages.clone();
     let alert = move |why: &_| drop(messages.try_send(Message::Broke(anyhow!("{why:#}"))));
     thread::scope(|scope| {
-        let entry =
-            thread::Builder::new().spawn_scoped(scope, || cgroup.enter().inspect_err(alert))?;
+        let entry = thread::Builder::new().spawn_scoped(scope, || {
+            cgroup.enter().map_err(anyhow::Error::from).inspect_err(alert)
+        })?;
         let ending = drive(sandbox);
         entry.join().map_err(|_| anyhow!("a thread panicked"))?.and(ending)
     })

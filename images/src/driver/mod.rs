@@ -28,23 +28,24 @@ impl Cache {
         if !disk.exists() {
             let fix = format!("Run: casemate gpu driver build {name}");
             ensure!(
-                self.drivers_lacking(kernel).contains(name),
+                self.stale_drivers(kernel).contains(name),
                 "there is no {name} driver for this guest kernel. {fix}"
             );
             bail!("the {name} driver was built for another guest kernel. {fix}");
         }
+        tracing::debug!(name, ?disk, "chose a driver layer");
         Artifact::open(disk)
     }
 
     /// Has a new cache use the layers of another.
-    pub fn borrow_drivers(&self, lender: &Self) -> Result<()> {
+    pub fn link_drivers(&self, other: &Self) -> Result<()> {
         let directory = |cache: &Self| cache.path("drivers", "").components().collect::<PathBuf>();
         fs::create_dir_all(directory(self).parent().context("it has no directory")?)?;
-        Ok(symlink(std::path::absolute(directory(lender))?, directory(self))?)
+        Ok(symlink(std::path::absolute(directory(other))?, directory(self))?)
     }
 
     /// The names of the layers that were built for other kernels and not for this one.
-    pub fn drivers_lacking(&self, kernel: &Kernel) -> BTreeSet<String> {
+    pub fn stale_drivers(&self, kernel: &Kernel) -> BTreeSet<String> {
         let entries = fs::read_dir(self.path("drivers", "")).into_iter().flatten().flatten();
         let names = entries
             .filter_map(|entry| Some(entry.file_name().to_str()?.rsplit_once('-')?.0.to_owned()));
@@ -84,7 +85,7 @@ impl Cache {
         for part in PARTS.iter().filter(|part| given.join(part).exists()) {
             copy(&given.join(part).canonicalize()?, &layer.join(part))?;
         }
-        open_up(&layer)?;
+        make_world_readable(&layer)?;
         let mut root = Root::new(work.path())?;
         root.copy(&layer, &|_| ())?;
         let digest = root.write(&work.path().join(DISK), &|_| ())?;
@@ -133,13 +134,13 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// Any user of the guest may use all of it.
-fn open_up(path: &Path) -> Result<()> {
+fn make_world_readable(path: &Path) -> Result<()> {
     let kind = path.symlink_metadata()?.file_type();
     if !kind.is_symlink() {
         fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
     }
     if kind.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| open_up(&entry?.path()))?;
+        fs::read_dir(path)?.try_for_each(|entry| make_world_readable(&entry?.path()))?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::cache::Cache;
-use crate::digest::{Digest, Watched};
+use crate::digest::{Digest, InspectReader};
 use crate::image::{Image, ImageConfig};
 use crate::name::{Name, Version};
 use crate::oci::{self, Configuration, Descriptor, Document, Manifest};
@@ -190,7 +190,7 @@ fn check(source: &Root, path: &str, descriptor: &Descriptor) -> Result<()> {
         hasher.update(bytes);
         Ok(())
     };
-    io::copy(&mut Watched(file, hash), &mut io::sink())?;
+    io::copy(&mut InspectReader(file, hash), &mut io::sink())?;
     descriptor.digest.check(&hasher.into())
 }
 

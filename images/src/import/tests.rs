@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::digest::Digest;
-use crate::testing::{Silent, archive, assert_refused, file, gzip};
+use crate::testing::{NoProgress, archive, assert_refused, file, gzip};
 use crate::{Cache, Image, ImageConfig};
 
 /// An OCI layout as a tar archive, to which blobs are added.
@@ -54,7 +54,7 @@ fn import(bytes: &[u8], tag: &str) -> Result<Image> {
     let directory = tempfile::tempdir()?;
     let path = directory.path().join("source");
     fs::write(&path, bytes)?;
-    Cache::new(directory.path(), |_| ()).import(&path, &tag.parse()?, &Silent)
+    Cache::new(directory.path(), |_| ()).import(&path, &tag.parse()?, &NoProgress)
 }
 
 fn import_changed(change: impl FnOnce(&mut Value)) -> Result<Image> {
@@ -80,7 +80,7 @@ fn a_layout_is_the_same_as_an_archive_and_as_a_directory() {
     let path = directory.path().join("layout");
     tar::Archive::new(&bytes[..]).unpack(&path).unwrap();
     let cache = Cache::new(directory.path(), |_| ());
-    assert_tree(cache.import(&path, &"a".parse().unwrap(), &Silent), "b c");
+    assert_tree(cache.import(&path, &"a".parse().unwrap(), &NoProgress), "b c");
 }
 
 #[test]

@@ -72,9 +72,16 @@ impl Kernel {
 
 impl Cache {
     /// The user's own kernel if there is one, or else the small one, or else the distribution's.
-    pub fn guest_kernel(&self, own: Option<&Path>) -> Result<Kernel> {
-        if let Some(path) = own {
-            return self.own_kernel(path);
+    pub fn guest_kernel(&self, custom: Option<&Path>) -> Result<Kernel> {
+        let kernel = self.choose_kernel(custom)?;
+        let Kernel { image, original, modules, .. } = &kernel;
+        tracing::debug!(path = ?image.path, ?original, ?modules, "chose the guest's kernel");
+        Ok(kernel)
+    }
+
+    fn choose_kernel(&self, custom: Option<&Path>) -> Result<Kernel> {
+        if let Some(path) = custom {
+            return self.custom_kernel(path);
         }
         match self.small_kernel()? {
             SmallKernel::Ready(kernel) => return Ok(kernel),
@@ -82,14 +89,14 @@ impl Cache {
                 "the small kernel is from another version of Casemate, so the distribution's is \
                  used. Run: casemate kernel build",
             ),
-            SmallKernel::Absent => {}
+            SmallKernel::Absent => tracing::debug!("the small kernel has not been built"),
         }
         self.distribution_kernel(Flavor::Cloud)
     }
 
     /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
     /// beside its directory, as in an unpacked package, and then in the host's.
-    pub(crate) fn own_kernel(&self, path: &Path) -> Result<Kernel> {
+    pub(crate) fn custom_kernel(&self, path: &Path) -> Result<Kernel> {
         let import = || {
             let file = fs::metadata(path)?;
             ensure!(file.is_file(), "it is not a file");

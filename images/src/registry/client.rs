@@ -48,9 +48,9 @@ struct Download {
     length: u64,
 }
 
-/// The tries of one request.
+/// The attempts at one request.
 #[derive(Default)]
-struct Tries {
+struct Attempts {
     failed: usize,
     renewed: bool,
 }
@@ -70,11 +70,11 @@ impl Registry {
             Version::Digest(digest) => digest.to_string(),
         };
         let path = format!("{}/manifests/{version}", self.repository.repository());
-        let mut tries = Tries::default();
+        let mut attempts = Attempts::default();
         loop {
             match self.try_manifest(&path).await {
                 Ok(bytes) => return Ok(bytes),
-                Err(failure) => self.recover(failure, &mut tries).await?,
+                Err(failure) => self.recover(failure, &mut attempts).await?,
             }
         }
     }
@@ -88,48 +88,49 @@ impl Registry {
             claimed.and_then(|text| Digest::try_from(text.to_str().ok()?.to_owned()).ok());
         let bytes = transport::document(response).await?;
         if let Some(claimed) = claimed {
-            claimed.check(&Digest::of(&bytes)).map_err(Failure::Passing)?;
+            claimed.check(&Digest::of(&bytes)).map_err(Failure::Transient)?;
         }
         Ok(bytes)
     }
 
     pub(super) async fn small_blob(self: Arc<Self>, blob: Descriptor) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        let mut keep = |at, chunk: &[u8]| {
+        let mut write_at = |at, chunk: &[u8]| {
             bytes.truncate(usize::try_from(at)?);
             Ok(bytes.write_all(chunk)?)
         };
-        self.blob(&blob, &mut keep).await?;
+        self.blob(&blob, &mut write_at).await?;
         Ok(bytes)
     }
 
     pub(super) async fn layer(&self, blob: &Descriptor, file: File, label: &str) -> Result<File> {
         let meter = self.progress.step(label, Some(blob.size));
-        let mut keep = |at, chunk: &[u8]| {
+        let mut write_at = |at, chunk: &[u8]| {
             meter(at + chunk.len() as u64);
             file.write_all_at(chunk, at)
                 .context("cannot write to the cache (CASEMATE_CACHE moves it)")
         };
-        self.blob(blob, &mut keep).await?;
+        self.blob(blob, &mut write_at).await?;
         Ok(file)
     }
 
-    /// Gives `keep` each piece and its place. If this succeeds, their size and digest are right.
-    async fn blob(&self, blob: &Descriptor, keep: &mut Keep<'_>) -> Result<()> {
+    /// Gives `write_at` each piece and its place. If this succeeds, their size and digest are right.
+    async fn blob(&self, blob: &Descriptor, write_at: &mut WriteAt<'_>) -> Result<()> {
         let mut download = Download::default();
-        let mut tries = Tries::default();
+        let mut attempts = Attempts::default();
         let mut furthest = 0;
         loop {
             let attempt = async {
                 let session = self.session().await?;
-                self.resume(&session.client, blob, &mut download, keep).await
+                self.resume(&session.client, blob, &mut download, write_at).await
             };
             let Err(failure) = attempt.await else { return Ok(()) };
-            // A large layer on a poor line may break off any number of times, if it gets on.
+            // A large layer may be interrupted any number of times, so long as it makes progress.
             if download.length >= furthest + (1 << 20) {
-                (tries, furthest) = (Tries::default(), download.length);
+                attempts = Attempts::default();
+                furthest = download.length;
             }
-            self.recover(failure, &mut tries).await?;
+            self.recover(failure, &mut attempts).await?;
         }
     }
 
@@ -138,7 +139,7 @@ impl Registry {
         client: &Client,
         blob: &Descriptor,
         download: &mut Download,
-        keep: &mut Keep<'_>,
+        write_at: &mut WriteAt<'_>,
     ) -> Result<(), Failure> {
         // Given a digest and not a descriptor, oci-client has no foreign URLs to follow.
         let digest = blob.digest.to_string();
@@ -160,20 +161,20 @@ impl Registry {
             let Ok(chunk) = chunk.map_err(|error| ending = Err(error)) else { break };
             let length = download.length + chunk.len() as u64;
             if length > blob.size {
-                return blob.check_size(length).map_err(Failure::Lasting);
+                return blob.check_size(length).map_err(Failure::Permanent);
             }
-            keep(download.length, &chunk).map_err(Failure::Lasting)?;
+            write_at(download.length, &chunk).map_err(Failure::Permanent)?;
             download.hasher.update(&chunk);
             download.length = length;
         }
         if download.length < blob.size {
             let cut = anyhow!("it ended after {} of {} bytes", download.length, blob.size);
-            return Err(Failure::Passing(match ending {
+            return Err(Failure::Transient(match ending {
                 Ok(()) => cut,
                 Err(error) => Failure::cause(&error).context(cut),
             }));
         }
-        blob.digest.check(&std::mem::take(download).hasher.into()).map_err(Failure::Passing)
+        blob.digest.check(&std::mem::take(download).hasher.into()).map_err(Failure::Transient)
     }
 
     async fn session(&self) -> Result<Arc<Session>, Failure> {
@@ -186,20 +187,23 @@ impl Registry {
     }
 
     /// Gets ready for another try, or gives up.
-    async fn recover(&self, failure: Failure, tries: &mut Tries) -> Result<()> {
+    async fn recover(&self, failure: Failure, attempts: &mut Attempts) -> Result<()> {
         match failure {
             // A token may last only a minute.
-            Failure::Unauthorized if !tries.renewed => {
-                tries.renewed = true;
+            Failure::Unauthorized if !attempts.renewed => {
+                tracing::debug!("the registry refused the token, so logging in again");
+                attempts.renewed = true;
                 *self.session.lock().await = None;
             }
             Failure::Unauthorized => return Err(self.credentials.refused()),
-            Failure::Lasting(error) => return Err(error),
-            Failure::Passing(error) => {
-                let Some(pause) = BACKOFF.get(tries.failed) else {
-                    return Err(error.context(format!("gave up after {} tries", tries.failed + 1)));
+            Failure::Permanent(error) => return Err(error),
+            Failure::Transient(error) => {
+                let Some(pause) = BACKOFF.get(attempts.failed) else {
+                    return Err(
+                        error.context(format!("gave up after {} tries", attempts.failed + 1))
+                    );
                 };
-                *tries = Tries { failed: tries.failed + 1, renewed: false };
+                *attempts = Attempts { failed: attempts.failed + 1, renewed: false };
                 self.progress.note(&format!("trying again: {error:#}"));
                 tokio::time::sleep(Duration::from_millis(*pause)).await;
             }
@@ -208,4 +212,4 @@ impl Registry {
     }
 }
 
-type Keep<'a> = dyn FnMut(u64, &[u8]) -> Result<()> + Send + 'a;
+type WriteAt<'a> = dyn FnMut(u64, &[u8]) -> Result<()> + Send + 'a;

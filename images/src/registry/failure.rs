@@ -5,6 +5,7 @@
 
 use std::error::Error;
 use std::future::poll_fn;
+use std::io;
 use std::pin::pin;
 use std::task::Poll;
 
@@ -13,27 +14,27 @@ use oci_client::errors::{OciDistributionError, OciErrorCode};
 use reqwest::StatusCode;
 
 /// How often a request may be woken before it has its answer: see [`bounded`].
-const WAKES: usize = 256;
+const MAX_POLLS: usize = 256;
 const NOT_FOUND: &str = "the registry does not have it: check the name and the tag";
 
 pub(super) enum Failure {
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
+    Transient(anyhow::Error),
+    Permanent(anyhow::Error),
     Unauthorized,
 }
 
 /// oci-client reads the body of an error whole, with no limit. But the connection runs on the same
-/// thread as this and hands over one buffer, of up to 408 KiB, at a time. So a limit on turns is a
+/// thread as this and hands over one buffer, of up to 408 KiB, at a time. So a limit on polls is a
 /// limit on memory. A real answer takes a few dozen at most.
 pub(super) async fn bounded<T>(
     request: impl Future<Output = Result<T, OciDistributionError>>,
 ) -> Result<T, Failure> {
     let mut request = pin!(request);
-    let mut wakes = 0;
+    let mut polls = 0;
     poll_fn(|context| {
-        wakes += 1;
-        if wakes > WAKES {
-            return Poll::Ready(Err(Failure::Lasting(anyhow!(
+        polls += 1;
+        if polls > MAX_POLLS {
+            return Poll::Ready(Err(Failure::Permanent(anyhow!(
                 "the registry's answer is too long"
             ))));
         }
@@ -47,10 +48,12 @@ impl Failure {
         let answered = anyhow!("the registry answered {status}");
         match status.as_u16() {
             401 | 403 => Self::Unauthorized,
-            404 => Self::Lasting(anyhow!(NOT_FOUND)),
-            429 => Self::Passing(answered.context("it limits pulls: wait, or use `docker login`")),
-            408 | 500 | 502.. => Self::Passing(answered),
-            _ => Self::Lasting(answered),
+            404 => Self::Permanent(anyhow!(NOT_FOUND)),
+            429 => {
+                Self::Transient(answered.context("it limits pulls: wait, or use `docker login`"))
+            }
+            408 | 500 | 502.. => Self::Transient(answered),
+            _ => Self::Permanent(answered),
         }
     }
 
@@ -63,22 +66,32 @@ impl Failure {
     }
 }
 
+/// The TLS error among an error's sources, if there is one.
+pub(super) fn tls_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a rustls::Error> {
+    // `io::Error::source` skips the error that it wraps.
+    let source = match error.downcast_ref::<io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
+        None => error.source(),
+    };
+    error.downcast_ref().or_else(|| tls_error(source?))
+}
+
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         let host = error.url().and_then(|url| url.host_str()).unwrap_or("the registry").to_owned();
         let error = error.without_url();
         let cause = Self::cause(&error);
-        if cause.to_string().contains("certificate") {
-            return Self::Lasting(anyhow!(
+        if let Some(rustls::Error::InvalidCertificate(_)) = tls_error(&error) {
+            return Self::Permanent(anyhow!(
                 "cannot trust {host}: {cause}. If it has a private CA, put that in \
                  ~/.docker/certs.d/REGISTRY/ca.crt"
             ));
         }
         let cause = cause.context(format!("no answer from {host}"));
         if error.is_builder() || error.is_redirect() {
-            Self::Lasting(cause)
+            Self::Permanent(cause)
         } else {
-            Self::Passing(cause)
+            Self::Transient(cause)
         }
     }
 }
@@ -99,7 +112,7 @@ impl From<OciDistributionError> for Failure {
                 ) => StatusCode::NOT_FOUND,
                 _ => StatusCode::BAD_REQUEST,
             },
-            error => return Self::Lasting(Self::cause(&error)),
+            error => return Self::Permanent(Self::cause(&error)),
         };
         Self::status(status)
     }

@@ -14,7 +14,7 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 
 use super::credentials::{Credentials, Secret};
-use super::failure::Failure;
+use super::failure::{Failure, tls_error};
 use super::transport::{Transport, document, is_loopback};
 
 /// A way in to the registry.
@@ -48,9 +48,9 @@ pub(super) async fn log_in(
     credentials: &Credentials,
     repository: &Reference,
 ) -> Result<Session, Failure> {
-    let (root, greeting) = greet(transport).await?;
+    let (root, response) = ping(transport).await?;
     let headers =
-        greeting.headers().get_all(WWW_AUTHENTICATE).iter().flat_map(|value| value.to_str());
+        response.headers().get_all(WWW_AUTHENTICATE).iter().flat_map(|value| value.to_str());
     let challenges: Vec<_> =
         headers.flat_map(|text| ChallengeParser::new(text).flatten()).collect();
     let offered = |scheme| challenges.iter().find(|own| own.scheme.eq_ignore_ascii_case(scheme));
@@ -67,10 +67,10 @@ pub(super) async fn log_in(
             client.tokens.insert(repository, RegistryOperation::Pull, basic).await;
             RegistryAuth::Basic(user.clone(), password.clone())
         }
-        _ if greeting.status() == StatusCode::UNAUTHORIZED => return Err(Failure::Unauthorized),
+        _ if response.status() == StatusCode::UNAUTHORIZED => return Err(Failure::Unauthorized),
         _ => RegistryAuth::Anonymous,
     };
-    // Told to be anonymous, oci-client would greet the registry again before each request.
+    // Told to be anonymous, oci-client would ping the registry again before each request.
     if auth != RegistryAuth::Anonymous {
         client.store_auth_if_needed(repository.resolve_registry(), &auth).await;
     }
@@ -78,26 +78,30 @@ pub(super) async fn log_in(
 }
 
 /// Asks for the API's root, which draws the challenge. Only loopback may do without TLS.
-async fn greet(transport: &Transport) -> Result<(Url, Response), Failure> {
+async fn ping(transport: &Transport) -> Result<(Url, Response), Failure> {
     let root = |scheme| {
         let url = Url::parse(&format!("{scheme}://{}/v2/", transport.host));
-        url.context("the registry's address is not valid").map_err(Failure::Lasting)
+        url.context("the registry's address is not valid").map_err(Failure::Permanent)
     };
     let mut url = root("https")?;
-    let greeting = match transport.http.get(url.clone()).send().await.map_err(Failure::from) {
-        Err(Failure::Passing(_)) if is_loopback(&url) => {
+    let sent = transport.http.get(url.clone()).send().await;
+    let tls_error = sent.as_ref().err().and_then(|error| tls_error(error));
+    let lacks_tls = matches!(tls_error, Some(rustls::Error::InvalidMessage(_)));
+    let response = match sent.map_err(Failure::from) {
+        Err(Failure::Transient(_)) if is_loopback(&url) => {
             url = root("http")?;
             transport.http.get(url.clone()).send().await?
         }
-        Err(Failure::Passing(why)) if why.root_cause().to_string().contains("corrupt message") => {
+        Err(Failure::Transient(_)) if lacks_tls => {
             let why = anyhow!("it does not speak TLS, and plain HTTP is only for loopback");
-            return Err(Failure::Lasting(why));
+            return Err(Failure::Permanent(why));
         }
-        greeting => greeting?,
+        response => response?,
     };
-    match Failure::status(greeting.status()) {
-        failure @ Failure::Passing(_) => Err(failure),
-        _ => Ok((url, greeting)),
+    tracing::debug!(scheme = url.scheme(), host = transport.host, status = %response.status(), "the registry answered");
+    match Failure::status(response.status()) {
+        failure @ Failure::Transient(_) => Err(failure),
+        _ => Ok((url, response)),
     }
 }
 
@@ -115,7 +119,8 @@ async fn token(
     let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
     let realm =
         realm.filter(|url| url.scheme() == "https" || is_loopback(url) && is_loopback(registry));
-    let realm = realm.context("its token server has no HTTPS address").map_err(Failure::Lasting)?;
+    let realm =
+        realm.context("its token server has no HTTPS address").map_err(Failure::Permanent)?;
     let mut fields = vec![("scope", format!("repository:{}:pull", repository.repository()))];
     fields.extend(parameter("service").map(|service| ("service", service)));
     let request = match &credentials.secret {
@@ -148,5 +153,5 @@ fn bearer(token: Option<String>) -> Result<RegistryAuth, Failure> {
     token
         .map(RegistryAuth::Bearer)
         .context("there is no usable token for it")
-        .map_err(Failure::Lasting)
+        .map_err(Failure::Permanent)
 }

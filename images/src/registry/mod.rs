@@ -11,6 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::Semaphore;
+use tracing::debug;
 
 use crate::cache::Cache;
 use crate::digest::Digest;
@@ -56,6 +57,7 @@ impl Cache {
         })?;
         let fetch = |blob: &Descriptor| wait(runtime, registry.clone().small_blob(blob.clone()));
         let count = manifest.layers.len();
+        debug!(%name, manifest = %manifest.digest, layers = count, "resolved an image");
         let configuration = Configuration::parse(&manifest.config.document(fetch)?, count)?;
         let origin = Origin {
             index: (digest != manifest.digest).then_some(digest),
@@ -64,17 +66,19 @@ impl Cache {
         };
         let work = self.store.begin(&format!("{:?}", origin.layers), progress)?;
         if let Some(image) = work.reuse(name, &origin, &configuration.config)? {
+            debug!(%name, "a stored disk has the same layers");
             return Ok(image);
         }
 
-        let turns = Arc::new(Semaphore::new(PARALLEL));
+        let permits = Arc::new(Semaphore::new(PARALLEL));
         let mut downloads = Vec::new();
         for (index, layer) in manifest.layers.into_iter().enumerate() {
+            tracing::trace!(digest = %layer.digest, size = layer.size, "queued a layer");
             let registry = registry.clone();
-            let turns = turns.clone();
+            let permits = permits.clone();
             let file = tempfile::tempfile_in(work.directory())?;
             downloads.push(runtime.spawn(async move {
-                let _turn = turns.acquire().await?;
+                let _permit = permits.acquire().await?;
                 let label = format!("downloading {}", oci::layer_label(index, count));
                 anyhow::Ok((layer.size, registry.layer(&layer, file, &label).await?))
             }));

@@ -12,11 +12,11 @@ use reqwest::{NoProxy, Proxy, Response, Url};
 use super::failure::Failure;
 use crate::environment::certificate_directories;
 use crate::name::DOCKER_HUB;
-use crate::{oci, variable};
+use crate::{env_var, oci};
 
 const USER_AGENT: &str = concat!("casemate/", env!("CARGO_PKG_VERSION"));
 /// How long a registry may be silent, unless `CASEMATE_PULL_TIMEOUT` gives other seconds.
-const SILENCE: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// As in Go, these never go through a proxy, where they would mean another machine.
 const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
 
@@ -25,7 +25,7 @@ pub(super) struct Transport {
     /// For tokens and manifests.
     pub(super) http: reqwest::Client,
     authorities: Vec<Vec<u8>>,
-    silence: Duration,
+    timeout: Duration,
     proxies: Proxies,
 }
 
@@ -44,18 +44,20 @@ impl Transport {
         reqwest::Client::builder().build().map_err(|error| Failure::cause(&error)).context(
             "cannot set up TLS: install the package ca-certificates, or check SSL_CERT_FILE",
         )?;
-        let silence = variable("CASEMATE_PULL_TIMEOUT").map_or(Ok(SILENCE), |text| {
+        let timeout = env_var("CASEMATE_PULL_TIMEOUT").map_or(Ok(DEFAULT_TIMEOUT), |text| {
             let seconds = text.parse::<u16>().ok().filter(|seconds| *seconds > 0);
             let seconds = seconds.context("CASEMATE_PULL_TIMEOUT must be a number of seconds");
             seconds.map(|seconds| Duration::from_secs(seconds.into()))
         })?;
         let proxies = Proxies {
-            https: variable("HTTPS_PROXY").or_else(|| variable("ALL_PROXY")),
-            http: variable("HTTP_PROXY").or_else(|| variable("ALL_PROXY")),
-            except: format!("{LOOPBACK},{}", variable("NO_PROXY").unwrap_or_default()),
+            https: env_var("HTTPS_PROXY").or_else(|| env_var("ALL_PROXY")),
+            http: env_var("HTTP_PROXY").or_else(|| env_var("ALL_PROXY")),
+            except: format!("{LOOPBACK},{}", env_var("NO_PROXY").unwrap_or_default()),
         };
+        // A proxy's URL may hold a password.
+        tracing::debug!(registry, has_proxy = proxies.https.is_some(), "connecting");
         let mut http = reqwest::Client::builder().user_agent(USER_AGENT);
-        http = http.connect_timeout(silence).read_timeout(silence);
+        http = http.connect_timeout(timeout).read_timeout(timeout);
         let chosen =
             [proxies.https.as_ref().map(Proxy::https), proxies.http.as_ref().map(Proxy::http)];
         for proxy in chosen.into_iter().flatten() {
@@ -71,12 +73,13 @@ impl Transport {
                 reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
             http = http
                 .tls_certs_merge(bundle.context("it is not in PEM form").with_context(cannot_use)?);
+            tracing::debug!(?path, "trusting a CA for the registry");
             authorities.push(pem);
         }
         let http =
             http.build().map_err(|error| Failure::cause(&error)).context("cannot set up TLS")?;
         let host = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry }.into();
-        Ok(Self { host, http, authorities, silence, proxies })
+        Ok(Self { host, http, authorities, timeout, proxies })
     }
 
     /// A client with the same settings as [`Self::http`].
@@ -89,8 +92,8 @@ impl Transport {
         let config = ClientConfig {
             protocol,
             extra_root_certificates: self.authorities.iter().map(pem).collect(),
-            connect_timeout: Some(self.silence),
-            read_timeout: Some(self.silence),
+            connect_timeout: Some(self.timeout),
+            read_timeout: Some(self.timeout),
             user_agent: USER_AGENT,
             https_proxy: self.proxies.https.clone(),
             http_proxy: self.proxies.http.clone(),
@@ -110,7 +113,7 @@ pub(super) async fn document(mut response: Response) -> Result<Vec<u8>, Failure>
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
         let fits = oci::check_document_size(body.len() as u64);
-        fits.context("the registry's answer is too long").map_err(Failure::Lasting)?;
+        fits.context("the registry's answer is too long").map_err(Failure::Permanent)?;
     }
     Ok(body)
 }

@@ -9,6 +9,7 @@ use std::io::{self, Read};
 
 use anyhow::Result;
 use sha2::{Digest as _, Sha256};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::node::{Kind, Metadata};
 use super::spool::{self, CHUNK, Spool};
@@ -17,18 +18,71 @@ use crate::digest::Digest;
 
 const BLOCK_BITS: u8 = 12;
 const BLOCK: u64 = 1 << BLOCK_BITS;
-const MAGIC: u32 = 0xe0f5_e1e2;
-const SUPERBLOCK_AT: u64 = 1024;
-const SUPERBLOCK: usize = 128;
-/// An extended inode, which has 32-bit owners, a 64-bit size and its own time.
-const INODE: usize = 64;
-/// An inode's number is its address in these units.
+const EROFS_SUPER_MAGIC_V1: u32 = 0xe0f5_e1e2;
+const EROFS_SUPER_OFFSET: u64 = 1024;
+/// An inode's number, its `nid`, is its address in these units.
 const SLOT: u64 = 32;
-/// Bits of an inode's format.
-const EXTENDED: u16 = 1;
-const INLINE: u16 = 2 << 1;
+/// Bits of `i_format`. The data layout starts at bit 1.
+const EROFS_INODE_LAYOUT_EXTENDED: u16 = 1;
+const EROFS_INODE_FLAT_INLINE: u16 = 2 << 1;
+/// The size of `struct erofs_xattr_ibody_header`, which is all zeros here.
 const XATTR_HEADER: usize = 12;
-const DIRECTORY_ENTRY: usize = 12;
+
+/// `struct erofs_super_block`.
+#[derive(FromZeros, Immutable, IntoBytes)]
+#[repr(C)]
+struct SuperBlock {
+    magic: u32,
+    checksum: u32,
+    feature_compat: u32,
+    blkszbits: u8,
+    sb_extslots: u8,
+    root_nid: u16,
+    inos: u64,
+    build_time: u64,
+    build_time_nsec: u32,
+    blocks: u32,
+    unused: [u8; 88],
+}
+
+/// `struct erofs_inode_extended`, which has 32-bit owners, a 64-bit size and its own time.
+#[derive(FromZeros, Immutable, IntoBytes)]
+#[repr(C)]
+struct Inode {
+    i_format: u16,
+    i_xattr_icount: u16,
+    i_mode: u16,
+    i_reserved: u16,
+    i_size: u64,
+    /// The first block of its data, or a device's number.
+    i_u: u32,
+    i_ino: u32,
+    i_uid: u32,
+    i_gid: u32,
+    i_mtime: i64,
+    i_mtime_nsec: u32,
+    i_nlink: u32,
+    i_reserved2: [u8; 16],
+}
+
+/// `struct erofs_dirent`.
+#[derive(Immutable, IntoBytes)]
+#[repr(C, packed)]
+struct Dirent {
+    nid: u64,
+    nameoff: u16,
+    file_type: u8,
+    reserved: u8,
+}
+
+/// `struct erofs_xattr_entry`. Its name and value follow.
+#[derive(Immutable, IntoBytes)]
+#[repr(C)]
+struct XattrEntry {
+    e_name_len: u8,
+    e_name_index: u8,
+    e_value_size: u16,
+}
 
 pub(super) fn write(
     tree: &Tree,
@@ -38,17 +92,17 @@ pub(super) fn write(
 ) -> Result<Digest> {
     let layout = Layout::new(tree, spool)?;
     let mut disk = Output::new(file, meter);
-    disk.put(SUPERBLOCK_AT, &layout.superblock()?[..])?;
+    disk.put(EROFS_SUPER_OFFSET, layout.superblock()?.as_bytes())?;
     for (serial, &node) in layout.order.iter().enumerate() {
-        let place = &layout.places[node];
+        let placement = &layout.placements[node];
         let inode = layout.inode(node, u32::try_from(serial + 1)?)?;
-        disk.put(place.inode, &inode[..])?;
-        if place.block.is_none() {
-            disk.put(place.inode + inode.len() as u64, layout.data(node)?.1)?;
+        disk.put(placement.inode, &inode[..])?;
+        if placement.block.is_none() {
+            disk.put(placement.inode + inode.len() as u64, layout.data(node)?.1)?;
         }
     }
     for &node in &layout.order {
-        if let Some(block) = layout.places[node].block {
+        if let Some(block) = layout.placements[node].block {
             disk.put(block * BLOCK, layout.data(node)?.1)?;
         }
     }
@@ -61,12 +115,12 @@ struct Layout<'a> {
     /// The nodes that have a name, breadth first.
     order: Vec<usize>,
     /// By node.
-    places: Vec<Place>,
+    placements: Vec<Placement>,
     blocks: u64,
 }
 
 #[derive(Clone, Default)]
-struct Place {
+struct Placement {
     parent: usize,
     links: u32,
     /// The inode's address.
@@ -78,90 +132,94 @@ struct Place {
 
 impl<'a> Layout<'a> {
     fn new(tree: &'a Tree, spool: &'a Spool) -> Result<Self> {
-        let places = vec![Place::default(); tree.len()];
-        let mut layout = Self { tree, spool, order: vec![ROOT], places, blocks: 0 };
+        let placements = vec![Placement::default(); tree.len()];
+        let mut layout = Self { tree, spool, order: vec![ROOT], placements, blocks: 0 };
         layout.count_links();
-        let mut end = SUPERBLOCK_AT + SUPERBLOCK as u64;
+        let mut end = EROFS_SUPER_OFFSET + size_of::<SuperBlock>() as u64;
         let mut blocks = 0;
         for index in 0..layout.order.len() {
             let node = layout.order[index];
             let (size, _) = layout.data(node)?;
-            let place = &mut layout.places[node];
-            let mut length = (INODE + xattrs(&tree.node(node).metadata)?.len()) as u64;
+            let placement = &mut layout.placements[node];
+            let mut length = (size_of::<Inode>() + xattrs(&tree.node(node).metadata)?.len()) as u64;
             if size == 0 || length + size <= BLOCK {
                 length += size;
             } else {
-                place.block = Some(blocks);
+                placement.block = Some(blocks);
                 blocks += size.div_ceil(BLOCK);
             }
             // Data behind an inode may not cross into another block.
             let start = end.next_multiple_of(if end % BLOCK + length > BLOCK { BLOCK } else { 1 });
-            (place.inode, place.size) = (start, size);
+            placement.inode = start;
+            placement.size = size;
             end = (start + length).next_multiple_of(SLOT);
         }
         let first = end.div_ceil(BLOCK);
-        let starts = layout.places.iter_mut().filter_map(|place| place.block.as_mut());
+        let starts = layout.placements.iter_mut().filter_map(|placement| placement.block.as_mut());
         starts.for_each(|block| *block += first);
         layout.blocks = first + blocks;
         Ok(layout)
     }
 
     fn count_links(&mut self) {
-        self.places[ROOT].links = 2;
+        self.placements[ROOT].links = 2;
         let mut next = 0;
         while let Some(&parent) = self.order.get(next) {
             for (_, child) in self.tree.children(parent) {
-                if self.places[child].links == 0 {
+                if self.placements[child].links == 0 {
                     self.order.push(child);
                 }
-                self.places[child].links += 1;
+                self.placements[child].links += 1;
                 if let Kind::Directory(_) = self.tree.node(child).kind {
                     // Its `.` and its `..`.
-                    self.places[child].links += 1;
-                    self.places[parent].links += 1;
-                    self.places[child].parent = parent;
+                    self.placements[child].links += 1;
+                    self.placements[parent].links += 1;
+                    self.placements[child].parent = parent;
                 }
             }
             next += 1;
         }
     }
 
-    fn superblock(&self) -> Result<[u8; SUPERBLOCK]> {
-        let mut bytes = [0; SUPERBLOCK];
-        put(&mut bytes, 0, MAGIC.to_le_bytes());
-        put(&mut bytes, 12, [BLOCK_BITS]);
-        put(&mut bytes, 14, u16::try_from(self.places[ROOT].inode / SLOT)?.to_le_bytes());
-        put(&mut bytes, 16, (self.order.len() as u64).to_le_bytes());
-        put(&mut bytes, 36, u32::try_from(self.blocks)?.to_le_bytes());
-        Ok(bytes)
+    fn superblock(&self) -> Result<SuperBlock> {
+        Ok(SuperBlock {
+            magic: EROFS_SUPER_MAGIC_V1,
+            blkszbits: BLOCK_BITS,
+            root_nid: (self.placements[ROOT].inode / SLOT).try_into()?,
+            inos: self.order.len() as u64,
+            blocks: self.blocks.try_into()?,
+            ..SuperBlock::new_zeroed()
+        })
     }
 
     /// With its extended attributes.
     fn inode(&self, node: usize, serial: u32) -> Result<Vec<u8>> {
-        let place = &self.places[node];
+        let placement = &self.placements[node];
         let node = self.tree.node(node);
         let metadata = &node.metadata;
         let xattrs = xattrs(&node.metadata)?;
-        let format = EXTENDED | if place.block.is_none() && place.size > 0 { INLINE } else { 0 };
+        let is_inline = placement.block.is_none() && placement.size > 0;
         let xattr_words = xattrs.len().checked_sub(XATTR_HEADER).map_or(0, |size| size / 4 + 1);
         let address = match node.kind {
             Kind::Character(device) | Kind::Block(device) => device,
-            _ => u32::try_from(place.block.unwrap_or(0))?,
+            _ => u32::try_from(placement.block.unwrap_or(0))?,
         };
-        let mut bytes = vec![0; INODE];
-        put(&mut bytes, 0, format.to_le_bytes());
-        put(&mut bytes, 2, u16::try_from(xattr_words)?.to_le_bytes());
-        put(&mut bytes, 4, (codes(&node.kind).0 | metadata.mode).to_le_bytes());
-        put(&mut bytes, 8, place.size.to_le_bytes());
-        put(&mut bytes, 16, address.to_le_bytes());
-        put(&mut bytes, 20, serial.to_le_bytes());
-        put(&mut bytes, 24, metadata.uid.to_le_bytes());
-        put(&mut bytes, 28, metadata.gid.to_le_bytes());
-        put(&mut bytes, 32, metadata.mtime.0.to_le_bytes());
-        put(&mut bytes, 40, metadata.mtime.1.to_le_bytes());
-        put(&mut bytes, 44, place.links.to_le_bytes());
-        bytes.extend(xattrs);
-        Ok(bytes)
+        let inode = Inode {
+            i_format: EROFS_INODE_LAYOUT_EXTENDED
+                | if is_inline { EROFS_INODE_FLAT_INLINE } else { 0 },
+            i_xattr_icount: xattr_words.try_into()?,
+            i_mode: file_types(&node.kind).0 | metadata.mode,
+            i_size: placement.size,
+            i_u: address,
+            i_ino: serial,
+            i_uid: metadata.uid,
+            i_gid: metadata.gid,
+            i_mtime: metadata.mtime.0,
+            i_mtime_nsec: metadata.mtime.1,
+            i_nlink: placement.links,
+            ..Inode::new_zeroed()
+        };
+        Ok([inode.as_bytes(), &xattrs].concat())
     }
 
     fn data(&self, node: usize) -> Result<(u64, Box<dyn Read + 'a>)> {
@@ -175,9 +233,9 @@ impl<'a> Layout<'a> {
     }
 
     /// Each block has its entries and then their names. The kernel bisects, so all are in order.
-    fn directory(&self, own: usize) -> Result<Vec<u8>> {
-        let mut entries: Vec<_> = self.tree.children(own).collect();
-        entries.extend([(&b"."[..], own), (b"..", self.places[own].parent)]);
+    fn directory(&self, node: usize) -> Result<Vec<u8>> {
+        let mut entries: Vec<_> = self.tree.children(node).collect();
+        entries.extend([(&b"."[..], node), (b"..", self.placements[node].parent)]);
         entries.sort();
 
         let mut data = Vec::new();
@@ -186,17 +244,21 @@ impl<'a> Layout<'a> {
         while !rest.is_empty() {
             let mut used = 0;
             let fitting = rest.iter().take_while(|(name, _)| {
-                used += DIRECTORY_ENTRY + name.len();
+                used += size_of::<Dirent>() + name.len();
                 used <= block_size
             });
             let block;
             (block, rest) = rest.split_at(fitting.count());
             data.resize(data.len().next_multiple_of(block_size), 0);
-            let mut name_offset = block.len() * DIRECTORY_ENTRY;
+            let mut name_offset = block.len() * size_of::<Dirent>();
             for (name, node) in block {
-                data.extend((self.places[*node].inode / SLOT).to_le_bytes());
-                data.extend(u16::try_from(name_offset)?.to_le_bytes());
-                data.extend([codes(&self.tree.node(*node).kind).1, 0]);
+                let entry = Dirent {
+                    nid: self.placements[*node].inode / SLOT,
+                    nameoff: name_offset.try_into()?,
+                    file_type: file_types(&self.tree.node(*node).kind).1,
+                    reserved: 0,
+                };
+                data.extend(entry.as_bytes());
                 name_offset += name.len();
             }
             data.extend(block.iter().flat_map(|(name, _)| *name));
@@ -205,8 +267,8 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// The type in an inode's mode, and in a directory entry.
-fn codes(kind: &Kind) -> (u16, u8) {
+/// The `S_IF*` of an inode's mode, and the `FT_*` of a directory entry.
+fn file_types(kind: &Kind) -> (u16, u8) {
     match kind {
         Kind::File(_) => (0o100_000, 1),
         Kind::Directory(_) => (0o040_000, 2),
@@ -220,16 +282,16 @@ fn codes(kind: &Kind) -> (u16, u8) {
 fn xattrs(metadata: &Metadata) -> Result<Vec<u8>> {
     let mut bytes = vec![0; if metadata.xattrs.is_empty() { 0 } else { XATTR_HEADER }];
     for xattr in &metadata.xattrs {
-        bytes.extend([u8::try_from(xattr.rest.len())?, xattr.prefix]);
-        bytes.extend(u16::try_from(xattr.value.len())?.to_le_bytes());
+        let entry = XattrEntry {
+            e_name_len: xattr.rest.len().try_into()?,
+            e_name_index: xattr.prefix,
+            e_value_size: xattr.value.len().try_into()?,
+        };
+        bytes.extend(entry.as_bytes());
         bytes.extend(xattr.rest.iter().chain(&xattr.value));
         bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
     Ok(bytes)
-}
-
-fn put<const N: usize>(bytes: &mut [u8], at: usize, field: [u8; N]) {
-    bytes[at..at + N].copy_from_slice(&field);
 }
 
 /// Writes a file from start to end, and takes its digest on the way.

@@ -10,7 +10,7 @@ use super::compression::decompress;
 use super::spool::CHUNK;
 use super::tree::{self, Tree};
 use super::{Kind, Root, shown};
-use crate::digest::{Digest, Watched};
+use crate::digest::{Digest, InspectReader};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -21,12 +21,12 @@ impl Root {
     pub(crate) fn apply(&mut self, layer: impl Read, meter: &dyn Fn(u64)) -> Result<Digest> {
         let mut read = 0;
         let mut hasher = Sha256::new();
-        let packed = Watched(layer, |bytes: &[u8]| {
+        let packed = InspectReader(layer, |bytes: &[u8]| {
             read += bytes.len() as u64;
             meter(read);
             Ok(())
         });
-        let plain = Watched(decompress(packed)?, |bytes: &[u8]| {
+        let plain = InspectReader(decompress(packed)?, |bytes: &[u8]| {
             hasher.update(bytes);
             self.unpacked.spend(bytes.len() as u64)
         });

@@ -3,10 +3,10 @@
 //! Readers take no lock on the store: a tag appears by one rename, after its disk. Writers hold the
 //! lock on its directory only to rename and to remove, never while they download or convert.
 
+mod staging;
 mod tag;
 #[cfg(test)]
 mod tests;
-mod work;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -35,6 +35,7 @@ impl Cache {
         let mut lost = None;
         while let Some(tag) = self.store.find(name)? {
             if let Some(image) = self.store.open(&tag)? {
+                tracing::debug!(%name, disk = ?image.disk.path, "found a stored image");
                 return Ok(Some(Image { reference: Some(name.to_string()), ..image }));
             }
             // The name may have passed to another disk since it was read.
@@ -63,7 +64,7 @@ impl Cache {
         }
         let _lock = self.store.lock()?;
         fs::remove_file(path).with_context(|| format!("cannot remove {name}"))?;
-        self.store.sweep()
+        self.store.collect_garbage()
     }
 }
 
@@ -98,7 +99,7 @@ impl Store {
             reference: Some(tag.reference.clone()),
             digest: tag.digest(),
             config: tag.config.clone(),
-            _hold: Some(Arc::new(disk)),
+            _lock: Some(Arc::new(disk)),
         }))
     }
 
@@ -107,7 +108,7 @@ impl Store {
     }
 
     /// Removes what killed processes left, and the disks that nothing uses. Needs the lock.
-    fn sweep(&self) -> Result<()> {
+    fn collect_garbage(&self) -> Result<()> {
         let mut unused = self.list(WORK)?;
         // A tag that cannot be read, such as a later version's, may be using any disk.
         if let Ok(tags) = self.tags()?.into_iter().collect::<Result<Vec<_>>>() {

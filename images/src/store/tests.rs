@@ -4,15 +4,15 @@ use std::sync::mpsc;
 use std::thread;
 
 use super::{DISKS, WORK};
-use crate::testing::{Silent, archive, assert_refused};
+use crate::testing::{NoProgress, archive, assert_refused};
 use crate::{Cache, Image, Meter, Name, Progress};
 
-struct Shelf {
+struct Fixture {
     directory: tempfile::TempDir,
     cache: Cache,
 }
 
-impl Shelf {
+impl Fixture {
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         Self { cache: Cache::new(directory.path(), |_| ()), directory }
@@ -21,7 +21,7 @@ impl Shelf {
     fn import(&self, tag: &str, words: &str) -> Image {
         let path = self.directory.path().join(tag);
         fs::write(&path, archive(words)).unwrap();
-        self.cache.import(&path, &name(tag), &Silent).unwrap()
+        self.cache.import(&path, &name(tag), &NoProgress).unwrap()
     }
 
     fn count(&self, directory: &str) -> usize {
@@ -35,7 +35,7 @@ fn name(text: &str) -> Name {
 
 #[test]
 fn a_disk_is_shared_and_goes_with_its_last_name() {
-    let shelf = Shelf::new();
+    let shelf = Fixture::new();
     let status = shelf.import("one", "a").disk.path.metadata().unwrap();
     assert_eq!(status.mode() & 0o777, 0o644);
     assert_eq!(shelf.import("two", "a").disk.path.metadata().unwrap().ino(), status.ino());
@@ -50,21 +50,21 @@ fn a_disk_is_shared_and_goes_with_its_last_name() {
 
 #[test]
 fn a_disk_in_use_outlasts_its_name_and_is_freed_later() {
-    let shelf = Shelf::new();
+    let shelf = Fixture::new();
     shelf.import("one", "a");
     let image = shelf.cache.image(&name("one")).unwrap().unwrap();
     shelf.cache.remove_image(&name("one")).unwrap();
     let path = image.disk.path.clone();
     assert!(path.exists());
     // Another test's child may hold a copy of the descriptor, so closing it would not be enough.
-    image._hold.unwrap().unlock().unwrap();
+    image._lock.unwrap().unlock().unwrap();
     shelf.import("two", "b");
     assert!(!path.exists());
 }
 
 #[test]
 fn a_lost_or_cut_disk_is_reported_and_an_import_mends_it() {
-    let shelf = Shelf::new();
+    let shelf = Fixture::new();
     fs::write(shelf.import("one", "a").disk.path, "cut").unwrap();
     assert_refused(shelf.cache.image(&name("one")), "is missing");
     fs::remove_file(shelf.import("one", "a").disk.path).unwrap();
@@ -73,7 +73,7 @@ fn a_lost_or_cut_disk_is_reported_and_an_import_mends_it() {
 
 #[test]
 fn a_later_versions_tag_is_refused_and_keeps_its_disk() {
-    let shelf = Shelf::new();
+    let shelf = Fixture::new();
     let disk = shelf.import("one", "a").disk.path;
     fs::write(shelf.cache.store.tag_path(&name("one")), r#"{"version":2}"#).unwrap();
     assert_refused(shelf.cache.image(&name("one")), "use a newer Casemate");
@@ -86,7 +86,7 @@ struct Notes(mpsc::Sender<String>);
 
 impl Progress for Notes {
     fn step(&self, label: &str, bytes: Option<u64>) -> Meter {
-        Silent.step(label, bytes)
+        NoProgress.step(label, bytes)
     }
 
     fn note(&self, text: &str) {
@@ -96,8 +96,8 @@ impl Progress for Notes {
 
 #[test]
 fn work_holds_up_only_work_on_the_same_image() {
-    let shelf = Shelf::new();
-    let first = shelf.cache.store.begin("slow", &Silent).unwrap();
+    let shelf = Fixture::new();
+    let first = shelf.cache.store.begin("slow", &NoProgress).unwrap();
     let (sender, notes) = mpsc::channel();
     thread::scope(|scope| {
         let store = &shelf.cache.store;
@@ -114,7 +114,7 @@ fn work_holds_up_only_work_on_the_same_image() {
 
 #[test]
 fn what_a_killed_process_left_is_swept() {
-    let shelf = Shelf::new();
+    let shelf = Fixture::new();
     shelf.import("one", "a");
     let store = &shelf.cache.store.0;
     fs::create_dir_all(store.join(WORK).join("left/over")).unwrap();

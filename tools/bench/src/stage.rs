@@ -82,7 +82,7 @@ impl<'a> Stage<'a> {
             stage.lend_kernel()?;
         }
         if plan.gpu.is_some() {
-            Cache::new(&stage.cache, |_| ()).borrow_drivers(&Cache::new(&subject.cache, |_| ()))?;
+            Cache::new(&stage.cache, |_| ()).link_drivers(&Cache::new(&subject.cache, |_| ()))?;
         }
         Ok(stage)
     }

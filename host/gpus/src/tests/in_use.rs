@@ -108,7 +108,7 @@ fn a_disk_under_another_stays() {
 #[test]
 fn a_disk_that_only_the_kernel_knows_to_be_claimed_stays() {
     let server = Server::with_disk();
-    server.kernel.claimed.lock().unwrap().push(server.path("dev/nvme0n1p2"));
+    server.kernel.leased.lock().unwrap().push(server.path("dev/nvme0n1p2"));
     server.will_not_bind(NVME, "has claimed");
 }
 

@@ -24,7 +24,7 @@ pub struct FakeKernel {
     /// Each applies once, to the write with that number.
     faults: Mutex<Vec<(usize, Fault)>>,
     writes: Mutex<usize>,
-    pub claimed: Mutex<Vec<PathBuf>>,
+    pub leased: Mutex<Vec<PathBuf>>,
 }
 
 impl FakeKernel {
@@ -96,8 +96,8 @@ impl Kernel for FakeKernel {
         Ok(())
     }
 
-    fn has_claimed(&self, block_node: &Path) -> bool {
-        self.claimed.lock().unwrap().iter().any(|node| node == block_node)
+    fn is_busy(&self, block_node: &Path) -> bool {
+        self.leased.lock().unwrap().iter().any(|node| node == block_node)
     }
 }
 

@@ -14,7 +14,7 @@ mod users;
 
 use std::fmt::Debug;
 
-use crate::{Address, Terms};
+use crate::{Address, LeaseOptions};
 
 /// On node 0, then node 1.
 const GPUS: [&str; 8] =
@@ -32,8 +32,8 @@ fn at(address: &str) -> Address {
     address.parse().unwrap()
 }
 
-fn terms(holder: &str) -> Terms {
-    Terms { holder: holder.into(), ..Terms::default() }
+fn options(holder: &str) -> LeaseOptions {
+    LeaseOptions { holder: holder.into(), ..LeaseOptions::default() }
 }
 
 #[track_caller]

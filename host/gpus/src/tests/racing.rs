@@ -10,7 +10,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 
 use super::server::{STATE, Server};
 use super::*;
-use crate::{Host, Want};
+use crate::{DeviceRequest, Host};
 
 const ROOT: &str = "CASEMATE_TEST_FAKE_ROOT";
 
@@ -18,14 +18,14 @@ const ROOT: &str = "CASEMATE_TEST_FAKE_ROOT";
 #[test]
 #[ignore = "the other process of the test below"]
 fn contender() {
-    let Some(root) = env::var_os(ROOT) else { return };
+    let root = env::var_os(ROOT).expect("only the test below runs this");
     let mut input = io::stdin().lines();
     input.next();
-    let terms = terms(&std::process::id().to_string());
-    let mut leases = Host::at(Path::new(&root)).lease(&[Want::Device(at(GPU))], &terms);
+    let options = options(&std::process::id().to_string());
+    let mut leases = Host::at(Path::new(&root)).lease(&[DeviceRequest::Device(at(GPU))], &options);
     match &mut leases {
         Ok(leases) => leases[0].begin().map(|()| eprintln!("won")).unwrap(),
-        Err(error) => eprintln!("{error}"),
+        Err(error) => eprintln!("{error:#}"),
     }
     input.next();
 }
@@ -63,9 +63,9 @@ fn one_of_two_that_want_every_gpu_wins() {
     backwards.reverse();
     for _ in 0..20 {
         let results = thread::scope(|scope| {
-            let race = |wants| {
+            let race = |requests| {
                 start.wait();
-                server.lease(wants)
+                server.lease(requests)
             };
             let other = scope.spawn(move || race(&GPUS[..]));
             [race(&backwards[..]), other.join().unwrap()]

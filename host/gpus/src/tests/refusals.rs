@@ -2,7 +2,7 @@ use std::fs;
 
 use super::server::Server;
 use super::*;
-use crate::Want;
+use crate::DeviceRequest;
 
 #[test]
 fn a_missing_device_and_a_bridge_are_refused() {
@@ -107,6 +107,6 @@ fn a_function_without_a_reset_method_needs_the_flag() {
     server.set(AUDIO, "reset_method", "");
     server.refuses(GPU, "0000:17:00.1, in its IOMMU group, has no reset method");
     server.refuses(AUDIO, "--gpu-allow-no-reset");
-    let terms = Terms { allow_no_reset: true, ..terms("first") };
-    server.host.lease(&[Want::Device(at(GPU))], &terms).unwrap();
+    let options = LeaseOptions { allow_no_reset: true, ..options("first") };
+    server.host.lease(&[DeviceRequest::Device(at(GPU))], &options).unwrap();
 }

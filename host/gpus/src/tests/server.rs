@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::kernel::FakeKernel;
 use super::*;
-use crate::{Device, Host, Lease, Want, sysfs};
+use crate::{Device, DeviceRequest, Host, Lease, sysfs};
 
 pub const STATE: &str = "var/lib/casemate/gpus";
 
@@ -125,15 +125,15 @@ impl Server {
         self.host.devices().unwrap().into_iter().find(|d| d.address == at(address)).unwrap()
     }
 
-    pub fn lease(&self, wants: &[&str]) -> Result<Vec<Lease>> {
-        let wants: Vec<_> = wants.iter().map(|want| want.parse().unwrap()).collect();
-        self.host.lease(&wants, &terms("first"))
+    pub fn lease(&self, requests: &[&str]) -> Result<Vec<Lease>> {
+        let requests: Vec<_> = requests.iter().map(|request| request.parse().unwrap()).collect();
+        self.host.lease(&requests, &options("first"))
     }
 
     /// Leases `GPU`, quarantined or not.
     pub fn take(&self) -> Lease {
-        let terms = Terms { allow_quarantined: true, ..terms("first") };
-        self.host.lease(&[Want::Device(at(GPU))], &terms).unwrap().remove(0)
+        let options = LeaseOptions { allow_quarantined: true, ..options("first") };
+        self.host.lease(&[DeviceRequest::Device(at(GPU))], &options).unwrap().remove(0)
     }
 
     /// Checks that a lease is refused, and that the listing says the same.

@@ -2,7 +2,8 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::thread;
+use std::process::Command;
+use std::{env, thread};
 
 use rustix::fs::{CWD, FileType, Mode, Uid};
 
@@ -23,7 +24,15 @@ fn as_user(uid: u32, act: impl FnOnce() + Send) {
 #[test]
 fn only_the_user_who_was_given_a_group_can_lease_it() {
     if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: only root can change users");
+        // Only root can change users, so this test runs itself again under sudo.
+        let name = thread::current().name().unwrap().to_owned();
+        let mut sudo = Command::new("sudo");
+        let output = sudo.arg(env::current_exe().unwrap()).args(["--exact", &name]).output();
+        let output = output.expect("this test needs root or sudo");
+        return assert!(
+            String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"),
+            "{output:?}"
+        );
     }
     let server = Server::new();
     server.host.bind(at(GPU), Some(USER)).unwrap();

@@ -12,7 +12,7 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_jailer::{Ids, Owners};
+use casemate_jailer::{IdMapping, IdMappings};
 use casemate_protocol::bundle::Bundle;
 use casemate_supervisor::{Bind, Container};
 use oci_spec::runtime::{Hook, Linux, LinuxIdMapping, LinuxNamespaceType as Kind, Spec};
@@ -285,9 +285,9 @@ impl Config {
     }
 
     /// The guest needs no user namespace, so the mappings only say whose the host's files are.
-    fn owners(&self) -> Result<Option<Owners>> {
+    fn owners(&self) -> Result<Option<IdMappings>> {
         let read = |map: &Option<Vec<LinuxIdMapping>>| {
-            let ids = |own: &LinuxIdMapping| Ids {
+            let ids = |own: &LinuxIdMapping| IdMapping {
                 inside: own.container_id(),
                 outside: own.host_id(),
                 count: own.size(),
@@ -296,7 +296,7 @@ impl Config {
         };
         let users = read(self.linux.uid_mappings());
         let groups = read(self.linux.gid_mappings());
-        let all = Owners::all()?;
+        let all = IdMappings::all()?;
         if all.is_none() {
             let is_alone = users.iter().map(|ids| u64::from(ids.count)).sum::<u64>() <= 1;
             ensure!(
@@ -304,7 +304,7 @@ impl Config {
                 "linux.uidMappings has several users, which needs root or a user namespace"
             );
         }
-        Ok(all.map(|all| if users.is_empty() { all } else { Owners { users, groups } }))
+        Ok(all.map(|all| if users.is_empty() { all } else { IdMappings { users, groups } }))
     }
 }
 

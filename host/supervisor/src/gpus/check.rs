@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_gpus::{Address, Device, Lease, Want};
+use casemate_gpus::{Address, Device, DeviceRequest, Lease};
 use casemate_record::Outcome;
 use serde::Serialize;
 
@@ -56,7 +56,7 @@ impl Check<'_> {
         address: Address,
         spec: impl Fn() -> Spec,
     ) -> Result<(), Failed> {
-        let request = GpuRequest { wants: vec![Want::Device(address)], ..spec().gpus };
+        let request = GpuRequest { wants: vec![DeviceRequest::Device(address)], ..spec().gpus };
         let leased = Gpus::lease(&request, "gpu check", true).and_then(|gpus| {
             let (device, path) = locate(&gpus, address).context("it is a bridge")?;
             Ok((device.model.clone(), (gpus, device, path)))

@@ -5,7 +5,7 @@ mod reset;
 mod scrub;
 
 use anyhow::{Context, Result};
-use casemate_gpus::{Access, Device, Host, Lease, Terms, Want};
+use casemate_gpus::{Access, Device, DeviceRequest, Host, Lease, LeaseOptions};
 use casemate_images::{Cache, Image};
 use casemate_jailer::Jail;
 use casemate_protocol::machine::{self, Function, Passthrough};
@@ -24,7 +24,7 @@ const PINNING_SLACK: u64 = 16 << 20;
 #[derive(Default)]
 pub struct GpuRequest {
     /// Any free GPUs, or devices by address.
-    pub wants: Vec<Want>,
+    pub wants: Vec<DeviceRequest>,
     /// Whether to take one that cannot be reset.
     pub allow_no_reset: bool,
     /// What to run on them first, unless that has been done since their last tenant.
@@ -59,7 +59,7 @@ impl Gpus {
         if request.wants.is_empty() {
             return Ok(Self::default());
         }
-        let terms = Terms {
+        let terms = LeaseOptions {
             holder: holder.into(),
             allow_no_reset: request.allow_no_reset,
             allow_quarantined,
@@ -121,7 +121,7 @@ impl Gpus {
         if let Some(node) =
             first.numa_node.filter(|_| self.devices().all(|own| own.numa_node == first.numa_node))
         {
-            jail.keep_to_node(node, &Host::system().node_cpus(node)?);
+            jail.bind_to_numa_node(node, &Host::system().node_cpus(node)?);
         }
         let has_peers = self.devices().filter(|device| device.is_gpu).count() > 1;
         open(&self.leases, has_peers, jail).map(Some)

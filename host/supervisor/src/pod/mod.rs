@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use casemate_jailer::Owners;
+use casemate_jailer::IdMappings;
 use casemate_protocol::bundle::{Bundle, ContainerOp};
 use casemate_protocol::control::{Command, Exit, Notice, Request};
 use casemate_record::Containment;
@@ -48,7 +48,7 @@ pub struct Container {
     /// The files that decide what the host runs for it, and for the next from its bundle.
     pub protected: Vec<PathBuf>,
     /// Whom its files belong to. With none, they are all its user's.
-    pub owners: Option<Owners>,
+    pub owners: Option<IdMappings>,
     /// The settings of its bundle that mean nothing in a VM.
     pub not_applied: Vec<String>,
 }

@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use casemate_jailer::within_network;
+use casemate_jailer::in_network_namespace;
 use casemate_policy::Policy;
 use casemate_protocol::bundle::{PORT_LIMIT, Port};
 use casemate_protocol::control::Request;
@@ -77,7 +77,7 @@ impl Ports {
         let shown = wanted.iter().map(|port| addresses(*port)[0]);
         sandbox.record(&Event::NetListen { addresses: shown.collect() })?;
         self.open.extract_if(.., |port, _| !wanted.contains(port)).for_each(|(_, own)| shut(&own));
-        within_network(sandbox.spec.network_namespace(), || {
+        in_network_namespace(sandbox.spec.network_namespace(), || {
             for port in wanted {
                 // Something else in the namespace may have it, as could happen to any container.
                 if !self.open.contains_key(&port)

@@ -6,7 +6,7 @@ use std::net::Shutdown;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use casemate_jailer::Owners;
+use casemate_jailer::IdMappings;
 use casemate_policy::share::{Access, Glob, Share};
 use casemate_protocol::bundle::{Mount, Place, Source};
 use casemate_protocol::control::{ContainerId, ShareId};
@@ -38,7 +38,7 @@ impl Volumes {
         sandbox: &mut Sandbox,
         (number, id): (ContainerId, &str),
         binds: &[Bind],
-        owners: Option<Owners>,
+        owners: Option<IdMappings>,
         mounts: &mut Vec<Mount>,
     ) -> Result<Vec<Place>> {
         // A writable directory goes before the writable ones in it, and serves for those too. What is
@@ -97,7 +97,7 @@ impl Volumes {
         sandbox: &mut Sandbox,
         (number, id): (ContainerId, &str),
         Bind { host, guest, is_writable, protect_git }: &Bind,
-        owners: &Option<Owners>,
+        owners: &Option<IdMappings>,
     ) -> Result<Place> {
         let source = format!("container {} ({id:.12}), {guest}", number.0);
         let access = if *is_writable { Access::ReadWrite } else { Access::ReadOnly };

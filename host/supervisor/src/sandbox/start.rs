@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use casemate_images::scratch;
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
 use casemate_record::{Event, Log};
@@ -21,7 +22,7 @@ use crate::policy::Steward;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
-use crate::{Spec, assure, broker, fences, guest, new_signer, printable, programs, scratch};
+use crate::{Spec, assure, broker, fences, guest, new_signer, printable, programs};
 use casemate_state::Home;
 
 use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_jailer::Owners;
+use casemate_jailer::IdMappings;
 use casemate_policy::Policy;
 use casemate_policy::share::{Access, Fence, Guard, Refusal, SHARE_LIMIT, Share};
 use casemate_shares::{Ownership, is_kernel_interface};
@@ -53,7 +53,7 @@ pub(crate) struct Found {
 
 impl Found {
     /// As a container has it: with its files' own owners, where the host lets us act for those.
-    pub(crate) fn for_container(self, owners: Option<Owners>) -> Self {
+    pub(crate) fn for_container(self, owners: Option<IdMappings>) -> Self {
         match owners {
             Some(all) => Self { ownership: Ownership::Real, owner: Served::All(all), ..self },
             None => Self { ownership: Ownership::Simulated, ..self },

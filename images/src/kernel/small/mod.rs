@@ -113,7 +113,7 @@ impl Cache {
         }
         let _lock = self.lock_small(&AtomicBool::new(false))?;
         let was_there = !matches!(self.small_kernel(), Ok(SmallKernel::Absent));
-        sweep(&directory, &[LOCK]).map(|()| was_there)
+        collect_garbage(&directory, &[LOCK]).map(|()| was_there)
     }
 
     fn small_directory(&self) -> PathBuf {
@@ -158,11 +158,11 @@ fn publish(directory: &Path, result: &Path) -> Result<()> {
     fs::rename(result, directory.join(&name))?;
     symlink(&name, directory.join(WORK).join(&link))?;
     fs::rename(directory.join(WORK).join(&link), directory.join(&link))?;
-    sweep(directory, &[LOCK, WORK, &name, &link])
+    collect_garbage(directory, &[LOCK, WORK, &name, &link])
 }
 
 /// Links go first, so that none is left to lead nowhere.
-fn sweep(directory: &Path, kept: &[&str]) -> Result<()> {
+fn collect_garbage(directory: &Path, kept: &[&str]) -> Result<()> {
     let mut names = names(directory);
     names.retain(|name| !kept.contains(&name.as_str()));
     names.sort_by_key(|name| !name.starts_with(LINK));

@@ -1,14 +1,15 @@
-//! The system calls of each role.
+//! The seccomp filters of each role.
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use libc::*;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition};
 use seccompiler::{SeccompFilter, SeccompRule, TargetArch};
 
-use crate::Role;
+use crate::error::Result;
+use crate::ioctl::*;
+use crate::jail::Role;
 
 /// Starting, memory, threads, time, signals, and I/O on descriptors already held.
 #[rustfmt::skip]
@@ -56,71 +57,69 @@ const QEMU: &[c_long] = &[
 /// where a filter cannot see them; refusing it sends the library to `clone`.
 const VMM_REFUSED: &[c_long] = &[SYS_clone3, SYS_openat, SYS_readlink, SYS_readlinkat];
 
-/// The type and number of each KVM request that the VMM makes (linux/kvm.h).
+/// The bits of an ioctl request that are not its direction or size.
+const TYPE_AND_NUMBER: u64 = 0xffff;
+const KVMIO: u8 = 0xae;
+
+/// The ioctl numbers, within `KVMIO`, that every VMM uses. `kvm-ioctls` keeps its own private.
 #[rustfmt::skip]
-const KVM_REQUESTS: &[u64] = &[
-    0xae01, // CREATE_VM
-    0xae03, // CHECK_EXTENSION
-    0xae04, // GET_VCPU_MMAP_SIZE
-    0xae05, // GET_SUPPORTED_CPUID
-    0xae41, // CREATE_VCPU
-    0xae46, // SET_USER_MEMORY_REGION
-    0xae47, // SET_TSS_ADDR
-    0xae60, // CREATE_IRQCHIP
-    0xae76, // IRQFD
-    0xae79, // IOEVENTFD
-    0xae80, // RUN
-    0xae82, // SET_REGS
-    0xae83, // GET_SREGS
-    0xae84, // SET_SREGS
-    0xae89, // SET_MSRS
-    0xae90, // SET_CPUID2
+const KVM_IOCTLS: &[u32] = &[
+    0x01, // KVM_CREATE_VM
+    0x03, // KVM_CHECK_EXTENSION
+    0x04, // KVM_GET_VCPU_MMAP_SIZE
+    0x05, // KVM_GET_SUPPORTED_CPUID
+    0x41, // KVM_CREATE_VCPU
+    0x46, // KVM_SET_USER_MEMORY_REGION
+    0x47, // KVM_SET_TSS_ADDR
+    0x60, // KVM_CREATE_IRQCHIP
+    0x76, // KVM_IRQFD
+    0x79, // KVM_IOEVENTFD
+    0x80, // KVM_RUN
+    0x82, // KVM_SET_REGS
+    0x83, // KVM_GET_SREGS
+    0x84, // KVM_SET_SREGS
+    0x89, // KVM_SET_MSRS
+    0x90, // KVM_SET_CPUID2
 ];
 
-/// What a VMM with no devices asks besides, to save a guest and to restore one.
+/// What a VMM with no devices uses besides, to save a guest and to restore one.
 #[rustfmt::skip]
-const SNAPSHOT_REQUESTS: &[u64] = &[
-    0xae62, 0xae63, // GET_IRQCHIP, SET_IRQCHIP
-    0xae7b, 0xae7c, // SET_CLOCK, GET_CLOCK
-    0xae81, 0xae88, // GET_REGS, GET_MSRS
-    0xae8e, 0xae8f, // GET_LAPIC, SET_LAPIC
-    0xae98, 0xae99, // GET_MP_STATE, SET_MP_STATE
-    0xae9f, 0xaea0, // GET_VCPU_EVENTS, SET_VCPU_EVENTS
-    0xaea1, 0xaea2, // GET_DEBUGREGS; SET_DEBUGREGS and SET_TSC_KHZ
-    0xaea3,         // GET_TSC_KHZ
-    0xaea4, 0xaea5, // GET_XSAVE, SET_XSAVE
-    0xaea6, 0xaea7, // GET_XCRS, SET_XCRS
-    0xaead,         // KVMCLOCK_CTRL
+const KVM_SNAPSHOT_IOCTLS: &[u32] = &[
+    0x62, 0x63, // KVM_GET_IRQCHIP, KVM_SET_IRQCHIP
+    0x7b, 0x7c, // KVM_SET_CLOCK, KVM_GET_CLOCK
+    0x81, 0x88, // KVM_GET_REGS, KVM_GET_MSRS
+    0x8e, 0x8f, // KVM_GET_LAPIC, KVM_SET_LAPIC
+    0x98, 0x99, // KVM_GET_MP_STATE, KVM_SET_MP_STATE
+    0x9f, 0xa0, // KVM_GET_VCPU_EVENTS, KVM_SET_VCPU_EVENTS
+    0xa1, 0xa2, // KVM_GET_DEBUGREGS, KVM_SET_DEBUGREGS, KVM_SET_TSC_KHZ
+    0xa3,       // KVM_GET_TSC_KHZ
+    0xa4, 0xa5, // KVM_GET_XSAVE, KVM_SET_XSAVE
+    0xa6, 0xa7, // KVM_GET_XCRS, KVM_SET_XCRS
+    0xad,       // KVM_KVMCLOCK_CTRL
 ];
 
-/// What a VMM with devices asks besides: of KVM, VFIO (linux/vfio.h) and iommufd (linux/iommufd.h).
+/// What a VMM with devices uses besides, with [`VFIO_IOCTLS`].
 #[rustfmt::skip]
-const PASSTHROUGH_REQUESTS: &[u64] = &[
-    0xae6a, // SET_GSI_ROUTING
-    0xaee0, // CREATE_DEVICE
-    0xaee1, // SET_DEVICE_ATTR
-    0x3b66, // SET_IOMMU
-    0x3b67, // GROUP_GET_STATUS
-    0x3b68, // GROUP_SET_CONTAINER
-    0x3b6a, // GROUP_GET_DEVICE_FD
-    0x3b6b, // DEVICE_GET_INFO
-    0x3b6c, // DEVICE_GET_REGION_INFO
-    0x3b6e, // DEVICE_SET_IRQS
-    0x3b6f, // DEVICE_RESET
-    0x3b70, // IOMMU_GET_INFO
-    0x3b71, // IOMMU_MAP_DMA
-    0x3b76, // DEVICE_BIND_IOMMUFD
-    0x3b77, // DEVICE_ATTACH_IOMMUFD_PT
-    0x3b81, // IOAS_ALLOC
-    0x3b84, // IOAS_IOVA_RANGES
-    0x3b85, // IOAS_MAP
+const KVM_PASSTHROUGH_IOCTLS: &[u32] = &[
+    0x6a, // KVM_SET_GSI_ROUTING
+    0xe0, // KVM_CREATE_DEVICE
+    0xe1, // KVM_SET_DEVICE_ATTR
+];
+
+#[rustfmt::skip]
+const VFIO_IOCTLS: &[u32] = &[
+    VFIO_SET_IOMMU, VFIO_IOMMU_GET_INFO, VFIO_IOMMU_MAP_DMA,
+    VFIO_GROUP_GET_STATUS, VFIO_GROUP_SET_CONTAINER, VFIO_GROUP_GET_DEVICE_FD,
+    VFIO_DEVICE_GET_INFO, VFIO_DEVICE_GET_REGION_INFO, VFIO_DEVICE_SET_IRQS, VFIO_DEVICE_RESET,
+    VFIO_DEVICE_BIND_IOMMUFD, VFIO_DEVICE_ATTACH_IOMMUFD_PT,
+    IOMMU_IOAS_ALLOC, IOMMU_IOAS_IOVA_RANGES, IOMMU_IOAS_MAP,
 ];
 
 /// The filters of a role, in the order in which they are installed.
 ///
 /// Any other call kills the VMM, whose calls are all known. The others get `ENOSYS`, because
 /// QEMU's libraries and the resolver try different things from one version to the next.
-pub(crate) fn filters(role: Role, has_devices: bool, has_owners: bool) -> Result<Vec<BpfProgram>> {
+pub(crate) fn filters(role: Role, has_devices: bool, may_chown: bool) -> Result<Vec<BpfProgram>> {
     let mut rules = Rules::default();
     rules.any(EVERY_ROLE);
     rules.only(SYS_clone, 0, MaskedEq(bits(CLONE_THREAD)), bits(CLONE_THREAD))?;
@@ -137,9 +136,11 @@ pub(crate) fn filters(role: Role, has_devices: bool, has_owners: bool) -> Result
             // Not for the broker, where one end could be aimed at the host's abstract sockets.
             rules.only(SYS_socketpair, 0, Eq, bits(AF_UNIX))?;
             rules.any(if has_devices { &[SYS_pwrite64] } else { &[] });
-            let more = if has_devices { PASSTHROUGH_REQUESTS } else { SNAPSHOT_REQUESTS };
-            for request in KVM_REQUESTS.iter().chain(more) {
-                rules.only(SYS_ioctl, 1, MaskedEq(0xffff), *request)?;
+            let extra = if has_devices { KVM_PASSTHROUGH_IOCTLS } else { KVM_SNAPSHOT_IOCTLS };
+            let kvm = KVM_IOCTLS.iter().chain(extra).map(|number| io(KVMIO, *number));
+            let vfio = if has_devices { VFIO_IOCTLS } else { &[] };
+            for request in kvm.chain(vfio.iter().copied()) {
+                rules.only(SYS_ioctl, 1, MaskedEq(TYPE_AND_NUMBER), request.into())?;
             }
             // Of several filters the harshest answer counts, so the second must let these by.
             rules.any(VMM_REFUSED);
@@ -154,7 +155,7 @@ pub(crate) fn filters(role: Role, has_devices: bool, has_owners: bool) -> Result
         Role::Parser => {}
         Role::Files => {
             rules.any(FILES);
-            rules.any(if has_owners { &[SYS_fchownat] } else { &[] });
+            rules.any(if may_chown { &[SYS_fchownat] } else { &[] });
         }
         Role::Broker => {
             rules.any(BROKER);

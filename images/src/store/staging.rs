@@ -16,7 +16,7 @@ use crate::progress::Progress;
 use crate::root::Root;
 
 /// A directory to work in, locked for as long as its process lives.
-pub(crate) struct Work<'a> {
+pub(crate) struct Staging<'a> {
     store: &'a Store,
     directory: PathBuf,
     _lock: File,
@@ -24,18 +24,18 @@ pub(crate) struct Work<'a> {
 
 impl Store {
     /// Waits for any other process that is working on the same `subject`.
-    pub(crate) fn begin(&self, subject: &str, progress: &dyn Progress) -> Result<Work<'_>> {
+    pub(crate) fn begin(&self, subject: &str, progress: &dyn Progress) -> Result<Staging<'_>> {
         let directory = self.0.join(WORK).join(cache::key(subject));
         let cannot_use = || format!("cannot work in {}", directory.display());
         loop {
             let store = self.lock()?;
-            self.sweep()?;
+            self.collect_garbage()?;
             // An owner removes its directory without the store's lock, so it can go at any time.
             let opened = fs::create_dir_all(&directory).and_then(|()| File::open(&directory));
             let Some(lock) = if_found(opened).with_context(cannot_use)? else { continue };
             match lock.try_lock() {
                 Ok(()) if directory.exists() => {
-                    return Ok(Work { store: self, directory, _lock: lock });
+                    return Ok(Staging { store: self, directory, _lock: lock });
                 }
                 Ok(()) => (),
                 Err(TryLockError::WouldBlock) => {
@@ -49,7 +49,7 @@ impl Store {
     }
 }
 
-impl Work<'_> {
+impl Staging<'_> {
     pub(crate) fn directory(&self) -> &Path {
         &self.directory
     }
@@ -98,7 +98,7 @@ impl Work<'_> {
         let made = self.directory.join("tag");
         cache::write_file(&made, &serde_json::to_vec_pretty(tag)?, 0o600)?;
         self.put(&made, &self.store.tag_path(name), TAGS)?;
-        self.store.sweep()?;
+        self.store.collect_garbage()?;
         self.store.open(tag)?.context("its disk was removed from the store")
     }
 
@@ -110,9 +110,9 @@ impl Work<'_> {
     }
 }
 
-impl Drop for Work<'_> {
+impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        // If this fails, the next sweep tries again.
+        // If this fails, the next garbage collection tries again.
         let _ = fs::remove_dir_all(&self.directory);
     }
 }

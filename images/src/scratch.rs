@@ -9,16 +9,19 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::ext4::*;
 
 const BLOCK: u32 = 4096;
 const GROUP: u32 = 8 * BLOCK;
 const INODE: u32 = 256;
 const DESCRIPTOR: u32 = 32;
-const ROOT: u32 = 2;
 /// The first inode that is not reserved, and the last that is in use.
 const LOST_AND_FOUND: u32 = 11;
 
-pub(crate) fn create(directory: &Path, mib: u32) -> Result<File> {
+/// A disk of `mib` MiB, in `directory`.
+pub fn create(directory: &Path, mib: u32) -> Result<File> {
     let file = blank(directory, mib)?;
     Layout::new(mib * ((1 << 20) / BLOCK))
         .write(&file)
@@ -27,7 +30,7 @@ pub(crate) fn create(directory: &Path, mib: u32) -> Result<File> {
 }
 
 /// With no file system, to lie over a template's disk.
-pub(crate) fn blank(directory: &Path, mib: u32) -> Result<File> {
+pub fn blank(directory: &Path, mib: u32) -> Result<File> {
     let make = || {
         let file = tempfile::tempfile_in(directory)?;
         file.set_len(u64::from(mib) << 20).map(|()| file)
@@ -68,8 +71,10 @@ impl Layout {
         let put = |block: u32, offset: u32, bytes: &[u8]| {
             file.write_all_at(bytes, u64::from(block) * u64::from(BLOCK) + u64::from(offset))
         };
-        put(0, 1024, &self.superblock())?;
-        put(1, 0, &(0..self.groups).flat_map(|group| self.descriptor(group)).collect::<Vec<_>>())?;
+        put(0, SUPERBLOCK_OFFSET, self.superblock()?.as_bytes())?;
+        let descriptors: Result<Vec<_>> =
+            (0..self.groups).map(|group| self.descriptor(group)).collect();
+        put(1, 0, descriptors?.as_bytes())?;
         for group in [0, self.groups - 1] {
             let (used, size) = self.usage(group);
             put(self.bitmaps(group), 0, &bitmap(used, size))?;
@@ -77,93 +82,88 @@ impl Layout {
         put(self.bitmaps(0) + 1, 0, &bitmap(LOST_AND_FOUND, self.inodes_per_group))?;
 
         let directories: [(_, _, &[_]); 2] = [
-            (ROOT, 3, &[(ROOT, "."), (ROOT, ".."), (LOST_AND_FOUND, "lost+found")]),
-            (LOST_AND_FOUND, 2, &[(LOST_AND_FOUND, "."), (ROOT, "..")]),
+            (
+                EXT4_ROOT_INO,
+                3,
+                &[(EXT4_ROOT_INO, "."), (EXT4_ROOT_INO, ".."), (LOST_AND_FOUND, "lost+found")],
+            ),
+            (LOST_AND_FOUND, 2, &[(LOST_AND_FOUND, "."), (EXT4_ROOT_INO, "..")]),
         ];
         for ((inode, links, entries), block) in directories.into_iter().zip(self.after_inodes(0)..)
         {
-            // The mode, size, links, sectors and first block.
-            let fields = [
-                (0, 0o040_700),
-                (4, BLOCK),
-                (0x18, links << 16),
-                (0x1c, BLOCK / 512),
-                (0x28, block),
-            ];
-            put(self.bitmaps(0) + 2, (inode - 1) * INODE, &words(INODE, &fields))?;
+            let fields = Inode {
+                i_mode: 0o040_700,
+                i_size_lo: BLOCK,
+                i_links_count: links,
+                i_blocks_lo: BLOCK / 512,
+                i_block: [block],
+                ..Inode::new_zeroed()
+            };
+            put(self.bitmaps(0) + 2, (inode - 1) * INODE, fields.as_bytes())?;
             put(block, 0, &directory(entries)?)?;
         }
         Ok(())
     }
 
-    fn superblock(&self) -> Vec<u8> {
+    fn superblock(&self) -> Result<SuperBlock> {
         let inodes = self.groups * self.inodes_per_group;
         let free = (0..self.groups).map(|group| self.usage(group)).map(|(used, size)| size - used);
-        let fields = [
-            (0x00, inodes),
-            (0x04, self.blocks),
-            (0x0c, free.sum()),
-            (0x10, inodes - LOST_AND_FOUND),
-            (0x18, BLOCK.ilog2() - 10), // The size of a block,
-            (0x1c, BLOCK.ilog2() - 10), // and of a cluster.
-            (0x20, GROUP),
-            (0x24, GROUP),
-            (0x28, self.inodes_per_group),
-            (0x34, 0xffff << 16),     // No check is ever due.
-            (0x38, 0xef53 | 1 << 16), // The magic number, and "clean".
-            (0x3c, 1),                // Carry on after an error.
-            (0x4c, 1),                // The revision.
-            (0x54, LOST_AND_FOUND),
-            (0x58, INODE),
-            (0x5c, 0x228), // ext_attr, dir_index, sparse_super2.
-            (0x60, 0x42),  // filetype, extent.
-            (0x64, 0x7b), // sparse_super, large_file, huge_file, uninit_bg, dir_nlink, extra_isize.
-            (0xfc, 1),    // Names are hashed with half MD4,
-            (0x160, 1),   // as signed characters.
-        ];
-        let mut superblock = words(1024, &fields);
-        superblock[0x68..0x78].copy_from_slice(UUID);
-        superblock
+        Ok(SuperBlock {
+            s_inodes_count: inodes,
+            s_blocks_count_lo: self.blocks,
+            s_free_blocks_count_lo: free.sum(),
+            s_free_inodes_count: inodes - LOST_AND_FOUND,
+            s_log_block_size: BLOCK.ilog2() - EXT4_MIN_BLOCK_LOG_SIZE,
+            s_log_cluster_size: BLOCK.ilog2() - EXT4_MIN_BLOCK_LOG_SIZE,
+            s_blocks_per_group: GROUP,
+            s_clusters_per_group: GROUP,
+            s_inodes_per_group: self.inodes_per_group,
+            s_max_mnt_count: -1, // No check is ever due.
+            s_magic: EXT4_SUPER_MAGIC,
+            s_state: EXT4_VALID_FS,
+            s_errors: EXT4_ERRORS_CONTINUE,
+            s_rev_level: EXT4_DYNAMIC_REV,
+            s_first_ino: LOST_AND_FOUND,
+            s_inode_size: INODE.try_into()?,
+            s_feature_compat: 0x228,  // ext_attr, dir_index, sparse_super2.
+            s_feature_incompat: 0x42, // filetype, extent.
+            // sparse_super, large_file, huge_file, uninit_bg, dir_nlink, extra_isize.
+            s_feature_ro_compat: 0x7b,
+            s_uuid: *UUID,
+            s_def_hash_version: DX_HASH_HALF_MD4,
+            s_flags: EXT2_FLAGS_SIGNED_HASH,
+            ..SuperBlock::new_zeroed()
+        })
     }
 
-    fn descriptor(&self, group: u32) -> Vec<u8> {
-        const NO_INODES_YET: u32 = 1;
-        const NO_BITMAP_YET: u32 = 2;
-        const INODES_ZEROED: u32 = 4;
+    fn descriptor(&self, group: u32) -> Result<GroupDesc> {
         let (directories, inodes, flags) = match group {
             0 => (2, LOST_AND_FOUND, 0),
-            _ if group == self.groups - 1 => (0, 0, NO_INODES_YET),
-            _ => (0, 0, NO_INODES_YET | NO_BITMAP_YET),
+            _ if group == self.groups - 1 => (0, 0, EXT4_BG_INODE_UNINIT),
+            _ => (0, 0, EXT4_BG_INODE_UNINIT | EXT4_BG_BLOCK_UNINIT),
         };
         let start = self.bitmaps(group);
         let (used, size) = self.usage(group);
-        let free_inodes = self.inodes_per_group - inodes;
-        let fields = [
-            (0x00, start),
-            (0x04, start + 1),
-            (0x08, start + 2),
-            (0x0c, (size - used) | free_inodes << 16),
-            (0x10, directories | (flags | INODES_ZEROED) << 16),
-            (0x1c, free_inodes),
-        ];
-        let mut descriptor = words(DESCRIPTOR, &fields);
-        let checksum = crc16(&[&UUID[..], &group.to_le_bytes(), &descriptor[..0x1e]].concat());
-        descriptor[0x1e..].copy_from_slice(&checksum.to_le_bytes());
-        descriptor
+        let free_inodes = (self.inodes_per_group - inodes).try_into()?;
+        let descriptor = GroupDesc {
+            bg_block_bitmap_lo: start,
+            bg_inode_bitmap_lo: start + 1,
+            bg_inode_table_lo: start + 2,
+            bg_free_blocks_count_lo: (size - used).try_into()?,
+            bg_free_inodes_count_lo: free_inodes,
+            bg_used_dirs_count_lo: directories,
+            bg_flags: flags | EXT4_BG_INODE_ZEROED,
+            bg_itable_unused_lo: free_inodes,
+            ..GroupDesc::new_zeroed()
+        };
+        let covered = &descriptor.as_bytes()[..std::mem::offset_of!(GroupDesc, bg_checksum)];
+        let bg_checksum = crc16(&[&UUID[..], &group.to_le_bytes(), covered].concat());
+        Ok(GroupDesc { bg_checksum, ..descriptor })
     }
 }
 
 /// No guest has two of these disks.
 const UUID: &[u8; 16] = b"casemate scratch";
-
-/// `length` bytes, with a 32-bit value at each offset.
-fn words(length: u32, fields: &[(usize, u32)]) -> Vec<u8> {
-    let mut bytes = vec![0; length as usize];
-    for (offset, value) in fields {
-        bytes[*offset..][..4].copy_from_slice(&value.to_le_bytes());
-    }
-    bytes
-}
 
 /// A block in which only the bits from `used` up to `size` are clear.
 fn bitmap(used: u32, size: u32) -> Vec<u8> {
@@ -178,10 +178,18 @@ fn directory(entries: &[(u32, &str)]) -> Result<Vec<u8>> {
     for (index, (inode, name)) in entries.iter().enumerate() {
         let start = bytes.len();
         let is_last = index + 1 == entries.len();
-        let end = if is_last { BLOCK as usize } else { start + 8 + name.len().next_multiple_of(4) };
-        bytes.extend(inode.to_le_bytes());
-        bytes.extend(u16::try_from(end - start)?.to_le_bytes());
-        bytes.extend([u8::try_from(name.len())?, 2]);
+        let end = if is_last {
+            BLOCK as usize
+        } else {
+            start + size_of::<DirEntry>() + name.len().next_multiple_of(4)
+        };
+        let entry = DirEntry {
+            inode: *inode,
+            rec_len: (end - start).try_into()?,
+            name_len: name.len().try_into()?,
+            file_type: EXT4_FT_DIR,
+        };
+        bytes.extend(entry.as_bytes());
         bytes.extend(name.bytes());
         bytes.resize(end, 0);
     }

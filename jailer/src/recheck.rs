@@ -1,11 +1,12 @@
-//! Checks a jail whose program is running. An error that holds an [`io::Error`](std::io::Error)
-//! means that the check could not be made.
+//! Checks a jail whose program is running.
 
 use std::fs;
 
-use anyhow::{Result, ensure};
+use crate::error::{CheckError, require};
+use crate::process::Jailed;
+use crate::procfs::{Descriptor, Stat};
 
-use crate::{Descriptor, Jailed, Stat};
+type Result<T> = std::result::Result<T, CheckError>;
 
 impl Jailed {
     /// Whether it has ended, or is about to. `/proc` then no longer shows its controls.
@@ -14,7 +15,7 @@ impl Jailed {
     }
 
     /// Whether each of its threads is stopped.
-    pub fn is_stopped(&self) -> Result<bool> {
+    pub fn is_stopped(&self) -> std::io::Result<bool> {
         Ok(Stat::of_threads(self.pid)?.into_iter().all(Stat::is_stopped))
     }
 
@@ -23,11 +24,11 @@ impl Jailed {
         self.expected.as_ref().map_or(Ok(()), |expected| expected.recheck(self.pid))
     }
 
-    /// That it is in the cgroups in which it was born.
+    /// That it is in the cgroups in which it started.
     pub fn check_cgroups(&self) -> Result<()> {
         let now = fs::read_to_string(format!("/proc/{}/cgroup", self.pid))?;
         let ours = |line: &&str| line.contains("/casemate-");
-        ensure!(
+        require!(
             self.cgroups.lines().filter(ours).eq(now.lines().filter(ours)),
             "it has left its cgroup"
         );
@@ -48,8 +49,8 @@ impl Jailed {
     /// That it holds a KVM machine with this many vCPUs.
     pub fn check_machine(&self, cpus: u8) -> Result<()> {
         let all = Descriptor::all(self.pid)?;
-        let vcpus = all.iter().filter(|own| own.target.starts_with("anon_inode:kvm-vcpu:"));
-        ensure!(vcpus.count() >= cpus.into(), "it holds no KVM machine with {cpus} vCPUs");
+        let vcpus = all.iter().filter(|fd| fd.target.starts_with("anon_inode:kvm-vcpu:"));
+        require!(vcpus.count() >= cpus.into(), "it holds no KVM machine with {cpus} vCPUs");
         Ok(())
     }
 
@@ -57,7 +58,7 @@ impl Jailed {
         let target = &descriptor.target;
         if target.starts_with("socket:") {
             let protocol = descriptor.protocol()?;
-            ensure!(protocol.starts_with("UNIX"), "it holds a {protocol} socket");
+            require!(protocol.starts_with("UNIX"), "it holds a {protocol} socket");
             return Ok(());
         }
         if ["anon_inode:", "pipe:", "/memfd:"].iter().any(|kind| target.starts_with(kind)) {
@@ -71,7 +72,7 @@ impl Jailed {
             fs::read_to_string(descriptor.path.to_string_lossy().replace("/fd/", "/fdinfo/"))?;
         let mount = info.lines().find_map(|line| line.strip_prefix("mnt_id:")).map(str::trim);
         let mounts = fs::read_to_string(format!("/proc/{}/mountinfo", self.pid))?;
-        ensure!(mounts.lines().any(|line| line.split(' ').next() == mount), "it holds {target}");
+        require!(mounts.lines().any(|line| line.split(' ').next() == mount), "it holds {target}");
         Ok(())
     }
 }
