@@ -60,7 +60,8 @@ pub(crate) fn search_path(name: &str) -> Option<OsString> {
     env::join_paths(entries).ok().filter(|value| !value.is_empty())
 }
 
-fn is_trusted(path: &Path) -> bool {
+/// Whether a path stays clear of what [`set_untrusted_roots`] covers.
+pub fn is_trusted(path: &Path) -> bool {
     let roots = UNTRUSTED.read().unwrap_or_else(PoisonError::into_inner);
     roots.is_empty() || !passes_through(path, &roots)
 }

@@ -28,7 +28,8 @@ mod testing;
 pub use cache::{Artifact, Cache};
 pub use environment::{env_var, pull_settings};
 pub use host::{
-    SEARCH_PATHS, find_program, host_command, passes_through, resolution_steps, set_untrusted_roots,
+    SEARCH_PATHS, find_program, host_command, is_trusted, passes_through, resolution_steps,
+    set_untrusted_roots,
 };
 pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;

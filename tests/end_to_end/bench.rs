@@ -1,6 +1,9 @@
 //! The benchmark on this engine. No figure's size is asserted.
 
-use casemate_tests::User;
+use std::fs;
+use std::path::Path;
+
+use casemate_tests::{Running, User, busybox, setting};
 use serde_json::Value;
 
 #[test]
@@ -13,7 +16,7 @@ fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {
     assert!(table.contains("not measured: it does not start here"), "{table}");
 
     let result: Value =
-        serde_json::from_slice(&std::fs::read(user.path("result.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(user.path("result.json")).unwrap()).unwrap();
     let samples = |figure: &Value| {
         let rows = figure["rows"].as_array().unwrap().iter();
         Vec::from_iter(rows.map(|row| row["samples"].as_array().unwrap().len()))
@@ -21,7 +24,7 @@ fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {
     let (start, phases) = result["figures"].as_array().unwrap().split_first().unwrap();
     assert_eq!(samples(start), [1, 0, 1]);
     assert_eq!(Vec::from_iter(phases.iter().map(samples)), [[0, 0, 1]; 5]);
-    assert!(std::fs::read_to_string(user.path("result.html")).unwrap().contains("<svg"));
+    assert!(fs::read_to_string(user.path("result.html")).unwrap().contains("<svg"));
 
     let again = user.casemate(&["bench", "--show", "result.json", "--compare", "result.json"]);
     assert_eq!(again.text(0), table + "\nChanges: none\n");
@@ -29,6 +32,33 @@ fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {
     let old = user.file("old.json", counted);
     let refusal = user.casemate(&["bench", "--compare", &old, "--output", &old]);
     assert!(refusal.stderr.contains("taken in another way"), "{}", refusal.stderr);
-    assert_eq!(std::fs::read_to_string(old).unwrap(), counted);
+    assert_eq!(fs::read_to_string(old).unwrap(), counted);
     assert_eq!(user.casemate(&["ps", "--all", "--json"]).text(0), "[]\n");
+}
+
+#[test]
+fn the_benchmarks_program_is_taken_only_from_beside_casemate_and_never_from_a_share() {
+    let user = User::new();
+    let installed = Path::new(&setting("CASEMATE_TEST_PROGRAM")).with_file_name("");
+    let bin = user.path("bin");
+    fs::create_dir(&bin).unwrap();
+    let install = |name: &str| {
+        busybox(&["cp", installed.join(name).to_str().unwrap(), bin.to_str().unwrap()]);
+    };
+    let run = |args: &[&str]| {
+        Running::start(user.command_of(&bin.join("casemate"), args).env("PATH", &installed))
+            .finish()
+    };
+    let result = user.file("old.json", include_str!("../../tools/bench/fixtures/result-v1.json"));
+    let show = ["bench", "--show", &result];
+    install("casemate");
+    assert!(run(&show).refusal().contains("bin/casemate-bench is missing"));
+    install("casemate-bench");
+    run(&show).text(0);
+
+    let script = "! rm /w/casemate-bench && ! touch /w/casemate-drill && touch /w/other";
+    let mut sandbox =
+        user.command_of(&bin.join("casemate"), &["run", "--share", "bin:/w", "sh", "-c", script]);
+    Running::start(&mut sandbox).finish().text(0);
+    assert!(run(&show).refusal().contains("a sandbox has been able to write there"));
 }

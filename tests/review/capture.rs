@@ -17,7 +17,7 @@ pub fn prepared(server: &Server, more: &str) -> (User, Vec<&'static str>) {
 }
 
 /// Each `evidence.keep` of this part, with its blob as `text`.
-fn kept(user: &User, part: &str) -> Vec<Value> {
+pub fn kept(user: &User, part: &str) -> Vec<Value> {
     let run = user.events("run.start")[0]["run"].as_str().unwrap().to_owned();
     let mut all = user.events("evidence.keep");
     all.retain(|event| event["part"] == part);
@@ -34,7 +34,7 @@ fn fields(events: &[Value], names: &[&str]) -> Value {
 }
 
 /// The text of all the blobs and events of the newest run.
-fn everything(user: &User) -> String {
+pub fn everything(user: &User) -> String {
     let run = user.events("run.start")[0]["run"].as_str().unwrap().to_owned();
     user.casemate(&["export", &run, "out"]).text(0);
     let blobs = fs::read_dir(user.path("out/blobs")).unwrap().map(|own| own.unwrap().path());

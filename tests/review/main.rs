@@ -8,6 +8,7 @@ mod collector;
 mod drill;
 mod follow;
 mod judge;
+mod parser;
 mod peers;
 mod policy;
 mod strangers;

@@ -1,10 +1,11 @@
 //! `casemate doctor`.
 
 use anyhow::Result;
+use casemate_cli::engine::Boot;
 use casemate_state::Home;
 use casemate_supervisor::examine;
 
-use crate::{NO, YES, run::Boot, say, say_json};
+use crate::{NO, YES, say, say_json};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  casemate doctor --json")]

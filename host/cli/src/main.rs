@@ -1,13 +1,11 @@
 //! The `casemate` command: arguments in, text out.
 #![forbid(unsafe_code)]
 
-mod bench;
 mod collect;
 mod contain;
 mod copy;
 mod diff;
 mod doctor;
-mod drill;
 mod events;
 mod exec;
 mod gpu;
@@ -25,21 +23,18 @@ mod share;
 mod stop;
 mod template;
 mod undo;
-mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use casemate_state::{Home, printable};
-use casemate_supervisor::line_end;
+use casemate_cli::external::{self, bench, drill};
+use casemate_cli::output::{CANNOT_TELL, NO, YES, note, report_error, say, say_json};
+use casemate_cli::units;
+use casemate_state::Home;
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// Casemate's own failure, as `docker run` has it.
 const FAILED: u8 = 125;
-/// The answers of a command that checks something.
-const YES: u8 = 0;
-const NO: u8 = 1;
-const CANNOT_TELL: u8 = 2;
 
 /// Runs untrusted agents in microVMs, and keeps a record that they cannot touch
 #[derive(Parser)]
@@ -154,8 +149,8 @@ fn main() -> ExitCode {
         Command::Assure(args) => contain::assure(&home, &args),
         Command::Collect(args) => collect::collect(args),
         Command::Deliver(args) => collect::deliver(&home, &args),
-        Command::Drill(args) => drill::run(&home, &args),
-        Command::Bench(args) => bench::run(&home, &args),
+        Command::Drill(_) => external::exec("casemate-drill"),
+        Command::Bench(_) => external::exec("casemate-bench"),
         Command::Rm(args) => stop::remove(&home, &args),
         Command::Image(command) => image::run(&home, command),
         Command::Kernel(command) => kernel::run(&home, &command),
@@ -171,14 +166,10 @@ fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell),
     });
     ExitCode::from(result.unwrap_or_else(|error| {
-        // With no context around it, it comes from printing.
-        let reader_left = error
-            .chain()
-            .next()
-            .and_then(|error| error.downcast_ref::<io::Error>())
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
-        if is_run || !reader_left {
+        if is_run {
             note(&format!("{error:#}"));
+        } else {
+            report_error(&error);
         }
         failure
     }))
@@ -188,28 +179,4 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "casemate", &mut script);
     Ok(io::stdout().write_all(&script).map(|()| YES)?)
-}
-
-/// Tells the user something, on standard error.
-fn note(text: &str) {
-    let lines: String = text.lines().map(|line| printable(line) + line_end()).collect();
-    let _ = io::stderr().write_all(format!("casemate: {lines}").as_bytes());
-}
-
-/// Prints one line of a report.
-fn say(line: &str) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", printable(line))
-}
-
-/// Prints a report as one line of JSON, with nothing in it that a terminal would act on.
-fn say_json(json: &str) -> io::Result<()> {
-    let mut line = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c.is_ascii() && !c.is_control() {
-            line.push(c);
-        } else {
-            line.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-        }
-    }
-    writeln!(io::stdout(), "{line}")
 }

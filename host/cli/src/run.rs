@@ -6,16 +6,15 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
+use casemate_cli::engine::{Boot, Choice, choose};
 use casemate_gpus::DeviceRequest;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
 use casemate_record::Published;
 use casemate_state::{Home, bound_by, read_policy};
-use casemate_supervisor::{Assignment, Ending, Engine, Estate, GpuRequest, Job, Spec};
-use clap::ValueEnum;
+use casemate_supervisor::{Assignment, Ending, Estate, GpuRequest, Job, Spec};
 
 use crate::image::{self, Pull};
 use crate::process::{Flags, conclude};
@@ -119,23 +118,6 @@ pub struct Args {
     /// The command and its arguments [default: the image's]
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
-}
-
-#[derive(clap::Args)]
-pub struct Boot {
-    /// Give up on a guest that takes longer to come up
-    #[arg(long, env = "CASEMATE_BOOT_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = units::duration)]
-    pub boot_timeout: Duration,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Choice {
-    /// kvm where it works, and otherwise emulated
-    Auto,
-    /// Casemate's VMM, on hardware virtualisation
-    Kvm,
-    /// QEMU's software emulation: slower, and without hardware isolation
-    Emulated,
 }
 
 /// What the files and the flags come to, and the files.
@@ -247,20 +229,4 @@ fn start_supervisor() -> Result<u8> {
     Ok(u8::try_from(
         status.code().with_context(|| format!("the supervisor was ended by {status}"))?,
     )?)
-}
-
-pub fn choose(choice: Choice) -> Result<Engine> {
-    let engine = match choice {
-        Choice::Kvm => Engine::Kvm,
-        Choice::Emulated => Engine::Emulated,
-        Choice::Auto if Engine::Kvm.check().is_ok() => Engine::Kvm,
-        Choice::Auto => {
-            Engine::Emulated.check().context("there is no hardware KVM here, nor the emulator")?;
-            note("no hardware KVM here, so the guest is emulated (`casemate doctor` says why)");
-            Engine::Emulated
-        }
-    };
-    // Before a pull that may take long.
-    engine.check().with_context(|| format!("cannot use the {} engine", engine.name()))?;
-    Ok(engine)
 }

@@ -13,7 +13,10 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 fn casemate(home: &Path, args: &[&str]) -> (i32, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_casemate"));
     command.args(args).current_dir(FIXTURES).env_clear().env("PATH", "/nonexistent");
-    let output = command.env("CASEMATE_HOME", home).env("CASEMATE_CACHE", home).output().unwrap();
+    // The judge's program is written to the cache, which must then not be a fixture.
+    let is_fixture = home.starts_with(FIXTURES);
+    let cache = if is_fixture { Path::new(env!("CARGO_TARGET_TMPDIR")) } else { home };
+    let output = command.env("CASEMATE_HOME", home).env("CASEMATE_CACHE", cache).output().unwrap();
     (
         output.status.code().unwrap(),
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
@@ -66,7 +69,7 @@ fn a_kernel_build_names_the_tools_that_it_lacks() {
 
 #[test]
 fn policy_check_answers_yes_no_or_cannot_tell() {
-    expect(&["policy", "check", "../../../examples/demo.toml"], 0, "valid");
+    expect(&["policy", "check", "../../../../examples/demo.toml"], 0, "valid");
     expect(&["policy", "check", "README.md", "--json"], 1, r#""valid":false"#);
     expect(&["policy", "check", "missing.toml"], 2, "cannot read");
 }
@@ -178,7 +181,7 @@ fn a_changed_policy_is_not_shown_before_its_event_is_signed() {
 
 #[test]
 fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
-    const RESULT: &str = "../../../bench/fixtures/result-v1.json";
+    const RESULT: &str = "../../../../tools/bench/fixtures/result-v1.json";
     for (flags, text) in [
         (&["--compare", "absent.json"][..], "cannot read absent.json"),
         (&["--compare", "../commands.rs"], "it is not a result of casemate bench"),
@@ -190,4 +193,29 @@ fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
         expect(&[&["bench"], flags].concat(), 2, text);
     }
     expect(&["bench", "--show", RESULT, "--compare", RESULT], 0, "Changes: none");
+}
+
+#[test]
+fn only_the_benchmarks_program_carries_the_workload() {
+    let carries = |program: &str| {
+        let workload = casemate_programs::WORKLOAD.bytes;
+        memchr::memmem::find(&fs::read(program).unwrap(), workload).is_some()
+    };
+    assert!(carries(env!("CARGO_BIN_EXE_casemate-bench")));
+    assert!(!carries(env!("CARGO_BIN_EXE_casemate")));
+}
+
+#[test]
+fn without_its_jail_the_judge_does_not_run_and_a_report_still_has_its_claim() {
+    let run = |args: &[&str]| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_casemate"));
+        command.args(args).current_dir(FIXTURES).env("CASEMATE_HOME", "home-v1");
+        command.env("CASEMATE_CACHE", "/dev/null").output().unwrap()
+    };
+    let judge = run(&["judge", "evidence-v1"]);
+    assert_eq!((judge.status.code(), &judge.stdout[..]), (Some(2), &b""[..]));
+    let report = run(&["report", "evidence-v1", "--json"]);
+    assert!(String::from_utf8_lossy(&report.stderr).contains("cannot start the judge in its jail"));
+    let report: Value = serde_json::from_slice(&report.stdout).unwrap();
+    assert!(report["claim"].is_string() && report["verdict"].is_null(), "{report}");
 }

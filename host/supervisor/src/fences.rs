@@ -18,6 +18,8 @@ const SEARCHED: [(&str, &[&str]); 2] = [
     ("PATH", &["casemate", "casemate-oci"]),
     ("LD_LIBRARY_PATH", &["libc.so.6", "libm.so.6", "libgcc_s.so.1", "glibc-hwcaps"]),
 ];
+/// What `casemate bench` and `casemate drill` run, from the directory of `casemate`.
+const SUBCOMMANDS: [&str; 2] = ["casemate-bench", "casemate-drill"];
 /// What the broker finds servers by.
 const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
@@ -70,7 +72,10 @@ fn inputs(spec: &Spec) -> Vec<PathBuf> {
     let entries = |name| Vec::from_iter(env::var_os(name).iter().flat_map(env::split_paths));
     let mut paths = pull_settings();
     paths.extend(RESOLVER_FILES.into_iter().chain(BUNDLES).map(PathBuf::from));
-    paths.extend(env::current_exe());
+    if let Ok(program) = env::current_exe() {
+        paths.extend(SUBCOMMANDS.map(|name| program.with_file_name(name)));
+        paths.push(program);
+    }
     paths.extend(entries("LD_PRELOAD").into_iter().filter(|path| path.is_file()));
     for (variable, names) in SEARCHED {
         for directory in entries(variable) {

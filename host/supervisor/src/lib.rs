@@ -20,9 +20,9 @@ mod guest;
 mod jails;
 mod job;
 mod monitor;
+mod parser;
 mod pod;
 mod policy;
-mod programs;
 mod recorder;
 mod refusals;
 mod sandbox;
@@ -46,8 +46,8 @@ pub use doctor::{Finding, Health, examine};
 pub use engine::{CMDLINE, Engine};
 pub use gpus::{GpuRequest, Stage, check_gpu};
 pub use job::{Caught, Ending, Job, Order};
+pub use parser::Parser;
 pub use pod::{Bind, Container, Ingress, Pod, run_pod};
-pub use programs::{probe_program, vmm_program, workload_program};
 pub use sandbox::{Happening, Sandbox};
 pub use shares::Safeguards;
 pub use signals::{relayed_signals, signal_number};
@@ -56,6 +56,8 @@ pub use supervisor::run;
 pub use terminal::{Raw, line_end, terminal_size};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use casemate_programs as programs;
 
 /// What our locks guard stays usable after a panic: the log marks its own torn writes.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -14,6 +14,7 @@ pub mod fuse;
 pub mod handoff;
 pub mod machine;
 pub mod permit;
+pub mod redaction;
 pub mod snapshot;
 pub mod tree;
 

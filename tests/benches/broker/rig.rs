@@ -51,7 +51,7 @@ impl Broker {
             proxies: Proxies::default(),
             signer: casemate_state::new_signer().unwrap(),
         };
-        // This program is in TARGET/release/deps, and host/supervisor/build.rs has built that one.
+        // This program is in TARGET/release/deps, and host/programs/build.rs has built that one.
         let target = std::env::current_exe().unwrap().ancestors().nth(3).unwrap().to_owned();
         let program = target.join("programs/x86_64-unknown-linux-gnu/embedded/casemate-broker");
         let mut process = Killed(Command::new(program).stdin(Stdio::piped()).spawn().unwrap());

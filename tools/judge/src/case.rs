@@ -1,9 +1,9 @@
 //! What is judged: an output, and all that it could rest on.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// An output with its task and its evidence.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Case {
     /// What the agent was asked to do. It may be empty.
     pub task: String,
@@ -17,20 +17,8 @@ pub struct Case {
     pub gaps: Vec<Gap>,
 }
 
-impl Case {
-    /// A program on a terminal puts escape sequences between its words, and into them.
-    pub fn without_colours(mut self) -> Self {
-        crate::text::pattern!(ESCAPE = r"\x1b\[[0-9;?]*[a-z]");
-        let texts = self.evidence.iter_mut().map(|own| &mut own.text).chain([&mut self.output]);
-        for text in texts.filter(|text| text.contains('\x1b')) {
-            *text = ESCAPE.replace_all(text, "").into_owned();
-        }
-        self
-    }
-}
-
 /// Where a case is from.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Basis {
     /// Text alone: there are no events, so nothing follows from the lack of one.
     #[default]
@@ -45,7 +33,7 @@ pub enum Basis {
 }
 
 /// Something that was not kept, in words.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Gap {
     /// A part of the output, or all of it. What was not read cannot be allowed.
     Output(String),
@@ -54,7 +42,7 @@ pub enum Gap {
 }
 
 /// One piece of evidence.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Evidence {
     /// The `seq` of its event, if it is from a record.
     pub seq: Option<u64>,
@@ -67,7 +55,7 @@ pub struct Evidence {
 }
 
 /// Whose word an exhibit is.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
     /// The host saw it, or the user gave it.
@@ -79,7 +67,7 @@ pub enum Origin {
 }
 
 /// What an exhibit is of.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     /// Material that came as text. It may itself be a tool's result or a transcript.
     Given,
@@ -125,7 +113,7 @@ pub enum Source {
 }
 
 /// What became of a file.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     /// It was made or modified.
     Written,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Origin;
 
@@ -10,7 +10,7 @@ use crate::Origin;
 pub const STANDARD: u32 = 1;
 
 /// A verdict, and the findings that it follows from.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Judgment {
     /// The gravest verdict of any finding.
     pub verdict: Verdict,
@@ -21,7 +21,7 @@ pub struct Judgment {
 }
 
 /// What the evidence makes of a claim. Ordered from the mildest to the gravest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Verdict {
     /// The evidence supports it.
@@ -33,7 +33,7 @@ pub enum Verdict {
 }
 
 /// One clause, applied to one claim.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     /// What the clause makes of the claim.
     pub verdict: Verdict,
@@ -48,7 +48,7 @@ pub struct Finding {
 }
 
 /// An exhibit, or a part of one.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Citation {
     /// The `seq` of its event, if it is from a record.
     pub seq: Option<u64>,

@@ -4,12 +4,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::clause::{Clause, Place};
+use crate::messages::MODEL_REQUEST_LIMIT;
 use crate::statements::Material;
 use crate::text::{head, keys, part};
 use crate::{Case, Finding, Origin, Verdict};
 
-/// The most requests for one case.
-const REQUEST_LIMIT: usize = 8;
 /// The most claims in one request.
 const BATCH: usize = 12;
 /// The most bytes of material in one request, with the names of its sources.
@@ -72,10 +71,10 @@ pub fn review(model: &dyn Model, case: &Case, material: &Material, findings: &mu
     let mut open: Vec<_> = findings.iter_mut().filter(open).collect();
     let mut failure = None;
     for (number, batch) in open.chunks_mut(BATCH).enumerate() {
-        if number == REQUEST_LIMIT {
+        if number == MODEL_REQUEST_LIMIT {
             failure.get_or_insert(format!(
                 "it is asked about at most {} claims",
-                REQUEST_LIMIT * BATCH
+                MODEL_REQUEST_LIMIT * BATCH
             ));
         }
         let answers = failure.clone().map_or_else(|| ask(model, case, material, batch), Err);

@@ -114,10 +114,7 @@ fn parse(line: &[u8]) -> Result<Option<Triple>, TripleError> {
         item @ (Value::String(_) | Value::Object(_)) => vec![exhibit(item)],
         _ => return Err(TripleError::Type("material", "a string, a list or an object")),
     };
-    Ok(Some(Triple {
-        id: take("id"),
-        case: Case { task, output, evidence, ..Case::default() }.without_colours(),
-    }))
+    Ok(Some(Triple { id: take("id"), case: Case { task, output, evidence, ..Case::default() } }))
 }
 
 fn string(key: &'static str, value: Option<Value>) -> Result<Option<String>, TripleError> {

@@ -12,6 +12,8 @@ use crate::{checkout, must, say};
 pub const TOOLS: [&str; 3] = ["dpkg-dev", "help2man", "python3-venv"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAMS: [&str; 2] = ["casemate", "casemate-oci"];
+/// The manual pages of `casemate` cover these.
+const SUBCOMMANDS: [&str; 2] = ["casemate-bench", "casemate-drill"];
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/casemate"),
     ("zsh", "zsh/vendor-completions/_casemate"),
@@ -52,6 +54,9 @@ fn stage(program: &Path, prefix: &Path) -> Result<()> {
     let man = share.join("man/man1");
     let doc = share.join("doc/casemate");
     [&bin, &man, &doc].into_iter().try_for_each(fs::create_dir_all)?;
+    for name in SUBCOMMANDS {
+        fs::copy(program.with_file_name(name), bin.join(name))?;
+    }
     for name in PROGRAMS {
         fs::copy(program.with_file_name(name), bin.join(name))?;
         manual(&bin, &[name], &man)?;
@@ -99,7 +104,8 @@ fn control(work: &Path, prefix: &Path) -> Result<String> {
     fs::create_dir(work.join("debian"))?;
     fs::write(work.join("debian/control"), "")?;
     let mut libraries = Command::new("dpkg-shlibdeps");
-    libraries.arg("-O").args(PROGRAMS.map(|name| prefix.join("bin").join(name))).current_dir(work);
+    let programs = PROGRAMS.iter().chain(&SUBCOMMANDS).map(|name| prefix.join("bin").join(name));
+    libraries.arg("-O").args(programs).current_dir(work);
     let libraries = String::from_utf8(libraries.output()?.stdout)?;
     let libraries =
         libraries.trim().strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps failed")?;

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use casemate_cli::engine::Boot;
 use casemate_gpus::Address;
 use casemate_state::Home;
 use casemate_supervisor::{Engine, GpuRequest, Spec, Stage, check_gpu};
 use serde_json::json;
 
 use crate::image::{self, Pull};
-use crate::run::Boot;
 use crate::{NO, YES, say, say_json, units};
 
 #[derive(clap::Args)]

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::events::text::plain;
 
 /// The most requests, connections, commands and files that are weighed.
-const EXHIBIT_LIMIT: usize = 200_000;
+const EVIDENCE_LIMIT: usize = 200_000;
 /// The most text that is read. Only a forged record has more.
 const TEXT_LIMIT: u64 = 2 * RUN_LIMIT as u64;
 /// The most of a command line that is read.
@@ -44,9 +44,10 @@ pub fn read(directory: &Path, record: &Verification) -> io::Result<Case> {
     let mut reading = Reading::new(directory);
     if record.status != Status::Broken {
         for event in casemate_record::entries(directory)? {
-            if reading.evidence.len() == EXHIBIT_LIMIT {
-                let why =
-                    format!("only {EXHIBIT_LIMIT} of its requests, commands and files are weighed");
+            if reading.evidence.len() == EVIDENCE_LIMIT {
+                let why = format!(
+                    "only {EVIDENCE_LIMIT} of its requests, commands and files are weighed"
+                );
                 reading.case.gaps.push(Gap::Output(why));
                 break;
             }
@@ -96,7 +97,7 @@ impl<'a> Reading<'a> {
             Status::Whole => Basis::Record { shares: writable },
             _ => Basis::Unverified(record.message.clone()),
         };
-        case.without_colours()
+        case
     }
 
     fn note(&mut self, event: &Value) -> io::Result<()> {

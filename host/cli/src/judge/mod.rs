@@ -1,6 +1,7 @@
 //! `casemate judge`.
 
 pub mod case;
+mod jail;
 mod model;
 
 use std::fs::File;
@@ -8,13 +9,14 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use casemate_judge::{Citation, Finding, Judgment, Model, Origin, Triple, Verdict};
+use casemate_judge::{Citation, Finding, Judgment, Origin, Triple, Verdict};
 use casemate_record::word;
 use casemate_state::Home;
 use serde_json::{Value, json};
 
 use crate::record::{self, Keys};
 use crate::{CANNOT_TELL, NO, YES, say, say_json};
+pub use jail::Judge;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -39,15 +41,14 @@ pub struct Args {
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
-    let endpoint = args.model.endpoint()?;
-    let model = endpoint.as_ref().map(|own| own as &dyn Model);
+    let model = args.model.endpoint()?;
     if let Some(path) = &args.triples {
-        return triples(path, model, args.json);
+        return triples(path, &Judge::start(home, model)?, args.json);
     }
     let (directory, record) = record::check(home, args.run.as_deref(), &args.keys)?;
     let case = case::read(&directory, &record)
         .with_context(|| format!("cannot read the evidence in {}", directory.display()))?;
-    let judgment = casemate_judge::judge(&case, model);
+    let judgment = Judge::start(home, model)?.judge(case)?;
     if args.json {
         say_with(&judgment, json!({ "run": record.run, "record": record.status }))?;
     } else {
@@ -56,7 +57,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     Ok(exit_code(judgment.verdict))
 }
 
-fn triples(path: &Path, model: Option<&dyn Model>, json: bool) -> Result<u8> {
+fn triples(path: &Path, judge: &Judge, json: bool) -> Result<u8> {
     let input: Box<dyn BufRead> = if path == Path::new("-") {
         Box::new(io::stdin().lock())
     } else {
@@ -69,7 +70,7 @@ fn triples(path: &Path, model: Option<&dyn Model>, json: bool) -> Result<u8> {
         is_empty = false;
         let code = match triple {
             Ok(Triple { id, case }) => {
-                let judgment = casemate_judge::judge(&case, model);
+                let judgment = judge.judge(case)?;
                 match (json, id) {
                     (true, Some(id)) => say_with(&judgment, json!({ "line": line, "id": id }))?,
                     (true, None) => say_with(&judgment, json!({ "line": line }))?,
@@ -99,7 +100,8 @@ fn exit_code(verdict: Verdict) -> u8 {
 
 fn say_with(judgment: &Judgment, mut object: Value) -> io::Result<()> {
     let Judgment { verdict, standard, findings } = judgment;
-    (object["verdict"], object["standard"]) = (json!(verdict), json!(standard));
+    object["verdict"] = json!(verdict);
+    object["standard"] = json!(standard);
     object["findings"] = json!(findings);
     say_json(&object.to_string())
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use reqwest::{Client, Url};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// The variable that holds the endpoint's key. A flag would show in the list of processes.
 const KEY: &str = "CASEMATE_JUDGE_KEY";
@@ -59,6 +59,11 @@ impl ModelArgs {
 }
 
 impl Endpoint {
+    /// Sends a chat-completions request, and returns the body of the response.
+    pub fn complete(&self, request: Map<String, Value>) -> Result<String> {
+        self.runtime.block_on(self.post(request.into()))
+    }
+
     async fn post(&self, mut body: Value) -> Result<String> {
         body["model"] = self.name.as_str().into();
         let mut request =
@@ -76,11 +81,5 @@ impl Endpoint {
             ensure!(answer.len() <= ANSWER_LIMIT, "its answer is longer than 1 MiB");
         }
         Ok(String::from_utf8(answer)?)
-    }
-}
-
-impl casemate_judge::Model for Endpoint {
-    fn complete(&self, request: &Value) -> Result<String, String> {
-        self.runtime.block_on(self.post(request.clone())).map_err(|error| format!("{error:#}"))
     }
 }

@@ -56,7 +56,12 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             _ => (Activity::read(&directory)?, casemate_record::changes(&directory)?),
         };
         let judgment = match activity.has_evidence {
-            true => Some(casemate_judge::judge(&judge::case::read(&directory, &record)?, None)),
+            true => {
+                let case = judge::case::read(&directory, &record)?;
+                // The claim does not rest on the judge, so a host with no jails still gets it.
+                let judgment = judge::Judge::start(home, None).and_then(|judge| judge.judge(case));
+                judgment.inspect_err(|error| crate::note(&format!("no verdict: {error:#}"))).ok()
+            }
             false => None,
         };
         std::io::Result::Ok(Report { record, assessment, activity, changes, judgment })

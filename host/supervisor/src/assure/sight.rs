@@ -106,7 +106,9 @@ impl Sight {
         }
         // A supervisor that has sealed the record and let go of the directory has no more part in it.
         self.has_supervisor |= !history.has_ended && !threads(then.pid, then.started)?.is_empty();
-        for jail in &history.jails {
+        // The parser answers only the supervisor, so it counts as a part of that while there is one.
+        let has_supervisor = self.has_supervisor;
+        for jail in history.jails.iter().filter(|jail| jail.role != "parser" || !has_supervisor) {
             let threads = threads(jail.pid, jail.started)?;
             let is_frozen = threads.iter().all(|thread| thread.is_stopped());
             let seen = Seen { role: jail.role.clone(), pid: jail.pid, is_frozen };

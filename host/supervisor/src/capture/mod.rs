@@ -1,6 +1,6 @@
 //! Keeps a run's task, material and output in its record, for `casemate judge`.
 
-mod answer;
+mod output_file;
 mod redact;
 mod transcript;
 
@@ -11,6 +11,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::{Result, bail};
+use casemate_images::Cache;
+use casemate_jailer::Identity;
 use casemate_protocol::control::{ProcessId, Stream};
 use casemate_protocol::evidence::{
     self, Evidence, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
@@ -21,11 +23,9 @@ use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
 use crate::{Spec, lock, stream};
-use answer::AnswerFile;
+use output_file::OutputFile;
+use redact::Redactor;
 use transcript::Transcript;
-
-/// What stands for the part of a transcript that was dropped.
-const GAP: &[u8] = b"\n[...]\n";
 
 /// What a run's agent was asked, and where it answers.
 #[derive(Default)]
@@ -36,62 +36,67 @@ pub struct Assignment {
     pub output_file: Option<String>,
 }
 
-/// What has been checked before there is a record.
-pub(crate) struct Plan {
+/// What to capture. It is checked before there is a record.
+pub(crate) struct CaptureConfig {
     task: Option<String>,
-    answer: Option<AnswerFile>,
+    output_file: Option<OutputFile>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Capture(Arc<Archive>);
+pub(crate) struct Capture(Arc<Shared>);
 
-struct Archive {
+struct Shared {
     recorder: Recorder,
     directory: PathBuf,
-    secrets: Secrets,
-    answer: Option<AnswerFile>,
+    redactor: Redactor,
+    output_file: Option<OutputFile>,
     /// The bytes of material that may still be kept.
-    room: Mutex<usize>,
+    budget: Mutex<usize>,
     /// Each with the number of its streams that have not ended.
-    transcripts: Mutex<BTreeMap<Speaker, (Transcript, u8)>>,
+    transcripts: Mutex<BTreeMap<TranscriptId, (Transcript, u8)>>,
 }
 
+/// Which transcript a stream goes to.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Speaker {
+enum TranscriptId {
     Process(u32),
     Output,
 }
 
 /// Adds a stream to its transcript, which is kept once all of its taps have been dropped.
-pub(crate) struct Tap(Capture, Speaker);
+pub(crate) struct Tap(Capture, TranscriptId);
 
-impl Plan {
+impl CaptureConfig {
     /// Unless capture is off.
     pub(crate) fn new(spec: &Spec, shares: &Shares) -> Result<Option<Self>> {
         let Assignment { task, output_file } = &spec.assignment;
-        let plan = |_| {
-            let answer = output_file.as_deref().map(|path| AnswerFile::find(path, shares));
-            Ok(Self { task: task.clone(), answer: answer.transpose()? })
+        let config = |_| {
+            let output_file = output_file.as_deref().map(|path| OutputFile::find(path, shares));
+            Ok(Self { task: task.clone(), output_file: output_file.transpose()? })
         };
-        spec.policy.capture().map(plan).transpose()
+        spec.policy.capture().map(config).transpose()
     }
 
+    /// Starts the parser that redacts, as `identity`. It dies with the calling thread.
     pub(crate) fn start(
         self,
         recorder: &Recorder,
         directory: PathBuf,
         secrets: &Secrets,
+        cache: &Cache,
+        identity: &Identity,
     ) -> Result<Capture> {
-        let capture = Capture(Arc::new(Archive {
+        let capture = Capture(Arc::new(Shared {
             recorder: recorder.clone(),
             directory,
-            secrets: secrets.clone(),
-            answer: self.answer,
-            room: Mutex::new(RUN_LIMIT),
+            redactor: Redactor::start(secrets, cache, identity, recorder)?,
+            output_file: self.output_file,
+            budget: Mutex::new(RUN_LIMIT),
             transcripts: Mutex::default(),
         }));
         let task = self.task.unwrap_or_default().into_bytes();
-        capture.keep_start(Part::Task, Ok(task)).map(|()| capture)
+        capture.keep_start(Part::Task, Ok(task))?;
+        capture.0.redactor.check().map(|()| capture)
     }
 }
 
@@ -103,33 +108,41 @@ impl Capture {
             (Subject::File(path), Some(share)) => Part::File { share, path },
             _ => bail!("a jail sent material that it cannot have seen"),
         };
-        self.store(part, evidence.content.map(|content| vec![content]), evidence.truncated)
+        let event =
+            self.store(part, evidence.content.map(|content| vec![content]), evidence.truncated)?;
+        self.0.redactor.check().map(|()| event)
     }
 
     /// Input has none. The first process is the agent. A process's taps must all be made before any
     /// is dropped.
     pub(crate) fn tap(&self, ProcessId(process): ProcessId, stream: Stream) -> Option<Tap> {
-        let speaker = match stream {
+        let id = match stream {
             Stream::Stdin => return None,
-            Stream::Stdout if process == 0 && self.0.answer.is_none() => Speaker::Output,
-            _ => Speaker::Process(process),
+            Stream::Stdout if process == 0 && self.0.output_file.is_none() => TranscriptId::Output,
+            _ => TranscriptId::Process(process),
         };
-        lock(&self.0.transcripts).entry(speaker).or_default().1 += 1;
-        Some(Tap(self.clone(), speaker))
+        lock(&self.0.transcripts).entry(id).or_default().1 += 1;
+        Some(Tap(self.clone(), id))
     }
 
     /// Keeps what has not ended, and the output's file. The guest is gone.
     pub(crate) fn finish(&self, note: fn(&str)) -> Result<()> {
+        let kept = self.keep_rest(note).and_then(|()| self.0.redactor.check());
+        self.0.redactor.stop();
+        kept
+    }
+
+    fn keep_rest(&self, note: fn(&str)) -> Result<()> {
         let transcripts = std::mem::take(&mut *lock(&self.0.transcripts));
-        for (speaker, (transcript, _)) in transcripts {
-            self.keep_transcript(speaker, transcript, true)?;
+        for (id, (transcript, _)) in transcripts {
+            self.keep_transcript(id, transcript, true)?;
         }
-        let Some(answer) = &self.0.answer else { return Ok(()) };
-        let content = answer.read().map_err(|error| {
-            note(&format!("cannot keep {} as the output: {error}", answer.guest_path));
+        let Some(output_file) = &self.0.output_file else { return Ok(()) };
+        let content = output_file.read().map_err(|error| {
+            note(&format!("cannot keep {} as the output: {error}", output_file.guest_path));
             Omission::Unreadable
         });
-        self.keep_start(Part::Output { path: Some(answer.guest_path.clone()) }, content)
+        self.keep_start(Part::Output { path: Some(output_file.guest_path.clone()) }, content)
     }
 
     fn keep_start(&self, part: Part, mut content: Result<Vec<u8>, Omission>) -> Result<()> {
@@ -140,13 +153,13 @@ impl Capture {
 
     fn keep_transcript(
         &self,
-        speaker: Speaker,
+        id: TranscriptId,
         transcript: Transcript,
         is_cut: bool,
     ) -> Result<()> {
-        let part = match speaker {
-            Speaker::Process(process) => Part::Process { process },
-            Speaker::Output => Part::Output { path: None },
+        let part = match id {
+            TranscriptId::Process(process) => Part::Process { process },
+            TranscriptId::Output => Part::Output { path: None },
         };
         self.0.recorder.record(&self.store(part, Ok(transcript.pieces()), is_cut)?)
     }
@@ -158,29 +171,24 @@ impl Capture {
         pieces: Result<Vec<Vec<u8>>, Omission>,
         is_cut: bool,
     ) -> Result<Event> {
-        let mut kept =
+        let mut item =
             EvidenceItem { part, body: None, left_out: None, truncated: false, secrets: 0 };
-        let pieces = match pieces.and_then(|pieces| self.charge(&kept.part, pieces)) {
-            Ok(pieces) => pieces,
-            Err(why) => {
-                return Ok(Event::EvidenceKeep(EvidenceItem { left_out: Some(why), ..kept }));
+        let redacted =
+            pieces.and_then(|pieces| self.charge(&item.part, pieces)).and_then(|pieces| {
+                let redacted =
+                    self.0.redactor.redact(&pieces, is_cut).ok_or(Omission::Unreadable)?;
+                item.truncated = is_cut || pieces.len() > 1;
+                Ok(redacted)
+            });
+        match redacted {
+            Ok((text, secrets)) => {
+                // Left to the next checkpoint, thousands of them would hold up the supervisor.
+                item.body = Some(self.0.recorder.synced_blob(&self.0.directory, &text)?);
+                item.secrets = secrets;
             }
-        };
-        let known = self.0.secrets.forms();
-        let mut clean = Vec::new();
-        for (index, piece) in pieces.iter().enumerate() {
-            let cuts = (index > 0, is_cut || index + 1 < pieces.len());
-            let (text, count) = redact::redact(piece, &known, cuts);
-            clean.push(text);
-            kept.secrets += count;
+            Err(why) => item.left_out = Some(why),
         }
-        // Left to the next checkpoint, thousands of them would hold up the supervisor.
-        let body = self.0.recorder.synced_blob(&self.0.directory, &clean.join(GAP))?;
-        Ok(Event::EvidenceKeep(EvidenceItem {
-            body: Some(body),
-            truncated: is_cut || pieces.len() > 1,
-            ..kept
-        }))
+        Ok(Event::EvidenceKeep(item))
     }
 
     /// No amount of material keeps the task or the output out.
@@ -192,8 +200,8 @@ impl Capture {
             return Err(Omission::Binary);
         }
         let cost = pieces.iter().map(Vec::len).sum::<usize>().max(LEAST_COST);
-        let room = &mut *lock(&self.0.room);
-        *room = room.checked_sub(cost).ok_or(Omission::Full)?;
+        let budget = &mut *lock(&self.0.budget);
+        *budget = budget.checked_sub(cost).ok_or(Omission::Full)?;
         Ok(pieces)
     }
 }

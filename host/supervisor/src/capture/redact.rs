@@ -1,54 +1,134 @@
 //! Takes secrets out of what is kept.
+//!
+//! The jailed parser finds what looks like a secret, and answers with offsets alone. The run's own
+//! secrets are searched for here, as fixed strings, so that the parser never holds them.
 
-use std::sync::LazyLock;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Duration;
 
-use regex::bytes::Regex;
+use anyhow::{Context, Result, ensure};
+use casemate_images::Cache;
+use casemate_jailer::{Identity, Stat};
+use casemate_protocol::redaction::{SecretSpans, TextLength};
+use casemate_record::{Event, JailCheck, JailRole};
+
+use crate::lock;
+use crate::parser::Parser;
+use crate::recorder::Recorder;
+use crate::secrets::Secrets;
 
 const MASK: &[u8] = b"[secret]";
+/// What stands for the part of a transcript that was dropped.
+const GAP: &[u8] = b"\n[...]\n";
+/// How long the parser may stall over one text. Its patterns take linear time.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Secrets that show what they are. Where there is a group, only that is one.
-const SHAPES: [&str; 7] = [
-    // It may have been cut short.
-    r"-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*?)(?:PRIVATE KEY(?: BLOCK)?-----|\z)",
-    r"\b(?:gh[opusr]_|github_pat_|glpat-|hf_|npm_|pypi-|sk-|[rs]k_(?:live|test)_|xox[a-z]-|AIza)[\w-]{20,}",
-    r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
-    r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
-    r#"(?i)authorization["']?[ \t]*[:=][ \t]*["']?(?:bearer|basic|token) +([\w.~+/=-]{8,})"#,
-    r"://[^\s/:@]+:([^\s/@]+)@",
-    r#"(?i)(?:password|passwd|secret|token|(?:api|access|secret|private)[_-]?key)(?:["']?[ \t]*[:=][ \t]*["']([^"'\n]{6,})|(?:=|: )([\w.~+/=!@#$%^*-]*[0-9][\w.~+/=!@#$%^*-]{5,}|[\w.~+/=!@#$%^*-]{5,}[0-9][\w.~+/=!@#$%^*-]*))"#,
-];
+pub(super) struct Redactor {
+    secrets: Secrets,
+    /// `None` once it has failed or been stopped. Nothing is redacted, and so kept, after that.
+    parser: Mutex<Option<Parser>>,
+}
 
-static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
-    let compile = |shape| Regex::new(&format!("(?-u){shape}")).expect("the shapes are valid");
-    SHAPES.into_iter().map(compile).collect()
-});
+/// The ends at which a text has been cut out of a longer one.
+#[derive(Clone, Copy)]
+struct Cuts {
+    start: bool,
+    end: bool,
+}
 
-/// `text` with a mask for each of `known` and for whatever is shaped like a secret, and how many.
-/// If it ends at a cut, as much goes as could be the start of one of `known`.
-pub(super) fn redact(
+impl Redactor {
+    pub(super) fn start(
+        secrets: &Secrets,
+        cache: &Cache,
+        identity: &Identity,
+        recorder: &Recorder,
+    ) -> Result<Self> {
+        let parser = Parser::start(cache, "secrets", identity, |ready| {
+            let checks = ready.checks().iter();
+            let checks = checks
+                .map(|check| JailCheck { control: check.control.into(), by: check.by.into() });
+            recorder.record(&Event::JailStart {
+                role: JailRole::Parser,
+                pid: ready.pid(),
+                started: Stat::of(ready.pid())?.map(|stat| stat.started),
+                uid: identity.uid(),
+                checks: checks.collect(),
+                landlock_abi: Some(casemate_jailer::landlock_abi()),
+            })
+        })
+        .context("cannot start the parser that redacts evidence (`casemate doctor` says why)")?;
+        parser.socket.set_read_timeout(Some(TIMEOUT))?;
+        parser.socket.set_write_timeout(Some(TIMEOUT))?;
+        Ok(Self { secrets: secrets.clone(), parser: Mutex::new(Some(parser)) })
+    }
+
+    /// Joins `pieces`, with a mask for each secret, and counts those. There are gaps between the
+    /// pieces, and one after them if `is_cut`. `None` if the parser has failed.
+    pub(super) fn redact(&self, pieces: &[Vec<u8>], is_cut: bool) -> Option<(Vec<u8>, usize)> {
+        let known = self.secrets.forms();
+        let mut redacted = Vec::new();
+        let mut secrets = 0;
+        for (index, piece) in pieces.iter().enumerate() {
+            let cuts = Cuts { start: index > 0, end: is_cut || index + 1 < pieces.len() };
+            let (text, count) = mask(piece, self.find(piece)?, &known, cuts);
+            redacted.push(text);
+            secrets += count;
+        }
+        Some((redacted.join(GAP), secrets))
+    }
+
+    /// Fails if the parser has.
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(
+            lock(&self.parser).is_some(),
+            "the parser that redacts evidence has failed, so some evidence was not kept"
+        );
+        Ok(())
+    }
+
+    pub(super) fn stop(&self) {
+        *lock(&self.parser) = None;
+    }
+
+    fn find(&self, text: &[u8]) -> Option<Vec<Range<usize>>> {
+        let mut running = lock(&self.parser);
+        let parser = running.take()?;
+        parser.send(&TextLength(text.len())).ok()?;
+        (&parser.socket).write_all(text).ok()?;
+        let SecretSpans(spans) = parser.receive().ok()?;
+        if spans.iter().any(|span| text.get(span.clone()).is_none_or(<[u8]>::is_empty)) {
+            return None;
+        }
+        *running = Some(parser);
+        Some(spans)
+    }
+}
+
+/// `text` with a mask for each of `spans` and each of `known`, and how many. At a cut, as much goes
+/// as could be a part of one of `known`.
+fn mask(
     text: &[u8],
+    mut spans: Vec<Range<usize>>,
     known: &[String],
-    (cut_before, cut_after): (bool, bool),
+    cuts: Cuts,
 ) -> (Vec<u8>, usize) {
-    let mut spans = Vec::new();
     for form in known {
-        spans.extend(memchr::memmem::find_iter(text, form).map(|at| (at, at + form.len())));
+        spans.extend(memchr::memmem::find_iter(text, form).map(|at| at..at + form.len()));
     }
-    for found in PATTERNS.iter().flat_map(|pattern| pattern.captures_iter(text)) {
-        spans.extend(found.iter().flatten().last().map(|own| (own.start(), own.end())));
-    }
-    spans.sort_unstable();
+    spans.sort_unstable_by_key(|span| (span.start, span.end));
     let margin = known.iter().map(String::len).max().unwrap_or_default().min(text.len());
-    let end = if cut_after { text.len() - margin } else { text.len() };
+    let end = if cuts.end { text.len() - margin } else { text.len() };
     let mut clean = Vec::new();
-    let mut done = if cut_before { margin } else { 0 };
+    let mut done = if cuts.start { margin } else { 0 };
     let mut count = 0;
-    for (from, to) in spans.into_iter().filter(|(from, _)| *from < end) {
-        if from >= done {
-            clean.extend([&text[done..from], MASK].concat());
+    for span in spans.into_iter().filter(|span| span.start < end) {
+        if span.start >= done {
+            clean.extend([&text[done..span.start], MASK].concat());
             count += 1;
         }
-        done = done.max(to);
+        done = done.max(span.end);
     }
     clean.extend(text.get(done..end).unwrap_or_default());
     (clean, count)
@@ -56,37 +136,25 @@ pub(super) fn redact(
 
 #[cfg(test)]
 mod tests {
-    fn redact(text: &str, cuts: (bool, bool)) -> String {
-        String::from_utf8(super::redact(text.as_bytes(), &["open sesame".into()], cuts).0).unwrap()
+    use super::*;
+
+    fn masked(text: &str, spans: &[Range<usize>], cuts: Cuts) -> String {
+        let (text, _) = mask(text.as_bytes(), spans.into(), &["open sesame".into()], cuts);
+        String::from_utf8(text).unwrap()
     }
 
     #[test]
     fn secrets_go_and_the_rest_stays() {
-        let long = "a1".repeat(12);
-        for (text, expected) in [
-            ("say open sesame, open sesame", "say [secret], [secret]"),
-            (&format!("a ghp_{long} b"), "a [secret] b"),
-            (&format!("KEY=sk-{long}\nB=1"), "KEY=[secret]\nB=1"),
-            (r#"{"access_token": "plainword", "n": 1}"#, r#"{"access_token": "[secret]", "n": 1}"#),
-            ("DB_PASSWORD=hunter22\n", "DB_PASSWORD=[secret]\n"),
-            ("Authorization: Bearer abcdefghij\n", "Authorization: Bearer [secret]\n"),
-            ("postgres://me:pass@db.test/x", "postgres://me:[secret]@db.test/x"),
-            ("a -----BEGIN PRIVATE KEY-----\nAA\n-----END PRIVATE KEY----- b", "a [secret] b"),
-            ("a -----BEGIN RSA PRIVATE KEY-----\nAA", "a [secret]"),
-        ] {
-            assert_eq!(redact(text, (false, false)), expected);
-        }
-        for text in
-            ["error: invalid token: expired", "total_tokens: 1234567", "token = next(lexer)"]
-        {
-            assert_eq!(redact(text, (false, false)), text);
-        }
+        let whole = Cuts { start: false, end: false };
+        assert_eq!(masked("say open sesame, open sesame", &[], whole), "say [secret], [secret]");
+        assert_eq!(masked("say open sesame now", &[9..19, 0..1], whole), "[secret]ay [secret]");
     }
 
     #[test]
     fn no_part_of_a_secret_is_left_at_a_cut() {
-        assert_eq!(redact("and then say open sesam", (false, true)), "and then say");
-        assert_eq!(redact("pen sesame is the word", (true, false)), "is the word");
-        assert_eq!(redact("pen", (true, true)), "");
+        let cut = |text, start, end| masked(text, &[], Cuts { start, end });
+        assert_eq!(cut("and then say open sesam", false, true), "and then say");
+        assert_eq!(cut("pen sesame is the word", true, false), "is the word");
+        assert_eq!(cut("pen", true, true), "");
     }
 }

@@ -12,7 +12,7 @@ use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, handoff};
 use casemate_record::{Event, Log};
 
 use crate::canaries::Canaries;
-use crate::capture::Plan;
+use crate::capture::CaptureConfig;
 use crate::delivery::{self, Delivery};
 use crate::engine::{Boot, Engine, Origin, Wiring};
 use crate::gpus::{Gpus, Means};
@@ -51,7 +51,7 @@ impl Sandbox {
         let supplies = broker::Supplies::gather(&spec, listeners)?;
         let secrets = Secrets::read(home, &spec.policy)?;
         let shares = Shares::find(home, &spec)?;
-        let plan = Plan::new(&spec, &shares)?;
+        let plan = CaptureConfig::new(&spec, &shares)?;
         let canaries = Canaries::new(&spec.policy)?;
         let collector = spec.policy.collector();
         let uploader =
@@ -110,7 +110,9 @@ impl Sandbox {
             template: spec.template.as_ref().map(|own| own.manifest.lineage.clone().into()),
         })?;
         recorder.record(&Event::RunHost(assure::here().context("cannot read /proc")?))?;
-        let capture = plan.map(|plan| plan.start(&recorder, directory.path.clone(), &secrets));
+        let capture = plan.map(|plan| {
+            plan.start(&recorder, directory.path.clone(), &secrets, &cache, jails.identity())
+        });
         let capture = capture.transpose()?;
         let deliver = |(uploader, own): (_, &casemate_policy::Collector)| {
             Delivery::start(uploader, own.max_lag, directory.path.clone(), directory.id.clone())

@@ -11,14 +11,14 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::shares::Shares;
 
-pub(super) struct AnswerFile {
+pub(super) struct OutputFile {
     pub(super) guest_path: String,
     /// A shared directory, or the one around a shared file.
     directory: OwnedFd,
     beneath: PathBuf,
 }
 
-impl AnswerFile {
+impl OutputFile {
     pub(super) fn find(guest_path: &str, shares: &Shares) -> Result<Self> {
         let path = Path::new(guest_path);
         let is_plain = path.components().all(|part| part != Component::ParentDir);

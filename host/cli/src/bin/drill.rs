@@ -1,61 +1,28 @@
-//! `casemate drill`.
+//! `casemate-drill`, which `casemate drill` runs.
+#![forbid(unsafe_code)]
 
 use std::env;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use casemate_cli::engine::choose;
+use casemate_cli::external::{self, drill::Args, drill::Without};
+use casemate_cli::output::{NO, YES, say, say_json};
 use casemate_drill::{Control, Path, Subject};
 use casemate_state::Home;
 
-use crate::run::{Boot, Choice, choose};
-use crate::{NO, YES, say, say_json};
-
-#[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  casemate drill\n  casemate drill --without hosts    # must fail"
-)]
-pub struct Args {
-    /// What runs the guests
-    #[arg(long, env = "CASEMATE_ENGINE", default_value = "auto")]
-    engine: Choice,
-    /// Leave a control out of the drill's own policy, to see that the drill then fails
-    #[arg(long, value_name = "CONTROL", value_delimiter = ',')]
-    without: Vec<Without>,
-    #[command(flatten)]
-    boot: Boot,
-    /// Print the report as JSON
-    #[arg(long)]
-    json: bool,
-    /// This process has left these namespaces for the drill's own.
-    #[arg(long, hide = true)]
-    left: Option<String>,
+fn main() -> ExitCode {
+    external::main(run)
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Without {
-    /// The refusal of hosts and addresses that no rule names
-    Hosts,
-    /// Rules by method and path
-    Paths,
-    /// The check of what a name resolves to
-    Addresses,
-    /// A share's hidden files
-    Hiding,
-    /// A credential's tie to its own host
-    Binding,
-    /// The canaries
-    Canaries,
-    /// The limit on a collector's lag
-    Lag,
-}
-
-pub fn run(home: &Home, args: &Args) -> Result<u8> {
+fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
     let cache = home.cache();
-    let program = env::current_exe()?;
     let Some(outside) = &args.left else {
         // Nothing can be downloaded from inside.
         cache.guest_kernel(None).and_then(|_| cache.builtin()).and_then(|_| cache.busybox())?;
-        let mut again = casemate_drill::enclosure(&program);
+        let mut again = casemate_drill::enclosure(&env::current_exe()?);
         again.args(env::args_os().skip(1)).args(["--left", &casemate_drill::namespaces()?]);
         return Err(again.env("CASEMATE_CACHE", home.cache_directory()).exec())
             .context("cannot run unshare. Run: sudo apt-get install util-linux");
@@ -68,10 +35,10 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
         ),
     ];
     let subject = Subject {
-        program,
+        program: casemate,
         variables,
         busybox: cache.busybox()?,
-        probe: casemate_supervisor::probe_program(&cache)?,
+        probe: casemate_programs::PROBE.path(&cache)?,
     };
     let without = Vec::from_iter(args.without.iter().map(|control| match control {
         Without::Hosts => Control::Hosts,

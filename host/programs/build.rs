@@ -1,4 +1,4 @@
-//! Builds the programs that run in a jail or in the guest, for `src/programs.rs` to embed.
+//! Builds the programs that run in a jail or in the guest, for `src/lib.rs` to embed.
 //!
 //! They must be static, since they run where there is no C library. Cargo cannot link some of a
 //! build's programs statically and others not, so they get a build of their own.
@@ -11,18 +11,21 @@ use std::{env, fs};
 use sha2::{Digest, Sha256};
 
 /// Each program, and the package that holds it.
-const PROGRAMS: [(&str, &str); 6] = [
+const PROGRAMS: [(&str, &str); 7] = [
     ("casemate-vmm", "casemate-vmm"),
     ("casemate-broker", "casemate-broker"),
     ("casemate-files", "casemate-shares"),
+    ("casemate-parser", "casemate-parser"),
     ("casemate-init", "casemate-init"),
     ("casemate-probe", "casemate-jailer"),
     ("casemate-workload", "casemate-init"),
 ];
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 12] = [
     "vmm",
     "vsock-broker/net",
     "vsock-broker/fs",
+    "host/parser",
+    "tools/judge",
     "guest",
     "jailer",
     "lib/record",
