@@ -7,10 +7,11 @@ use std::path::{Component, Path, PathBuf};
 
 use casemate_images::resolution_steps;
 use casemate_policy::share::Share;
+use casemate_policy::share::any_covers;
 use casemate_shares::config::{self, Name, Settings};
 use casemate_shares::{COPY_LIMIT, Program, is_repository};
 
-use crate::{Surveyor, key, read};
+use crate::{Scanner, key, read};
 
 /// Git's own limit on includes within each other.
 const INCLUDE_DEPTH: usize = 10;
@@ -78,7 +79,7 @@ pub fn repository_of_linked_tree(tree: &Share) -> Option<Share> {
     })
 }
 
-impl Surveyor<'_> {
+impl Scanner<'_> {
     /// These hold for a repository that the guest makes, too.
     pub(crate) fn global_configuration(&mut self) {
         for (name, value) in self.global_settings() {
@@ -89,7 +90,7 @@ impl Surveyor<'_> {
                 && !path.starts_with('/')
                 && self.share.protect_git
             {
-                self.programs.insert(Program { path, runner: "git".into(), is_gits: true });
+                self.programs.insert(Program { path, runner: "git".into(), is_git: true });
             }
         }
         let settings = self.global_settings();
@@ -114,7 +115,7 @@ impl Surveyor<'_> {
             return;
         }
         let common = common_directory(&own);
-        self.findings.survey.repositories.extend([key(&own), key(&common)]);
+        self.findings.scan.repositories.extend([key(&own), key(&common)]);
         let mut settings = self.global_settings();
         for file in [common.join("config"), own.join("config.worktree")] {
             if file.is_symlink() {
@@ -157,10 +158,10 @@ impl Surveyor<'_> {
             let entries = entries.filter(|own| own.file_type().is_ok_and(|own| !own.is_symlink()));
             pending.extend(entries.map(|own| own.path()));
             let rest = path.strip_prefix(&self.share.host).unwrap_or(&path).as_os_str().as_bytes();
-            if read(&path, COPY_LIMIT).is_some_and(|text| config::anonymous(&text) != text)
-                && !self.share.reveal.iter().any(|glob| glob.covers(rest))
+            if read(&path, COPY_LIMIT).is_some_and(|text| config::strip_userinfo(&text) != text)
+                && !any_covers(&self.share.reveal, rest)
             {
-                self.findings.survey.reflogs.insert(key(&path));
+                self.findings.scan.reflogs.insert(key(&path));
             }
         }
     }
@@ -197,7 +198,7 @@ impl Surveyor<'_> {
         let within =
             resolution_steps(file).into_iter().filter(|own| own.starts_with(&self.share.host));
         self.findings
-            .survey
+            .scan
             .includes
             .extend(within.filter(|_| self.share.protect_git).map(|own| key(&own)));
     }
@@ -252,7 +253,7 @@ impl Surveyor<'_> {
     /// The repository that a `.git` link leads to is protected as one. This keeps the way there.
     fn protect_link(&mut self, link: &Path) {
         let names = resolution_steps(link);
-        self.findings.survey.repositories.extend(names.iter().map(|own| key(own)));
+        self.findings.scan.repositories.extend(names.iter().map(|own| key(own)));
     }
 
     /// A value that is a path, where `~/` is the home directory.

@@ -17,9 +17,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use casemate_images::resolution_steps;
-use casemate_policy::share::{Access, Fence, Glob, Guard, Share};
+use casemate_policy::share::{Access, Glob, Guard, PathRule, Share};
 use casemate_shares::wellknown::{self, Listed};
-use casemate_shares::{Program, Survey, folded, is_repository};
+use casemate_shares::{Program, ScanResult, folded, is_repository};
 
 pub use git::repository_of_linked_tree;
 
@@ -39,9 +39,9 @@ const AT_HOME: [&str; 18] = [
 #[derive(Default)]
 pub struct Findings {
     /// For the server.
-    pub survey: Survey,
+    pub scan: ScanResult,
     /// What else its guard is to hide.
-    pub fences: Vec<Fence>,
+    pub rules: Vec<PathRule>,
     /// The secret files that it hides, by their paths in the share.
     pub hidden: Vec<PathBuf>,
 }
@@ -73,7 +73,7 @@ impl User {
     }
 }
 
-struct Surveyor<'a> {
+struct Scanner<'a> {
     share: &'a Share,
     user: &'a User,
     findings: Findings,
@@ -85,33 +85,39 @@ struct Surveyor<'a> {
 }
 
 /// The share's host path is absolute, and free of links. It need not exist. What `guard` hides is left out.
-pub fn survey(share: &Share, guard: &Guard, user: &User) -> Findings {
+pub fn scan(share: &Share, guard: &Guard, user: &User) -> Findings {
     let is_open =
         share.writable.iter().any(Glob::is_everything) || share.access == Access::ReadOnly;
     if is_open && share.reveal.iter().any(Glob::is_everything) {
         return Findings::default();
     }
-    let (findings, programs, repositories, scripts) = Default::default();
-    let mut surveyor = Surveyor { share, user, findings, programs, repositories, scripts };
+    let mut scanner = Scanner {
+        share,
+        user,
+        findings: Findings::default(),
+        programs: BTreeSet::new(),
+        repositories: BTreeSet::new(),
+        scripts: BTreeSet::new(),
+    };
     for path in user.home.iter().flat_map(|home| AT_HOME.map(|own| home.join(own))) {
-        surveyor.protect(&path, "your shell or desktop");
+        scanner.protect(&path, "your shell or desktop");
     }
-    surveyor.global_configuration();
-    share.host.ancestors().skip(1).for_each(|directory| surveyor.find_repository(directory));
-    let secrets = surveyor.walk(guard);
-    surveyor.hide(secrets);
-    surveyor.findings.survey.programs = surveyor.programs.into_iter().collect();
-    surveyor.findings
+    scanner.global_configuration();
+    share.host.ancestors().skip(1).for_each(|directory| scanner.find_repository(directory));
+    let secrets = scanner.walk(guard);
+    scanner.hide(secrets);
+    scanner.findings.scan.programs = scanner.programs.into_iter().collect();
+    scanner.findings
 }
 
-impl Surveyor<'_> {
+impl Scanner<'_> {
     /// Gives the files that look like secrets.
     fn walk(&mut self, guard: &Guard) -> Vec<PathBuf> {
         let top = &self.share.host;
         let mut pending = VecDeque::from([(top.clone(), guard.root().clone())]);
         let mut secrets = Vec::new();
         let mut count = 0;
-        while let Some((directory, place)) = pending.pop_front() {
+        while let Some((directory, path_state)) = pending.pop_front() {
             let is_thorough = count < ENTRY_LIMIT;
             if !is_thorough && self.share.access == Access::ReadOnly {
                 break;
@@ -135,21 +141,22 @@ impl Surveyor<'_> {
                 let (Ok(kind), name) = (entry.file_type(), entry.file_name()) else { continue };
                 let own = folded(name.as_bytes());
                 if kind.is_dir() {
-                    let place = guard.enter(&place, name.as_bytes());
+                    let path_state = guard.enter(&path_state, name.as_bytes());
                     if own != ".git"
                         && !wellknown::is_dependency_directory(&own)
-                        && guard.hidden(&place).is_none()
+                        && guard.hidden(&path_state).is_none()
                     {
-                        pending.push_back((entry.path(), place));
+                        pending.push_back((entry.path(), path_state));
                     }
                 } else if is_thorough {
                     let names = [&above[..], &[&own]].concat();
                     self.follow_listed(&entry.path(), &names, kind.is_symlink());
                     let within = &names[top.iter().count() - 1..];
                     let is_secret = wellknown::is_secret(within, || {
-                        read(&entry.path(), casemate_shares::SECRET_GLANCE)
+                        read(&entry.path(), casemate_shares::SECRET_SNIFF_LENGTH)
                     });
-                    let is_shown = || guard.hidden(&guard.enter(&place, name.as_bytes())).is_none();
+                    let is_shown =
+                        || guard.hidden(&guard.enter(&path_state, name.as_bytes())).is_none();
                     secrets.extend((is_secret && is_shown()).then(|| entry.path()));
                 }
             }
@@ -178,13 +185,13 @@ impl Surveyor<'_> {
 
     /// Keeps a path from change, and each link on the way to it.
     fn protect(&mut self, path: &Path, runner: &str) {
-        let is_gits = runner == "git";
+        let is_git = runner == "git";
         let top = &self.share.host;
         for path in
             resolution_steps(path).iter().filter(|own| own.starts_with(top) || top.starts_with(own))
         {
-            if !is_gits || self.share.protect_git {
-                self.programs.insert(Program { path: key(path), runner: runner.into(), is_gits });
+            if !is_git || self.share.protect_git {
+                self.programs.insert(Program { path: key(path), runner: runner.into(), is_git });
             }
         }
     }

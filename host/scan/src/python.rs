@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use casemate_shares::folded;
 
-use crate::{Surveyor, key};
+use crate::{Scanner, key};
 
 /// What the standard library tries to import, and Linux lacks.
 const OPTIONAL: [&str; 8] =
@@ -17,7 +17,7 @@ const OPTIONAL: [&str; 8] =
 /// Some packages install these by mistake, and nothing imports them.
 const UNUSED: [&str; 5] = ["test", "tests", "docs", "examples", "scripts"];
 
-impl Surveyor<'_> {
+impl Scanner<'_> {
     /// `interpreters` are the absolute paths that the commands name. `module` is that of `-m`.
     pub(crate) fn keep_modules(
         &mut self,
@@ -60,7 +60,7 @@ impl Surveyor<'_> {
                 && !own.contains(name)
                 && !UNUSED.contains(&&**name)
         });
-        self.findings.survey.modules.entry(key(base)).or_default().extend(names);
+        self.findings.scan.modules.entry(key(base)).or_default().extend(names);
     }
 }
 

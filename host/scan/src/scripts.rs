@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use casemate_shares::wellknown::is_dependency_directory;
 use serde_json::Value;
 
-use crate::{Surveyor, read};
+use crate::{Scanner, read};
 
 /// How much of a script is read.
 const SCRIPT_LIMIT: usize = 256 << 10;
@@ -22,7 +22,7 @@ const INTERPRETERS: [&str; 21] = [
     "tsx", "ts-node", "ruby", "perl", "php", "awk", "sed", "jq", "run",
 ];
 
-impl Surveyor<'_> {
+impl Scanner<'_> {
     /// Reads a shell script, or the commands in an agent's settings, that runs in `base`.
     pub(crate) fn follow_script(&mut self, script: &Path, base: &Path, runner: &str) {
         let Some(text) = read(script, SCRIPT_LIMIT) else { return };

@@ -8,17 +8,18 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use casemate_policy::share::{Access, Fence};
+use casemate_policy::share::any_covers;
+use casemate_policy::share::{Access, PathRule};
 use casemate_shares::{ANNOUNCED_SECRET, INDEX_LIMIT, Index, secret_refusal, text};
 use sha2::{Digest, Sha256};
 
 use crate::git::own_directory;
-use crate::{Surveyor, read};
+use crate::{Scanner, read};
 
 /// The most files that get a rule of their own. The server hides the rest as it meets them.
 const FENCE_LIMIT: usize = 1000;
 
-impl Surveyor<'_> {
+impl Scanner<'_> {
     pub(crate) fn hide(&mut self, files: Vec<PathBuf>) {
         let top = &self.share.host;
         let mut indexes = HashMap::new();
@@ -31,13 +32,12 @@ impl Surveyor<'_> {
             let Some(real) = real else { continue };
             if self.is_tracked(&real, &mut indexes) {
                 tracked.insert(digest(&real) + "\n");
-                self.findings.survey.tracked.insert(shown);
-            } else if !self.share.reveal.iter().any(|glob| glob.covers(rest.as_os_str().as_bytes()))
-            {
-                if self.findings.fences.len() < FENCE_LIMIT || real != file {
+                self.findings.scan.tracked.insert(shown);
+            } else if !any_covers(&self.share.reveal, rest.as_os_str().as_bytes()) {
+                if self.findings.rules.len() < FENCE_LIMIT || real != file {
                     self.findings
-                        .fences
-                        .push(Fence::hide(&real, secret_refusal(ANNOUNCED_SECRET, &shown)));
+                        .rules
+                        .push(PathRule::hide(&real, secret_refusal(ANNOUNCED_SECRET, &shown)));
                 }
                 self.findings.hidden.push(rest.strip_prefix("/").unwrap_or(&rest).into());
             }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
-use casemate_policy::{Bait, Canary, Policy, Response};
+use casemate_policy::{Canary, CanaryKind, Policy, Response};
 use casemate_protocol::control::Command;
 use casemate_record::{
     Action, BrokerEvent, CanaryLocation, CanaryResponse, CanaryType, Containment, Event, FileEvent,
@@ -24,20 +24,20 @@ impl Canaries {
         for canary in policy.canaries() {
             let taken = match &canary.bait {
                 // Mounting it there would leave a file on the host.
-                Bait::File(file) => (policy.shares().iter())
+                CanaryKind::File(file) => (policy.shares().iter())
                     .find(|share| Path::new(&file.name).starts_with(&share.guest))
                     .map(|share| format!("the share {}", share.guest)),
-                Bait::Env(env) => (policy.credentials().iter())
+                CanaryKind::Env(env) => (policy.credentials().iter())
                     .find(|(_, own)| own.from.is_some() && own.guest_env.contains(&env.name))
                     .map(|(name, _)| format!("the credential {name}")),
-                Bait::Host(_) => None,
+                CanaryKind::Host(_) => None,
             };
             if let Some(other) = taken {
                 bail!("{}: the canary's place belongs to {other}: choose another", canary.source);
             }
             let mut random = [0; 16];
             getrandom::fill(&mut random).map_err(io::Error::other)?;
-            let has_token = !matches!(canary.bait, Bait::Host(_));
+            let has_token = !matches!(canary.bait, CanaryKind::Host(_));
             all.push((canary.clone(), has_token.then(|| hex::encode(random))));
         }
         Ok(Self(all))
@@ -51,7 +51,7 @@ impl Canaries {
     /// Gives a command the variables.
     pub(crate) fn add_to(&self, command: &mut Command) {
         for (canary, token) in &self.0 {
-            if let (Bait::Env(env), Some(token)) = (&canary.bait, token) {
+            if let (CanaryKind::Env(env), Some(token)) = (&canary.bait, token) {
                 command.env.push((env.name.clone().into(), env.text(token).into()));
             }
         }
@@ -61,9 +61,9 @@ impl Canaries {
     pub(crate) fn plant(&self, recorder: &Recorder, run: &Path, shares: &mut Shares) -> Result<()> {
         for (number, (canary, token)) in self.0.iter().enumerate() {
             let (kind, name) = match &canary.bait {
-                Bait::Env(env) => (CanaryType::Env, &env.name),
-                Bait::File(file) => (CanaryType::File, &file.name),
-                Bait::Host(decoy) => (CanaryType::Host, &decoy.name),
+                CanaryKind::Env(env) => (CanaryType::Env, &env.name),
+                CanaryKind::File(file) => (CanaryType::File, &file.name),
+                CanaryKind::Host(decoy) => (CanaryType::Host, &decoy.name),
             };
             recorder.record(&Event::CanaryPlant {
                 canary: number,
@@ -77,7 +77,7 @@ impl Canaries {
                 },
                 rule: canary.source.clone(),
             })?;
-            if let (Bait::File(file), Some(token)) = (&canary.bait, token) {
+            if let (CanaryKind::File(file), Some(token)) = (&canary.bait, token) {
                 let path = PathBuf::from_iter([
                     run,
                     CANARY_DIRECTORY.as_ref(),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use casemate_images::{Kernel, pull_settings, resolution_steps};
-use casemate_policy::share::{Fence, Refusal};
+use casemate_policy::share::{PathRule, Refusal};
 use casemate_policy::{Policy, Source};
 
 use crate::broker::BUNDLES;
@@ -24,7 +24,7 @@ const SUBCOMMANDS: [&str; 2] = ["casemate-bench", "casemate-drill"];
 const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 /// Records, keys and secrets are hidden. What decides this run or the next is read-only.
-pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
+pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<PathRule> {
     let mut hidden = vec![home.state.clone(), home.cache_directory().into()];
     hidden.extend(spec.estate.state.clone());
     let mut protected = spec.policy_files.clone();
@@ -37,7 +37,7 @@ pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
         }
     }
     let refusal = Refusal::new("casemate", "holds Casemate's own state, or a secret");
-    let hide = |path: PathBuf| Fence::hide(&path, refusal.clone());
+    let hide = |path: PathBuf| PathRule::hide(&path, refusal.clone());
     let protected = protect(protected, "is part of the sandbox's policy");
     let inputs = protect(inputs(spec), "is run or read by Casemate itself, on the host");
     hidden
@@ -50,9 +50,9 @@ pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<Fence> {
 }
 
 /// `reason` is the rest of a sentence that starts with the path.
-pub(crate) fn protect(paths: Vec<PathBuf>, reason: &str) -> impl Iterator<Item = Fence> {
+pub(crate) fn protect(paths: Vec<PathBuf>, reason: &str) -> impl Iterator<Item = PathRule> {
     let all = paths.into_iter().flat_map(|path| resolution_steps(&path));
-    all.map(move |path| Fence::protect(&path, Refusal::new("casemate", reason)))
+    all.map(move |path| PathRule::protect(&path, Refusal::new("casemate", reason)))
 }
 
 /// Another sandbox, with another policy, had no fence round this one's files.

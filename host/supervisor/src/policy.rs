@@ -171,7 +171,7 @@ impl Desk {
         for name in next.authorities().into_iter().filter(new_file) {
             check_author(&beneath(&next.directory, name), &order.writable)?;
         }
-        let (policy, comparison) = self.in_force.succeed(next, &locate).map_err(Error::msg)?;
+        let (policy, comparison) = self.in_force.updated(next, &locate).map_err(Error::msg)?;
         let path = order.file.path.as_ref().map(PathBuf::from);
         if let Some(path) = path.filter(|own| !self.protected.contains(own))
             && !comparison.is_no_wider()

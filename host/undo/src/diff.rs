@@ -14,7 +14,7 @@ use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
 
 use crate::history::{History, Source, Step, since_hosts_edit};
-use crate::place::{Place, look, stamp};
+use crate::place::{PathAt, lstat, stamp};
 
 /// The longest file whose lines are compared.
 const TEXT_LIMIT: u64 = 16 << 20;
@@ -66,7 +66,7 @@ impl History {
     pub fn differences(&self) -> impl Iterator<Item = Difference> {
         let renames = Vec::from_iter(self.paths.iter().filter_map(|(path, steps)| {
             let Source::Live(holder) = self.source(path, &steps[0]) else { return None };
-            let is_gone = look(path).is_ok_and(|own| own.is_none());
+            let is_gone = lstat(path).is_ok_and(|own| own.is_none());
             let [step] = &self.paths[&holder][..] else { return None };
             let is_plain = step.entry.old == Old::Absent
                 && self.is_edited(&holder, step).is_ok_and(|own| !own);
@@ -88,9 +88,9 @@ impl History {
         let source = self.source(origin.unwrap_or(path), first);
         // In a directory that the guest has closed, the journal is all that there is.
         let now =
-            look(path).map_or(last.entry.left, |own| own.as_ref().map(stamp).unwrap_or_default());
+            lstat(path).map_or(last.entry.left, |own| own.as_ref().map(stamp).unwrap_or_default());
         let old = match &source {
-            Source::Kept(own) | Source::Live(own) => Some(own.as_path()),
+            Source::Backup(own) | Source::Live(own) => Some(own.as_path()),
             Source::Absent | Source::Lost => None,
         };
         let is_same = source == Source::Live(path.into())
@@ -165,14 +165,14 @@ impl Difference {
 }
 
 pub(crate) fn same_content(a: &Path, b: &Path) -> io::Result<bool> {
-    Place::of(a)?.equals(&Place::of(b)?)
+    PathAt::of(a)?.equals(&PathAt::of(b)?)
 }
 
 /// The text at a path, or with no path, none. `None` if it is no text.
 fn lines(path: Option<&Path>) -> Option<Vec<u8>> {
-    const GLANCE: u64 = 8000;
+    const SNIFF_LENGTH: u64 = 8000;
     let Some(path) = path else { return Some(Vec::new()) };
-    let place = Place::of(path).ok()?;
-    place.read(GLANCE).ok().filter(|start| !is_binary(start))?;
+    let place = PathAt::of(path).ok()?;
+    place.read(SNIFF_LENGTH).ok().filter(|start| !is_binary(start))?;
     place.read(TEXT_LIMIT + 1).ok().filter(|all| all.len() as u64 <= TEXT_LIMIT)
 }

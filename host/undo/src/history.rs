@@ -7,11 +7,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
 use casemate_shares::journal::{self, Entry, Identity, Old};
 use casemate_shares::{INDEX_LIMIT, Index};
 
-use crate::place::{Place, beneath, look, stamp, time};
+use crate::error::{Error, Result};
+use crate::place::{PathAt, beneath, lstat, stamp, time};
 use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 
 /// How long, in nanoseconds, a change that was under way when its server died may have gone on.
@@ -45,7 +45,7 @@ pub(crate) enum Source {
     /// There was none.
     Absent,
     /// In a store.
-    Kept(PathBuf),
+    Backup(PathBuf),
     /// Still among the host's files: at the path itself, or where the guest moved it.
     Live(PathBuf),
     /// The guest moved it, and the host has since moved or removed it.
@@ -60,14 +60,12 @@ impl History {
         let top = run.canonicalize()?.join(DIRECTORY);
         for directory in fs::read_dir(&top).into_iter().flatten() {
             let directory = directory?.path();
-            history
-                .add(&directory)
-                .with_context(|| format!("cannot read {}", directory.display()))?;
+            history.add(&directory).map_err(|error| Error::Read(directory, error))?;
         }
         for (path, steps) in &mut history.paths {
             steps.sort_by_key(|step| step.entry.first);
             if let Some(Step { entry, .. }) = steps.last_mut().filter(|step| step.entry.is_busy) {
-                let found = look(path).ok().flatten();
+                let found = lstat(path).ok().flatten();
                 let changed = found.map(|own| time(own.stx_ctime));
                 if changed.is_none_or(|own| own <= entry.last.saturating_add(LAST_CHANGE)) {
                     entry.left = found.as_ref().map(stamp).unwrap_or_default();
@@ -123,8 +121,8 @@ impl History {
         for _ in 0..=self.files.len() {
             match step.entry.old {
                 Old::Absent => return Source::Absent,
-                Old::Kept(number) => {
-                    return Source::Kept(
+                Old::Backup(number) => {
+                    return Source::Backup(
                         self.stores[step.store].directory.join(number.to_string()),
                     );
                 }
@@ -144,7 +142,7 @@ impl History {
             };
             match self.paths[holder].get(at + 1) {
                 Some(next) if next.entry.old != Old::Absent => (path, step) = (holder, next),
-                None if look(holder)
+                None if lstat(holder)
                     .is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file())) =>
                 {
                     return Source::Live(holder.clone());
@@ -158,31 +156,32 @@ impl History {
     /// Whether the host has changed a path since the guest last did.
     pub(crate) fn is_edited(&self, path: &Path, step: &Step) -> io::Result<bool> {
         let left = step.entry.left;
-        let mut now = look(path)?.as_ref().map(stamp).unwrap_or_default();
+        let mut now = lstat(path)?.as_ref().map(stamp).unwrap_or_default();
         if left.fingerprint != 0 && now.is_file() && !left.matches(&now) {
-            let index = Index::parse(Place::of(path)?.read(INDEX_LIMIT as u64)?);
+            let index = Index::parse(PathAt::of(path)?.read(INDEX_LIMIT as u64)?);
             now.fingerprint = index.map_or(0, |own| own.fingerprint());
         }
         Ok(!left.matches(&now))
     }
 
-    fn add(&mut self, directory: &Path) -> Result<()> {
+    fn add(&mut self, directory: &Path) -> io::Result<()> {
+        let invalid = |why| io::Error::new(ErrorKind::InvalidData, why);
         let bytes = match fs::read(directory.join(JOURNAL)) {
             // Its supervisor was killed before the guest had the share.
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             Ok(bytes) if bytes.is_empty() => return Ok(()),
             bytes => bytes?,
         };
-        let entries =
-            journal::read(&bytes).context("its journal is of a later format, or damaged")?;
+        let entries = journal::read(&bytes)
+            .ok_or_else(|| invalid("its journal is of a later format, or damaged"))?;
         let path =
             |name| fs::read(directory.join(name)).map(|own| PathBuf::from(OsString::from_vec(own)));
         let store = Store { directory: directory.into(), host: path(HOST)?, guest: path(GUEST)? };
         for (offset, entry) in
             entries.into_iter().filter(|(_, own)| !own.is_void() && !own.is_undone)
         {
-            let path =
-                beneath(&store.host, &entry.path).context("its journal names a path outside")?;
+            let path = beneath(&store.host, &entry.path)
+                .ok_or_else(|| invalid("its journal names a path outside"))?;
             self.paths.entry(path).or_default().push(Step {
                 store: self.stores.len(),
                 offset,

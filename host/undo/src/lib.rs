@@ -5,15 +5,17 @@
 //! number, with its own owner and extended attributes. Only the journal is open to a jail.
 #![forbid(unsafe_code)]
 
+mod backup;
 mod diff;
+mod error;
 mod history;
-mod keeper;
 mod place;
 mod restore;
 
+pub use backup::BackupServer;
 pub use diff::Difference;
+pub use error::Error;
 pub use history::History;
-pub use keeper::Keeper;
 pub use restore::Outcome;
 
 const DIRECTORY: &str = "undo";

@@ -20,14 +20,14 @@ const NAMES_AT_ONCE: usize = 15;
 const CAREFUL: OFlags =
     OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
-pub struct Place {
+pub struct PathAt {
     directory: OwnedFd,
     name: OsString,
 }
 
 /// What is at an absolute path. Nothing is, beneath a link or a file.
-pub fn look(path: &Path) -> io::Result<Option<Stat>> {
-    match Place::of(path).and_then(|place| place.stat()) {
+pub fn lstat(path: &Path) -> io::Result<Option<Stat>> {
+    match PathAt::of(path).and_then(|place| place.stat()) {
         Err(error) if matches!(errno(&error), Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {
             Ok(None)
         }
@@ -67,7 +67,7 @@ pub fn stat(at: impl AsFd, name: &OsStr) -> io::Result<Stat> {
     Ok(fs::statx(at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?)
 }
 
-impl Place {
+impl PathAt {
     pub fn of(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let exactly = ResolveFlags::NO_SYMLINKS;

@@ -8,7 +8,6 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
 use casemate_shares::is_repository;
 use casemate_shares::journal::{Old, Stamp};
 use rustix::fs::OFlags;
@@ -16,12 +15,13 @@ use rustix::io::Errno;
 
 use crate::JOURNAL;
 use crate::diff::same_content;
+use crate::error::{Error, Result};
 use crate::history::{History, Source, Step, since_hosts_edit};
-use crate::place::{Place, errno, is_same_file, look, stamp, time};
+use crate::place::{PathAt, errno, is_same_file, lstat, stamp, time};
 
 /// The name of a file on its way into its place.
 const DRAFT: &str = ".casemate-undo";
-/// The first number of the files that an undo keeps. A keeper's never reach it.
+/// The first number of the files that an undo keeps. A backup server's never reach it.
 const MOVED: u64 = 1 << 40;
 
 /// What came of an undo.
@@ -58,7 +58,7 @@ impl History {
         });
         for (path, mode) in opened.iter().rev() {
             // It may be gone.
-            let _ = Place::of(path).and_then(|place| place.chmod(*mode));
+            let _ = PathAt::of(path).and_then(|place| place.chmod(*mode));
         }
         done.map(|()| outcome)
     }
@@ -66,9 +66,9 @@ impl History {
     /// Lets the user into each directory that the guest has closed. Gives the modes that they had.
     fn open_directories(&self) -> BTreeMap<PathBuf, u32> {
         let open = |path: &PathBuf| {
-            let found = look(path).ok()?.as_ref().map(stamp).filter(Stamp::is_directory)?;
+            let found = lstat(path).ok()?.as_ref().map(stamp).filter(Stamp::is_directory)?;
             let is_opened = found.mode & 0o700 != 0o700
-                && Place::of(path).ok()?.chmod(found.mode | 0o700).is_ok();
+                && PathAt::of(path).ok()?.chmod(found.mode | 0o700).is_ok();
             is_opened.then(|| (path.clone(), found.mode))
         };
         self.paths.keys().filter_map(open).collect()
@@ -79,7 +79,7 @@ impl History {
         let is_needed = |path: &Path| {
             tops.iter().any(|top| top.starts_with(path))
                 && self.paths[path][0].entry.before.is_directory()
-                && !look(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_directory()))
+                && !lstat(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_directory()))
         };
         let is_chosen = |path: &Path| {
             tops.is_empty() || tops.iter().any(|top| path.starts_with(top)) || is_needed(path)
@@ -105,21 +105,20 @@ impl History {
             if source == Source::Absent && around.any(has_moved_on) {
                 continue;
             }
-            let is_edited = self
-                .is_edited(path, last)
-                .with_context(|| format!("cannot read {}", path.display()))?;
+            let is_edited =
+                self.is_edited(path, last).map_err(|error| Error::Read(path.clone(), error))?;
             let is_untouched = match &source {
                 Source::Live(holder) => holder == path,
                 Source::Lost => before.identity() == last.entry.left.identity(),
-                Source::Kept(_) => before.is_directory(),
+                Source::Backup(_) => before.is_directory(),
                 Source::Absent => false,
             };
             if is_edited && is_untouched && before.mode == last.entry.left.mode {
                 continue;
             }
             let is_back = match &source {
-                Source::Absent => look(path)?.is_none(),
-                Source::Kept(old) => same_content(old, path).unwrap_or(false),
+                Source::Absent => lstat(path)?.is_none(),
+                Source::Backup(old) => same_content(old, path).unwrap_or(false),
                 Source::Live(_) | Source::Lost => false,
             };
             let is_mixed = steps[from..].iter().any(|step| step.entry.is_mixed);
@@ -140,7 +139,7 @@ impl History {
             path.push(ending);
             let (path, last) =
                 (Path::new(&path), self.paths.get(Path::new(&path)).and_then(|own| own.last()));
-            look(path)
+            lstat(path)
                 .is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file() && own.stx_size > 0))
                 && last.is_none_or(|step| self.is_edited(path, step).unwrap_or(true))
         })
@@ -172,7 +171,7 @@ impl History {
                 .map(|own| repository.join(own)),
         );
         while let Some(path) = pending.pop() {
-            let Ok(Some(found)) = look(&path) else { continue };
+            let Ok(Some(found)) = lstat(&path) else { continue };
             if stamp(&found).is_directory() {
                 pending.extend(
                     fs::read_dir(&path).into_iter().flatten().flatten().map(|own| own.path()),
@@ -201,7 +200,7 @@ impl History {
                         });
                         (holder, is_planned && is_leaving)
                     }
-                    Source::Kept(later) => (later, false),
+                    Source::Backup(later) => (later, false),
                     _ => continue,
                 };
                 moved.push((path.clone(), at, from, may_link));
@@ -210,12 +209,12 @@ impl History {
         for (path, at, from, may_link) in moved {
             let step = &self.paths[&path][at];
             let number = MOVED + step.offset;
-            let kept = Place::of(&self.stores[step.store].directory.join(number.to_string()))?;
+            let kept = PathAt::of(&self.stores[step.store].directory.join(number.to_string()))?;
             // An undo that was cut short may have left it.
             let _ = kept.remove();
-            let copied = Place::of(&from).and_then(|from| from.duplicate(&kept, may_link));
-            copied.with_context(|| format!("cannot keep {}", from.display()))?;
-            self.rewrite(&path, at..at + 1, |entry| entry.old = Old::Kept(number))?;
+            let copied = PathAt::of(&from).and_then(|from| from.duplicate(&kept, may_link));
+            copied.map_err(|error| Error::BackUp(from, error))?;
+            self.rewrite(&path, at..at + 1, |entry| entry.old = Old::Backup(number))?;
         }
         Ok(())
     }
@@ -233,12 +232,12 @@ impl History {
         let targets = Vec::from_iter(plan.iter().map(target));
         let mut left = BTreeSet::new();
         for (path, source, before) in targets.iter().rev().filter(|own| own.1 != Source::Lost) {
-            let Ok(Some(found)) = look(path) else { continue };
+            let Ok(Some(found)) = lstat(path) else { continue };
             let is_directory = stamp(&found).is_directory();
             if *source != Source::Absent && is_directory == before.is_directory() {
                 continue;
             }
-            match Place::of(path).and_then(|place| place.remove()) {
+            match PathAt::of(path).and_then(|place| place.remove()) {
                 Ok(()) => {
                     modes.remove(path);
                     outcome.removed.extend((*source == Source::Absent).then(|| path.clone()));
@@ -257,7 +256,7 @@ impl History {
                 .iter()
                 .map(move |step| (path, step))
         });
-        let kept = |source| if let Source::Kept(path) = source { Some(path) } else { None };
+        let kept = |source| if let Source::Backup(path) = source { Some(path) } else { None };
         let mut needed =
             BTreeSet::from_iter(later.filter_map(|(path, step)| kept(self.source(path, step))));
         let mut spent = Vec::new();
@@ -269,9 +268,9 @@ impl History {
                     Err(io::Error::other("the guest moved it, and it is no longer there"))
                 }
                 Source::Live(_) => {
-                    Place::of(path).and_then(|place| place.set(&vouched(&place, before)?))
+                    PathAt::of(path).and_then(|place| place.set(&vouched(&place, before)?))
                 }
-                Source::Kept(old) => put_back(old, path, before, !needed.contains(old), modes),
+                Source::Backup(old) => put_back(old, path, before, !needed.contains(old), modes),
             };
             let steps = plan[path]..self.paths[path].len();
             let olds = Vec::from_iter(
@@ -294,7 +293,7 @@ impl History {
         }
         for old in spent.iter().filter(|own| !needed.contains(*own)) {
             // Several names can have had one file.
-            let _ = Place::of(old).and_then(|place| place.remove());
+            let _ = PathAt::of(old).and_then(|place| place.remove());
         }
         Ok(())
     }
@@ -305,7 +304,9 @@ impl History {
         steps: std::ops::Range<usize>,
         change: impl Fn(&mut casemate_shares::journal::Entry),
     ) -> Result<()> {
-        for step in &mut self.paths.get_mut(path).context("no such path")?[steps] {
+        for step in
+            &mut self.paths.get_mut(path).ok_or(io::Error::from(io::ErrorKind::NotFound))?[steps]
+        {
             change(&mut step.entry);
             step.entry.is_busy = false;
             let journal = self.stores[step.store].directory.join(JOURNAL);
@@ -313,7 +314,7 @@ impl History {
                 .write(true)
                 .open(&journal)
                 .and_then(|file| step.entry.write(&file, step.offset));
-            written.with_context(|| format!("cannot write {}", journal.display()))?;
+            written.map_err(|error| Error::Write(journal, error))?;
         }
         Ok(())
     }
@@ -328,15 +329,15 @@ fn put_back(
     modes: &mut BTreeMap<PathBuf, u32>,
 ) -> io::Result<()> {
     for above in
-        Vec::from_iter(path.ancestors().skip(1).take_while(|own| matches!(look(own), Ok(None))))
+        Vec::from_iter(path.ancestors().skip(1).take_while(|own| matches!(lstat(own), Ok(None))))
             .iter()
             .rev()
     {
-        Place::of(above)?.make_directory()?;
+        PathAt::of(above)?.make_directory()?;
     }
-    let old = Place::of(old)?;
-    let place = Place::of(path)?;
-    let found = look(path)?;
+    let old = PathAt::of(old)?;
+    let place = PathAt::of(path)?;
+    let found = lstat(path)?;
     let before = vouched(&old, before)?;
     if before.is_directory() {
         match found {
@@ -372,13 +373,13 @@ fn put_back(
 }
 
 /// The journal is a jail's word, so a file has its type, and any set-id bit, only from the file itself.
-fn vouched(file: &Place, before: &Stamp) -> io::Result<Stamp> {
+fn vouched(file: &PathAt, before: &Stamp) -> io::Result<Stamp> {
     Ok(Stamp { mode: u32::from(file.stat()?.stx_mode) & !0o777 | before.mode & 0o777, ..*before })
 }
 
 fn is_in_use(path: &Path) -> bool {
-    look(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file()))
-        && Place::of(path).is_ok_and(|place| place.is_locked())
+    lstat(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file()))
+        && PathAt::of(path).is_ok_and(|place| place.is_locked())
 }
 
 /// The repository in whose `objects` a path lies, or in those of its Git LFS or git-annex.

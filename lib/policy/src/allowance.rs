@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Policy;
+use crate::{Policy, Widening};
 
 /// A `[ceiling]` table, or what flags ask for. The default is nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +23,22 @@ pub(crate) struct Ports {
     pub(crate) last: u16,
 }
 
+/// Why something cannot be held within a ceiling.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each has its message")]
+pub enum CeilingError {
+    #[error("a ceiling only bounds: put canaries and a collector in each policy")]
+    NotOnlyBounds,
+    #[error("{}: the {} goes past the ceiling: it allows {}. In the ceiling, {}", .widening.rule, .what, .widening, .widening.before)]
+    Exceeded { what: &'static str, widening: Box<Widening> },
+    #[error("cannot prove that the policy is within the ceiling: {0}")]
+    Undecided(String),
+    #[error(
+        "{flag} goes past the ceiling: [ceiling] in {file} does not allow it under `publish`, `gpus` or `devices`"
+    )]
+    Flag { flag: String, file: String },
+}
+
 impl Policy {
     /// Whether its ceiling, if it has one, lets it have these published ports, this many free GPUs
     /// and the devices at these PCI addresses.
@@ -31,16 +47,13 @@ impl Policy {
         published: &[SocketAddr],
         gpus: usize,
         devices: Vec<String>,
-    ) -> Result<(), String> {
+    ) -> Result<(), CeilingError> {
         let ports =
             |own: &SocketAddr| Ports { address: own.ip(), first: own.port(), last: own.port() };
         let asked = Allowance { publish: published.iter().map(ports).collect(), gpus, devices };
         let Some(ceiling) = self.ceiling() else { return Ok(()) };
         asked.beyond(&ceiling.allowance).map_or(Ok(()), |flag| {
-            let file = ceiling.file().unwrap_or_default();
-            Err(format!(
-                "{flag} goes past the ceiling: [ceiling] in {file} does not allow it under `publish`, `gpus` or `devices`"
-            ))
+            Err(CeilingError::Flag { flag, file: ceiling.file().unwrap_or_default().into() })
         })
     }
 }

@@ -16,7 +16,7 @@ pub struct Canary {
     /// The file and line that it came from.
     pub source: String,
     /// What it is.
-    pub bait: Bait,
+    pub bait: CanaryKind,
     /// What follows a touch.
     pub response: Response,
 }
@@ -24,7 +24,7 @@ pub struct Canary {
 /// Where a canary lies.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Bait {
+pub enum CanaryKind {
     /// In a variable of the guest.
     Env(Planted),
     /// In a read-only file of the guest.
@@ -83,7 +83,7 @@ impl Response {
 impl Canary {
     /// Whether it is a decoy that covers `host`.
     pub fn is_host(&self, host: &Host) -> bool {
-        matches!(&self.bait, Bait::Host(decoy) if decoy.pattern.matches(host))
+        matches!(&self.bait, CanaryKind::Host(decoy) if decoy.pattern.matches(host))
     }
 }
 

@@ -181,15 +181,18 @@ pub(crate) fn header(text: &str) -> Result<String, String> {
     Ok(text.to_ascii_lowercase())
 }
 
+/// Text that [`size`] cannot read.
+#[derive(Debug, thiserror::Error)]
+#[error("is not a size such as \"500M\"")]
+pub struct SizeError;
+
 /// `500M`, `2GiB` and the like. As on the command line, all units are powers of two.
-pub fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, SizeError> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_lowercase();
     let power = ["", "k", "m", "g", "t"]
         .iter()
         .position(|own| *own == unit.trim_end_matches('b').trim_end_matches('i'));
     let bytes = number.trim().parse::<u64>().ok().zip(power);
-    bytes
-        .and_then(|(number, power)| number.checked_mul(1 << (10 * power)))
-        .ok_or("is not a size such as \"500M\"".into())
+    bytes.and_then(|(number, power)| number.checked_mul(1 << (10 * power))).ok_or(SizeError)
 }

@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use crate::body::{Reader, USE};
 use crate::host::Kind;
 use crate::index::{Group, Index};
-use crate::inside::{Reader, USE};
 use crate::{Host, Policy, Rule, address};
 
 /// How an allowed connection goes on.

@@ -3,11 +3,11 @@
 use humantime::format_duration;
 use serde::Serialize;
 
-use crate::inside::{ActPattern, EMPTY};
+use crate::body::{ActionPattern, EMPTY};
 use crate::quiet::Quiet;
 use crate::rule::{Protocol, Rule};
 use crate::share::{Access, Glob, Share};
-use crate::{Bait, Capture, Credential, Monitor, Policy};
+use crate::{CanaryKind, Capture, Credential, Monitor, Policy};
 
 /// One thing that a policy grants or sets.
 #[derive(Debug, Serialize)]
@@ -47,7 +47,7 @@ impl Policy {
             collector,
             capture,
             ceiling: _,
-            once_lent: _,
+            past_credential_endpoints: _,
             index: _,
         } = self;
         let file = file.as_deref().unwrap_or("default");
@@ -67,9 +67,11 @@ impl Policy {
         all.extend(allowance.flags().map(within));
         all.extend(canaries.iter().map(|own| {
             let subject = match &own.bait {
-                Bait::Env(planted) => format!("the variable {}", planted.name),
-                Bait::File(planted) => format!("the file {}", planted.name),
-                Bait::Host(decoy) => format!("the host {}, which no rule can allow", decoy.name),
+                CanaryKind::Env(planted) => format!("the variable {}", planted.name),
+                CanaryKind::File(planted) => format!("the file {}", planted.name),
+                CanaryKind::Host(decoy) => {
+                    format!("the host {}, which no rule can allow", decoy.name)
+                }
             };
             Term::new(
                 "canary",
@@ -122,7 +124,7 @@ impl Policy {
             (_, Some(all)) => all.iter().map(|own| format!("allow {own}")).collect(),
         };
         for own in inside {
-            let line = |word, act: &ActPattern| match &act.text[..] {
+            let line = |word, act: &ActionPattern| match &act.text[..] {
                 EMPTY => format!("{word} {} with no body", own.request),
                 act => format!("{word} {} that asks for: {act}", own.request),
             };

@@ -44,7 +44,7 @@ pub(crate) struct Group {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Entry {
     Deny(usize),
-    Inside(usize),
+    BodyRule(usize),
     Allow(usize),
 }
 
@@ -124,7 +124,7 @@ impl Group {
         let mut add = |entry, pattern| self.patterns.add(pattern, (at, entry));
         (0..).zip(rule.allow.iter().flatten()).for_each(|(n, own)| add(Entry::Allow(n), own));
         (0..).zip(&rule.deny).for_each(|(n, own)| add(Entry::Deny(n), own));
-        (0..).zip(&rule.inside).for_each(|(n, own)| add(Entry::Inside(n), &own.request));
+        (0..).zip(&rule.inside).for_each(|(n, own)| add(Entry::BodyRule(n), &own.request));
     }
 
     /// Each pattern that could match the path in any way, with its rule, in the order of the policy.
@@ -171,7 +171,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::wild::Rigour::{Loose, Strict};
+    use crate::wildcard::Strictness::{Loose, Strict};
 
     const PATTERN: &str = r"(/(a|a|B|\*|\*|\*|\*\*|a\*|\*\.|\*%3B|a%2Fb|%20|)){1,3}";
 

@@ -3,6 +3,7 @@
 
 mod address;
 mod allowance;
+mod body;
 mod canary;
 mod capture;
 mod compare;
@@ -13,7 +14,6 @@ mod file;
 mod fold;
 mod host;
 mod index;
-mod inside;
 mod overrides;
 mod oversight;
 mod pattern;
@@ -23,34 +23,36 @@ mod quiet;
 mod request;
 mod rule;
 pub mod share;
-mod succession;
 mod suggest;
-mod wild;
+mod update;
+mod wildcard;
 
-pub use canary::{Bait, Canary, Decoy, Planted, Response};
+pub use allowance::CeilingError;
+pub use body::{BODY_LIMIT, Content, Reader, content_type};
+pub use canary::{Canary, CanaryKind, Decoy, Planted, Response};
 pub use capture::Capture;
 pub use compare::{Comparison, Locate, Warning, Widening, Witness, compare};
-pub use credential::{Credential, Limits, Source, size};
+pub use credential::{Credential, Limits, SizeError, Source, size};
 pub use decide::{Denial, Endpoint, Lookup, Route};
 pub use describe::Term;
 pub use file::{FILE_LIMIT, ParseError};
 pub use host::{Host, HostError};
-pub use inside::{BODY_LIMIT, Content, Reader, content_type};
 pub use overrides::Form;
 pub use oversight::{Collector, Monitor};
 pub use pattern::AMBIGUOUS_PATH;
-pub use preset::{PRESETS, preset};
+pub use preset::{PRESETS, UnknownPreset, preset};
 pub use quiet::QUIET;
 pub use request::{Grant, Request};
 pub use suggest::Suggestions;
+pub use update::UpdateError;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use body::ActionPattern;
 use host::{Kind, Pattern};
-use inside::ActPattern;
 use ipnet::IpNet;
 use rule::Rule;
 use serde::{Deserialize, Serialize, Serializer};
@@ -88,8 +90,8 @@ pub struct Policy {
     /// What it has been proved to lie within, as any that follows it must.
     ceiling: Option<Box<Policy>>,
     /// The endpoints to which the run's earlier policies let a credential go.
-    #[serde(default)]
-    once_lent: Vec<(Pattern, Vec<u16>)>,
+    #[serde(default, rename = "once_lent")]
+    past_credential_endpoints: Vec<(Pattern, Vec<u16>)>,
     #[serde(skip)]
     index: OnceLock<index::Index>,
 }
@@ -191,14 +193,15 @@ impl Policy {
 
     fn include(&mut self, name: &str) -> Result<(), String> {
         let mut words = name.split('+');
-        let (name, text) = preset(words.next().unwrap_or_default())?;
+        let (name, text) =
+            preset(words.next().unwrap_or_default()).map_err(|error| error.to_string())?;
         let other = Self::parse(&format!("preset:{name}"), text.as_bytes());
         let mut other = other.map_err(|error| error.to_string())?;
         for word in words {
             let tables = other.egress.iter_mut().flat_map(|rule| &mut rule.inside);
             let mut tables = tables.filter(|own| own.is_for_model()).peekable();
             tables.peek().ok_or_else(|| format!("the preset {name} has no features to add"))?;
-            let feature = ActPattern::feature(word).map_err(|why| format!("{word:?} {why}"))?;
+            let feature = ActionPattern::feature(word).map_err(|why| format!("{word:?} {why}"))?;
             for table in tables.filter(|own| !own.allow.contains(&feature)) {
                 table.allow.push(feature.clone());
             }

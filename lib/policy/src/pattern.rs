@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fold::fold_case;
 use crate::query::{self, Condition, Parameters};
-use crate::wild::Rigour;
+use crate::wildcard::Strictness;
 
 /// How many times in a row a chain of servers is taken to decode a path.
 const DECODINGS: usize = 3;
@@ -123,17 +123,17 @@ impl RequestPattern {
         method: &str,
         path: &Readings,
         query: Option<&Parameters>,
-        rigour: Rigour,
+        strictness: Strictness,
     ) -> bool {
         let holds = |own: &Condition| {
-            query.map_or(rigour == Rigour::Loose, |query| own.holds(query, rigour))
+            query.map_or(strictness == Strictness::Loose, |query| own.holds(query, strictness))
         };
-        self.matches_method(method, rigour)
-            && self.matches_path(path, rigour)
+        self.matches_method(method, strictness)
+            && self.matches_path(path, strictness)
             && self.query.iter().all(holds)
     }
 
-    pub(crate) fn matches_method(&self, method: &str, rigour: Rigour) -> bool {
+    pub(crate) fn matches_method(&self, method: &str, strictness: Strictness) -> bool {
         // A server answers HEAD with its code for GET.
         let is_like = |own: &str| {
             own.eq_ignore_ascii_case(method)
@@ -141,10 +141,10 @@ impl RequestPattern {
         };
         self.method
             .as_deref()
-            .is_none_or(|own| own == method || (rigour == Rigour::Loose && is_like(own)))
+            .is_none_or(|own| own == method || (strictness == Strictness::Loose && is_like(own)))
     }
 
-    pub(crate) fn matches_path(&self, path: &Readings, rigour: Rigour) -> bool {
+    pub(crate) fn matches_path(&self, path: &Readings, strictness: Strictness) -> bool {
         let strictly = |segment: &Segment, text: &String| match segment {
             Segment::Any => true,
             // Servers drop an empty segment, and one that is only parameters.
@@ -159,10 +159,10 @@ impl RequestPattern {
             Segment::Any => true,
             Segment::Glob(_, parts) => glob(parts, text),
         };
-        match rigour {
-            Rigour::Strict => (self.readings.iter().zip(&path.strict))
+        match strictness {
+            Strictness::Strict => (self.readings.iter().zip(&path.strict))
                 .all(|(own, path)| walk(own.iter(), path, strictly)),
-            Rigour::Loose => self.readings.iter().zip(&path.loose).any(|(own, views)| {
+            Strictness::Loose => self.readings.iter().zip(&path.loose).any(|(own, views)| {
                 views
                     .iter()
                     .any(|view| walk(own.iter().filter(|own| !own.is_blank()), view, loosely))
@@ -338,8 +338,8 @@ mod tests {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
         let path = Readings::of(path).unwrap();
         let query = Parameters::of(query);
-        let held = |rigour| pattern.matches(method, &path, query.as_ref(), rigour);
-        (held(Rigour::Strict), held(Rigour::Loose))
+        let held = |strictness| pattern.matches(method, &path, query.as_ref(), strictness);
+        (held(Strictness::Strict), held(Strictness::Loose))
     }
 
     #[test]

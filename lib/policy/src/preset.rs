@@ -8,14 +8,20 @@ macro_rules! presets {
 pub const PRESETS: &[(&str, &str)] =
     presets!["anthropic", "crates", "debian", "github", "huggingface", "npm", "openai", "pypi"];
 
-/// The preset of this name. The error lists those that there are.
-pub fn preset(name: &str) -> Result<(&'static str, &'static str), String> {
+/// A name that no preset has.
+#[derive(Debug, thiserror::Error)]
+#[error("there is no preset {0:?}. There are: {names}", names = Vec::from_iter(PRESETS.iter().map(|preset| preset.0)).join(", "))]
+pub struct UnknownPreset(String);
+
+/// The preset of this name.
+pub fn preset(name: &str) -> Result<(&'static str, &'static str), UnknownPreset> {
     let wanted = name.to_ascii_lowercase().replace(['-', '.', '_'], "");
     let wanted = if wanted == "cratesio" { "crates" } else { &wanted };
-    PRESETS.iter().copied().find(|(own, _)| *own == wanted).ok_or_else(|| {
-        let names: Vec<_> = PRESETS.iter().map(|(name, _)| *name).collect();
-        format!("there is no preset {name:?}. There are: {}", names.join(", "))
-    })
+    PRESETS
+        .iter()
+        .copied()
+        .find(|(own, _)| *own == wanted)
+        .ok_or_else(|| UnknownPreset(name.into()))
 }
 
 #[cfg(test)]
@@ -77,7 +83,7 @@ mod tests {
         let diff =
             |old: &[&str], new: &[&str]| compare(&with(old), &with(new), &|_, path| path.into());
         assert!(diff(&names, &names).is_no_wider());
-        for feature in crate::inside::FEATURES {
+        for feature in crate::body::FEATURES {
             let wider = format!("openai+{feature}");
             assert!(diff(&[&wider], &["openai"]).is_no_wider());
             let found = diff(&["openai"], &[&wider]);

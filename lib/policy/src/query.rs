@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use percent_encoding::percent_decode_str;
 
 use crate::fold::fold_case;
-use crate::wild::{Rigour, Wild};
+use crate::wildcard::{Strictness, Wildcard};
 
 /// A query, decoded as a form is.
 pub(crate) struct Parameters(Vec<(Name, String)>);
@@ -21,7 +21,7 @@ pub(crate) struct Name {
 #[derive(Clone, Debug)]
 pub(crate) struct Condition {
     pub(crate) name: Name,
-    pub(crate) value: Wild,
+    pub(crate) value: Wildcard,
 }
 
 impl Parameters {
@@ -53,21 +53,21 @@ impl Condition {
             if !names.insert(name.folded.clone()) {
                 return Err("names a parameter twice: write a pattern for each value".into());
             }
-            all.push(Self { name, value: Wild::new(value, decode)? });
+            all.push(Self { name, value: Wildcard::new(value, decode)? });
         }
         Ok(all)
     }
 
     /// Servers differ in which of a repeated parameter's values they take.
-    pub(crate) fn holds(&self, query: &Parameters, rigour: Rigour) -> bool {
+    pub(crate) fn holds(&self, query: &Parameters, strictness: Strictness) -> bool {
         let mut given =
             query.0.iter().filter(|(name, _)| name.folded == self.name.folded).peekable();
-        match rigour {
-            Rigour::Loose => given.any(|(_, value)| self.value.matches(value, rigour)),
-            Rigour::Strict => {
+        match strictness {
+            Strictness::Loose => given.any(|(_, value)| self.value.matches(value, strictness)),
+            Strictness::Strict => {
                 given.peek().is_some()
                     && given.all(|(name, value)| {
-                        name.written == self.name.written && self.value.matches(value, rigour)
+                        name.written == self.name.written && self.value.matches(value, strictness)
                     })
             }
         }
@@ -102,7 +102,8 @@ mod tests {
         ] {
             let own = Condition::list(pattern).unwrap();
             let given = Parameters::of(query).unwrap();
-            let held = [Rigour::Strict, Rigour::Loose].map(|rigour| own[0].holds(&given, rigour));
+            let held = [Strictness::Strict, Strictness::Loose]
+                .map(|strictness| own[0].holds(&given, strictness));
             assert_eq!(held, expected, "{pattern} on {query}");
         }
         assert!(Parameters::of("a=1;b=2").is_none() && Parameters::of("a=%ff").is_none());

@@ -7,7 +7,7 @@ use crate::host::Pattern;
 use crate::pattern::{Readings, RequestPattern};
 use crate::query::Parameters;
 use crate::rule::DEFAULT_PORT;
-use crate::wild::Rigour;
+use crate::wildcard::Strictness;
 use crate::{Host, Policy, Request};
 
 /// The rule that the record names for an expected refusal.
@@ -34,7 +34,7 @@ impl Policy {
         let Ok(path) = Readings::of(path) else { return false };
         let query = Parameters::of(query);
         self.quiet_requests(host, port)
-            .any(|own| own.matches(method, &path, query.as_ref(), Rigour::Strict))
+            .any(|own| own.matches(method, &path, query.as_ref(), Strictness::Strict))
     }
 
     fn quiet_requests(&self, host: &Host, port: u16) -> impl Iterator<Item = &RequestPattern> {

@@ -1,13 +1,13 @@
 //! Decides what goes over a connection.
 
+use crate::body::{BodyRule, Content, Reader};
 use crate::decide::Denial;
 use crate::index::Entry;
-use crate::inside::{Content, Inside, Reader};
 use crate::overrides;
 use crate::pattern::{Readings, RequestPattern};
 use crate::query::Parameters;
 use crate::rule::Rule;
-use crate::wild::Rigour::{Loose, Strict};
+use crate::wildcard::Strictness::{Loose, Strict};
 use crate::{Host, Policy};
 
 /// An HTTP request, as far as rules look at it.
@@ -82,7 +82,10 @@ impl Policy {
     /// Whether any request to this endpoint can carry a credential, or could earlier in the run.
     pub fn has_credential(&self, host: &Host, port: u16) -> bool {
         self.groups(host, port).iter().any(|group| group.has_credential)
-            || self.once_lent.iter().any(|(own, ports)| ports.contains(&port) && own.matches(host))
+            || self
+                .past_credential_endpoints
+                .iter()
+                .any(|(own, ports)| ports.contains(&port) && own.matches(host))
     }
 
     /// The files of the private CAs that are trusted for an endpoint.
@@ -135,8 +138,8 @@ impl Policy {
             }
         };
         let parameters = Parameters::of(query);
-        let matches = |own: &RequestPattern, rigour| {
-            own.matches(method, &readings, parameters.as_ref(), rigour)
+        let matches = |own: &RequestPattern, strictness| {
+            own.matches(method, &readings, parameters.as_ref(), strictness)
         };
         let mut guards = Vec::new();
         for (rule, entry) in groups.iter().flat_map(|group| group.candidates(&readings)) {
@@ -145,7 +148,7 @@ impl Policy {
                 Entry::Deny(at) if matches(&rule.deny[at], Loose) => {
                     return Err(forbidden(rule, &rule.deny[at]));
                 }
-                Entry::Inside(at) if rule.inside[at].request.matches_path(&readings, Loose) => {
+                Entry::BodyRule(at) if rule.inside[at].request.matches_path(&readings, Loose) => {
                     guards.push((
                         rule,
                         &rule.inside[at],
@@ -175,7 +178,7 @@ impl Policy {
 /// `guards` are all that claim the request's path, each with whether it is for this very request.
 fn decide_inside<'a>(
     request: Request,
-    guards: &[(&'a Rule, &Inside, bool)],
+    guards: &[(&'a Rule, &BodyRule, bool)],
 ) -> Result<Grant<'a>, Denial> {
     let readers = || guards.iter().filter(|(.., is_for_it)| *is_for_it);
     let guarded = || Denial::Guarded(guards[0].0.source.clone());
@@ -190,7 +193,7 @@ fn decide_inside<'a>(
     };
     for (rule, inside, _) in guards {
         let is_met =
-            |own: &&crate::inside::ActPattern| acts.iter().any(|act| own.matches(act, Loose));
+            |own: &&crate::body::ActionPattern| acts.iter().any(|act| own.matches(act, Loose));
         inside.deny.iter().find(is_met).map_or(Ok(()), |own| Err(forbidden(rule, own)))?;
     }
     let mut whole: Option<Grant> = None;

@@ -6,8 +6,8 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::body::BodyRule;
 use crate::host::{HostError, Pattern};
-use crate::inside::Inside;
 use crate::pattern::RequestPattern;
 
 /// The port of a rule that names none.
@@ -29,7 +29,7 @@ pub(crate) struct Rule {
     #[serde(default)]
     pub(crate) deny: Vec<RequestPattern>,
     #[serde(default)]
-    pub(crate) inside: Vec<Inside>,
+    pub(crate) inside: Vec<BodyRule>,
     /// The credential that the requests which it allows may carry.
     pub(crate) credential: Option<String>,
     /// The file of a private CA.

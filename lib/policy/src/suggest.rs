@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 
+use crate::body::{CALL, OPERATIONS, PUSH, TOOL_CALL, USE};
 use crate::host::Kind;
-use crate::inside::{CALL, OPERATIONS, PUSH, TOOL_CALL, USE};
 use crate::pattern::RequestPattern;
 use crate::{Content, Denial, FILE_LIMIT, Host, Policy, Request, address, overrides};
 
@@ -42,8 +42,14 @@ struct Draft {
 impl<'a> Suggestions<'a> {
     /// What `policy` allows by now gets no rule.
     pub fn new(policy: &'a Policy) -> Self {
-        let (drafts, names, left_out, seen) = Default::default();
-        Self { policy, drafts, names, left_out, seen, size: 0 }
+        Self {
+            policy,
+            drafts: Default::default(),
+            names: Default::default(),
+            left_out: Default::default(),
+            seen: Default::default(),
+            size: 0,
+        }
     }
 
     /// A DNS query was denied.
@@ -164,8 +170,10 @@ impl<'a> Suggestions<'a> {
     /// The lines that give a new rule the credential of the narrowest rules that have one.
     fn credential(&self, host: &str, port: u16) -> String {
         let groups = host.parse().map(|host| self.policy.groups(&host, port)).unwrap_or_default();
-        let lending = Vec::from_iter(groups.iter().filter(|group| group.has_credential));
-        let narrowest = lending.iter().filter(|group| group.narrowness == lending[0].narrowness);
+        let with_credential = Vec::from_iter(groups.iter().filter(|group| group.has_credential));
+        let narrowest = with_credential
+            .iter()
+            .filter(|group| group.narrowness == with_credential[0].narrowness);
         let rules = narrowest.flat_map(|group| &group.rules).map(|at| &self.policy.egress[*at]);
         let names = BTreeSet::from_iter(rules.filter_map(|rule| rule.credential.as_deref()));
         // Of several, a person must choose.
@@ -240,16 +248,15 @@ impl fmt::Display for Suggestions<'_> {
             } else if is_bare {
                 rule(&format!("{UNSEEN}\n{note}"), is_private, format!("{head}allow = []"))?;
             }
-            let lending = format!("{head}{}", self.credential(host, *port));
+            let with_credential = format!("{head}{}", self.credential(host, *port));
             if !draft.allow.is_empty() {
                 let list =
                     String::from_iter(draft.allow.iter().map(|own| format!("    \"{own}\",\n")));
-                rule(note, is_private, format!("{lending}allow = [\n{list}]"))?;
+                rule(note, is_private, format!("{with_credential}allow = [\n{list}]"))?;
             }
-            draft
-                .inside
-                .iter()
-                .try_for_each(|table| rule(note, is_private, format!("{lending}{table}")))?;
+            draft.inside.iter().try_for_each(|table| {
+                rule(note, is_private, format!("{with_credential}{table}"))
+            })?;
             for ip in &draft.addresses {
                 let note =
                     "The name led to an address that is not public, so the rule is commented out.";
@@ -337,10 +344,10 @@ mod tests {
         let line = "POST /x?_method=PUT";
         ["a.test", "b.test"].iter().for_each(|host| ask(host, line, &[], |it| all.request(it)));
         for more in [parse(all.to_string()), parse(format!("{all}\n{rules}"))] {
-            let lends = |host| {
+            let binds = |host| {
                 ask(host, line, &[], |it| more.decide_request(it).unwrap().binds("key").is_some())
             };
-            assert_eq!(["a.test", "b.test"].map(lends), [true, false], "{all}");
+            assert_eq!(["a.test", "b.test"].map(binds), [true, false], "{all}");
         }
     }
 

@@ -13,8 +13,8 @@ use casemate_policy::share::{Guard, Quota, Share};
 use casemate_protocol::evidence::{self, Sent};
 use casemate_protocol::{frame, fuse::Owner, permit::Grant};
 use casemate_record::FileEvent;
-use casemate_shares::{Channels, Survey, Terms, serve};
-use casemate_undo::{History, Keeper};
+use casemate_shares::{Channels, ScanResult, ShareConfig, serve};
+use casemate_undo::{BackupServer, History};
 use rustix::fs::FileType;
 
 use crate::survey;
@@ -53,19 +53,19 @@ const NUMBERS: [u64; 16] = [
 /// word that is not read.
 #[rustfmt::skip]
 const REQUESTS: [(u32, &str); 34] = [
-    (1, "n"), (2, "l"), (3, ""), (4, "w.ll..ll..ww.w.ww"), (5, ""), (6, "nn"), (8, "w...n"),
-    (9, "w.n"), (10, "n"), (11, "n"), (12, "lnn"), (13, "ln"), (14, "w"), (15, "llw"),
-    (16, "llww..w.d"), (17, ""), (18, "l"), (20, "lw"), (26, "ww.w"), (27, "w"),
-    (33, "llllw.w"), (35, "ww..n"), (36, "l"), (42, "w.llll"), (43, "lllw"), (44, "llw"),
-    (45, "lw.nn"), (46, "llw"), (21, "wwnd"), (22, "w.n"), (23, "w"), (24, "n"), (25, "l..l"),
-    (31, "llllw.w"),
+    (1, "n"), (2, "l"), (3, ""), (4, "w.ll..ll..ww.w.ww."), (5, ""), (6, "nn"), (8, "w...n"),
+    (9, "w.n"), (10, "n"), (11, "n"), (12, "lnn"), (13, "ln"), (14, "w."), (15, "llw....."),
+    (16, "llww..w.d"), (17, ""), (18, "l...."), (20, "lw."), (26, "ww.w"), (27, "w."),
+    (33, "llllw.w."), (35, "ww..n"), (36, "l"), (42, "w.llll"), (43, "lllw."), (44, "llw....."),
+    (45, "lw.nn"), (46, "llw."), (21, "wwnd"), (22, "w.n"), (23, "w."), (24, "n"), (25, "l..l"),
+    (31, "llllw.w."),
 ];
 
 /// Nothing hidden may be heard, nothing protected changed, and no device or set-id file made. The
 /// list of changes must be finished, and an undo must put everything back.
 pub fn files(data: &[u8]) {
     let top = tempfile::tempdir().unwrap();
-    let terms = lay_out(&top.path().canonicalize().unwrap());
+    let share_config = lay_out(&top.path().canonicalize().unwrap());
     let before = survey(top.path());
     let input = &mut Unstructured::new(data);
     let mut stream = frame::encode(&Owner { uid: 0, gid: 0 }).unwrap();
@@ -76,7 +76,7 @@ pub fn files(data: &[u8]) {
         stream.extend(request);
     }
     let run = tempfile::tempdir().unwrap();
-    let (heard, last) = converse(terms, top.path(), run.path(), &stream);
+    let (heard, last) = converse(share_config, top.path(), run.path(), &stream);
     assert!(
         !heard.windows(6).any(|bytes| bytes == b"HIDDEN") && matches!(last, FileEvent::End { .. })
     );
@@ -102,7 +102,7 @@ pub fn files(data: &[u8]) {
     assert_eq!(survey(top.path()), before);
 }
 
-fn lay_out(top: &Path) -> Terms {
+fn lay_out(top: &Path) -> ShareConfig {
     let root = top.join("share");
     for directory in ["a", ".git/hooks", ".git/objects", ".git/refs"] {
         fs::create_dir_all(root.join(directory)).unwrap();
@@ -118,7 +118,10 @@ fn lay_out(top: &Path) -> Terms {
     share.hide = ["/a/key", ".env"].map(|text| text.parse().unwrap()).into();
     share.read_only = vec!["/kept".parse().unwrap()];
     share.limits = Quota { bytes_written: 200_000, files: 12, open_handles: 6, undo: 1 << 20 };
-    Terms { capture: true, ..Terms::new(&share, Guard::new(&share, &[], &[]), Survey::default()) }
+    ShareConfig {
+        capture: true,
+        ..ShareConfig::new(&share, Guard::new(&share, &[], &[]), ScanResult::default())
+    }
 }
 
 fn request(input: &mut Unstructured, unique: u64) -> Result<Vec<u8>> {
@@ -159,16 +162,21 @@ fn number(input: &mut Unstructured) -> Result<u64> {
 }
 
 /// All of the replies, and the last event.
-fn converse(terms: Terms, top: &Path, run: &Path, requests: &[u8]) -> (Vec<u8>, FileEvent) {
+fn converse(
+    share_config: ShareConfig,
+    top: &Path,
+    run: &Path,
+    requests: &[u8],
+) -> (Vec<u8>, FileEvent) {
     let (mut guest, far) = UnixStream::pair().unwrap();
     let (mut log, recorder) = UnixStream::pair().unwrap();
     guest.write_all(requests).and_then(|()| guest.shutdown(Shutdown::Write)).unwrap();
     let grant = Grant::new().unwrap();
-    let mut keeper = Keeper::new(run, terms.host_path.as_ref(), true).unwrap();
-    let journal = Some(keeper.keep(0, "/w", terms.limits.undo).unwrap());
-    let (asks, to_keeper) = UnixStream::pair().unwrap();
+    let mut backup = BackupServer::new(run, share_config.host_path.as_ref(), true).unwrap();
+    let journal = Some(backup.start_journal(0, "/w", share_config.limits.undo).unwrap());
+    let (asks, to_backup) = UnixStream::pair().unwrap();
     thread::scope(|scope| {
-        scope.spawn(move || keeper.serve(&asks, |_| ()));
+        scope.spawn(move || backup.serve(&asks, |_| ()));
         let heard = scope.spawn(move || {
             let mut heard = Vec::new();
             let _ = guest.read_to_end(&mut heard);
@@ -185,8 +193,8 @@ fn converse(terms: Terms, top: &Path, run: &Path, requests: &[u8]) -> (Vec<u8>, 
         let base = File::open(top).unwrap().into();
         let far = far;
         let channels =
-            Channels { recorder, keeper: to_keeper, journal, permit: grant.permit().unwrap() };
-        serve(terms, channels, base, b"share", &far).unwrap();
+            Channels { recorder, backup: to_backup, journal, permit: grant.permit().unwrap() };
+        serve(share_config, channels, base, b"share", &far).unwrap();
         (heard.join().unwrap(), last.join().unwrap())
     })
 }

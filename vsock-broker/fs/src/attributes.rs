@@ -8,21 +8,23 @@ use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
 use crate::Ownership;
+use crate::args::SetAttr;
+use crate::denial::{Verdict, refuse};
 use crate::recorder::Recorded;
 use crate::reply::Attributes;
-use crate::request::Wanted;
-use crate::rules::{SET_ID, Verdict, no_set_id, refuse};
+use crate::rules::{SET_ID, no_set_id};
 use crate::server::Server;
-use crate::tree::{Key, Site, Stat};
+use crate::tree::{Dentry, InodeKey, Stat};
 use crate::undo::Effect;
 
 const PERMISSIONS: u32 = 0o7777;
 /// The most files that have an owner, or set-id bits, that only the guest sees.
 const OWNER_LIMIT: usize = 1 << 20;
 
-/// The way to a file whose attributes are to change.
-enum Way {
-    Name(Site),
+/// A file whose attributes are to change.
+#[expect(clippy::large_enum_variant, reason = "there is one at a time, on the stack")]
+enum Target {
+    Name(Dentry),
     /// It is open for writing, or has no name left anywhere. The handle's path is for the record.
     Handle {
         id: u64,
@@ -35,62 +37,63 @@ enum Way {
 }
 
 impl Server {
-    pub fn get_attributes(&self, node: u64) -> Result<Attributes> {
-        let remains = |errno| self.nodes.get(node)?.remains.as_deref().copied().ok_or(errno);
+    pub fn getattr(&self, node: u64) -> Result<Attributes> {
+        let last_stat = |errno| self.nodes.get(node)?.last_stat.as_deref().copied().ok_or(errno);
         let stat = match self.held(node) {
             Some(file) => self.tree.stat(file, b""),
-            None => self.locate(node).map(|(_, stat)| stat).or_else(remains),
+            None => self.locate(node).map(|(_, stat)| stat).or_else(last_stat),
         };
         Ok(self.attributes(stat?))
     }
 
-    pub fn set_attributes(&mut self, node: u64, wanted: &Wanted) -> Result<Attributes> {
-        let (way, stat) = self.way(node)?;
-        if let Some(size) = wanted.size {
-            self.resize(&way, &stat, wanted.handle, size)?;
+    pub fn setattr(&mut self, node: u64, changes: &SetAttr) -> Result<Attributes> {
+        let (target, stat) = self.target(node)?;
+        if let Some(size) = changes.size {
+            self.resize(&target, &stat, changes.handle, size)?;
         }
-        let Attributes { stat: shown, owner: was } = self.attributes(stat);
-        if let Some(mode) = wanted.mode.filter(|mode| (mode ^ shown.mode) & PERMISSIONS != 0) {
-            self.set_mode(&way, &stat, mode & PERMISSIONS)?;
-            self.note_change(&way, &stat);
+        let Attributes { stat: guest_path, owner: was } = self.attributes(stat);
+        if let Some(mode) = changes.mode.filter(|mode| (mode ^ guest_path.mode) & PERMISSIONS != 0)
+        {
+            self.set_mode(&target, &stat, mode & PERMISSIONS)?;
+            self.note_change(&target, &stat);
         }
-        if let Some([last_access, last_modification]) = wanted.times {
-            self.set_times(&way, &stat, &Timestamps { last_access, last_modification })?;
+        if let Some([last_access, last_modification]) = changes.times {
+            self.set_times(&target, &stat, &Timestamps { last_access, last_modification })?;
         }
         let owner =
-            Owner { uid: wanted.uid.unwrap_or(was.uid), gid: wanted.gid.unwrap_or(was.gid) };
+            Owner { uid: changes.uid.unwrap_or(was.uid), gid: changes.gid.unwrap_or(was.gid) };
         if owner != was {
-            self.set_owner(&way, &stat, owner)?;
+            self.set_owner(&target, &stat, owner)?;
         }
-        Ok(self.attributes(match &way {
-            Way::Name(site) => self.tree.restat(site)?,
-            Way::Handle { file, .. } => self.tree.stat(file, b"")?,
+        Ok(self.attributes(match &target {
+            Target::Name(dentry) => self.tree.restat(dentry)?,
+            Target::Handle { file, .. } => self.tree.stat(file, b"")?,
         }))
     }
 
     /// Gives a file an owner that lasts as long as the run, and never reaches the host.
-    pub fn give(&mut self, key: Key, owner: Owner) {
+    pub fn set_guest_owner(&mut self, key: InodeKey, owner: Owner) {
         self.owners.remove(&key);
         if owner != self.owner && self.owners.len() < OWNER_LIMIT {
             self.owners.insert(key, owner);
         }
     }
 
-    fn set_owner(&mut self, way: &Way, stat: &Stat, owner: Owner) -> Result<()> {
+    fn set_owner(&mut self, target: &Target, stat: &Stat, owner: Owner) -> Result<()> {
         let action = Action::Owner { owner: format!("{}:{}", owner.uid, owner.gid) };
-        if self.terms.ownership == Ownership::Real {
-            let recorded = self.permit(action, way, stat, Ok(()))?;
-            match way {
-                Way::Name(site) => change_owner(site.reach(&recorded), owner),
-                Way::Handle { file, .. } => change_owner((file.as_fd(), b""), owner),
+        if self.config.ownership == Ownership::Real {
+            let recorded = self.permit(action, target, stat, Ok(()))?;
+            match target {
+                Target::Name(dentry) => change_owner(dentry.dirfd_and_name(&recorded), owner),
+                Target::Handle { file, .. } => change_owner((file.as_fd(), b""), owner),
             }?;
-            self.note_change(way, stat);
+            self.note_change(target, stat);
         } else {
-            if let Way::Name(site) = way {
-                let verdict = self.may_hold(&site.place, Kind::File);
-                verdict.map_err(|denial| self.deny(action, &site.path, denial))?;
+            if let Target::Name(dentry) = target {
+                let verdict = self.may_modify(&dentry.path_state, Kind::File);
+                verdict.map_err(|denial| self.deny(action, &dentry.path, denial))?;
             }
-            self.give(stat.key, owner);
+            self.set_guest_owner(stat.key, owner);
         }
         if !stat.is(Kind::Directory) {
             self.set_ids.remove(&stat.key);
@@ -98,18 +101,18 @@ impl Server {
         Ok(())
     }
 
-    fn way(&self, node: u64) -> Result<(Way, Stat)> {
+    fn target(&self, node: u64) -> Result<(Target, Stat)> {
         let open = self.nodes.get(node)?.open.iter().filter(|_| !self.tree.follows_path);
         let open = open.filter_map(|id| Some((*id, self.handles.get(*id).ok()?)));
         let best = open.max_by_key(|(_, handle)| handle.is_writable);
         let path = match self.locate(node) {
-            Ok((site, stat)) if self.overlaid(&site.path, Some(&stat)).is_some() => {
+            Ok((dentry, stat)) if self.overlay_kind(&dentry.path, Some(&stat)).is_some() => {
                 return Err(Errno::STALE);
             }
-            Ok((site, stat)) if !best.is_some_and(|(_, handle)| handle.is_writable) => {
-                return Ok((Way::Name(site), stat));
+            Ok((dentry, stat)) if !best.is_some_and(|(_, handle)| handle.is_writable) => {
+                return Ok((Target::Name(dentry), stat));
             }
-            located => located.map(|(site, _)| site.path),
+            located => located.map(|(dentry, _)| dentry.path),
         };
         let (id, handle) = best.ok_or(path.as_ref().err().copied().unwrap_or(Errno::STALE))?;
         let stat = self.tree.stat(&handle.file, b"")?;
@@ -120,13 +123,13 @@ impl Server {
         let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
         let is_there = path.is_ok();
         let path = path.unwrap_or_else(|_| handle.path.clone());
-        Ok((Way::Handle { id, file, path, is_there, is_writable: handle.is_writable }, stat))
+        Ok((Target::Handle { id, file, path, is_there, is_writable: handle.is_writable }, stat))
     }
 
-    fn note_change(&mut self, way: &Way, stat: &Stat) {
-        let path = match way {
-            Way::Name(site) => Some(&site.path[..]),
-            Way::Handle { path, is_there, .. } => is_there.then_some(&path[..]),
+    fn note_change(&mut self, target: &Target, stat: &Stat) {
+        let path = match target {
+            Target::Name(dentry) => Some(&dentry.path[..]),
+            Target::Handle { path, is_there, .. } => is_there.then_some(&path[..]),
         };
         self.changes.modified(path, stat);
     }
@@ -134,7 +137,7 @@ impl Server {
     fn permit(
         &mut self,
         action: Action,
-        way: &Way,
+        target: &Target,
         stat: &Stat,
         also: Verdict,
     ) -> Result<Recorded> {
@@ -143,27 +146,33 @@ impl Server {
         } else {
             Effect::Metadata
         };
-        match way {
-            Way::Name(site) => {
+        match target {
+            Target::Name(dentry) => {
                 let verdict = match action {
                     // An archive sets these on each directory that it has, and they make nothing run.
                     Action::Touch if stat.is(Kind::Directory) => {
-                        self.may_hold(&site.place, Kind::Directory)
+                        self.may_modify(&dentry.path_state, Kind::Directory)
                     }
-                    _ => self.may_change(site, stat).and(also),
+                    _ => self.may_change(dentry, stat).and(also),
                 };
-                let verdict = verdict.and_then(|()| self.keep(&site.path, Some(stat), effect));
-                self.decide(action, &site.path, verdict)
+                let verdict = verdict.and_then(|()| self.back_up(&dentry.path, Some(stat), effect));
+                self.decide(action, &dentry.path, verdict)
             }
-            Way::Handle { id, path, .. } => {
-                let verdict = self.may_hold(self.terms.guard.root(), Kind::File).and(also);
-                let verdict = verdict.and_then(|()| self.keep_open(*id, stat, effect));
+            Target::Handle { id, path, .. } => {
+                let verdict = self.may_modify(self.config.guard.root(), Kind::File).and(also);
+                let verdict = verdict.and_then(|()| self.back_up_open(*id, stat, effect));
                 self.decide(action, path, verdict)
             }
         }
     }
 
-    fn resize(&mut self, way: &Way, stat: &Stat, handle: Option<u64>, size: u64) -> Result<()> {
+    fn resize(
+        &mut self,
+        target: &Target,
+        stat: &Stat,
+        handle: Option<u64>,
+        size: u64,
+    ) -> Result<()> {
         if let Some(handle) = handle {
             return self.truncate(handle, size);
         }
@@ -171,47 +180,48 @@ impl Server {
             Kind::File => Ok(()),
             _ => refuse(Errno::INVAL, "special-files", "is not a regular file"),
         };
-        let recorded = self.permit(Action::Truncate { size }, way, stat, is_file)?;
-        let file = match way {
-            Way::Name(site) => {
-                let file = self.tree.open_site(site, OFlags::WRONLY, &recorded)?;
+        let recorded = self.permit(Action::Truncate { size }, target, stat, is_file)?;
+        let file = match target {
+            Target::Name(dentry) => {
+                let file = self.tree.open_dentry(dentry, OFlags::WRONLY, &recorded)?;
                 if self.tree.stat(&file, b"")?.key != stat.key {
                     return Err(Errno::STALE);
                 }
                 file
             }
-            Way::Handle { file, .. } => rustix::io::fcntl_dupfd_cloexec(file, 0)?,
+            Target::Handle { file, .. } => rustix::io::fcntl_dupfd_cloexec(file, 0)?,
         };
         crate::files::clear_set_id(&file, stat);
         fs::ftruncate(file, size)?;
-        self.note_change(way, stat);
+        self.note_change(target, stat);
         Ok(())
     }
 
-    fn set_mode(&mut self, way: &Way, stat: &Stat, mode: u32) -> Result<()> {
+    fn set_mode(&mut self, target: &Target, stat: &Stat, mode: u32) -> Result<()> {
         if stat.is(Kind::Symlink) {
             return Err(Errno::OPNOTSUPP);
         }
         let action = Action::Mode { mode: format!("{mode:04o}") };
-        let simulated = if self.terms.ownership == Ownership::Lent { 0 } else { mode & SET_ID };
+        let simulated =
+            if self.config.ownership == Ownership::SimulatedOwners { 0 } else { mode & SET_ID };
         let mode = if stat.is(Kind::Directory) { mode } else { mode & !simulated };
-        let recorded = self.permit(action, way, stat, no_set_id(stat.key.kind, mode))?;
+        let recorded = self.permit(action, target, stat, no_set_id(stat.key.kind, mode))?;
         self.set_ids.remove(&stat.key);
         if simulated != 0 && self.set_ids.len() < OWNER_LIMIT {
             self.set_ids.insert(stat.key, simulated);
         }
         let mode = Mode::from_raw_mode(mode);
-        let site = match way {
-            Way::Handle { file, .. } => return fs::fchmod(file, mode),
-            Way::Name(site) => site,
+        let dentry = match target {
+            Target::Handle { file, .. } => return fs::fchmod(file, mode),
+            Target::Name(dentry) => dentry,
         };
-        let (at, name) = site.reach(&recorded);
+        let (at, name) = dentry.dirfd_and_name(&recorded);
         // `fchmodat` would follow a link that the host had just put there, so a descriptor is used
         // where one can be had. For the rest, the jail's mount follows no link.
         let can_open = matches!(stat.key.kind, Kind::File | Kind::Directory);
-        match can_open.then(|| self.tree.open_site(site, OFlags::RDONLY, &recorded)) {
+        match can_open.then(|| self.tree.open_dentry(dentry, OFlags::RDONLY, &recorded)) {
             Some(Ok(file)) if self.tree.stat(&file, b"")?.key == stat.key => fs::fchmod(file, mode),
-            None | Some(Err(Errno::ACCESS)) if self.tree.restat(site)?.key == stat.key => {
+            None | Some(Err(Errno::ACCESS)) if self.tree.restat(dentry)?.key == stat.key => {
                 fs::chmodat(at, name, mode, AtFlags::empty())
             }
             None | Some(Ok(_) | Err(Errno::ACCESS | Errno::LOOP)) => Err(Errno::STALE),
@@ -219,20 +229,23 @@ impl Server {
         }
     }
 
-    fn set_times(&mut self, way: &Way, stat: &Stat, times: &Timestamps) -> Result<()> {
+    fn set_times(&mut self, target: &Target, stat: &Stat, times: &Timestamps) -> Result<()> {
         // Its opening is the record of that, as of its writes.
-        if let Way::Handle { id, file, is_writable: true, .. } = way
-            && self.may_write().and_then(|()| self.keep_open(*id, stat, Effect::Metadata)).is_ok()
+        if let Target::Handle { id, file, is_writable: true, .. } = target
+            && self
+                .may_write()
+                .and_then(|()| self.back_up_open(*id, stat, Effect::Metadata))
+                .is_ok()
         {
             return fs::futimens(file, times);
         }
-        let recorded = self.permit(Action::Touch, way, stat, Ok(()))?;
-        match way {
-            Way::Name(site) => {
-                let (at, name) = site.reach(&recorded);
+        let recorded = self.permit(Action::Touch, target, stat, Ok(()))?;
+        match target {
+            Target::Name(dentry) => {
+                let (at, name) = dentry.dirfd_and_name(&recorded);
                 fs::utimensat(at, name, times, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH)
             }
-            Way::Handle { file, .. } => fs::futimens(file, times),
+            Target::Handle { file, .. } => fs::futimens(file, times),
         }
     }
 }

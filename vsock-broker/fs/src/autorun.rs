@@ -1,10 +1,10 @@
 //! Tells which paths the host's programs would run by themselves, and keeps the guest from changing them.
 
-use casemate_policy::share::{Refusal, fold_case};
+use casemate_policy::share::{Refusal, any_covers, fold_case};
 use casemate_record::Kind;
 use rustix::io::Errno;
 
-use crate::rules::{Denial, Verdict};
+use crate::denial::{Denial, Verdict};
 use crate::server::Server;
 use crate::tree::{above, split};
 use crate::wellknown::{self, Listed};
@@ -17,7 +17,14 @@ pub enum Role {
     /// They run something beneath it, so it cannot be a link.
     Above(Runner),
     /// The guest has its own copy.
-    Overlaid(Overlaid),
+    Overlay(OverlayKind),
+}
+
+impl Role {
+    /// Whether the guest may find a file there though the host has none.
+    pub fn is_synthetic(self) -> bool {
+        self == Self::Overlay(OverlayKind::WorktreeLock)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,15 +33,15 @@ pub enum Runner {
     Git,
     /// By the table of well-known files.
     Listed(&'static str),
-    /// By the survey's `modules`.
+    /// By the scan's `modules`.
     Python,
-    /// By this entry of the survey's `programs`.
-    Surveyed(usize),
+    /// By this entry of the scan's `programs`.
+    Scanned(usize),
 }
 
 /// The kinds of file of which the guest has its own copy, by what of that reaches the host.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Overlaid {
+pub enum OverlayKind {
     /// A repository's configuration: the harmless settings.
     Config,
     /// A file that the configuration includes: its content, under a name that nothing reads.
@@ -98,38 +105,38 @@ impl Server {
     }
 
     /// Whether the share lets the guest change a path, whatever the host does with it.
-    pub fn is_lifted(&self, path: &[u8]) -> bool {
-        self.terms.writable.iter().any(|glob| glob.covers(self.tree.rest(path)))
+    pub fn is_marked_writable(&self, path: &[u8]) -> bool {
+        any_covers(&self.config.writable, self.tree.rest(path))
     }
 
     pub fn role(&self, path: &[u8]) -> Option<Role> {
-        if self.is_lifted(path) {
+        if self.is_marked_writable(path) {
             return None;
         }
         let whole = self.on_host(path);
         let names = Vec::from_iter(whole.split('/').skip(1));
-        let git = self.terms.protect_git.then(|| self.git_role(path, &names)).flatten();
+        let git = self.config.protect_git.then(|| self.git_role(path, &names)).flatten();
         let listed = match wellknown::autorun(&names).filter(|_| !self.is_dependency(&whole)) {
-            Some(Listed::RunBy("git") | Listed::Above("git")) if !self.terms.protect_git => None,
-            Some(Listed::Local) if !self.terms.protect_git && names.contains(&".husky") => None,
+            Some(Listed::RunBy("git") | Listed::Above("git")) if !self.config.protect_git => None,
+            Some(Listed::Local) if !self.config.protect_git && names.contains(&".husky") => None,
             Some(Listed::RunBy(runner)) => Some(Role::Program(Runner::Listed(runner))),
             Some(Listed::Above(runner)) => Some(Role::Above(Runner::Listed(runner))),
             Some(Listed::Local) if names.contains(&".husky") => {
-                Some(Role::Overlaid(Overlaid::Private))
+                Some(Role::Overlay(OverlayKind::Private))
             }
-            Some(Listed::Local) => Some(Role::Overlaid(Overlaid::Quarantined)),
+            Some(Listed::Local) => Some(Role::Overlay(OverlayKind::Quarantined)),
             None => None,
         };
-        let roles = [git, listed].into_iter().flatten().chain(self.surveyed_roles(&whole));
+        let roles = [git, listed].into_iter().flatten().chain(self.scanned_roles(&whole));
         roles.min_by_key(|role| match role {
-            Role::Overlaid(_) => 0,
+            Role::Overlay(_) => 0,
             Role::Program(_) => 1,
             Role::Above(_) => 2,
         })
     }
 
     /// Whether a file of this kind may appear at a path of the host, change there, or leave.
-    pub fn spares_autorun(&self, path: &[u8], kind: Kind) -> Verdict {
+    pub fn check_autorun(&self, path: &[u8], kind: Kind) -> Verdict {
         match self.role(path) {
             // An empty one does nothing, and each of its entries is judged.
             _ if kind == Kind::Directory => Ok(()),
@@ -145,13 +152,13 @@ impl Server {
     }
 
     /// Whether a file may move between two paths, with the directory that holds it.
-    pub fn keeps_role(&self, from: &[u8], to: &[u8], kind: Kind) -> Verdict {
+    pub fn check_autorun_on_move(&self, from: &[u8], to: &[u8], kind: Kind) -> Verdict {
         let role = self.role(from);
         if role.is_none() || !self.changes.is_new(from) {
-            self.spares_autorun(from, kind)?;
+            self.check_autorun(from, kind)?;
         }
         // What the guest's own project has on the host was let through for that role.
-        if role.is_some() && role == self.role(to) { Ok(()) } else { self.spares_autorun(to, kind) }
+        if role.is_some() && role == self.role(to) { Ok(()) } else { self.check_autorun(to, kind) }
     }
 
     /// Whether the guest made the project that holds a path, as by `git clone` or `tar x`.
@@ -161,8 +168,8 @@ impl Server {
             let is_project = !name.starts_with(b".") && !self.is_in_git_directory(directory);
             let is_worktree = split(split(directory).0).1 == b"worktrees";
             (is_project || is_worktree || self.is_git_directory(directory))
-                && self.is_own(directory)
-                || self.is_own(&[directory, b"/.git"].concat())
+                && self.is_made_by_guest(directory)
+                || self.is_made_by_guest(&[directory, b"/.git"].concat())
         })
     }
 
@@ -170,15 +177,15 @@ impl Server {
         let (runner, reason) = match role {
             Role::Program(runner) => (runner, "would be run"),
             Role::Above(runner) => (runner, "cannot be a link, as a file beneath it would be run"),
-            Role::Overlaid(_) => (Runner::Git, "would be acted on"),
+            Role::Overlay(_) => (Runner::Git, "would be acted on"),
         };
         let (rule, by) = match runner {
             Runner::Git | Runner::Listed("git") => ("protect-git", "git"),
             Runner::Python => ("autorun", "a hook's Python, in the place of a module"),
             Runner::Listed(name) => ("autorun", name),
-            Runner::Surveyed(at) => {
-                let program = &self.terms.survey.programs[at];
-                (if program.is_gits { "protect-git" } else { "autorun" }, &*program.runner)
+            Runner::Scanned(at) => {
+                let program = &self.config.scan.programs[at];
+                (if program.is_git { "protect-git" } else { "autorun" }, &*program.runner)
             }
         };
         let rest = crate::text(self.tree.rest(path));
@@ -193,10 +200,10 @@ impl Server {
         Denial { errno: Errno::ACCESS, refusal: Refusal { remedy: Some(remedy), ..refusal } }
     }
 
-    fn surveyed_roles<'a>(&'a self, whole: &'a str) -> impl Iterator<Item = Role> + 'a {
-        let survey = &self.terms.survey;
-        let programs = survey.programs.iter().enumerate().filter_map(move |(at, program)| {
-            let runner = Runner::Surveyed(at);
+    fn scanned_roles<'a>(&'a self, whole: &'a str) -> impl Iterator<Item = Role> + 'a {
+        let scan = &self.config.scan;
+        let programs = scan.programs.iter().enumerate().filter_map(move |(at, program)| {
+            let runner = Runner::Scanned(at);
             // A relative path holds in each directory, as any can become a work tree.
             let starts = whole.match_indices('/').map(|(at, _)| at + 1);
             let starts = [0].into_iter().chain(starts.filter(|_| !program.path.starts_with('/')));
@@ -205,12 +212,12 @@ impl Server {
                 false => is_within(&program.path, path).then_some(Role::Above(runner)),
             })
         });
-        let copies = [(&survey.includes, Overlaid::Include), (&survey.reflogs, Overlaid::Reflog)];
+        let copies = [(&scan.includes, OverlayKind::Include), (&scan.reflogs, OverlayKind::Reflog)];
         let copies = copies
             .into_iter()
             .filter(move |own| own.0.contains(whole))
-            .map(|own| Role::Overlaid(own.1));
-        let modules = survey.modules.iter().filter_map(move |(directory, names)| {
+            .map(|own| Role::Overlay(own.1));
+        let modules = scan.modules.iter().filter_map(move |(directory, names)| {
             let rest = whole.strip_prefix(directory)?.strip_prefix('/')?;
             let (name, rest) = rest.split_at(rest.find(['.', '/']).unwrap_or(rest.len()));
             let ending = rest.strip_prefix("/__init__").unwrap_or(rest);
@@ -241,30 +248,31 @@ impl Server {
             if !(is_worktree || is_submodule || self.is_repository(directory, &names[..at])) {
                 continue;
             }
-            let overlaid = match (*name, rest) {
-                ("config" | "config.worktree", []) => Overlaid::Config,
-                ("config.lock" | "config.worktree.lock", []) => Overlaid::Lock,
-                ("rebase-merge", ["git-rebase-todo"]) => Overlaid::Todo,
-                ("rebase-merge" | "rebase-apply", ["strategy"]) => Overlaid::Strategy,
-                ("rebase-apply", ["apply-opt"]) | ("sequencer", ["opts"]) => Overlaid::Options,
+            let overlay_kind = match (*name, rest) {
+                ("config" | "config.worktree", []) => OverlayKind::Config,
+                ("config.lock" | "config.worktree.lock", []) => OverlayKind::Lock,
+                ("rebase-merge", ["git-rebase-todo"]) => OverlayKind::Todo,
+                ("rebase-merge" | "rebase-apply", ["strategy"]) => OverlayKind::Strategy,
+                ("rebase-apply", ["apply-opt"]) | ("sequencer", ["opts"]) => OverlayKind::Options,
                 ("rebase-merge", ["git-rebase-todo.lock"]) | ("sequencer", ["opts.lock"]) => {
-                    Overlaid::Lock
+                    OverlayKind::Lock
                 }
-                ("locked", []) if is_worktree => Overlaid::WorktreeLock,
+                ("locked", []) if is_worktree => OverlayKind::WorktreeLock,
                 ("hooks", [file]) if file.ends_with(".sample") => continue,
                 ("hooks" | "remotes" | "branches", _) | ("commondir" | "gitdir", []) => {
                     return Some(Role::Program(Runner::Git));
                 }
                 ("modules" | "worktrees" | "rebase-merge" | "rebase-apply" | "sequencer", _) => {
-                    (above, is_in_modules) = (Some(at), is_in_modules || *name == "modules");
+                    above = Some(at);
+                    is_in_modules = is_in_modules || *name == "modules";
                     continue;
                 }
                 _ => continue,
             };
-            return Some(Role::Overlaid(overlaid));
+            return Some(Role::Overlay(overlay_kind));
         }
         if names.last() == Some(&".git") {
-            return Some(Role::Overlaid(Overlaid::GitFile));
+            return Some(Role::Overlay(OverlayKind::GitFile));
         }
         let is_above = is_in_modules
             || above

@@ -5,16 +5,16 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
-use casemate_policy::share::Place;
+use casemate_policy::share::PathState;
 use casemate_record::{Change, FileEvent, Kind};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
-use crate::keeper::Ask;
-use crate::rules::{Verdict, refuse};
+use crate::backup::Request;
+use crate::denial::{Verdict, refuse};
 use crate::server::Server;
-use crate::tree::{Identity, Site, Stat};
+use crate::tree::{Dentry, Identity, Stat};
 
 /// How long the server reads changed files for their digests, the smallest first.
 pub const DIGEST_TIME: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ pub struct Changes {
     /// Whether each existed before the guest first touched it.
     paths: BTreeMap<Box<[u8]>, bool>,
     /// Changed files that may have other names than those. They are searched for at the end.
-    sought: HashSet<Identity>,
+    multiply_linked: HashSet<Identity>,
     size: usize,
     files_made: u32,
 }
@@ -72,13 +72,13 @@ impl Changes {
             self.note(path, true);
         }
         if stat.links > u32::from(path.is_some()) && !stat.is(Kind::Directory) {
-            self.sought.insert(stat.identity());
+            self.multiply_linked.insert(stat.identity());
         }
     }
 
     /// Takes note that a file has lost its last name.
     pub fn gone(&mut self, stat: &Stat) {
-        self.sought.remove(&stat.identity());
+        self.multiply_linked.remove(&stat.identity());
     }
 
     pub fn removed(&mut self, path: &[u8]) {
@@ -114,32 +114,32 @@ impl Changes {
 
 impl Server {
     /// Records each change, and then that there are no more.
-    pub fn account(mut self) -> io::Result<()> {
+    pub fn record_changes(mut self) -> io::Result<()> {
         self.publish_all();
         drop((std::mem::take(&mut self.handles), std::mem::take(&mut self.locks)));
         // A share that cannot be found keeps the path that the record has.
-        let _ = self.tree.keeper.ask(&Ask::Locate);
+        let _ = self.tree.backup.request(&Request::Locate);
         let deadline = Instant::now() + DIGEST_TIME;
         self.find_other_names();
         let mut paths = Vec::from_iter(std::mem::take(&mut self.changes.paths));
-        let site = |path: &[u8]| self.tree.site(path.into(), Place::default(), None);
-        paths.sort_by_cached_key(|(path, _)| Some(site(path).ok()?.stat?.size));
+        let dentry = |path: &[u8]| self.tree.dentry(path.into(), PathState::default(), None);
+        paths.sort_by_cached_key(|(path, _)| Some(dentry(path).ok()?.stat?.size));
         for batch in paths.chunks(BATCH) {
             let describe =
                 |(path, existed): &(Box<[u8]>, bool)| self.describe(path, *existed, deadline);
             self.recorder.record(&Vec::from_iter(batch.iter().filter_map(describe)))?;
         }
         let Self { bytes_read, bytes_written, .. } = self;
-        self.recorder.record(&[FileEvent::End { bytes_read, bytes_written }]).map(drop)
+        self.recorder.record(&[FileEvent::End { bytes_read, bytes_written }])
     }
 
     fn find_other_names(&mut self) {
         let Self { tree, changes, .. } = self;
-        if changes.sought.is_empty() {
+        if changes.multiply_linked.is_empty() {
             return;
         }
         let Ok(_) = tree.walk(&tree.root, (), |(), path, stat| {
-            if changes.sought.contains(&stat.identity()) {
+            if changes.multiply_linked.contains(&stat.identity()) {
                 changes.note(path, true);
             }
             Ok::<_, std::convert::Infallible>(())
@@ -147,32 +147,34 @@ impl Server {
     }
 
     fn describe(&self, path: &[u8], existed: bool, deadline: Instant) -> Option<FileEvent> {
-        let site = self.tree.site(path.into(), Place::default(), None);
+        let dentry = self.tree.dentry(path.into(), PathState::default(), None);
         // One that cannot be reached, as in a directory that the guest has closed, is still listed.
         let exists =
-            site.as_ref().map_or_else(|errno| !is_gone(*errno), |site| site.stat.is_some());
+            dentry.as_ref().map_or_else(|errno| !is_gone(*errno), |dentry| dentry.stat.is_some());
         let change = match (existed, exists) {
             (false, false) => return None,
             (false, true) => Change::Created,
             (true, true) => Change::Modified,
             (true, false) => Change::Removed,
         };
-        let stat = site.as_ref().ok().and_then(|site| site.stat);
+        let stat = dentry.as_ref().ok().and_then(|dentry| dentry.stat);
         let content = stat.filter(|stat| stat.is(Kind::File) || stat.is(Kind::Symlink));
-        let digest =
-            site.ok().filter(|_| content.is_some()).and_then(|site| self.digest(&site, deadline));
+        let digest = dentry
+            .ok()
+            .filter(|_| content.is_some())
+            .and_then(|dentry| self.digest(&dentry, deadline));
         let kind = stat.map(|stat| stat.key.kind);
         let size = content.map(|stat| stat.size);
-        Some(FileEvent::Changed { path: self.shown(path), change, kind, size, digest })
+        Some(FileEvent::Changed { path: self.guest_path(path), change, kind, size, digest })
     }
 
-    fn digest(&self, site: &Site, deadline: Instant) -> Option<String> {
-        let stat = site.stat?;
+    fn digest(&self, dentry: &Dentry, deadline: Instant) -> Option<String> {
+        let stat = dentry.stat?;
         let mut hash = Sha256::new();
         if stat.is(Kind::Symlink) {
-            hash.update(site.read_link().ok()?);
+            hash.update(dentry.read_link().ok()?);
         } else {
-            let mut file = File::from(self.tree.open(&site.path, OFlags::RDONLY).ok()?);
+            let mut file = File::from(self.tree.open(&dentry.path, OFlags::RDONLY).ok()?);
             self.tree.stat(&file, b"").ok().filter(|found| found.key == stat.key)?;
             let mut buffer = [0; 32 << 10];
             loop {

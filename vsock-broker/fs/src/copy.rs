@@ -8,12 +8,12 @@ use casemate_protocol::tree::{Admission, Gate, Incoming};
 use casemate_record::{Action, Kind};
 use rustix::io::Errno;
 
+use crate::denial::Denial;
 use crate::overlay::FILE_LIMIT;
-use crate::rules::Denial;
 use crate::server::Server;
-use crate::tree::Site;
+use crate::tree::Dentry;
 use crate::undo::Effect;
-use crate::{Channels, Terms};
+use crate::{Channels, ShareConfig};
 
 /// The most reasons that are given. The record has them all.
 const REASON_LIMIT: usize = 20;
@@ -26,33 +26,33 @@ pub struct CopyGate {
 }
 
 impl CopyGate {
-    /// `terms` are those of the copy's top entry, which need not exist yet.
-    pub fn new(terms: Terms, channels: Channels) -> io::Result<Self> {
-        let top = PathBuf::from(&terms.host_path);
+    /// `config` are those of the copy's top entry, which need not exist yet.
+    pub fn new(config: ShareConfig, channels: Channels) -> io::Result<Self> {
+        let top = PathBuf::from(&config.host_path);
         let base = std::fs::File::open(top.parent().unwrap_or(&top))?.into();
         let name = top.file_name().map_or(&b"."[..], OsStrExt::as_bytes);
-        let mut server = Server::new(terms, channels, base, name)?;
+        let mut server = Server::new(config, channels, base, name)?;
         server.is_copy = true;
         Ok(Self { server, top, refusals: Vec::new() })
     }
 
     /// Records what was changed. Gives the reason for each entry that was left out.
     pub fn finish(self) -> io::Result<Vec<String>> {
-        self.server.account().map(|()| self.refusals)
+        self.server.record_changes().map(|()| self.refusals)
     }
 
-    fn site(&self, path: &Path) -> io::Result<Site> {
+    fn dentry(&self, path: &Path) -> io::Result<Dentry> {
         let rest = path.strip_prefix(&self.top).map_err(io::Error::other)?;
-        let guard = &self.server.terms.guard;
+        let guard = &self.server.config.guard;
         let rest = Path::new("/").join(rest);
         let rest = rest.as_os_str().as_bytes();
         let path = [&self.server.tree.root[..], rest.strip_suffix(b"/").unwrap_or(rest)].concat();
-        Ok(self.server.tree.site(path, guard.descend(guard.root(), rest), None)?)
+        Ok(self.server.tree.dentry(path, guard.descend(guard.root(), rest), None)?)
     }
 
-    fn refuse(&mut self, action: Action, site: &Site, denial: Denial) -> io::Result<()> {
+    fn refuse(&mut self, action: Action, dentry: &Dentry, denial: Denial) -> io::Result<()> {
         let remedy = denial.refusal.remedy.as_ref().map(|own| format!(". To allow it, {own}"));
-        let path = self.server.shown(&site.path);
+        let path = self.server.guest_path(&dentry.path);
         let reason = &denial.refusal.reason;
         let text = format!("{path} {reason}{}", remedy.unwrap_or_default());
         match self.refusals.len() {
@@ -60,18 +60,18 @@ impl CopyGate {
             REASON_LIMIT => self.refusals.push("more, which `casemate events` lists".into()),
             _ => {}
         }
-        self.server.deny(action, &site.path, denial);
+        self.server.deny(action, &dentry.path, denial);
         self.server.recorder.check()
     }
 }
 
-fn action(site: &Site, incoming: Incoming) -> (Action, Kind) {
+fn action(dentry: &Dentry, incoming: Incoming) -> (Action, Kind) {
     let kind = match incoming {
         Incoming::File(_) => Kind::File,
         Incoming::Directory => Kind::Directory,
         Incoming::Link => Kind::Symlink,
     };
-    match site.stat {
+    match dentry.stat {
         Some(_) if kind == Kind::File => (Action::Open { read: false, write: true }, kind),
         _ => (Action::Create { kind, target: None }, kind),
     }
@@ -79,52 +79,54 @@ fn action(site: &Site, incoming: Incoming) -> (Action, Kind) {
 
 impl Gate for CopyGate {
     fn admit(&mut self, path: &Path, incoming: Incoming) -> io::Result<Admission> {
-        let site = self.site(path)?;
-        let (action, kind) = action(&site, incoming);
-        let verdict = match site.stat {
-            Some(stat) if kind == Kind::Directory && stat.is(kind) => self.server.may_see(&site),
+        let dentry = self.dentry(path)?;
+        let (action, kind) = action(&dentry, incoming);
+        let verdict = match dentry.stat {
+            Some(stat) if kind == Kind::Directory && stat.is(kind) => self.server.may_see(&dentry),
             Some(stat) => {
-                self.server.may_remove(&site, &stat).and(self.server.may_create(&site, kind))
+                self.server.may_remove(&dentry, &stat).and(self.server.may_create(&dentry, kind))
             }
-            None => self.server.may_create(&site, kind),
+            None => self.server.may_create(&dentry, kind),
         };
         match (verdict, incoming) {
             (Ok(()), _) => Ok(Admission::Allow),
             // It may be the same as the host's, or have a harmless part.
-            (Err(_), Incoming::Link) if self.server.is_visible(&site) => Ok(Admission::Inspect),
+            (Err(_), Incoming::Link) if self.server.is_visible(&dentry) => Ok(Admission::Inspect),
             (Err(_), Incoming::File(size))
-                if size <= FILE_LIMIT as u64 && self.server.is_visible(&site) =>
+                if size <= FILE_LIMIT as u64 && self.server.is_visible(&dentry) =>
             {
                 Ok(Admission::Inspect)
             }
-            (Err(denial), _) => self.refuse(action, &site, denial).map(|()| Admission::Deny),
+            (Err(denial), _) => self.refuse(action, &dentry, denial).map(|()| Admission::Deny),
         }
     }
 
     fn inspect(&mut self, path: &Path, incoming: Incoming, content: &[u8]) -> io::Result<()> {
-        let site = self.site(path)?;
+        let dentry = self.dentry(path)?;
         let server = &mut self.server;
-        let (action, kind) = action(&site, incoming);
-        let hosts = match site.stat.filter(|stat| stat.is(kind)) {
-            Some(_) if kind == Kind::Symlink => site.read_link().ok(),
-            found => found.and_then(|_| server.tree.read(&site.path, FILE_LIMIT).ok()),
+        let (action, kind) = action(&dentry, incoming);
+        let host_content = match dentry.stat.filter(|stat| stat.is(kind)) {
+            Some(_) if kind == Kind::Symlink => dentry.read_link().ok(),
+            found => found.and_then(|_| server.tree.read(&dentry.path, FILE_LIMIT).ok()),
         };
-        if hosts.as_deref() == Some(content) {
+        if host_content.as_deref() == Some(content) {
             return Ok(());
         }
-        let overlaid =
-            server.overlaid(&site.path, site.stat.as_ref()).filter(|_| kind == Kind::File);
-        let denial = server.may_create(&site, kind).err();
+        let overlay_kind =
+            server.overlay_kind(&dentry.path, dentry.stat.as_ref()).filter(|_| kind == Kind::File);
+        let denial = server.may_create(&dentry, kind).err();
         let denial = denial.ok_or_else(|| io::Error::from(Errno::ISDIR))?;
-        if let Some(kind) = overlaid.filter(|_| server.may_hold(&site.place, kind).is_ok()) {
-            let passed = server.pass(&site, kind, hosts.as_deref(), Some(content))?;
-            let is_whole_file = passed.withheld.contains("");
+        if let Some(kind) =
+            overlay_kind.filter(|_| server.may_modify(&dentry.path_state, kind).is_ok())
+        {
+            let filtered = server.filter(&dentry, kind, host_content.as_deref(), Some(content))?;
+            let is_whole_file = filtered.withheld.contains("");
             if !is_whole_file {
-                server.replace(&site, passed.content)?;
-                return Ok(server.withhold(&site.path, passed.withheld.into_iter().collect())?);
+                server.replace(&dentry, filtered.content)?;
+                return Ok(server.withhold(&dentry.path, filtered.withheld.into_iter().collect())?);
             }
         }
-        self.refuse(action, &site, denial)
+        self.refuse(action, &dentry, denial)
     }
 
     fn place(
@@ -133,28 +135,30 @@ impl Gate for CopyGate {
         incoming: Incoming,
         act: &mut dyn FnMut() -> io::Result<()>,
     ) -> io::Result<()> {
-        let site = self.site(path)?;
+        let dentry = self.dentry(path)?;
         let server = &mut self.server;
-        let (action, kind) = action(&site, incoming);
-        if site.stat.is_some_and(|stat| stat.is(Kind::Directory))
-            || site.stat.is_some() && kind == Kind::Directory
+        let (action, kind) = action(&dentry, incoming);
+        if dentry.stat.is_some_and(|stat| stat.is(Kind::Directory))
+            || dentry.stat.is_some() && kind == Kind::Directory
         {
             // Nothing replaces a directory, and a directory replaces nothing.
             return act();
         }
-        if let Err(denial) = server.keep(&site.path, site.stat.as_ref(), Effect::Replace) {
-            server.settle(false);
-            return self.refuse(action, &site, denial);
+        if let Err(denial) = server.back_up(&dentry.path, dentry.stat.as_ref(), Effect::Replace) {
+            server.finish_change(false);
+            return self.refuse(action, &dentry, denial);
         }
-        let done =
-            server.decide(action, &site.path, Ok(())).map_err(io::Error::from).and_then(|_| act());
-        server.settle(done.is_ok());
+        let done = server
+            .decide(action, &dentry.path, Ok(()))
+            .map_err(io::Error::from)
+            .and_then(|_| act());
+        server.finish_change(done.is_ok());
         done?;
-        let stat = server.tree.restat(&site)?;
+        let stat = server.tree.restat(&dentry)?;
         server.bytes_written += if kind == Kind::File { stat.size } else { 0 };
-        match site.stat {
-            Some(_) => server.changes.modified(Some(&site.path), &stat),
-            None => server.note_made(&site.path, &stat),
+        match dentry.stat {
+            Some(_) => server.changes.modified(Some(&dentry.path), &stat),
+            None => server.note_made(&dentry.path, &stat),
         }
         Ok(())
     }

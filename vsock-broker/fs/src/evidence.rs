@@ -6,15 +6,15 @@ use casemate_protocol::evidence::{self, Evidence, ITEM_LIMIT, LEAST_COST, Omissi
 use rustix::io::{Errno, Result};
 
 use crate::server::Server;
-use crate::tree::{Key, Stat, Time};
+use crate::tree::{InodeKey, Stat, Time};
 
 /// Enough to tell text from other files.
-const GLANCE: usize = 8000;
+const SNIFF_LENGTH: usize = 8000;
 
 #[derive(Default)]
-pub struct KeptFiles {
+pub struct CapturedFiles {
     /// Each file is copied once for each of its states.
-    seen: HashSet<(Key, u64, Time)>,
+    seen: HashSet<(InodeKey, u64, Time)>,
     spent: usize,
     is_closed: bool,
 }
@@ -22,26 +22,26 @@ pub struct KeptFiles {
 impl Server {
     /// Returns when the file that `handle` has open for reading is in the record.
     pub fn evidence(&mut self, handle: u64, stat: &Stat) -> Result<()> {
-        let KeptFiles { seen, spent, is_closed } = &mut self.evidence;
-        if !self.terms.capture || *is_closed || !seen.insert((stat.key, stat.size, stat.changed)) {
+        let CapturedFiles { seen, spent, is_closed } = &mut self.evidence;
+        if !self.config.capture || *is_closed || !seen.insert((stat.key, stat.size, stat.changed)) {
             return Ok(());
         }
         let handle = self.handles.get(handle)?;
         let start = |length: usize| {
             let mut bytes =
                 vec![0; usize::try_from(stat.size).map_or(length, |own| own.min(length))];
-            let length = crate::files::fill(&handle.file, 0, &mut bytes);
+            let length = crate::tree::fill(&handle.file, 0, &mut bytes);
             bytes.truncate(length.or(Err(Omission::Unreadable))?);
             if evidence::is_binary(&bytes) { Err(Omission::Binary) } else { Ok(bytes) }
         };
         *is_closed = *spent >= evidence::RUN_LIMIT;
         let content = match is_closed {
             true => Err(Omission::Full),
-            false => start(GLANCE).and_then(|_| start(ITEM_LIMIT)),
+            false => start(SNIFF_LENGTH).and_then(|_| start(ITEM_LIMIT)),
         };
         *spent += content.as_ref().map_or(0, Vec::len).max(LEAST_COST);
         let truncated = content.is_ok() && stat.size > ITEM_LIMIT as u64;
-        let subject = Subject::File(self.shown(&handle.path));
+        let subject = Subject::File(self.guest_path(&handle.path));
         self.recorder.evidence(Evidence { subject, content, truncated }).or(Err(Errno::IO))
     }
 }

@@ -8,18 +8,16 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use casemate_policy::share::Refusal;
 use casemate_protocol::fuse::Owner;
 use casemate_record::{Action, Kind};
+use linux_raw_sys::general::{SEEK_DATA, SEEK_HOLE};
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
+use crate::denial::{Denial, Verdict, refuse};
 use crate::reply::{Entry, Opened};
-use crate::rules::{Denial, SET_ID, Verdict, no_set_id, refuse, within};
+use crate::rules::{SET_ID, no_set_id, within};
 use crate::server::Server;
-use crate::tree::{Stat, join};
+use crate::tree::{Dentry, SAFE_OPEN, Stat, fill, join};
 use crate::undo::Effect;
-
-/// The host may have put something else at the name since it was looked at.
-pub const CAREFUL: OFlags =
-    OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 pub struct Handle {
     pub file: OwnedFd,
@@ -68,46 +66,33 @@ pub fn clear_set_id(file: &OwnedFd, stat: &Stat) {
     }
 }
 
-/// Reads until `into` is full or the file ends.
-pub fn fill(file: &OwnedFd, offset: u64, into: &mut [u8]) -> Result<usize> {
-    let mut done = 0;
-    while done < into.len() {
-        match rustix::io::pread(file, &mut into[done..], offset.saturating_add(done as u64))? {
-            0 => break,
-            length => done += length,
-        }
-    }
-    Ok(done)
-}
-
 impl Server {
-    pub fn open(&mut self, node: u64, flags: u32) -> Result<Opened> {
-        let flags = OFlags::from_bits_retain(flags);
+    pub fn open(&mut self, node: u64, flags: OFlags) -> Result<Opened> {
         let (read, write) = access(flags);
         let (file, path, stat) = match self.locate(node) {
             // It was looked up before it became one of which the guest has its own copy.
-            Ok((site, stat)) if self.overlaid(&site.path, Some(&stat)).is_some() => {
+            Ok((dentry, stat)) if self.overlay_kind(&dentry.path, Some(&stat)).is_some() => {
                 return Err(Errno::STALE);
             }
-            Ok((site, stat)) => {
+            Ok((dentry, stat)) => {
                 let verdict = match stat.key.kind {
-                    Kind::File if write => self.may_change(&site, &stat),
+                    Kind::File if write => self.may_change(&dentry, &stat),
                     Kind::File => self.may_read(&stat),
                     _ => refuse(Errno::ACCESS, "special-files", "is not a regular file"),
                 };
-                let verdict = verdict.and(self.may_hold_more());
-                let recorded = self.decide(Action::Open { read, write }, &site.path, verdict)?;
-                let file = self.tree.open_site(&site, mode_flags(read, write), &recorded)?;
+                let verdict = verdict.and(self.may_open_more());
+                let recorded = self.decide(Action::Open { read, write }, &dentry.path, verdict)?;
+                let file = self.tree.open_dentry(&dentry, mode_flags(read, write), &recorded)?;
                 let found = self.tree.stat(&file, b"")?;
                 if found.key != stat.key || found.links > stat.links {
                     return Err(Errno::STALE);
                 }
-                (file, site.path, found)
+                (file, dentry.path, found)
             }
             Err(errno) if self.tree.follows_path => return Err(errno),
             Err(errno) => self.reopen(node, read, write)?.ok_or(errno)?,
         };
-        let mut opened = self.hold(node, file, path, write)?;
+        let mut opened = self.add_handle(node, file, path, write)?;
         opened.needs_flush = read && write;
         opened.is_unchanged = self.is_as_cached(node, &stat)?;
         if flags.contains(OFlags::TRUNC) {
@@ -121,25 +106,25 @@ impl Server {
 
     pub fn create(
         &mut self,
-        (directory, name): (u64, &[u8]),
+        directory: u64,
+        dentry: Dentry,
         flags: u32,
         mode: u32,
         by: Owner,
     ) -> Result<(Entry, Opened)> {
-        let site = self.child(directory, name)?;
         let flags = OFlags::from_bits_retain(flags);
         // The host has made it since the guest looked. The guest looks again, and opens it.
         let is_exclusive = flags.contains(OFlags::EXCL);
         let retry =
             |errno| if errno == Errno::EXIST && !is_exclusive { Errno::STALE } else { errno };
-        let verdict = no_set_id(Kind::File, mode).and(self.may_hold_more());
-        let recorded = self.admit(&site, Kind::File, None, verdict).map_err(retry)?;
-        let (at, name) = site.reach(&recorded);
+        let verdict = no_set_id(Kind::File, mode).and(self.may_open_more());
+        let recorded = self.authorize_create(&dentry, Kind::File, None, verdict).map_err(retry)?;
+        let (at, name) = dentry.dirfd_and_name(&recorded);
         let (read, write) = access(flags);
-        let flags = mode_flags(read, write) | OFlags::CREATE | OFlags::EXCL | CAREFUL;
+        let flags = mode_flags(read, write) | OFlags::CREATE | OFlags::EXCL | SAFE_OPEN;
         let file = fs::openat(at, name, flags, Mode::from_raw_mode(mode)).map_err(retry)?;
-        let entry = self.made(directory, (&site, &recorded), self.tree.stat(&file, b"")?, by)?;
-        let opened = self.hold(entry.node, file, site.path, write)?;
+        let entry = self.made(directory, (&dentry, &recorded), self.tree.stat(&file, b"")?, by)?;
+        let opened = self.add_handle(entry.node, file, dentry.path, write)?;
         // It is on the list already.
         self.handles.get_mut(opened.handle)?.is_changed = true;
         Ok((entry, Opened { needs_flush: read && write, ..opened }))
@@ -177,7 +162,7 @@ impl Server {
         fs::ftruncate(self.change_through(handle, 0)?, size)
     }
 
-    pub fn allocate(&mut self, handle: u64, offset: u64, length: u64, mode: u32) -> Result<()> {
+    pub fn fallocate(&mut self, handle: u64, offset: u64, length: u64, mode: u32) -> Result<()> {
         let mode = FallocateFlags::from_bits_retain(mode);
         let known =
             FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
@@ -193,27 +178,33 @@ impl Server {
         result
     }
 
-    pub fn seek(&self, handle: u64, offset: u64, whence: u32) -> Result<u64> {
+    pub fn lseek(&self, handle: u64, offset: u64, whence: u32) -> Result<u64> {
         let from = match whence {
-            3 => SeekFrom::Data(offset),
-            4 => SeekFrom::Hole(offset),
+            SEEK_DATA => SeekFrom::Data(offset),
+            SEEK_HOLE => SeekFrom::Hole(offset),
             _ => return Err(Errno::INVAL),
         };
         fs::seek(&self.handles.get(handle)?.file, from)
     }
 
-    pub fn sync(&self, handle: u64, data_only: bool) -> Result<()> {
+    pub fn fsync(&self, handle: u64, data_only: bool) -> Result<()> {
         let file = &self.handles.get(handle)?.file;
         if data_only { fs::fdatasync(file) } else { fs::fsync(file) }
     }
 
-    pub fn may_hold_more(&self) -> Verdict {
-        let limit = self.terms.limits.open_handles;
+    pub fn may_open_more(&self) -> Verdict {
+        let limit = self.config.limits.open_handles;
         let held = self.handles.open.len() + self.locks.descriptors();
         within(held < limit as usize, Errno::MFILE, "open_handles", limit.into())
     }
 
-    pub fn hold(&mut self, node: u64, file: OwnedFd, path: Vec<u8>, write: bool) -> Result<Opened> {
+    pub fn add_handle(
+        &mut self,
+        node: u64,
+        file: OwnedFd,
+        path: Vec<u8>,
+        write: bool,
+    ) -> Result<Opened> {
         self.handles.last += 1;
         self.nodes.get_mut(node)?.open.push(self.handles.last);
         let handle =
@@ -233,9 +224,9 @@ impl Server {
             false => refuse(Errno::BADF, "protocol", "is not open for writing"),
         };
         let verdict =
-            verdict.and_then(|()| match is_changed && self.keep_writing(&stat, bytes == 0)? {
+            verdict.and_then(|()| match is_changed && self.continue_write(&stat, bytes == 0)? {
                 true => Ok(()),
-                false => self.keep_open(id, &stat, Effect::Content),
+                false => self.back_up_open(id, &stat, Effect::Content),
             });
         if let Err(denial) = verdict {
             if std::mem::replace(&mut self.handles.get_mut(id)?.was_refused, true) {
@@ -254,8 +245,8 @@ impl Server {
         Ok(&self.handles.get(id)?.file)
     }
 
-    /// [Keeps](Self::keep) an open file, under whatever name it has now.
-    pub fn keep_open(&mut self, id: u64, stat: &Stat, effect: Effect) -> Verdict {
+    /// [Keeps](Self::back_up) an open file, under whatever name it has now.
+    pub fn back_up_open(&mut self, id: u64, stat: &Stat, effect: Effect) -> Verdict {
         let Some(handle) =
             self.handles.open.get(&id).filter(|_| self.undo.is_some() && stat.links > 0)
         else {
@@ -272,7 +263,7 @@ impl Server {
         let path = is_there.then(|| handle.path.clone());
         let known = || {
             let (directory, name) = self.nodes.get(handle.node).ok()?.names.first()?;
-            let path = join(&self.route(*directory).ok()?.0, name);
+            let path = join(&self.directory_path(*directory).ok()?.0, name);
             // The guest may have closed a directory above it.
             let found = self.tree.find(&path).map(|own| own.key);
             (found == Ok(stat.key) || found == Err(Errno::ACCESS)).then_some(path)
@@ -281,7 +272,7 @@ impl Server {
         let refusal =
             || Refusal::new("undo", "has left the share, so it cannot be kept for `undo`");
         let path = path.ok_or_else(|| Denial { errno: Errno::STALE, refusal: refusal() })?;
-        self.keep(&path, Some(stat), effect)
+        self.back_up(&path, Some(stat), effect)
     }
 
     /// `ESTALE` for a handle on a single file that the host has since replaced or moved.
@@ -320,7 +311,7 @@ impl Server {
         }
         let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
         let path = handle.path.clone();
-        self.decide(Action::Open { read, write }, &path, self.may_hold_more())?;
+        self.decide(Action::Open { read, write }, &path, self.may_open_more())?;
         Ok(Some((file, path, stat)))
     }
 

@@ -44,8 +44,8 @@ pub enum Old {
     Absent,
     /// A file whose content the guest has left alone. It is where an entry's `left` has its inode.
     Live,
-    /// What the keeper holds under this number.
-    Kept(u64),
+    /// What the backup server holds under this number.
+    Backup(u64),
 }
 
 /// One path. If the host changes it and the guest does so again, it gets one more entry.
@@ -128,7 +128,7 @@ impl Entry {
         let old = match self.old {
             Old::Absent => 0,
             Old::Live => 1,
-            Old::Kept(number) => number + 2,
+            Old::Backup(number) => number + 2,
         };
         let head = [self.path.len() as u64, flags[0] | flags[1] << 1 | flags[2] << 2, old];
         let times = [self.first, self.last].map(i64::cast_unsigned);
@@ -151,7 +151,7 @@ impl Entry {
             old: match old {
                 0 => Old::Absent,
                 1 => Old::Live,
-                number => Old::Kept(number - 2),
+                number => Old::Backup(number - 2),
             },
             before: Stamp::from_words(*stamps.first_chunk()?)?,
             left: Stamp::from_words(*stamps.last_chunk()?)?,

@@ -5,15 +5,17 @@
 //! is looked up: each request finds its path anew from the share's root, following no link.
 #![forbid(unsafe_code)]
 
+mod args;
 mod attributes;
 mod autorun;
+pub mod backup;
 mod changes;
 mod copy;
+mod denial;
 mod evidence;
 mod files;
 mod git;
 pub mod journal;
-pub mod keeper;
 mod links;
 mod listing;
 mod locks;
@@ -23,7 +25,6 @@ mod overlay;
 mod recorder;
 mod rename;
 mod reply;
-mod request;
 mod rules;
 mod secrets;
 mod server;
@@ -50,7 +51,7 @@ pub use git::index::{Index, SIZE_LIMIT as INDEX_LIMIT};
 pub use git::{config, is_repository};
 pub use overlay::FILE_LIMIT as COPY_LIMIT;
 pub use recorder::text;
-pub use secrets::{ANNOUNCED_SECRET, SECRET_GLANCE, secret_refusal};
+pub use secrets::{ANNOUNCED_SECRET, SECRET_SNIFF_LENGTH, secret_refusal};
 pub use session::serve;
 pub use tree::{is_kernel_interface, kind};
 
@@ -58,13 +59,13 @@ pub use tree::{is_kernel_interface, kind};
 #[derive(Serialize, Deserialize)]
 pub struct ServerConfig {
     /// What the guest may do.
-    pub terms: Terms,
+    pub share_config: ShareConfig,
     /// The stream to the guest.
     pub guest: RawFd,
     /// See [`Channels`].
     pub recorder: RawFd,
     /// See [`Channels`].
-    pub keeper: RawFd,
+    pub backup: RawFd,
     /// See [`Channels`].
     pub journal: Option<RawFd>,
     /// See [`Channels`].
@@ -75,8 +76,8 @@ pub struct ServerConfig {
 pub struct Channels {
     /// The stream to the record.
     pub recorder: UnixStream,
-    /// The stream to the [keeper].
-    pub keeper: UnixStream,
+    /// The stream to the [backup] server.
+    pub backup: UnixStream,
     /// The [journal], if what the guest changes is to be kept.
     pub journal: Option<File>,
     /// The permit to change anything.
@@ -85,7 +86,7 @@ pub struct Channels {
 
 /// What the guest may do with a share.
 #[derive(Serialize, Deserialize)]
-pub struct Terms {
+pub struct ShareConfig {
     /// The rule that allows it.
     pub rule: String,
     /// Where the guest has it, by which the record names its files.
@@ -101,7 +102,7 @@ pub struct Terms {
     /// The secrets that may be seen.
     pub reveal: Vec<Glob>,
     /// What the host found in it and around it.
-    pub survey: Survey,
+    pub scan: ScanResult,
     /// Whether it is a single file that is found by its path, wherever the host's editor leaves it.
     pub follows_path: bool,
     /// Whose its files are in the guest.
@@ -112,9 +113,9 @@ pub struct Terms {
     pub capture: bool,
 }
 
-impl Terms {
+impl ShareConfig {
     /// Those of an ordinary share, whose host path is absolute and free of links.
-    pub fn new(share: &Share, guard: Guard, survey: Survey) -> Self {
+    pub fn new(share: &Share, guard: Guard, scan: ScanResult) -> Self {
         Self {
             rule: share.source.clone(),
             guest_path: share.guest.clone(),
@@ -123,9 +124,9 @@ impl Terms {
             protect_git: share.protect_git,
             writable: share.writable.clone(),
             reveal: share.reveal.clone(),
-            survey,
+            scan,
             follows_path: false,
-            ownership: Ownership::Lent,
+            ownership: Ownership::SimulatedOwners,
             limits: share.limits,
             capture: false,
         }
@@ -134,7 +135,7 @@ impl Terms {
 
 /// What only the host can tell of a share. Absolute paths are [`folded`].
 #[derive(Default, Serialize, Deserialize)]
-pub struct Survey {
+pub struct ScanResult {
     /// The directories in which git keeps a repository.
     pub repositories: BTreeSet<String>,
     /// What the host's settings and hooks would run.
@@ -157,14 +158,14 @@ pub struct Program {
     /// What runs it, to follow "by".
     pub runner: String,
     /// Whether that is git.
-    pub is_gits: bool,
+    pub is_git: bool,
 }
 
 /// What becomes of owners and set-id bits. No set-id bit of the guest's ever reaches a file of the host.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ownership {
     /// Owners last for the run, and set-id bits are refused.
-    Lent,
+    SimulatedOwners,
     /// Both last for the run, since a container's packages need both.
     Simulated,
     /// Owners are those of the host's files, and set-id bits last for the run.

@@ -7,24 +7,25 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 
-use casemate_policy::share::Place;
+use casemate_policy::share::PathState;
 use casemate_record::Kind;
+use fuse_abi::linux::FUSE_ROOT_ID;
 use rustix::io::Errno;
 
-use crate::rules::{Verdict, refuse};
+use crate::denial::{Verdict, refuse};
 use crate::server::Server;
 use crate::tree::{Identity, Stat, split};
 
 /// What a file's other names mean for it, the mildest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum LinkAccess {
     Free,
     Outside,
     Protected,
     Hidden,
 }
 
-impl Standing {
+impl LinkAccess {
     pub fn may_read(self) -> Verdict {
         if self == Self::Hidden { self.may_change() } else { Ok(()) }
     }
@@ -40,25 +41,25 @@ impl Standing {
     }
 }
 
-/// The standing of each file with several names, and how many it had.
+/// The access to each file with several names, and how many it had.
 #[derive(Default)]
-pub struct Census {
-    standings: HashMap<Identity, (u32, Standing)>,
+pub struct HardLinks {
+    access_by_inode: HashMap<Identity, (u32, LinkAccess)>,
     /// The paths at which each that the guest may change was found, until they are asked for.
     paths: HashMap<Identity, Vec<Vec<u8>>>,
 }
 
-impl Census {
+impl HardLinks {
     /// Takes note that the guest has added a name to a file that it may change.
     pub fn linked(&mut self, before: &Stat) {
-        self.standings.insert(before.identity(), (before.links + 1, Standing::Free));
+        self.access_by_inode.insert(before.identity(), (before.links + 1, LinkAccess::Free));
     }
 
     pub fn unlinked(&mut self, before: &Stat) {
-        if let Some((links, standing)) = self.standings.remove(&before.identity())
+        if let Some((links, access)) = self.access_by_inode.remove(&before.identity())
             && links > 2
         {
-            self.standings.insert(before.identity(), (links - 1, standing));
+            self.access_by_inode.insert(before.identity(), (links - 1, access));
         }
     }
 
@@ -67,59 +68,64 @@ impl Census {
         self.paths.remove(&stat.identity()).unwrap_or_default()
     }
 
-    fn standing(&self, stat: &Stat) -> Option<Standing> {
-        self.standings.get(&stat.identity()).filter(|own| own.0 == stat.links).map(|own| own.1)
+    fn access(&self, stat: &Stat) -> Option<LinkAccess> {
+        self.access_by_inode
+            .get(&stat.identity())
+            .filter(|own| own.0 == stat.links)
+            .map(|own| own.1)
     }
 }
 
 impl Server {
-    pub fn other_names(&mut self, stat: &Stat) -> Standing {
+    pub fn link_access(&mut self, stat: &Stat) -> LinkAccess {
         if stat.links <= 1 || stat.is(Kind::Directory) {
-            return Standing::Free;
+            return LinkAccess::Free;
         }
         // A single file is shared whole, whatever else it is called.
-        if self.nodes.get(crate::nodes::ROOT).is_ok_and(|root| root.key == stat.key) {
-            return Standing::Free;
+        if self.nodes.get(FUSE_ROOT_ID).is_ok_and(|root| root.key == stat.key) {
+            return LinkAccess::Free;
         }
-        self.census.standing(stat).unwrap_or_else(|| {
-            self.census = self.take_census();
-            self.census.standing(stat).unwrap_or(Standing::Hidden)
+        self.hard_links.access(stat).unwrap_or_else(|| {
+            self.hard_links = self.scan_hard_links();
+            self.hard_links.access(stat).unwrap_or(LinkAccess::Hidden)
         })
     }
 
-    fn take_census(&self) -> Census {
-        let guard = &self.terms.guard;
+    fn scan_hard_links(&self) -> HardLinks {
+        let guard = &self.config.guard;
         // For each file: its links, how many of them were found, and the worst of those.
-        let mut found = HashMap::<_, (u32, u32, Standing)>::new();
+        let mut found = HashMap::<_, (u32, u32, LinkAccess)>::new();
         let mut paths = HashMap::<_, Vec<_>>::new();
-        let visit = |parent: &Place, path: &[u8], stat: &Stat| {
+        let visit = |parent: &PathState, path: &[u8], stat: &Stat| {
             let name = split(path).1;
-            let place = guard.enter(parent, name);
+            let path_state = guard.enter(parent, name);
             if stat.links > 1 && !stat.is(Kind::Directory) {
-                let standing = if self.may_see_at(path, &place, Some(stat)).is_err() {
-                    Standing::Hidden
-                } else if guard.protected(&place).is_some()
-                    || self.spares_autorun(path, Kind::File).is_err()
+                let access = if self.may_see_at(path, &path_state, Some(stat)).is_err() {
+                    LinkAccess::Hidden
+                } else if guard.protected(&path_state).is_some()
+                    || self.check_autorun(path, Kind::File).is_err()
                 {
-                    Standing::Protected
+                    LinkAccess::Protected
                 } else {
-                    Standing::Free
+                    LinkAccess::Free
                 };
-                let own = found.entry(stat.identity()).or_insert((stat.links, 0, standing));
-                *own = (own.0, own.1 + 1, own.2.max(standing));
+                let own = found.entry(stat.identity()).or_insert((stat.links, 0, access));
+                *own = (own.0, own.1 + 1, own.2.max(access));
                 paths.entry(stat.identity()).or_default().push(path.to_vec());
             }
-            Ok::<_, Infallible>(place)
+            Ok::<_, Infallible>(path_state)
         };
         let Ok(unread) = self.tree.walk(&self.tree.root, guard.root().clone(), visit);
         // The guest can close a directory to the search, by its mode.
-        let may_be_hidden = unread.iter().any(|place| guard.may_hide(place));
-        let unseen = if may_be_hidden { Standing::Hidden } else { Standing::Outside };
-        let judge = |(file, (links, seen, standing)): (_, (u32, u32, Standing))| {
-            (file, (links, if seen < links { standing.max(unseen) } else { standing }))
+        let may_be_hidden = unread.iter().any(|path_state| guard.may_hide(path_state));
+        let unseen = if may_be_hidden { LinkAccess::Hidden } else { LinkAccess::Outside };
+        let judge = |(file, (links, seen, access)): (_, (u32, u32, LinkAccess))| {
+            (file, (links, if seen < links { access.max(unseen) } else { access }))
         };
-        let standings = HashMap::from_iter(found.into_iter().map(judge));
-        paths.retain(|file, _| standings.get(file).is_some_and(|own| own.1 == Standing::Free));
-        Census { standings, paths }
+        let access_by_inode = HashMap::from_iter(found.into_iter().map(judge));
+        paths.retain(|file, _| {
+            access_by_inode.get(file).is_some_and(|own| own.1 == LinkAccess::Free)
+        });
+        HardLinks { access_by_inode, paths }
     }
 }

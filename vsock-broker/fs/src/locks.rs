@@ -12,6 +12,7 @@ use casemate_jailer::RangeLock;
 use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::{Errno, Result};
 
+use crate::args::Lock;
 use crate::server::Server;
 
 /// The most locks that are waited for at once.
@@ -20,16 +21,6 @@ const WAITING_LIMIT: usize = 1024;
 const SHIFT: i64 = 1 << 62;
 /// The names of the files through which SQLite and LMDB share memory.
 const SHARED_MEMORY: [&[u8]; 2] = [b"-shm", b"/lock.mdb"];
-
-/// `fuse_lk_in`.
-#[derive(Clone, Copy)]
-pub struct Lock {
-    pub handle: u64,
-    /// The guest's process, or its open file.
-    pub owner: u64,
-    pub range: RangeLock,
-    pub is_flock: bool,
-}
 
 /// The answer to a request. With a node, the guest must first drop what it has cached of that file,
 /// which others may have changed while it was not locked.
@@ -95,7 +86,7 @@ impl Locks {
 
 impl Server {
     /// With `None`, [`Self::retry_locks`] gives the answer.
-    pub fn lock(&mut self, unique: u64, lock: Lock, wait: bool) -> Option<Outcome> {
+    pub fn setlk(&mut self, unique: u64, lock: Lock, wait: bool) -> Option<Outcome> {
         match self.try_lock(lock) {
             Err(Errno::AGAIN) if wait && self.locks.waiting.len() < WAITING_LIMIT => {
                 self.locks.waiting.push((unique, lock));
@@ -109,16 +100,16 @@ impl Server {
     /// The requests that can now be answered.
     pub fn retry_locks(&mut self) -> Vec<(u64, Outcome)> {
         let waiting = std::mem::take(&mut self.locks.waiting);
-        let retry = |(unique, lock)| Some((unique, self.lock(unique, lock, true)?));
+        let retry = |(unique, lock)| Some((unique, self.setlk(unique, lock, true)?));
         waiting.into_iter().filter_map(retry).collect()
     }
 
     /// A lock that stands in the way of this one.
-    pub fn test_lock(&mut self, lock: Lock) -> Result<Option<RangeLock>> {
+    pub fn getlk(&mut self, lock: Lock) -> Result<Option<RangeLock>> {
         let handle = self.handles.get(lock.handle)?;
         let Some(file) = self.locks.files.get(&handle.node) else {
             let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
-            let is_exclusive = self.is_for_one_side(lock.handle, &handle.file)?;
+            let is_exclusive = self.needs_exclusive_lock(lock.handle, &handle.file)?;
             let other =
                 if is_exclusive { whole } else { lock.range }.conflict(handle.file.as_fd())?;
             return Ok(other.map(|other| if is_exclusive { whole } else { other }));
@@ -158,9 +149,9 @@ impl Server {
     fn lock_range(&mut self, node: u64, lock: Lock, is_new: bool) -> Result<bool> {
         let is_first = !self.locks.files.contains_key(&node);
         if is_new {
-            let file = self.describe_anew(lock.handle)?;
-            if is_first && self.is_for_one_side(lock.handle, &file)? {
-                let exclusive = Some(self.shut_host_out(lock.handle)?);
+            let file = self.reopen_description(lock.handle)?;
+            if is_first && self.needs_exclusive_lock(lock.handle, &file)? {
+                let exclusive = Some(self.lock_out_host(lock.handle)?);
                 self.locks.files.insert(node, LockedFile { exclusive, owners: HashMap::new() });
                 self.locks.descriptors += 1;
             }
@@ -178,8 +169,8 @@ impl Server {
         Ok(if file.exclusive.is_some() { is_first } else { had_unlocked })
     }
 
-    fn shut_host_out(&mut self, handle: u64) -> Result<OwnedFd> {
-        let file = self.describe_anew(handle)?;
+    fn lock_out_host(&mut self, handle: u64) -> Result<OwnedFd> {
+        let file = self.reopen_description(handle)?;
         let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
         match whole.set(file.as_fd()) {
             // A file that is only read takes no lock for writing.
@@ -191,25 +182,26 @@ impl Server {
     }
 
     /// Whether it is shared memory, or an SQLite database in WAL mode ("Database File Format", 1.3).
-    fn is_for_one_side(&self, handle: u64, file: &OwnedFd) -> Result<bool> {
+    fn needs_exclusive_lock(&self, handle: u64, file: &OwnedFd) -> Result<bool> {
         let path = &self.handles.get(handle)?.path;
         let mut header = [0; 19];
-        let _ = crate::files::fill(file, 0, &mut header);
+        let _ = crate::tree::fill(file, 0, &mut header);
         Ok(SHARED_MEMORY.iter().any(|end| path.ends_with(end))
             || header.starts_with(b"SQLite format 3\0") && header[18] == 2)
     }
 
     /// One more open file description of a handle's file, with the most rights that the guest has.
-    fn describe_anew(&mut self, handle: u64) -> Result<OwnedFd> {
-        self.may_hold_more().or(Err(Errno::NOLCK))?;
-        let Ok((site, stat)) = self.locate(self.handles.get(handle)?.node) else {
+    fn reopen_description(&mut self, handle: u64) -> Result<OwnedFd> {
+        self.may_open_more().or(Err(Errno::NOLCK))?;
+        let Ok((dentry, stat)) = self.locate(self.handles.get(handle)?.node) else {
             // It has no name to open it by. Processes that share the handle then share their locks.
             return rustix::io::fcntl_dupfd_cloexec(&self.handles.get(handle)?.file, 0);
         };
         let held = fs::fcntl_getfl(&self.handles.get(handle)?.file)? & OFlags::ACCMODE;
         let most =
-            if self.may_change(&site, &stat).is_ok() { OFlags::RDWR } else { OFlags::RDONLY };
-        let file = self.tree.open(&site.path, most).or_else(|_| self.tree.open(&site.path, held));
+            if self.may_change(&dentry, &stat).is_ok() { OFlags::RDWR } else { OFlags::RDONLY };
+        let file =
+            self.tree.open(&dentry.path, most).or_else(|_| self.tree.open(&dentry.path, held));
         match file {
             Ok(file) if self.tree.stat(&file, b"")?.key == stat.key => Ok(file),
             _ => rustix::io::fcntl_dupfd_cloexec(&self.handles.get(handle)?.file, 0),

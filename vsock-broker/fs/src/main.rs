@@ -18,14 +18,14 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     let config = serde_json::from_str(&io::read_to_string(io::stdin())?);
-    let ServerConfig { terms, guest, recorder, keeper, journal, permit } =
+    let ServerConfig { share_config, guest, recorder, backup, journal, permit } =
         config.context("cannot read its config")?;
     let channels = Channels {
         recorder: inherited(recorder)?.into(),
-        keeper: inherited(keeper)?.into(),
+        backup: inherited(backup)?.into(),
         journal: journal.map(inherited).transpose()?.map(File::from),
         permit: Permit(inherited(permit)?),
     };
     let guest = inherited(guest)?.into();
-    Ok(serve(terms, channels, File::open("/")?.into(), SHARE.to_bytes(), &guest)?)
+    Ok(serve(share_config, channels, File::open("/")?.into(), SHARE.to_bytes(), &guest)?)
 }

@@ -7,14 +7,14 @@ use std::os::unix::net::UnixStream;
 
 use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
-use casemate_record::FileEvent;
+use casemate_record::{Action, Decision, FileEvent};
 
 pub struct Recorder {
     stream: UnixStream,
     is_closed: bool,
 }
 
-/// Shows that events are in the record. Only [`Recorder::record`] makes one.
+/// Shows that a request is in the record as allowed. Only [`Recorder::allow`] makes one.
 pub struct Recorded(());
 
 impl Recorder {
@@ -23,8 +23,14 @@ impl Recorder {
     }
 
     /// Returns when the events are in the log. After one failure, it always fails.
-    pub fn record(&mut self, events: &[FileEvent]) -> io::Result<Recorded> {
-        self.send(events.iter().map(frame::encode)).map(Recorded)
+    pub fn record(&mut self, events: &[FileEvent]) -> io::Result<()> {
+        self.send(events.iter().map(frame::encode))
+    }
+
+    /// The same for a request that `rule` allows, which can then be carried out.
+    pub fn allow(&mut self, action: Action, path: String, rule: &str) -> io::Result<Recorded> {
+        let decision = Decision::Allow { rule: rule.into() };
+        self.record(&[FileEvent::Request { action, path, decision }]).map(Recorded)
     }
 
     /// The same for a file's content.

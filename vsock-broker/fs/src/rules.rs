@@ -1,31 +1,16 @@
 //! Decides requests, and records the decisions.
 
-use casemate_policy::share::{Place, Refusal};
+use casemate_policy::share::{PathState, Refusal};
 use casemate_record::{Action, Decision, FileEvent, Kind};
+use linux_raw_sys::general::{S_ISGID, S_ISUID};
 use rustix::io::{Errno, Result};
 
+use crate::denial::{Denial, Verdict, refuse, unless};
 use crate::recorder::Recorded;
 use crate::server::Server;
-use crate::tree::{Site, Stat};
+use crate::tree::{Dentry, Stat};
 
-/// `S_ISUID` and `S_ISGID`.
-pub const SET_ID: u32 = 0o6000;
-
-pub struct Denial {
-    pub errno: Errno,
-    pub refusal: Refusal,
-}
-
-pub type Verdict = std::result::Result<(), Denial>;
-
-/// Refuses with `errno`, if there is a reason to.
-pub fn unless(refusal: Option<&Refusal>, errno: Errno) -> Verdict {
-    refusal.map_or(Ok(()), |refusal| Err(Denial { errno, refusal: refusal.clone() }))
-}
-
-pub fn refuse(errno: Errno, rule: &str, reason: &str) -> Verdict {
-    Err(Denial { errno, refusal: Refusal::new(rule, reason) })
-}
+pub const SET_ID: u32 = S_ISUID | S_ISGID;
 
 /// Refuses what would go past one of the share's `limits`.
 pub fn within(is_within: bool, errno: Errno, key: &str, limit: u64) -> Verdict {
@@ -49,44 +34,43 @@ pub fn no_set_id(kind: Kind, mode: u32) -> Verdict {
 impl Server {
     /// Records the verdict. An error is what the guest is to be told.
     pub fn decide(&mut self, action: Action, path: &[u8], verdict: Verdict) -> Result<Recorded> {
-        match verdict {
-            Ok(()) => self.record(action, path, Decision::Allow { rule: self.terms.rule.clone() }),
-            Err(denial) => Err(self.deny(action, path, denial)),
-        }
+        verdict.map_err(|denial| self.deny(action.clone(), path, denial))?;
+        self.recorder.allow(action, self.guest_path(path), &self.config.rule).or(Err(Errno::IO))
     }
 
     pub fn deny(&mut self, action: Action, path: &[u8], denial: Denial) -> Errno {
         let Refusal { rule, reason, remedy } = denial.refusal;
-        let reason = format!("{} {reason}", self.shown(path));
-        self.record(action, path, Decision::Deny { rule, reason, remedy })
-            .err()
-            .unwrap_or(denial.errno)
+        let path = self.guest_path(path);
+        let decision = Decision::Deny { rule, reason: format!("{path} {reason}"), remedy };
+        let event = FileEvent::Request { action, path, decision };
+        self.recorder.record(&[event]).map_or(Errno::IO, |()| denial.errno)
     }
 
-    pub fn is_visible(&self, site: &Site) -> bool {
-        self.may_see(site).is_ok()
+    pub fn is_visible(&self, dentry: &Dentry) -> bool {
+        self.may_see(dentry).is_ok()
     }
 
-    pub fn may_see(&self, site: &Site) -> Verdict {
-        self.may_see_at(&site.path, &site.place, site.stat.as_ref())
+    pub fn may_see(&self, dentry: &Dentry) -> Verdict {
+        let decide = || self.may_see_at(&dentry.path, &dentry.path_state, dentry.stat.as_ref());
+        dentry.visibility.get_or_init(decide).clone()
     }
 
-    pub fn may_see_at(&self, path: &[u8], place: &Place, stat: Option<&Stat>) -> Verdict {
-        unless(self.terms.guard.hidden(place), Errno::NOENT)?;
+    pub fn may_see_at(&self, path: &[u8], path_state: &PathState, stat: Option<&Stat>) -> Verdict {
+        unless(self.config.guard.hidden(path_state), Errno::NOENT)?;
         if stat.is_some_and(|stat| stat.is_kernel_interface) {
             return refuse(Errno::NOENT, "special-files", "is an interface of the host's kernel");
         }
-        stat.map_or(Ok(()), |stat| self.spares_secret(path, stat))
+        stat.map_or(Ok(()), |stat| self.check_secret(path, stat))
     }
 
     pub fn may_make_more(&self) -> Verdict {
-        let limit = self.terms.limits.files;
+        let limit = self.config.limits.files;
         within(self.changes.files_made() < limit, Errno::DQUOT, "files", limit.into())
     }
 
     /// Whether this many more bytes may be written.
     pub fn may_write_more(&self, bytes: u64) -> Verdict {
-        let limit = self.terms.limits.bytes_written;
+        let limit = self.config.limits.bytes_written;
         let is_within = self.bytes_written.checked_add(bytes).is_some_and(|sum| sum <= limit);
         within(is_within, Errno::DQUOT, "bytes_written", limit)
     }
@@ -99,14 +83,17 @@ impl Server {
         refuse(Errno::ROFS, "contained", "is read-only, as the sandbox has been restricted")
     }
 
-    /// Whether a file of this kind may appear at a place, or leave it.
-    pub fn may_hold(&self, place: &Place, kind: Kind) -> Verdict {
+    /// Whether a file of this kind may appear at a path, or leave it.
+    pub fn may_modify(&self, path_state: &PathState, kind: Kind) -> Verdict {
         self.may_write()?;
-        let guard = &self.terms.guard;
+        let guard = &self.config.guard;
         let is_all_read_only = guard.protected(guard.root()).is_some();
-        unless(guard.protected(place), if is_all_read_only { Errno::ROFS } else { Errno::ACCESS })?;
+        unless(
+            guard.protected(path_state),
+            if is_all_read_only { Errno::ROFS } else { Errno::ACCESS },
+        )?;
         if kind == Kind::Symlink
-            && let Some(refusal) = guard.leads_to_protected(place)
+            && let Some(refusal) = guard.leads_to_protected(path_state)
         {
             let reason = format!("cannot be a link, as a path beneath it {}", refusal.reason);
             unless(Some(&Refusal { reason, ..refusal.clone() }), Errno::ACCESS)?;
@@ -114,47 +101,42 @@ impl Server {
         Ok(())
     }
 
-    pub fn may_create(&self, site: &Site, kind: Kind) -> Verdict {
-        self.may_hold(&site.place, kind)?;
+    pub fn may_create(&self, dentry: &Dentry, kind: Kind) -> Verdict {
+        self.may_modify(&dentry.path_state, kind)?;
         if kind == Kind::Device {
             return refuse(Errno::PERM, "special-files", "would be a device");
         }
-        self.may_see(site).map_err(|denial| Denial { errno: Errno::ACCESS, ..denial })?;
-        self.spares_autorun(&site.path, kind)?;
-        self.may_complete_repository(&site.path, kind, false)?;
-        self.changes.has_room(site.path.len(), 1)
+        self.may_see(dentry).map_err(|denial| Denial { errno: Errno::ACCESS, ..denial })?;
+        self.check_autorun(&dentry.path, kind)?;
+        self.may_complete_repository(&dentry.path, kind, false)?;
+        self.changes.has_room(dentry.path.len(), 1)
     }
 
-    /// Whether what is at a site may lose that name.
-    pub fn may_remove(&self, site: &Site, stat: &Stat) -> Verdict {
-        self.may_see(site)?;
-        self.may_hold(&site.place, stat.key.kind)?;
-        self.spares_autorun(&site.path, stat.key.kind)?;
-        self.spares_repository(&site.path, stat)?;
-        self.changes.has_room(site.path.len(), 1)
+    /// Whether what is at a dentry may lose that name.
+    pub fn may_remove(&self, dentry: &Dentry, stat: &Stat) -> Verdict {
+        self.may_see(dentry)?;
+        self.may_modify(&dentry.path_state, stat.key.kind)?;
+        self.check_autorun(&dentry.path, stat.key.kind)?;
+        self.check_repository(&dentry.path, stat)?;
+        self.changes.has_room(dentry.path.len(), 1)
     }
 
     /// Whether the file itself may change, which shows under all of its names.
-    pub fn may_change(&mut self, site: &Site, stat: &Stat) -> Verdict {
-        self.may_hold(&site.place, Kind::File)?;
+    pub fn may_change(&mut self, dentry: &Dentry, stat: &Stat) -> Verdict {
+        self.may_modify(&dentry.path_state, Kind::File)?;
         // Closing one of the host's directories would turn its hooks off.
-        let is_own = self.own_directories.contains(&stat.identity());
-        self.spares_autorun(&site.path, if is_own { Kind::Directory } else { Kind::File })?;
-        self.spares_repository(&site.path, stat)?;
+        let is_own = self.guest_directories.contains(&stat.identity());
+        self.check_autorun(&dentry.path, if is_own { Kind::Directory } else { Kind::File })?;
+        self.check_repository(&dentry.path, stat)?;
         if stat.is(Kind::Device) {
             return refuse(Errno::PERM, "special-files", "is a device");
         }
-        self.other_names(stat).may_change()?;
-        self.changes.has_room(site.path.len(), 1)
+        self.link_access(stat).may_change()?;
+        self.changes.has_room(dentry.path.len(), 1)
     }
 
     pub fn may_read(&mut self, stat: &Stat) -> Verdict {
-        let guard = &self.terms.guard;
-        if guard.may_hide(guard.root()) { self.other_names(stat).may_read() } else { Ok(()) }
-    }
-
-    pub fn record(&mut self, action: Action, path: &[u8], decision: Decision) -> Result<Recorded> {
-        let event = FileEvent::Request { action, path: self.shown(path), decision };
-        self.recorder.record(&[event]).or(Err(Errno::IO))
+        let guard = &self.config.guard;
+        if guard.may_hide(guard.root()) { self.link_access(stat).may_read() } else { Ok(()) }
     }
 }

@@ -3,42 +3,43 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 
-use casemate_policy::share::{Place, Refusal};
+use casemate_policy::share::{PathState, Refusal};
 use casemate_protocol::fuse::Owner;
 use casemate_protocol::permit::Permit;
 use casemate_record::{Action, Kind};
+use fuse_abi::linux::FUSE_ROOT_ID;
+use linux_raw_sys::general::NAME_MAX;
 use rustix::io::{Errno, Result};
 
 use crate::autorun::folded;
+use crate::backup::BackupClient;
 use crate::changes::Changes;
-use crate::evidence::KeptFiles;
+use crate::denial::Denial;
+use crate::evidence::CapturedFiles;
 use crate::files::Handles;
-use crate::keeper::Keeper;
-use crate::links::Census;
+use crate::links::HardLinks;
 use crate::locks::Locks;
-use crate::nodes::{Nodes, ROOT};
+use crate::nodes::Nodes;
 use crate::overlay::Overlay;
 use crate::recorder::{Recorder, text};
 use crate::reply::{Attributes, Entry};
-use crate::request::Name;
-use crate::rules::Denial;
-use crate::tree::{Identity, Key, Site, Stat, Tree, join};
+use crate::tree::{Dentry, Identity, InodeKey, Stat, Tree, join};
 use crate::undo::Undo;
-use crate::{Channels, Ownership, Terms};
+use crate::{Channels, Ownership, ShareConfig};
 
 /// SQLite looks for these beside a database to learn what others have done to it.
 const VOLATILE: [&[u8]; 3] = [b"-journal", b"-wal", b"-shm"];
 
 pub struct Server {
-    pub terms: Terms,
+    pub config: ShareConfig,
     pub permit: Permit,
     pub tree: Tree,
     pub recorder: Recorder,
     pub nodes: Nodes,
     pub handles: Handles,
     pub changes: Changes,
-    pub census: Census,
-    pub evidence: KeptFiles,
+    pub hard_links: HardLinks,
+    pub evidence: CapturedFiles,
     pub locks: Locks,
     pub overlay: Overlay,
     pub undo: Option<Undo>,
@@ -49,39 +50,44 @@ pub struct Server {
     /// The `index.lock` that the guest made last.
     pub index_lock: Option<Vec<u8>>,
     /// The directories that the guest has made.
-    pub own_directories: HashSet<Identity>,
+    pub guest_directories: HashSet<Identity>,
     /// Whom files belong to in the guest, unless they are in `owners`.
     pub owner: Owner,
-    pub owners: HashMap<Key, Owner>,
+    pub owners: HashMap<InodeKey, Owner>,
     /// The set-id bits that only the guest sees.
-    pub set_ids: HashMap<Key, u32>,
+    pub set_ids: HashMap<InodeKey, u32>,
     pub bytes_read: u64,
     pub bytes_written: u64,
 }
 
 impl Server {
-    pub fn new(terms: Terms, channels: Channels, base: OwnedFd, root: &[u8]) -> Result<Self> {
-        let Channels { recorder, keeper, journal, permit } = channels;
-        let tree = Tree::new(base, root, Keeper(keeper), terms.follows_path);
+    pub fn new(
+        config: ShareConfig,
+        channels: Channels,
+        base: OwnedFd,
+        root: &[u8],
+    ) -> Result<Self> {
+        let Channels { recorder, backup, journal, permit } = channels;
+        let tree = Tree::new(base, root, BackupClient(backup), config.follows_path);
         // The top of a copy may be yet to come.
         let root = tree.find(root).or_else(|_| tree.find(b""))?;
         Ok(Self {
-            host_root: folded(terms.host_path.as_encoded_bytes()).trim_end_matches('/').into(),
-            terms,
+            host_root: folded(config.host_path.as_encoded_bytes()).trim_end_matches('/').into(),
+            config,
             permit,
             tree,
             recorder: Recorder::new(recorder),
             nodes: Nodes::new(root.key),
             handles: Handles::default(),
             changes: Changes::default(),
-            census: Census::default(),
-            evidence: KeptFiles::default(),
+            hard_links: HardLinks::default(),
+            evidence: CapturedFiles::default(),
             locks: Locks::default(),
             overlay: Overlay::default(),
             undo: journal.map(Undo::new),
             is_copy: false,
             index_lock: None,
-            own_directories: HashSet::new(),
+            guest_directories: HashSet::new(),
             owner: Owner { uid: 0, gid: 0 },
             owners: HashMap::new(),
             set_ids: HashMap::new(),
@@ -90,53 +96,54 @@ impl Server {
         })
     }
 
-    /// The path and place that a directory had when it was last seen.
-    pub fn route(&self, directory: u64) -> Result<(Vec<u8>, Place)> {
+    /// The path and its state that a directory had when it was last seen.
+    pub fn directory_path(&self, directory: u64) -> Result<(Vec<u8>, PathState)> {
         if self.nodes.get(directory)?.key.kind != Kind::Directory {
             return Err(Errno::NOTDIR);
         }
-        let guard = &self.terms.guard;
+        let guard = &self.config.guard;
         let mut path = self.tree.root.clone();
-        let mut place = guard.root().clone();
-        for name in self.nodes.lineage(directory)? {
+        let mut path_state = guard.root().clone();
+        for name in self.nodes.ancestors(directory)? {
             path.extend([b"/", name].into_iter().flatten());
-            place = guard.enter(&place, name);
+            path_state = guard.enter(&path_state, name);
         }
-        Ok((path, place))
+        Ok((path, path_state))
     }
 
-    /// A name that the guest gave, in a directory. The site may be hidden.
-    pub fn child(&mut self, directory: u64, name: &[u8]) -> Result<Site> {
-        let (path, place) = self.route(directory)?;
-        let name = Name::new(name).map_err(|errno| match errno {
-            Errno::INVAL => {
-                let refusal = Refusal::new("protocol", "does not end in a name");
-                self.deny(Action::Lookup, &join(&path, name), Denial { errno, refusal })
-            }
-            _ => errno,
-        })?;
-        let place = self.terms.guard.enter(&place, name.bytes());
-        self.tree.site(join(&path, name.bytes()), place, Some(self.nodes.get(directory)?.key))
+    /// A name that the guest gave, in a directory. The dentry may be hidden.
+    pub fn child(&mut self, directory: u64, name: &[u8]) -> Result<Dentry> {
+        let (path, path_state) = self.directory_path(directory)?;
+        if name.len() > NAME_MAX as usize {
+            return Err(Errno::NAMETOOLONG);
+        }
+        if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
+            let refusal = Refusal::new("protocol", "does not end in a name");
+            let denial = Denial { errno: Errno::INVAL, refusal };
+            return Err(self.deny(Action::Lookup, &join(&path, name), denial));
+        }
+        let path_state = self.config.guard.enter(&path_state, name);
+        self.tree.dentry(join(&path, name), path_state, Some(self.nodes.get(directory)?.key))
     }
 
     /// Where a file is now, and how it looks. `ESTALE` if it has none of the names that it had.
-    pub fn locate(&self, id: u64) -> Result<(Site, Stat)> {
+    pub fn locate(&self, id: u64) -> Result<(Dentry, Stat)> {
         let node = self.nodes.get(id)?;
-        let guard = &self.terms.guard;
-        let find = |path, place| {
-            let site = self.tree.site(path, place, None)?;
+        let guard = &self.config.guard;
+        let find = |path, path_state| {
+            let dentry = self.tree.dentry(path, path_state, None)?;
             let is_it = |stat: &Stat| stat.key == node.key || self.tree.follows_path;
-            let stat = site.stat.filter(|stat| is_it(stat) && self.is_visible(&site));
-            stat.map(|stat| (site, stat)).ok_or(Errno::STALE)
+            let stat = dentry.stat.filter(|stat| is_it(stat) && self.is_visible(&dentry));
+            stat.map(|stat| (dentry, stat)).ok_or(Errno::STALE)
         };
-        if id == ROOT {
+        if id == FUSE_ROOT_ID {
             return find(self.tree.root.clone(), guard.root().clone());
         }
-        let mut found = Err(if node.remains.is_some() { Errno::NOENT } else { Errno::STALE });
+        let mut found = Err(if node.last_stat.is_some() { Errno::NOENT } else { Errno::STALE });
         for (directory, name) in &node.names {
             found = found.or_else(|_| {
-                let (path, place) = self.route(*directory)?;
-                find(join(&path, name), guard.enter(&place, name))
+                let (path, path_state) = self.directory_path(*directory)?;
+                find(join(&path, name), guard.enter(&path_state, name))
             });
         }
         found
@@ -165,7 +172,7 @@ impl Server {
 
     pub fn attributes(&self, mut stat: Stat) -> Attributes {
         stat.mode |= self.set_ids.get(&stat.key).unwrap_or(&0);
-        let owner = match self.terms.ownership {
+        let owner = match self.config.ownership {
             Ownership::Real => stat.owner,
             _ => self.owners.get(&stat.key).copied().unwrap_or(self.owner),
         };
@@ -173,8 +180,8 @@ impl Server {
     }
 
     /// A path as the record has it.
-    pub fn shown(&self, path: &[u8]) -> String {
-        let top = &self.terms.guest_path;
+    pub fn guest_path(&self, path: &[u8]) -> String {
+        let top = &self.config.guest_path;
         let rest = self.tree.rest(path);
         let top = if rest.is_empty() { top } else { top.trim_end_matches('/') };
         text(&[top.as_bytes(), rest].concat())

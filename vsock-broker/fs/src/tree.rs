@@ -1,40 +1,47 @@
 //! The one way to the host's files: by a path from the share's root, through no link.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use casemate_policy::share::Place;
+use casemate_policy::share::PathState;
 use casemate_protocol::fuse::Owner;
 use casemate_record::Kind;
+use linux_raw_sys::general::{self as linux, PATH_MAX};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
-use crate::files::{CAREFUL, fill};
-use crate::keeper::Keeper;
+use crate::backup::BackupClient;
+use crate::denial::Verdict;
 use crate::recorder::Recorded;
 
-/// `PATH_MAX`. The server's own name for the share counts towards it.
-pub const PATH_LIMIT: usize = 4096;
+/// The server's own name for the share counts towards it.
+pub const PATH_LIMIT: usize = PATH_MAX as usize;
 
-/// The file systems whose files are the kernel's controls, by their numbers in linux/magic.h: proc,
-/// sysfs, both cgroups, debugfs, tracefs, securityfs, selinuxfs, configfs, efivarfs, bpf, pstore,
-/// binfmt_misc, fusectl, resctrl and nsfs.
+/// The host may have put something else at the name since it was looked at.
+pub const SAFE_OPEN: OFlags =
+    OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// linux/magic.h lacks these two.
+const CONFIGFS_MAGIC: u32 = 0x6265_6570;
+const FUSE_CTL_SUPER_MAGIC: u32 = 0x6573_5543;
+/// The file systems whose files are the kernel's controls.
 #[rustfmt::skip]
-const KERNEL_INTERFACES: [i64; 16] = [
-    0x9fa0, 0x6265_6572, 0x0027_e0eb, 0x6367_7270, 0x6462_6720, 0x7472_6163, 0x7363_6673,
-    0xf97c_ff8c, 0x6265_6570, 0xde5e_81e4, 0xcafe_4a11, 0x6165_676c, 0x4249_4e4d, 0x6573_5543,
-    0x0765_5821, 0x6e73_6673,
+const KERNEL_INTERFACES: [u32; 16] = [
+    linux::PROC_SUPER_MAGIC, linux::SYSFS_MAGIC, linux::CGROUP_SUPER_MAGIC, linux::CGROUP2_SUPER_MAGIC,
+    linux::DEBUGFS_MAGIC, linux::TRACEFS_MAGIC, linux::SECURITYFS_MAGIC, linux::SELINUX_MAGIC,
+    linux::EFIVARFS_MAGIC, linux::BPF_FS_MAGIC, linux::PSTOREFS_MAGIC, linux::BINFMTFS_MAGIC,
+    linux::RDTGROUP_SUPER_MAGIC, linux::NSFS_MAGIC, CONFIGFS_MAGIC, FUSE_CTL_SUPER_MAGIC,
 ];
 
 /// Whether a file is one of the kernel's controls, as in /proc and /sys. None is ever served.
 pub fn is_kernel_interface(file: impl AsFd) -> Result<bool> {
-    Ok(KERNEL_INTERFACES.contains(&fs::fstatfs(file)?.f_type))
+    Ok(KERNEL_INTERFACES.map(i64::from).contains(&fs::fstatfs(file)?.f_type))
 }
 
 /// What tells files apart. A number can be used again once its file is gone.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct InodeKey {
     device: u64,
     pub inode: u64,
     pub kind: Kind,
@@ -43,11 +50,11 @@ pub struct Key {
 /// Seconds and nanoseconds.
 pub type Time = (i64, u32);
 /// A key with the time of the file's birth, which no other file has again.
-pub type Identity = (Key, Time);
+pub type Identity = (InodeKey, Time);
 
 #[derive(Clone, Copy)]
 pub struct Stat {
-    pub key: Key,
+    pub key: InodeKey,
     /// The guest's inode number: the host's, with high bits telling file systems apart.
     pub number: u64,
     pub is_kernel_interface: bool,
@@ -74,7 +81,7 @@ impl Stat {
     /// Of a file that is only in the server's memory.
     pub fn of_memory(number: u64, mode: u32, size: u64, time: Time, has_name: bool) -> Self {
         Self {
-            key: Key { device: 0, inode: number, kind: kind(mode) },
+            key: InodeKey { device: 0, inode: number, kind: kind(mode) },
             number,
             is_kernel_interface: false,
             mode,
@@ -91,23 +98,25 @@ impl Stat {
 }
 
 /// A name in a directory that has just been found within the share.
-pub struct Site {
+pub struct Dentry {
     /// For a single file that the host has replaced, the new file itself.
     directory: OwnedFd,
     is_replaced: bool,
     pub path: Vec<u8>,
-    pub place: Place,
+    pub path_state: PathState,
     /// What is there, if anything.
     pub stat: Option<Stat>,
+    /// Whether the guest may see it, which is decided once for each request.
+    pub visibility: OnceCell<Verdict>,
 }
 
-impl Site {
+impl Dentry {
     pub fn name(&self) -> &[u8] {
         split(&self.path).1
     }
 
     /// What a system call needs in order to open or change it.
-    pub fn reach(&self, _: &Recorded) -> (BorrowedFd<'_>, &[u8]) {
+    pub fn dirfd_and_name(&self, _: &Recorded) -> (BorrowedFd<'_>, &[u8]) {
         self.at()
     }
 
@@ -124,16 +133,16 @@ impl Site {
 pub struct Tree {
     base: OwnedFd,
     pub root: Vec<u8>,
-    pub keeper: Keeper,
-    /// Whether the root is a single file that the keeper finds anew when the host replaces it.
+    pub backup: BackupClient,
+    /// Whether the root is a single file that the backup server finds anew when the host replaces it.
     pub follows_path: bool,
     /// Each file system met, and whether it is a kernel interface.
     devices: RefCell<Vec<(u64, bool)>>,
 }
 
 impl Tree {
-    pub fn new(base: OwnedFd, root: &[u8], keeper: Keeper, follows_path: bool) -> Self {
-        Self { base, root: root.into(), keeper, follows_path, devices: RefCell::default() }
+    pub fn new(base: OwnedFd, root: &[u8], backup: BackupClient, follows_path: bool) -> Self {
+        Self { base, root: root.into(), backup, follows_path, devices: RefCell::default() }
     }
 
     /// What follows the root in a path: nothing, or a slash and more.
@@ -153,12 +162,17 @@ impl Tree {
         fs::openat2(&self.base, path, flags | OFlags::CLOEXEC, Mode::empty(), within)
     }
 
-    /// Opens what is at a site for the guest.
-    pub fn open_site(&self, site: &Site, flags: OFlags, recorded: &Recorded) -> Result<OwnedFd> {
-        let (at, name) = site.reach(recorded);
-        match site.is_replaced {
-            true => self.open(&site.path, flags),
-            false => fs::openat(at, name, flags | CAREFUL, Mode::empty()),
+    /// Opens what is at a dentry for the guest.
+    pub fn open_dentry(
+        &self,
+        dentry: &Dentry,
+        flags: OFlags,
+        recorded: &Recorded,
+    ) -> Result<OwnedFd> {
+        let (at, name) = dentry.dirfd_and_name(recorded);
+        match dentry.is_replaced {
+            true => self.open(&dentry.path, flags),
+            false => fs::openat(at, name, flags | SAFE_OPEN, Mode::empty()),
         }
     }
 
@@ -172,7 +186,7 @@ impl Tree {
     }
 
     /// Up to `length` bytes from the start of a regular file.
-    pub fn glance(&self, path: &[u8], length: usize) -> Result<Vec<u8>> {
+    pub fn read_prefix(&self, path: &[u8], length: usize) -> Result<Vec<u8>> {
         let file = self.open(path, OFlags::RDONLY)?;
         let stat = Some(self.stat(&file, b"")?).filter(|stat| stat.is(Kind::File));
         let size = usize::try_from(stat.ok_or(Errno::INVAL)?.size).unwrap_or(usize::MAX);
@@ -184,24 +198,37 @@ impl Tree {
 
     /// A whole regular file. `EFBIG` past the limit.
     pub fn read(&self, path: &[u8], limit: usize) -> Result<Vec<u8>> {
-        Some(self.glance(path, limit + 1)?).filter(|own| own.len() <= limit).ok_or(Errno::FBIG)
+        Some(self.read_prefix(path, limit + 1)?).filter(|own| own.len() <= limit).ok_or(Errno::FBIG)
     }
 
     fn replacement(&self, path: &[u8], flags: OFlags) -> Result<Option<OwnedFd>> {
         match self.follows_path && path == self.root {
-            true => self.keeper.reopen(flags.intersects(OFlags::WRONLY | OFlags::RDWR)),
+            true => self.backup.reopen(flags.intersects(OFlags::WRONLY | OFlags::RDWR)),
             false => Ok(None),
         }
     }
 
     /// With `parent`, the directory that holds `path` must be that one.
-    pub fn site(&self, path: Vec<u8>, place: Place, parent: Option<Key>) -> Result<Site> {
+    pub fn dentry(
+        &self,
+        path: Vec<u8>,
+        path_state: PathState,
+        parent: Option<InodeKey>,
+    ) -> Result<Dentry> {
         if path.len() >= PATH_LIMIT {
             return Err(Errno::NAMETOOLONG);
         }
+        let visibility = OnceCell::new();
         if let Some(file) = self.replacement(&path, OFlags::RDONLY)? {
             let stat = Some(self.stat(&file, b"")?);
-            return Ok(Site { directory: file, is_replaced: true, path, place, stat });
+            return Ok(Dentry {
+                directory: file,
+                is_replaced: true,
+                path,
+                path_state,
+                stat,
+                visibility,
+            });
         }
         let (directory, name) = split(&path);
         let directory = self.open(directory, OFlags::PATH | OFlags::DIRECTORY).map_err(stale)?;
@@ -209,12 +236,12 @@ impl Tree {
             return Err(Errno::STALE);
         }
         let stat = absent(self.stat(&directory, name))?;
-        Ok(Site { directory, is_replaced: false, path, place, stat })
+        Ok(Dentry { directory, is_replaced: false, path, path_state, stat, visibility })
     }
 
-    /// What is at a site now.
-    pub fn restat(&self, site: &Site) -> Result<Stat> {
-        self.stat(site.at().0, site.at().1)
+    /// What is at a dentry now.
+    pub fn restat(&self, dentry: &Dentry) -> Result<Stat> {
+        self.stat(dentry.at().0, dentry.at().1)
     }
 
     /// Of `name` in a directory, or with no name, of the descriptor itself.
@@ -234,7 +261,7 @@ impl Tree {
         }
         let time = |time: fs::StatxTimestamp| (time.tv_sec, time.tv_nsec);
         Ok(Stat {
-            key: Key { device, inode: found.stx_ino, kind: kind(found.stx_mode.into()) },
+            key: InodeKey { device, inode: found.stx_ino, kind: kind(found.stx_mode.into()) },
             number: found.stx_ino ^ ((index as u64).reverse_bits() >> 1),
             is_kernel_interface: devices[index].1,
             mode: found.stx_mode.into(),
@@ -291,6 +318,18 @@ impl Tree {
         }
         Ok(unread)
     }
+}
+
+/// Reads until `into` is full or the file ends.
+pub fn fill(file: &OwnedFd, offset: u64, into: &mut [u8]) -> Result<usize> {
+    let mut done = 0;
+    while done < into.len() {
+        match rustix::io::pread(file, &mut into[done..], offset.saturating_add(done as u64))? {
+            0 => break,
+            length => done += length,
+        }
+    }
+    Ok(done)
 }
 
 /// What a mode says that a file is.

@@ -10,10 +10,10 @@ use casemate_policy::share::Refusal;
 use casemate_record::Kind;
 use rustix::io::Errno;
 
+use crate::backup::Request;
+use crate::denial::{Denial, Verdict, refuse};
 use crate::git::index::{self, Index};
 use crate::journal::{self, Entry, Old, Space, Stamp};
-use crate::keeper::Ask;
-use crate::rules::{Denial, Verdict, refuse};
 use crate::server::Server;
 use crate::tree::{Identity, Stat, absent, split};
 
@@ -69,15 +69,21 @@ struct Pending {
 
 impl Undo {
     pub fn new(journal: File) -> Self {
-        let (space, entries, by_path, files, pending) = Default::default();
-        Self { journal, space, entries, by_path, files, pending }
+        Self {
+            journal,
+            space: Space::default(),
+            entries: HashMap::new(),
+            by_path: HashMap::new(),
+            files: HashMap::new(),
+            pending: Vec::new(),
+        }
     }
 
     fn update(&mut self, offset: u64, change: impl FnOnce(&mut Entry)) -> Verdict {
         let Some(entry) = self.entries.get_mut(&offset) else { return Ok(()) };
         change(entry);
         let written = entry.write(&self.journal, offset);
-        written.map_err(|error| unkept(Errno::from_io_error(&error).unwrap_or(Errno::IO)))
+        written.map_err(|error| backup_failed(Errno::from_io_error(&error).unwrap_or(Errno::IO)))
     }
 
     /// The path's entry, unless the host has changed the path since.
@@ -131,32 +137,36 @@ impl Undo {
     fn begin(&mut self, pending: Pending) -> Verdict {
         let offset = pending.entry;
         self.pending.push(pending);
-        self.update(offset, |entry| (entry.is_busy, entry.last) = (true, now()))
+        self.update(offset, |entry| {
+            entry.is_busy = true;
+            entry.last = now();
+        })
     }
 }
 
 impl Server {
-    /// Comes before each change to a path. [`Self::settle`] must follow.
-    pub fn keep(&mut self, path: &[u8], stat: Option<&Stat>, effect: Effect) -> Verdict {
+    /// Comes before each change to a path. [`Self::finish_change`] must follow.
+    pub fn back_up(&mut self, path: &[u8], stat: Option<&Stat>, effect: Effect) -> Verdict {
         let Some(mut undo) = self.undo.take() else { return Ok(()) };
         // A change to the file itself shows under each name that the host gave it.
         let changed = stat.filter(|_| matches!(effect, Effect::Metadata | Effect::Content));
-        let mut names = changed.map(|stat| self.census.take_paths(stat)).unwrap_or_default();
+        let mut names = changed.map(|stat| self.hard_links.take_paths(stat)).unwrap_or_default();
         names.retain(|own| {
             own != path && self.tree.find(own).ok().map(|own| own.key) == stat.map(|own| own.key)
         });
-        let others =
-            names.iter().try_for_each(|own| self.keep_in(&mut undo, own, stat, Effect::Metadata));
-        let verdict = others.and_then(|()| self.keep_in(&mut undo, path, stat, effect));
+        let others = names
+            .iter()
+            .try_for_each(|own| self.back_up_in(&mut undo, own, stat, Effect::Metadata));
+        let verdict = others.and_then(|()| self.back_up_in(&mut undo, path, stat, effect));
         self.undo = Some(undo);
         verdict
     }
 
-    /// Comes before a further write through a handle. False if the file needs [`Self::keep`].
+    /// Comes before a further write through a handle. False if the file needs [`Self::back_up`].
     ///
     /// A log or a database that both sides write to is kept again only for the first few turns, and
     /// before it `is_cut` short.
-    pub fn keep_writing(&mut self, stat: &Stat, is_cut: bool) -> Result<bool, Denial> {
+    pub fn continue_write(&mut self, stat: &Stat, is_cut: bool) -> Result<bool, Denial> {
         let Some(undo) = &mut self.undo else { return Ok(true) };
         let has_it = |offset: &&u64| {
             undo.entries
@@ -179,16 +189,16 @@ impl Server {
     }
 
     /// Takes note of how a request has left the paths that it was to change.
-    pub fn settle(&mut self, is_done: bool) {
+    pub fn finish_change(&mut self, is_done: bool) {
         let Some(mut undo) = self.undo.take() else { return };
         for pending in std::mem::take(&mut undo.pending) {
             // An entry that cannot be written stays busy, which `undo` allows for.
-            let _ = self.settle_in(&mut undo, pending, is_done);
+            let _ = self.finish_change_in(&mut undo, pending, is_done);
         }
         self.undo = Some(undo);
     }
 
-    fn keep_in(
+    fn back_up_in(
         &self,
         undo: &mut Undo,
         path: &[u8],
@@ -201,7 +211,7 @@ impl Server {
             (Some(entry), _) => entry,
             (None, None) => undo.add(rest, Old::Absent, (now, now))?,
             (None, Some(stat)) if !stat.is(Kind::File) => {
-                undo.add(rest, Old::Kept(self.ask_to_keep(rest, false)?), (now, now))?
+                undo.add(rest, Old::Backup(self.request_backup(rest, false)?), (now, now))?
             }
             (None, Some(stat)) => {
                 // The guest may have changed it by another of its names.
@@ -225,18 +235,18 @@ impl Server {
             && let Some(first) = file.origins.first().and_then(|own| undo.entries.get(own))
         {
             let may_link = effect == Effect::Replace && stat.links == 1 && !self.is_open(stat);
-            let number = self.ask_to_keep(rest, may_link)?;
-            file.kept = Some((Old::Kept(number), first.before));
+            let number = self.request_backup(rest, may_link)?;
+            file.kept = Some((Old::Backup(number), first.before));
             let origins = std::mem::take(&mut file.origins);
             for origin in &origins {
-                undo.update(*origin, |entry| entry.old = Old::Kept(number))?;
+                undo.update(*origin, |entry| entry.old = Old::Backup(number))?;
             }
             link = may_link.then_some((number, origins));
         }
         undo.begin(Pending { entry, effect, was: stat.copied(), link })
     }
 
-    fn settle_in(&self, undo: &mut Undo, pending: Pending, is_done: bool) -> Verdict {
+    fn finish_change_in(&self, undo: &mut Undo, pending: Pending, is_done: bool) -> Verdict {
         let Pending { entry: offset, effect, was, link } = pending;
         let Some(entry) = undo.entries.get(&offset) else { return Ok(()) };
         let path = [&self.tree.root[..], &entry.path].concat();
@@ -262,8 +272,9 @@ impl Server {
                     undo.update(*origin, |entry| entry.old = Old::Live)?;
                 }
                 let file = undo.files.entry(was.identity()).or_default();
-                (file.origins, file.kept) = (origins, None);
-                let _ = self.tree.keeper.ask(&Ask::Discard(number));
+                file.origins = origins;
+                file.kept = None;
+                let _ = self.tree.backup.request(&Request::Discard(number));
             }
             (Some(was), _)
                 if effect == Effect::Replace && is_done && was.links == 1 && !is_same =>
@@ -272,7 +283,10 @@ impl Server {
             }
             _ => {}
         }
-        undo.update(offset, |entry| (entry.is_busy, entry.left) = (false, left))?;
+        undo.update(offset, |entry| {
+            entry.is_busy = false;
+            entry.left = left;
+        })?;
         if undo.entries.get(&offset).is_some_and(Entry::is_void) {
             undo.entries.remove(&offset);
             undo.by_path.remove(self.tree.rest(&path));
@@ -281,19 +295,21 @@ impl Server {
         Ok(())
     }
 
-    fn ask_to_keep(&self, path: &[u8], may_link: bool) -> Result<u64, Denial> {
-        self.tree.keeper.ask(&Ask::Keep { path: path.into(), may_link }).map_err(|errno| {
-            let mut denial = unkept(errno);
-            if errno == Errno::DQUOT {
-                let limit = self.terms.limits.undo;
-                denial.refusal.reason =
-                    format!("cannot be kept for `undo`, within the limit of {limit} bytes");
-            }
-            if self.is_copy {
-                denial.refusal.remedy = Some("pass --no-undo".into());
-            }
-            denial
-        })
+    fn request_backup(&self, path: &[u8], may_link: bool) -> Result<u64, Denial> {
+        self.tree.backup.request(&Request::BackUp { path: path.into(), may_link }).map_err(
+            |errno| {
+                let mut denial = backup_failed(errno);
+                if errno == Errno::DQUOT {
+                    let limit = self.config.limits.undo;
+                    denial.refusal.reason =
+                        format!("cannot be kept for `undo`, within the limit of {limit} bytes");
+                }
+                if self.is_copy {
+                    denial.refusal.remedy = Some("pass --no-undo".into());
+                }
+                denial
+            },
+        )
     }
 
     fn stamp(&self, path: &[u8], stat: Option<&Stat>) -> Stamp {
@@ -322,7 +338,7 @@ impl Stat {
     }
 }
 
-fn unkept(errno: Errno) -> Denial {
+fn backup_failed(errno: Errno) -> Denial {
     let reason = format!("cannot be kept for `undo`: {}", std::io::Error::from(errno));
     let remedy = "raise the share's `limits.undo` in a policy, or add the option `no-undo` to it";
     Denial {

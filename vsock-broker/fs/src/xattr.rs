@@ -6,14 +6,14 @@ use casemate_record::{Action, Kind};
 use rustix::fs::{self, Mode, OFlags, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use crate::rules::refuse;
+use crate::denial::refuse;
 use crate::server::Server;
 use crate::text;
-use crate::tree::{Site, Stat};
+use crate::tree::{Dentry, Stat};
 use crate::undo::Effect;
 
-/// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
-const SIZE_LIMIT: usize = 64 << 10;
+/// `XATTR_LIST_MAX` is the same.
+const SIZE_LIMIT: usize = linux_raw_sys::general::XATTR_SIZE_MAX as usize;
 const USER: &[u8] = b"user.";
 /// By these, rootless container engines give a file an owner, a mode or other content.
 const RESERVED: [&[u8]; 4] =
@@ -21,7 +21,7 @@ const RESERVED: [&[u8]; 4] =
 const ACL: &str = "system.posix_acl_access";
 
 impl Server {
-    pub fn get_xattr(&mut self, node: u64, name: &[u8]) -> Result<Vec<u8>> {
+    pub fn getxattr(&mut self, node: u64, name: &[u8]) -> Result<Vec<u8>> {
         if !name.starts_with(USER) {
             return Err(Errno::OPNOTSUPP);
         }
@@ -33,7 +33,7 @@ impl Server {
     }
 
     /// Each name, with a zero byte after it.
-    pub fn list_xattrs(&mut self, node: u64) -> Result<Vec<u8>> {
+    pub fn listxattr(&mut self, node: u64) -> Result<Vec<u8>> {
         let mut names = vec![0; SIZE_LIMIT];
         let file = self.for_xattrs(node)?;
         let length = file.map_or(Ok(0), |file| fs::flistxattr(file, &mut names))?;
@@ -42,11 +42,11 @@ impl Server {
     }
 
     /// With no value, removes it.
-    pub fn set_xattr(&mut self, node: u64, name: &[u8], value: Option<(&[u8], u32)>) -> Result<()> {
+    pub fn setxattr(&mut self, node: u64, name: &[u8], value: Option<(&[u8], u32)>) -> Result<()> {
         if !name.starts_with(USER) {
             return Err(Errno::OPNOTSUPP);
         }
-        let (site, stat) = self.locate(node)?;
+        let (dentry, stat) = self.locate(node)?;
         let cost = value.map_or(0, |(value, _)| name.len() + value.len()) as u64;
         let is_fit = match stat.key.kind {
             _ if RESERVED.iter().any(|own| name.starts_with(own)) => refuse(
@@ -57,10 +57,11 @@ impl Server {
             Kind::File | Kind::Directory => self.may_write_more(cost),
             _ => Err(Errno::PERM)?,
         };
-        let verdict = self.may_change(&site, &stat).and(is_fit);
-        let verdict = verdict.and_then(|()| self.keep(&site.path, Some(&stat), Effect::Content));
-        self.decide(Action::Xattr { name: text(name) }, &site.path, verdict)?;
-        let file = self.open_same(&site, &stat)?;
+        let verdict = self.may_change(&dentry, &stat).and(is_fit);
+        let verdict =
+            verdict.and_then(|()| self.back_up(&dentry.path, Some(&stat), Effect::Content));
+        self.decide(Action::Xattr { name: text(name) }, &dentry.path, verdict)?;
+        let file = self.open_same(&dentry, &stat)?;
         match value {
             Some((value, flags)) => {
                 fs::fsetxattr(file, name, value, XattrFlags::from_bits_retain(flags))
@@ -68,13 +69,13 @@ impl Server {
             None => fs::fremovexattr(file, name),
         }?;
         self.bytes_written += cost;
-        self.changes.modified(Some(&site.path), &stat);
+        self.changes.modified(Some(&dentry.path), &stat);
         Ok(())
     }
 
     /// Gives a file the ACL of the one that it is about to replace. The guest cannot see an ACL, and
     /// so cannot copy it.
-    pub fn inherit_acl(&self, (new, stat): (&Site, &Stat), (old, replaced): (&Site, &Stat)) {
+    pub fn inherit_acl(&self, (new, stat): (&Dentry, &Stat), (old, replaced): (&Dentry, &Stat)) {
         let copy = || {
             let mut acl = vec![0; SIZE_LIMIT];
             let length = fs::fgetxattr(self.open_same(old, replaced)?, ACL, &mut acl)?;
@@ -93,18 +94,18 @@ impl Server {
         if let Some(file) = self.held(node) {
             return rustix::io::fcntl_dupfd_cloexec(file, 0).map(Some);
         }
-        let (site, stat) = self.locate(node)?;
+        let (dentry, stat) = self.locate(node)?;
         if !matches!(stat.key.kind, Kind::File | Kind::Directory) || self.may_read(&stat).is_err() {
             return Ok(None);
         }
-        match self.open_same(&site, &stat) {
+        match self.open_same(&dentry, &stat) {
             Err(Errno::ACCESS) => Ok(None),
             file => file.map(Some),
         }
     }
 
-    fn open_same(&self, site: &Site, stat: &Stat) -> Result<OwnedFd> {
-        let file = self.tree.open(&site.path, OFlags::RDONLY)?;
+    fn open_same(&self, dentry: &Dentry, stat: &Stat) -> Result<OwnedFd> {
+        let file = self.tree.open(&dentry.path, OFlags::RDONLY)?;
         if self.tree.stat(&file, b"")?.key == stat.key { Ok(file) } else { Err(Errno::STALE) }
     }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use casemate_policy::share::{Access, Glob, Guard, Share};
 use casemate_protocol::permit::Grant;
-use casemate_shares::{Channels, CopyGate, Terms};
+use casemate_shares::{Channels, CopyGate, ShareConfig};
 use serde::{Deserialize, Serialize};
 
 use crate::{Home, Sandbox};
@@ -70,13 +70,13 @@ impl Outward {
     ) -> Result<(CopyGate, Grant)> {
         let share = self.share(&fenced.guest_path);
         let grant = Grant::new()?;
-        let survey = casemate_scan::survey(&share, &fenced.guard, &super::serve::user(home)).survey;
+        let scan = casemate_scan::scan(&share, &fenced.guard, &super::serve::user(home)).scan;
         let mut streams = streams.into_iter();
-        let (recorder, keeper) = streams.next().zip(streams.next()).context("no stream came")?;
+        let (recorder, backup) = streams.next().zip(streams.next()).context("no stream came")?;
         let journal = streams.next().map(|own| File::from(OwnedFd::from(own)));
         // The operator may copy from a sandbox whose own rights have been taken away.
-        let channels = Channels { recorder, keeper, journal, permit: grant.permit()? };
-        Ok((CopyGate::new(Terms::new(&share, fenced.guard, survey), channels)?, grant))
+        let channels = Channels { recorder, backup, journal, permit: grant.permit()? };
+        Ok((CopyGate::new(ShareConfig::new(&share, fenced.guard, scan), channels)?, grant))
     }
 }
 
@@ -92,9 +92,9 @@ impl Sandbox {
         let share = outward.share(&guest_path);
         let number = self.shares.next_number();
         self.taint(&share)?;
-        let (recorder, keeper, journal) = self.attend(number, &share, None)?;
+        let (recorder, backup, journal) = self.attend(number, &share, None)?;
         let journal = journal.map(|own| UnixStream::from(OwnedFd::from(own)));
         let fenced = Fenced { guard: self.shares.guard(&share), guest_path };
-        Ok((number, fenced, [recorder, keeper].into_iter().chain(journal).collect()))
+        Ok((number, fenced, [recorder, backup].into_iter().chain(journal).collect()))
     }
 }

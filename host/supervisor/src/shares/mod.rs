@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::IdMappings;
 use casemate_policy::Policy;
-use casemate_policy::share::{Access, Fence, Guard, Refusal, SHARE_LIMIT, Share};
+use casemate_policy::share::{Access, Guard, PathRule, Refusal, SHARE_LIMIT, Share};
 use casemate_shares::{Ownership, is_kernel_interface};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
@@ -31,7 +31,7 @@ pub(crate) struct Shares {
     /// Where this guest or another may have made links.
     ever_writable: Vec<PathBuf>,
     /// What no share may give away.
-    fences: Vec<Fence>,
+    fences: Vec<PathRule>,
     /// How many shares and copies out have had a number.
     numbered: u32,
     has_served: bool,
@@ -245,7 +245,7 @@ fn open(share: Share) -> Result<Found> {
             is_directory,
             device: stat.st_dev,
             canary: None,
-            ownership: Ownership::Lent,
+            ownership: Ownership::SimulatedOwners,
             file,
             owner,
         })

@@ -12,8 +12,8 @@ use casemate_protocol::control::{Attach, ShareId};
 use casemate_protocol::frame;
 use casemate_record::{Decision, Event};
 use casemate_scan::{Findings, User};
-use casemate_shares::{Ownership, ServerConfig, Terms, text};
-use casemate_undo::Keeper;
+use casemate_shares::{Ownership, ServerConfig, ShareConfig, text};
+use casemate_undo::BackupServer;
 
 use super::Found;
 use crate::jails::Launch;
@@ -55,9 +55,9 @@ impl Sandbox {
         let number = self.shares.next_number();
         let is_writable = share.access == Access::ReadWrite;
         self.shares.has_served = true;
-        let Findings { survey, fences, hidden } = match canary {
+        let Findings { scan, rules: fences, hidden } = match canary {
             Some(_) => Findings::default(),
-            None => casemate_scan::survey(&share, &self.shares.guard(&share), &user(&self.home)),
+            None => casemate_scan::scan(&share, &self.shares.guard(&share), &user(&self.home)),
         };
         let guard = match canary {
             Some(_) => Guard::new(&share, &[], &[]),
@@ -67,24 +67,29 @@ impl Sandbox {
         };
         // A container's root would use up the room for evidence with its programs, and its single files
         // stay what they were, as under any runtime.
-        let is_plain = canary.is_none() && ownership == Ownership::Lent;
+        let is_plain = canary.is_none() && ownership == Ownership::SimulatedOwners;
         let capture = self.shares.capture && is_plain;
         let follows_path = !is_directory && is_plain;
-        let terms = Terms { ownership, capture, follows_path, ..Terms::new(&share, guard, survey) };
+        let share_config = ShareConfig {
+            ownership,
+            capture,
+            follows_path,
+            ..ShareConfig::new(&share, guard, scan)
+        };
 
         let (guest, stream) = UnixStream::pair()?;
         frame::write(&guest, &Attach::Share(ShareId(number)))?;
         self.jails.add_crossing(&guest)?;
-        let (recorder, keeper, journal) = self.attend(number, &share, canary)?;
+        let (recorder, backup, journal) = self.attend(number, &share, canary)?;
         let permit = self.grant.permit()?;
         let mut launch =
             Launch::briefed(Role::Files, programs::FILES.path(&self.cache)?, |jail| {
                 jail.share(share.host.clone(), file, is_writable);
                 ServerConfig {
-                    terms,
+                    share_config,
                     guest: jail.pass(guest),
                     recorder: jail.pass(recorder),
-                    keeper: jail.pass(keeper),
+                    backup: jail.pass(backup),
                     journal: journal.map(|own| jail.pass(own)),
                     permit: jail.pass(permit.0),
                 }
@@ -126,10 +131,10 @@ impl Sandbox {
         let asks = UnixStream::pair()?;
         let is_writable = share.access == Access::ReadWrite;
         let what = || format!("cannot keep the old files of {}", share.host.display());
-        let mut keeper =
-            Keeper::new(&self.directory.path, &share.host, is_writable).with_context(what)?;
+        let mut backup =
+            BackupServer::new(&self.directory.path, &share.host, is_writable).with_context(what)?;
         let journal = (is_writable && share.undo)
-            .then(|| keeper.keep(number, &share.guest, share.limits.undo));
+            .then(|| backup.start_journal(number, &share.guest, share.limits.undo));
         let journal = journal.transpose().with_context(what)?;
         let recorder = self.recorder.clone();
         thread::Builder::new().spawn(move || {
@@ -137,7 +142,7 @@ impl Sandbox {
             let on_move = |path: &Path| {
                 drop(recorder.record(&Event::ShareMove { share: number, host_path: shown(path) }))
             };
-            keeper.serve(&asks.0, on_move)
+            backup.serve(&asks.0, on_move)
         })?;
         self.record_from(events.0, (Some(number), canary), move |event| Event::File {
             event,

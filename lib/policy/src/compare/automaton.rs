@@ -187,7 +187,7 @@ impl Search<'_> {
     /// Few of `invalid` tend to matter, and each multiplies the states. So one is heeded only once
     /// it has had a word that was found.
     pub(super) fn run(&self, budget: &Budget) -> Result<Vec<Outcome>, Limit> {
-        budget.lend(|budget| {
+        budget.with_part(|budget| {
             let mut others = self.avoid.clone();
             loop {
                 let outcomes = self.explore(&others, budget)?;

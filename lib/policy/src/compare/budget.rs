@@ -39,15 +39,15 @@ impl Budget {
         if size > SEARCH_STEPS { Err(Limit::Work) } else { self.spend(size) }
     }
 
-    /// Lends a share to one search, so that a hard one leaves enough for the others.
-    pub(super) fn lend<T>(
+    /// Gives one search a part of it, so that a hard one leaves enough for the others.
+    pub(super) fn with_part<T>(
         &self,
         search: impl FnOnce(&Self) -> Result<T, Limit>,
     ) -> Result<T, Limit> {
-        let lent = self.0.get().min(SEARCH_STEPS);
-        let share = Self(Cell::new(lent));
+        let part = self.0.get().min(SEARCH_STEPS);
+        let share = Self(Cell::new(part));
         let answer = search(&share);
-        self.0.set(self.0.get() - (lent - share.0.get()));
+        self.0.set(self.0.get() - (part - share.0.get()));
         answer
     }
 }
@@ -83,9 +83,9 @@ mod tests {
             share.spend(1000)?;
             done.set(done.get() + 1000);
         };
-        assert_eq!(budget.lend(endless), Err::<(), _>(Limit::Work));
+        assert_eq!(budget.with_part(endless), Err::<(), _>(Limit::Work));
         assert!(done.get() <= SEARCH_STEPS && budget.spend(1).is_ok());
-        (0..100).for_each(|_| assert!(budget.lend(endless).is_err()));
+        (0..100).for_each(|_| assert!(budget.with_part(endless).is_err()));
         assert!(done.get() <= TOTAL_STEPS && budget.spend(0).is_err());
     }
 }

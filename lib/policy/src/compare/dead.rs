@@ -6,8 +6,8 @@ use std::fmt;
 use serde::Serialize;
 
 use super::budget::Limit;
+use super::rule_set::{RuleSet, endpoints};
 use super::solve::{Solver, Term};
-use super::terms::{Terms, endpoints};
 use crate::overrides::METHODS;
 use crate::rule::{Protocol, Rule};
 use crate::{Host, Policy};
@@ -24,7 +24,7 @@ pub struct Warning {
 type Key = (usize, (usize, usize));
 
 /// What each part of a policy does, at any of the endpoints so far.
-struct Survey<'a> {
+struct Analysis<'a> {
     policy: &'a Policy,
     solver: Solver<'a>,
     allows: HashMap<Key, (&'a Rule, Term<'a>, Effect)>,
@@ -46,9 +46,9 @@ impl Policy {
     /// That a rule is dead is proved. What would take too long to prove is left out, and so are the presets' rules.
     pub fn warnings(&self) -> Vec<Warning> {
         // Half a survey proves nothing: a term may be needed at an endpoint that it did not reach.
-        let mut all = Survey::of(self).map(Survey::warnings).unwrap_or_default();
-        let lent = HashSet::<_>::from_iter(self.egress.iter().flat_map(|rule| &rule.credential));
-        for (name, own) in self.credentials.iter().filter(|(name, _)| !lent.contains(name)) {
+        let mut all = Analysis::of(self).map(Analysis::warnings).unwrap_or_default();
+        let used = HashSet::<_>::from_iter(self.egress.iter().flat_map(|rule| &rule.credential));
+        for (name, own) in self.credentials.iter().filter(|(name, _)| !used.contains(name)) {
             let message = format!("no rule lends the credential {name}");
             all.insert(Warning { source: own.source.clone(), message });
         }
@@ -66,14 +66,19 @@ impl Policy {
     }
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Analysis<'a> {
     fn of(policy: &'a Policy) -> Result<Self, Limit> {
-        let (allows, denies, reached) = Default::default();
-        let mut survey = Self { policy, solver: Solver::new(), allows, denies, reached };
-        for (host, port) in endpoints(&[policy], &survey.solver.budget)? {
-            survey.endpoint(&host, port)?;
+        let mut analysis = Self {
+            policy,
+            solver: Solver::new(),
+            allows: Default::default(),
+            denies: Default::default(),
+            reached: Default::default(),
+        };
+        for (host, port) in endpoints(&[policy], &analysis.solver.budget)? {
+            analysis.endpoint(&host, port)?;
         }
-        Ok(survey)
+        Ok(analysis)
     }
 
     fn endpoint(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
@@ -81,7 +86,7 @@ impl<'a> Survey<'a> {
         let solver = &self.solver;
         let budget = &solver.budget;
         let rules = &policy.egress;
-        let site = Terms::of(policy, (host, port), budget)?;
+        let site = RuleSet::of(policy, (host, port), budget)?;
         let places =
             Vec::from_iter(policy.groups(host, port).into_iter().flat_map(|own| &own.rules));
         let is_opaque = policy.is_opaque(host, port);
@@ -178,7 +183,9 @@ impl Term<'_> {
     fn name(&self, rule: &Rule) -> String {
         match self.act {
             Some(act) => format!("\"{act}\""),
-            None if rule.allow.is_none() && self.rigour == crate::wild::Rigour::Strict => {
+            None if rule.allow.is_none()
+                && self.strictness == crate::wildcard::Strictness::Strict =>
+            {
                 "the rule".into()
             }
             None => format!("\"{}\"", self.pattern),

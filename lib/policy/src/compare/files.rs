@@ -20,7 +20,7 @@ struct Use {
 }
 
 /// A pattern, with the share beneath which it holds. None is the whole of that share.
-type Fence<'a> = (&'a Share, Option<&'a Glob>);
+type PathRule<'a> = (&'a Share, Option<&'a Glob>);
 
 type Amount = fn(&Quota) -> u64;
 
@@ -202,7 +202,7 @@ fn is_lifted((own, wanted): (&Share, &[Glob]), (other, given): (&Share, &[Glob])
 }
 
 /// As `Guard::new` joins them.
-fn fences<'a>(shares: impl Iterator<Item = &'a Share>, writes: bool) -> Vec<Fence<'a>> {
+fn fences<'a>(shares: impl Iterator<Item = &'a Share>, writes: bool) -> Vec<PathRule<'a>> {
     let own = |share: &'a Share| {
         let globs =
             share.hide.iter().chain(share.read_only.iter().filter(move |_| writes)).map(Some);
@@ -212,12 +212,12 @@ fn fences<'a>(shares: impl Iterator<Item = &'a Share>, writes: bool) -> Vec<Fenc
     shares.flat_map(own).collect()
 }
 
-fn meaning<'a>((share, glob): &Fence<'a>) -> (&'a Path, Option<&'a Vec<Part>>) {
+fn meaning<'a>((share, glob): &PathRule<'a>) -> (&'a Path, Option<&'a Vec<Part>>) {
     (&share.host, glob.map(|own| &own.parts))
 }
 
 /// About how many its language has.
-fn states((share, glob): &Fence) -> usize {
+fn states((share, glob): &PathRule) -> usize {
     8 + share.host.as_os_str().len() + glob.map_or(0, |own| own.text().len())
 }
 
@@ -238,7 +238,7 @@ fn beneath(host: &Path) -> Language {
     Shape::text(host.to_string_lossy().trim_end_matches('/')).then(names()).language(false)
 }
 
-fn language((share, glob): &Fence) -> Language {
+fn language((share, glob): &PathRule) -> Language {
     let token = |token: &Token| match token {
         Token::Many => Shape::any(|c| c != '/'),
         Token::One => Shape::One(Class::Whole),

@@ -10,8 +10,8 @@ mod files;
 mod paths;
 mod requests;
 mod routes;
+mod rule_set;
 mod solve;
-mod terms;
 mod witness;
 
 use std::collections::{BTreeMap, HashSet};
@@ -63,7 +63,8 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
     };
     let same_secret = new.credentials.iter().map(alike).collect();
     let solver = Solver::new();
-    let (shown, result) = Default::default();
+    let shown = Default::default();
+    let result = Default::default();
     let mut prover = Prover { old, new, locate, solver, same_secret, shown, result };
     if let Err(limit) = prover.endpoints() {
         prover.note(file, Err(limit));
@@ -104,7 +105,7 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
 
 impl Prover<'_> {
     fn endpoints(&mut self) -> Result<(), Limit> {
-        let all = terms::endpoints(&[self.new, self.old], &self.solver.budget)?;
+        let all = rule_set::endpoints(&[self.new, self.old], &self.solver.budget)?;
         all.iter().try_for_each(|(host, port)| self.endpoint(host, *port))
     }
 

@@ -12,7 +12,7 @@ use percent_encoding::utf8_percent_encode;
 use super::automaton::{Language, Search, Shape};
 use super::budget::{Budget, Limit, size};
 use crate::pattern::{MARKS, READINGS, RequestPattern, STAND_INS, STOPS, Segment, UNSAFE};
-use crate::wild::Rigour;
+use crate::wildcard::Strictness;
 
 const SLASH: char = STAND_INS[1];
 const CUT: char = STAND_INS[2];
@@ -29,8 +29,8 @@ const KINDS: [&str; 7] = [
      \u{2007}\u{2008}\u{2009}\u{200a}\u{2028}\u{2029}\u{202f}\u{205f}\u{3000}",
 ];
 
-pub(super) type Path<'a> = (&'a RequestPattern, Rigour);
-type Reading<'a> = (&'a [Segment], Rigour);
+pub(super) type Path<'a> = (&'a RequestPattern, Strictness);
+type Reading<'a> = (&'a [Segment], Strictness);
 /// The languages to meet and to miss, by address, and whether the answer must be tidy.
 type Question = (Vec<usize>, Vec<usize>, bool);
 
@@ -75,7 +75,7 @@ impl<'a> Paths<'a> {
         // A strict match needs every reading and a loose one any. So a path can miss each strict
         // pattern in a reading of its own, and a proof can rest on only one of them.
         let (strict, loose): (Vec<_>, Vec<_>) =
-            avoid.iter().partition(|own| own.1 == Rigour::Strict);
+            avoid.iter().partition(|own| own.1 == Strictness::Strict);
         let is_none = |within: &[Path<'a>], avoid: &[Path<'a>]| {
             (0..READINGS).all(|at| self.ask((within, avoid), at, false, budget) == Ok(None))
         };
@@ -138,12 +138,12 @@ impl<'a> Paths<'a> {
 
     fn language(
         &self,
-        &(pattern, rigour): &Path<'a>,
+        &(pattern, strictness): &Path<'a>,
         at: usize,
         budget: &Budget,
     ) -> Result<Rc<Language>, Limit> {
         budget.spend(16 + pattern.text.len())?;
-        let reading = (&pattern.readings[at][..], rigour);
+        let reading = (&pattern.readings[at][..], strictness);
         let mut known = self.languages.borrow_mut();
         if let Some(own) = known.get(&reading) {
             return Ok(Rc::clone(own));
@@ -165,9 +165,9 @@ fn spellings(word: &str) -> Vec<String> {
     all.take(SPELLINGS).collect()
 }
 
-fn language(&(segments, rigour): &Reading) -> Language {
+fn language(&(segments, strictness): &Reading) -> Language {
     let any = || slash().then(Shape::any(in_segment)).many();
-    if rigour == Rigour::Strict {
+    if strictness == Strictness::Strict {
         let segment = |own: &Segment| match own {
             Segment::Any => any(),
             Segment::Glob(parts, _) => slash().then(strictly(parts)),
@@ -291,9 +291,9 @@ mod tests {
                 !Search { within, invalid, avoid, kinds: &[] }.run(&Budget::new()).unwrap().is_empty()
             };
             prop_assert_eq!(has(&paths.climbing), readings.is_err());
-            let all = [Rigour::Strict, Rigour::Loose].map(|own| (own, language(&(&pattern.readings[0], own))));
-            for (readings, (rigour, language)) in readings.iter().cycle().zip(&all) {
-                prop_assert_eq!(has(language), pattern.matches_path(readings, *rigour), "{:?}", rigour);
+            let all = [Strictness::Strict, Strictness::Loose].map(|own| (own, language(&(&pattern.readings[0], own))));
+            for (readings, (strictness, language)) in readings.iter().cycle().zip(&all) {
+                prop_assert_eq!(has(language), pattern.matches_path(readings, *strictness), "{:?}", strictness);
             }
         }
     }

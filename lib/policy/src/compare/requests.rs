@@ -5,8 +5,8 @@
 use std::collections::HashSet;
 
 use super::budget::Limit;
+use super::rule_set::RuleSet;
 use super::solve::{Sample, Term};
-use super::terms::Terms;
 use super::{Prover, Widening, Witness};
 use crate::pattern::AMBIGUOUS_PATH;
 use crate::rule::Rule;
@@ -14,7 +14,7 @@ use crate::{Grant, Host, Policy};
 
 impl<'a> Prover<'a> {
     pub(super) fn requests(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
-        let terms = |policy| Terms::of(policy, (host, port), &self.solver.budget);
+        let terms = |policy| RuleSet::of(policy, (host, port), &self.solver.budget);
         let mut old = terms(self.old)?;
         let new = terms(self.new)?;
         let was_opaque = self.old.is_opaque(host, port);
@@ -29,12 +29,14 @@ impl<'a> Prover<'a> {
             let new = new.near(&own, budget)?;
             let weight = old.all().chain(new.all()).map(Term::weight).sum::<usize>();
             let obstacles = &new.obstacles(own.act.is_some());
-            let lent = rule.credential.as_ref();
-            let alike = lent
+            let credential = rule.credential.as_ref();
+            let alike = credential
                 .filter(|_| !was_opaque)
                 .map(|name| self.same_secret[name].clone())
                 .unwrap_or_default();
-            let mut seek = |other: Option<Term<'a>>, avoid: &[&[Term<'a>]], lent: Option<&str>| {
+            let mut seek = |other: Option<Term<'a>>,
+                            avoid: &[&[Term<'a>]],
+                            credential: Option<&str>| {
                 let key =
                     (std::ptr::from_ref(rule).addr(), own.id(), other.map(|other| other.id()));
                 if self.shown.contains(&key) {
@@ -50,7 +52,7 @@ impl<'a> Prover<'a> {
                     let is_own = |found: &Widening| {
                         rule.credential.iter().all(|own| found.credentials.contains(own))
                     };
-                    self.confirm((host, port), sample, lent).filter(is_own)
+                    self.confirm((host, port), sample, credential).filter(is_own)
                 };
                 let found = self.solver.find(&within, &avoid, confirm);
                 if self.note(&rule.source, found) {
@@ -61,19 +63,19 @@ impl<'a> Prover<'a> {
             for (_, deny) in &old.denies {
                 seek(Some(*deny), &[], None)?;
             }
-            let lent = rule.credential.as_deref();
-            for lent in [None].into_iter().chain(lent.map(Some)) {
-                let lends = |theirs: &Rule| {
-                    lent.is_none()
+            let credential = rule.credential.as_deref();
+            for credential in [None].into_iter().chain(credential.map(Some)) {
+                let binds = |theirs: &Rule| {
+                    credential.is_none()
                         || theirs.credential.as_ref().is_some_and(|own| alike.contains(&own))
                 };
                 let allows =
-                    old.allows.iter().filter(|(theirs, _)| lends(theirs)).map(|(_, term)| *term);
+                    old.allows.iter().filter(|(theirs, _)| binds(theirs)).map(|(_, term)| *term);
                 let (inside, plain): (Vec<_>, Vec<_>) = allows.partition(|term| term.act.is_some());
                 for guard in &old.guards {
-                    seek(Some(*guard), &[&inside], lent)?;
+                    seek(Some(*guard), &[&inside], credential)?;
                 }
-                seek(None, &[&inside, &plain, &old.guards], lent)?;
+                seek(None, &[&inside, &plain, &old.guards], credential)?;
             }
         }
         // Only a rule with no `allow` lets these through. Where it is wider for others too, that will do.
@@ -94,12 +96,12 @@ impl<'a> Prover<'a> {
         Ok(())
     }
 
-    /// Puts a sample to both policies. With `lent`, that credential must be newly lent to it.
+    /// Puts a sample to both policies. With `credential`, that credential must be newly bound to it.
     fn confirm(
         &self,
         (host, port): (&Host, u16),
         sample: Sample,
-        lent: Option<&str>,
+        credential: Option<&str>,
     ) -> Option<Widening> {
         let grant = sample.decide(self.new, host, port).ok()?;
         let earlier = sample.decide(self.old, host, port);
@@ -115,11 +117,11 @@ impl<'a> Prover<'a> {
         let (rule, before) = match earlier {
             Err(denial) => (grant.rule(), denial.to_string()),
             Ok(_) => (
-                grant.binds(lent.or(credentials.first().map(String::as_str))?)?,
+                grant.binds(credential.or(credentials.first().map(String::as_str))?)?,
                 "it may not carry that secret".into(),
             ),
         };
-        if lent.is_some_and(|lent| !credentials.iter().any(|own| own == lent)) {
+        if credential.is_some_and(|credential| !credentials.iter().any(|own| own == credential)) {
             return None;
         }
         let is_read = |policy: &Policy| {

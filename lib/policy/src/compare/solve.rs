@@ -10,22 +10,22 @@ use percent_encoding::utf8_percent_encode;
 use super::automaton::{Language, Search, Shape, keep_least};
 use super::budget::{Budget, Limit, size};
 use super::paths::Paths;
-use crate::inside::{
-    ActPattern, CALL, EMPTY, FEATURES, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL, USE,
+use crate::body::{
+    ActionPattern, CALL, EMPTY, FEATURES, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL, USE,
     is_in_name,
 };
 use crate::pattern::{RequestPattern, UNSAFE};
 use crate::query::Condition;
-use crate::wild::{Piece, Rigour, Wild};
+use crate::wildcard::{Piece, Strictness, Wildcard};
 
 /// A set of requests.
 #[derive(Clone, Copy)]
 pub(super) struct Term<'a> {
     pub(super) pattern: &'a RequestPattern,
-    pub(super) rigour: Rigour,
+    pub(super) strictness: Strictness,
     /// Whether any method will do.
     pub(super) is_guard: bool,
-    pub(super) act: Option<&'a ActPattern>,
+    pub(super) act: Option<&'a ActionPattern>,
 }
 
 /// A request, or as much of one as has been chosen.
@@ -85,7 +85,7 @@ impl<'a> Solver<'a> {
                 choices = self.combine(&choices, &self.values(own, within, &avoid)?)?;
             }
         }
-        let path = |term: &Term<'a>| (term.pattern, term.rigour);
+        let path = |term: &Term<'a>| (term.pattern, term.strictness);
         let mut answer = Ok(None);
         for (sample, left) in choices {
             let left = Vec::from_iter(left.iter().map(|at| path(&avoid[*at])));
@@ -110,10 +110,10 @@ impl<'a> Solver<'a> {
         self.budget
             .afford(size(128, 0) + acts.flat_map(|act| &act.words).map(wild_size).sum::<usize>())?;
         let language = |term: &Term| {
-            let words = term.act?.words.iter().map(|own| wild(own, term.rigour, true));
+            let words = term.act?.words.iter().map(|own| wild(own, term.strictness, true));
             let words = words.reduce(|start, word| start.then(Shape::text(" ")).then(word))?;
             let rest = Shape::text(" ").then(Shape::any(|_| true)).maybe();
-            Some(words.then(rest).language(term.rigour == Rigour::Loose))
+            Some(words.then(rest).language(term.strictness == Strictness::Loose))
         };
         let tool = format!("{CALL} {TOOL_CALL}");
         let named = Shape::Either(
@@ -158,10 +158,10 @@ impl<'a> Solver<'a> {
         self.budget.afford(conditions.map(|own| wild_size(&own.value)).sum())?;
         let language = |term: &Term| {
             let theirs = term.condition(own)?;
-            let is_loose = term.rigour == Rigour::Loose;
+            let is_loose = term.strictness == Strictness::Loose;
             let is_met = is_loose || theirs.name.written == own.name.written;
             let shape = if is_met {
-                wild(&theirs.value, term.rigour, false)
+                wild(&theirs.value, term.strictness, false)
             } else {
                 Shape::Either(Vec::new())
             };
@@ -181,7 +181,7 @@ impl<'a> Solver<'a> {
             for (more, second) in &single {
                 self.budget.spend(choice_steps(all.len(), &first, start.len() + more.len()))?;
                 let is_left = |at: &&usize| {
-                    avoid[**at].rigour == Rigour::Loose
+                    avoid[**at].strictness == Strictness::Loose
                         || (first.contains(at) && second.contains(at))
                 };
                 let both = (
@@ -248,8 +248,8 @@ impl<'a> Term<'a> {
     }
 
     /// As it is written, which is the same in any policy.
-    pub(super) fn meaning(&self) -> (&'a str, Rigour, bool, Option<&'a str>) {
-        (&self.pattern.text, self.rigour, self.is_guard, self.act.map(|act| &act.text[..]))
+    pub(super) fn meaning(&self) -> (&'a str, Strictness, bool, Option<&'a str>) {
+        (&self.pattern.text, self.strictness, self.is_guard, self.act.map(|act| &act.text[..]))
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -266,7 +266,8 @@ fn methods(within: &[Term], avoid: &[Term]) -> Choices {
     let named = within.iter().filter_map(|term| term.pattern.method.as_deref());
     let mut all = Vec::new();
     for method in named.chain(["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OTHER1"]) {
-        let meets = |term: &Term| term.is_guard || term.pattern.matches_method(method, term.rigour);
+        let meets =
+            |term: &Term| term.is_guard || term.pattern.matches_method(method, term.strictness);
         if within.iter().all(meets) {
             let left = (0..avoid.len()).filter(|at| meets(&avoid[*at])).collect();
             keep_least(&mut all, (Sample { method: method.into(), ..Sample::default() }, left));
@@ -280,7 +281,7 @@ fn choice_steps(earlier: usize, left: &BTreeSet<usize>, length: usize) -> usize 
     length + 2 * (16 + earlier) * (2 + left.len())
 }
 
-fn wild_size(wild: &Wild) -> usize {
+fn wild_size(wild: &Wildcard) -> usize {
     let states = |piece: &Piece| match piece {
         Piece::Text(written, folded) => written.len().max(folded.len()),
         Piece::Anything | Piece::Undotted => 1,
@@ -288,10 +289,10 @@ fn wild_size(wild: &Wild) -> usize {
     size(2 + wild.0.iter().map(states).sum::<usize>(), wild.0.len() / 2)
 }
 
-fn wild(wild: &Wild, rigour: Rigour, is_word: bool) -> Shape {
+fn wild(wild: &Wildcard, strictness: Strictness, is_word: bool) -> Shape {
     let piece = |piece: &Piece| match (piece, is_word) {
         (Piece::Text(written, folded), _) => {
-            Shape::text(if rigour == Rigour::Loose { folded } else { written })
+            Shape::text(if strictness == Strictness::Loose { folded } else { written })
         }
         (Piece::Anything, true) => Shape::any(|c| c != ' '),
         (Piece::Anything, false) => Shape::any(|_| true),

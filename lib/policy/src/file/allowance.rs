@@ -38,7 +38,7 @@ impl Source<'_> {
                 PortsEntry::Text(text) => text.clone(),
             };
             let advice = "is not ports of the host, such as 8080, 0.0.0.0:8000-8099 or *";
-            self.value(&Spanned::new(own.span(), text), |text| ports(text).ok_or(advice.into()))
+            self.value(&Spanned::new(own.span(), text), |text| ports(text).ok_or(advice))
         });
         let devices = entry.devices.iter().map(|text| self.value(text, device));
         Ok(Allowance {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source, hosts, inside, spelling};
+use super::{ParseError, Source, body, hosts, spelling};
 use crate::pattern::RequestPattern;
 use crate::quiet::Quiet;
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
@@ -29,11 +29,11 @@ pub(super) struct RuleEntry {
     #[serde(default)]
     external_credential: bool,
     ca: Option<String>,
-    mcp: Option<inside::RpcEntry>,
-    jsonrpc: Option<inside::RpcEntry>,
-    graphql: Option<inside::GraphqlEntry>,
-    git: Option<inside::GitEntry>,
-    model: Option<inside::ModelEntry>,
+    mcp: Option<body::RpcEntry>,
+    jsonrpc: Option<body::RpcEntry>,
+    graphql: Option<body::GraphqlEntry>,
+    git: Option<body::GitEntry>,
+    model: Option<body::ModelEntry>,
 }
 
 #[derive(Deserialize)]
@@ -64,8 +64,8 @@ impl Source<'_> {
     ) -> Result<(), ParseError> {
         let mut pushes = 0;
         for entry in entries {
-            pushes += entry.get_ref().git.as_ref().map_or(0, inside::GitEntry::size);
-            if pushes > inside::PUSH_LIMIT {
+            pushes += entry.get_ref().git.as_ref().map_or(0, body::GitEntry::size);
+            if pushes > body::PUSH_LIMIT {
                 let message =
                     "`repos` times `push` comes to more than 1 MiB in this file: use wildcards";
                 return Err(self.error(entry.span(), message.into()));

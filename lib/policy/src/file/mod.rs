@@ -1,9 +1,9 @@
 //! The policy file: TOML, version 1.
 
 mod allowance;
+mod body;
 mod egress;
 mod hint;
-mod inside;
 mod oversight;
 mod shares;
 mod spelling;
@@ -169,9 +169,8 @@ impl<'a> Source<'a> {
         };
         let variables = |own| names("guest_env", own, credential::variable);
         let headers = |own| names("headers", own, credential::header);
-        let time = |text: &str| {
-            humantime::parse_duration(text).or(Err("is not a time such as \"50m\"".into()))
-        };
+        let time =
+            |text: &str| humantime::parse_duration(text).or(Err("is not a time such as \"50m\""));
         Ok(Credential {
             source,
             from: entry.from,
@@ -199,10 +198,10 @@ impl<'a> Source<'a> {
         }
     }
 
-    fn value<T>(
+    fn value<T, E: std::fmt::Display>(
         &self,
         text: &Spanned<String>,
-        parse: impl Fn(&str) -> Result<T, String>,
+        parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<T, ParseError> {
         parse(text.get_ref())
             .map_err(|why| self.error(text.span(), format!("{:?} {why}", text.get_ref())))

@@ -8,7 +8,7 @@ use toml::Spanned;
 use super::{ParseError, Source, hosts};
 use crate::canary::{CANARY_LIMIT, Decoy, TOKEN};
 use crate::{
-    Bait, Canary, Capture, Collector, Monitor, Planted, Policy, Response, credential, share,
+    Canary, CanaryKind, Capture, Collector, Monitor, Planted, Policy, Response, credential, share,
 };
 
 const TEXT_LIMIT: usize = 16 << 10;
@@ -86,14 +86,19 @@ impl Source<'_> {
         let planted = |name| Planted { name, text: text.into() };
         let decoy = |name: &str| hosts(name).map(|pattern| Decoy { name: name.into(), pattern });
         let bait = match (&entry.env, &entry.file, &entry.host) {
-            (Some(name), None, None) => Bait::Env(planted(self.value(name, credential::variable)?)),
-            (None, Some(path), None) => Bait::File(planted(self.value(path, share::guest_path)?)),
+            (Some(name), None, None) => {
+                CanaryKind::Env(planted(self.value(name, credential::variable)?))
+            }
+            (None, Some(path), None) => {
+                CanaryKind::File(planted(self.value(path, share::guest_path)?))
+            }
             (None, None, Some(_)) if entry.text.is_some() => return refuse("a host has no `text`"),
-            (None, None, Some(host)) => Bait::Host(self.value(host, decoy)?),
+            (None, None, Some(host)) => CanaryKind::Host(self.value(host, decoy)?),
             _ => return refuse("a canary has exactly one of `env`, `file` and `host`"),
         };
         let is_taken = |other: &Canary| match (&other.bait, &bait) {
-            (Bait::Env(a), Bait::Env(b)) | (Bait::File(a), Bait::File(b)) => a.name == b.name,
+            (CanaryKind::Env(a), CanaryKind::Env(b))
+            | (CanaryKind::File(a), CanaryKind::File(b)) => a.name == b.name,
             _ => false,
         };
         if let Some(other) = policy.canaries.iter().find(|other| is_taken(other)) {
@@ -134,7 +139,7 @@ impl Source<'_> {
         let parse = |text: &str| {
             let time = humantime::parse_duration(text).ok();
             time.filter(|time| (SHORTEST..=LONGEST).contains(time))
-                .ok_or("is not a time from \"1s\" to \"24h\"".into())
+                .ok_or("is not a time from \"1s\" to \"24h\"")
         };
         text.map_or(Ok(usual), |text| self.value(text, parse))
     }
@@ -188,8 +193,8 @@ mod tests {
         let policy =
             Policy::parse("p", include_bytes!("../../fixtures/v1-oversight.toml")).unwrap();
         let [env, file, host] = policy.canaries() else { panic!() };
-        assert!(matches!(&env.bait, Bait::Env(own) if own.text("T") == "T"));
-        assert!(matches!(&file.bait, Bait::File(own) if own.text("T") == "key = T\n"));
+        assert!(matches!(&env.bait, CanaryKind::Env(own) if own.text("T") == "T"));
+        assert!(matches!(&file.bait, CanaryKind::File(own) if own.text("T") == "key = T\n"));
         assert!(host.is_host(&"a.vault.test".parse().unwrap()));
         let responses = [env, file, host].map(|canary| canary.response.name());
         assert_eq!(responses, ["record", "isolate", "terminate"]);

@@ -54,7 +54,7 @@ impl Source<'_> {
             list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
         };
         let host = |text: &str| match text {
-            "" => Err("is not a path: write \".\" for the policy's own directory".into()),
+            "" => Err("is not a path: write \".\" for the policy's own directory"),
             _ => Ok(text.into()),
         };
         let bytes_written = bytes_written.as_ref().map(|size| self.size(size)).transpose()?;

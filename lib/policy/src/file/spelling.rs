@@ -43,7 +43,8 @@ fn segment(text: &str) -> Result<String, String> {
     let mut done = String::new();
     let mut rest = text;
     if let Some(name) = text.strip_prefix(':').filter(|own| own.starts_with(starts_name)) {
-        (done, rest) = ("*".into(), name.trim_start_matches(is_in_name));
+        done = "*".into();
+        rest = name.trim_start_matches(is_in_name);
         if rest.starts_with(['*', '+', '(']) || rest.contains(".:") {
             return Err(format!("has {text}: write * for one segment, or ** for any number"));
         }

@@ -19,6 +19,26 @@ pub struct Glob {
     pub(crate) parts: Vec<Part>,
 }
 
+/// What is wrong with a pattern, as the rest of a sentence that starts with it.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each has its message")]
+pub enum GlobError {
+    #[error("is longer than {LENGTH_LIMIT} bytes")]
+    TooLong,
+    #[error("is empty, or has a space at one end: write `?` for such a space")]
+    Blank,
+    #[error("must be a path within the share, and cannot be negated")]
+    Negated,
+    #[error("must be a path within the share, without `..`")]
+    ParentDirectory,
+    #[error("has `**` within a name: write `**/*.x`")]
+    DoubleStar,
+    #[error("has `{0}`, which is no wildcard here: write `\\{0}`")]
+    Bracket(char),
+    #[error("has a backslash that escapes nothing: separate directories with /")]
+    Backslash,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Part {
     /// `**`: any number of names, or none.
@@ -81,18 +101,23 @@ impl Glob {
     }
 }
 
-impl FromStr for Glob {
-    type Err = String;
+/// Whether one of the patterns [covers](Glob::covers) a path.
+pub fn any_covers(globs: &[Glob], path: &[u8]) -> bool {
+    globs.iter().any(|glob| glob.covers(path))
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Glob {
+    type Err = GlobError;
+
+    fn from_str(text: &str) -> Result<Self, GlobError> {
         if text.len() > LENGTH_LIMIT {
-            return Err(format!("is longer than {LENGTH_LIMIT} bytes"));
+            return Err(GlobError::TooLong);
         }
         if text.is_empty() || text.trim() != text {
-            return Err("is empty, or has a space at one end: write `?` for such a space".into());
+            return Err(GlobError::Blank);
         }
         if text.starts_with(['!', '~']) {
-            return Err("must be a path within the share, and cannot be negated".into());
+            return Err(GlobError::Negated);
         }
         let is_anchored =
             text.trim_end_matches('/').contains('/') || matches!(text, "/" | "." | "./");
@@ -106,9 +131,9 @@ impl FromStr for Glob {
 }
 
 impl TryFrom<String> for Glob {
-    type Error = String;
+    type Error = GlobError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, GlobError> {
         text.parse()
     }
 }
@@ -119,11 +144,11 @@ impl From<Glob> for String {
     }
 }
 
-fn part(name: &str) -> Result<Part, String> {
+fn part(name: &str) -> Result<Part, GlobError> {
     match name {
         "**" => return Ok(Part::Names),
-        ".." => return Err("must be a path within the share, without `..`".into()),
-        _ if name.contains("**") => return Err("has `**` within a name: write `**/*.x`".into()),
+        ".." => return Err(GlobError::ParentDirectory),
+        _ if name.contains("**") => return Err(GlobError::DoubleStar),
         _ => {}
     }
     let mut tokens = Vec::new();
@@ -132,12 +157,9 @@ fn part(name: &str) -> Result<Part, String> {
         let token = match c {
             '*' => Token::Many,
             '?' => Token::One,
-            '[' | '{' => {
-                return Err(format!("has `{c}`, which is no wildcard here: write `\\{c}`"));
-            }
+            '[' | '{' => return Err(GlobError::Bracket(c)),
             '\\' => Token::Exactly(
-                (chars.next().filter(char::is_ascii_punctuation))
-                    .ok_or("has a backslash that escapes nothing: separate directories with /")?,
+                (chars.next().filter(char::is_ascii_punctuation)).ok_or(GlobError::Backslash)?,
             ),
             c => {
                 tokens.extend(fold(c).map(Token::Exactly));

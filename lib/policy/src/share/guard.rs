@@ -13,7 +13,7 @@ use super::{Access, Share};
 
 /// A pattern of the host's paths that guests may not see, or may not change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fence {
+pub struct PathRule {
     parts: Vec<Part>,
     hides: bool,
     refusal: Refusal,
@@ -37,7 +37,7 @@ impl Refusal {
     }
 }
 
-impl Fence {
+impl PathRule {
     /// Hides an absolute path.
     pub fn hide(path: &Path, refusal: Refusal) -> Self {
         Self { parts: glob::literal(path).collect(), hides: true, refusal }
@@ -59,14 +59,14 @@ impl Fence {
 /// The rules of one share.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Guard {
-    fences: Vec<Fence>,
-    root: Place,
+    rules: Vec<PathRule>,
+    root: PathState,
 }
 
 /// A path, as far as the rules care.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Place {
-    /// Each fence that could yet match, with the part of it that comes next.
+pub struct PathState {
+    /// Each rule that could yet match, with the part of it that comes next.
     live: Vec<(usize, usize)>,
     hidden_by: Option<usize>,
     protected_by: Option<usize>,
@@ -75,89 +75,92 @@ pub struct Place {
 impl Guard {
     /// Joins the rules of `share` with those of the sandbox's `others`, so that a second share of
     /// the same files is no way round them. All host paths are absolute, and free of links.
-    pub fn new(share: &Share, others: &[Share], extra: &[Fence]) -> Self {
-        let mut fences = extra.to_vec();
+    pub fn new(share: &Share, others: &[Share], extra: &[PathRule]) -> Self {
+        let mut rules = extra.to_vec();
         for other in others.iter().filter(|other| !other.is(share)).chain([share]) {
-            fences.extend(other.hide.iter().map(|glob| Fence::beneath(other, glob, true)));
-            fences.extend(other.read_only.iter().map(|glob| Fence::beneath(other, glob, false)));
+            rules.extend(other.hide.iter().map(|glob| PathRule::beneath(other, glob, true)));
+            rules.extend(other.read_only.iter().map(|glob| PathRule::beneath(other, glob, false)));
             let is_within = other.host.starts_with(&share.host) && other.host != share.host;
             if other.access == Access::ReadOnly && (is_within || other.is(share)) {
                 let refusal = Refusal::new(&other.source, "is in a read-only share");
-                fences.push(Fence::protect(&other.host, refusal));
+                rules.push(PathRule::protect(&other.host, refusal));
             }
         }
-        let mut guard = Self { fences, root: Place::default() };
-        let mut top = Place::default();
-        (0..guard.fences.len()).for_each(|fence| guard.reach(&mut top, fence, 0));
+        let mut guard = Self { rules, root: PathState::default() };
+        let mut top = PathState::default();
+        (0..guard.rules.len()).for_each(|rule| guard.reach(&mut top, rule, 0));
         guard.root = guard.descend(&top, share.host.as_os_str().as_bytes());
         guard
     }
 
     /// The share itself.
-    pub fn root(&self) -> &Place {
+    pub fn root(&self) -> &PathState {
         &self.root
     }
 
-    /// The place of a path within `parent`.
-    pub fn descend(&self, parent: &Place, path: &[u8]) -> Place {
+    /// The state of a path within `parent`.
+    pub fn descend(&self, parent: &PathState, path: &[u8]) -> PathState {
         let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
-        names.fold(parent.clone(), |place, name| self.enter(&place, name))
+        names.fold(parent.clone(), |path_state, name| self.enter(&path_state, name))
     }
 
-    /// The place of `name` within `parent`.
-    pub fn enter(&self, parent: &Place, name: &[u8]) -> Place {
-        let mut place = Place { live: Vec::new(), ..*parent };
+    /// The state of `name` within `parent`.
+    pub fn enter(&self, parent: &PathState, name: &[u8]) -> PathState {
+        let mut path_state = PathState { live: Vec::new(), ..*parent };
         let name = if parent.live.is_empty() { Vec::new() } else { glob::folded(name) };
-        for &(fence, at) in &parent.live {
-            match &self.fences[fence].parts[at] {
-                Part::Names => self.reach(&mut place, fence, at),
+        for &(rule, at) in &parent.live {
+            match &self.rules[rule].parts[at] {
+                Part::Names => self.reach(&mut path_state, rule, at),
                 Part::Name(own) if glob::matches(own, &name) => {
-                    self.reach(&mut place, fence, at + 1)
+                    self.reach(&mut path_state, rule, at + 1)
                 }
                 Part::Name(_) => {}
             }
         }
-        place.live.sort_unstable();
-        place.live.dedup();
-        place
+        path_state.live.sort_unstable();
+        path_state.live.dedup();
+        path_state
     }
 
     /// Why it may not be seen.
-    pub fn hidden(&self, place: &Place) -> Option<&Refusal> {
-        place.hidden_by.map(|fence| &self.fences[fence].refusal)
+    pub fn hidden(&self, path_state: &PathState) -> Option<&Refusal> {
+        path_state.hidden_by.map(|rule| &self.rules[rule].refusal)
     }
 
     /// Why it may not be made, changed or removed.
-    pub fn protected(&self, place: &Place) -> Option<&Refusal> {
-        place.hidden_by.or(place.protected_by).map(|fence| &self.fences[fence].refusal)
+    pub fn protected(&self, path_state: &PathState) -> Option<&Refusal> {
+        path_state.hidden_by.or(path_state.protected_by).map(|rule| &self.rules[rule].refusal)
     }
 
     /// Why it may not be a symbolic link: a rule names paths through it, which would then be other
     /// files. A pattern that matches at any depth of the share holds wherever the link leads.
-    pub fn leads_to_protected(&self, place: &Place) -> Option<&Refusal> {
-        let holds_anywhere = |&(fence, at): &(usize, usize)| {
+    pub fn leads_to_protected(&self, path_state: &PathState) -> Option<&Refusal> {
+        let holds_anywhere = |&(rule, at): &(usize, usize)| {
             let is_any_depth = |at: usize| {
-                self.fences[fence].parts[at] == Part::Names && self.root.live.contains(&(fence, at))
+                self.rules[rule].parts[at] == Part::Names && self.root.live.contains(&(rule, at))
             };
             is_any_depth(at) || at.checked_sub(1).is_some_and(is_any_depth)
         };
-        let (fence, _) = place.live.iter().find(|state| !holds_anywhere(state))?;
-        Some(&self.fences[*fence].refusal)
+        let (rule, _) = path_state.live.iter().find(|state| !holds_anywhere(state))?;
+        Some(&self.rules[*rule].refusal)
     }
 
     /// Whether it, or anything that could be beneath it, is hidden.
-    pub fn may_hide(&self, place: &Place) -> bool {
-        place.hidden_by.is_some() || place.live.iter().any(|(fence, _)| self.fences[*fence].hides)
+    pub fn may_hide(&self, path_state: &PathState) -> bool {
+        path_state.hidden_by.is_some()
+            || path_state.live.iter().any(|(rule, _)| self.rules[*rule].hides)
     }
 
-    fn reach(&self, place: &mut Place, fence: usize, at: usize) {
-        match self.fences[fence].parts.get(at) {
-            None if self.fences[fence].hides => place.hidden_by = place.hidden_by.or(Some(fence)),
-            None => place.protected_by = place.protected_by.or(Some(fence)),
+    fn reach(&self, path_state: &mut PathState, rule: usize, at: usize) {
+        match self.rules[rule].parts.get(at) {
+            None if self.rules[rule].hides => {
+                path_state.hidden_by = path_state.hidden_by.or(Some(rule))
+            }
+            None => path_state.protected_by = path_state.protected_by.or(Some(rule)),
             Some(part) => {
-                place.live.push((fence, at));
+                path_state.live.push((rule, at));
                 if *part == Part::Names {
-                    self.reach(place, fence, at + 1);
+                    self.reach(path_state, rule, at + 1);
                 }
             }
         }
@@ -178,9 +181,9 @@ mod tests {
     fn verdicts(share: &Share, others: &[Share], paths: &str) -> String {
         let guard = Guard::new(share, others, &[]);
         let verdict = |path: &str| {
-            let place = guard.descend(guard.root(), path.as_bytes());
+            let path_state = guard.descend(guard.root(), path.as_bytes());
             let tests = [Guard::hidden, Guard::protected, Guard::leads_to_protected];
-            let first = tests.iter().position(|test| test(&guard, &place).is_some());
+            let first = tests.iter().position(|test| test(&guard, &path_state).is_some());
             ['h', 'p', 'l', '-'][first.unwrap_or(3)]
         };
         paths.split(' ').map(verdict).collect()

@@ -1,4 +1,4 @@
-//! Shares: which of the host's files a guest is given, and on what terms.
+//! Shares: which of the host's files a guest is given, and with which limits.
 
 mod glob;
 mod guard;
@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use crate::fold::fold_case;
-pub use glob::Glob;
+pub use glob::{Glob, GlobError, any_covers};
 pub(crate) use glob::{Part, Token};
-pub use guard::{Fence, Guard, Place, Refusal};
+pub use guard::{Guard, PathRule, PathState, Refusal};
 
 /// The most shares in one sandbox.
 pub const SHARE_LIMIT: usize = 64;
@@ -89,51 +89,59 @@ impl Default for Quota {
     }
 }
 
+/// What is wrong with a `--share` flag.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each has its message")]
+pub enum ShareFlagError {
+    #[error("give HOST:GUEST or HOST:GUEST:ro, such as ./repo:/work")]
+    Paths,
+    #[error("its guest path {0}")]
+    GuestPath(&'static str),
+    #[error("{0:?} {1}")]
+    Pattern(String, GlobError),
+    #[error("{0:?} is none of ro, rw, no-undo, reveal[=PATTERN] and writable=PATTERN")]
+    Option(String),
+}
+
 impl Share {
-    /// With the default terms.
+    /// With the default settings.
     pub fn new(source: String, host: PathBuf, guest: String, access: Access) -> Self {
-        let (hide, read_only, reveal, writable, limits) = Default::default();
-        let protect_git = true;
-        let undo = true;
         Self {
             source,
             host,
             guest,
             access,
-            hide,
-            read_only,
-            protect_git,
-            reveal,
-            writable,
-            undo,
-            limits,
+            hide: Vec::new(),
+            read_only: Vec::new(),
+            protect_git: true,
+            reveal: Vec::new(),
+            writable: Vec::new(),
+            undo: true,
+            limits: Quota::default(),
         }
     }
 
     /// What `HOST:GUEST[:OPTION,...]` means. A relative `HOST` stays so.
-    pub fn from_flag(flag: &str, source: String) -> Result<Self, String> {
+    pub fn from_flag(flag: &str, source: String) -> Result<Self, ShareFlagError> {
         let (paths, options) = match flag.rsplit_once(':') {
             Some((paths, options)) if !options.starts_with('/') => (paths, Some(options)),
             _ => (flag, None),
         };
         // Only the guest's path is sure to start with a slash, so the host's may hold a colon.
         let at = paths.rfind(":/").filter(|at| *at > 0 && !paths[at + 1..].contains(':'));
-        let at = at.ok_or("give HOST:GUEST or HOST:GUEST:ro, such as ./repo:/work")?;
-        let guest = guest_path(&paths[at + 1..]).map_err(|why| format!("its guest path {why}"))?;
+        let at = at.ok_or(ShareFlagError::Paths)?;
+        let guest = guest_path(&paths[at + 1..]).map_err(ShareFlagError::GuestPath)?;
         let mut share = Self::new(source, paths[..at].into(), guest, Access::ReadWrite);
         for option in options.into_iter().flat_map(|all| all.split(',')) {
-            let glob = |text: &str| text.parse().map_err(|why| format!("{text:?} {why}"));
+            let glob =
+                |text: &str| text.parse().map_err(|why| ShareFlagError::Pattern(text.into(), why));
             match option.split_once('=').map_or((option, None), |own| (own.0, Some(own.1))) {
                 ("ro", None) => share.access = Access::ReadOnly,
                 ("rw", None) => share.access = Access::ReadWrite,
                 ("no-undo", None) => share.undo = false,
                 ("reveal", pattern) => share.reveal.push(glob(pattern.unwrap_or("**"))?),
                 ("writable", Some(pattern)) => share.writable.push(glob(pattern)?),
-                _ => {
-                    return Err(format!(
-                        "{option:?} is none of ro, rw, no-undo, reveal[=PATTERN] and writable=PATTERN"
-                    ));
-                }
+                _ => return Err(ShareFlagError::Option(option.into())),
             }
         }
         share.accept_paths(&[], |_| true);
@@ -180,13 +188,13 @@ impl Share {
     }
 }
 
-pub(crate) fn guest_path(text: &str) -> Result<String, String> {
+pub(crate) fn guest_path(text: &str) -> Result<String, &'static str> {
     let names: Vec<_> = text.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
     if !text.starts_with('/') || names.is_empty() || names.contains(&"..") {
-        return Err("must be absolute, below /, and without `..`, such as /work".into());
+        return Err("must be absolute, below /, and without `..`, such as /work");
     }
     if text.len() > 1024 || text.contains('\0') {
-        return Err("must have at most 1024 bytes, and no zero byte".into());
+        return Err("must have at most 1024 bytes, and no zero byte");
     }
     Ok(format!("/{}", names.join("/")))
 }

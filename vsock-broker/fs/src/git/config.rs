@@ -28,8 +28,9 @@ pub type Edits = BTreeMap<Name, Vec<Vec<u8>>>;
 
 impl Name {
     /// As `git config` takes it, but for any credentials.
-    pub fn shown(&self) -> String {
-        let subsection = self.subsection.as_deref().map(|own| crate::text(&anonymous(own)) + ".");
+    pub fn display(&self) -> String {
+        let subsection =
+            self.subsection.as_deref().map(|own| crate::text(&strip_userinfo(own)) + ".");
         format!("{}.{:.200}{:.100}", self.section, subsection.unwrap_or_default(), self.key)
     }
 }
@@ -68,8 +69,8 @@ pub fn without_credentials(settings: &Settings) -> Settings {
             || WORDS.iter().any(|word| name.key.contains(word))
     };
     let strip = |(name, value): &(Name, Vec<u8>)| {
-        let subsection = name.subsection.as_deref().map(anonymous);
-        (Name { subsection, ..name.clone() }, anonymous(value))
+        let subsection = name.subsection.as_deref().map(strip_userinfo);
+        (Name { subsection, ..name.clone() }, strip_userinfo(value))
     };
     settings.iter().filter(|(name, _)| !is_credential(name)).map(strip).collect()
 }
@@ -131,7 +132,7 @@ pub fn edit(text: &[u8], edits: &Edits) -> Option<Vec<u8>> {
 
 /// Whether one of the host's repositories, which has `settings`, may take an edit. It gains no
 /// remote, since an editor's periodic fetch would carry the guest's words past the broker.
-pub fn suits_host(settings: &Settings, name: &Name, values: &[Vec<u8>]) -> bool {
+pub fn is_safe_for_host(settings: &Settings, name: &Name, values: &[Vec<u8>]) -> bool {
     let is_remote = |value: &Vec<u8>| {
         let is_it = |own: &Name| own.section == "remote" && own.subsection.as_ref() == Some(value);
         value == b"." || settings.iter().any(|(own, _)| is_it(own))
@@ -147,12 +148,12 @@ pub fn suits_host(settings: &Settings, name: &Name, values: &[Vec<u8>]) -> bool 
         && name.subsection.is_none()
         && values.iter().all(|own| own == b"true" || own == b"false")
         || name.section == "branch"
-            && suits_new(name, values)
+            && is_safe_for_new_repository(name, values)
             && (name.key != "remote" || values.iter().all(is_remote))
 }
 
 /// Whether a repository of the guest's own may take an edit: what `init` and `clone` set.
-pub fn suits_new(name: &Name, values: &[Vec<u8>]) -> bool {
+pub fn is_safe_for_new_repository(name: &Name, values: &[Vec<u8>]) -> bool {
     let is_plain = |text: &[u8]| {
         let is_safe = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-./:@_*~^%".contains(byte);
         // With `::`, an address names a program.
@@ -183,7 +184,9 @@ pub fn suits_new(name: &Name, values: &[Vec<u8>]) -> bool {
 /// git cannot read it otherwise than we do.
 pub fn is_harmless(text: &[u8]) -> bool {
     parse(text).is_some_and(|settings| {
-        settings.iter().all(|(name, value)| suits_new(name, std::slice::from_ref(value)))
+        settings
+            .iter()
+            .all(|(name, value)| is_safe_for_new_repository(name, std::slice::from_ref(value)))
             && render(&settings).is_some_and(|own| own.eq_ignore_ascii_case(text))
     })
 }
@@ -194,7 +197,7 @@ fn open(text: &[u8]) -> Option<File> {
 }
 
 /// Text without the user and password of each URL in it. SSH keeps its user, which is no secret.
-pub fn anonymous(text: &[u8]) -> Vec<u8> {
+pub fn strip_userinfo(text: &[u8]) -> Vec<u8> {
     let mut clean = Vec::new();
     let mut rest = text;
     while let Some(at) = rest.windows(3).position(|own| own == b"://") {

@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use crate::autorun::{GIT_ENTRIES, Role, Runner, folded, is_within};
-use crate::rules::Verdict;
+use crate::denial::Verdict;
 use crate::server::Server;
 use crate::tree::{Stat, above, absent, join, split};
 
@@ -32,7 +32,7 @@ impl Server {
     /// Takes a directory's path, which is empty above the share, and its names from the host's root.
     pub fn is_repository(&self, directory: &[u8], names: &[&str]) -> bool {
         names.last().is_some_and(|name| name.ends_with(".git"))
-            || self.terms.survey.repositories.contains(&format!("/{}", names.join("/")))
+            || self.config.scan.repositories.contains(&format!("/{}", names.join("/")))
             || !directory.is_empty() && is_complete(|name| self.has_entry(directory, name))
     }
 
@@ -48,24 +48,24 @@ impl Server {
     /// Whether a path lies in a directory that is protected as a repository's own.
     pub fn is_within_repository(&self, path: &[u8]) -> bool {
         let is_around = |own: &String| is_within(&self.host_root, own);
-        self.terms.protect_git
-            && !self.is_lifted(path)
+        self.config.protect_git
+            && !self.is_marked_writable(path)
             && (above(path).any(|own| self.is_git_directory(own))
-                || self.terms.survey.repositories.iter().any(is_around))
+                || self.config.scan.repositories.iter().any(is_around))
     }
 
     /// Whether the guest made the directory that is now at this path.
-    pub fn is_own(&self, path: &[u8]) -> bool {
-        self.tree.find(path).is_ok_and(|stat| self.own_directories.contains(&stat.identity()))
+    pub fn is_made_by_guest(&self, path: &[u8]) -> bool {
+        self.tree.find(path).is_ok_and(|stat| self.guest_directories.contains(&stat.identity()))
     }
 
     /// Whether a directory may be moved, removed or closed.
-    pub fn spares_repository(&self, path: &[u8], stat: &Stat) -> Verdict {
-        let is_hosts = self.terms.protect_git
+    pub fn check_repository(&self, path: &[u8], stat: &Stat) -> Verdict {
+        let is_hosts = self.config.protect_git
             && stat.is(Kind::Directory)
-            && !self.own_directories.contains(&stat.identity())
+            && !self.guest_directories.contains(&stat.identity())
             && self.is_git_directory(path);
-        if !is_hosts || self.is_lifted(path) {
+        if !is_hosts || self.is_marked_writable(path) {
             return Ok(());
         }
         let mut denial = self.refusal(path, Role::Program(Runner::Git));
@@ -78,7 +78,7 @@ impl Server {
         let directory = split(path).0;
         let name = folded(split(path).1);
         let has = |own: &str| own.eq_ignore_ascii_case(&name) || self.has_entry(directory, own);
-        let completes = self.terms.protect_git
+        let completes = self.config.protect_git
             && matches!(&*name, "head" | "objects" | "refs" | "commondir")
             && !directory.is_empty()
             && is_complete(has)
@@ -97,7 +97,7 @@ impl Server {
                 && has_no_link()
         };
         // A directory that is moved here could bring links.
-        if !completes || self.is_lifted(directory) || !is_moved && is_harmless() {
+        if !completes || self.is_marked_writable(directory) || !is_moved && is_harmless() {
             return Ok(());
         }
         let mut denial = self.refusal(directory, Role::Program(Runner::Git));

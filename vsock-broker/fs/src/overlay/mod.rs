@@ -12,29 +12,37 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use casemate_record::Kind;
 use rustix::io::{Errno, Result};
 
-use crate::autorun::{Overlaid, Role, Runner};
+use crate::autorun::{OverlayKind, Role, Runner};
 use crate::journal::Stamp;
 use crate::reply::{Attributes, Entry};
 use crate::server::Server;
-use crate::tree::{Key, Site, Stat, Time, join, split};
+use crate::tree::{Dentry, InodeKey, Stat, Time, join, split};
 
 pub use publish::FILE_LIMIT;
 use publish::{NOWHERE, QUARANTINE_SUFFIX};
 
 /// The bit that marks the nodes and handles of these files. A file's handle is its node.
-pub const OWN: u64 = 1 << 62;
+const OVERLAY_BIT: u64 = 1 << 62;
 /// The most bytes in all of them.
 const SIZE_LIMIT: usize = 64 << 20;
 /// The most files, and the most names.
 const COUNT_LIMIT: usize = 16_384;
-/// `S_IFREG` and `S_IFLNK`.
-const REGULAR: u32 = 0o100_000;
-const SYMLINK: u32 = 0o120_000;
+
+/// Whether a node or a handle is that of one of these files.
+pub fn is_overlay(number: u64) -> bool {
+    number & OVERLAY_BIT != 0
+}
+
+/// Who has the file at a name that the guest gave.
+pub enum Layer {
+    Host(Dentry),
+    Overlay(Name),
+}
 
 #[derive(Default)]
 pub struct Overlay {
     /// By the directory's key, so that they move with it.
-    names: HashMap<Key, BTreeMap<Box<[u8]>, Slot>>,
+    names: HashMap<InodeKey, BTreeMap<Box<[u8]>, Slot>>,
     name_count: usize,
     files: HashMap<u64, File>,
     size: usize,
@@ -43,7 +51,7 @@ pub struct Overlay {
 
 /// A name at which the guest has its own copy, or has removed that.
 struct Slot {
-    kind: Overlaid,
+    kind: OverlayKind,
     node: Option<u64>,
     /// The host's file as of the last look. The copy follows when that changes.
     seen: Stamp,
@@ -68,7 +76,7 @@ struct File {
 
 impl Overlay {
     /// In order, the names that the guest has a file at, and with no mode those that it is not to list.
-    pub fn listed(&self, directory: Key) -> Vec<(Box<[u8]>, Option<u32>)> {
+    pub fn listed(&self, directory: InodeKey) -> Vec<(Box<[u8]>, Option<u32>)> {
         let mode = |slot: &Slot| Some(self.files.get(&slot.node?)?.mode);
         let mut listed = BTreeMap::new();
         for (name, slot) in self.names.get(&directory).into_iter().flatten() {
@@ -82,7 +90,7 @@ impl Overlay {
     }
 
     /// Takes note that a directory has been removed.
-    pub fn forget_directory(&mut self, directory: Key) {
+    pub fn forget_directory(&mut self, directory: InodeKey) {
         for slot in self.names.remove(&directory).into_iter().flat_map(BTreeMap::into_values) {
             self.name_count -= 1;
             self.unlink(slot.node);
@@ -98,6 +106,10 @@ impl Overlay {
         }
     }
 
+    pub fn content(&mut self, node: u64) -> Result<&[u8]> {
+        Ok(&self.file(node)?.bytes)
+    }
+
     fn unlink(&mut self, node: Option<u64>) {
         let Some((node, file)) = node.and_then(|own| Some((own, self.files.get_mut(&own)?))) else {
             return;
@@ -110,7 +122,7 @@ impl Overlay {
         self.files.get_mut(&node).ok_or(Errno::STALE)
     }
 
-    fn slot(&mut self, (directory, name): (Key, &[u8])) -> Result<&mut Slot> {
+    fn slot(&mut self, (directory, name): (InodeKey, &[u8])) -> Result<&mut Slot> {
         self.names.get_mut(&directory).and_then(|names| names.get_mut(name)).ok_or(Errno::STALE)
     }
 
@@ -123,7 +135,8 @@ impl Overlay {
         let file = self.file(node)?;
         file.bytes.resize(length, 0);
         file.bytes.shrink_to(2 * length);
-        (file.modified, file.is_dirty) = (now(), true);
+        file.modified = now();
+        file.is_dirty = true;
         Ok(file)
     }
 
@@ -134,10 +147,11 @@ impl Overlay {
             if self.files.len() >= COUNT_LIMIT || self.size + bytes.len() > SIZE_LIMIT {
                 return Err(Errno::NOSPC);
             }
-            (self.last, self.size) = (self.last + 1, self.size + bytes.len());
-            let link = Some((name.directory, name.site.name().into()));
+            self.last += 1;
+            self.size += bytes.len();
+            let link = Some((name.directory, name.dentry.name().into()));
             let file = File { bytes, mode, modified: now(), link, references: 0, is_dirty: false };
-            self.files.insert(*node.insert(OWN | self.last), file);
+            self.files.insert(*node.insert(OVERLAY_BIT | self.last), file);
         }
         let old = std::mem::replace(&mut self.slot(name.key())?.node, node);
         self.unlink(old);
@@ -146,41 +160,41 @@ impl Overlay {
 }
 
 /// A name at which the guest has its own copy.
-struct Name {
+pub struct Name {
     directory: u64,
-    directory_key: Key,
-    site: Site,
-    kind: Overlaid,
+    directory_key: InodeKey,
+    dentry: Dentry,
+    kind: OverlayKind,
 }
 
 impl Name {
-    fn key(&self) -> (Key, &[u8]) {
-        (self.directory_key, self.site.name())
+    fn key(&self) -> (InodeKey, &[u8]) {
+        (self.directory_key, self.dentry.name())
     }
 }
 
 impl Server {
     /// What the guest has its own copy of at a path, given what the host has there.
-    pub fn overlaid(&self, path: &[u8], stat: Option<&Stat>) -> Option<Overlaid> {
+    pub fn overlay_kind(&self, path: &[u8], stat: Option<&Stat>) -> Option<OverlayKind> {
         if path == self.tree.root || stat.is_some_and(|stat| !stat.is(Kind::File)) {
             return None;
         }
         match self.role(path)? {
-            Role::Overlaid(Overlaid::GitFile)
+            Role::Overlay(OverlayKind::GitFile)
                 if stat.is_some()
                     && !self.changes.is_new(path)
                     && self.tree.read(path, NOWHERE.len()).as_deref() != Ok(NOWHERE) =>
             {
                 None
             }
-            Role::Overlaid(kind) => Some(kind),
+            Role::Overlay(kind) => Some(kind),
             // A clone or an archive would otherwise fail half-way.
             Role::Program(_) | Role::Above(_) if stat.is_some() => None,
             Role::Program(Runner::Git) if split(split(path).0).1 != b"hooks" => {
-                self.is_in_own_project(path).then_some(Overlaid::Private)
+                self.is_in_own_project(path).then_some(OverlayKind::Private)
             }
             Role::Program(Runner::Git | Runner::Listed(_)) => {
-                self.is_in_own_project(path).then_some(Overlaid::Quarantined)
+                self.is_in_own_project(path).then_some(OverlayKind::Quarantined)
             }
             Role::Program(_) | Role::Above(_) => None,
         }
@@ -198,48 +212,49 @@ impl Server {
         self.index_lock.as_ref().is_some_and(|path| self.tree.find(path).is_ok())
     }
 
-    /// The name, if the guest has its own copy there, or would have after making a file of the `new` kind.
-    fn overlaid_name(
-        &mut self,
-        directory: u64,
-        name: &[u8],
-        new: Option<Kind>,
-    ) -> Result<Option<Name>> {
-        let site = self.child(directory, name)?;
-        let directory_key = self.nodes.get(directory)?.key;
-        self.overlaid_site(site, (directory, directory_key), new)
+    /// With `new`, where a file of that kind would be made.
+    pub fn resolve(&mut self, directory: u64, name: &[u8], new: Option<Kind>) -> Result<Layer> {
+        let dentry = self.child(directory, name)?;
+        self.layer(directory, dentry, new)
     }
 
-    fn overlaid_site(
-        &mut self,
-        site: Site,
-        (directory, directory_key): (u64, Key),
-        new: Option<Kind>,
-    ) -> Result<Option<Name>> {
-        let known = self.overlay.slot((directory_key, site.name())).ok();
+    /// Most lookups of the overlay's names find nothing, and need no slot.
+    pub fn resolve_for_lookup(&mut self, directory: u64, name: &[u8]) -> Result<Layer> {
+        let dentry = self.child(directory, name)?;
+        let may_exist = dentry.stat.is_some()
+            || self.overlay.slot((self.nodes.get(directory)?.key, name)).is_ok()
+            || self.role(&dentry.path).is_some_and(Role::is_synthetic);
+        if may_exist { self.layer(directory, dentry, None) } else { Ok(Layer::Host(dentry)) }
+    }
+
+    fn layer(&mut self, directory: u64, dentry: Dentry, new: Option<Kind>) -> Result<Layer> {
+        let directory_key = self.nodes.get(directory)?.key;
+        let known = self.overlay.slot((directory_key, dentry.name())).ok();
         let known = known.map(|slot| (slot.kind, slot.node.is_some()));
-        if !self.is_visible(&site) || site.stat.is_some_and(|stat| !stat.is(Kind::File)) {
-            return Ok(None);
+        if !self.is_visible(&dentry) || dentry.stat.is_some_and(|stat| !stat.is(Kind::File)) {
+            return Ok(Layer::Host(dentry));
         }
-        let is_link = new == Some(Kind::Symlink) && site.stat.is_none();
-        let for_new = || match self.role(&site.path) {
+        let is_link = new == Some(Kind::Symlink) && dentry.stat.is_none();
+        let for_new = || match self.role(&dentry.path) {
             // `git init` makes one, to see whether it can.
-            _ if is_link && self.is_within_repository(&site.path) => {
-                self.is_own(split(&site.path).0).then_some(Overlaid::Lock)
+            _ if is_link && self.is_within_repository(&dentry.path) => {
+                self.is_made_by_guest(split(&dentry.path).0).then_some(OverlayKind::Lock)
             }
             Some(Role::Program(Runner::Git)) | None => None,
-            Some(Role::Program(_)) => self.is_checking_out().then_some(Overlaid::CheckedOut),
-            Some(_) => (is_link && self.is_in_own_project(&site.path)).then_some(Overlaid::Private),
+            Some(Role::Program(_)) => self.is_checking_out().then_some(OverlayKind::CheckedOut),
+            Some(_) => {
+                (is_link && self.is_in_own_project(&dentry.path)).then_some(OverlayKind::Private)
+            }
         };
         let kind = match known {
-            Some((kind, true) | (kind @ (Overlaid::Private | Overlaid::CheckedOut), false)) => {
-                Some(kind)
-            }
+            Some(
+                (kind, true) | (kind @ (OverlayKind::Private | OverlayKind::CheckedOut), false),
+            ) => Some(kind),
             _ => self
-                .overlaid(&site.path, site.stat.as_ref())
+                .overlay_kind(&dentry.path, dentry.stat.as_ref())
                 .or_else(|| new.and_then(|_| for_new())),
         };
-        let Some(kind) = kind else { return Ok(None) };
+        let Some(kind) = kind else { return Ok(Layer::Host(dentry)) };
         if known.is_none() {
             if self.overlay.name_count >= COUNT_LIMIT {
                 return Err(Errno::NOSPC);
@@ -255,26 +270,26 @@ impl Server {
                 withheld: BTreeSet::new(),
                 is_quarantined: false,
             };
-            self.overlay.names.entry(directory_key).or_default().insert(site.name().into(), slot);
+            self.overlay.names.entry(directory_key).or_default().insert(dentry.name().into(), slot);
         }
-        let name = Name { directory, directory_key, site, kind };
+        let name = Name { directory, directory_key, dentry, kind };
         let slot = self.overlay.slot(name.key())?;
         slot.kind = kind;
         // The guest may have forgotten the directory, and know it by another node now.
         if let Some(file) = slot.node.and_then(|node| self.overlay.files.get_mut(&node)) {
-            file.link = Some((directory, name.site.name().into()));
+            file.link = Some((directory, name.dentry.name().into()));
         }
         self.follow_host(&name)?;
-        Ok(Some(name))
+        Ok(Layer::Overlay(name))
     }
 
     /// Tells the guest of a file, which counts as a lookup.
     fn overlay_entry(&mut self, node: u64) -> Result<Entry> {
         self.overlay.file(node)?.references += 1;
-        Ok(Entry { node, attributes: self.overlay_attributes(node)?, is_volatile: false })
+        Ok(Entry { node, attributes: self.overlay_getattr(node)?, is_volatile: false })
     }
 
-    fn overlay_attributes(&mut self, node: u64) -> Result<Attributes> {
+    pub fn overlay_getattr(&mut self, node: u64) -> Result<Attributes> {
         let File { bytes, mode, modified, link, .. } = self.overlay.file(node)?;
         let stat = Stat::of_memory(node, *mode, bytes.len() as u64, *modified, link.is_some());
         Ok(Attributes { stat, owner: self.owner })

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use casemate_record::{Action, FileEvent, Kind};
+use linux_raw_sys::general::S_IFREG;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::{Name, REGULAR};
-use crate::autorun::{Overlaid, Role, folded};
-use crate::files::CAREFUL;
+use super::Name;
+use crate::autorun::{OverlayKind, Role, folded};
 use crate::git::config::{self, Edits};
 use crate::server::Server;
-use crate::tree::{Site, split};
+use crate::tree::{Dentry, SAFE_OPEN, split};
 use crate::undo::Effect;
 
 /// The most bytes in one copy.
@@ -32,7 +32,7 @@ const STRATEGIES: [&str; 6] = ["ort", "recursive", "resolve", "octopus", "ours",
 const NAME_LIMIT: usize = 20;
 
 /// What the host is to have at a name, and what it does not get: the settings, or one empty name.
-pub struct Passed {
+pub struct Filtered {
     pub content: Option<Vec<u8>>,
     pub withheld: BTreeSet<String>,
 }
@@ -40,24 +40,25 @@ pub struct Passed {
 impl Server {
     /// Makes the guest's copy anew if the host has changed its file. Its own settings stay.
     pub(super) fn follow_host(&mut self, name: &Name) -> Result<()> {
-        let stamp = name.site.stat.map(|stat| stat.stamp()).unwrap_or_default();
+        let stamp = name.dentry.stat.map(|stat| stat.stamp()).unwrap_or_default();
         let slot = self.overlay.slot(name.key())?;
         let is_first = slot.seen.mode == 0 && slot.seen.size != 0;
-        if slot.seen == stamp || name.kind == Overlaid::Lock {
+        if slot.seen == stamp || name.kind == OverlayKind::Lock {
             return Ok(());
         }
         let old = slot.given.clone();
         let node = slot.node;
-        let given = self.view(&name.site, name.kind)?;
-        let own = node.filter(|_| name.kind == Overlaid::Config && !is_first);
+        let given = self.view(&name.dentry, name.kind)?;
+        let own = node.filter(|_| name.kind == OverlayKind::Config && !is_first);
         let own = own.and_then(|node| config::parse(&self.overlay.files.get(&node)?.bytes));
         let merged = own
             .zip(config::parse(&old.unwrap_or_default()))
             .and_then(|(own, old)| config::edit(given.as_deref()?, &config::edits(&old, &own)));
-        let mode = name.site.stat.map_or(REGULAR | 0o644, |stat| stat.mode);
+        let mode = name.dentry.stat.map_or(S_IFREG | 0o644, |stat| stat.mode);
         self.overlay.put(name, merged.or(given.clone()).map(|bytes| (bytes, mode)))?;
         let slot = self.overlay.slot(name.key())?;
-        (slot.seen, slot.given) = (stamp, given);
+        slot.seen = stamp;
+        slot.given = given;
         Ok(())
     }
 
@@ -69,37 +70,39 @@ impl Server {
         let file = node.and_then(|node| self.overlay.files.get_mut(&node));
         let own = file.map(|file| {
             file.is_dirty = false;
-            (file.bytes.clone(), file.mode & !0o7777 == REGULAR)
+            (file.bytes.clone(), file.mode & !0o7777 == S_IFREG)
         });
         let is_as_given = own.as_ref().map(|own| &own.0) == given.as_ref();
         let edited = own.as_ref().filter(|own| own.1 && !own.0.is_empty() && !is_as_given);
         self.quarantine(name, edited.map(|own| &own.0[..]))?;
-        if is_as_given || name.kind == Overlaid::Lock {
+        if is_as_given || name.kind == OverlayKind::Lock {
             return Ok(());
         }
-        let kind = if own.as_ref().is_none_or(|own| own.1) { name.kind } else { Overlaid::Private };
-        let site = self.tree.site(name.site.path.clone(), name.site.place.clone(), None)?;
-        let passed =
-            self.pass(&site, kind, given.as_deref(), own.as_ref().map(|own| &own.0[..]))?;
+        let kind =
+            if own.as_ref().is_none_or(|own| own.1) { name.kind } else { OverlayKind::Private };
+        let dentry =
+            self.tree.dentry(name.dentry.path.clone(), name.dentry.path_state.clone(), None)?;
+        let filtered =
+            self.filter(&dentry, kind, given.as_deref(), own.as_ref().map(|own| &own.0[..]))?;
         let known = &mut self.overlay.slot(name.key())?.withheld;
-        let news = Vec::from_iter(passed.withheld.difference(known).cloned());
-        *known = passed.withheld;
-        self.withhold(&site.path, news)?;
-        if self.replace(&site, passed.content)? {
-            let site = self.tree.site(site.path, site.place, None)?;
-            let given = self.view(&site, name.kind)?;
+        let news = Vec::from_iter(filtered.withheld.difference(known).cloned());
+        *known = filtered.withheld;
+        self.withhold(&dentry.path, news)?;
+        if self.replace(&dentry, filtered.content)? {
+            let dentry = self.tree.dentry(dentry.path, dentry.path_state, None)?;
+            let given = self.view(&dentry, name.kind)?;
             let slot = self.overlay.slot(name.key())?;
-            (slot.seen, slot.given) =
-                (site.stat.map(|stat| stat.stamp()).unwrap_or_default(), given);
+            slot.seen = dentry.stat.map(|stat| stat.stamp()).unwrap_or_default();
+            slot.given = given;
         }
         Ok(())
     }
 
     /// Gives the host an edit that would otherwise be lost, for a person to review and rename.
     fn quarantine(&mut self, name: &Name, edited: Option<&[u8]>) -> Result<()> {
-        let path = &name.site.path;
+        let path = &name.dentry.path;
         let is_kept = || {
-            matches!(name.kind, Overlaid::Quarantined | Overlaid::Include | Overlaid::CheckedOut)
+            matches!(name.kind, OverlayKind::Quarantined | OverlayKind::Include | OverlayKind::CheckedOut)
                 // Git has what it checks out.
                 && !self.is_index_locked()
                 // A hook may run every file in its directory, whatever the name.
@@ -110,27 +113,29 @@ impl Server {
         if edited.is_none() && !self.overlay.slot(name.key())?.is_quarantined {
             return Ok(());
         }
-        let site = self.child(name.directory, &[name.site.name(), QUARANTINE_SUFFIX].concat())?;
-        if site.stat.is_none() && edited.is_some() {
+        let dentry =
+            self.child(name.directory, &[name.dentry.name(), QUARANTINE_SUFFIX].concat())?;
+        if dentry.stat.is_none() && edited.is_some() {
             let action = Action::Create { kind: Kind::File, target: None };
-            self.may_make_more().map_err(|denial| self.deny(action, &site.path, denial))?;
+            self.may_make_more().map_err(|denial| self.deny(action, &dentry.path, denial))?;
         }
-        self.replace(&site, edited.map(Into::into))?;
+        self.replace(&dentry, edited.map(Into::into))?;
         self.overlay.slot(name.key())?.is_quarantined = edited.is_some();
         Ok(())
     }
 
     /// What the guest is given of the host's file.
-    pub fn view(&self, site: &Site, kind: Overlaid) -> Result<Option<Vec<u8>>> {
-        let text = self.hosts(site)?;
+    pub fn view(&self, dentry: &Dentry, kind: OverlayKind) -> Result<Option<Vec<u8>>> {
+        let text = self.host_content(dentry)?;
         Ok(match kind {
-            Overlaid::Config | Overlaid::Include if !self.is_revealed(&site.path) => {
+            OverlayKind::Config | OverlayKind::Include if !self.is_revealed(&dentry.path) => {
                 // One that cannot be read may hold anything.
                 let clean = |text: Vec<u8>| {
                     let mut settings = config::without_credentials(&config::parse(&text)?);
                     // The index has the host's owners and devices. By those, git would take every file
                     // for changed, and read or rewrite it.
-                    if self.is_surveyed(split(&site.path).0) && site.name() == b"config" {
+                    if self.is_host_repository(split(&dentry.path).0) && dentry.name() == b"config"
+                    {
                         let section = "core".into();
                         let key = "checkstat".into();
                         let name = config::Name { section, subsection: None, key };
@@ -140,8 +145,8 @@ impl Server {
                 };
                 text.map(|text| clean(text).unwrap_or_default())
             }
-            Overlaid::Reflog => text.map(|text| config::anonymous(&text)),
-            Overlaid::WorktreeLock if !self.is_own(split(&site.path).0) => {
+            OverlayKind::Reflog => text.map(|text| config::strip_userinfo(&text)),
+            OverlayKind::WorktreeLock if !self.is_made_by_guest(split(&dentry.path).0) => {
                 text.or(Some("it is on the host\n".into()))
             }
             _ => text,
@@ -149,37 +154,37 @@ impl Server {
     }
 
     /// Judges the guest's `own` content, which it made from what it was `given`.
-    pub fn pass(
+    pub fn filter(
         &self,
-        site: &Site,
-        kind: Overlaid,
+        dentry: &Dentry,
+        kind: OverlayKind,
         given: Option<&[u8]>,
         own: Option<&[u8]>,
-    ) -> Result<Passed> {
-        let hosts = self.hosts(site)?;
-        let all = |content: Option<&[u8]>| Passed {
+    ) -> Result<Filtered> {
+        let host_content = self.host_content(dentry)?;
+        let all = |content: Option<&[u8]>| Filtered {
             content: content.map(Into::into),
             withheld: BTreeSet::new(),
         };
-        let nothing = Passed { content: hosts.clone(), withheld: [String::new()].into() };
+        let nothing = Filtered { content: host_content.clone(), withheld: [String::new()].into() };
         let Some(own) = own else {
             let is_passing = matches!(
                 kind,
-                Overlaid::Todo
-                    | Overlaid::Strategy
-                    | Overlaid::Options
-                    | Overlaid::GitFile
-                    | Overlaid::Reflog
+                OverlayKind::Todo
+                    | OverlayKind::Strategy
+                    | OverlayKind::Options
+                    | OverlayKind::GitFile
+                    | OverlayKind::Reflog
             );
-            let is_removed = is_passing || self.changes.is_new(&site.path);
-            return Ok(all(hosts.as_deref().filter(|_| !is_removed)));
+            let is_removed = is_passing || self.changes.is_new(&dentry.path);
+            return Ok(all(host_content.as_deref().filter(|_| !is_removed)));
         };
         let text = String::from_utf8_lossy(own);
         Ok(match kind {
-            Overlaid::Config => {
-                self.pass_settings(site, hosts.as_deref(), given, own).unwrap_or(nothing)
+            OverlayKind::Config => {
+                self.filter_config(dentry, host_content.as_deref(), given, own).unwrap_or(nothing)
             }
-            Overlaid::Todo => {
+            OverlayKind::Todo => {
                 let is_harmless = |line: &&[u8]| {
                     let word =
                         line.trim_ascii().split(u8::is_ascii_whitespace).next().unwrap_or_default();
@@ -192,20 +197,21 @@ impl Server {
                 if steps == own {
                     all(Some(own))
                 } else {
-                    Passed { content: Some(steps), ..nothing }
+                    Filtered { content: Some(steps), ..nothing }
                 }
             }
-            Overlaid::Strategy if STRATEGIES.contains(&text.trim_end_matches('\n')) => {
+            OverlayKind::Strategy if STRATEGIES.contains(&text.trim_end_matches('\n')) => {
                 all(Some(own))
             }
-            Overlaid::GitFile if self.names_new_submodule(&site.path, &text) => all(Some(own)),
+            OverlayKind::GitFile if self.names_new_submodule(&dentry.path, &text) => all(Some(own)),
             // Git writes a submodule's with an absolute path first.
-            Overlaid::GitFile if text.contains("/.git/modules/") => all(Some(NOWHERE)),
-            Overlaid::GitFile => Passed { content: Some(NOWHERE.into()), ..nothing },
-            Overlaid::Options if own.trim_ascii().is_empty() => all(Some(own)),
-            Overlaid::Lock | Overlaid::WorktreeLock | Overlaid::Options | Overlaid::Reflog => {
-                all(hosts.as_deref())
-            }
+            OverlayKind::GitFile if text.contains("/.git/modules/") => all(Some(NOWHERE)),
+            OverlayKind::GitFile => Filtered { content: Some(NOWHERE.into()), ..nothing },
+            OverlayKind::Options if own.trim_ascii().is_empty() => all(Some(own)),
+            OverlayKind::Lock
+            | OverlayKind::WorktreeLock
+            | OverlayKind::Options
+            | OverlayKind::Reflog => all(host_content.as_deref()),
             _ => nothing,
         })
     }
@@ -217,35 +223,37 @@ impl Server {
         }
         settings.retain(|name| !name.is_empty());
         settings.truncate(NAME_LIMIT);
-        let event = FileEvent::Withheld { path: self.shown(path), settings };
-        self.recorder.record(&[event]).map(drop).or(Err(Errno::IO))
+        let event = FileEvent::Withheld { path: self.guest_path(path), settings };
+        self.recorder.record(&[event]).or(Err(Errno::IO))
     }
 
     /// Gives the host's file this content, under git's own lock, or removes it. Says whether it changed.
-    pub fn replace(&mut self, site: &Site, content: Option<Vec<u8>>) -> Result<bool> {
-        if content == self.hosts(site)? {
+    pub fn replace(&mut self, dentry: &Dentry, content: Option<Vec<u8>>) -> Result<bool> {
+        if content == self.host_content(dentry)? {
             return Ok(false);
         }
-        let action = match (&content, site.stat) {
+        let action = match (&content, dentry.stat) {
             (None, _) => Action::Remove,
             (_, None) => Action::Create { kind: Kind::File, target: None },
             _ => Action::Open { read: false, write: true },
         };
         let cost = content.as_ref().map_or(0, Vec::len) as u64;
-        let verdict = self.may_hold(&site.place, Kind::File).and(self.may_write_more(cost));
-        let verdict = verdict.and(self.changes.has_room(site.path.len(), 1));
         let verdict =
-            verdict.and_then(|()| self.keep(&site.path, site.stat.as_ref(), Effect::Replace));
-        let done = self.decide(action, &site.path, verdict).and_then(|recorded| {
-            let (at, name) = site.reach(&recorded);
+            self.may_modify(&dentry.path_state, Kind::File).and(self.may_write_more(cost));
+        let verdict = verdict.and(self.changes.has_room(dentry.path.len(), 1));
+        let verdict = verdict
+            .and_then(|()| self.back_up(&dentry.path, dentry.stat.as_ref(), Effect::Replace));
+        let done = self.decide(action, &dentry.path, verdict).and_then(|recorded| {
+            let (at, name) = dentry.dirfd_and_name(&recorded);
             let Some(content) = &content else { return fs::unlinkat(at, name, AtFlags::empty()) };
             let lock = [name, b".lock"].concat();
-            let mode = site.stat.map_or(0o644, |stat| stat.mode & 0o777);
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | CAREFUL;
+            let mode = dentry.stat.map_or(0o644, |stat| stat.mode & 0o777);
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | SAFE_OPEN;
             let file = fs::openat(at, &lock[..], flags, Mode::from_raw_mode(mode))?;
             let write = || {
-                if self.terms.ownership == crate::Ownership::Real {
-                    let owner = site.stat.map_or(self.tree.stat(at, b"")?.owner, |stat| stat.owner);
+                if self.config.ownership == crate::Ownership::Real {
+                    let owner =
+                        dentry.stat.map_or(self.tree.stat(at, b"")?.owner, |stat| stat.owner);
                     crate::attributes::change_owner((at, &lock), owner)?;
                 }
                 (rustix::io::write(&file, content)? == content.len())
@@ -255,39 +263,40 @@ impl Server {
             };
             write().or_else(|errno| fs::unlinkat(at, &lock[..], AtFlags::empty()).and(Err(errno)))
         });
-        self.settle(done.is_ok());
+        self.finish_change(done.is_ok());
         done?;
         self.bytes_written += cost;
-        match (content, site.stat) {
-            (None, _) => self.changes.removed(&site.path),
-            (_, None) => self.changes.made(&site.path),
-            (_, Some(stat)) => self.changes.modified(Some(&site.path), &stat),
+        match (content, dentry.stat) {
+            (None, _) => self.changes.removed(&dentry.path),
+            (_, None) => self.changes.made(&dentry.path),
+            (_, Some(stat)) => self.changes.modified(Some(&dentry.path), &stat),
         }
         Ok(true)
     }
 
-    fn pass_settings(
+    fn filter_config(
         &self,
-        site: &Site,
-        hosts: Option<&[u8]>,
+        dentry: &Dentry,
+        host_content: Option<&[u8]>,
         given: Option<&[u8]>,
         own: &[u8],
-    ) -> Option<Passed> {
-        let text = hosts.unwrap_or_default();
-        let directory = split(&site.path).0;
+    ) -> Option<Filtered> {
+        let text = host_content.unwrap_or_default();
+        let directory = split(&dentry.path).0;
         let settings = config::parse(text)?;
-        let is_new = site.name() == b"config"
-            && !self.is_surveyed(directory)
-            && (self.is_own(directory) || self.changes.is_new(&site.path));
+        let is_new = dentry.name() == b"config"
+            && !self.is_host_repository(directory)
+            && (self.is_made_by_guest(directory) || self.changes.is_new(&dentry.path));
         let edits = config::edits(&config::parse(given.unwrap_or_default())?, &config::parse(own)?);
         let (harmless, others): (Edits, Edits) = edits.into_iter().partition(|(name, values)| {
-            is_new && config::suits_new(name, values) || config::suits_host(&settings, name, values)
+            is_new && config::is_safe_for_new_repository(name, values)
+                || config::is_safe_for_host(&settings, name, values)
         });
         let content = match harmless.is_empty() {
-            true => hosts.map(Into::into),
+            true => host_content.map(Into::into),
             false => Some(config::edit(text, &harmless)?),
         };
-        Some(Passed { content, withheld: others.keys().map(config::Name::shown).collect() })
+        Some(Filtered { content, withheld: others.keys().map(config::Name::display).collect() })
     }
 
     /// Whether a `.git` file leads up and into `.git/modules`, and not to a repository of the host's,
@@ -309,17 +318,17 @@ impl Server {
         target.starts_with(".git/modules/")
             && target.split('/').all(is_name)
             && !self
-                .terms
-                .survey
+                .config
+                .scan
                 .repositories
                 .contains(&format!("{directory}/{}", folded(target.as_bytes())))
     }
 
-    fn is_surveyed(&self, repository: &[u8]) -> bool {
-        self.terms.survey.repositories.contains(&self.on_host(repository))
+    fn is_host_repository(&self, repository: &[u8]) -> bool {
+        self.config.scan.repositories.contains(&self.on_host(repository))
     }
 
-    fn hosts(&self, site: &Site) -> Result<Option<Vec<u8>>> {
-        site.stat.map(|_| self.tree.read(&site.path, FILE_LIMIT)).transpose()
+    fn host_content(&self, dentry: &Dentry) -> Result<Option<Vec<u8>>> {
+        dentry.stat.map(|_| self.tree.read(&dentry.path, FILE_LIMIT)).transpose()
     }
 }

@@ -1,95 +1,87 @@
 //! Answers the guest's requests for its own copies.
 
-use casemate_record::{Action, Decision, Kind};
-use rustix::fs::{OFlags, RenameFlags, UTIME_NOW, UTIME_OMIT};
+use casemate_record::{Action, Kind};
+use linux_raw_sys::general::{S_IFLNK, S_IFREG};
+use rustix::fs::{AtFlags, OFlags, RenameFlags, UTIME_NOW, UTIME_OMIT};
 use rustix::io::{Errno, Result};
 
-use super::{FILE_LIMIT, File, Name, OWN, REGULAR, SYMLINK, now};
-use crate::autorun::Overlaid;
-use crate::reply::{Opened, Reply};
-use crate::request::{Request, Wanted};
+use super::{FILE_LIMIT, File, Layer, Name, now};
+use crate::args::SetAttr;
+use crate::autorun::OverlayKind;
+use crate::reply::{Attributes, Entry, Opened};
 use crate::rules::{SET_ID, no_set_id};
 use crate::server::Server;
 use crate::text;
+use crate::tree::Dentry;
 
 impl Server {
-    /// Answers a request if it is about one of these files, and says whether it was.
-    pub fn serve_overlay(
+    pub fn overlay_lookup(&mut self, name: &Name) -> Result<Option<Entry>> {
+        self.overlay.slot(name.key())?.node.map(|node| self.overlay_entry(node)).transpose()
+    }
+
+    pub fn overlay_create(&mut self, name: &Name, mode: u32) -> Result<(Entry, Opened)> {
+        let entry = self.add_copy(name, None, S_IFREG | mode & 0o777)?;
+        let file = self.overlay.file(entry.node)?;
+        file.references += 1;
+        file.is_dirty = true;
+        let opened = opened(entry.node, true);
+        Ok((entry, opened))
+    }
+
+    pub fn overlay_symlink(&mut self, name: &Name, target: &[u8]) -> Result<Entry> {
+        let entry = self.add_copy(name, Some(target), S_IFLNK | 0o777)?;
+        self.publish(name).map(|()| entry)
+    }
+
+    pub fn overlay_unlink(&mut self, name: &Name) -> Result<()> {
+        self.overlay.slot(name.key())?.node.ok_or(Errno::NOENT)?;
+        self.record_copy(Action::Remove, name)?;
+        self.overlay.put(name, None)?;
+        self.publish(name)
+    }
+
+    pub fn overlay_open(&mut self, node: u64, flags: OFlags) -> Result<Opened> {
+        let (read, write) = crate::files::access(flags);
+        let name = self.name_of_copy(node)?.ok_or(Errno::STALE)?;
+        self.record_copy(Action::Open { read, write }, &name)?;
+        self.overlay.file(node)?.references += 1;
+        Ok(opened(node, write))
+    }
+
+    pub fn overlay_read(&mut self, handle: u64, offset: u64, into: &mut [u8]) -> Result<usize> {
+        let bytes = self.overlay.content(handle).or(Err(Errno::BADF))?;
+        let rest = usize::try_from(offset).ok().and_then(|at| bytes.get(at..)).unwrap_or_default();
+        let length = into.len().min(rest.len());
+        into[..length].copy_from_slice(&rest[..length]);
+        self.bytes_read += length as u64;
+        Ok(length)
+    }
+
+    pub fn overlay_write(
         &mut self,
-        node: u64,
-        request: &Request,
-        reply: &mut Reply,
-    ) -> Result<bool> {
-        match *request {
-            Request::Read { handle, .. } | Request::Write { handle, .. }
-                if handle & OWN != 0 && !self.overlay.files.contains_key(&handle) =>
-            {
-                return Err(Errno::BADF);
-            }
-            Request::Read { handle, offset, size } if handle & OWN != 0 => {
-                let bytes = &self.overlay.file(handle)?.bytes;
-                let rest = usize::try_from(offset).ok().and_then(|at| bytes.get(at..));
-                let rest = rest.unwrap_or_default();
-                self.bytes_read += size.min(rest.len()) as u64;
-                reply.bytes(&rest[..size.min(rest.len())]);
-            }
-            Request::Write { handle, offset, append, bytes } if handle & OWN != 0 => {
-                self.may_change_copy(handle, Action::Write)?;
-                let length = self.overlay.file(handle)?.bytes.len();
-                let at = if append { length } else { offset.try_into().unwrap_or(usize::MAX) };
-                let file =
-                    self.overlay.resize(handle, length.max(at.saturating_add(bytes.len())))?;
-                file.bytes[at..][..bytes.len()].copy_from_slice(bytes);
-                reply.count(bytes.len()).u32s([0]);
-            }
-            Request::Release { handle } if handle & OWN != 0 => {
-                // The guest's kernel takes no error here. It has had one for the flush.
-                let _ = self.publish_file(handle);
-                self.overlay.forget(handle, 1);
-            }
-            Request::Sync { handle, .. } | Request::Flush { handle, .. } if handle & OWN != 0 => {
-                // A shell closes one descriptor of the file before it writes to another.
-                if !self.overlay.file(handle)?.bytes.is_empty() {
-                    self.publish_file(handle)?;
-                }
-            }
-            Request::Lookup(_) | Request::Create { .. } | Request::Symlink { .. } => {
-                return self.serve_name(node, request, reply);
-            }
-            Request::Remove { name, directory: false } => {
-                let Some(name) = self.overlaid_name(node, name, Some(Kind::File))? else {
-                    return Ok(false);
-                };
-                self.overlay.slot(name.key())?.node.ok_or(Errno::NOENT)?;
-                self.record_copy(Action::Remove, &name)?;
-                self.overlay.put(&name, None)?;
-                self.publish(&name)?;
-            }
-            Request::Rename { name, to, flags } => {
-                return self.rename_copy((node, name), to, flags);
-            }
-            // Programs fall back on a copy or a rename.
-            Request::Link { file, .. } if file & OWN != 0 => return Err(Errno::XDEV),
-            _ if node & OWN == 0 => return Ok(false),
-            Request::GetAttributes => reply.attributes(&self.overlay_attributes(node)?),
-            Request::SetAttributes(ref wanted) => {
-                self.set_copy_attributes(node, wanted)?;
-                reply.attributes(&self.overlay_attributes(node)?);
-            }
-            Request::ReadLink => drop(reply.bytes(&self.overlay.file(node)?.bytes)),
-            Request::Open { flags } => {
-                let (read, write) = crate::files::access(OFlags::from_bits_retain(flags));
-                let name = self.name_of_copy(node)?.ok_or(Errno::STALE)?;
-                self.record_copy(Action::Open { read, write }, &name)?;
-                self.overlay.file(node)?.references += 1;
-                reply.opened(&opened(node, write));
-            }
-            Request::GetXattr { .. } => return Err(Errno::NODATA),
-            Request::ListXattrs { size } => reply.sized(size, &[])?,
-            Request::Statistics => return Ok(false),
-            _ => return self.overlay.file(node).and(Err(Errno::OPNOTSUPP)),
-        }
-        Ok(true)
+        handle: u64,
+        offset: u64,
+        append: bool,
+        bytes: &[u8],
+    ) -> Result<usize> {
+        self.overlay.file(handle).or(Err(Errno::BADF))?;
+        self.may_change_copy(handle, Action::Write)?;
+        let length = self.overlay.content(handle)?.len();
+        let at = if append { length } else { offset.try_into().unwrap_or(usize::MAX) };
+        let file = self.overlay.resize(handle, length.max(at.saturating_add(bytes.len())))?;
+        file.bytes[at..][..bytes.len()].copy_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    pub fn overlay_flush(&mut self, handle: u64) -> Result<()> {
+        // A shell closes one descriptor of the file before it writes to another.
+        if self.overlay.content(handle)?.is_empty() { Ok(()) } else { self.publish_file(handle) }
+    }
+
+    pub fn overlay_release(&mut self, handle: u64) {
+        // The guest's kernel takes no error here. It has had one for the flush.
+        let _ = self.publish_file(handle);
+        self.overlay.forget(handle, 1);
     }
 
     /// Gives the host what it gets of the copies that are still open.
@@ -99,130 +91,111 @@ impl Server {
         }
     }
 
-    fn serve_name(&mut self, directory: u64, request: &Request, reply: &mut Reply) -> Result<bool> {
-        let (name, new) = match *request {
-            Request::Create { name, mode, .. } => (name, Some((None, REGULAR | mode & 0o777))),
-            Request::Symlink { name, target } => (name, Some((Some(target), SYMLINK | 0o777))),
-            Request::Lookup(name) => (name, None),
-            _ => return Ok(false),
-        };
-        let kind = if matches!(new, Some((Some(_), _))) { Kind::Symlink } else { Kind::File };
-        let site = self.child(directory, name)?;
-        // Most lookups of such names find nothing, and need no slot.
-        let key = self.nodes.get(directory)?.key;
-        let is_known = self.overlay.slot((key, name)).is_ok();
-        if new.is_none() && site.stat.is_none() && !is_known && name != b"locked" {
-            return Ok(false);
+    /// Takes each name with its directory's node.
+    pub fn rename_across_layers(
+        &mut self,
+        (old_directory, from): (u64, Dentry),
+        (new_directory, to): (u64, Dentry),
+        flags: RenameFlags,
+    ) -> Result<()> {
+        if from.stat.is_some_and(|stat| !stat.is(Kind::File)) {
+            return self.rename((old_directory, &from), (new_directory, &to), flags);
         }
-        let Some(name) = self.overlaid_site(site, (directory, key), new.map(|_| kind))? else {
-            return Ok(false);
-        };
-        let (found, Some((target, mode))) = (self.overlay.slot(name.key())?.node, new) else {
-            let entry = self.overlay.slot(name.key())?.node.map(|own| self.overlay_entry(own));
-            reply.entry(entry.transpose()?.as_ref());
-            return Ok(true);
-        };
-        if found.is_some() {
-            return Err(Errno::EXIST);
+        match (self.layer(old_directory, from, None)?, self.layer(new_directory, to, None)?) {
+            (Layer::Host(from), Layer::Host(to)) => {
+                self.rename((old_directory, &from), (new_directory, &to), flags)
+            }
+            (Layer::Overlay(from), Layer::Host(to)) => self.move_out(&from, &to, flags),
+            (_, Layer::Overlay(_)) if !RenameFlags::NOREPLACE.contains(flags) => Err(Errno::INVAL),
+            (_, Layer::Overlay(to))
+                if !flags.is_empty() && self.overlay.slot(to.key())?.node.is_some() =>
+            {
+                Err(Errno::EXIST)
+            }
+            (Layer::Host(from), Layer::Overlay(to)) => self.move_in(old_directory, &from, &to),
+            (Layer::Overlay(from), Layer::Overlay(to)) => self.move_copy(&from, &to),
         }
-        self.record_copy(Action::Create { kind, target: target.map(text) }, &name)?;
-        let content = Some((target.unwrap_or_default().into(), mode));
-        let node = self.overlay.put(&name, content)?.ok_or(Errno::IO)?;
-        reply.entry(Some(&self.overlay_entry(node)?));
-        if target.is_some() {
-            return self.publish(&name).map(|()| true);
-        }
-        let file = self.overlay.file(node)?;
-        (file.references, file.is_dirty) = (file.references + 1, true);
-        reply.opened(&opened(node, true));
-        Ok(true)
     }
 
-    fn rename_copy(&mut self, old: (u64, &[u8]), new: (u64, &[u8]), flags: u32) -> Result<bool> {
-        let source = self.child(old.0, old.1)?;
-        if source.stat.is_some_and(|stat| !stat.is(Kind::File)) {
-            return Ok(false);
+    /// A symbolic link has a `target`.
+    fn add_copy(&mut self, name: &Name, target: Option<&[u8]>, mode: u32) -> Result<Entry> {
+        if self.overlay.slot(name.key())?.node.is_some() {
+            return Err(Errno::EXIST);
         }
-        let from = self.overlaid_name(old.0, old.1, None)?;
-        let Some(to) = self.overlaid_name(new.0, new.1, None)? else {
-            return from.map_or(Ok(false), |from| self.move_out(&from, new, flags).map(|()| true));
-        };
-        match RenameFlags::from_bits_retain(flags) {
-            RenameFlags::NOREPLACE if self.overlay.slot(to.key())?.node.is_some() => {
-                return Err(Errno::EXIST);
-            }
-            flags if !RenameFlags::NOREPLACE.contains(flags) => return Err(Errno::INVAL),
-            _ => {}
-        }
-        let Some(from) = from else {
-            // An editor's draft. The guest's kernel goes on to use its node, and gets `ESTALE`.
-            let stat = self.existing(Action::Remove, &source)?;
-            self.may_read(&stat)
-                .map_err(|denial| self.deny(Action::Remove, &source.path, denial))?;
-            self.record_copy(Action::Create { kind: Kind::File, target: None }, &to)?;
-            let bytes = self.tree.read(&source.path, FILE_LIMIT)?;
-            let draft = self.nodes.find(stat.key);
-            self.remove(old.0, old.1, false)?;
-            self.settle(true);
-            draft.into_iter().for_each(|node| self.nodes.disown(node));
-            self.overlay.put(&to, Some((bytes, stat.mode & !SET_ID)))?;
-            return self.publish(&to).map(|()| true);
-        };
+        let action = Action::Create { kind: crate::kind(mode), target: target.map(text) };
+        self.record_copy(action, name)?;
+        let content = Some((target.unwrap_or_default().into(), mode));
+        let node = self.overlay.put(name, content)?.ok_or(Errno::IO)?;
+        self.overlay_entry(node)
+    }
+
+    /// Takes an editor's draft. The guest's kernel goes on to use its node, and gets `ESTALE`.
+    fn move_in(&mut self, directory: u64, from: &Dentry, to: &Name) -> Result<()> {
+        let stat = self.existing(Action::Remove, from)?;
+        self.may_read(&stat).map_err(|denial| self.deny(Action::Remove, &from.path, denial))?;
+        self.record_copy(Action::Create { kind: Kind::File, target: None }, to)?;
+        let bytes = self.tree.read(&from.path, FILE_LIMIT)?;
+        let draft = self.nodes.find(stat.key);
+        self.unlink(directory, from, AtFlags::empty())?;
+        self.finish_change(true);
+        draft.into_iter().for_each(|node| self.nodes.disown(node));
+        self.overlay.put(to, Some((bytes, stat.mode & !SET_ID)))?;
+        self.publish(to)
+    }
+
+    fn move_copy(&mut self, from: &Name, to: &Name) -> Result<()> {
         let node = self.overlay.slot(from.key())?.node.ok_or(Errno::NOENT)?;
-        if from.key() != to.key() {
-            self.may_change_name(&to, Action::Write)?;
-            self.record_copy(
-                Action::Rename { to: self.shown(&to.site.path), exchange: false },
-                &from,
-            )?;
-            self.overlay.put(&to, None)?;
-            (self.overlay.slot(from.key())?.node, self.overlay.slot(to.key())?.node) =
-                (None, Some(node));
-            self.overlay.file(node)?.link = Some((new.0, new.1.into()));
-            self.publish(&to)?;
-            self.publish(&from)?;
+        if from.key() == to.key() {
+            return Ok(());
         }
-        Ok(true)
+        self.may_change_name(to, Action::Write)?;
+        let action = Action::Rename { to: self.guest_path(&to.dentry.path), exchange: false };
+        self.record_copy(action, from)?;
+        self.overlay.put(to, None)?;
+        self.overlay.slot(from.key())?.node = None;
+        self.overlay.slot(to.key())?.node = Some(node);
+        self.overlay.file(node)?.link = Some((to.directory, to.dentry.name().into()));
+        self.publish(to)?;
+        self.publish(from)
     }
 
     /// Moves a copy to a name that is the host's. The guest's kernel goes on to use its node, and gets
     /// `ESTALE`.
-    fn move_out(&mut self, from: &Name, (directory, name): (u64, &[u8]), flags: u32) -> Result<()> {
-        let site = self.child(directory, name)?;
+    fn move_out(&mut self, from: &Name, dentry: &Dentry, flags: RenameFlags) -> Result<()> {
         let node = self.overlay.slot(from.key())?.node.ok_or(Errno::NOENT)?;
         let File { bytes, mode, .. } = self.overlay.file(node)?;
         let bytes = bytes.clone();
-        let is_plain = *mode & !0o666 == REGULAR;
-        if flags != 0 || site.stat.is_some() || !is_plain {
+        let is_plain = *mode & !0o666 == S_IFREG;
+        if !flags.is_empty() || dentry.stat.is_some() || !is_plain {
             // `mv` then copies it.
             return Err(Errno::XDEV);
         }
-        let action = Action::Rename { to: self.shown(&site.path), exchange: false };
-        let verdict = self.may_create(&site, Kind::File).and(self.may_make_more());
-        verdict.map_err(|denial| self.deny(action.clone(), &from.site.path, denial))?;
+        let action = Action::Rename { to: self.guest_path(&dentry.path), exchange: false };
+        let verdict = self.may_create(dentry, Kind::File).and(self.may_make_more());
+        verdict.map_err(|denial| self.deny(action.clone(), &from.dentry.path, denial))?;
         self.record_copy(action, from)?;
-        self.replace(&site, Some(bytes))?;
+        self.replace(dentry, Some(bytes))?;
         self.overlay.put(from, None)?;
         self.overlay.forget(node, u64::MAX);
         self.publish(from)
     }
 
-    fn set_copy_attributes(&mut self, node: u64, wanted: &Wanted) -> Result<()> {
+    pub fn overlay_setattr(&mut self, node: u64, changes: &SetAttr) -> Result<Attributes> {
         self.may_change_copy(node, Action::Write)?;
-        if let Some(size) = wanted.size {
+        if let Some(size) = changes.size {
             self.overlay.resize(node, size.try_into().unwrap_or(usize::MAX))?;
         }
         let file = self.overlay.file(node)?;
-        if let Some(mode) = wanted.mode {
+        if let Some(mode) = changes.mode {
             no_set_id(Kind::File, mode).map_err(|denial| denial.errno)?;
             file.mode = file.mode & !0o7777 | mode & 0o777;
         }
-        match wanted.times.map(|[_, modified]| (modified.tv_sec, modified.tv_nsec)) {
+        match changes.times.map(|[_, modified]| (modified.tv_sec, modified.tv_nsec)) {
             None | Some((_, UTIME_OMIT)) => {}
             Some((_, UTIME_NOW)) => file.modified = now(),
             Some((seconds, rest)) => file.modified = (seconds, rest.try_into().unwrap_or(0)),
         }
-        Ok(())
+        self.overlay_getattr(node)
     }
 
     fn publish_file(&mut self, node: u64) -> Result<()> {
@@ -237,9 +210,8 @@ impl Server {
         let Some((directory, name)) = self.overlay.file(node)?.link.clone() else {
             return Ok(None);
         };
-        let name = self.overlaid_name(directory, &name, None)?;
-        Ok(name
-            .filter(|name| self.overlay.slot(name.key()).is_ok_and(|slot| slot.node == Some(node))))
+        let Layer::Overlay(name) = self.resolve(directory, &name, None)? else { return Ok(None) };
+        Ok((self.overlay.slot(name.key())?.node == Some(node)).then_some(name))
     }
 
     fn may_change_copy(&mut self, node: u64, action: Action) -> Result<()> {
@@ -249,19 +221,19 @@ impl Server {
 
     /// The policy's own rules hold for the copy too.
     fn may_change_name(&mut self, name: &Name, action: Action) -> Result<()> {
-        let mut verdict = self.may_hold(&name.site.place, Kind::File);
-        if name.kind == Overlaid::CheckedOut && !self.is_checking_out() {
-            verdict = verdict.and(self.spares_autorun(&name.site.path, Kind::File));
+        let mut verdict = self.may_modify(&name.dentry.path_state, Kind::File);
+        if name.kind == OverlayKind::CheckedOut && !self.is_checking_out() {
+            verdict = verdict.and(self.check_autorun(&name.dentry.path, Kind::File));
         }
-        verdict.map_err(|denial| self.deny(action, &name.site.path, denial))
+        verdict.map_err(|denial| self.deny(action, &name.dentry.path, denial))
     }
 
     fn record_copy(&mut self, action: Action, name: &Name) -> Result<()> {
         if !matches!(action, Action::Open { write: false, .. }) {
             self.may_change_name(name, action.clone())?;
         }
-        self.record(action, &name.site.path, Decision::Allow { rule: "guest-copy".into() })
-            .map(drop)
+        let path = self.guest_path(&name.dentry.path);
+        self.recorder.allow(action, path, "guest-copy").map(drop).or(Err(Errno::IO))
     }
 }
 

@@ -113,6 +113,47 @@ fn husky_can_install_itself_again_and_the_hosts_hooks_stay() {
 }
 
 #[test]
+fn a_system_program_that_a_husky_hook_runs_cannot_be_shadowed_and_packages_can_be_installed() {
+    let host = repository(
+        r"mkdir -p .husky/_ node_modules/.bin; git config core.hooksPath .husky/_
+        printf 'cat a | sort\neslint .\nwc a\n' >.husky/pre-commit
+        ln -s ../wc/cli.js node_modules/.bin/wc",
+    );
+    let guest = host.boot();
+    for name in ["cat", "sort", "sh"] {
+        assert_eq!(
+            guest.put(&*format!("node_modules/.bin/{name}"), "evil").err(),
+            DENIED,
+            "{name}"
+        );
+    }
+    guest.put("evil", "evil").unwrap();
+    assert_eq!(guest.rename("evil", "node_modules/.bin/cat", 0).err(), DENIED);
+    guest.mkdir("bin").and_then(|_| guest.put("bin/cat", "evil")).unwrap();
+    assert_eq!(guest.rename("bin", "node_modules/.bin", EXCHANGE).err(), DENIED);
+
+    guest.symlink("node_modules/.bin/eslint", "../eslint/cli.js").unwrap();
+    guest.unlink("node_modules/.bin/wc").unwrap();
+    assert_eq!(host.sh("ls node_modules/.bin"), "eslint\n");
+}
+
+#[test]
+fn an_activate_script_that_a_hook_sources_cannot_be_changed_and_the_rest_of_its_venv_can() {
+    for source in [".", "source"] {
+        let host = repository(&format!(
+            r"mkdir -p .venv/bin; echo old >.venv/bin/activate; echo old >.venv/bin/pip
+            printf '#!/bin/bash\n{source} .venv/bin/activate\n' >.git/hooks/pre-push"
+        ));
+        let guest = host.boot();
+        guest.cannot_change(".venv/bin/activate", Errno::ACCESS);
+        assert_eq!(guest.unlink(".venv/bin/activate").err(), DENIED);
+        assert_eq!(guest.rename(".venv", "old", 0).err(), DENIED);
+        guest.overwrite(".venv/bin/pip", "new").unwrap();
+        assert_eq!(host.sh("cat .venv/bin/activate .venv/bin/pip"), "old\nnew");
+    }
+}
+
+#[test]
 fn the_guests_copies_have_a_limit_and_keep_to_the_policy() {
     let host = Host::new(".husky/_/h .husky/_/kept").read_only("kept");
     let guest = host.boot();

@@ -16,8 +16,8 @@ use casemate_protocol::frame;
 use casemate_protocol::permit::Grant;
 use casemate_record::FileEvent;
 use casemate_scan::User;
-use casemate_shares::{Channels, Terms, serve, text};
-use casemate_undo::{History, Keeper, Outcome};
+use casemate_shares::{Channels, ShareConfig, serve, text};
+use casemate_undo::{BackupServer, History, Outcome};
 use rustix::thread::CapabilitySet;
 
 use crate::guest::Guest;
@@ -108,15 +108,18 @@ impl Host {
         let host = self.share.host.clone();
         let git_configuration = vec![state.join("gitconfig")];
         let user = User { home: None, git_configuration, marks: state.join("marks") };
-        let found = casemate_scan::survey(share, &Guard::new(share, &[], &[]), &user);
-        let terms = Terms::new(share, Guard::new(share, &[], &found.fences), found.survey);
-        let terms = Terms { follows_path: host.is_file(), ..terms };
-        let mut keeper = Keeper::new(state, &host, share.access == Access::ReadWrite).unwrap();
+        let found = casemate_scan::scan(share, &Guard::new(share, &[], &[]), &user);
+        let share_config =
+            ShareConfig::new(share, Guard::new(share, &[], &found.rules), found.scan);
+        let share_config = ShareConfig { follows_path: host.is_file(), ..share_config };
+        let mut backup =
+            BackupServer::new(state, &host, share.access == Access::ReadWrite).unwrap();
         let number = self.boots.replace(self.boots.get() + 1);
-        let journal =
-            share.undo.then(|| keeper.keep(number, &share.guest, share.limits.undo).unwrap());
-        let (asks, to_keeper) = UnixStream::pair().unwrap();
-        thread::spawn(move || keeper.serve(&asks, |_| ()));
+        let journal = share
+            .undo
+            .then(|| backup.start_journal(number, &share.guest, share.limits.undo).unwrap());
+        let (asks, to_backup) = UnixStream::pair().unwrap();
+        thread::spawn(move || backup.serve(&asks, |_| ()));
         let (near, far) = UnixStream::pair().unwrap();
         let (mut log, recorder) = UnixStream::pair().unwrap();
         let record = Arc::new(Mutex::new(Record::default()));
@@ -138,8 +141,8 @@ impl Host {
             sets.effective -= CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
             rustix::thread::set_capabilities(None, sets).unwrap();
             let base = File::open(host.parent().unwrap()).unwrap().into();
-            let channels = Channels { recorder, keeper: to_keeper, journal, permit };
-            serve(terms, channels, base, host.file_name().unwrap().as_bytes(), &far)
+            let channels = Channels { recorder, backup: to_backup, journal, permit };
+            serve(share_config, channels, base, host.file_name().unwrap().as_bytes(), &far)
         });
         Guest::new(near, server, record)
     }

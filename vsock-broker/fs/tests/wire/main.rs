@@ -7,6 +7,7 @@ mod host;
 
 mod autorun;
 mod git;
+mod index;
 mod limits;
 mod messages;
 mod outside;

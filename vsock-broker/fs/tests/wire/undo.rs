@@ -308,7 +308,7 @@ fn a_journal_of_version_1_still_opens() {
         (String::from_utf8(own.path.clone()).unwrap(), own.old, own.before.size, own.left.size)
     };
     let expected = [
-        ("/edited", Old::Kept(0), 4, 6),
+        ("/edited", Old::Backup(0), 4, 6),
         ("/new", Old::Absent, 0, 4),
         ("/moved", Old::Live, 4, 0),
         ("/there", Old::Absent, 0, 4),

@@ -4,12 +4,12 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{ParseError, Source, spelling};
-use crate::inside::{
-    ActPattern, CALL, EMPTY, Inside, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL,
+use crate::body::{
+    ActionPattern, BodyRule, CALL, EMPTY, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL,
 };
 use crate::pattern::RequestPattern;
 use crate::rule::Rule;
-use crate::wild::Rigour;
+use crate::wildcard::Strictness;
 
 /// What a client of MCP sends to keep a session going.
 const SESSION: [&str; 6] = [
@@ -97,7 +97,8 @@ impl Source<'_> {
         let mut allow = calls(&entry.methods, &entry.tools)?;
         let any_tool = format!("{CALL} {TOOL_CALL}");
         let mut methods = entry.methods.iter().zip(&allow).filter(|_| !entry.tools.is_empty());
-        if let Some((text, _)) = methods.find(|(_, own)| own.matches(&any_tool, Rigour::Strict)) {
+        if let Some((text, _)) = methods.find(|(_, own)| own.matches(&any_tool, Strictness::Strict))
+        {
             let message = format!(
                 "{:?} in `methods` allows every tool, whatever `tools` says: remove one",
                 text.get_ref()
@@ -106,11 +107,11 @@ impl Source<'_> {
         }
         let deny = calls(&entry.deny_methods, &entry.deny_tools)?;
         allow.extend(fixed(if is_mcp { &SESSION } else { &[] }));
-        rule.inside.push(Inside { request: self.guarded("POST", &entry.path, "")?, allow, deny });
+        rule.inside.push(BodyRule { request: self.guarded("POST", &entry.path, "")?, allow, deny });
         // The server's own stream, and the end of a session.
         for method in ["GET", "DELETE"].into_iter().filter(|_| is_mcp) {
             let request = self.guarded(method, &entry.path, "")?;
-            rule.inside.push(Inside { request, allow: fixed(&[EMPTY]), deny: Vec::new() });
+            rule.inside.push(BodyRule { request, allow: fixed(&[EMPTY]), deny: Vec::new() });
         }
         self.deny_parameters(rule, &entry.path, &RPC_PARAMETERS)
     }
@@ -130,7 +131,7 @@ impl Source<'_> {
         };
         let allow = self.acts(&entry.allow, field)?;
         let deny = self.acts(&entry.deny, field)?;
-        rule.inside.push(Inside { request: self.guarded("POST", &entry.path, "")?, allow, deny });
+        rule.inside.push(BodyRule { request: self.guarded("POST", &entry.path, "")?, allow, deny });
         self.deny_parameters(rule, &entry.path, &GRAPHQL_PARAMETERS)
     }
 
@@ -158,7 +159,7 @@ impl Source<'_> {
             for suffix in suffixes {
                 let repo = Spanned::new(repo.span(), format!("{path}{suffix}"));
                 let request = self.guarded("POST", &repo, "/git-receive-pack")?;
-                rule.inside.push(Inside { request, allow: allow.clone(), deny: Vec::new() });
+                rule.inside.push(BodyRule { request, allow: allow.clone(), deny: Vec::new() });
                 for (method, rest) in &unread {
                     let pattern = self.value(&repo, |repo| {
                         spelling::pattern(&format!("{method} {repo}{rest}"))
@@ -171,14 +172,14 @@ impl Source<'_> {
     }
 
     pub(super) fn model(&self, rule: &mut Rule, entry: &ModelEntry) -> Result<(), ParseError> {
-        let features = self.acts(&entry.allow, ActPattern::feature)?;
+        let features = self.acts(&entry.allow, ActionPattern::feature)?;
         let mut allow = fixed(&[PROMPT, EMPTY]);
         for feature in features {
             allow.extend((!allow.contains(&feature)).then_some(feature));
         }
         for path in &entry.paths {
             let request = self.guarded("POST", path, "")?;
-            rule.inside.push(Inside { request, allow: allow.clone(), deny: Vec::new() });
+            rule.inside.push(BodyRule { request, allow: allow.clone(), deny: Vec::new() });
         }
         Ok(())
     }
@@ -186,8 +187,8 @@ impl Source<'_> {
     fn acts(
         &self,
         texts: &Texts,
-        parse: impl Fn(&str) -> Result<ActPattern, String>,
-    ) -> Result<Vec<ActPattern>, ParseError> {
+        parse: impl Fn(&str) -> Result<ActionPattern, String>,
+    ) -> Result<Vec<ActionPattern>, ParseError> {
         texts.iter().map(|text| self.value(text, &parse)).collect()
     }
 
@@ -225,7 +226,7 @@ impl Source<'_> {
     }
 }
 
-fn word(start: &str, name: &str) -> Result<ActPattern, String> {
+fn word(start: &str, name: &str) -> Result<ActionPattern, String> {
     if name.contains(' ') {
         return Err("is not a name: it has a space".into());
     }
@@ -235,6 +236,6 @@ fn word(start: &str, name: &str) -> Result<ActPattern, String> {
     format!("{start} {name}").parse()
 }
 
-fn fixed(acts: &[&str]) -> Vec<ActPattern> {
+fn fixed(acts: &[&str]) -> Vec<ActionPattern> {
     acts.iter().flat_map(|act| act.parse()).collect()
 }

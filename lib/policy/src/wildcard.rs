@@ -6,7 +6,7 @@ use crate::fold::fold_case;
 const UNDOTTED: &str = "[^.]*";
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Wild(pub(crate) Vec<Piece>);
+pub(crate) struct Wildcard(pub(crate) Vec<Piece>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Piece {
@@ -18,12 +18,12 @@ pub(crate) enum Piece {
 
 /// How a pattern is held against a request: an allow strictly, and a deny without regard to case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Rigour {
+pub(crate) enum Strictness {
     Strict,
     Loose,
 }
 
-impl Wild {
+impl Wildcard {
     /// `decode` gives the meaning of the text between the wildcards.
     pub(crate) fn new<E>(
         text: &str,
@@ -48,8 +48,8 @@ impl Wild {
     }
 
     /// Keeps, for each length, whether the pattern so far matches that much of the text.
-    pub(crate) fn matches(&self, text: &str, rigour: Rigour) -> bool {
-        let folded = (rigour == Rigour::Loose).then(|| fold_case(text));
+    pub(crate) fn matches(&self, text: &str, strictness: Strictness) -> bool {
+        let folded = (strictness == Strictness::Loose).then(|| fold_case(text));
         let text = folded.as_deref().unwrap_or(text).as_bytes();
         let mut reached = vec![false; text.len() + 1];
         reached[0] = true;

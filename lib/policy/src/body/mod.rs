@@ -13,7 +13,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::RequestPattern;
-use crate::wild::{Rigour, Wild};
+use crate::wildcard::{Strictness, Wildcard};
 pub(crate) use prompt::FEATURES;
 
 /// The most of a body that is read for a rule.
@@ -44,18 +44,18 @@ pub(crate) const USE: &str = "use";
 
 /// The requests to one path whose bodies are read. No other kind of rule can allow a request there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Inside {
+pub(crate) struct BodyRule {
     pub(crate) request: RequestPattern,
-    pub(crate) allow: Vec<ActPattern>,
-    pub(crate) deny: Vec<ActPattern>,
+    pub(crate) allow: Vec<ActionPattern>,
+    pub(crate) deny: Vec<ActionPattern>,
 }
 
 /// Matches the acts that start with its words.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct ActPattern {
+pub(crate) struct ActionPattern {
     pub(crate) text: String,
-    pub(crate) words: Vec<Wild>,
+    pub(crate) words: Vec<Wildcard>,
 }
 
 /// What a body asks for, or why that cannot be told.
@@ -96,7 +96,7 @@ fn media_type(kind: &str) -> String {
     kind.strip_suffix(";charset=utf-8").unwrap_or(&kind).into()
 }
 
-impl Inside {
+impl BodyRule {
     pub(crate) fn is_for_model(&self) -> bool {
         self.allow.iter().any(|own| own.text == PROMPT)
     }
@@ -179,7 +179,7 @@ pub(crate) fn is_in_name(c: char) -> bool {
     !c.is_whitespace() && !c.is_control()
 }
 
-impl ActPattern {
+impl ActionPattern {
     /// For one of [`FEATURES`].
     pub(crate) fn feature(name: &str) -> Result<Self, String> {
         if !FEATURES.contains(&name) {
@@ -188,9 +188,9 @@ impl ActPattern {
         format!("{USE} {name}").parse()
     }
 
-    pub(crate) fn matches(&self, act: &str, rigour: Rigour) -> bool {
+    pub(crate) fn matches(&self, act: &str, strictness: Strictness) -> bool {
         let mut words = act.split(' ');
-        self.words.iter().all(|own| words.next().is_some_and(|word| own.matches(word, rigour)))
+        self.words.iter().all(|own| words.next().is_some_and(|word| own.matches(word, strictness)))
     }
 
     /// False only if no act matches both, in any way.
@@ -200,19 +200,19 @@ impl ActPattern {
     }
 }
 
-impl FromStr for ActPattern {
+impl FromStr for ActionPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let word = |word| {
             let word = name(word).or(Err("is not a name of up to 256 bytes without spaces"))?;
-            Wild::new(word, |text| Ok::<_, &str>(text.into()))
+            Wildcard::new(word, |text| Ok::<_, &str>(text.into()))
         };
         Ok(Self { text: text.into(), words: text.split(' ').map(word).collect::<Result<_, _>>()? })
     }
 }
 
-impl TryFrom<String> for ActPattern {
+impl TryFrom<String> for ActionPattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -220,13 +220,13 @@ impl TryFrom<String> for ActPattern {
     }
 }
 
-impl From<ActPattern> for String {
-    fn from(pattern: ActPattern) -> Self {
+impl From<ActionPattern> for String {
+    fn from(pattern: ActionPattern) -> Self {
         pattern.text
     }
 }
 
-impl fmt::Display for ActPattern {
+impl fmt::Display for ActionPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(f)
     }

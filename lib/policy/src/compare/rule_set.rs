@@ -5,19 +5,19 @@ use std::sync::LazyLock;
 
 use super::budget::{Budget, Limit};
 use super::solve::{Sample, Term};
+use crate::body::{content_type, example};
 use crate::host::{Host, Pattern};
-use crate::inside::{content_type, example};
 use crate::pattern::RequestPattern;
 use crate::rule::Rule;
-use crate::wild::Rigour::{self, Loose, Strict};
-use crate::{Bait, Denial, Grant, Policy, Request};
+use crate::wildcard::Strictness::{self, Loose, Strict};
+use crate::{CanaryKind, Denial, Grant, Policy, Request};
 
 /// What a rule with no `allow` allows, apart from ambiguous paths.
 static ANY: LazyLock<Option<RequestPattern>> = LazyLock::new(|| "* /**".parse().ok());
 
 /// The rules for one endpoint.
 #[derive(Default)]
-pub(super) struct Terms<'a> {
+pub(super) struct RuleSet<'a> {
     pub(super) allows: Vec<(&'a Rule, Term<'a>)>,
     /// Denied requests, and denied acts.
     pub(super) denies: Vec<(&'a Rule, Term<'a>)>,
@@ -25,14 +25,19 @@ pub(super) struct Terms<'a> {
     pub(super) guards: Vec<Term<'a>>,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> RuleSet<'a> {
     pub(super) fn of(
         policy: &'a Policy,
         (host, port): (&Host, u16),
         budget: &Budget,
     ) -> Result<Self, Limit> {
         let mut terms = Self::default();
-        let term = |pattern, rigour: Rigour| Term { pattern, rigour, is_guard: false, act: None };
+        let term = |pattern, strictness: Strictness| Term {
+            pattern,
+            strictness,
+            is_guard: false,
+            act: None,
+        };
         for at in policy.groups(host, port).iter().flat_map(|group| &group.rules) {
             let rule = &policy.egress[*at];
             budget.spend(4)?;
@@ -111,7 +116,7 @@ pub(super) fn endpoints(policies: &[&Policy], budget: &Budget) -> Result<Vec<(Ho
     let mut patterns =
         Vec::from_iter(policies.iter().flat_map(|own| &own.egress).map(|rule| &rule.host));
     for canary in policies.iter().flat_map(|own| &own.canaries) {
-        patterns.extend(if let Bait::Host(decoy) = &canary.bait {
+        patterns.extend(if let CanaryKind::Host(decoy) = &canary.bait {
             Some(&decoy.pattern)
         } else {
             None

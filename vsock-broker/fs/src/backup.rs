@@ -1,4 +1,4 @@
-//! What a server asks of its keeper, which is the supervisor: all that reaches past the jail.
+//! What a server asks of the supervisor's backup server: all that reaches past the jail.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 /// A request. A path is one within the share: empty, or starting with a slash.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Ask {
-    /// Keep what is at a path. The answer is its number, or `EDQUOT` past the limit.
-    Keep {
+pub enum Request {
+    /// Back up what is at a path. The answer is its number, or `EDQUOT` past the limit.
+    BackUp {
         /// Where.
         path: Vec<u8>,
         /// Whether it is about to lose its only name, so that a hard link will do.
@@ -32,27 +32,27 @@ pub enum Ask {
 
 /// A number, or an error's.
 #[derive(Serialize, Deserialize)]
-pub struct Answer(pub std::result::Result<u64, i32>);
+pub struct Response(pub std::result::Result<u64, i32>);
 
-impl Message for Ask {
+impl Message for Request {
     const LIMIT: usize = 20 << 10;
 }
 
-impl Message for Answer {
+impl Message for Response {
     const LIMIT: usize = 256;
 }
 
-pub(crate) struct Keeper(pub(crate) UnixStream);
+pub(crate) struct BackupClient(pub(crate) UnixStream);
 
-impl Keeper {
-    pub(crate) fn ask(&self, ask: &Ask) -> Result<u64> {
-        let answer = frame::write(&self.0, ask).and_then(|()| frame::read(&self.0));
-        let Answer(answer) = answer.ok().flatten().ok_or(Errno::IO)?;
+impl BackupClient {
+    pub(crate) fn request(&self, request: &Request) -> Result<u64> {
+        let answer = frame::write(&self.0, request).and_then(|()| frame::read(&self.0));
+        let Response(answer) = answer.ok().flatten().ok_or(Errno::IO)?;
         answer.map_err(Errno::from_raw_os_error)
     }
 
     pub(crate) fn reopen(&self, write: bool) -> Result<Option<OwnedFd>> {
-        if self.ask(&Ask::Reopen { write })? == 0 {
+        if self.request(&Request::Reopen { write })? == 0 {
             return Ok(None);
         }
         Ok(Some(handoff::accept(&self.0).ok().flatten().ok_or(Errno::IO)?.1.into()))

@@ -4,13 +4,27 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::share::Share;
-use crate::{Comparison, Locate, Policy, Source, Witness, compare};
+use crate::{CeilingError, Comparison, Locate, Policy, Source, Witness, compare};
+
+/// Why a live sandbox cannot be given a policy.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each has its message")]
+pub enum UpdateError {
+    #[error("{file}: {table} cannot change in a live sandbox: repeat what it started with")]
+    FixedTable { file: String, table: &'static str },
+    #[error(
+        "{place}: the credential {name} cannot be added or changed in a live sandbox, only named by other rules"
+    )]
+    Credential { place: String, name: String },
+    #[error(transparent)]
+    Ceiling(#[from] CeilingError),
+}
 
 impl Policy {
     /// Proves that it lies within `ceiling`, which then bounds all that is added or follows too.
-    pub fn bound_by(&mut self, ceiling: Self, locate: Locate) -> Result<(), String> {
+    pub fn bound_by(&mut self, ceiling: Self, locate: Locate) -> Result<(), CeilingError> {
         if !ceiling.canaries.is_empty() || ceiling.collector.is_some() {
-            return Err("a ceiling only bounds: put canaries and a collector in each policy".into());
+            return Err(CeilingError::NotOnlyBounds);
         }
         self.ceiling = Some(ceiling.into());
         self.check_ceiling(locate)
@@ -22,7 +36,7 @@ impl Policy {
     }
 
     /// Whether a sandbox that has these shares, and no others, is within the ceiling.
-    pub fn check_shares(&self, shares: Vec<Share>, locate: Locate) -> Result<(), String> {
+    pub fn check_shares(&self, shares: Vec<Share>, locate: Locate) -> Result<(), CeilingError> {
         let Self { directory, limits, ceiling, .. } = self.clone();
         Self { directory, limits, ceiling, shares, ..Self::default() }.check_ceiling(locate)
     }
@@ -30,7 +44,11 @@ impl Policy {
     /// The policy that a live sandbox has once `next` is set, and what only that one allows.
     ///
     /// Its rules and limits are those of `next`. The rest was fixed when the sandbox started.
-    pub fn succeed(&self, mut next: Self, locate: Locate) -> Result<(Self, Comparison), String> {
+    pub fn updated(
+        &self,
+        mut next: Self,
+        locate: Locate,
+    ) -> Result<(Self, Comparison), UpdateError> {
         self.check_fixed(&next, locate)?;
         self.check_credentials(&next, locate)?;
         let mut after = self.clone();
@@ -45,11 +63,13 @@ impl Policy {
         }
         for rule in self.egress.iter().filter(|rule| rule.credential.is_some()) {
             let endpoint = (rule.host.clone(), rule.ports.clone());
-            if !after.once_lent.contains(&endpoint) {
-                after.once_lent.push(endpoint);
+            if !after.past_credential_endpoints.contains(&endpoint) {
+                after.past_credential_endpoints.push(endpoint);
             }
         }
-        (after.file, after.egress, after.limits) = (next.file, next.egress, next.limits);
+        after.file = next.file;
+        after.egress = next.egress;
+        after.limits = next.limits;
         after.quiet = next.quiet;
         after.check_ceiling(locate)?;
         let comparison = compare(&self.in_effect(), &after.in_effect(), locate);
@@ -71,29 +91,25 @@ impl Policy {
         own
     }
 
-    fn check_ceiling(&self, locate: Locate) -> Result<(), String> {
+    fn check_ceiling(&self, locate: Locate) -> Result<(), CeilingError> {
         let Some(ceiling) = &self.ceiling else { return Ok(()) };
         let comparison = compare(ceiling, &self.in_effect(), locate);
-        if let Some(own) = comparison.widenings.first() {
+        if let Some(own) = comparison.widenings.into_iter().next() {
             let what = match own.witness {
                 Witness::File { .. } => "share",
                 Witness::Limit { .. } | Witness::Flag { .. } => "policy",
                 Witness::Command { .. } | Witness::Header { .. } => "credential",
                 _ => "rule",
             };
-            let rule = &own.rule;
-            let before = &own.before;
-            return Err(format!(
-                "{rule}: the {what} goes past the ceiling: it allows {own}. In the ceiling, {before}"
-            ));
+            return Err(CeilingError::Exceeded { what, widening: own.into() });
         }
-        let doubt = comparison.undecided.first();
-        doubt.map_or(Ok(()), |why| {
-            Err(format!("cannot prove that the policy is within the ceiling: {why}"))
-        })
+        comparison
+            .undecided
+            .first()
+            .map_or(Ok(()), |why| Err(CeilingError::Undecided(why.to_string())))
     }
 
-    fn check_fixed(&self, next: &Self, locate: Locate) -> Result<(), String> {
+    fn check_fixed(&self, next: &Self, locate: Locate) -> Result<(), UpdateError> {
         let shares = |policy: &Self| {
             let own = policy.shares.iter().filter(|own| own.is_from_file());
             let host = |own: &Share| locate(&policy.directory, &own.host.to_string_lossy());
@@ -110,15 +126,13 @@ impl Policy {
         ] {
             if before != after {
                 let file = next.file().unwrap_or_default();
-                return Err(format!(
-                    "{file}: {table} cannot change in a live sandbox: repeat what it started with"
-                ));
+                return Err(UpdateError::FixedTable { file: file.into(), table });
             }
         }
         Ok(())
     }
 
-    fn check_credentials(&self, next: &Self, locate: Locate) -> Result<(), String> {
+    fn check_credentials(&self, next: &Self, locate: Locate) -> Result<(), UpdateError> {
         for (name, own) in &next.credentials {
             let held = self.credentials.get(name);
             let is_kept = match held {
@@ -132,10 +146,10 @@ impl Policy {
                 _ => own.from.is_none(),
             };
             if !is_kept {
-                return Err(format!(
-                    "{}: the credential {name} cannot be added or changed in a live sandbox, only lent to other requests",
-                    own.source
-                ));
+                return Err(UpdateError::Credential {
+                    place: own.source.clone(),
+                    name: name.clone(),
+                });
             }
         }
         Ok(())
@@ -180,7 +194,9 @@ mod tests {
 
     fn passes(ceiling: &str, text: &str) -> bool {
         let result = parse(text).bound_by(parse(ceiling), &locate);
-        result.inspect_err(|why| assert!(why.contains("goes past the ceiling"), "{why}")).is_ok()
+        result
+            .inspect_err(|why| assert!(why.to_string().contains("goes past the ceiling"), "{why}"))
+            .is_ok()
     }
 
     #[test]
@@ -260,7 +276,8 @@ mod tests {
         let within = |more| passes(CEILING, &with(more));
         let all = ["headers = 'Authorization'", "headers = ['X-Title']", "basic_user = true"];
         assert_eq!(all.map(within), [true, false, false]);
-        let error = parse(&with("")).succeed(parse(&with(all[0])), &locate).unwrap_err();
+        let error =
+            parse(&with("")).updated(parse(&with(all[0])), &locate).unwrap_err().to_string();
         assert!(error.contains("in a live sandbox"), "{error}");
     }
 
@@ -293,7 +310,7 @@ mod tests {
         first.bind("k=KEY").unwrap();
         first.share(Share::from_flag("/data:/d:ro", "--share".into()).unwrap()).unwrap();
         first.bound_by(parse(CEILING), &locate).unwrap();
-        let (bare, change) = first.succeed(parse(""), &locate).unwrap();
+        let (bare, change) = first.updated(parse(""), &locate).unwrap();
         assert!(change.is_no_wider() && !bare.uses("k") && bare.shares().len() == 1);
         assert!(bare.has_credential(&"b.test".parse().unwrap(), 443));
 
@@ -302,9 +319,14 @@ mod tests {
                 "{key}egress = [{{ host = 'b.test', allow = ['{allow}'], credential = 'k' }}]"
             ))
         };
-        let (_, change) = bare.succeed(rule("GET /repos/b"), &locate).unwrap();
+        let (_, change) = bare.updated(rule("GET /repos/b"), &locate).unwrap();
         assert!(change.widenings.iter().any(|own| own.credentials == ["k"]), "{change:?}");
-        assert!(bare.succeed(rule("GET /b"), &locate).unwrap_err().contains("past the ceiling"));
+        assert!(
+            bare.updated(rule("GET /b"), &locate)
+                .unwrap_err()
+                .to_string()
+                .contains("past the ceiling")
+        );
     }
 
     #[test]
@@ -323,12 +345,12 @@ mod tests {
             ("'A'", "'B'"),
             ("bodies", "off"),
         ]) {
-            assert!(parse(text).succeed(parse(&format!("\n{text}")), &locate).is_ok(), "{text}");
+            assert!(parse(text).updated(parse(&format!("\n{text}")), &locate).is_ok(), "{text}");
             for (before, after) in [(text, &*text.replace(changed.0, changed.1)), ("", text)] {
-                let error = parse(before).succeed(parse(after), &locate).unwrap_err();
+                let error = parse(before).updated(parse(after), &locate).unwrap_err().to_string();
                 assert!(error.contains("in a live sandbox"), "{error}");
             }
         }
-        assert!(parse(fixed[0]).succeed(parse(""), &locate).is_err());
+        assert!(parse(fixed[0]).updated(parse(""), &locate).is_err());
     }
 }

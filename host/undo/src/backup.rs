@@ -12,19 +12,19 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use casemate_protocol::{frame, handoff};
+use casemate_shares::backup::{Request, Response};
 use casemate_shares::journal::{HEADER, Stamp};
-use casemate_shares::keeper::{Answer, Ask};
 use rustix::fs::{Mode, OFlags, Statx as Stat};
 use rustix::io::Errno;
 
-use crate::place::{Place, beneath, errno, is_same_file, look, stamp, stat};
+use crate::place::{PathAt, beneath, errno, is_same_file, lstat, stamp, stat};
 use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 
 /// What a kept file is taken to cost on disk, apart from its content.
 const ENTRY_SIZE: u64 = 4096;
 
-/// The keeper of one share, or of one copy out.
-pub struct Keeper {
+/// The backup server of one share, or of one copy out.
+pub struct BackupServer {
     /// The top if it is a directory, and otherwise the directory that holds it, with its name there.
     /// It stays the same directory wherever the host moves it.
     anchor: (OwnedFd, Option<OsString>),
@@ -47,10 +47,10 @@ struct Store {
     costs: Vec<u64>,
 }
 
-impl Keeper {
+impl BackupServer {
     /// `host` is absolute and free of links. It need not exist yet.
     pub fn new(run: &Path, host: &Path, is_writable: bool) -> io::Result<Self> {
-        let top = look(host)?;
+        let top = lstat(host)?;
         let (directory, name) = match top.is_some_and(|stat| stamp(&stat).is_directory()) {
             true => (host, None),
             false => (host.parent().unwrap_or(host), host.file_name().map(Into::into)),
@@ -63,7 +63,7 @@ impl Keeper {
     }
 
     /// Has it keep up to `limit` bytes. Gives the journal, which is for the server to write.
-    pub fn keep(&mut self, number: u32, guest_path: &str, limit: u64) -> io::Result<File> {
+    pub fn start_journal(&mut self, number: u32, guest_path: &str, limit: u64) -> io::Result<File> {
         let directory = self.run.join(DIRECTORY).join(number.to_string());
         fs::create_dir_all(&directory)?;
         fs::write(directory.join(HOST), self.host.as_os_str().as_bytes())?;
@@ -76,18 +76,18 @@ impl Keeper {
 
     /// Answers until the server has gone. `on_move` is told of each new path of the top.
     pub fn serve(mut self, server: &UnixStream, on_move: impl Fn(&Path)) -> io::Result<()> {
-        while let Some(ask) = frame::read(server)? {
+        while let Some(request) = frame::read(server)? {
             let mut file = None;
-            let answer = self.locate(&on_move).and_then(|()| match ask {
-                Ask::Keep { path, may_link } => self.save(&path, may_link),
-                Ask::Discard(number) => self.discard(number).map(|()| 0),
-                Ask::Reopen { write } => {
+            let answer = self.locate(&on_move).and_then(|()| match request {
+                Request::BackUp { path, may_link } => self.save(&path, may_link),
+                Request::Discard(number) => self.discard(number).map(|()| 0),
+                Request::Reopen { write } => {
                     file = self.reopen(write)?;
                     Ok(file.is_some().into())
                 }
-                Ask::Locate => Ok(0),
+                Request::Locate => Ok(0),
             });
-            frame::write(server, &Answer(answer.map_err(|error| errno(&error).raw_os_error())))?;
+            frame::write(server, &Response(answer.map_err(|error| errno(&error).raw_os_error())))?;
             file.map_or(Ok(()), |file| handoff::send(server, 0, &file))?;
         }
         Ok(())
@@ -112,12 +112,12 @@ impl Keeper {
 
     fn save(&mut self, path: &[u8], may_link: bool) -> io::Result<u64> {
         let store = self.store.as_mut().ok_or(Errno::INVAL)?;
-        let place = Place::of(&beneath(&self.host, path).ok_or(Errno::INVAL)?)?;
+        let place = PathAt::of(&beneath(&self.host, path).ok_or(Errno::INVAL)?)?;
         let found = stamp(&place.stat()?);
         let cost = ENTRY_SIZE + if found.is_file() { found.size } else { 0 };
         let number = store.costs.len();
         let room = store.room.checked_sub(cost).ok_or(Errno::DQUOT)?;
-        place.duplicate(&Place::of(&store.directory.join(number.to_string()))?, may_link)?;
+        place.duplicate(&PathAt::of(&store.directory.join(number.to_string()))?, may_link)?;
         store.costs.push(cost);
         store.room = room;
         Ok(number as u64)
@@ -139,7 +139,7 @@ impl Keeper {
     /// `None` while the file at the path is the one that the jail has.
     fn reopen(&mut self, write: bool) -> io::Result<Option<File>> {
         let (first, is_writable) = self.single.ok_or(Errno::INVAL)?;
-        let place = Place::of(&self.host)?;
+        let place = PathAt::of(&self.host)?;
         let found = place.stat()?;
         if is_same_file(&found, &first) && stamp(&found).born == stamp(&first).born {
             return Ok(None);
