@@ -35,6 +35,7 @@ pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
 pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};
 pub use name::Name;
+pub use packages::download as download_package;
 pub use progress::{Meter, Progress};
 #[cfg(feature = "fuzzing")]
 pub use root::fuzz::fuzz_layers;

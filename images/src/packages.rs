@@ -34,7 +34,7 @@ pub(crate) fn dependencies_by(mut apt_cache: Command, package: &str) -> Result<V
 }
 
 /// Gives the package's file, in a directory that was empty.
-pub(crate) fn download(mut apt_get: Command, package: &str, directory: &Path) -> Result<PathBuf> {
+pub fn download(mut apt_get: Command, package: &str, directory: &Path) -> Result<PathBuf> {
     output(apt_get.args(["download", "--quiet", package]).current_dir(directory))?;
     Ok(directory.read_dir()?.next().context("apt-get downloaded nothing")??.path())
 }

@@ -14,7 +14,7 @@ use crate::programs;
 /// A running parser. It is killed when this is dropped, or when the thread that started it ends.
 pub struct Parser {
     pub(crate) socket: UnixStream,
-    _process: Jailed,
+    pub(crate) process: Jailed,
     /// Its user id, if that is not a sandbox's. It is released after the process has ended.
     _identity: Option<Identity>,
 }
@@ -40,7 +40,7 @@ impl Parser {
         jail.args([mode]);
         let ready = jail.build(identity)?;
         record(&ready)?;
-        Ok(Self { socket, _process: ready.start()?, _identity: None })
+        Ok(Self { socket, process: ready.start()?, _identity: None })
     }
 
     /// Sends one message.

@@ -23,7 +23,8 @@ const COMPLETIONS: [(&str, &str); 3] = [
 pub fn run(casemate: &Casemate) -> Result<()> {
     let dist = checkout().join("target/dist");
     let work = tempfile::tempdir()?;
-    let (root, prefix) = (work.path().join("root"), work.path().join("root/usr"));
+    let root = work.path().join("root");
+    let prefix = root.join("usr");
     fs::create_dir_all(&dist)?;
     stage(&casemate.program, &prefix)?;
     must(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root))?;

@@ -40,9 +40,10 @@ pub fn tools(all: bool) -> Vec<&'static str> {
 pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     casemate.check("jail.qemu").context("jails do not work here")?;
     let has_kvm = casemate.check("engine.kvm").is_ok();
+    // Downloads, image builds and linking leave a core idle, so builds run beside them.
+    let compiling = filter.is_none().then(compile_unit_tests).transpose()?;
     // A few tests boot this one whichever is in use, and the lab cannot download it.
     casemate.cache().distribution_kernel(Flavor::Cloud)?;
-    // Downloads, image builds and linking leave a core idle, so all that boots no guest goes here.
     let kernel = all.then(|| build_kernel(casemate)).transpose()?;
     let image = test_image::prepare(casemate)?;
     let mut end_to_end = Suite::build("end_to_end", filter, "CASEMATE_TEST_IMAGE", &image)?;
@@ -52,12 +53,10 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     let hostile = Suite::build("hostile", filter, "CASEMATE_TEST_ROGUE", rogue()?)?;
     let python = if all { python::prepare()? } else { PathBuf::new() };
     let others = all.then(|| others_programs(casemate, filter)).transpose()?;
-    let compiling = filter.is_none().then(compile_unit_tests).transpose()?;
     kernel.map(Background::finish).transpose()?;
 
     // With `--all` there is a second lab, and the two end at about the same time if it has the devices.
     let in_lab = [(&end_to_end, !has_kvm), (&devices, !all), (&hostile, true)];
-    let in_lab = Vec::from_iter(in_lab.into_iter().filter_map(|(own, is_in)| is_in.then_some(own)));
     let lab = InLab::start(casemate, &in_lab, all)?;
     if let Some(compiling) = compiling {
         compiling.finish()?;
@@ -70,7 +69,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     end_to_end.run(casemate, Some("emulated"))?;
     end_to_end.left_out = &[];
     let second_lab = others.as_ref().map(|[clients, nodes]| {
-        InLab::start(casemate, &[clients, &devices, nodes][usize::from(has_kvm)..], all)
+        InLab::start(casemate, &[(clients, !has_kvm), (&devices, true), (nodes, true)], all)
     });
     let second_lab = second_lab.transpose()?;
     hostile.run(casemate, Some("emulated"))?;
@@ -119,7 +118,8 @@ fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[
 
 fn run_others_programs(casemate: &Casemate, has_kvm: bool, suites: [Suite; 2]) -> Result<()> {
     let [clients, mut nodes] = suites;
-    (nodes.left_out, nodes.needs_root) = (&[WITH_DEVICES], true);
+    nodes.left_out = &[WITH_DEVICES];
+    nodes.needs_root = true;
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
         clients.run(casemate, Some(engine))?;
         nodes.run(casemate, Some(engine))?;
@@ -139,7 +139,7 @@ fn unit_tests() -> Command {
     cargo
 }
 
-/// It gets only the time that the kernel's build and the lab leave.
+/// It gets only the time that all else leaves.
 fn compile_unit_tests() -> Result<Background> {
     let build = Background::start("the unit tests", unit_tests().arg("--no-run"))?;
     build.give_way();
@@ -228,7 +228,10 @@ struct InLab {
 }
 
 impl InLab {
-    fn start(casemate: &Casemate, suites: &[&Suite], all: bool) -> Result<Self> {
+    /// Each suite comes with whether it is to run.
+    fn start(casemate: &Casemate, suites: &[(&Suite, bool)], all: bool) -> Result<Self> {
+        let suites =
+            Vec::from_iter(suites.iter().filter_map(|(suite, runs)| runs.then_some(suite)));
         let name = Vec::from_iter(suites.iter().map(|suite| format!("tests/{}", suite.name)))
             .join(" and ");
         say(&format!("starting {name} in the lab"));

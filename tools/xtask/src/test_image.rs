@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use casemate_images::download_package;
 
 use crate::setup::{Casemate, as_root, output};
 use crate::{must, say};
@@ -38,10 +39,7 @@ pub fn registry_program(casemate: &Casemate) -> Result<PathBuf> {
 
 /// Into a directory that is empty.
 pub fn unpack_package(name: &str, directory: &Path) -> Result<()> {
-    let mut download = Command::new("apt-get");
-    download.args(["download", "--quiet", "--quiet", name]).current_dir(directory);
-    must(&mut download)?;
-    let package = directory.read_dir()?.next().context("apt-get downloaded nothing")??.path();
+    let package = download_package(Command::new("apt-get"), name, directory)?;
     must(Command::new("dpkg-deb").arg("--extract").arg(&package).arg(directory))?;
     Ok(fs::remove_file(package)?)
 }

@@ -95,6 +95,8 @@ impl Redactor {
     fn find(&self, text: &[u8]) -> Option<Vec<Range<usize>>> {
         let mut running = lock(&self.parser);
         let parser = running.take()?;
+        // The monitor does not watch this jail, so it is checked before each use.
+        parser.process.check_controls().ok()?;
         parser.send(&TextLength(text.len())).ok()?;
         (&parser.socket).write_all(text).ok()?;
         let SecretSpans(spans) = parser.receive().ok()?;
