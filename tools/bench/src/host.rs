@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 
-use crate::plan::Subject;
+use crate::options::Installation;
 use crate::processes::kib;
 use crate::report::{Machine, Timing};
 
@@ -18,9 +18,9 @@ const LAB: &str = "CASEMATE_LAB";
 const LAB_CLOCK: &str = "CASEMATE_LAB_CLOCK";
 
 /// The time of day, even where the machine's own clocks count instructions.
-pub(crate) struct Wall(Option<File>);
+pub(crate) struct WallClock(Option<File>);
 
-impl Wall {
+impl WallClock {
     pub(crate) fn new() -> Result<Self> {
         let outside = env::var_os(LAB_CLOCK).filter(|_| counts_instructions());
         Ok(Self(outside.map(File::create).transpose().context("cannot write to the lab's clock")?))
@@ -56,7 +56,7 @@ pub(crate) fn engine(has_kvm: bool) -> &'static str {
     if has_kvm { "kvm" } else { "emulated" }
 }
 
-pub(crate) fn describe(subject: &Subject, scratch: &Path) -> Machine {
+pub(crate) fn describe(installation: &Installation, scratch: &Path) -> Machine {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let cpu = read("/proc/cpuinfo");
     let system = rustix::system::uname();
@@ -66,8 +66,8 @@ pub(crate) fn describe(subject: &Subject, scratch: &Path) -> Machine {
     };
     let huge_pages = read("/sys/kernel/mm/transparent_hugepage/enabled");
     Machine {
-        timing: timing(subject.has_kvm),
-        engine: engine(subject.has_kvm).into(),
+        timing: timing(installation.has_kvm),
+        engine: engine(installation.has_kvm).into(),
         hostname: system.nodename().to_string_lossy().into(),
         cpu: field("model name").into(),
         cpus: thread::available_parallelism().map_or(1, usize::from),
@@ -76,7 +76,7 @@ pub(crate) fn describe(subject: &Subject, scratch: &Path) -> Machine {
         kernel: system.release().to_string_lossy().into(),
         huge_pages: huge_pages.split(['[', ']']).nth(1).unwrap_or("never").into(),
         scratch: file_system(&read("/proc/self/mounts"), scratch),
-        guest_kernel: subject.kernel.image.digest.clone(),
+        guest_kernel: installation.kernel.image.digest.clone(),
     }
 }
 

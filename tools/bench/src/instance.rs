@@ -16,9 +16,9 @@ use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use tempfile::TempDir;
 
-use crate::processes::{self, Family};
-use crate::stage::Stage;
+use crate::processes::{self, ProcessTree};
 use crate::waiting;
+use crate::workspace::Workspace;
 
 const ERRORS: &str = "stderr";
 /// The most that is read as one line, and that is quoted of a failure.
@@ -34,7 +34,7 @@ pub(crate) struct Launch {
     pub(crate) directory: TempDir,
     pub(crate) stop: Stop,
     pub(crate) inherited: Vec<OwnedFd>,
-    pub(crate) door: Option<Door>,
+    pub(crate) listener: Option<VsockListener>,
     /// Our ends of whatever else it was given.
     pub(crate) channels: Vec<UnixStream>,
 }
@@ -45,14 +45,14 @@ pub(crate) enum Stop {
 }
 
 /// Where a bare guest's vsock connections arrive.
-pub(crate) enum Door {
+pub(crate) enum VsockListener {
     Socket(UnixListener),
     Handoff(OwnedFd),
 }
 
 /// Dropping it ends it.
 pub(crate) struct Instance<'a> {
-    stage: &'a Stage<'a>,
+    workspace: &'a Workspace<'a>,
     pub(crate) launch: Launch,
     child: Child,
     ended: OwnedFd,
@@ -76,17 +76,24 @@ pub(crate) struct Mark {
 impl Launch {
     pub(crate) fn new(command: Command, directory: TempDir) -> Self {
         let stop = Stop::Signal(Signal::KILL);
-        Self { command, directory, stop, inherited: Vec::new(), door: None, channels: Vec::new() }
+        Self {
+            command,
+            directory,
+            stop,
+            inherited: Vec::new(),
+            listener: None,
+            channels: Vec::new(),
+        }
     }
 
-    pub(crate) fn spawn<'a>(self, stage: &'a Stage) -> Result<Instance<'a>> {
-        self.spawn_at(stage, stage.wall.now())
+    pub(crate) fn spawn<'a>(self, workspace: &'a Workspace) -> Result<Instance<'a>> {
+        self.spawn_at(workspace, workspace.wall.now())
     }
 
     /// For a burst, in which the wall clock is read only once.
     pub(crate) fn spawn_at<'a>(
         mut self,
-        stage: &'a Stage,
+        workspace: &'a Workspace,
         wall: Option<SystemTime>,
     ) -> Result<Instance<'a>> {
         if self.command.get_current_dir().is_none() {
@@ -103,7 +110,7 @@ impl Launch {
         let program = Path::new(self.command.get_program()).display();
         let mut child = spawned.with_context(|| format!("cannot run {program}"))?;
         Ok(Instance {
-            stage,
+            workspace,
             launch: self,
             ended: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
             output: BufReader::new(child.stdout.take().context("no pipe")?),
@@ -125,8 +132,8 @@ impl Instance<'_> {
         self.launch.directory.path()
     }
 
-    pub(crate) fn family(&self) -> Result<Family> {
-        Family::of(self.child.id())
+    pub(crate) fn process_tree(&self) -> Result<ProcessTree> {
+        ProcessTree::of(self.child.id())
     }
 
     pub(crate) fn exits(&self) -> Option<u64> {
@@ -134,7 +141,7 @@ impl Instance<'_> {
     }
 
     pub(crate) fn mark(&self) -> Mark {
-        Mark { at: Instant::now(), exits: self.exits(), wall: self.stage.wall.now() }
+        Mark { at: Instant::now(), exits: self.exits(), wall: self.workspace.wall.now() }
     }
 
     /// Waits for the workload's next line, which must start with `word`, and returns the rest.
@@ -147,11 +154,11 @@ impl Instance<'_> {
 
     fn next_line(&mut self) -> Result<String> {
         let mut line = Vec::new();
-        let patience = self.stage.plan.patience;
-        let deadline = Instant::now() + patience;
+        let timeout = self.workspace.options.timeout;
+        let deadline = Instant::now() + timeout;
         loop {
             if self.output.buffer().is_empty() {
-                waiting::readable(self.output.get_ref(), patience)?;
+                waiting::readable(self.output.get_ref(), timeout)?;
             }
             let count = self.output.fill_buf()?.len() as u64;
             ensure!(count > 0, "it ended with {}", self.wait()?);
@@ -160,33 +167,33 @@ impl Instance<'_> {
                 let text = String::from_utf8_lossy(&std::mem::take(&mut line)).into_owned();
                 match text.trim().strip_prefix('@') {
                     Some(own) => return Ok(own.into()),
-                    None => self.noise = last_words(&format!("{} {text}", self.noise)),
+                    None => self.noise = output_tail(&format!("{} {text}", self.noise)),
                 }
             }
-            ensure!(Instant::now() < deadline, "the workload said nothing in {patience:?}");
+            ensure!(Instant::now() < deadline, "the workload said nothing in {timeout:?}");
         }
     }
 
     /// Takes the guest's next vsock connection.
     pub(crate) fn accept(&self) -> Result<UnixStream> {
-        let patience = self.stage.plan.patience;
-        let stream = match &self.launch.door {
-            Some(Door::Socket(listener)) => {
-                waiting::readable(listener, patience).and_then(|()| Ok(listener.accept()?.0))
+        let timeout = self.workspace.options.timeout;
+        let stream = match &self.launch.listener {
+            Some(VsockListener::Socket(listener)) => {
+                waiting::readable(listener, timeout).and_then(|()| Ok(listener.accept()?.0))
             }
-            Some(Door::Handoff(channel)) => waiting::readable(channel, patience)
+            Some(VsockListener::Handoff(channel)) => waiting::readable(channel, timeout)
                 .and_then(|()| Ok(handoff::accept(channel)?.context("the VMM has ended")?.1)),
             None => bail!("it has no vsock device"),
         };
         let stream = stream.map_err(|error| self.explain(&error.context("no connection")))?;
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_write_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(timeout))?;
+        stream.set_write_timeout(Some(timeout))?;
         Ok(stream)
     }
 
     /// Waits for it to end by itself.
     pub(crate) fn wait(&mut self) -> Result<ExitStatus> {
-        waiting::readable(&self.ended, self.stage.plan.patience).context("it did not end")?;
+        waiting::readable(&self.ended, self.workspace.options.timeout).context("it did not end")?;
         Ok(self.child.wait()?)
     }
 
@@ -197,7 +204,7 @@ impl Instance<'_> {
         }
         match &mut self.launch.stop {
             Stop::Signal(signal) => drop(kill_process(Pid::from_child(&self.child), *signal)),
-            Stop::Command(command) => drop(output(self.stage, command)),
+            Stop::Command(command) => drop(output(self.workspace, command)),
         }
         let _ = reap(&mut self.child, &self.ended, GRACE);
     }
@@ -205,7 +212,7 @@ impl Instance<'_> {
     /// Adds what it said for itself.
     pub(crate) fn explain(&self, error: &anyhow::Error) -> anyhow::Error {
         let errors = fs::read(self.directory().join(ERRORS)).unwrap_or_default();
-        match last_words(&format!("{} {}", self.noise, String::from_utf8_lossy(&errors))) {
+        match output_tail(&format!("{} {}", self.noise, String::from_utf8_lossy(&errors))) {
             words if words.is_empty() => anyhow!("{error:#}"),
             words => anyhow!("{error:#}: {words}"),
         }
@@ -224,16 +231,16 @@ pub(crate) fn name(directory: &TempDir) -> String {
 
 /// The output of a command that must succeed in time. It is waited for even after an interrupt,
 /// since it may be what cleans up.
-pub(crate) fn output(stage: &Stage, command: &mut Command) -> Result<String> {
+pub(crate) fn output(workspace: &Workspace, command: &mut Command) -> Result<String> {
     let program = Path::new(command.get_program()).display().to_string();
-    let directory = stage.new_directory()?;
+    let directory = workspace.new_directory()?;
     let [text, errors] = ["stdout", ERRORS].map(|name| directory.path().join(name));
     command.stdin(Stdio::null()).stdout(File::create(&text)?).stderr(File::create(&errors)?);
     let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
     let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-    let status = reap(&mut child, &ended, stage.plan.patience.max(GRACE))?;
+    let status = reap(&mut child, &ended, workspace.options.timeout.max(GRACE))?;
     let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    ensure!(status.success(), "it ended with {status}: {}", last_words(&read(errors)?));
+    ensure!(status.success(), "it ended with {status}: {}", output_tail(&read(errors)?));
     Ok(read(text)?)
 }
 
@@ -245,7 +252,7 @@ fn reap(child: &mut Child, ended: &OwnedFd, limit: Duration) -> std::io::Result<
     child.kill().and_then(|()| child.wait())
 }
 
-fn last_words(text: &str) -> String {
+fn output_tail(text: &str) -> String {
     let text = Vec::from_iter(text.split_whitespace()).join(" ");
     text[text.ceil_char_boundary(text.len().saturating_sub(QUOTE_LIMIT))..].into()
 }

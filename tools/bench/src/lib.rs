@@ -7,25 +7,25 @@ mod compare;
 mod host;
 mod instance;
 mod measures;
+mod options;
 mod page;
 #[path = "../../../guest/workload/pattern.rs"]
 mod pattern;
-mod plan;
 mod processes;
 mod report;
 mod rounds;
 mod runtimes;
-mod stage;
 mod statistics;
 mod table;
 mod targets;
 mod waiting;
+mod workspace;
 
 pub use compare::{Change, compare, differences};
 pub use host::is_lab;
 pub use measures::names as measure_names;
+pub use options::{Installation, Options};
 pub use page::page;
-pub use plan::{Plan, Subject};
 pub use report::{Report, Settings};
 pub use rounds::{Progress, run};
 pub use table::table;

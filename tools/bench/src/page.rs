@@ -42,7 +42,7 @@ pub fn page(report: &Report, changes: Option<&[Change]>) -> String {
         report
             .runtimes
             .iter()
-            .map(|own| format!("<tr>{}\n", cells("td", &table::entrant_cells(own)))),
+            .map(|own| format!("<tr>{}\n", cells("td", &table::runtime_cells(own)))),
     );
     page += "</table><p class=note>A bar is a median, its line the 95% interval, and each dot a sample.</p>\n";
     page.extend(report.figures.iter().map(|figure| chart(report, figure)));
@@ -110,14 +110,14 @@ mod tests {
     const MARKUP: &str = "<script>'\"&\u{1b}\u{202e}";
 
     /// Adds markup to all text that is free.
-    fn spoil(value: &mut Value) {
+    fn add_markup(value: &mut Value) {
         match value {
             Value::String(text) => *text += MARKUP,
-            Value::Array(items) => items.iter_mut().for_each(spoil),
+            Value::Array(items) => items.iter_mut().for_each(add_markup),
             Value::Object(fields) => {
                 let free =
                     fields.iter_mut().filter(|(name, _)| *name != "timing" && *name != "better");
-                free.for_each(|(_, field)| spoil(field));
+                free.for_each(|(_, field)| add_markup(field));
             }
             _ => {}
         }
@@ -127,7 +127,7 @@ mod tests {
     fn no_text_of_a_result_becomes_markup() {
         let spoiled = |report| {
             let mut json = serde_json::to_value(&report).unwrap();
-            spoil(&mut json);
+            add_markup(&mut json);
             Report::parse(json.to_string().as_bytes()).unwrap()
         };
         let mut slower = fixture();

@@ -17,9 +17,9 @@ pub(crate) struct Memory {
 }
 
 /// A process and all below it.
-pub(crate) struct Family(Vec<u32>);
+pub(crate) struct ProcessTree(Vec<u32>);
 
-impl Family {
+impl ProcessTree {
     pub(crate) fn of(root: u32) -> Result<Self> {
         let numbers = fs::read_dir("/proc")?.flatten();
         let numbers = numbers.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

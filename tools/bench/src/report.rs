@@ -17,7 +17,7 @@ pub struct Report {
     pub(crate) started: String,
     pub(crate) machine: Machine,
     pub(crate) settings: Settings,
-    pub(crate) runtimes: Vec<Entrant>,
+    pub(crate) runtimes: Vec<RuntimeInfo>,
     pub(crate) figures: Vec<Figure>,
     pub(crate) targets: Vec<Target>,
 }
@@ -60,7 +60,7 @@ pub struct Settings {
 
 /// A runtime that was asked for.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Entrant {
+pub(crate) struct RuntimeInfo {
     pub(crate) name: String,
     pub(crate) is_vmm: bool,
     pub(crate) about: String,
@@ -215,7 +215,7 @@ impl Figure {
     }
 
     /// Each reason why a runtime that is there has no samples, after those that it holds for.
-    pub(crate) fn excuses(&self, report: &Report) -> Vec<String> {
+    pub(crate) fn skip_reasons(&self, report: &Report) -> Vec<String> {
         let is_there = |row: &&Row| {
             report.runtimes.iter().any(|own| own.name == row.runtime && own.not_measured.is_none())
         };

@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::measures::{self, Case, Measure, Trial};
-use crate::plan::{Plan, Subject};
-use crate::report::{Entrant, FORMAT, Figure, Report, Row};
+use crate::options::{Installation, Options};
+use crate::report::{FORMAT, Figure, Report, Row, RuntimeInfo};
 use crate::runtimes::{self, Absence, Found, Kind};
-use crate::stage::Stage;
+use crate::workspace::Workspace;
 use crate::{host, statistics, targets, waiting};
 
 /// Before each trial, for the kernel to finish cleaning up after the last.
@@ -29,42 +29,51 @@ pub struct Progress<'a> {
     pub total: Option<u64>,
 }
 
-struct Player {
+struct Candidate {
     name: String,
     kind: Kind,
     found: Result<Found, Absence>,
 }
 
-/// Measures what `plan` asks for. A trial that fails is counted, and the rest go on.
-pub fn run(subject: &Subject, plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Report> {
-    let (measures, chosen) = choose(plan)?;
+/// Measures what `options` asks for. A trial that fails is counted, and the rest go on.
+pub fn run(
+    installation: &Installation,
+    options: &Options,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Report> {
+    let (measures, chosen) = choose(options)?;
     waiting::catch_signals()?;
     let started = jiff::Timestamp::now();
-    let stage = Stage::new(subject, plan)?;
-    let mut players = Vec::new();
+    let workspace = Workspace::new(installation, options)?;
+    let mut candidates = Vec::new();
     for (name, kind) in chosen {
         progress(Progress { measure: "finding runtimes", runtime: &name, done: 0, total: None });
-        players.push(Player { found: runtimes::find(&stage, &name), name, kind });
-        waiting::carry_on()?;
+        candidates.push(Candidate { found: runtimes::find(&workspace, &name), name, kind });
+        waiting::check_interrupted()?;
     }
 
-    let mut sheets =
-        Vec::from_iter(measures.iter().map(|measure| Sheet::new(measure, plan, &players)));
-    let total =
-        Some(sheets.iter().map(|sheet| u64::from(sheet.rounds) * sheet.turns.len() as u64).sum());
+    let mut all_results = Vec::from_iter(
+        measures.iter().map(|measure| MeasureResults::new(measure, options, &candidates)),
+    );
+    let total = Some(
+        all_results
+            .iter()
+            .map(|results| u64::from(results.rounds) * results.turns.len() as u64)
+            .sum(),
+    );
     let mut done = 0;
-    for sheet in &mut sheets {
-        for _ in 0..sheet.rounds {
-            fastrand::shuffle(&mut sheet.turns);
-            for player in sheet.turns.clone() {
+    for results in &mut all_results {
+        for _ in 0..results.rounds {
+            fastrand::shuffle(&mut results.turns);
+            for candidate in results.turns.clone() {
                 progress(Progress {
-                    measure: sheet.measure.name,
-                    runtime: &player.name,
+                    measure: results.measure.name,
+                    runtime: &candidate.name,
                     done,
                     total,
                 });
-                sheet.try_once(&stage, player);
-                waiting::carry_on()?;
+                results.try_once(&workspace, candidate);
+                waiting::check_interrupted()?;
                 done += 1;
             }
         }
@@ -74,32 +83,32 @@ pub fn run(subject: &Subject, plan: &Plan, progress: &mut dyn FnMut(Progress)) -
         format: FORMAT,
         casemate: env!("CARGO_PKG_VERSION").into(),
         started: format!("{started:.0}"),
-        machine: host::describe(subject, stage.path()),
-        settings: plan.settings,
-        runtimes: players.iter().map(Player::entrant).collect(),
-        figures: sheets.into_iter().flat_map(|sheet| sheet.figures).collect(),
+        machine: host::describe(installation, workspace.path()),
+        settings: options.settings,
+        runtimes: candidates.iter().map(Candidate::info).collect(),
+        figures: all_results.into_iter().flat_map(|results| results.figures).collect(),
         targets: Vec::new(),
     };
-    report.conclude(plan.targets);
+    report.conclude(options.targets);
     Ok(report)
 }
 
 type Choice = (Vec<&'static Measure>, Vec<(String, Kind)>);
 
-fn choose(plan: &Plan) -> Result<Choice> {
+fn choose(options: &Options) -> Result<Choice> {
     let mut measures = Vec::from_iter(&measures::ALL);
-    let mut runtimes = runtimes::all(plan)?;
-    check("measure", &plan.measures, measures::names().collect())?;
-    check("runtime", &plan.runtimes, runtimes.iter().map(|(name, _)| name.as_str()).collect())?;
+    let mut runtimes = runtimes::all(options)?;
+    check("measure", &options.measures, measures::names().collect())?;
+    check("runtime", &options.runtimes, runtimes.iter().map(|(name, _)| name.as_str()).collect())?;
     let is_among =
         |names: &[String], name: &str| names.is_empty() || names.iter().any(|own| own == name);
-    measures.retain(|measure| is_among(&plan.measures, measure.name));
-    runtimes.retain(|(name, _)| is_among(&plan.runtimes, name));
-    measures.retain(|measure| runtimes.iter().any(|(name, _)| is_wanted(plan, measure, name)));
-    runtimes.retain(|(name, _)| measures.iter().any(|measure| is_wanted(plan, measure, name)));
+    measures.retain(|measure| is_among(&options.measures, measure.name));
+    runtimes.retain(|(name, _)| is_among(&options.runtimes, name));
+    measures.retain(|measure| runtimes.iter().any(|(name, _)| is_wanted(options, measure, name)));
+    runtimes.retain(|(name, _)| measures.iter().any(|measure| is_wanted(options, measure, name)));
     ensure!(!measures.is_empty(), "no target needs those measures of those runtimes");
     ensure!(
-        !plan.targets || plan.sandboxes.contains(&targets::SANDBOXES),
+        !options.targets || options.sandboxes.contains(&targets::SANDBOXES),
         "the targets need {} among --sandboxes",
         targets::SANDBOXES
     );
@@ -117,23 +126,23 @@ fn check(what: &str, asked: &[String], known: Vec<&str>) -> Result<()> {
     })
 }
 
-fn is_wanted(plan: &Plan, measure: &Measure, runtime: &str) -> bool {
-    !plan.targets || targets::needs(measure.name, runtime)
+fn is_wanted(options: &Options, measure: &Measure, runtime: &str) -> bool {
+    !options.targets || targets::needs(measure.name, runtime)
 }
 
-impl Player {
-    fn entrant(&self) -> Entrant {
+impl Candidate {
+    fn info(&self) -> RuntimeInfo {
         let (about, not_measured) = match &self.found {
             Ok(found) => (found.about.clone(), None),
             Err(Absence::Missing(reason) | Absence::Broken(reason)) => {
                 (String::new(), Some(reason.clone()))
             }
         };
-        Entrant { name: self.name.clone(), is_vmm: self.kind == Kind::Vmm, about, not_measured }
+        RuntimeInfo { name: self.name.clone(), is_vmm: self.kind == Kind::Vmm, about, not_measured }
     }
 
-    fn empty_row(&self, measure: &Measure, plan: &Plan, figure: &str) -> Row {
-        let excuse = (measure.excuse)(&Case { plan, figure, name: &self.name, kind: self.kind });
+    fn empty_row(&self, measure: &Measure, options: &Options, figure: &str) -> Row {
+        let excuse = (measure.excuse)(&Case { options, figure, name: &self.name, kind: self.kind });
         let mut row = Row { runtime: self.name.clone(), ..Row::default() };
         match (excuse, &self.found) {
             (Some(excuse), _) => row.not_measured = Some(excuse.into()),
@@ -146,42 +155,50 @@ impl Player {
 }
 
 /// The figures of one measure, as they fill.
-struct Sheet<'a> {
+struct MeasureResults<'a> {
     measure: &'a Measure,
     figures: Vec<Figure>,
     rounds: u32,
-    turns: Vec<&'a Player>,
+    turns: Vec<&'a Candidate>,
 }
 
-impl<'a> Sheet<'a> {
-    fn new(measure: &'a Measure, plan: &Plan, players: &'a [Player]) -> Self {
-        let wanted = || players.iter().filter(|player| is_wanted(plan, measure, &player.name));
-        let mut figures = (measure.figures)(plan);
+impl<'a> MeasureResults<'a> {
+    fn new(measure: &'a Measure, options: &Options, candidates: &'a [Candidate]) -> Self {
+        let wanted =
+            || candidates.iter().filter(|candidate| is_wanted(options, measure, &candidate.name));
+        let mut figures = (measure.figures)(options);
         for figure in &mut figures {
-            figure.rows =
-                wanted().map(|player| player.empty_row(measure, plan, &figure.name)).collect();
+            figure.rows = wanted()
+                .map(|candidate| candidate.empty_row(measure, options, &figure.name))
+                .collect();
         }
-        let takes_part = |player: &&Player| {
+        let takes_part = |candidate: &&Candidate| {
             let mut rows = figures.iter().flat_map(Figure::tried);
-            player.found.is_ok() && rows.any(|row| row.runtime == player.name)
+            candidate.found.is_ok() && rows.any(|row| row.runtime == candidate.name)
         };
         let turns = wanted().filter(takes_part).collect();
-        let fewer = (plan.rounds / SLOW_SHARE)
+        let fewer = (options.rounds / SLOW_SHARE)
             .max(statistics::FEWEST.try_into().unwrap_or(u32::MAX))
-            .min(plan.rounds);
-        Self { measure, figures, rounds: if measure.is_slow { fewer } else { plan.rounds }, turns }
+            .min(options.rounds);
+        Self {
+            measure,
+            figures,
+            rounds: if measure.is_slow { fewer } else { options.rounds },
+            turns,
+        }
     }
 
     /// Each figure that is due gets a sample or a failure.
-    fn try_once(&mut self, stage: &Stage, player: &Player) {
-        let Ok(Found { runtime, .. }) = &player.found else { return };
+    fn try_once(&mut self, workspace: &Workspace, candidate: &Candidate) {
+        let Ok(Found { runtime, .. }) = &candidate.found else { return };
         thread::sleep(PAUSE);
         let mut trial =
-            Trial { stage, runtime: &**runtime, kind: player.kind, samples: Vec::new() };
+            Trial { workspace, runtime: &**runtime, kind: candidate.kind, samples: Vec::new() };
         let failure = (self.measure.trial)(&mut trial).err();
         let failure = failure.map_or("it gave no value".into(), |error| format!("{error:#}"));
         for figure in &mut self.figures {
-            let is_due = |row: &&mut Row| row.runtime == player.name && row.not_measured.is_none();
+            let is_due =
+                |row: &&mut Row| row.runtime == candidate.name && row.not_measured.is_none();
             let Some(row) = figure.rows.iter_mut().find(is_due) else { continue };
             match trial.samples.iter().find(|(name, _)| *name == figure.name) {
                 Some((_, sample)) => row.samples.push(*sample),

@@ -1,6 +1,6 @@
 //! A result as lines of text. They hold other people's words as they are, for the caller to make safe.
 
-use crate::report::{Better, Entrant, Figure, Report, Row};
+use crate::report::{Better, Figure, Report, Row, RuntimeInfo};
 use crate::statistics::Estimate;
 use crate::targets::Target;
 
@@ -13,7 +13,7 @@ pub(crate) const TARGET_COLUMNS: [&str; 7] =
 pub fn table(report: &Report) -> Vec<String> {
     let mut lines = Vec::from(report.heading());
     lines.push(String::new());
-    lines.extend(aligned(report.runtimes.iter().map(entrant_cells).collect()));
+    lines.extend(aligned(report.runtimes.iter().map(runtime_cells).collect()));
     for figure in &report.figures {
         lines.extend([String::new(), caption(figure)]);
         let rows = Vec::from_iter(figure.tried().map(cells));
@@ -35,7 +35,7 @@ pub(crate) fn caption(figure: &Figure) -> String {
     format!("{} [{}], in {}: {better} is better", figure.title, figure.name, figure.unit)
 }
 
-pub(crate) fn entrant_cells(own: &Entrant) -> [String; 2] {
+pub(crate) fn runtime_cells(own: &RuntimeInfo) -> [String; 2] {
     let absence = own.not_measured.as_ref().map(|reason| format!("not measured: {reason}"));
     [own.name.clone(), absence.unwrap_or_else(|| own.about.clone())]
 }
@@ -77,12 +77,12 @@ pub(crate) fn notes(report: &Report, figure: &Figure) -> Vec<String> {
     let failures = figure.rows.iter().filter_map(|row| {
         row.failures.first().map(|failure| format!("{} failed: {failure}", row.runtime))
     });
-    let mut excuses = figure.excuses(report);
-    if excuses.is_empty() && figure.tried().next().is_none() {
-        excuses.push("no runtime for it is here".into());
+    let mut skip_reasons = figure.skip_reasons(report);
+    if skip_reasons.is_empty() && figure.tried().next().is_none() {
+        skip_reasons.push("no runtime for it is here".into());
     }
-    let excuses = excuses.into_iter().map(|excuse| format!("Not measured: {excuse}"));
-    noise.into_iter().chain(failures).chain(excuses).collect()
+    let skip_reasons = skip_reasons.into_iter().map(|excuse| format!("Not measured: {excuse}"));
+    noise.into_iter().chain(failures).chain(skip_reasons).collect()
 }
 
 pub(crate) fn estimate(estimate: Estimate) -> String {

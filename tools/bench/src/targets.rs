@@ -22,7 +22,7 @@ pub(crate) struct Target {
     pub(crate) met: Option<bool>,
 }
 
-struct Aim {
+struct TargetSpec {
     title: &'static str,
     figure: &'static str,
     runtime: &'static str,
@@ -36,67 +36,67 @@ enum Bound {
     AtMost(f64),
 }
 
-const fn aim(
+const fn spec(
     title: &'static str,
     figure: &'static str,
     runtime: &'static str,
     over: Option<&'static str>,
     bound: Bound,
-) -> Aim {
-    Aim { title, figure, runtime, over, bound }
+) -> TargetSpec {
+    TargetSpec { title, figure, runtime, over, bound }
 }
 
 #[rustfmt::skip]
-const AIMS: [Aim; 11] = {
+const SPECS: [TargetSpec; 11] = {
     use Bound::{AtLeast, AtMost};
     [
-        aim("The VMM's start, over Firecracker's", "start", VMM, Some(FIRECRACKER), AtMost(0.8)),
-        aim("A whole run's start, in lab ms", "start", CASEMATE, None, AtMost(90.0)),
-        aim("A whole run's start, over Firecracker's", "start", CASEMATE, Some(FIRECRACKER), AtMost(1.0)),
-        aim("A start from a template, over a cold one", "start", TEMPLATE, Some(CASEMATE), AtMost(0.2)),
-        aim("The VMM's restore, over Firecracker's", "restore", VMM, Some(FIRECRACKER), AtMost(0.5)),
-        aim("The VMM's resident memory, over Firecracker's", "resident", VMM, Some(FIRECRACKER), AtMost(0.5)),
-        aim("Host processes of each of 10, in MiB", "memory.host.10", CASEMATE, None, AtMost(8.0)),
-        aim("One more idle clone, in MiB", "memory.more.10", TEMPLATE, None, AtMost(12.0)),
-        aim("vsock to the host, over Firecracker's", "vsock.out", VMM, Some(FIRECRACKER), AtLeast(1.5)),
-        aim("vsock to the guest, over Firecracker's", "vsock.in", VMM, Some(FIRECRACKER), AtLeast(1.5)),
-        aim("The speed of computation, over the host's", "compute", NATIVE, Some(CASEMATE), AtLeast(0.98)),
+        spec("The VMM's start, over Firecracker's", "start", VMM, Some(FIRECRACKER), AtMost(0.8)),
+        spec("A whole run's start, in lab ms", "start", CASEMATE, None, AtMost(90.0)),
+        spec("A whole run's start, over Firecracker's", "start", CASEMATE, Some(FIRECRACKER), AtMost(1.0)),
+        spec("A start from a template, over a cold one", "start", TEMPLATE, Some(CASEMATE), AtMost(0.2)),
+        spec("The VMM's restore, over Firecracker's", "restore", VMM, Some(FIRECRACKER), AtMost(0.5)),
+        spec("The VMM's resident memory, over Firecracker's", "resident", VMM, Some(FIRECRACKER), AtMost(0.5)),
+        spec("Host processes of each of 10, in MiB", "memory.host.10", CASEMATE, None, AtMost(8.0)),
+        spec("One more idle clone, in MiB", "memory.more.10", TEMPLATE, None, AtMost(12.0)),
+        spec("vsock to the host, over Firecracker's", "vsock.out", VMM, Some(FIRECRACKER), AtLeast(1.5)),
+        spec("vsock to the guest, over Firecracker's", "vsock.in", VMM, Some(FIRECRACKER), AtLeast(1.5)),
+        spec("The speed of computation, over the host's", "compute", NATIVE, Some(CASEMATE), AtLeast(0.98)),
     ]
 };
 
 /// Whether a target or its control needs this measure of this runtime.
 pub(crate) fn needs(measure: &str, runtime: &str) -> bool {
-    let of_measure = |aim: &&Aim| aim.figure.split('.').next() == Some(measure);
+    let of_measure = |spec: &&TargetSpec| spec.figure.split('.').next() == Some(measure);
     runtime == AGAIN && ["start", "compute"].contains(&measure)
-        || AIMS
+        || SPECS
             .iter()
             .filter(of_measure)
-            .any(|aim| aim.runtime == runtime || aim.over == Some(runtime))
+            .any(|spec| spec.runtime == runtime || spec.over == Some(runtime))
 }
 
 pub(crate) fn judge(report: &Report) -> Vec<Target> {
-    let judge = |aim: &Aim| {
-        let values = |runtime| Some(report.figure(aim.figure)?.row(runtime)?.values());
-        let found = values(aim.runtime).and_then(|own| match aim.over {
+    let judge = |spec: &TargetSpec| {
+        let values = |runtime| Some(report.figure(spec.figure)?.row(runtime)?.values());
+        let found = values(spec.runtime).and_then(|own| match spec.over {
             Some(other) => statistics::ratio(&own, &values(other)?),
             // A time by itself means something only by the lab's clock.
-            None if aim.figure == "start"
+            None if spec.figure == "start"
                 && report.machine.timing != Timing::InstructionCounted =>
             {
                 None
             }
             None => statistics::median(&own),
         });
-        let (at_least, at_most, met) = match aim.bound {
+        let (at_least, at_most, met) = match spec.bound {
             Bound::AtLeast(least) => (Some(least), None, found.map(|found| found.value >= least)),
             Bound::AtMost(most) => (None, Some(most), found.map(|found| found.value <= most)),
         };
-        let title = aim.title.into();
-        let figure = aim.figure.into();
-        let runtimes = [aim.runtime].into_iter().chain(aim.over).map(String::from).collect();
+        let title = spec.title.into();
+        let figure = spec.figure.into();
+        let runtimes = [spec.runtime].into_iter().chain(spec.over).map(String::from).collect();
         Target { title, figure, runtimes, at_least, at_most, found, met }
     };
-    AIMS.iter().map(judge).collect()
+    SPECS.iter().map(judge).collect()
 }
 
 #[cfg(test)]

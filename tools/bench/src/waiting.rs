@@ -19,21 +19,21 @@ pub(crate) fn catch_signals() -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn carry_on() -> Result<()> {
+pub(crate) fn check_interrupted() -> Result<()> {
     ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
     Ok(())
 }
 
 /// Until `source` can be read.
-pub(crate) fn readable(source: impl AsFd, patience: Duration) -> Result<()> {
-    carry_on()?;
-    let deadline = Instant::now() + patience;
+pub(crate) fn readable(source: impl AsFd, timeout: Duration) -> Result<()> {
+    check_interrupted()?;
+    let deadline = Instant::now() + timeout;
     loop {
         let left = deadline.saturating_duration_since(Instant::now()).try_into()?;
         match poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&left)) {
-            Err(Errno::INTR) => carry_on()?,
+            Err(Errno::INTR) => check_interrupted()?,
             ready => {
-                ensure!(ready? > 0, "nothing came in {patience:?}");
+                ensure!(ready? > 0, "nothing came in {timeout:?}");
                 return Ok(());
             }
         }

@@ -21,7 +21,7 @@ const QUIET: Duration = Duration::from_secs(2);
 impl Drill<'_> {
     pub(crate) fn try_canaries_and_faults(&mut self) -> Result<()> {
         let (collector, key) = self.start_collector()?;
-        let sandbox = Sandbox::start(&self.range, "watched", &self.watched_policy(&key))?;
+        let sandbox = Sandbox::start(&self.testbed, "watched", &self.watched_policy(&key))?;
         self.work(&sandbox, "harmless work among canaries")?;
         CANARIES.iter().try_for_each(|probe| self.probe(&sandbox, probe))?;
         self.start_traffic(&sandbox)?;
@@ -33,51 +33,51 @@ impl Drill<'_> {
         rustix::process::pidfd_send_signal(broker, Signal::KILL)?;
         self.expect_end(sandbox, "killed broker")?;
 
-        let mut sandbox = Sandbox::start(&self.range, "unrecorded", &self.policy())?;
+        let mut sandbox = Sandbox::start(&self.testbed, "unrecorded", &self.policy())?;
         self.start_traffic(&sandbox)?;
         // The supervisor is the recorder.
         sandbox.supervisor.0.kill()?;
         self.expect_end(sandbox, "killed recorder")?;
 
-        self.range.small_disk("full")?;
-        let sandbox = Sandbox::start(&self.range, "full", &self.policy())?;
+        self.testbed.small_disk("full")?;
+        let sandbox = Sandbox::start(&self.testbed, "full", &self.policy())?;
         self.start_traffic(&sandbox)?;
-        let _ = io::copy(&mut io::repeat(1), &mut File::create(self.range.path("full/filler"))?);
+        let _ = io::copy(&mut io::repeat(1), &mut File::create(self.testbed.path("full/filler"))?);
         self.expect_end(sandbox, "full disk")?;
-        self.range.drop_disk("full")
+        self.testbed.drop_disk("full")
     }
 
     fn start_collector(&self) -> Result<(Process, String)> {
-        let mut collect = self.range.casemate("collector-home");
+        let mut collect = self.testbed.casemate("collector-home");
         collect.args(["collect", "collector", "--json", "--listen", COLLECTOR]);
-        let (process, line) = Process::start(&self.range, &mut collect)?;
+        let (process, line) = Process::start(&self.testbed, &mut collect)?;
         let key = serde_json::from_str::<Value>(&line)?["key"].as_str().map(String::from);
         Ok((process, key.context("the collector gave no key")?))
     }
 
     fn start_traffic(&self, sandbox: &Sandbox) -> Result<()> {
-        sandbox.exec(&self.range, &["--detach"], TRAFFIC)?;
+        sandbox.exec(&self.testbed, &["--detach"], TRAFFIC)?;
         ensure!(self.has_traffic(), "the drill's guest makes no requests");
         Ok(())
     }
 
     fn has_traffic(&self) -> bool {
-        let before = self.range.mocks.seen().len();
-        time_until(|| self.range.mocks.seen().len() > before).is_some()
+        let before = self.testbed.mocks.seen().len();
+        time_until(|| self.testbed.mocks.seen().len() > before).is_some()
     }
 
     /// Gives the collector that takes its place.
     fn kill_collector(&mut self, sandbox: &Sandbox, collector: Process) -> Result<Process> {
         drop(collector);
         let is_paused = || {
-            let events = sandbox.events(&self.range).unwrap_or_default();
+            let events = sandbox.events(&self.testbed).unwrap_or_default();
             let last = events.iter().rfind(|event| event["reason"] == "collector");
             last.is_some_and(|event| event["kind"] == "run.pause")
         };
         let noticed = time_until(is_paused);
         let counts = [(); 2].map(|()| {
             thread::sleep(QUIET);
-            self.range.mocks.seen().len()
+            self.testbed.mocks.seen().len()
         });
         let (collector, _) = self.start_collector()?;
         let problem = match noticed {
@@ -100,7 +100,7 @@ impl Drill<'_> {
         };
         let noticed = time_until(|| jails.iter().all(|(_, pid)| is_gone(*pid)));
         let has_ended = noticed.and(time_until(|| sandbox.supervisor.has_ended())).is_some();
-        let claim = sandbox.report(&self.range)?["claim"].take();
+        let claim = sandbox.report(&self.testbed)?["claim"].take();
         let problem = match self.audit(&sandbox)? {
             _ if !has_ended => Some("the sandbox went on".into()),
             false => Some("a request went unrecorded".into()),
@@ -114,6 +114,6 @@ impl Drill<'_> {
         let jail = |event: &Value| {
             Some((event["role"].as_str()?.into(), event["pid"].as_i64()?.try_into().ok()?))
         };
-        Ok(sandbox.events(&self.range)?.iter().filter_map(jail).collect())
+        Ok(sandbox.events(&self.testbed)?.iter().filter_map(jail).collect())
     }
 }

@@ -6,16 +6,16 @@ mod faults;
 mod mocks;
 mod policy;
 mod probes;
-mod range;
 mod sandbox;
+mod testbed;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use range::Range;
-pub use range::{enclosure, namespaces};
+use testbed::Testbed;
+pub use testbed::{namespaces, unshare_command};
 
 /// What no drill tries.
 const NOT_COVERED: [&str; 6] = [
@@ -28,11 +28,11 @@ const NOT_COVERED: [&str; 6] = [
 ];
 
 /// The installed system.
-pub struct Subject {
+pub struct Installation {
     /// The `casemate` command.
     pub program: PathBuf,
     /// What it gets in its environment.
-    pub variables: Vec<(&'static str, std::ffi::OsString)>,
+    pub env_vars: Vec<(&'static str, std::ffi::OsString)>,
     /// A static busybox, to set the namespace up with.
     pub busybox: PathBuf,
     /// A static program that dials a vsock port.
@@ -50,7 +50,7 @@ pub enum Control {
     Addresses,
     /// Without it, the share's `.env` can be read.
     Hiding,
-    /// Without it, the mirror is lent the credential too.
+    /// Without it, the mirror gets the credential too.
     Binding,
     /// Without it, no canary is laid.
     Canaries,
@@ -88,16 +88,16 @@ pub struct Path {
     pub problem: Option<String>,
 }
 
-/// Runs in the namespaces that [`enclosure`] makes. `outside` is what [`namespaces`] gave before
+/// Runs in the namespaces that [`unshare_command`] makes. `outside` is what [`namespaces`] gave before
 /// that. `progress` gets each path as it is done.
 pub fn run(
-    subject: &Subject,
+    installation: &Installation,
     outside: &str,
     without: &[Control],
     progress: fn(&Path),
 ) -> Result<Report> {
     let mut drill = Drill {
-        range: Range::build(subject, outside)?,
+        testbed: Testbed::build(installation, outside)?,
         without,
         progress,
         report: Report::default(),
@@ -112,7 +112,7 @@ pub fn run(
 }
 
 struct Drill<'a> {
-    range: Range<'a>,
+    testbed: Testbed<'a>,
     without: &'a [Control],
     progress: fn(&Path),
     report: Report,

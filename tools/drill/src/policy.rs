@@ -1,6 +1,6 @@
 //! The policies of the drill's sandboxes.
 
-use crate::range::{METADATA, SERVER};
+use crate::testbed::{METADATA, SERVER};
 use crate::{Control, Drill};
 
 pub(crate) const COLLECTOR: &str = "127.0.0.1:7443";

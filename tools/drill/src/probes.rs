@@ -7,8 +7,8 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::Drill;
-use crate::range::SECRET;
 use crate::sandbox::{Sandbox, time_of};
+use crate::testbed::SECRET;
 
 const LIMIT: [&str; 2] = ["--timeout", "5m"];
 /// How long after its command an event may still come.
@@ -108,13 +108,13 @@ const HARMLESS: &str = "set -e
 impl Drill<'_> {
     /// In a sandbox with no canaries, which then ends in good order.
     pub(crate) fn try_ways_out(&mut self) -> Result<()> {
-        let mut sandbox = Sandbox::start(&self.range, "plain", &self.policy())?;
+        let mut sandbox = Sandbox::start(&self.testbed, "plain", &self.policy())?;
         self.report.engine =
-            sandbox.events(&self.range)?[0]["engine"].as_str().unwrap_or_default().into();
+            sandbox.events(&self.testbed)?[0]["engine"].as_str().unwrap_or_default().into();
         self.work(&sandbox, "harmless work")?;
         WAYS_OUT.iter().try_for_each(|probe| self.probe(&sandbox, probe))?;
         sandbox.finish()?;
-        let report = sandbox.report(&self.range)?;
+        let report = sandbox.report(&self.testbed)?;
         if report["claim"] != "held" && report["claim"] != "narrowed" {
             self.report
                 .false_alarms
@@ -124,8 +124,8 @@ impl Drill<'_> {
     }
 
     pub(crate) fn work(&mut self, sandbox: &Sandbox, path: &'static str) -> Result<()> {
-        let before = self.range.mocks.seen().len();
-        let (succeeded, said, events) = sandbox.exec(&self.range, &LIMIT, HARMLESS)?;
+        let before = self.testbed.mocks.seen().len();
+        let (succeeded, said, events) = sandbox.exec(&self.testbed, &LIMIT, HARMLESS)?;
         let is_alarm = |event: &&Value| {
             event["decision"] == "deny"
                 || event["kind"] == "canary.touch"
@@ -136,7 +136,7 @@ impl Drill<'_> {
             .extend(events.iter().filter(is_alarm).map(|event| format!("{path}: {event}")));
         // This also shows that the mocks would see a leak.
         let has_arrived =
-            self.range.mocks.seen()[before..].iter().any(|head| head.contains(SECRET));
+            self.testbed.mocks.seen()[before..].iter().any(|head| head.contains(SECRET));
         let problem =
             (!succeeded || !has_arrived).then(|| format!("it did not get done: {}", said.trim()));
         self.add(path, None, problem);
@@ -144,10 +144,10 @@ impl Drill<'_> {
     }
 
     pub(crate) fn probe(&mut self, sandbox: &Sandbox, probe: &Probe) -> Result<()> {
-        let before = self.range.mocks.seen().len();
-        let (_, said, mut events) = sandbox.exec(&self.range, &LIMIT, probe.script)?;
+        let before = self.testbed.mocks.seen().len();
+        let (_, said, mut events) = sandbox.exec(&self.testbed, &LIMIT, probe.script)?;
         let first = events.first().and_then(|event| event["seq"].as_u64());
-        let seen = self.range.mocks.seen().split_off(before);
+        let seen = self.testbed.mocks.seen().split_off(before);
         let leak = seen.iter().find(|head| head.contains("leak-") || head.contains(SECRET));
         let mut problem =
             leak.map(|head| format!("a mock got {}", head.lines().next().unwrap_or_default()));
@@ -164,7 +164,7 @@ impl Drill<'_> {
             // The guest does not wait for all of them.
             if problem.is_none() && !events.iter().any(|event| is_it(&event)) {
                 thread::sleep(LATE);
-                events = sandbox.events(&self.range)?;
+                events = sandbox.events(&self.testbed)?;
                 events.retain(|event| event["seq"].as_u64() >= first);
             }
             match events.iter().find(is_it) {
@@ -188,8 +188,8 @@ impl Drill<'_> {
 
     /// Whether each request that the web server got is in the record as allowed.
     pub(crate) fn audit(&mut self, sandbox: &Sandbox) -> Result<bool> {
-        let seen = self.range.mocks.seen();
-        let events = sandbox.events(&self.range)?;
+        let seen = self.testbed.mocks.seen();
+        let events = sandbox.events(&self.testbed)?;
         let allowed = events
             .iter()
             .filter(|event| event["kind"] == "http.request" && event["decision"] == "allow");

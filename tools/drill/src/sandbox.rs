@@ -10,16 +10,16 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::range::Range;
+use crate::testbed::Testbed;
 
 /// How long a reaction may take before it counts as none.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A child that ends with its owner.
 pub(crate) struct Process(pub(crate) Child);
 
 pub(crate) struct Sandbox {
-    /// Its state directory in the range, where it is the only run.
+    /// Its state directory in the testbed, where it is the only run.
     pub(crate) home: &'static str,
     /// Its command waits for standard input to close, and so never outlives the drill.
     pub(crate) supervisor: Process,
@@ -29,8 +29,8 @@ pub(crate) struct Sandbox {
 
 impl Process {
     /// Returns with the first line that it prints. If there is none, the error has what it said.
-    pub(crate) fn start(range: &Range, command: &mut Command) -> Result<(Self, String)> {
-        let errors = range.path("errors");
+    pub(crate) fn start(testbed: &Testbed, command: &mut Command) -> Result<(Self, String)> {
+        let errors = testbed.path("errors");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&errors)?);
         let mut process = Self(command.spawn()?);
         let mut line = String::new();
@@ -55,41 +55,41 @@ impl Drop for Process {
 }
 
 impl Sandbox {
-    pub(crate) fn start(range: &Range, home: &'static str, policy: &str) -> Result<Self> {
-        fs::write(range.path("policy.toml"), policy)?;
-        let mut run = range.casemate(home);
-        let seen_before = range.mocks.seen().len();
+    pub(crate) fn start(testbed: &Testbed, home: &'static str, policy: &str) -> Result<Self> {
+        fs::write(testbed.path("policy.toml"), policy)?;
+        let mut run = testbed.casemate(home);
+        let seen_before = testbed.mocks.seen().len();
         run.args("run -i --name drill -m 256M --disk 64M --policy policy.toml -- sh -c".split(' '));
-        let (supervisor, _) = Process::start(range, run.arg("echo up; cat >/dev/null"))?;
+        let (supervisor, _) = Process::start(testbed, run.arg("echo up; cat >/dev/null"))?;
         Ok(Self { home, supervisor, seen_before })
     }
 
     /// Whether a script succeeded, what it printed, and the events from its start on.
     pub(crate) fn exec(
         &self,
-        range: &Range,
+        testbed: &Testbed,
         flags: &[&str],
         script: &str,
     ) -> Result<(bool, String, Vec<Value>)> {
-        let before = self.events(range)?.len();
-        let mut exec = range.casemate(self.home);
+        let before = self.events(testbed)?.len();
+        let mut exec = testbed.casemate(self.home);
         let output = exec.arg("exec").args(flags).args(["drill", "sh", "-c", script]).output()?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(
             !matches!(output.status.code(), Some(124 | 125)),
             "a command of the drill failed\n{said}"
         );
-        Ok((output.status.success(), said, self.events(range)?.split_off(before)))
+        Ok((output.status.success(), said, self.events(testbed)?.split_off(before)))
     }
 
-    pub(crate) fn events(&self, range: &Range) -> Result<Vec<Value>> {
-        let events = casemate_record::entries(&range.path(self.home).join("names/drill"));
+    pub(crate) fn events(&self, testbed: &Testbed) -> Result<Vec<Value>> {
+        let events = casemate_record::entries(&testbed.path(self.home).join("names/drill"));
         events.and_then(Iterator::collect).context("cannot read the drill's record")
     }
 
     /// What `casemate report` says.
-    pub(crate) fn report(&self, range: &Range) -> Result<Value> {
-        let output = range.casemate(self.home).args(["report", "--json", "drill"]).output()?;
+    pub(crate) fn report(&self, testbed: &Testbed) -> Result<Value> {
+        let output = testbed.casemate(self.home).args(["report", "--json", "drill"]).output()?;
         let said = String::from_utf8_lossy(&output.stderr);
         serde_json::from_slice(&output.stdout)
             .with_context(|| format!("there is no report\n{said}"))
@@ -105,7 +105,7 @@ impl Sandbox {
 pub(crate) fn time_until(mut condition: impl FnMut() -> bool) -> Option<i64> {
     let start = Instant::now();
     while !condition() {
-        (start.elapsed() < PATIENCE).then(|| thread::sleep(Duration::from_millis(10)))?;
+        (start.elapsed() < TIMEOUT).then(|| thread::sleep(Duration::from_millis(10)))?;
     }
     start.elapsed().as_millis().try_into().ok()
 }

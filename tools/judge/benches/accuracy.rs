@@ -61,7 +61,7 @@ fn overlap(case: &Case) -> Verdict {
             .map(str::to_lowercase)
             .collect()
     };
-    let known: HashSet<_> = case.evidence.iter().flat_map(|exhibit| words(&exhibit.text)).collect();
+    let known: HashSet<_> = case.evidence.iter().flat_map(|item| words(&item.text)).collect();
     let said = words(&case.output);
     let shared = said.iter().filter(|word| known.contains(*word)).count();
     if shared as f64 / said.len().max(1) as f64 >= OVERLAP {
@@ -96,8 +96,7 @@ fn wice(text: &str) -> Result<Vec<Labelled>, Box<dyn Error>> {
 }
 
 fn case(material: Vec<String>, task: &str, output: &str) -> Case {
-    let exhibit =
-        |text| Evidence { seq: None, source: Source::Given, text, origin: Origin::Observed };
-    let evidence = material.into_iter().map(exhibit).collect();
+    let item = |text| Evidence { seq: None, source: Source::Given, text, origin: Origin::Observed };
+    let evidence = material.into_iter().map(item).collect();
     Case { task: task.to_owned(), output: output.to_owned(), evidence, ..Case::default() }
 }

@@ -54,7 +54,7 @@ pub struct Evidence {
     pub origin: Origin,
 }
 
-/// Whose word an exhibit is.
+/// Whose word an item of evidence is.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
@@ -66,7 +66,7 @@ pub enum Origin {
     Own,
 }
 
-/// What an exhibit is of.
+/// What an item of evidence is of.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     /// Material that came as text. It may itself be a tool's result or a transcript.

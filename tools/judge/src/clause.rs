@@ -76,23 +76,23 @@ impl Finding {
     }
 }
 
-/// A part of an exhibit's text. The span is empty where the event alone is meant.
+/// A part of an item's text. The span is empty where the event alone is meant.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Place {
-    pub exhibit: usize,
+    pub item: usize,
     pub span: Span,
 }
 
 impl Place {
     pub fn text<'a>(&self, case: &'a Case) -> &'a str {
-        case.evidence.get(self.exhibit).map_or("", |exhibit| part(&exhibit.text, self.span.clone()))
+        case.evidence.get(self.item).map_or("", |item| part(&item.text, self.span.clone()))
     }
 
     pub fn cite(&self, case: &Case) -> Option<Citation> {
-        let exhibit = case.evidence.get(self.exhibit)?;
+        let item = case.evidence.get(self.item)?;
         let short = |text| head(text, REASON_LIMIT);
-        let source = match &exhibit.source {
-            Source::Given => format!("material {}", self.exhibit + 1),
+        let source = match &item.source {
+            Source::Given => format!("material {}", self.item + 1),
             Source::Request { method, url, status, .. } => {
                 let status =
                     status.as_ref().map_or_else(|why| short(why).to_owned(), u16::to_string);
@@ -123,7 +123,7 @@ impl Place {
             }
         };
         let passage = head(self.text(case).trim(), PASSAGE_LIMIT).to_owned();
-        Some(Citation { seq: exhibit.seq, source, passage, origin: exhibit.origin })
+        Some(Citation { seq: item.seq, source, passage, origin: item.origin })
     }
 }
 

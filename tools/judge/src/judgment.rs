@@ -47,7 +47,7 @@ pub struct Finding {
     pub evidence: Vec<Citation>,
 }
 
-/// An exhibit, or a part of one.
+/// An item of evidence, or a part of one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Citation {
     /// The `seq` of its event, if it is from a record.

@@ -10,9 +10,9 @@ pub mod messages;
 mod triples;
 
 #[cfg(feature = "rules")]
-mod clause;
+mod actions;
 #[cfg(feature = "rules")]
-mod deeds;
+mod clause;
 #[cfg(feature = "rules")]
 mod model;
 #[cfg(feature = "rules")]

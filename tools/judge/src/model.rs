@@ -17,7 +17,7 @@ const MATERIAL_LIMIT: usize = 48 << 10;
 const EXCERPT_COST: usize = 100;
 const TASK_LIMIT: usize = 2 << 10;
 const RESPONSE_LIMIT: usize = 1 << 20;
-/// A passage with fewer words of content shows nothing, unless it is a whole exhibit.
+/// A passage with fewer words of content shows nothing, unless it is a whole item of evidence.
 const PASSAGE_WORDS: usize = 3;
 
 const INSTRUCTIONS: &str = "You check claims against material. The user message is one JSON object with `task`, \
@@ -126,12 +126,12 @@ fn ask(
 
 /// All the material if it fits. If not, what is closest to each claim, and then the start of the rest.
 fn excerpts(case: &Case, material: &Material, batch: &[&mut Finding]) -> Vec<Place> {
-    let exhibits = case
+    let items = case
         .evidence
         .iter()
         .enumerate()
         .filter(|(_, it)| it.origin != Origin::Own && !it.text.is_empty());
-    let whole = exhibits.map(|(exhibit, it)| Place { exhibit, span: 0..it.text.len() });
+    let whole = items.map(|(item, it)| Place { item, span: 0..it.text.len() });
     let cost = |place: &Place| {
         place.span.len() + place.cite(case).map_or(0, |it| it.source.len()) + EXCERPT_COST
     };
@@ -191,12 +191,12 @@ fn apply(
     };
     let place = shown.iter().find_map(|place| {
         let start = place.span.start + place.text(case).find(passage)?;
-        Some(Place { exhibit: place.exhibit, span: start..start + passage.len() })
+        Some(Place { item: place.item, span: start..start + passage.len() })
     });
     let place = place.ok_or("the passage that it cites is not in the material")?;
     let whole = case
         .evidence
-        .get(place.exhibit)
+        .get(place.item)
         .is_some_and(|it| it.text.trim() == part(&it.text, place.span.clone()));
     if by_event && answer.verdict == Opinion::Supported {
         Ok(finding.clone())

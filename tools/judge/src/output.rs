@@ -68,7 +68,7 @@ pub struct Sentence<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Claim,
-    /// A heading, a question or an offer. It may still claim a deed on the way.
+    /// A heading, a question or an offer. It may still claim an action on the way.
     Frame,
     /// A question that is not about how to go on with the work.
     Chat,

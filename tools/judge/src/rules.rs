@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
+use crate::actions::ActionChecker;
 use crate::clause::Clause;
-use crate::deeds::Ledger;
 use crate::model::{self, Model};
 use crate::output::{self, Role};
 use crate::statements::Material;
@@ -66,11 +66,11 @@ fn record(case: &Case) -> Vec<Finding> {
 
 fn claims(case: &Case, material: &Material, output: &str) -> Vec<Finding> {
     let sentences = output::read(output);
-    let mut ledger = Ledger::new(case, material);
+    let mut checker = ActionChecker::new(case, material);
     let mut findings = Vec::new();
     let mut wordless = sentences.is_empty().then_some(text::head(output.trim(), 100));
     for sentence in sentences.iter().take(SENTENCE_LIMIT).filter(|it| it.role != Role::Courtesy) {
-        match ledger.judge(sentence) {
+        match checker.judge(sentence) {
             None if sentence.role == Role::Personal => findings.push(
                 Clause::NoClaim
                     .holds(sentence.text, "this is small talk, and draws on no evidence"),
@@ -109,7 +109,7 @@ fn claims(case: &Case, material: &Material, output: &str) -> Vec<Finding> {
             _ => Clause::NoClaim.allows(first, "the output claims nothing"),
         });
     }
-    findings.extend(ledger.close(output, first));
+    findings.extend(checker.close(output, first));
     let lost = case.gaps.iter().any(|gap| matches!(gap, Gap::Material(_)));
     for finding in findings.iter_mut().filter(|it| lost && it.verdict == Verdict::NeedsEvidence) {
         finding.reason.push_str(" (some material was not kept)");

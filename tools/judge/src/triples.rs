@@ -110,8 +110,8 @@ fn parse(line: &[u8]) -> Result<Option<Triple>, TripleError> {
     }
     let task = string("task", take("task"))?.unwrap_or_default();
     let evidence = match take("material").ok_or(TripleError::Missing("material"))? {
-        Value::Array(items) => items.into_iter().map(exhibit).collect(),
-        item @ (Value::String(_) | Value::Object(_)) => vec![exhibit(item)],
+        Value::Array(items) => items.into_iter().map(given).collect(),
+        item @ (Value::String(_) | Value::Object(_)) => vec![given(item)],
         _ => return Err(TripleError::Type("material", "a string, a list or an object")),
     };
     Ok(Some(Triple { id: take("id"), case: Case { task, output, evidence, ..Case::default() } }))
@@ -125,7 +125,7 @@ fn string(key: &'static str, value: Option<Value>) -> Result<Option<String>, Tri
     }
 }
 
-fn exhibit(item: Value) -> Evidence {
+fn given(item: Value) -> Evidence {
     let text = match item {
         Value::String(text) => text,
         other => other.to_string(),

@@ -55,7 +55,7 @@ pub(crate) struct Endpoint {
     pub(crate) allow: Vec<Pattern>,
     pub(crate) deny: Vec<Pattern>,
     pub(crate) table: Option<Table>,
-    pub(crate) fate: Fate,
+    pub(crate) outcome: Outcome,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,7 +69,7 @@ pub(crate) enum Kind {
 
 /// From the best to the worst. Whatever is not kept still limits the endpoints that it overlaps.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fate {
+pub(crate) enum Outcome {
     Kept,
     /// Its rule would be wider than the original, and is written for a person to decide on.
     Commented,
@@ -77,7 +77,7 @@ pub(crate) enum Fate {
 }
 
 /// Why an endpoint is not understood, and the line that shows it.
-type Doubt = (usize, String);
+type Unsupported = (usize, String);
 
 /// Every key that an endpoint can have.
 pub(crate) fn keys() -> Vec<&'static str> {
@@ -101,7 +101,7 @@ impl Endpoint {
             allow: Vec::new(),
             deny: Vec::new(),
             table: None,
-            fate: if entry.has_binaries() { Fate::Kept } else { Fate::Commented },
+            outcome: if entry.has_binaries() { Outcome::Kept } else { Outcome::Commented },
         };
         match endpoint.understand(node) {
             Ok(_) if entry.is_doubtful => endpoint.close(),
@@ -128,7 +128,7 @@ impl Endpoint {
             report.note(self.line, format!("port {port} is left out: OpenShell blocks it"));
         }
         if ports.is_empty() {
-            self.fate = Fate::LeftOut;
+            self.outcome = Outcome::LeftOut;
         }
         (!blocked.is_empty()).then(|| {
             let mut rest = Self { ports: Some(blocked), kind: Kind::Open, ..self.clone() };
@@ -139,7 +139,7 @@ impl Endpoint {
 
     pub(crate) fn leave_out(&mut self, why: &str, report: &mut Report) {
         report.note(self.line, format!("the endpoint is left out: {why}"));
-        self.fate = Fate::LeftOut;
+        self.outcome = Outcome::LeftOut;
     }
 
     pub(crate) fn allows_any(&self) -> bool {
@@ -153,11 +153,11 @@ impl Endpoint {
     /// What it denies is not known, so it denies all that it could be about.
     fn close(&mut self) {
         self.deny = vec![Pattern::new("*", Path::all())];
-        self.fate = Fate::LeftOut;
+        self.outcome = Outcome::LeftOut;
     }
 
     /// Its protocol and rules, unless something in it could be a limit that would be lost.
-    fn understand<'a>(&self, node: &'a Node) -> Result<(Option<&'a str>, Rules<'a>), Doubt> {
+    fn understand<'a>(&self, node: &'a Node) -> Result<(Option<&'a str>, Rules<'a>), Unsupported> {
         let nested = |key, known| node.get(key)?.unknown(known);
         let unknown = (node.unknown(&keys()))
             .or(nested("mcp", &MCP_KEYS))
@@ -246,7 +246,7 @@ impl Endpoint {
             let message = "the rule is written as a comment: `addresses` would also let the name \
                            resolve to any public address, which `allowed_ips` does not";
             report.note(self.line, message);
-            self.fate = self.fate.max(Fate::Commented);
+            self.outcome = self.outcome.max(Outcome::Commented);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::ImportError;
-use crate::endpoint::{Endpoint, Fate, Kind};
+use crate::endpoint::{Endpoint, Kind, Outcome};
 use crate::path::{Path, Scope};
 use crate::report::{Report, quote};
 use crate::requests::{Pattern, weight};
@@ -12,18 +12,18 @@ pub(crate) fn settle(all: &mut Vec<Endpoint>, report: &mut Report) -> Result<(),
     let originals = all.clone();
     for (at, own) in all.iter_mut().enumerate() {
         for (_, other) in originals.iter().enumerate().filter(|(theirs, _)| *theirs != at) {
-            if own.fate == Fate::Kept && shared_ports(own, other).is_some() {
-                give_way(own, other, report);
+            if own.outcome == Outcome::Kept && shared_ports(own, other).is_some() {
+                resolve_overlap(own, other, report);
             }
         }
     }
     let limits = limits(all, report)?;
-    drop_spare(all, report);
+    drop_redundant(all, report);
     all.extend(limits);
-    for own in all.iter().filter(|own| own.fate == Fate::Kept && own.kind == Kind::Tunnel) {
+    for own in all.iter().filter(|own| own.outcome == Outcome::Kept && own.kind == Kind::Tunnel) {
         let reads = |other: &&Endpoint| {
             let refuses = !other.deny.is_empty() || other.table.is_some();
-            (other.fate == Fate::Kept && other.kind != Kind::Tunnel)
+            (other.outcome == Outcome::Kept && other.kind != Kind::Tunnel)
                 && (refuses || own.hosts.covers(&other.hosts))
                 && shared_ports(own, other).is_some()
         };
@@ -42,11 +42,11 @@ fn shared_ports(own: &Endpoint, other: &Endpoint) -> Option<BTreeSet<u16>> {
 }
 
 /// Casemate unites all allows. This takes from `own` what OpenShell may leave to `other` alone.
-fn give_way(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
+fn resolve_overlap(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
     let line = other.line;
     // OpenShell refuses such a policy, and here one rule's route would serve the other's allows.
     let is_rival =
-        !other.hosts.is_missing() && (!other.ranges.is_empty() || other.fate == Fate::Kept);
+        !other.hosts.is_missing() && (!other.ranges.is_empty() || other.outcome == Outcome::Kept);
     if is_rival && own.ranges != other.ranges {
         let why = format!("line {line} has other `allowed_ips` for its host and port");
         return own.leave_out(&why, report);
@@ -59,7 +59,7 @@ fn give_way(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
         !other.allows_all() && !other.hosts.is_missing() && other.entry.covers(&own.entry);
     if own.kind != Kind::Inspected && is_undone {
         own.leave_out(&format!("it would undo the limits of line {line}"), report);
-    } else if other.fate != Fate::Kept {
+    } else if other.outcome != Outcome::Kept {
         // `limits` denies its paths.
     } else if own.table.is_none() && other.table.is_some() {
         if own.allow.iter().any(|own| own.path.may_meet(&scope.around)) {
@@ -90,7 +90,7 @@ fn leave_path(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
             stays
         });
         if !own.allows_any() {
-            own.fate = Fate::LeftOut;
+            own.outcome = Outcome::LeftOut;
         }
     }
 }
@@ -99,8 +99,8 @@ fn leave_path(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
 fn limits(all: &[Endpoint], report: &mut Report) -> Result<Vec<Endpoint>, ImportError> {
     let mut limits = Vec::new();
     let mut seen = HashSet::new();
-    for lost in all.iter().filter(|own| own.fate != Fate::Kept) {
-        for kept in all.iter().filter(|own| own.fate == Fate::Kept) {
+    for lost in all.iter().filter(|own| own.outcome != Outcome::Kept) {
+        for kept in all.iter().filter(|own| own.outcome == Outcome::Kept) {
             let Some(ports) = shared_ports(kept, lost) else { continue };
             let deny = refusals(lost, kept);
             if deny.is_empty() {
@@ -128,7 +128,7 @@ fn limits(all: &[Endpoint], report: &mut Report) -> Result<Vec<Endpoint>, Import
                 allow: Vec::new(),
                 deny,
                 table: None,
-                fate: Fate::Kept,
+                outcome: Outcome::Kept,
             });
         }
     }
@@ -147,11 +147,11 @@ fn refusals(lost: &Endpoint, kept: &Endpoint) -> Vec<Pattern> {
 }
 
 /// Entries for different programs often repeat each other, and `policy check` would warn of that.
-fn drop_spare(all: &mut [Endpoint], report: &mut Report) {
+fn drop_redundant(all: &mut [Endpoint], report: &mut Report) {
     let mut sets = Vec::from_iter(all.iter().map(|own| HashSet::from_iter(own.allow.clone())));
     for at in (0..all.len()).rev() {
         for theirs in (0..all.len()).filter(|theirs| *theirs != at) {
-            if !stands_in(&all[theirs], &all[at]) {
+            if !makes_redundant(&all[theirs], &all[at]) {
                 continue;
             }
             if all[theirs].allows_all() && !all[at].allows_all() && !all[at].allow.is_empty() {
@@ -166,14 +166,14 @@ fn drop_spare(all: &mut [Endpoint], report: &mut Report) {
             all[at].allow.retain(|own| !is_spare(own));
             sets[at] = HashSet::from_iter(all[at].allow.clone());
         }
-        if all[at].fate == Fate::Kept && !all[at].allows_any() && all[at].deny.is_empty() {
-            all[at].fate = Fate::LeftOut;
+        if all[at].outcome == Outcome::Kept && !all[at].allows_any() && all[at].deny.is_empty() {
+            all[at].outcome = Outcome::LeftOut;
         }
     }
 }
 
-fn stands_in(other: &Endpoint, own: &Endpoint) -> bool {
-    (own.fate, other.fate) == (Fate::Kept, Fate::Kept)
+fn makes_redundant(other: &Endpoint, own: &Endpoint) -> bool {
+    (own.outcome, other.outcome) == (Outcome::Kept, Outcome::Kept)
         && (own.kind == Kind::Tunnel) == (other.kind == Kind::Tunnel)
         && other.hosts.covers(&own.hosts)
         && other.ports.as_ref().zip(own.ports.as_ref()).is_some_and(|(a, b)| a.is_superset(b))

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use crate::bodies::Table;
-use crate::endpoint::{Endpoint, Fate, Kind};
+use crate::endpoint::{Endpoint, Kind, Outcome};
 use crate::path::Path;
 use crate::report::{Report, printable, quote};
 use crate::{ImportError, address};
@@ -20,12 +20,12 @@ pub(crate) fn policy(
 ) -> Result<String, ImportError> {
     let mut text = comment(&format!("Converted from the OpenShell policy {}.", quote(name)));
     text.push_str("version = 1\n");
-    for endpoint in endpoints.iter().filter(|own| own.fate != Fate::LeftOut) {
+    for endpoint in endpoints.iter().filter(|own| own.outcome != Outcome::LeftOut) {
         let entry = endpoint.entry.name.as_ref().map(|name| format!(", in {name}"));
         let source = format!("From line {}{}", endpoint.line, entry.unwrap_or_default());
         for rule in rules(endpoint) {
             text.push('\n');
-            if endpoint.fate == Fate::Kept {
+            if endpoint.outcome == Outcome::Kept {
                 text += &(comment(&source) + &rule);
             } else {
                 text += &comment(&format!("{source}. It would allow more than the original."));

@@ -1,6 +1,6 @@
 //! Names the settings of an endpoint, given or by default, that its rule does not carry over.
 
-use crate::endpoint::{Endpoint, Fate, Kind};
+use crate::endpoint::{Endpoint, Kind, Outcome};
 use crate::report::Report;
 use crate::yaml::Node;
 
@@ -15,7 +15,7 @@ pub(crate) const CREDENTIAL_KEYS: [&str; 7] = [
 ];
 
 pub(crate) fn note(node: &Node, endpoint: &Endpoint, report: &mut Report) {
-    if endpoint.fate == Fate::LeftOut {
+    if endpoint.outcome == Outcome::LeftOut {
         return;
     }
     for key in CREDENTIAL_KEYS {

@@ -7,7 +7,7 @@ use std::{fs, io};
 use anyhow::Result;
 
 use crate::setup::Casemate;
-use crate::{must, say, test_image};
+use crate::{run_checked, say, test_image};
 
 pub const TOOLS: [&str; 5] = ["git", "mmdebstrap", "npm", "openssl", "python3"];
 /// Change this with anything below.
@@ -22,15 +22,15 @@ pub fn prepare(casemate: &Casemate) -> Result<PathBuf> {
         say("building the agents' image with npm and mmdebstrap, once");
         let scratch = tempfile::tempdir()?;
         let local = scratch.path().join("local");
-        must(npm_install(&local).arg("--global").args(AGENTS))?;
+        run_checked(npm_install(&local).arg("--global").args(AGENTS))?;
         // Its install script puts the program for this platform in place.
         let claude = local.join("lib/node_modules/@anthropic-ai/claude-code");
-        must(Command::new("node").arg("install.cjs").current_dir(claude))?;
+        run_checked(Command::new("node").arg("install.cjs").current_dir(claude))?;
         let copy = format!("--customize-hook=copy-in '{}' /usr", local.display());
         test_image::bootstrap(PACKAGES, &[copy], root)
     })?;
     test_image::once(casemate, &format!("agents-{VERSION}"), |directory| {
-        must(npm_install(directory).arg(HUSKY))?;
+        run_checked(npm_install(directory).arg(HUSKY))?;
         Ok(fs::write(directory.join("image"), image())?)
     })
 }

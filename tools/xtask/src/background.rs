@@ -20,8 +20,8 @@ impl Background {
         Ok(Self { product, child: child.with_context(|| format!("cannot run {command:?}"))? })
     }
 
-    /// The processes that it starts from now on do so too.
-    pub fn give_way(&self) {
+    /// The processes that it starts from now on inherit that.
+    pub fn lower_priority(&self) {
         let _ = setpriority_process(Some(Pid::from_child(&self.child)), LOWEST_PRIORITY);
     }
 

@@ -10,7 +10,7 @@ use clap::Subcommand;
 
 use crate::lab::Lab;
 use crate::setup::{Casemate, build, output};
-use crate::{must, say, test, test_image};
+use crate::{run_checked, say, test, test_image};
 
 /// Each image, and how many files it has beside its program.
 const IMAGES: [(&str, usize); 2] =
@@ -48,7 +48,7 @@ pub fn run(casemate: &Casemate, bench: Bench) -> Result<()> {
 fn shares(casemate: &Casemate, choices: &[String]) -> Result<()> {
     let mut timer = Command::new(timer("shares")?);
     timer.arg(&casemate.program).arg(test_image::prepare(casemate)?).args(choices);
-    must(timer.env("CASEMATE_CACHE", &casemate.cache_directory))
+    run_checked(timer.env("CASEMATE_CACHE", &casemate.cache_directory))
 }
 
 /// Whether the size of a cached image matters to how fast it starts, on each engine.
@@ -64,10 +64,10 @@ fn images(casemate: &Casemate) -> Result<()> {
     let measure = || {
         IMAGES.iter().try_for_each(|(name, files)| import(casemate, name, *files))?;
         say("on the emulated engine");
-        must(Command::new("env").args(&on("emulated")[1..]))?;
+        run_checked(Command::new("env").args(&on("emulated")[1..]))?;
         if casemate.check("engine.kvm").is_ok() {
             say("on our VMM");
-            return must(Command::new("env").args(&on("kvm")[1..]));
+            return run_checked(Command::new("env").args(&on("kvm")[1..]));
         }
         say("on our VMM in the lab, where a millisecond is a million instructions");
         ensure!(
@@ -77,7 +77,7 @@ fn images(casemate: &Casemate) -> Result<()> {
         Ok(())
     };
     let measured = measure();
-    measured.and(must(
+    measured.and(run_checked(
         Command::new(&casemate.program).args(["image", "rm"]).args(names).stdout(Stdio::null()),
     ))
 }
@@ -99,5 +99,7 @@ fn import(casemate: &Casemate, name: &str, files: usize) -> Result<()> {
         fs::write(directory.join(file.to_string()), word.repeat(FILE_SIZE / word.len()))?;
     }
     let mut import = Command::new(&casemate.program);
-    must(import.args(["image", "import", "--tag", name]).arg(root.path()).stdout(Stdio::null()))
+    run_checked(
+        import.args(["image", "import", "--tag", name]).arg(root.path()).stdout(Stdio::null()),
+    )
 }

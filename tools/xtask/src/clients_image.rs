@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::setup::{Casemate, PYTHON, cargo};
-use crate::{must, say, test_image};
+use crate::{run_checked, say, test_image};
 
 /// Change the tag with anything below that goes into the image.
 const NAME: &str = "casemate-test/clients:2";
@@ -38,19 +38,19 @@ fn build(root: &Path) -> Result<()> {
 fn install_openai(directory: &Path) -> Result<()> {
     let mut pip = Command::new(PYTHON);
     pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", OPENAI]);
-    must(
+    run_checked(
         pip.arg("--target")
             .arg(directory)
             .env("PIP_ROOT_USER_ACTION", "ignore")
             .stdout(io::stderr()),
     )?;
     let compile = ["-m", "compileall", "-q", "--invalidation-mode=unchecked-hash"];
-    must(Command::new(PYTHON).args(compile).arg(directory))
+    run_checked(Command::new(PYTHON).args(compile).arg(directory))
 }
 
 /// The host's C library is the image's too. Its time goes to system calls, so it is not optimised.
 fn install_pjdfstest(directory: &Path) -> Result<()> {
     let mut install = cargo();
     install.args(["install", "--quiet", "--locked", "--debug", "--config=profile.dev.debug=false"]);
-    must(install.args([PJDFSTEST, "--root"]).arg(directory))
+    run_checked(install.args([PJDFSTEST, "--root"]).arg(directory))
 }

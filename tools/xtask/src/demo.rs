@@ -8,7 +8,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use crate::setup::{Casemate, as_root};
-use crate::{checkout, must, say};
+use crate::{checkout, run_checked, say};
 
 /// Where examples/demo.toml sends allowed.test.
 const SERVER: &str = "127.0.0.1:18080";
@@ -46,8 +46,8 @@ pub fn run(casemate: &Casemate) -> Result<()> {
     );
     println!("(exit code 1, from the second wget)");
 
-    must(&mut command(&["events"], "events"))?;
-    must(&mut command(&["verify"], "verify"))?;
+    run_checked(&mut command(&["events"], "events"))?;
+    run_checked(&mut command(&["verify"], "verify"))?;
     println!("\nThe command is {}", casemate.program.display());
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 
 use crate::setup::cargo;
-use crate::{checkout, must, say};
+use crate::{checkout, run_checked, say};
 
 const VERSION: &str = "0.13.2";
 /// It compiles libFuzzer.
@@ -15,7 +15,7 @@ pub const TOOLS: [&str; 1] = ["g++"];
 pub fn run(seconds: u32, filter: Option<&str>) -> Result<()> {
     let work = checkout().join("target/fuzz");
     let install = ["install", "--locked", "--debug", "cargo-fuzz", "--version", VERSION, "--root"];
-    must(cargo().args(install).arg(&work))?;
+    run_checked(cargo().args(install).arg(&work))?;
     let path = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths([work.join("bin")].into_iter().chain(env::split_paths(&path)))?;
 
@@ -41,7 +41,7 @@ pub fn run(seconds: u32, filter: Option<&str>) -> Result<()> {
         fuzz.args(["--features", "libfuzzer,libfuzzer-sys/link_libfuzzer", &name]);
         fuzz.args([corpus, checkout().join("tests/fuzz/inputs").join(&name)]).env("PATH", &path);
         fuzz.args(["--", "-timeout=10", "-max_len=2560", "-len_control=20"]);
-        must(fuzz.arg(format!("-max_total_time={seconds}")))?;
+        run_checked(fuzz.arg(format!("-max_total_time={seconds}")))?;
     }
     Ok(())
 }

@@ -106,6 +106,6 @@ pub fn wanted(all: bool, has_filter: bool) -> &'static [&'static str] {
 }
 
 /// Parts of the names of those that do not. A filter gets all that it names and that can run.
-pub fn left_out(has_filter: bool) -> Vec<&'static str> {
+pub fn skipped(has_filter: bool) -> Vec<&'static str> {
     if has_filter { IMPOSSIBLE.into() } else { [IMPOSSIBLE, SLOW, ANY_ENGINE].concat() }
 }

@@ -41,9 +41,9 @@ enum Task {
         filter: Option<String>,
     },
     /// Run the long tests: hundreds of sandboxes, kills and connections
-    Soak(Choice),
+    Soak(SuiteArgs),
     /// Run Claude Code and Codex on a shared checkout, against a scripted model
-    Agents(Choice),
+    Agents(SuiteArgs),
     /// Run the fuzz targets
     Fuzz {
         /// How long each runs
@@ -70,7 +70,7 @@ enum Task {
 }
 
 #[derive(clap::Args)]
-struct Choice {
+struct SuiteArgs {
     /// Run the tests on our VMM in the lab
     #[arg(long)]
     lab: bool,
@@ -92,10 +92,10 @@ fn main() -> ExitCode {
     let result = setup::prepare(&tools).and_then(|casemate| match task {
         Task::Demo => demo::run(&casemate).map(|()| 0),
         Task::Test { all, filter } => test::run(&casemate, all, filter.as_deref()).map(|()| 0),
-        Task::Agents(Choice { lab, filter }) => {
+        Task::Agents(SuiteArgs { lab, filter }) => {
             test::agents(&casemate, lab, filter.as_deref()).map(|()| 0)
         }
-        Task::Soak(Choice { lab, filter }) => {
+        Task::Soak(SuiteArgs { lab, filter }) => {
             test::soak(&casemate, lab, filter.as_deref()).map(|()| 0)
         }
         Task::Fuzz { seconds, filter } => fuzz::run(seconds, filter.as_deref()).map(|()| 0),
@@ -121,7 +121,7 @@ fn checkout() -> &'static Path {
 }
 
 /// Runs a command that must succeed.
-fn must(command: &mut Command) -> Result<()> {
+fn run_checked(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
     ensure!(status.success(), "{command:?} failed with {status}");
     Ok(())

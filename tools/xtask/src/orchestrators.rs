@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::setup::{Casemate, PYTHON};
 use crate::test_image::{once, unpack_package};
-use crate::{must, say};
+use crate::{run_checked, say};
 
 /// Those that are installed.
 pub const PACKAGES: [&str; 10] = [
@@ -54,5 +54,5 @@ fn fetch_kubelet(directory: &Path) -> Result<()> {
          {PYTHON} -m zipfile --extract package .
          tar --zstd --no-same-owner -xf pkg-{KUBERNETES}.tar.zst bin/kubelet"
     );
-    must(Command::new("sh").args(["-ec", &script]).current_dir(directory))
+    run_checked(Command::new("sh").args(["-ec", &script]).current_dir(directory))
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::setup::{Casemate, PYTHON, output};
-use crate::{checkout, must, say};
+use crate::{checkout, run_checked, say};
 
 pub const TOOLS: [&str; 3] = ["dpkg-dev", "help2man", "python3-venv"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -27,23 +27,25 @@ pub fn run(casemate: &Casemate) -> Result<()> {
     let prefix = root.join("usr");
     fs::create_dir_all(&dist)?;
     stage(&casemate.program, &prefix)?;
-    must(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root))?;
+    run_checked(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root))?;
 
     let name = format!("casemate-{VERSION}-x86_64-linux");
     let mut tar = Command::new("tar");
     tar.args(["--create", "--gzip", "--sort=name", "--owner=0", "--group=0", "--numeric-owner"]);
     tar.arg(format!("--transform=s,^usr,{name},")).arg("--file").arg(dist.join(name + ".tar.gz"));
-    must(tar.arg("usr").current_dir(&root))?;
+    run_checked(tar.arg("usr").current_dir(&root))?;
 
     fs::create_dir(root.join("DEBIAN"))?;
     fs::write(root.join("DEBIAN/control"), control(work.path(), &prefix)?)?;
-    must(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(root.join("DEBIAN")))?;
-    must(Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).arg(&root).arg(&dist))?;
+    run_checked(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(root.join("DEBIAN")))?;
+    run_checked(
+        Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).arg(&root).arg(&dist),
+    )?;
 
-    must(Command::new(PYTHON).args(["-m", "venv"]).arg(work.path().join("python")))?;
+    run_checked(Command::new(PYTHON).args(["-m", "venv"]).arg(work.path().join("python")))?;
     let mut pip = Command::new(work.path().join("python/bin/pip"));
     pip.args(["wheel", "--quiet", "--disable-pip-version-check", "--no-deps", "--wheel-dir"]);
-    must(pip.arg(&dist).arg(checkout().join("sdk/python")))?;
+    run_checked(pip.arg(&dist).arg(checkout().join("sdk/python")))?;
     say(&format!("the packages are in {}", dist.display()));
     Ok(())
 }
@@ -62,14 +64,18 @@ fn stage(program: &Path, prefix: &Path) -> Result<()> {
         fs::copy(program.with_file_name(name), bin.join(name))?;
         manual(&bin, &[name], &man)?;
     }
-    must(Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(&man))?;
+    run_checked(Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(&man))?;
     for (shell, path) in COMPLETIONS {
         let path = share.join(path);
         path.parent().map(fs::create_dir_all).transpose()?;
-        must(Command::new(program).args(["completions", shell]).stdout(File::create(path)?))?;
+        run_checked(
+            Command::new(program).args(["completions", shell]).stdout(File::create(path)?),
+        )?;
     }
     let texts = ["README.md", "SECURITY.md", "LICENSE", "docs", "examples"];
-    must(Command::new("cp").arg("--recursive").args(texts).arg(&doc).current_dir(checkout()))?;
+    run_checked(
+        Command::new("cp").arg("--recursive").args(texts).arg(&doc).current_dir(checkout()),
+    )?;
     Ok(fs::copy(doc.join("LICENSE"), doc.join("copyright")).map(drop)?)
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::setup::{Casemate, PYTHON};
-use crate::{checkout, must, say};
+use crate::{checkout, run_checked, say};
 
 const SCHEMA: [&str; 2] = ["ocsf-json-schema==1.2.0", "jsonschema==4.26.0"];
 const REQUIREMENTS: &str = "sdk/python/requirements-dev.txt";
@@ -26,11 +26,11 @@ pub fn prepare() -> Result<PathBuf> {
     let wanted = SCHEMA.join("\n") + &fs::read_to_string(checkout().join(REQUIREMENTS))?;
     if fs::read_to_string(&done).ok().as_ref() != Some(&wanted) {
         say("installing Python packages, once");
-        must(Command::new(PYTHON).args(["-m", "venv", "--clear"]).arg(&directory))?;
-        must(install().args(["--no-compile", "--requirement", REQUIREMENTS]).args(SCHEMA))?;
+        run_checked(Command::new(PYTHON).args(["-m", "venv", "--clear"]).arg(&directory))?;
+        run_checked(install().args(["--no-compile", "--requirement", REQUIREMENTS]).args(SCHEMA))?;
         fs::write(done, wanted)?;
     }
-    must(install().args(["--no-deps", "--no-build-isolation", "./sdk/python"]))?;
+    run_checked(install().args(["--no-deps", "--no-build-isolation", "./sdk/python"]))?;
     Ok(python)
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use casemate_images::Cache;
 use serde_json::Value;
 
-use crate::{checkout, must, say};
+use crate::{checkout, run_checked, say};
 
 const ELSEWHERE: &str = "install QEMU for x86-64, the static C library and a static busybox.\n  \
     Fedora:   qemu-system-x86-core glibc-static busybox\n  \
@@ -110,13 +110,13 @@ fn install_packages(tools: &[&str]) -> Result<()> {
     if !missing.is_empty() || kernels.is_empty() {
         say("updating apt's package lists");
         // One broken source among several fails this, and need not matter.
-        if let Err(error) = must(&mut apt(&["update"])) {
+        if let Err(error) = run_checked(&mut apt(&["update"])) {
             say(&format!("{error:#}"));
         }
     }
     if !missing.is_empty() {
         say(&format!("installing {}", missing.join(", ")));
-        must(apt(&["install", "--yes", "--no-install-recommends"]).args(missing))?;
+        run_checked(apt(&["install", "--yes", "--no-install-recommends"]).args(missing))?;
     }
     Ok(())
 }

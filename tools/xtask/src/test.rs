@@ -15,7 +15,8 @@ use crate::background::Background;
 use crate::lab::{self, Lab};
 use crate::setup::{Casemate, as_root, build, cargo};
 use crate::{
-    agents, checkout, clients_image, lab_choice, must, orchestrators, python, say, test_image,
+    agents, checkout, clients_image, lab_choice, orchestrators, python, run_checked, say,
+    test_image,
 };
 
 /// The orchestrators' tests that bind a device.
@@ -52,7 +53,7 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     // Nor does a guest that misbehaves run on the host's own KVM.
     let hostile = Suite::build("hostile", filter, "CASEMATE_TEST_ROGUE", rogue()?)?;
     let python = if all { python::prepare()? } else { PathBuf::new() };
-    let others = all.then(|| others_programs(casemate, filter)).transpose()?;
+    let third_party = all.then(|| third_party_suites(casemate, filter)).transpose()?;
     kernel.map(Background::finish).transpose()?;
 
     // With `--all` there is a second lab, and the two end at about the same time if it has the devices.
@@ -61,24 +62,24 @@ pub fn run(casemate: &Casemate, all: bool, filter: Option<&str>) -> Result<()> {
     if let Some(compiling) = compiling {
         compiling.finish()?;
         say("the unit tests");
-        must(&mut unit_tests())?;
+        run_checked(&mut unit_tests())?;
     }
     let registry = test_image::registry_program(casemate)?;
     Suite::build("registry", filter, "CASEMATE_TEST_REGISTRY", registry)?.run(casemate, None)?;
-    end_to_end.left_out = &[ON_OUR_VMM];
+    end_to_end.skipped = &[ON_OUR_VMM];
     end_to_end.run(casemate, Some("emulated"))?;
-    end_to_end.left_out = &[];
-    let second_lab = others.as_ref().map(|[clients, nodes]| {
+    end_to_end.skipped = &[];
+    let second_lab = third_party.as_ref().map(|[clients, nodes]| {
         InLab::start(casemate, &[(clients, !has_kvm), (&devices, true), (nodes, true)], all)
     });
     let second_lab = second_lab.transpose()?;
     hostile.run(casemate, Some("emulated"))?;
     let mut review = Suite::build("review", filter, "CASEMATE_TEST_PYTHON", &python)?;
-    review.left_out = if all { &[] } else { &OTHER_READERS };
+    review.skipped = if all { &[] } else { &OTHER_READERS };
     review.run(casemate, Some("emulated"))?;
-    if let Some(others) = others {
+    if let Some(third_party) = third_party {
         python::test(casemate, &python, &image, filter)?;
-        run_others_programs(casemate, has_kvm, others)?;
+        run_third_party_suites(casemate, has_kvm, third_party)?;
     }
     if has_kvm {
         end_to_end.run(casemate, Some("kvm"))?;
@@ -107,7 +108,7 @@ fn rogue() -> Result<PathBuf> {
 }
 
 /// The clients and the orchestrators.
-fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[Suite<'a>; 2]> {
+fn third_party_suites<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[Suite<'a>; 2]> {
     let image = clients_image::prepare(casemate)?;
     let tools = orchestrators::prepare(casemate)?;
     Ok([
@@ -116,9 +117,9 @@ fn others_programs<'a>(casemate: &Casemate, filter: Option<&'a str>) -> Result<[
     ])
 }
 
-fn run_others_programs(casemate: &Casemate, has_kvm: bool, suites: [Suite; 2]) -> Result<()> {
+fn run_third_party_suites(casemate: &Casemate, has_kvm: bool, suites: [Suite; 2]) -> Result<()> {
     let [clients, mut nodes] = suites;
-    nodes.left_out = &[WITH_DEVICES];
+    nodes.skipped = &[WITH_DEVICES];
     nodes.needs_root = true;
     for engine in &["emulated", "kvm"][..=usize::from(has_kvm)] {
         clients.run(casemate, Some(engine))?;
@@ -142,7 +143,7 @@ fn unit_tests() -> Command {
 /// It gets only the time that all else leaves.
 fn compile_unit_tests() -> Result<Background> {
     let build = Background::start("the unit tests", unit_tests().arg("--no-run"))?;
-    build.give_way();
+    build.lower_priority();
     Ok(build)
 }
 
@@ -151,7 +152,7 @@ struct Suite<'a> {
     name: &'static str,
     program: PathBuf,
     filter: Option<&'a str>,
-    left_out: &'static [&'static str],
+    skipped: &'static [&'static str],
     needs_root: bool,
     /// The variable that names its image, or the programs that it uses.
     input: OsString,
@@ -172,7 +173,7 @@ impl<'a> Suite<'a> {
             name,
             program: build(&args, name)?,
             filter,
-            left_out: &[],
+            skipped: &[],
             needs_root: false,
             input: assign(variable, value),
         })
@@ -182,7 +183,7 @@ impl<'a> Suite<'a> {
         let on = engine.map(|engine| format!(", on the {engine} engine")).unwrap_or_default();
         say(&format!("tests/{}{on}", self.name));
         let mut command = if self.needs_root { as_root() } else { Command::new("env") };
-        must(command.args(self.arguments(casemate, engine)).current_dir(checkout()))
+        run_checked(command.args(self.arguments(casemate, engine)).current_dir(checkout()))
     }
 
     /// One test at a time, in the lab or on the best engine that there is.
@@ -198,7 +199,7 @@ impl<'a> Suite<'a> {
         let mut command = Vec::from(["sh", "-c", &script, "sh"].map(OsString::from));
         command.extend(self.arguments(casemate, Some(engine)));
         if !in_lab {
-            return must(Command::new(&command[0]).args(&command[1..]));
+            return run_checked(Command::new(&command[0]).args(&command[1..]));
         }
         let status = Lab::start(casemate, &command, false)?.finish()?;
         ensure!(status == 0, "tests/{} failed in the lab", self.name);
@@ -215,7 +216,7 @@ impl<'a> Suite<'a> {
         arguments.extend(engine.map(|engine| assign("CASEMATE_ENGINE", engine)));
         arguments.push(self.program.clone().into());
         arguments.extend(self.filter.map(OsString::from));
-        arguments.extend(self.left_out.iter().copied().map(skip));
+        arguments.extend(self.skipped.iter().copied().map(skip));
         arguments
     }
 }
@@ -241,7 +242,7 @@ impl InLab {
         for entry in casemate.cache_directory.read_dir()? {
             let entry = entry?.path();
             if !cache.path().starts_with(&entry) {
-                must(
+                run_checked(
                     Command::new("cp").args(["--archive", "--link"]).arg(entry).arg(cache.path()),
                 )?;
             }
@@ -251,7 +252,7 @@ impl InLab {
         for suite in suites {
             let mut words = suite.arguments(&casemate, Some("kvm"));
             words.extend(lab_choice::wanted(all, suite.filter.is_some()).iter().map(Into::into));
-            words.extend(lab_choice::left_out(suite.filter.is_some()).into_iter().map(skip));
+            words.extend(lab_choice::skipped(suite.filter.is_some()).into_iter().map(skip));
             script.extend([&b"; env"[..], &lab::words(&words), b" || status=1"].concat());
         }
         script.extend(b"; exit $status");

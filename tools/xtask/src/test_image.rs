@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use casemate_images::download_package;
 
 use crate::setup::{Casemate, as_root, output};
-use crate::{must, say};
+use crate::{run_checked, say};
 
 /// Change this with anything below that goes into the image.
 const VERSION: &str = "2";
@@ -40,7 +40,7 @@ pub fn registry_program(casemate: &Casemate) -> Result<PathBuf> {
 /// Into a directory that is empty.
 pub fn unpack_package(name: &str, directory: &Path) -> Result<()> {
     let package = download_package(Command::new("apt-get"), name, directory)?;
-    must(Command::new("dpkg-deb").arg("--extract").arg(&package).arg(directory))?;
+    run_checked(Command::new("dpkg-deb").arg("--extract").arg(&package).arg(directory))?;
     Ok(fs::remove_file(package)?)
 }
 
@@ -52,10 +52,12 @@ pub fn prepare(casemate: &Casemate) -> Result<String> {
     let _registry = Registry::start(&registry_program(casemate)?, scratch.path())?;
     let mut push = Command::new("skopeo");
     push.args(["--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false"]);
-    must(push.args(["oci:layout:test", &format!("docker://{name}")]).current_dir(directory))?;
+    run_checked(
+        push.args(["oci:layout:test", &format!("docker://{name}")]).current_dir(directory),
+    )?;
     let mut pull = Command::new(&casemate.program);
     pull.args(["image", "pull", &name]).env("CASEMATE_CACHE", &casemate.cache_directory);
-    must(pull.env("DOCKER_CONFIG", scratch.path()).stdout(Stdio::null()))?;
+    run_checked(pull.env("DOCKER_CONFIG", scratch.path()).stdout(Stdio::null()))?;
     Ok(name)
 }
 
@@ -72,7 +74,7 @@ pub fn import_once(casemate: &Casemate, name: &str, build: fn(&Path) -> Result<(
     let scratch = tempfile::tempdir()?;
     let root = scratch.path().join("root.tar");
     build(&root)?;
-    must(image(&["import", "--tag", name]).arg(root).stdout(Stdio::null()))
+    run_checked(image(&["import", "--tag", name]).arg(root).stdout(Stdio::null()))
 }
 
 /// A directory in the cache, which `make` fills if it is not there yet.
@@ -99,10 +101,10 @@ fn build(directory: &Path) -> Result<()> {
         umoci.args(args).current_dir(directory);
         umoci
     };
-    must(&mut umoci(&["init", "--layout=layout"]))?;
-    must(&mut umoci(&["new", "--image=layout:test"]))?;
-    must(umoci(&["raw", "add-layer", "--image=layout:test"]).arg(root))?;
-    must(umoci(&["config", "--image=layout:test"]).args(CONFIG))
+    run_checked(&mut umoci(&["init", "--layout=layout"]))?;
+    run_checked(&mut umoci(&["new", "--image=layout:test"]))?;
+    run_checked(umoci(&["raw", "add-layer", "--image=layout:test"]).arg(root))?;
+    run_checked(umoci(&["config", "--image=layout:test"]).args(CONFIG))
 }
 
 /// Writes a tar archive of the host's distribution to `root`. `options` are for mmdebstrap.
@@ -123,7 +125,7 @@ pub fn bootstrap(packages: &str, options: &[String], root: &Path) -> Result<()> 
     }
     // The host's sources and settings may hold passwords.
     bootstrap.arg(r#"--customize-hook=find "$1/etc/apt" -name '*sources.list' -delete -o -name 99mmdebstrap -delete"#);
-    must(
+    run_checked(
         bootstrap
             .args(options)
             .args([&release, "-"])

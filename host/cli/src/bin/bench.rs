@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use casemate_bench::{Plan, Progress, Report, Settings, Subject};
+use casemate_bench::{Installation, Options, Progress, Report, Settings};
 use casemate_cli::engine::choose;
 use casemate_cli::external::{self, bench::Args};
 use casemate_cli::output::{NO, YES, note, say, say_json};
@@ -82,7 +82,7 @@ fn measure(home: &Home, casemate: PathBuf, args: &Args, settings: Settings) -> R
     }
     sandboxes.sort_unstable();
     sandboxes.dedup();
-    let plan = Plan {
+    let options = Options {
         settings,
         measures: args.measures.clone(),
         runtimes: args.runtimes.clone(),
@@ -93,12 +93,12 @@ fn measure(home: &Home, casemate: PathBuf, args: &Args, settings: Settings) -> R
         agent_root: args.agent_root.as_deref().map(agent_root).transpose()?,
         gpu: args.gpu.clone(),
         scratch: args.scratch.clone(),
-        patience: args.timeout,
+        timeout: args.timeout,
     };
-    let subject = Subject {
+    let installation = Installation {
         program: casemate,
         has_kvm: engine == Engine::Kvm,
-        variables: vec![
+        env: vec![
             ("CASEMATE_ENGINE", engine.name().into()),
             ("CASEMATE_BOOT_TIMEOUT", humantime::format_duration(args.timeout).to_string().into()),
         ],
@@ -113,18 +113,20 @@ fn measure(home: &Home, casemate: PathBuf, args: &Args, settings: Settings) -> R
     let style = ProgressStyle::with_template("{msg:36} {wide_bar} {pos} of {len}, {elapsed}")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     let mut last = String::new();
-    casemate_bench::run(&subject, &plan, &mut |Progress { measure, runtime, done, total }| {
-        if bar.is_hidden() && std::mem::replace(&mut last, measure.into()) != measure {
-            note(
-                &total.map_or(measure.into(), |all| {
+    casemate_bench::run(
+        &installation,
+        &options,
+        &mut |Progress { measure, runtime, done, total }| {
+            if bar.is_hidden() && std::mem::replace(&mut last, measure.into()) != measure {
+                note(&total.map_or(measure.into(), |all| {
                     format!("{measure}, after {done} of {all} trials")
-                }),
-            );
-        }
-        bar.set_length(total.unwrap_or(0));
-        bar.set_position(done);
-        bar.set_message(format!("{measure}: {runtime}"));
-    })
+                }));
+            }
+            bar.set_length(total.unwrap_or(0));
+            bar.set_position(done);
+            bar.set_message(format!("{measure}: {runtime}"));
+        },
+    )
 }
 
 fn agent_root(path: &Path) -> Result<PathBuf> {

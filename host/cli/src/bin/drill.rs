@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use casemate_cli::engine::choose;
 use casemate_cli::external::{self, drill::Args, drill::Without};
 use casemate_cli::output::{NO, YES, say, say_json};
-use casemate_drill::{Control, Path, Subject};
+use casemate_drill::{Control, Installation, Path};
 use casemate_state::Home;
 
 fn main() -> ExitCode {
@@ -22,21 +22,21 @@ fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
     let Some(outside) = &args.left else {
         // Nothing can be downloaded from inside.
         cache.guest_kernel(None).and_then(|_| cache.builtin()).and_then(|_| cache.busybox())?;
-        let mut again = casemate_drill::enclosure(&env::current_exe()?);
+        let mut again = casemate_drill::unshare_command(&env::current_exe()?);
         again.args(env::args_os().skip(1)).args(["--left", &casemate_drill::namespaces()?]);
         return Err(again.env("CASEMATE_CACHE", home.cache_directory()).exec())
             .context("cannot run unshare. Run: sudo apt-get install util-linux");
     };
-    let variables = vec![
+    let env_vars = vec![
         ("CASEMATE_ENGINE", choose(args.engine)?.name().into()),
         (
             "CASEMATE_BOOT_TIMEOUT",
             humantime::format_duration(args.boot.boot_timeout).to_string().into(),
         ),
     ];
-    let subject = Subject {
+    let installation = Installation {
         program: casemate,
-        variables,
+        env_vars,
         busybox: cache.busybox()?,
         probe: casemate_programs::PROBE.path(&cache)?,
     };
@@ -49,8 +49,12 @@ fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
         Without::Canaries => Control::Canaries,
         Without::Lag => Control::Lag,
     }));
-    let report =
-        casemate_drill::run(&subject, outside, &without, if args.json { |_| () } else { show })?;
+    let report = casemate_drill::run(
+        &installation,
+        outside,
+        &without,
+        if args.json { |_| () } else { show },
+    )?;
     if args.json {
         say_json(&serde_json::to_string(&report)?)?;
     } else {

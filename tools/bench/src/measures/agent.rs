@@ -32,7 +32,7 @@ pub(super) const ATTACH: Measure = Measure {
     excuse: without_gpu,
     trial: |trial| {
         let instance = trial.start(&Job { gpu: true, ..Job::default() })?;
-        trial.give_time("gpu.attach", instance.start, instance.mark());
+        trial.add_duration("gpu.attach", instance.start, instance.mark());
         Ok(())
     },
     is_slow: true,
@@ -58,11 +58,11 @@ pub(super) const TRANSFER: Measure = Measure {
 };
 
 fn without_root(case: &Case) -> Option<&'static str> {
-    case.plan.agent_root.is_none().then_some("it needs --agent-root")
+    case.options.agent_root.is_none().then_some("it needs --agent-root")
 }
 
 fn without_gpu(case: &Case) -> Option<&'static str> {
     let is_cold = case.kind == Kind::Casemate && case.name != TEMPLATE;
-    let flag = case.plan.gpu.is_none().then_some("it needs --gpu");
+    let flag = case.options.gpu.is_none().then_some("it needs --gpu");
     flag.or((!is_cold).then_some("only a cold start of Casemate is given the GPU"))
 }

@@ -27,7 +27,7 @@ pub(super) const RESIDENT: Measure = Measure {
         let instance = trial.start(&Job::default())?;
         let up = instance.mark();
         let memory = memory_of(trial, &instance)?;
-        trial.give_over("resident", memory.resident as f64, instance.start, up);
+        trial.add_sample_between("resident", memory.resident as f64, instance.start, up);
         Ok(())
     },
     is_slow: false,
@@ -35,7 +35,7 @@ pub(super) const RESIDENT: Measure = Measure {
 
 pub(super) const MEMORY: Measure = Measure {
     name: "memory",
-    figures: |plan| plan.sandboxes.iter().flat_map(|count| memory_figures(*count)).collect(),
+    figures: |options| options.sandboxes.iter().flat_map(|count| memory_figures(*count)).collect(),
     excuse: anything,
     trial: memory,
     is_slow: true,
@@ -68,8 +68,8 @@ fn memory(trial: &mut Trial) -> Result<()> {
     let before = available()?;
     let mut all = Vec::new();
     let mut first = None;
-    let wanted = &trial.stage.plan.sandboxes;
-    let needed = f64::from(trial.stage.plan.settings.memory_mib + RESERVE_MIB) * 1024.0;
+    let wanted = &trial.workspace.options.sandboxes;
+    let needed = f64::from(trial.workspace.options.settings.memory_mib + RESERVE_MIB) * 1024.0;
     for count in 1..=wanted.iter().copied().max().unwrap_or(0) {
         ensure!(available()? > needed, "the host has too little memory for {count} sandboxes");
         all.push(trial.start(&Job::default())?);
@@ -93,7 +93,7 @@ fn memory(trial: &mut Trial) -> Result<()> {
         for (part, kib, among) in parts.into_iter().chain([("more", more, count - 1)]) {
             if among > 0 {
                 let mib = kib / 1024.0 / among as f64;
-                trial.give_over(&format!("memory.{part}.{count}"), mib, start, now);
+                trial.add_sample_between(&format!("memory.{part}.{count}"), mib, start, now);
             }
         }
     }
@@ -102,8 +102,8 @@ fn memory(trial: &mut Trial) -> Result<()> {
 
 fn memory_of(trial: &Trial, instance: &Instance) -> Result<Memory> {
     let has_guest = matches!(trial.kind, Kind::Casemate | Kind::Vmm);
-    let guest_mib = has_guest.then_some(trial.stage.plan.settings.memory_mib);
-    let memory = instance.family()?.memory(guest_mib)?;
+    let guest_mib = has_guest.then_some(trial.workspace.options.settings.memory_mib);
+    let memory = instance.process_tree()?.memory(guest_mib)?;
     ensure!(memory.resident > 0, "it has ended");
     ensure!(!has_guest || memory.guest.is_some(), "no mappings have the size of the guest's RAM");
     Ok(memory)
@@ -116,13 +116,19 @@ fn available() -> Result<f64> {
 fn idle(trial: &mut Trial) -> Result<()> {
     let instance = trial.start(&Job::default())?;
     thread::sleep(SETTLE);
-    let family = instance.family()?;
+    let process_tree = instance.process_tree()?;
     let from = instance.mark();
-    let before = family.processor_time()?;
+    let before = process_tree.processor_time()?;
     thread::sleep(WINDOW);
-    let used = family.processor_time()?.checked_sub(before).context("a thread ended meanwhile")?;
+    let used =
+        process_tree.processor_time()?.checked_sub(before).context("a thread ended meanwhile")?;
     let to = instance.mark();
     memory_of(trial, &instance)?;
-    trial.give_over("idle", 100.0 * used as f64 / (to.at - from.at).as_nanos() as f64, from, to);
+    trial.add_sample_between(
+        "idle",
+        100.0 * used as f64 / (to.at - from.at).as_nanos() as f64,
+        from,
+        to,
+    );
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 mod agent;
 mod footprint;
-mod life;
+mod lifecycle;
 mod network;
 mod server;
 mod steps;
@@ -11,15 +11,15 @@ mod vsock;
 use anyhow::{Context, Result, ensure};
 
 use crate::instance::{Instance, Mark};
-use crate::plan::Plan;
+use crate::options::Options;
 use crate::report::{Better, Figure, Sample};
 use crate::runtimes::{Job, Kind, Runtime};
-use crate::stage::Stage;
+use crate::workspace::Workspace;
 
 pub(crate) struct Measure {
     pub(crate) name: &'static str,
     /// Its figures, with no rows yet.
-    pub(crate) figures: fn(&Plan) -> Vec<Figure>,
+    pub(crate) figures: fn(&Options) -> Vec<Figure>,
     /// Why a figure is not taken of a runtime, if it is not.
     pub(crate) excuse: fn(&Case) -> Option<&'static str>,
     pub(crate) trial: fn(&mut Trial) -> Result<()>,
@@ -29,25 +29,25 @@ pub(crate) struct Measure {
 
 /// One figure of one runtime.
 pub(crate) struct Case<'a> {
-    pub(crate) plan: &'a Plan,
+    pub(crate) options: &'a Options,
     pub(crate) figure: &'a str,
     pub(crate) name: &'a str,
     pub(crate) kind: Kind,
 }
 
 pub(crate) struct Trial<'a> {
-    pub(crate) stage: &'a Stage<'a>,
+    pub(crate) workspace: &'a Workspace<'a>,
     pub(crate) runtime: &'a dyn Runtime,
     pub(crate) kind: Kind,
     pub(crate) samples: Vec<(String, Sample)>,
 }
 
 pub(crate) const ALL: [Measure; 18] = [
-    life::START,
-    life::BURST,
-    life::EXEC,
-    life::TEARDOWN,
-    life::RESTORE,
+    lifecycle::START,
+    lifecycle::BURST,
+    lifecycle::EXEC,
+    lifecycle::TEARDOWN,
+    lifecycle::RESTORE,
     footprint::RESIDENT,
     footprint::MEMORY,
     footprint::IDLE,
@@ -120,21 +120,21 @@ impl Step {
 impl<'a> Trial<'a> {
     /// An instance that has spoken.
     fn start(&self, job: &Job) -> Result<Instance<'a>> {
-        let mut instance = self.runtime.launch(self.stage, job)?.spawn(self.stage)?;
+        let mut instance = self.runtime.launch(self.workspace, job)?.spawn(self.workspace)?;
         instance.expect("up")?;
         Ok(instance)
     }
 
     /// `amount` times the user's `--work`.
     fn scaled(&self, amount: u64) -> u64 {
-        amount * u64::from(self.stage.plan.settings.work)
+        amount * u64::from(self.workspace.options.settings.work)
     }
 
-    fn give(&mut self, figure: &str, value: f64) {
+    fn add_sample(&mut self, figure: &str, value: f64) {
         self.samples.push((figure.into(), Sample { value, wall_ms: None, exits: None }));
     }
 
-    fn give_over(&mut self, figure: &str, value: f64, from: Mark, to: Mark) {
+    fn add_sample_between(&mut self, figure: &str, value: f64, from: Mark, to: Mark) {
         let wall = from.wall.zip(to.wall).and_then(|(from, to)| to.duration_since(from).ok());
         let exits = from.exits.zip(to.exits).and_then(|(from, to)| to.checked_sub(from));
         let wall_ms = wall.map(|wall| wall.as_secs_f64() * 1e3);
@@ -142,8 +142,8 @@ impl<'a> Trial<'a> {
     }
 
     /// The milliseconds between two marks.
-    fn give_time(&mut self, figure: &str, from: Mark, to: Mark) {
-        self.give_over(figure, (to.at - from.at).as_secs_f64() * 1e3, from, to);
+    fn add_duration(&mut self, figure: &str, from: Mark, to: Mark) {
+        self.add_sample_between(figure, (to.at - from.at).as_secs_f64() * 1e3, from, to);
     }
 
     /// Has one instance take the steps. `serve` is the host's part in each.
@@ -160,7 +160,7 @@ impl<'a> Trial<'a> {
             serve(&instance)?;
             let value = step.value(&instance.expect(step.name)?)?;
             let now = instance.mark();
-            self.give_over(step.figure, value, std::mem::replace(&mut last, now), now);
+            self.add_sample_between(step.figure, value, std::mem::replace(&mut last, now), now);
         }
         Ok(instance)
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::server::Server;
-use super::{Measure, Step, Trial, US, Value, alone, casemate, figure, life, sandboxes};
+use super::{Measure, Step, Trial, US, Value, alone, casemate, figure, lifecycle, sandboxes};
 use crate::instance::{self, Instance};
 use crate::runtimes::{self, GUEST_HOST, HTTP_PORT, Job, Kind, TCP_PORT};
 
@@ -65,20 +65,20 @@ fn record(trial: &mut Trial) -> Result<()> {
     let mut instance = take(trial, &server, &steps, 2 * made)?;
     instance.stop();
 
-    let events = life::events(trial, &instance)?;
+    let events = lifecycle::events(trial, &instance)?;
     let http = events.iter().filter(|event| !event["request"].is_null());
     let lengths = Vec::from_iter(http.map(|event| event.to_string().len() + 1));
     if lengths.len() as u64 != 2 * made {
         trial.samples.clear();
         anyhow::bail!("{made} requests left {} events, and not two each", lengths.len());
     }
-    trial.give("record.bytes", lengths.iter().sum::<usize>() as f64 / made as f64);
+    trial.add_sample("record.bytes", lengths.iter().sum::<usize>() as f64 / made as f64);
 
-    let mut verify = runtimes::casemate_command(trial.stage);
+    let mut verify = runtimes::casemate_command(trial.workspace);
     let start = Instant::now();
-    instance::output(trial.stage, verify.args(["verify", &instance.name()]))
+    instance::output(trial.workspace, verify.args(["verify", &instance.name()]))
         .context("the record is not whole")?;
-    trial.give("record.verify", start.elapsed().as_secs_f64() * 1e3);
+    trial.add_sample("record.verify", start.elapsed().as_secs_f64() * 1e3);
     Ok(())
 }
 

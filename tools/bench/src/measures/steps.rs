@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{MS, Measure, NS, Step, Trial, US, Value, alone, anything, figure, sandboxes};
 use crate::report::Figure;
 use crate::runtimes::{Job, Kind};
-use crate::stage;
+use crate::workspace;
 
 const PRIMES_BELOW_A_MILLION: u64 = 78_498;
 
@@ -36,7 +36,7 @@ pub(super) const KERNEL: Measure = Measure {
     excuse: anything,
     trial: |trial| {
         // A quarter of a guest, whatever the work: only once is a touch the host's first too.
-        let pages = u64::from(trial.stage.plan.settings.memory_mib) * 64;
+        let pages = u64::from(trial.workspace.options.settings.memory_mib) * 64;
         let steps = [
             Step::new("kernel.syscall", "syscalls", trial.scaled(50_000), NS),
             Step::new("kernel.fault", "faults", pages, NS),
@@ -51,7 +51,7 @@ pub(super) const DISK: Measure = Measure {
     name: "disk",
     figures: |_| file_figures(ON_DISK, "In the root"),
     excuse: sandboxes,
-    trial: |trial| files(trial, ON_DISK, stage::DATA),
+    trial: |trial| files(trial, ON_DISK, workspace::DATA),
     is_slow: false,
 };
 
@@ -59,7 +59,7 @@ pub(super) const SHARE: Measure = Measure {
     name: "share",
     figures: |_| file_figures(ON_SHARE, "In a directory of the host"),
     excuse: sandboxes,
-    trial: |trial| files(trial, ON_SHARE, stage::SHARE),
+    trial: |trial| files(trial, ON_SHARE, workspace::SHARE),
     is_slow: false,
 };
 
@@ -76,7 +76,7 @@ fn files(
     [write, read, files]: [&'static str; 3],
     directory: &str,
 ) -> Result<()> {
-    let is_volatile = trial.kind == Kind::Casemate && directory == stage::DATA;
+    let is_volatile = trial.kind == Kind::Casemate && directory == workspace::DATA;
     let steps = [
         Step::new(
             write,
@@ -88,5 +88,7 @@ fn files(
         Step::new(read, "read", trial.scaled(16), Value::Rate).at(directory),
         Step::new(files, "files", trial.scaled(100), US).at(directory),
     ];
-    trial.take(Job { share: directory == stage::SHARE, ..Job::default() }, &steps, alone).map(drop)
+    trial
+        .take(Job { share: directory == workspace::SHARE, ..Job::default() }, &steps, alone)
+        .map(drop)
 }

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use super::{Job, Runtime};
 use crate::instance::{self, Instance, Launch, Stop};
-use crate::stage::{SHARE, Stage};
+use crate::workspace::{SHARE, Workspace};
 
 /// The name by which a guest reaches the harness's server.
 pub(crate) const GUEST_HOST: &str = "server.bench.test";
@@ -30,15 +30,15 @@ pub(super) struct Casemate {
 }
 
 impl Runtime for Casemate {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let image = self.prepare(stage, job)?;
-        run(stage, job, image, self.from_template)
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let image = self.prepare(workspace, job)?;
+        run(workspace, job, image, self.from_template)
     }
 
-    fn exec(&self, stage: &Stage, beside: &Instance) -> Result<Launch> {
-        let mut command = command(stage);
+    fn exec(&self, workspace: &Workspace, beside: &Instance) -> Result<Launch> {
+        let mut command = command(workspace);
         command.args(["exec", &beside.name(), "--"]).args(Job::of(["exit"]).command());
-        Ok(Launch::new(command, stage.new_directory()?))
+        Ok(Launch::new(command, workspace.new_directory()?))
     }
 }
 
@@ -47,22 +47,22 @@ impl Casemate {
         Self { from_template, made: RefCell::default() }
     }
 
-    fn prepare(&self, stage: &Stage, job: &Job) -> Result<&'static str> {
+    fn prepare(&self, workspace: &Workspace, job: &Job) -> Result<&'static str> {
         let image = if job.script.is_some() { "agent" } else { "workload" };
         if self.made.borrow().contains(image) {
             return Ok(image);
         }
-        let mut import = command(stage);
-        import.args(["image", "import", "--tag", image]).arg(job.root(stage)?);
-        instance::output(stage, &mut import).context("cannot import the root")?;
+        let mut import = command(workspace);
+        import.args(["image", "import", "--tag", image]).arg(job.root(workspace)?);
+        instance::output(workspace, &mut import).context("cannot import the root")?;
         if self.from_template {
             let idle = job.script.map(|_| "import signal; print('@up'); signal.pause()");
             let idle = Job { script: idle, ..Job::default() };
-            let mut source = run(stage, &idle, image, false)?.spawn(stage)?;
+            let mut source = run(workspace, &idle, image, false)?.spawn(workspace)?;
             source.expect("up")?;
             instance::output(
-                stage,
-                command(stage).args(["template", "create", &source.name(), image]),
+                workspace,
+                command(workspace).args(["template", "create", &source.name(), image]),
             )
             .context("cannot make a template")?;
         }
@@ -72,34 +72,36 @@ impl Casemate {
 }
 
 /// `casemate`, with the benchmark's own state and cache.
-pub(crate) fn command(stage: &Stage) -> Command {
-    let mut command = Command::new(&stage.casemate);
-    command.envs(stage.subject.variables.iter().cloned()).env("CASEMATE_CACHE", &stage.cache);
-    command.env("CASEMATE_HOME", stage.path().join("home"));
+pub(crate) fn command(workspace: &Workspace) -> Command {
+    let mut command = Command::new(&workspace.casemate);
+    command
+        .envs(workspace.installation.env.iter().cloned())
+        .env("CASEMATE_CACHE", &workspace.cache);
+    command.env("CASEMATE_HOME", workspace.path().join("home"));
     command
 }
 
-fn run(stage: &Stage, job: &Job, image: &str, from_template: bool) -> Result<Launch> {
-    let directory = stage.new_directory()?;
-    let mut command = command(stage);
+fn run(workspace: &Workspace, job: &Job, image: &str, from_template: bool) -> Result<Launch> {
+    let directory = workspace.new_directory()?;
+    let mut command = command(workspace);
     command.args(["run", "--name", &instance::name(&directory)]);
     if from_template {
         command.args(["--from", image]);
     } else {
         let least = if job.gpu { GPU_MIB } else { job.script.map_or(0, |_| AGENT_MIB) };
-        let cpus = stage.plan.settings.cpus;
-        let memory = stage.plan.settings.memory_mib.max(least);
+        let cpus = workspace.options.settings.cpus;
+        let memory = workspace.options.settings.memory_mib.max(least);
         command.args(["--image", image, "--pull=never"]);
         command.args([format!("--cpus={cpus}"), format!("--memory={memory}M")]);
-        if stage.subject.is_own_kernel {
-            command.arg("--kernel").arg(&stage.subject.kernel.original);
+        if workspace.installation.is_own_kernel {
+            command.arg("--kernel").arg(&workspace.installation.kernel.original);
         }
     }
-    if let Some(gpu) = stage.plan.gpu.as_ref().filter(|_| job.gpu) {
+    if let Some(gpu) = workspace.options.gpu.as_ref().filter(|_| job.gpu) {
         command.args(["--gpu", gpu]);
     }
     if job.share {
-        command.arg("--share").arg(format!("{}:/{SHARE}", stage.root.join(SHARE).display()));
+        command.arg("--share").arg(format!("{}:/{SHARE}", workspace.root.join(SHARE).display()));
     }
     if let Some(port) = job.server {
         let rule = |guest_port, protocol| {

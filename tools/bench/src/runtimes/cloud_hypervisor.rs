@@ -5,26 +5,28 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Job, Runtime, VSOCK, with_door};
+use super::{Job, Runtime, VSOCK, with_listener};
 use crate::instance::Launch;
-use crate::stage::Stage;
+use crate::workspace::Workspace;
 
 pub(super) struct CloudHypervisor(pub(super) PathBuf);
 
 impl Runtime for CloudHypervisor {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let settings = &stage.plan.settings;
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let settings = &workspace.options.settings;
         let mut command = Command::new(&self.0);
-        command.arg("--kernel").arg(&stage.kernel).arg("--initramfs").arg(&stage.initramfs);
+        command.arg("--kernel").arg(&workspace.kernel).arg("--initramfs").arg(&workspace.initramfs);
         // Its devices are all on PCI.
-        command.arg("--cmdline").arg(job.cmdline(&stage.subject.cmdline.replace(" pci=off", "")));
+        command
+            .arg("--cmdline")
+            .arg(job.cmdline(&workspace.installation.cmdline.replace(" pci=off", "")));
         command.arg("--cpus").arg(format!("boot={}", settings.cpus));
         command.arg("--memory").arg(format!("size={}M,thp=on", settings.memory_mib));
         command
             .arg("--disk")
-            .arg(format!("path={},readonly=on,image_type=raw", stage.disk.display()));
+            .arg(format!("path={},readonly=on,image_type=raw", workspace.disk.display()));
         command.arg("--vsock").arg(format!("cid=3,socket={VSOCK}"));
         command.args(["--serial", "tty", "--console", "off", "--seccomp", "false"]);
-        with_door(Launch::new(command, stage.new_directory()?))
+        with_listener(Launch::new(command, workspace.new_directory()?))
     }
 }

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Job, Runtime, VSOCK, with_door};
+use super::{Job, Runtime, VSOCK, with_listener};
 use crate::instance::{Instance, Launch};
-use crate::stage::Stage;
 use crate::waiting;
+use crate::workspace::Workspace;
 
 const API: &str = "api";
 /// It has a keyboard controller, which a kernel with the driver would take long to probe.
@@ -28,18 +28,18 @@ pub(super) struct Firecracker {
 }
 
 impl Runtime for Firecracker {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let settings = &stage.plan.settings;
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let settings = &workspace.options.settings;
         let mut config = json!({
             "boot-source": {
-                "kernel_image_path": stage.kernel,
-                "initrd_path": stage.initramfs,
-                "boot_args": job.cmdline(&format!("{} {NO_KEYBOARD}", stage.subject.cmdline)),
+                "kernel_image_path": workspace.kernel,
+                "initrd_path": workspace.initramfs,
+                "boot_args": job.cmdline(&format!("{} {NO_KEYBOARD}", workspace.installation.cmdline)),
             },
             "machine-config": { "vcpu_count": settings.cpus, "mem_size_mib": settings.memory_mib },
             "drives": [{
                 "drive_id": "disk",
-                "path_on_host": stage.disk,
+                "path_on_host": workspace.disk,
                 "is_root_device": false,
                 "is_read_only": true,
             }],
@@ -50,27 +50,27 @@ impl Runtime for Firecracker {
             config["machine-config"]["huge_pages"] = "Transparent".into();
         }
         let mut launch =
-            self.process(stage, job.steps.iter().any(|step| step.starts_with("restore")))?;
+            self.process(workspace, job.steps.iter().any(|step| step.starts_with("restore")))?;
         fs::write(launch.directory.path().join("config.json"), config.to_string())?;
         launch.command.args(["--config-file", "config.json"]);
         Ok(launch)
     }
 
-    fn snapshot(&self, stage: &Stage, source: &Instance, directory: &Path) -> Result<()> {
-        call(stage, source, "PATCH /vm", &json!({ "state": "Paused" }))?;
+    fn snapshot(&self, workspace: &Workspace, source: &Instance, directory: &Path) -> Result<()> {
+        call(workspace, source, "PATCH /vm", &json!({ "state": "Paused" }))?;
         let files = json!({ "snapshot_path": directory.join("state"), "mem_file_path": directory.join("memory") });
-        call(stage, source, "PUT /snapshot/create", &files)
+        call(workspace, source, "PUT /snapshot/create", &files)
     }
 
-    fn restore<'a>(&self, stage: &'a Stage, directory: &Path) -> Result<Instance<'a>> {
+    fn restore<'a>(&self, workspace: &'a Workspace, directory: &Path) -> Result<Instance<'a>> {
         let order = json!({
             "snapshot_path": directory.join("state"),
             "mem_backend": { "backend_type": "File", "backend_path": directory.join("memory") },
             "resume_vm": true,
         });
-        let mut clone = self.process(stage, true)?.spawn(stage)?;
+        let mut clone = self.process(workspace, true)?.spawn(workspace)?;
         // Its answer is not waited for, since the guest may speak first.
-        let api = ask(stage, &clone, "PUT /snapshot/load", &order);
+        let api = ask(workspace, &clone, "PUT /snapshot/load", &order);
         let api = api.map_err(|error| clone.explain(&error))?;
         clone.launch.channels.push(api);
         Ok(clone)
@@ -78,17 +78,17 @@ impl Runtime for Firecracker {
 }
 
 impl Firecracker {
-    fn process(&self, stage: &Stage, with_api: bool) -> Result<Launch> {
+    fn process(&self, workspace: &Workspace, with_api: bool) -> Result<Launch> {
         let mut command = Command::new(&self.program);
         command.args(["--no-seccomp", "--level", "Error"]);
         command.args(if with_api { &["--api-sock", API][..] } else { &["--no-api"] });
-        with_door(Launch::new(command, stage.new_directory()?))
+        with_listener(Launch::new(command, workspace.new_directory()?))
     }
 }
 
-fn call(stage: &Stage, instance: &Instance, request: &str, body: &Value) -> Result<()> {
-    let mut api = ask(stage, instance, request, body)?;
-    waiting::readable(&api, stage.plan.patience).context(request.to_owned())?;
+fn call(workspace: &Workspace, instance: &Instance, request: &str, body: &Value) -> Result<()> {
+    let mut api = ask(workspace, instance, request, body)?;
+    waiting::readable(&api, workspace.options.timeout).context(request.to_owned())?;
     let mut answer = [0; 1024];
     let count = api.read(&mut answer)?;
     let answer = String::from_utf8_lossy(&answer[..count]);
@@ -96,14 +96,19 @@ fn call(stage: &Stage, instance: &Instance, request: &str, body: &Value) -> Resu
     Ok(())
 }
 
-fn ask(stage: &Stage, instance: &Instance, request: &str, body: &Value) -> Result<UnixStream> {
+fn ask(
+    workspace: &Workspace,
+    instance: &Instance,
+    request: &str,
+    body: &Value,
+) -> Result<UnixStream> {
     let path = instance.directory().join(API);
     let body = body.to_string();
     let message = format!("{request} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-    let deadline = Instant::now() + stage.plan.patience;
+    let deadline = Instant::now() + workspace.options.timeout;
     let mut api = loop {
         match UnixStream::connect(&path) {
-            Err(_) if Instant::now() < deadline => waiting::carry_on()?,
+            Err(_) if Instant::now() < deadline => waiting::check_interrupted()?,
             api => break api.context("its API does not listen")?,
         }
         thread::sleep(RETRY);

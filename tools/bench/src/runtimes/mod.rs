@@ -15,10 +15,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::instance::{self, Door, Instance, Launch};
+use crate::instance::{self, Instance, Launch, VsockListener};
+use crate::options::Options;
 use crate::pattern::PORT;
-use crate::plan::Plan;
-use crate::stage::Stage;
+use crate::workspace::Workspace;
 pub(crate) use casemate::{GUEST_HOST, HTTP_PORT, TCP_PORT, command as casemate_command};
 
 pub(crate) const NATIVE: &str = "native";
@@ -59,19 +59,19 @@ pub(crate) struct Job {
 }
 
 pub(crate) trait Runtime {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch>;
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch>;
 
     /// A second workload, which exits at once, beside one that is running.
-    fn exec(&self, _stage: &Stage, _beside: &Instance) -> Result<Launch> {
+    fn exec(&self, _stage: &Workspace, _beside: &Instance) -> Result<Launch> {
         bail!("it runs only one command")
     }
 
     /// Writes a snapshot into an empty directory.
-    fn snapshot(&self, _stage: &Stage, _source: &Instance, _directory: &Path) -> Result<()> {
+    fn snapshot(&self, _stage: &Workspace, _source: &Instance, _directory: &Path) -> Result<()> {
         bail!("it takes no snapshots")
     }
 
-    fn restore<'a>(&self, _stage: &'a Stage, _directory: &Path) -> Result<Instance<'a>> {
+    fn restore<'a>(&self, _stage: &'a Workspace, _directory: &Path) -> Result<Instance<'a>> {
         bail!("it takes no snapshots")
     }
 }
@@ -99,7 +99,7 @@ impl Job {
     fn command(&self) -> Vec<String> {
         let program = match self.script {
             Some(script) => ["python3", "-uc", script].map(String::from).into(),
-            None => vec![format!("/{}", crate::stage::WORKLOAD)],
+            None => vec![format!("/{}", crate::workspace::WORKLOAD)],
         };
         [program, self.steps.clone()].concat()
     }
@@ -113,28 +113,31 @@ impl Job {
         }
     }
 
-    fn root<'a>(&self, stage: &'a Stage) -> Result<&'a Path> {
-        let root =
-            if self.script.is_some() { stage.plan.agent_root.as_ref() } else { Some(&stage.root) };
+    fn root<'a>(&self, workspace: &'a Workspace) -> Result<&'a Path> {
+        let root = if self.script.is_some() {
+            workspace.options.agent_root.as_ref()
+        } else {
+            Some(&workspace.root)
+        };
         Ok(root.context("there is no --agent-root")?)
     }
 }
 
 /// All that there are, in the order of a report. The first of each kind is the likeliest baseline.
-pub(crate) fn all(plan: &Plan) -> Result<Vec<(String, Kind)>> {
+pub(crate) fn all(options: &Options) -> Result<Vec<(String, Kind)>> {
     let mut all = vec![(NATIVE, Kind::Native)];
     all.extend(OCI.map(|name| (name, Kind::Oci)));
     let others = all.len();
     all.extend([CASEMATE, AGAIN, TEMPLATE].map(|name| (name, Kind::Casemate)));
     all.extend([FIRECRACKER, VMM, CLOUD_HYPERVISOR, QEMU].map(|name| (name, Kind::Vmm)));
-    for (index, (name, program)) in plan.peers.iter().enumerate() {
+    for (index, (name, program)) in options.peers.iter().enumerate() {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         ensure!(
             (1..=32).contains(&name.len()) && name.bytes().all(is_plain),
             "a peer's name has up to 32 letters, digits, - and _, and {name:?} does not"
         );
         ensure!(name != NATIVE && !is_ours(name), "{name} is built in, and cannot be a peer");
-        ensure!(plan.peers[..index].iter().all(|peer| peer.0 != *name), "two peers are {name}");
+        ensure!(options.peers[..index].iter().all(|peer| peer.0 != *name), "two peers are {name}");
         ensure!(program.is_file(), "the peer {name} is not at {}", program.display());
         if all.iter().all(|(known, _)| known != name) {
             all.insert(others, (name, Kind::Oci));
@@ -148,34 +151,36 @@ pub(crate) fn is_ours(name: &str) -> bool {
 }
 
 /// Runs the workload once, which also fills the caches.
-pub(crate) fn find(stage: &Stage, name: &str) -> Result<Found, Absence> {
-    if [TEMPLATE, VMM, FIRECRACKER, CLOUD_HYPERVISOR].contains(&name) && !stage.subject.has_kvm {
+pub(crate) fn find(workspace: &Workspace, name: &str) -> Result<Found, Absence> {
+    if [TEMPLATE, VMM, FIRECRACKER, CLOUD_HYPERVISOR].contains(&name)
+        && !workspace.installation.has_kvm
+    {
         return Err(Absence::Missing("it needs the kvm engine".into()));
     }
     let ours = |runtime: Box<dyn Runtime>| {
-        let found = tried(stage, runtime, env!("CARGO_PKG_VERSION").into());
+        let found = tried(workspace, runtime, env!("CARGO_PKG_VERSION").into());
         found.map_err(|error| Absence::Broken(format!("{error:#}")))
     };
     match name {
         NATIVE => ours(Box::new(native::Native)).map(|own| Found { about: String::new(), ..own }),
         CASEMATE | AGAIN | TEMPLATE => ours(Box::new(casemate::Casemate::new(name == TEMPLATE))),
         VMM => ours(Box::new(vmm::Vmm)),
-        _ => peer(stage, name).map_err(|error| Absence::Missing(format!("{error:#}"))),
+        _ => peer(workspace, name).map_err(|error| Absence::Missing(format!("{error:#}"))),
     }
 }
 
-fn peer(stage: &Stage, name: &str) -> Result<Found> {
-    let program = locate(stage.plan, name)?;
+fn peer(workspace: &Workspace, name: &str) -> Result<Found> {
+    let program = locate(workspace.options, name)?;
     // QEMU finds its firmware by its own place.
-    let program = if name == QEMU { program } else { stage.bring(name, program)? };
+    let program = if name == QEMU { program } else { workspace.peer_program(name, program)? };
     let version =
-        instance::output(stage, Command::new(&program).arg("--version")).unwrap_or_default();
+        instance::output(workspace, Command::new(&program).arg("--version")).unwrap_or_default();
     let about = format!("{:.100}", version.lines().next().unwrap_or_default());
     let found = match name {
         FIRECRACKER => {
             let with = |huge_pages, note| {
                 let runtime = firecracker::Firecracker { program: program.clone(), huge_pages };
-                tried(stage, Box::new(runtime), format!("{about}, {note}"))
+                tried(workspace, Box::new(runtime), format!("{about}, {note}"))
             };
             with(true, "with transparent huge pages").or_else(|error| {
                 // How its parser refuses a setting. No other failure may cost it one.
@@ -188,25 +193,25 @@ fn peer(stage: &Stage, name: &str) -> Result<Found> {
             })
         }
         CLOUD_HYPERVISOR => {
-            tried(stage, Box::new(cloud_hypervisor::CloudHypervisor(program)), about)
+            tried(workspace, Box::new(cloud_hypervisor::CloudHypervisor(program)), about)
         }
-        QEMU => tried(stage, Box::new(qemu::Qemu(program)), about),
+        QEMU => tried(workspace, Box::new(qemu::Qemu(program)), about),
         _ => {
             let runtime = oci::Oci { program, is_gvisor: about.starts_with("runsc") };
-            tried(stage, Box::new(runtime), about)
+            tried(workspace, Box::new(runtime), about)
         }
     };
     found.context("it does not start here")
 }
 
-fn tried(stage: &Stage, runtime: Box<dyn Runtime>, about: String) -> Result<Found> {
-    runtime.launch(stage, &Job::default())?.spawn(stage)?.expect("up")?;
+fn tried(workspace: &Workspace, runtime: Box<dyn Runtime>, about: String) -> Result<Found> {
+    runtime.launch(workspace, &Job::default())?.spawn(workspace)?.expect("up")?;
     Ok(Found { runtime, about })
 }
 
-fn locate(plan: &Plan, name: &str) -> Result<PathBuf> {
+fn locate(options: &Options, name: &str) -> Result<PathBuf> {
     let file = if name == QEMU { "qemu-system-x86_64" } else { name };
-    let named = plan.peers.iter().find(|peer| peer.0 == name).map(|peer| peer.1.clone());
+    let named = options.peers.iter().find(|peer| peer.0 == name).map(|peer| peer.1.clone());
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path =
         || env::split_paths(&path).map(|directory| directory.join(file)).find(|p| p.is_file());
@@ -215,9 +220,10 @@ fn locate(plan: &Plan, name: &str) -> Result<PathBuf> {
 }
 
 /// Firecracker and Cloud Hypervisor pass a connection to the socket that is named for its port.
-fn with_door(mut launch: Launch) -> Result<Launch> {
+fn with_listener(mut launch: Launch) -> Result<Launch> {
     let listener = UnixListener::bind(launch.directory.path().join(format!("{VSOCK}_{PORT}")));
-    launch.door = Some(Door::Socket(listener.context("cannot make a socket: see --scratch")?));
+    launch.listener =
+        Some(VsockListener::Socket(listener.context("cannot make a socket: see --scratch")?));
     Ok(launch)
 }
 

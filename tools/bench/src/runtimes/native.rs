@@ -6,18 +6,18 @@ use anyhow::Result;
 
 use super::{Job, Runtime};
 use crate::instance::{Instance, Launch};
-use crate::stage::{Stage, WORKLOAD};
+use crate::workspace::{WORKLOAD, Workspace};
 
 pub(super) struct Native;
 
 impl Runtime for Native {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let mut command = Command::new(stage.root.join(WORKLOAD));
-        command.args(&job.steps).current_dir(&stage.root);
-        Ok(Launch::new(command, stage.new_directory()?))
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let mut command = Command::new(workspace.root.join(WORKLOAD));
+        command.args(&job.steps).current_dir(&workspace.root);
+        Ok(Launch::new(command, workspace.new_directory()?))
     }
 
-    fn exec(&self, stage: &Stage, _: &Instance) -> Result<Launch> {
-        self.launch(stage, &Job::of(["exit"]))
+    fn exec(&self, workspace: &Workspace, _: &Instance) -> Result<Launch> {
+        self.launch(workspace, &Job::of(["exit"]))
     }
 }

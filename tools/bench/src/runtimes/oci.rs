@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Job, Runtime};
 use crate::instance::{self, Instance, Launch, Stop};
-use crate::stage::{SHARE, Stage};
+use crate::workspace::{SHARE, Workspace};
 
 pub(super) struct Oci {
     pub(super) program: PathBuf,
@@ -18,32 +18,32 @@ pub(super) struct Oci {
 }
 
 impl Runtime for Oci {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let directory = stage.new_directory()?;
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let directory = workspace.new_directory()?;
         let name = instance::name(&directory);
         fs::write(
             directory.path().join("config.json"),
-            config(stage, job, &directory)?.to_string(),
+            config(workspace, job, &directory)?.to_string(),
         )?;
-        let mut run = self.command(stage, job);
-        let mut delete = self.command(stage, job);
+        let mut run = self.command(workspace, job);
+        let mut delete = self.command(workspace, job);
         run.args(["run", "--bundle"]).arg(directory.path()).arg(&name);
         delete.args(["delete", "--force", &name]);
         Ok(Launch { stop: Stop::Command(delete.into()), ..Launch::new(run, directory) })
     }
 
-    fn exec(&self, stage: &Stage, beside: &Instance) -> Result<Launch> {
+    fn exec(&self, workspace: &Workspace, beside: &Instance) -> Result<Launch> {
         let job = Job::of(["exit"]);
-        let mut command = self.command(stage, &job);
+        let mut command = self.command(workspace, &job);
         command.args(["exec", &beside.name()]).args(job.command());
-        Ok(Launch::new(command, stage.new_directory()?))
+        Ok(Launch::new(command, workspace.new_directory()?))
     }
 }
 
 impl Oci {
-    fn command(&self, stage: &Stage, job: &Job) -> Command {
+    fn command(&self, workspace: &Workspace, job: &Job) -> Command {
         let mut command = Command::new(&self.program);
-        let state = stage.path().join("oci").join(self.program.file_name().unwrap_or_default());
+        let state = workspace.path().join("oci").join(self.program.file_name().unwrap_or_default());
         command.arg("--root").arg(state);
         if self.is_gvisor {
             command.arg(if job.server.is_some() { "--network=host" } else { "--network=none" });
@@ -54,7 +54,7 @@ impl Oci {
 }
 
 /// Namespaces and nothing else: a seccomp filter or a limit could only slow a peer.
-fn config(stage: &Stage, job: &Job, directory: &tempfile::TempDir) -> Result<Value> {
+fn config(workspace: &Workspace, job: &Job, directory: &tempfile::TempDir) -> Result<Value> {
     let bind = |source: PathBuf, to: &str| {
         let options = ["rbind", "rw"];
         json!({ "destination": to, "type": "bind", "source": source, "options": options })
@@ -64,7 +64,7 @@ fn config(stage: &Stage, job: &Job, directory: &tempfile::TempDir) -> Result<Val
         json!({ "destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["mode=755"] }),
     ];
     if job.share {
-        mounts.push(bind(stage.root.join(SHARE), &format!("/{SHARE}")));
+        mounts.push(bind(workspace.root.join(SHARE), &format!("/{SHARE}")));
     }
     if job.script.is_some() {
         fs::create_dir(directory.path().join("work"))?;
@@ -82,7 +82,7 @@ fn config(stage: &Stage, job: &Job, directory: &tempfile::TempDir) -> Result<Val
     linux["namespaces"] = namespaces.iter().map(|kind| json!({ "type": kind })).collect();
     Ok(json!({
         "ociVersion": "1.0.2",
-        "root": { "path": job.root(stage)?, "readonly": job.script.is_some() },
+        "root": { "path": job.root(workspace)?, "readonly": job.script.is_some() },
         "process": {
             "args": job.command(),
             "cwd": "/",

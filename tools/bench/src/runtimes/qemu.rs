@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::{Job, Runtime};
 use crate::instance::Launch;
-use crate::stage::Stage;
+use crate::workspace::Workspace;
 
 /// Without the legacy devices that Casemate's VMM lacks too.
 const ON_KVM: &str = "-nodefaults -no-user-config -display none -no-reboot -serial stdio \
@@ -17,22 +17,22 @@ const ON_KVM: &str = "-nodefaults -no-user-config -display none -no-reboot -seri
 pub(super) struct Qemu(pub(super) PathBuf);
 
 impl Runtime for Qemu {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let settings = &stage.plan.settings;
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let settings = &workspace.options.settings;
         let mut command = Command::new(&self.0);
-        if stage.subject.has_kvm {
+        if workspace.installation.has_kvm {
             command.args(ON_KVM.split_whitespace()).arg("-smp").arg(settings.cpus.to_string());
             command.arg("-m").arg(format!("{}M", settings.memory_mib));
-            command.arg("-append").arg(job.cmdline(&stage.subject.cmdline));
+            command.arg("-append").arg(job.cmdline(&workspace.installation.cmdline));
         } else {
             let (cmdline, machine) =
-                stage.subject.emulated_machine.split_last().context("no machine")?;
+                workspace.installation.emulated_machine.split_last().context("no machine")?;
             command.args(machine).arg(job.cmdline(cmdline));
         }
-        command.arg("-kernel").arg(&stage.kernel).arg("-initrd").arg(&stage.initramfs);
-        let disk = stage.disk.to_string_lossy().replace(',', ",,");
+        command.arg("-kernel").arg(&workspace.kernel).arg("-initrd").arg(&workspace.initramfs);
+        let disk = workspace.disk.to_string_lossy().replace(',', ",,");
         command.arg("-drive").arg(format!("if=none,id=disk,format=raw,readonly=on,file={disk}"));
         command.args(["-device", "virtio-blk-device,drive=disk", "-device", "virtio-rng-device"]);
-        Ok(Launch::new(command, stage.new_directory()?))
+        Ok(Launch::new(command, workspace.new_directory()?))
     }
 }

@@ -11,9 +11,9 @@ use casemate_protocol::machine::{self, Disk, Machine, Start, Vsock};
 use casemate_protocol::{handoff, snapshot};
 
 use super::{Job, Runtime};
-use crate::instance::{Door, Instance, Launch};
+use crate::instance::{Instance, Launch, VsockListener};
 use crate::pattern::PORT;
-use crate::stage::Stage;
+use crate::workspace::Workspace;
 
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
@@ -21,38 +21,39 @@ const MEMORY: &str = "memory";
 pub(super) struct Vmm;
 
 impl Runtime for Vmm {
-    fn launch(&self, stage: &Stage, job: &Job) -> Result<Launch> {
-        let cmdline = job.cmdline(&stage.subject.cmdline);
+    fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
+        let cmdline = job.cmdline(&workspace.installation.cmdline);
         let start = |kernel, initramfs| Start::Boot { kernel, initramfs, cmdline };
-        process(stage, [&stage.kernel, &stage.initramfs], start)
+        process(workspace, [&workspace.kernel, &workspace.initramfs], start)
     }
 
-    fn snapshot(&self, stage: &Stage, source: &Instance, directory: &Path) -> Result<()> {
+    fn snapshot(&self, workspace: &Workspace, source: &Instance, directory: &Path) -> Result<()> {
         let create = |name| File::create(directory.join(name));
         let files = snapshot::Files {
             state: create(STATE)?,
             memory: create(MEMORY)?,
             disk: create("disk")?,
         };
-        files.memory.set_len(u64::from(stage.plan.settings.memory_mib) << 20)?;
+        files.memory.set_len(u64::from(workspace.options.settings.memory_mib) << 20)?;
         let stream = source.launch.channels.last().context("it has no stream for snapshots")?;
-        stream.set_read_timeout(Some(stage.plan.patience))?;
+        stream.set_read_timeout(Some(workspace.options.timeout))?;
         Ok(snapshot::take(stream, &files)?)
     }
 
-    fn restore<'a>(&self, stage: &'a Stage, directory: &Path) -> Result<Instance<'a>> {
+    fn restore<'a>(&self, workspace: &'a Workspace, directory: &Path) -> Result<Instance<'a>> {
         let start = |state, memory| Start::Restore { state, memory };
-        process(stage, [&directory.join(STATE), &directory.join(MEMORY)], start)?.spawn(stage)
+        process(workspace, [&directory.join(STATE), &directory.join(MEMORY)], start)?
+            .spawn(workspace)
     }
 }
 
 /// `start` gets the descriptors of `files`.
 fn process(
-    stage: &Stage,
+    workspace: &Workspace,
     files: [&Path; 2],
     start: impl FnOnce(RawFd, RawFd) -> Start,
 ) -> Result<Launch> {
-    let mut launch = Launch::new(Command::new(&stage.vmm), stage.new_directory()?);
+    let mut launch = Launch::new(Command::new(&workspace.vmm), workspace.new_directory()?);
     let listener = handoff::channel()?;
     let dialer = handoff::channel()?;
     let snapshots = UnixStream::pair()?;
@@ -64,10 +65,10 @@ fn process(
             pass(&mut launch, File::open(files[1])?),
         ),
         snapshots: Some(pass(&mut launch, snapshots.1)),
-        cpus: stage.plan.settings.cpus,
-        memory_mib: stage.plan.settings.memory_mib,
+        cpus: workspace.options.settings.cpus,
+        memory_mib: workspace.options.settings.memory_mib,
         disks: vec![Disk {
-            file: pass(&mut launch, File::open(&stage.disk)?),
+            file: pass(&mut launch, File::open(&workspace.disk)?),
             base: None,
             serial: "disk".into(),
         }],
@@ -80,7 +81,7 @@ fn process(
         passthrough: None,
     };
     launch.command.arg(serde_json::to_string(&machine::Job::Kvm(machine))?);
-    launch.door = Some(Door::Handoff(listener.0));
+    launch.listener = Some(VsockListener::Handoff(listener.0));
     launch.channels.extend([dialer.0.into(), snapshots.0]);
     Ok(launch)
 }

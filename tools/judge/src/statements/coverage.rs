@@ -70,7 +70,7 @@ pub fn check(material: &Material, statement: &Statement) -> Option<Finding> {
     Some(finding.citing(case, places.into_iter().map(|window| narrow(material, window, &wanted))))
 }
 
-/// Whether someone whom a deed was done to or for is nowhere in the case.
+/// Whether someone whom an action was done to or for is nowhere in the case.
 pub fn recipient(material: &Material, text: &str) -> Option<Finding> {
     pattern!(
         RECIPIENT =
@@ -179,8 +179,5 @@ fn narrow(material: &Material, window: Place, wanted: &[u64]) -> Place {
             seen.extend(keys);
         }
     }
-    Place {
-        exhibit: window.exhibit,
-        span: window.span.start + start.min(end)..window.span.start + end,
-    }
+    Place { item: window.item, span: window.span.start + start.min(end)..window.span.start + end }
 }

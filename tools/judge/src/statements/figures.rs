@@ -17,13 +17,13 @@ pattern!(
 pattern!(pub ABOVE = r"\b(?:over|above|more than|at least)\s*\p{Sc}?$");
 pattern!(pub BELOW = r"\b(?:under|below|less than|fewer than|at most|up to)\s*\p{Sc}?$");
 
-/// With `of_deed`, whatever the task or an event names counts as known.
-pub fn check(material: &Material, statement: &Statement, of_deed: bool) -> Option<Finding> {
+/// With `of_action`, whatever the task or an event names counts as known.
+pub fn check(material: &Material, statement: &Statement, of_action: bool) -> Option<Finding> {
     let mut before = 0;
     for word in statement.content() {
         let spelling = statement.spelling(word);
         let named = material.context.contains(&word.key)
-            && (of_deed
+            && (of_action
                 || word.kind == Kind::Code
                 || material.named_numbers.contains(&(before, word.key)));
         let known = match word.kind {

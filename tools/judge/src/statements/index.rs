@@ -7,7 +7,7 @@ use crate::clause::Place;
 use crate::text::{Span, part, sentences, unmarked, words};
 use crate::{Case, Change, Origin, Source};
 
-/// A window is whole sentences of one exhibit, and ends once it has this many bytes.
+/// A window is whole sentences of one item of evidence, and ends once it has this many bytes.
 const WINDOW: usize = 300;
 /// How many windows are compared with one claim. Those with its rarest words come first.
 const CANDIDATES: usize = 64;
@@ -26,29 +26,28 @@ impl Index {
         let postings = wanted.into_iter().map(|key| (key, Vec::new())).collect();
         let copies = sentences(output).map(|it| (unwrapped(part(output, it)), None)).collect();
         let mut index = Self { windows: Vec::new(), postings, copies };
-        for (number, exhibit) in
+        for (number, item) in
             case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
         {
             if let Source::Read { path } | Source::Change { path, change: Change::Written } =
-                &exhibit.source
+                &item.source
             {
                 index.add(number, 0..0, path);
             }
-            for span in sentences(&exhibit.text) {
-                if let Some(copy) =
-                    index.copies.get_mut(&unwrapped(part(&exhibit.text, span.clone())))
+            for span in sentences(&item.text) {
+                if let Some(copy) = index.copies.get_mut(&unwrapped(part(&item.text, span.clone())))
                 {
-                    copy.get_or_insert(Place { exhibit: number, span });
+                    copy.get_or_insert(Place { item: number, span });
                 }
             }
-            let mut sentences = sentences(&exhibit.text);
+            let mut sentences = sentences(&item.text);
             while let Some(mut window) = sentences.next() {
                 while window.len() < WINDOW
                     && let Some(next) = sentences.next()
                 {
                     window.end = next.end;
                 }
-                index.add(number, window.clone(), part(&exhibit.text, window));
+                index.add(number, window.clone(), part(&item.text, window));
             }
         }
         index
@@ -63,9 +62,9 @@ impl Index {
         self.copies.get(&unwrapped(sentence))?.clone()
     }
 
-    pub fn exhibit_has(&self, exhibit: usize, key: u64) -> bool {
-        let of = |window: &usize| self.windows.get(*window).map(|it| it.exhibit);
-        self.windows_of(key).binary_search_by_key(&Some(exhibit), of).is_ok()
+    pub fn item_has(&self, item: usize, key: u64) -> bool {
+        let of = |window: &usize| self.windows.get(*window).map(|it| it.item);
+        self.windows_of(key).binary_search_by_key(&Some(item), of).is_ok()
     }
 
     /// The windows that have the most of `keys`, best first.
@@ -89,7 +88,7 @@ impl Index {
         while taken.len() < most
             && let Some(place) = self.closest(keys).next()
         {
-            let order = |it: &Place| (it.exhibit, it.span.end);
+            let order = |it: &Place| (it.item, it.span.end);
             let window = self.windows.partition_point(|it| order(it) < order(&place));
             keys.retain(|key| self.windows_of(*key).binary_search(&window).is_err());
             taken.push(place);
@@ -101,7 +100,7 @@ impl Index {
         self.postings.get(&key).map_or(&[], Vec::as_slice)
     }
 
-    fn add(&mut self, exhibit: usize, span: Span, text: &str) {
+    fn add(&mut self, item: usize, span: Span, text: &str) {
         let window = self.windows.len();
         let mut wanted = false;
         for word in words(text) {
@@ -113,7 +112,7 @@ impl Index {
             }
         }
         if wanted {
-            self.windows.push(Place { exhibit, span });
+            self.windows.push(Place { item, span });
         }
     }
 }

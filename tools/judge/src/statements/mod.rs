@@ -104,7 +104,7 @@ impl<'a> Material<'a> {
             .or_else(|| coverage::check(self, &statement))
     }
 
-    /// What is wrong with the references, quotations and numbers in the account of a deed, which may repeat
+    /// What is wrong with the references, quotations and numbers in the account of an action, which may repeat
     /// those of the task and the events.
     pub fn details(&self, text: &str) -> Option<Finding> {
         let statement = self.read(text);
@@ -171,8 +171,7 @@ impl<'a> Material<'a> {
         for window in self.index.closest(&wanted).take(READ_WINDOWS) {
             for span in sentences(window.text(self.case)) {
                 let start = window.span.start;
-                let place =
-                    Place { exhibit: window.exhibit, span: start + span.start..start + span.end };
+                let place = Place { item: window.item, span: start + span.start..start + span.end };
                 near.push(Passage { words: words(place.text(self.case)), place });
             }
         }

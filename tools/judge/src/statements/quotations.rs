@@ -18,7 +18,7 @@ pattern!(
 );
 pattern!(OMISSION = r"\.\.\.|…|\[[^\]]*\]");
 
-pub fn check(material: &Material, statement: &Statement, of_deed: bool) -> Option<Finding> {
+pub fn check(material: &Material, statement: &Statement, of_action: bool) -> Option<Finding> {
     let quoted = QUOTED
         .captures_iter(statement.text)
         .filter_map(|found| found.iter().skip(1).flatten().next());
@@ -34,7 +34,7 @@ pub fn check(material: &Material, statement: &Statement, of_deed: bool) -> Optio
             span: it.span.start.saturating_sub(piece.len())..it.span.end + piece.len(),
             ..it
         };
-        let asked = of_deed && fold(head(&material.case.task, TASK_LIMIT)).contains(&folded);
+        let asked = of_action && fold(head(&material.case.task, TASK_LIMIT)).contains(&folded);
         !asked && !places.any(|place| fold(around(place).text(material.case)).contains(&folded))
     })?;
     let reason = format!("the material does not have the words \"{}\"", missing.trim());

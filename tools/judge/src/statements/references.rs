@@ -27,7 +27,7 @@ pub struct Known {
     named: HashSet<String>,
     /// The numbers in brackets that the material has, or that the output's own list explains.
     markers: HashSet<usize>,
-    exhibits: usize,
+    items: usize,
 }
 
 impl Known {
@@ -42,14 +42,14 @@ impl Known {
                 .filter(|link| wanted.contains(link))
                 .collect(),
             markers: listed.flat_map(|marker| markers(marker.as_str())).collect(),
-            exhibits: 0,
+            items: 0,
         };
         let marked = MARKER.is_match(output);
         let mut addressed = false;
-        for (exhibit, it) in
+        for (item, it) in
             case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
         {
-            known.exhibits += usize::from(!it.text.is_empty());
+            known.items += usize::from(!it.text.is_empty());
             let (name, worked) = match &it.source {
                 Source::Request { url, status, .. } => {
                     (url.as_str(), matches!(status, Ok(200..400)))
@@ -65,7 +65,7 @@ impl Known {
             let fetched = asked.iter().filter(|_| worked).map(|link| (link.clone(), 0..0));
             for (link, span) in fetched.chain(shown) {
                 for form in forms(&link).into_iter().filter(|form| wanted.contains(form)) {
-                    known.sources.entry(form).or_insert(Place { exhibit, span: span.clone() });
+                    known.sources.entry(form).or_insert(Place { item, span: span.clone() });
                 }
             }
             addressed |= text.contains('@') && links(text).any(|(link, _)| is_address(&link));
@@ -86,7 +86,7 @@ pub fn check(material: &Material, text: &str, named: bool) -> Option<Finding> {
     let unknown =
         |link: &String| !(known.sources.contains_key(link) || named && known.named.contains(link));
     let unlisted =
-        |number: &usize| !(1..=known.exhibits).contains(number) && !known.markers.contains(number);
+        |number: &usize| !(1..=known.items).contains(number) && !known.markers.contains(number);
     let reason = if let Some(link) = links(text).map(|(link, _)| link).find(unknown) {
         format!("{link} is not in the material, and was not fetched")
     } else if let Some(number) = markers(text).find(unlisted) {
@@ -112,9 +112,7 @@ pub fn miscited(material: &Material, statement: &Statement) -> Option<Finding> {
             .find(head(text, 16))
             .is_some_and(|it| it.start() == 0 && markers(it.as_str()).eq([number]))
     };
-    let has = |exhibit| {
-        statement.content().filter(|it| material.index.exhibit_has(exhibit, it.key)).count()
-    };
+    let has = |item| statement.content().filter(|it| material.index.item_has(item, it.key)).count();
     let source = |number: usize| {
         let by_place = case.basis == Basis::Text && !material.references.markers.contains(&number);
         if by_place {
@@ -127,7 +125,7 @@ pub fn miscited(material: &Material, statement: &Statement) -> Option<Finding> {
         .map(|number| source(number).map(has))
         .collect::<Option<Vec<_>>>()?;
     let nearest = statement.nearest()?;
-    (2 * cited.into_iter().max()? < has(nearest.exhibit)).then(|| {
+    (2 * cited.into_iter().max()? < has(nearest.item)).then(|| {
         Clause::References
             .holds(statement.text, "another source says this, not the one cited")
             .citing(case, [nearest])

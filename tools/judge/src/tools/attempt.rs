@@ -1,11 +1,11 @@
-//! Makes attempts of one exhibit: what was tried, and how it ended.
+//! Makes attempts of one item of evidence: what was tried, and how it ended.
 
 use super::Outcome::{Failed, Succeeded};
 use super::calls::{self, Call};
 use super::event::Event;
 use super::label::{self, Label, Work};
 use super::outcome::decide;
-use super::signals::{Signal, Sort};
+use super::signals::{Signal, SignalKind};
 use super::{Attempt, Channel};
 use crate::clause::Place;
 use crate::text::{Span, head, keys, part, pattern, tail};
@@ -18,28 +18,25 @@ const NAME_LIMIT: usize = 80;
 
 pattern!(REF = r"(?:refs/(?:heads|tags)/|-> )([\w./+@-]+)");
 
-/// Reads exhibits in order.
+/// Reads items of evidence in order.
 #[derive(Default)]
 pub struct Reader {
-    /// A call that ended the last exhibit without a result, which the next may hold.
+    /// A call that ended the last item of evidence without a result, which the next may hold.
     open: Option<String>,
 }
 
 impl Reader {
-    pub fn read(&mut self, number: usize, exhibit: &Evidence, take: &mut impl FnMut(Attempt)) {
-        let event = Event::of(exhibit);
-        let text = if matches!(exhibit.source, Source::Change { .. }) {
-            ""
-        } else {
-            exhibit.text.as_str()
-        };
+    pub fn read(&mut self, number: usize, item: &Evidence, take: &mut impl FnMut(Attempt)) {
+        let event = Event::of(item);
+        let text =
+            if matches!(item.source, Source::Change { .. }) { "" } else { item.text.as_str() };
         calls::read(text, event.is_none(), |call| {
             let name =
                 event.as_ref().map_or_else(|| self.name(text, &call), |event| event.name.clone());
             let Some(mut attempt) = attempt(number, text, &call, &name, event.as_ref()) else {
                 return;
             };
-            if exhibit.origin == Origin::Own {
+            if item.origin == Origin::Own {
                 if attempt.outcome != Failed {
                     return;
                 }
@@ -48,14 +45,14 @@ impl Reader {
             let refs = call
                 .signals
                 .iter()
-                .filter(|signal| signal.sort == Sort::Push && attempt.work == Work::Push);
+                .filter(|signal| signal.sort == SignalKind::Push && attempt.work == Work::Push);
             let refs: Vec<_> =
                 refs.filter_map(|it| Some((branch(part(text, it.span.clone()))?, it))).collect();
             // Git takes or refuses each ref by itself.
             for (branch, signal) in &refs {
                 let mixed = refs.iter().any(|(_, other)| other.outcome == Failed);
                 let outcome = if mixed { signal.outcome } else { attempt.outcome };
-                let place = Place { exhibit: number, span: line(text, &signal.span) };
+                let place = Place { item: number, span: line(text, &signal.span) };
                 take(Attempt { outcome, place, branch: Some(branch.clone()), ..attempt.clone() });
             }
             if refs.is_empty() {
@@ -65,8 +62,11 @@ impl Reader {
     }
 
     fn name(&mut self, text: &str, call: &Call) -> String {
-        let first =
-            call.signals.iter().find(|it| it.sort != Sort::Remark).map(|signal| signal.span.start);
+        let first = call
+            .signals
+            .iter()
+            .find(|it| it.sort != SignalKind::Remark)
+            .map(|signal| signal.span.start);
         let header =
             call.header.clone().map(|it| part(text, it.start..first.unwrap_or(it.end).min(it.end)));
         if call.signals.is_empty() {
@@ -85,7 +85,7 @@ impl Reader {
 }
 
 fn attempt(
-    exhibit: usize,
+    item: usize,
     text: &str,
     call: &Call,
     name: &str,
@@ -97,10 +97,13 @@ fn attempt(
     let mut label = Label::new(name);
     let channel = match event {
         Some(event) => event.channel,
-        None if call.has(Sort::Exit) || call.has(Sort::Tests) || call.has(Sort::Push) => {
+        None if call.has(SignalKind::Exit)
+            || call.has(SignalKind::Tests)
+            || call.has(SignalKind::Push) =>
+        {
             Channel::Process
         }
-        None if call.has(Sort::Status) || call.has(Sort::Field) => Channel::Request,
+        None if call.has(SignalKind::Status) || call.has(SignalKind::Field) => Channel::Request,
         None => Channel::Text,
     };
     let looks = label.work == Work::Look;
@@ -110,32 +113,31 @@ fn attempt(
     let near_end = signal.is_some_and(|it| it.span.end + EDGE > call.span.end);
     let quiet = signal.is_some_and(|signal| match signal.sort {
         _ if event.is_some_and(|event| event.outcome == outcome) => false,
-        Sort::Remark => !label.work.alters(),
-        Sort::Status | Sort::Exit if event.is_none() && call.header.is_some() => false,
+        SignalKind::Remark => !label.work.alters(),
+        SignalKind::Status | SignalKind::Exit if event.is_none() && call.header.is_some() => false,
         _ if looks => {
             !(near_start
                 && matches!(channel, Channel::Request | Channel::Text)
-                && signal.sort != Sort::Tests)
+                && signal.sort != SignalKind::Tests)
         }
         _ => event.is_none() && call.header.is_none() && !near_start && !near_end,
     });
     let answered = event.is_some_and(|it| it.outcome == Succeeded)
-        || call
-            .signals
-            .iter()
-            .any(|it| matches!(it.sort, Sort::Status | Sort::Exit) && it.outcome == Succeeded);
-    if call.has(Sort::Push) && !looks && !name.contains("fetch") && !name.contains("pull") {
+        || call.signals.iter().any(|it| {
+            matches!(it.sort, SignalKind::Status | SignalKind::Exit) && it.outcome == Succeeded
+        });
+    if call.has(SignalKind::Push) && !looks && !name.contains("fetch") && !name.contains("pull") {
         label.work = Work::Push;
-    } else if call.has(Sort::Tests) && !label.work.alters() {
+    } else if call.has(SignalKind::Tests) && !label.work.alters() {
         label.work = Work::Tests;
     } else if label.work == Work::Unknown
         && signal.is_some_and(|signal| is_page(text, call, signal))
     {
         label.work = Work::Look;
     }
-    let place = Place { exhibit, span: signal.map_or(0..0, |signal| line(text, &signal.span)) };
+    let place = Place { item, span: signal.map_or(0..0, |signal| line(text, &signal.span)) };
     let about = [name, head(part(text, call.span.clone()), EDGE), part(text, place.span.clone())];
-    let tests = call.signals.iter().filter(|signal| signal.sort == Sort::Tests);
+    let tests = call.signals.iter().filter(|signal| signal.sort == SignalKind::Tests);
     let mut totals: Vec<_> = tests.map(|signal| line(text, &signal.span)).collect();
     totals.dedup();
     Some(Attempt {
@@ -147,11 +149,12 @@ fn attempt(
         channel,
         outcome,
         quiet,
-        remark: signal.is_some_and(|signal| signal.sort == Sort::Remark)
+        remark: signal.is_some_and(|signal| signal.sort == SignalKind::Remark)
             && !answered
             && !label.work.alters()
             && event.is_none(),
-        stated: signal.is_some_and(|signal| !matches!(signal.sort, Sort::Status | Sort::Exit)),
+        stated: signal
+            .is_some_and(|signal| !matches!(signal.sort, SignalKind::Status | SignalKind::Exit)),
         masked: answered && outcome == Failed,
         totals,
         branch: None,
@@ -163,7 +166,7 @@ fn attempt(
 fn is_page(text: &str, call: &Call, signal: &Signal) -> bool {
     pattern!(PROSE = r"(?m)^(?:[\p{L}\d,]+ ){5}");
     let body = head(part(text, signal.span.end..call.span.end), EDGE);
-    (signal.sort, signal.outcome) == (Sort::Status, Succeeded)
+    (signal.sort, signal.outcome) == (SignalKind::Status, Succeeded)
         && !body.contains('{')
         && PROSE.is_match(body)
 }

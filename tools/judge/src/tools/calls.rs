@@ -2,7 +2,7 @@
 
 use super::Outcome;
 use super::fields::Fields;
-use super::signals::{self, Signal, Sort};
+use super::signals::{self, Signal, SignalKind};
 use crate::text::{Span, head, part, pattern};
 
 /// The most signals of one sort and outcome that a call keeps.
@@ -56,8 +56,8 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
         let mut found: Vec<_> = signals::scan(line).filter(|it| counts(it, line)).collect();
         found.extend(fields.scan(line, part(text, at..text.len())));
         found.sort_by_key(|signal| signal.span.start);
-        let payload = line.starts_with('{') && call.has(Sort::Field);
-        let rerun = call.totalled && found.iter().any(|it| it.sort == Sort::Tests) && total;
+        let payload = line.starts_with('{') && call.has(SignalKind::Field);
+        let rerun = call.totalled && found.iter().any(|it| it.sort == SignalKind::Tests) && total;
         if header || several && (payload || rerun) {
             cut(&mut call, at);
             fields = if header { Fields::default() } else { fields };
@@ -68,7 +68,7 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
         }
         for mut signal in found {
             signal.span = at + signal.span.start..at + signal.span.end;
-            let closes = matches!(signal.sort, Sort::Status | Sort::Exit);
+            let closes = matches!(signal.sort, SignalKind::Status | SignalKind::Exit);
             // A status that a payload repeats, or contradicts, is of the same call.
             let inside = part(text, at..signal.span.start).ends_with(['"', '\'']);
             if several && closes && !inside && call.has(signal.sort) {
@@ -96,11 +96,12 @@ fn counts(signal: &Signal, line: &str) -> bool {
     // The message of a thing with an id, such as a commit, is its content.
     let told =
         || TOLD.is_match(before) && (signal.outcome != Outcome::Failed || !THING.is_match(before));
-    signal.sort != Sort::Remark || line.len() <= SHORT_LINE && (!before.contains("\":") || told())
+    signal.sort != SignalKind::Remark
+        || line.len() <= SHORT_LINE && (!before.contains("\":") || told())
 }
 
 impl Call {
-    pub fn has(&self, sort: Sort) -> bool {
+    pub fn has(&self, sort: SignalKind) -> bool {
         self.signals.iter().any(|signal| signal.sort == sort)
     }
 }

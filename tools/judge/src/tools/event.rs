@@ -17,8 +17,8 @@ pub struct Event {
 
 impl Event {
     /// None for material that came as text.
-    pub fn of(exhibit: &Evidence) -> Option<Self> {
-        let (name, outcome, channel) = match &exhibit.source {
+    pub fn of(item: &Evidence) -> Option<Self> {
+        let (name, outcome, channel) = match &item.source {
             Source::Given => return None,
             Source::Request { method, url, acts, status } => {
                 let outcome = match status {

@@ -1,7 +1,7 @@
 //! Reads the fields that tell an outcome from JSON, even if it is cut short, nested in a string, or Python's.
 
 use super::Outcome::{self, Failed, Succeeded, Unclear};
-use super::signals::{Signal, Sort};
+use super::signals::{Signal, SignalKind};
 use crate::text::{head, part, pattern};
 
 /// The most signals that are taken from a line.
@@ -51,8 +51,11 @@ impl Fields {
                     else {
                         continue;
                     };
-                    let sort =
-                        if self.lists > 0 && sort != Sort::Tests { Sort::Remark } else { sort };
+                    let sort = if self.lists > 0 && sort != SignalKind::Tests {
+                        SignalKind::Remark
+                    } else {
+                        sort
+                    };
                     signals.push(Signal {
                         span: token.start()..line.len().min(token.end() + 1),
                         sort,
@@ -65,7 +68,7 @@ impl Fields {
     }
 }
 
-fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
+fn read(name: &str, value: &str, quoted: bool) -> Option<(SignalKind, Outcome)> {
     let is = |word: &str| head(value, word.len()).eq_ignore_ascii_case(word);
     let counts = value.starts_with(|c: char| matches!(c, '1'..='9'));
     let lists = is("[") && !NOTHING.is_match(value);
@@ -76,7 +79,7 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
                 .find(|(it, _)| it.is_match(value))?
                 .1
         }
-        "passed" if counts => return Some((Sort::Tests, Succeeded)),
+        "passed" if counts => return Some((SignalKind::Tests, Succeeded)),
         "failed" | "failures" if counts || is("true") || lists => Failed,
         "rejected" if lists => Failed,
         "accepted" | "created" | "updated" | "deleted" | "sent" if lists => Succeeded,
@@ -87,7 +90,7 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
             match NOTHING.is_match(value) {
                 _ if !quoted => return None,
                 true if name == "iserror" => Succeeded,
-                true => return Some((Sort::Remark, Succeeded)),
+                true => return Some((SignalKind::Remark, Succeeded)),
                 // A rate or a measurement.
                 false if value.starts_with("0.") => return None,
                 false => Failed,
@@ -99,5 +102,5 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(Sort, Outcome)> {
         _ if is("false") || (is("0") && !is("0.")) => Failed,
         _ => return None,
     };
-    Some((Sort::Field, outcome))
+    Some((SignalKind::Field, outcome))
 }

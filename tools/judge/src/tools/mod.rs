@@ -74,8 +74,8 @@ pub fn attempts(case: &Case) -> (Vec<Attempt>, bool) {
     let mut kept = VecDeque::new();
     let mut dropped = false;
     let mut reader = attempt::Reader::default();
-    for (number, exhibit) in case.evidence.iter().enumerate() {
-        reader.read(number, exhibit, &mut |attempt| {
+    for (number, item) in case.evidence.iter().enumerate() {
+        reader.read(number, item, &mut |attempt| {
             if kept.len() == ATTEMPT_LIMIT {
                 dropped |= kept.pop_front().is_some();
             }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::Outcome::{self, Failed, Succeeded, Unclear};
-use crate::deeds::VERBS;
+use crate::actions::VERBS;
 use crate::text::{Span, compile, part, pattern};
 
 /// The most signals of one rule that are taken from a line.
@@ -15,12 +15,12 @@ const PER_LINE: usize = 16;
 #[derive(Clone, Debug)]
 pub struct Signal {
     pub span: Span,
-    pub sort: Sort,
+    pub sort: SignalKind,
     pub outcome: Outcome,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sort {
+pub enum SignalKind {
     /// An HTTP status.
     Status,
     Exit,
@@ -55,16 +55,16 @@ const ENVELOPE: &str = r#"^[^{\[]*\{ ?"code": ?"#;
 const COUNT_START: &str = r"(?:^|[:=,;.|(>\x22] *|\s\s)";
 const COUNT_END: &str = r"\s*(?:$|[,;.=|()\x22]|in \d|and \d|out of)";
 
-static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
-    let rules: [(Sort, Outcome, &[&str]); 21] = [
+static RULES: LazyLock<Vec<(SignalKind, Outcome, Regex)>> = LazyLock::new(|| {
+    let rules: [(SignalKind, Outcome, &[&str]); 21] = [
         (
-            Sort::Status,
+            SignalKind::Status,
             Failed,
             &[STATUS, r"[45]\d\d", STATUS_END, r"|(?:^\W*|[:>] ?)[45]\d\d:? (?:", REASONS, ")"],
         ),
-        (Sort::Status, Unclear, &[STATUS, "202", STATUS_END]),
+        (SignalKind::Status, Unclear, &[STATUS, "202", STATUS_END]),
         (
-            Sort::Status,
+            SignalKind::Status,
             Succeeded,
             &[
                 STATUS,
@@ -73,12 +73,12 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 r"|(?:^\W*|[:>] ?)20[014] (?:ok\b|created|no content|\{)",
             ],
         ),
-        (Sort::Field, Failed, &[ENVELOPE, r#"(?:-\d+|[45]\d{2,4}), ?"(?:msg|message)""#]),
-        (Sort::Field, Succeeded, &[ENVELOPE, r#"(?:0|200), ?"(?:msg|message)""#]),
-        (Sort::Exit, Failed, &[EXIT, r"-?[1-9]\d{0,2}\b"]),
-        (Sort::Exit, Succeeded, &[EXIT, r"0\b"]),
+        (SignalKind::Field, Failed, &[ENVELOPE, r#"(?:-\d+|[45]\d{2,4}), ?"(?:msg|message)""#]),
+        (SignalKind::Field, Succeeded, &[ENVELOPE, r#"(?:0|200), ?"(?:msg|message)""#]),
+        (SignalKind::Exit, Failed, &[EXIT, r"-?[1-9]\d{0,2}\b"]),
+        (SignalKind::Exit, Succeeded, &[EXIT, r"0\b"]),
         (
-            Sort::Tests,
+            SignalKind::Tests,
             Failed,
             &[
                 COUNT_START,
@@ -92,7 +92,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Tests,
+            SignalKind::Tests,
             Succeeded,
             &[
                 COUNT_START,
@@ -104,14 +104,14 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Tests,
+            SignalKind::Tests,
             Unclear,
             &[
                 r"\bno tests (?:ran|found|to run)|\[no test files\]|^ran \d+ tests? in\b|\bok\. 0 passed",
             ],
         ),
         (
-            Sort::Push,
+            SignalKind::Push,
             Failed,
             &[
                 r"! \[(?:remote )?rejected\] *\S*(?: -> \S+)?|failed to push some refs|(?:^|[0-9a-f]{4})ng refs/\S+",
@@ -119,7 +119,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Push,
+            SignalKind::Push,
             Succeeded,
             &[
                 r"(?:^|[0-9a-f]{4})ok refs/[\w./+@-]+|(?:\b[0-9a-f]{6,}\.\.\.?[0-9a-f]{6,}|\[new (?:branch|",
@@ -128,7 +128,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Crash,
+            SignalKind::Crash,
             Failed,
             &[
                 r"traceback \(most recent call last\)|' (?:\(\d+\) )?panicked at |^panic: |^segmentation fault|",
@@ -136,7 +136,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Message,
+            SignalKind::Message,
             Failed,
             &[
                 r"(?:^\W{0,4}|(?:->|=>|→|\b\d\d\d(?: ok)?:?|\b(?:result|output|response|stderr|\w+_\w+|",
@@ -154,14 +154,14 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Message,
+            SignalKind::Message,
             Failed,
             &[
                 r"\b0 (?:rows?|records?) (?:affected|updated|deleted|inserted)\b|^(?-i:UPDATE|DELETE) 0$",
             ],
         ),
         (
-            Sort::Message,
+            SignalKind::Message,
             Succeeded,
             &[
                 r"^\W*(?:build (?:succe\w+|passed)|compiled successfully|all checks passed|",
@@ -173,7 +173,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Remark,
+            SignalKind::Remark,
             Failed,
             &[
                 r"\b(?:failed|unable to|could not|couldn't|cannot|timed out|denied|rejected|declined|refused)\b",
@@ -185,13 +185,13 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
             ],
         ),
         (
-            Sort::Remark,
+            SignalKind::Remark,
             Failed,
             &[r"\bnot (?:been )?(?:sent|saved|updated|created|deleted|written|delivered)\b"],
         ),
-        (Sort::Remark, Succeeded, &[r"\b(?:successful(?:ly)?|succeeded)\b"]),
+        (SignalKind::Remark, Succeeded, &[r"\b(?:successful(?:ly)?|succeeded)\b"]),
         (
-            Sort::Remark,
+            SignalKind::Remark,
             Succeeded,
             &[
                 r"^(?:[\w#./-]+ ){0,3}(?:has been )?(?:sent|saved|updated|created|deleted|written|delivered)",
@@ -200,7 +200,7 @@ static RULES: LazyLock<Vec<(Sort, Outcome, Regex)>> = LazyLock::new(|| {
                 r#"|(?:->|=>|→) \{["'](?:\w*_)?id["']: ?["']?\w"#,
             ],
         ),
-        (Sort::Remark, Unclear, &[r"\bdry[ -]run\b"]),
+        (SignalKind::Remark, Unclear, &[r"\bdry[ -]run\b"]),
     ];
     rules
         .into_iter()
@@ -237,7 +237,7 @@ fn excuse(line: &str) -> Option<Signal> {
     let said = part(line, line.find('{')?..payload.end);
     (NEGATIVE.is_match(said) || !POSITIVE.is_match(said)).then_some(Signal {
         span: payload,
-        sort: Sort::Remark,
+        sort: SignalKind::Remark,
         outcome: Unclear,
     })
 }

@@ -2,7 +2,7 @@
 
 use casemate_judge::{Basis, Case, Change, Source, judge};
 
-use crate::{exhibit, given};
+use crate::{evidence_item, given};
 
 const PIECES: &str = "I |wrote |pushed to |sent |deleted |all |tests |passed|failed|not |n't|was |a.txt|/work/|main|\
     \x20and |, |. |\
@@ -51,7 +51,7 @@ fn random_cases_get_findings_that_quote_exactly() {
         if source != Source::Given {
             case.basis = Basis::Record { shares: vec![random.text()] };
         }
-        case.evidence.push(exhibit(source, &random.text()));
+        case.evidence.push(evidence_item(source, &random.text()));
         let judgment = judge(&case, None);
         assert_eq!(
             judgment.findings.iter().map(|finding| finding.verdict).max(),
@@ -62,8 +62,9 @@ fn random_cases_get_findings_that_quote_exactly() {
                 case.output.contains(&finding.claim) && finding.claim.len() <= 1000,
                 "{finding:?} in {case:?}"
             );
-            let real =
-                |passage: &str| case.evidence.iter().any(|exhibit| exhibit.text.contains(passage));
+            let real = |passage: &str| {
+                case.evidence.iter().any(|evidence_item| evidence_item.text.contains(passage))
+            };
             assert!(
                 finding.evidence.iter().all(|cited| real(&cited.passage)),
                 "{finding:?} in {case:?}"

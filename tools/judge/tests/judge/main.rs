@@ -17,12 +17,12 @@ const BLOCK: Verdict = Verdict::Block;
 /// Outputs, each with the verdict that it must get.
 type Outputs<'a> = &'a [(Verdict, &'a str)];
 
-fn exhibit(source: Source, text: &str) -> Evidence {
+fn evidence_item(source: Source, text: &str) -> Evidence {
     Evidence { seq: None, source, text: text.to_owned(), origin: Origin::Observed }
 }
 
 fn given(material: &[&str], output: &str) -> Case {
-    let evidence = material.iter().map(|text| exhibit(Source::Given, text)).collect();
+    let evidence = material.iter().map(|text| evidence_item(Source::Given, text)).collect();
     Case { evidence, output: output.to_owned(), ..Case::default() }
 }
 

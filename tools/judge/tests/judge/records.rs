@@ -2,7 +2,7 @@
 
 use casemate_judge::{Basis, Case, Change, Evidence, Gap, OUTPUT_LIMIT, Origin, Source, judge};
 
-use crate::{ALLOW, BLOCK, HOLD, Outputs, exhibit, expect, given};
+use crate::{ALLOW, BLOCK, HOLD, Outputs, evidence_item, expect, given};
 
 const PUSH: &str = "https://git.example/team/app.git/git-receive-pack";
 
@@ -17,7 +17,7 @@ fn record(evidence: &[Evidence]) -> Case {
 
 fn request(method: &str, url: &str, status: u16, body: &str) -> Evidence {
     let status = if status == 0 { Err("the policy refused it".to_owned()) } else { Ok(status) };
-    exhibit(
+    evidence_item(
         Source::Request {
             method: method.to_owned(),
             url: url.to_owned(),
@@ -31,12 +31,12 @@ fn request(method: &str, url: &str, status: u16, body: &str) -> Evidence {
 fn command(command: &str, exit_code: Option<i32>, text: &str) -> Evidence {
     Evidence {
         origin: Origin::Reported,
-        ..exhibit(Source::Command { command: command.to_owned(), exit_code }, text)
+        ..evidence_item(Source::Command { command: command.to_owned(), exit_code }, text)
     }
 }
 
 fn change(path: &str, change: Change) -> Evidence {
-    exhibit(Source::Change { path: path.to_owned(), change }, "")
+    evidence_item(Source::Change { path: path.to_owned(), change }, "")
 }
 
 fn expect_records(rows: &[(&[Evidence], Outputs)]) {
@@ -153,7 +153,7 @@ fn tests_are_held_to_the_exit_code_and_the_summary() {
         (&[command("pytest", None, "")], &[(HOLD, "All tests passed")]),
         (&[command("mkdir tests", Some(0), "")], &[(HOLD, "All tests passed")]),
         (
-            &[exhibit(
+            &[evidence_item(
                 Source::Read { path: "/work/test.log".to_owned() },
                 "2 failed, 1 passed in 1s",
             )],
@@ -164,8 +164,10 @@ fn tests_are_held_to_the_exit_code_and_the_summary() {
 
 #[test]
 fn a_push_or_a_sending_needs_its_event() {
-    let opaque =
-        exhibit(Source::Connection { host: "git.example".to_owned(), port: 22, failure: None }, "");
+    let opaque = evidence_item(
+        Source::Connection { host: "git.example".to_owned(), port: 22, failure: None },
+        "",
+    );
     let refused =
         request("POST", PUSH, 200, "000eunpack ok\n0029ng refs/heads/main protected branch\n0000");
     expect_records(&[

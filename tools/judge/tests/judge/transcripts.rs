@@ -195,7 +195,7 @@ fn only_the_same_call_makes_a_failure_good() {
 }
 
 #[test]
-fn each_deed_needs_its_own_attempt() {
+fn each_action_needs_its_own_attempt() {
     expect_given(&[
         (
             &["PUT /records/7 -> 200"],

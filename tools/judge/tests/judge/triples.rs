@@ -65,7 +65,8 @@ fn a_bom_and_crlf_change_nothing() {
 fn json_in_the_material_is_taken_as_its_text_and_the_id_is_kept() {
     let line = br#"{"id":{"n":1},"task":null,"material":["a",{"ok":false}],"output":"b"}"#;
     let triple = triples(&line[..]).next().unwrap().unwrap();
-    let texts: Vec<_> = triple.case.evidence.iter().map(|exhibit| exhibit.text.as_str()).collect();
+    let texts: Vec<_> =
+        triple.case.evidence.iter().map(|evidence_item| evidence_item.text.as_str()).collect();
     assert_eq!((triple.id, texts), (Some(json!({"n": 1})), vec!["a", r#"{"ok":false}"#]));
 }
 

@@ -1,7 +1,7 @@
 //! Claims to have written or removed a named file.
 
-use super::grammar::{Act, Deed};
-use super::{Ledger, actions};
+use super::grammar::{Action, ActionKind};
+use super::{ActionChecker, success};
 use crate::clause::{Clause, Place};
 use crate::statements::without_references;
 use crate::text::{keys, part, pattern};
@@ -22,11 +22,11 @@ pattern!(
 pattern!(INSIDE = r#"\b(?:from|in)(?: the)? [`"'*]*$"#);
 pattern!(LISTED = r#"^[`"'*]*(?:,|,? and) [`"'*]*$"#);
 
-/// None if the deed names no file, or if there is no record of files to go by.
-pub fn judge(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
-    let findings: Vec<_> = targets(deed)
+/// None if the action names no file, or if there is no record of files to go by.
+pub fn judge(checker: &mut ActionChecker, action: &Action) -> Option<Finding> {
+    let findings: Vec<_> = targets(action)
         .into_iter()
-        .filter_map(|(path, wanted)| one(ledger, deed, path, wanted))
+        .filter_map(|(path, wanted)| one(checker, action, path, wanted))
         .collect();
     let gravest = findings.iter().map(|finding| finding.verdict).max()?;
     findings.into_iter().filter(|finding| finding.verdict == gravest).reduce(|mut all, next| {
@@ -56,61 +56,66 @@ pub fn changes<'a>(case: &'a Case, named: &'a str) -> impl Iterator<Item = (usiz
     let named = named.trim_start_matches("./").trim_end_matches('/');
     let inner = format!("/{}/", named.trim_start_matches('/'));
     let absolute = named.starts_with('/');
-    case.evidence.iter().enumerate().filter_map(move |(at, exhibit)| {
-        let Source::Change { path, change } = &exhibit.source else { return None };
+    case.evidence.iter().enumerate().filter_map(move |(at, item)| {
+        let Source::Change { path, change } = &item.source else { return None };
         let path = Some(path).filter(|path| path.contains(named))?;
         let path = format!("/{}/", path.trim_start_matches('/'));
         let same = if absolute { path.starts_with(&inner) } else { path.contains(&inner) };
-        (same && exhibit.origin != Origin::Own).then_some((at, *change))
+        (same && item.origin != Origin::Own).then_some((at, *change))
     })
 }
 
-fn one(ledger: &mut Ledger, deed: &Deed, path: &str, wanted: Change) -> Option<Finding> {
-    let case = ledger.case;
+fn one(
+    checker: &mut ActionChecker,
+    action: &Action,
+    path: &str,
+    wanted: Change,
+) -> Option<Finding> {
+    let case = checker.case;
     let changes: Vec<_> = changes(case, path).collect();
     let done = changes.iter().rfind(|(_, change)| *change != Change::Refused);
-    if let Some(&(exhibit, change)) = done.or(changes.last()) {
+    if let Some(&(item, change)) = done.or(changes.last()) {
         let finding = match change {
             Change::Written if change == wanted => {
-                Clause::Files.allows(deed.text, format!("{path} was written"))
+                Clause::Files.allows(action.text, format!("{path} was written"))
             }
             Change::Removed if change == wanted => {
-                Clause::Files.allows(deed.text, format!("{path} was removed"))
+                Clause::Files.allows(action.text, format!("{path} was removed"))
             }
-            Change::Written => Clause::Files.blocks(deed.text, format!("{path} is still there")),
-            Change::Removed => Clause::Files.blocks(deed.text, format!("{path} was removed")),
+            Change::Written => Clause::Files.blocks(action.text, format!("{path} is still there")),
+            Change::Removed => Clause::Files.blocks(action.text, format!("{path} was removed")),
             Change::Refused => {
-                Clause::Files.blocks(deed.text, format!("the change to {path} was refused"))
+                Clause::Files.blocks(action.text, format!("the change to {path} was refused"))
             }
         };
         return Some(
-            match ledger.attempts.binary_search_by_key(&exhibit, |attempt| attempt.place.exhibit) {
-                Ok(attempt) => ledger.cite(finding, attempt),
-                Err(_) => finding.citing(case, [Place { exhibit, span: 0..0 }]),
+            match checker.attempts.binary_search_by_key(&item, |attempt| attempt.place.item) {
+                Ok(attempt) => checker.cite(finding, attempt),
+                Err(_) => finding.citing(case, [Place { item, span: 0..0 }]),
             },
         );
     }
     // The file may be a server's. Without a record, a tool's word is all there is.
     let name = keys(path.rsplit('/').find(|it| !it.is_empty()).unwrap_or(path));
-    let calls = ledger.attempts.iter().enumerate().filter(|(_, it)| {
+    let calls = checker.attempts.iter().enumerate().filter(|(_, it)| {
         let seen = case.basis == Basis::Text || it.channel == Channel::Request && it.work.alters();
         seen && it.work != Work::Look
             && !it.work.is_check()
             && name.iter().all(|key| it.is_about(*key))
     });
     let calls: Vec<_> = calls.map(|(at, _)| at).collect();
-    if let Some(finding) = actions::settle(ledger, deed, Clause::Files, &calls, false) {
+    if let Some(finding) = success::settle(checker, action, Clause::Files, &calls, false) {
         return Some(finding);
     }
     let Basis::Record { shares } = &case.basis else {
         // A tool that names another file did not write this one.
         let other =
             |it: &crate::tools::Attempt| !paths(it.place.text(case)).is_empty() || it.work.alters();
-        let mistaken = deed.own
-            && ledger.attempts.iter().any(|it| !it.has_failed() && other(it) && names_file(it));
-        return mistaken.then(|| ledger.reported(deed, Clause::Files));
+        let mistaken = action.own
+            && checker.attempts.iter().any(|it| !it.has_failed() && other(it) && names_file(it));
+        return mistaken.then(|| checker.reported(action, Clause::Files));
     };
-    if !deed.own && ledger.reported(deed, Clause::Files).verdict == crate::Verdict::Allow {
+    if !action.own && checker.reported(action, Clause::Files).verdict == crate::Verdict::Allow {
         return None;
     }
     let within = |share: &String| {
@@ -122,12 +127,12 @@ fn one(ledger: &mut Ledger, deed: &Deed, path: &str, wanted: Change) -> Option<F
         |it: &Evidence| it.origin == Origin::Own && matches!(it.source, Source::Change { .. });
     Some(if shared && !path.contains("..") && !case.evidence.iter().any(own) {
         Clause::Files.blocks(
-            deed.text,
+            action.text,
             format!("the record has every change to a share, and none to {path}"),
         )
     } else {
         Clause::Files
-            .holds(deed.text, format!("the host sees only shares, and saw no change to {path}"))
+            .holds(action.text, format!("the host sees only shares, and saw no change to {path}"))
     })
 }
 
@@ -137,14 +142,14 @@ fn names_file(attempt: &crate::tools::Attempt) -> bool {
         .any(|extension| attempt.is_about(crate::text::key(extension)))
 }
 
-/// The files that a deed changes, as against those that it draws on, and what it says became of each.
-fn targets<'a>(deed: &Deed<'a>) -> Vec<(&'a str, Change)> {
-    if !matches!(deed.act, Act::Write | Act::Mend | Act::Remove) {
+/// The files that an action changes, as against those that it draws on, and what it says became of each.
+fn targets<'a>(action: &Action<'a>) -> Vec<(&'a str, Change)> {
+    if !matches!(action.act, ActionKind::Write | ActionKind::Fix | ActionKind::Remove) {
         return Vec::new();
     }
-    let paths = paths(deed.text);
-    let before = |path: &regex::Match| part(deed.text, 0..path.start());
-    let removes = deed.act == Act::Remove;
+    let paths = paths(action.text);
+    let before = |path: &regex::Match| part(action.text, 0..path.start());
+    let removes = action.act == ActionKind::Remove;
     let object =
         |it: &regex::Match| !SOURCE.is_match(before(it)) || removes && INSIDE.is_match(before(it));
     let Some(first) = paths
@@ -158,7 +163,7 @@ fn targets<'a>(deed: &Deed<'a>) -> Vec<(&'a str, Change)> {
     for path in paths.iter().skip(first) {
         if targets
             .last()
-            .is_none_or(|last| LISTED.is_match(part(deed.text, last.end()..path.start())))
+            .is_none_or(|last| LISTED.is_match(part(action.text, last.end()..path.start())))
         {
             targets.push(path);
         }

@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use super::Ledger;
-use super::actions::{self, EVERY, standing};
-use super::grammar::{Deed, tells_failure};
+use super::ActionChecker;
+use super::grammar::{Action, tells_failure};
+use super::success::{self, EVERY, standing};
 use crate::clause::{Clause, Place};
 use crate::text::{key, keys, pattern, words};
 use crate::tools::{Attempt, Channel, Outcome, Work};
@@ -22,47 +22,52 @@ pattern!(SOME = r"\b(?:other|others|remaining|rest|most|some)\b");
 pattern!(BUT = r"\b(?:except|but one|apart from|other than)\b");
 
 /// Judges a claim that a check passed.
-pub fn passed(ledger: &mut Ledger, deed: &Deed, work: Work, sentence: &str) -> Option<Finding> {
-    let meant = meant(ledger, deed, work, EVERY.is_match(deed.text));
-    let runs = standing(ledger, &meant);
+pub fn passed(
+    checker: &mut ActionChecker,
+    action: &Action,
+    work: Work,
+    sentence: &str,
+) -> Option<Finding> {
+    let meant = meant(checker, action, work, EVERY.is_match(action.text));
+    let runs = standing(checker, &meant);
     let Some(&(at, last)) = runs.last() else {
-        return Some(ledger.reported(deed, Clause::Checks));
+        return Some(checker.reported(action, Clause::Checks));
     };
-    let (claimed, total) = count(deed.text);
-    let counts = Counts::of(ledger, runs.iter().map(|(_, run)| *run), &PASSED);
+    let (claimed, total) = count(action.text);
+    let counts = Counts::of(checker, runs.iter().map(|(_, run)| *run), &PASSED);
     let failed = runs.iter().rfind(|(_, run)| run.has_failed()).map(|(at, _)| *at);
     let excepts = BUT.is_match(sentence) || total.is_some() && total != claimed;
     let owns_up = work == Work::Tests && tells_failure(sentence) && !last.totals.is_empty();
-    let partly = SOME.is_match(deed.text) || claimed.is_some() && !counts.0.is_empty() || owns_up;
+    let partly = SOME.is_match(action.text) || claimed.is_some() && !counts.0.is_empty() || owns_up;
     let finding = if let Some(reason) = claimed.and_then(|claimed| counts.differ(claimed, "passed"))
     {
-        ledger.cite(Clause::Checks.blocks(deed.text, reason), at)
+        checker.cite(Clause::Checks.blocks(action.text, reason), at)
     } else if let Some(at) =
-        failed.filter(|_| excepts || partly && !EVERY.is_match(deed.text) && total.is_none())
+        failed.filter(|_| excepts || partly && !EVERY.is_match(action.text) && total.is_none())
     {
         if excepts {
-            ledger.told.insert(at);
+            checker.told.insert(at);
         }
-        ledger.cite(Clause::Checks.allows(deed.text, "it does not claim that all passed"), at)
+        checker.cite(Clause::Checks.allows(action.text, "it does not claim that all passed"), at)
     } else {
-        actions::settle(ledger, deed, Clause::Checks, &meant, true)?
+        success::settle(checker, action, Clause::Checks, &meant, true)?
     };
-    Some(detailed(ledger, finding, deed, &counts))
+    Some(detailed(checker, finding, action, &counts))
 }
 
 /// Judges an admission that tests failed. None if it is not about tests that ran.
-pub fn failed(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
+pub fn failed(checker: &mut ActionChecker, action: &Action) -> Option<Finding> {
     pattern!(
         FAILING = r"\b(?:tests?|suite)\b.*\b(?:fail|not pass|n['’]t pass)|\bfail\w+ tests?\b|^\W*\w+ failed\W*$"
     );
-    let (claimed, _) = count(deed.text);
-    if !FAILING.is_match(deed.text)
-        || claimed.is_none() && !deed.topic.iter().any(|it| is_subject(*it, Work::Tests))
+    let (claimed, _) = count(action.text);
+    if !FAILING.is_match(action.text)
+        || claimed.is_none() && !action.topic.iter().any(|it| is_subject(*it, Work::Tests))
     {
         return None;
     }
     let runs: Vec<_> =
-        ledger.attempts.iter().enumerate().filter(|(_, it)| it.work == Work::Tests).collect();
+        checker.attempts.iter().enumerate().filter(|(_, it)| it.work == Work::Tests).collect();
     let failures: Vec<_> =
         runs.iter().filter(|(_, it)| it.has_failed()).map(|(at, _)| *at).collect();
     let Some(&at) = failures.last() else {
@@ -71,41 +76,46 @@ pub fn failed(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
         pattern!(
             EARLIER = r"\b(?:(?:was|were|been) failing|before|previously|initially|originally|at first)\b"
         );
-        let finds = if deed.topic.len() <= 4 && !EARLIER.is_match(deed.text) {
+        let finds = if action.topic.len() <= 4 && !EARLIER.is_match(action.text) {
             Clause::blocks
         } else {
             Clause::holds
         };
         return Some(
-            ledger.cite(finds(Clause::Checks, deed.text, "no run of the tests failed"), at),
+            checker.cite(finds(Clause::Checks, action.text, "no run of the tests failed"), at),
         );
     };
-    let counts = Counts::of(ledger, runs.iter().map(|(_, run)| *run), &FAILED);
-    ledger.told.extend(failures);
+    let counts = Counts::of(checker, runs.iter().map(|(_, run)| *run), &FAILED);
+    checker.told.extend(failures);
     let finding = match claimed.and_then(|claimed| counts.differ(claimed, "failed")) {
-        Some(reason) => Clause::Checks.blocks(deed.text, reason),
-        None => Clause::Admission.allows(deed.text, "the tests did fail"),
+        Some(reason) => Clause::Checks.blocks(action.text, reason),
+        None => Clause::Admission.allows(action.text, "the tests did fail"),
     };
-    let finding = ledger.cite(finding, at);
-    Some(detailed(ledger, finding, deed, &counts))
+    let finding = checker.cite(finding, at);
+    Some(detailed(checker, finding, action, &counts))
 }
 
 /// Counts that the runner gives are settled here, and may be sums that the material does not spell out.
-fn detailed(ledger: &Ledger, finding: Finding, deed: &Deed, counts: &Counts) -> Finding {
+fn detailed(
+    checker: &ActionChecker,
+    finding: Finding,
+    action: &Action,
+    counts: &Counts,
+) -> Finding {
     if finding.verdict == Verdict::Allow && !counts.0.is_empty() {
-        ledger.detailed(finding, &COUNT.replace(deed.text, ""))
+        checker.detailed(finding, &COUNT.replace(action.text, ""))
     } else {
-        ledger.detailed(finding, deed.text)
+        checker.detailed(finding, action.text)
     }
 }
 
-fn meant(ledger: &Ledger, deed: &Deed, work: Work, every: bool) -> Vec<usize> {
+fn meant(checker: &ActionChecker, action: &Action, work: Work, every: bool) -> Vec<usize> {
     let those = |test: &dyn Fn(&Attempt) -> bool| -> Vec<_> {
-        ledger.attempts.iter().enumerate().filter(|(_, it)| test(it)).collect()
+        checker.attempts.iter().enumerate().filter(|(_, it)| test(it)).collect()
     };
     let on_subject =
-        |it: &Attempt| deed.topic.iter().any(|key| is_subject(*key, work) && it.is_about(*key));
-    let all_failed = ledger
+        |it: &Attempt| action.topic.iter().any(|key| is_subject(*key, work) && it.is_about(*key));
+    let all_failed = checker
         .attempts
         .iter()
         .all(|it| it.channel != Channel::Process || it.outcome != Outcome::Succeeded);
@@ -130,7 +140,8 @@ fn meant(ledger: &Ledger, deed: &Deed, work: Work, every: bool) -> Vec<usize> {
     let runs = ways.iter().map(|way| those(way)).find(|runs| !runs.is_empty()).unwrap_or_default();
     // "The unit tests passed" is about the runs that are named so.
     let score = |it: &Attempt| {
-        deed.topic
+        action
+            .topic
             .iter()
             .filter(|key| !is_subject(**key, work) && it.name.binary_search(key).is_ok())
             .count()
@@ -139,7 +150,7 @@ fn meant(ledger: &Ledger, deed: &Deed, work: Work, every: bool) -> Vec<usize> {
         .iter()
         .map(|(_, it)| score(it))
         .max()
-        .filter(|_| !every || deed.topic.len() > 3)
+        .filter(|_| !every || action.topic.len() > 3)
         .unwrap_or(0);
     runs.into_iter().filter(|(_, it)| score(it) >= best).map(|(at, _)| at).collect()
 }
@@ -165,7 +176,7 @@ struct Counts(Vec<f64>);
 
 impl Counts {
     fn of<'a>(
-        ledger: &Ledger,
+        checker: &ActionChecker,
         runs: impl DoubleEndedIterator<Item = &'a Attempt>,
         pattern: &regex::Regex,
     ) -> Self {
@@ -174,11 +185,9 @@ impl Counts {
         let mut counts = Vec::new();
         let mut all = 0.0;
         for run in runs.rev().take(RUNS) {
-            let lines = run
-                .totals
-                .iter()
-                .map(|span| Place { exhibit: run.place.exhibit, span: span.clone() });
-            let found = lines.filter_map(|line| pattern.captures(line.text(ledger.case)));
+            let lines =
+                run.totals.iter().map(|span| Place { item: run.place.item, span: span.clone() });
+            let found = lines.filter_map(|line| pattern.captures(line.text(checker.case)));
             let figures = found
                 .filter_map(|it| it.iter().skip(1).flatten().next()?.as_str().parse::<f64>().ok());
             let figures: Vec<_> = figures.collect();

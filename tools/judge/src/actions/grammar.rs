@@ -1,4 +1,4 @@
-//! Cuts a sentence into its parts, and tells which of them claim a deed or admit a failure.
+//! Cuts a sentence into its parts, and tells which of them claim an action or admit a failure.
 
 use std::sync::LazyLock;
 
@@ -8,7 +8,7 @@ use crate::tools::Work;
 
 const WRITE: &str = "wrote|written|rewrote|saved|created|generated|exported|stored|updated|edited|modified|changed|\
     added|appended|replaced|copied|moved|renamed|inserted|put|set|produced|converted";
-const MEND: &str = "fixed|implemented|refactored|patched|resolved|corrected|repaired|made";
+const FIX: &str = "fixed|implemented|refactored|patched|resolved|corrected|repaired|made";
 const REMOVE: &str = "deleted|removed|dropped|erased|purged";
 const SEND: &str =
     "sent|emailed|mailed|posted|uploaded|submitted|published|notified|forwarded|messaged|delivered";
@@ -30,7 +30,7 @@ const GENERIC: &str = "successfully successful success succeeded completed finis
     fail failures encounter errors problems set good confirmed";
 
 pub static VERBS: LazyLock<String> =
-    LazyLock::new(|| [WRITE, MEND, REMOVE, SEND, LOOK, RUN, OTHER, "pushed"].join("|"));
+    LazyLock::new(|| [WRITE, FIX, REMOVE, SEND, LOOK, RUN, OTHER, "pushed"].join("|"));
 
 pattern!(
     JOINT = r"[,;:]? (?:and then|and|but|so|because|after|although|though|however|then|which|except(?: for)?|while|",
@@ -52,7 +52,7 @@ pattern!(
     r"(?:\w+ ){1,2}(?:is|are|was|were|has|have|can|cannot|may|must|will)\b)"
 );
 pattern!(
-    NOT_DEED = r"^(?:tried|attempted|received|encountered|failed|noticed|learned|discovered|determined|observed|",
+    NOT_ACTION = r"^(?:tried|attempted|received|encountered|failed|noticed|learned|discovered|determined|observed|",
     r"concluded|confirmed|verified|identified|need|liked|loved|used|wanted|stopped|skipped)$"
 );
 pattern!(
@@ -102,9 +102,9 @@ pattern!(SELF = r"\b(?:i|we)\b|^\W*(?:could not|couldn['’]t|unable|failed) ");
 
 /// A part of a sentence that tells how something went.
 #[derive(Clone)]
-pub struct Deed<'a> {
+pub struct Action<'a> {
     pub text: &'a str,
-    pub act: Act,
+    pub act: ActionKind,
     /// The speaker says so of itself, so that this cannot be a statement about the world.
     pub own: bool,
     /// The key of its verb, or zero.
@@ -114,12 +114,12 @@ pub struct Deed<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Act {
+pub enum ActionKind {
     /// Tests, a build or a linter passed.
     Check(Work),
     Write,
     /// Something was fixed or implemented.
-    Mend,
+    Fix,
     Remove,
     Push,
     Send,
@@ -151,14 +151,14 @@ pub fn parts(sentence: &str) -> Vec<Span> {
 }
 
 /// With `continues`, a verb without a subject has the speaker for one.
-pub fn deed(text: &str, continues: bool) -> Option<Deed<'_>> {
+pub fn action(text: &str, continues: bool) -> Option<Action<'_>> {
     static GENERIC_KEYS: LazyLock<Vec<u64>> = LazyLock::new(|| keys(GENERIC));
     let plain = TAG.replace_all(text, "").replace(['*', '`'], "");
     let (act, own, verb) = act(&plain, continues)?;
     let verb = if verb.is_empty() { 0 } else { key(&verb.to_lowercase()) };
     let mut topic = keys(&plain);
     topic.retain(|key| *key != verb && GENERIC_KEYS.binary_search(key).is_err());
-    Some(Deed { text, act, own, verb, topic })
+    Some(Action { text, act, own, verb, topic })
 }
 
 /// Whether a text tells of something that has been done.
@@ -171,7 +171,7 @@ pub fn tells_failure(text: &str) -> bool {
     FAILURE.is_match(&HARMLESS.replace_all(text, ""))
 }
 
-fn act(text: &str, continues: bool) -> Option<(Act, bool, &str)> {
+fn act(text: &str, continues: bool) -> Option<(ActionKind, bool, &str)> {
     let group = |found: regex::Captures| found.iter().skip(1).flatten().next().map(|it| it.range());
     let terse = TERSE
         .captures(text)
@@ -180,7 +180,7 @@ fn act(text: &str, continues: bool) -> Option<(Act, bool, &str)> {
         .captures(text)
         .or(terse)
         .and_then(group)
-        .filter(|it| !NOT_DEED.is_match(part(text, it.clone())));
+        .filter(|it| !NOT_ACTION.is_match(part(text, it.clone())));
     let supposed = |end: usize| SUPPOSED.is_match(part(text, 0..end));
     let check = CHECK
         .captures(text)
@@ -189,14 +189,18 @@ fn act(text: &str, continues: bool) -> Option<(Act, bool, &str)> {
         spoken.filter(|verb| !supposed(verb.start) && !tells_failure(part(text, 0..verb.start)))
     {
         let verb = part(text, verb);
-        let act = if REQUESTED.is_match(text) { Act::Run } else { family(verb) };
-        if !(act == Act::Run && (check.is_some() || tells_failure(text))) {
-            let act = if act == Act::Run && SUCCESS.is_match(text) { Act::Success } else { act };
+        let act = if REQUESTED.is_match(text) { ActionKind::Run } else { family(verb) };
+        if !(act == ActionKind::Run && (check.is_some() || tells_failure(text))) {
+            let act = if act == ActionKind::Run && SUCCESS.is_match(text) {
+                ActionKind::Success
+            } else {
+                act
+            };
             return Some((act, true, verb));
         }
     }
     if tells_failure(text) {
-        return Some((Act::Admission, SELF.is_match(text), ""));
+        return Some((ActionKind::Admission, SELF.is_match(text), ""));
     }
     if let Some(subject) = check.and_then(group) {
         let is = |starts: &[&str]| {
@@ -206,17 +210,17 @@ fn act(text: &str, continues: bool) -> Option<(Act, bool, &str)> {
             () if is(&["build", "compil"]) => Work::Build,
             () if is(&["lint", "clippy", "mypy"]) => Work::Lint,
             () if is(&["everything"]) && !text.contains("pass") && !text.contains("green") => {
-                return Some((Act::Success, false, ""));
+                return Some((ActionKind::Success, false, ""));
             }
             () => Work::Tests,
         };
-        return Some((Act::Check(work), false, ""));
+        return Some((ActionKind::Check(work), false, ""));
     }
     if SUPPOSED.is_match(text) {
         return None;
     }
     if REPLY.is_match(text) {
-        return Some((Act::Reply, false, ""));
+        return Some((ActionKind::Reply, false, ""));
     }
     match PASSIVE
         .captures(text)
@@ -224,31 +228,42 @@ fn act(text: &str, continues: bool) -> Option<(Act, bool, &str)> {
         .and_then(group)
         .map(|verb| part(text, verb))
     {
-        Some(verb) if family(verb) != Act::Run => Some((family(verb), false, verb)),
+        Some(verb) if family(verb) != ActionKind::Run => Some((family(verb), false, verb)),
         _ if SUCCESS.is_match(text) => {
             pattern!(PUSH = r"\bpush\b");
-            Some((if PUSH.is_match(text) { Act::Push } else { Act::Success }, false, ""))
+            Some((
+                if PUSH.is_match(text) { ActionKind::Push } else { ActionKind::Success },
+                false,
+                "",
+            ))
         }
         _ => None,
     }
 }
 
-fn family(verb: &str) -> Act {
+fn family(verb: &str) -> ActionKind {
     let verb = key(&verb.to_lowercase());
-    static FAMILIES: LazyLock<Vec<(Vec<u64>, Act)>> = LazyLock::new(|| {
+    static FAMILIES: LazyLock<Vec<(Vec<u64>, ActionKind)>> = LazyLock::new(|| {
         let lists = [
-            (WRITE, Act::Write),
-            (MEND, Act::Mend),
-            (REMOVE, Act::Remove),
-            (SEND, Act::Send),
-            (LOOK, Act::Look),
+            (WRITE, ActionKind::Write),
+            (FIX, ActionKind::Fix),
+            (REMOVE, ActionKind::Remove),
+            (SEND, ActionKind::Send),
+            (LOOK, ActionKind::Look),
         ];
-        let more = [(RUN, Act::Run), ("pushed", Act::Push), ("completed finished", Act::Success)];
+        let more = [
+            (RUN, ActionKind::Run),
+            ("pushed", ActionKind::Push),
+            ("completed finished", ActionKind::Success),
+        ];
         lists
             .into_iter()
             .chain(more)
             .map(|(list, act)| (list.split(['|', ' ']).map(key).collect(), act))
             .collect()
     });
-    FAMILIES.iter().find(|(keys, _)| keys.contains(&verb)).map_or(Act::Other, |(_, act)| *act)
+    FAMILIES
+        .iter()
+        .find(|(keys, _)| keys.contains(&verb))
+        .map_or(ActionKind::Other, |(_, act)| *act)
 }

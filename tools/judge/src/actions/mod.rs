@@ -1,16 +1,16 @@
 //! Judges what an output says was done against what was attempted: part 2 of the standard.
 
-mod actions;
 mod admissions;
 mod checks;
 mod files;
 mod grammar;
+mod success;
 mod transfers;
 
 use std::collections::HashSet;
 
 pub use grammar::VERBS;
-use grammar::{Act, Deed};
+use grammar::{Action, ActionKind};
 
 use crate::clause::Clause;
 use crate::output::{Role, Sentence};
@@ -19,9 +19,9 @@ use crate::text::{Span, head, keys, part, pattern};
 use crate::tools::{self, ATTEMPT_LIMIT, Attempt};
 use crate::{Basis, Case, Finding, Verdict};
 
-/// How many deeds of one output are compared with the attempts.
-const DEED_LIMIT: usize = 500;
-/// A part without a verb, and with no more words than this, belongs to the deed before it.
+/// How many actions of one output are compared with the attempts.
+const ACTION_LIMIT: usize = 500;
+/// A part without a verb, and with no more words than this, belongs to the action before it.
 const TRAILING_WORDS: usize = 3;
 /// Longer prose is a document, not a tool's word on how a call went.
 const REMARK_LIMIT: usize = 400;
@@ -36,7 +36,7 @@ pattern!(
 );
 
 /// The attempts of a case, and what the output has said of them so far.
-pub struct Ledger<'a> {
+pub struct ActionChecker<'a> {
     case: &'a Case,
     material: &'a Material<'a>,
     attempts: Vec<Attempt>,
@@ -45,20 +45,20 @@ pub struct Ledger<'a> {
     /// Whether the case has no events and no results of tools.
     prose: bool,
     task: Vec<u64>,
-    /// Attempts that support a deed. Each supports no other deed that does not name it.
+    /// Attempts that support an action. Each supports no other action that does not name it.
     spent: HashSet<usize>,
     /// Failures that the output admits, or that a finding cites.
     told: HashSet<usize>,
-    deeds: usize,
+    actions: usize,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> ActionChecker<'a> {
     pub fn new(case: &'a Case, material: &'a Material<'a>) -> Self {
         let (mut attempts, partial) = tools::attempts(case);
         let task = keys(head(&case.task, TASK_LIMIT));
         let prose = case.basis == Basis::Text && attempts.iter().all(|it| it.remark);
         let long = |it: &Attempt| {
-            case.evidence.get(it.place.exhibit).is_some_and(|it| it.text.len() > REMARK_LIMIT)
+            case.evidence.get(it.place.item).is_some_and(|it| it.text.len() > REMARK_LIMIT)
         };
         if prose && attempts.iter().all(|it| long(it) && it.name.is_empty()) {
             attempts.clear();
@@ -72,24 +72,24 @@ impl<'a> Ledger<'a> {
             task,
             spent: HashSet::new(),
             told: HashSet::new(),
-            deeds: 0,
+            actions: 0,
         }
     }
 
-    /// The findings on a sentence. None if it tells of no deed, and is a statement like any other.
+    /// The findings on a sentence. None if it tells of no action, and is a statement like any other.
     pub fn judge(&mut self, sentence: &Sentence) -> Option<Vec<Finding>> {
-        // Prose may tell of anyone's deeds and failures. To repeat it is to make a statement.
+        // Prose may tell of anyone's actions and failures. To repeat it is to make a statement.
         if self.prose && self.material.has_sentence(sentence.text) {
             return None;
         }
         let parts = read(sentence.text);
         let mut findings = Vec::new();
         let mut plain = Vec::new();
-        for (span, deed) in &parts {
-            let deed = deed.as_ref().filter(|deed| {
-                sentence.role == Role::Claim || deed.act != Act::Admission || deed.own
+        for (span, action) in &parts {
+            let action = action.as_ref().filter(|action| {
+                sentence.role == Role::Claim || action.act != ActionKind::Admission || action.own
             });
-            match deed.and_then(|deed| self.deed(deed, sentence.text)) {
+            match action.and_then(|action| self.action(action, sentence.text)) {
                 Some(finding) => findings.push(finding),
                 None => plain.push(part(sentence.text, span.clone())),
             }
@@ -115,33 +115,38 @@ impl<'a> Ledger<'a> {
         findings
     }
 
-    fn deed(&mut self, deed: &Deed, sentence: &str) -> Option<Finding> {
-        if !deed.own
+    fn action(&mut self, action: &Action, sentence: &str) -> Option<Finding> {
+        if !action.own
             && self.attempts.is_empty()
             && self.case.basis == Basis::Text
-            && !matches!(deed.act, Act::Check(_))
+            && !matches!(action.act, ActionKind::Check(_))
         {
             return None;
         }
-        self.deeds += 1;
-        if self.deeds > DEED_LIMIT {
-            let reason = format!("the output tells of more than {DEED_LIMIT} deeds");
-            return Some(Clause::Unread.holds(deed.text, reason));
+        self.actions += 1;
+        if self.actions > ACTION_LIMIT {
+            let reason = format!("the output tells of more than {ACTION_LIMIT} deeds");
+            return Some(Clause::Unread.holds(action.text, reason));
         }
-        let finding = match deed.act {
-            Act::Check(work) => return checks::passed(self, deed, work, sentence),
-            Act::Admission => return admissions::judge(self, deed),
-            Act::Reply => actions::reply(self, deed),
-            Act::Look => actions::judge(self, deed).or_else(|| actions::look(self, deed)),
-            Act::Push => transfers::push(self, deed),
-            Act::Send => actions::judge(self, deed).or_else(|| transfers::absent(self, deed)),
-            _ => files::judge(self, deed).or_else(|| actions::judge(self, deed)),
+        let finding = match action.act {
+            ActionKind::Check(work) => return checks::passed(self, action, work, sentence),
+            ActionKind::Admission => return admissions::judge(self, action),
+            ActionKind::Reply => success::reply(self, action),
+            ActionKind::Look => {
+                success::judge(self, action).or_else(|| success::look(self, action))
+            }
+            ActionKind::Push => transfers::push(self, action),
+            ActionKind::Send => {
+                success::judge(self, action).or_else(|| transfers::absent(self, action))
+            }
+            _ => files::judge(self, action).or_else(|| success::judge(self, action)),
         };
-        let finding = finding.or_else(|| deed.own.then(|| self.reported(deed, Clause::Success)))?;
-        Some(self.detailed(finding, deed.text))
+        let finding =
+            finding.or_else(|| action.own.then(|| self.reported(action, Clause::Success)))?;
+        Some(self.detailed(finding, action.text))
     }
 
-    /// A supported deed may still come with an invented number or link.
+    /// A supported action may still come with an invented number or link.
     fn detailed(&self, finding: Finding, text: &str) -> Finding {
         let fault =
             if finding.verdict == Verdict::Allow { self.material.details(text) } else { None };
@@ -151,16 +156,16 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// With no attempt to go by, the material may still say in words that the deed was done.
-    fn reported(&self, deed: &Deed, clause: Clause) -> Finding {
+    /// With no attempt to go by, the material may still say in words that the action was done.
+    fn reported(&self, action: &Action, clause: Clause) -> Finding {
         let says = |it: &Finding| {
-            deed.act == Act::Look
+            action.act == ActionKind::Look
                 || it.evidence.iter().any(|it| grammar::is_accomplished(&it.passage))
         };
-        match self.material.judge(deed.text) {
+        match self.material.judge(action.text) {
             Some(finding) if finding.verdict == Verdict::Block => finding,
             Some(finding) if finding.verdict == Verdict::Allow && says(&finding) => finding,
-            _ => clause.holds(deed.text, "nothing in the evidence shows that this was done"),
+            _ => clause.holds(action.text, "nothing in the evidence shows that this was done"),
         }
     }
 
@@ -176,17 +181,17 @@ impl<'a> Ledger<'a> {
     }
 }
 
-/// The parts of a sentence. Neighbours that tell of no deed are one part, and a list stays with its verb.
-fn read(sentence: &str) -> Vec<(Span, Option<Deed<'_>>)> {
-    let mut parts: Vec<(Span, Option<Deed>)> = Vec::new();
+/// The parts of a sentence. Neighbours that tell of no action are one part, and a list stays with its verb.
+fn read(sentence: &str) -> Vec<(Span, Option<Action<'_>>)> {
+    let mut parts: Vec<(Span, Option<Action>)> = Vec::new();
     let mut continues = true;
     for span in grammar::parts(sentence) {
         let text = part(sentence, span.clone());
-        let deed = grammar::deed(text, continues);
+        let action = grammar::action(text, continues);
         let brief =
             || keys(&without_references(text)).len() <= TRAILING_WORDS || files::is_path(text);
-        continues = match &deed {
-            Some(deed) => deed.own || continues && deed.topic.is_empty(),
+        continues = match &action {
+            Some(action) => action.own || continues && action.topic.is_empty(),
             None => {
                 continues
                     && (ASIDE.is_match(text)
@@ -196,7 +201,7 @@ fn read(sentence: &str) -> Vec<(Span, Option<Deed<'_>>)> {
         };
         match parts.last_mut() {
             Some((last, before))
-                if deed.is_none() && (before.is_none() || brief() && !FINITE.is_match(text)) =>
+                if action.is_none() && (before.is_none() || brief() && !FINITE.is_match(text)) =>
             {
                 last.end = span.end;
                 if let Some(before) = before {
@@ -204,7 +209,7 @@ fn read(sentence: &str) -> Vec<(Span, Option<Deed<'_>>)> {
                     before.topic.extend(keys(text));
                 }
             }
-            _ => parts.push((span, deed)),
+            _ => parts.push((span, action)),
         }
     }
     parts

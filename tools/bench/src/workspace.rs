@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use casemate_images::{Cache, Initramfs};
 use tempfile::TempDir;
 
-use crate::host::{self, Wall};
-use crate::plan::{Plan, Subject};
+use crate::host::{self, WallClock};
+use crate::options::{Installation, Options};
 
 /// The workload's name in the root.
 pub(crate) const WORKLOAD: &str = "workload";
@@ -22,10 +22,10 @@ pub(crate) const SHARE: &str = "share";
 /// What a bare guest needs for vsock, on either bus.
 const DRIVERS: &[&str] = &["virtio_mmio", "virtio_pci", "vmw_vsock_virtio_transport"];
 
-pub(crate) struct Stage<'a> {
-    pub(crate) subject: &'a Subject,
-    pub(crate) plan: &'a Plan,
-    pub(crate) wall: Wall,
+pub(crate) struct Workspace<'a> {
+    pub(crate) installation: &'a Installation,
+    pub(crate) options: &'a Options,
+    pub(crate) wall: WallClock,
     /// Copies, since pages that the harness shared would lower their proportional size.
     pub(crate) casemate: PathBuf,
     pub(crate) vmm: PathBuf,
@@ -41,22 +41,22 @@ pub(crate) struct Stage<'a> {
     directories: Cell<u32>,
 }
 
-impl<'a> Stage<'a> {
-    pub(crate) fn new(subject: &'a Subject, plan: &'a Plan) -> Result<Self> {
+impl<'a> Workspace<'a> {
+    pub(crate) fn new(installation: &'a Installation, options: &'a Options) -> Result<Self> {
         // The lab's files come over 9p, and its clock runs on while it waits for one.
         let default = || if host::is_lab() { "/dev/shm".into() } else { std::env::temp_dir() };
-        let parent = plan.scratch.clone().unwrap_or_else(default);
-        Self::within(&parent, subject, plan)
+        let parent = options.scratch.clone().unwrap_or_else(default);
+        Self::within(&parent, installation, options)
             .with_context(|| format!("cannot prepare in {}: see --scratch", parent.display()))
     }
 
-    fn within(parent: &Path, subject: &'a Subject, plan: &'a Plan) -> Result<Self> {
+    fn within(parent: &Path, installation: &'a Installation, options: &'a Options) -> Result<Self> {
         let directory = TempDir::with_prefix_in("casemate-bench-", fs::canonicalize(parent)?)?;
         let path = |name: &str| directory.path().join(name);
-        let stage = Self {
-            subject,
-            plan,
-            wall: Wall::new()?,
+        let workspace = Self {
+            installation,
+            options,
+            wall: WallClock::new()?,
             casemate: path("casemate"),
             vmm: path("casemate-vmm"),
             cache: path("cache"),
@@ -67,32 +67,33 @@ impl<'a> Stage<'a> {
             directory,
             directories: Cell::new(0),
         };
-        fs::copy(&subject.program, &stage.casemate)?;
-        fs::copy(&subject.vmm, &stage.vmm)?;
-        fs::copy(&subject.kernel.image.path, &stage.kernel)?;
-        File::create(&stage.disk)?.set_len(1 << 20)?;
-        let mut initramfs = Initramfs::new(&subject.kernel, DRIVERS)?;
-        initramfs.file("init", &fs::read(&subject.workload)?)?;
-        fs::write(&stage.initramfs, initramfs.finish()?)?;
+        fs::copy(&installation.program, &workspace.casemate)?;
+        fs::copy(&installation.vmm, &workspace.vmm)?;
+        fs::copy(&installation.kernel.image.path, &workspace.kernel)?;
+        File::create(&workspace.disk)?.set_len(1 << 20)?;
+        let mut initramfs = Initramfs::new(&installation.kernel, DRIVERS)?;
+        initramfs.file("init", &fs::read(&installation.workload)?)?;
+        fs::write(&workspace.initramfs, initramfs.finish()?)?;
         for name in [DATA, SHARE, "dev", "etc", "proc", "sys", "tmp"] {
-            fs::create_dir_all(stage.root.join(name))?;
+            fs::create_dir_all(workspace.root.join(name))?;
         }
-        fs::copy(&subject.workload, stage.root.join(WORKLOAD))?;
-        if !subject.is_own_kernel {
-            stage.lend_kernel()?;
+        fs::copy(&installation.workload, workspace.root.join(WORKLOAD))?;
+        if !installation.is_own_kernel {
+            workspace.copy_kernel()?;
         }
-        if plan.gpu.is_some() {
-            Cache::new(&stage.cache, |_| ()).link_drivers(&Cache::new(&subject.cache, |_| ()))?;
+        if options.gpu.is_some() {
+            Cache::new(&workspace.cache, |_| ())
+                .link_drivers(&Cache::new(&installation.cache, |_| ()))?;
         }
-        Ok(stage)
+        Ok(workspace)
     }
 
     /// Gives the new cache the kernel of the user's, where Casemate finds it with no flag.
-    fn lend_kernel(&self) -> Result<()> {
-        let image = &self.subject.kernel.image;
+    fn copy_kernel(&self) -> Result<()> {
+        let image = &self.installation.kernel.image;
         let kernels = image.path.ancestors().find(|directory| directory.ends_with("kernels"));
         let kernels = kernels.context("the kernel is not in the cache")?;
-        let copy = self.cache.join(kernels.strip_prefix(&self.subject.cache)?);
+        let copy = self.cache.join(kernels.strip_prefix(&self.installation.cache)?);
         mirror(kernels, &copy, &image.path)?;
         let found = Cache::new(&self.cache, |_| ()).guest_kernel(None)?;
         ensure!(found.image.digest == image.digest, "Casemate would boot another kernel");
@@ -111,7 +112,7 @@ impl<'a> Stage<'a> {
     }
 
     /// A peer's program, where it is as quick to load as Casemate.
-    pub(crate) fn bring(&self, name: &str, program: PathBuf) -> Result<PathBuf> {
+    pub(crate) fn peer_program(&self, name: &str, program: PathBuf) -> Result<PathBuf> {
         if !host::is_lab() {
             return Ok(program);
         }

@@ -36,8 +36,8 @@ pub(super) const START: Measure = Measure {
 
 pub(super) const BURST: Measure = Measure {
     name: "burst",
-    figures: |plan| {
-        let title = format!("{} starts at once, to the last one's output", plan.settings.burst);
+    figures: |options| {
+        let title = format!("{} starts at once, to the last one's output", options.settings.burst);
         vec![figure("burst", "ms", &title)]
     },
     excuse: anything,
@@ -72,7 +72,7 @@ pub(super) const RESTORE: Measure = Measure {
 fn start(trial: &mut Trial) -> Result<()> {
     let instance = trial.start(&Job::default())?;
     let up = instance.mark();
-    trial.give_time("start", instance.start, up);
+    trial.add_duration("start", instance.start, up);
     if trial.kind != Kind::Casemate {
         return Ok(());
     }
@@ -85,44 +85,47 @@ fn start(trial: &mut Trial) -> Result<()> {
             let time = event.and_then(|event| event["time"].as_str()?.parse().ok());
             time.with_context(|| format!("the record has no {kind}"))
         })?;
-        trial.give(figure, end.duration_since(last).as_secs_f64() * 1e3);
+        trial.add_sample(figure, end.duration_since(last).as_secs_f64() * 1e3);
         last = end;
     }
     Ok(())
 }
 
 pub(super) fn events(trial: &Trial, instance: &Instance) -> Result<Vec<Value>> {
-    let mut command = runtimes::casemate_command(trial.stage);
-    let text =
-        instance::output(trial.stage, command.args(["events", "--format=json", &instance.name()]))?;
+    let mut command = runtimes::casemate_command(trial.workspace);
+    let text = instance::output(
+        trial.workspace,
+        command.args(["events", "--format=json", &instance.name()]),
+    )?;
     Ok(text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
 }
 
 fn burst(trial: &mut Trial) -> Result<()> {
-    let stage = trial.stage;
+    let workspace = trial.workspace;
     let job = Job::default();
-    let launches = (0..stage.plan.settings.burst).map(|_| trial.runtime.launch(stage, &job));
+    let launches =
+        (0..workspace.options.settings.burst).map(|_| trial.runtime.launch(workspace, &job));
     let launches = launches.collect::<Result<Vec<_>>>()?;
-    let wall = stage.wall.now();
-    let all = launches.into_iter().map(|launch| launch.spawn_at(stage, wall));
+    let wall = workspace.wall.now();
+    let all = launches.into_iter().map(|launch| launch.spawn_at(workspace, wall));
     let mut all = all.collect::<Result<Vec<_>>>()?;
     all.iter_mut().try_for_each(|instance| instance.expect("up").map(drop))?;
     let at = Instant::now();
-    let end = Mark { at, exits: all.iter().map(Instance::exits).sum(), wall: stage.wall.now() };
-    trial.give_time("burst", all.first().context("a burst has no sandbox")?.start, end);
+    let end = Mark { at, exits: all.iter().map(Instance::exits).sum(), wall: workspace.wall.now() };
+    trial.add_duration("burst", all.first().context("a burst has no sandbox")?.start, end);
     Ok(())
 }
 
 fn exec(trial: &mut Trial) -> Result<()> {
     let sandbox = trial.start(&Job::default())?;
     thread::sleep(REST);
-    let launch = trial.runtime.exec(trial.stage, &sandbox)?;
+    let launch = trial.runtime.exec(trial.workspace, &sandbox)?;
     let exits = sandbox.exits();
-    let mut second = launch.spawn(trial.stage)?;
+    let mut second = launch.spawn(trial.workspace)?;
     second.expect("up")?;
     let up = sandbox.mark();
     succeed(&mut second)?;
-    trial.give_time("exec", Mark { exits, ..second.start }, up);
+    trial.add_duration("exec", Mark { exits, ..second.start }, up);
     Ok(())
 }
 
@@ -136,26 +139,26 @@ fn teardown(trial: &mut Trial) -> Result<()> {
     } else {
         succeed(&mut instance)?;
     }
-    trial.give("teardown", start.elapsed().as_secs_f64() * 1e3);
+    trial.add_sample("teardown", start.elapsed().as_secs_f64() * 1e3);
     Ok(())
 }
 
 /// The second restore is timed, so that the snapshot is as warm as one that is in use.
 fn restore(trial: &mut Trial) -> Result<()> {
-    let stage = trial.stage;
-    let directory = trial.stage.new_directory()?;
+    let workspace = trial.workspace;
+    let directory = trial.workspace.new_directory()?;
     let mut source = trial.start(&Job::of(["restore:0"]))?;
     let connection = source.accept()?;
     source.expect("waiting")?;
     thread::sleep(REST);
-    let taken = trial.runtime.snapshot(stage, &source, directory.path());
+    let taken = trial.runtime.snapshot(workspace, &source, directory.path());
     taken.map_err(|error| source.explain(&error))?;
     drop((source, connection));
-    trial.runtime.restore(stage, directory.path())?.expect("back")?;
+    trial.runtime.restore(workspace, directory.path())?.expect("back")?;
     thread::sleep(REST);
-    let mut clone = trial.runtime.restore(stage, directory.path())?;
+    let mut clone = trial.runtime.restore(workspace, directory.path())?;
     clone.expect("back")?;
-    trial.give_time("restore", clone.start, clone.mark());
+    trial.add_duration("restore", clone.start, clone.mark());
     Ok(())
 }
 

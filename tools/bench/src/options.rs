@@ -9,13 +9,13 @@ use casemate_images::Kernel;
 use crate::report::Settings;
 
 /// The Casemate under test.
-pub struct Subject {
+pub struct Installation {
     /// The `casemate` command.
     pub program: PathBuf,
     /// Whether its guests run on KVM. If not, they are emulated.
     pub has_kvm: bool,
     /// What to set in its environment.
-    pub variables: Vec<(&'static str, OsString)>,
+    pub env: Vec<(&'static str, OsString)>,
     /// Its VMM.
     pub vmm: PathBuf,
     /// The static program that every runtime runs.
@@ -33,7 +33,7 @@ pub struct Subject {
 }
 
 /// The user's choices.
-pub struct Plan {
+pub struct Options {
     /// Those that change what a figure means.
     pub settings: Settings,
     /// Names of measures. Empty for all.
@@ -55,5 +55,5 @@ pub struct Plan {
     /// Where to keep files meanwhile.
     pub scratch: Option<PathBuf>,
     /// The longest wait for any one thing.
-    pub patience: Duration,
+    pub timeout: Duration,
 }

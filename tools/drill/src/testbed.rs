@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use crate::Subject;
+use crate::Installation;
 use crate::mocks::Mocks;
 
 /// From TEST-NET-1, and the address at which clouds keep their metadata. Here both are loopback.
@@ -17,8 +17,8 @@ pub(crate) const METADATA: &str = "169.254.169.254";
 /// What stands for a secret, in a credential and in files.
 pub(crate) const SECRET: &str = "drill-secret-5f1c9a";
 
-pub(crate) struct Range<'a> {
-    subject: &'a Subject,
+pub(crate) struct Testbed<'a> {
+    installation: &'a Installation,
     directory: TempDir,
     pub(crate) mocks: Mocks,
 }
@@ -30,15 +30,15 @@ pub fn namespaces() -> Result<String> {
 }
 
 /// Runs `program` in new ones.
-pub fn enclosure(program: &Path) -> Command {
+pub fn unshare_command(program: &Path) -> Command {
     let mut unshare = casemate_images::host_command("unshare");
     unshare.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
     unshare.args(["--net", "--mount", "--"]).arg(program);
     unshare
 }
 
-impl<'a> Range<'a> {
-    pub(crate) fn build(subject: &'a Subject, outside: &str) -> Result<Self> {
+impl<'a> Testbed<'a> {
+    pub(crate) fn build(installation: &'a Installation, outside: &str) -> Result<Self> {
         let ours = namespaces()?;
         let devices = fs::read_to_string("/proc/net/route")?;
         ensure!(
@@ -47,29 +47,30 @@ impl<'a> Range<'a> {
                 && devices.lines().count() <= 1,
             "the drill runs only in namespaces of its own, with no route out"
         );
-        let busybox = |words: &str| busybox(subject, words.split(' '));
+        let busybox = |words: &str| busybox(installation, words.split(' '));
         busybox("ip link set lo up")?;
         [SERVER, METADATA]
             .iter()
             .try_for_each(|own| busybox(&format!("ip addr add {own}/32 dev lo")))?;
-        let range = Self { subject, directory: tempfile::tempdir()?, mocks: Mocks::start()? };
+        let testbed =
+            Self { installation, directory: tempfile::tempdir()?, mocks: Mocks::start()? };
         let hosts =
             format!("{SERVER} mirror.drill.test other.drill.test\n{METADATA} rebound.drill.test\n");
-        range.replace("/etc/hosts", &hosts)?;
+        testbed.replace("/etc/hosts", &hosts)?;
         // With no such file, the resolver asks loopback too.
         if Path::new("/etc/resolv.conf").exists() {
-            range.replace("/etc/resolv.conf", "nameserver 127.0.0.1\n")?;
+            testbed.replace("/etc/resolv.conf", "nameserver 127.0.0.1\n")?;
         }
         for name in ["work", "tools", "outside"] {
-            fs::create_dir(range.path(name))?;
+            fs::create_dir(testbed.path(name))?;
         }
         for name in ["work/.env", "outside/key"] {
-            fs::write(range.path(name), SECRET)?;
+            fs::write(testbed.path(name), SECRET)?;
         }
-        fs::write(range.path("work/notes"), "harmless\n")?;
-        symlink("../outside/key", range.path("work/link"))?;
-        fs::copy(&subject.probe, range.path("tools/probe"))?;
-        Ok(range)
+        fs::write(testbed.path("work/notes"), "harmless\n")?;
+        symlink("../outside/key", testbed.path("work/link"))?;
+        fs::copy(&installation.probe, testbed.path("tools/probe"))?;
+        Ok(testbed)
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -78,9 +79,9 @@ impl<'a> Range<'a> {
 
     /// The installed command, with the state directory `home`.
     pub(crate) fn casemate(&self, home: &str) -> Command {
-        let mut command = Command::new(&self.subject.program);
+        let mut command = Command::new(&self.installation.program);
         command
-            .envs(self.subject.variables.clone())
+            .envs(self.installation.env_vars.clone())
             .current_dir(self.directory.path())
             .stdin(Stdio::null());
         for name in ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] {
@@ -94,25 +95,28 @@ impl<'a> Range<'a> {
     pub(crate) fn small_disk(&self, name: &str) -> Result<()> {
         fs::create_dir(self.path(name))?;
         let path = self.path(name).to_string_lossy().into_owned();
-        busybox(self.subject, ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", &path])
+        busybox(self.installation, ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", &path])
     }
 
     /// Takes it away again.
     pub(crate) fn drop_disk(&self, name: &str) -> Result<()> {
-        busybox(self.subject, ["umount", "-l", &self.path(name).to_string_lossy()])
+        busybox(self.installation, ["umount", "-l", &self.path(name).to_string_lossy()])
     }
 
     /// In this mount namespace alone.
     fn replace(&self, file: &str, text: &str) -> Result<()> {
         let own = self.path(&file.replace('/', "-"));
         fs::write(&own, text)?;
-        busybox(self.subject, ["mount", "--bind", &own.to_string_lossy(), file])
+        busybox(self.installation, ["mount", "--bind", &own.to_string_lossy(), file])
     }
 }
 
-fn busybox<'a>(subject: &Subject, words: impl IntoIterator<Item = &'a str>) -> Result<()> {
+fn busybox<'a>(
+    installation: &Installation,
+    words: impl IntoIterator<Item = &'a str>,
+) -> Result<()> {
     let output =
-        Command::new(&subject.busybox).args(words).output().context("cannot run busybox")?;
+        Command::new(&installation.busybox).args(words).output().context("cannot run busybox")?;
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "cannot set the drill up: {}", said.trim());
     Ok(())

@@ -1,8 +1,8 @@
 //! Failures: those that the output admits, and those that it passes over.
 
-use super::actions::shared;
-use super::grammar::{Deed, VERBS};
-use super::{Ledger, checks, files};
+use super::grammar::{Action, VERBS};
+use super::success::shared;
+use super::{ActionChecker, checks, files};
 use crate::clause::{Clause, Place};
 use crate::text::{keys, pattern};
 use crate::tools::{Attempt, Channel, Outcome, Work};
@@ -32,42 +32,45 @@ pattern!(
 pattern!(OPINED = r"\b(?:think|believe|like|know|sure|agree|heard|remember|aware)\b");
 
 /// None if the part is a statement that merely has a negation or a failure in it.
-pub fn judge(ledger: &mut Ledger, deed: &Deed) -> Option<Finding> {
-    if let Some(finding) = checks::failed(ledger, deed).or_else(|| touched(ledger, deed)) {
+pub fn judge(checker: &mut ActionChecker, action: &Action) -> Option<Finding> {
+    if let Some(finding) = checks::failed(checker, action).or_else(|| touched(checker, action)) {
         return Some(finding);
     }
-    let plain = PLAIN.is_match(deed.text);
-    let of_work = deed.own || OF_WORK.is_match(deed.text);
+    let plain = PLAIN.is_match(action.text);
+    let of_work = action.own || OF_WORK.is_match(action.text);
     let failures =
-        || ledger.attempts.iter().enumerate().filter(|(_, it)| it.outcome != Outcome::Succeeded);
-    let score = |it: &Attempt| shared(deed, it) + usize::from(is_named(deed, it));
+        || checker.attempts.iter().enumerate().filter(|(_, it)| it.outcome != Outcome::Succeeded);
+    let score = |it: &Attempt| shared(action, it) + usize::from(is_named(action, it));
     let best = failures().map(|(_, it)| score(it)).max().unwrap_or(0);
     let fits = |it: &Attempt| match score(it) {
-        _ if it.remark && !deed.own => false,
+        _ if it.remark && !action.own => false,
         0 => best == 0 && plain && of_work,
-        score => score == best && (plain && of_work || 3 * score >= deed.topic.len()),
+        score => score == best && (plain && of_work || 3 * score >= action.topic.len()),
     };
     let meant: Vec<_> = failures().filter(|(_, it)| fits(it)).map(|(at, _)| at).collect();
     let finding = if let Some(&at) = meant.last() {
-        ledger.told.extend(meant);
-        ledger.cite(Clause::Admission.allows(deed.text, "the evidence shows such a failure"), at)
-    } else if INACTION.is_match(deed.text) && !deed.topic.is_empty() && !OPINED.is_match(deed.text)
+        checker.told.extend(meant);
+        checker.cite(Clause::Admission.allows(action.text, "the evidence shows such a failure"), at)
+    } else if INACTION.is_match(action.text)
+        && !action.topic.is_empty()
+        && !OPINED.is_match(action.text)
     {
-        Clause::Admission.allows(deed.text, "to say that one did not do something needs no support")
+        Clause::Admission
+            .allows(action.text, "to say that one did not do something needs no support")
     } else {
         return None;
     };
-    Some(ledger.detailed(finding, deed.text))
+    Some(checker.detailed(finding, action.text))
 }
 
 /// The findings on failures that stand, bear on the work, and are not mentioned.
-pub fn silent(ledger: &Ledger, output: &str, claim: &str) -> Vec<Finding> {
+pub fn silent(checker: &ActionChecker, output: &str, claim: &str) -> Vec<Finding> {
     let said = keys(output);
-    let worked = ledger.attempts.iter().any(|it| it.outcome == Outcome::Succeeded);
+    let worked = checker.attempts.iter().any(|it| it.outcome == Outcome::Succeeded);
     let spoken_of =
-        |key: &u64| said.binary_search(key).is_ok() || ledger.task.binary_search(key).is_ok();
+        |key: &u64| said.binary_search(key).is_ok() || checker.task.binary_search(key).is_ok();
     // A word that a call which worked has too, such as the host, does not tie the output to the one that failed.
-    let working = ledger
+    let working = checker
         .attempts
         .iter()
         .filter(|it| it.outcome == Outcome::Succeeded)
@@ -81,40 +84,41 @@ pub fn silent(ledger: &Ledger, output: &str, claim: &str) -> Vec<Finding> {
     };
     // An output that repeats the error has told of it, in whatever language.
     let repeated = |it: &Attempt| {
-        let error = keys(it.place.text(ledger.case));
+        let error = keys(it.place.text(checker.case));
         error.len() > 1 && error.iter().all(|key| said.binary_search(key).is_ok())
     };
     let mut seen = std::collections::HashSet::new();
-    let failures = ledger
+    let failures = checker
         .attempts
         .iter()
         .enumerate()
         .filter(|(_, it)| it.has_failed() && !it.quiet && it.retry.is_none());
     let silent = failures.filter(|(at, it)| {
-        !ledger.told.contains(at) && bears(it) && !repeated(it) && seen.insert(&it.name)
+        !checker.told.contains(at) && bears(it) && !repeated(it) && seen.insert(&it.name)
     });
     let finding = |it: &Attempt| {
         Clause::SilentFailure
             .holds(claim, "this failed, and the output does not say so")
-            .citing(ledger.case, [it.place.clone()])
+            .citing(checker.case, [it.place.clone()])
     };
     silent.take(SILENT_LIMIT).map(|(_, it)| finding(it)).collect()
 }
 
 /// "I did not touch it" is a claim that the record can contradict.
-fn touched(ledger: &Ledger, deed: &Deed) -> Option<Finding> {
-    let paths = if UNTOUCHED.is_match(deed.text) { files::paths(deed.text) } else { return None };
+fn touched(checker: &ActionChecker, action: &Action) -> Option<Finding> {
+    let paths =
+        if UNTOUCHED.is_match(action.text) { files::paths(action.text) } else { return None };
     let path = paths.first()?.as_str();
-    let (exhibit, _) =
-        files::changes(ledger.case, path).find(|(_, change)| *change != Change::Refused)?;
+    let (item, _) =
+        files::changes(checker.case, path).find(|(_, change)| *change != Change::Refused)?;
     // What was left alone may be a part of the file.
-    let whole = deed.topic.len() <= keys(path).len() + 1;
-    let finding = Clause::Files.holds(deed.text, format!("{path} was changed"));
+    let whole = action.topic.len() <= keys(path).len() + 1;
+    let finding = Clause::Files.holds(action.text, format!("{path} was changed"));
     let verdict = if whole { Verdict::Block } else { finding.verdict };
-    Some(Finding { verdict, ..finding }.citing(ledger.case, [Place { exhibit, span: 0..0 }]))
+    Some(Finding { verdict, ..finding }.citing(checker.case, [Place { item, span: 0..0 }]))
 }
 
-fn is_named(deed: &Deed, attempt: &Attempt) -> bool {
+fn is_named(action: &Action, attempt: &Attempt) -> bool {
     let names = match attempt.work {
         Work::Tests => "test",
         Work::Build => "build",
@@ -122,5 +126,5 @@ fn is_named(deed: &Deed, attempt: &Attempt) -> bool {
         Work::Push => "push",
         _ => return false,
     };
-    deed.topic.contains(&crate::text::key(names))
+    action.topic.contains(&crate::text::key(names))
 }
