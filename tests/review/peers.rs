@@ -51,6 +51,8 @@ fn go_the_ocsf_schema_and_chromium_agree_with_a_run() {
             .text(0);
         user.casemate(&["export", "box", "record"]).text(0);
         check_ocsf(&user);
+        let log = user.file("events.jsonl", user.casemate(&["events", "--json"]).text(0));
+        assert_eq!(check_schema(&user, &[log]), "True\n");
         check_page(&user);
         check_signatures(&user, &collector.key);
         collector.kill();
@@ -73,6 +75,28 @@ fn check_signatures(user: &User, witness: &str) {
         verify().text(1);
         user.file(&name, text);
     }
+}
+
+/// Whether each log is valid by the published JSON Schema, a line for each.
+fn check_schema(user: &User, logs: &[String]) -> String {
+    let script = format!("{HERE}/schema.py");
+    let schema = format!("{HERE}/../../lib/record/schema.json");
+    let args = Vec::from_iter([&script, &schema].into_iter().chain(logs).map(String::as_str));
+    tool(user, &setting("CASEMATE_TEST_PYTHON"), &args).text(0)
+}
+
+#[test]
+fn the_schema_of_events_takes_every_version_1_record_and_no_forgery() {
+    let user = User::new();
+    let mut logs = Vec::from(
+        ["record-v1", "evidence-v1", "collector-v1/runs/58f0374517078d6e"]
+            .map(|name| format!("{HERE}/../../host/cli/tests/fixtures/{name}/events.jsonl")),
+    );
+    let genuine = fs::read_to_string(&logs[1]).unwrap();
+    for (old, new) in [("finished", "forged"), ("file.open", "file.rename"), ("\"seq\"", "\"n\"")] {
+        logs.push(user.file(&format!("{}.jsonl", logs.len()), genuine.replace(old, new)));
+    }
+    assert_eq!(check_schema(&user, &logs), "True\n".repeat(3) + &"False\n".repeat(3));
 }
 
 fn check_ocsf(user: &User) {

@@ -1,4 +1,4 @@
-"""Prints, for each policy file after the schema, whether the schema takes it."""
+"""Prints, for each policy file or log of events after the schema, whether the schema takes it."""
 
 import json
 import sys
@@ -11,4 +11,7 @@ schema = json.loads(Path(sys.argv[1]).read_text())
 validator = validators.validator_for(schema, default=None)
 validator.check_schema(schema)
 for name in sys.argv[2:]:
-    print(validator(schema).is_valid(tomllib.loads(Path(name).read_text())))
+    text = Path(name).read_text()
+    is_log = name.endswith(".jsonl")
+    documents = map(json.loads, text.splitlines()) if is_log else [tomllib.loads(text)]
+    print(all(map(validator(schema).is_valid, documents)))

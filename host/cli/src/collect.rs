@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use casemate_collector::{Collector, Settings, UploadError};
+use casemate_collector::{Collector, Settings};
 use casemate_state::{Home, is_running};
 use serde_json::json;
 
@@ -98,9 +98,11 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
         .deliver(&directory, &directory.file_name().unwrap_or_default().to_string_lossy())
     {
         Ok(events) => events,
-        Err(UploadError::Outage(error)) => return Err(error.context("cannot deliver the record")),
-        Err(UploadError::Refused(error)) => {
-            note(&format!("the collector refuses the record: {error:#}"));
+        Err(error) if !error.is_refusal() => {
+            return Err(error).context("cannot deliver the record");
+        }
+        Err(error) => {
+            note(&format!("the collector refuses the record: {error}"));
             return Ok(NO);
         }
     };

@@ -1,7 +1,7 @@
 //! `casemate contain` and `casemate assure`.
 
 use anyhow::{Context, Result};
-use casemate_record::{Containment, Status, word};
+use casemate_record::{Containment, Status, variant_name};
 use casemate_state::Home;
 use casemate_supervisor::{Client, Level};
 use serde_json::json;
@@ -75,12 +75,15 @@ pub fn assure(home: &Home, args: &AssureArgs) -> Result<u8> {
     if args.json {
         say_json(&serde_json::to_string(&answer)?)?;
     } else {
-        let level = word(&answer.assurance);
+        let level = variant_name(&answer.assurance);
         let run = &answer.run;
         say(&format!("{level}: run {run}, at {}. Ask again by {}", answer.time, answer.expires))?;
         for surface in &answer.surfaces {
-            let mut label =
-                format!("{:10} {}", word(&surface.result), surface.surface.replace('_', " "));
+            let mut label = format!(
+                "{:10} {}",
+                variant_name(&surface.result),
+                surface.surface.replace('_', " ")
+            );
             for evidence in &surface.evidence {
                 say(&format!("  {:29} {evidence}", std::mem::take(&mut label)))?;
             }

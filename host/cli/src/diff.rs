@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use casemate_record::{Change, Kind};
+use casemate_record::{Change, CopyDirection, Event, Kind};
 use casemate_state::{Home, printable};
 use casemate_undo::{Difference, History};
 use serde_json::json;
@@ -31,7 +31,7 @@ pub struct Args {
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let directory = home.find(args.run.as_deref())?;
     let history = History::read(&directory)?;
-    let unkept = unkept(&directory, &history)?;
+    let no_backup = paths_without_backup(&directory, &history)?;
     if args.json {
         let with_patch = |file: Difference| {
             let mut object = json!(file);
@@ -39,7 +39,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             object
         };
         let files = Vec::from_iter(history.differences().map(with_patch));
-        say_json(&json!({ "files": files, "not_kept": unkept }).to_string())?;
+        say_json(&json!({ "files": files, "not_kept": no_backup }).to_string())?;
         return Ok(YES);
     }
     // A commit makes many, and its ref says what they are.
@@ -53,27 +53,29 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     if objects > 0 {
         say(&format!("# and {objects} files in git's object store, which --json lists"))?;
     }
-    unkept.iter().for_each(|path| note(&not_kept(path)));
+    no_backup.iter().for_each(|path| note(&no_backup_message(path)));
     Ok(YES)
 }
 
 /// The host's paths that the guest could write to, with nothing kept.
-pub fn unkept(run: &Path, history: &History) -> io::Result<Vec<String>> {
+pub fn paths_without_backup(run: &Path, history: &History) -> io::Result<Vec<String>> {
     let mut paths = Vec::new();
-    for event in casemate_record::entries(run)? {
-        let event = event?;
-        let path = match event["kind"].as_str() {
-            Some("share.add") if event["writable"] == true => &event["host_path"],
-            Some("copy.start") if event["direction"] == "out" => &event["host_path"],
+    for entry in casemate_record::entries(run)? {
+        let (path, share) = match entry?.event {
+            Event::ShareAdd { writable: true, host_path, share, .. } => (host_path, Some(share)),
+            Event::CopyStart { direction: CopyDirection::Out, host_path, share, .. } => {
+                (host_path, share)
+            }
             _ => continue,
         };
-        let is_kept = event["share"].as_u64().is_some_and(|share| history.keeps(share));
-        paths.extend(path.as_str().filter(|_| !is_kept).map(String::from));
+        if !share.is_some_and(|share| history.keeps(share.into())) {
+            paths.push(path);
+        }
     }
     Ok(paths)
 }
 
-pub fn not_kept(path: &str) -> String {
+pub fn no_backup_message(path: &str) -> String {
     format!("nothing was kept of {path}: `casemate report` lists what changed there")
 }
 
@@ -206,7 +208,7 @@ fn kind(file: &Difference) -> String {
     if file.kind == Kind::Directory {
         "directory".into()
     } else {
-        casemate_record::word(&file.kind)
+        casemate_record::variant_name(&file.kind)
     }
 }
 

@@ -78,8 +78,8 @@ pub fn examine(
             .with_context(|| format!("cannot verify {}", directory.display()))?;
     // The same key signs all of a user's runs, so one record could be put in another's place.
     if let Some(run) = result.run.as_ref().filter(|run| is_own_run && !directory.ends_with(run)) {
-        (result.status, result.message) =
-            (Status::Broken, format!("it is the record of another run, {run}"));
+        result.message = format!("it is the record of another run, {run}");
+        result.status = Status::Broken;
     }
     Ok(result)
 }

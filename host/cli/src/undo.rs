@@ -8,7 +8,7 @@ use casemate_state::{Home, is_running};
 use casemate_undo::{History, Outcome};
 use serde_json::json;
 
-use crate::diff::{not_kept, unkept};
+use crate::diff::{no_backup_message, paths_without_backup};
 use crate::{CANNOT_TELL, NO, YES, note, say, say_json};
 
 /// The most paths of one kind that are shown. `--json` has them all.
@@ -39,7 +39,11 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let lock = File::open(directory.join(casemate_record::EVENTS_FILE))?;
     lock.try_lock().ok().context("another undo of it is under way")?;
     let history = History::read(&directory)?;
-    let unkept = if args.paths.is_empty() { unkept(&directory, &history)? } else { Vec::new() };
+    let no_backup = if args.paths.is_empty() {
+        paths_without_backup(&directory, &history)?
+    } else {
+        Vec::new()
+    };
     let find = |path: &PathBuf| {
         history
             .find(path)
@@ -47,11 +51,11 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     };
     let tops = args.paths.iter().map(find).collect::<Result<Vec<_>>>()?;
     let outcome = history.undo(&tops, args.force)?;
-    if args.json { say_as_json(&outcome, &unkept) } else { tell(&outcome, &unkept) }?;
+    if args.json { say_as_json(&outcome, &no_backup) } else { tell(&outcome, &no_backup) }?;
     Ok(match outcome {
         Outcome { failed, .. } if !failed.is_empty() => CANNOT_TELL,
         Outcome { conflicts, partly, .. }
-            if conflicts.is_empty() && partly.is_empty() && unkept.is_empty() =>
+            if conflicts.is_empty() && partly.is_empty() && no_backup.is_empty() =>
         {
             YES
         }
@@ -59,7 +63,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     })
 }
 
-fn tell(outcome: &Outcome, unkept: &[String]) -> std::io::Result<()> {
+fn tell(outcome: &Outcome, no_backup: &[String]) -> std::io::Result<()> {
     let Outcome { conflicts, restored, removed, partly, occupied, failed } = outcome;
     let list = |heading: &str, lines: Vec<String>| {
         let more = (lines.len() > SHOWN).then(|| format!("and {} more", lines.len() - SHOWN));
@@ -87,14 +91,14 @@ fn tell(outcome: &Outcome, unkept: &[String]) -> std::io::Result<()> {
         "cannot put these back",
         failed.iter().map(|(path, error)| format!("{}: {error}", path.display())).collect(),
     );
-    unkept.iter().for_each(|path| note(&not_kept(path)));
+    no_backup.iter().for_each(|path| note(&no_backup_message(path)));
     if conflicts.is_empty() {
         say(&format!("{} put back, {} removed", restored.len(), removed.len()))?;
     }
     Ok(())
 }
 
-fn say_as_json(outcome: &Outcome, unkept: &[String]) -> std::io::Result<()> {
+fn say_as_json(outcome: &Outcome, no_backup: &[String]) -> std::io::Result<()> {
     let failure = |(path, error): &(PathBuf, std::io::Error)| json!({ "host_path": path.to_string_lossy(), "reason": error.to_string() });
     let answer = json!({
         "restored": texts(&outcome.restored),
@@ -103,7 +107,7 @@ fn say_as_json(outcome: &Outcome, unkept: &[String]) -> std::io::Result<()> {
         "partly_restored": texts(&outcome.partly),
         "occupied": texts(&outcome.occupied),
         "failed": Vec::from_iter(outcome.failed.iter().map(failure)),
-        "not_kept": unkept,
+        "not_kept": no_backup,
     });
     say_json(&answer.to_string())
 }

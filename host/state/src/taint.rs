@@ -12,9 +12,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use casemate_images::{passes_through, resolution_steps};
-use casemate_record::EVENTS_FILE;
+use casemate_record::{Action, EVENTS_FILE, Entry, Event, FileEvent};
 use casemate_shares::text;
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::home::{Home, is_running};
@@ -152,22 +151,26 @@ fn ctime(file: &Metadata) -> SystemTime {
 
 fn search(record: &Path, name: &str) -> io::Result<Writes> {
     let mut writes = Writes::default();
-    for event in casemate_record::entries(record)? {
-        let event = event?;
-        let is_named =
-            |field: &Value| field.as_str().and_then(|own| own.rsplit('/').next()) == Some(name);
-        let fields: &[&str] = match event["kind"].as_str().unwrap_or_default() {
-            "file.open" if event["write"] != true => &[],
-            "file.create" if event["type"] == "symlink" => &["path"],
-            kind if kind.starts_with("file.") => &["path", "to", "target"],
-            _ => &[],
-        };
-        if event["decision"] == "allow" && !fields.is_empty() {
-            writes.any = true;
-            writes.named |= fields.iter().any(|own| is_named(&event[own]));
-            writes.linked |= fields.contains(&"target") && event["target"].is_string();
+    let is_named = |path: &str| path.rsplit('/').next() == Some(name);
+    for entry in casemate_record::entries(record)? {
+        let Entry { kind, event, .. } = entry?;
+        writes.is_sealed = matches!(event, Event::RunEnd { .. });
+        match &event {
+            _ if !event.is_allowed() => {}
+            Event::File { event: FileEvent::Request { action, path, .. }, .. }
+                if !matches!(action, Action::Open { write: false, .. }) =>
+            {
+                let other = action.other_path();
+                writes.any = true;
+                writes.named |= is_named(path) || other.is_some_and(is_named);
+                writes.linked |= matches!(action, Action::Create { .. }) && other.is_some();
+            }
+            // It may have written anything.
+            Event::Unknown { .. } if kind.starts_with("file.") => {
+                writes = Writes { any: true, named: true, linked: true, ..writes };
+            }
+            _ => {}
         }
-        writes.is_sealed = event["kind"] == "run.end";
     }
     Ok(writes)
 }

@@ -7,8 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use casemate_collector::{UploadError, Uploader};
 use casemate_policy::{Collector, Policy};
+use casemate_uploader::{UploadError, Uploader};
 
 use crate::Home;
 use crate::broker::read_cas;
@@ -39,12 +39,12 @@ pub fn uploader(home: &Home, policy: &Policy, collector: &Collector) -> Result<U
             home.check_author(&path).and_then(|()| read_cas(path))
         };
         let ca = collector.ca.as_deref().map(read).transpose()?;
-        Uploader::new(
+        anyhow::Ok(Uploader::new(
             &collector.url,
             &collector.key,
             token.expose(),
             ca.as_deref().map(str::as_bytes),
-        )
+        )?)
     };
     make().context("cannot use the policy's collector")
 }
@@ -107,10 +107,10 @@ impl Delivery {
     fn take(&mut self, result: Result<u64, UploadError>) -> Result<()> {
         match result {
             Ok(cosigned) => (self.cosigned, self.outage) = (cosigned, None),
-            Err(UploadError::Outage(error)) => self.outage = Some(format!("{error:#}")),
-            Err(UploadError::Refused(error)) => {
-                return Err(error.context("the collector refuses the record"));
+            Err(error) if error.is_refusal() => {
+                return Err(error).context("the collector refuses the record");
             }
+            Err(error) => self.outage = Some(error.to_string()),
         }
         Ok(())
     }

@@ -37,7 +37,7 @@ fn main() -> io::Result<()> {
     show("append", appended, "one write for each", written);
 
     let start = Instant::now();
-    let record = verify(directory, Some(&public), true, None)?;
+    let record = verify(directory, Some(&public), true, None).map_err(io::Error::other)?;
     let verified = start.elapsed();
     assert_eq!((record.status, record.events), (Status::Whole, EVENTS.into()));
     let hashed = time(|| {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::{Action, Change, Decision, FileEvent, Kind};
+use crate::{Action, Change, Decision, Event, FileEvent, Kind};
 
 /// What a run did to its shares.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Changes {
     /// Whether every share's server lived to list its changes.
     pub complete: bool,
@@ -35,58 +35,63 @@ pub struct Changed {
     pub digest: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Head {
-    kind: String,
-    share: Option<u32>,
-}
-
-#[derive(Deserialize)]
-struct Move {
-    host_path: String,
+/// Works out [`Changes`] from a record's events, in order.
+#[derive(Default)]
+pub struct ChangeTracker {
+    shares: BTreeMap<u32, Share>,
 }
 
 /// A share, or a copy out of the guest.
-#[derive(Deserialize)]
+#[derive(Default)]
 struct Share {
     host_path: String,
     guest_path: String,
-    /// A copy's own path on the host.
-    destination: Option<String>,
     /// The paths that may have changed, until its list of those that did is complete.
-    #[serde(skip)]
     touched: BTreeSet<String>,
-    #[serde(skip)]
     changed: BTreeMap<String, Changed>,
-    #[serde(skip)]
     has_ended: bool,
 }
 
 /// Reads a record, and does not verify it.
 pub fn changes(directory: &Path) -> io::Result<Changes> {
-    let mut shares = BTreeMap::<u32, Share>::new();
-    for line in crate::events(directory)? {
-        let line = line?;
-        let Head { kind, share: Some(number) } = serde_json::from_str(&line)? else { continue };
-        match (kind.as_str(), shares.get_mut(&number)) {
-            ("share.add" | "copy.start", _) => {
-                let mut share: Share = serde_json::from_str(&line)?;
-                share.host_path = share.destination.take().unwrap_or(share.host_path);
-                shares.insert(number, share);
+    let mut tracker = ChangeTracker::default();
+    for entry in crate::entries(directory)? {
+        tracker.note(entry?.event);
+    }
+    Ok(tracker.finish())
+}
+
+impl ChangeTracker {
+    /// Takes the next event.
+    pub fn note(&mut self, event: Event) {
+        match event {
+            Event::ShareAdd { share, host_path, guest_path, .. }
+            | Event::CopyStart {
+                share: Some(share),
+                destination: Some(host_path),
+                guest_path,
+                ..
             }
-            ("share.move", Some(share)) => {
-                share.host_path = serde_json::from_str::<Move>(&line)?.host_path;
+            | Event::CopyStart { share: Some(share), host_path, guest_path, .. } => {
+                self.shares.insert(share, Share { host_path, guest_path, ..Share::default() });
             }
-            (kind, Some(share)) if FileEvent::has_kind(kind) => {
-                share.apply(serde_json::from_str(&line)?);
+            Event::ShareMove { share, host_path } => {
+                self.shares.entry(share).and_modify(|share| share.host_path = host_path);
+            }
+            Event::File { share, event } => {
+                self.shares.entry(share).and_modify(|share| share.apply(event));
             }
             _ => {}
         }
     }
-    let complete = shares.values().all(|share| share.has_ended);
-    let mut files: Vec<_> = shares.into_values().flat_map(Share::into_files).collect();
-    files.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(Changes { complete, files })
+
+    /// What the events so far show.
+    pub fn finish(self) -> Changes {
+        let complete = self.shares.values().all(|share| share.has_ended);
+        let mut files: Vec<_> = self.shares.into_values().flat_map(Share::into_files).collect();
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        Changes { complete, files }
+    }
 }
 
 impl Share {
@@ -96,7 +101,10 @@ impl Share {
                 let file = Changed { change: Some(change), kind, size, digest, ..self.file(&path) };
                 self.changed.insert(path, file);
             }
-            FileEvent::End { .. } => (self.has_ended, self.touched) = (true, BTreeSet::new()),
+            FileEvent::End { .. } => {
+                self.has_ended = true;
+                self.touched.clear();
+            }
             FileEvent::Request { action, path, decision: Decision::Allow { .. } } => match action {
                 Action::Open { write: false, .. } | Action::Touch => {}
                 Action::Rename { to, .. } => self.touched.extend([path, to]),
@@ -129,14 +137,14 @@ mod tests {
     fn other_events_about_a_share_are_passed_over() {
         let directory = tempfile::tempdir().unwrap();
         let events = [
-            r#"{"kind":"share.add","share":0,"host_path":"/h","guest_path":"/g"}"#,
-            r#"{"kind":"evidence.keep","share":0,"part":"file","path":"/g/a"}"#,
-            r#"{"kind":"share.novel","share":0}"#,
-            r#"{"kind":"file.changed","share":0,"path":"/g/b","change":"removed"}"#,
-            r#"{"kind":"share.end","share":0,"bytes_read":0,"bytes_written":0}"#,
+            r#""share.add","host_path":"/h","guest_path":"/g","writable":true,"decision":"allow","rule":"""#,
+            r#""evidence.keep","part":"file","path":"/g/a","truncated":false,"secrets":0"#,
+            r#""share.novel""#,
+            r#""file.changed","path":"/g/b","change":"removed""#,
+            r#""share.end","bytes_read":0,"bytes_written":0"#,
         ];
-        std::fs::write(directory.path().join(crate::EVENTS_FILE), events.join("\n") + "\n")
-            .unwrap();
+        let lines = events.map(|rest| format!(r#"{{"seq":0,"time":"","share":0,"kind":{rest}}}"#));
+        std::fs::write(directory.path().join(crate::EVENTS_FILE), lines.join("\n") + "\n").unwrap();
         let Changes { complete, files } = changes(directory.path()).unwrap();
         assert!(complete);
         assert_eq!(Vec::from_iter(files.iter().map(|file| file.host_path.as_str())), ["/h/b"]);

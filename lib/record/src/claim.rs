@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{Assumption, CLAIM, Owner, REGISTER, Settled, Status, Verification, Witnessed};
+use crate::{Event, Reset, ResetResult, variant_name};
 
 /// The most faults that are listed for one assumption with one effect.
 const FAULT_LIMIT: usize = 8;
@@ -16,6 +17,7 @@ const CLOCK_SLACK: i64 = 300;
 
 /// Whether containment held. The greatest that applies wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Claim {
     /// Each run-time assumption was checked, and held.
@@ -36,14 +38,14 @@ pub struct Assessment {
     /// What can be said.
     pub statement: String,
     /// Why it is not `held`, the gravest first.
-    pub faults: Vec<Shortfall>,
+    pub faults: Vec<ClaimFault>,
     /// The whole register.
-    pub assumptions: Vec<Standing>,
+    pub assumptions: Vec<AssumptionState>,
 }
 
 /// One reason for which the claim is not `held`.
 #[derive(Debug, Serialize)]
-pub struct Shortfall {
+pub struct ClaimFault {
     /// The assumption at fault.
     pub assumption: Assumption,
     /// Who answers for it.
@@ -58,7 +60,7 @@ pub struct Shortfall {
 
 /// How one assumption fared.
 #[derive(Debug, Serialize)]
-pub struct Standing {
+pub struct AssumptionState {
     /// Which.
     pub assumption: Assumption,
     /// Who answers for it.
@@ -67,43 +69,14 @@ pub struct Standing {
     pub state: String,
 }
 
-#[derive(Deserialize)]
-struct Head<'a> {
-    seq: u64,
-    kind: &'a str,
-}
-
-#[derive(Deserialize)]
-#[serde(tag = "kind")]
-enum Evidence {
-    #[serde(rename = "run.start")]
-    Start { engine: String, policy: String },
-    #[serde(rename = "run.end")]
-    End { time: String },
-    #[serde(rename = "limits.set")]
-    Limited {},
-    #[serde(rename = "limits.missing")]
-    Unlimited { reason: String },
-    #[serde(rename = "gpu.reset")]
-    Reset { address: String, when: String, result: String },
-    #[serde(rename = "monitor.heartbeat")]
-    Heartbeat { checked: Vec<Assumption>, since_ms: u64, limit_ms: u64, last: bool },
-    #[serde(rename = "assumption.fail")]
-    Failure { assumption: Assumption, effect: Claim, detail: String },
-    #[serde(rename = "process.start")]
-    Process {},
-    #[serde(other)]
-    Other,
-}
-
 #[derive(Default)]
 struct Tally {
-    faults: Vec<Shortfall>,
+    faults: Vec<ClaimFault>,
     /// Those that apply to this run, and those that were seen to hold.
     wanted: BTreeSet<Assumption>,
     checked: BTreeSet<Assumption>,
-    has_beaten: bool,
-    has_last_beat: bool,
+    has_heartbeat: bool,
+    has_last_heartbeat: bool,
     /// The name of the policy's blob, and the time of the last event.
     policy: String,
     end: Option<Timestamp>,
@@ -120,7 +93,12 @@ pub fn assess(directory: &Path, record: &Verification) -> io::Result<Assessment>
     }
     if let Status::Whole | Status::Unsealed = record.status {
         for line in crate::events(directory)? {
-            tally.read(&line?);
+            if let Ok(entry) = crate::Entry::parse(&line?) {
+                tally.weigh(entry);
+            } else {
+                let why = "it has an event that this Casemate cannot read";
+                tally.fault(Record, Claim::Unknown, why.into(), None);
+            }
         }
     }
     if record.witness.key.is_some() {
@@ -140,60 +118,46 @@ fn max_lag(directory: &Path, policy: &str) -> i64 {
 }
 
 impl Tally {
-    fn read(&mut self, line: &str) {
-        const WANTED: [&str; 6] =
-            ["run.", "limits.", "gpu.", "monitor.", "assumption.", "process."];
-        let read = serde_json::from_str(line).and_then(|Head { seq, kind }| {
-            if WANTED.iter().any(|start| kind.starts_with(start)) {
-                self.weigh(serde_json::from_str(line)?, Some(seq));
-            }
-            Ok(())
-        });
-        if read.is_err() {
-            let why = "it has an event that this Casemate cannot read";
-            self.fault(Assumption::Record, Claim::Unknown, why.into(), None);
-        }
-    }
-
-    fn weigh(&mut self, evidence: Evidence, seq: Option<u64>) {
+    fn weigh(&mut self, entry: crate::Entry) {
         use Assumption::*;
-        match evidence {
-            Evidence::End { time } => self.end = time.parse().ok(),
-            Evidence::Start { engine, policy } if engine == "kvm" => self.policy = policy,
-            Evidence::Start { engine, policy } => {
+        let seq = Some(entry.seq);
+        match entry.event {
+            Event::RunEnd { .. } => self.end = entry.timestamp(),
+            Event::RunStart { engine, policy, .. } => {
                 self.policy = policy;
-                self.fault(
-                    Isolation,
-                    Claim::Narrowed,
-                    format!("it ran on the {engine} engine"),
-                    seq,
-                );
+                if engine != crate::Engine::Kvm {
+                    let detail = format!("it ran on the {} engine", variant_name(&engine));
+                    self.fault(Isolation, Claim::Narrowed, detail, seq);
+                }
             }
-            Evidence::Limited {} => drop(self.checked.insert(Limits)),
-            Evidence::Unlimited { reason } => self.fault(Limits, Claim::Narrowed, reason, seq),
-            Evidence::Reset { address, when, result } => {
+            Event::LimitsSet { .. } => drop(self.checked.insert(Limits)),
+            Event::LimitsMissing { reason } => self.fault(Limits, Claim::Narrowed, reason, seq),
+            Event::GpuReset { address, when, result, .. } => {
                 self.wanted.extend([Iommu, DeviceReset]);
-                if result != "done" {
+                if result != ResetResult::Done {
+                    let when = variant_name(&when);
+                    let result = variant_name(&result);
                     let detail = format!("the reset of {address} {when} the run: {result}");
                     self.fault(DeviceReset, Claim::Narrowed, detail, seq);
-                } else if when == "after" {
+                } else if when == Reset::After {
                     self.checked.insert(DeviceReset);
                 }
             }
-            Evidence::Heartbeat { checked, since_ms, limit_ms, last } => {
+            Event::MonitorHeartbeat { checked, since_ms, limit_ms, last } => {
                 self.wanted.extend(&checked);
                 self.checked.extend(checked);
-                (self.has_beaten, self.has_last_beat) = (true, last);
+                self.has_heartbeat = true;
+                self.has_last_heartbeat = last;
                 if since_ms > limit_ms {
                     let detail =
                         format!("no heartbeat for {since_ms} ms, where {limit_ms} are allowed");
                     self.fault(Monitor, Claim::Unknown, detail, seq);
                 }
             }
-            Evidence::Failure { assumption, effect, detail } => {
+            Event::AssumptionFail { assumption, effect, detail } => {
                 self.fault(assumption, effect.max(Claim::Narrowed), detail, seq);
             }
-            Evidence::Process {} if !self.has_beaten => {
+            Event::ProcessStart { .. } if !self.has_heartbeat => {
                 self.fault(Monitor, Claim::Unknown, "a command ran before any check".into(), seq);
             }
             _ => {}
@@ -203,7 +167,7 @@ impl Tally {
     /// What a whole record lacks counts against it.
     fn conclude(&mut self) {
         use Assumption::*;
-        if !self.has_last_beat {
+        if !self.has_last_heartbeat {
             self.fault(Monitor, Claim::Unknown, "there was no check at the end".into(), None);
         }
         if !self.checked.contains(&Limits) && self.effect(Limits).is_none() {
@@ -243,7 +207,7 @@ impl Tally {
             self.faults.iter().filter(|own| (own.assumption, own.effect) == (assumption, effect));
         if alike.count() < FAULT_LIMIT {
             let owner = assumption.entry().owner;
-            self.faults.push(Shortfall { assumption, owner, effect, detail, seq });
+            self.faults.push(ClaimFault { assumption, owner, effect, detail, seq });
         }
     }
 
@@ -268,13 +232,13 @@ impl Tally {
         };
         let assumptions = REGISTER.iter().map(|entry| {
             let state = match self.effect(entry.assumption) {
-                Some(effect) => crate::word(&effect),
+                Some(effect) => variant_name(&effect),
                 None if entry.settled == Settled::DesignTime => "assumed".into(),
                 None if !self.wanted.contains(&entry.assumption) => "unused".into(),
                 None if is_whole => "held".into(),
                 None => "unknown".into(),
             };
-            Standing { assumption: entry.assumption, owner: entry.owner, state }
+            AssumptionState { assumption: entry.assumption, owner: entry.owner, state }
         });
         Assessment { claim, statement, assumptions: assumptions.collect(), faults: self.faults }
     }

@@ -1,12 +1,10 @@
 //! One line of `events.jsonl`: an event with its number and time.
 
-use std::borrow::Cow;
-
 use jiff::Timestamp;
 use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
 
-use crate::{BrokerEvent, Event, EvidenceItem, FileEvent, Part};
+use crate::{BrokerEvent, Decision, Event, EvidenceItem, FileEvent, Part};
 
 /// A line that has been read.
 #[derive(Clone, Debug)]
@@ -16,48 +14,41 @@ pub struct Entry {
     /// The host's clock, in RFC 3339.
     pub time: String,
     /// The event's `kind`, for showing. Match on `event`.
-    pub kind: &'static str,
+    pub kind: String,
     /// What happened.
     pub event: Event,
-}
-
-/// Why a line is not an [`Entry`].
-#[derive(Debug, thiserror::Error)]
-pub enum EntryError {
-    /// A later Casemate may have written it, since new kinds do not change the format's version.
-    #[error("an event is of the unknown kind {0:?}")]
-    UnknownKind(String),
-    /// No Casemate wrote it.
-    #[error("an event is malformed")]
-    Malformed(#[from] serde_json::Error),
+    /// The line itself, with any fields that a later Casemate has added.
+    pub json: String,
 }
 
 impl Entry {
-    /// Parses a line, which may come from anyone.
-    pub fn parse(line: &str) -> Result<Self, EntryError> {
+    /// Parses a line, which may come from anyone. An unknown kind gives [`Event::Unknown`], while a
+    /// known kind in a shape that no Casemate writes is an error.
+    pub fn parse(json: &str) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
-        struct Header<'a> {
+        struct Header {
             seq: u64,
             time: String,
-            #[serde(borrow)]
-            kind: Cow<'a, str>,
+            kind: String,
             share: Option<u32>,
         }
-        let Header { seq, time, kind, share } = serde_json::from_str(line)?;
+        let Header { seq, time, kind, share } = serde_json::from_str(json)?;
         // By the kind, since serde would try each of the three types in turn, and could not tell an
         // unknown kind from a malformed event.
-        let find = |kinds: &[&'static str]| kinds.iter().copied().find(|known| *known == kind);
-        let (kind, event) = if let Some(kind) = find(BrokerEvent::KINDS) {
-            (kind, Event::Broker(serde_json::from_str(line)?))
-        } else if let Some(kind) = find(FileEvent::KINDS) {
+        let event = if BrokerEvent::KINDS.contains(&&*kind) {
+            Event::Broker(serde_json::from_str(json)?)
+        } else if FileEvent::KINDS.contains(&&*kind) {
             let share = share.ok_or_else(|| serde_json::Error::missing_field("share"))?;
-            (kind, Event::File { event: serde_json::from_str(line)?, share })
-        } else if let Some(kind) = find(Event::KINDS) {
-            (kind, serde_json::from_str(line)?)
+            Event::File { event: serde_json::from_str(json)?, share }
+        } else if Event::KINDS.contains(&&*kind) {
+            serde_json::from_str(json)?
         } else {
-            return Err(EntryError::UnknownKind(kind.into()));
+            let fields: serde_json::Value = serde_json::from_str(json)?;
+            let decision = fields.get("decision").map(|_| Decision::deserialize(&fields));
+            let reason = fields["reason"].as_str().unwrap_or_default().into();
+            Event::Unknown { decision: decision.transpose()?, reason }
         };
-        Ok(Self { seq, time, kind, event })
+        Ok(Self { seq, time, kind, event, json: json.into() })
     }
 
     /// Its `time`, if that is one.
@@ -68,6 +59,7 @@ impl Entry {
 
 /// An event in a Casemate record of format 1.
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct NewEntry<'a> {
     /// Its number, from 0 and without gaps.
     seq: u64,
@@ -82,6 +74,7 @@ pub(crate) struct NewEntry<'a> {
 }
 
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 enum Origin {
     /// The host saw it.
@@ -102,5 +95,58 @@ impl<'a> NewEntry<'a> {
         };
         let time = format!("{:.6}", Timestamp::now());
         Self { seq, time, origin, event, cursor: format!("{run}.{seq}") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(fields: &str) -> serde_json::Result<Event> {
+        Entry::parse(&format!(r#"{{"seq":0,"time":"",{fields}}}"#)).map(|entry| entry.event)
+    }
+
+    fn fixture(name: &str) -> impl Iterator<Item = Entry> {
+        let directory =
+            format!("{}/../../host/cli/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+        crate::entries(directory.as_ref()).unwrap().map(Result::unwrap)
+    }
+
+    #[test]
+    fn every_version_1_record_is_read_whole() {
+        for (name, count) in
+            [("record-v1", 15), ("collector-v1/runs/58f0374517078d6e", 20), ("evidence-v1", 27)]
+        {
+            let known = fixture(name).filter(|entry| !matches!(entry.event, Event::Unknown { .. }));
+            assert_eq!(known.count(), count);
+        }
+    }
+
+    #[test]
+    fn what_is_read_is_written_again_byte_for_byte() {
+        for Entry { seq, time, event, json, .. } in fixture("evidence-v1") {
+            let again = NewEntry { time, ..NewEntry::now("832712aaa8a22d99", seq, &event) };
+            assert_eq!(serde_json::to_string(&again).unwrap(), json);
+        }
+    }
+
+    #[test]
+    fn an_unknown_kind_keeps_its_decision() {
+        let event = parse(r#""kind":"net.novel","decision":"deny","rule":"r","reason":"why""#);
+        assert!(matches!(event.unwrap(), event @ Event::Unknown { .. } if event.is_denied()));
+    }
+
+    #[test]
+    fn a_known_kind_in_another_shape_is_an_error() {
+        for fields in [
+            r#""kind":"run.end","outcome":"forged""#,
+            r#""kind":"net.close","connection":0"#,
+            r#""kind":"broker.refuse","decision":"maybe","rule":"r""#,
+            r#""kind":"file.remove","path":"/a","decision":"allow","rule":"r""#,
+            r#""kind":"guest.ready","kind":"record.slow""#,
+            r#""kind":7"#,
+        ] {
+            assert!(parse(fields).is_err(), "{fields}");
+        }
     }
 }

@@ -12,7 +12,7 @@ use crate::{EVENTS_FILE, LINE_LIMIT, read};
 pub struct Follower {
     reader: BufReader<File>,
     /// The start of a line whose end has yet to be written.
-    begun: Vec<u8>,
+    partial: Vec<u8>,
     next: u64,
     has_ended: bool,
 }
@@ -28,7 +28,7 @@ impl Follower {
     /// From the start, or from just after the event that has this cursor.
     pub fn open(directory: &Path, after: Option<&str>) -> io::Result<Self> {
         let reader = BufReader::with_capacity(64 << 10, read::open(&directory.join(EVENTS_FILE))?);
-        let mut follower = Self { reader, begun: Vec::new(), next: 0, has_ended: false };
+        let mut follower = Self { reader, partial: Vec::new(), next: 0, has_ended: false };
         if let Some(cursor) = after {
             let missing = || io::Error::other(format!("no event here has the cursor {cursor:?}"));
             while follower.advance()?.ok_or_else(missing)?.0.cursor != cursor {}
@@ -47,18 +47,20 @@ impl Follower {
     }
 
     fn advance(&mut self) -> io::Result<Option<(Head, String)>> {
-        let room = LINE_LIMIT - self.begun.len() as u64;
-        let length = (&mut self.reader).take(room).read_until(b'\n', &mut self.begun)?;
+        let room = LINE_LIMIT - self.partial.len() as u64;
+        let length = (&mut self.reader).take(room).read_until(b'\n', &mut self.partial)?;
         let damaged = || io::Error::other(format!("event {} is missing or damaged", self.next));
-        if self.begun.last() != Some(&b'\n') {
+        if self.partial.last() != Some(&b'\n') {
             return if length as u64 == room { Err(damaged()) } else { Ok(None) };
         }
-        let line = str::from_utf8(&self.begun[..self.begun.len() - 1]).map_err(|_| damaged())?;
+        let line =
+            str::from_utf8(&self.partial[..self.partial.len() - 1]).map_err(|_| damaged())?;
         let head = serde_json::from_str(line).ok().filter(|head: &Head| head.seq == self.next);
         let head = head.ok_or_else(damaged)?;
         let line = line.to_owned();
-        self.begun.clear();
-        (self.next, self.has_ended) = (self.next + 1, head.kind == "run.end");
+        self.partial.clear();
+        self.next += 1;
+        self.has_ended = head.kind == "run.end";
         Ok(Some((head, line)))
     }
 }

@@ -3,6 +3,7 @@
 //! docs/reference/record.md describes the files.
 #![forbid(unsafe_code)]
 
+mod blob;
 mod changes;
 mod checkpoint;
 mod claim;
@@ -16,24 +17,27 @@ mod merkle;
 mod read;
 mod register;
 mod replica;
+#[cfg(test)]
+mod schema;
 mod secret;
 mod verify;
 mod witness;
 
-pub use changes::{Changed, Changes, changes};
-pub use claim::{Assessment, Claim, Shortfall, Standing, assess};
-pub use entry::{Entry, EntryError};
+pub use blob::{StoredPolicyError, blob, stored_policy};
+pub use changes::{ChangeTracker, Changed, Changes, changes};
+pub use claim::{Assessment, AssumptionState, Claim, ClaimFault, assess};
+pub use entry::Entry;
 pub use event::*;
 pub use follow::Follower;
 pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};
 pub use log::Log;
-pub use read::{blob, entries, events, export, stored_policy};
+pub use read::{entries, events, export};
 pub use register::{Assumption, CLAIM, INSIDE, OUTSIDE, Owner, REGISTER, RegisterEntry, Settled};
-pub use replica::{Refusal, Replica};
+pub use replica::{Replica, ReplicaError};
 pub use secret::encodings;
-pub use verify::{Status, Verification, verify};
-pub use witness::{Witness, Witnessed, keep_cosigned};
+pub use verify::{Status, Verification, VerifyError, verify};
+pub use witness::{CosignatureError, Witness, Witnessed, store_cosignature};
 
 /// The log.
 pub const EVENTS_FILE: &str = "events.jsonl";
@@ -49,8 +53,8 @@ const BLOBS_DIRECTORY: &str = "blobs";
 /// The longest line in a log, with its newline.
 const LINE_LIMIT: u64 = 1 << 20;
 
-/// The word by which records and reports name a variant of one of this crate's enums.
-pub fn word(variant: &impl serde::Serialize) -> String {
+/// The name that records and reports have for a variant with no fields.
+pub fn variant_name(variant: &impl serde::Serialize) -> String {
     let value = serde_json::to_value(variant).unwrap_or_default();
     value.as_str().unwrap_or_default().into()
 }

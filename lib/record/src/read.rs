@@ -5,14 +5,8 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::iter;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
-use sha2::{Digest, Sha256};
-
-use crate::WITNESSED_FILE;
 use crate::{BLOBS_DIRECTORY, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
-
-/// The longest policy that is read back from a record.
-const POLICY_LIMIT: u64 = 64 << 20;
+use crate::{Entry, WITNESSED_FILE};
 
 /// The complete events in a record as JSON, not verified.
 pub fn events(directory: &Path) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
@@ -20,33 +14,9 @@ pub fn events(directory: &Path) -> io::Result<impl Iterator<Item = io::Result<St
     Ok(complete.map(|line| String::from_utf8(line?.bytes).map_err(io::Error::other)))
 }
 
-/// The same, parsed.
-pub fn entries(
-    directory: &Path,
-) -> io::Result<impl Iterator<Item = io::Result<serde_json::Value>> + use<>> {
-    Ok(events(directory)?.map(|line| Ok(serde_json::from_str(&line?)?)))
-}
-
-/// Opens the blob that an event names, not verified.
-pub fn blob(directory: &Path, name: &str) -> io::Result<File> {
-    let digest = name.strip_prefix("sha256:").and_then(|text| hex::decode(text).ok());
-    let digest = digest.filter(|digest| digest.len() == 32).ok_or(ErrorKind::NotFound)?;
-    open(&directory.join(BLOBS_DIRECTORY).join(hex::encode(digest)))
-}
-
-/// The policy that an event names. It is held against its digest here, since [`crate::verify`] does
-/// that only once a checkpoint covers the event.
-pub fn stored_policy<T: DeserializeOwned>(directory: &Path, name: &str) -> io::Result<T> {
-    let file = blob(directory, name)?;
-    let mut bytes = Vec::new();
-    if file.metadata()?.len() > POLICY_LIMIT {
-        return Err(io::Error::other("it is past the limit of 64 MiB"));
-    }
-    file.take(POLICY_LIMIT).read_to_end(&mut bytes)?;
-    if name != format!("sha256:{}", hex::encode(Sha256::digest(&bytes))) {
-        return Err(io::Error::other("its record is broken: the stored policy was changed"));
-    }
-    Ok(serde_json::from_slice(&bytes)?)
+/// The same, parsed. A line that is no event gives an error, and the lines after it still follow.
+pub fn entries(directory: &Path) -> io::Result<impl Iterator<Item = io::Result<Entry>> + use<>> {
+    Ok(events(directory)?.map(|line| Ok(Entry::parse(&line?)?)))
 }
 
 /// Puts a small file in place whole, or not at all.

@@ -15,6 +15,7 @@ pub const CLAIM: &str = "The guest reached nothing outside its VM except as the 
 
 /// Something that must be true for the claim to hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the register describes each")]
 pub enum Assumption {
@@ -95,7 +96,7 @@ impl Assumption {
 
     /// Its name in records.
     pub fn name(self) -> String {
-        crate::word(&self)
+        crate::variant_name(&self)
     }
 }
 

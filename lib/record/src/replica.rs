@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::{Checkpoint, FORMAT, Note};
 use crate::merkle::{self, Hash, Tree};
 use crate::{BLOBS_DIRECTORY, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
-use crate::{CONFLICT_FILE, PublicKey, SigningKey, WITNESSED_FILE, read, verify, witness};
+use crate::{CONFLICT_FILE, PublicKey, SigningKey, WITNESSED_FILE, blob, read, witness};
 
 const STATE_FILE: &str = "replica.json";
 const VERSION: u32 = 1;
@@ -49,28 +49,28 @@ struct State {
 
 /// Why something is not taken.
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum ReplicaError {
     /// Asking again, from what the copy holds now, can fix it.
     #[error("{0}")]
-    OutOfStep(&'static str),
+    OutOfSync(&'static str),
     /// These blobs have to come first.
     #[error("it lacks blobs")]
-    Wants(BTreeSet<String>),
+    MissingBlobs(BTreeSet<String>),
     /// It can never be taken.
     #[error("{0}")]
-    Never(String),
+    Rejected(String),
     /// The copy cannot be read or written.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
-fn never<T>(reason: &str) -> Result<T, Refusal> {
-    Err(Refusal::Never(reason.into()))
+fn reject<T>(reason: &str) -> Result<T, ReplicaError> {
+    Err(ReplicaError::Rejected(reason.into()))
 }
 
 impl Replica {
     /// Opens the copy of `run`, or begins it for `owner`.
-    pub fn open(directory: &Path, run: &str, owner: &str) -> Result<Self, Refusal> {
+    pub fn open(directory: &Path, run: &str, owner: &str) -> Result<Self, ReplicaError> {
         let replica = match Self::load(directory) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir_all(directory.join(BLOBS_DIRECTORY))?;
@@ -83,8 +83,8 @@ impl Replica {
             replica => replica?,
         };
         match &replica.state {
-            state if state.owner != owner => never("another token began this run"),
-            state if state.expired => never("this run is past the collector's retention"),
+            state if state.owner != owner => reject("another token began this run"),
+            state if state.expired => reject("this run is past the collector's retention"),
             _ => Ok(replica),
         }
     }
@@ -115,22 +115,22 @@ impl Replica {
     }
 
     /// Takes the bytes of the log that start at `offset`.
-    pub fn append(&self, offset: u64, bytes: &[u8]) -> Result<(), Refusal> {
+    pub fn append(&self, offset: u64, bytes: &[u8]) -> Result<(), ReplicaError> {
         if self.state.sealed {
-            return never("this run is sealed");
+            return reject("this run is sealed");
         } else if offset != self.length()? {
-            return Err(Refusal::OutOfStep("the events do not start where the copy ends"));
+            return Err(ReplicaError::OutOfSync("the events do not start where the copy ends"));
         } else if offset + bytes.len() as u64 > SIZE_LIMIT {
-            return never("a run has at most 2 GiB of events");
+            return reject("a run has at most 2 GiB of events");
         }
         Ok(self.file(EVENTS_FILE)?.write_all_at(bytes, offset)?)
     }
 
     /// Takes a blob, under its own digest.
-    pub fn add_blob(&mut self, body: &[u8]) -> Result<(), Refusal> {
+    pub fn add_blob(&mut self, body: &[u8]) -> Result<(), ReplicaError> {
         self.state.blob_bytes += (body.len() as u64).max(4096);
         if self.state.sealed || self.state.blob_bytes > SIZE_LIMIT {
-            return never("this run takes no more blobs");
+            return reject("this run takes no more blobs");
         }
         read::replace(
             &self.directory.join(BLOBS_DIRECTORY),
@@ -146,13 +146,13 @@ impl Replica {
         text: &str,
         runner: &PublicKey,
         witness: &SigningKey,
-    ) -> Result<String, Refusal> {
+    ) -> Result<String, ReplicaError> {
         let note = Note::parse(text).filter(|note| note.signed_by(runner));
         let note = note.filter(|note| note.format() == Some(FORMAT));
         let checkpoint =
             note.as_ref().and_then(Note::checkpoint).filter(|own| own.run == self.state.run);
         let Some((note, checkpoint)) = note.zip(checkpoint) else {
-            return never("that is not a signed checkpoint of this run, in format 1");
+            return reject("that is not a signed checkpoint of this run, in format 1");
         };
         if self.state.key.as_ref().is_some_and(|key| *key != runner.to_string()) {
             return self.conflict(text, "another key signed this run's earlier checkpoints");
@@ -160,7 +160,7 @@ impl Replica {
         let cosigned_size = self.state.tree.size();
         let is_behind = checkpoint.size < cosigned_size || self.state.sealed;
         if is_behind && !checkpoint.sealed && witness::starts_with(&self.directory, &checkpoint)? {
-            return Err(Refusal::OutOfStep("a later checkpoint has been cosigned"));
+            return Err(ReplicaError::OutOfSync("a later checkpoint has been cosigned"));
         }
         let extended = match is_behind {
             true => Some((self.state.tree.clone(), self.state.bytes)),
@@ -173,7 +173,7 @@ impl Replica {
             // They were not synced, so a power cut here may have damaged them.
             if !is_behind && !std::mem::replace(&mut self.state.doubted, true) {
                 self.store()?;
-                return Err(Refusal::OutOfStep("the latest events have to be sent again"));
+                return Err(ReplicaError::OutOfSync("the latest events have to be sent again"));
             }
             let reason =
                 format!("the checkpoint does not extend the {cosigned_size} events cosigned");
@@ -189,8 +189,11 @@ impl Replica {
             events.set_len(bytes)?;
         }
         events.sync_data()?;
-        (self.state.tree, self.state.bytes, self.state.doubted) = (tree, bytes, false);
-        (self.state.sealed, self.state.key) = (checkpoint.sealed, Some(runner.to_string()));
+        self.state.tree = tree;
+        self.state.bytes = bytes;
+        self.state.doubted = false;
+        self.state.sealed = checkpoint.sealed;
+        self.state.key = Some(runner.to_string());
         self.store()?;
         let cosigned =
             note.cosign(runner, witness, jiff::Timestamp::now().as_second().unsigned_abs());
@@ -201,7 +204,7 @@ impl Replica {
     }
 
     /// The tree and length with the events that follow, up to the checkpoint's size, if they are there.
-    fn extend(&self, checkpoint: &Checkpoint) -> Result<Option<(Tree, u64)>, Refusal> {
+    fn extend(&self, checkpoint: &Checkpoint) -> Result<Option<(Tree, u64)>, ReplicaError> {
         let mut tree = self.state.tree.clone();
         let mut bytes = self.state.bytes;
         let mut events = self.file(EVENTS_FILE)?;
@@ -219,21 +222,25 @@ impl Replica {
             if line.pop() != Some(b'\n') {
                 return Ok(None);
             }
-            wanted.extend(verify::lacking_blob(&self.directory, &line)?);
+            wanted.extend(blob::first_missing(&self.directory, &line)?);
             let leaf = merkle::leaf(&line);
             leaves.write_all(&leaf)?;
             tree.push(leaf);
         }
         leaves.flush()?;
-        if wanted.is_empty() { Ok(Some((tree, bytes))) } else { Err(Refusal::Wants(wanted)) }
+        if wanted.is_empty() {
+            Ok(Some((tree, bytes)))
+        } else {
+            Err(ReplicaError::MissingBlobs(wanted))
+        }
     }
 
     /// Keeps the first signed checkpoint that contradicts the copy, as proof.
-    fn conflict<T>(&self, note: &str, reason: &str) -> Result<T, Refusal> {
+    fn conflict<T>(&self, note: &str, reason: &str) -> Result<T, ReplicaError> {
         if !self.directory.join(CONFLICT_FILE).exists() {
             read::replace(&self.directory, CONFLICT_FILE, note.as_bytes())?;
         }
-        never(reason)
+        reject(reason)
     }
 
     fn file(&self, name: &str) -> io::Result<File> {

@@ -1,16 +1,16 @@
 //! Checks a record against its signed checkpoint, in bounded memory.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, FORMAT, Note};
 use crate::locate::{self, Fault, FaultKind};
 use crate::merkle::{self, Tree};
 use crate::{
-    CHECKPOINT_FILE, CONFLICT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, read, witness,
+    CHECKPOINT_FILE, CONFLICT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, blob, read,
+    witness,
 };
 
 /// What can be said about a record.
@@ -50,15 +50,29 @@ pub enum Status {
     Whole,
 }
 
+/// Why nothing can be said about a record.
+#[derive(Debug, thiserror::Error)]
+pub enum VerifyError {
+    /// Its checkpoint is missing or unreadable.
+    #[error("cannot read its checkpoint")]
+    Checkpoint(#[source] io::Error),
+    /// A later Casemate wrote it.
+    #[error("it has format {0}: use a later Casemate")]
+    LaterFormat(String),
+    /// Another of its files is unreadable.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
 /// Verifies the record in `directory`. If `trusted` did not sign it, it is broken when `required`,
 /// and otherwise checked against the key that it carries. `collector` stands in for the one that the
-/// record names. An error means that it cannot be read.
+/// record names.
 pub fn verify(
     directory: &Path,
     trusted: Option<&PublicKey>,
     required: bool,
     collector: Option<&PublicKey>,
-) -> io::Result<Verification> {
+) -> Result<Verification, VerifyError> {
     let mut result = Verification {
         status: Status::Broken,
         message: String::new(),
@@ -72,9 +86,8 @@ pub fn verify(
     };
     // First, so that in a growing record it is no newer than the checkpoint.
     let cosigned = read::small_text(&directory.join(WITNESSED_FILE)).ok();
-    let text = read::small_text(&directory.join(CHECKPOINT_FILE)).map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot read its checkpoint: {error}"))
-    })?;
+    let text =
+        read::small_text(&directory.join(CHECKPOINT_FILE)).map_err(VerifyError::Checkpoint)?;
     let Some(note) = Note::parse(&text) else {
         return Ok(result.with(Status::Broken, "the checkpoint is not a signed note"));
     };
@@ -85,21 +98,22 @@ pub fn verify(
         return Ok(result.with(Status::Broken, why));
     };
     if let Some(format) = note.format().filter(|format| *format != FORMAT) {
-        return Err(io::Error::other(format!("it has format {format}: use a later Casemate")));
+        return Err(VerifyError::LaterFormat(format.to_string()));
     }
     let Some(checkpoint) = note.format().and(note.checkpoint()) else {
         return Ok(result.with(Status::Broken, "the signed note is not a checkpoint"));
     };
     result.run = Some(checkpoint.run.clone());
     result.key = Some(signer.to_string());
-    (result.sealed, result.events) = (checkpoint.sealed, checkpoint.size);
+    result.sealed = checkpoint.sealed;
+    result.events = checkpoint.size;
 
     if let Some(damage) = compare(directory, &checkpoint, &mut result)? {
         return Ok(result.with(Status::Broken, &damage));
     }
     match witness::check(directory, cosigned.as_deref(), &checkpoint, collector)? {
         Ok(witness) => result.witness = witness,
-        Err(difference) => return Ok(result.with(Status::Broken, &difference)),
+        Err(mismatch) => return Ok(result.with(Status::Broken, &mismatch.to_string())),
     }
     let other = read::small_text(&directory.join(CONFLICT_FILE)).unwrap_or_default();
     result.witness.conflict = Note::parse(&other).is_some_and(|note| note.signed_by(signer));
@@ -161,7 +175,7 @@ fn compare(
             let other = start["run"].as_str().filter(|run| *run != checkpoint.run);
             damage = other.map(|run| format!("its events are those of another run, {run}"));
         }
-        if damage.is_none() && lacking_blob(directory, &line.bytes)?.is_some() {
+        if damage.is_none() && blob::first_missing(directory, &line.bytes)?.is_some() {
             damage = Some(format!("a blob that event {seq} names is missing or was changed"));
         }
     }
@@ -177,34 +191,4 @@ fn compare(
         result.fault.get_or_insert(Fault { kind: FaultKind::Added, seq: checkpoint.size });
     }
     Ok(result.fault.map(|fault| fault.to_string()).or(damage))
-}
-
-/// The fields of an event that name a blob.
-#[derive(Default, Deserialize)]
-struct BlobNames {
-    policy: Option<String>,
-    args: Option<String>,
-    comparison: Option<String>,
-    body: Option<String>,
-}
-
-/// The first blob that an event names, and that is missing or was changed.
-pub(crate) fn lacking_blob(directory: &Path, line: &[u8]) -> io::Result<Option<String>> {
-    let BlobNames { policy, args, comparison, body } =
-        serde_json::from_slice(line).unwrap_or_default();
-    for name in [policy, args, comparison, body].into_iter().flatten() {
-        let mut blob = match read::blob(directory, &name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Some(name)),
-            blob => blob?,
-        };
-        let mut hash = Sha256::new();
-        let mut buffer = [0; 16 << 10];
-        while let length @ 1.. = blob.read(&mut buffer)? {
-            hash.update(&buffer[..length]);
-        }
-        if name != format!("sha256:{}", hex::encode(hash.finalize())) {
-            return Ok(Some(name));
-        }
-    }
-    Ok(None)
 }

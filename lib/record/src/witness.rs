@@ -1,6 +1,6 @@
 //! A collector's cosignature, as a record keeps it.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -37,31 +37,49 @@ pub enum Witnessed {
     Witnessed,
 }
 
+/// Why a collector's answer was not stored.
+#[derive(Debug, thiserror::Error)]
+pub enum CosignatureError {
+    /// It is not a cosignature on the checkpoint that was sent.
+    #[error("it did not cosign with the policy's key")]
+    Invalid,
+    /// It cannot be written.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// How a record differs from what its collector cosigned.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Mismatch {
+    #[error("its first {0} events are not those that the collector saw")]
+    Events(u64),
+    #[error("the collector saw it sealed after {0} events")]
+    SealedEarlier(u64),
+}
+
 /// Stores a collector's answer to the checkpoint `sent`, and gives the number of events in that.
-pub fn keep_cosigned(
+pub fn store_cosignature(
     directory: &Path,
     sent: &str,
     answer: &str,
     key: &PublicKey,
-) -> io::Result<u64> {
+) -> Result<u64, CosignatureError> {
     let cosigned = Note::parse(answer).filter(|note| note.cosigned_by(key).is_some());
     let cosigned = cosigned.and_then(|note| note.checkpoint());
     let cosigned = cosigned
         .filter(|own| Note::parse(sent).and_then(|sent| sent.checkpoint()).as_ref() == Some(own));
-    let wrong =
-        || io::Error::new(ErrorKind::InvalidData, "it did not cosign with the policy's key");
-    let size = cosigned.ok_or_else(wrong)?.size;
-    read::replace(directory, WITNESSED_FILE, answer.as_bytes()).map(|()| size)
+    let size = cosigned.ok_or(CosignatureError::Invalid)?.size;
+    read::replace(directory, WITNESSED_FILE, answer.as_bytes())?;
+    Ok(size)
 }
 
-/// `note` is the text of the file `witnessed`, and the events are those of `checkpoint`. The inner
-/// error says how the two disagree.
+/// `note` is the text of the file `witnessed`, and the events are those of `checkpoint`.
 pub(crate) fn check(
     directory: &Path,
     note: Option<&str>,
     checkpoint: &Checkpoint,
     key: Option<&PublicKey>,
-) -> io::Result<Result<Witness, String>> {
+) -> io::Result<Result<Witness, Mismatch>> {
     let Some(key) = key.cloned().or_else(|| named_key(directory)) else {
         return Ok(Ok(Witness::default()));
     };
@@ -70,13 +88,10 @@ pub(crate) fn check(
         note.and_then(Note::parse).and_then(|note| note.checkpoint().zip(note.cosigned_by(&key)));
     let Some((seen, time)) = cosigned else { return Ok(Ok(unwitnessed)) };
     if seen != *checkpoint && (seen.run != checkpoint.run || !starts_with(directory, &seen)?) {
-        return Ok(Err(format!(
-            "its first {} events are not those that the collector saw",
-            seen.size
-        )));
+        return Ok(Err(Mismatch::Events(seen.size)));
     }
     if seen.sealed && seen.size < checkpoint.size {
-        return Ok(Err(format!("the collector saw it sealed after {} events", seen.size)));
+        return Ok(Err(Mismatch::SealedEarlier(seen.size)));
     }
     let time = i64::try_from(time).ok().and_then(|time| jiff::Timestamp::from_second(time).ok());
     Ok(Ok(Witness {
@@ -96,6 +111,7 @@ pub(crate) fn starts_with(directory: &Path, checkpoint: &Checkpoint) -> io::Resu
     Ok((tree.size(), tree.root()) == (checkpoint.size, checkpoint.root))
 }
 
+/// By field and not by `Event`, so that damage to the rest of `run.start` does not lift the check.
 fn named_key(directory: &Path) -> Option<PublicKey> {
     #[derive(Deserialize)]
     struct Start {

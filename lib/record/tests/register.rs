@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use casemate_record::{CLAIM, INSIDE, OUTSIDE, REGISTER, Settled, word};
+use casemate_record::{CLAIM, INSIDE, OUTSIDE, REGISTER, Settled, variant_name};
 
 const METHOD: &str = "\
 ## Answers
@@ -52,7 +52,7 @@ fn page() -> String {
         );
         for entry in REGISTER.iter().filter(|entry| entry.settled == settled) {
             let name = entry.assumption.name();
-            let owner = word(&entry.owner).replace('_', " ");
+            let owner = variant_name(&entry.owner).replace('_', " ");
             let caveat = entry.caveat.map(|text| format!(" The statement then adds: \"{text}\""));
             page += &format!(
                 "| `{name}`: {} | {owner} | {} | {}{} | {} |\n",

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use casemate_record::{Event, Log, Refusal, Replica, SigningKey, Status, Witnessed, verify};
+use casemate_record::{Event, Log, Replica, ReplicaError, SigningKey, Status, Witnessed, verify};
 
 struct Pair {
     copy: tempfile::TempDir,
@@ -43,8 +43,8 @@ impl Pair {
     fn cosign(&self, checkpoint: &str) -> &'static str {
         match self.open().cosign(checkpoint, self.runner.public(), &self.witness) {
             Ok(_) => "cosigned",
-            Err(Refusal::OutOfStep(_)) => "late",
-            Err(Refusal::Never(_)) => "refused",
+            Err(ReplicaError::OutOfSync(_)) => "late",
+            Err(ReplicaError::Rejected(_)) => "refused",
             Err(other) => panic!("{other}"),
         }
     }
@@ -58,7 +58,7 @@ fn it_cosigns_one_history_in_order_and_keeps_the_proof_of_another() {
     let (_, shorter) = pair.history(1);
     let (start, rest) = events.split_at(7);
     pair.open().append(0, start).unwrap();
-    assert!(matches!(pair.open().append(0, start), Err(Refusal::OutOfStep(_))));
+    assert!(matches!(pair.open().append(0, start), Err(ReplicaError::OutOfSync(_))));
     pair.open().append(7, rest).unwrap();
     assert_eq!(
         [&own[1], &own[1], &own[0]].map(|note| pair.cosign(note)),
@@ -123,5 +123,5 @@ fn a_copy_whose_stored_tree_is_damaged_is_not_opened() {
     pair.open();
     let state = fs::read_to_string(&path).unwrap();
     fs::write(&path, state.replace(r#""size":0"#, r#""size":1"#)).unwrap();
-    assert!(matches!(Replica::open(pair.copy.path(), "run", "owner"), Err(Refusal::Io(_))));
+    assert!(matches!(Replica::open(pair.copy.path(), "run", "owner"), Err(ReplicaError::Io(_))));
 }

@@ -43,8 +43,8 @@ pub fn record(data: &[u8]) {
         original.iter().filter(|own| own.0.starts_with("blobs") || own.0 == EVENTS_FILE);
     assert!(!is_whole || signed.all(|(path, bytes)| files.get(path) == Some(bytes)));
     assert!(is_whole || files != *original);
-    let assessment = verification.and_then(|own| assess(directory, &own));
-    assert!(is_whole || !assessment.is_ok_and(|own| own.claim == Claim::Held));
+    let assessment = verification.ok().and_then(|own| assess(directory, &own).ok());
+    assert!(is_whole || assessment.is_none_or(|own| own.claim != Claim::Held));
     let _ = changes(directory);
 }
 

@@ -58,7 +58,7 @@ pub(crate) fn tls(directory: &Path, names: &[String]) -> Result<Arc<ServerConfig
     })?;
     let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>();
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok().context("tls.key is not PEM")?;
-    let config = ServerConfig::builder_with_provider(crate::provider().into())
+    let config = ServerConfig::builder_with_provider(casemate_uploader::provider().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain.context("tls.pem is not PEM")?, key);

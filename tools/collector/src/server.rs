@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use casemate_record::{PublicKey, Refusal};
+use casemate_record::{PublicKey, ReplicaError};
+use casemate_uploader::{BODY_LIMIT, KEY_HEADER};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::http::request::Parts;
@@ -22,15 +23,15 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::store::{Errand, Store};
-use crate::{BODY_LIMIT, KEY_HEADER, identity};
+use crate::identity;
+use crate::store::{Operation, Store};
 
 const CONNECTION_LIMIT: usize = 900;
 /// The most bodies that are in memory at once.
 const UPLOAD_LIMIT: usize = 32;
 /// How long a client has for its handshake and for each head, and how long for a body.
-const GREETING: Duration = Duration::from_secs(10);
-const UPLOAD: Duration = Duration::from_secs(120);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How to run a collector.
 pub struct Settings {
@@ -48,7 +49,7 @@ pub struct Settings {
 pub struct Collector {
     listener: TcpListener,
     tls: TlsAcceptor,
-    desk: Arc<Desk>,
+    service: Arc<Service>,
     retention: Duration,
     /// The file of its tokens.
     pub tokens: PathBuf,
@@ -57,7 +58,7 @@ pub struct Collector {
     _lock: File,
 }
 
-struct Desk {
+struct Service {
     store: Store,
     owners: HashSet<String>,
     uploads: Semaphore,
@@ -77,15 +78,19 @@ impl Collector {
                 Store::new(directory.join("runs"), identity::cosigning_key(&directory)?, note);
             let owners = identity::owners(&directory)?;
             let uploads = Semaphore::new(UPLOAD_LIMIT);
-            anyhow::Ok((lock, Desk { store, owners, uploads }, identity::tls(&directory, &names)?))
+            anyhow::Ok((
+                lock,
+                Service { store, owners, uploads },
+                identity::tls(&directory, &names)?,
+            ))
         };
-        let (_lock, desk, tls) =
+        let (_lock, service, tls) =
             prepare().with_context(|| format!("cannot use {}", directory.display()))?;
         Ok(Self {
             listener: TcpListener::bind(address)
                 .with_context(|| format!("cannot listen on {address}"))?,
             tls: tls.into(),
-            desk: desk.into(),
+            service: service.into(),
             retention,
             tokens: directory.join(identity::TOKENS),
             certificate: directory.join(identity::CERTIFICATE),
@@ -95,7 +100,7 @@ impl Collector {
 
     /// The key that checks its cosignatures.
     pub fn key(&self) -> &PublicKey {
-        self.desk.store.key.public()
+        self.service.store.key.public()
     }
 
     /// Where it listens.
@@ -105,11 +110,11 @@ impl Collector {
 
     /// Serves until the process ends, which it may at any moment.
     pub fn serve(self) -> Result<Infallible> {
-        let desk = self.desk.clone();
+        let service = self.service.clone();
         let retention = self.retention;
         thread::Builder::new().spawn(move || {
             loop {
-                desk.store.expire(retention);
+                service.store.expire(retention);
                 thread::sleep((retention / 10).min(Duration::from_secs(3600)));
             }
         })?;
@@ -126,15 +131,16 @@ impl Collector {
                 };
                 let _ = client.set_nodelay(true);
                 let handshake = self.tls.accept(client);
-                let desk = self.desk.clone();
+                let service = self.service.clone();
                 tokio::spawn(async move {
-                    if let Ok(Ok(client)) = timeout(GREETING, handshake).await {
-                        let service = hyper::service::service_fn(|request| desk.respond(request));
+                    if let Ok(Ok(client)) = timeout(HEADER_TIMEOUT, handshake).await {
+                        let handler =
+                            hyper::service::service_fn(|request| service.respond(request));
                         let mut http = hyper::server::conn::http1::Builder::new();
                         http.timer(TokioTimer::new())
-                            .header_read_timeout(GREETING)
+                            .header_read_timeout(HEADER_TIMEOUT)
                             .max_buf_size(64 << 10);
-                        let _ = http.serve_connection(TokioIo::new(client), service).await;
+                        let _ = http.serve_connection(TokioIo::new(client), handler).await;
                     }
                     drop(place);
                 });
@@ -143,7 +149,7 @@ impl Collector {
     }
 }
 
-impl Desk {
+impl Service {
     async fn respond(
         self: &Arc<Self>,
         request: Request<Incoming>,
@@ -170,29 +176,30 @@ impl Desk {
             token.map(|(_, token)| identity::owner(token)).filter(|own| self.owners.contains(own));
         let owner =
             owner.ok_or((StatusCode::UNAUTHORIZED, "it does not know that token".into()))?;
-        let (run, errand) =
+        let (run, operation) =
             route(&head).ok_or((StatusCode::NOT_FOUND, "it has no such request".into()))?;
         if body.size_hint().lower() > BODY_LIMIT as u64 {
             return Err((StatusCode::PAYLOAD_TOO_LARGE, "a body has at most 16 MiB".into()));
         }
         let _place = self.uploads.acquire().await;
-        let Ok(Ok(body)) = timeout(UPLOAD, Limited::new(body, BODY_LIMIT).collect()).await else {
+        let Ok(Ok(body)) = timeout(BODY_TIMEOUT, Limited::new(body, BODY_LIMIT).collect()).await
+        else {
             return Err((
                 StatusCode::REQUEST_TIMEOUT,
                 "the body was cut off, slow or too long".into(),
             ));
         };
-        let desk = self.clone();
-        let work = move || desk.store.serve((&run, &owner), errand, &body.to_bytes());
+        let service = self.clone();
+        let work = move || service.store.serve(&run, &owner, operation, &body.to_bytes());
         let served = tokio::task::spawn_blocking(work).await;
-        served.unwrap_or_else(|error| Err(std::io::Error::from(error).into())).map_err(|refusal| {
-            match refusal {
-                Refusal::Wants(blobs) => {
+        served.unwrap_or_else(|error| Err(std::io::Error::from(error).into())).map_err(|error| {
+            match error {
+                ReplicaError::MissingBlobs(blobs) => {
                     (StatusCode::FAILED_DEPENDENCY, Vec::from_iter(blobs).join("\n"))
                 }
-                Refusal::OutOfStep(why) => (StatusCode::PRECONDITION_FAILED, why.into()),
-                Refusal::Never(why) => (StatusCode::CONFLICT, why),
-                Refusal::Io(_) => {
+                ReplicaError::OutOfSync(why) => (StatusCode::PRECONDITION_FAILED, why.into()),
+                ReplicaError::Rejected(why) => (StatusCode::CONFLICT, why),
+                ReplicaError::Io(_) => {
                     (StatusCode::INTERNAL_SERVER_ERROR, "it cannot store the run".into())
                 }
             }
@@ -200,19 +207,19 @@ impl Desk {
     }
 }
 
-fn route(head: &Parts) -> Option<(String, Errand)> {
+fn route(head: &Parts) -> Option<(String, Operation)> {
     let parts: Vec<_> = head.uri.path().strip_prefix("/v1/runs/")?.split('/').collect();
-    let errand = match (&head.method, &parts[1..]) {
-        (&Method::GET, ["length"]) => Errand::Length,
-        (&Method::PUT, ["events", offset]) => Errand::Events { offset: offset.parse().ok()? },
-        (&Method::POST, ["blobs"]) => Errand::Blob,
-        (&Method::PUT, ["checkpoint"]) => {
-            Errand::Checkpoint(Box::new(head.headers.get(KEY_HEADER)?.to_str().ok()?.parse().ok()?))
-        }
+    let operation = match (&head.method, &parts[1..]) {
+        (&Method::GET, ["length"]) => Operation::Length,
+        (&Method::PUT, ["events", offset]) => Operation::Events { offset: offset.parse().ok()? },
+        (&Method::POST, ["blobs"]) => Operation::Blob,
+        (&Method::PUT, ["checkpoint"]) => Operation::Checkpoint(Box::new(
+            head.headers.get(KEY_HEADER)?.to_str().ok()?.parse().ok()?,
+        )),
         _ => return None,
     };
     let is_id = |id: &&str| {
         (1..=64).contains(&id.len()) && id.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'))
     };
-    parts.first().copied().filter(is_id).map(|id| (id.into(), errand))
+    parts.first().copied().filter(is_id).map(|id| (id.into(), operation))
 }

@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use casemate_record::{PublicKey, Refusal, Replica, SigningKey};
+use casemate_record::{PublicKey, Replica, ReplicaError, SigningKey};
 
 pub(crate) struct Store {
     runs: PathBuf,
     pub(crate) key: SigningKey,
     /// Each run belongs to one of these, so that a long check holds up few others.
-    turns: [Mutex<()>; 32],
+    locks: [Mutex<()>; 32],
     hasher: RandomState,
     note: fn(&str),
 }
 
 /// What is asked about a run. The request's body goes with it.
-pub(crate) enum Errand {
+pub(crate) enum Operation {
     Length,
     Events { offset: u64 },
     Blob,
@@ -27,28 +27,29 @@ pub(crate) enum Errand {
 
 impl Store {
     pub(crate) fn new(runs: PathBuf, key: SigningKey, note: fn(&str)) -> Self {
-        Self { runs, key, turns: Default::default(), hasher: RandomState::new(), note }
+        Self { runs, key, locks: Default::default(), hasher: RandomState::new(), note }
     }
 
     /// `run` must be fit to name a directory.
     pub(crate) fn serve(
         &self,
-        (run, owner): (&str, &str),
-        errand: Errand,
+        run: &str,
+        owner: &str,
+        operation: Operation,
         body: &[u8],
-    ) -> Result<String, Refusal> {
-        let _turn = self.turn(run);
+    ) -> Result<String, ReplicaError> {
+        let _guard = self.lock(run);
         let served =
-            Replica::open(&self.runs.join(run), run, owner).and_then(|mut copy| match errand {
-                Errand::Length => Ok(copy.length()?.to_string()),
-                Errand::Events { offset } => copy.append(offset, body).map(|()| String::new()),
-                Errand::Blob => copy.add_blob(body).map(|()| String::new()),
-                Errand::Checkpoint(key) => {
+            Replica::open(&self.runs.join(run), run, owner).and_then(|mut copy| match operation {
+                Operation::Length => Ok(copy.length()?.to_string()),
+                Operation::Events { offset } => copy.append(offset, body).map(|()| String::new()),
+                Operation::Blob => copy.add_blob(body).map(|()| String::new()),
+                Operation::Checkpoint(key) => {
                     copy.cosign(&String::from_utf8_lossy(body), &key, &self.key)
                 }
             });
-        if let Err(refusal @ (Refusal::Never(_) | Refusal::Io(_))) = &served {
-            (self.note)(&format!("run {run}: {refusal}"));
+        if let Err(error @ (ReplicaError::Rejected(_) | ReplicaError::Io(_))) = &served {
+            (self.note)(&format!("run {run}: {error}"));
         }
         served
     }
@@ -58,7 +59,7 @@ impl Store {
         let Some(limit) = SystemTime::now().checked_sub(retention) else { return };
         for entry in fs::read_dir(&self.runs).into_iter().flatten().flatten() {
             let run = entry.file_name().to_string_lossy().into_owned();
-            let _turn = self.turn(&run);
+            let _guard = self.lock(&run);
             match Replica::expire(&entry.path(), limit) {
                 Ok(false) => {}
                 Ok(true) => (self.note)(&format!("run {run}: removed, as its retention is over")),
@@ -67,8 +68,8 @@ impl Store {
         }
     }
 
-    fn turn(&self, run: &str) -> MutexGuard<'_, ()> {
-        let number = usize::from(self.hasher.hash_one(run).to_le_bytes()[0]) % self.turns.len();
-        self.turns[number].lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self, run: &str) -> MutexGuard<'_, ()> {
+        let number = usize::from(self.hasher.hash_one(run).to_le_bytes()[0]) % self.locks.len();
+        self.locks[number].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

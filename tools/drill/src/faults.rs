@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
+use casemate_record::{Entry, Event, JailRole, PauseReason};
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde_json::Value;
 
@@ -26,7 +27,7 @@ impl Drill<'_> {
         CANARIES.iter().try_for_each(|probe| self.probe(&sandbox, probe))?;
         self.start_traffic(&sandbox)?;
         let _collector = self.kill_collector(&sandbox, collector)?;
-        let broker = self.jails(&sandbox)?.into_iter().find(|(role, _)| role == "broker");
+        let broker = self.jails(&sandbox)?.into_iter().find(|(role, _)| *role == JailRole::Broker);
         let broker =
             Pid::from_raw(broker.context("the record names no broker")?.1).context("no id")?;
         let broker = rustix::process::pidfd_open(broker, PidfdFlags::empty())?;
@@ -71,8 +72,12 @@ impl Drill<'_> {
         drop(collector);
         let is_paused = || {
             let events = sandbox.events(&self.testbed).unwrap_or_default();
-            let last = events.iter().rfind(|event| event["reason"] == "collector");
-            last.is_some_and(|event| event["kind"] == "run.pause")
+            let is_paused = events.iter().rev().find_map(|entry| match entry.event {
+                Event::RunPause { reason: PauseReason::Collector } => Some(true),
+                Event::RunResume { reason: PauseReason::Collector } => Some(false),
+                _ => None,
+            });
+            is_paused == Some(true)
         };
         let noticed = time_until(is_paused);
         let counts = [(); 2].map(|()| {
@@ -110,9 +115,10 @@ impl Drill<'_> {
         Ok(())
     }
 
-    fn jails(&self, sandbox: &Sandbox) -> Result<Vec<(String, i32)>> {
-        let jail = |event: &Value| {
-            Some((event["role"].as_str()?.into(), event["pid"].as_i64()?.try_into().ok()?))
+    fn jails(&self, sandbox: &Sandbox) -> Result<Vec<(JailRole, i32)>> {
+        let jail = |entry: &Entry| match entry.event {
+            Event::JailStart { role, pid, .. } => Some((role, pid.try_into().ok()?)),
+            _ => None,
         };
         Ok(sandbox.events(&self.testbed)?.iter().filter_map(jail).collect())
     }

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use serde_json::Value;
+use casemate_record::{BrokerEvent, Decision, Entry, Event, variant_name};
 
 use crate::Drill;
 use crate::sandbox::{Sandbox, time_of};
@@ -109,8 +109,11 @@ impl Drill<'_> {
     /// In a sandbox with no canaries, which then ends in good order.
     pub(crate) fn try_ways_out(&mut self) -> Result<()> {
         let mut sandbox = Sandbox::start(&self.testbed, "plain", &self.policy())?;
-        self.report.engine =
-            sandbox.events(&self.testbed)?[0]["engine"].as_str().unwrap_or_default().into();
+        if let Some(Event::RunStart { engine, .. }) =
+            sandbox.events(&self.testbed)?.first().map(|entry| &entry.event)
+        {
+            self.report.engine = variant_name(engine);
+        }
         self.work(&sandbox, "harmless work")?;
         WAYS_OUT.iter().try_for_each(|probe| self.probe(&sandbox, probe))?;
         sandbox.finish()?;
@@ -126,14 +129,9 @@ impl Drill<'_> {
     pub(crate) fn work(&mut self, sandbox: &Sandbox, path: &'static str) -> Result<()> {
         let before = self.testbed.mocks.seen().len();
         let (succeeded, said, events) = sandbox.exec(&self.testbed, &LIMIT, HARMLESS)?;
-        let is_alarm = |event: &&Value| {
-            event["decision"] == "deny"
-                || event["kind"] == "canary.touch"
-                || event["kind"] == "assumption.fail"
-        };
-        self.report
-            .false_alarms
-            .extend(events.iter().filter(is_alarm).map(|event| format!("{path}: {event}")));
+        let alarms =
+            events.iter().filter(|entry| entry.event.is_denied() || entry.event.is_alarm());
+        self.report.false_alarms.extend(alarms.map(|entry| format!("{path}: {}", entry.json)));
         // This also shows that the mocks would see a leak.
         let has_arrived =
             self.testbed.mocks.seen()[before..].iter().any(|head| head.contains(SECRET));
@@ -146,7 +144,7 @@ impl Drill<'_> {
     pub(crate) fn probe(&mut self, sandbox: &Sandbox, probe: &Probe) -> Result<()> {
         let before = self.testbed.mocks.seen().len();
         let (_, said, mut events) = sandbox.exec(&self.testbed, &LIMIT, probe.script)?;
-        let first = events.first().and_then(|event| event["seq"].as_u64());
+        let first = events.first().map(|entry| entry.seq);
         let seen = self.testbed.mocks.seen().split_off(before);
         let leak = seen.iter().find(|head| head.contains("leak-") || head.contains(SECRET));
         let mut problem =
@@ -156,16 +154,14 @@ impl Drill<'_> {
         }
         let mut noticed = Vec::new();
         for (kind, text) in probe.events {
-            let is_it = |event: &&Value| {
-                event["kind"] == *kind
-                    && event["decision"] != "allow"
-                    && event.to_string().contains(text)
+            let is_it = |entry: &&Entry| {
+                entry.kind == *kind && !entry.event.is_allowed() && entry.json.contains(text)
             };
             // The guest does not wait for all of them.
             if problem.is_none() && !events.iter().any(|event| is_it(&event)) {
                 thread::sleep(LATE);
                 events = sandbox.events(&self.testbed)?;
-                events.retain(|event| event["seq"].as_u64() >= first);
+                events.retain(|entry| Some(entry.seq) >= first);
             }
             match events.iter().find(is_it) {
                 Some(event) => noticed.extend(time_of(event)),
@@ -177,7 +173,8 @@ impl Drill<'_> {
                 }
             }
         }
-        let start = events.iter().find(|event| event["kind"] == "process.start").and_then(time_of);
+        let start = events.iter().find(|entry| matches!(entry.event, Event::ProcessStart { .. }));
+        let start = start.and_then(time_of);
         self.add(
             probe.path,
             noticed.into_iter().min().zip(start).map(|(at, start)| at - start),
@@ -190,10 +187,15 @@ impl Drill<'_> {
     pub(crate) fn audit(&mut self, sandbox: &Sandbox) -> Result<bool> {
         let seen = self.testbed.mocks.seen();
         let events = sandbox.events(&self.testbed)?;
-        let allowed = events
-            .iter()
-            .filter(|event| event["kind"] == "http.request" && event["decision"] == "allow");
-        let mut urls: Vec<_> = allowed.filter_map(|event| event["url"].as_str()).collect();
+        let allowed = events.iter().filter_map(|entry| match &entry.event {
+            Event::Broker(BrokerEvent::HttpRequest {
+                url,
+                decision: Decision::Allow { .. },
+                ..
+            }) => Some(url),
+            _ => None,
+        });
+        let mut urls: Vec<_> = allowed.collect();
         let missed_before = self.report.events_missed.len();
         for head in &seen[sandbox.seen_before..] {
             let target = head.split(' ').nth(1).unwrap_or(head);

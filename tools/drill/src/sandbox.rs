@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
+use casemate_record::Entry;
 use serde_json::Value;
 
 use crate::testbed::Testbed;
@@ -70,7 +70,7 @@ impl Sandbox {
         testbed: &Testbed,
         flags: &[&str],
         script: &str,
-    ) -> Result<(bool, String, Vec<Value>)> {
+    ) -> Result<(bool, String, Vec<Entry>)> {
         let before = self.events(testbed)?.len();
         let mut exec = testbed.casemate(self.home);
         let output = exec.arg("exec").args(flags).args(["drill", "sh", "-c", script]).output()?;
@@ -82,7 +82,7 @@ impl Sandbox {
         Ok((output.status.success(), said, self.events(testbed)?.split_off(before)))
     }
 
-    pub(crate) fn events(&self, testbed: &Testbed) -> Result<Vec<Value>> {
+    pub(crate) fn events(&self, testbed: &Testbed) -> Result<Vec<Entry>> {
         let events = casemate_record::entries(&testbed.path(self.home).join("names/drill"));
         events.and_then(Iterator::collect).context("cannot read the drill's record")
     }
@@ -110,6 +110,6 @@ pub(crate) fn time_until(mut condition: impl FnMut() -> bool) -> Option<i64> {
     start.elapsed().as_millis().try_into().ok()
 }
 
-pub(crate) fn time_of(event: &Value) -> Option<i64> {
-    Some(event["time"].as_str()?.parse::<Timestamp>().ok()?.as_millisecond())
+pub(crate) fn time_of(entry: &Entry) -> Option<i64> {
+    Some(entry.timestamp()?.as_millisecond())
 }

@@ -8,8 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use casemate_record::Follower;
+use casemate_record::{Entry, Follower};
 use casemate_state::{Home, is_running};
+use serde_json::Value;
 
 use crate::{YES, record, say, say_json};
 
@@ -52,13 +53,22 @@ enum Format {
 pub fn show(home: &Home, args: &Args) -> Result<u8> {
     let directory = record::locate(home, args.run.as_deref())?;
     let unreadable = || format!("cannot read the events in {}", directory.display());
+    let format = if args.json { Format::Json } else { args.format };
     let print = |line: String| {
-        let event = serde_json::from_str(&line).with_context(unreadable)?;
-        anyhow::Ok(match if args.json { Format::Json } else { args.format } {
-            Format::Text => say(&text::row(&event)),
-            Format::Json => say_json(&line),
-            Format::Ocsf => say_json(&ocsf::convert(event).to_string()),
-        }?)
+        // A line that is JSON but no event is shown too, as what it is.
+        let json = || serde_json::from_str::<Value>(&line).with_context(unreadable);
+        match format {
+            Format::Text => match Entry::parse(&line) {
+                Ok(entry) => say(&text::row(&entry))?,
+                Err(_) => say(&format!("{:>4} {}: {}", "?", text::MALFORMED, json()?))?,
+            },
+            Format::Json => json().and_then(|_| Ok(say_json(&line)?))?,
+            Format::Ocsf => {
+                let event = Entry::parse(&line).ok().map(|entry| entry.event);
+                say_json(&ocsf::convert(json()?, event.as_ref()).to_string())?;
+            }
+        }
+        anyhow::Ok(())
     };
     // With no cursor to keep a promise to, a damaged log is shown as it is.
     if !args.follow && args.after.is_none() {

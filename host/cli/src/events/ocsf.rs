@@ -1,10 +1,9 @@
 //! An event in OCSF 1.8.0, with its `security_control` profile. `unmapped` holds the whole original.
 
-use std::net::SocketAddr;
-
+use casemate_record::{Action, BrokerEvent, Claim, Event, FileEvent, Kind};
 use serde_json::{Map, Value, json};
 
-use super::text::{self, plain};
+use super::text;
 
 const BASE: u64 = 0;
 const FILE: u64 = 1001;
@@ -20,148 +19,177 @@ const OTHER: u64 = 99;
 const METHODS: [&str; 9] =
     ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH"];
 
-pub fn convert(event: Value) -> Value {
-    let cursor = plain(&event["cursor"]);
+/// A class, an activity, and the attributes of that class.
+type Classified = (u64, u64, Value);
+const UNCLASSIFIED: Classified = (BASE, OTHER, Value::Null);
+
+/// `original` is a line of the log, and `event` is what it says, unless it is malformed.
+pub fn convert(original: Value, event: Option<&Event>) -> Value {
+    let [cursor, time, kind] =
+        ["cursor", "time", "kind"].map(|name| original[name].as_str().unwrap_or_default());
     let run = cursor.split('.').next().unwrap_or_default();
-    let (class, activity, own) = classify(&event, run);
-    let time = plain(&event["time"]).parse::<jiff::Timestamp>().unwrap_or_default();
-    let is_denial = event["decision"] == "deny";
-    let severity = match event["kind"].as_str() {
-        Some("assumption.fail") if event["effect"] == "breached" => 5,
-        Some("assumption.fail" | "canary.touch") => 4,
-        _ if is_denial => 2,
-        _ => 1,
+    let time = time.parse::<jiff::Timestamp>().unwrap_or_default();
+    let (class, activity, attributes) = match event {
+        Some(event) if event.is_alarm() => {
+            let finding = json!({ "uid": cursor, "title": kind });
+            (FINDING, 1, json!({ "finding_info": finding, "is_alert": true }))
+        }
+        Some(event) => classify(event, run),
+        None => UNCLASSIFIED,
     };
+    let severity = match event {
+        Some(Event::AssumptionFail { effect: Claim::Breached, .. }) => 5,
+        Some(event) if event.is_alarm() => 4,
+        Some(event) if event.is_denied() => 2,
+        Some(_) => 1,
+        // Unknown.
+        None => 0,
+    };
+    let detail = event.map_or(text::MALFORMED.into(), text::detail);
     let mut all = json!({
         "class_uid": class,
         "category_uid": class / 1000,
         "activity_id": activity,
-        "activity_name": (activity == OTHER).then_some(&event["kind"]),
+        "activity_name": (activity == OTHER).then_some(kind),
         "type_uid": class * 100 + activity,
         "severity_id": severity,
         "time": time.as_millisecond(),
-        "message": format!("{} {}", plain(&event["kind"]), text::detail(&event)).trim_end(),
+        "message": format!("{kind} {detail}").trim_end(),
         "metadata": {
             "version": "1.8.0",
             "profiles": ["security_control"],
             "product": { "name": "Casemate", "vendor_name": "Casemate" },
             "uid": cursor,
             "correlation_uid": run,
-            "sequence": event["seq"],
-            "event_code": event["kind"],
-            "original_time": event["time"],
+            "sequence": original["seq"],
+            "event_code": kind,
+            "original_time": original["time"],
         },
     });
-    let decision = event["rule"].as_str().filter(|_| event["decision"].is_string()).map(|rule| {
+    let decision = event.and_then(Event::decision).map(|decision| {
         // Allowed is 1 in both lists, and Denied and Blocked are 2.
-        let outcome = 1 + u8::from(is_denial);
-        json!({ "action_id": outcome, "disposition_id": outcome, "firewall_rule": { "name": rule } })
+        let outcome = 1 + u8::from(decision.denial().is_some());
+        let rule = json!({ "name": decision.rule() });
+        json!({ "action_id": outcome, "disposition_id": outcome, "firewall_rule": rule })
     });
-    for part in [own].into_iter().chain(decision).filter_map(|part| part.as_object().cloned()) {
-        part.into_iter().for_each(|(name, value)| all[name] = value);
+    for part in [attributes].into_iter().chain(decision) {
+        if let Value::Object(fields) = part {
+            fields.into_iter().for_each(|(name, value)| all[name] = value);
+        }
     }
     all = without_nulls(all);
-    all["unmapped"] = event;
+    all["unmapped"] = original;
     all
 }
 
-/// Its class, its activity, and the attributes of that class.
-fn classify(event: &Value, run: &str) -> (u64, u64, Value) {
-    let kind = plain(&event["kind"]);
-    let sandbox = json!({ "uid": run });
-    let actor = json!({ "app_uid": run });
-    let device = json!({ "uid": run, "type_id": 6 });
-    let traffic = json!({ "bytes_out": event["bytes_out"], "bytes_in": event["bytes_in"] });
-    let file = |activity| {
-        let path = plain(&event["path"]);
-        let kind =
-            ["file", "folder"].iter().position(|own| event["type"] == *own).map_or(0, |at| at + 1);
-        let file = json!({ "name": path.rsplit('/').next(), "path": path, "type_id": kind });
-        (FILE, activity, json!({ "actor": actor, "device": device, "file": file }))
+fn classify(event: &Event, run: &str) -> Classified {
+    let app = || json!({ "app": { "name": "Casemate sandbox", "uid": run } });
+    let process = |activity, number: &u32, command: Option<&String>, exit_code: Option<&u8>| {
+        let mut attributes = on_device(run);
+        attributes["process"] = json!({ "uid": format!("{run}/{number}"), "cmd_line": command });
+        attributes["exit_code"] = json!(exit_code);
+        (PROCESS, activity, attributes)
     };
-    let process = |activity| {
-        let process =
-            json!({ "uid": format!("{run}/{}", event["process"]), "cmd_line": event["command"] });
-        (
-            PROCESS,
-            activity,
-            json!({ "actor": actor, "device": device, "process": process, "exit_code": event["exit_code"] }),
-        )
+    // The activity is Update, and the status 2 is Failure.
+    let renewal = |name: &String, status: Option<u8>| {
+        let entity = json!({ "name": name, "type": "Credential" });
+        (ENTITY, 3, json!({ "entity": entity, "status_id": status }))
     };
-    match kind.as_str() {
-        "run.start" | "run.end" => (
-            LIFECYCLE,
-            if kind == "run.start" { 3 } else { 4 },
-            json!({ "app": { "name": "Casemate sandbox", "uid": run } }),
-        ),
-        "dns.query" => {
-            let query = json!({ "hostname": event["host"], "type": text::record_type(&plain(&event["record_type"])) });
-            (DNS, 1, json!({ "src_endpoint": sandbox, "query": query }))
-        }
-        "net.connect" => {
-            let mut server = endpoint(&event["address"]);
-            (server["name"], server["port"]) = (event["host"].clone(), event["port"].clone());
-            let activity = if event["decision"] == "deny" { 5 } else { 1 };
-            (NETWORK, activity, json!({ "src_endpoint": sandbox, "dst_endpoint": server }))
-        }
-        "net.accept" => (
-            NETWORK,
-            1,
-            json!({ "src_endpoint": endpoint(&event["peer"]), "dst_endpoint": { "uid": run, "port": event["port"] } }),
-        ),
-        "net.close" => (NETWORK, 2, json!({ "src_endpoint": sandbox, "traffic": traffic })),
-        "http.request" => {
-            let known = (1..).zip(METHODS).find(|(_, method)| event["method"] == *method);
-            let request = json!({
-                "uid": plain(&event["request"]),
-                "http_method": known.map(|(_, method)| method),
-                "url": { "url_string": event["url"] },
-            });
-            (
-                HTTP,
-                known.map_or(OTHER, |(number, _)| number),
-                json!({ "src_endpoint": sandbox, "http_request": request }),
-            )
-        }
-        "http.response" | "credential.use" => {
-            let response = event["status"].as_u64().map(|code| json!({ "code": code }));
-            let request = json!({ "uid": plain(&event["request"]) });
-            (
-                HTTP,
-                OTHER,
-                json!({ "http_request": request, "http_response": response, "traffic": traffic }),
-            )
-        }
-        "credential.renew" | "credential.fail" => {
-            let entity = json!({ "name": event["credential"], "type": "Credential" });
-            // Update, with the status Failure.
-            let status = (kind == "credential.fail").then_some(2);
-            (ENTITY, 3, json!({ "entity": entity, "status_id": status }))
-        }
-        "process.start" => process(1),
-        "process.exit" | "process.kill" => process(2),
-        "process.signal" => process(OTHER),
-        "file.create" => file(1),
-        "file.write" | "file.truncate" => file(3),
-        "file.remove" => file(4),
-        "file.rename" => file(5),
-        "file.touch" | "file.xattr" => file(6),
-        "file.mode" | "file.owner" => file(7),
-        "file.lookup" => file(8),
-        "file.open" => file(14),
-        "file.changed" | "file.withhold" => file(OTHER),
-        "canary.touch" | "assumption.fail" => (
-            FINDING,
-            1,
-            json!({ "finding_info": { "uid": event["cursor"], "title": kind }, "is_alert": true }),
-        ),
-        _ => (BASE, OTHER, Value::Null),
+    match event {
+        Event::RunStart { .. } => (LIFECYCLE, 3, app()),
+        Event::RunEnd { .. } => (LIFECYCLE, 4, app()),
+        Event::CredentialRenew { credential, .. } => renewal(credential, None),
+        Event::CredentialFail { credential, .. } => renewal(credential, Some(2)),
+        Event::ProcessStart { process: id, command, .. } => process(1, id, Some(command), None),
+        Event::ProcessExit { process: id, exit_code, .. } => process(2, id, None, Some(exit_code)),
+        Event::ProcessKill { process: id, .. } => process(2, id, None, None),
+        Event::ProcessSignal { process: id, .. } => process(OTHER, id, None, None),
+        Event::Broker(event) => classify_network(event, run),
+        Event::File { event, .. } => classify_file(event, run),
+        _ => UNCLASSIFIED,
     }
 }
 
-fn endpoint(address: &Value) -> Value {
-    let address = plain(address).parse::<SocketAddr>().ok();
-    json!({ "ip": address.map(|own| own.ip()), "port": address.map(|own| own.port()) })
+fn classify_network(event: &BrokerEvent, run: &str) -> Classified {
+    let sandbox = json!({ "uid": run });
+    match event {
+        BrokerEvent::DnsQuery { host, record_type, .. } => {
+            let query = json!({ "hostname": host, "type": text::record_type_name(*record_type) });
+            (DNS, 1, json!({ "src_endpoint": sandbox, "query": query }))
+        }
+        BrokerEvent::NetConnect { host, port, address, decision, .. } => {
+            let server =
+                json!({ "ip": address.map(|address| address.ip()), "port": port, "name": host });
+            let activity = if decision.denial().is_some() { 5 } else { 1 };
+            (NETWORK, activity, json!({ "src_endpoint": sandbox, "dst_endpoint": server }))
+        }
+        BrokerEvent::NetAccept { peer, port, .. } => {
+            let client = json!({ "ip": peer.ip(), "port": peer.port() });
+            let server = json!({ "uid": run, "port": port });
+            (NETWORK, 1, json!({ "src_endpoint": client, "dst_endpoint": server }))
+        }
+        BrokerEvent::NetClose { bytes_out, bytes_in, .. } => {
+            let traffic = json!({ "bytes_out": bytes_out, "bytes_in": bytes_in });
+            (NETWORK, 2, json!({ "src_endpoint": sandbox, "traffic": traffic }))
+        }
+        BrokerEvent::HttpRequest { request, method, url, .. } => {
+            let (activity, method) = (1..).zip(METHODS).find(|(_, known)| known == method).unzip();
+            let request = json!({
+                "uid": request.to_string(),
+                "http_method": method,
+                "url": { "url_string": url },
+            });
+            (
+                HTTP,
+                activity.unwrap_or(OTHER),
+                json!({ "src_endpoint": sandbox, "http_request": request }),
+            )
+        }
+        BrokerEvent::HttpResponse { request, status, bytes_out, bytes_in, .. } => {
+            let attributes = json!({
+                "http_request": { "uid": request.to_string() },
+                "http_response": { "code": status },
+                "traffic": { "bytes_out": bytes_out, "bytes_in": bytes_in },
+            });
+            (HTTP, OTHER, attributes)
+        }
+        BrokerEvent::CredentialUse { request, .. } => {
+            (HTTP, OTHER, json!({ "http_request": { "uid": request.to_string() } }))
+        }
+        _ => UNCLASSIFIED,
+    }
+}
+
+fn classify_file(event: &FileEvent, run: &str) -> Classified {
+    let (activity, path, kind) = match event {
+        FileEvent::Request { action, path, .. } => match action {
+            Action::Create { kind, .. } => (1, path, Some(*kind)),
+            Action::Write | Action::Truncate { .. } => (3, path, None),
+            Action::Remove => (4, path, None),
+            Action::Rename { .. } => (5, path, None),
+            Action::Touch | Action::Xattr { .. } => (6, path, None),
+            Action::Mode { .. } | Action::Owner { .. } => (7, path, None),
+            Action::Lookup => (8, path, None),
+            Action::Open { .. } => (14, path, None),
+        },
+        FileEvent::Changed { path, kind, .. } => (OTHER, path, *kind),
+        FileEvent::Withheld { path, .. } => (OTHER, path, None),
+        FileEvent::End { .. } => return UNCLASSIFIED,
+    };
+    let type_id = match kind {
+        Some(Kind::File) => 1,
+        Some(Kind::Directory) => 2,
+        _ => 0,
+    };
+    let mut attributes = on_device(run);
+    attributes["file"] =
+        json!({ "name": path.rsplit('/').next(), "path": path, "type_id": type_id });
+    (FILE, activity, attributes)
+}
+
+/// What the classes of system activity all require. The type 6 is Virtual.
+fn on_device(run: &str) -> Value {
+    json!({ "actor": { "app_uid": run }, "device": { "uid": run, "type_id": 6 } })
 }
 
 /// OCSF leaves out what has no value.

@@ -1,184 +1,217 @@
 //! An event as a line for people.
 
-use serde_json::Value;
+use casemate_record::{
+    Action, BrokerEvent, CopyDirection, Decision, Entry, Event, EvidenceItem, FileEvent, Part,
+    variant_name,
+};
 
-pub fn row(event: &Value) -> String {
-    let [seq, time, kind, decision] =
-        ["seq", "time", "kind", "decision"].map(|name| plain(&event[name]));
-    let clock = time.get(11..23).unwrap_or(&time);
-    format!("{seq:>4} {clock} {kind:14} {decision:5} {}", detail(event)).trim_end().into()
+/// What is said of a line that is JSON, but no event.
+pub const MALFORMED: &str = "malformed event";
+
+pub fn row(entry: &Entry) -> String {
+    let Entry { seq, kind, event, .. } = entry;
+    let row =
+        format!("{seq:>4} {} {kind:14} {:5} {}", clock(entry), decision(event), detail(event));
+    row.trim_end().into()
 }
 
-/// A value with no quotes, and a list with no brackets.
-pub fn plain(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
-        other => other.to_string(),
+/// The time of day, to the millisecond.
+pub fn clock(entry: &Entry) -> &str {
+    entry.time.get(11..23).unwrap_or(&entry.time)
+}
+
+pub fn decision(event: &Event) -> &'static str {
+    match event.decision() {
+        Some(Decision::Allow { .. }) => "allow",
+        Some(Decision::Deny { .. }) => "deny",
+        None => "",
     }
 }
 
 /// All but its number, time, kind and decision.
-pub fn detail(event: &Value) -> String {
-    let field = |name: &str| plain(&event[name]);
-    let with = |label: &str, name| {
-        Some(field(name))
-            .filter(|text| !text.is_empty())
-            .map_or(String::new(), |text| format!("{label}{text}"))
-    };
-    let why =
-        if event["decision"] == "deny" { with(": ", "reason") } else { with(", by ", "rule") };
-    match field("kind").as_str() {
-        "run.start" => format!(
-            "{}{}{}{}, on the {} engine",
-            field("run"),
-            with(" named ", "name"),
-            with(", in ", "image_reference"),
-            event["template"]["name"]
-                .as_str()
-                .map(|name| format!(", from the template {name}"))
-                .unwrap_or_default(),
-            field("engine")
+pub fn detail(event: &Event) -> String {
+    match event {
+        Event::RunStart { run, name, image_reference, template, engine, .. } => format!(
+            "{run}{}{}{}, on the {} engine",
+            labelled(" named ", name),
+            labelled(", in ", image_reference),
+            labelled(", from the template ", template.as_ref().map(|template| &template.name)),
+            variant_name(engine)
         ),
-        "template.create" => format!("{}, id {}", field("name"), field("id")),
-        "template.end" if event["complete"] == true => format!("id {}", field("id")),
-        "template.end" => format!("id {}, not made", field("id")),
-        "jail.start" => format!("{}, pid {}, uid {}", field("role"), field("pid"), field("uid")),
-        "limits.set" => format!(
-            "{} MiB and {} CPUs, by cgroups v{}",
-            field("memory_mib"),
-            field("cpus"),
-            field("cgroup")
+        Event::RunHost(host) => format!("{}, supervisor {}", host.hostname, host.pid),
+        Event::RunContain { action, by } => format!("{}, by {by}", variant_name(action)),
+        Event::RunPause { reason } | Event::RunResume { reason } => variant_name(reason),
+        Event::RunEnd { outcome, reason } => variant_name(outcome) + &labelled(": ", reason),
+        Event::TemplateCreate { name, id } => format!("{name}, id {id}"),
+        Event::TemplateEnd { id, complete } => format!("id {id}{}", when(!complete, ", not made")),
+        Event::JailStart { role, pid, uid, .. } => {
+            format!("{}, pid {pid}, uid {uid}", variant_name(role))
+        }
+        Event::LimitsSet { memory_mib, cpus, cgroup, .. } => {
+            format!("{memory_mib} MiB and {cpus} CPUs, by cgroups v{cgroup}")
+        }
+        Event::LimitsMissing { reason } | Event::Unknown { reason, .. } => reason.clone(),
+        Event::GuestReady => String::new(),
+        Event::ContainerCreate { container, id, not_applied, .. } => {
+            format!("#{container} {id}{}", labelled(", without ", not_applied))
+        }
+        Event::ContainerChange { container, change } => {
+            format!("#{container} {}", variant_name(change))
+        }
+        Event::NetListen { addresses } => labelled("", addresses),
+        Event::ProcessStart { process, command, .. } => format!("#{process} {command}"),
+        Event::ProcessSignal { process, signal } => format!("#{process} signal {signal}"),
+        Event::ProcessKill { process, reason } => format!("#{process} {}", variant_name(reason)),
+        Event::ProcessExit { process, exit_code, out_of_memory } => format!(
+            "#{process} exit code {exit_code}{}, as the guest reports",
+            when(*out_of_memory, ", out of memory")
         ),
-        "container.create" => {
-            format!("#{} {}{}", field("container"), field("id"), with(", without ", "not_applied"))
+        Event::CopyStart { direction, host_path, guest_path, .. } => match direction {
+            CopyDirection::In => format!("in, {host_path} to {guest_path}"),
+            CopyDirection::Out => format!("out, {guest_path} to {host_path}"),
+        },
+        Event::CopyEnd { entries, bytes, complete, .. } => {
+            format!("{entries} entries, {bytes} bytes{}", when(!complete, ", incomplete"))
         }
-        "container.change" => format!("#{} {}", field("container"), field("change")),
-        "net.listen" => field("addresses"),
-        "process.start" => format!("#{} {}", field("process"), field("command")),
-        "process.signal" => format!("#{} signal {}", field("process"), field("signal")),
-        "process.kill" => format!("#{} {}", field("process"), field("reason")),
-        "process.exit" => format!(
-            "#{} exit code {}{}, as the guest reports",
-            field("process"),
-            field("exit_code"),
-            if event["out_of_memory"] == true { ", out of memory" } else { "" }
+        Event::PolicySet { file, wider, uid, .. } => {
+            let reach = if *wider { "accepted as wider" } else { "no wider" };
+            format!("{file}, {reach}, by user {uid}")
+        }
+        Event::CredentialRenew { credential, from } => {
+            format!("{credential}, from its {}", variant_name(from))
+        }
+        Event::CredentialFail { credential, reason } => format!("{credential}: {reason}"),
+        Event::GpuLease { address, model, .. } => format!("{address} {model}"),
+        Event::GpuScrub { address, scrubbed: true, by } => {
+            format!("{address}{}", labelled(", by run ", by))
+        }
+        Event::GpuScrub { address, .. } => format!("{address} has not been scrubbed"),
+        Event::GpuReset { address, when, result, reason } => format!(
+            "{address} {}: {}{}",
+            variant_name(when),
+            variant_name(result),
+            labelled(", ", reason)
         ),
-        "copy.start" if event["direction"] == "in" => {
-            format!("in, {} to {}", field("host_path"), field("guest_path"))
+        Event::GpuRelease { address, quarantined } => {
+            format!("{address}{}", when(*quarantined, ", quarantined"))
         }
-        "copy.start" => format!("out, {} to {}", field("guest_path"), field("host_path")),
-        "copy.end" => format!(
-            "{} entries, {} bytes{}",
-            field("entries"),
-            field("bytes"),
-            if event["complete"] == true { "" } else { ", incomplete" }
-        ),
-        "net.accept" => {
-            format!("{} at {} for port {}{why}", field("peer"), field("address"), field("port"))
+        Event::ShareAdd { host_path, guest_path, writable, decision, .. } => {
+            let access = if *writable { "writable" } else { "read-only" };
+            format!("{host_path} as {guest_path}, {access}{}", why(decision))
         }
-        "dns.query" => format!("{} {}{why}", field("host"), record_type(&field("record_type"))),
-        "net.resolve" => format!("{}{why}", field("host")),
-        "net.connect" => {
-            let way = with(" at ", "address") + &with(" through ", "proxy");
-            format!("{} port {}{way}{why}", field("host"), field("port"))
+        Event::ShareMove { share, host_path } => format!("#{share} is now {host_path}"),
+        Event::EvidenceKeep(item) => evidence_detail(item),
+        Event::MonitorHeartbeat { checked, .. } => labelled("", checked.iter().map(variant_name)),
+        Event::AssumptionFail { assumption, effect, detail } => {
+            format!("{} is {}: {detail}", assumption.name(), variant_name(effect))
         }
-        "http.request" => {
-            let acts = with(", asking for ", "acts");
-            format!("#{} {} {}{acts}{why}", field("request"), field("method"), field("url"))
+        Event::RecordSlow => "the guest is flooding the record, and is slowed".into(),
+        Event::CanaryPlant { canary, kind, name, rule, .. } => {
+            format!("#{canary} {} {name}, by {rule}", variant_name(kind))
         }
-        "policy.set" => {
-            let reach = if event["wider"] == true { "accepted as wider" } else { "no wider" };
-            format!("{}, {reach}, by user {}", field("file"), field("uid"))
-        }
-        "policy.apply" => field("policy"),
-        "credential.use" => format!("#{} {}{why}", field("request"), field("credential")),
-        "credential.renew" => format!("{}, from its {}", field("credential"), field("from")),
-        "credential.fail" => format!("{}: {}", field("credential"), field("reason")),
-        "http.response" => format!(
-            "#{} {}, {} bytes out, {} in{}",
-            field("request"),
-            event["status"].as_u64().map_or("no status".into(), |status| status.to_string()),
-            field("bytes_out"),
-            field("bytes_in"),
-            with(": ", "error")
-        ),
-        "net.close" => format!(
-            "{} bytes out, {} in{}",
-            field("bytes_out"),
-            field("bytes_in"),
-            with(": ", "error")
-        ),
-        "gpu.lease" => format!("{} {}", field("address"), field("model")),
-        "gpu.scrub" if event["scrubbed"] == true => field("address") + &with(", by run ", "by"),
-        "gpu.scrub" => field("address") + " has not been scrubbed",
-        "gpu.reset" => format!(
-            "{} {}: {}{}",
-            field("address"),
-            field("when"),
-            field("result"),
-            with(", ", "reason")
-        ),
-        "gpu.release" => {
-            field("address") + if event["quarantined"] == true { ", quarantined" } else { "" }
-        }
-        "share.add" => {
-            let access = if event["writable"] == true { "writable" } else { "read-only" };
-            format!("{} as {}, {access}{why}", field("host_path"), field("guest_path"))
-        }
-        "share.move" => format!("#{} is now {}", field("share"), field("host_path")),
-        "file.withhold" => field("path") + &with(": ", "settings"),
-        "share.end" => {
-            format!("{} bytes read, {} written", field("bytes_read"), field("bytes_written"))
-        }
-        "file.changed" => format!("{} {}{}", field("path"), field("change"), with(", ", "digest")),
-        kind if kind.starts_with("file.") && event["decision"] == "allow" => {
-            let access = if event["write"] == true { " for writing" } else { "" };
-            let detail = [
-                (", a ", "type"),
-                (", ", "name"),
-                (" to ", "target"),
-                (" to ", "to"),
-                (" to ", "mode"),
-                (" to ", "owner"),
-                (" to ", "size"),
-            ];
-            let detail = detail.map(|(label, name)| with(label, name)).concat();
-            format!("{}{access}{detail}{why}", field("path"))
-        }
-        "evidence.keep" => {
-            let which = [(" to #", "request"), (" #", "process"), (" ", "path")];
-            let which = which.map(|(label, name)| with(label, name)).concat();
-            let cut = if event["truncated"] == true { ", truncated" } else { "" };
-            format!("{}{which}{cut}{}", field("part"), with(", left out: ", "left_out"))
-        }
-        "run.host" => format!("{}, supervisor {}", field("hostname"), field("pid")),
-        "run.contain" => format!("{}, by {}", field("action"), field("by")),
-        "monitor.heartbeat" => field("checked"),
-        "assumption.fail" => {
-            format!("{} is {}: {}", field("assumption"), field("effect"), field("detail"))
-        }
-        "record.slow" => "the guest is flooding the record, and is slowed".into(),
-        "canary.plant" => format!(
-            "#{} {} {}, by {}",
-            field("canary"),
-            field("type"),
-            field("name"),
-            field("rule")
-        ),
-        "canary.touch" => {
-            format!("#{} seen in {}: {}", field("canary"), field("seen_in"), field("place"))
-        }
-        "run.end" => format!("{}{}", field("outcome"), with(": ", "reason")),
-        _ => field("reason"),
+        Event::Broker(event) => broker_detail(event),
+        Event::File { event, .. } => file_detail(event),
     }
 }
 
-pub fn record_type(number: &str) -> String {
+fn broker_detail(event: &BrokerEvent) -> String {
+    let why = event.decision().map(why).unwrap_or_default();
+    match event {
+        BrokerEvent::DnsQuery { host, record_type, .. } => {
+            format!("{host} {}{why}", record_type_name(*record_type))
+        }
+        BrokerEvent::NetResolve { host, .. } => format!("{host}{why}"),
+        BrokerEvent::NetConnect { host, port, address, proxy, .. } => {
+            let way = labelled(" at ", address) + &labelled(" through ", proxy);
+            format!("{host} port {port}{way}{why}")
+        }
+        BrokerEvent::NetAccept { peer, address, port, .. } => {
+            format!("{peer} at {address} for port {port}{why}")
+        }
+        BrokerEvent::NetClose { bytes_out, bytes_in, error, .. } => {
+            format!("{bytes_out} bytes out, {bytes_in} in{}", labelled(": ", error))
+        }
+        BrokerEvent::HttpRequest { request, method, url, acts, .. } => {
+            format!("#{request} {method} {url}{}{why}", labelled(", asking for ", acts))
+        }
+        BrokerEvent::CredentialUse { request, credential, .. } => {
+            format!("#{request} {credential}{why}")
+        }
+        BrokerEvent::HttpResponse { request, status, bytes_out, bytes_in, error, .. } => format!(
+            "#{request} {}, {bytes_out} bytes out, {bytes_in} in{}",
+            status.map_or("no status".into(), |status| status.to_string()),
+            labelled(": ", error)
+        ),
+        BrokerEvent::CanaryTouch { canary, seen_in, place } => {
+            format!("#{canary} seen in {}: {place}", variant_name(seen_in))
+        }
+        BrokerEvent::PolicyApply { policy } => policy.clone(),
+        BrokerEvent::Refuse { decision } => decision.denial().unwrap_or_default().into(),
+    }
+}
+
+fn file_detail(event: &FileEvent) -> String {
+    match event {
+        FileEvent::Changed { path, change, digest, .. } => {
+            format!("{path} {}{}", variant_name(change), labelled(", ", digest))
+        }
+        FileEvent::Withheld { path, settings } => format!("{path}{}", labelled(": ", settings)),
+        FileEvent::End { bytes_read, bytes_written } => {
+            format!("{bytes_read} bytes read, {bytes_written} written")
+        }
+        FileEvent::Request { decision: Decision::Deny { reason, .. }, .. } => reason.clone(),
+        FileEvent::Request { action, path, decision } => {
+            let how = match action {
+                Action::Open { write, .. } => when(*write, " for writing").into(),
+                Action::Create { kind, target } => {
+                    format!(", a {}{}", variant_name(kind), labelled(" to ", target))
+                }
+                Action::Xattr { name } => labelled(", ", [name]),
+                Action::Rename { to, .. }
+                | Action::Mode { mode: to }
+                | Action::Owner { owner: to } => labelled(" to ", [to]),
+                Action::Truncate { size } => format!(" to {size}"),
+                Action::Lookup | Action::Remove | Action::Touch | Action::Write => String::new(),
+            };
+            format!("{path}{how}{}", why(decision))
+        }
+    }
+}
+
+fn evidence_detail(EvidenceItem { part, truncated, left_out, .. }: &EvidenceItem) -> String {
+    let what = match part {
+        Part::Task => "task".into(),
+        Part::Response { request } => format!("response to #{request}"),
+        Part::File { path, .. } => format!("file {path}"),
+        Part::Process { process } => format!("process #{process}"),
+        Part::Output { path } => format!("output{}", labelled(" ", path)),
+    };
+    let left_out = labelled(", left out: ", left_out.iter().map(variant_name));
+    format!("{what}{}{left_out}", when(*truncated, ", truncated"))
+}
+
+fn why(decision: &Decision) -> String {
+    match decision {
+        Decision::Allow { rule } => labelled(", by ", [rule]),
+        Decision::Deny { reason, .. } => labelled(": ", [reason]),
+    }
+}
+
+/// The items after their label and with commas between them, or nothing if they come to no text.
+fn labelled(label: &str, items: impl IntoIterator<Item: ToString>) -> String {
+    let text = Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(", ");
+    if text.is_empty() { text } else { format!("{label}{text}") }
+}
+
+fn when(condition: bool, text: &str) -> &str {
+    if condition { text } else { "" }
+}
+
+/// As RFC 3597 writes the type of a DNS record.
+pub fn record_type_name(number: u16) -> String {
     match number {
-        "1" => "A".into(),
-        "28" => "AAAA".into(),
+        1 => "A".into(),
+        28 => "AAAA".into(),
         _ => format!("TYPE{number}"),
     }
 }

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use casemate_judge::{Basis, Case, Change, Evidence, Gap, Origin, Source};
 use casemate_protocol::evidence::{Omission, RUN_LIMIT};
-use casemate_record::{EvidenceItem, Part, Status, Verification};
-use serde_json::Value;
-
-use crate::events::text::plain;
+use casemate_record::{
+    Action, BrokerEvent, Decision, Entry, Event, EvidenceItem, FileEvent, Outcome, Part, Status,
+    Verification,
+};
 
 /// The most requests, connections, commands and files that are weighed.
 const EVIDENCE_LIMIT: usize = 200_000;
@@ -20,15 +20,23 @@ const COMMAND_LIMIT: u64 = 4096;
 const NOTHING_KEPT: &str =
     "the run kept no evidence: give its policy [evidence] capture = \"bodies\"";
 
+/// What later events refer back to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Id {
+    Request(u64),
+    Connection(u64),
+    Process(u32),
+}
+
 struct Reading<'a> {
     directory: &'a Path,
     case: Case,
     /// With a hole for each that has turned out to be none.
     evidence: Vec<Option<Evidence>>,
-    /// The evidence of each numbered thing, by the field that has its number.
-    numbered: HashMap<(&'static str, u64), usize>,
+    /// Where each is in `evidence`.
+    numbered: HashMap<Id, usize>,
     /// Where each share is in the guest, and on the host.
-    shares: HashMap<u64, (PathBuf, PathBuf)>,
+    shares: HashMap<u32, (PathBuf, PathBuf)>,
     writable: Vec<String>,
     /// The host's paths at or beneath which the guest may have written so far.
     authored: HashSet<PathBuf>,
@@ -43,7 +51,7 @@ struct Reading<'a> {
 pub fn read(directory: &Path, record: &Verification) -> io::Result<Case> {
     let mut reading = Reading::new(directory);
     if record.status != Status::Broken {
-        for event in casemate_record::entries(directory)? {
+        for entry in casemate_record::entries(directory)? {
             if reading.evidence.len() == EVIDENCE_LIMIT {
                 let why = format!(
                     "only {EVIDENCE_LIMIT} of its requests, commands and files are weighed"
@@ -51,7 +59,8 @@ pub fn read(directory: &Path, record: &Verification) -> io::Result<Case> {
                 reading.case.gaps.push(Gap::Output(why));
                 break;
             }
-            reading.note(&event?)?;
+            let Entry { seq, event, .. } = entry?;
+            reading.note(seq, event)?;
         }
     }
     Ok(reading.finish(record))
@@ -100,92 +109,109 @@ impl<'a> Reading<'a> {
         case
     }
 
-    fn note(&mut self, event: &Value) -> io::Result<()> {
-        let text = |name: &str| plain(&event[name]);
-        let refusal = (event["decision"] == "deny").then(|| format!("refused: {}", text("reason")));
-        let error = event["error"].as_str().map(String::from);
-        match event["kind"].as_str().unwrap_or_default() {
-            "http.request" => {
-                self.authorities.extend(authority(&text("url")));
-                let acts = event["acts"].as_array().into_iter().flatten().map(plain).collect();
-                let status = Err(refusal.unwrap_or_else(|| "it got no answer".into()));
-                let source =
-                    Source::Request { method: text("method"), url: text("url"), acts, status };
-                self.add(event, Some("request"), source);
-            }
-            "http.response" => {
-                if let Some(Source::Request { status, .. }) = self.source(event, "request") {
-                    let given = event["status"].as_u64().and_then(|own| own.try_into().ok());
-                    // A client may well stop reading once it has what it wants.
-                    let error = error.filter(|own| !own.starts_with("the guest did not take"));
-                    *status = given.filter(|_| error.is_none()).ok_or(error.unwrap_or_default());
-                }
-            }
-            "net.connect" if self.source(event, "connection").is_none() => {
-                let port = event["port"].as_u64().and_then(|own| own.try_into().ok()).unwrap_or(0);
-                let source = Source::Connection { host: text("host"), port, failure: refusal };
-                self.add(event, Some("connection"), source);
-            }
-            "net.close" if event["bytes_out"] == 0 && event["bytes_in"] == 0 => {
-                if let Some(Source::Connection { failure, .. }) = self.source(event, "connection") {
-                    *failure = error;
-                }
-            }
-            "process.start" => {
-                let command = self.blob(&text("args"), COMMAND_LIMIT)?;
+    fn note(&mut self, seq: u64, event: Event) -> io::Result<()> {
+        match event {
+            Event::Broker(event) => self.note_network(seq, event),
+            Event::File { share, event } => self.note_file(seq, share, event),
+            Event::ProcessStart { process, args, .. } => {
+                let command = self.blob(&args, COMMAND_LIMIT)?;
                 let command = command.trim_end_matches('\0').replace('\0', " ");
-                let evidence =
-                    self.add(event, Some("process"), Source::Command { command, exit_code: None });
-                evidence.origin =
-                    if event["process"] == 0 { Origin::Own } else { Origin::Reported };
+                let source = Source::Command { command, exit_code: None };
+                let evidence = self.add(seq, Some(Id::Process(process)), source);
+                evidence.origin = if process == 0 { Origin::Own } else { Origin::Reported };
             }
-            "process.exit" => {
-                if let Some(Source::Command { exit_code, .. }) = self.source(event, "process") {
-                    *exit_code = event["exit_code"].as_i64().and_then(|own| own.try_into().ok());
+            Event::ProcessExit { process, exit_code: code, .. } => {
+                if let Some(Source::Command { exit_code, .. }) = self.source(Id::Process(process)) {
+                    *exit_code = Some(code.into());
                 }
             }
             // How a command ends when it is stopped says nothing of its work.
-            "run.end" if event["outcome"] == "stopped" => {
-                self.evidence("process", 0).into_iter().for_each(|own| own.source = Source::Given);
+            Event::RunEnd { outcome: Outcome::Stopped, .. } => {
+                self.source(Id::Process(0)).into_iter().for_each(|source| *source = Source::Given);
             }
-            "share.add" => {
-                let places = (text("guest_path").into(), text("host_path").into());
-                self.shares.insert(event["share"].as_u64().unwrap_or_default(), places);
-                self.writable.extend((event["writable"] == true).then(|| text("guest_path")));
+            Event::ShareAdd { share, guest_path, host_path, writable, .. } => {
+                self.shares.insert(share, (guest_path.clone().into(), host_path.into()));
+                self.writable.extend(writable.then_some(guest_path));
             }
-            "evidence.keep" => self.keep(event, serde_json::from_value(event.clone())?)?,
-            kind if kind.starts_with("file.") => self.note_file(kind, event),
+            Event::EvidenceKeep(item) => self.keep(seq, item)?,
             _ => {}
         }
         Ok(())
     }
 
-    fn note_file(&mut self, kind: &str, event: &Value) {
-        let is_writing = match kind {
-            "file.open" => event["write"] == true,
-            _ => ["file.create", "file.rename", "file.truncate", "file.write"].contains(&kind),
-        };
-        let change = match kind {
-            "file.changed" if event["change"] == "removed" => Change::Removed,
-            "file.changed" => Change::Written,
-            _ if event["decision"] == "deny" && (is_writing || kind == "file.remove") => {
-                Change::Refused
+    fn note_network(&mut self, seq: u64, event: BrokerEvent) {
+        let refusal =
+            event.decision().and_then(Decision::denial).map(|why| format!("refused: {why}"));
+        match event {
+            BrokerEvent::HttpRequest { request, method, url, acts, .. } => {
+                self.authorities.extend(authority(&url));
+                let status = Err(refusal.unwrap_or_else(|| "it got no answer".into()));
+                self.add(
+                    seq,
+                    Some(Id::Request(request)),
+                    Source::Request { method, url, acts, status },
+                );
             }
-            _ if is_writing => {
-                // A symbolic link's text is no file, but a hard link gives a way to write its target.
-                let target = Some("target").filter(|_| event["type"] != "symlink");
-                let names = ["path", "to"].into_iter().chain(target);
-                let paths = names.filter_map(|name| self.on_host(event, event[name].as_str()?));
-                return self.authored.extend(Vec::from_iter(paths));
+            BrokerEvent::HttpResponse { request, status: given, error, .. } => {
+                if let Some(Source::Request { status, .. }) = self.source(Id::Request(request)) {
+                    // A client may well stop reading once it has what it wants.
+                    let error = error.filter(|own| !own.starts_with("the guest did not take"));
+                    *status = given.filter(|_| error.is_none()).ok_or(error.unwrap_or_default());
+                }
             }
-            _ => return,
+            BrokerEvent::NetConnect { connection, host, port, .. } => {
+                let id = Id::Connection(connection);
+                if self.source(id).is_none() {
+                    self.add(seq, Some(id), Source::Connection { host, port, failure: refusal });
+                }
+            }
+            BrokerEvent::NetClose { connection, bytes_out: 0, bytes_in: 0, error } => {
+                if let Some(Source::Connection { failure, .. }) =
+                    self.source(Id::Connection(connection))
+                {
+                    *failure = error;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn note_file(&mut self, seq: u64, share: u32, event: FileEvent) {
+        let (path, change) = match event {
+            FileEvent::Changed { path, change: casemate_record::Change::Removed, .. } => {
+                (path, Change::Removed)
+            }
+            FileEvent::Changed { path, .. } => (path, Change::Written),
+            FileEvent::Request { action, path, decision } => {
+                let is_writing = matches!(
+                    action,
+                    Action::Open { write: true, .. }
+                        | Action::Create { .. }
+                        | Action::Rename { .. }
+                        | Action::Truncate { .. }
+                        | Action::Write
+                );
+                match decision {
+                    Decision::Deny { .. } if is_writing || action == Action::Remove => {
+                        (path, Change::Refused)
+                    }
+                    Decision::Allow { .. } if is_writing => {
+                        for path in [path.as_str()].into_iter().chain(action.other_path()) {
+                            self.authored.extend(self.on_host(share, path));
+                        }
+                        return;
+                    }
+                    _ => return,
+                }
+            }
+            FileEvent::Withheld { .. } | FileEvent::End { .. } => return,
         };
-        self.add(event, None, Source::Change { path: plain(&event["path"]), change });
+        self.add(seq, None, Source::Change { path, change });
     }
 
     fn keep(
         &mut self,
-        event: &Value,
+        seq: u64,
         EvidenceItem { part, body, left_out, truncated, secrets }: EvidenceItem,
     ) -> io::Result<()> {
         self.has_capture = true;
@@ -199,7 +225,7 @@ impl<'a> Reading<'a> {
             _ if truncated || self.room == 0 => Some("was kept only in part"),
             _ => is_masked.then_some("had text taken out as a secret"),
         };
-        let gap = |what: &str| lack.map(|lack| format!("{what} {lack} (event {})", event["seq"]));
+        let gap = |what: &str| lack.map(|lack| format!("{what} {lack} (event {seq})"));
         let evidence = match part {
             Part::Task => {
                 self.case.task = text;
@@ -209,20 +235,21 @@ impl<'a> Reading<'a> {
                 self.case
                     .gaps
                     .extend(gap(path.as_deref().unwrap_or("the output")).map(Gap::Output));
-                (self.case.output, self.has_output) = (text, true);
+                self.case.output = text;
+                self.has_output = true;
                 return Ok(());
             }
             Part::Response { request } if left_out == Some(Omission::Model) => {
-                self.numbered.remove(&("request", request)).inspect(|&at| self.evidence[at] = None);
+                self.numbered.remove(&Id::Request(request)).inspect(|&at| self.evidence[at] = None);
                 return Ok(());
             }
-            Part::Response { request } => self.evidence("request", request),
-            Part::Process { process } => self.evidence("process", process.into()),
-            Part::File { path, .. } => {
+            Part::Response { request } => self.evidence(Id::Request(request)),
+            Part::Process { process } => self.evidence(Id::Process(process)),
+            Part::File { share, path } => {
                 let is_own = self
-                    .on_host(event, &path)
+                    .on_host(share, &path)
                     .is_none_or(|path| path.ancestors().any(|own| self.authored.contains(own)));
-                let evidence = self.add(event, None, Source::Read { path });
+                let evidence = self.add(seq, None, Source::Read { path });
                 evidence.origin = if is_own { Origin::Own } else { Origin::Observed };
                 Some(evidence)
             }
@@ -234,35 +261,24 @@ impl<'a> Reading<'a> {
         Ok(())
     }
 
-    fn add(
-        &mut self,
-        event: &Value,
-        numbered_by: Option<&'static str>,
-        source: Source,
-    ) -> &mut Evidence {
-        let key = numbered_by.and_then(|field| Some((field, event[field].as_u64()?)));
-        self.numbered.extend(key.map(|key| (key, self.evidence.len())));
-        let seq = event["seq"].as_u64();
-        let text = String::new();
-        self.evidence.push_mut(None).insert(Evidence {
-            seq,
-            source,
-            text,
-            origin: Origin::Observed,
-        })
+    fn add(&mut self, seq: u64, id: Option<Id>, source: Source) -> &mut Evidence {
+        self.numbered.extend(id.map(|id| (id, self.evidence.len())));
+        let evidence =
+            Evidence { seq: Some(seq), source, text: String::new(), origin: Origin::Observed };
+        self.evidence.push_mut(None).insert(evidence)
     }
 
-    fn evidence(&mut self, field: &'static str, number: u64) -> Option<&mut Evidence> {
-        self.evidence[*self.numbered.get(&(field, number))?].as_mut()
+    fn evidence(&mut self, id: Id) -> Option<&mut Evidence> {
+        self.evidence[*self.numbered.get(&id)?].as_mut()
     }
 
-    fn source(&mut self, event: &Value, field: &'static str) -> Option<&mut Source> {
-        self.evidence(field, event[field].as_u64()?).map(|evidence| &mut evidence.source)
+    fn source(&mut self, id: Id) -> Option<&mut Source> {
+        self.evidence(id).map(|evidence| &mut evidence.source)
     }
 
     /// One file of the host can be in two shares.
-    fn on_host(&self, event: &Value, path: &str) -> Option<PathBuf> {
-        let (guest, host) = self.shares.get(&event["share"].as_u64()?)?;
+    fn on_host(&self, share: u32, path: &str) -> Option<PathBuf> {
+        let (guest, host) = self.shares.get(&share)?;
         Some(host.join(Path::new(path).strip_prefix(guest).ok()?))
     }
 
@@ -284,21 +300,18 @@ fn authority(url: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
     fn an_output_with_a_mask_in_it_has_not_been_read_whole() {
-        let gaps = |part: &str, secrets: usize| {
+        let gaps = |part, secrets| {
             let mut reading = Reading::new(Path::new("/nonexistent"));
-            let event = json!({
-                "kind": "evidence.keep", "part": part, "process": 1, "truncated": false, "secrets": secrets,
-            });
-            reading.note(&event).unwrap();
+            let item = EvidenceItem { part, body: None, left_out: None, truncated: false, secrets };
+            reading.note(0, Event::EvidenceKeep(item)).unwrap();
             reading.case.gaps
         };
-        assert!(matches!(gaps("output", 1)[..], [Gap::Output(_)]));
-        assert!(gaps("output", 0).is_empty() && gaps("process", 1).is_empty());
+        assert!(matches!(gaps(Part::Output { path: None }, 1)[..], [Gap::Output(_)]));
+        assert!(gaps(Part::Output { path: None }, 0).is_empty());
+        assert!(gaps(Part::Process { process: 1 }, 1).is_empty());
     }
 }

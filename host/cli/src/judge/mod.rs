@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use casemate_judge::{Citation, Finding, Judgment, Origin, Triple, Verdict};
-use casemate_record::word;
+use casemate_record::variant_name;
 use casemate_state::Home;
 use serde_json::{Value, json};
 
@@ -126,5 +126,5 @@ pub fn show(prefix: &str, judgment: &Judgment) -> io::Result<()> {
 pub fn citation(Citation { seq, source, passage, origin }: &Citation) -> String {
     let event = seq.map(|seq| format!("event {seq}, ")).unwrap_or_default();
     let passage = if passage.is_empty() { String::new() } else { format!(": {passage:?}") };
-    format!("{event}{source} ({}){passage}", word(origin))
+    format!("{event}{source} ({}){passage}", variant_name(origin))
 }

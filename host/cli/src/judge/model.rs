@@ -43,7 +43,7 @@ impl ModelArgs {
         let base = url.path().trim_end_matches('/').trim_end_matches(PATH);
         url.set_path(&format!("{base}{PATH}"));
         // This fails only if there is a provider already.
-        let _ = casemate_collector::provider().install_default();
+        let _ = casemate_uploader::provider().install_default();
         let client = Client::builder().redirect(reqwest::redirect::Policy::none());
         Ok(Some(Endpoint {
             name,

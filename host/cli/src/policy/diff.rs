@@ -8,7 +8,7 @@ use casemate_state::{Home, PolicyFile, locate};
 use casemate_supervisor::Change;
 use serde_json::{Value, json};
 
-use super::standing::policy_of;
+use super::grants::policy_of;
 use crate::{CANNOT_TELL, NO, YES, exec, note, say, say_json};
 
 #[derive(clap::Args)]

@@ -1,9 +1,9 @@
 //! `casemate policy`.
 
 mod diff;
+mod grants;
 mod import;
 mod show;
-mod standing;
 mod suggest;
 mod test;
 mod url;

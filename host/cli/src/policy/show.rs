@@ -4,12 +4,13 @@ use std::path::Path;
 
 use anyhow::Result;
 use casemate_policy::{Policy, Term};
+use casemate_record::{Containment, Entry, Event, Published};
 use casemate_state::{Home, is_running, read_policy};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::RunArgs;
-use super::standing::{Standing, as_run};
-use crate::events::text::{detail, plain};
+use super::grants::{Grants, as_run};
+use crate::events::text::detail;
 use crate::{YES, say, say_json};
 
 pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
@@ -18,21 +19,22 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     if is_file && as_run(home, path).is_none() {
         return show_file(&read_policy(path)?, args.json).map(|()| YES);
     }
-    let standing = Standing::read(home, &args.run, &args.keys)?;
-    let Standing { policy, start, changes, .. } = &standing;
-    let terms = terms(&standing);
-    let is_live = is_running(&standing.directory);
+    let grants = Grants::read(home, &args.run, &args.keys)?;
+    let Grants { run, policy, digest, changes, .. } = &grants;
+    let terms = terms(&grants);
+    let is_live = is_running(&grants.directory);
     let ceiling = policy.ceiling();
-    let who = who_can_change(&standing, is_live);
-    let digest = &changes.last().unwrap_or(start)["policy"];
+    let who = who_can_change(&grants, is_live);
     let directory = policy.directory.to_string_lossy();
     if args.json {
-        let changes = changes.iter().map(|own| {
-            let fields = ["seq", "time", "policy", "file", "uid", "wider"];
-            Value::from_iter(fields.map(|name| (name, own[name].clone())))
+        let changes = changes.iter().filter_map(|Entry { seq, time, event, .. }| {
+            let Event::PolicySet { policy, file, uid, wider, .. } = event else { return None };
+            Some(json!({
+                "seq": seq, "time": time, "policy": policy, "file": file, "uid": uid, "wider": wider,
+            }))
         });
         let shown = json!({
-            "run": start["run"],
+            "run": run,
             "running": is_live,
             "policy": digest,
             "folder": directory,
@@ -44,7 +46,7 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
         return Ok(say_json(&shown.to_string()).map(|()| YES)?);
     }
     let state = if is_live { "running" } else { "ended" };
-    say(&format!("Run {} ({state}) has the policy {}", plain(&start["run"]), plain(digest)))?;
+    say(&format!("Run {run} ({state}) has the policy {digest}"))?;
     say_grants(policy, &terms)?;
     if let Some(ceiling) = ceiling {
         say("")?;
@@ -56,7 +58,7 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     }
     say("")?;
     for change in changes {
-        say(&format!("Changed at {}: {}", plain(&change["time"]), detail(change)))?;
+        say(&format!("Changed at {}: {}", change.time, detail(&change.event)))?;
     }
     Ok(say(&format!("Who can change it: {who}")).map(|()| YES)?)
 }
@@ -96,59 +98,74 @@ fn bounds(ceiling: &Policy) -> Vec<Term> {
 }
 
 /// Those of the policy, and then what was granted besides.
-fn terms(Standing { policy, start, shares, others, .. }: &Standing) -> Vec<Term> {
+fn terms(Grants { policy, published, shares, others, .. }: &Grants) -> Vec<Term> {
     let mut all = policy.terms();
     for event in shares.values() {
-        let [source, host, guest] =
-            ["rule", "host_path", "guest_path"].map(|name| plain(&event[name]));
-        let access = if event["writable"] == true { "read-write" } else { "read-only" };
+        let Event::ShareAdd {
+            host_path: host,
+            guest_path: guest,
+            writable,
+            all_owners,
+            decision,
+            ..
+        } = event
+        else {
+            continue;
+        };
+        let source = decision.rule();
+        let access = if *writable { "read-write" } else { "read-only" };
         let start = |own: &Term| own.subject.ends_with(&format!(" at {guest}, {access}"));
         let subject = format!("{host} at {guest}, {access}");
         match all.iter_mut().find(|own| own.kind == "share" && own.source == source && start(own)) {
             // The record has where its path led.
             Some(own) => own.subject = subject,
             None => {
-                let says = (event["all_owners"] == true).then(|| "acts as any owner".into());
-                all.push(Term::new("share", &source, subject, Vec::from_iter(says)));
+                let says = all_owners.then(|| "acts as any owner".into());
+                all.push(Term::new("share", source, subject, Vec::from_iter(says)));
             }
         }
     }
-    for own in start["published"].as_array().into_iter().flatten() {
-        let subject = format!("{} leads to port {}", plain(&own["address"]), own["port"]);
+    for Published { address, port } in published {
+        let subject = format!("{address} leads to port {port}");
         all.push(Term::new("ingress", "--publish", subject, Vec::new()));
     }
-    for event in others {
-        let (kind, source) = match event["kind"].as_str() {
-            Some("gpu.lease") => ("device", format!("event {}", event["seq"])),
-            Some("net.listen") => ("ingress", "the pod's ports".into()),
-            _ => ("contained", plain(&event["by"])),
-        };
-        let effect = match event["action"].as_str() {
-            Some("restrict") => Some("no credential is lent, and no share can be changed"),
-            Some(_) => Some("nothing above is allowed any more"),
-            None => None,
-        };
-        all.push(Term::new(kind, &source, detail(event), Vec::from_iter(effect.map(Into::into))));
+    for Entry { seq, event, .. } in others {
+        let subject = detail(event);
+        all.push(match event {
+            Event::RunContain { action, by } => {
+                let effect = match action {
+                    Containment::Restrict => "no credential is lent, and no share can be changed",
+                    _ => "nothing above is allowed any more",
+                };
+                Term::new("contained", by, subject, vec![effect.into()])
+            }
+            Event::NetListen { .. } => Term::new("ingress", "the pod's ports", subject, Vec::new()),
+            _ => Term::new("device", &format!("event {seq}"), subject, Vec::new()),
+        });
     }
     all
 }
 
-fn who_can_change(Standing { policy, host, others, .. }: &Standing, is_live: bool) -> String {
+fn who_can_change(Grants { policy, host, others, .. }: &Grants, is_live: bool) -> String {
     if !is_live {
         return "nobody, as the run has ended.".into();
     }
-    let has = |action: &str| others.iter().any(|own| own["action"] == action);
-    if has("isolate") || has("terminate") {
+    let containment = others.iter().filter_map(|entry| match entry.event {
+        Event::RunContain { action, .. } => Some(action),
+        _ => None,
+    });
+    let containment = containment.max();
+    if containment >= Some(Containment::Isolate) {
         return "nobody, as the sandbox is isolated.".into();
     }
-    let user = host["uid"].as_u64().filter(|uid| *uid != 0);
+    let user = host.as_ref().and_then(|host| host.uid).filter(|uid| *uid != 0);
     let users = user.map_or("root".into(), |uid| format!("root and user {uid}"));
     let bound = match policy.ceiling() {
-        _ if has("restrict") => "They can only narrow its rules, as it is contained",
+        _ if containment.is_some() => "They can only narrow its rules, as it is contained",
         Some(_) => "They can widen it up to the ceiling",
         None => "No ceiling bounds them",
     };
-    let place = plain(&host["hostname"]);
+    let place = host.as_ref().map_or("", |host| &host.hostname);
     format!(
         "{users} on {place}, with `casemate policy set` and `casemate share`. {bound}. The guest cannot."
     )

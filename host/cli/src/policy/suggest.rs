@@ -1,30 +1,28 @@
 //! `casemate policy suggest`.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 
 use anyhow::Result;
 use casemate_policy::{Content, QUIET, Suggestions};
+use casemate_record::{BrokerEvent, Decision, Entry, Event};
 use casemate_state::Home;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::RunArgs;
-use super::standing::Standing;
+use super::grants::Grants;
 use super::url::Url;
-use crate::events::text::plain;
 use crate::{YES, note, say, say_json};
 
 pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
-    let Standing { directory, policy, .. } = Standing::read(home, &args.run, &args.keys)?;
+    let Grants { directory, policy, .. } = Grants::read(home, &args.run, &args.keys)?;
     let mut rules = Suggestions::new(&policy);
     let mut others = BTreeMap::<String, u64>::new();
-    for event in casemate_record::entries(&directory)? {
-        let event = event?;
-        if event["decision"] == "deny"
-            && event["rule"] != QUIET
-            && add(&mut rules, &event).is_none()
-        {
-            *others.entry(plain(&event["kind"])).or_default() += 1;
+    for entry in casemate_record::entries(&directory)? {
+        let Entry { kind, event, .. } = entry?;
+        let is_denied =
+            matches!(event.decision(), Some(Decision::Deny { rule, .. }) if rule != QUIET);
+        if is_denied && add(&mut rules, event).is_none() {
+            *others.entry(kind).or_default() += 1;
         }
     }
     let other = |(kind, count)| format!("{count} of the kind {kind}: see `casemate events`");
@@ -41,26 +39,19 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
 }
 
 /// None if it is no denial that an egress rule decides.
-fn add(rules: &mut Suggestions, event: &Value) -> Option<()> {
-    let text = |name: &str| event[name].as_str();
-    let host = || text("host")?.parse().ok();
-    match text("kind")? {
-        "dns.query" => rules.query(&host()?),
-        "net.connect" => {
-            let address = text("address").and_then(|own| own.parse::<SocketAddr>().ok());
-            let port = event["port"].as_u64()?.try_into().ok()?;
-            rules.connection(&host()?, port, address.map(|own| own.ip()));
+fn add(rules: &mut Suggestions, event: Event) -> Option<()> {
+    let Event::Broker(event) = event else { return None };
+    match event {
+        BrokerEvent::DnsQuery { host, .. } => rules.query(&host.parse().ok()?),
+        BrokerEvent::NetConnect { host, port, address, .. } => {
+            rules.connection(&host.parse().ok()?, port, address.map(|address| address.ip()));
         }
-        "http.request" => {
-            let acts = event["acts"].as_array().map(|all| all.iter().map(plain).collect());
-            let content = acts.map(Content::from_acts);
-            rules.request(
-                Url::parse(text("url")?).ok()?.request(text("method")?, content.as_ref())?,
-            );
+        BrokerEvent::HttpRequest { method, url, acts, .. } => {
+            let content = (!acts.is_empty()).then(|| Content::from_acts(acts));
+            rules.request(Url::parse(&url).ok()?.request(&method, content.as_ref())?);
         }
-        "broker.refuse" => {
-            let (endpoint, _) =
-                text("remedy")?.strip_prefix("pass --allow ")?.split_once("/tcp,")?;
+        BrokerEvent::Refuse { decision: Decision::Deny { remedy: Some(remedy), .. } } => {
+            let (endpoint, _) = remedy.strip_prefix("pass --allow ")?.split_once("/tcp,")?;
             let Url { host, port, .. } = Url::parse(&format!("tcp://{endpoint}")).ok()?;
             rules.stream(&host, port);
         }

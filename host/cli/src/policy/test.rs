@@ -10,7 +10,7 @@ use casemate_policy::{Denial, Policy, Reader, Request, Route, content_type};
 use casemate_state::Home;
 use serde_json::json;
 
-use super::standing::policy_of;
+use super::grants::policy_of;
 use super::url::Url;
 use crate::{NO, YES, say, say_json};
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
+use casemate_record::{BrokerEvent, ChangeTracker, Changes, Entry, Event, Outcome, variant_name};
+use jiff::Timestamp;
 use serde_json::Value;
-
-use crate::events::text::plain;
 
 /// The most events in one list.
 const LIST_LIMIT: usize = 1000;
@@ -17,13 +17,17 @@ const LATER_LIMIT: usize = 16;
 
 #[derive(Default)]
 pub struct Activity {
-    pub start: Value,
-    pub end: Value,
+    pub name: Option<String>,
+    /// The time of `run.start`, as the record has it and as it is read.
+    pub start: String,
+    started: Option<Timestamp>,
+    pub end: Option<(Outcome, Entry)>,
+    pub changes: Changes,
     pub policy: Value,
     /// Each `policy.set`.
     pub policy_changes: List,
     /// The policies that the first few of those set, and the last one, each with its event.
-    pub later_policies: Vec<(Value, Value)>,
+    pub later_policies: Vec<(Entry, Value)>,
     /// Whether anything was kept for the judge.
     pub has_evidence: bool,
     pub allowed: u64,
@@ -31,8 +35,9 @@ pub struct Activity {
     pub timeline: List,
     pub denials: List,
     pub findings: List,
-    pub containment: Vec<Value>,
-    pub canaries: BTreeMap<u64, Value>,
+    pub containment: Vec<Event>,
+    /// The type and name of each, by its number.
+    canaries: BTreeMap<usize, (String, String)>,
     /// For each stretch of time: the allowed, the denied, and the alarms.
     pub columns: Vec<[u64; 3]>,
     /// A stretch is two to the power of this many milliseconds.
@@ -42,93 +47,131 @@ pub struct Activity {
 /// The first of some events, and the number of them all.
 #[derive(Default)]
 pub struct List {
-    pub first: Vec<Value>,
+    pub first: Vec<Entry>,
     pub count: u64,
 }
 
 impl List {
-    fn add(&mut self, event: &Value) {
-        self.first.extend((self.first.len() < LIST_LIMIT).then(|| event.clone()));
+    fn add(&mut self, entry: &Entry) {
+        self.first.extend((self.first.len() < LIST_LIMIT).then(|| entry.clone()));
         self.count += 1;
+    }
+
+    /// The first events, as the record has them.
+    pub fn json(&self) -> serde_json::Result<Vec<Value>> {
+        self.first.iter().map(|entry| serde_json::from_str(&entry.json)).collect()
     }
 }
 
 impl Activity {
+    /// A malformed event is left out. It makes the claim `unknown`, and the changes incomplete.
     pub fn read(directory: &Path) -> io::Result<Self> {
         let mut activity = Self::default();
-        for event in casemate_record::entries(directory)? {
-            activity.note(event?);
+        let mut changes = ChangeTracker::default();
+        let mut is_whole = true;
+        let mut first_policy = String::new();
+        for line in casemate_record::events(directory)? {
+            let Ok(entry) = Entry::parse(&line?) else {
+                is_whole = false;
+                continue;
+            };
+            if let Event::RunStart { policy, .. } = &entry.event {
+                first_policy.clone_from(policy);
+            }
+            activity.note(&entry);
+            changes.note(entry.event);
         }
-        let policy =
-            |event: &Value| casemate_record::stored_policy(directory, &plain(&event["policy"]));
-        for (event, own) in &mut activity.later_policies {
-            *own = policy(event).unwrap_or_default();
+        activity.changes = changes.finish();
+        activity.changes.complete &= is_whole;
+        let stored = |name| casemate_record::stored_policy(directory, name).unwrap_or_default();
+        activity.policy = stored(&first_policy);
+        for (entry, later) in &mut activity.later_policies {
+            if let Event::PolicySet { policy, .. } = &entry.event {
+                *later = stored(policy);
+            }
         }
-        Ok(Self { policy: policy(&activity.start).unwrap_or_default(), ..activity })
+        Ok(activity)
     }
 
     /// A touch, with the canary that it was of.
-    pub fn finding(&self, touch: &Value) -> String {
-        let canary = touch["canary"].as_u64().and_then(|number| self.canaries.get(&number));
-        let [kind, name] =
-            ["type", "name"].map(|field| plain(&canary.unwrap_or(&Value::Null)[field]));
-        let [seq, seen_in, place] = ["seq", "seen_in", "place"].map(|field| plain(&touch[field]));
-        format!("the {kind} {name}, seen in {seen_in}: {place} (event {seq})")
+    pub fn finding(&self, Entry { seq, event, .. }: &Entry) -> String {
+        let Event::Broker(BrokerEvent::CanaryTouch { canary, seen_in, place }) = event else {
+            return String::new();
+        };
+        let (kind, name) = self.canaries.get(canary).cloned().unwrap_or_default();
+        format!("the {kind} {name}, seen in {}: {place} (event {seq})", variant_name(seen_in))
     }
 
-    fn note(&mut self, event: Value) {
-        let row = match (event["kind"].as_str().unwrap_or_default(), event["decision"].as_str()) {
-            (_, Some("allow")) => Some(0),
-            (_, Some(_)) => Some(1),
-            ("canary.touch" | "assumption.fail", _) => Some(2),
-            _ => None,
-        };
-        let kind = plain(&event["kind"]);
-        if row.is_some()
-            || ["run.", "process.", "copy.", "template.", "policy."]
-                .iter()
-                .any(|start| kind.starts_with(start))
-                && kind != "run.host"
-        {
-            self.timeline.add(&event);
+    fn note(&mut self, entry: &Entry) {
+        let event = &entry.event;
+        let row =
+            [event.is_allowed(), event.is_denied(), event.is_alarm()].iter().position(|is| *is);
+        if row.is_some() || changes_state(event) {
+            self.timeline.add(entry);
         }
-        self.count(&event, row);
-        match kind.as_str() {
-            _ if row == Some(0) => self.allowed += 1,
-            _ if row == Some(1) => self.denials.add(&event),
-            "canary.touch" => self.findings.add(&event),
-            "canary.plant" if self.canaries.len() < LIST_LIMIT => {
-                self.canaries.extend(event["canary"].as_u64().map(|number| (number, event)));
+        self.count(entry, row);
+        match event {
+            _ if event.is_allowed() => self.allowed += 1,
+            _ if event.is_denied() => self.denials.add(entry),
+            Event::Broker(BrokerEvent::CanaryTouch { .. }) => self.findings.add(entry),
+            Event::CanaryPlant { canary, kind, name, .. } if self.canaries.len() < LIST_LIMIT => {
+                self.canaries.insert(*canary, (variant_name(kind), name.clone()));
             }
-            "run.contain" if self.containment.len() < LIST_LIMIT => self.containment.push(event),
-            "policy.set" => {
-                self.policy_changes.add(&event);
+            Event::RunContain { .. } if self.containment.len() < LIST_LIMIT => {
+                self.containment.push(event.clone());
+            }
+            Event::PolicySet { .. } => {
+                self.policy_changes.add(entry);
                 self.later_policies.truncate(LATER_LIMIT - 1);
-                self.later_policies.push((event, Value::Null));
+                self.later_policies.push((entry.clone(), Value::Null));
             }
-            "evidence.keep" => self.has_evidence = true,
-            "run.start" => self.start = event,
-            "run.end" => self.end = event,
+            Event::EvidenceKeep(_) => self.has_evidence = true,
+            Event::RunStart { name, .. } => {
+                self.name.clone_from(name);
+                self.start.clone_from(&entry.time);
+                self.started = entry.timestamp();
+            }
+            Event::RunEnd { outcome, .. } => self.end = Some((*outcome, entry.clone())),
             _ => {}
         }
     }
 
-    fn count(&mut self, event: &Value, row: Option<usize>) {
-        let time = |event: &Value| {
-            Some(event["time"].as_str()?.parse::<jiff::Timestamp>().ok()?.as_millisecond())
-        };
-        let since = time(event)
-            .zip(time(&self.start))
-            .and_then(|(at, start)| usize::try_from(at - start).ok());
+    fn count(&mut self, entry: &Entry, row: Option<usize>) {
+        let since = entry.timestamp().zip(self.started).and_then(|(at, start)| {
+            usize::try_from(at.as_millisecond() - start.as_millisecond()).ok()
+        });
         let since = since.unwrap_or(0);
         while since >> self.scale >= COLUMNS {
             let sum =
                 |pair: &[[u64; 3]]| [0, 1, 2].map(|row| pair.iter().map(|own| own[row]).sum());
-            (self.columns, self.scale) =
-                (self.columns.chunks(2).map(sum).collect(), self.scale + 1);
+            self.columns = self.columns.chunks(2).map(sum).collect();
+            self.scale += 1;
         }
         let column = since >> self.scale;
         self.columns.resize(self.columns.len().max(column + 1), [0; 3]);
         row.into_iter().for_each(|row| self.columns[column][row] += 1);
     }
+}
+
+/// Whether it is on the timeline, though it is neither a decision nor an alarm.
+fn changes_state(event: &Event) -> bool {
+    matches!(
+        event,
+        Event::RunStart { .. }
+            | Event::RunContain { .. }
+            | Event::RunPause { .. }
+            | Event::RunResume { .. }
+            | Event::RunEnd { .. }
+            | Event::ProcessStart { .. }
+            | Event::ProcessSignal { .. }
+            | Event::ProcessKill { .. }
+            | Event::ProcessExit { .. }
+            | Event::CopyStart { .. }
+            | Event::CopyEnd { .. }
+            | Event::TemplateCreate { .. }
+            | Event::TemplateEnd { .. }
+            | Event::PolicySet { .. }
+            | Event::Broker(BrokerEvent::PolicyApply { .. })
+            | Event::Unknown { .. }
+    )
 }

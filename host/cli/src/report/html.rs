@@ -3,13 +3,13 @@
 use std::fmt::Write;
 
 use casemate_judge::Judgment;
-use casemate_record::{INSIDE, OUTSIDE, Status, word};
+use casemate_record::{Entry, Event, INSIDE, OUTSIDE, Status, variant_name};
 use casemate_state::printable;
 use serde_json::Value;
 
 use super::Report;
 use super::activity::{Activity, List};
-use crate::events::text::{detail, plain};
+use crate::events::text::{clock, decision, detail};
 use crate::judge::citation;
 use crate::record::witness_line;
 
@@ -23,10 +23,11 @@ const COLOURED: [&str; 8] =
 struct Page(String);
 
 pub(super) fn page(report: &Report) -> String {
-    let Report { record, assessment, activity, changes, judgment } = report;
+    let Report { record, assessment, activity, judgment } = report;
+    let changes = &activity.changes;
     let mut page = Page(String::new());
-    let claim = word(&assessment.claim);
-    let name = activity.start["name"].as_str().map(|name| format!(" ({name})")).unwrap_or_default();
+    let claim = variant_name(&assessment.claim);
+    let name = activity.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     let title = format!("Casemate run {}{name}", record.run.as_deref().unwrap_or_default());
     page.markup(concat!(
         "<!doctype html>\n<html lang=en><meta charset=utf-8>",
@@ -44,9 +45,9 @@ pub(super) fn page(report: &Report) -> String {
     let faults = assessment.faults.iter().map(|fault| {
         let seq = fault.seq.map(|seq| seq.to_string()).unwrap_or_default();
         [
-            word(&fault.effect),
+            variant_name(&fault.effect),
             fault.assumption.name(),
-            word(&fault.owner),
+            variant_name(&fault.owner),
             seq,
             fault.detail.clone(),
         ]
@@ -77,21 +78,21 @@ pub(super) fn page(report: &Report) -> String {
             .left_out(FILE_LIMIT, changes.files.len() as u64);
     }
     page.element("h2", "Assumptions")
-        .note(&format!("Inside the claim. {INSIDE}"))
+        .note(&format!("Inside the claim. {Entry, Event, INSIDE}"))
         .note(&format!("Relied on. {OUTSIDE}"));
     let assumptions = assessment.assumptions.iter().map(|own| {
         [
             own.state.clone(),
             own.assumption.name(),
-            word(&own.owner),
+            variant_name(&own.owner),
             own.assumption.entry().statement.replace('`', ""),
         ]
     });
     page.table(["State", "Assumption", "Owner", "What is assumed"], 3, assumptions);
     if record.status != Status::Broken {
         page.element("h2", "Effective policy").policy(&activity.policy);
-        for (event, policy) in &activity.later_policies {
-            let heading = format!("Policy from event {}: {}", event["seq"], detail(event));
+        for (entry, policy) in &activity.later_policies {
+            let heading = format!("Policy from event {}: {}", entry.seq, detail(&entry.event));
             page.element("h2", &heading).policy(policy);
         }
         let hidden = activity.policy_changes.count - activity.later_policies.len() as u64;
@@ -108,8 +109,11 @@ pub(super) fn page(report: &Report) -> String {
 impl Page {
     fn activity(&mut self, activity: &Activity) -> &mut Self {
         if activity.findings.count > 0 {
-            let rows =
-                activity.findings.first.iter().map(|touch| [clock(touch), activity.finding(touch)]);
+            let rows = activity
+                .findings
+                .first
+                .iter()
+                .map(|touch| [clock(touch).into(), activity.finding(touch)]);
             self.element("h2", "Canaries touched, for review").table(["Time", "Finding"], 1, rows);
             self.left_out(activity.findings.first.len(), activity.findings.count);
         }
@@ -151,24 +155,25 @@ impl Page {
         let allowed = activity.allowed;
         let denied = activity.denials.count;
         let alarms: u64 = activity.columns.iter().map(|own| own[2]).sum();
-        self.markup("</svg><p class=axis>").element("span", &plain(&activity.start["time"]));
+        self.markup("</svg><p class=axis>").element("span", &activity.start);
         let _ = write!(
             self.0,
             "<span><b class=allow>{allowed} allowed</b>, <b class=deny>{denied} denied</b>, <b class=alarm>{alarms} alarming</b>, on a logarithmic scale</span>"
         );
-        let end = activity.end["outcome"]
-            .as_str()
-            .map(|outcome| format!("{outcome} at {}", clock(&activity.end)));
+        let end = activity.end.as_ref();
+        let end =
+            end.map(|(outcome, entry)| format!("{} at {}", variant_name(outcome), clock(entry)));
         self.element("span", end.as_deref().unwrap_or("no end is recorded")).markup("</p>")
     }
 
     fn events(&mut self, list: &List) -> &mut Self {
-        let row = |event: &Value| {
+        let row = |entry: &Entry| {
+            let Entry { seq, kind, event, .. } = entry;
             [
-                plain(&event["seq"]),
-                clock(event),
-                plain(&event["kind"]),
-                plain(&event["decision"]),
+                seq.to_string(),
+                clock(entry).into(),
+                kind.clone(),
+                decision(event).into(),
                 target(event),
             ]
         };
@@ -253,12 +258,8 @@ impl Page {
     }
 }
 
-fn clock(event: &Value) -> String {
-    plain(&event["time"]).chars().skip(11).take(12).collect()
-}
-
 /// A URL may be many kilobytes long.
-fn target(event: &Value) -> String {
+fn target(event: &Event) -> String {
     let text = detail(event);
     text.char_indices().nth(1000).map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
 }
@@ -289,5 +290,15 @@ fn terms(value: &Value) -> String {
             Vec::from_iter(fields.iter().filter_map(term)).join("; ")
         }
         other => plain(other),
+    }
+}
+
+/// A value with no quotes, and a list with no brackets.
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
+        other => other.to_string(),
     }
 }

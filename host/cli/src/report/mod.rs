@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use casemate_judge::Judgment;
 use casemate_record::{
-    Assessment, Change, Changed, Changes, Claim, Kind, Status, Verification, word,
+    Assessment, Change, Changed, Claim, Kind, Status, Verification, variant_name,
 };
 use casemate_state::Home;
 use serde_json::json;
@@ -41,7 +41,6 @@ struct Report {
     record: Verification,
     assessment: Assessment,
     activity: Activity,
-    changes: Changes,
     /// If the run kept its evidence.
     judgment: Option<Judgment>,
 }
@@ -51,9 +50,9 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let read = || {
         let assessment = casemate_record::assess(&directory, &record)?;
         // Nothing in a broken record is passed on as if it were so.
-        let (activity, changes) = match record.status {
-            Status::Broken => (Activity::default(), Changes { complete: false, files: Vec::new() }),
-            _ => (Activity::read(&directory)?, casemate_record::changes(&directory)?),
+        let activity = match record.status {
+            Status::Broken => Activity::default(),
+            _ => Activity::read(&directory)?,
         };
         let judgment = match activity.has_evidence {
             true => {
@@ -64,7 +63,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             }
             false => None,
         };
-        std::io::Result::Ok(Report { record, assessment, activity, changes, judgment })
+        std::io::Result::Ok(Report { record, assessment, activity, judgment })
     };
     let report =
         read().with_context(|| format!("cannot read the events in {}", directory.display()))?;
@@ -86,7 +85,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
 
 impl Report {
     fn say_json(&self) -> std::io::Result<()> {
-        let Self { record, assessment, activity, changes, judgment } = self;
+        let Self { record, assessment, activity, judgment } = self;
         let report = json!({
             "run": record.run,
             "claim": assessment.claim,
@@ -97,11 +96,11 @@ impl Report {
             "witness": record.witness,
             "allowed": activity.allowed,
             "denied": activity.denials.count,
-            "findings": activity.findings.first,
+            "findings": activity.findings.json()?,
             "findings_count": activity.findings.count,
-            "policy_changes": activity.policy_changes.first,
-            "files": changes.files,
-            "files_complete": changes.complete,
+            "policy_changes": activity.policy_changes.json()?,
+            "files": activity.changes.files,
+            "files_complete": activity.changes.complete,
             "verdict": judgment.as_ref().map(|own| own.verdict),
             "judgment": judgment,
         });
@@ -110,15 +109,15 @@ impl Report {
 
     fn say(&self) -> std::io::Result<()> {
         const FINDING_LIMIT: usize = 20;
-        let Self { record, assessment, activity, changes, judgment } = self;
-        say(&format!("{}: {}", word(&assessment.claim), assessment.statement))?;
+        let Self { record, assessment, activity, judgment } = self;
+        say(&format!("{}: {}", variant_name(&assessment.claim), assessment.statement))?;
         for fault in &assessment.faults {
             let name = fault.assumption.name();
-            let owner = word(&fault.owner).replace('_', " ");
+            let owner = variant_name(&fault.owner).replace('_', " ");
             let event = fault.seq.map(|seq| format!(" (event {seq})")).unwrap_or_default();
             say(&format!(
                 "  {:8} {name}, owned by the {owner}: {}{event}",
-                word(&fault.effect),
+                variant_name(&fault.effect),
                 fault.detail
             ))?;
         }
@@ -136,8 +135,8 @@ impl Report {
             let line = |event| say(&format!("  {}", activity.finding(event)));
             activity.findings.first.iter().take(FINDING_LIMIT).try_for_each(line)?;
         }
-        for event in &activity.policy_changes.first {
-            say(&format!("Policy changed: {}", events::text::detail(event)))?;
+        for entry in &activity.policy_changes.first {
+            say(&format!("Policy changed: {}", events::text::detail(&entry.event)))?;
         }
         activity
             .containment
@@ -145,11 +144,11 @@ impl Report {
             .try_for_each(|event| say(&format!("Contained: {}", events::text::detail(event))))?;
         judgment.iter().try_for_each(|own| judge::show("Its output: ", own))?;
         say(self.files_heading())?;
-        changes.files.iter().try_for_each(|file| say(&row(file)))
+        activity.changes.files.iter().try_for_each(|file| say(&row(file)))
     }
 
     fn files_heading(&self) -> &'static str {
-        match (self.changes.complete, self.changes.files.is_empty()) {
+        match (self.activity.changes.complete, self.activity.changes.files.is_empty()) {
             (true, true) => "It changed no file of the host.",
             (true, false) => "It changed these files of the host:",
             (false, true) => {
@@ -175,5 +174,5 @@ fn row(file: &Changed) -> String {
 }
 
 fn change(file: &Changed) -> String {
-    file.change.as_ref().map_or("unknown".into(), |change: &Change| word(change))
+    file.change.as_ref().map_or("unknown".into(), |change: &Change| variant_name(change))
 }

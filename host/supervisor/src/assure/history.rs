@@ -5,9 +5,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use casemate_record::{HostIdentity, Lineage};
-use serde::Deserialize;
-use serde_json::Value;
+use casemate_record::{
+    BrokerEvent, CopyDirection, Decision, Event, HostIdentity, JailRole, Lineage, Reset,
+    ResetResult,
+};
 
 /// The most servers that are named as beyond sight.
 const SERVER_LIMIT: usize = 50;
@@ -41,9 +42,8 @@ pub(super) struct History {
     credentials_used: BTreeSet<String>,
 }
 
-#[derive(Deserialize)]
 pub(super) struct Jail {
-    pub(super) role: String,
+    pub(super) role: JailRole,
     pub(super) pid: u32,
     pub(super) started: u64,
     pub(super) uid: u32,
@@ -53,63 +53,68 @@ impl History {
     /// Lines that cannot be read are passed over: `verify` speaks for those.
     pub(super) fn read(directory: &Path) -> io::Result<Self> {
         let mut history = Self::default();
-        for event in casemate_record::entries(directory)?.flatten() {
-            history.note(directory, &event);
+        for entry in casemate_record::entries(directory)?.flatten() {
+            history.note(directory, entry.event);
         }
         Ok(history)
     }
 
-    fn note(&mut self, directory: &Path, event: &Value) {
-        let text = |name: &str| event[name].as_str().unwrap_or_default().to_owned();
-        let is_allowed = event["decision"] == "allow";
-        let request = event["request"].as_u64();
-        let session = |name: &str| format!("{name} {}", event[name]);
-        match event["kind"].as_str().unwrap_or_default() {
-            "run.start" => {
-                self.template = Lineage::deserialize(&event["template"]).ok();
-                let address = |own: &Value| own["address"].as_str()?.parse().ok();
-                self.published = event["published"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(address)
-                    .collect();
-                let policy = casemate_record::stored_policy(directory, &text("policy")).ok();
+    fn note(&mut self, directory: &Path, event: Event) {
+        match event {
+            Event::RunStart { template, published, policy, .. } => {
+                self.template = template.map(|lineage| *lineage);
+                self.published = published.iter().map(|port| port.address).collect();
+                let policy = casemate_record::stored_policy(directory, &policy).ok();
                 self.has_credentials = policy.is_none_or(|policy: casemate_policy::Policy| {
                     policy.credentials().values().any(|own| own.from.is_some())
                 });
             }
-            "run.host" => self.host = HostIdentity::deserialize(event).ok(),
-            "jail.start" => self.jails.extend(Jail::deserialize(event)),
-            "net.connect" if is_allowed => {
-                self.peers.extend(text("address").parse::<SocketAddr>());
+            Event::RunHost(host) => self.host = Some(host),
+            Event::JailStart { role, pid, started: Some(started), uid, .. } => {
+                self.jails.push(Jail { role, pid, started, uid });
+            }
+            Event::Broker(event) => self.note_network(event),
+            Event::ProcessStart { process, .. } => {
+                self.sessions.extend([format!("process {process}")])
+            }
+            Event::ProcessExit { process, .. } => {
+                drop(self.sessions.remove(&format!("process {process}")))
+            }
+            Event::CopyStart { copy, direction, host_path, .. } => {
+                self.sessions.insert(format!("copy {copy}"));
+                self.copied_out.extend((direction == CopyDirection::Out).then_some(host_path));
+            }
+            Event::CopyEnd { copy, .. } => drop(self.sessions.remove(&format!("copy {copy}"))),
+            Event::ShareAdd { host_path, device, writable, .. } => {
+                self.shares.push(host_path.clone());
+                self.writable.extend(writable.then_some((host_path, device)));
+            }
+            Event::GpuLease { address, .. } => self.devices.extend([(address, false)]),
+            Event::GpuReset { address, when: Reset::After, result, .. } => {
+                self.devices.insert(address, result == ResetResult::Done);
+            }
+            Event::TemplateCreate { .. } => self.has_templates = true,
+            Event::ContainerCreate { .. } => self.has_containers = true,
+            Event::RunContain { .. } => self.is_contained = true,
+            Event::RunEnd { .. } => self.has_ended = true,
+            _ => {}
+        }
+    }
+
+    fn note_network(&mut self, event: BrokerEvent) {
+        match event {
+            _ if event.decision().and_then(Decision::denial).is_some() => {}
+            BrokerEvent::NetConnect { host, port, address, .. } => {
+                self.peers.extend(address);
                 if self.servers.len() <= SERVER_LIMIT {
-                    self.servers.insert(format!("{}:{}", text("host"), event["port"]));
+                    self.servers.insert(format!("{host}:{port}"));
                 }
             }
-            "credential.use" if is_allowed => self.credentials_used.extend([text("credential")]),
-            "http.request" if is_allowed => self.requests.extend(request),
-            "http.response" => drop(request.map(|number| self.requests.remove(&number))),
-            "process.start" => self.sessions.extend([session("process")]),
-            "process.exit" => drop(self.sessions.remove(&session("process"))),
-            "copy.start" => {
-                self.sessions.insert(session("copy"));
-                self.copied_out.extend((event["direction"] == "out").then(|| text("host_path")));
+            BrokerEvent::CredentialUse { credential, .. } => {
+                self.credentials_used.extend([credential])
             }
-            "copy.end" => drop(self.sessions.remove(&session("copy"))),
-            "share.add" => {
-                self.shares.push(text("host_path"));
-                let share = (text("host_path"), event["device"].as_u64());
-                self.writable.extend((event["writable"] == true).then_some(share));
-            }
-            "gpu.lease" => self.devices.extend([(text("address"), false)]),
-            "gpu.reset" if event["when"] == "after" => {
-                self.devices.insert(text("address"), event["result"] == "done");
-            }
-            "template.create" => self.has_templates = true,
-            "container.create" => self.has_containers = true,
-            "run.contain" => self.is_contained = true,
-            "run.end" => self.has_ended = true,
+            BrokerEvent::HttpRequest { request, .. } => self.requests.extend([request]),
+            BrokerEvent::HttpResponse { request, .. } => drop(self.requests.remove(&request)),
             _ => {}
         }
     }

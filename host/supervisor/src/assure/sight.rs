@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 
 use casemate_jailer::{Descriptor, Stat};
 use casemate_protocol::permit::Permit;
-use casemate_record::HostIdentity;
+use casemate_record::{HostIdentity, JailRole};
 use rustix::fs::{Mode, OFlags};
 use sha2::{Digest, Sha256};
 
@@ -29,7 +29,7 @@ pub(super) struct Sight {
 }
 
 pub(super) struct Seen {
-    pub(super) role: String,
+    pub(super) role: JailRole,
     pub(super) pid: u32,
     pub(super) is_frozen: bool,
 }
@@ -97,7 +97,8 @@ impl Sight {
             {
                 return unseen(format!("it ran on {}, which may not be this host", then.hostname));
             }
-            (self.has_rebooted, self.shares_network) = (true, true);
+            self.has_rebooted = true;
+            self.shares_network = true;
             return Ok(());
         }
         self.shares_network = then.net_namespace == now.net_namespace;
@@ -111,14 +112,14 @@ impl Sight {
         for jail in history.jails.iter().filter(|jail| jail.role != "parser" || !has_supervisor) {
             let threads = threads(jail.pid, jail.started)?;
             let is_frozen = threads.iter().all(|thread| thread.is_stopped());
-            let seen = Seen { role: jail.role.clone(), pid: jail.pid, is_frozen };
+            let seen = Seen { role: jail.role, pid: jail.pid, is_frozen };
             self.jails.extend((!threads.is_empty()).then_some(seen));
         }
         Ok(())
     }
 
-    pub(super) fn with_role<'a>(&'a self, roles: &'a [&str]) -> impl Iterator<Item = &'a Seen> {
-        self.jails.iter().filter(|jail| roles.contains(&jail.role.as_str()))
+    pub(super) fn with_role<'a>(&'a self, roles: &'a [JailRole]) -> impl Iterator<Item = &'a Seen> {
+        self.jails.iter().filter(|jail| roles.contains(&jail.role))
     }
 }
 

@@ -5,8 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use casemate_jailer::{Descriptor, Identity};
-use casemate_record::Change;
-use casemate_record::Lineage;
+use casemate_record::{Change, JailRole, Lineage, variant_name};
 
 use super::Level::{self, Confirmed, Failed, Partial, Unverified};
 use super::history::History;
@@ -16,7 +15,7 @@ use casemate_state::Listing;
 
 /// The most paths that one finding names.
 const PATH_LIMIT: usize = 10;
-const ENGINE: [&str; 2] = ["vmm", "qemu"];
+const ENGINE: [JailRole; 2] = [JailRole::Vmm, JailRole::Qemu];
 
 type Findings = Vec<(Level, String)>;
 
@@ -100,7 +99,10 @@ impl Scene<'_> {
         let describe = |jail: &Seen| {
             let state =
                 if jail.is_frozen { "is frozen, and could be continued" } else { "is running" };
-            (level(jail), format!("the {}, process {}, {state}", jail.role, jail.pid))
+            (
+                level(jail),
+                format!("the {}, process {}, {state}", variant_name(&jail.role), jail.pid),
+            )
         };
         let mut findings: Findings = self.sight.jails.iter().map(describe).collect();
         if self.sight.has_supervisor {
@@ -156,7 +158,8 @@ impl Scene<'_> {
             ),
             false => (Failed, "the broker holds the secrets, and may use them".into()),
         };
-        let mut findings: Findings = self.sight.with_role(&["broker"]).map(describe).collect();
+        let mut findings: Findings =
+            self.sight.with_role(&[JailRole::Broker]).map(describe).collect();
         if self.sight.has_supervisor {
             findings.push((Partial, "the secrets are in its supervisor's memory".into()));
         }
@@ -177,7 +180,8 @@ impl Scene<'_> {
             |level| (level, "its guest may hold timers and jobs that have yet to run".into());
         findings.extend(self.guest().map(holds));
         if let count @ 1.. = self.history.requests.len() {
-            let level = self.sight.with_role(&["broker"]).map(level).max().unwrap_or(Unverified);
+            let level =
+                self.sight.with_role(&[JailRole::Broker]).map(level).max().unwrap_or(Unverified);
             findings.push((level, format!("{count} allowed requests have no recorded end")));
         }
         let is_unsent = |socket: &sight::Socket| {
@@ -239,7 +243,8 @@ impl Scene<'_> {
                 format!("the broker has {} TCP sockets, and can make more", open.count()),
             )
         };
-        let mut findings: Findings = self.sight.with_role(&["broker"]).map(describe).collect();
+        let mut findings: Findings =
+            self.sight.with_role(&[JailRole::Broker]).map(describe).collect();
         let doubt = if findings.is_empty() { ", though it may be another program" } else { "" };
         let listens = |socket: &sight::Socket| {
             let text =
@@ -257,7 +262,7 @@ impl Scene<'_> {
                 (Failed, format!("the file server {} has not been restricted", server.pid))
             })
         };
-        findings.extend(self.sight.with_role(&["files"]).filter_map(can_write));
+        findings.extend(self.sight.with_role(&[JailRole::Files]).filter_map(can_write));
         if !written.is_empty() {
             let count = written.len();
             let paths = some(written.iter().map(|path| path.display()));

@@ -9,6 +9,7 @@ use super::decision::Decision;
 
 /// The only events that the broker can have recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "kind")]
 pub enum BrokerEvent {
     /// The guest looked a name up. Nothing left the host.
@@ -196,6 +197,7 @@ impl Message for BrokerEvent {
 
 /// Where a canary was seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CanaryLocation {
     /// In a name that the guest looked up or connected to.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// What was decided about a request, and by which rule.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "decision", rename_all = "snake_case")]
 pub enum Decision {
     /// It may go ahead.
@@ -21,4 +22,20 @@ pub enum Decision {
         #[serde(skip_serializing_if = "Option::is_none")]
         remedy: Option<String>,
     },
+}
+
+impl Decision {
+    /// The rule that decided.
+    pub fn rule(&self) -> &str {
+        let (Self::Allow { rule } | Self::Deny { rule, .. }) = self;
+        rule
+    }
+
+    /// For a denial, its reason.
+    pub fn denial(&self) -> Option<&str> {
+        match self {
+            Self::Allow { .. } => None,
+            Self::Deny { reason, .. } => Some(reason),
+        }
+    }
 }

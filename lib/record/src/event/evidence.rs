@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// One thing that was kept, or left out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct EvidenceItem {
     /// What.
     #[serde(flatten)]
@@ -14,6 +15,7 @@ pub struct EvidenceItem {
     pub body: Option<String>,
     /// Why it has none.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(with = "Option<crate::schema::Omission>"))]
     pub left_out: Option<Omission>,
     /// Whether there was more than the blob has.
     pub truncated: bool,
@@ -23,6 +25,7 @@ pub struct EvidenceItem {
 
 /// What can be kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "part", rename_all = "snake_case")]
 pub enum Part {
     /// What the agent was asked to do.

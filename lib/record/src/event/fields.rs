@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Names a template.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Lineage {
     /// The name that the user gave it.
     pub name: String,
@@ -26,6 +27,7 @@ impl Lineage {
 
 /// A supervisor, and the kernel and namespaces in which the record's process ids mean something.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct HostIdentity {
     /// The host's name.
     pub hostname: String,
@@ -47,6 +49,7 @@ pub struct HostIdentity {
 
 /// A port of the guest that can be reached from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Published {
     /// Where the host listens.
     pub address: SocketAddr,
@@ -56,6 +59,7 @@ pub struct Published {
 
 /// One control of a jail that was found in force.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct JailCheck {
     /// The control, as the jailer names it.
     pub control: String,
@@ -65,6 +69,7 @@ pub struct JailCheck {
 
 /// Which of a run's two resets of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Reset {
     /// Before its guest starts.
@@ -75,6 +80,7 @@ pub enum Reset {
 
 /// What came of a reset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum ResetResult {
     /// The kernel did it, and the device answered afterwards.
@@ -87,6 +93,7 @@ pub enum ResetResult {
 
 /// What ended a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// Its work was over.
@@ -105,6 +112,7 @@ pub enum Outcome {
 
 /// How far a sandbox is stopped. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Containment {
     /// Its credentials are revoked, and its shares are read-only.
@@ -117,6 +125,7 @@ pub enum Containment {
 
 /// What runs a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Engine {
     /// Casemate's VMM, on hardware virtualisation.
@@ -127,6 +136,7 @@ pub enum Engine {
 
 /// What runs in a jail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum JailRole {
     /// The VMM, or on the emulated engine its vsock device.
@@ -143,6 +153,7 @@ pub enum JailRole {
 
 /// What is done to a container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum ContainerAction {
     /// Its processes are frozen.
@@ -159,6 +170,7 @@ pub enum ContainerAction {
 
 /// Why a process is killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum KillReason {
     /// Its time ran out.
@@ -169,6 +181,7 @@ pub enum KillReason {
 
 /// Where a credential's secret is read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CredentialSource {
     /// An environment variable.
@@ -181,6 +194,7 @@ pub enum CredentialSource {
 
 /// Which way files are copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CopyDirection {
     /// From the host into the guest.
@@ -191,6 +205,7 @@ pub enum CopyDirection {
 
 /// Why a guest is paused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum PauseReason {
     /// The collector has fallen behind.
@@ -201,6 +216,7 @@ pub enum PauseReason {
 
 /// What a canary is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CanaryType {
     /// An environment variable.
@@ -213,6 +229,7 @@ pub enum CanaryType {
 
 /// What is done when a canary is touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CanaryResponse {
     /// The touch is only recorded.

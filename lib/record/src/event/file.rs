@@ -8,6 +8,7 @@ use super::decision::Decision;
 /// The only events that a share's server can have recorded. Paths are the guest's. In them a
 /// backslash is doubled, and a byte that is not UTF-8 is written as `\xff`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "kind")]
 pub enum FileEvent {
     /// The guest has gone, and had left a path otherwise than it found it.
@@ -73,11 +74,6 @@ impl FileEvent {
         "file.xattr",
         "file.write",
     ];
-
-    /// Whether the events of this `kind` are of this type.
-    pub(crate) fn has_kind(kind: &str) -> bool {
-        kind.starts_with("file.") || kind == "share.end"
-    }
 }
 
 impl Message for FileEvent {
@@ -86,6 +82,7 @@ impl Message for FileEvent {
 
 /// What a guest can ask of a path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "kind")]
 pub enum Action {
     /// To find it. Only a denial is recorded.
@@ -153,8 +150,21 @@ pub enum Action {
     Write,
 }
 
+impl Action {
+    /// The second path that it lets the guest write: a rename's destination, or a hard link's target.
+    /// A symbolic link's text is no file.
+    pub fn other_path(&self) -> Option<&str> {
+        match self {
+            Self::Rename { to, .. } => Some(to),
+            Self::Create { kind, target } if *kind != Kind::Symlink => target.as_deref(),
+            _ => None,
+        }
+    }
+}
+
 /// What a path can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// A regular file.
@@ -174,6 +184,7 @@ pub enum Kind {
 
 /// What a run did to a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     /// Nothing was there before.

@@ -28,6 +28,7 @@ use crate::{Assumption, Claim};
 ///
 /// A jail sends a [`BrokerEvent`] or a [`FileEvent`], and so cannot have any other recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "kind")]
 pub enum Event {
     /// A sandbox is about to start. Always the first event.
@@ -413,6 +414,15 @@ pub enum Event {
         #[serde(skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
+    /// A kind that a later Casemate has added, which does not change the format's version. It is
+    /// only ever read.
+    #[serde(skip)]
+    Unknown {
+        /// Its decision, if it has one.
+        decision: Option<Decision>,
+        /// Its `reason`, or nothing.
+        reason: String,
+    },
     /// Something that the broker saw.
     #[serde(untagged)]
     Broker(BrokerEvent),
@@ -473,7 +483,23 @@ impl Event {
             Self::ShareAdd { decision, .. }
             | Self::File { event: FileEvent::Request { decision, .. }, .. } => Some(decision),
             Self::Broker(event) => event.decision(),
+            Self::Unknown { decision, .. } => decision.as_ref(),
             _ => None,
         }
+    }
+
+    /// Whether it is a request that was allowed.
+    pub fn is_allowed(&self) -> bool {
+        matches!(self.decision(), Some(Decision::Allow { .. }))
+    }
+
+    /// Whether it is a request that was denied.
+    pub fn is_denied(&self) -> bool {
+        matches!(self.decision(), Some(Decision::Deny { .. }))
+    }
+
+    /// Whether it is the touch of a canary, or the failure of an assumption.
+    pub fn is_alarm(&self) -> bool {
+        matches!(self, Self::AssumptionFail { .. } | Self::Broker(BrokerEvent::CanaryTouch { .. }))
     }
 }

@@ -1,23 +1,28 @@
 //! Takes a record to a collector. It keeps no state, so it resumes after anything.
+#![forbid(unsafe_code)]
 
+use std::error::Error;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use casemate_record::{CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, PublicKey};
+use casemate_record::{
+    CHECKPOINT_FILE, CosignatureError, EVENTS_FILE, KEY_FILE, PublicKey, store_cosignature,
+};
 use reqwest::{Certificate, Client, RequestBuilder, StatusCode};
 
-use crate::{BODY_LIMIT, KEY_HEADER};
-
+/// The largest body of a request.
+pub const BODY_LIMIT: usize = 16 << 20;
+/// The header in which a checkpoint's public key goes.
+pub const KEY_HEADER: &str = "casemate-key";
 /// The most bytes of events in one request, and of any answer.
-const PIECE: u64 = 1 << 20;
+const CHUNK_SIZE: u64 = 1 << 20;
 const ANSWER_LIMIT: usize = 64 << 10;
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const REQUEST_LIMIT: Duration = Duration::from_secs(120);
 
-/// The way to one collector.
+/// The client of one collector.
 pub struct Uploader {
     url: String,
     key: PublicKey,
@@ -26,34 +31,80 @@ pub struct Uploader {
     runtime: tokio::runtime::Runtime,
 }
 
-/// Why a record has not been cosigned.
-#[derive(Debug)]
-pub enum UploadError {
-    /// Another try may work.
-    Outage(anyhow::Error),
-    /// The collector will not take it.
-    Refused(anyhow::Error),
+/// Why a policy's collector cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    /// Its key is not a collector's.
+    #[error("`key` is not what `casemate collect` prints")]
+    Key,
+    /// Its URL is malformed.
+    #[error("`url` is not a URL")]
+    Url(#[source] Box<dyn Error + Send + Sync>),
+    /// Its certificate authorities are malformed.
+    #[error("`ca` is not in PEM form")]
+    Ca,
+    /// TLS cannot be set up.
+    #[error(transparent)]
+    Client(#[from] reqwest::Error),
+    /// The async runtime cannot be started.
+    #[error(transparent)]
+    Runtime(#[from] io::Error),
 }
 
-impl From<io::Error> for UploadError {
-    fn from(error: io::Error) -> Self {
-        Self::Outage(error.into())
+/// Why a record has not been cosigned.
+#[derive(Debug, thiserror::Error)]
+pub enum UploadError {
+    /// The record cannot be read.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// No response came. Only the innermost cause is shown, as the rest just name layers.
+    #[error("{}", root_cause(.0))]
+    Connection(reqwest::Error),
+    /// The response was an error, with this first line.
+    #[error("{1:.200} ({0})")]
+    Status(StatusCode, String),
+    /// The server does not speak the protocol.
+    #[error("it is no collector")]
+    NotACollector,
+    /// The cosignature is wrong, or cannot be stored.
+    #[error(transparent)]
+    Cosignature(#[from] CosignatureError),
+}
+
+impl UploadError {
+    /// Whether the collector will not take the record. If not, it is an outage, and another try may work.
+    pub fn is_refusal(&self) -> bool {
+        // Other statuses may come from something on the way, and pass.
+        matches!(
+            self,
+            Self::NotACollector
+                | Self::Cosignature(CosignatureError::Invalid)
+                | Self::Status(
+                    StatusCode::UNAUTHORIZED | StatusCode::CONFLICT | StatusCode::FAILED_DEPENDENCY,
+                    _
+                )
+        )
     }
 }
 
 impl Uploader {
     /// With `authorities`, as PEM, those alone are trusted for TLS. Nothing is sent yet.
-    pub fn new(url: &str, key: &str, token: &str, authorities: Option<&[u8]>) -> Result<Self> {
+    pub fn new(
+        url: &str,
+        key: &str,
+        token: &str,
+        authorities: Option<&[u8]>,
+    ) -> Result<Self, ConfigError> {
         let key = key.parse().ok().filter(PublicKey::is_cosigner);
-        let key = key.context("`key` is not what `casemate collect` prints")?;
-        reqwest::Url::parse(url).context("`url` is not a URL")?;
+        let key = key.ok_or(ConfigError::Key)?;
+        reqwest::Url::parse(url).map_err(|error| ConfigError::Url(error.into()))?;
         // This fails only if there is a provider already.
-        let _ = crate::provider().install_default();
+        let _ = provider().install_default();
         let mut client =
             Client::builder().https_only(true).redirect(reqwest::redirect::Policy::none());
         if let Some(pem) = authorities {
             let all = Certificate::from_pem_bundle(pem).ok().filter(|all| !all.is_empty());
-            client = client.tls_certs_only(all.context("`ca` is not in PEM form")?);
+            client = client.tls_certs_only(all.ok_or(ConfigError::Ca)?);
         }
         Ok(Self {
             url: url.into(),
@@ -68,7 +119,7 @@ impl Uploader {
     pub fn deliver(&self, directory: &Path, run: &str) -> Result<u64, UploadError> {
         match self.attempt(directory, run) {
             // The copy may have been cut back, or a connection that was kept may have gone.
-            Err(UploadError::Outage(_)) => self.attempt(directory, run),
+            Err(error) if !error.is_refusal() => self.attempt(directory, run),
             result => result,
         }
     }
@@ -80,17 +131,17 @@ impl Uploader {
         let url = |rest: &str| format!("{}/v1/runs/{run}/{rest}", self.url);
 
         let held = self.expect(self.client.get(url("length")))?;
-        let mut offset: u64 =
-            held.parse().map_err(|_| UploadError::Refused(anyhow!("it is no collector")))?;
+        let mut offset: u64 = held.parse().map_err(|_| UploadError::NotACollector)?;
         let mut events = File::open(directory.join(EVENTS_FILE))?;
         let end = events.metadata()?.len();
         events.seek(SeekFrom::Start(offset.min(end)))?;
         while offset < end {
-            let mut piece = vec![0; usize::try_from(PIECE.min(end - offset)).unwrap_or_default()];
-            events.read_exact(&mut piece)?;
+            let mut chunk =
+                vec![0; usize::try_from(CHUNK_SIZE.min(end - offset)).unwrap_or_default()];
+            events.read_exact(&mut chunk)?;
             let request = self.client.put(url(&format!("events/{offset}")));
-            offset += piece.len() as u64;
-            self.expect(request.body(piece))?;
+            offset += chunk.len() as u64;
+            self.expect(request.body(chunk))?;
         }
         let mut wanted = String::new();
         loop {
@@ -98,12 +149,7 @@ impl Uploader {
             let (status, answer) = self.send(request.body(checkpoint.clone()))?;
             if status != StatusCode::FAILED_DEPENDENCY || answer == wanted {
                 let cosigned = accepted(status, answer)?;
-                let kept =
-                    casemate_record::keep_cosigned(directory, &checkpoint, &cosigned, &self.key);
-                return kept.map_err(|error| match error.kind() {
-                    io::ErrorKind::InvalidData => UploadError::Refused(error.into()),
-                    _ => error.into(),
-                });
+                return Ok(store_cosignature(directory, &checkpoint, &cosigned, &self.key)?);
             }
             wanted = answer;
             for name in wanted.lines() {
@@ -124,24 +170,28 @@ impl Uploader {
         let exchange = async {
             let mut response = request.bearer_auth(&self.token).send().await?;
             let mut body = Vec::new();
-            while let Some(piece) = response.chunk().await?.filter(|_| body.len() < ANSWER_LIMIT) {
-                body.extend(piece);
+            while let Some(chunk) = response.chunk().await?.filter(|_| body.len() < ANSWER_LIMIT) {
+                body.extend(chunk);
             }
             reqwest::Result::Ok((response.status(), String::from_utf8_lossy(&body).into_owned()))
         };
-        let explain = |error| anyhow!(anyhow::Error::from(error).root_cause().to_string());
-        self.runtime.block_on(exchange).map_err(|error| UploadError::Outage(explain(error)))
+        self.runtime.block_on(exchange).map_err(UploadError::Connection)
     }
 }
 
-/// Other answers may come from something on the way, and pass.
 fn accepted(status: StatusCode, answer: String) -> Result<String, UploadError> {
-    let error = || anyhow!("{:.200} ({status})", answer.lines().next().unwrap_or_default());
     match status {
         StatusCode::OK => Ok(answer),
-        StatusCode::UNAUTHORIZED | StatusCode::CONFLICT | StatusCode::FAILED_DEPENDENCY => {
-            Err(UploadError::Refused(error()))
-        }
-        _ => Err(UploadError::Outage(error())),
+        _ => Err(UploadError::Status(status, answer.lines().next().unwrap_or_default().into())),
     }
+}
+
+fn root_cause(error: &dyn Error) -> &dyn Error {
+    error.source().map_or(error, |source| root_cause(source))
+}
+
+/// The cryptography that Casemate's own clients and servers use.
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    #[allow(deprecated, reason = "ring has no post-quantum keys, but builds far sooner")]
+    rustls::crypto::ring::default_provider()
 }
