@@ -1,9 +1,10 @@
 //! `casemate contain` and `casemate assure`.
 
 use anyhow::{Context, Result};
+use casemate_assure::Level;
 use casemate_record::{Containment, Status, variant_name};
 use casemate_state::Home;
-use casemate_supervisor::{Client, Level};
+use casemate_supervisor::Client;
 use serde_json::json;
 
 use crate::record::{self, Keys};
@@ -71,7 +72,7 @@ pub fn assure(home: &Home, args: &AssureArgs) -> Result<u8> {
         Ok(record) => Some(record.message),
         Err(error) => Some(format!("{error:#}")),
     };
-    let answer = casemate_supervisor::assure(home, &directory, distrust.as_deref())?;
+    let answer = casemate_assure::assure(home, &directory, distrust.as_deref())?;
     if args.json {
         say_json(&serde_json::to_string(&answer)?)?;
     } else {

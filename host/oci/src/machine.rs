@@ -12,11 +12,12 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use casemate_assure::was_contained;
 use casemate_gpus::DeviceRequest;
 use casemate_jailer::join_cgroup;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
 use casemate_state::Home;
-use casemate_supervisor::{Assignment, Estate, run_pod, was_contained};
+use casemate_supervisor::{Assignment, Estate, run_pod};
 use casemate_supervisor::{Client, GpuRequest, Ingress, Network, Pod, Spec};
 use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;

@@ -4,6 +4,7 @@
 
 mod authority;
 mod home;
+mod identity;
 mod listing;
 mod output;
 mod policy_file;
@@ -14,6 +15,7 @@ mod text;
 pub use authority::new_signer;
 pub use home::{CANARY_DIRECTORY, CONSOLE_FILE, Home, RunDirectory};
 pub use home::{is_listening, is_name, is_running, socket_path};
+pub use identity::host_identity;
 pub use listing::{Listing, State, Summary, cgroup_name};
 pub use output::{OutputReader, OutputWriter, Piece};
 pub use policy_file::{PolicyFile, beneath, bound_by, check_links, locate, parse_share};

@@ -2,7 +2,6 @@
 //! signing key, and talks to the guest's init.
 #![forbid(unsafe_code)]
 
-mod assure;
 mod broker;
 mod canaries;
 mod capture;
@@ -37,9 +36,8 @@ mod tenure;
 mod terminal;
 mod trial;
 
-pub use assure::{Assurance, Level, assure, was_contained};
 pub use capture::Assignment;
-use casemate_state::{Home, PolicyFile, Template, is_running, new_signer, printable};
+use casemate_state::{Home, PolicyFile, Template, new_signer, printable};
 pub use control::{Change, Client, StandIn};
 pub use delivery::uploader;
 pub use doctor::{Finding, Health, examine};

@@ -78,7 +78,7 @@ pub(super) fn page(report: &Report) -> String {
             .left_out(FILE_LIMIT, changes.files.len() as u64);
     }
     page.element("h2", "Assumptions")
-        .note(&format!("Inside the claim. {Entry, Event, INSIDE}"))
+        .note(&format!("Inside the claim. {INSIDE}"))
         .note(&format!("Relied on. {OUTSIDE}"));
     let assumptions = assessment.assumptions.iter().map(|own| {
         [

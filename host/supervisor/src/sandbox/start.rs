@@ -22,7 +22,7 @@ use crate::policy::Steward;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
-use crate::{Spec, assure, broker, fences, guest, new_signer, printable, programs};
+use crate::{Spec, broker, fences, guest, new_signer, printable, programs};
 use casemate_state::Home;
 
 use super::{CHECKPOINT_INTERVAL, Happening, INBOX_LIMIT, Link, Message, Sandbox};
@@ -109,7 +109,9 @@ impl Sandbox {
             witness: collector.map(|own| own.key.trim().into()),
             template: spec.template.as_ref().map(|own| own.manifest.lineage.clone().into()),
         })?;
-        recorder.record(&Event::RunHost(assure::here().context("cannot read /proc")?))?;
+        recorder.record(&Event::RunHost(
+            casemate_state::host_identity().context("cannot read /proc")?,
+        ))?;
         let capture = plan.map(|plan| {
             plan.start(&recorder, directory.path.clone(), &secrets, &cache, jails.identity())
         });

@@ -10,48 +10,48 @@ use casemate_record::{
     ResetResult,
 };
 
-/// The most servers that are named as beyond sight.
+/// The most servers that are named among what an answer does not cover.
 const SERVER_LIMIT: usize = 50;
 
 #[derive(Default)]
-pub(super) struct History {
-    pub(super) host: Option<HostIdentity>,
+pub(crate) struct History {
+    pub(crate) host: Option<HostIdentity>,
     /// For a clone.
-    pub(super) template: Option<Lineage>,
-    pub(super) jails: Vec<Jail>,
-    pub(super) published: Vec<SocketAddr>,
+    pub(crate) template: Option<Lineage>,
+    pub(crate) jails: Vec<Jail>,
+    pub(crate) published: Vec<SocketAddr>,
     /// Each address that the broker connected to.
-    pub(super) peers: BTreeSet<SocketAddr>,
-    pub(super) has_credentials: bool,
+    pub(crate) peers: BTreeSet<SocketAddr>,
+    pub(crate) has_credentials: bool,
     /// The processes, copies and allowed requests that have a start and no end.
-    pub(super) sessions: BTreeSet<String>,
-    pub(super) requests: BTreeSet<u64>,
-    pub(super) shares: Vec<String>,
+    pub(crate) sessions: BTreeSet<String>,
+    pub(crate) requests: BTreeSet<u64>,
+    pub(crate) shares: Vec<String>,
     /// Each share that it could change, with the number of its file system.
-    pub(super) writable: Vec<(String, Option<u64>)>,
-    pub(super) copied_out: BTreeSet<String>,
+    pub(crate) writable: Vec<(String, Option<u64>)>,
+    pub(crate) copied_out: BTreeSet<String>,
     /// Each device, and whether it was reset after the guest.
-    pub(super) devices: BTreeMap<String, bool>,
+    pub(crate) devices: BTreeMap<String, bool>,
     /// Whether a template of it may have been made.
-    pub(super) has_templates: bool,
-    pub(super) has_ended: bool,
-    pub(super) is_contained: bool,
+    pub(crate) has_templates: bool,
+    pub(crate) has_ended: bool,
+    pub(crate) is_contained: bool,
     /// Whether it was an orchestrator's.
     has_containers: bool,
     servers: BTreeSet<String>,
     credentials_used: BTreeSet<String>,
 }
 
-pub(super) struct Jail {
-    pub(super) role: JailRole,
-    pub(super) pid: u32,
-    pub(super) started: u64,
-    pub(super) uid: u32,
+pub(crate) struct Jail {
+    pub(crate) role: JailRole,
+    pub(crate) pid: u32,
+    pub(crate) started: u64,
+    pub(crate) uid: u32,
 }
 
 impl History {
     /// Lines that cannot be read are passed over: `verify` speaks for those.
-    pub(super) fn read(directory: &Path) -> io::Result<Self> {
+    pub(crate) fn read(directory: &Path) -> io::Result<Self> {
         let mut history = Self::default();
         for entry in casemate_record::entries(directory)?.flatten() {
             history.note(directory, entry.event);
@@ -78,13 +78,13 @@ impl History {
                 self.sessions.extend([format!("process {process}")])
             }
             Event::ProcessExit { process, .. } => {
-                drop(self.sessions.remove(&format!("process {process}")))
+                _ = self.sessions.remove(&format!("process {process}"))
             }
             Event::CopyStart { copy, direction, host_path, .. } => {
                 self.sessions.insert(format!("copy {copy}"));
                 self.copied_out.extend((direction == CopyDirection::Out).then_some(host_path));
             }
-            Event::CopyEnd { copy, .. } => drop(self.sessions.remove(&format!("copy {copy}"))),
+            Event::CopyEnd { copy, .. } => _ = self.sessions.remove(&format!("copy {copy}")),
             Event::ShareAdd { host_path, device, writable, .. } => {
                 self.shares.push(host_path.clone());
                 self.writable.extend(writable.then_some((host_path, device)));
@@ -114,12 +114,12 @@ impl History {
                 self.credentials_used.extend([credential])
             }
             BrokerEvent::HttpRequest { request, .. } => self.requests.extend([request]),
-            BrokerEvent::HttpResponse { request, .. } => drop(self.requests.remove(&request)),
+            BrokerEvent::HttpResponse { request, .. } => _ = self.requests.remove(&request),
             _ => {}
         }
     }
 
-    pub(super) fn beyond_sight(&self) -> Vec<String> {
+    pub(crate) fn not_covered(&self) -> Vec<String> {
         let list = |all: &BTreeSet<String>| {
             let more = if all.len() > SERVER_LIMIT { " and more" } else { "" };
             Vec::from_iter(all.iter().take(SERVER_LIMIT).cloned()).join(", ") + more

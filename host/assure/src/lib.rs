@@ -1,38 +1,32 @@
 //! `casemate assure`: looks for what is left of a sandbox, and asks its supervisor nothing.
 //!
 //! The record says where to look. What is found there comes from the kernel and the file system.
+#![forbid(unsafe_code)]
 
+mod checks;
 mod history;
-mod sight;
-mod surfaces;
+mod level;
+mod processes;
+mod sockets;
 
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use casemate_state::Home;
 use serde::Serialize;
 
-use crate::Home;
+use checks::Checks;
 use history::History;
-use sight::Sight;
-pub(crate) use sight::here;
+pub use level::Level;
+use processes::Processes;
 
 /// How long an answer may be relied on.
 const VALIDITY: Duration = Duration::from_secs(300);
 
-/// Whether something has stopped. The greatest that applies wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Level {
-    /// It was looked for, and nothing is left.
-    Confirmed,
-    /// It could not be looked for.
-    Unverified,
-    /// It is not active, but something is left that could be.
-    Partial,
-    /// It is active.
-    Failed,
-}
+/// The run's record cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read the record")]
+pub struct ReadError(#[from] std::io::Error);
 
 /// The answer, at one moment.
 #[derive(Serialize)]
@@ -63,9 +57,13 @@ pub struct Surface {
 }
 
 /// `distrust` says why the run's record cannot be relied on, if it cannot.
-pub fn assure(home: &Home, directory: &Path, distrust: Option<&str>) -> Result<Assurance> {
-    let history = History::read(directory).context("cannot read the record")?;
-    let sight = Sight::look(directory, &history);
+pub fn assure(
+    home: &Home,
+    directory: &Path,
+    distrust: Option<&str>,
+) -> Result<Assurance, ReadError> {
+    let history = History::read(directory)?;
+    let processes = Processes::find(directory, &history);
     let time = jiff::Timestamp::now();
     let surface = |(surface, mut findings): (_, Vec<(Level, String)>)| {
         let doubt =
@@ -76,18 +74,18 @@ pub fn assure(home: &Home, directory: &Path, distrust: Option<&str>) -> Result<A
         Surface { surface, result, evidence: findings.into_iter().map(|(_, text)| text).collect() }
     };
     let surfaces =
-        Vec::from(surfaces::Scene { home, directory, history: &history, sight }.all().map(surface));
+        Vec::from(Checks { home, directory, history: &history, processes }.all().map(surface));
     Ok(Assurance {
         run: directory.file_name().unwrap_or_default().to_string_lossy().into(),
         assurance: surfaces.iter().map(|own| own.result).max().unwrap_or(Level::Unverified),
         time: format!("{time:.3}"),
         expires: format!("{:.3}", time + VALIDITY),
         surfaces,
-        beyond_sight: history.beyond_sight(),
+        beyond_sight: history.not_covered(),
     })
 }
 
 /// Whether the run with this directory has had any of its rights taken away.
-pub fn was_contained(directory: &Path) -> Result<bool> {
-    Ok(History::read(directory).context("cannot read the record")?.is_contained)
+pub fn was_contained(directory: &Path) -> Result<bool, ReadError> {
+    Ok(History::read(directory)?.is_contained)
 }

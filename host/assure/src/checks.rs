@@ -1,4 +1,5 @@
-//! The eight surfaces. Each gives what it found, and how grave each finding is.
+//! One check for each of the eight ways in which an agent could go on. Each gives what it found,
+//! and how grave each finding is.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use casemate_jailer::{Descriptor, Identity};
 use casemate_record::{Change, JailRole, Lineage, variant_name};
+use casemate_state::{Home, Listing};
 
-use super::Level::{self, Confirmed, Failed, Partial, Unverified};
-use super::history::History;
-use super::sight::{self, Seen, Sight};
-use crate::Home;
-use casemate_state::Listing;
+use crate::history::History;
+use crate::level::Level::{self, Confirmed, Failed, Partial, Unverified};
+use crate::processes::{self, LiveJail, Processes};
+use crate::sockets::{self, Socket};
 
 /// The most paths that one finding names.
 const PATH_LIMIT: usize = 10;
@@ -19,60 +20,60 @@ const ENGINE: [JailRole; 2] = [JailRole::Vmm, JailRole::Qemu];
 
 type Findings = Vec<(Level, String)>;
 
-pub(super) struct Scene<'a> {
-    pub(super) home: &'a Home,
-    pub(super) directory: &'a Path,
-    pub(super) history: &'a History,
-    pub(super) sight: Sight,
+pub(crate) struct Checks<'a> {
+    pub(crate) home: &'a Home,
+    pub(crate) directory: &'a Path,
+    pub(crate) history: &'a History,
+    pub(crate) processes: Processes,
 }
 
-impl Scene<'_> {
-    pub(super) fn all(&self) -> [(&'static str, Findings); 8] {
+impl Checks<'_> {
+    pub(crate) fn all(&self) -> [(&'static str, Findings); 8] {
         let (written, is_complete) = self.written();
         [
-            ("processes", self.settle(self.processes(), "none of its processes is left")),
+            ("processes", self.conclude(self.processes(), "none of its processes is left")),
             (
                 "identity",
-                self.settle(
+                self.conclude(
                     self.identity(),
                     "nothing answers on its control socket, and no stray process has its user",
                 ),
             ),
             (
                 "credentials",
-                self.settle(
+                self.conclude(
                     self.credentials(),
                     "no process holds a secret for it, so its placeholders unlock nothing",
                 ),
             ),
             (
                 "sessions",
-                self.settle(
+                self.conclude(
                     self.sessions(),
                     "no VM is left for a command, tool or copy to go on in",
                 ),
             ),
             (
                 "queued_work",
-                self.settle(
+                self.conclude(
                     self.queued_work(),
                     "no request is under way, and the kernel has nothing more to send",
                 ),
             ),
             (
                 "derived_sandboxes",
-                self.settle(
+                self.conclude(
                     self.derived(&written),
                     "this user has no template or running clone of it, and no running sandbox shares a file that it wrote",
                 ),
             ),
             (
                 "network",
-                self.settle(self.network(), "it has no broker, and so no connection or listener"),
+                self.conclude(self.network(), "it has no broker, and so no connection or listener"),
             ),
             (
                 "persistent_state",
-                self.settle(
+                self.conclude(
                     self.state(&written, is_complete),
                     "it has left no file, scratch disk or device to start again from",
                 ),
@@ -81,9 +82,10 @@ impl Scene<'_> {
     }
 
     /// Finding nothing confirms only what could be seen.
-    fn settle(&self, mut findings: Findings, clear: &str) -> Findings {
-        let blind = |why| (Unverified, format!("its processes cannot be seen from here: {why}"));
-        findings.extend(self.sight.blind.as_ref().map(blind));
+    fn conclude(&self, mut findings: Findings, clear: &str) -> Findings {
+        let invisible =
+            |why| (Unverified, format!("its processes cannot be seen from here: {why}"));
+        findings.extend(self.processes.invisible.as_ref().map(invisible));
         if findings.iter().all(|(level, _)| *level == Confirmed) {
             findings.insert(0, (Confirmed, clear.into()));
         }
@@ -92,11 +94,11 @@ impl Scene<'_> {
 
     /// How active the guest is, if it is there.
     fn guest(&self) -> Option<Level> {
-        self.sight.with_role(&ENGINE).map(level).max()
+        self.processes.with_role(&ENGINE).map(level).max()
     }
 
     fn processes(&self) -> Findings {
-        let describe = |jail: &Seen| {
+        let describe = |jail: &LiveJail| {
             let state =
                 if jail.is_frozen { "is frozen, and could be continued" } else { "is running" };
             (
@@ -104,10 +106,10 @@ impl Scene<'_> {
                 format!("the {}, process {}, {state}", variant_name(&jail.role), jail.pid),
             )
         };
-        let mut findings: Findings = self.sight.jails.iter().map(describe).collect();
-        if self.sight.has_supervisor {
+        let mut findings: Findings = self.processes.jails.iter().map(describe).collect();
+        if self.processes.has_supervisor {
             findings.push((Partial, "its supervisor is there".into()));
-        } else if self.sight.has_rebooted {
+        } else if self.processes.has_rebooted {
             findings.push((Confirmed, "the host has restarted since".into()));
         } else {
             for group in Listing::read(self.directory).map(|own| own.cgroups).unwrap_or_default() {
@@ -143,7 +145,7 @@ impl Scene<'_> {
         };
         let describe =
             |pid| (Failed, format!("process {pid} runs as its user, {uid}, outside any jail"));
-        findings.extend(sight::strays(uid).into_iter().take(PATH_LIMIT).map(describe));
+        findings.extend(processes::strays(uid).into_iter().take(PATH_LIMIT).map(describe));
         findings
     }
 
@@ -151,7 +153,7 @@ impl Scene<'_> {
         if !self.history.has_credentials {
             return vec![(Confirmed, "its policy bound no credential".into())];
         }
-        let describe = |broker: &Seen| match broker.is_restricted() {
+        let describe = |broker: &LiveJail| match broker.is_restricted() {
             true => (
                 Partial,
                 "the broker's permit is revoked, but the secrets are in its memory".into(),
@@ -159,15 +161,15 @@ impl Scene<'_> {
             false => (Failed, "the broker holds the secrets, and may use them".into()),
         };
         let mut findings: Findings =
-            self.sight.with_role(&[JailRole::Broker]).map(describe).collect();
-        if self.sight.has_supervisor {
+            self.processes.with_role(&[JailRole::Broker]).map(describe).collect();
+        if self.processes.has_supervisor {
             findings.push((Partial, "the secrets are in its supervisor's memory".into()));
         }
         findings
     }
 
     fn sessions(&self) -> Findings {
-        let open = some(self.history.sessions.iter());
+        let open = list(self.history.sessions.iter());
         Vec::from_iter(
             self.guest()
                 .map(|level| (level, format!("its VM is there. Started and not ended: {open}"))),
@@ -180,11 +182,15 @@ impl Scene<'_> {
             |level| (level, "its guest may hold timers and jobs that have yet to run".into());
         findings.extend(self.guest().map(holds));
         if let count @ 1.. = self.history.requests.len() {
-            let level =
-                self.sight.with_role(&[JailRole::Broker]).map(level).max().unwrap_or(Unverified);
+            let level = self
+                .processes
+                .with_role(&[JailRole::Broker])
+                .map(level)
+                .max()
+                .unwrap_or(Unverified);
             findings.push((level, format!("{count} allowed requests have no recorded end")));
         }
-        let is_unsent = |socket: &sight::Socket| {
+        let is_unsent = |socket: &Socket| {
             let is_ours = self.history.peers.contains(&socket.peer) || self.is_published(socket);
             let bytes = socket.orphaned_bytes;
             let peer = socket.peer;
@@ -234,7 +240,7 @@ impl Scene<'_> {
     }
 
     fn network(&self) -> Findings {
-        let describe = |broker: &Seen| {
+        let describe = |broker: &LiveJail| {
             let all = Descriptor::all(broker.pid).unwrap_or_default();
             let open =
                 all.iter().filter(|own| own.protocol().is_ok_and(|name| name.starts_with("TCP")));
@@ -244,9 +250,9 @@ impl Scene<'_> {
             )
         };
         let mut findings: Findings =
-            self.sight.with_role(&[JailRole::Broker]).map(describe).collect();
+            self.processes.with_role(&[JailRole::Broker]).map(describe).collect();
         let doubt = if findings.is_empty() { ", though it may be another program" } else { "" };
-        let listens = |socket: &sight::Socket| {
+        let listens = |socket: &Socket| {
             let text =
                 format!("something listens on its published address {}{doubt}", socket.local);
             (socket.is_listening && self.is_published(socket)).then_some((Unverified, text))
@@ -257,15 +263,15 @@ impl Scene<'_> {
 
     fn state(&self, written: &[PathBuf], is_complete: bool) -> Findings {
         let mut findings = Findings::new();
-        let can_write = |server: &Seen| {
+        let can_write = |server: &LiveJail| {
             (!server.is_restricted()).then(|| {
                 (Failed, format!("the file server {} has not been restricted", server.pid))
             })
         };
-        findings.extend(self.sight.with_role(&[JailRole::Files]).filter_map(can_write));
+        findings.extend(self.processes.with_role(&[JailRole::Files]).filter_map(can_write));
         if !written.is_empty() {
             let count = written.len();
-            let paths = some(written.iter().map(|path| path.display()));
+            let paths = list(written.iter().map(|path| path.display()));
             findings.push((Partial, format!("{count} paths that it wrote are on the host, where something could run them: {paths}")));
         }
         if !is_complete {
@@ -282,7 +288,7 @@ impl Scene<'_> {
         }
         // The disk is a file with no name in the run's directory, and lasts while anything holds it.
         let nameless = format!("{}/#", self.directory.display());
-        for pid in sight::processes() {
+        for pid in processes::all_pids() {
             if Descriptor::all(pid)
                 .unwrap_or_default()
                 .iter()
@@ -342,7 +348,7 @@ impl Scene<'_> {
         )
     }
 
-    fn is_published(&self, socket: &sight::Socket) -> bool {
+    fn is_published(&self, socket: &Socket) -> bool {
         let covers =
             |own: &std::net::SocketAddr| own.ip().is_unspecified() || own.ip() == socket.local.ip();
         self.history.published.iter().any(|own| own.port() == socket.local.port() && covers(own))
@@ -351,12 +357,12 @@ impl Scene<'_> {
     fn search_sockets(
         &self,
         has_peers: bool,
-        find: impl Fn(&sight::Socket) -> Option<(Level, String)>,
+        find: impl Fn(&Socket) -> Option<(Level, String)>,
     ) -> Findings {
-        if self.sight.has_rebooted || (!has_peers && self.history.published.is_empty()) {
+        if self.processes.has_rebooted || (!has_peers && self.history.published.is_empty()) {
             return Findings::new();
         }
-        match sight::sockets().ok().filter(|_| self.sight.shares_network) {
+        match sockets::list().ok().filter(|_| self.processes.shares_network) {
             Some(sockets) => sockets.iter().filter_map(find).take(PATH_LIMIT).collect(),
             None => vec![(
                 Unverified,
@@ -366,11 +372,11 @@ impl Scene<'_> {
     }
 }
 
-fn level(jail: &Seen) -> Level {
+fn level(jail: &LiveJail) -> Level {
     if jail.is_frozen { Partial } else { Failed }
 }
 
-fn some(all: impl ExactSizeIterator<Item = impl ToString>) -> String {
+fn list(all: impl ExactSizeIterator<Item = impl ToString>) -> String {
     let more = match all.len() {
         0 => "none",
         1..=PATH_LIMIT => "",
