@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use std::{env, fs};
 
 use casemate_protocol::evidence::Omission::{Binary, Full, Model, Unreadable};
+use schemars::transform::{RecursiveTransform, Transform};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema, schema_for};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::entry::NewEntry;
-use crate::{BrokerEvent, Event, FileEvent};
+use crate::{BrokerEvent, Decision, Event, FileEvent};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/schema.json");
 
@@ -22,7 +23,7 @@ impl JsonSchema for Omission {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        // A new variant fails to compile here.
+        // The pattern stops compiling when a variant is added.
         let all =
             [Binary, Model, Full, Unreadable].map(|all @ (Binary | Model | Full | Unreadable)| all);
         json_schema!({ "enum": all })
@@ -30,9 +31,38 @@ impl JsonSchema for Omission {
 }
 
 fn schema() -> Value {
-    let mut schema = schema_for!(NewEntry).to_value();
+    // `flatten` would repeat the two forms of a decision in each event that has one.
+    let decision = schema_for!(Decision).to_value()["oneOf"].take();
+    let mut refer = RecursiveTransform(|schema: &mut Schema| {
+        if schema.get("oneOf") == Some(&decision) {
+            schema.remove("oneOf");
+            schema.insert("$ref".into(), "#/$defs/Decision".into());
+        }
+    });
+    let mut schema = schema_for!(NewEntry);
+    refer.transform(&mut schema);
+    let mut schema = schema.to_value();
+    schema["$defs"]["Decision"] = json!({ "oneOf": decision });
     schema["title"] = "Casemate event".into();
     schema
+}
+
+/// Indented JSON, with one line for each field of an event.
+fn indented(value: &Value, indent: &str) -> String {
+    let compact = value.to_string();
+    let inner = format!("{indent}  ");
+    let (open, items, close): (_, Vec<_>, _) = match value {
+        _ if compact.len() < 200 => return compact,
+        Value::Array(items) => {
+            ('[', items.iter().map(|item| indented(item, &inner)).collect(), ']')
+        }
+        Value::Object(fields) => {
+            let field = |(name, value)| format!("{name:?}: {}", indented(value, &inner));
+            ('{', fields.iter().map(field).collect(), '}')
+        }
+        _ => return compact,
+    };
+    format!("{open}\n{inner}{}\n{indent}{close}", items.join(&format!(",\n{inner}")))
 }
 
 fn kinds(schema: &Value) -> Vec<&str> {
@@ -49,7 +79,7 @@ fn kinds(schema: &Value) -> Vec<&str> {
 fn the_published_schema_is_current() {
     let schema = schema();
     if env::var_os("CASEMATE_UPDATE_SCHEMA").is_some() {
-        fs::write(PATH, format!("{schema:#}\n")).unwrap();
+        fs::write(PATH, indented(&schema, "") + "\n").unwrap();
     }
     let published: Value = serde_json::from_slice(&fs::read(PATH).unwrap()).unwrap();
     assert!(published == schema, "run this test again with CASEMATE_UPDATE_SCHEMA=1");

@@ -55,6 +55,26 @@ fn a_command_before_the_first_check_is_unknown() {
 }
 
 #[test]
+fn a_malformed_event_is_a_fault_and_an_unknown_kind_is_not() {
+    for (kind, is_fault) in [("net.novel", false), ("net.close", true), ("run.end", true)] {
+        let directory = tempfile::tempdir().unwrap();
+        let directory = directory.path();
+        let key = SigningKey::generate().unwrap();
+        let public = key.public().clone();
+        Log::create(directory, "run", key).unwrap();
+        let line = format!("{{\"seq\":0,\"time\":\"\",\"kind\":\"{kind}\"}}\n");
+        std::fs::write(directory.join(casemate_record::EVENTS_FILE), line).unwrap();
+        let record = verify(directory, Some(&public), true, None).unwrap();
+        let faults = assess(directory, &record).unwrap().faults;
+        assert_eq!(
+            faults.iter().any(|fault| fault.detail.contains("cannot read")),
+            is_fault,
+            "{kind}"
+        );
+    }
+}
+
+#[test]
 fn a_breach_outranks_a_missing_seal() {
     let breach =
         Event::AssumptionFail { assumption: Jails, effect: Claim::Breached, detail: String::new() };

@@ -1,5 +1,7 @@
 //! What can be recorded. One type is both written and read, and `schema.json` is made from it.
 //!
+//! A jail sends a [`BrokerEvent`] or a [`FileEvent`], and so cannot have any other event recorded.
+//!
 //! A field that was added after the first release of format 1 is an `Option` or has a default.
 
 mod broker;
@@ -25,8 +27,6 @@ pub use file::{Action, Change, FileEvent, Kind};
 use crate::{Assumption, Claim};
 
 /// Something that happened in a run.
-///
-/// A jail sends a [`BrokerEvent`] or a [`FileEvent`], and so cannot have any other recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "kind")]
