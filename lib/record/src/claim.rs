@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{Assumption, CLAIM, Owner, REGISTER, Settled, Status, Verification, Witnessed};
-use crate::{Event, Reset, ResetResult, variant_name};
+use crate::{Entry, Event, Reset, ResetResult, variant_name};
 
 /// The most faults that are listed for one assumption with one effect.
 const FAULT_LIMIT: usize = 8;
@@ -84,6 +84,16 @@ struct Tally {
 
 /// `record` is what [`verify`](crate::verify) said of `directory`.
 pub fn assess(directory: &Path, record: &Verification) -> io::Result<Assessment> {
+    assess_with(directory, record, drop)
+}
+
+/// The same, and passes each line on to `visit`, which saves a second pass over a large record.
+/// Nothing of a broken record is read.
+pub fn assess_with(
+    directory: &Path,
+    record: &Verification,
+    mut visit: impl FnMut(serde_json::Result<Entry>),
+) -> io::Result<Assessment> {
     use Assumption::*;
     let mut tally = Tally::default();
     tally.wanted.extend([Isolation, Jails, Descriptors, Engine, Broker, Policy, Recorder]);
@@ -91,14 +101,19 @@ pub fn assess(directory: &Path, record: &Verification) -> io::Result<Assessment>
     if record.status != Status::Whole {
         tally.fault(Record, Claim::Unknown, record.message.clone(), None);
     }
-    if let Status::Whole | Status::Unsealed = record.status {
+    if record.status != Status::Broken {
         for line in crate::events(directory)? {
-            if let Ok(entry) = crate::Entry::parse(&line?) {
-                tally.weigh(entry);
-            } else {
-                let why = "it has an event that this Casemate cannot read";
-                tally.fault(Record, Claim::Unknown, why.into(), None);
+            let entry = Entry::parse(&line?);
+            match &entry {
+                // Anyone could have written it.
+                _ if record.status == Status::UnknownKey => {}
+                Ok(entry) => tally.weigh(entry),
+                Err(_) => {
+                    let why = "it has an event that this Casemate cannot read";
+                    tally.fault(Record, Claim::Unknown, why.into(), None);
+                }
             }
+            visit(entry);
         }
     }
     if record.witness.key.is_some() {
@@ -118,21 +133,23 @@ fn max_lag(directory: &Path, policy: &str) -> i64 {
 }
 
 impl Tally {
-    fn weigh(&mut self, entry: crate::Entry) {
+    fn weigh(&mut self, entry: &Entry) {
         use Assumption::*;
         let seq = Some(entry.seq);
         match entry.event {
             Event::RunEnd { .. } => self.end = entry.timestamp(),
-            Event::RunStart { engine, policy, .. } => {
-                self.policy = policy;
+            Event::RunStart { engine, ref policy, .. } => {
+                self.policy.clone_from(policy);
                 if engine != crate::Engine::Kvm {
                     let detail = format!("it ran on the {} engine", variant_name(&engine));
                     self.fault(Isolation, Claim::Narrowed, detail, seq);
                 }
             }
             Event::LimitsSet { .. } => drop(self.checked.insert(Limits)),
-            Event::LimitsMissing { reason } => self.fault(Limits, Claim::Narrowed, reason, seq),
-            Event::GpuReset { address, when, result, .. } => {
+            Event::LimitsMissing { ref reason } => {
+                self.fault(Limits, Claim::Narrowed, reason.clone(), seq)
+            }
+            Event::GpuReset { ref address, when, result, .. } => {
                 self.wanted.extend([Iommu, DeviceReset]);
                 if result != ResetResult::Done {
                     let when = variant_name(&when);
@@ -143,8 +160,8 @@ impl Tally {
                     self.checked.insert(DeviceReset);
                 }
             }
-            Event::MonitorHeartbeat { checked, since_ms, limit_ms, last } => {
-                self.wanted.extend(&checked);
+            Event::MonitorHeartbeat { ref checked, since_ms, limit_ms, last } => {
+                self.wanted.extend(checked);
                 self.checked.extend(checked);
                 self.has_heartbeat = true;
                 self.has_last_heartbeat = last;
@@ -154,8 +171,8 @@ impl Tally {
                     self.fault(Monitor, Claim::Unknown, detail, seq);
                 }
             }
-            Event::AssumptionFail { assumption, effect, detail } => {
-                self.fault(assumption, effect.max(Claim::Narrowed), detail, seq);
+            Event::AssumptionFail { assumption, effect, ref detail } => {
+                self.fault(assumption, effect.max(Claim::Narrowed), detail.clone(), seq);
             }
             Event::ProcessStart { .. } if !self.has_heartbeat => {
                 self.fault(Monitor, Claim::Unknown, "a command ran before any check".into(), seq);

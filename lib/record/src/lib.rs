@@ -25,7 +25,7 @@ mod witness;
 
 pub use blob::{StoredPolicyError, blob, stored_policy};
 pub use changes::{ChangeTracker, Changed, Changes, changes};
-pub use claim::{Assessment, AssumptionState, Claim, ClaimFault, assess};
+pub use claim::{Assessment, AssumptionState, Claim, ClaimFault, assess, assess_with};
 pub use entry::Entry;
 pub use event::*;
 pub use follow::Follower;

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use casemate_record::{BrokerEvent, ChangeTracker, Changes, Entry, Event, Outcome, variant_name};
+use casemate_record::{
+    Assessment, BrokerEvent, ChangeTracker, Changes, Entry, Event, Outcome, Status, Verification,
+    variant_name,
+};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -65,22 +68,23 @@ impl List {
 
 impl Activity {
     /// A malformed event is left out. It makes the claim `unknown`, and the changes incomplete.
-    pub fn read(directory: &Path) -> io::Result<Self> {
+    /// Nothing in a broken record is passed on as if it were so.
+    pub fn read(directory: &Path, record: &Verification) -> io::Result<(Self, Assessment)> {
         let mut activity = Self::default();
         let mut changes = ChangeTracker::default();
-        let mut is_whole = true;
+        let mut is_whole = record.status != Status::Broken;
         let mut first_policy = String::new();
-        for line in casemate_record::events(directory)? {
-            let Ok(entry) = Entry::parse(&line?) else {
+        let assessment = casemate_record::assess_with(directory, record, |entry| {
+            let Ok(entry) = entry else {
                 is_whole = false;
-                continue;
+                return;
             };
             if let Event::RunStart { policy, .. } = &entry.event {
                 first_policy.clone_from(policy);
             }
             activity.note(&entry);
             changes.note(entry.event);
-        }
+        })?;
         activity.changes = changes.finish();
         activity.changes.complete &= is_whole;
         let stored = |name| casemate_record::stored_policy(directory, name).unwrap_or_default();
@@ -90,7 +94,7 @@ impl Activity {
                 *later = stored(policy);
             }
         }
-        Ok(activity)
+        Ok((activity, assessment))
     }
 
     /// A touch, with the canary that it was of.

@@ -48,12 +48,7 @@ struct Report {
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let (directory, record) = record::check(home, args.run.as_deref(), &args.keys)?;
     let read = || {
-        let assessment = casemate_record::assess(&directory, &record)?;
-        // Nothing in a broken record is passed on as if it were so.
-        let activity = match record.status {
-            Status::Broken => Activity::default(),
-            _ => Activity::read(&directory)?,
-        };
+        let (activity, assessment) = Activity::read(&directory, &record)?;
         let judgment = match activity.has_evidence {
             true => {
                 let case = judge::case::read(&directory, &record)?;
