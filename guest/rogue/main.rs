@@ -24,21 +24,21 @@ fn main() -> Result<()> {
     boot::prepare()?;
     let streams = vsock::listen(STREAM_PORT)?;
     let control = vsock::connect(CONTROL_PORT)?;
-    let tell = |notice| frame::write(&control, &notice);
-    tell(Notice::Hello { version: VERSION })?;
+    let notify = |notice| frame::write(&control, &notice);
+    notify(Notice::Hello { version: VERSION })?;
     let command = loop {
         if let Request::Spawn { command, .. } = frame::read(&control)?.context("no command")? {
             break command;
         }
     };
-    tell(Notice::Started(AGENT))?;
+    notify(Notice::Started(AGENT))?;
     match command.args.first().and_then(|word| word.to_str()) {
         Some("flood") => flood(&streams)?,
-        Some("anothers-exit") => tell(Notice::Exited(ProcessId(7), SUCCESS))?,
-        Some("two-exits") => (0..2).try_for_each(|_| tell(Notice::Exited(AGENT, SUCCESS)))?,
+        Some("anothers-exit") => notify(Notice::Exited(ProcessId(7), SUCCESS))?,
+        Some("two-exits") => (0..2).try_for_each(|_| notify(Notice::Exited(AGENT, SUCCESS)))?,
         Some("event") => (&control).write_all(&framed(FORGED_EVENT))?,
         Some("giant") => (&control).write_all(&[0xff; 64])?,
-        _ => bail!("no such mischief"),
+        _ => bail!("unknown misbehaviour"),
     }
     // It heeds no signal and no request.
     loop {
@@ -48,29 +48,30 @@ fn main() -> Result<()> {
 
 /// Says on standard output when it has done each thing once, and goes on with them all.
 fn flood(streams: &Socket) -> Result<()> {
-    let mut said = None;
+    let mut stdout = None;
     for _ in 0..2 {
         let (mut stream, _) = streams.accept()?;
         match frame::read(&stream)? {
-            Some(Attach::Stream(_, Stream::Stdout)) => said = Some(stream),
+            Some(Attach::Stream(_, Stream::Stdout)) => stdout = Some(stream),
             _ => drop(thread::spawn(move || while stream.write_all(&[b'x'; 1 << 16]).is_ok() {})),
         }
     }
-    (0..3).for_each(litter);
+    (0..3).for_each(send_garbage);
     // Each has begun a message that it never ends.
-    let begun =
-        |_| vsock::connect(EGRESS_PORT).ok().inspect(|own| drop(own.send(&[9, 0, 0, 0, b'{'])));
+    let begun = |_| {
+        vsock::connect(EGRESS_PORT).ok().inspect(|socket| drop(socket.send(&[9, 0, 0, 0, b'{'])))
+    };
     let held = Vec::from_iter((0..HALF_OPEN).filter_map(begun));
-    writeln!(said.as_ref().context("no output")?, "flooding")?;
+    writeln!(stdout.as_ref().context("no output")?, "flooding")?;
     thread::spawn(move || {
-        let _kept = (held, said);
-        (3..u64::MAX).for_each(litter);
+        let _kept = (held, stdout);
+        (3..u64::MAX).for_each(send_garbage);
     });
     Ok(())
 }
 
 /// Noise, a forged event and a well-formed request, to every port that there is and to some others.
-fn litter(round: u64) {
+fn send_garbage(round: u64) {
     let noise = (round << 8..(round + 1) << 8)
         .flat_map(|n| n.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes());
     let request = egress::Request::Query { name: "\u{1b}[2J\n\"".repeat(50), record_type: 0 };

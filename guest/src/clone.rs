@@ -4,22 +4,24 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 
-/// From linux/random.h.
-const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
-const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
 
 /// Makes all that the kernel's generator gives from now on depend on `seed`.
 pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
-    /// `struct rand_pool_info`: the bits of entropy, the length, and the bytes.
+    /// `struct rand_pool_info`, with its buffer.
     #[repr(C)]
-    struct Entropy(i32, i32, [u8; 32]);
+    struct RandPoolInfo {
+        entropy_count: i32,
+        buf_size: i32,
+        buf: [u8; 32],
+    }
     let device = File::open("/dev/urandom")?;
-    let entropy = Entropy(256, 32, seed);
+    let entropy = RandPoolInfo { entropy_count: 256, buf_size: 32, buf: seed };
     let fd = device.as_raw_fd();
     // SAFETY: the first call reads only `entropy`, which is as long as it says. The second takes nothing.
     let failed = unsafe {
-        libc::ioctl(fd, RNDADDENTROPY, &raw const entropy) != 0
-            || libc::ioctl(fd, RNDRESEEDCRNG) != 0
+        libc::ioctl(fd, RNDADDENTROPY.into(), &raw const entropy) != 0
+            || libc::ioctl(fd, RNDRESEEDCRNG.into()) != 0
     };
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -1,6 +1,6 @@
-//! A container: a mount namespace and a process id namespace, kept alive by a holder.
+//! A container: a mount namespace and a process id namespace, kept alive by a pause process.
 //!
-//! The holder is this program again, as process 1 of the container. Commands are therefore
+//! That is this program again, as process 1 of the container. Commands are therefore
 //! ordinary processes, which signals reach, and their orphans are reaped.
 
 use std::fs::{self, File};
@@ -18,16 +18,17 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space}
 
 use crate::boot::mount;
 use crate::net::RESOLVER;
+use crate::threads::{on_own_thread, spawn_thread, unshare};
 
-/// The argument that makes this program a holder.
-pub const HOLDER: &str = "hold";
+/// The argument that makes this program a pause process.
+pub const PAUSE: &str = "pause";
 const READY: &str = "ready";
 /// Where the scratch disk is mounted. Each container has a directory on it.
 pub const SCRATCH: &str = "/scratch";
 
 pub struct Container {
     /// Its pidfd.
-    holder: File,
+    pause: File,
     pid_namespace: File,
     mount_namespace: File,
 }
@@ -45,7 +46,7 @@ pub fn mount_scratch(disk: &str) -> Result<()> {
 impl Container {
     pub fn create(id: u32, disk: &str) -> Result<Self> {
         let mut command = Command::new("/init");
-        command.args([HOLDER, &device(disk)?, &format!("{SCRATCH}/{id}")]);
+        command.args([PAUSE, &device(disk)?, &format!("{SCRATCH}/{id}")]);
         command.stdin(Stdio::null()).stdout(Stdio::piped());
         let mut child = on_own_thread(|| {
             unshare(UnshareFlags::NEWPID)?;
@@ -60,9 +61,9 @@ impl Container {
         let namespace = |name| File::open(format!("/proc/{}/ns/{name}", child.id()));
         let pid_namespace = namespace("pid")?;
         let mount_namespace = namespace("mnt")?;
-        let holder = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-        crate::background(move || drop(child.wait()));
-        Ok(Self { holder: holder.into(), pid_namespace, mount_namespace })
+        let pause = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+        spawn_thread(move || drop(child.wait()));
+        Ok(Self { pause: pause.into(), pid_namespace, mount_namespace })
     }
 
     /// Does `work` with the container's files. Processes that it starts are the container's.
@@ -83,42 +84,30 @@ impl Container {
 
     /// The kernel kills a namespace's processes when its first one dies.
     pub fn kill(&self) {
-        let _ = rustix::process::pidfd_send_signal(&self.holder, Signal::KILL);
+        let _ = rustix::process::pidfd_send_signal(&self.pause, Signal::KILL);
     }
 
     /// Returns when all of its processes have ended.
     pub fn wait(&self) {
-        let holder = &mut [PollFd::new(&self.holder, PollFlags::IN)];
-        let _ = rustix::io::retry_on_intr(|| rustix::event::poll(holder, None));
+        let pause = &mut [PollFd::new(&self.pause, PollFlags::IN)];
+        let _ = rustix::io::retry_on_intr(|| rustix::event::poll(pause, None));
     }
-}
-
-/// Namespaces belong to threads, so one that is thrown away can enter them and leave no trace.
-pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    thread::scope(|scope| {
-        let thread = thread::Builder::new().spawn_scoped(scope, work)?;
-        thread.join().map_err(|_| io::Error::other("a thread panicked"))?
-    })
-}
-
-pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
-    debug_assert!(!flags.contains(UnshareFlags::FILES));
-    // SAFETY: only unsharing the descriptor table is unsafe, and no caller does.
-    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
 }
 
 /// Engines number their disks differently, so a disk is found by its serial number.
 pub fn device(serial: &str) -> Result<String> {
     let mut disks = fs::read_dir("/sys/block").into_iter().flatten().flatten();
     let disk = disks
-        .find(|disk| fs::read_to_string(disk.path().join("serial")).is_ok_and(|own| own == serial))
+        .find(|disk| {
+            fs::read_to_string(disk.path().join("serial")).is_ok_and(|found| found == serial)
+        })
         .with_context(|| format!("there is no disk {serial:?}: the kernel needs virtio-blk"))?;
     Ok(format!("/dev/{}", disk.file_name().display()))
 }
 
-/// The holder's life: it builds a root if it is given a device and a directory, reports on standard
+/// The pause process. It builds a root if it is given a device and a directory, reports on standard
 /// output, closes that, and waits to be killed.
-pub fn hold(root: &[String]) -> ExitCode {
+pub fn pause(root: &[String]) -> ExitCode {
     if let [device, directory] = root
         && let Err(error) = build_root(device, directory)
     {

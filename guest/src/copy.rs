@@ -11,7 +11,7 @@ use socket2::Socket;
 use crate::container::Container;
 use crate::user::User;
 
-pub fn inward(
+pub fn copy_in(
     container: io::Result<Arc<Container>>,
     host: &Socket,
     path: &Path,
@@ -27,7 +27,7 @@ pub fn inward(
 }
 
 /// The host learns of a failure from the stream.
-pub fn outward(container: io::Result<Arc<Container>>, host: &Socket, path: &Path) {
+pub fn copy_out(container: io::Result<Arc<Container>>, host: &Socket, path: &Path) {
     let send = || tree::send(path, host, &mut Totals::default());
     let _ = container.and_then(|container| container.enter(send));
 }

@@ -72,7 +72,8 @@ fn make_nodes(line: &str) -> Result<()> {
         .lines()
         .take_while(|row| !row.is_empty())
         .filter_map(|row| row.trim().split_once(' '));
-    let major = majors.find(|(_, own)| drivers.split(',').any(|driver| driver == *own));
+    let major =
+        majors.find(|(_, registered)| drivers.split(',').any(|driver| driver == *registered));
     let major = major.context("no such driver has a major number")?.0.parse()?;
     let nodes = match minor.parse() {
         Ok(minor) => vec![(format!("/dev/{name}"), minor)],

@@ -15,7 +15,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::Winsize;
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
-use crate::trust;
+use crate::trust_store;
 use crate::user::User;
 
 pub struct Launched {
@@ -26,18 +26,18 @@ pub struct Launched {
 }
 
 pub struct Terminal {
-    pub near: OwnedFd,
+    pub master: OwnedFd,
     /// Held until the process ends, since it may close its own and open `/dev/tty` later.
-    pub far: Option<OwnedFd>,
+    pub slave: Option<OwnedFd>,
 }
 
 /// Starts `command` in the container that this thread is in, in a session of its own and in the
-/// family that `door` leads to. `settle` is the child's last step. It must take no lock but the
+/// cgroup whose `cgroup.procs` is `procs_file`. `pre_exec` is the child's last step. It must take no lock but the
 /// allocator's, which the C library keeps usable after a fork.
 pub fn launch(
     command: &Command,
-    door: File,
-    settle: impl Fn(&User) -> io::Result<()> + Send + Sync + 'static,
+    procs_file: File,
+    pre_exec: impl Fn(&User) -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<Launched> {
     let user = User::find(&command.user)?;
     let (program, args) = command.args.split_first().ok_or(ErrorKind::NotFound)?;
@@ -49,18 +49,18 @@ pub fn launch(
     child.args(args).current_dir(workdir).env_clear().env("HOME", &user.home);
     child.env("HOSTNAME", &*rustix::system::uname().nodename().to_string_lossy());
     child.envs(matches!(command.output, Output::Terminal(_)).then_some(("TERM", "xterm")));
-    child.envs(command.env.iter().cloned()).envs(trust::variables(command));
+    child.envs(command.env.iter().cloned()).envs(trust_store::variables(command));
     let (streams, terminal) = connect(&mut child, command, &user)
         .map_err(|error| io::Error::other(format!("cannot make its streams: {error}")))?;
 
     let has_terminal = terminal.is_some();
     let enter = move || {
-        rustix::io::write(&door, b"0")?;
+        rustix::io::write(&procs_file, b"0")?;
         rustix::process::setsid()?;
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        settle(&user)
+        pre_exec(&user)
     };
     // SAFETY: it only allocates and makes system calls, both of which work between fork and exec.
     unsafe { child.pre_exec(enter) };
@@ -78,7 +78,7 @@ pub fn resize(terminal: impl AsFd, size: Size) -> io::Result<()> {
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }
 
-/// The far ends belong to the user, who could not otherwise open `/dev/stdout`.
+/// The child's ends belong to the user, who could not otherwise open `/dev/stdout`.
 fn connect(
     child: &mut process::Command,
     command: &Command,
@@ -88,31 +88,31 @@ fn connect(
     let mut ours = HashMap::new();
     if let Output::Terminal(size) = command.output {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let near = pty::openpt(flags)?;
-        pty::unlockpt(&near)?;
-        resize(&near, size)?;
-        let far = pty::ioctl_tiocgptpeer(&near, flags)?;
-        fchown(&far, Some(user.uid), None)?;
-        child.stdin(far.try_clone()?).stdout(far.try_clone()?).stderr(far.try_clone()?);
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        resize(&master, size)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        fchown(&slave, Some(user.uid), None)?;
+        child.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave.try_clone()?);
         for stream in wanted {
-            ours.insert(stream, near.try_clone()?);
+            ours.insert(stream, master.try_clone()?);
         }
-        return Ok((ours, Some(Terminal { near, far: Some(far) })));
+        return Ok((ours, Some(Terminal { master, slave: Some(slave) })));
     }
-    let mut far_end = |stream| {
+    let mut child_end = |stream| {
         if !wanted.contains(&stream) {
             return Ok(process::Stdio::null());
         }
         let (reader, writer) = io::pipe()?;
         fchown(&reader, Some(user.uid), Some(user.gid))?;
-        let (near, far): (OwnedFd, OwnedFd) = match stream {
+        let (parent, child): (OwnedFd, OwnedFd) = match stream {
             Stream::Stdin => (writer.into(), reader.into()),
             Stream::Stdout | Stream::Stderr => (reader.into(), writer.into()),
         };
-        ours.insert(stream, near);
-        io::Result::Ok(far.into())
+        ours.insert(stream, parent);
+        io::Result::Ok(child.into())
     };
-    child.stdin(far_end(Stream::Stdin)?);
-    child.stdout(far_end(Stream::Stdout)?).stderr(far_end(Stream::Stderr)?);
+    child.stdin(child_end(Stream::Stdin)?);
+    child.stdout(child_end(Stream::Stdout)?).stderr(child_end(Stream::Stderr)?);
     Ok((ours, None))
 }

@@ -2,29 +2,29 @@
 //!
 //! Nothing here is trusted: a guest that replaces all of it gains nothing.
 
+mod abi;
 mod boot;
 mod bundle;
+mod cgroup;
 mod clone;
 mod container;
 mod control;
 mod copy;
 mod driver;
-mod family;
+mod host;
 mod launch;
 mod net;
 mod output;
 mod process;
-mod relay;
 mod shares;
+mod stream;
 mod thrashing;
-mod trust;
+mod threads;
+mod trust_store;
 mod user;
 mod vsock;
 
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
-use std::time::Duration;
 
 use rustix::system::{RebootCommand, reboot};
 
@@ -35,9 +35,9 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     if let [_, role, root @ ..] = &std::env::args().collect::<Vec<_>>()[..]
-        && role == container::HOLDER
+        && role == container::PAUSE
     {
-        return container::hold(root);
+        return container::pause(root);
     }
     if let Err(error) = boot::prepare().and_then(|()| control::serve()) {
         eprintln!("casemate-init: {error:#}");
@@ -46,22 +46,4 @@ fn main() -> ExitCode {
     }
     let _ = reboot(RebootCommand::Restart);
     ExitCode::FAILURE
-}
-
-/// A panic aborts init, so no lock is ever left poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs `work` on a thread of its own, and waits for one if need be.
-fn background(work: impl FnOnce() + Send + 'static) {
-    let work = Arc::new(Mutex::new(Some(work)));
-    loop {
-        let work = work.clone();
-        let run = move || lock(&work).take().map(|work| work());
-        if thread::Builder::new().stack_size(256 << 10).spawn(run).is_ok() {
-            return;
-        }
-        thread::sleep(Duration::from_millis(10));
-    }
 }

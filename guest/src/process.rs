@@ -16,12 +16,13 @@ use casemate_protocol::control::{Command, Exit, Notice, ProcessId, Size, Stream}
 use rustix::process::{Pid, PidfdFlags, Signal};
 use socket2::Socket;
 
+use crate::cgroup::{self, CgroupPool, ProcessCgroup};
 use crate::container::Container;
-use crate::control::{Host, brief};
-use crate::family::{self, Families, Family};
+use crate::host::{Host, truncate};
 use crate::launch::{self, Launched, Terminal};
 use crate::output::Output;
-use crate::{background, lock, relay};
+use crate::stream;
+use crate::threads::{lock, spawn_thread};
 
 /// How long what a process started has to act on a hang-up, once the process itself has ended.
 const JOBS_GRACE: Duration = Duration::from_secs(8);
@@ -29,7 +30,7 @@ const JOBS_GRACE: Duration = Duration::from_secs(8);
 pub struct Processes {
     pub host: Host,
     known: Mutex<HashMap<ProcessId, Process>>,
-    families: Arc<Mutex<Families>>,
+    cgroups: Arc<Mutex<CgroupPool>>,
     /// In a clone this stays set for the template's processes, though they go on.
     is_frozen: AtomicBool,
 }
@@ -39,7 +40,7 @@ struct Process {
     /// Until it ends.
     pid: Option<Pid>,
     pidfd: Arc<OwnedFd>,
-    family: Family,
+    cgroup: ProcessCgroup,
     /// Those that the host has yet to attach.
     streams: HashMap<Stream, OwnedFd>,
     terminal: Option<Terminal>,
@@ -48,8 +49,8 @@ struct Process {
 }
 
 impl Processes {
-    pub fn new(host: Host, families: Arc<Mutex<Families>>) -> Self {
-        Self { host, known: Mutex::default(), families, is_frozen: false.into() }
+    pub fn new(host: Host, cgroups: Arc<Mutex<CgroupPool>>) -> Self {
+        Self { host, known: Mutex::default(), cgroups, is_frozen: false.into() }
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -59,11 +60,11 @@ impl Processes {
     /// Stops them all, and then tells the host.
     pub fn freeze(self: &Arc<Self>, number: u32) -> Result<()> {
         self.is_frozen.store(true, Ordering::SeqCst);
-        family::freeze(true)?;
-        let own = self.clone();
-        background(move || {
-            if family::await_frozen(|| own.is_frozen()) {
-                own.host.tell(&Notice::Frozen(number));
+        cgroup::freeze(true)?;
+        let processes = self.clone();
+        spawn_thread(move || {
+            if cgroup::await_frozen(|| processes.is_frozen()) {
+                processes.host.notify(&Notice::Frozen(number));
             }
         });
         Ok(())
@@ -71,7 +72,7 @@ impl Processes {
 
     pub fn thaw(&self) -> Result<()> {
         self.is_frozen.store(false, Ordering::SeqCst);
-        family::freeze(false)
+        cgroup::freeze(false)
     }
 
     /// In a clone, for the streams that the source's host had yet to attach.
@@ -79,48 +80,50 @@ impl Processes {
         let mut known = lock(&self.known);
         let streams = known.values_mut().flat_map(|process| process.streams.drain());
         for (_, pipe) in streams.filter(|(stream, _)| *stream != Stream::Stdin) {
-            background(move || drop(relay::copy(File::from(pipe), io::sink())));
+            spawn_thread(move || drop(stream::copy(File::from(pipe), io::sink())));
         }
     }
 
-    /// Starts a process in a family of its own.
+    /// Starts a process in a cgroup of its own.
     pub fn launch(
         &self,
         container: &Container,
         command: &Command,
-    ) -> io::Result<(Launched, Family)> {
-        let family = lock(&self.families).create()?;
-        let launch = |door| container.enter(|| launch::launch(command, door, launch::become_user));
-        match family.door().and_then(launch) {
-            Ok(launched) => Ok((launched, family)),
+    ) -> io::Result<(Launched, ProcessCgroup)> {
+        let cgroup = lock(&self.cgroups).create()?;
+        let launch = |procs_file| {
+            container.enter(|| launch::launch(command, procs_file, launch::become_user))
+        };
+        match cgroup.procs_file().and_then(launch) {
+            Ok(launched) => Ok((launched, cgroup)),
             Err(error) => {
-                lock(&self.families).release(family);
+                lock(&self.cgroups).release(cgroup);
                 Err(error)
             }
         }
     }
 
-    /// Tells the host what came of a start, and looks after the process.
-    pub fn adopt(self: &Arc<Self>, id: ProcessId, start: io::Result<(Launched, Family)>) {
-        let watch = |(Launched { child, streams, terminal }, family)| {
+    /// Tells the host what came of a start, and waits for the process.
+    pub fn register(self: &Arc<Self>, id: ProcessId, start: io::Result<(Launched, ProcessCgroup)>) {
+        let watch = |(Launched { child, streams, terminal }, cgroup)| {
             let pid = Pid::from_child(&child);
             let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?.into();
             Ok((
-                Process { pid: Some(pid), pidfd, family, streams, terminal, is_hung_up: false },
+                Process { pid: Some(pid), pidfd, cgroup, streams, terminal, is_hung_up: false },
                 child,
             ))
         };
         match start.and_then(watch) {
             Ok((process, child)) => {
                 lock(&self.known).insert(id, process);
-                self.host.tell(&Notice::Started(id));
+                self.host.notify(&Notice::Started(id));
                 let processes = self.clone();
-                background(move || processes.wait(id, child));
+                spawn_thread(move || processes.wait(id, child));
             }
-            Err(error) => self.host.tell(&Notice::NotStarted {
+            Err(error) => self.host.notify(&Notice::NotStarted {
                 process: id,
                 not_found: error.kind() == ErrorKind::NotFound,
-                reason: brief(&error.to_string()),
+                reason: truncate(&error.to_string()),
             }),
         }
     }
@@ -137,8 +140,10 @@ impl Processes {
     }
 
     pub fn kill(&self, id: ProcessId) -> Result<()> {
-        if let Some(own) = lock(&self.known).get(&id).filter(|own| !own.family.is_lent()) {
-            return own.family.kill();
+        if let Some(process) =
+            lock(&self.known).get(&id).filter(|process| !process.cgroup.is_shared())
+        {
+            return process.cgroup.kill();
         }
         self.signal(id, Signal::KILL.as_raw(), true);
         Ok(())
@@ -146,15 +151,15 @@ impl Processes {
 
     pub fn resize(&self, id: ProcessId, size: Size) {
         if let Some(Process { terminal: Some(terminal), .. }) = lock(&self.known).get(&id) {
-            let _ = launch::resize(&terminal.near, size);
+            let _ = launch::resize(&terminal.master, size);
         }
     }
 
     pub fn release(&self, id: ProcessId) {
         if let Some(process) = lock(&self.known).remove(&id) {
-            lock(&self.families).release(process.family);
+            lock(&self.cgroups).release(process.cgroup);
         }
-        self.host.tell(&Notice::Released(id));
+        self.host.notify(&Notice::Released(id));
     }
 
     /// Relays one stream. When either end goes, so does the other: the process sees the end of its
@@ -168,10 +173,10 @@ impl Processes {
             return;
         };
         if stream == Stream::Stdin {
-            let _ = relay::copy(socket, pipe);
-        } else if relay::copy(Output::new(&pipe, &pidfd), socket).is_ok() || self.is_frozen() {
+            let _ = stream::copy(socket, pipe);
+        } else if stream::copy(Output::new(&pipe, &pidfd), socket).is_ok() || self.is_frozen() {
             // What it left in the background is not to die of a broken pipe, and nor is it in a clone.
-            let _ = relay::copy(pipe, io::sink());
+            let _ = stream::copy(pipe, io::sink());
         } else if is_terminal {
             self.signal(id, Signal::HUP.as_raw(), true);
         }
@@ -181,19 +186,19 @@ impl Processes {
         let status = child.wait().map(|end| end.code().or(end.signal().map(|signal| 128 + signal)));
         let out_of_memory = lock(&self.known).get_mut(&id).is_some_and(|process| {
             process.pid = None;
-            process.terminal.iter_mut().for_each(|terminal| terminal.far = None);
-            process.family.ran_out_of_memory()
+            process.terminal.iter_mut().for_each(|terminal| terminal.slave = None);
+            process.cgroup.ran_out_of_memory()
         });
         // A shell passes a hang-up on and exits at once. Its container is about to go, with its jobs.
         let start = Instant::now();
-        let has_jobs = |own: &Process| own.is_hung_up && own.family.is_populated();
+        let has_jobs = |process: &Process| process.is_hung_up && process.cgroup.is_populated();
         while lock(&self.known).get(&id).is_some_and(has_jobs) && start.elapsed() < JOBS_GRACE {
             thread::sleep(Duration::from_millis(10));
         }
         match status {
             Ok(Some(status)) => {
                 let exit = Exit { status: status.to_le_bytes()[0], out_of_memory };
-                self.host.tell(&Notice::Exited(id, exit));
+                self.host.notify(&Notice::Exited(id, exit));
             }
             other => self.host.fail(&format!("cannot wait for a process: {other:?}")),
         }

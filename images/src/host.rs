@@ -93,7 +93,7 @@ pub fn resolution_steps(path: &Path) -> Vec<PathBuf> {
             resolved.pop();
         } else if let Some(target) = fs::read_link(&next).ok().filter(|_| links < LINK_LIMIT) {
             all.push(resolved.join(&rest));
-            after = target.iter().chain(&after).filter(|own| *own != OsStr::new(".")).collect();
+            after = target.iter().chain(&after).filter(|name| *name != OsStr::new(".")).collect();
             links += 1;
         } else {
             resolved = next;

@@ -10,6 +10,7 @@ pub mod fuzz {
 mod machine;
 mod memory;
 mod pci;
+mod process;
 mod snapshot;
 mod state;
 mod vcpu;
@@ -18,8 +19,6 @@ mod vhost_user;
 mod virtio;
 mod x86_64;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use anyhow::{Context, Result};
 use casemate_protocol::machine::{Job, RESET_FAILED};
 
@@ -27,7 +26,7 @@ use x86_64 as arch;
 
 /// The whole program.
 pub fn main() -> ! {
-    finish(run())
+    process::exit(run())
 }
 
 fn run() -> Result<()> {
@@ -40,17 +39,4 @@ fn run() -> Result<()> {
         }),
         Job::VhostUser { listener, vsock } => vhost_user::serve(listener, &vsock),
     }
-}
-
-/// Ends the whole VMM, from any thread. It exits 0 if the guest powered off or reset.
-fn finish(result: Result<()>) -> ! {
-    if let Err(error) = &result {
-        eprintln!("{error:#}");
-    }
-    std::process::exit(result.is_err().into())
-}
-
-/// A panic aborts the VMM, so no lock is ever left poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -14,11 +14,12 @@ use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::memory::{self, Memory};
+use crate::process::{exit, lock};
 use crate::snapshot::Snapshotter;
 use crate::state::Reader;
 use crate::vcpu::{Bus, Vcpus};
 use crate::virtio::{Balloon, Block, Device, Entropy, Image, Transport, Vsock};
-use crate::{arch, finish, lock, pci};
+use crate::{arch, pci};
 
 /// The bottom of RAM holds a few boot structures and is the last that a guest allocates from, so
 /// it gets small pages: clearing a huge one for it would be wasted.
@@ -40,9 +41,12 @@ pub fn run(machine: &Machine) -> Result<()> {
     // Memory goes first: each slot waits out a grace period, which is slow once the VM has more.
     let memory = memory::create(&vm, &arch::ram(u64::from(machine.memory_mib) << 20), small)?;
     arch::create_interrupt_controller(&vm).context("cannot create the interrupt controller")?;
-    let pci =
-        machine.passthrough.as_ref().map(|own| pci::build(&kvm, &vm, memory, own)).transpose()?;
-    let model = arch::Model::new(&kvm)?;
+    let pci = machine
+        .passthrough
+        .as_ref()
+        .map(|passthrough| pci::build(&kvm, &vm, memory, passthrough))
+        .transpose()?;
+    let model = arch::CpuModel::new(&kvm)?;
     let vcpus = model.create_vcpus(&vm, memory, machine.cpus)?;
     let attach = |(index, device)| attach(&vm, memory, index, device);
     let devices: Vec<_> = devices.into_iter().enumerate().map(attach).collect::<Result<_>>()?;
@@ -52,7 +56,8 @@ pub fn run(machine: &Machine) -> Result<()> {
     let ports = match machine.start {
         Start::Boot { kernel, initramfs, ref cmdline } => {
             let entry = arch::load(memory, &mut open(kernel)?, &mut open(initramfs)?, cmdline)?;
-            arch::describe(memory, machine.cpus, devices.len(), pci.as_ref())?;
+            let root = pci.as_ref().map(pci::Pci::root);
+            arch::write_acpi_tables(memory, machine.cpus, devices.len(), root)?;
             arch::prepare_entry(&vcpus[0], memory, &entry)?;
             arch::Ports::new(&vm, None)?
         }
@@ -136,7 +141,7 @@ impl MutEventSubscriber for Attached {
             if let Err(error) =
                 ops.add(Events::new_raw(source, EventSet::IN | EventSet::EDGE_TRIGGERED))
             {
-                finish(Err(error).context("cannot watch a device"));
+                exit(Err(error).context("cannot watch a device"));
             }
         }
     }

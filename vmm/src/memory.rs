@@ -16,8 +16,8 @@ use crate::state::{Reader, Writer};
 pub type Memory = GuestMemoryMmap<()>;
 
 pub const PAGE: usize = 4096;
-/// How many stretches a snapshot divides each range of RAM into, at most. Each could take a mapping.
-const STRETCH_LIMIT: usize = 8192;
+/// How many extents a snapshot divides each range of RAM into, at most. Each could take a mapping.
+const EXTENT_LIMIT: usize = 8192;
 /// KVM can use a huge page only where guest and host addresses agree modulo its size.
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -55,10 +55,10 @@ pub fn save(
     let mut buffer = vec![0; PIECE_LIMIT];
     for region in memory.iter() {
         let size = usize::try_from(region.len())?;
-        let stretch = (size / STRETCH_LIMIT).next_power_of_two().max(PIECE_LIMIT);
-        for start in (0..size).step_by(stretch) {
+        let extent = (size / EXTENT_LIMIT).next_power_of_two().max(PIECE_LIMIT);
+        for start in (0..size).step_by(extent) {
             let address = region.start_addr().0 + start as u64;
-            let length = stretch.min(size - start);
+            let length = extent.min(size - start);
             let mut is_used = false;
             for at in (0..length as u64).step_by(PIECE_LIMIT) {
                 memory.read_slice(&mut buffer, GuestAddress(address + at))?;

@@ -9,16 +9,17 @@ use casemate_protocol::snapshot::{Header, PIECE_LIMIT, Part};
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use kvm_ioctls::VmFd;
 
+use crate::arch;
 use crate::memory::{self, Memory, PAGE};
+use crate::process::{exit, lock};
 use crate::state::Writer;
 use crate::vcpu::{Bus, Vcpus};
-use crate::{arch, finish, lock};
 
 /// It is on the devices' own thread, so none of them works while a snapshot is taken.
 pub struct Snapshotter {
     pub supervisor: UnixStream,
     pub vm: Arc<VmFd>,
-    pub model: arch::Model,
+    pub model: arch::CpuModel,
     pub memory: &'static Memory,
     pub vcpus: Vcpus,
     pub bus: &'static Bus,
@@ -47,7 +48,7 @@ impl Snapshotter {
     /// Leaves out the pages that are all zeros, and says whether there were others.
     fn send_sparse(&self, part: Part, offset: u64, bytes: &[u8]) -> Result<bool> {
         let is_used: Vec<_> =
-            bytes.chunks(PAGE).map(|own| *own != [0; PAGE][..own.len()]).collect();
+            bytes.chunks(PAGE).map(|page| *page != [0; PAGE][..page.len()]).collect();
         let mut start = 0;
         for run in is_used.chunk_by(PartialEq::eq) {
             let end = bytes.len().min(start + run.len() * PAGE);
@@ -70,7 +71,7 @@ impl Snapshotter {
 impl MutEventSubscriber for Snapshotter {
     fn init(&mut self, ops: &mut EventOps) {
         if let Err(error) = ops.add(Events::new(&self.supervisor, EventSet::IN)) {
-            finish(Err(error).context("cannot wait for requests for snapshots"));
+            exit(Err(error).context("cannot wait for requests for snapshots"));
         }
     }
 

@@ -10,9 +10,10 @@ use anyhow::{Context, Result, bail};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
+use crate::arch;
 use crate::pci::Pci;
+use crate::process::{exit, lock};
 use crate::virtio::Transport;
-use crate::{arch, finish, lock};
 
 /// What a vCPU can address besides RAM. Elsewhere reads give all ones and writes are lost.
 pub struct Bus {
@@ -32,21 +33,21 @@ impl Bus {
 /// Each on a thread of its own, which holds its lock while it runs.
 pub struct Vcpus {
     threads: Vec<(Arc<Mutex<VcpuFd>>, JoinHandle<()>)>,
-    gate: Arc<Gate>,
+    pause: Arc<Pause>,
 }
 
 #[derive(Default)]
-struct Gate {
-    is_closed: AtomicBool,
-    /// Held while it is closed.
-    latch: Mutex<()>,
+struct Pause {
+    is_requested: AtomicBool,
+    /// Locked for as long as the vCPUs are to wait.
+    held: Mutex<()>,
 }
 
 /// The vCPUs go on when this is dropped.
 pub struct Stopped<'a> {
     vcpus: Vec<MutexGuard<'a, VcpuFd>>,
-    gate: &'a Gate,
-    _latch: MutexGuard<'a, ()>,
+    pause: &'a Pause,
+    _held: MutexGuard<'a, ()>,
 }
 
 impl Vcpus {
@@ -54,32 +55,32 @@ impl Vcpus {
     /// supervisor counts them.
     pub fn start(vcpus: Vec<VcpuFd>, bus: &'static Bus) -> Result<Self> {
         unblock_signal(SIGRTMIN()).ok().context("cannot unblock the signal that stops a vCPU")?;
-        let gate = Arc::<Gate>::default();
+        let pause = Arc::<Pause>::default();
         let mut threads = Vec::new();
         for (index, vcpu) in vcpus.into_iter().enumerate().rev() {
             let vcpu = Arc::new(Mutex::new(vcpu));
-            let own = vcpu.clone();
-            let gate = gate.clone();
+            let for_thread = vcpu.clone();
+            let pause = pause.clone();
             let work = move || loop {
-                let flow = run(&mut lock(&own), bus, &gate.is_closed);
+                let flow = run(&mut lock(&for_thread), bus, &pause.is_requested);
                 match flow {
-                    Ok(ControlFlow::Continue(())) => drop(lock(&gate.latch)),
-                    end => finish(end.map(drop)),
+                    Ok(ControlFlow::Continue(())) => drop(lock(&pause.held)),
+                    end => exit(end.map(drop)),
                 }
             };
             let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn(work);
             threads.push((vcpu, thread.context("cannot start a vCPU")?));
         }
         threads.reverse();
-        Ok(Self { threads, gate })
+        Ok(Self { threads, pause })
     }
 
     pub fn stop(&self) -> Result<Stopped<'_>> {
         extern "C" fn only_interrupt(_: i32, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), only_interrupt)?;
-        let gate = &*self.gate;
-        let mut stopped = Stopped { vcpus: Vec::new(), gate, _latch: lock(&gate.latch) };
-        gate.is_closed.store(true, Ordering::SeqCst);
+        let pause = &*self.pause;
+        let mut stopped = Stopped { vcpus: Vec::new(), pause, _held: lock(&pause.held) };
+        pause.is_requested.store(true, Ordering::SeqCst);
         for (vcpu, thread) in &self.threads {
             // A signal that comes just before the guest is entered is lost, so they keep coming.
             stopped.vcpus.push(loop {
@@ -102,7 +103,7 @@ impl Stopped<'_> {
 
 impl Drop for Stopped<'_> {
     fn drop(&mut self) {
-        self.gate.is_closed.store(false, Ordering::SeqCst);
+        self.pause.is_requested.store(false, Ordering::SeqCst);
     }
 }
 
@@ -132,7 +133,7 @@ fn run(vcpu: &mut VcpuFd, bus: &Bus, pause: &AtomicBool) -> Result<ControlFlow<(
             Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => {
                 return Ok(ControlFlow::Break(()));
             }
-            Ok(exit) => bail!("KVM cannot run the guest: {exit:?}"),
+            Ok(reason) => bail!("KVM cannot run the guest: {reason:?}"),
             Err(error) if is_pausing && error.errno() == libc::EINTR => {
                 return Ok(ControlFlow::Continue(()));
             }

@@ -14,8 +14,8 @@ use virtio_queue::QueueT;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic};
 use vmm_sys_util::epoll::EventSet;
 
-use crate::finish;
 use crate::memory::Memory;
+use crate::process::exit;
 use crate::virtio::{self, Device, Ring, Vsock};
 
 /// Receive and transmit. The emulator keeps the event queue to itself.
@@ -43,7 +43,7 @@ pub fn serve(listener: RawFd, vsock: &machine::Vsock) -> Result<()> {
     daemon.start(&mut listener).map_err(failed)?;
     drop(listener);
     // Dropping the daemon would wait for its worker, which has no end.
-    finish(match daemon.wait() {
+    exit(match daemon.wait() {
         Err(vhost_user_backend::Error::HandleRequest(vhost::vhost_user::Error::Disconnected)) => {
             Ok(())
         }
@@ -70,7 +70,7 @@ impl VhostUserBackendMut for Backend {
     }
 
     fn features(&self) -> u64 {
-        virtio::offered(&self.device) | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+        virtio::offered_features(&self.device) | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
@@ -123,12 +123,12 @@ impl Backend {
         // vhost-user has no way to ask the driver for a reset, and an error here would only end
         // the daemon's worker and leave the guest hanging.
         let Ok(interrupts) = interrupts else {
-            finish(Err(anyhow!("the guest broke the rules of its vsock queues")));
+            exit(Err(anyhow!("the guest broke the rules of its vsock queues")));
         };
-        let is_cut_short = rings.iter().any(Ring::is_cut_short);
+        let is_over_budget = rings.iter().any(Ring::is_over_budget);
         for (vring, _) in vrings.iter().zip(interrupts).filter(|(_, needed)| *needed) {
             vring.signal_used_queue()?;
         }
-        Ok(is_cut_short)
+        Ok(is_over_budget)
     }
 }

@@ -1,9 +1,9 @@
 //! The containers that an orchestrator describes. Each is a set of namespaces and a cgroup, and has no
 //! process until the host spawns its first.
 
+mod cgroup;
 mod devices;
-mod group;
-mod rights;
+mod privileges;
 mod root;
 
 use std::collections::HashMap;
@@ -19,27 +19,28 @@ use casemate_protocol::control::{Command, ContainerId};
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
 
-use crate::container::{HOLDER, SCRATCH, on_own_thread, unshare};
-use crate::family::Family;
+use crate::cgroup::ProcessCgroup;
+use crate::container::{PAUSE, SCRATCH};
 use crate::launch::{self, Launched};
+use crate::net;
 use crate::shares::Shares;
+use crate::threads::{lock, on_own_thread, unshare};
 use crate::user::User;
-use crate::{lock, net};
-use group::Group;
+use cgroup::ContainerCgroup;
 use root::Root;
 
 #[derive(Default)]
 pub struct Pod {
-    members: Mutex<HashMap<ContainerId, Member>>,
+    containers: Mutex<HashMap<ContainerId, PodContainer>>,
     /// The process id namespace of those that share one.
     pids: Mutex<Option<File>>,
     /// The keys of the shared tmpfs mounts, in the order of their numbers.
-    memories: Mutex<Vec<String>>,
+    tmpfs_keys: Mutex<Vec<String>>,
 }
 
-struct Member {
+struct PodContainer {
     bundle: Arc<Bundle>,
-    group: Group,
+    cgroup: ContainerCgroup,
     namespaces: Vec<File>,
     /// Its own comes with its first process.
     pids: Option<File>,
@@ -55,18 +56,18 @@ impl Pod {
         shares: &Shares,
         driver: Option<&String>,
     ) -> Result<()> {
-        let mount = |place| shares.mount_aside(place, &bundle.command.user);
+        let mount = |place| shares.mount_in_vm(place, &bundle.command.user);
         let places =
             places.iter().map(mount).collect::<Result<_>>().context("cannot mount a share")?;
-        let group = Group::create(id)?;
-        group.limit(&bundle.limits)?;
+        let cgroup = ContainerCgroup::create(id)?;
+        cgroup.limit(&bundle.limits)?;
         let root = Root {
             bundle: &bundle,
             places,
-            memories: root::mount_memories(&bundle, &mut lock(&self.memories))?,
+            tmpfs_keys: root::mount_shared_tmpfs(&bundle, &mut lock(&self.tmpfs_keys))?,
             directory: directory(id).into(),
-            cgroup: group.directory(),
-            authority: net::authority().context("cannot get the run's CA")?,
+            cgroup: cgroup.directory(),
+            ca_pem: net::ca_pem().context("cannot get the run's CA")?,
             driver: driver.filter(|_| bundle.has_devices),
         };
         let build = || {
@@ -83,8 +84,9 @@ impl Pod {
         };
         let namespaces = on_own_thread(|| Ok(build()))??;
         let pids = (!bundle.has_own_pids).then(|| self.shared_pids()).transpose()?;
-        let member = Member { bundle: bundle.into(), group, namespaces, pids, has_started: false };
-        lock(&self.members).insert(id, member);
+        let container =
+            PodContainer { bundle: bundle.into(), cgroup, namespaces, pids, has_started: false };
+        lock(&self.containers).insert(id, container);
         Ok(())
     }
 
@@ -93,27 +95,27 @@ impl Pod {
         &self,
         id: ContainerId,
         command: &Command,
-    ) -> Option<io::Result<(Launched, Family)>> {
-        lock(&self.members).get_mut(&id).map(|member| member.launch(command))
+    ) -> Option<io::Result<(Launched, ProcessCgroup)>> {
+        lock(&self.containers).get_mut(&id).map(|container| container.launch(command))
     }
 
-    pub fn tend(&self, id: ContainerId, care: &ContainerOp) -> Result<Usage> {
-        let members = lock(&self.members);
-        let group = &members.get(&id).context("the container does not exist")?.group;
-        match care {
-            ContainerOp::Freeze(frozen) => group.freeze(*frozen),
-            ContainerOp::Limit(limits) => group.limit(limits),
-            ContainerOp::Signal(signal) => group.signal(*signal),
+    pub fn apply(&self, id: ContainerId, operation: &ContainerOp) -> Result<Usage> {
+        let containers = lock(&self.containers);
+        let cgroup = &containers.get(&id).context("the container does not exist")?.cgroup;
+        match operation {
+            ContainerOp::Freeze(frozen) => cgroup.freeze(*frozen),
+            ContainerOp::Limit(limits) => cgroup.limit(limits),
+            ContainerOp::Signal(signal) => cgroup.signal(*signal),
             ContainerOp::Measure => Ok(()),
         }?;
-        Ok(group.usage())
+        Ok(cgroup.usage())
     }
 
     /// Gives the rest of the work, which may take a while.
-    pub fn retire(&self, id: ContainerId) -> impl FnOnce() + use<> {
-        let member = lock(&self.members).remove(&id);
+    pub fn delete(&self, id: ContainerId) -> impl FnOnce() + use<> {
+        let container = lock(&self.containers).remove(&id);
         move || {
-            drop(member);
+            drop(container);
             let _ = fs::remove_dir_all(directory(id));
         }
     }
@@ -122,9 +124,9 @@ impl Pod {
         let mut shared = lock(&self.pids);
         let make = || {
             unshare(UnshareFlags::NEWPID)?;
-            let holder =
-                std::process::Command::new("/init").arg(HOLDER).stdout(Stdio::null()).spawn()?;
-            fs::write(format!("/proc/{}/oom_score_adj", holder.id()), "-1000")?;
+            let pause =
+                std::process::Command::new("/init").arg(PAUSE).stdout(Stdio::null()).spawn()?;
+            fs::write(format!("/proc/{}/oom_score_adj", pause.id()), "-1000")?;
             File::open("/proc/thread-self/ns/pid_for_children")
         };
         let pids = shared.take().map_or_else(|| on_own_thread(make), Ok)?;
@@ -132,22 +134,22 @@ impl Pod {
     }
 }
 
-impl Member {
-    fn launch(&mut self, command: &Command) -> io::Result<(Launched, Family)> {
-        let family = Family::within(self.group.directory().into());
+impl PodContainer {
+    fn launch(&mut self, command: &Command) -> io::Result<(Launched, ProcessCgroup)> {
+        let process_cgroup = ProcessCgroup::shared(self.cgroup.directory().into());
         let is_first = !self.has_started;
-        let door = family.door()?;
+        let procs_file = process_cgroup.procs_file()?;
         let proc = Arc::new(File::open("/proc")?);
         let bundle = self.bundle.clone();
         let rights = command.rights.clone();
         let for_child = proc.clone();
-        let settle = move |user: &User| {
+        let pre_exec = move |user: &User| {
             unshare(UnshareFlags::NEWCGROUP)?;
             if is_first {
                 root::finish(&bundle)?;
             }
             let rights = rights.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
-            rights::apply(rights, user, &bundle.filters, &for_child)
+            privileges::apply(rights, user, &bundle.filters, &for_child)
         };
         let (launched, pids) = on_own_thread(|| {
             unshare(UnshareFlags::FS)?;
@@ -157,10 +159,14 @@ impl Member {
             if self.pids.is_none() {
                 unshare(UnshareFlags::NEWPID)?;
             }
-            Ok((launch::launch(command, door, settle)?, namespace(&proc, "pid_for_children")?))
+            Ok((
+                launch::launch(command, procs_file, pre_exec)?,
+                namespace(&proc, "pid_for_children")?,
+            ))
         })?;
-        (self.pids, self.has_started) = (Some(pids), true);
-        Ok((launched, family))
+        self.pids = Some(pids);
+        self.has_started = true;
+        Ok((launched, process_cgroup))
     }
 }
 

@@ -17,29 +17,29 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use super::devices;
 use crate::net::RESOLVER;
 use crate::shares::make_mount_point;
-use crate::{boot, driver, trust};
+use crate::{boot, driver, trust_store};
 
 /// Paths are the VM's.
 pub struct Root<'a> {
     pub bundle: &'a Bundle,
     pub places: Vec<PathBuf>,
     /// The keys of the shared tmpfs mounts.
-    pub memories: Vec<String>,
+    pub tmpfs_keys: Vec<String>,
     /// On the scratch disk.
     pub directory: PathBuf,
     pub cgroup: &'a Path,
-    pub authority: String,
+    pub ca_pem: String,
     /// The driver layer's disk.
     pub driver: Option<&'a String>,
 }
 
-/// Adds those that the bundle is the first to want, and gives all.
-pub fn mount_memories(bundle: &Bundle, keys: &mut Vec<String>) -> Result<Vec<String>> {
+/// Mounts each shared tmpfs that the bundle is the first to use, and returns the keys of all.
+pub fn mount_shared_tmpfs(bundle: &Bundle, keys: &mut Vec<String>) -> Result<Vec<String>> {
     for mount in &bundle.mounts {
         if let Source::Memory(key, size) = &mount.source
             && !keys.contains(key)
         {
-            boot::mount("tmpfs", &memory(keys.len()), &format!("size={size}"))?;
+            boot::mount("tmpfs", &tmpfs_path(keys.len()), &format!("size={size}"))?;
             keys.push(key.clone());
         }
     }
@@ -63,7 +63,7 @@ impl Root<'_> {
         self.enter().context("cannot mount the root")?;
         self.install_trust().context("cannot install the run's CA")?;
         if let Some(device) = self.driver {
-            let device = outside(device.as_ref()).to_string_lossy();
+            let device = vm_path(device.as_ref()).to_string_lossy();
             driver::install(&device).context("cannot install the driver layer")?;
         }
         for (index, mount) in self.bundle.mounts.iter().enumerate() {
@@ -102,7 +102,7 @@ impl Root<'_> {
 
     /// The CA is the run's, so it is kept out of the host's files, which outlast that.
     fn install_trust(&self) -> io::Result<()> {
-        let [usual @ .., rare] = trust::DIRECTORIES.map(Path::new);
+        let [usual @ .., rare] = trust_store::DIRECTORIES.map(Path::new);
         let directories = usual.into_iter().chain(rare.is_dir().then_some(rare));
         for (index, directory) in directories.enumerate().filter(|_| !self.bundle.is_read_only) {
             // With id mappings, the files may not be its root's to change.
@@ -114,19 +114,20 @@ impl Root<'_> {
                 self.overlay(&format!("trust-{index}"), directory, directory)?;
             }
         }
-        trust::install(&self.authority)
+        trust_store::install(&self.ca_pem)
     }
 
     /// Shows `lower` at `target`, with the changes on the scratch disk.
     fn overlay(&self, name: &str, lower: &Path, target: &Path) -> io::Result<()> {
-        let own = |part| outside(&self.directory).join(format!("{name}-{part}"));
-        let [shown, changes, work] = ["lower", "changes", "work"].map(own);
-        [&shown, &changes, &work].into_iter().try_for_each(fs::create_dir)?;
+        let path_of = |part| vm_path(&self.directory).join(format!("{name}-{part}"));
+        let [lower_mount, changes, work] = ["lower", "changes", "work"].map(path_of);
+        [&lower_mount, &changes, &work].into_iter().try_for_each(fs::create_dir)?;
         // By a path of our own, since `lower` could hold a comma.
-        mount::mount_bind(lower, &shown)?;
+        mount::mount_bind(lower, &lower_mount)?;
         copy_attributes(&fs::metadata(lower)?, &changes)?;
-        let [shown, changes, work] = [&shown, &changes, &work].map(|path| path.display());
-        let options = format!("lowerdir={shown},upperdir={changes},workdir={work},volatile");
+        let [lower_mount, changes, work] =
+            [&lower_mount, &changes, &work].map(|path| path.display());
+        let options = format!("lowerdir={lower_mount},upperdir={changes},workdir={work},volatile");
         Ok(mount::mount(
             "overlay",
             target,
@@ -136,25 +137,25 @@ impl Root<'_> {
         )?)
     }
 
-    fn mount(&self, index: usize, own @ Mount { source, path, flags }: &Mount) -> io::Result<()> {
+    fn mount(&self, index: usize, entry @ Mount { source, path, flags }: &Mount) -> io::Result<()> {
         let flags = MountFlags::from_bits_retain(*flags);
         let text = |text: &str| {
             let file = self.directory.join(format!("text-{index}"));
-            fs::write(outside(&file), text).map(|()| file)
+            fs::write(vm_path(&file), text).map(|()| file)
         };
         let source = match source {
-            Source::Kernel { .. } => return mount_kernel(own),
+            Source::Kernel { .. } => return mount_kernel(entry),
             Source::Cgroup => self.cgroup.into(),
             Source::Host(index) => self.places.get(*index).ok_or(ErrorKind::NotFound)?.clone(),
-            Source::Text(own) => text(own)?,
+            Source::Text(contents) => text(contents)?,
             Source::Resolver => text(&format!("nameserver {RESOLVER}\n"))?,
-            Source::Memory(key, _) => {
-                memory(self.memories.iter().position(|own| own == key).ok_or(ErrorKind::NotFound)?)
-                    .into()
-            }
+            Source::Memory(key, _) => tmpfs_path(
+                self.tmpfs_keys.iter().position(|known| known == key).ok_or(ErrorKind::NotFound)?,
+            )
+            .into(),
         };
-        make_mount_point(path, fs::metadata(outside(&source))?.is_dir())?;
-        bind(outside(&source), path, flags | MountFlags::NODEV)
+        make_mount_point(path, fs::metadata(vm_path(&source))?.is_dir())?;
+        bind(vm_path(&source), path, flags | MountFlags::NODEV)
     }
 }
 
@@ -162,11 +163,13 @@ impl Root<'_> {
 /// covers the one that was mounted in the bundle's order.
 pub fn finish(bundle: &Bundle) -> io::Result<()> {
     let is_proc =
-        |own: &&Mount| matches!(&own.source, Source::Kernel { kind, .. } if kind == "proc");
+        |entry: &&Mount| matches!(&entry.source, Source::Kernel { kind, .. } if kind == "proc");
     bundle.mounts.iter().filter(is_proc).try_for_each(mount_kernel)?;
     for path in bundle.read_only.iter().filter(|path| path.exists()) {
-        let kept = rustix::fs::statvfs(path)?.f_flag.bits() & 0xe; // nosuid, nodev and noexec.
-        let kept = MountFlags::from_bits_retain(kept.try_into().unwrap_or(0));
+        // `statvfs` and `mount` use the same bits for these.
+        let flags = rustix::fs::statvfs(path)?.f_flag.bits();
+        let flags = MountFlags::from_bits_retain(flags.try_into().unwrap_or(0));
+        let kept = flags & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
         bind(path, path, kept | MountFlags::RDONLY)?;
     }
     for path in bundle.masked.iter().filter(|path| path.exists()) {
@@ -228,7 +231,8 @@ fn copy_attributes(from: &fs::Metadata, to: &Path) -> io::Result<()> {
 /// Orchestrators tell the two failures apart by these words, and expect them before the start.
 fn find_program(command: &Command) -> Result<()> {
     let program = Path::new(command.args.first().context("there is no command")?);
-    let search = command.env.iter().rfind(|own| own.0 == "PATH").map(|own| own.1.clone());
+    let search =
+        command.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, value)| value.clone());
     let directories = match program.components().count() {
         1 => std::env::split_paths(&search.unwrap_or_default()).collect(),
         _ => vec![PathBuf::new()],
@@ -251,11 +255,11 @@ fn bind(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
     Ok(mount::mount_remount(target, flags | MountFlags::BIND, "")?)
 }
 
-fn memory(number: usize) -> String {
+fn tmpfs_path(number: usize) -> String {
     format!("/memory/{number}")
 }
 
 /// One of the VM's paths, as this thread reaches it.
-fn outside(path: &Path) -> &Path {
+fn vm_path(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }

@@ -8,16 +8,16 @@ use std::thread;
 use casemate_protocol::egress::{CHUNK_PREFIX, seal_chunk};
 use socket2::Socket;
 
-use crate::relay::each_read;
+use crate::stream::each_read;
 
-/// Relays until both directions have ended. `sending` is dropped when the outward one has. After
+/// Relays until both directions have ended. `send_guard` is dropped when the outward one has. After
 /// an error the client should be reset.
-pub fn join(client: &Socket, broker: &Socket, sending: impl Send) -> io::Result<()> {
+pub fn join(client: &Socket, broker: &Socket, send_guard: impl Send) -> io::Result<()> {
     let broken = &AtomicBool::new(false);
     thread::scope(|scope| {
         thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, move || {
             send(client, broker, broken);
-            drop(sending);
+            drop(send_guard);
         })?;
         receive(broker, client).inspect_err(|_| {
             broken.store(true, Ordering::SeqCst);

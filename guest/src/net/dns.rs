@@ -1,15 +1,18 @@
 //! Answers DNS queries. None leaves the guest as a packet.
 
-use std::net::UdpSocket;
+use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::Mutex;
 
 use casemate_protocol::egress::Request;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, RCODE, ResourceRecord};
 
+use super::broker;
 use super::names::Names;
-use crate::lock;
+use crate::threads::lock;
 
+/// Where init answers DNS.
+pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 const TYPE_A: u16 = 1;
 const LIFETIME_SECONDS: u32 = 60;
 
@@ -20,7 +23,7 @@ pub fn serve(socket: &UdpSocket, names: &Mutex<Names>) {
         if let Some((request, answer)) = answer(&query[..length], names) {
             // This is for the record. A denied name gets an address all the same, so that the
             // client connects and hears why it is refused.
-            let _ = super::ask_broker(&request);
+            let _ = broker::request(&request);
             let _ = socket.send_to(&answer, client);
         } else if let Some(refusal) = not_implemented(&query[..length]) {
             let _ = socket.send_to(&refusal, client);

@@ -4,30 +4,30 @@
 //! loopback, and a socket lookup program hands it all to one listener. The address that a client
 //! dialled gives the name back, and the broker is asked for that name.
 
+mod broker;
 mod chunks;
 mod dns;
 mod ingress;
 mod names;
 mod ports;
 mod routes;
-mod steer;
+mod sk_lookup;
 mod tcp;
 
-use std::io;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::UdpSocket;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Context, Result};
-use casemate_protocol::egress::{Reply, Request};
-use casemate_protocol::{EGRESS_PORT, frame};
+use casemate_protocol::bundle::Port;
+use casemate_protocol::egress::Request;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
-use crate::{background, lock, relay, vsock};
-
-/// Where init answers DNS.
-pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+use crate::stream;
+use crate::threads::{lock, spawn_thread};
+pub use broker::ca_pem;
+pub use dns::RESOLVER;
 
 pub struct Network {
     listener: Socket,
@@ -39,8 +39,8 @@ pub struct Network {
     brokers: AtomicU32,
 }
 
-/// One connection's place among the senders.
-struct Sending(Arc<Network>);
+/// Counts one connection among the senders until it is dropped.
+struct SendGuard(Arc<Network>);
 
 impl Network {
     pub fn capture() -> Result<Arc<Self>> {
@@ -48,25 +48,33 @@ impl Network {
             "cannot route TCP to loopback, which needs IP_MULTIPLE_TABLES in the kernel",
         )?;
         let listener = tcp::listen().context("cannot listen for TCP")?;
-        steer::all_to(&listener)
+        sk_lookup::redirect_all_to(&listener)
             .context("cannot capture TCP, which needs BPF_SYSCALL and NET_NS in the kernel")?;
         let resolver = UdpSocket::bind((RESOLVER, 53)).context("cannot listen for DNS")?;
 
-        let (names, senders, sender_left, brokers) = Default::default();
-        let network = Arc::new(Self { listener, names, senders, sender_left, brokers });
+        let network = Arc::new(Self {
+            listener,
+            names: Mutex::default(),
+            senders: Mutex::default(),
+            sender_left: Condvar::new(),
+            brokers: AtomicU32::default(),
+        });
         let for_dns = network.clone();
         let for_tcp = network.clone();
-        background(move || dns::serve(&resolver, &for_dns.names));
-        background(move || for_tcp.serve());
+        spawn_thread(move || dns::serve(&resolver, &for_dns.names));
+        spawn_thread(move || for_tcp.serve());
         Ok(network)
     }
 
     /// For each new broker, with whether it has any.
     pub fn serve_published_ports(self: &Arc<Self>, has_any: bool) {
         let network = self.clone();
-        let own = self.brokers.fetch_add(1, Ordering::SeqCst) + 1;
+        let generation = self.brokers.fetch_add(1, Ordering::SeqCst) + 1;
         if has_any {
-            background(move || ingress::serve(&network, own));
+            spawn_thread(move || {
+                let is_current = || network.brokers.load(Ordering::SeqCst) == generation;
+                ingress::serve(is_current, || SendGuard::new(&network));
+            });
         }
     }
 
@@ -76,17 +84,23 @@ impl Network {
         let busy =
             |senders: &mut usize| *senders > 0 || self.has_client(Some(&Timespec::default()));
         drop(self.sender_left.wait_while(lock(&self.senders), busy));
-        let _ = ask_broker(&Request::Flush);
+        let _ = broker::request(&Request::Flush);
+    }
+
+    /// Returns the ports on which programs listen, when they are no longer those that are `known`.
+    pub fn await_ports(&self, known: &[Port]) -> Vec<Port> {
+        let address = self.listener.local_addr().ok().and_then(|address| address.as_socket());
+        ports::await_change(known, address.map(|address| address.port()))
     }
 
     fn serve(self: Arc<Self>) {
         loop {
             // Counted before it is accepted, so that `flush` sees it in one place or the other.
             if self.has_client(None) {
-                let sending = Sending::new(&self);
+                let send_guard = SendGuard::new(&self);
                 let network = self.clone();
-                let client = relay::accept(&self.listener);
-                background(move || tcp::serve(&client, &network.names, sending));
+                let client = stream::accept(&self.listener);
+                spawn_thread(move || tcp::serve(&client, &network.names, send_guard));
             }
         }
     }
@@ -96,30 +110,16 @@ impl Network {
     }
 }
 
-impl Sending {
+impl SendGuard {
     fn new(network: &Arc<Network>) -> Self {
         *lock(&network.senders) += 1;
         Self(network.clone())
     }
 }
 
-impl Drop for Sending {
+impl Drop for SendGuard {
     fn drop(&mut self) {
         *lock(&self.0.senders) -= 1;
         self.0.sender_left.notify_all();
     }
-}
-
-/// The certificate under which the broker ends TLS.
-pub fn authority() -> io::Result<String> {
-    match ask_broker(&Request::Trust)? {
-        (Reply::Authority(pem), _) => Ok(pem),
-        _ => Err(io::ErrorKind::InvalidData.into()),
-    }
-}
-
-fn ask_broker(request: &Request) -> io::Result<(Reply, Socket)> {
-    let broker = vsock::connect(EGRESS_PORT)?;
-    frame::write(&broker, request)?;
-    Ok((frame::read(&broker)?.ok_or(io::ErrorKind::UnexpectedEof)?, broker))
 }

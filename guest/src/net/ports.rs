@@ -6,25 +6,20 @@ use std::{fs, thread};
 
 use casemate_protocol::bundle::{PORT_LIMIT, Port};
 
-use super::Network;
-
 /// Linux has no event for a new listener.
 const INTERVAL: Duration = Duration::from_millis(250);
 
-impl Network {
-    /// Returns them when they are no longer those that are `known`.
-    pub fn await_ports(&self, known: &[Port]) -> Vec<Port> {
-        let own = self.listener.local_addr().ok().and_then(|address| address.as_socket());
-        loop {
-            let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
-            let mut ports = listening(&String::from_iter(tables.into_iter().flatten()));
-            ports.retain(|(port, _)| Some(*port) != own.map(|own| own.port()));
-            ports.truncate(PORT_LIMIT);
-            if ports != known {
-                return ports;
-            }
-            thread::sleep(INTERVAL);
+/// Returns them when they are no longer those that are `known`. Init's own port is left out.
+pub fn await_change(known: &[Port], init_port: Option<u16>) -> Vec<Port> {
+    loop {
+        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+        let mut ports = listening(&String::from_iter(tables.into_iter().flatten()));
+        ports.retain(|(port, _)| Some(*port) != init_port);
+        ports.truncate(PORT_LIMIT);
+        if ports != known {
+            return ports;
         }
+        thread::sleep(INTERVAL);
     }
 }
 

@@ -9,8 +9,8 @@ use casemate_protocol::egress::{Reply, Request};
 use socket2::{Domain, Socket, Type};
 
 use super::names::Names;
-use super::{Sending, chunks};
-use crate::lock;
+use super::{broker, chunks};
+use crate::threads::lock;
 
 /// One listener for both families, or for IPv4 where the kernel has no other.
 pub fn listen() -> io::Result<Socket> {
@@ -28,14 +28,14 @@ pub fn listen() -> io::Result<Socket> {
     Ok(listener)
 }
 
-pub(super) fn serve(client: &Socket, names: &Mutex<Names>, sending: Sending) {
-    if forward(client, names, sending).is_err() {
+pub(super) fn serve(client: &Socket, names: &Mutex<Names>, send_guard: impl Send) {
+    if forward(client, names, send_guard).is_err() {
         // Closing now sends a reset, which the client cannot take for an empty answer.
         let _ = client.set_linger(Some(Duration::ZERO));
     }
 }
 
-fn forward(client: &Socket, names: &Mutex<Names>, sending: Sending) -> io::Result<()> {
+fn forward(client: &Socket, names: &Mutex<Names>, send_guard: impl Send) -> io::Result<()> {
     let dialled = client.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
     let address = dialled.ip().to_canonical();
     let name = match address {
@@ -43,8 +43,8 @@ fn forward(client: &Socket, names: &Mutex<Names>, sending: Sending) -> io::Resul
         IpAddr::V6(_) => None,
     };
     let host = name.unwrap_or_else(|| address.to_string());
-    match super::ask_broker(&Request::Connect { host, port: dialled.port() })? {
-        (Reply::Allowed, broker) => chunks::join(client, &broker, sending),
+    match broker::request(&Request::Connect { host, port: dialled.port() })? {
+        (Reply::Allowed, broker) => chunks::join(client, &broker, send_guard),
         _ => Err(io::ErrorKind::ConnectionRefused.into()),
     }
 }

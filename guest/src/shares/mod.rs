@@ -1,6 +1,6 @@
 //! Mounts the host's shares, and relays FUSE between the kernel and their servers.
 
-mod ahead;
+mod prefetch;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -19,10 +19,11 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use rustix::mount::{MountFlags, UnmountFlags};
 use socket2::Socket;
 
+use crate::abi::{FUSE_GETXATTR, FuseInHeader, FuseOutHeader, Plain};
 use crate::container::Container;
+use crate::threads::{lock, spawn_thread};
 use crate::user::User;
-use crate::{background, lock};
-use ahead::Ahead;
+use prefetch::Prefetcher;
 
 /// How far the kernel reads ahead in a file, in KiB.
 const READ_AHEAD: &str = "2048";
@@ -30,15 +31,15 @@ const READ_AHEAD: &str = "2048";
 #[derive(Default)]
 pub struct Shares {
     /// The connections that have come and are not mounted yet.
-    arrived: Mutex<HashMap<ShareId, Socket>>,
-    arrival: Condvar,
+    pending: Mutex<HashMap<ShareId, Socket>>,
+    connected: Condvar,
     roots: Mutex<HashMap<ShareId, Arc<OwnedFd>>>,
 }
 
 impl Shares {
     pub fn attach(&self, share: ShareId, server: Socket) {
-        lock(&self.arrived).insert(share, server);
-        self.arrival.notify_all();
+        lock(&self.pending).insert(share, server);
+        self.connected.notify_all();
     }
 
     /// In a container.
@@ -46,7 +47,8 @@ impl Shares {
         &self,
         share: ShareId,
         container: io::Result<Arc<Container>>,
-        (path, is_directory): (&Path, bool),
+        path: &Path,
+        is_directory: bool,
         user: &str,
     ) -> Result<()> {
         self.connect(share, is_directory, |options| {
@@ -55,9 +57,9 @@ impl Shares {
     }
 
     /// In the VM's own root, unless it is there already. Gives the path of `place`.
-    pub fn mount_aside(&self, place: &Place, user: &str) -> Result<PathBuf> {
+    pub fn mount_in_vm(&self, place: &Place, user: &str) -> Result<PathBuf> {
         let &Place { share, is_directory, .. } = place;
-        let path = aside(place.share);
+        let path = vm_mount_point(place.share);
         if !lock(&self.roots).contains_key(&share) {
             self.connect(share, is_directory, |options| {
                 mount_at(&path, is_directory, options, user)
@@ -66,12 +68,15 @@ impl Shares {
         Ok(path.components().chain(place.path.components()).collect())
     }
 
-    /// One that was mounted aside, or was to be.
+    /// One that was mounted in the VM's root, or was to be.
     pub fn unmount(&self, share: ShareId) {
-        lock(&self.arrived).remove(&share);
+        lock(&self.pending).remove(&share);
         lock(&self.roots).remove(&share);
         // Force ends the connection, and with it the threads that relay it.
-        let _ = rustix::mount::unmount(aside(share), UnmountFlags::FORCE | UnmountFlags::DETACH);
+        let _ = rustix::mount::unmount(
+            vm_mount_point(share),
+            UnmountFlags::FORCE | UnmountFlags::DETACH,
+        );
     }
 
     /// Waits for the share's connection.
@@ -81,8 +86,9 @@ impl Shares {
         is_directory: bool,
         mount: impl FnOnce(&CStr) -> io::Result<(Arc<OwnedFd>, Owner)>,
     ) -> Result<()> {
-        let arrived = self.arrival.wait_while(lock(&self.arrived), |all| !all.contains_key(&share));
-        let server = arrived.unwrap_or_else(PoisonError::into_inner).remove(&share);
+        let pending =
+            self.connected.wait_while(lock(&self.pending), |all| !all.contains_key(&share));
+        let server = pending.unwrap_or_else(PoisonError::into_inner).remove(&share);
         let server = server.context("its connection is gone")?;
         let device = File::options().read(true).write(true).open("/dev/fuse");
         let device = device.context("the kernel needs FUSE_FS")?;
@@ -96,9 +102,9 @@ impl Shares {
         frame::write(&server, &owner)?;
         let from_kernel = device.try_clone()?;
         let to_server = server.try_clone()?;
-        let ahead = Ahead::new(root.clone());
-        background(move || drop(pass_requests(from_kernel, &to_server, ahead)));
-        background(move || drop(pass_replies(&server, device)));
+        let prefetcher = Prefetcher::new(root.clone());
+        spawn_thread(move || drop(forward_requests(from_kernel, &to_server, prefetcher)));
+        spawn_thread(move || drop(forward_replies(&server, device)));
 
         // This waits for the server's first answer, which would undo the setting.
         let stat = rustix::fs::statx(&root, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)?;
@@ -122,7 +128,7 @@ impl Shares {
     }
 }
 
-fn aside(share: ShareId) -> PathBuf {
+fn vm_mount_point(share: ShareId) -> PathBuf {
     format!("/shares/{}", share.0).into()
 }
 
@@ -158,19 +164,26 @@ pub fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
     }
 }
 
-fn pass_requests(mut kernel: File, mut server: &Socket, mut ahead: Ahead) -> io::Result<()> {
+fn forward_requests(
+    mut kernel: File,
+    mut server: &Socket,
+    mut prefetcher: Prefetcher,
+) -> io::Result<()> {
     const _: () =
         assert!(MESSAGE_LIMIT >= TRANSFER_LIMIT + 80, "the kernel wants room for a write");
     never_wait_for_writeback();
     let mut buffer = vec![0; MESSAGE_LIMIT];
     loop {
         match kernel.read(&mut buffer) {
-            Ok(length) if let Some(reply) = foreign_xattr(&buffer[..length]) => {
-                let _ = kernel.write(&reply);
-            }
             Ok(length) => {
-                server.write_all(&buffer[..length])?;
-                ahead.observe(&buffer[..length]);
+                let request = &buffer[..length];
+                let (header, body) = FuseInHeader::split(request).ok_or(ErrorKind::InvalidData)?;
+                if let Some(reply) = foreign_xattr(&header, body) {
+                    let _ = kernel.write(reply.as_bytes());
+                } else {
+                    server.write_all(request)?;
+                    prefetcher.observe(&header);
+                }
             }
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
@@ -180,22 +193,21 @@ fn pass_requests(mut kernel: File, mut server: &Socket, mut ahead: Ahead) -> io:
 
 /// The kernel asks for `security.capability` at a file's first write and at each `chown`. A share has
 /// only the `user` namespace, so that needs no round trip.
-fn foreign_xattr(request: &[u8]) -> Option<Vec<u8>> {
-    const GETXATTR: u32 = 22;
-    // `fuse_in_header` has the opcode at 4 and the request's number at 8. `fuse_getxattr_in` follows.
-    let name = request.get(48..).filter(|_| request[4..8] == GETXATTR.to_le_bytes())?;
-    let length = 16_u32.to_le_bytes();
-    let error = (-libc::EOPNOTSUPP).to_le_bytes();
-    (!name.starts_with(b"user.")).then(|| [&length, &error, &request[8..16]].concat())
+fn foreign_xattr(header: &FuseInHeader, body: &[u8]) -> Option<FuseOutHeader> {
+    // The name follows `struct fuse_getxattr_in`.
+    let name = body.get(8..).filter(|_| header.opcode == FUSE_GETXATTR)?;
+    let len = size_of::<FuseOutHeader>().try_into().ok()?;
+    let reply = FuseOutHeader { len, error: -libc::EOPNOTSUPP, unique: header.unique };
+    (!name.starts_with(b"user.")).then_some(reply)
 }
 
-fn pass_replies(server: &Socket, kernel: File) -> io::Result<()> {
+fn forward_replies(server: &Socket, kernel: File) -> io::Result<()> {
     never_wait_for_writeback();
     let mut replies = Messages::new(server);
     let kernel = Arc::new(kernel);
     loop {
         let message = replies.read()?;
-        if message[8..16] != [0; 8] {
+        if FuseOutHeader::split(message).is_some_and(|(header, _)| header.unique != 0) {
             // It fails for a request that was given up, which is no harm to the rest.
             let _ = (&*kernel).write(message);
             continue;
@@ -204,13 +216,11 @@ fn pass_replies(server: &Socket, kernel: File) -> io::Result<()> {
         // file's reads and writes, whose replies this thread has to pass meanwhile.
         let messages = [message.to_vec(), replies.read()?.to_vec()];
         let kernel = kernel.clone();
-        background(move || messages.iter().for_each(|message| drop((&*kernel).write(message))));
+        spawn_thread(move || messages.iter().for_each(|message| drop((&*kernel).write(message))));
     }
 }
 
 /// When memory is short, this thread is the one that would have to do it.
 fn never_wait_for_writeback() {
-    const PR_SET_IO_FLUSHER: i32 = 57;
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::prctl(PR_SET_IO_FLUSHER, 1usize, 0usize, 0usize, 0usize) };
+    let _ = rustix::process::configure_io_flusher_behavior(true);
 }

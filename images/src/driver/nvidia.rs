@@ -71,9 +71,9 @@ pub(super) fn build(
     let kernel = &kernel.release()?;
     let installed = Path::new("/lib/modules").join(kernel).join("build");
     let headers = match (archive, installed.exists(), apt) {
-        (Some(archive), ..) => own_headers(archive, &work.join("headers"))?,
+        (Some(archive), ..) => small_kernel_headers(archive, &work.join("headers"))?,
         (None, true, _) => [installed.with_file_name("source"), installed.clone()]
-            .map(|own| if own.exists() { own } else { installed.clone() }),
+            .map(|path| if path.exists() { path } else { installed.clone() }),
         (None, false, apt) => headers(
             &apt.map_or_else(|| Apt::new(work.join("apt")), Ok)?,
             kernel,
@@ -118,7 +118,10 @@ fn download(apt: &Apt, packages: &Path, source: &Path) -> Result<()> {
 fn matching(versions: &[Vec<String>]) -> Option<Vec<&String>> {
     let release = |version: &str| version.split('-').next().map(String::from);
     versions.first()?.iter().find_map(|wanted| {
-        versions.iter().map(|own| own.iter().find(|own| release(own) == release(wanted))).collect()
+        versions
+            .iter()
+            .map(|list| list.iter().find(|version| release(version) == release(wanted)))
+            .collect()
     })
 }
 
@@ -172,7 +175,7 @@ fn index(directory: &Path) -> Result<HashMap<String, PathBuf>> {
 }
 
 /// The small kernel's source and build directories, which are one.
-fn own_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
+fn small_kernel_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
     fs::create_dir(into)?;
     let mut tar = host_command("tar");
     output(tar.args(["--extract", "--no-same-owner", "--file"]).arg(archive).current_dir(into))?;
@@ -181,8 +184,8 @@ fn own_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
 
 /// The kernel's source and build directories, from Debian's packages.
 fn headers(apt: &Apt, kernel: &str, into: &Path) -> Result<[PathBuf; 2]> {
-    let own = format!("linux-headers-{kernel}");
-    let mut parts = apt.dependencies(&own).unwrap_or_default();
+    let package = format!("linux-headers-{kernel}");
+    let mut parts = apt.dependencies(&package).unwrap_or_default();
     parts.retain(|name| name.starts_with("linux-headers-") || name.starts_with("linux-kbuild-"));
     let common = parts.iter().find(|name| name.ends_with("-common")).with_context(|| {
         format!(
@@ -190,8 +193,8 @@ fn headers(apt: &Apt, kernel: &str, into: &Path) -> Result<[PathBuf; 2]> {
             v1/kernels/cloud to get the newer one"
         )
     })?;
-    parts.iter().chain([&own]).try_for_each(|name| apt.unpack(name, into))?;
-    let [source, build] = [common, &own].map(|name| into.join("usr/src").join(name));
+    parts.iter().chain([&package]).try_for_each(|name| apt.unpack(name, into))?;
+    let [source, build] = [common, &package].map(|name| into.join("usr/src").join(name));
     // It names the place where it would be installed. Without vmlinux, no BTF is made, nor pahole needed.
     fs::write(build.join("Makefile"), format!("include {}/Makefile\n", source.display()))?;
     let _ = fs::remove_file(build.join("vmlinux"));

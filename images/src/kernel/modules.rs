@@ -18,14 +18,14 @@ pub(super) fn in_load_order(directory: &Path, wanted: &[&str]) -> Result<Vec<(St
     Ok(search.found)
 }
 
-/// The same for all that are in `directory`, which must be for this `release`. `own` has the kernel's.
+/// The same for all that are in `directory`, which must be for this `release`. `kernel_modules` has the kernel's.
 pub(super) fn added(
     directory: &Path,
-    own: Option<&Path>,
+    kernel_modules: Option<&Path>,
     release: &str,
 ) -> Result<Vec<(String, Vec<u8>)>> {
     let added = index(directory)?;
-    let mut files = own.map(index).transpose()?.unwrap_or_default();
+    let mut files = kernel_modules.map(index).transpose()?.unwrap_or_default();
     ensure!(!added.is_empty(), "there is no module in {}", directory.display());
     let wanted = BTreeSet::from_iter(added.keys().cloned());
     files.extend(added);

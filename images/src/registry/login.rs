@@ -53,7 +53,8 @@ pub(super) async fn log_in(
         response.headers().get_all(WWW_AUTHENTICATE).iter().flat_map(|value| value.to_str());
     let challenges: Vec<_> =
         headers.flat_map(|text| ChallengeParser::new(text).flatten()).collect();
-    let offered = |scheme| challenges.iter().find(|own| own.scheme.eq_ignore_ascii_case(scheme));
+    let offered =
+        |scheme| challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case(scheme));
     let protocol =
         if root.scheme() == "http" { ClientProtocol::Http } else { ClientProtocol::Https };
     let client = transport.oci_client(protocol)?;

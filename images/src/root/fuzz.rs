@@ -8,7 +8,9 @@ use crate::digest::Digest;
 pub fn fuzz_layers(layers: &[Vec<u8>]) {
     let mut root = Root::new(&std::env::temp_dir()).unwrap();
     // A few bytes can stand for all that the limits allow, which takes minutes.
-    [&mut root.unpacked, &mut root.spool.budget].into_iter().for_each(|own| own.leave(1 << 20));
+    [&mut root.unpacked, &mut root.spool.budget]
+        .into_iter()
+        .for_each(|budget| budget.leave(1 << 20));
     if layers.iter().any(|layer| root.apply(&layer[..], &|_| ()).is_err()) {
         return;
     }

@@ -75,13 +75,13 @@ impl Store {
 
     /// A name with a digest also finds the image that was pulled by a tag and had that digest.
     fn find(&self, name: &Name) -> Result<Option<Tag>> {
-        let own = Tag::read(&self.tag_path(name))?;
-        let (None, Version::Digest(digest)) = (&own, &name.version) else { return Ok(own) };
+        let exact = Tag::read(&self.tag_path(name))?;
+        let (None, Version::Digest(digest)) = (&exact, &name.version) else { return Ok(exact) };
         let repository = format!("{}/{}:", name.registry, name.repository);
         Ok(self.tags()?.into_iter().flatten().find(|tag| {
             let Origin { manifest, index, .. } = &tag.origin;
             tag.reference.starts_with(&repository)
-                && [manifest, index].into_iter().flatten().any(|own| own == digest)
+                && [manifest, index].into_iter().flatten().any(|known| known == digest)
         }))
     }
 

@@ -10,14 +10,15 @@ use kvm_bindings::{kvm_device_type_KVM_DEV_TYPE_VFIO, kvm_userspace_memory_regio
 use kvm_ioctls::{Kvm, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
-use super::config::{COMMAND, Layout, MEMORY_ENABLE};
+use super::config::Layout;
 use super::function::Function;
-use super::placement::Space;
-use super::vectors::{Controller, Routes};
-use super::{CONFIG, Hardware, Pci, port};
+use super::pci_regs::{PCI_COMMAND, PCI_COMMAND_MEMORY};
+use super::placement::AddressAllocator;
+use super::vectors::{InterruptController, Routes};
+use super::{Pci, port};
 use crate::arch;
 use crate::memory::Memory;
-use crate::vfio::{Device, Domain};
+use crate::vfio::{CONFIG_REGION, Device, Domain, HostFunction};
 
 pub fn build(
     kvm: &Kvm,
@@ -26,13 +27,13 @@ pub fn build(
     passthrough: &Passthrough,
 ) -> Result<Pci> {
     let (domain, slots) = Domain::open(passthrough)?;
-    introduce(vm, &domain).context("cannot tell KVM of the devices")?;
+    add_to_kvm(vm, &domain).context("cannot tell KVM of the devices")?;
     for region in memory.iter() {
         // SAFETY: it is the guest's RAM, which is never unmapped.
         unsafe { domain.map(region.start_addr().0, region.as_ptr(), region.len()) }
             .context("cannot pin the guest's memory for DMA")?;
     }
-    let mut spaces = arch::bar_spaces(kvm, memory)?.map(Space);
+    let mut spaces = arch::bar_spaces(kvm, memory)?.map(AddressAllocator);
     if passthrough.peer_to_peer {
         let reachable = domain.ranges()?;
         spaces.iter_mut().for_each(|space| space.restrict(&reachable));
@@ -51,7 +52,8 @@ pub fn build(
                 let peers = passthrough.peer_to_peer.then_some(&domain);
                 map_bars(vm, &mut memory_slots, device, layout, peers)?;
             }
-            let devices = devices.into_iter().map(|device| Box::new(device) as Box<dyn Hardware>);
+            let devices =
+                devices.into_iter().map(|device| Box::new(device) as Box<dyn HostFunction>);
             pci.add_functions(
                 devices.zip(layouts).collect(),
                 routes.clone(),
@@ -68,24 +70,28 @@ pub fn build(
 
 impl Pci {
     pub(super) fn new() -> Self {
-        let (slots, bars, windows) = Default::default();
-        Self { bridges: vec![Mutex::new(port::host_bridge())], slots, bars, windows }
+        Self {
+            bridges: vec![Mutex::new(port::host_bridge())],
+            slots: Vec::new(),
+            bars: Vec::new(),
+            windows: Vec::new(),
+        }
     }
 
     /// Places the BARs of one slot, below 4 GiB and above, and adds the port that holds them.
     pub(super) fn add_port(
         &mut self,
-        [low, high]: &mut [Space; 2],
+        [low, high]: &mut [AddressAllocator; 2],
         layouts: &mut [Layout],
         atomics: u32,
     ) -> Result<()> {
         ensure!(self.slots.len() < MAX_SLOTS, "a guest has at most {MAX_SLOTS} devices");
         ensure!((1..=8).contains(&layouts.len()), "a device has 1 to 8 functions");
-        let mut place = |space: &mut Space, is_high| {
+        let mut place = |space: &mut AddressAllocator, is_high| {
             space.place(
                 layouts
                     .iter_mut()
-                    .flat_map(|own| &mut own.bars)
+                    .flat_map(|layout| &mut layout.bars)
                     .filter(|bar| bar.is_high() == is_high),
             )
         };
@@ -100,53 +106,55 @@ impl Pci {
     /// Puts functions below the last port.
     pub(super) fn add_functions(
         &mut self,
-        functions: Vec<(Box<dyn Hardware>, Layout)>,
-        controller: Arc<dyn Controller>,
+        functions: Vec<(Box<dyn HostFunction>, Layout)>,
+        controller: Arc<dyn InterruptController>,
         has_peers: bool,
     ) {
         let slot = self.slots.len();
         let is_multifunction = functions.len() > 1;
         let mut added = Vec::new();
-        for (hardware, layout) in functions {
+        for (host, layout) in functions {
             for bar in &layout.bars {
                 self.bars
                     .push((bar.address..bar.address + bar.size, [slot, added.len(), bar.index]));
             }
             let view = layout.filter(is_multifunction, has_peers);
-            added.push(Mutex::new(Function::new(hardware, controller.clone(), &layout, view)));
+            added.push(Mutex::new(Function::new(host, controller.clone(), &layout, view)));
         }
         self.slots.push(added);
     }
 }
 
 /// KVM must know of devices whose DMA may bypass the CPU's caches.
-fn introduce(vm: &VmFd, domain: &Domain) -> Result<()> {
+fn add_to_kvm(vm: &VmFd, domain: &Domain) -> Result<()> {
     let mut wanted =
         kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_VFIO, fd: 0, flags: 0 };
-    let bridge = vm.create_device(&mut wanted)?;
+    let kvm_device = vm.create_device(&mut wanted)?;
     for file in domain.files.iter().map(AsRawFd::as_raw_fd) {
         let group = KVM_DEV_VFIO_FILE;
         let attr = KVM_DEV_VFIO_FILE_ADD.into();
-        bridge.set_device_attr(&kvm_device_attr {
+        kvm_device.set_device_attr(&kvm_device_attr {
             flags: 0,
             group,
             attr,
             addr: &raw const file as u64,
         })?;
     }
-    std::mem::forget(bridge);
+    std::mem::forget(kvm_device);
     Ok(())
 }
 
 fn layout(device: &Device) -> Result<Layout> {
-    let mut raw = vec![0; device.regions[CONFIG].size.try_into()?];
-    device.read(CONFIG, 0, &mut raw).context("cannot read its configuration")?;
+    let mut raw = vec![0; device.regions[CONFIG_REGION].size.try_into()?];
+    device.read(CONFIG_REGION, 0, &mut raw).context("cannot read its configuration")?;
     Ok(Layout::new(raw, &Vec::from_iter(device.regions.iter().map(|region| region.size))))
 }
 
 /// Its BARs can be mapped only while it decodes memory.
 fn enable(device: &Device) -> Result<()> {
-    device.write(CONFIG, COMMAND as u64, &[MEMORY_ENABLE]).context("cannot enable it")
+    device
+        .write(CONFIG_REGION, PCI_COMMAND as u64, &PCI_COMMAND_MEMORY.to_le_bytes()[..1])
+        .context("cannot enable it")
 }
 
 /// With `peers`, the other devices can reach the BARs too.

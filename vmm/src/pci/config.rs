@@ -5,25 +5,23 @@
 
 use std::ops::Range;
 
-use super::PAGE;
+use super::pci_regs::*;
 use super::registers::{Registers, dword, halves};
 
-pub const COMMAND: usize = 4;
-pub const MEMORY_ENABLE: u8 = 2;
-pub const BARS: usize = 0x10;
-const FIRST_CAPABILITY: usize = 0x34;
-const EXTENDED: usize = 0x100;
-
-const POWER: u8 = 1;
-const MSI: u8 = 5;
-const EXPRESS: u8 = 0x10;
-const MSI_X: u8 = 0x11;
-/// The id and length of each that would have the guest look for what it does not have: ARI, SR-IOV, and
-/// resizable BARs of the function and of virtual ones.
-const HIDDEN: [(u32, usize); 4] = [(0x0e, 8), (0x10, 0x40), (0x15, 0x34), (0x24, 0x34)];
+pub const PAGE: u64 = 4096;
+/// The low bits of a BAR, which are not its address.
+pub const BAR_FLAGS: u32 = 0xf;
+/// The id and length of each extended capability that would have the guest look for what it does
+/// not have.
+const HIDDEN: [(u32, usize); 4] = [
+    (PCI_EXT_CAP_ID_ARI, 8),
+    (PCI_EXT_CAP_ID_SRIOV, 0x40),
+    (PCI_EXT_CAP_ID_REBAR, 0x34),
+    (PCI_EXT_CAP_ID_VF_REBAR, 0x34),
+];
 const NVIDIA: u32 = 0x10de;
 /// Where NVIDIA keeps room for its peer-to-peer capability, on newer and on older GPUs.
-const CLIQUE_PLACES: [usize; 2] = [0xd4, 0xc8];
+const CLIQUE_OFFSETS: [usize; 2] = [0xd4, 0xc8];
 
 /// A BAR of memory. Those of I/O ports are not passed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,16 +36,16 @@ pub struct Bar {
 impl Bar {
     /// Only such a BAR can lie above 4 GiB, behind a bridge.
     pub fn is_high(&self) -> bool {
-        self.kind == 0b1100
+        self.kind == PCI_BASE_ADDRESS_MEM_TYPE_64 | PCI_BASE_ADDRESS_MEM_PREFETCH
     }
 
     /// Each of its registers: its place, its value, and what it reads as when it is being sized.
     pub fn registers(&self) -> impl Iterator<Item = (usize, u32, u32)> + use<> {
         let kind = u64::from(self.kind);
-        let first = BARS + 4 * self.index;
+        let first = PCI_BASE_ADDRESS_0 + 4 * self.index;
         let value = halves(self.address | kind);
-        let size = halves(self.size.wrapping_neg() & !15 | kind);
-        (0..if self.kind & 4 == 0 { 1 } else { 2 })
+        let size = halves(self.size.wrapping_neg() & !u64::from(BAR_FLAGS) | kind);
+        (0..if self.kind & PCI_BASE_ADDRESS_MEM_TYPE_64 == 0 { 1 } else { 2 })
             .map(move |half| (first + 4 * half, value[half], size[half]))
     }
 }
@@ -82,13 +80,20 @@ impl Layout {
     /// `sizes` are those of the six BARs.
     pub fn new(raw: Vec<u8>, sizes: &[u64]) -> Self {
         let bar = |(index, &size): (usize, &u64)| {
-            let kind = dword(&raw, BARS + 4 * index) & 15;
-            (size > 0 && kind & 1 == 0).then_some(Bar { index, size, kind, address: 0 })
+            let kind = dword(&raw, PCI_BASE_ADDRESS_0 + 4 * index) & BAR_FLAGS;
+            (size > 0 && kind & PCI_BASE_ADDRESS_SPACE_IO == 0).then_some(Bar {
+                index,
+                size,
+                kind,
+                address: 0,
+            })
         };
-        let bars = sizes.iter().take(6).enumerate().filter_map(bar).collect();
-        let pointer = |at: usize| Some(usize::from(raw.get(at)? & 0xfc)).filter(|to| *to >= 0x40);
-        let has_list = dword(&raw, COMMAND) & 1 << 20 != 0;
-        let list = std::iter::successors(pointer(FIRST_CAPABILITY).filter(|_| has_list), |at| {
+        let bars = sizes.iter().take(PCI_STD_NUM_BARS).enumerate().filter_map(bar).collect();
+        let pointer = |at: usize| {
+            Some(usize::from(raw.get(at)? & 0xfc)).filter(|to| *to >= PCI_STD_HEADER_SIZEOF)
+        };
+        let has_list = dword(&raw, PCI_COMMAND) & upper(PCI_STATUS_CAP_LIST) != 0;
+        let list = std::iter::successors(pointer(PCI_CAPABILITY_LIST).filter(|_| has_list), |at| {
             pointer(at + 1)
         });
         // No more fit, so a list that loops ends there.
@@ -98,36 +103,37 @@ impl Layout {
     }
 
     pub fn msi(&self) -> Option<Msi> {
-        let at = self.find(MSI)?;
+        let at = self.find(PCI_CAP_ID_MSI)?;
         let control = dword(&self.raw, at) >> 16;
-        let data = at + if control & 1 << 7 == 0 { 8 } else { 12 };
+        let data =
+            at + if control & PCI_MSI_FLAGS_64BIT == 0 { PCI_MSI_DATA_32 } else { PCI_MSI_DATA_64 };
         Some(Msi {
             at,
-            count: 1 << (control >> 1 & 7).min(5),
+            count: 1 << field(control, PCI_MSI_FLAGS_QMASK).min(5),
             data,
-            can_mask: control & 1 << 8 != 0,
+            can_mask: control & PCI_MSI_FLAGS_MASKBIT != 0,
         })
     }
 
     pub fn msi_x(&self) -> Option<MsiX> {
-        let at = self.find(MSI_X)?;
-        let count = (dword(&self.raw, at) >> 16 & 0x7ff) as usize + 1;
+        let at = self.find(PCI_CAP_ID_MSIX)?;
+        let count = field(dword(&self.raw, at), upper(PCI_MSIX_FLAGS_QSIZE)) as usize + 1;
         let place = |register, length: usize| {
             let register = dword(&self.raw, at + register);
-            let start = u64::from(register & !7);
-            (register as usize & 7, start..start + length as u64)
+            let start = u64::from(register & !PCI_MSIX_TABLE_BIR);
+            ((register & PCI_MSIX_TABLE_BIR) as usize, start..start + length as u64)
         };
         Some(MsiX {
             at,
             count,
-            table: place(4, 16 * count),
-            pending: place(8, 8 * count.div_ceil(64)),
+            table: place(PCI_MSIX_TABLE, PCI_MSIX_ENTRY_SIZE * count),
+            pending: place(PCI_MSIX_PBA, 8 * count.div_ceil(64)),
         })
     }
 
     /// A register of its PCI Express capability.
     pub fn express(&self, register: usize) -> Option<u32> {
-        self.find(EXPRESS).map(|at| dword(&self.raw, at + register))
+        self.find(PCI_CAP_ID_EXP).map(|at| dword(&self.raw, at + register))
     }
 
     /// The whole pages of `areas` that the guest can be given: all but those of MSI-X.
@@ -136,12 +142,10 @@ impl Layout {
             area.start.next_multiple_of(PAGE)..area.end.min(bar.size) / PAGE * PAGE
         };
         let mut direct: Vec<_> = areas.iter().map(whole).collect();
-        let trapped = self.msi_x().into_iter().flat_map(|own| [own.table, own.pending]);
+        let trapped = self.msi_x().into_iter().flat_map(|msi_x| [msi_x.table, msi_x.pending]);
         for (_, bytes) in trapped.filter(|(index, _)| *index == bar.index) {
-            direct = super::placement::without(
-                &direct,
-                &(bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE)),
-            );
+            direct =
+                without(&direct, &(bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE)));
         }
         direct.retain(|area| !area.is_empty());
         direct
@@ -151,16 +155,36 @@ impl Layout {
     pub fn filter(&self, is_multifunction: bool, has_peers: bool) -> Registers {
         let mut view = Registers::transparent();
         // The device itself always decodes memory and stays in D0, so that its mappings never fault.
-        view.take(COMMAND, 3, MEMORY_ENABLE.into(), MEMORY_ENABLE.into());
-        self.find(POWER).inspect(|at| view.take(at + 4, 3, 0, 3));
-        view.take(0x0c, 1 << 23, u32::from(is_multifunction) << 23, 0);
+        view.emulate(
+            PCI_COMMAND,
+            PCI_COMMAND_IO | PCI_COMMAND_MEMORY,
+            PCI_COMMAND_MEMORY,
+            PCI_COMMAND_MEMORY,
+        );
+        if let Some(at) = self.find(PCI_CAP_ID_PM) {
+            view.emulate(at + PCI_PM_CTRL, PCI_PM_CTRL_STATE_MASK, 0, PCI_PM_CTRL_STATE_MASK);
+        }
+        let multifunction = upper(PCI_HEADER_TYPE_MFD);
+        view.emulate(
+            PCI_CACHE_LINE_SIZE,
+            multifunction,
+            if is_multifunction { multifunction } else { 0 },
+            0,
+        );
         // It has no ROM and no interrupt pin.
-        (BARS..BARS + 24).step_by(4).chain([0x30, 0x3c]).for_each(|at| view.set(at, 0, 0));
+        let bars = (0..PCI_STD_NUM_BARS).map(|index| PCI_BASE_ADDRESS_0 + 4 * index);
+        bars.chain([PCI_ROM_ADDRESS, PCI_INTERRUPT_LINE]).for_each(|at| view.set(at, 0, 0));
         self.bars.iter().flat_map(Bar::registers).for_each(|(at, value, _)| view.set(at, value, 0));
 
         if let Some(Msi { at, data, can_mask, .. }) = self.msi() {
-            view.set(at, dword(&self.raw, at) & 0x018e_ffff, 0x71 << 16);
-            (at + 4..data).step_by(4).for_each(|at| view.set(at, 0, u32::MAX));
+            let fixed =
+                0xffff | upper(PCI_MSI_FLAGS_QMASK | PCI_MSI_FLAGS_64BIT | PCI_MSI_FLAGS_MASKBIT);
+            view.set(
+                at,
+                dword(&self.raw, at) & fixed,
+                upper(PCI_MSI_FLAGS_ENABLE | PCI_MSI_FLAGS_QSIZE),
+            );
+            (at + PCI_MSI_ADDRESS_LO..data).step_by(4).for_each(|at| view.set(at, 0, u32::MAX));
             view.set(data, 0, 0xffff);
             if can_mask {
                 view.set(data + 4, 0, u32::MAX);
@@ -168,32 +192,40 @@ impl Layout {
             }
         }
         if let Some(MsiX { at, .. }) = self.msi_x() {
-            view.set(at, dword(&self.raw, at) & 0x07ff_ffff, 3 << 30);
+            let fixed = 0xffff | upper(PCI_MSIX_FLAGS_QSIZE);
+            view.set(
+                at,
+                dword(&self.raw, at) & fixed,
+                upper(PCI_MSIX_FLAGS_ENABLE | PCI_MSIX_FLAGS_MASKALL),
+            );
         }
         // One that is integrated in the host's root complex is now an endpoint below a port.
-        if let Some(at) = self.find(EXPRESS).filter(|at| dword(&self.raw, *at) >> 20 & 15 == 9) {
-            view.take(at, 15 << 20, 0, 0);
+        if let Some(at) = self.find(PCI_CAP_ID_EXP)
+            && field(dword(&self.raw, at), upper(PCI_EXP_FLAGS_TYPE)) == PCI_EXP_TYPE_RC_END
+        {
+            view.emulate(at, upper(PCI_EXP_FLAGS_TYPE), 0, 0);
         }
         self.hide_extended(&mut view);
-        if has_peers && dword(&self.raw, 0) & 0xffff == NVIDIA {
+        if has_peers && dword(&self.raw, PCI_VENDOR_ID) & 0xffff == NVIDIA {
             self.add_clique(&mut view);
         }
         view
     }
 
     fn find(&self, id: u8) -> Option<usize> {
-        self.capabilities.iter().find(|own| own.0 == id).map(|own| own.1)
+        self.capabilities.iter().find(|(found, _)| *found == id).map(|(_, at)| *at)
     }
 
     /// A hidden one keeps its place in the list, as a null capability.
     fn hide_extended(&self, view: &mut Registers) {
         let next = |at: &usize| {
-            Some(dword(&self.raw, *at) as usize >> 20 & !3).filter(|to| *to >= EXTENDED)
+            Some(dword(&self.raw, *at) as usize >> 20 & !3).filter(|to| *to >= PCI_CFG_SPACE_SIZE)
         };
-        let list: Vec<_> = std::iter::successors(Some(EXTENDED), next).take(960).collect();
+        let list: Vec<_> =
+            std::iter::successors(Some(PCI_CFG_SPACE_SIZE), next).take(960).collect();
         for &at in &list {
             let header = dword(&self.raw, at);
-            let Some((_, length)) = HIDDEN.iter().find(|own| own.0 == header & 0xffff) else {
+            let Some((_, length)) = HIDDEN.iter().find(|(id, _)| *id == header & 0xffff) else {
                 continue;
             };
             let end =
@@ -211,12 +243,19 @@ impl Layout {
                 && [0, 4].iter().all(|n| dword(&self.raw, place + n) == 0)
         };
         let (Some(place), Some((_, last))) =
-            (CLIQUE_PLACES.into_iter().find(is_free), self.capabilities.last())
+            (CLIQUE_OFFSETS.into_iter().find(is_free), self.capabilities.last())
         else {
             return;
         };
-        view.take(*last, 0xff00, u32::try_from(place << 8).unwrap_or(0), 0);
-        view.set(place, u32::from_le_bytes([9, 0, 8, b'P']), 0);
+        view.emulate(*last, 0xff00, u32::try_from(place << 8).unwrap_or(0), 0);
+        view.set(place, u32::from_le_bytes([PCI_CAP_ID_VNDR, 0, 8, b'P']), 0);
         view.set(place + 4, u32::from_le_bytes([b'2', b'P', 0, 0]), 0);
     }
+}
+
+pub fn without(ranges: &[Range<u64>], hole: &Range<u64>) -> Vec<Range<u64>> {
+    let sides = |range: &Range<u64>| {
+        [range.start..range.end.min(hole.start), range.start.max(hole.end)..range.end]
+    };
+    ranges.iter().flat_map(sides).filter(|range| !range.is_empty()).collect()
 }

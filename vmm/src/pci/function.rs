@@ -5,98 +5,95 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::config::{Bar, Layout, Msi, MsiX};
+use super::config::{BAR_FLAGS, Bar, Layout, Msi, MsiX};
+use super::pci_regs::*;
 use super::registers::{Registers, dword};
-use super::vectors::{Controller, Message, Vector};
-use super::{CONFIG, Hardware, Signal};
+use super::vectors::{InterruptController, Message, Vector};
+use crate::vfio::{CONFIG_REGION, HostFunction, IrqIndex};
 
 /// An entry of the MSI-X table after a reset: masked.
-const MASKED_ENTRY: [u8; 16] = (1u128 << 96).to_le_bytes();
+const MASKED_ENTRY: [u8; PCI_MSIX_ENTRY_SIZE] = (1u128 << 96).to_le_bytes();
 
 pub struct Function {
-    hardware: Box<dyn Hardware>,
-    controller: Arc<dyn Controller>,
+    host: Box<dyn HostFunction>,
+    controller: Arc<dyn InterruptController>,
     view: Registers,
     bars: Vec<Bar>,
     msi: Option<Msi>,
     msi_x: Option<MsiX>,
     table: Vec<u8>,
     /// The kind that is on, and how many vectors it has.
-    active: Option<(Signal, usize)>,
+    active: Option<(IrqIndex, usize)>,
     vectors: Vec<Vector>,
 }
 
 impl Function {
     pub fn new(
-        hardware: Box<dyn Hardware>,
-        controller: Arc<dyn Controller>,
+        host: Box<dyn HostFunction>,
+        controller: Arc<dyn InterruptController>,
         layout: &Layout,
         view: Registers,
     ) -> Self {
         let bars = layout.bars.clone();
         let msi = layout.msi();
         let msi_x = layout.msi_x();
-        let table = MASKED_ENTRY.repeat(msi_x.as_ref().map_or(0, |own| own.count));
-        Self {
-            hardware,
-            controller,
-            view,
-            bars,
-            msi,
-            msi_x,
-            table,
-            active: None,
-            vectors: Vec::new(),
-        }
+        let table = MASKED_ENTRY.repeat(msi_x.as_ref().map_or(0, |msi_x| msi_x.count));
+        Self { host, controller, view, bars, msi, msi_x, table, active: None, vectors: Vec::new() }
     }
 
     /// `data` comes as all ones, and stays so where the device does not answer.
     pub fn read_config(&self, at: usize, data: &mut [u8]) {
-        if !self.view.is_ours(at, data.len()) {
-            let _ = self.hardware.read(CONFIG, at as u64, data);
+        if !self.view.is_emulated(at, data.len()) {
+            let _ = self.host.read(CONFIG_REGION, at as u64, data);
         }
         self.view.read(at, data);
     }
 
     pub fn write_config(&mut self, at: usize, data: &[u8]) -> Result<()> {
-        if !self.view.is_ours(at, data.len()) {
+        if !self.view.is_emulated(at, data.len()) {
             let current = &mut [0; 4][..data.len()];
             // A write that the device refuses is lost, as on a bus.
-            let _ = self.hardware.read(CONFIG, at as u64, current).and_then(|()| {
+            let _ = self.host.read(CONFIG_REGION, at as u64, current).and_then(|()| {
                 self.view.pass(at, data, current);
-                self.hardware.write(CONFIG, at as u64, current)
+                self.host.write(CONFIG_REGION, at as u64, current)
             });
         }
         self.view.write(at, data);
         if let Some((_, value, size)) =
-            self.bars.iter().flat_map(Bar::registers).find(|own| own.0 == at & !3)
+            self.bars.iter().flat_map(Bar::registers).find(|(offset, ..)| *offset == at & !3)
         {
-            self.view.set(at & !3, if dword(data, 0) | 15 == u32::MAX { size } else { value }, 0);
+            self.view.set(
+                at & !3,
+                if dword(data, 0) | BAR_FLAGS == u32::MAX { size } else { value },
+                0,
+            );
         }
         self.update_interrupts(0..usize::MAX)
     }
 
     pub fn read_bar(&self, bar: usize, at: u64, data: &mut [u8]) {
         for (byte, at) in data.iter_mut().zip(at..) {
-            if let Some(at) = self.within(|own| &own.table, bar, at) {
+            if let Some(at) = self.within(|msi_x| &msi_x.table, bar, at) {
                 *byte = self.table[at];
-            } else if let Some(at) = self.within(|own| &own.pending, bar, at) {
+            } else if let Some(at) = self.within(|msi_x| &msi_x.pending, bar, at) {
                 let bits = self.vectors.iter().skip(8 * at).take(8).rev();
                 *byte = bits.fold(0, |byte, vector| byte << 1 | u8::from(vector.is_pending()));
             }
         }
         if !self.touches_msi_x(bar, at, data.len()) {
-            let _ = self.hardware.read(bar, at, data);
+            let _ = self.host.read(bar, at, data);
         }
     }
 
     pub fn write_bar(&mut self, bar: usize, at: u64, data: &[u8]) -> Result<()> {
         if !self.touches_msi_x(bar, at, data.len()) {
-            let _ = self.hardware.write(bar, at, data);
+            let _ = self.host.write(bar, at, data);
         }
-        let Some(start) = self.within(|own| &own.table, bar, at) else { return Ok(()) };
-        self.table[start..].iter_mut().zip(data).for_each(|(own, byte)| *own = *byte);
-        self.update_interrupts(start / 16..(start + data.len()).div_ceil(16))
+        let Some(start) = self.within(|msi_x| &msi_x.table, bar, at) else { return Ok(()) };
+        self.table[start..].iter_mut().zip(data).for_each(|(old, byte)| *old = *byte);
+        self.update_interrupts(
+            start / PCI_MSIX_ENTRY_SIZE..(start + data.len()).div_ceil(PCI_MSIX_ENTRY_SIZE),
+        )
     }
 
     /// The offset of a byte within the MSI-X table or its pending bits.
@@ -106,14 +103,21 @@ impl Function {
         bar: usize,
         at: u64,
     ) -> Option<usize> {
-        let (_, bytes) =
-            self.msi_x.as_ref().map(part).filter(|own| own.0 == bar && own.1.contains(&at))?;
+        let (_, bytes) = self
+            .msi_x
+            .as_ref()
+            .map(part)
+            .filter(|(index, bytes)| *index == bar && bytes.contains(&at))?;
         (at - bytes.start).try_into().ok()
     }
 
     fn touches_msi_x(&self, bar: usize, at: u64, length: usize) -> bool {
         let is_msi_x = |at| {
-            self.within(|own| &own.table, bar, at).or(self.within(|own| &own.pending, bar, at))
+            self.within(|msi_x| &msi_x.table, bar, at).or(self.within(
+                |msi_x| &msi_x.pending,
+                bar,
+                at,
+            ))
         };
         (at..).take(length).any(|at| is_msi_x(at).is_some())
     }
@@ -123,7 +127,7 @@ impl Function {
         let wanted = self.wanted();
         if wanted != self.active {
             if let Some((kind, _)) = self.active.take() {
-                self.hardware.signal(kind, &[]).context("cannot turn a device's interrupts off")?;
+                self.host.set_irqs(kind, &[]).context("cannot turn a device's interrupts off")?;
             }
             for vector in &mut self.vectors {
                 vector.set(&*self.controller, None)?;
@@ -133,8 +137,9 @@ impl Function {
                 while self.vectors.len() < count {
                     self.vectors.push(Vector::new()?);
                 }
-                let events: Vec<_> = self.vectors[..count].iter().map(|own| &own.event).collect();
-                self.hardware.signal(kind, &events).with_context(|| {
+                let events: Vec<_> =
+                    self.vectors[..count].iter().map(|vector| &vector.event).collect();
+                self.host.set_irqs(kind, &events).with_context(|| {
                     format!("the host cannot give a device its {count} interrupts")
                 })?;
             }
@@ -143,37 +148,48 @@ impl Function {
         let Some((kind, count)) = self.active else { return Ok(()) };
         for index in changed.take_while(|index| *index < count) {
             let message =
-                if kind == Signal::MsiX { self.entry(index) } else { self.message(index, count) };
+                if kind == IrqIndex::MsiX { self.entry(index) } else { self.message(index, count) };
             self.vectors[index].set(&*self.controller, message)?;
         }
         Ok(())
     }
 
     /// With both kinds enabled, which is undefined, MSI-X wins.
-    fn wanted(&self) -> Option<(Signal, usize)> {
-        if let Some(msi_x) = self.msi_x.as_ref().filter(|own| self.view.get(own.at) >> 31 == 1) {
-            return Some((Signal::MsiX, msi_x.count));
+    fn wanted(&self) -> Option<(IrqIndex, usize)> {
+        if let Some(msi_x) = self.msi_x.as_ref()
+            && self.view.get(msi_x.at) & upper(PCI_MSIX_FLAGS_ENABLE) != 0
+        {
+            return Some((IrqIndex::MsiX, msi_x.count));
         }
-        let (msi, control) = self.msi.map(|own| (own, self.view.get(own.at) >> 16))?;
-        (control & 1 == 1).then(|| (Signal::Msi, msi.count.min(1 << (control >> 4 & 7))))
+        let msi = self.msi?;
+        let flags = self.view.get(msi.at) >> 16;
+        let count = msi.count.min(1 << field(flags, PCI_MSI_FLAGS_QSIZE));
+        (flags & PCI_MSI_FLAGS_ENABLE != 0).then_some((IrqIndex::Msi, count))
     }
 
     /// What an MSI-X vector sends, unless it or its function is masked.
     fn entry(&self, index: usize) -> Option<Message> {
         let [low, high, data, control] =
-            [0, 4, 8, 12].map(|field| dword(&self.table, 16 * index + field));
-        let is_masked = control & 1 == 1 || self.view.get(self.msi_x.as_ref()?.at) & 1 << 30 != 0;
+            [0, 4, 8, 12].map(|offset| dword(&self.table, PCI_MSIX_ENTRY_SIZE * index + offset));
+        let is_masked = control & PCI_MSIX_ENTRY_CTRL_MASKBIT != 0
+            || self.view.get(self.msi_x.as_ref()?.at) & upper(PCI_MSIX_FLAGS_MASKALL) != 0;
         (!is_masked).then_some([low, high, data])
     }
 
     /// The same for MSI, whose vectors differ in the low bits of their data.
     fn message(&self, index: usize, count: usize) -> Option<Message> {
         let Msi { at, data, can_mask, .. } = self.msi?;
-        let high = if data == at + 12 { self.view.get(at + 8) } else { 0 };
+        let high =
+            if data == at + PCI_MSI_DATA_64 { self.view.get(at + PCI_MSI_ADDRESS_HI) } else { 0 };
         let index = u32::try_from(index).ok()?;
         let low_bits = u32::try_from(count - 1).ok()?;
         let is_masked = can_mask && self.view.get(data + 4) >> index & 1 == 1;
-        (!is_masked)
-            .then(|| [self.view.get(at + 4) & !3, high, self.view.get(data) & !low_bits | index])
+        (!is_masked).then(|| {
+            [
+                self.view.get(at + PCI_MSI_ADDRESS_LO) & !3,
+                high,
+                self.view.get(data) & !low_bits | index,
+            ]
+        })
     }
 }

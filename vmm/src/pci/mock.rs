@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex};
 
 use vmm_sys_util::eventfd::EventFd;
 
+use super::Pci;
 use super::config::Layout;
-use super::placement::Space;
-use super::vectors::{Controller, Message};
-use super::{CONFIG, Hardware, Pci, Signal};
+use super::placement::AddressAllocator;
+use super::vectors::{InterruptController, Message};
 use crate::arch;
+use crate::vfio::{CONFIG_REGION, HostFunction, IrqIndex};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
@@ -46,7 +47,7 @@ pub const H100: Model = (&[
 pub struct State {
     pub config: Vec<u8>,
     pub bar_writes: Vec<(usize, u64)>,
-    pub signals: Option<(Signal, Vec<EventFd>)>,
+    pub signals: Option<(IrqIndex, Vec<EventFd>)>,
     pub routes: Vec<Message>,
     pub connected: Vec<u32>,
 }
@@ -60,10 +61,10 @@ impl Host {
     }
 }
 
-impl Hardware for Host {
+impl HostFunction for Host {
     fn read(&self, region: usize, offset: u64, data: &mut [u8]) -> io::Result<()> {
         match region {
-            CONFIG => data.copy_from_slice(
+            CONFIG_REGION => data.copy_from_slice(
                 &self.state().config[usize::try_from(offset).unwrap()..][..data.len()],
             ),
             _ => data.fill(0x5a),
@@ -73,14 +74,14 @@ impl Hardware for Host {
 
     fn write(&self, region: usize, offset: u64, data: &[u8]) -> io::Result<()> {
         match region {
-            CONFIG => self.state().config[usize::try_from(offset).unwrap()..][..data.len()]
+            CONFIG_REGION => self.state().config[usize::try_from(offset).unwrap()..][..data.len()]
                 .copy_from_slice(data),
             _ => self.state().bar_writes.push((region, offset)),
         }
         Ok(())
     }
 
-    fn signal(&self, kind: Signal, events: &[&EventFd]) -> io::Result<()> {
+    fn set_irqs(&self, kind: IrqIndex, events: &[&EventFd]) -> io::Result<()> {
         let events = Vec::from_iter(events.iter().map(|event| event.try_clone().unwrap()));
         let old = std::mem::replace(
             &mut self.state().signals,
@@ -91,7 +92,7 @@ impl Hardware for Host {
     }
 }
 
-impl Controller for Host {
+impl InterruptController for Host {
     fn route(&self, line: Option<u32>, message: Message) -> anyhow::Result<u32> {
         let routes = &mut self.state().routes;
         let line = line.unwrap_or(routes.len().try_into()?);
@@ -103,7 +104,7 @@ impl Controller for Host {
     fn connect(&self, _: &EventFd, line: u32, is_connected: bool) -> anyhow::Result<()> {
         let connected = &mut self.state().connected;
         assert_ne!(connected.contains(&line), is_connected, "KVM would refuse that");
-        connected.retain(|own| *own != line);
+        connected.retain(|other| *other != line);
         connected.extend(is_connected.then_some(line));
         Ok(())
     }
@@ -127,14 +128,15 @@ impl Guest {
     pub fn new(slots: &[&[Model]], width: u32) -> anyhow::Result<Self> {
         let mut pci = Pci::new();
         let first = Host::default();
-        let mut spaces = [[arch::LOW_BARS].into(), arch::high_bars(65 * GIB, width)].map(Space);
+        let mut spaces =
+            [[arch::LOW_BARS].into(), arch::high_bars(65 * GIB, width)].map(AddressAllocator);
         let mut hosts = [first.clone()].into_iter().chain(std::iter::repeat_with(Host::default));
         for models in slots {
             let (raws, mut layouts): (Vec<_>, Vec<_>) = models.iter().copied().map(layout).unzip();
             pci.add_port(&mut spaces, &mut layouts, 3)?;
             let devices = raws.into_iter().zip(&mut hosts).map(|(raw, host)| {
                 host.state().config = raw;
-                Box::new(host) as Box<dyn Hardware>
+                Box::new(host) as Box<dyn HostFunction>
             });
             pci.add_functions(
                 devices.zip(layouts).collect(),

@@ -10,6 +10,7 @@ mod function;
 pub mod fuzz;
 #[cfg(any(test, feature = "fuzzing"))]
 mod mock;
+mod pci_regs;
 mod placement;
 mod port;
 mod registers;
@@ -17,38 +18,16 @@ mod registers;
 mod tests;
 mod vectors;
 
-use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use vmm_sys_util::eventfd::EventFd;
 
-use crate::{arch, lock};
+use crate::arch;
+use crate::process::lock;
 pub use build::build;
 use function::Function;
 use registers::Registers;
-
-/// The region of a function that is its configuration space. 0 to 5 are its BARs.
-pub const CONFIG: usize = 7;
-const PAGE: u64 = 4096;
-
-/// A function of the host.
-pub trait Hardware: Send {
-    fn read(&self, region: usize, offset: u64, data: &mut [u8]) -> io::Result<()>;
-
-    fn write(&self, region: usize, offset: u64, data: &[u8]) -> io::Result<()>;
-
-    /// Has each of its first vectors signal an event. With none, it turns that kind off.
-    fn signal(&self, kind: Signal, events: &[&EventFd]) -> io::Result<()>;
-}
-
-/// A kind of interrupt, by VFIO's index for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Signal {
-    Msi = 1,
-    MsiX = 2,
-}
 
 pub struct Pci {
     /// The host bridge, and then the ports.
@@ -57,7 +36,7 @@ pub struct Pci {
     /// Each BAR's addresses, with its slot, function and index.
     bars: Vec<(Range<u64>, [usize; 3])>,
     /// What the host bridge passes on above 4 GiB.
-    pub windows: Vec<Range<u64>>,
+    windows: Vec<Range<u64>>,
 }
 
 enum Target<'a> {
@@ -67,8 +46,11 @@ enum Target<'a> {
 }
 
 impl Pci {
-    /// The number of the last bus.
-    pub fn last_bus(&self) -> u8 {
+    pub fn root(&self) -> arch::PciRoot<'_> {
+        arch::PciRoot { last_bus: self.last_bus(), windows: &self.windows }
+    }
+
+    fn last_bus(&self) -> u8 {
         self.slots.len().try_into().unwrap_or(u8::MAX)
     }
 
@@ -97,7 +79,7 @@ impl Pci {
     fn target(&self, address: u64, length: usize) -> Option<Target<'_>> {
         let Some(offset) = arch::ECAM.contains(&address).then(|| address - arch::ECAM.start) else {
             let (range, [slot, function, bar]) =
-                self.bars.iter().find(|own| own.0.contains(&address))?;
+                self.bars.iter().find(|(range, _)| range.contains(&address))?;
             return Some(Target::Bar(&self.slots[*slot][*function], *bar, address - range.start));
         };
         // PCI Express 5.0, 7.2.2. An access lies within one aligned register of 32 bits.

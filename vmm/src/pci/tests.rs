@@ -1,10 +1,10 @@
 //! A guest's view of the mock's GPUs.
 
-use super::Signal;
 use super::mock::*;
-use super::placement::Space;
+use super::placement::AddressAllocator;
 use super::vectors::Message;
 use crate::arch;
+use crate::vfio::IrqIndex;
 
 const PENDING: u64 = 0xba_0000;
 
@@ -50,7 +50,7 @@ fn eight_h100s_get_aligned_bars_that_avoid_each_other_and_amds_hole() {
         Vec::from_iter((1..=8).flat_map(|bus| [0, 2, 4].map(|index| guest.bar(bus, index))));
     assert!(bars.iter().all(|bar| bar.start % (bar.end - bar.start) == 0 && bar.start >= 65 * GIB));
     assert!(bars.iter().all(|bar| {
-        guest.pci.windows.iter().any(|own| own.start <= bar.start && bar.end <= own.end)
+        guest.pci.windows.iter().any(|window| window.start <= bar.start && bar.end <= window.end)
     }));
     assert_eq!(bars.iter().filter(|bar| bar.end - bar.start == 128 * GIB).count(), 8);
     bars.push(0xfd_0000_0000..1 << 40);
@@ -62,7 +62,7 @@ fn eight_h100s_get_aligned_bars_that_avoid_each_other_and_amds_hole() {
 fn bars_that_the_cpu_or_the_iommu_cannot_reach_are_refused() {
     let error = Guest::new(&[&[H100][..]; 2], 39).err().unwrap();
     assert!(error.to_string().contains("131120 MiB"), "{error}");
-    let mut space = Space(arch::high_bars(0, 46));
+    let mut space = AddressAllocator(arch::high_bars(0, 46));
     space.restrict(&[0..0xfee0_0000, 0xfef0_0000..1 << 38]);
     assert!(space.place(layout(H100).1.bars.iter_mut()).is_err());
 }
@@ -150,10 +150,13 @@ fn msi_gives_each_vector_its_own_data_and_no_more_vectors_than_the_device_has() 
     for (at, value) in [(0x4c, 0xfee0_0000), (0x54, 0x40), (0x58, 0b10), (0x48, 0x21 << 16)] {
         guest.write(config(1, at), value);
     }
-    assert_eq!(Vec::from_iter(guest.host.live().iter().map(|own| own[2])), [0x40, 0x42, 0x43]);
+    assert_eq!(
+        Vec::from_iter(guest.host.live().iter().map(|message| message[2])),
+        [0x40, 0x42, 0x43]
+    );
     guest.write(config(1, 0x48), 0x71 << 16);
     assert_eq!(
-        guest.host.state().signals.as_ref().map(|own| (own.0, own.1.len())),
-        Some((Signal::Msi, 16))
+        guest.host.state().signals.as_ref().map(|(index, events)| (*index, events.len())),
+        Some((IrqIndex::Msi, 16))
     );
 }

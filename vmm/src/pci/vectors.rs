@@ -10,13 +10,14 @@ use kvm_bindings::{
 use kvm_ioctls::VmFd;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use crate::{arch, lock};
+use crate::arch;
+use crate::process::lock;
 
 /// The two halves of its address, and its data. It can reach only the guest's own APICs.
 pub type Message = [u32; 3];
 
 /// What delivers interrupts to the guest.
-pub trait Controller: Send + Sync {
+pub trait InterruptController: Send + Sync {
     /// Sets what a line sends. `None` asks for a new line.
     fn route(&self, line: Option<u32>, message: Message) -> Result<u32>;
 
@@ -35,7 +36,7 @@ impl Routes {
     }
 }
 
-impl Controller for Routes {
+impl InterruptController for Routes {
     fn route(&self, line: Option<u32>, [address_lo, address_hi, data]: Message) -> Result<u32> {
         let mut table = lock(&self.table);
         let gsi = line.map_or_else(|| table.len().try_into(), Ok)?;
@@ -43,7 +44,7 @@ impl Controller for Routes {
             kvm_irq_routing_entry { gsi, type_: KVM_IRQ_ROUTING_MSI, ..Default::default() };
         entry.u.msi = kvm_irq_routing_msi { address_lo, address_hi, data, ..Default::default() };
         match table.get_mut(gsi as usize) {
-            Some(own) => *own = entry,
+            Some(old) => *old = entry,
             None => table.push(entry),
         }
         self.vm
@@ -75,9 +76,14 @@ impl Vector {
     }
 
     /// `None` masks it.
-    pub fn set(&mut self, controller: &dyn Controller, message: Option<Message>) -> Result<()> {
+    pub fn set(
+        &mut self,
+        controller: &dyn InterruptController,
+        message: Option<Message>,
+    ) -> Result<()> {
         if let Some(message) = message.filter(|new| self.route.is_none_or(|(_, old)| old != *new)) {
-            self.route = Some((controller.route(self.route.map(|own| own.0), message)?, message));
+            self.route =
+                Some((controller.route(self.route.map(|(line, _)| line), message)?, message));
         }
         if let Some((line, _)) = self.route.filter(|_| self.is_connected != message.is_some()) {
             // KVM would deliver what is waiting, but leave it in the event too.

@@ -7,18 +7,41 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
+use casemate_jailer::ioctl::VFIO_DEVICE_RESET;
+use vfio_bindings::bindings::vfio::*;
 use vmm_sys_util::eventfd::EventFd;
 
-use super::ioctl::{self, Argument};
-use crate::pci::{CONFIG, Hardware, Signal};
+use super::ioctl::{self, CAPABILITY_SPACE};
+
+/// The region of a function that is its configuration space. 0 to 5 are its BARs.
+pub const CONFIG_REGION: usize = VFIO_PCI_CONFIG_REGION_INDEX as usize;
+const PCI_CLASS_REVISION: u64 = 0x08;
 
 /// A mapping that agrees with its BAR modulo this can use the largest pages.
 const ALIGNMENT: usize = 1 << 30;
 
+/// What the guest's PCI function needs of the host's. Tests put a mock in its place.
+pub trait HostFunction: Send {
+    fn read(&self, region: usize, offset: u64, data: &mut [u8]) -> io::Result<()>;
+
+    fn write(&self, region: usize, offset: u64, data: &[u8]) -> io::Result<()>;
+
+    /// Has each of its first vectors signal an event. With none, it turns that kind off.
+    fn set_irqs(&self, kind: IrqIndex, events: &[&EventFd]) -> io::Result<()>;
+}
+
+/// A kind of interrupt, by VFIO's index for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum IrqIndex {
+    Msi = VFIO_PCI_MSI_IRQ_INDEX,
+    MsiX = VFIO_PCI_MSIX_IRQ_INDEX,
+}
+
 pub struct Device {
     pub name: String,
     file: File,
-    /// The sizes of atomic operation that the host completes for it: bits for 32, 64 and 128.
+    /// The sizes of atomic operation that the host completes for it: `VFIO_PCI_ATOMIC_COMP*`.
     pub atomics: u32,
     /// By VFIO's index: the six BARs, the ROM, and configuration space.
     pub regions: Vec<Region>,
@@ -33,19 +56,22 @@ pub struct Region {
 
 impl Device {
     pub(super) fn new(name: &str, file: OwnedFd) -> Result<Self> {
-        const ATOMICS: u16 = 5;
-        let info = Argument::new(&[0; 5], &[]).ask(&file, ioctl::DEVICE_GET_INFO)?;
-        let atomics = info.capability(16, ATOMICS).map_or(0, |at| info.u32(at + 8));
-        let regions = (0..8).map(|index| region(&file, index)).collect::<Result<_>>()?;
+        let info = ioctl::call(&file, vfio_device_info::default(), CAPABILITY_SPACE)?;
+        let atomics: Option<(vfio_device_info_cap_pci_atomic_comp, _)> =
+            info.capability(info.fields.cap_offset, VFIO_DEVICE_INFO_CAP_PCI_ATOMIC_COMP);
+        let atomics = atomics.map_or(0, |(capability, _)| capability.flags);
+        let regions = (0..=VFIO_PCI_CONFIG_REGION_INDEX)
+            .map(|index| region(&file, index))
+            .collect::<Result<_>>()?;
         Ok(Self { name: name.into(), file: file.into(), atomics, regions })
     }
 
     pub(super) fn reset(&self) -> Result<()> {
         // SAFETY: the call takes no argument.
-        unsafe { ioctl::call(&self.file, ioctl::DEVICE_RESET, 0) }?;
+        unsafe { ioctl::raw(&self.file, VFIO_DEVICE_RESET, 0) }?;
         // Its class, since VFIO answers for the vendor's id itself.
         let mut class = [0; 4];
-        self.read(CONFIG, 8, &mut class)?;
+        self.read(CONFIG_REGION, PCI_CLASS_REVISION, &mut class)?;
         ensure!(class != [0xff; 4], "it no longer answers");
         Ok(())
     }
@@ -75,14 +101,15 @@ impl Device {
 
     /// Regions lie side by side in the file, so an access must stay within its own.
     fn position(&self, region: usize, offset: u64, length: usize) -> io::Result<u64> {
-        let fits =
-            |own: &&Region| offset.checked_add(length as u64).is_some_and(|end| end <= own.size);
+        let fits = |region: &&Region| {
+            offset.checked_add(length as u64).is_some_and(|end| end <= region.size)
+        };
         let region = self.regions.get(region).filter(fits).ok_or(io::ErrorKind::InvalidInput)?;
         Ok(region.offset + offset)
     }
 }
 
-impl Hardware for Device {
+impl HostFunction for Device {
     fn read(&self, region: usize, offset: u64, data: &mut [u8]) -> io::Result<()> {
         self.file.read_exact_at(data, self.position(region, offset, data.len())?)
     }
@@ -91,34 +118,36 @@ impl Hardware for Device {
         self.file.write_all_at(data, self.position(region, offset, data.len())?)
     }
 
-    fn signal(&self, kind: Signal, events: &[&EventFd]) -> io::Result<()> {
-        const NO_DATA: u32 = 1;
-        const EVENTS: u32 = 1 << 2;
-        const TRIGGER: u32 = 1 << 5;
-        let flags = TRIGGER | if events.is_empty() { NO_DATA } else { EVENTS };
-        let mut fields = vec![flags, kind as u32, 0, events.len().try_into().unwrap_or(0)];
-        fields.extend(events.iter().map(|event| event.as_raw_fd().cast_unsigned()));
-        Argument::new(&fields, &[]).tell(&self.file, ioctl::DEVICE_SET_IRQS).map(drop)
+    fn set_irqs(&self, kind: IrqIndex, events: &[&EventFd]) -> io::Result<()> {
+        let data =
+            if events.is_empty() { VFIO_IRQ_SET_DATA_NONE } else { VFIO_IRQ_SET_DATA_EVENTFD };
+        let request = vfio_irq_set {
+            flags: VFIO_IRQ_SET_ACTION_TRIGGER | data,
+            index: kind as u32,
+            count: events.len().try_into().map_err(io::Error::other)?,
+            ..Default::default()
+        };
+        let fds = Vec::from_iter(events.iter().flat_map(|event| event.as_raw_fd().to_ne_bytes()));
+        ioctl::call(&self.file, request, &fds).map(drop)
     }
 }
 
 fn region(device: &OwnedFd, index: u32) -> Result<Region> {
-    const CAN_MAP: u32 = 1 << 2;
-    const HAS_CAPABILITIES: u32 = 1 << 3;
-    const SPARSE: u16 = 1;
-    let info = Argument::new(&[0, index, 0], &[0, 0]).ask(device, ioctl::DEVICE_GET_REGION_INFO)?;
-    let flags = info.u32(4);
-    let size = info.u64(16);
-    let offset = info.u64(24);
+    let info =
+        ioctl::call(device, vfio_region_info { index, ..Default::default() }, CAPABILITY_SPACE)?;
+    let vfio_region_info { flags, cap_offset, size, offset, .. } = info.fields;
     // Otherwise the list of what may be mapped could be missed.
     ensure!(
-        flags & HAS_CAPABILITIES == 0 || info.u32(12) != 0,
-        "its region {index} is too intricate"
+        flags & VFIO_REGION_INFO_FLAG_CAPS == 0 || cap_offset != 0,
+        "its region {index} has too many capabilities"
     );
-    let area = |at| info.u64(at)..info.u64(at).saturating_add(info.u64(at + 8));
-    let areas = match info.capability(12, SPARSE) {
-        _ if flags & CAN_MAP == 0 => Vec::new(),
-        Some(at) => (0..info.u32(at + 8) as usize).map(|n| area(at + 16 + 16 * n)).collect(),
+    let sparse: Option<(vfio_region_info_cap_sparse_mmap, _)> =
+        info.capability(cap_offset, VFIO_REGION_INFO_CAP_SPARSE_MMAP);
+    let range =
+        |area: vfio_region_sparse_mmap_area| area.offset..area.offset.saturating_add(area.size);
+    let areas = match sparse {
+        _ if flags & VFIO_REGION_INFO_FLAG_MMAP == 0 => Vec::new(),
+        Some((sparse, areas)) => ioctl::array(areas, sparse.nr_areas).map(range).collect(),
         None => std::iter::once(0..size).collect(),
     };
     Ok(Region { offset, size, areas })

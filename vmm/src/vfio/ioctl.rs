@@ -1,88 +1,125 @@
-//! The requests of VFIO and iommufd. Each takes a structure that starts with its own size.
+//! Makes VFIO's and iommufd's requests. Each takes a structure that starts with its own size, and
+//! that may have more data after it.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-pub const SET_IOMMU: u8 = 102;
-pub const GROUP_GET_STATUS: u8 = 103;
-pub const GROUP_SET_CONTAINER: u8 = 104;
-pub const GROUP_GET_DEVICE_FD: u8 = 106;
-pub const DEVICE_GET_INFO: u8 = 107;
-pub const DEVICE_GET_REGION_INFO: u8 = 108;
-pub const DEVICE_SET_IRQS: u8 = 110;
-pub const DEVICE_RESET: u8 = 111;
-pub const IOMMU_GET_INFO: u8 = 112;
-pub const IOMMU_MAP_DMA: u8 = 113;
-pub const DEVICE_BIND_IOMMUFD: u8 = 118;
-pub const DEVICE_ATTACH_IOMMUFD_PT: u8 = 119;
-pub const IOAS_ALLOC: u8 = 0x81;
-pub const IOAS_IOVA_RANGES: u8 = 0x84;
-pub const IOAS_MAP: u8 = 0x85;
+use casemate_jailer::ioctl::*;
+use iommufd_bindings::{iommu_ioas_alloc, iommu_ioas_iova_ranges, iommu_ioas_map};
+use vfio_bindings::bindings::vfio::*;
 
-/// Room for a structure and the chain of capabilities after it.
-const ANSWER_SIZE: u32 = 4096;
+/// Room for a chain of capabilities after a structure.
+pub const CAPABILITY_SPACE: &[u8] = &[0; 4096];
+
+/// # Safety
+/// It must be integers alone, with no padding.
+pub unsafe trait Plain {}
+
+/// The argument of an ioctl that [`call`] may make.
+///
+/// # Safety
+/// `NUMBER` must take this structure, and the structure must hold no address.
+pub unsafe trait Request: Plain {
+    const NUMBER: u32;
+}
+
+macro_rules! structures {
+    ($($name:ty $(=> $number:ident)?,)*) => {$(
+        // SAFETY: as linux/vfio.h and linux/iommufd.h declare it.
+        unsafe impl Plain for $name {}
+        // SAFETY: likewise.
+        $(unsafe impl Request for $name { const NUMBER: u32 = $number; })?
+    )*};
+}
+
+structures! {
+    iommu_ioas_alloc => IOMMU_IOAS_ALLOC,
+    vfio_device_attach_iommufd_pt => VFIO_DEVICE_ATTACH_IOMMUFD_PT,
+    vfio_device_info => VFIO_DEVICE_GET_INFO,
+    vfio_group_status => VFIO_GROUP_GET_STATUS,
+    vfio_iommu_type1_info => VFIO_IOMMU_GET_INFO,
+    vfio_irq_set => VFIO_DEVICE_SET_IRQS,
+    vfio_region_info => VFIO_DEVICE_GET_REGION_INFO,
+    // These hold addresses.
+    iommu_ioas_iova_ranges,
+    iommu_ioas_map,
+    vfio_device_bind_iommufd,
+    vfio_iommu_type1_dma_map,
+    // These are parts of replies.
+    vfio_device_info_cap_pci_atomic_comp,
+    vfio_info_cap_header,
+    vfio_iommu_type1_info_cap_iova_range,
+    vfio_iova_range,
+    vfio_region_info_cap_sparse_mmap,
+    vfio_region_sparse_mmap_area,
+}
 
 /// # Safety
 /// `argument` must be what `request` takes.
-pub unsafe fn call(file: impl AsFd, request: u8, argument: usize) -> io::Result<i32> {
-    let request = libc::Ioctl::from(u16::from_be_bytes([b';', request]));
+pub unsafe fn raw(file: impl AsFd, request: u32, argument: usize) -> io::Result<i32> {
     // SAFETY: the caller vouches for the argument.
-    let result = unsafe { libc::ioctl(file.as_fd().as_raw_fd(), request, argument) };
+    let result = unsafe { libc::ioctl(file.as_fd().as_raw_fd(), request.into(), argument) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// The structure, as bytes. Reading past its end gives zeros.
-pub struct Argument(Vec<u8>);
+/// Passes `argument` with `tail` after it, and with its size field set to cover both.
+pub fn call<T: Request>(file: impl AsFd, argument: T, tail: &[u8]) -> io::Result<Reply<T>> {
+    // SAFETY: `Request` vouches for it.
+    unsafe { call_unchecked(file, T::NUMBER, argument, tail) }
+}
 
-impl Argument {
-    /// Its size, then the 32-bit fields, and then the 64-bit ones.
-    pub fn new(narrow: &[u32], wide: &[u64]) -> Self {
-        let size = u32::try_from(4 + size_of_val(narrow) + size_of_val(wide)).unwrap_or(0);
-        let narrow = [&size].into_iter().chain(narrow).flat_map(|field| field.to_le_bytes());
-        Self(narrow.chain(wide.iter().flat_map(|field| field.to_le_bytes())).collect())
+/// The same for any structure.
+///
+/// # Safety
+/// `request` must take a `T`, and each address in it must be fit for what `request` does there.
+pub unsafe fn call_unchecked<T: Plain>(
+    file: impl AsFd,
+    request: u32,
+    argument: T,
+    tail: &[u8],
+) -> io::Result<Reply<T>> {
+    // SAFETY: `T` has no padding.
+    let head = unsafe { std::slice::from_raw_parts((&raw const argument).cast(), size_of::<T>()) };
+    let mut bytes = [head, tail].concat();
+    let argsz = u32::try_from(bytes.len()).map_err(io::Error::other)?;
+    bytes[..size_of_val(&argsz)].copy_from_slice(&argsz.to_ne_bytes());
+    // SAFETY: the kernel keeps within `argsz`, and the caller vouches for the rest.
+    match unsafe { raw(file, request, bytes.as_mut_ptr() as usize) }? {
+        0 => Ok(Reply { fields: read(&bytes, 0).ok_or(io::ErrorKind::InvalidData)?, bytes }),
+        // Only `VFIO_DEVICE_SET_IRQS` does this, and has then set up none.
+        available => Err(io::Error::other(format!("it has only {available}"))),
     }
+}
 
-    /// # Safety
-    /// Each address in it must be fit for what `request` does there.
-    pub unsafe fn pass(&mut self, file: impl AsFd, request: u8) -> io::Result<()> {
-        // SAFETY: the kernel keeps within the size that the structure gives, and the caller vouches
-        // for the rest.
-        match unsafe { call(file, request, self.0.as_mut_ptr() as usize) }? {
-            0 => Ok(()),
-            // Only `DEVICE_SET_IRQS` does this, and has then set up none.
-            available => Err(io::Error::other(format!("it has only {available}"))),
+/// An argument as the kernel left it.
+pub struct Reply<T> {
+    pub fields: T,
+    bytes: Vec<u8>,
+}
+
+impl<T> Reply<T> {
+    /// The capability `id` in the chain that starts at `cap_offset`, and the bytes after it.
+    pub fn capability<C: Plain>(&self, cap_offset: u32, id: u32) -> Option<(C, &[u8])> {
+        let mut at = Some(cap_offset as usize).filter(|at| *at != 0)?;
+        loop {
+            let header: vfio_info_cap_header = read(&self.bytes, at)?;
+            if u32::from(header.id) == id {
+                return Some((read(&self.bytes, at)?, &self.bytes[at + size_of::<C>()..]));
+            }
+            at = Some(header.next as usize).filter(|next| *next > at)?;
         }
     }
+}
 
-    /// Makes a request whose structure holds no address.
-    pub fn tell(mut self, file: impl AsFd, request: u8) -> io::Result<Self> {
-        assert!(![IOMMU_MAP_DMA, IOAS_MAP, IOAS_IOVA_RANGES].contains(&request));
-        // SAFETY: those are the only ones that hold any.
-        unsafe { self.pass(file, request) }.map(|()| self)
-    }
+/// The flexible array after a capability.
+pub fn array<T: Plain>(bytes: &[u8], count: u32) -> impl Iterator<Item = T> {
+    (0..count as usize).map_while(|index| read(bytes, index * size_of::<T>()))
+}
 
-    /// The same, with room for capabilities in the answer.
-    pub fn ask(mut self, file: impl AsFd, request: u8) -> io::Result<Self> {
-        self.0.resize(ANSWER_SIZE as usize, 0);
-        self.0[..4].copy_from_slice(&ANSWER_SIZE.to_le_bytes());
-        self.tell(file, request)
-    }
-
-    pub fn u32(&self, at: usize) -> u32 {
-        self.0.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |own| u32::from_le_bytes(*own))
-    }
-
-    pub fn u64(&self, at: usize) -> u64 {
-        u64::from(self.u32(at)) | u64::from(self.u32(at + 4)) << 32
-    }
-
-    /// Where a capability is, in the chain whose start is in the field at `head`.
-    pub fn capability(&self, head: usize, id: u16) -> Option<usize> {
-        let chain = std::iter::successors(Some(self.u32(head) as usize), |at| {
-            Some(self.u32(at + 4) as usize).filter(|next| next > at)
-        });
-        chain.take_while(|at| *at != 0).find(|at| self.u32(*at) & 0xffff == u32::from(id))
-    }
+fn read<T: Plain>(bytes: &[u8], at: usize) -> Option<T> {
+    let bytes = bytes.get(at..)?.get(..size_of::<T>())?;
+    // SAFETY: there are enough bytes, and any bytes are a `T`.
+    Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
 #[cfg(test)]
@@ -90,12 +127,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_chain_of_capabilities_ends_at_a_loop_or_past_the_answer() {
-        // The head, and then two capabilities: an id with a version, and the place of the next.
-        let chain = |last| Argument::new(&[8, 0x1_0003, 16, 0x1_0005, last], &[]);
+    fn a_chain_of_capabilities_ends_at_a_loop_or_past_the_reply() {
         for last in [0, 8, 16, u32::MAX] {
-            let found = [3, 5, 1].map(|id| chain(last).capability(4, id));
-            assert_eq!(found, [Some(8), Some(16), None]);
+            // Two capabilities, at 8 and 16. Each has an id with a version, and the offset of the next.
+            let words = [0, 0, 0x1_0003, 16, 0x1_0005, last];
+            let reply = Reply { fields: (), bytes: words.map(u32::to_ne_bytes).concat() };
+            let find = |id| reply.capability::<vfio_info_cap_header>(8, id);
+            let found = [3, 5, 1].map(|id| find(id).map(|(header, rest)| (header.id, rest.len())));
+            assert_eq!(found, [Some((3, 8)), Some((5, 0)), None]);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
-use super::{Broken, Device, Ring};
+use super::{Device, DriverError, Ring};
 
 const F_PAGE_REPORTING: u32 = 5;
 
@@ -22,8 +22,8 @@ impl Device for Balloon {
         1 << F_PAGE_REPORTING
     }
 
-    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
-        let [_, _, reports] = rings else { return Err(Broken) };
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), DriverError> {
+        let [_, _, reports] = rings else { return Err(DriverError) };
         while let Some(mut report) = reports.pop()? {
             report.writable.discard();
             reports.complete(report, 0)?;

@@ -1,20 +1,24 @@
 //! virtio-blk (5.2) on a raw image. The image's contents are never interpreted.
 
 use anyhow::{Result, ensure};
-use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
-use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
-};
+use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::buffers::Buffers;
-use super::{Broken, Device, Image, QUEUE_SIZE, Ring, Sink};
+use super::{Device, DriverError, Image, QUEUE_SIZE, Ring, Sink};
 
-const SERIAL_LENGTH: usize = 20;
+const SERIAL_LENGTH: usize = VIRTIO_BLK_ID_BYTES as usize;
 
-const OK: u8 = 0;
-const IO_ERROR: u8 = 1;
-const UNSUPPORTED: u8 = 2;
+/// `struct virtio_blk_outhdr`, which starts each request.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Header {
+    type_: U32,
+    ioprio: U32,
+    sector: U64,
+}
 
 pub struct Block {
     image: Image,
@@ -30,17 +34,16 @@ impl Block {
     }
 
     /// Returns the request's status.
-    fn serve(&mut self, header: [u8; 16], outgoing: &mut Buffers, incoming: &mut Buffers) -> u8 {
-        let [a, b, c, d, _, _, _, _, sector @ ..] = header;
-        let sector = u64::from_le_bytes(sector);
-        let done = match u32::from_le_bytes([a, b, c, d]) {
+    fn serve(&mut self, header: &Header, outgoing: &mut Buffers, incoming: &mut Buffers) -> u32 {
+        let sector = header.sector.get();
+        let done = match header.type_.get() {
             VIRTIO_BLK_T_IN => self.image.read(sector, incoming),
             VIRTIO_BLK_T_OUT => self.image.write(sector, outgoing),
             VIRTIO_BLK_T_FLUSH => self.image.flush(),
             VIRTIO_BLK_T_GET_ID => incoming.write(&self.serial),
-            _ => return UNSUPPORTED,
+            _ => return VIRTIO_BLK_S_UNSUPP,
         };
-        if done.is_some() { OK } else { IO_ERROR }
+        if done.is_some() { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR }
     }
 }
 
@@ -64,15 +67,15 @@ impl Device for Block {
         [&self.image.sectors.to_le_bytes()[..], &[0; 4], &segments.to_le_bytes()].concat()
     }
 
-    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
-        let [ring] = rings else { return Err(Broken) };
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), DriverError> {
+        let [ring] = rings else { return Err(DriverError) };
         while let Some(mut request) = ring.pop()? {
-            let mut header = [0; 16];
-            request.readable.read(&mut header).ok_or(Broken)?;
-            let room = request.writable.len().checked_sub(1).ok_or(Broken)?;
-            let mut incoming = request.writable.take(room).ok_or(Broken)?;
-            let status = self.serve(header, &mut request.readable, &mut incoming);
-            request.writable.write(&[status]).ok_or(Broken)?;
+            let mut header = Header::new_zeroed();
+            request.readable.read(header.as_mut_bytes()).ok_or(DriverError)?;
+            let room = request.writable.len().checked_sub(1).ok_or(DriverError)?;
+            let mut incoming = request.writable.take(room).ok_or(DriverError)?;
+            let status = self.serve(&header, &mut request.readable, &mut incoming);
+            request.writable.write(&status.to_le_bytes()[..1]).ok_or(DriverError)?;
             ring.complete(request, room - incoming.len() + 1)?;
         }
         Ok(())
@@ -93,6 +96,10 @@ mod tests {
 
     use super::*;
     use crate::virtio::driver::Driver;
+
+    const OK: u8 = 0;
+    const IO_ERROR: u8 = 1;
+    const UNSUPPORTED: u8 = 2;
 
     fn disk(writable: bool) -> (NamedTempFile, Block) {
         let image = NamedTempFile::new().unwrap();

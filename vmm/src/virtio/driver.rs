@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use virtio_queue::{Queue, QueueT, desc::split::Descriptor};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::{Broken, Device, QUEUE_SIZE, Ring};
+use super::{Device, DriverError, QUEUE_SIZE, Ring};
 use crate::memory::Memory;
 
 pub const RAM: u64 = 64 << 20;
@@ -23,7 +23,7 @@ pub struct Driver {
 #[derive(Default)]
 struct State {
     next_descriptor: u16,
-    offered: u16,
+    offered_features: u16,
     seen: u16,
     /// Where each outstanding request's writable buffers start. They lie end to end.
     outstanding: VecDeque<u64>,
@@ -62,10 +62,10 @@ impl Driver {
     pub fn offer(&mut self, queue: usize, head: u16) {
         let ring = self.queues[queue].avail_ring();
         let state = &mut self.states[queue];
-        let slot = ring + 4 + u64::from(state.offered % QUEUE_SIZE) * 2;
-        state.offered += 1;
+        let slot = ring + 4 + u64::from(state.offered_features % QUEUE_SIZE) * 2;
+        state.offered_features += 1;
         self.memory.write_obj(head, GuestAddress(slot)).unwrap();
-        self.memory.write_obj(state.offered, GuestAddress(ring + 2)).unwrap();
+        self.memory.write_obj(state.offered_features, GuestAddress(ring + 2)).unwrap();
     }
 
     /// Offers a request with one descriptor for each readable piece and each writable size.
@@ -89,7 +89,7 @@ impl Driver {
         self.offer(queue, head);
     }
 
-    pub fn kick(&mut self, device: &mut dyn Device) -> Result<(), Broken> {
+    pub fn kick(&mut self, device: &mut dyn Device) -> Result<(), DriverError> {
         let rings = self.queues.iter_mut().map(|queue| Ring::new(queue, self.memory));
         device.work(&mut rings.collect::<Vec<_>>())
     }

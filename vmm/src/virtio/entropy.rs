@@ -3,7 +3,7 @@
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Broken, Device, Ring};
+use super::{Device, DriverError, Ring};
 
 /// The most bytes for one request. The driver asks again for more.
 const REQUEST_LIMIT: usize = 4096;
@@ -19,13 +19,13 @@ impl Device for Entropy {
         1
     }
 
-    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
-        let [ring] = rings else { return Err(Broken) };
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), DriverError> {
+        let [ring] = rings else { return Err(DriverError) };
         while let Some(mut request) = ring.pop()? {
             let bytes = &mut [0; REQUEST_LIMIT][..request.writable.len().min(REQUEST_LIMIT)];
             // The system call itself: in a static program the getrandom crate opens /dev/urandom.
-            let length = getrandom(&mut *bytes, GetRandomFlags::empty()).or(Err(Broken))?;
-            request.writable.write(&bytes[..length]).ok_or(Broken)?;
+            let length = getrandom(&mut *bytes, GetRandomFlags::empty()).or(Err(DriverError))?;
+            request.writable.write(&bytes[..length]).ok_or(DriverError)?;
             ring.complete(request, length)?;
         }
         Ok(())

@@ -146,12 +146,12 @@ mod tests {
         fn a_disk_over_a_base_reads_and_is_saved_as_a_plain_one_and_leaves_the_base_alone(
             writes in prop::collection::vec((0..590usize, 0..10usize, 0..3u8), 0..40),
         ) {
-            let [own, base] = [(); 2].map(|()| tempfile::tempfile().unwrap());
-            [&own, &base].iter().for_each(|file| file.set_len(SIZE as u64).unwrap());
+            let [overlay, base] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+            [&overlay, &base].iter().for_each(|file| file.set_len(SIZE as u64).unwrap());
             let mut original = vec![0; SIZE];
             original[8192..200_000].fill(7);
             base.write_all_at(&original[8192..200_000], 8192).unwrap();
-            let mut image = Image::new(own, Some(base.try_clone().unwrap())).unwrap();
+            let mut image = Image::new(overlay, Some(base.try_clone().unwrap())).unwrap();
             let mut expected = original.clone();
             for (sector, count, byte) in writes {
                 let bytes = &mut expected[sector * 512..][..count * 512];

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueState, QueueT};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::{Broken, Device, QUEUE_SIZE, Ring, Sink, offered};
+use super::{Device, DriverError, QUEUE_SIZE, Ring, Sink, offered_features};
 use crate::memory::Memory;
 use crate::state::{Reader, Writer};
 
@@ -62,13 +62,13 @@ impl Transport {
         let interrupt = self.device.work(&mut rings).and_then(|()| {
             rings.iter_mut().try_fold(false, |any, ring| Ok(ring.needs_interrupt()? || any))
         });
-        let is_cut_short = rings.iter().any(Ring::is_cut_short);
+        let is_over_budget = rings.iter().any(Ring::is_over_budget);
         match interrupt {
             Ok(false) => {}
             Ok(true) => self.raise(VIRTIO_MMIO_INT_VRING),
-            Err(Broken) => self.stop(),
+            Err(DriverError) => self.stop(),
         }
-        is_cut_short
+        is_over_budget
     }
 
     pub fn read(&self, offset: u32, data: &mut [u8]) {
@@ -101,11 +101,17 @@ impl Transport {
     }
 
     pub fn save(&self, state: &mut Writer) {
-        let own = &self.registers;
-        let device = own.device_features_half;
-        let driver = own.driver_features_half;
-        state.put(&[self.device.id(), own.status, own.interrupt_status, device, driver]);
-        state.put(&[own.driver_features, own.queue as u64]);
+        let registers = &self.registers;
+        let device = registers.device_features_half;
+        let driver = registers.driver_features_half;
+        state.put(&[
+            self.device.id(),
+            registers.status,
+            registers.interrupt_status,
+            device,
+            driver,
+        ]);
+        state.put(&[registers.driver_features, registers.queue as u64]);
         for queue in self.queues.iter().map(Queue::state) {
             let QueueState { size, next_avail, next_used, ready, event_idx_enabled, .. } = queue;
             state.put(&[size, next_avail, next_used, ready.into(), event_idx_enabled.into()]);
@@ -171,7 +177,7 @@ impl Transport {
             VIRTIO_MMIO_VERSION => 2,
             VIRTIO_MMIO_DEVICE_ID => self.device.id(),
             VIRTIO_MMIO_DEVICE_FEATURES => {
-                let bytes = offered(&*self.device).to_le_bytes();
+                let bytes = offered_features(&*self.device).to_le_bytes();
                 let half = bytes.as_chunks().0.get(self.registers.device_features_half as usize);
                 half.copied().map_or(0, u32::from_le_bytes)
             }
@@ -212,8 +218,8 @@ impl Transport {
             return self.device.reset();
         }
         let features = self.registers.driver_features;
-        let acceptable =
-            features & !offered(&*self.device) == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0;
+        let acceptable = features & !offered_features(&*self.device) == 0
+            && features & 1 << VIRTIO_F_VERSION_1 != 0;
         let starts = value & !self.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
         self.registers.status |=
             if acceptable { value } else { value & !VIRTIO_CONFIG_S_FEATURES_OK };
@@ -345,7 +351,7 @@ mod tests {
                 1
             }
 
-            fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
+            fn work(&mut self, rings: &mut [Ring]) -> Result<(), DriverError> {
                 while let Some(request) = rings[0].pop()? {
                     rings[0].complete(request, 0)?;
                     self.0.offer(0, 0);

@@ -54,7 +54,7 @@ pub trait Device: Send {
     }
 
     /// Does everything that can be done now, on all of its queues.
-    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken>;
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), DriverError>;
 
     /// Forgets the driver.
     fn reset(&mut self) {}
@@ -77,10 +77,10 @@ pub type Sink<'a> = &'a mut dyn FnMut(u64, &[u8]) -> Result<()>;
 
 /// The driver broke the specification, and the device stops until it is reset.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Broken;
+pub struct DriverError;
 
 /// All the features that a device offers.
-pub fn offered(device: &dyn Device) -> u64 {
+pub fn offered_features(device: &dyn Device) -> u64 {
     let shared = [VIRTIO_F_VERSION_1, VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC];
     shared.iter().fold(device.features(), |features, bit| features | 1 << bit)
 }

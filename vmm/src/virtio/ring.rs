@@ -4,7 +4,7 @@ use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
 use vm_memory::GuestMemoryBackend;
 
 use super::buffers::Buffers;
-use super::{Broken, QUEUE_SIZE};
+use super::{DriverError, QUEUE_SIZE};
 use crate::memory::Memory;
 
 /// The most requests that a queue completes in one turn. A driver can keep it from ever being
@@ -31,12 +31,12 @@ impl<'a> Ring<'a> {
     }
 
     /// The next request. If there is none, the driver is asked to kick when it adds one.
-    pub fn pop(&mut self) -> Result<Option<Request<'a>>, Broken> {
-        if self.is_cut_short() {
+    pub fn pop(&mut self) -> Result<Option<Request<'a>>, DriverError> {
+        if self.is_over_budget() {
             return Ok(None);
         }
         let mut chain = self.next_chain()?;
-        if chain.is_none() && self.queue.enable_notification(self.memory).or(Err(Broken))? {
+        if chain.is_none() && self.queue.enable_notification(self.memory).or(Err(DriverError))? {
             chain = self.next_chain()?;
         }
         chain.map(|chain| self.gather(chain)).transpose()
@@ -48,26 +48,26 @@ impl<'a> Ring<'a> {
     }
 
     /// Returns a request to the driver, with `written` bytes of its writable part filled.
-    pub fn complete(&mut self, request: Request, written: usize) -> Result<(), Broken> {
+    pub fn complete(&mut self, request: Request, written: usize) -> Result<(), DriverError> {
         self.completed += 1;
-        let written = u32::try_from(written).or(Err(Broken))?;
-        self.queue.add_used(self.memory, request.head, written).or(Err(Broken))
+        let written = u32::try_from(written).or(Err(DriverError))?;
+        self.queue.add_used(self.memory, request.head, written).or(Err(DriverError))
     }
 
     /// Whether its turn ended first. No kick may come for what is left.
-    pub fn is_cut_short(&self) -> bool {
+    pub fn is_over_budget(&self) -> bool {
         self.completed >= TURN
     }
 
-    pub fn needs_interrupt(&mut self) -> Result<bool, Broken> {
-        Ok(self.completed > 0 && self.queue.needs_notification(self.memory).or(Err(Broken))?)
+    pub fn needs_interrupt(&mut self) -> Result<bool, DriverError> {
+        Ok(self.completed > 0 && self.queue.needs_notification(self.memory).or(Err(DriverError))?)
     }
 
-    fn next_chain(&mut self) -> Result<Option<DescriptorChain<&'a Memory>>, Broken> {
-        Ok(self.queue.iter(self.memory).or(Err(Broken))?.next())
+    fn next_chain(&mut self) -> Result<Option<DescriptorChain<&'a Memory>>, DriverError> {
+        Ok(self.queue.iter(self.memory).or(Err(DriverError))?.next())
     }
 
-    fn gather(&self, chain: DescriptorChain<&'a Memory>) -> Result<Request<'a>, Broken> {
+    fn gather(&self, chain: DescriptorChain<&'a Memory>) -> Result<Request<'a>, DriverError> {
         let head = chain.head_index();
         let mut ended = false;
         let mut readable = Buffers::default();
@@ -75,12 +75,12 @@ impl<'a> Ring<'a> {
         for descriptor in chain.take(QUEUE_SIZE.into()) {
             let part = if descriptor.is_write_only() { &mut writable } else { &mut readable };
             for slice in self.memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
-                part.push(slice.or(Err(Broken))?);
+                part.push(slice.or(Err(DriverError))?);
             }
             ended = !descriptor.has_next();
         }
         // The iterator stops in silence at a loop or a bad index.
-        if ended { Ok(Request { head, readable, writable }) } else { Err(Broken) }
+        if ended { Ok(Request { head, readable, writable }) } else { Err(DriverError) }
     }
 }
 
@@ -94,7 +94,7 @@ mod tests {
     use super::*;
     use crate::virtio::driver::{self, Driver, NEXT};
 
-    fn pop_after(descriptor: (u64, u32, u16, u16)) -> Result<bool, Broken> {
+    fn pop_after(descriptor: (u64, u32, u16, u16)) -> Result<bool, DriverError> {
         let mut driver = Driver::new(1);
         driver.set_descriptor(0, 0, descriptor);
         driver.offer(0, 0);
@@ -104,8 +104,8 @@ mod tests {
     #[test]
     fn a_buffer_must_lie_wholly_in_guest_memory() {
         assert_eq!(pop_after((driver::RAM - 8, 8, 0, 0)), Ok(true));
-        assert_eq!(pop_after((driver::RAM - 8, 9, 0, 0)), Err(Broken));
-        assert_eq!(pop_after((u64::MAX - 3, 8, 0, 0)), Err(Broken));
+        assert_eq!(pop_after((driver::RAM - 8, 9, 0, 0)), Err(DriverError));
+        assert_eq!(pop_after((u64::MAX - 3, 8, 0, 0)), Err(DriverError));
     }
 
     #[test]
@@ -118,15 +118,15 @@ mod tests {
         let [available, used] =
             [queue.avail_ring(), queue.used_ring()].map(|at| GuestAddress(at + 2));
         let guest = thread::spawn(move || {
-            let mut offered = 0;
+            let mut offered_features = 0;
             let mut seen = 0;
             while seen < REQUESTS {
                 let index: u16 = memory.load(used, Acquire).unwrap();
                 seen += u32::from(index).wrapping_sub(seen) % 0x1_0000;
-                assert!(seen <= offered);
-                offered = REQUESTS.min(seen + 255);
+                assert!(seen <= offered_features);
+                offered_features = REQUESTS.min(seen + 255);
                 memory
-                    .store(u16::try_from(offered % 0x1_0000).unwrap(), available, Release)
+                    .store(u16::try_from(offered_features % 0x1_0000).unwrap(), available, Release)
                     .unwrap();
                 thread::yield_now();
             }
@@ -149,17 +149,17 @@ mod tests {
         driver.set_descriptor(0, 0, (0, 8, 0, 0));
         let available = GuestAddress(driver.queues[0].avail_ring() + 2);
         let mut ring = Ring::new(&mut driver.queues[0], driver.memory);
-        let served = (1..=u16::MAX).take_while(|offered| {
-            driver.memory.write_obj(*offered, available).unwrap();
+        let served = (1..=u16::MAX).take_while(|offered_features| {
+            driver.memory.write_obj(*offered_features, available).unwrap();
             ring.pop().unwrap().map(|request| ring.complete(request, 0)).is_some()
         });
-        assert_eq!((served.count(), ring.is_cut_short()), (TURN, true));
+        assert_eq!((served.count(), ring.is_over_budget()), (TURN, true));
         assert!(Ring::new(&mut driver.queues[0], driver.memory).pop().unwrap().is_some());
     }
 
     #[test]
     fn a_chain_that_loops_or_leaves_the_table_is_refused() {
-        assert_eq!(pop_after((0, 8, NEXT, 0)), Err(Broken));
-        assert_eq!(pop_after((0, 8, NEXT, QUEUE_SIZE)), Err(Broken));
+        assert_eq!(pop_after((0, 8, NEXT, 0)), Err(DriverError));
+        assert_eq!(pop_after((0, 8, NEXT, QUEUE_SIZE)), Err(DriverError));
     }
 }

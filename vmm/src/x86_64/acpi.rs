@@ -14,15 +14,27 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::layout::{self, Slot};
 use crate::memory::Memory;
-use crate::pci::Pci;
 
 const OEM: [u8; 6] = *b"CASEMT";
 const TABLE: [u8; 8] = *b"CASEMATE";
 /// IAPC_BOOT_ARCH (5.2.9.3): no VGA and no CMOS clock. The unset bits mean no keyboard controller.
 const ABSENT_HARDWARE: u16 = 1 << 2 | 1 << 5;
 
+/// What the tables say of the PCI host bridge.
+#[derive(Clone, Copy)]
+pub struct PciRoot<'a> {
+    pub last_bus: u8,
+    /// What it passes on above 4 GiB.
+    pub windows: &'a [Range<u64>],
+}
+
 /// Writes the tables for `cpus` vCPUs, the first `devices` slots, and PCI if there is any.
-pub fn describe(memory: &Memory, cpus: u8, devices: usize, pci: Option<&Pci>) -> Result<()> {
+pub fn write_acpi_tables(
+    memory: &Memory,
+    cpus: u8,
+    devices: usize,
+    pci: Option<PciRoot>,
+) -> Result<()> {
     let mut next = layout::ACPI_TABLES + Rsdp::len() as u64;
     let mut place = |table: &dyn Aml| {
         let address = next.next_multiple_of(16);
@@ -36,7 +48,7 @@ pub fn describe(memory: &Memory, cpus: u8, devices: usize, pci: Option<&Pci>) ->
     xsdt.add_entry(place(&madt(cpus))?);
     if let Some(pci) = pci {
         let mut mcfg = MCFG::new(OEM, TABLE, 1);
-        mcfg.add_ecam(layout::ECAM.start, 0, 0, pci.last_bus());
+        mcfg.add_ecam(layout::ECAM.start, 0, 0, pci.last_bus);
         xsdt.add_entry(place(&mcfg)?);
     }
     let rsdp = Rsdp::new(OEM, place(&xsdt)?);
@@ -64,7 +76,7 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-fn dsdt(devices: usize, pci: Option<&Pci>) -> Result<Sdt> {
+fn dsdt(devices: usize, pci: Option<PciRoot>) -> Result<Sdt> {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, TABLE, 1);
     let ports = aml::IO::new(layout::SERIAL_PORT, layout::SERIAL_PORT, 1, 8);
     let mut code = device("COM1", &aml::EISAName::new("PNP0501"), 0, &ports, layout::SERIAL_IRQ);
@@ -80,13 +92,13 @@ fn dsdt(devices: usize, pci: Option<&Pci>) -> Result<Sdt> {
 }
 
 /// The bridge with its windows, and the reservation without which Linux would not use ECAM.
-fn host_bridge(pci: &Pci) -> Vec<u8> {
+fn host_bridge(pci: PciRoot) -> Vec<u8> {
     let memory = |kind, range: &Range<u64>| {
         aml::AddressSpace::new_memory(kind, true, range.start, range.end - 1, None)
     };
     let plain = aml::AddressSpaceCacheable::NotCacheable;
     let prefetchable = aml::AddressSpaceCacheable::PreFetchable;
-    let buses = aml::AddressSpace::new_bus_number(0, u16::from(pci.last_bus()));
+    let buses = aml::AddressSpace::new_bus_number(0, u16::from(pci.last_bus));
     let low = memory(plain, &layout::LOW_BARS);
     let high: Vec<_> = pci.windows.iter().map(|window| memory(prefetchable, window)).collect();
     let mut windows: Vec<&dyn Aml> = vec![&buses, &low];

@@ -171,7 +171,7 @@ mod tests {
                 [0x01_0102_464c_457f, 0, 0x1_003e_0002, start, 64, 0, 0x38_0040_0000_0000, 1];
             let words = [&header[..], &[kind, 120, start, start, size, size, 4], &[0; 3]].concat();
             let mut file = tempfile::tempfile().unwrap();
-            file.write_all_at(&Vec::from_iter(words.iter().flat_map(|own| own.to_le_bytes())), 0)
+            file.write_all_at(&Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())), 0)
                 .unwrap();
             load_kernel(&memory, &mut file).is_ok()
         };

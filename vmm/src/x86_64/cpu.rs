@@ -27,9 +27,9 @@ const DATA: u64 = 0x00cf_9300_0000_ffff;
 const TASK: u64 = 0x0000_8b00_0000_0067;
 
 /// The kind of CPU that this host gives its guests.
-pub struct Model(Vec<kvm_cpuid_entry2>);
+pub struct CpuModel(Vec<kvm_cpuid_entry2>);
 
-impl Model {
+impl CpuModel {
     pub fn new(kvm: &Kvm) -> Result<Self> {
         cpuid::supported(kvm).map(Self)
     }
@@ -63,14 +63,18 @@ pub fn prepare_entry(vcpu: &VcpuFd, memory: &Memory, entry: &Entry) -> Result<()
     sregs.cr0 = CR0_PROTECTED;
     let code = match *entry {
         Entry::Pvh(address) => {
-            (regs.rip, regs.rbx) = (address, layout::BOOT_INFO);
+            regs.rip = address;
+            regs.rbx = layout::BOOT_INFO;
             CODE_32
         }
         Entry::Linux(address) => {
-            (regs.rip, regs.rsi) = (address, layout::BOOT_INFO);
+            regs.rip = address;
+            regs.rsi = layout::BOOT_INFO;
             map_low_memory(memory)?;
             sregs.cr0 |= CR0_PAGING;
-            (sregs.cr3, sregs.cr4, sregs.efer) = (layout::PAGE_TABLES, CR4_PAE, EFER_LONG_MODE);
+            sregs.cr3 = layout::PAGE_TABLES;
+            sregs.cr4 = CR4_PAE;
+            sregs.efer = EFER_LONG_MODE;
             CODE_64
         }
     };
@@ -79,7 +83,8 @@ pub fn prepare_entry(vcpu: &VcpuFd, memory: &Memory, entry: &Entry) -> Result<()
     memory.write_obj(gdt, GuestAddress(layout::GDT))?;
     sregs.gdt.base = layout::GDT;
     sregs.gdt.limit = (size_of_val(&gdt) - 1).try_into()?;
-    (sregs.cs, sregs.tr) = (segment(0x10, code), segment(0x20, TASK));
+    sregs.cs = segment(0x10, code);
+    sregs.tr = segment(0x20, TASK);
     [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [segment(0x18, DATA); 5];
     vcpu.set_sregs(&sregs)?;
     Ok(vcpu.set_regs(&regs)?)

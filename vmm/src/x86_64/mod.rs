@@ -16,9 +16,9 @@ use kvm_bindings::{
 use vm_memory::GuestMemoryBackend;
 
 use crate::memory::Memory;
-pub use acpi::describe;
+pub use acpi::{PciRoot, write_acpi_tables};
 pub use boot::load;
-pub use cpu::{Model, prepare_entry};
+pub use cpu::{CpuModel, prepare_entry};
 pub use layout::{ECAM, Slot, ram};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use layout::{LOW_BARS, high_bars};

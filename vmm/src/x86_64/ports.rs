@@ -23,7 +23,10 @@ impl Ports {
         let mut serial = SerialState::default();
         if let Some(state) = state {
             let saved: [u8; 9] = state.get()?;
-            registers(&mut serial).into_iter().zip(saved).for_each(|(own, saved)| *own = saved);
+            registers(&mut serial)
+                .into_iter()
+                .zip(saved)
+                .for_each(|(register, saved)| *register = saved);
         }
         let interrupt = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
         vm.register_irqfd(&interrupt, SERIAL_IRQ)?;
@@ -34,7 +37,7 @@ impl Ports {
 
     /// The console takes no input, so there is none to save.
     pub fn save(&self, state: &mut Writer) {
-        state.put(&registers(&mut self.serial.state()).map(|own| *own));
+        state.put(&registers(&mut self.serial.state()).map(|register| *register));
     }
 
     pub fn read(&mut self, port: u16, data: &mut [u8]) {

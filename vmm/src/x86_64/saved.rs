@@ -9,7 +9,7 @@ use kvm_bindings::{kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs};
 use kvm_bindings::{kvm_vcpu_events, kvm_xcrs, kvm_xsave};
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::Model;
+use super::CpuModel;
 use crate::state::{Reader, Writer};
 
 const CHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
@@ -57,7 +57,7 @@ struct Vcpu {
 /// No vCPU may be running.
 pub fn save<'a>(
     vm: &VmFd,
-    model: &Model,
+    model: &CpuModel,
     vcpus: impl Iterator<Item = &'a VcpuFd>,
     state: &mut Writer,
 ) -> Result<()> {
@@ -71,7 +71,7 @@ pub fn save<'a>(
     Ok(())
 }
 
-pub fn restore(vm: &VmFd, model: &Model, vcpus: &[VcpuFd], state: &mut Reader) -> Result<()> {
+pub fn restore(vm: &VmFd, model: &CpuModel, vcpus: &[VcpuFd], state: &mut Reader) -> Result<()> {
     let saved = Saved::read(state, vcpus.len())?;
     ensure!(
         saved.features == model.features(),
@@ -81,8 +81,8 @@ pub fn restore(vm: &VmFd, model: &Model, vcpus: &[VcpuFd], state: &mut Reader) -
     // versions exempt the first write. This puts every real value far from it.
     let distant = kvm_msr_entry { index: TSC, data: 1 << 62, ..Default::default() };
     vcpus[0].set_msrs(&Msrs::from_entries(&[distant])?)?;
-    for (own, vcpu) in saved.vcpus.iter().zip(vcpus) {
-        own.set(vcpu).context("cannot restore a vCPU")?;
+    for (state, vcpu) in saved.vcpus.iter().zip(vcpus) {
+        state.set(vcpu).context("cannot restore a vCPU")?;
     }
     for chip in &saved.chips {
         vm.set_irqchip(chip).context("cannot restore an interrupt controller")?;

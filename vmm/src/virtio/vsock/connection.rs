@@ -5,7 +5,9 @@ use std::io::{ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use super::packet::{self, Header, NO_EITHER, NO_RECEIVE, NO_SEND, PAYLOAD_LIMIT, Ports};
+use super::packet::{
+    self, Header, PAYLOAD_LIMIT, Ports, SHUTDOWN_BOTH, SHUTDOWN_RCV, SHUTDOWN_SEND,
+};
 use crate::virtio::buffers::Buffers;
 
 /// How far the guest may send ahead of the host's reader, and so the most that is buffered.
@@ -18,7 +20,7 @@ pub enum State {
     /// The host wants to connect, and the guest has not been asked.
     Dialing,
     /// The guest has been asked.
-    Ringing,
+    RequestSent,
     Open,
     /// The guest broke the protocol, and is owed a reset.
     Aborting,
@@ -30,14 +32,14 @@ pub struct Connection {
     ports: Ports,
     socket: UnixStream,
     state: State,
-    /// Whether it has a place in the device's line for receive buffers.
-    pub in_line: bool,
+    /// Whether it is in the device's queue for receive buffers.
+    pub is_queued: bool,
 
     /// What the guest has sent and the socket has not taken.
     backlog: VecDeque<u8>,
     forwarded: u32,
     /// The value of `forwarded` that the guest last heard.
-    forwarded_told: u32,
+    last_fwd_cnt: u32,
     credit_requested: bool,
 
     /// Whether the socket may have bytes or an end to read. It is watched on edges.
@@ -47,9 +49,9 @@ pub struct Connection {
     guest_forwarded: u32,
 
     /// What each side will do no more, and how much of the host's the guest has heard.
-    guest_shut: u32,
-    host_shut: u32,
-    host_shut_told: u32,
+    guest_shutdown: u32,
+    host_shutdown: u32,
+    host_shutdown_sent: u32,
 }
 
 impl Connection {
@@ -58,23 +60,23 @@ impl Connection {
             ports,
             socket,
             state,
-            in_line: false,
+            is_queued: false,
             backlog: VecDeque::new(),
             forwarded: 0,
-            forwarded_told: 0,
+            last_fwd_cnt: 0,
             credit_requested: false,
             readable: false,
             sent: 0,
             guest_window: 0,
             guest_forwarded: 0,
-            guest_shut: 0,
-            host_shut: 0,
-            host_shut_told: 0,
+            guest_shutdown: 0,
+            host_shutdown: 0,
+            host_shutdown_sent: 0,
         }
     }
 
     /// Whether nothing is left to do, in either direction.
-    pub fn is_over(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         self.state == State::Closed && self.backlog.is_empty()
     }
 
@@ -84,32 +86,33 @@ impl Connection {
     }
 
     /// Every packet from the guest carries its credit (5.10.6.3).
-    pub fn note_credit(&mut self, header: &Header) {
-        (self.guest_window, self.guest_forwarded) = (header.buf_alloc, header.fwd_cnt);
+    pub fn update_credit(&mut self, header: &Header) {
+        self.guest_window = header.buf_alloc;
+        self.guest_forwarded = header.fwd_cnt;
     }
 
     pub fn on_packet(&mut self, header: &Header, payload: &mut Buffers) {
-        self.note_credit(header);
+        self.update_credit(header);
         match (self.state, header.op) {
-            (_, packet::RESET) => self.state = State::Closed,
-            (State::Ringing, packet::RESPONSE) => self.state = State::Open,
-            (State::Open, packet::DATA) => {
+            (_, packet::OP_RST) => self.state = State::Closed,
+            (State::RequestSent, packet::OP_RESPONSE) => self.state = State::Open,
+            (State::Open, packet::OP_RW) => {
                 let within_credit = self.backlog.len() + header.len as usize <= WINDOW as usize;
-                let allowed = within_credit && self.guest_shut & NO_SEND == 0;
+                let allowed = within_credit && self.guest_shutdown & SHUTDOWN_SEND == 0;
                 match payload.take(header.len as usize).filter(|_| allowed) {
                     Some(payload) => self.forward(payload),
                     None => self.state = State::Aborting,
                 }
             }
-            (State::Open, packet::SHUTDOWN) => {
-                self.guest_shut |= header.flags & NO_EITHER;
-                if self.guest_shut & NO_RECEIVE != 0 {
+            (State::Open, packet::OP_SHUTDOWN) => {
+                self.guest_shutdown |= header.flags & SHUTDOWN_BOTH;
+                if self.guest_shutdown & SHUTDOWN_RCV != 0 {
                     let _ = self.socket.shutdown(Shutdown::Read);
                 }
                 self.flush();
             }
-            (State::Open, packet::CREDIT_REQUEST) => self.credit_requested = true,
-            (State::Open, packet::CREDIT_UPDATE) => {}
+            (State::Open, packet::OP_CREDIT_REQUEST) => self.credit_requested = true,
+            (State::Open, packet::OP_CREDIT_UPDATE) => {}
             _ => self.state = State::Aborting,
         }
     }
@@ -125,22 +128,26 @@ impl Connection {
 
     /// Whether [`Self::next_packet`] is worth a receive buffer.
     pub fn has_packet(&self) -> bool {
-        self.can_read() || self.owed().is_some()
+        self.can_read() || self.pending_op().is_some()
     }
 
     /// The next packet for the guest, with its payload put in `room`.
     pub fn next_packet(&mut self, room: &mut Buffers) -> Option<Header> {
         let len = if self.can_read() { self.read(room) } else { 0 };
-        let op = if len > 0 { packet::DATA } else { self.owed()? };
+        let op = if len > 0 { packet::OP_RW } else { self.pending_op()? };
         let mut flags = 0;
         match op {
-            packet::REQUEST => self.state = State::Ringing,
-            packet::RESPONSE => self.state = State::Open,
-            packet::RESET => self.state = State::Closed,
-            packet::SHUTDOWN => (flags, self.host_shut_told) = (self.host_shut, self.host_shut),
+            packet::OP_REQUEST => self.state = State::RequestSent,
+            packet::OP_RESPONSE => self.state = State::Open,
+            packet::OP_RST => self.state = State::Closed,
+            packet::OP_SHUTDOWN => {
+                flags = self.host_shutdown;
+                self.host_shutdown_sent = flags;
+            }
             _ => self.sent = self.sent.wrapping_add(len),
         }
-        (self.forwarded_told, self.credit_requested) = (self.forwarded, false);
+        self.last_fwd_cnt = self.forwarded;
+        self.credit_requested = false;
         Some(Header {
             ports: self.ports,
             op,
@@ -152,21 +159,27 @@ impl Connection {
     }
 
     /// The operation, other than data, that the guest should hear next.
-    fn owed(&self) -> Option<u16> {
-        let inbound_done = self.host_shut & NO_SEND != 0 || self.guest_shut & NO_RECEIVE != 0;
-        let outbound_done = self.guest_shut & NO_SEND != 0 || self.host_shut & NO_RECEIVE != 0;
+    fn pending_op(&self) -> Option<u16> {
+        let inbound_done =
+            self.host_shutdown & SHUTDOWN_SEND != 0 || self.guest_shutdown & SHUTDOWN_RCV != 0;
+        let outbound_done =
+            self.guest_shutdown & SHUTDOWN_SEND != 0 || self.host_shutdown & SHUTDOWN_RCV != 0;
         // Linux also holds itself to its own buffer's size, so that may be the window that counts.
-        let untold = self.forwarded.wrapping_sub(self.forwarded_told);
-        let short_of_credit = untold > WINDOW.min(self.guest_window) / 4;
+        let unreported = self.forwarded.wrapping_sub(self.last_fwd_cnt);
+        let short_of_credit = unreported > WINDOW.min(self.guest_window) / 4;
         match self.state {
-            State::Accepting => Some(packet::RESPONSE),
-            State::Dialing => Some(packet::REQUEST),
-            State::Aborting => Some(packet::RESET),
-            State::Ringing | State::Closed => None,
-            State::Open if self.guest_shut == NO_EITHER => Some(packet::RESET),
-            State::Open if self.host_shut != self.host_shut_told => Some(packet::SHUTDOWN),
-            State::Open if inbound_done && outbound_done => Some(packet::RESET),
-            State::Open if self.credit_requested || short_of_credit => Some(packet::CREDIT_UPDATE),
+            State::Accepting => Some(packet::OP_RESPONSE),
+            State::Dialing => Some(packet::OP_REQUEST),
+            State::Aborting => Some(packet::OP_RST),
+            State::RequestSent | State::Closed => None,
+            State::Open if self.guest_shutdown == SHUTDOWN_BOTH => Some(packet::OP_RST),
+            State::Open if self.host_shutdown != self.host_shutdown_sent => {
+                Some(packet::OP_SHUTDOWN)
+            }
+            State::Open if inbound_done && outbound_done => Some(packet::OP_RST),
+            State::Open if self.credit_requested || short_of_credit => {
+                Some(packet::OP_CREDIT_UPDATE)
+            }
             State::Open => None,
         }
     }
@@ -177,8 +190,8 @@ impl Connection {
     }
 
     fn can_read(&self) -> bool {
-        let open = self.state == State::Open && self.host_shut & NO_SEND == 0;
-        open && self.guest_shut & NO_RECEIVE == 0 && self.readable && self.credit() > 0
+        let open = self.state == State::Open && self.host_shutdown & SHUTDOWN_SEND == 0;
+        open && self.guest_shutdown & SHUTDOWN_RCV == 0 && self.readable && self.credit() > 0
     }
 
     fn read(&mut self, room: &mut Buffers) -> u32 {
@@ -186,18 +199,18 @@ impl Connection {
         match room.take(most).unwrap_or_default().fill_from(&self.socket, None) {
             Ok(length @ 1..) => return length.try_into().unwrap_or(PAYLOAD_LIMIT),
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
-            Ok(0) | Err(_) => self.host_shut |= NO_SEND,
+            Ok(0) | Err(_) => self.host_shutdown |= SHUTDOWN_SEND,
         }
         0
     }
 
     /// Writes straight from guest memory where it can, and keeps the rest.
     fn forward(&mut self, mut payload: Buffers) {
-        if self.backlog.is_empty() && self.host_shut & NO_RECEIVE == 0 {
+        if self.backlog.is_empty() && self.host_shutdown & SHUTDOWN_RCV == 0 {
             let written = payload.drain_to(&self.socket, None);
             self.count(written);
         }
-        if self.host_shut & NO_RECEIVE == 0 {
+        if self.host_shutdown & SHUTDOWN_RCV == 0 {
             let mut rest = vec![0; payload.len()];
             payload.read(&mut rest);
             self.backlog.extend(&rest);
@@ -213,7 +226,7 @@ impl Connection {
             }
         }
         self.backlog = VecDeque::new();
-        if self.guest_shut & NO_SEND != 0 {
+        if self.guest_shutdown & SHUTDOWN_SEND != 0 {
             let _ = self.socket.shutdown(Shutdown::Write);
         }
     }
@@ -231,7 +244,7 @@ impl Connection {
     }
 
     fn stop_forwarding(&mut self) {
-        self.host_shut |= NO_RECEIVE;
+        self.host_shutdown |= SHUTDOWN_RCV;
         self.backlog = VecDeque::new();
     }
 }

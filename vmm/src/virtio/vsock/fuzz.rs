@@ -11,7 +11,7 @@ use arbitrary::{Result, Unstructured};
 use casemate_protocol::handoff;
 
 use super::connection::WINDOW;
-use super::packet::{DATA, Header, Ports, RESET, mirror};
+use super::packet::{Header, OP_RST, OP_RW, Ports, mirror};
 use super::{FIRST_DIALED_PORT, Vsock};
 use crate::virtio::driver::Driver;
 
@@ -62,9 +62,9 @@ pub fn vsock(data: &[u8]) {
     let _ = (0..STEPS).find(|_| input.is_empty() || run.step(input).is_err());
     for ports in Vec::from_iter(run.streams.keys().copied()) {
         run.streams.entry(ports).or_default().socket = None;
-        run.send(Header { ports, op: RESET, ..Header::default() }, 0);
+        run.send(Header { ports, op: OP_RST, ..Header::default() }, 0);
     }
-    assert!(run.device.connections.is_empty() && run.device.line.is_empty());
+    assert!(run.device.connections.is_empty() && run.device.rx_queue.is_empty());
 }
 
 impl Run {
@@ -116,7 +116,7 @@ impl Run {
 
     fn send(&mut self, header: Header, size: u32) {
         let stream = self.streams.entry(header.ports).or_default();
-        let payload = pattern(stream.guest_sent, if header.op == DATA { size } else { 0 });
+        let payload = pattern(stream.guest_sent, if header.op == OP_RW { size } else { 0 });
         stream.guest_sent += payload.len().min(header.len as usize);
         let (front, back) = payload.split_at(payload.len() / 3);
         self.driver.add(1, &[&mirror(header.encode()), front, back], &[]);
@@ -138,8 +138,11 @@ impl Run {
             let stream = self.streams.get_mut(&header.ports).unwrap();
             check(payload, &mut stream.guest_got, stream.host_sent);
         }
-        let Vsock { connections, line, .. } = &self.device;
-        assert_eq!(line.len(), connections.values().filter(|own| own.in_line).count());
+        let Vsock { connections, rx_queue, .. } = &self.device;
+        assert_eq!(
+            rx_queue.len(),
+            connections.values().filter(|connection| connection.is_queued).count()
+        );
     }
 
     fn open(&mut self, ports: Ports, socket: UnixStream) {

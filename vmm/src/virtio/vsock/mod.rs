@@ -21,7 +21,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use super::buffers::Buffers;
-use super::{Broken, Device, Ring};
+use super::{Device, DriverError, Ring};
 use crate::state::{Reader, Writer};
 use batch::Batch;
 use connection::{Connection, State};
@@ -43,7 +43,7 @@ pub struct Vsock {
     epoll: Epoll,
     connections: HashMap<Ports, Connection>,
     /// The connections with something for the guest. They take turns, a packet each.
-    line: VecDeque<Ports>,
+    rx_queue: VecDeque<Ports>,
     refusals: VecDeque<Ports>,
     dialed: u32,
 }
@@ -63,8 +63,16 @@ impl Vsock {
             let event = EpollEvent::new(EventSet::OUT | EventSet::EDGE_TRIGGERED, LISTENER);
             epoll.ctl(ControlOperation::Add, listener.as_raw_fd(), event)?;
         }
-        let (connections, line, refusals) = Default::default();
-        Ok(Self { listeners, dialer, epoll, connections, line, refusals, dialed: 0 })
+
+        Ok(Self {
+            listeners,
+            dialer,
+            epoll,
+            connections: HashMap::new(),
+            rx_queue: VecDeque::new(),
+            refusals: VecDeque::new(),
+            dialed: 0,
+        })
     }
 
     fn poll_host(&mut self) {
@@ -81,7 +89,7 @@ impl Vsock {
                 if let Some(connection) = self.connections.get_mut(&ports) {
                     let hung_up = events.intersects(EventSet::HANG_UP | EventSet::ERROR);
                     connection.on_socket(events.contains(EventSet::IN), hung_up);
-                    self.settle(ports);
+                    self.update(ports);
                 }
             }
             if count < events.len() {
@@ -104,7 +112,7 @@ impl Vsock {
                 ports.host = FIRST_DIALED_PORT + self.dialed;
             }
             if self.add(ports, State::Dialing, |_| Ok(socket)).is_ok() {
-                self.settle(ports);
+                self.update(ports);
             }
         }
     }
@@ -113,12 +121,15 @@ impl Vsock {
     fn on_packet(&mut self, header: &Header, payload: &mut Buffers) -> Poll<()> {
         let ports = header.ports;
         let connect = |device: &Self| {
-            let listener = |port| device.listeners.iter().find(|own| own.0 == port);
-            if let Some((_, own)) = listener(ports.host).filter(|own| own.0 != STRAY_PORT) {
-                return handoff::open(own, ports.host);
+            let listener = |port| device.listeners.iter().find(|(bound, _)| *bound == port);
+            if let Some((_, channel)) = listener(ports.host).filter(|(port, _)| *port != STRAY_PORT)
+            {
+                return handoff::open(channel, ports.host);
             }
             // The refusal waits until there is room to tell of it, so that none goes unrecorded.
-            listener(STRAY_PORT).map(|(_, own)| handoff::open(own, ports.host)).transpose()?;
+            listener(STRAY_PORT)
+                .map(|(_, channel)| handoff::open(channel, ports.host))
+                .transpose()?;
             Err(ErrorKind::ConnectionRefused.into())
         };
         let delivered = match self.connections.get_mut(&ports) {
@@ -127,17 +138,17 @@ impl Vsock {
                 connection.on_packet(header, payload);
                 true
             }
-            None if header.op == packet::REQUEST => {
+            None if header.op == packet::OP_REQUEST => {
                 match self.add(ports, State::Accepting, connect) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Poll::Pending,
-                    added => added.map(|connection| connection.note_credit(header)).is_ok(),
+                    added => added.map(|connection| connection.update_credit(header)).is_ok(),
                 }
             }
             None => false,
         };
         if delivered {
-            self.settle(ports);
-        } else if header.op != packet::RESET && self.refusals.len() < REFUSAL_LIMIT {
+            self.update(ports);
+        } else if header.op != packet::OP_RST && self.refusals.len() < REFUSAL_LIMIT {
             self.refusals.push_back(ports);
         }
         Poll::Ready(())
@@ -160,24 +171,24 @@ impl Vsock {
         Ok(self.connections.entry(ports).or_insert(Connection::new(ports, socket, state)))
     }
 
-    /// After a connection has changed: drops it if it is over, or lines it up if it has a packet.
-    fn settle(&mut self, ports: Ports) {
+    /// After a connection has changed: drops it if it is over, or queues it if it has a packet.
+    fn update(&mut self, ports: Ports) {
         let Some(connection) = self.connections.get_mut(&ports) else { return };
-        if connection.is_over() {
-            if connection.in_line {
-                self.line.retain(|waiting| *waiting != ports);
+        if connection.is_finished() {
+            if connection.is_queued {
+                self.rx_queue.retain(|waiting| *waiting != ports);
             }
             self.connections.remove(&ports);
-        } else if !connection.in_line && connection.has_packet() {
-            connection.in_line = true;
-            self.line.push_back(ports);
+        } else if !connection.is_queued && connection.has_packet() {
+            connection.is_queued = true;
+            self.rx_queue.push_back(ports);
         }
     }
 
     /// With no buffer to be had, the host's sockets are left unread until the driver kicks.
-    fn deliver(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+    fn deliver(&mut self, ring: &mut Ring) -> Result<(), DriverError> {
         let mut is_streaming = false;
-        while !(self.line.is_empty() && self.refusals.is_empty()) {
+        while !(self.rx_queue.is_empty() && self.refusals.is_empty()) {
             let Some(mut batch) = Batch::gather(ring, is_streaming)? else { break };
             let packet = self.next_packet(&mut batch.room);
             is_streaming = batch.finish(ring, packet)?;
@@ -187,13 +198,13 @@ impl Vsock {
 
     fn next_packet(&mut self, room: &mut Buffers) -> Option<Header> {
         if let Some(ports) = self.refusals.pop_front() {
-            return Some(Header { ports, op: packet::RESET, ..Header::default() });
+            return Some(Header { ports, op: packet::OP_RST, ..Header::default() });
         }
-        let ports = self.line.pop_front()?;
+        let ports = self.rx_queue.pop_front()?;
         let connection = self.connections.get_mut(&ports)?;
-        connection.in_line = false;
+        connection.is_queued = false;
         let header = connection.next_packet(room);
-        self.settle(ports);
+        self.update(ports);
         header
     }
 }
@@ -216,13 +227,13 @@ impl Device for Vsock {
         Some(self.epoll.as_raw_fd())
     }
 
-    fn work(&mut self, rings: &mut [Ring]) -> Result<(), Broken> {
-        let [receive, transmit, ..] = rings else { return Err(Broken) };
+    fn work(&mut self, rings: &mut [Ring]) -> Result<(), DriverError> {
+        let [receive, transmit, ..] = rings else { return Err(DriverError) };
         // First, so that whatever happens on the host from here on brings another call.
         self.poll_host();
         while let Some(mut request) = transmit.pop()? {
             let mut bytes = [0; HEADER_SIZE];
-            request.readable.read(&mut bytes).ok_or(Broken)?;
+            request.readable.read(&mut bytes).ok_or(DriverError)?;
             let header = Header::decode(&bytes);
             if header
                 .is_some_and(|header| self.on_packet(&header, &mut request.readable).is_pending())
@@ -237,7 +248,7 @@ impl Device for Vsock {
 
     fn reset(&mut self) {
         self.connections.clear();
-        self.line.clear();
+        self.rx_queue.clear();
         self.refusals.clear();
     }
 

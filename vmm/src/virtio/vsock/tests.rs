@@ -35,8 +35,8 @@ impl Rig {
 
     fn connected() -> (Self, UnixStream) {
         let mut rig = Self::new();
-        rig.send(header(REQUEST), &[]);
-        assert_eq!(rig.operations(), [(RESPONSE, 0)]);
+        rig.send(header(OP_REQUEST), &[]);
+        assert_eq!(rig.operations(), [(OP_RESPONSE, 0)]);
         let (_, socket) = handoff::accept(&rig.listener).unwrap().unwrap();
         socket.set_nonblocking(true).unwrap();
         (rig, socket)
@@ -51,7 +51,7 @@ impl Rig {
 
     fn send_data(&mut self, pieces: &[&[u8]]) {
         self.send(
-            Header { len: pieces.concat().len().try_into().unwrap(), ..header(DATA) },
+            Header { len: pieces.concat().len().try_into().unwrap(), ..header(OP_RW) },
             pieces,
         );
     }
@@ -120,23 +120,23 @@ fn a_read_into_many_buffers_uses_only_those_that_it_reaches() {
 #[test]
 fn a_port_with_no_listener_is_reset_and_a_reset_is_never_answered() {
     let mut rig = Rig::new();
-    rig.send(Header { ports: Ports { host: 8, ..PORTS }, ..header(REQUEST) }, &[]);
-    assert_eq!(rig.operations(), [(RESET, 0)]);
-    rig.send(header(RESET), &[]);
+    rig.send(Header { ports: Ports { host: 8, ..PORTS }, ..header(OP_REQUEST) }, &[]);
+    assert_eq!(rig.operations(), [(OP_RST, 0)]);
+    rig.send(header(OP_RST), &[]);
     assert_eq!(rig.operations(), []);
 }
 
 #[test]
 fn the_host_can_connect_to_the_guest_and_sees_a_refusal_as_an_end() {
     let mut rig = Rig::new();
-    for (answer, expected) in [(RESPONSE, &b"early"[..]), (RESET, b"")] {
+    for (answer, expected) in [(OP_RESPONSE, &b"early"[..]), (OP_RST, b"")] {
         let mut socket = handoff::open(&rig.dialer, 5).unwrap();
         socket.write_all(b"early").unwrap();
         let [(request, _)] = rig.receive()[..] else { panic!("one packet") };
-        assert_eq!((request.op, request.ports.guest), (REQUEST, 5));
+        assert_eq!((request.op, request.ports.guest), (OP_REQUEST, 5));
         rig.send(Header { ports: request.ports, ..header(answer) }, &[]);
         assert_eq!(rig.payload(), expected);
-        assert_eq!(socket.write(b"x").is_ok(), answer == RESPONSE);
+        assert_eq!(socket.write(b"x").is_ok(), answer == OP_RESPONSE);
         rig.receive();
         drop(socket);
         rig.receive();
@@ -146,10 +146,10 @@ fn the_host_can_connect_to_the_guest_and_sees_a_refusal_as_an_end() {
 #[test]
 fn the_host_sends_no_more_than_the_guest_has_room_for() {
     let (mut rig, mut socket) = Rig::connected();
-    rig.send(Header { buf_alloc: 10, ..header(CREDIT_UPDATE) }, &[]);
+    rig.send(Header { buf_alloc: 10, ..header(OP_CREDIT_UPDATE) }, &[]);
     socket.write_all(&pattern(100)).unwrap();
     assert_eq!(rig.payload(), pattern(10));
-    rig.send(Header { buf_alloc: 10, fwd_cnt: 4, ..header(CREDIT_UPDATE) }, &[]);
+    rig.send(Header { buf_alloc: 10, fwd_cnt: 4, ..header(OP_CREDIT_UPDATE) }, &[]);
     assert_eq!(rig.payload(), pattern(14)[10..]);
 }
 
@@ -161,21 +161,21 @@ fn the_guest_hears_of_credit_as_the_host_reads() {
         drain(&mut socket);
     }
     let [(update, _)] = rig.receive()[..] else { panic!("one packet") };
-    assert_eq!((update.op, update.fwd_cnt), (CREDIT_UPDATE, 120_000));
+    assert_eq!((update.op, update.fwd_cnt), (OP_CREDIT_UPDATE, 120_000));
 }
 
 #[test]
 fn a_guest_that_ignores_credit_is_reset() {
     let (mut rig, _unread) = Rig::connected();
     (0..64).for_each(|_| rig.send_data(&[&pattern(64 << 10)]));
-    assert!(rig.operations().contains(&(RESET, 0)));
+    assert!(rig.operations().contains(&(OP_RST, 0)));
 }
 
 #[test]
 fn a_length_past_its_buffers_is_reset() {
     let (mut rig, mut socket) = Rig::connected();
-    rig.send(Header { len: 9, ..header(DATA) }, &[b"short"]);
-    assert_eq!(rig.operations(), [(RESET, 0)]);
+    rig.send(Header { len: 9, ..header(OP_RW) }, &[b"short"]);
+    assert_eq!(rig.operations(), [(OP_RST, 0)]);
     assert_eq!(drain(&mut socket), (vec![], true));
 }
 
@@ -183,11 +183,11 @@ fn a_length_past_its_buffers_is_reset() {
 fn after_the_guest_half_closes_the_host_can_still_answer() {
     let (mut rig, mut socket) = Rig::connected();
     rig.send_data(&[b"question"]);
-    rig.send(Header { flags: NO_SEND, ..header(SHUTDOWN) }, &[]);
+    rig.send(Header { flags: SHUTDOWN_SEND, ..header(OP_SHUTDOWN) }, &[]);
     assert_eq!(drain(&mut socket), (b"question".to_vec(), true));
     socket.write_all(b"answer").unwrap();
     drop(socket);
-    assert_eq!(rig.operations(), [(DATA, 0), (SHUTDOWN, NO_EITHER), (RESET, 0)]);
+    assert_eq!(rig.operations(), [(OP_RW, 0), (OP_SHUTDOWN, SHUTDOWN_BOTH), (OP_RST, 0)]);
     assert!(rig.device.connections.is_empty());
 }
 
@@ -195,7 +195,7 @@ fn after_the_guest_half_closes_the_host_can_still_answer() {
 fn after_the_host_half_closes_the_guest_can_still_answer() {
     let (mut rig, mut socket) = Rig::connected();
     socket.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(rig.operations(), [(SHUTDOWN, NO_SEND)]);
+    assert_eq!(rig.operations(), [(OP_SHUTDOWN, SHUTDOWN_SEND)]);
     rig.send_data(&[b"answer"]);
     assert_eq!(drain(&mut socket), (b"answer".to_vec(), false));
 }
@@ -205,8 +205,8 @@ fn a_slow_reader_gets_everything_that_was_sent_before_a_close() {
     let (mut rig, mut socket) = Rig::connected();
     let data = pattern(384 << 10);
     data.chunks(64 << 10).for_each(|chunk| rig.send_data(&[chunk]));
-    rig.send(Header { flags: NO_EITHER, ..header(SHUTDOWN) }, &[]);
-    assert_eq!(rig.operations().last(), Some(&(RESET, 0)));
+    rig.send(Header { flags: SHUTDOWN_BOTH, ..header(OP_SHUTDOWN) }, &[]);
+    assert_eq!(rig.operations().last(), Some(&(OP_RST, 0)));
     let mut received = Vec::new();
     for _ in 0..8 {
         received.extend(drain(&mut socket).0);
@@ -218,7 +218,7 @@ fn a_slow_reader_gets_everything_that_was_sent_before_a_close() {
 #[test]
 fn refusals_are_bounded_and_flow_again_when_buffers_come() {
     let mut rig = Rig::new();
-    (0..REFUSAL_LIMIT + 50).for_each(|_| rig.send(header(DATA), &[]));
+    (0..REFUSAL_LIMIT + 50).for_each(|_| rig.send(header(OP_RW), &[]));
     assert_eq!(rig.receive().len(), REFUSAL_LIMIT);
 }
 
@@ -229,7 +229,7 @@ fn connections_past_the_limit_are_refused() {
     rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
     let mut rig = Rig::new();
     for guest in (0..).take(CONNECTION_LIMIT + 1) {
-        rig.send(Header { ports: Ports { guest, ..PORTS }, ..header(REQUEST) }, &[]);
+        rig.send(Header { ports: Ports { guest, ..PORTS }, ..header(OP_REQUEST) }, &[]);
         if (guest as usize) < CONNECTION_LIMIT {
             handoff::accept(&rig.listener).unwrap();
         }
@@ -242,7 +242,7 @@ fn a_listener_that_is_behind_holds_the_guest_up_and_refuses_nothing() {
     let mut rig = Rig::new();
     rustix::net::sockopt::set_socket_send_buffer_size(&rig.device.listeners[0].1, 0).unwrap();
     for guest in 0..100 {
-        let request = Header { ports: Ports { guest, ..PORTS }, ..header(REQUEST) };
+        let request = Header { ports: Ports { guest, ..PORTS }, ..header(OP_REQUEST) };
         rig.driver.add(1, &[&mirror(request.encode())], &[]);
     }
     let mut answers = rig.operations();
@@ -252,7 +252,7 @@ fn a_listener_that_is_behind_holds_the_guest_up_and_refuses_nothing() {
         accepted.push(handoff::accept(&rig.listener).unwrap());
         answers.extend(rig.operations());
     }
-    assert_eq!(answers, [(RESPONSE, 0); 100]);
+    assert_eq!(answers, [(OP_RESPONSE, 0); 100]);
 }
 
 proptest! {
@@ -266,7 +266,7 @@ proptest! {
             rig.send(Header { ports: PORTS, op, len, flags, buf_alloc, fwd_cnt }, &[&[0; 10]]);
             rig.receive();
         }
-        rig.send(header(RESET), &[]);
-        prop_assert!(rig.device.connections.is_empty() && rig.device.line.is_empty());
+        rig.send(header(OP_RST), &[]);
+        prop_assert!(rig.device.connections.is_empty() && rig.device.rx_queue.is_empty());
     }
 }

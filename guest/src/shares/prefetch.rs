@@ -1,4 +1,4 @@
-//! Looks ahead for a program that goes through a directory name by name, as `git status` does.
+//! Prefetches entries for a program that goes through a directory name by name, as `git status` does.
 //!
 //! Each name costs a round trip, while a listing brings the kernel some twenty at once. So after a few
 //! lookups in one directory, init lists it and throws the result away.
@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags, RawDir};
 
+use crate::abi::{FUSE_CREATE, FUSE_LOOKUP, FUSE_MKDIR, FUSE_SYMLINK, FuseInHeader};
+
 /// How many lookups in a directory within `WINDOW` start a listing.
 const LOOKUPS: u32 = 4;
 /// About as long as the kernel trusts what a listing brought.
@@ -23,7 +25,7 @@ const DIRECTORIES: usize = 256;
 /// The most directories that are listed at once. `git status` has up to 20 threads, each in its own.
 const LISTERS: usize = 20;
 
-pub struct Ahead {
+pub struct Prefetcher {
     /// By node: the lookups since a time.
     counts: HashMap<u64, (u32, Instant)>,
     /// Each thread that is listing has a clone.
@@ -36,29 +38,28 @@ struct Mount {
     opened: OnceLock<Option<OwnedFd>>,
 }
 
-impl Ahead {
+impl Prefetcher {
     pub fn new(root: Arc<OwnedFd>) -> Self {
         Self { counts: HashMap::new(), mount: Arc::new(Mount { root, opened: OnceLock::new() }) }
     }
 
-    /// Takes note of a request, by the opcode and node in its `fuse_in_header`.
-    pub fn observe(&mut self, request: &[u8]) {
-        const LOOKUP: u8 = 1;
-        /// SYMLINK, MKDIR and CREATE, each of which follows a lookup that a listing cannot spare.
-        const MAKES: [u8; 3] = [6, 9, 35];
-        let Some(node) = request.get(16..).and_then(<[u8]>::first_chunk) else { return };
-        let opcode = request[4];
-        let node = u64::from_le_bytes(*node);
-        if MAKES.contains(&opcode) {
+    pub fn observe(&mut self, request: &FuseInHeader) {
+        let node = request.nodeid;
+        // Each of these follows a lookup that a listing cannot spare.
+        if [FUSE_SYMLINK, FUSE_MKDIR, FUSE_CREATE].contains(&request.opcode) {
             self.counts.remove(&node);
-        } else if opcode == LOOKUP {
+        } else if request.opcode == FUSE_LOOKUP {
             let now = Instant::now();
             if self.counts.len() >= DIRECTORIES {
                 self.counts.clear();
             }
-            let own = self.counts.entry(node).or_insert((0, now));
-            *own = if now - own.1 > WINDOW { (1, now) } else { (own.0 + 1, own.1) };
-            if own.0 == LOOKUPS && Arc::strong_count(&self.mount) <= LISTERS {
+            let (count, since) = self.counts.entry(node).or_insert((0, now));
+            if now - *since > WINDOW {
+                *count = 0;
+                *since = now;
+            }
+            *count += 1;
+            if *count == LOOKUPS && Arc::strong_count(&self.mount) <= LISTERS {
                 let mount = self.mount.clone();
                 let _ = thread::Builder::new().stack_size(64 << 10).spawn(move || mount.list(node));
             }
@@ -72,7 +73,7 @@ impl Mount {
         let directory = open_node(self.opened.get_or_init(open).as_ref()?, node)?;
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut entries = RawDir::new(directory, &mut buffer);
-        Some((0..ENTRIES).take_while(|_| entries.next().is_some_and(|own| own.is_ok())).count())
+        Some((0..ENTRIES).take_while(|_| entries.next().is_some_and(|entry| entry.is_ok())).count())
     }
 }
 

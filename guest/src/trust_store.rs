@@ -12,7 +12,7 @@ use base64::prelude::BASE64_STANDARD;
 use casemate_protocol::control::Command;
 
 /// The run's CA alone.
-const OWN: &str = "/etc/casemate/ca.pem";
+const CA_FILE: &str = "/etc/casemate/ca.pem";
 /// Debian's and Alpine's, which Go reads everywhere. It is made if it is missing.
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 const OTHER_BUNDLES: [&str; 3] =
@@ -24,8 +24,8 @@ const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 /// Where the copy of a bundle goes. The second is for a root that is read-only.
 const COPIES: [&str; 2] = ["/etc/casemate", "/dev/shm"];
 
-/// The run's CA, which a share could cover in [`OWN`].
-static AUTHORITY: OnceLock<String> = OnceLock::new();
+/// The run's CA, which a share could cover in [`CA_FILE`].
+static CA_PEM: OnceLock<String> = OnceLock::new();
 
 /// The directories that [`install`] makes and writes in. The last is used only if it is there.
 pub const DIRECTORIES: [&str; 4] =
@@ -41,18 +41,18 @@ const VARIABLES: [(&str, &str); 10] = [
     ("CARGO_HTTP_CAINFO", BUNDLE),
     ("AWS_CA_BUNDLE", BUNDLE),
     ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE),
-    ("NODE_EXTRA_CA_CERTS", OWN),
-    ("DENO_CERT", OWN),
+    ("NODE_EXTRA_CA_CERTS", CA_FILE),
+    ("DENO_CERT", CA_FILE),
 ];
 
 /// In the container that this thread is in.
-pub fn install(authority: &str) -> io::Result<()> {
-    AUTHORITY.get_or_init(|| authority.into());
-    put(OWN.as_ref(), authority.as_bytes())?;
+pub fn install(ca_pem: &str) -> io::Result<()> {
+    CA_PEM.get_or_init(|| ca_pem.into());
+    put(CA_FILE.as_ref(), ca_pem.as_bytes())?;
     let others = OTHER_BUNDLES.iter().map(Path::new).filter(|path| path.is_file());
     let first = Some(Path::new(BUNDLE)).filter(|path| path.is_file()).or(others.clone().next());
     let bundle = first.map(fs::read).transpose()?.unwrap_or_default();
-    let bundle = format!("{}\n{authority}", String::from_utf8_lossy(&bundle));
+    let bundle = format!("{}\n{ca_pem}", String::from_utf8_lossy(&bundle));
     put(BUNDLE.as_ref(), bundle.as_bytes())?;
     for path in others {
         // No variable leads a program away from these, so a copy has to cover them.
@@ -64,45 +64,47 @@ pub fn install(authority: &str) -> io::Result<()> {
         .iter()
         .filter(|directory| **directory == ANCHORS[0] || Path::new(directory).is_dir())
     {
-        let _ = put(&Path::new(directory).join("casemate.crt"), authority.as_bytes());
+        let _ = put(&Path::new(directory).join("casemate.crt"), ca_pem.as_bytes());
     }
     Ok(())
 }
 
 /// What to add to a command's environment. A bundle that it names itself is kept, and gets the CA.
 pub fn variables(Command { env, workdir, .. }: &Command) -> Vec<(&'static str, OsString)> {
-    let given = |name: &str| env.iter().rfind(|own| own.0 == name).map(|own| &own.1);
+    let given = |name: &str| env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value);
     let mut added = Vec::new();
     for (name, default) in VARIABLES {
         let bundle = Path::new(workdir).join(given(name).map_or(default.as_ref(), Path::new));
         // A share may have been mounted over the default.
-        let may_lack = bundle.is_file() && (given(name).is_some() || is_hosts(&bundle));
+        let may_lack = bundle.is_file() && (given(name).is_some() || is_on_share(&bundle));
         let copy = may_lack.then(|| extend(&bundle).ok()).flatten().flatten();
         let value = copy.or_else(|| given(name).is_none().then_some(bundle));
         added.extend(value.map(|value| (name, value.into())));
     }
     // Of two options the later wins, so the user's own still do.
     let mut java = OsString::from(format!("-Djavax.net.ssl.trustStore={KEY_STORE}"));
-    java.extend(given(JAVA_OPTIONS).into_iter().flat_map(|own| [" ".as_ref(), own.as_os_str()]));
+    java.extend(
+        given(JAVA_OPTIONS).into_iter().flat_map(|options| [" ".as_ref(), options.as_os_str()]),
+    );
     added.push((JAVA_OPTIONS, java));
     added
 }
 
 /// Adds the CA to a bundle. If that is the host's or is read-only, it gives the path of a copy that has it.
 fn extend(bundle: &Path) -> io::Result<Option<PathBuf>> {
-    let authority = AUTHORITY.get().ok_or(io::ErrorKind::NotFound)?;
+    let ca_pem = CA_PEM.get().ok_or(io::ErrorKind::NotFound)?;
     let old = fs::read(bundle)?;
-    if String::from_utf8_lossy(&old).contains(authority) {
+    if String::from_utf8_lossy(&old).contains(ca_pem) {
         return Ok(None);
     }
-    let append = || write!(File::options().append(true).open(bundle)?, "\n{authority}");
-    if !is_hosts(bundle) && append().is_ok() {
+    let append = || write!(File::options().append(true).open(bundle)?, "\n{ca_pem}");
+    if !is_on_share(bundle) && append().is_ok() {
         return Ok(None);
     }
     let mut hasher = DefaultHasher::new();
     hasher.write(&old);
     let name = format!("casemate-{:016x}.pem", hasher.finish());
-    let bytes = [&old[..], b"\n", authority.as_bytes()].concat();
+    let bytes = [&old[..], b"\n", ca_pem.as_bytes()].concat();
     let mut copies = COPIES.iter().map(|directory| Path::new(directory).join(&name));
     // One that is there already may be in use.
     let copy = copies.find(|copy| copy.is_file() || put(copy, &bytes).is_ok());
@@ -112,7 +114,7 @@ fn extend(bundle: &Path) -> io::Result<Option<PathBuf>> {
 /// Replaces a file, unless that would change a directory of the host's.
 fn put(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let directory = path.parent().unwrap_or(path);
-    if directory.ancestors().find(|own| own.exists()).is_some_and(is_hosts) {
+    if directory.ancestors().find(|path| path.exists()).is_some_and(is_on_share) {
         return Err(io::Error::other(format!("{} is the host's", directory.display())));
     }
     fs::create_dir_all(directory)?;
@@ -121,8 +123,8 @@ fn put(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Whether it is on a share.
-fn is_hosts(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|own| own.f_type == libc::FUSE_SUPER_MAGIC)
+fn is_on_share(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == libc::FUSE_SUPER_MAGIC)
 }
 
 /// Java's JKS format, version 2. Its closing checksum is read only with a password, and none is given.

@@ -1,4 +1,4 @@
-//! A process and all that it starts, held together by a control group.
+//! The cgroups that each hold one process and all that it starts.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,23 +9,23 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 pub const MOUNT: &str = "/cgroups";
-pub const ROOT: &str = "/cgroups/families";
+pub const ROOT: &str = "/cgroups/sandbox";
 
-pub struct Family {
+pub struct ProcessCgroup {
     directory: PathBuf,
-    /// The group's count of kills when this family got it.
+    /// The group's count of kills when this process got it.
     earlier_kills: u64,
     /// Whether the group is a container's, which its processes all share.
-    is_lent: bool,
+    is_shared: bool,
 }
 
 /// Groups are used again, since one that is removed lingers for as long as its cached pages do.
-pub struct Families {
+pub struct CgroupPool {
     made: usize,
     released: Vec<PathBuf>,
 }
 
-impl Families {
+impl CgroupPool {
     pub fn mount() -> Result<Self> {
         let enable = |group| fs::write(format!("{group}/cgroup.subtree_control"), "+memory");
         crate::boot::mount("cgroup2", MOUNT, "")
@@ -38,7 +38,7 @@ impl Families {
         Ok(Self { made: 0, released: Vec::new() })
     }
 
-    pub fn create(&mut self) -> io::Result<Family> {
+    pub fn create(&mut self) -> io::Result<ProcessCgroup> {
         let directory = match self.released.iter().position(|group| is_empty(group)) {
             Some(index) => self.released.swap_remove(index),
             None => {
@@ -47,34 +47,35 @@ impl Families {
                 fs::create_dir(&directory).map(|()| directory)?
             }
         };
-        Ok(Family {
+        Ok(ProcessCgroup {
             earlier_kills: count(directory.join("memory.events"), "oom_kill"),
             directory,
-            is_lent: false,
+            is_shared: false,
         })
     }
 
-    /// What is left of it lives on.
-    pub fn release(&mut self, family: Family) {
-        self.released.extend((!family.is_lent).then_some(family.directory));
+    /// Any process that is still in it lives on.
+    pub fn release(&mut self, cgroup: ProcessCgroup) {
+        self.released.extend((!cgroup.is_shared).then_some(cgroup.directory));
     }
 }
 
-impl Family {
-    pub fn within(directory: PathBuf) -> Self {
+impl ProcessCgroup {
+    /// For a process of a container that has one cgroup for them all.
+    pub fn shared(directory: PathBuf) -> Self {
         Self {
             earlier_kills: count(directory.join("memory.events"), "oom_kill"),
             directory,
-            is_lent: true,
+            is_shared: true,
         }
     }
 
-    pub fn is_lent(&self) -> bool {
-        self.is_lent
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
-    /// A process joins by writing `0` to this.
-    pub fn door(&self) -> io::Result<File> {
+    /// Its `cgroup.procs`. A process joins by writing `0` to this.
+    pub fn procs_file(&self) -> io::Result<File> {
         File::options().write(true).open(self.directory.join("cgroup.procs"))
     }
 
@@ -85,7 +86,7 @@ impl Family {
 
     /// Whether it has processes left. A container's group holds others' too, and does not say.
     pub fn is_populated(&self) -> bool {
-        !self.is_lent && !is_empty(&self.directory)
+        !self.is_shared && !is_empty(&self.directory)
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
@@ -93,7 +94,7 @@ impl Family {
     }
 }
 
-/// Stops every family, or lets them go on. A stop takes a while: see [`await_frozen`].
+/// Stops every process of the sandbox, or lets them go on. A stop takes a while: see [`await_frozen`].
 pub fn freeze(frozen: bool) -> Result<()> {
     fs::write(format!("{ROOT}/cgroup.freeze"), if frozen { "1" } else { "0" })
         .context("cannot freeze or thaw the processes")
@@ -119,6 +120,7 @@ fn is_empty(group: &Path) -> bool {
     count(group.join("cgroup.events"), "populated") == 0
 }
 
+/// The value of a key in a flat keyed file, such as `memory.events`, or 0.
 pub fn count(file: PathBuf, name: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap_or_default();
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));

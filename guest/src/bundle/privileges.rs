@@ -43,7 +43,7 @@ fn change_user(rights: &Rights, user: &User) -> io::Result<()> {
     become_user(&User { groups: rights.groups.clone(), ..user.clone() })?;
     thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable })?;
     // runc's own template asks for ambient ones that are not inheritable, which no kernel grants.
-    let raise = |own| thread::configure_capability_in_ambient_set(own, true);
+    let raise = |capability| thread::configure_capability_in_ambient_set(capability, true);
     Ok((ambient & inheritable & permitted).iter().try_for_each(raise)?)
 }
 

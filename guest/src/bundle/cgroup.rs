@@ -8,15 +8,15 @@ use anyhow::{Context, Result, ensure};
 use casemate_protocol::bundle::Usage;
 use casemate_protocol::control::ContainerId;
 
-use crate::family::{MOUNT, ROOT, count};
+use crate::cgroup::{MOUNT, ROOT, count};
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const FREEZE_LIMIT: Duration = Duration::from_secs(10);
 
 /// Dropping it kills its processes, and waits for their end.
-pub struct Group(PathBuf);
+pub struct ContainerCgroup(PathBuf);
 
-impl Group {
+impl ContainerCgroup {
     pub fn create(id: ContainerId) -> Result<Self> {
         // If the kernel lacks one, the limit that needs it is refused.
         for parent in [MOUNT, ROOT] {
@@ -44,12 +44,12 @@ impl Group {
     pub fn freeze(&self, frozen: bool) -> Result<()> {
         fs::write(self.0.join("cgroup.freeze"), u8::from(frozen).to_string())?;
         let start = Instant::now();
-        while self.shows("frozen") != frozen {
+        while self.has_event("frozen") != frozen {
             if start.elapsed() > FREEZE_LIMIT {
                 fs::write(self.0.join("cgroup.freeze"), "0")?;
-                anyhow::bail!("its processes did not come to a stop");
+                anyhow::bail!("its processes did not freeze");
             }
-            thread::sleep(LOOK_INTERVAL);
+            thread::sleep(POLL_INTERVAL);
         }
         Ok(())
     }
@@ -72,16 +72,16 @@ impl Group {
         }
     }
 
-    fn shows(&self, state: &str) -> bool {
+    fn has_event(&self, state: &str) -> bool {
         count(self.0.join("cgroup.events"), state) == 1
     }
 }
 
-impl Drop for Group {
+impl Drop for ContainerCgroup {
     fn drop(&mut self) {
         let _ = fs::write(self.0.join("cgroup.kill"), "1");
-        while self.shows("populated") {
-            thread::sleep(LOOK_INTERVAL);
+        while self.has_event("populated") {
+            thread::sleep(POLL_INTERVAL);
         }
         let _ = fs::remove_dir(&self.0);
     }
