@@ -132,6 +132,10 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
         user.path("").metadata().unwrap().uid()
     );
     user.assert_ended("finished");
+    if has_dedicated_users() {
+        // No cgroup is delegated to that user, and the record says so.
+        assert!(user.events("limits.missing")[0]["reason"].is_string());
+    }
     assert_probes_failed(&casemate(&["doctor", "--json"]), "rootless");
 }
 

@@ -1,7 +1,6 @@
 //! Disk, memory, processor time and the clock.
 
 use std::fs;
-use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use casemate_tests::{User, cgroups, eventually, is_emulated};
@@ -47,19 +46,13 @@ fn memory_that_the_guest_frees_goes_back_to_the_host() {
 }
 
 #[test]
-fn all_of_a_sandboxs_processes_are_in_one_cgroup_or_the_record_says_why_not() {
+fn all_of_a_sandboxs_processes_are_in_one_cgroup() {
     let user = User::with_sandbox(&["--cpus", "2", "--memory", "256M"]);
     let id = user.summary()["id"].as_str().unwrap().to_owned();
     let limits = user.events("limits").remove(0);
     let groups = cgroups(&id);
-    if limits["kind"] == "limits.missing" {
-        // The lab, where this also runs, always has cgroups.
-        assert!(
-            !Path::new("/run/lab").exists() && groups.is_empty() && limits["reason"].is_string(),
-            "{limits}"
-        );
-        return;
-    }
+    let fix = "run the tests as root, or under: systemd-run --user --scope";
+    assert!(limits["kind"] == "limits.set" && !groups.is_empty(), "{limits}: {fix}");
     let mut pids: Vec<_> =
         user.jails().iter().map(|jail| jail.1).chain([user.supervisor()]).collect();
     pids.sort();

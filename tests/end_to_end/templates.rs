@@ -19,10 +19,13 @@ fn json(user: &User, args: &[&str]) -> Value {
 #[test]
 fn clones_share_a_past_and_nothing_after_it() {
     let user = User::with_sandbox(&[&SMALL[..], &["--cpus", "2", "-p", "0:80"]].concat());
-    // With the cache dropped, the file can come only from the disk. A kernel reseeds itself after half
-    // its uptime, so a young one would give its clones different numbers with no help from us.
-    let warm = "mkdir /w; echo past >/w/file; httpd -h /w; sync; echo 3 >/proc/sys/vm/drop_caches
-        sleep $(awk '{ print $1 < 10 ? 4 * $1 : 40 }' /proc/uptime); head -c 8 /dev/urandom >/dev/null";
+    // With the cache dropped, the file can come only from the disk. A kernel also reseeds itself,
+    // each time that its uptime has grown by half, which would hide a clone that does not. So the
+    // source waits out the reseed that comes before 50 s, and a clone draws as soon as it has its name.
+    let warm = r#"mkdir /w; echo past >/w/file; httpd -h /w; sync; echo 3 >/proc/sys/vm/drop_caches
+        sleep $(awk '{ print $1 < 50 ? 50 - $1 : 0 }' /proc/uptime); head -c 8 /dev/urandom >/dev/null
+        taskset 1 sh -c 'while read name </proc/sys/kernel/hostname; [ $name = $0 ]; do sleep 0.2; done
+            echo $(dd if=/dev/urandom bs=8 count=300 | od -An -v -tx8) >/random' $(hostname) >/dev/null 2>&1 &"#;
     user.exec(&[], warm).text(0);
     let source = user.summary();
     let made = json(&user, &["template", "create", "box", "warm"]);
@@ -42,13 +45,13 @@ fn clones_share_a_past_and_nothing_after_it() {
     user.casemate(&["stop", "--time", "0s", "box"]).text(0);
 
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-    let script = "echo $(taskset 1 dd if=/dev/urandom bs=8 count=300 2>/dev/null | od -An -v -tx8); date +%s; hostname; grep -c $(hostname) /etc/hosts
+    let script = "until [ -s /random ]; do sleep 0.2; done; cat /random; date +%s; hostname; grep -c $(hostname) /etc/hosts
         taskset 2 hostname >>/w/file; sync; echo 3 >/proc/sys/vm/drop_caches; wget -qO- 127.0.0.1/file";
     let start = now();
     let clones = [(); 2].map(|()| user.start(&["--from", "warm"], script));
     let said = clones.map(|clone| clone.finish().text(0));
     let [first, second] = said.each_ref().map(|text| Vec::from_iter(text.lines()));
-    // One CPU's generator gives both the same numbers, but not at the same place.
+    // With no reseed, one CPU's generator would give both the same numbers, if at other places.
     let shared = first[0].split(' ').filter(|number| second[0].contains(number)).count();
     assert_eq!((first[0].split(' ').count(), shared), (300, 0));
     assert_ne!(first[2], second[2]);
@@ -85,6 +88,17 @@ fn clones_share_a_past_and_nothing_after_it() {
     assert_eq!(user.events("run.start")[0]["template"]["ancestors"][0], source["id"]);
     user.casemate(&["template", "rm", "next"]).text(0);
     assert_eq!(derived(), "confirmed");
+}
+
+#[test]
+fn a_clone_that_cannot_reseed_its_generator_runs_nothing() {
+    let user = User::with_sandbox(&SMALL);
+    user.exec(&[], "rm /dev/urandom").text(0);
+    user.casemate(&["template", "create", "box", "warm"]).text(0);
+    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    let clone = user.sh(&["--from", "warm"], "echo ran");
+    assert_eq!(clone.text(125), "");
+    assert!(clone.stderr.contains("cannot reseed"), "{}", clone.stderr);
 }
 
 /// HTTPS that says which of these secrets each request has, and the certificate to trust.
