@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int, c_long};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use landlock::AccessFs;
+use linux_raw_sys::landlock::{landlock_path_beneath_attr, landlock_rule_type};
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags};
@@ -217,11 +218,6 @@ fn drop_capabilities(kept: CapabilitySet) -> Result<(), Errno> {
 /// Landlock does not show in /proc, so its effect is tried: a directory outside the jail must open
 /// through a descriptor before, and not after.
 fn apply_landlock(plan: &Plan) -> Step {
-    /// `struct landlock_path_beneath_attr`.
-    #[repr(C, packed)]
-    struct PathBeneath(u64, RawFd);
-    const RULE_PATH_BENEATH: u32 = 1;
-
     let directory = OFlags::DIRECTORY | OFlags::CLOEXEC;
     let try_canary = || rustix::fs::openat(&plan.canary, c".", directory, Mode::empty()).map(drop);
     try_canary().step("open the host's root before Landlock")?;
@@ -229,17 +225,12 @@ fn apply_landlock(plan: &Plan) -> Step {
     let root = rustix::fs::open(c"/", directory, Mode::empty()).step("open the root")?;
     let access = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::Execute;
     let ruleset = plan.landlock.as_raw_fd();
-    let allow = |rights, beneath: &OwnedFd| {
-        let rule = PathBeneath(rights, beneath.as_raw_fd());
+    let allow = |allowed_access, beneath: &OwnedFd| {
+        let rule = landlock_path_beneath_attr { allowed_access, parent_fd: beneath.as_raw_fd() };
+        let kind = landlock_rule_type::LANDLOCK_RULE_PATH_BENEATH as u32;
         // SAFETY: the call only reads `rule`, which has the layout that its type number asks for.
         check(unsafe {
-            libc::syscall(
-                libc::SYS_landlock_add_rule,
-                ruleset,
-                RULE_PATH_BENEATH,
-                &raw const rule,
-                0,
-            )
+            libc::syscall(libc::SYS_landlock_add_rule, ruleset, kind, &raw const rule, 0)
         })
     };
     allow(access.bits(), &root).step("add the root to Landlock")?;

@@ -12,6 +12,7 @@ use std::path::{Component, Path, PathBuf};
 
 use landlock::{ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, Scope};
 use landlock::{RulesetAttr, RulesetCreatedAttr};
+use linux_raw_sys::landlock::LANDLOCK_CREATE_RULESET_VERSION;
 use rustix::fs::FileType;
 use rustix::thread::CapabilitySet;
 use seccompiler::BpfProgram;
@@ -153,7 +154,6 @@ impl Plan {
 
 /// The kernel's version of Landlock, or 0. It covers files from 1, TCP from 4 and signals from 6.
 pub fn landlock_abi() -> u32 {
-    const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
     // SAFETY: with this flag the call takes no pointer, and makes nothing.
     let version = unsafe {
         libc::syscall(

@@ -1,18 +1,20 @@
 //! Kernel files: ELF, and bzImage (Documentation/arch/x86/boot.rst).
 
 use std::io::Read;
+use std::mem::offset_of;
 
 use anyhow::{Context, Result, bail, ensure};
+use linux_raw_sys::bootparam::boot_params;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Architecture, Endianness, Object, ObjectKind};
 
 /// Where a bzImage's header has its fields.
-const SETUP_SECTORS: usize = 0x1f1;
-const SYSTEM_SIZE: usize = 0x1f4;
-const MAGIC: usize = 0x202;
-const VERSION_POINTER: usize = 0x20e;
-const PAYLOAD_OFFSET: usize = 0x248;
-const PAYLOAD_LENGTH: usize = 0x24c;
+const SETUP_SECTORS: usize = offset_of!(boot_params, hdr.setup_sects);
+const SYSTEM_SIZE: usize = offset_of!(boot_params, hdr.syssize);
+const MAGIC: usize = offset_of!(boot_params, hdr.header);
+const VERSION_POINTER: usize = offset_of!(boot_params, hdr.kernel_version);
+const PAYLOAD_OFFSET: usize = offset_of!(boot_params, hdr.payload_offset);
+const PAYLOAD_LENGTH: usize = offset_of!(boot_params, hdr.payload_length);
 
 /// The note that gives the PVH entry point: the lengths of its name and value, type 18, "Xen".
 const PVH_NOTES: [&[u8]; 2] =
