@@ -27,8 +27,8 @@ const READY: &str = "ready";
 pub const SCRATCH: &str = "/scratch";
 
 pub struct Container {
-    /// Its pidfd.
-    pause: File,
+    /// Its pidfd. A container of a pod has none.
+    pause: Option<File>,
     pid_namespace: File,
     mount_namespace: File,
 }
@@ -63,7 +63,12 @@ impl Container {
         let mount_namespace = namespace("mnt")?;
         let pause = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
         spawn_thread(move || drop(child.wait()));
-        Ok(Self { pause: pause.into(), pid_namespace, mount_namespace })
+        Ok(Self { pause: Some(pause.into()), pid_namespace, mount_namespace })
+    }
+
+    /// A way into a container of a pod, whose life is its own process's.
+    pub fn of_pod(pid_namespace: File, mount_namespace: File) -> Self {
+        Self { pause: None, pid_namespace, mount_namespace }
     }
 
     /// Does `work` with the container's files. Processes that it starts are the container's.
@@ -84,12 +89,16 @@ impl Container {
 
     /// The kernel kills a namespace's processes when its first one dies.
     pub fn kill(&self) {
-        let _ = rustix::process::pidfd_send_signal(&self.pause, Signal::KILL);
+        let _ = self
+            .pause
+            .as_ref()
+            .map(|pause| rustix::process::pidfd_send_signal(pause, Signal::KILL));
     }
 
     /// Returns when all of its processes have ended.
     pub fn wait(&self) {
-        let pause = &mut [PollFd::new(&self.pause, PollFlags::IN)];
+        let Some(pause) = &self.pause else { return };
+        let pause = &mut [PollFd::new(pause, PollFlags::IN)];
         let _ = rustix::io::retry_on_intr(|| rustix::event::poll(pause, None));
     }
 }

@@ -213,6 +213,7 @@ impl Guest {
 
     fn container(&self, id: ContainerId) -> io::Result<Arc<Container>> {
         let container = lock(&self.containers).get(&id).cloned();
+        let container = container.or_else(|| self.pod.container(id).map(Arc::new));
         container.ok_or_else(|| io::Error::other("its container does not exist"))
     }
 }

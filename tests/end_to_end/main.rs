@@ -9,6 +9,7 @@ mod checkout;
 mod claim;
 mod contain;
 mod containers;
+mod control_api;
 mod copy;
 mod credentials;
 mod drill;

@@ -7,6 +7,30 @@ use crate::bundle::bind;
 use crate::node::on_node;
 
 #[test]
+fn casemates_own_commands_work_on_each_container_of_a_pod() {
+    on_node(|node| {
+        let member = node.pod("pod", json!({}));
+        for id in ["one", "two"] {
+            node.bundle(id, &format!("echo {id} >/name; exec sleep 9999"), member.clone());
+            node.create(id);
+            node.output(&format!("casemate-oci start {id}"));
+        }
+        eventually(|| node.sh("casemate exec two grep two /name").code == Some(0));
+        node.sh("casemate exec pod true").assert_failed("name one: one, two");
+        let script = "mkdir extra; echo in >extra/in; casemate cp extra/in one:/copied
+            casemate share two extra:/extra; casemate exec two sh -c 'cat /extra/in /name >/extra/out'
+            casemate cp one:/copied back; cat back extra/out
+            casemate exec one ls /extra 2>/dev/null || casemate exec two ls /copied 2>/dev/null || echo apart";
+        assert_eq!(node.output(script), "in\nin\ntwo\napart\n");
+        node.output("echo 'version = 1' >next.toml; casemate policy set pod next.toml; casemate-oci delete -f two");
+        eventually(|| node.recorded("pod", "file.changed", "path").contains(&"/extra/out".into()));
+        assert_eq!(node.output("casemate exec pod cat /name"), "one\n");
+        node.output("casemate-oci delete -f one; casemate-oci delete -f pod");
+        assert_eq!(node.recorded("pod", "policy.set", "wider"), ["false"]);
+    });
+}
+
+#[test]
 fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
     on_node(|node| {
         let server = Server::http("from the host\n");

@@ -20,7 +20,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
 
 use crate::cgroup::ProcessCgroup;
-use crate::container::{PAUSE, SCRATCH};
+use crate::container::{Container, PAUSE, SCRATCH};
 use crate::launch::{self, Launched};
 use crate::net;
 use crate::shares::Shares;
@@ -97,6 +97,17 @@ impl Pod {
         command: &Command,
     ) -> Option<io::Result<(Launched, ProcessCgroup)>> {
         lock(&self.containers).get_mut(&id).map(|container| container.launch(command))
+    }
+
+    /// For a copy or a later share, once its process has started.
+    pub fn container(&self, id: ContainerId) -> Option<Container> {
+        let containers = lock(&self.containers);
+        let PodContainer { namespaces, pids, .. } = containers.get(&id)?;
+        // The mount namespace is the last.
+        Some(Container::of_pod(
+            pids.as_ref()?.try_clone().ok()?,
+            namespaces.last()?.try_clone().ok()?,
+        ))
     }
 
     pub fn apply(&self, id: ContainerId, operation: &ContainerOp) -> Result<Usage> {

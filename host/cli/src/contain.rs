@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use casemate_assure::Level;
+use casemate_control::Client;
 use casemate_record::{Containment, Status, variant_name};
 use casemate_state::Home;
-use casemate_supervisor::Client;
 use serde_json::json;
 
 use crate::record::{self, Keys};

@@ -4,8 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_control::{CopyOut, Text};
 use casemate_state::{Home, printable};
-use casemate_supervisor::Safeguards;
 
 use crate::exec::connect;
 use crate::{NO, YES, note, say_json, units};
@@ -46,8 +46,12 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
             .map(|totals| (totals, Vec::new())),
         (Some((run, path)), None) => {
             let limit = u64::from(args.max_size) << 20;
-            let safeguards = Safeguards { protect: !args.no_protect, undo: !args.no_undo };
-            connect(home, run)?.copy_out(home, (path, args.destination.as_ref()), limit, safeguards)
+            let to = CopyOut {
+                destination: Text(args.destination.clone()),
+                protect: !args.no_protect,
+                undo: !args.no_undo,
+            };
+            connect(home, run)?.copy_out(home, path, &to, limit)
         }
         _ => bail!(
             "give one side as RUN:PATH, and one as a path on the host (./a:b if it has a colon)"

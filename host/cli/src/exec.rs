@@ -3,9 +3,8 @@
 use std::ffi::OsString;
 
 use anyhow::{Context, Result};
-use casemate_protocol::control::Output;
-use casemate_state::Home;
-use casemate_supervisor::Client;
+use casemate_control::Client;
+use casemate_state::{Home, Listing, Summary};
 
 use crate::note;
 use crate::process::{Flags, conclude};
@@ -29,15 +28,22 @@ pub struct Args {
 }
 
 pub fn run(home: &Home, args: Args) -> Result<u8> {
-    let mut order = args.flags.order(args.command)?;
-    if args.flags.detach {
-        (order.stdin, order.output) = (false, Output::Discarded);
-    }
-    Ok(conclude(&connect(home, &args.run)?.exec(order, note)?))
+    let process = args.flags.process(args.command)?;
+    Ok(conclude(&connect(home, &args.run)?.exec(process)?))
 }
 
-/// A sandbox that must be running.
+/// A sandbox that must be running. A pod goes by the id of each of its containers too, and that then
+/// picks the container.
 pub fn connect(home: &Home, run: &str) -> Result<Client> {
-    let client = Client::connect(&home.find(Some(run))?)?;
-    client.with_context(|| format!("the sandbox {run:?} is not running, and its files are gone"))
+    let directory = home.find(Some(run))?;
+    let client = Client::connect(&directory)?;
+    let mut client = client
+        .with_context(|| format!("the sandbox {run:?} is not running, and its files are gone"))?;
+    let Summary { id, name, .. } =
+        Listing::read(&directory).map(|own| own.summary).unwrap_or_default();
+    let is_own_name =
+        [Some(id), name].iter().flatten().any(|own| own.is_empty() || own.starts_with(run));
+    client.container = (!is_own_name).then(|| run.into());
+    client.note = note;
+    Ok(client)
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use casemate_images::{Image, Name, Tag};
 use casemate_state::Home;
+use casemate_supervisor::Root;
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -79,25 +80,28 @@ pub enum Pull {
     Never,
 }
 
-/// The image that a sandbox is to run.
-pub fn resolve(home: &Home, reference: &str, pull: Pull) -> Result<Image> {
-    let cache = home.cache();
+/// Sees that the cache has the image that a sandbox is to run.
+pub fn provide(home: &Home, reference: Option<&str>, pull: Pull) -> Result<Root> {
+    let Some(reference) = reference else { return Ok(Root::Builtin) };
     let name = reference.parse()?;
-    if !matches!(pull, Pull::Always)
-        && let Some(image) = cache.image(&name)?
-    {
-        return Ok(image);
+    if matches!(pull, Pull::Always) || home.cache().image(&name)?.is_none() {
+        if let Pull::Never = pull {
+            bail!("there is no image {name}. Run: casemate image pull {reference}");
+        }
+        download(home, reference)?;
     }
-    if let Pull::Never = pull {
-        bail!("there is no image {name}. Run: casemate image pull {reference}");
-    }
+    Ok(Root::Image(reference.into()))
+}
+
+fn download(home: &Home, reference: &str) -> Result<Image> {
+    let name = reference.parse()?;
     note(&format!("pulling {name}"));
-    cache.pull(&name, Arc::new(Steps::new()))
+    home.cache().pull(&name, Arc::new(Steps::new()))
 }
 
 pub fn run(home: &Home, command: Command) -> Result<u8> {
     match command {
-        Command::Pull { reference, json } => show(&resolve(home, &reference, Pull::Always)?, json),
+        Command::Pull { reference, json } => show(&download(home, &reference)?, json),
         Command::Import { path, tag, json } => {
             let path = if path.as_os_str() == "-" { "/dev/stdin".into() } else { path };
             show(&home.cache().import(&path, &tag.parse()?, &Steps::new())?, json)

@@ -4,5 +4,6 @@
 
 pub mod engine;
 pub mod external;
+pub mod logging;
 pub mod output;
 pub mod units;

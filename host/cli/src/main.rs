@@ -21,6 +21,7 @@ mod report;
 mod run;
 mod share;
 mod stop;
+mod supervise;
 mod template;
 mod undo;
 
@@ -29,7 +30,7 @@ use std::process::ExitCode;
 
 use casemate_cli::external::{self, bench, drill};
 use casemate_cli::output::{CANNOT_TELL, NO, YES, note, report_error, say, say_json};
-use casemate_cli::units;
+use casemate_cli::{logging, units};
 use casemate_state::Home;
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -51,6 +52,9 @@ Examples:
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Log each step on stderr. CASEMATE_LOG=trace logs more
+    #[arg(long, global = true)]
+    debug: bool,
 }
 
 #[derive(Subcommand)]
@@ -121,20 +125,26 @@ Examples:
   casemate completions zsh > ~/.zfunc/_casemate
   casemate completions fish > ~/.config/fish/completions/casemate.fish")]
     Completions { shell: clap_complete::Shell },
+    /// The process that `run --detach` leaves running
+    #[command(hide = true)]
+    Supervise { spec: std::os::fd::RawFd },
 }
 
 fn main() -> ExitCode {
     // A mistake in the flags of `run` or `exec` must not look like the command's own exit code.
-    let is_run = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
+    let name = std::env::args_os().skip(1).find(|word| word != "--debug");
+    let is_run = name.is_some_and(|name| name == "run" || name == "exec" || name == "supervise");
     let failure = if is_run { FAILED } else { CANNOT_TELL };
-    let command = match Cli::try_parse() {
-        Ok(cli) => cli.command,
+    let Cli { command, debug } = match Cli::try_parse() {
+        Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
             return if error.use_stderr() { failure } else { YES }.into();
         }
     };
-    let home = Home::from_env(note).and_then(|home| home.distrust_shares().map(|()| home));
+    let home = logging::init(debug)
+        .and_then(|()| Home::from_env(note))
+        .and_then(|home| home.distrust_shares().map(|()| home));
     let result = home.inspect(Home::reconcile).and_then(|home| match command {
         Command::Run(args) => run::run(&home, *args),
         Command::Exec(args) => exec::run(&home, args),
@@ -163,6 +173,7 @@ fn main() -> ExitCode {
         Command::Export(args) => record::export(&home, &args),
         Command::Policy(command) => policy::run(&home, &command),
         Command::Doctor(args) => doctor::run(&home, &args),
+        Command::Supervise { spec } => supervise::child(&home, spec),
         Command::Completions { shell } => completions(shell),
     });
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
+use casemate_control::terminal::line_end;
 use casemate_state::printable;
-use casemate_supervisor::line_end;
 
 /// The answer of a command that checks something.
 pub const YES: u8 = 0;

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use casemate_protocol::control::Output;
-use casemate_supervisor::{Caught, Ending, Order, terminal_size};
+use casemate_control::terminal::terminal_size;
+use casemate_control::{ExitStatus, ProcessSpec, Seconds, Text, Timeout};
 
 use crate::{note, units};
 
@@ -39,7 +39,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn order(&self, args: Vec<OsString>) -> Result<Order> {
+    pub fn process(&self, args: Vec<OsString>) -> Result<ProcessSpec> {
         if let Some(workdir) = &self.workdir {
             ensure!(workdir.is_absolute(), "--workdir {} must start with /", workdir.display());
         }
@@ -47,50 +47,54 @@ impl Flags {
             !(self.interactive && self.tty) || self.detach || io::stdin().is_terminal(),
             "-i and -t together need a terminal on standard input: leave out -t"
         );
-        Ok(Order {
-            args,
+        Ok(ProcessSpec {
+            args: args.into_iter().map(Text).collect(),
             env: environment(&self.env)?,
-            workdir: self.workdir.clone().map(Into::into),
+            workdir: self.workdir.clone().map(|path| Text(path.into())),
             user: self.user.clone(),
             stdin: self.interactive,
-            output: if self.tty { Output::Terminal(terminal_size()) } else { Output::Pipes },
-            timeout: self.timeout,
+            terminal: self.tty.then(terminal_size),
+            detach: self.detach,
+            timeout: self.timeout.map(Seconds),
+            rights: None,
         })
     }
 }
 
 /// Says what the exit code does not, and returns that.
-pub fn conclude(ending: &Ending) -> u8 {
-    match ending {
-        Ending::Exited(exit) if exit.out_of_memory => {
+pub fn conclude(status: &ExitStatus) -> u8 {
+    match status {
+        ExitStatus::Exited(exit) if exit.out_of_memory => {
             note(
                 "the guest ran out of memory, and reports that it killed a process (see --memory)",
             );
         }
-        Ending::NotStarted(_, reason) => note(reason),
-        Ending::TimedOut(Caught::Running) => note("the time ran out, and the command was killed"),
-        Ending::TimedOut(Caught::Finished) => note(
+        ExitStatus::NotStarted { reason, .. } => note(reason),
+        ExitStatus::TimedOut { process: Timeout::Killed } => {
+            note("the time ran out, and the command was killed")
+        }
+        ExitStatus::TimedOut { process: Timeout::Exited } => note(
             "the time ran out after the command had ended, and the rest of its output was cut off",
         ),
-        Ending::TimedOut(Caught::Unanswered) => note(
+        ExitStatus::TimedOut { process: Timeout::Unknown } => note(
             "the time ran out, and the guest has not reported the command's end. \
              `casemate stop` ends the sandbox without its help",
         ),
-        Ending::Cut => note("the sandbox was ended before the command"),
-        Ending::Interrupted(_) => note("interrupted: the command was not waited for"),
-        Ending::Exited(_) | Ending::Detached => {}
+        ExitStatus::Killed => note("the sandbox was ended before the command"),
+        ExitStatus::Interrupted { .. } => note("interrupted: the command was not waited for"),
+        ExitStatus::Exited(_) | ExitStatus::Detached => {}
     }
-    ending.exit_code()
+    status.code()
 }
 
-fn environment(flags: &[OsString]) -> Result<Vec<(OsString, OsString)>> {
+fn environment(flags: &[OsString]) -> Result<Vec<(Text, Text)>> {
     let mut variables = Vec::new();
     for flag in flags {
         let mut parts = flag.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         let name = parts.next().unwrap_or_default();
         ensure!(!name.is_empty(), "--env {flag:?} has no name");
         let value = parts.next().map(OsString::from).or_else(|| env::var_os(name));
-        variables.extend(value.map(|value| (name.into(), value)));
+        variables.extend(value.map(|value| (Text(name.into()), Text(value))));
     }
     Ok(variables)
 }

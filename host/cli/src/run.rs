@@ -2,23 +2,21 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use casemate_cli::engine::{Boot, Choice, choose};
+use casemate_control::Text;
 use casemate_gpus::DeviceRequest;
 use casemate_policy::Policy;
 use casemate_protocol::machine::MAX_CPUS;
 use casemate_record::Published;
 use casemate_state::{Home, bound_by, read_policy};
-use casemate_supervisor::{Assignment, Ending, Estate, GpuRequest, Job, Spec};
+use casemate_supervisor::{GpuRequest, Main, Root, Spec};
 
 use crate::image::{self, Pull};
-use crate::process::{Flags, conclude};
-use crate::{note, units};
+use crate::process::Flags;
+use crate::{note, supervise, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -112,9 +110,6 @@ pub struct Args {
     /// When the sandbox ends, keep nothing of it but its record
     #[arg(long)]
     rm: bool,
-    /// This process is the one that `--detach` leaves running.
-    #[arg(long, hide = true)]
-    supervisor: bool,
     /// The command and its arguments [default: the image's]
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -160,73 +155,49 @@ fn bind(policy: &mut Policy, flag: &str) -> Result<()> {
 }
 
 pub fn run(home: &Home, args: Args) -> Result<u8> {
-    if args.flags.detach && !args.supervisor {
-        return start_supervisor();
-    }
     let (policy, policy_files) = policy(&args)?;
     if policy.capture().is_none() && (args.task.is_some() || args.output_file.is_some()) {
         note(
             "nothing is kept for `casemate judge`: give the policy [evidence] capture = \"bodies\"",
         );
     }
-    let estate = Estate { policies: Vec::from_iter(policy.ceiling().cloned()), state: None };
-    let order = args.flags.order(args.command)?;
+    let process = args.flags.process(args.command)?;
     let engine = choose(args.engine)?;
-    let template = args.from.map(|name| home.template(&name).map(Arc::new)).transpose()?;
-    let image = match (&template, &args.image) {
-        (Some(template), _) => template.image(),
-        (None, Some(reference)) => image::resolve(home, reference, args.pull)?,
-        (None, None) => home.cache().builtin()?,
+    let root = match args.from {
+        Some(name) => Root::Template(name),
+        None => image::provide(home, args.image.as_deref(), args.pull)?,
     };
-    let is_builtin = image.reference.is_none();
-    let sizes = template.as_ref().map(|own| &own.manifest);
-    let (cpus, memory_mib, disk_mib) = sizes.map_or((args.cpus, args.memory, args.disk), |own| {
-        (own.cpus, own.memory_mib, own.disk_mib)
-    });
-    let mut job = Job::new(&image.config, args.entrypoint, order)?;
-    (job.detach, job.remove) = (args.flags.detach, args.rm);
-    let output_file = args.output_file.map(|path| job.resolve(&path));
     let scrub = args.gpu_scrub.filter(|_| !args.gpu.is_empty());
-    let scrub = scrub.map(|reference| image::resolve(home, &reference, args.pull)).transpose()?;
+    image::provide(home, scrub.as_deref(), args.pull)?;
     let spec = Spec {
         name: args.name,
         engine,
-        image: Some(image),
-        cpus,
-        memory_mib,
-        disk_mib,
+        root,
+        main: Some(Main {
+            process,
+            entrypoint: args.entrypoint.map(Text),
+            task: args.task,
+            output_file: args.output_file,
+        }),
+        is_single: true,
+        cpus: args.cpus,
+        memory_mib: args.memory,
+        disk_mib: args.disk,
         gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
         driver: args.gpu_driver,
         kernel: args.kernel,
-        template,
+        other_policies: Vec::from_iter(policy.ceiling().cloned()),
         policy,
-        assignment: Assignment { task: args.task, output_file },
         policy_files,
-        estate,
+        hidden: None,
         network: None,
         published: args.publish,
         boot_timeout: args.boot.boot_timeout,
+        remove: args.rm,
     };
-    let ending = casemate_supervisor::run(home, spec, job)?;
-    let code = conclude(&ending);
-    if let (Ending::NotStarted(127, _), true) = (ending, is_builtin) {
-        note("that was in the built-in image. To use your own: casemate run --image REF -- CMD");
+    if args.flags.detach {
+        supervise::in_background(&spec)
+    } else {
+        supervise::in_foreground(home, spec)
     }
-    Ok(code)
-}
-
-/// Runs this same command line in a child, which prints the run's id and closes its output once
-/// the command has started. Until then it shares our terminal, for its messages and for Ctrl-C.
-fn start_supervisor() -> Result<u8> {
-    let mut child = Command::new(env::current_exe()?);
-    child.args(["run", "--supervisor"]).args(env::args_os().skip(2)).stdout(Stdio::piped());
-    let mut child = child.spawn().context("cannot start a supervisor")?;
-    let id = io::read_to_string(child.stdout.take().context("no pipe")?)?;
-    if !id.is_empty() {
-        return Ok(io::stdout().write_all(id.as_bytes()).map(|()| 0)?);
-    }
-    let status = child.wait()?;
-    Ok(u8::try_from(
-        status.code().with_context(|| format!("the supervisor was ended by {status}"))?,
-    )?)
 }

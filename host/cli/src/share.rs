@@ -1,10 +1,11 @@
 //! `casemate share`, and the `--share` of `run`.
 
 use anyhow::Result;
+use casemate_control::Request;
 use casemate_state::Home;
 use casemate_state::parse_share;
 
-use crate::{YES, exec, note};
+use crate::{YES, exec};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  casemate share work ./data:/data:ro")]
@@ -18,5 +19,6 @@ pub struct Args {
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let share = parse_share("casemate share", &args.share)?;
-    exec::connect(home, &args.run)?.share(share, note).map(|()| YES)
+    exec::connect(home, &args.run)?.perform(Request::Share { share: share.into() })?;
+    Ok(YES)
 }

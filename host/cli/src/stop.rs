@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use casemate_control::Client;
 use casemate_state::Home;
-use casemate_supervisor::Client;
 use serde_json::json;
 
 use crate::{CANNOT_TELL, YES, note, say, say_json, units};

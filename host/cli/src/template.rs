@@ -1,8 +1,8 @@
 //! `casemate template`.
 
 use anyhow::{Context, Result};
+use casemate_control::Client;
 use casemate_state::{Home, Manifest};
-use casemate_supervisor::Client;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
@@ -60,7 +60,9 @@ pub fn run(home: &Home, command: Command) -> Result<u8> {
 fn create(home: &Home, run: &str, name: &str, json: bool) -> Result<u8> {
     let client = Client::connect(&home.find(Some(run))?)?;
     let client = client.with_context(|| format!("the sandbox {run:?} is not running"))?;
-    client.make_template(name).with_context(|| format!("cannot make a template of {run:?}"))?;
+    client
+        .perform(casemate_control::Request::Template { name: name.into() })
+        .with_context(|| format!("cannot make a template of {run:?}"))?;
     if json {
         let made = home.templates()?.into_iter().find(|own| own.0 == name);
         say_json(&report(&made.context("the template has been removed")?).to_string())?;

@@ -17,7 +17,7 @@ pub struct Address {
 }
 
 /// What one `--gpu` asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceRequest {
     /// This many free GPUs.
     Count(u8),

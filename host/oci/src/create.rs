@@ -25,7 +25,7 @@ impl Runtime {
             }
             Role::Single | Role::Pause => (self.new_anchor(&config, &settings)?, None),
         };
-        let blueprint = config.blueprint(id, &anchor, &settings)?;
+        let blueprint = config.blueprint(&anchor, &settings)?;
         let mut state = config.state(id);
         (state.anchor, state.is_pause) = (pod.is_none().then_some(anchor), role == Role::Pause);
         let mut own = self.claim(state)?;
@@ -75,7 +75,7 @@ impl Runtime {
             let run =
                 machine::provide(pod.as_mut().unwrap_or(own), occasion, settings, &self.root)?;
             own.state.run = Some(run.clone());
-            child.order(&Order::Create(run, container.into()))?;
+            child.order(&Order::Create(run, own.state.id.clone(), container.into()))?;
         }
         own.state.status = Status::Created;
         own.save().and_then(|()| child.announce(attachment)).map(|()| child)

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use casemate_control::terminal::terminal_size;
 use casemate_protocol::control::{Command, Output};
-use casemate_supervisor::terminal_size;
 
 use crate::bundle::{capability, command, read_process};
 use crate::stand_in::{Attachment, Child, Order};

@@ -7,9 +7,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use casemate_control::Bind;
 use casemate_images::{SEARCH_PATHS, passes_through};
 use casemate_state::printable;
-use casemate_supervisor::Bind;
 use oci_spec::runtime::Hook;
 use rustix::fs::MemfdFlags;
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use casemate_control::{Client, Error, Request, Response};
 use casemate_protocol::bundle::{ContainerOp, Usage};
-use casemate_supervisor::Client;
 use rustix::process::Signal;
 
 use crate::state::{Held, Missing, State, Status};
@@ -28,7 +28,10 @@ impl Runtime {
             "cannot start a container that is not in the created state"
         );
         if !own.state.is_pause {
-            own.state.reach()?.start(id)?;
+            own.state
+                .connect()?
+                .perform(Request::Start { attach: false })
+                .context("its process cannot start")?;
         }
         own.state.status = Status::Running;
         own.save()?;
@@ -46,7 +49,7 @@ impl Runtime {
         } else if state.is_pause {
             Signal::from_named_raw(signal).inspect(|signal| state.stand_in.signal(*signal));
         } else {
-            state.reach()?.signal(id, signal, all).context(NOT_RUNNING)?;
+            state.connect()?.perform(Request::Kill { signal, all }).context(NOT_RUNNING)?;
         }
         Ok(())
     }
@@ -81,16 +84,22 @@ impl Runtime {
             own.state.status == from,
             if frozen { NOT_RUNNING } else { "container not paused" }
         );
-        self.tend(id, ContainerOp::Freeze(frozen))?;
+        self.cgroup(id, ContainerOp::Freeze(frozen))?;
         own.state.status = to;
         own.save()
     }
 
     /// Gives what the guest says that it takes.
-    pub fn tend(&self, id: &str, care: ContainerOp) -> Result<Usage> {
+    pub fn cgroup(&self, id: &str, op: ContainerOp) -> Result<Usage> {
         let state = self.state(id)?;
         ensure!(state.status != Status::Stopped, NOT_RUNNING);
-        if state.is_pause { Ok(Usage::default()) } else { state.reach()?.tend(id, care) }
+        if state.is_pause {
+            return Ok(Usage::default());
+        }
+        let Response::Usage(usage) = state.connect()?.call(Request::Cgroup { op })? else {
+            return Err(Error::Unexpected.into());
+        };
+        Ok(usage)
     }
 
     pub(crate) fn destroy(&self, mut own: Held) -> Result<()> {
@@ -126,8 +135,10 @@ impl Runtime {
 }
 
 impl State {
-    pub(crate) fn reach(&self) -> Result<Client> {
-        self.client()?.context(NOT_RUNNING)
+    fn connect(&self) -> Result<Client> {
+        let mut client = self.client()?.context(NOT_RUNNING)?;
+        client.container = Some(self.id.clone());
+        Ok(client)
     }
 
     fn stopped(mut self) -> Self {
@@ -139,10 +150,9 @@ impl State {
     fn end(&self) -> Result<()> {
         let is_in_guest =
             !self.is_pause && !matches!(self.status, Status::Creating | Status::Stopped);
-        if is_in_guest && let Some(client) = self.client()? {
-            let id = self.id.clone();
-            thread::Builder::new()
-                .spawn(move || client.signal(&id, Signal::KILL.as_raw(), false).is_ok())?;
+        if is_in_guest && let Ok(client) = self.connect() {
+            let kill = Request::Kill { signal: Signal::KILL.as_raw(), all: false };
+            thread::Builder::new().spawn(move || client.perform(kill).is_ok())?;
             self.stand_in.wait(Some(KILL_LIMIT));
         }
         self.stand_in.signal(Signal::KILL);

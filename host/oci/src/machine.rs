@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_assure::was_contained;
+use casemate_control::Client;
 use casemate_gpus::DeviceRequest;
 use casemate_jailer::join_cgroup;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
 use casemate_state::Home;
-use casemate_supervisor::{Assignment, Estate, run_pod};
-use casemate_supervisor::{Client, GpuRequest, Ingress, Network, Pod, Spec};
+use casemate_supervisor::{GpuRequest, Network, Root, Spec};
 use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
@@ -81,7 +81,7 @@ pub(crate) fn provide(
             return Ok(run.clone());
         }
         let has_ended = client.is_none();
-        client.map(Client::vacate).transpose().context(
+        client.map(Client::stop_if_empty).transpose().context(
             "cannot add devices to the pod: put the container that has them first, ahead of any sidecar",
         )?;
         // A guest must not get its rights back, or a clean record, by crashing.
@@ -124,8 +124,8 @@ pub fn supervise() -> Result<()> {
         casemate_jailer::close_inherited()?;
         rustix::process::setsid()?;
         let boot: Boot = serde_json::from_reader(io::stdin())?;
-        let (home, spec, pod) = boot.prepare()?;
-        run_pod(&home, spec, &pod, |run| {
+        let (home, spec) = boot.prepare()?;
+        casemate_supervisor::supervise(&home, spec, |run| {
             let directory = run.to_owned();
             let is_heard = answer(Ok(run));
             thread::spawn(move || {
@@ -136,7 +136,9 @@ pub fn supervise() -> Result<()> {
                     .flatten()
                     .map(|client| client.stop(Duration::ZERO).is_ok())
             });
+            Ok(())
         })
+        .map(drop)
     };
     run().inspect_err(|error| {
         answer(Err(format!("{error:#}")));
@@ -144,7 +146,7 @@ pub fn supervise() -> Result<()> {
 }
 
 impl Boot {
-    fn prepare(&self) -> Result<(Home, Spec, Pod)> {
+    fn prepare(&self) -> Result<(Home, Spec)> {
         let Self { anchor, occasion, .. } = self;
         let settings = Settings::load(self.settings.as_deref())?;
         let home = settings.home(|_| ())?;
@@ -156,10 +158,10 @@ impl Boot {
         // An orchestrator's own score would keep the kernel from ever choosing the VM.
         let _ = fs::write("/proc/self/oom_score_adj", occasion.oom_score.unwrap_or(0).to_string());
         let is_on_host = is_same(&self.namespace("net"), Path::new("/proc/self/ns/net"))?;
-        let ingress = match (is_on_host, settings.ports.clone()) {
-            (true, _) => Ingress::Only(settings.host_ports.clone()),
-            (false, Some(Ports::Only(ports))) => Ingress::Only(ports),
-            (false, _) => Ingress::All,
+        let ports = match (is_on_host, settings.ports.clone()) {
+            (true, _) => Some(settings.host_ports.clone()),
+            (false, Some(Ports::Only(ports))) => Some(ports),
+            (false, _) => None,
         };
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
@@ -168,58 +170,54 @@ impl Boot {
         let network = Network {
             resolver: settings.resolv_conf.as_ref().map(read).or_else(bundles).transpose()?,
             namespace: if is_on_host { None } else { self.open_network()? },
+            ports,
         };
         let wants = anchor
             .devices
             .iter()
             .map(|address| address.parse::<DeviceRequest>().map_err(anyhow::Error::from));
-        let scrub = settings.gpu.scrub.as_deref().filter(|_| !anchor.devices.is_empty());
-        let find = |name: &str| {
-            home.cache()
-                .image(&name.parse()?)?
-                .with_context(|| format!("the image {name} is not in the cache: pull it"))
-        };
         let gpus = GpuRequest {
             wants: wants.collect::<Result<_>>()?,
             allow_no_reset: settings.gpu.allow_no_reset,
-            scrub: scrub.map(find).transpose()?,
+            scrub: settings.gpu.scrub.clone(),
         };
         let with_kernel = |bytes: u64| {
             let mib = bytes.div_ceil(1 << 20);
             u32::try_from(mib + mib / 32 + KERNEL_MIB).unwrap_or(u32::MAX).min(MAX_MEMORY_MIB)
         };
-        let estate = Estate { policies: settings.all_policies()?, state: Some(self.root.clone()) };
         let spec = Spec {
             name: Some(self.name.clone()),
             engine: settings.engine()?,
-            image: None,
+            root: Root::Bundles,
+            main: None,
+            is_single: self.is_single,
+            other_policies: settings.all_policies()?,
+            hidden: Some(self.root.clone()),
             cpus: anchor
                 .cpus
                 .map_or(settings.cpus, |cpus| u8::try_from(cpus).unwrap_or(u8::MAX).min(MAX_CPUS)),
             memory_mib: anchor.memory_limit.map_or(settings.memory, with_kernel),
             disk_mib: settings.disk,
-            template: None,
             driver: settings.gpu.driver.filter(|_| !gpus.wants.is_empty()),
             gpus,
             kernel: settings.kernel,
             policy: chosen.policy,
-            assignment: Assignment::default(),
             policy_files: chosen.files,
-            estate,
             network: Some(network),
             published: Vec::new(),
             boot_timeout: settings.boot_timeout,
+            remove: true,
         };
-        Ok((home, spec, Pod { is_single: self.is_single, ingress }))
+        Ok((home, spec))
     }
 
     /// Without the right to come back from it, the whole supervisor moves there.
-    fn open_network(&self) -> Result<Option<File>> {
+    fn open_network(&self) -> Result<Option<PathBuf>> {
         let enter = |path: &Path| {
             io::Result::Ok(move_into_link_name_space(File::open(path)?.as_fd(), None)?)
         };
         if enter("/proc/self/ns/net".as_ref()).is_ok() {
-            return Ok(Some(File::open(self.namespace("net"))?));
+            return Ok(Some(self.namespace("net")));
         }
         let user = self.namespace("user");
         let net = self.namespace("net");

@@ -8,11 +8,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::{process, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use casemate_control::signals::{SignalAction, Signals, relayed_signals};
+use casemate_control::terminal::{Raw, terminal_size};
+use casemate_control::{BundleSpec, Client, ExitStatus, Response};
 use casemate_jailer::{inherited, pivot_to_empty_root, unshare};
 use casemate_protocol::control::{Command, Output, Request};
 use casemate_protocol::frame::{self, Message};
-use casemate_supervisor::{Client, Container, Ending, Raw, StandIn, relayed_signals};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Signal;
 use rustix::pty::{self, OpenptFlags};
@@ -41,8 +43,8 @@ pub(crate) enum Order {
     Hold(Namespace),
     /// To wait for a signal, for a pod's pause container.
     Pause,
-    /// Each of these has the directory of a run.
-    Create(PathBuf, Box<Container>),
+    /// Each of these has the directory of a run, and the container's id.
+    Create(PathBuf, String, Box<BundleSpec>),
     Exec(PathBuf, String, Box<Command>),
 }
 
@@ -129,14 +131,15 @@ impl Child {
         let _raw =
             (self.has_terminal && termios::isatty(io::stdin())).then(Raw::enter).transpose()?;
         let status = self.process.wait()?;
-        let by_signal = || Ending::Interrupted(status.signal().unwrap_or_default()).exit_code();
+        let by_signal =
+            || ExitStatus::Interrupted { signal: status.signal().unwrap_or_default() }.code();
         Ok(status.code().and_then(|code| code.try_into().ok()).unwrap_or_else(by_signal))
     }
 }
 
 /// The life of a stand-in, whose parent is at the other end of the descriptor `link`. With `terminal`,
 /// its streams are a terminal of its own.
-pub fn stand_in(link: i32, terminal: bool) -> Result<Option<Ending>> {
+pub fn stand_in(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
     let link = UnixStream::from(inherited(link)?);
     casemate_jailer::close_inherited()?;
     rustix::process::setsid()?;
@@ -161,20 +164,70 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<Ending>> {
                 signals
                     .forever()
                     .find(|own| [Signal::TERM, Signal::INT].map(Signal::as_raw).contains(own));
-                return Ok(Some(Ending::Detached));
+                return Ok(Some(ExitStatus::Detached));
             }
-            Order::Create(run, own) => {
-                connect(&run).and_then(|client| StandIn::create(client, *own))
-            }
-            Order::Exec(run, id, own) => {
-                connect(&run).and_then(|client| StandIn::exec(client, &id, *own))
-            }
+            Order::Create(run, id, bundle) => connect(&run).and_then(|client| {
+                Proxy::new(client, casemate_control::Request::Create { id, bundle: Some(bundle) })
+            }),
+            Order::Exec(run, id, command) => connect(&run).and_then(|mut client| {
+                client.container = Some(id);
+                Proxy::new(
+                    client,
+                    casemate_control::Request::Exec { process: Box::new((*command).into()) },
+                )
+            }),
         };
         let work = report(&link, work);
         drop(link);
-        return work.map(StandIn::attend).transpose();
+        return work.map(Proxy::relay).transpose();
     }
     Ok(None)
+}
+
+/// Passes this process's streams and signals to one in a pod. If it ends first, so does that one.
+struct Proxy {
+    client: Client,
+    /// For an exec. A container's process starts later.
+    started: Option<Response>,
+    signals: Signals,
+}
+
+impl Proxy {
+    /// Returns when the guest has built the container, or runs the command.
+    fn new(client: Client, request: casemate_control::Request) -> Result<Self> {
+        let signals = relayed_signals()?;
+        let is_exec = matches!(request, casemate_control::Request::Exec { .. });
+        let started = if is_exec {
+            Some(client.call(request)?)
+        } else {
+            client.perform(request).map(|()| None)?
+        };
+        if let Some(Response::Exited { status: ExitStatus::NotStarted { reason, .. } }) = started {
+            bail!(reason);
+        }
+        Ok(Self { client, started, signals })
+    }
+
+    /// Returns when the process has ended, and for a container, when that is in the record.
+    fn relay(self) -> Result<ExitStatus> {
+        let Self { client, started, mut signals } = self;
+        let is_container = started.is_none();
+        let started = started.map_or_else(|| client.response(), Ok)?;
+        let mut attachment = casemate_control::Attachment::new(client);
+        let action = |signal| match Signal::from_named_raw(signal) {
+            Some(Signal::WINCH) => SignalAction::Resize(terminal_size()),
+            _ => SignalAction::Forward { signal, group: false },
+        };
+        let handler = attachment.signal_handler();
+        thread::Builder::new().spawn(move || signals.forever().map(action).all(handler))?;
+        let status = attachment.relay(started, true, false)?;
+        match is_container.then(|| attachment.wait_removed()).transpose() {
+            Err(casemate_control::Error::Ended) => {
+                bail!("the sandbox's supervisor has gone, and its record is not sealed")
+            }
+            removed => Ok(removed.map(|_| status)?),
+        }
+    }
 }
 
 fn report<T>(parent: &UnixStream, result: Result<T>) -> Option<T> {

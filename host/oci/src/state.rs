@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_control::Client;
 use casemate_jailer::Stat;
 use casemate_state::is_name;
-use casemate_supervisor::Client;
 use oci_spec::runtime::{Hook, Process};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -202,7 +202,11 @@ impl State {
 
     /// The way to its supervisor, if that is running.
     pub(crate) fn client(&self) -> Result<Option<Client>> {
-        self.run.as_deref().filter(|directory| directory.exists()).map_or(Ok(None), Client::connect)
+        Ok(self
+            .run
+            .as_deref()
+            .filter(|directory| directory.exists())
+            .map_or(Ok(None), Client::connect)?)
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {

@@ -79,6 +79,11 @@ impl Home {
         &self.cache
     }
 
+    /// Where it is noted which secret files git tracked in each writable share.
+    pub fn tracked_directory(&self) -> PathBuf {
+        self.state.join("tracked")
+    }
+
     /// The cache.
     pub fn cache(&self) -> Cache {
         Cache::new(&self.cache, self.note)

@@ -10,7 +10,8 @@ use casemate_policy::{Policy, Source};
 
 use crate::broker::BUNDLES;
 use crate::source::named_files;
-use crate::{Home, Spec};
+use crate::spec::Spec;
+use casemate_state::Home;
 use casemate_state::beneath;
 
 /// What a shell or the dynamic loader would find in a search path, and take for a part of Casemate.
@@ -26,9 +27,9 @@ const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 /// Records, keys and secrets are hidden. What decides this run or the next is read-only.
 pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<PathRule> {
     let mut hidden = vec![home.state.clone(), home.cache_directory().into()];
-    hidden.extend(spec.estate.state.clone());
+    hidden.extend(spec.hidden.clone());
     let mut protected = spec.policy_files.clone();
-    for policy in spec.estate.policies.iter().chain([&spec.policy]) {
+    for policy in spec.other_policies.iter().chain([&spec.policy]) {
         protected.extend(authorities(policy));
         let sources = policy.credentials().values().filter_map(|own| own.from.as_ref());
         for source in sources.chain(policy.collector().map(|own| &own.token)) {

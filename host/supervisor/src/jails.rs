@@ -13,11 +13,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use casemate_jailer::{IdMappings, Identity, Jail, Jailed, Role, Stat, in_network_namespace};
+use casemate_protocol::permit::Grant;
 use casemate_record::{Event, JailCheck, JailRole};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::MemfdFlags;
 use serde::Serialize;
 
+use crate::failure::diagnose;
+use crate::inbox::Inbox;
 use crate::recorder::Recorder;
 
 /// How much is kept of the guest's console, and of each jail's standard error.
@@ -35,14 +38,14 @@ const FREEZE_LIMIT: Duration = Duration::from_secs(60);
 pub(crate) struct Launch {
     pub(crate) jail: Jail,
     /// Whose files it serves.
-    pub(crate) serves_for: Option<Served>,
+    pub(crate) serves_for: Option<FileOwners>,
     /// The network namespace in which it is born, unless that is ours.
     pub(crate) network: Option<File>,
     role: Role,
     stderr: PipeReader,
 }
 
-pub(crate) enum Served {
+pub(crate) enum FileOwners {
     /// One user and group.
     Owner(u32, u32),
     All(IdMappings),
@@ -60,15 +63,15 @@ impl Launch {
         Ok(Self { jail, serves_for: None, network: None, role, stderr })
     }
 
-    /// With what `brief` gives on its standard input, as JSON.
-    pub(crate) fn briefed<B: Serialize>(
+    /// With what `config` gives on its standard input, as JSON.
+    pub(crate) fn with_config<B: Serialize>(
         role: Role,
         program: PathBuf,
-        brief: impl FnOnce(&mut Jail) -> B,
+        config: impl FnOnce(&mut Jail) -> B,
     ) -> Result<Self> {
         let mut input = File::from(rustix::fs::memfd_create("config", MemfdFlags::CLOEXEC)?);
         let mut launch = Self::new(role, program, input.try_clone()?.into(), null()?)?;
-        input.write_all(&serde_json::to_vec(&brief(&mut launch.jail))?)?;
+        input.write_all(&serde_json::to_vec(&config(&mut launch.jail))?)?;
         input.rewind()?;
         Ok(launch)
     }
@@ -83,21 +86,22 @@ pub(crate) fn null() -> Result<OwnedFd> {
         .into())
 }
 
-/// A jail has ended.
-pub(crate) struct Death {
-    pub(crate) role: Role,
-    pub(crate) status: io::Result<ExitStatus>,
-    pub(crate) stderr: Vec<u8>,
-}
-
 /// Dropping it ends them all.
 pub(crate) struct Jails {
     running: Vec<Running>,
     /// The broker's and the file servers' ends of their ways to the guest.
-    crossings: Vec<OwnedFd>,
+    guest_sockets: Vec<OwnedFd>,
     /// While the guest is to be frozen: since when, and whether it has been seen to be.
     frozen: Option<(Instant, bool)>,
+    /// Whether it is frozen for good.
+    pub(crate) is_isolated: bool,
+    /// The right to use credentials and to change shares.
+    pub(crate) grant: Grant,
     identity: Identity,
+    recorder: Recorder,
+    inbox: Inbox,
+    /// The jail in which the guest runs.
+    engine: Role,
     /// The cgroup in which they are born, where that can be chosen.
     pub(crate) cgroup_fd: Option<OwnedFd>,
 }
@@ -112,28 +116,41 @@ struct Running {
 }
 
 impl Jails {
-    pub(crate) fn new() -> Result<Self> {
-        let (running, crossings, frozen, cgroup_fd) = Default::default();
-        Ok(Self { running, crossings, frozen, identity: Identity::acquire()?, cgroup_fd })
+    pub(crate) fn new(
+        identity: Identity,
+        recorder: Recorder,
+        inbox: Inbox,
+        engine: Role,
+    ) -> Result<Self> {
+        Ok(Self {
+            running: Vec::new(),
+            guest_sockets: Vec::new(),
+            frozen: None,
+            is_isolated: false,
+            grant: Grant::new()?,
+            identity,
+            recorder,
+            inbox,
+            engine,
+            cgroup_fd: None,
+        })
     }
 
     pub(crate) fn identity(&self) -> &Identity {
         &self.identity
     }
 
-    /// Builds and checks a jail, records it, and only then runs its program.
+    /// Builds and checks a jail, records it, and only then runs its program. Its failure is the sandbox's.
     pub(crate) fn start(
         &mut self,
         Launch { mut jail, serves_for, network, role, stderr }: Launch,
-        recorder: &Recorder,
-        on_death: impl FnOnce(Death) + Send + 'static,
     ) -> Result<()> {
         if let Some(cgroup_fd) = &self.cgroup_fd {
             jail.clone_into_cgroup(cgroup_fd.try_clone()?);
         }
         let server = serves_for.map(|served| match served {
-            Served::Owner(uid, gid) => Ok(self.identity.for_file_owner(uid, gid)),
-            Served::All(owners) => self.identity.with_id_mappings(owners),
+            FileOwners::Owner(uid, gid) => Ok(self.identity.for_file_owner(uid, gid)),
+            FileOwners::All(owners) => self.identity.with_id_mappings(owners),
         });
         let server = server.transpose()?;
         let identity = server.as_ref().unwrap_or(&self.identity);
@@ -145,7 +162,7 @@ impl Jails {
             .map(|check| JailCheck { control: check.control.into(), by: check.by.into() });
         let pid = ready.pid();
         let uid = identity.uid();
-        recorder.record(&Event::JailStart {
+        self.recorder.record(&Event::JailStart {
             role: match role {
                 Role::Vmm => JailRole::Vmm,
                 Role::Qemu => JailRole::Qemu,
@@ -171,11 +188,15 @@ impl Jails {
         });
 
         let stderr = tail(stderr)?;
+        let inbox = self.inbox.clone();
+        let engine = self.engine;
         thread::Builder::new().spawn(move || {
             let status = process.wait();
             drop((process, lives));
+            let stderr = stderr.join().unwrap_or_default();
+            tracing::debug!(?status, stderr = ?String::from_utf8_lossy(&stderr), "the {} has ended", role.name());
             if !is_dismissed.load(Ordering::SeqCst) {
-                on_death(Death { role, status, stderr: stderr.join().unwrap_or_default() });
+                diagnose(role, engine, &status, &stderr).map(|input| inbox.send(input));
             }
         })?;
         Ok(())
@@ -190,40 +211,43 @@ impl Jails {
     }
 
     /// Keeps a hold on a jail's socket to the guest, by which [`Self::cut`] can close it.
-    pub(crate) fn add_crossing(&mut self, socket: impl AsFd) -> io::Result<()> {
-        socket.as_fd().try_clone_to_owned().map(|socket| self.crossings.push(socket))
+    pub(crate) fn add_guest_socket(&mut self, socket: impl AsFd) -> io::Result<()> {
+        socket.as_fd().try_clone_to_owned().map(|socket| self.guest_sockets.push(socket))
     }
 
     /// Lets go of the file servers that have finished their work, and of the ways that led to them.
-    pub(crate) fn tidy(&mut self) {
+    pub(crate) fn reap(&mut self) {
         self.running.retain(|jail| {
             let has_ended = jail.alive.try_recv() == Err(mpsc::TryRecvError::Disconnected);
             !(jail.role == Role::Files
                 && has_ended
                 && jail.process.wait().is_ok_and(|end| end.success()))
         });
-        self.crossings.retain(|socket| {
+        self.guest_sockets.retain(|socket| {
             let hung_up = &mut [PollFd::new(socket, PollFlags::empty())];
             rustix::event::poll(hung_up, Some(&Timespec::default())) != Ok(1)
         });
     }
 
-    /// Has the broker and the file servers end, as they do when the guest has gone. Returns when
-    /// the broker has, and with it each connection.
-    pub(crate) fn cut(&mut self) {
-        self.shut_down(&self.crossings);
+    /// Freezes the guest for good, and has the broker and the file servers end, as they do when it has
+    /// gone. Returns when the broker has, and with it each connection.
+    pub(crate) fn isolate(&mut self) {
+        self.is_isolated = true;
+        self.freeze(true);
+        self.recorder.stop_pacing();
+        self.shut_down(&self.guest_sockets);
     }
 
-    /// The same for the broker alone, whose crossing is the first.
+    /// Has the broker alone end. Its socket is the first.
     pub(crate) fn cut_network(&mut self) {
-        self.shut_down(self.crossings.get(..1).unwrap_or_default());
+        self.shut_down(self.guest_sockets.get(..1).unwrap_or_default());
     }
 
-    fn shut_down(&self, crossings: &[OwnedFd]) {
+    fn shut_down(&self, guest_sockets: &[OwnedFd]) {
         let brokers = || self.running.iter().filter(|jail| jail.role == Role::Broker);
         let lives = |jail: &&Running| !jail.process.is_ending();
         brokers().filter(lives).for_each(|jail| jail.is_dismissed.store(true, Ordering::SeqCst));
-        for socket in crossings {
+        for socket in guest_sockets {
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
         }
         for broker in brokers() {

@@ -1,61 +1,80 @@
 //! The supervisor: one for each sandbox. It starts and watches the jails, holds the record and the
-//! signing key, and talks to the guest's init.
+//! signing key, and serves the control API.
+//!
+//! `lifecycle` takes a [`Spec`] from the record's first event to its seal. In between, `event_loop` feeds
+//! the state machine in `machine`, and carries out its effects.
 #![forbid(unsafe_code)]
 
 mod broker;
 mod canaries;
 mod capture;
+mod clients;
 mod clock;
-mod contain;
-mod control;
-mod delivery;
-mod doctor;
+mod copies;
+mod diagnostics;
 mod engine;
-mod execs;
+mod event_loop;
 mod failure;
 mod fences;
 mod gpus;
-mod guest;
+mod image;
+mod inbox;
+mod internal_sandbox;
+mod jail_events;
 mod jails;
-mod job;
+mod lifecycle;
+mod limits;
+mod machine;
 mod monitor;
+mod notes;
 mod parser;
-mod pod;
-mod policy;
+mod ports;
+mod process;
 mod recorder;
-mod refusals;
-mod sandbox;
+mod run;
+mod scrub;
 mod secrets;
 mod shares;
-mod signals;
 mod source;
 mod spec;
-mod stream;
-mod supervisor;
-mod tenure;
-mod terminal;
-mod trial;
+mod templates;
+mod upload;
+mod vm;
 
-pub use capture::Assignment;
-use casemate_state::{Home, PolicyFile, Template, new_signer, printable};
-pub use control::{Change, Client, StandIn};
-pub use delivery::uploader;
-pub use doctor::{Finding, Health, examine};
-pub use engine::{CMDLINE, Engine};
-pub use gpus::{GpuRequest, Stage, check_gpu};
-pub use job::{Caught, Ending, Job, Order};
-pub use parser::Parser;
-pub use pod::{Bind, Container, Ingress, Pod, run_pod};
-pub use sandbox::{Happening, Sandbox};
-pub use shares::Safeguards;
-pub use signals::{relayed_signals, signal_number};
-pub use spec::{Estate, Network, Spec};
-pub use supervisor::run;
-pub use terminal::{Raw, line_end, terminal_size};
-
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use anyhow::{Result, ensure};
+use casemate_control::ExitStatus;
 use casemate_programs as programs;
+use casemate_state::Home;
+
+pub use diagnostics::{Finding, Health, Stage, check_gpu, examine};
+pub use engine::{CMDLINE, Engine};
+pub use parser::Parser;
+pub use spec::{GpuRequest, Main, Network, Root, Spec};
+pub use upload::uploader;
+
+/// Makes this thread the supervisor of a new sandbox, until that has ended. `ready` gets the run's
+/// directory once clients can connect. This process's signals act on the sandbox.
+pub fn supervise(
+    home: &Home,
+    mut spec: Spec,
+    ready: impl FnOnce(&Path) -> Result<()>,
+) -> Result<ExitStatus> {
+    ensure!(
+        spec.gpus.wants.is_empty() || spec.engine == Engine::Kvm,
+        "the emulated engine cannot pass a device through. Run: casemate doctor"
+    );
+    casemate_jailer::reserve_descriptors();
+    let id = Home::new_id()?;
+    let mut gpus = gpus::Gpus::lease(&spec.gpus, &id, false)?;
+    spec.driver = spec.driver.or_else(|| gpus.driver());
+    scrub::scrub(home, &spec, &mut gpus)?;
+    let sandbox = lifecycle::Sandbox::create(home, spec, id)?;
+    sandbox.catch_signals()?;
+    sandbox.run(&mut gpus, ready)
+}
 
 /// What our locks guard stays usable after a panic: the log marks its own torn writes.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,34 +1,38 @@
 //! Checks the run-time assumptions from outside the jails, and records what it finds.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::io;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow};
 use casemate_jailer::{CheckError, Jailed, Role};
-use casemate_record::{Assumption, Claim, Event};
+use casemate_protocol::broker::ToBroker;
+use casemate_record::{Assumption, Claim, Event, PauseReason};
 
+use crate::broker::{Attestation, Channel};
+use crate::engine::Engine;
 use crate::gpus::Gpus;
 use crate::jails::Jails;
 use crate::recorder::Recorder;
+use crate::run::Run;
+use crate::upload::Upload;
 
-const DIGEST_SIZE: usize = 32;
 /// Checks come once a second, a little late. A heartbeat that is due within this is not put off.
 const SLACK: Duration = Duration::from_millis(500);
 
 pub(crate) struct Monitor {
-    terms: casemate_policy::Monitor,
+    settings: casemate_policy::Monitor,
     recorder: Recorder,
+    pub(crate) upload: Option<Upload>,
     /// The names of the policies' blobs, one of which the broker must hold. The newest is last.
     policies: Vec<String>,
-    /// How many of them it has given up since it was last asked.
-    outdated: usize,
-    broker: UnixStream,
-    /// When the broker was asked, and as much of its answer as has come.
-    question: Option<(Instant, Vec<u8>)>,
+    broker: Channel,
+    attestations: Receiver<Attestation>,
+    /// When the broker was asked which it holds, until it has answered.
+    asked: Option<Instant>,
     /// The vCPUs that the VMM must hold, once its guest is up.
-    pub(crate) machine: Option<u8>,
+    machine: Option<u8>,
     last_beat: Instant,
     /// Those that have held since then.
     checked: BTreeSet<Assumption>,
@@ -38,35 +42,116 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn new(
-        terms: casemate_policy::Monitor,
-        recorder: Recorder,
+        run: &Run,
         policy: String,
-        broker: UnixStream,
-    ) -> Result<Self> {
-        broker.set_nonblocking(true)?;
-        let (question, machine, checked, failed) = Default::default();
-        let last_beat = Instant::now();
-        let policies = vec![policy];
-        let outdated = 0;
-        let mut monitor = Self {
-            terms,
-            recorder,
-            policies,
-            outdated,
+        broker: Channel,
+        attestations: Receiver<Attestation>,
+        upload: Option<Upload>,
+    ) -> Self {
+        broker.send(ToBroker::Attest);
+        Self {
+            settings: run.spec.policy.monitor(),
+            recorder: run.recorder.clone(),
+            upload,
+            policies: vec![policy],
             broker,
-            question,
-            machine,
-            last_beat,
-            checked,
-            failed,
+            attestations,
+            asked: Some(Instant::now()),
+            machine: None,
+            last_beat: Instant::now(),
+            checked: BTreeSet::new(),
+            failed: BTreeSet::new(),
+        }
+    }
+
+    /// The checks that come before any command. A broker that is still starting is waited for.
+    pub(crate) fn first_check(&mut self, run: &Run, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
+        self.machine = (run.spec.engine == Engine::Kvm).then_some(run.spec.cpus);
+        if let Some(attestation) =
+            self.asked.and_then(|_| self.attestations.recv_timeout(run.spec.boot_timeout).ok())
+        {
+            self.check_attestation(attestation)?;
+        }
+        self.check(jails, gpus)?;
+        self.beat(false)
+    }
+
+    /// Checks, signs, and keeps the guest within reach of its collector. If it has frozen or thawed the
+    /// guest for that, it says which.
+    pub(crate) fn tick(
+        &mut self,
+        run: &Run,
+        jails: &mut Jails,
+        gpus: &Gpus,
+    ) -> Result<Option<bool>> {
+        self.check(jails, gpus)?;
+        if self.last_beat.elapsed() + SLACK >= self.settings.heartbeat {
+            self.beat(false)?;
+        }
+        let signed = self.recorder.checkpoint()?;
+        let lag = match self.upload.as_mut().map(|upload| upload.advance(signed)) {
+            Some(Err(error)) => {
+                return self.fail(Assumption::Witness, Claim::Unknown, &error).and(Err(error));
+            }
+            lag => lag.transpose()?.flatten(),
         };
-        monitor.ask();
-        Ok(monitor)
+        if lag.is_some() == jails.is_frozen() || jails.is_isolated {
+            return Ok(None);
+        }
+        let reason = PauseReason::Collector;
+        self.recorder
+            .record(&lag.map_or(Event::RunResume { reason }, |_| Event::RunPause { reason }))?;
+        jails.freeze(lag.is_some());
+        run.note(lag.map_or("the collector has caught up, and the guest goes on".into(), |why| {
+            format!("the guest is paused until the collector catches up: {why}")
+        }));
+        Ok(Some(lag.is_some()))
+    }
+
+    /// Stops the sandbox with this process, as for Ctrl-Z.
+    pub(crate) fn suspend(&mut self, jails: &Jails) -> Result<()> {
+        let reason = PauseReason::Terminal;
+        let start = Instant::now();
+        self.recorder.record(&Event::RunPause { reason })?;
+        if jails.suspend() {
+            self.skip(start.elapsed());
+        }
+        self.recorder.record(&Event::RunResume { reason })
+    }
+
+    /// The broker is about to be given this policy.
+    pub(crate) fn expect_policy(&mut self, policy: String) {
+        self.policies.push(policy);
+    }
+
+    /// Checks once more, ends the jails, and records each that had failed.
+    pub(crate) fn finish(&mut self, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
+        let checked = self.check(jails, gpus);
+        self.recorder.stop_pacing();
+        // Waiting for the file servers to list their changes is no gap: the guest has gone by then.
+        let start = Instant::now();
+        let crashes = jails.end();
+        self.skip(start.elapsed());
+        for (role, status) in crashes {
+            let assumption = if runs_guest(role) { Assumption::Engine } else { Assumption::Broker };
+            self.fail(
+                assumption,
+                Claim::Unknown,
+                &anyhow!("the {} ended with {status}", role.name()),
+            )?;
+        }
+        if let Some((assumption, reason)) = self.recorder.trouble() {
+            self.fail(assumption, Claim::Unknown, &anyhow!(reason))?;
+        }
+        if let Some(Err(refusal)) = self.upload.as_mut().map(Upload::take_results) {
+            self.fail(Assumption::Witness, Claim::Unknown, &refusal)?;
+        }
+        let attested = self.check_attestations();
+        self.beat(true).and(checked).and(attested)
     }
 
     /// Makes each check. An error means that the sandbox must end.
-    pub(crate) fn check(&mut self, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
-        let runs_guest = |role| matches!(role, Role::Vmm | Role::Qemu);
+    fn check(&mut self, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
         if let Some(cpus) = self.machine {
             let found = each(jails, runs_guest, |jail| jail.check_machine(cpus));
             self.require(Assumption::Isolation, found)?;
@@ -88,10 +173,10 @@ impl Monitor {
         {
             self.checked.extend(jails.is_alive(role).then_some(assumption));
         }
-        self.hear()?;
-        match &self.question {
+        self.check_attestations()?;
+        match self.asked {
             _ if !jails.is_alive(Role::Broker) => {}
-            Some((asked, _)) if asked.elapsed() > self.terms.max_gap => {
+            Some(asked) if asked.elapsed() > self.settings.max_gap => {
                 self.fail(
                     Assumption::Broker,
                     Claim::Unknown,
@@ -99,87 +184,61 @@ impl Monitor {
                 )?;
             }
             Some(_) => {}
-            None => self.ask(),
+            None => {
+                self.broker.send(ToBroker::Attest);
+                self.asked = Some(Instant::now());
+            }
         }
         Ok(())
     }
 
-    /// Gives a broker that is still starting this long for its answer.
-    pub(crate) fn await_broker(&self, limit: Duration) {
-        use rustix::event::{PollFd, PollFlags, poll};
-        if self.question.is_some() {
-            let broker = &mut [PollFd::new(&self.broker, PollFlags::IN)];
-            let _ = rustix::io::retry_on_intr(|| poll(broker, limit.try_into().ok().as_ref()));
-        }
-    }
-
-    pub(crate) fn is_due(&self) -> bool {
-        self.last_beat.elapsed() + SLACK >= self.terms.heartbeat
-    }
-
-    pub(crate) fn beat(&mut self, last: bool) -> Result<()> {
+    fn beat(&mut self, last: bool) -> Result<()> {
         let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
         let since = std::mem::replace(&mut self.last_beat, Instant::now()).elapsed();
         let mut checked = Vec::from_iter(std::mem::take(&mut self.checked));
         checked.retain(|own| self.failed.iter().all(|(failed, _)| failed != own));
         let since_ms = millis(since);
-        let limit_ms = millis(self.terms.max_gap);
+        let limit_ms = millis(self.settings.max_gap);
         self.recorder.record(&Event::MonitorHeartbeat { checked, since_ms, limit_ms, last })
     }
 
     /// Leaves out a time in which nothing of the sandbox ran.
-    pub(crate) fn skip(&mut self, time: Duration) {
+    fn skip(&mut self, time: Duration) {
         self.last_beat += time;
-        self.question.iter_mut().for_each(|(asked, _)| *asked += time);
+        self.asked.iter_mut().for_each(|asked| *asked += time);
     }
 
-    /// Holds the broker's answer, if it has come, against the record's policy.
-    pub(crate) fn hear(&mut self) -> Result<()> {
-        let Some((_, answer)) = &mut self.question else { return Ok(()) };
-        let _ = (&self.broker).take((DIGEST_SIZE - answer.len()) as u64).read_to_end(answer);
-        let Some((_, digest)) = self.question.take_if(|(_, own)| own.len() == DIGEST_SIZE) else {
+    fn check_attestations(&mut self) -> Result<()> {
+        while let Ok(attestation) = self.attestations.try_recv() {
+            self.check_attestation(attestation)?;
+        }
+        Ok(())
+    }
+
+    /// Holds what the broker says against the record's policy.
+    fn check_attestation(&mut self, attestation: Attestation) -> Result<()> {
+        let Attestation::Digest(digest) = attestation else {
+            self.policies.drain(..self.policies.len().min(2) - 1);
             return Ok(());
         };
+        self.asked = None;
         let held = format!("sha256:{}", hex::encode(digest));
-        let found = (|| {
-            let recorded = self.policies.join(" or ");
-            ensure!(
-                self.policies.contains(&held),
-                "the broker holds the policy {held}, and not {recorded}"
-            );
-            Ok(())
-        })();
-        self.require(Assumption::Policy, found)
+        let other = || {
+            anyhow!("the broker holds the policy {held}, and not {}", self.policies.join(" or "))
+        };
+        self.require(
+            Assumption::Policy,
+            self.policies.contains(&held).then_some(()).ok_or_else(other),
+        )
     }
 
-    pub(crate) fn fail(
-        &mut self,
-        assumption: Assumption,
-        effect: Claim,
-        error: &Error,
-    ) -> Result<()> {
+    fn fail(&mut self, assumption: Assumption, effect: Claim, error: &Error) -> Result<()> {
         if !self.failed.insert((assumption, effect)) {
             return Ok(());
         }
+        tracing::debug!("the assumption `{}` failed: {error:#}", assumption.name());
         let detail = format!("{:.1000}", format!("{error:#}"));
         self.recorder.record(&Event::AssumptionFail { assumption, effect, detail })
-    }
-
-    /// The broker is about to be given this policy.
-    pub(crate) fn expect(&mut self, policy: String) {
-        self.policies.push(policy);
-    }
-
-    /// It has taken it. An answer that is on its way may still name the one before.
-    pub(crate) fn settle(&mut self) {
-        self.outdated = self.policies.len() - 1;
-    }
-
-    fn ask(&mut self) {
-        self.policies.drain(..std::mem::take(&mut self.outdated));
-        // If it has gone, its end is reported as such.
-        let _ = self.broker.write_all(&[0]);
-        self.question = Some((Instant::now(), Vec::new()));
     }
 
     fn require(&mut self, assumption: Assumption, found: Result<()>) -> Result<()> {
@@ -194,6 +253,10 @@ impl Monitor {
         self.fail(assumption, effect, &error)?;
         Err(error.context(format!("the assumption `{}` failed", assumption.name())))
     }
+}
+
+fn runs_guest(role: Role) -> bool {
+    matches!(role, Role::Vmm | Role::Qemu)
 }
 
 /// A jail that is ending is passed over. How it ended is judged by its exit status.

@@ -4,34 +4,32 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use casemate_policy::Policy;
-use casemate_protocol::broker::{BrokeredSecret, Renewal, Renewed, Secret};
+use casemate_protocol::broker::{BrokeredSecret, Secret};
 use casemate_protocol::control::Command;
-use casemate_protocol::frame;
 use casemate_record::Event;
 
-use crate::recorder::Recorder;
-use crate::sandbox::reason;
+use crate::lock;
+use crate::recorder::{Recorder, first_line};
 use crate::source::SecretReader;
-use crate::{Home, lock};
+use casemate_state::Home;
 
 const SHORTEST_PLACEHOLDER: usize = 16;
 
 /// The credentials of one run that are bound to a source.
 #[derive(Clone)]
 pub(crate) struct Secrets {
-    held: Vec<Held>,
+    held: Vec<Credential>,
     /// The latest secret of each credential that has been renewed.
     renewed: Arc<Mutex<HashMap<String, Secret>>>,
 }
 
 #[derive(Clone)]
-struct Held {
-    loan: BrokeredSecret,
+struct Credential {
+    brokered: BrokeredSecret,
     source: SecretReader,
     guest_env: Vec<String>,
 }
@@ -49,25 +47,25 @@ impl Secrets {
             let secret =
                 source.read().with_context(|| format!("cannot get the credential {name}"))?;
             let placeholder = placeholder(secret.expose().len())?;
-            let loan = BrokeredSecret {
+            let brokered = BrokeredSecret {
                 name: name.clone(),
                 placeholder,
                 secret,
                 lifetime: credential.lifetime,
             };
-            held.push(Held { loan, source, guest_env: credential.guest_env.clone() });
+            held.push(Credential { brokered, source, guest_env: credential.guest_env.clone() });
         }
         Ok(Self { held, renewed: Arc::default() })
     }
 
-    pub(crate) fn loans(&self) -> Vec<BrokeredSecret> {
-        self.held.iter().map(|held| held.loan.clone()).collect()
+    pub(crate) fn brokered(&self) -> Vec<BrokeredSecret> {
+        self.held.iter().map(|held| held.brokered.clone()).collect()
     }
 
     /// Each secret, first and latest, as it is and encoded.
     pub(crate) fn forms(&self) -> Vec<String> {
         let renewed = lock(&self.renewed);
-        let secrets = self.held.iter().map(|held| &held.loan.secret).chain(renewed.values());
+        let secrets = self.held.iter().map(|held| &held.brokered.secret).chain(renewed.values());
         let forms = |secret: &Secret| {
             let encoded = casemate_record::encodings(secret.expose(), "");
             encoded.into_iter().map(|[form, _]| form).chain([secret.expose().into()])
@@ -76,50 +74,41 @@ impl Secrets {
     }
 
     /// Gives a command its placeholders, also in place of any secret that the user put in it.
-    pub(crate) fn disguise(&self, command: &mut Command) {
-        for Held { loan, guest_env, .. } in &self.held {
-            for secret in lock(&self.renewed).get(&loan.name).into_iter().chain([&loan.secret]) {
+    pub(crate) fn substitute(&self, command: &mut Command) {
+        for Credential { brokered, guest_env, .. } in &self.held {
+            for secret in
+                lock(&self.renewed).get(&brokered.name).into_iter().chain([&brokered.secret])
+            {
                 let texts =
                     command.args.iter_mut().chain(command.env.iter_mut().map(|(_, value)| value));
-                texts.for_each(|text| replace(text, secret, &loan.placeholder));
+                texts.for_each(|text| replace(text, secret, &brokered.placeholder));
             }
             command.env.extend(
-                guest_env.iter().map(|name| (name.into(), loan.placeholder.clone().into())),
+                guest_env.iter().map(|name| (name.into(), brokered.placeholder.clone().into())),
             );
         }
     }
 
-    /// Answers the broker until it has gone.
-    pub(crate) fn renew(
-        &self,
-        broker: &UnixStream,
-        recorder: &Recorder,
-        note: fn(&str),
-    ) -> io::Result<()> {
-        while let Some(Renewal(name)) = frame::read(broker)? {
-            let held = self
-                .held
-                .iter()
-                .find(|held| held.loan.name == name && held.loan.lifetime.is_some());
-            let secret = held.map(|held| held.renew(recorder)).transpose();
-            let secret = secret.inspect_err(|error| {
-                note(&format!("cannot renew the credential {name}: {error:#}"))
-            });
-            let secret = secret.unwrap_or_default();
-            lock(&self.renewed).extend(secret.clone().map(|secret| (name, secret)));
-            frame::write(broker, &Renewed(secret))?;
-        }
-        Ok(())
+    /// Reads a credential's source again, if it has a lifetime.
+    pub(crate) fn renew(&self, name: &str, recorder: &Recorder, note: fn(&str)) -> Option<Secret> {
+        let held = self
+            .held
+            .iter()
+            .find(|own| own.brokered.name == name && own.brokered.lifetime.is_some())?;
+        let explain = |error| note(&format!("cannot renew the credential {name}: {error:#}"));
+        let secret = held.renew(recorder).map_err(explain).ok()?;
+        lock(&self.renewed).insert(name.into(), secret.clone());
+        Some(secret)
     }
 }
 
-impl Held {
+impl Credential {
     fn renew(&self, recorder: &Recorder) -> Result<Secret> {
-        let credential = self.loan.name.clone();
+        let credential = self.brokered.name.clone();
         let from = self.source.kind();
         recorder.record(&Event::CredentialRenew { credential: credential.clone(), from })?;
         self.source.read().or_else(|error| {
-            let reason = reason(&error).unwrap_or_default();
+            let reason = first_line(&error);
             recorder.record(&Event::CredentialFail { credential, reason }).and(Err(error))
         })
     }

@@ -17,7 +17,7 @@ use casemate_protocol::broker::Secret;
 use casemate_record::CredentialSource;
 use rustix::process::{Resource, Rlimit};
 
-use crate::Home;
+use casemate_state::Home;
 use casemate_state::{beneath, writable_roots};
 
 /// A shorter secret would be found, and replaced, all over innocent answers.

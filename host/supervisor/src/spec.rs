@@ -1,31 +1,30 @@
 //! What a sandbox is to be.
 
-use std::fs::File;
-use std::net::TcpListener;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use casemate_images::Image;
-use casemate_jailer::Limits;
+use casemate_control::{ProcessSpec, Text};
+use casemate_gpus::DeviceRequest;
 use casemate_policy::Policy;
 use casemate_record::Published;
+use serde::{Deserialize, Serialize};
 
-use crate::{Assignment, Engine, GpuRequest, Template};
+use crate::engine::Engine;
 
-/// Room for 64 vCPUs, QEMU's workers, and a thread for each client of the control socket.
-const THREAD_LIMIT: u32 = 1024;
-
-/// What sandbox to make.
+/// All that a supervisor is told. It holds no secret, but for what the command's own text does.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Spec {
     /// A name to find it by.
     pub name: Option<String>,
     /// What runs it.
     pub engine: Engine,
-    /// Its root. The containers of a pod bring their own.
-    pub image: Option<Image>,
-    /// The number of vCPUs.
+    /// What its containers start from.
+    pub root: Root,
+    /// The container of `casemate run`. Without one, clients create them.
+    pub main: Option<Main>,
+    /// Whether it is for one container, and ends with that.
+    pub is_single: bool,
+    /// The number of vCPUs. A clone has its template's sizes.
     pub cpus: u8,
     /// Memory in MiB.
     pub memory_mib: u32,
@@ -37,90 +36,96 @@ pub struct Spec {
     pub driver: Option<String>,
     /// The user's own kernel.
     pub kernel: Option<PathBuf>,
-    /// What it is a clone of. Its image and its sizes must be those of the template.
-    pub template: Option<Arc<Template>>,
     /// What it may do.
     pub policy: Policy,
-    /// What is kept with its evidence, if its policy has that kept.
-    pub assignment: Assignment,
     /// The files that the policy came from, which no share lets the guest change. They are absolute.
     pub policy_files: Vec<PathBuf>,
-    /// What its operator has for other sandboxes.
-    pub estate: Estate,
+    /// Those of its operator's other sandboxes. Their secrets are hidden, and no link is followed where
+    /// they let a guest write.
+    pub other_policies: Vec<Policy>,
+    /// A directory to hide besides Casemate's home. It is absolute.
+    pub hidden: Option<PathBuf>,
     /// For a pod, where its broker is on the network.
     pub network: Option<Network>,
     /// The ways in. A host port of 0 is any that is free.
     pub published: Vec<Published>,
-    /// How long its guest has to come up.
+    /// How long its guest has to come up, and for each later answer.
     pub boot_timeout: Duration,
+    /// Whether only its record is kept when it ends.
+    pub remove: bool,
 }
 
-/// What an operator's sandboxes must not reach of each other's.
-#[derive(Default)]
-pub struct Estate {
-    /// Their secrets are hidden, and no link is followed where they let a guest write.
-    pub policies: Vec<Policy>,
-    /// A directory to hide besides Casemate's home. It is absolute.
-    pub state: Option<PathBuf>,
+/// What a sandbox's containers start from.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Root {
+    /// The built-in image.
+    Builtin,
+    /// The image in the cache with this reference.
+    Image(String),
+    /// The template of this name, of which the sandbox is a clone.
+    Template(String),
+    /// Each brings its own OCI bundle.
+    Bundles,
+}
+
+/// The command of `casemate run`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Main {
+    /// With `detach` it starts by itself, and the supervisor prints the run's id and leaves its terminal.
+    pub process: ProcessSpec,
+    /// What takes the place of the image's. It may be empty.
+    pub entrypoint: Option<Text>,
+    /// What the agent is asked to do, which is kept with the evidence.
+    pub task: Option<String>,
+    /// The guest's file that is its output, in place of its stdout.
+    pub output_file: Option<String>,
+}
+
+/// Which of the host's devices a sandbox is to have.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct GpuRequest {
+    /// Any free GPUs, or devices by address.
+    pub wants: Vec<DeviceRequest>,
+    /// Whether to take one that cannot be reset.
+    pub allow_no_reset: bool,
+    /// The image to run on them first, unless that has been done since their last tenant.
+    pub scrub: Option<String>,
 }
 
 /// A pod's place on the network.
-#[derive(Default)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Network {
-    /// Its namespace, unless that is the supervisor's own.
-    pub namespace: Option<File>,
+    /// The file of its namespace, unless that is the supervisor's own.
+    pub namespace: Option<PathBuf>,
     /// The `resolv.conf` that works there, unless that is the host's.
     pub resolver: Option<Vec<u8>>,
+    /// The guest's ports that can be reached. With `None`, any can.
+    pub ports: Option<Vec<u16>>,
 }
 
 impl Spec {
-    /// A small sandbox that may do nothing.
-    pub fn minimal(engine: Engine, image: Image, boot_timeout: Duration) -> Self {
+    /// A small sandbox for one container, which may do nothing.
+    pub fn minimal(engine: Engine, root: Root, boot_timeout: Duration) -> Self {
         Self {
             name: None,
             engine,
-            image: Some(image),
+            root,
+            main: None,
+            is_single: true,
             cpus: 1,
             memory_mib: 256,
             disk_mib: 64,
             gpus: GpuRequest::default(),
             driver: None,
             kernel: None,
-            template: None,
             policy: Policy::default(),
-            assignment: Assignment::default(),
             policy_files: Vec::new(),
-            estate: Estate::default(),
+            other_policies: Vec::new(),
+            hidden: None,
             network: None,
             published: Vec::new(),
             boot_timeout,
+            remove: true,
         }
-    }
-
-    pub(crate) fn network_namespace(&self) -> Option<&File> {
-        self.network.as_ref()?.namespace.as_ref()
-    }
-
-    /// Binds the published ports, and fills in those that the kernel picked.
-    pub(crate) fn listen(&mut self) -> Result<Vec<(TcpListener, u16)>> {
-        let bind = |Published { address, port }: &mut Published| {
-            let listener = TcpListener::bind(*address)
-                .with_context(|| format!("cannot publish port {port} on {address}"))?;
-            *address = listener.local_addr()?;
-            Ok((listener, *port))
-        };
-        self.published.iter_mut().map(bind).collect()
-    }
-
-    /// For all of its processes on the host. Beyond the guest's memory they need page tables,
-    /// connections' buffers and the disks' cached pages, and QEMU its translated code. Devices'
-    /// BARs need page tables as memory does: some kernels map all of one, in small pages, at the
-    /// first touch. A clone has a bit for each sector of its disk.
-    pub(crate) fn limits(&self, bar_mib: u32) -> Limits {
-        let allowance = if self.engine == Engine::Kvm { 256 } else { 640 };
-        let bitmap = self.template.as_ref().map_or(0, |_| self.disk_mib / 4096);
-        let tables = self.memory_mib / 128 + bar_mib / 128;
-        let memory_mib = self.memory_mib + tables + allowance + bitmap;
-        Limits { memory_mib, cpus: self.cpus, threads: THREAD_LIMIT }
     }
 }

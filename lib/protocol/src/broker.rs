@@ -1,5 +1,6 @@
-//! What the supervisor tells the broker: a [`BrokerConfig`] on its standard input, and later fresh
-//! secrets and policies. None of it is in an argument or a variable, where other processes could look.
+//! What the supervisor and the broker say to each other: a [`BrokerConfig`] on its stdin, and then
+//! [`ToBroker`] and [`FromBroker`] on one channel. No secret is in an argument or an environment
+//! variable, where other processes could look.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -20,24 +21,18 @@ pub struct BrokerConfig<Policy> {
     pub policy: Policy,
     /// The channel on which the guest's connections arrive.
     pub guest: RawFd,
-    /// The stream to the record.
-    pub recorder: RawFd,
-    /// The stream on which a [`Renewal`] gets a [`Renewed`].
-    pub renewals: RawFd,
-    /// The stream on which each byte asks for the SHA-256 of the policy in force, as JSON.
-    pub attestations: RawFd,
-    /// The stream on which each [`Amendment`] arrives.
-    pub amendments: RawFd,
+    /// The channel to the supervisor.
+    pub supervisor: RawFd,
     /// The [permit](crate::permit) to use the credentials.
     pub permit: RawFd,
     /// The token of each of the policy's canaries, in order. That of a decoy host is empty.
     pub canaries: Vec<String>,
     /// Each published port's listener, with the guest's port for it.
     pub published: Vec<(RawFd, u16)>,
-    /// In a pod, the channel on which more of those arrive.
-    pub listeners: Option<RawFd>,
+    /// Whether it serves a pod, whose listeners come later.
+    pub is_pod: bool,
     /// The credentials that are bound.
-    pub loans: Vec<BrokeredSecret>,
+    pub secrets: Vec<BrokeredSecret>,
     /// The text of each private CA's file, by the name that the policy gives it.
     pub authorities: BTreeMap<String, String>,
     /// The host's own proxies.
@@ -99,43 +94,52 @@ impl Secret {
     }
 }
 
-/// Asks for the source of the credential of this name to be read again.
+/// From the supervisor.
 #[derive(Serialize, Deserialize)]
-pub struct Renewal(pub String);
+pub enum ToBroker<Policy> {
+    /// This many more of its events and items of evidence are in the record.
+    Recorded(usize),
+    /// The answer to [`FromBroker::Renew`]: the fresh secret, if its source gave one.
+    Renewed(Option<Secret>),
+    /// A listener for this port of the guest follows, as a [`handoff`](crate::handoff). The supervisor
+    /// takes it back by shutting it down.
+    Listen(u16),
+    /// Asks for [`FromBroker::Attestation`].
+    Attest,
+    /// Asks for [`FromBroker::PolicyChecked`]. It takes the place of any earlier offer.
+    OfferPolicy(Box<PolicyUpdate<Policy>>),
+    /// The policy that was offered is in the record. Asks for [`FromBroker::PolicyApplied`].
+    CommitPolicy,
+}
 
-/// The fresh secret, if its source gave one.
+/// From the broker. [Evidence](crate::evidence) comes among these.
 #[derive(Serialize, Deserialize)]
-pub struct Renewed(pub Option<Secret>);
+pub enum FromBroker<Event> {
+    /// For the record. The broker acts on it only once it is there.
+    Event(Event),
+    /// Asks for the source of the credential of this name to be read again.
+    Renew(String),
+    /// The SHA-256 of the policy in force, as JSON.
+    Attestation([u8; 32]),
+    /// Why it cannot take the policy that was offered, if it cannot.
+    PolicyChecked(Option<String>),
+    /// It decides by that policy now.
+    PolicyApplied,
+}
 
 /// A policy to take the place of the one in force.
-///
-/// The broker answers with an [`Objection`]. If that is empty, the supervisor sends one byte: 0 to
-/// withdraw it, or 1 once the change is recorded. To a 1 the broker replies with a byte when the policy
-/// is in force.
-#[derive(Serialize, Deserialize)]
-pub struct Amendment<Policy> {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PolicyUpdate<Policy> {
     /// All of it.
     pub policy: Policy,
     /// The text of each private CA's file that the broker does not have yet.
     pub authorities: BTreeMap<String, String>,
 }
 
-/// Why the broker cannot take an [`Amendment`], if it cannot.
-#[derive(Serialize, Deserialize)]
-pub struct Objection(pub Option<String>);
-
-impl<Policy: Serialize + DeserializeOwned> Message for Amendment<Policy> {
+impl<Policy: Serialize + DeserializeOwned> Message for ToBroker<Policy> {
     const LIMIT: usize = 32 << 20;
 }
 
-impl Message for Objection {
-    const LIMIT: usize = 64 << 10;
-}
-
-impl Message for Renewal {
-    const LIMIT: usize = 2 << 20;
-}
-
-impl Message for Renewed {
-    const LIMIT: usize = 64 << 10;
+impl<Event: Message> Message for FromBroker<Event> {
+    const LIMIT: usize = Event::LIMIT;
 }

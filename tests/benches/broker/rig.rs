@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use casemate_policy::Policy;
-use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies};
+use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, FromBroker, Proxies, ToBroker};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::{frame, handoff};
 use casemate_record::{Event, Log, SigningKey};
@@ -27,26 +27,22 @@ pub struct Broker {
 
 impl Broker {
     /// `authority` is the policy's `ca.pem`.
-    pub fn start(policy: &str, authority: &str, loans: Vec<BrokeredSecret>) -> Self {
+    pub fn start(policy: &str, authority: &str, secrets: Vec<BrokeredSecret>) -> Self {
         let channel = handoff::channel().unwrap();
         let recorder = UnixStream::pair().unwrap();
-        let renewals = UnixStream::pair().unwrap();
-        let [guest, events, renewals] = [channel.1.as_fd(), recorder.1.as_fd(), renewals.1.as_fd()]
-            .map(|fd| rustix::io::dup(fd).unwrap());
-        // Nothing is asked on this one, and with no placeholder sent no permit is looked at.
-        let unused = [(); 3].map(|()| rustix::io::dup(&renewals).unwrap());
+        let [guest, supervisor] =
+            [channel.1.as_fd(), recorder.1.as_fd()].map(|fd| rustix::io::dup(fd).unwrap());
+        // With no placeholder sent, no permit is looked at.
+        let permit = rustix::io::dup(&guest).unwrap();
         let config = BrokerConfig {
             policy: Policy::parse("policy", policy.as_bytes()).unwrap(),
             guest: guest.as_raw_fd(),
-            recorder: events.as_raw_fd(),
-            renewals: renewals.as_raw_fd(),
-            attestations: unused[0].as_raw_fd(),
-            amendments: unused[2].as_raw_fd(),
-            permit: unused[1].as_raw_fd(),
+            supervisor: supervisor.as_raw_fd(),
+            permit: permit.as_raw_fd(),
             canaries: Vec::new(),
-            listeners: None,
+            is_pod: false,
             published: Vec::new(),
-            loans,
+            secrets,
             authorities: [("ca.pem".into(), authority.into())].into(),
             proxies: Proxies::default(),
             signer: casemate_state::new_signer().unwrap(),
@@ -91,17 +87,17 @@ impl Broker {
 }
 
 /// As the supervisor does.
-fn record(mut broker: &UnixStream) -> io::Result<()> {
+fn record(broker: &UnixStream) -> io::Result<()> {
     let directory = tempfile::tempdir()?;
     let log = Log::create(directory.path(), "bench", SigningKey::generate()?)?;
     let mut events = BufReader::new(broker);
-    let mut answers = Vec::new();
+    let mut count = 0;
     let mut signed = Instant::now();
-    while let Some(event) = frame::read(&mut events)? {
+    while let Some(FromBroker::Event(event)) = frame::read(&mut events)? {
         log.append(&Event::Broker(event))?;
-        answers.push(0);
+        count += 1;
         if events.buffer().is_empty() {
-            broker.write_all(&std::mem::take(&mut answers))?;
+            frame::write(broker, &ToBroker::<Policy>::Recorded(std::mem::take(&mut count)))?;
         }
         if signed.elapsed() > Duration::from_secs(1) {
             signed = log.checkpoint().map(|_| Instant::now())?;

@@ -1,8 +1,10 @@
-//! What the guest and the jails send to the supervisor and the broker, and a copy out of the guest.
+//! What the guest, the jails and clients send to the supervisor and the broker, and a copy out of the guest.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use casemate_control::{Call, Update};
+use casemate_protocol::broker::FromBroker;
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_protocol::{control::Notice, egress, evidence, fuse};
@@ -26,6 +28,9 @@ pub fn protocol(data: &[u8]) {
         b'e' => messages::<egress::Request>(&stream),
         b'o' => messages::<fuse::Owner>(&stream),
         b'c' => messages::<BrokerEvent>(&stream),
+        b'a' => messages::<Call>(&stream),
+        b'u' => messages::<Update>(&stream),
+        b'b' => messages::<FromBroker<BrokerEvent>>(&stream),
         b'f' => messages::<FileEvent>(&stream),
         _ => copy(&stream),
     }

@@ -3,34 +3,33 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Poll;
 
 use casemate_protocol::egress::Reply;
-use casemate_protocol::handoff;
 use casemate_record::BrokerEvent;
-use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc};
 
 use crate::peer::Peer;
 use crate::shared::{Shared, allow, reply};
 
 pub struct Ingress {
-    /// Each with the guest's port for it.
-    listeners: Mutex<Vec<(TcpListener, u16)>>,
-    /// In a pod, the channel on which more arrive. The supervisor takes one back by shutting it down.
-    arrivals: Option<UnixStream>,
+    /// Each with the guest's port for it, and the queue on which a pod's arrive.
+    listeners: Mutex<(Vec<(TcpListener, u16)>, Arrivals)>,
+    is_pod: bool,
 }
+
+type Arrivals = mpsc::Receiver<(std::net::TcpListener, u16)>;
 
 impl Ingress {
     pub fn new(
         listeners: Vec<(std::net::TcpListener, u16)>,
-        arrivals: Option<UnixStream>,
+        arrivals: Arrivals,
+        is_pod: bool,
     ) -> io::Result<Self> {
-        let listeners = Mutex::new(listeners.into_iter().map(adopt).collect::<Result<_, _>>()?);
-        Ok(Self { listeners, arrivals })
+        let listeners = listeners.into_iter().map(adopt).collect::<Result<_, _>>()?;
+        Ok(Self { listeners: Mutex::new((listeners, arrivals)), is_pod })
     }
 
     /// Joins `guest` to the next client, once that is in the record.
@@ -47,7 +46,7 @@ impl Ingress {
             }
         };
         let connection = shared.number();
-        let decision = allow(if self.arrivals.is_some() { "ports" } else { "--publish" });
+        let decision = allow(if self.is_pod { "ports" } else { "--publish" });
         shared
             .recorder
             .record(BrokerEvent::NetAccept { connection, peer, address, port, decision })
@@ -60,7 +59,7 @@ impl Ingress {
 
     async fn next(&self) -> io::Result<(TcpStream, SocketAddr, u16)> {
         // A listener wakes only the last task that asked it.
-        let mut listeners = self.listeners.lock().await;
+        let (listeners, arrivals) = &mut *self.listeners.lock().await;
         // So that a busy port does not starve the others.
         let turn = listeners.len().min(1);
         listeners.rotate_left(turn);
@@ -76,16 +75,9 @@ impl Ingress {
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => drop(listeners.remove(index)),
                     accepted => return accepted.map(|(client, peer)| (client, peer, listeners[index].1)),
                 },
-                arrival = self.arrival() => listeners.push(arrival?),
+                Some(arrival) = arrivals.recv() => listeners.push(adopt(arrival)?),
             }
         }
-    }
-
-    async fn arrival(&self) -> io::Result<(TcpListener, u16)> {
-        let Some(channel) = &self.arrivals else { return std::future::pending().await };
-        let next = channel.async_io(Interest::READABLE, || handoff::accept(channel)).await?;
-        let (port, socket) = next.ok_or(io::ErrorKind::BrokenPipe)?;
-        adopt((OwnedFd::from(socket).into(), port.try_into().map_err(io::Error::other)?))
     }
 }
 

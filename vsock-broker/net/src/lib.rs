@@ -4,7 +4,6 @@
 //! Its standard input is a [`BrokerConfig`], as JSON.
 #![forbid(unsafe_code)]
 
-mod amend;
 mod authorization;
 mod canaries;
 mod credentials;
@@ -13,12 +12,14 @@ mod http;
 mod ingress;
 mod listener;
 mod peer;
+mod policy_updates;
 mod recorder;
 mod refusal;
 mod relay;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod rig;
 mod shared;
+mod supervisor;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -35,7 +36,7 @@ use casemate_protocol::broker::BrokerConfig;
 use casemate_protocol::frame::{self, Message};
 use casemate_protocol::handoff;
 use casemate_protocol::permit::Permit;
-use tokio::io::{AsyncReadExt, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
 use canaries::Canaries;
@@ -46,6 +47,7 @@ use ingress::Ingress;
 use listener::{CONNECTION_LIMIT, Listener};
 use recorder::Recorder;
 use shared::Shared;
+use supervisor::Supervisor;
 use tls::{Authority, Trust};
 
 /// The most names that are being resolved at once. Each takes a thread.
@@ -79,22 +81,27 @@ async fn serve(
     resolver: Box<dyn Resolver>,
     connection_limit: u16,
 ) -> Result<()> {
-    let BrokerConfig { policy, guest, recorder, renewals, attestations, permit, .. } = config;
-    let BrokerConfig { canaries, published, loans, authorities, proxies, signer, .. } = config;
+    let BrokerConfig { policy, guest, supervisor, permit, is_pod, .. } = config;
+    let BrokerConfig { canaries, published, secrets, authorities, proxies, signer, .. } = config;
     let permit = Permit(take(permit)?);
     let listeners =
         published.into_iter().map(|(listener, port)| Ok((take(listener)?.into(), port)));
     let listeners = listeners.collect::<io::Result<_>>()?;
     let mut stream = |number| asynchronous(take(number)?.into());
-    let ingress = Ingress::new(listeners, config.listeners.map(&mut stream).transpose()?)?;
-    let shared = Arc::new(Shared::new(Recorder::new(stream(recorder)?), policy));
+    let (supervisor, inbox) = Supervisor::connect(stream(supervisor)?);
+    let ingress = Ingress::new(listeners, inbox.listeners, is_pod)?;
+    let shared = Arc::new(Shared::new(Recorder::new(supervisor.clone(), inbox.recorded), policy));
     let canaries = Canaries::new(&shared.policy.get(), &canaries, shared.clone());
     let dialer = Arc::new(Dialer::new(canaries, shared.clone(), resolver, &proxies)?);
     let trust = Arc::new(Trust::default());
     trust.add(authorities)?;
-    tokio::spawn(amend::attest(shared.clone(), stream(attestations)?));
-    tokio::spawn(amend::amend(shared.clone(), trust.clone(), stream(config.amendments)?));
-    let store = CredentialStore::new(loans, permit, stream(renewals)?);
+    tokio::spawn(policy_updates::serve(
+        shared.clone(),
+        trust.clone(),
+        supervisor.clone(),
+        inbox.policy,
+    ));
+    let store = CredentialStore::new(secrets, permit, supervisor, inbox.renewed);
     let http_proxy = HttpProxy::new(dialer.clone(), Authority::new(signer)?, trust, store);
     let listener = Arc::new(Listener::new(
         shared,
@@ -121,7 +128,7 @@ fn asynchronous(stream: std::os::unix::net::UnixStream) -> io::Result<UnixStream
     UnixStream::from_std(stream)
 }
 
-async fn read_frame<M: Message>(from: &mut UnixStream) -> io::Result<M> {
+async fn read_frame<M: Message>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
     let mut prefix = [0; 4];
     from.read_exact(&mut prefix).await?;
     let mut body = vec![0; frame::length::<M>(prefix)?];

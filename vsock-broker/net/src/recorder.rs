@@ -1,17 +1,18 @@
-//! The broker's way into the record. The supervisor answers each event with one byte, once it is
-//! in the log.
+//! The broker's way into the record. The supervisor acknowledges each event once it is in the log.
 
 use std::io;
 
 use casemate_policy::{Endpoint, Lookup, Route};
+use casemate_protocol::broker::FromBroker;
 use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
 use casemate_record::{BrokerEvent, Decision};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
-/// The most events that are sent before their answers are read.
+use crate::supervisor::Supervisor;
+
+/// The most events that are sent before their answers are read, and so the most that the channel's other
+/// messages wait behind.
 const BATCH: usize = 64;
 
 /// An event's frame, and who waits for its answer.
@@ -64,10 +65,10 @@ impl<T: Allowed> Recorded<T> {
 }
 
 impl Recorder {
-    pub fn new(stream: UnixStream) -> Self {
+    pub fn new(supervisor: Supervisor, recorded: mpsc::UnboundedReceiver<usize>) -> Self {
         let usual = mpsc::channel(BATCH);
         let urgent = mpsc::channel(BATCH);
-        tokio::spawn(deliver(usual.1, urgent.1, stream));
+        tokio::spawn(deliver(usual.1, urgent.1, supervisor, recorded));
         Self { usual: usual.0, urgent: urgent.0 }
     }
 
@@ -78,7 +79,7 @@ impl Recorder {
 
     /// The same. An urgent event goes ahead of those that are waiting, which a guest can pile up.
     pub async fn submit(&self, event: BrokerEvent, is_urgent: bool) -> io::Result<()> {
-        self.send(frame::encode(&event)?, is_urgent).await
+        self.send(frame::encode(&FromBroker::Event(event))?, is_urgent).await
     }
 
     /// Returns when the evidence is in the record.
@@ -109,7 +110,8 @@ impl Recorder {
 async fn deliver(
     mut usual: mpsc::Receiver<Entry>,
     mut urgent: mpsc::Receiver<Entry>,
-    mut supervisor: UnixStream,
+    supervisor: Supervisor,
+    mut recorded: mpsc::UnboundedReceiver<usize>,
 ) -> io::Result<()> {
     let mut batch = Vec::new();
     loop {
@@ -120,10 +122,10 @@ async fn deliver(
             else => return Ok(()),
         }
         let (frames, mut waiting): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
-        supervisor.write_all(&frames.concat()).await?;
+        supervisor.write(&frames.concat()).await?;
         while !waiting.is_empty() {
-            let answers = supervisor.read(&mut [0; BATCH][..waiting.len()]).await?;
-            (answers > 0).then_some(()).ok_or(io::ErrorKind::UnexpectedEof)?;
+            let answers = recorded.recv().await.filter(|count| *count <= waiting.len());
+            let answers = answers.ok_or(io::ErrorKind::UnexpectedEof)?;
             waiting.drain(..answers).for_each(|done| done.send(()).unwrap_or(()));
         }
     }

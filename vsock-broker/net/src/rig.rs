@@ -10,7 +10,9 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use casemate_policy::{Lookup, Policy};
-use casemate_protocol::broker::{BrokerConfig, BrokeredSecret, Proxies, Secret, Signer};
+use casemate_protocol::broker::{
+    BrokerConfig, BrokeredSecret, FromBroker, Proxies, Secret, Signer, ToBroker,
+};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_protocol::permit::Grant;
 use casemate_protocol::{frame, handoff};
@@ -75,12 +77,12 @@ pub struct Setup {
 pub struct Broker {
     /// The VMM's end, which hands connections over.
     pub channel: OwnedFd,
-    /// Where events come.
+    /// The supervisor's end of its channel.
     pub supervisor: Stream,
-    /// Where it asks for a secret anew.
-    pub renewals: Stream,
-    /// Where it takes a new policy.
-    pub amendments: Stream,
+    /// The events that have come on that, and the other messages.
+    pub(crate) events: Arc<Mutex<mpsc::Receiver<Value>>>,
+    #[cfg_attr(not(test), expect(dead_code))]
+    pub(crate) messages: Mutex<mpsc::Receiver<FromBroker<BrokerEvent>>>,
     /// Its permission to use secrets.
     pub grant: Grant,
     /// The address that is published as the guest's port 80.
@@ -104,7 +106,6 @@ impl Setup {
     pub fn start(self) -> Broker {
         let channel = handoff::channel().unwrap();
         let supervisor = Stream::pair().unwrap();
-        let renewals = Stream::pair().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let resolver =
             FakeResolver { has_public_dns: self.has_public_dns, ..FakeResolver::default() };
@@ -113,34 +114,19 @@ impl Setup {
         let config = BrokerConfig {
             policy: Policy::parse("p", format!("version = 1\n{}", self.policy).as_bytes()).unwrap(),
             guest: 0,
-            recorder: 1,
-            renewals: 2,
-            attestations: 4,
-            permit: 5,
-            amendments: 6,
+            supervisor: 1,
+            permit: 3,
             canaries: self.canaries,
-            published: vec![(3, 80)],
-            listeners: None,
-            loans: self.secrets,
+            published: vec![(2, 80)],
+            is_pod: false,
+            secrets: self.secrets,
             authorities: self.authority.map(|pem| ("ca.pem".into(), pem)).into_iter().collect(),
             proxies: self.proxies,
             signer: signer(),
         };
         let grant = Grant::new().unwrap();
-        let attestations = Stream::pair().unwrap().1.into();
         let permit = grant.permit().unwrap().0;
-        let amendments = Stream::pair().unwrap();
-        amendments.0.set_read_timeout(READ_TIMEOUT).unwrap();
-        let mut passed = [
-            channel.1,
-            supervisor.1.into(),
-            renewals.1.into(),
-            listener.into(),
-            attestations,
-            permit,
-            amendments.1.into(),
-        ]
-        .map(Some);
+        let mut passed = [channel.1, supervisor.1.into(), listener.into(), permit].map(Some);
         let take =
             move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
         let broker = serve(
@@ -152,12 +138,24 @@ impl Setup {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let thread = std::thread::Builder::new().name(THREAD.into());
         thread.spawn(move || runtime.block_on(broker).unwrap()).unwrap();
-        supervisor.0.set_read_timeout(READ_TIMEOUT).unwrap();
+        let reader = supervisor.0.try_clone().unwrap();
+        let events = mpsc::channel();
+        let messages = mpsc::channel();
+        std::thread::spawn(move || {
+            while let Ok(Some(message)) = frame::read(&reader) {
+                match message {
+                    FromBroker::Event(event) => {
+                        drop(events.0.send(serde_json::to_value::<BrokerEvent>(event).unwrap()))
+                    }
+                    message => drop(messages.0.send(message)),
+                }
+            }
+        });
         Broker {
             channel: channel.0,
             supervisor: supervisor.0,
-            renewals: renewals.0,
-            amendments: amendments.0,
+            events: Arc::new(events.1.into()),
+            messages: messages.1.into(),
             grant,
             published,
             resolver,
@@ -190,12 +188,12 @@ impl Broker {
     /// From now on every event is answered by itself.
     pub fn record_all(&self) -> Events {
         let (events, recorded) = mpsc::channel();
-        let mut supervisor = self.supervisor.try_clone().unwrap();
-        supervisor.set_read_timeout(None).unwrap();
+        let supervisor = self.supervisor.try_clone().unwrap();
+        let unanswered = self.events.clone();
         std::thread::spawn(move || {
-            while let Ok(Some(event)) = frame::read::<BrokerEvent>(&supervisor) {
-                let _ =
-                    (events.send(serde_json::to_value(event).unwrap()), supervisor.write_all(&[0]));
+            for event in lock(&unanswered).iter() {
+                let _ = events.send(event);
+                let _ = frame::write(&supervisor, &ToBroker::<Policy>::Recorded(1));
             }
         });
         Events(recorded)

@@ -42,19 +42,16 @@ pub struct Args {
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     Engine::Kvm.check().context("only the kvm engine can pass a device through")?;
-    let image = match &args.image {
-        Some(reference) => image::resolve(home, reference, Pull::Missing)?,
-        None => home.cache().builtin()?,
-    };
-    let spec = || Spec {
+    let root = image::provide(home, args.image.as_deref(), Pull::Missing)?;
+    let spec = Spec {
         memory_mib: args.memory,
         gpus: GpuRequest { allow_no_reset: args.gpu_allow_no_reset, ..GpuRequest::default() },
         kernel: args.kernel.clone(),
         driver: args.gpu_driver.clone(),
-        ..Spec::minimal(Engine::Kvm, image.clone(), args.boot.boot_timeout)
+        ..Spec::minimal(Engine::Kvm, root, args.boot.boot_timeout)
     };
     let mut stages = Vec::new();
-    let ok = check_gpu(home, args.address, spec, &mut |stage| {
+    let ok = check_gpu(home, args.address, &spec, &mut |stage| {
         // With the reader gone, the device must still be reset.
         let _ = if args.json { Ok(()) } else { show(&stage) };
         stages.push(stage);

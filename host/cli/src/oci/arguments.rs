@@ -245,7 +245,7 @@ impl Exec {
 fn signal(text: &str) -> Result<i32, &'static str> {
     (text == "0")
         .then_some(0)
-        .or(casemate_supervisor::signal_number(text))
+        .or(casemate_control::signals::signal_number(text))
         .ok_or("there is no such signal")
 }
 

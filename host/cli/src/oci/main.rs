@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use casemate_control::ExitStatus;
 use casemate_oci::{Runtime, is_host_root, read_limits};
 use casemate_protocol::bundle::ContainerOp;
-use casemate_supervisor::Ending;
 use clap::Parser;
 
 use arguments::{Cli, Command};
@@ -41,6 +41,8 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<u8> {
+    // An orchestrator passes `--debug` for its own sake, and takes stderr for the container's.
+    casemate_cli::logging::init(false)?;
     let runtime = || {
         anyhow::Ok(Runtime {
             root: std::path::absolute(cli.root.clone().map_or_else(default_root, Ok)?)?,
@@ -76,7 +78,7 @@ fn run(cli: Cli) -> Result<u8> {
         Command::Pause { id } => runtime()?.freeze(&id, true)?,
         Command::Resume { id } => runtime()?.freeze(&id, false)?,
         Command::Update { id, resources } => {
-            runtime()?.tend(&id, ContainerOp::Limit(read_limits(&resources)?))?;
+            runtime()?.cgroup(&id, ContainerOp::Limit(read_limits(&resources)?))?;
         }
         Command::Ps { id, format, .. } => show::processes(&runtime()?.state(&id)?, format)?,
         Command::List { format, quiet } => show::list(&runtime()?.list()?, format, quiet)?,
@@ -96,14 +98,14 @@ fn run(cli: Cli) -> Result<u8> {
 }
 
 /// An orchestrator sees none of the guest's own kills, so the container's output says it.
-fn conclude(ending: Option<Ending>) -> u8 {
-    if let Some(Ending::Exited(exit)) = ending
+fn conclude(ending: Option<ExitStatus>) -> u8 {
+    if let Some(ExitStatus::Exited(exit)) = ending
         && exit.out_of_memory
         && exit.status == 137
     {
         log::write("warning", "the guest reports that it killed a process for lack of memory");
     }
-    ending.as_ref().map_or(BROKEN, Ending::exit_code)
+    ending.as_ref().map_or(BROKEN, ExitStatus::code)
 }
 
 fn default_root() -> Result<PathBuf> {

@@ -49,7 +49,7 @@ pub fn processes(state: &State, format: Format) -> io::Result<()> {
 
 /// Once, or at each interval until the container has ended.
 pub fn events(runtime: &Runtime, id: &str, interval: Option<Duration>) -> Result<()> {
-    let mut usage = runtime.tend(id, ContainerOp::Measure)?;
+    let mut usage = runtime.cgroup(id, ContainerOp::Measure)?;
     loop {
         let data = json!({
             "cpu": { "usage": { "total": usage.cpu_microseconds.saturating_mul(1000) } },
@@ -59,7 +59,7 @@ pub fn events(runtime: &Runtime, id: &str, interval: Option<Duration>) -> Result
         writeln!(io::stdout(), "{}", json!({ "type": "stats", "id": id, "data": data }))?;
         let Some(interval) = interval else { return Ok(()) };
         std::thread::sleep(interval);
-        let Ok(next) = runtime.tend(id, ContainerOp::Measure) else { return Ok(()) };
+        let Ok(next) = runtime.cgroup(id, ContainerOp::Measure) else { return Ok(()) };
         if next.kills > usage.kills {
             writeln!(io::stdout(), "{}", json!({ "type": "oom", "id": id }))?;
         }

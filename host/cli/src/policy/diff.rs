@@ -3,9 +3,9 @@
 use std::path::{self, PathBuf};
 
 use anyhow::Result;
+use casemate_control::{Error, PolicyChange, Request, Response};
 use casemate_policy::{Comparison, compare};
 use casemate_state::{Home, PolicyFile, locate};
-use casemate_supervisor::Change;
 use serde_json::{Value, json};
 
 use super::grants::policy_of;
@@ -62,8 +62,12 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
 
 pub fn set(home: &Home, args: &SetArgs) -> Result<u8> {
     let file = PolicyFile::read(&args.file)?;
-    let Change { is_set, comparison } =
-        exec::connect(home, &args.run)?.set_policy(file, args.accept_wider)?;
+    let request = Request::SetPolicy { file, accept_wider: args.accept_wider };
+    let Response::Policy(PolicyChange { is_set, comparison }) =
+        exec::connect(home, &args.run)?.call(request)?
+    else {
+        return Err(Error::Unexpected.into());
+    };
     if args.json {
         let mut answer = as_json(&comparison);
         answer["set"] = is_set.into();

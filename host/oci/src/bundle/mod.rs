@@ -12,9 +12,9 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_control::{Bind, BundleSpec};
 use casemate_jailer::{IdMapping, IdMappings};
 use casemate_protocol::bundle::Bundle;
-use casemate_supervisor::{Bind, Container};
 use oci_spec::runtime::{Hook, Linux, LinuxIdMapping, LinuxNamespaceType as Kind, Spec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -66,7 +66,7 @@ pub enum Namespace {
 }
 
 pub struct Blueprint {
-    pub container: Container,
+    pub container: BundleSpec,
     pub occasion: Occasion,
 }
 
@@ -198,7 +198,7 @@ impl Config {
         state
     }
 
-    pub fn blueprint(&self, id: &str, anchor: &Anchor, settings: &Settings) -> Result<Blueprint> {
+    pub fn blueprint(&self, anchor: &Anchor, settings: &Settings) -> Result<Blueprint> {
         let process = self.spec.process().as_ref().context("config.json has no process")?;
         let root = self.spec.root().as_ref().context("config.json has no root")?;
         let is_member = matches!(self.role(), Role::Member(_));
@@ -253,7 +253,6 @@ impl Config {
             limits: self.linux.resources().as_ref().map_or(Ok(Vec::new()), resources::limits)?,
             filters: self.linux.seccomp().as_ref().map_or(Ok(Vec::new()), seccomp::compile)?,
         };
-        let id = id.into();
         let directory = self.directory.clone();
         let not_applied = self.not_applied.clone();
         let State { poststart, poststop, .. } = self.state("");
@@ -262,7 +261,7 @@ impl Config {
         let protected = inputs.chain([directory.join("config.json")]).collect();
         let owners = self.owners()?;
         Ok(Blueprint {
-            container: Container { id, directory, bundle, binds, protected, owners, not_applied },
+            container: BundleSpec { directory, bundle, binds, protected, owners, not_applied },
             occasion: Occasion {
                 devices: devices.addresses,
                 resolver,

@@ -6,10 +6,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use casemate_control::Bind;
 use casemate_protocol::bundle::{Mount, Node, Source};
 use casemate_protocol::fuse::Owner;
 use casemate_state::check_links;
-use casemate_supervisor::Bind;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
 

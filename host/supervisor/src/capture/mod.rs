@@ -5,36 +5,26 @@ mod redact;
 mod transcript;
 
 use std::collections::BTreeMap;
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use anyhow::{Result, bail};
 use casemate_images::Cache;
 use casemate_jailer::Identity;
-use casemate_protocol::control::{ProcessId, Stream};
+use casemate_protocol::control::{Command, ProcessId, Stream};
 use casemate_protocol::evidence::{
     self, Evidence, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
 };
 use casemate_record::{Event, EvidenceItem, Part};
 
+use crate::lock;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 use crate::shares::Shares;
-use crate::{Spec, lock, stream};
+use crate::spec::Spec;
 use output_file::OutputFile;
 use redact::Redactor;
 use transcript::Transcript;
-
-/// What a run's agent was asked, and where it answers.
-#[derive(Default)]
-pub struct Assignment {
-    /// The task, in words.
-    pub task: Option<String>,
-    /// The guest's path of the file that is the output, in place of the command's standard output.
-    pub output_file: Option<String>,
-}
 
 /// What to capture. It is checked before there is a record.
 pub(crate) struct CaptureConfig {
@@ -68,11 +58,23 @@ pub(crate) struct Tap(Capture, TranscriptId);
 
 impl CaptureConfig {
     /// Unless capture is off.
-    pub(crate) fn new(spec: &Spec, shares: &Shares) -> Result<Option<Self>> {
-        let Assignment { task, output_file } = &spec.assignment;
+    pub(crate) fn new(
+        spec: &Spec,
+        command: Option<&Command>,
+        shares: &Shares,
+    ) -> Result<Option<Self>> {
+        let main = spec.main.as_ref();
         let config = |_| {
-            let output_file = output_file.as_deref().map(|path| OutputFile::find(path, shares));
-            Ok(Self { task: task.clone(), output_file: output_file.transpose()? })
+            let find = |(path, command): (&String, &Command)| {
+                let path: PathBuf = Path::new(&command.workdir).join(path).components().collect();
+                OutputFile::find(&path.to_string_lossy(), shares)
+            };
+            let output_file =
+                main.and_then(|main| main.output_file.as_ref()).zip(command).map(find);
+            Ok(Self {
+                task: main.and_then(|main| main.task.clone()),
+                output_file: output_file.transpose()?,
+            })
         };
         spec.policy.capture().map(config).transpose()
     }
@@ -211,15 +213,6 @@ impl Tap {
         if let Some((transcript, _)) = lock(&self.0.0.transcripts).get_mut(&self.1) {
             transcript.add(bytes);
         }
-    }
-
-    /// A stream that gives what `guest` does. It ends only once the tap has been dropped.
-    pub(crate) fn relay(self, guest: UnixStream) -> Result<UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
-        thread::Builder::new().spawn(move || {
-            let _ = stream::copy(guest, &ours, move |bytes| self.add(bytes));
-        })?;
-        Ok(theirs)
     }
 }
 

@@ -10,7 +10,7 @@ use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
 
-use super::{Boot, CMDLINE, Origin, SCRATCH_DISK, Wiring, pass_vsock, qemu};
+use super::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock, qemu};
 use crate::jails::{Launch, null};
 use crate::programs;
 use casemate_state::RunDirectory;
@@ -18,18 +18,18 @@ use casemate_state::RunDirectory;
 pub(super) fn launches(
     cache: &Cache,
     boot: &Boot,
-    wiring: Wiring,
+    descriptors: Descriptors,
     run: &RunDirectory,
 ) -> Result<[Launch; 2]> {
     let (listener, client) =
         connected_listener(run).context("cannot make the vhost-user socket")?;
     let mut vmm = Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, null()?)?;
-    let vsock = pass_vsock(&mut vmm.jail, wiring.listeners, wiring.dialer);
+    let vsock = pass_vsock(&mut vmm.jail, descriptors.listeners, descriptors.dialer);
     let job = Job::VhostUser { listener: vmm.jail.pass(listener), vsock };
     vmm.jail.args([serde_json::to_string(&job)?]);
 
     let program = qemu::program()?;
-    let mut emulator = Launch::new(Role::Qemu, program.clone(), null()?, wiring.console)?;
+    let mut emulator = Launch::new(Role::Qemu, program.clone(), null()?, descriptors.console)?;
     let jail = &mut emulator.jail;
     qemu::furnish(jail, &program)?;
     let Origin::Kernel { kernel, initramfs } = &boot.origin else {
@@ -38,7 +38,7 @@ pub(super) fn launches(
     jail.bind("/kernel", &kernel.path);
     jail.bind("/initramfs", &initramfs.path);
     let socket = jail.pass(client);
-    let scratch = jail.pass(wiring.scratch);
+    let scratch = jail.pass(descriptors.scratch);
     let devices = format!(
         "-add-fd fd={scratch},set=1 \
          -drive if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off,file.auto-read-only=off,file.filename=/dev/fdset/1 \

@@ -10,7 +10,7 @@ use casemate_jailer::Role;
 use casemate_protocol::machine::{Disk, Job, Machine, Start};
 use casemate_protocol::snapshot::Files;
 
-use super::{Boot, CMDLINE, Origin, SCRATCH_DISK, Wiring, pass_vsock};
+use super::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock};
 use crate::gpus::Gpus;
 use crate::jails::{Launch, null};
 use crate::programs;
@@ -39,8 +39,14 @@ pub(super) fn open() -> Result<File> {
     })
 }
 
-pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) -> Result<Launch> {
-    let mut launch = Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, wiring.console)?;
+pub(super) fn launch(
+    cache: &Cache,
+    boot: &Boot,
+    descriptors: Descriptors,
+    gpus: &Gpus,
+) -> Result<Launch> {
+    let mut launch =
+        Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, descriptors.console)?;
     let jail = &mut launch.jail;
     let read = |file: &Artifact| {
         File::open(&file.path).with_context(|| format!("cannot open {}", file.path.display()))
@@ -62,11 +68,15 @@ pub(super) fn launch(cache: &Cache, boot: &Boot, wiring: Wiring, gpus: &Gpus) ->
     let mut machine = Machine {
         kvm: jail.pass(open()?),
         start,
-        snapshots: gpus.is_empty().then(|| jail.pass(wiring.snapshots)),
+        snapshots: gpus.is_empty().then(|| jail.pass(descriptors.snapshots)),
         cpus: boot.cpus,
         memory_mib: boot.memory_mib,
-        disks: vec![Disk { file: jail.pass(wiring.scratch), base, serial: SCRATCH_DISK.into() }],
-        vsock: Some(pass_vsock(jail, wiring.listeners, wiring.dialer)),
+        disks: vec![Disk {
+            file: jail.pass(descriptors.scratch),
+            base,
+            serial: SCRATCH_DISK.into(),
+        }],
+        vsock: Some(pass_vsock(jail, descriptors.listeners, descriptors.dialer)),
         entropy: true,
         balloon: gpus.is_empty(),
         passthrough: gpus.pass(jail, boot.memory_mib)?,

@@ -9,14 +9,19 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
-use casemate_images::{Artifact, Cache};
+use casemate_images::{Artifact, Cache, Image};
 use casemate_jailer::{Jail, Role};
+use casemate_protocol::broker::Signer;
 use casemate_protocol::machine;
+use casemate_state::{Home, new_signer};
+use serde::{Deserialize, Serialize};
 
-use crate::Template;
 use crate::gpus::Gpus;
 use crate::jails::Launch;
+use crate::programs;
+use crate::spec::Spec;
 use casemate_state::RunDirectory;
+use casemate_state::Template;
 
 /// The serial number of the image's disk.
 pub(crate) const ROOT_DISK: &str = "root";
@@ -36,7 +41,7 @@ pub const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t pci=off 8250.nr
     cryptomgr.notests tsc=reliable rcupdate.rcu_expedited=1";
 
 /// What runs a guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Engine {
     /// Our VMM, on hardware virtualisation.
     Kvm,
@@ -49,8 +54,10 @@ pub(crate) struct Boot {
     pub(crate) cpus: u8,
     pub(crate) memory_mib: u32,
     pub(crate) origin: Origin,
-    pub(crate) root: Option<Artifact>,
+    pub(crate) image: Option<Image>,
     pub(crate) driver: Option<Artifact>,
+    /// The CA that its guest trusts.
+    pub(crate) signer: Signer,
 }
 
 /// What its memory starts as.
@@ -71,7 +78,7 @@ impl Origin {
 
 /// What only the engine holds: its ends of what joins it to the supervisor and the broker, and the
 /// scratch disk.
-pub(crate) struct Wiring {
+pub(crate) struct Descriptors {
     pub(crate) console: OwnedFd,
     pub(crate) listeners: Vec<(u32, OwnedFd)>,
     pub(crate) dialer: OwnedFd,
@@ -80,10 +87,46 @@ pub(crate) struct Wiring {
 }
 
 impl Boot {
+    /// Gets the guest's files, which may take a download.
+    pub(crate) fn prepare(
+        home: &Home,
+        spec: &Spec,
+        image: Option<Image>,
+        template: Option<Arc<Template>>,
+    ) -> Result<Self> {
+        let Spec { cpus, memory_mib, .. } = *spec;
+        if let Some(template) = template {
+            let signer = template.signer(home)?;
+            return Ok(Self {
+                cpus,
+                memory_mib,
+                origin: Origin::Template(template),
+                image,
+                driver: None,
+                signer,
+            });
+        }
+        let cache = home.cache();
+        let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
+        let driver = spec.driver.as_deref().filter(|name| *name != "none");
+        let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
+        let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
+        let origin = Origin::Kernel { kernel: kernel.image, initramfs };
+        Ok(Self { cpus, memory_mib, origin, image, driver, signer: new_signer()? })
+    }
+
+    /// What it is a clone of.
+    pub(crate) fn template(&self) -> Option<&Template> {
+        if let Origin::Template(template) = &self.origin { Some(template) } else { None }
+    }
+
     /// Its read-only disks, each with its serial number.
     fn layers(&self) -> impl Iterator<Item = (&'static str, &Artifact)> {
-        let all = [(ROOT_DISK, &self.root), (DRIVER_DISK, &self.driver)];
-        all.into_iter().filter_map(|(serial, layer)| Some((serial, layer.as_ref()?)))
+        let all = [
+            (ROOT_DISK, self.image.as_ref().map(|image| &image.disk)),
+            (DRIVER_DISK, self.driver.as_ref()),
+        ];
+        all.into_iter().filter_map(|(serial, layer)| Some((serial, layer?)))
     }
 }
 
@@ -131,13 +174,13 @@ impl Engine {
         self,
         cache: &Cache,
         boot: &Boot,
-        wiring: Wiring,
+        descriptors: Descriptors,
         gpus: &Gpus,
         run: &RunDirectory,
     ) -> Result<Vec<Launch>> {
         match self {
-            Self::Kvm => kvm::launch(cache, boot, wiring, gpus).map(|vmm| vec![vmm]),
-            Self::Emulated => emulated::launches(cache, boot, wiring, run).map(Vec::from),
+            Self::Kvm => kvm::launch(cache, boot, descriptors, gpus).map(|vmm| vec![vmm]),
+            Self::Emulated => emulated::launches(cache, boot, descriptors, run).map(Vec::from),
         }
     }
 }

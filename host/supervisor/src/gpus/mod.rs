@@ -1,53 +1,33 @@
 //! The host's devices that a sandbox has leased, from their first reset to their release.
 
-mod check;
 mod reset;
-mod scrub;
 
 use anyhow::{Context, Result};
-use casemate_gpus::{Access, Device, DeviceRequest, Host, Lease, LeaseOptions};
-use casemate_images::{Cache, Image};
+use casemate_gpus::{Access, Device, Host, Lease, LeaseOptions};
+use casemate_images::Cache;
 use casemate_jailer::Jail;
 use casemate_protocol::machine::{self, Function, Passthrough};
 use casemate_record::{Event, Reset};
 
 use crate::jails::Jails;
 use crate::recorder::Recorder;
-pub use check::{Stage, check_gpu};
+use crate::spec::GpuRequest;
 
 /// The layer that each vendor's GPUs need.
 const DRIVERS: [(u16, &str); 2] = [(0x10de, "nvidia"), (0x1002, "amdgpu")];
 /// What VFIO pins besides the guest's memory, with room to spare.
 const PINNING_SLACK: u64 = 16 << 20;
 
-/// Which of the host's devices a sandbox is to have.
-#[derive(Default)]
-pub struct GpuRequest {
-    /// Any free GPUs, or devices by address.
-    pub wants: Vec<DeviceRequest>,
-    /// Whether to take one that cannot be reset.
-    pub allow_no_reset: bool,
-    /// What to run on them first, unless that has been done since their last tenant.
-    pub scrub: Option<Image>,
-}
-
 /// One lease for each IOMMU group. With none, nothing here does anything.
 #[derive(Default)]
 pub(crate) struct Gpus {
-    leases: Vec<Lease>,
+    pub(crate) leases: Vec<Lease>,
     /// Whether the record says that this sandbox has them.
     is_taken: bool,
     /// Whether all were reset, so that its guest may have had them.
     is_used: bool,
     /// The id of the run that has just scrubbed them.
-    scrubbed_by: Option<String>,
-}
-
-/// What a sandbox lends for the resets.
-pub(crate) struct Means<'a> {
-    pub(crate) cache: &'a Cache,
-    pub(crate) jails: &'a Jails,
-    pub(crate) recorder: &'a Recorder,
+    pub(crate) scrubbed_by: Option<String>,
 }
 
 impl Gpus {
@@ -89,11 +69,16 @@ impl Gpus {
     }
 
     /// Records the leases, and resets the devices for their new tenant.
-    pub(crate) fn take(&mut self, means: &Means) -> Result<()> {
+    pub(crate) fn acquire(
+        &mut self,
+        cache: &Cache,
+        jails: &Jails,
+        recorder: &Recorder,
+    ) -> Result<()> {
         for lease in &self.leases {
             let history = lease.history();
             for device in lease.devices() {
-                means.recorder.record(&Event::GpuLease {
+                recorder.record(&Event::GpuLease {
                     address: device.address.to_string(),
                     model: device.model.clone(),
                     iommu_group: device.iommu_group,
@@ -101,7 +86,7 @@ impl Gpus {
                     reset_methods: device.reset_methods.clone(),
                     abandoned: history.abandoned,
                 })?;
-                means.recorder.record(&Event::GpuScrub {
+                recorder.record(&Event::GpuScrub {
                     address: device.address.to_string(),
                     scrubbed: history.scrubbed,
                     by: self.scrubbed_by.clone(),
@@ -109,7 +94,9 @@ impl Gpus {
             }
         }
         self.is_taken = true;
-        self.leases.iter_mut().try_for_each(|lease| reset::reset(lease, Reset::Before, means))?;
+        self.leases
+            .iter_mut()
+            .try_for_each(|lease| reset::reset(lease, Reset::Before, cache, jails, recorder))?;
         self.is_used = true;
         self.leases.iter_mut().try_for_each(Lease::begin)
     }
@@ -128,20 +115,26 @@ impl Gpus {
     }
 
     /// Resets the devices once the guest has gone. Each gets its turn, whatever becomes of the others.
-    pub(crate) fn give_back(&mut self, means: &Means) -> Result<()> {
+    pub(crate) fn release(
+        &mut self,
+        cache: &Cache,
+        jails: &Jails,
+        recorder: &Recorder,
+    ) -> Result<()> {
         if !std::mem::take(&mut self.is_taken) {
             return Ok(());
         }
         let is_used = std::mem::take(&mut self.is_used);
         let give_back = |lease: &mut Lease| {
             let reset = match is_used {
-                true => reset::reset(lease, Reset::After, means).and_then(|()| lease.finish()),
+                true => reset::reset(lease, Reset::After, cache, jails, recorder)
+                    .and_then(|()| lease.finish()),
                 false => Ok(()),
             };
             let release = |device: &Device| {
                 let address = device.address.to_string();
                 let quarantined = device.quarantine.is_some();
-                means.recorder.record(&Event::GpuRelease { address, quarantined })
+                recorder.record(&Event::GpuRelease { address, quarantined })
             };
             let recorded = lease.devices().iter().try_for_each(release);
             reset.and(recorded)
@@ -149,7 +142,7 @@ impl Gpus {
         self.leases.iter_mut().map(give_back).fold(Ok(()), Result::and)
     }
 
-    fn devices(&self) -> impl Iterator<Item = &Device> {
+    pub(crate) fn devices(&self) -> impl Iterator<Item = &Device> {
         self.leases.iter().flat_map(Lease::devices)
     }
 }

@@ -1,20 +1,16 @@
-//! The supervisor's hold on the log, and its side of the broker's way into it.
+//! The supervisor's hold on the log.
 
 mod pace;
 
-use std::io::{self, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use casemate_protocol::evidence::{self, Sent};
-use casemate_protocol::frame;
 use casemate_record::{Assumption, BrokerEvent, Decision, Event, FileEvent, Log};
 
 use crate::lock;
-use crate::refusals::remark;
 use pace::Pace;
 
 const UNWRITABLE: &str = "cannot write the record";
@@ -81,9 +77,15 @@ impl Recorder {
         })
     }
 
-    /// Records an event that the guest caused, and says how long its answer has to wait.
-    fn record_paced(&self, event: &Event) -> Result<Duration> {
-        let length = self.write(|log| log.append(event))?;
+    /// In a durable record, waits until all that has been written is on disk.
+    pub(crate) fn commit(&self) -> Result<()> {
+        self.write(Log::commit)
+    }
+
+    /// Writes an event that the guest caused, and says how long its answer has to wait. That also has to
+    /// wait for [`Self::commit`].
+    pub(crate) fn record_paced(&self, event: &Event) -> Result<Duration> {
+        let length = self.write(|log| log.write(event))?;
         let mut state = lock(&self.0);
         let Some(pace) = &mut state.pace else { return Ok(Duration::ZERO) };
         let wait = pace.charge(length, is_denial(event), Instant::now());
@@ -95,49 +97,17 @@ impl Recorder {
         Ok(wait)
     }
 
-    /// Records the events of the broker or of a share's server, and answers each when it is in the
-    /// log. Returns when that process has gone. After an error it gets no answer, and so does not act.
-    /// `observe` sees each event before its answer, and may give one more to record. `explain` gets the
-    /// words for each refusal.
-    pub(crate) fn serve<M: frame::Message>(
-        &self,
-        broker: &UnixStream,
-        into_event: impl Fn(Sent<M>) -> Result<Event>,
-        observe: impl Fn(&Event) -> Option<Event>,
-        mut explain: impl FnMut(String),
-    ) -> Result<()> {
-        let mut events = BufReader::new(broker);
-        let mut answers = Vec::new();
-        loop {
-            let event = match evidence::read(&mut events) {
-                Ok(Some(message)) => into_event(message)?,
-                Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                    let reason = "the broker sent something that is no event";
-                    lock(&self.0).trouble.get_or_insert((Assumption::Broker, reason.into()));
-                    return Err(error).context(reason);
-                }
-                Ok(None) | Err(_) => return Ok(()),
-            };
-            let mut next = Some(event);
-            let mut wait = Duration::ZERO;
-            let mut remarks = Vec::new();
-            while let Some(event) = next {
-                wait = self.record_paced(&event)?;
-                remarks.extend(remark(&event));
-                next = observe(&event);
-            }
-            // Last, since a guest can fill the pipe that these go to.
-            remarks.into_iter().for_each(&mut explain);
-            std::thread::sleep(wait);
-            // Events that came together are answered together.
-            answers.push(0);
-            if events.buffer().is_empty()
-                && (&*broker).write_all(&std::mem::take(&mut answers)).is_err()
-            {
-                return Ok(());
-            }
-        }
+    /// Takes note that a jail's event could not be read, and gives the reason.
+    pub(crate) fn note_bad_message(&self) -> &'static str {
+        let reason = "the broker sent something that is no event";
+        lock(&self.0).trouble.get_or_insert((Assumption::Broker, reason.into()));
+        reason
     }
+}
+
+/// Of an error, for the record. Later lines are the guest's own words, which have no place in an observed event.
+pub(crate) fn first_line(error: &anyhow::Error) -> String {
+    format!("{error:#}").lines().next().unwrap_or_default().into()
 }
 
 fn is_denial(event: &Event) -> bool {
@@ -154,39 +124,12 @@ fn is_denial(event: &Event) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Read;
-
     use casemate_record::SigningKey;
 
     use super::*;
 
     fn recorder(directory: &Path) -> Recorder {
         Recorder::new(Log::create(directory, "r", SigningKey::generate().unwrap()).unwrap())
-    }
-
-    /// What a broker hears back when it sends `frame`, and whether the recorder failed.
-    fn exchange(frame: &[u8], prepare: impl FnOnce(&Recorder)) -> (usize, bool) {
-        let directory = tempfile::tempdir().unwrap();
-        let recorder = recorder(directory.path());
-        prepare(&recorder);
-        let (mut broker, ours) = UnixStream::pair().unwrap();
-        broker.write_all(frame).unwrap();
-        broker.shutdown(std::net::Shutdown::Write).unwrap();
-        let into_event = |sent| match sent {
-            Sent::Event(event) => Ok(Event::Broker(event)),
-            Sent::Evidence(_) => unreachable!(),
-        };
-        let failed = recorder.serve(&ours, into_event, |_| None, |_| ()).is_err();
-        drop(ours);
-        (broker.read(&mut [0; 8]).unwrap(), failed)
-    }
-
-    #[test]
-    fn an_event_is_answered_only_if_it_was_written() {
-        let close = BrokerEvent::NetClose { connection: 0, bytes_out: 0, bytes_in: 0, error: None };
-        let frame = frame::encode(&close).unwrap();
-        assert_eq!(exchange(&frame, |_| ()), (1, false));
-        assert_eq!(exchange(&frame, |recorder| drop(recorder.seal(&Event::GuestReady))), (0, true));
     }
 
     #[test]
@@ -198,10 +141,5 @@ mod tests {
         );
         assert!(recorder.synced_blob(&directory.path().join("gone"), b"b").is_err());
         assert!(matches!(recorder.trouble(), Some((Assumption::Recorder, _))));
-    }
-
-    #[test]
-    fn the_broker_cannot_record_the_supervisors_events() {
-        assert_eq!(exchange(b"\x16\0\0\0{\"kind\":\"guest.ready\"}", |_| ()), (0, true));
     }
 }

@@ -11,18 +11,16 @@ use std::time::SystemTime;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use casemate_policy::Credential as CredentialPolicy;
-use casemate_protocol::broker::{BrokeredSecret, Renewal, Renewed, Secret};
-use casemate_protocol::frame;
+use casemate_protocol::broker::{BrokeredSecret, FromBroker, Secret};
 use casemate_protocol::permit::Permit;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
+use crate::lock;
 use crate::recorder::{Allowed, Recorded};
 use crate::refusal::Refusal;
-use crate::{lock, read_frame};
+use crate::supervisor::Supervisor;
 pub use filter::Filter;
 pub use scrub::{Replacements, Scrubber};
 
@@ -33,8 +31,9 @@ pub struct CredentialStore {
     /// Once it is gone, secrets are kept only to take them out of responses.
     pub permit: Permit,
     credentials: Vec<Credential>,
-    /// Empty while an answer is awaited, and for good if that was cut short.
-    renewals: tokio::sync::Mutex<Option<UnixStream>>,
+    supervisor: Supervisor,
+    /// Locked while an answer is awaited.
+    renewals: tokio::sync::Mutex<mpsc::UnboundedReceiver<Option<Secret>>>,
     replacements: watch::Sender<Replacements>,
 }
 
@@ -59,7 +58,12 @@ impl Allowed for Binding<'_> {
 }
 
 impl CredentialStore {
-    pub fn new(secrets: Vec<BrokeredSecret>, permit: Permit, renewals: UnixStream) -> Self {
+    pub fn new(
+        secrets: Vec<BrokeredSecret>,
+        permit: Permit,
+        supervisor: Supervisor,
+        renewals: mpsc::UnboundedReceiver<Option<Secret>>,
+    ) -> Self {
         let hold = |brokered: BrokeredSecret| Credential {
             held: Mutex::new((SystemTime::now(), [brokered.secret.clone()].into())),
             brokered,
@@ -69,7 +73,8 @@ impl CredentialStore {
             permit,
             replacements: watch::Sender::new(replacements(&credentials)),
             credentials,
-            renewals: Some(renewals).into(),
+            supervisor,
+            renewals: renewals.into(),
         }
     }
 
@@ -127,7 +132,7 @@ impl CredentialStore {
     }
 
     async fn renew(&self, name: &str) -> io::Result<()> {
-        let mut slot = self.renewals.lock().await;
+        let mut renewals = self.renewals.lock().await;
         // Another request may have had it renewed meanwhile.
         let Some(credential) =
             self.credentials.iter().find(|own| own.name() == name && own.is_stale())
@@ -135,12 +140,9 @@ impl CredentialStore {
             return Ok(());
         };
         let failed = || io::Error::other(format!("the host could not renew the credential {name}"));
-        let mut supervisor = slot.take().ok_or_else(failed)?;
         let asked = SystemTime::now();
-        supervisor.write_all(&frame::encode(&Renewal(name.into()))?).await?;
-        let Renewed(secret) = read_frame(&mut supervisor).await.map_err(|_| failed())?;
-        *slot = Some(supervisor);
-        let secret = secret.ok_or_else(failed)?;
+        self.supervisor.send(FromBroker::Renew(name.into())).await?;
+        let secret = renewals.recv().await.flatten().ok_or_else(failed)?;
         let mut secrets = std::mem::take(&mut lock(&credential.held).1);
         secrets.retain(|old| *old != secret);
         secrets.push_front(secret);

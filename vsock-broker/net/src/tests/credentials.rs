@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use casemate_protocol::broker::{Renewal, Renewed, Secret};
+use casemate_protocol::broker::Secret;
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
 
@@ -147,13 +147,8 @@ fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
     setup.secrets[0].lifetime = Some(Duration::ZERO);
     let broker = setup.start();
     let _events = broker.record_all();
-    let renewals = broker.renewals.try_clone().unwrap();
-    std::thread::spawn(move || {
-        for secret in [Some(Secret::new("a-fresh-and-longer-secret".into())), None] {
-            assert_eq!(frame::read::<Renewal>(&renewals).unwrap().unwrap().0, "key");
-            frame::write(&renewals, &Renewed(secret)).unwrap();
-        }
-    });
+    broker.send(&ToBroker::Renewed(Some(Secret::new("a-fresh-and-longer-secret".into()))));
+    broker.send(&ToBroker::Renewed(None));
     let fetch = || {
         get(
             &mut broker.open("a.test", 80),
@@ -164,6 +159,9 @@ fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
     // The old secret is still looked for too.
     assert_eq!(fetch().matches(PLACEHOLDER).count(), 2);
     assert!(fetch().contains("could not renew the credential key"));
+    (0..2).for_each(|_| {
+        assert!(matches!(broker.message(), FromBroker::Renew(name) if name == "key"))
+    });
     assert!(
         server.requests().len() == 1
             && server.requests()[0].contains("X-Key: a-fresh-and-longer-secret")
@@ -281,7 +279,7 @@ fn a_stream_is_searched_for_a_secret_that_was_renewed_after_it_began() {
     let mut stream = broker.open("a.test", 80);
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     until(&mut stream, "data: 1\n\n").unwrap();
-    frame::write(&broker.renewals, &Renewed(Some(Secret::new(RENEWED.into())))).unwrap();
+    broker.send(&ToBroker::Renewed(Some(Secret::new(RENEWED.into()))));
     get(&mut broker.open("a.test", 80), "/", &format!("X-Key: {PLACEHOLDER}\n"));
     go_on.send(()).unwrap();
     assert_eq!(until(&mut stream, "!").unwrap(), format!("{PLACEHOLDER}!"));

@@ -1,11 +1,11 @@
 //! The whole broker, between a scripted guest, a scripted supervisor and servers on loopback.
 
 mod agents;
-mod amendments;
 mod canaries;
 mod connections;
 mod credentials;
 mod inside;
+mod policy_updates;
 mod requests;
 mod server;
 
@@ -16,6 +16,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use casemate_protocol::broker::{BrokeredSecret, Proxies, Secret};
+use casemate_protocol::broker::{FromBroker, ToBroker};
 use casemate_protocol::egress::{Reply, Request};
 use casemate_record::BrokerEvent;
 use rustls::pki_types::CertificateDer;
@@ -40,12 +41,20 @@ impl Broker {
     }
 
     fn unanswered_event(&self) -> Value {
-        serde_json::to_value(frame::read::<BrokerEvent>(&self.supervisor).unwrap()).unwrap()
+        lock(&self.events).recv_timeout(READ_TIMEOUT.unwrap()).unwrap()
+    }
+
+    fn send(&self, message: &ToBroker<Policy>) {
+        frame::write(&self.supervisor, message).unwrap();
+    }
+
+    fn message(&self) -> FromBroker<BrokerEvent> {
+        lock(&self.messages).recv_timeout(READ_TIMEOUT.unwrap()).unwrap()
     }
 
     fn event(&self) -> Value {
         let event = self.unanswered_event();
-        (&self.supervisor).write_all(&[0]).unwrap();
+        self.send(&ToBroker::Recorded(1));
         event
     }
 

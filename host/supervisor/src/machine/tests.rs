@@ -1,0 +1,211 @@
+//! The state machine, with no VM and no clock.
+
+use std::time::{Duration, Instant};
+
+use casemate_control::signals::SignalAction;
+use casemate_control::{
+    Call, ExitStatus, ProcessSpec, Request, Seconds, Text, Timeout, Update, Version,
+};
+use casemate_images::ImageConfig;
+use casemate_protocol::control::{Command, Exit, Notice, ProcessId, ShareId};
+use casemate_record::Containment;
+
+use super::*;
+
+const RUN: ClientId = ClientId(0);
+const OTHER: ClientId = ClientId(1);
+const EXIT: Exit = Exit { status: 3, out_of_memory: false };
+
+struct Rig {
+    machine: Machine,
+    now: Instant,
+}
+
+impl Rig {
+    /// `casemate run --timeout 100s`, with a writable share.
+    fn booting() -> Self {
+        let image = crate::image::defaults(&ImageConfig::default());
+        let config = Config {
+            id: "id".into(),
+            main: Some(Command { args: vec!["sh".into()], ..image.clone() }),
+            image: Some(image),
+            stop_signal: 15,
+            detach: false,
+            is_single: true,
+            is_clone: false,
+            timeout: Some(Duration::from_secs(100)),
+            boot_timeout: Duration::from_secs(30),
+        };
+        let now = Instant::now();
+        let mut rig = Self { machine: Machine::new(config, now), now };
+        let share = ServedShare {
+            id: ShareId(0),
+            path: "/w".into(),
+            is_directory: true,
+            is_writable: true,
+        };
+        rig.machine.add_policy_shares(vec![share]);
+        assert_eq!(rig.call(RUN, Request::Start { attach: true }), "");
+        rig
+    }
+
+    fn running() -> Self {
+        let mut rig = Self::booting();
+        assert_eq!(
+            rig.hear(Notice::Hello { version: 1 }),
+            "GuestReady Configure CreateContainer ConnectShare Mount"
+        );
+        assert_eq!(rig.hear(Notice::Mounted(ShareId(0), None)), "Spawn");
+        assert_eq!(rig.hear(Notice::Started(MAIN)), "Attach");
+        rig
+    }
+
+    /// The name of each effect, or of what it records, sends or answers.
+    fn step(&mut self, input: Input) -> String {
+        let name = |effect: &Effect| {
+            let text = match effect {
+                Effect::Record(event) => format!("{event:?}"),
+                Effect::Send(request) => format!("{request:?}"),
+                Effect::Reply(_, response) => format!("{response:?}"),
+                effect => format!("{effect:?}"),
+            };
+            String::from_iter(text.chars().take_while(char::is_ascii_alphabetic))
+        };
+        Vec::from_iter(self.machine.step(self.now, input).iter().map(name)).join(" ")
+    }
+
+    fn hear(&mut self, notice: Notice) -> String {
+        self.step(Input::Guest(notice))
+    }
+
+    fn call(&mut self, client: ClientId, request: Request) -> String {
+        self.step(Input::Call(client, Call { version: Version, container: None, request }.into()))
+    }
+
+    fn wait(&mut self, seconds: u64) -> String {
+        self.now += Duration::from_secs(seconds);
+        self.step(Input::Timer)
+    }
+
+    fn result(&mut self) -> Option<Result<ExitStatus, String>> {
+        Some(self.machine.take_result()?.map_err(|failure| failure.to_string()))
+    }
+}
+
+fn exec(timeout: u64) -> Request {
+    let timeout = Some(Seconds(Duration::from_secs(timeout)));
+    Request::Exec {
+        process: ProcessSpec { args: vec![Text("x".into())], timeout, ..Default::default() }.into(),
+    }
+}
+
+fn stop(grace: u64) -> Request {
+    Request::Stop { grace: Seconds(Duration::from_secs(grace)) }
+}
+
+#[test]
+fn a_run_ends_once_its_output_is_read_and_the_guest_has_flushed() {
+    let mut rig = Rig::running();
+    assert_eq!(rig.hear(Notice::Exited(MAIN, EXIT)), "ProcessExit RemoveContainer");
+    assert_eq!(rig.step(Input::Update(RUN, Update::Drained)), "Release Flush");
+    assert_eq!(rig.hear(Notice::Released(MAIN)), "Exited");
+    assert_eq!(rig.result(), None);
+    rig.hear(Notice::Flushed);
+    assert_eq!(rig.result(), Some(Ok(ExitStatus::Exited(EXIT))));
+}
+
+#[test]
+fn an_exec_waits_until_the_sandboxs_own_command_has_started() {
+    let mut rig = Rig::booting();
+    assert_eq!(rig.call(OTHER, exec(5)), "");
+    rig.hear(Notice::Hello { version: 1 });
+    assert_eq!(rig.hear(Notice::Mounted(ShareId(0), None)), "Spawn");
+    assert_eq!(rig.hear(Notice::Started(MAIN)), "Attach Spawn");
+}
+
+#[test]
+fn an_exec_gets_its_answer_though_the_guest_does_not_kill_it() {
+    let mut rig = Rig::running();
+    rig.call(OTHER, exec(5));
+    rig.hear(Notice::Started(ProcessId(1)));
+    assert_eq!([rig.wait(5), rig.wait(9), rig.wait(1)], ["ProcessKill Kill", "", "Exited"]);
+    assert_eq!(rig.result(), None);
+}
+
+#[test]
+fn a_forced_stop_cuts_the_network_and_waits_for_mapped_pages_for_a_bounded_time() {
+    let mut rig = Rig::running();
+    assert_eq!(rig.call(OTHER, stop(2)), "ProcessSignal Signal Done");
+    assert_eq!(rig.wait(2), "CutNetwork RemoveContainer Flush");
+    assert_eq!((rig.call(OTHER, exec(5)), rig.wait(9), rig.result()), ("".into(), "".into(), None));
+    assert_eq!(rig.wait(1), "Note");
+    assert_eq!(rig.result(), Some(Ok(ExitStatus::Killed)));
+}
+
+#[test]
+fn an_isolated_sandbox_heeds_neither_guest_nor_client_and_gets_no_time_to_stop() {
+    let mut rig = Rig::running();
+    let isolate = Request::Contain { action: Containment::Isolate };
+    assert_eq!(rig.call(OTHER, isolate), "RunContain Revoke Isolate Exited Note Done");
+    assert_eq!([rig.hear(Notice::Exited(MAIN, EXIT)), rig.call(OTHER, exec(5))], ["", "Error"]);
+    assert_eq!(rig.call(OTHER, stop(60)), "Done");
+    assert_eq!(rig.result(), Some(Ok(ExitStatus::Killed)));
+}
+
+#[test]
+fn a_frozen_guests_time_stands_still_but_the_timeout_does_not() {
+    let mut rig = Rig::booting();
+    rig.step(Input::Frozen(true));
+    rig.wait(500);
+    rig.step(Input::Frozen(false));
+    rig.wait(29);
+    assert_eq!(rig.result(), None);
+    rig.wait(1);
+    assert!(rig.result().unwrap().unwrap_err().contains("did not come up within 30s"));
+
+    let mut rig = Rig::running();
+    rig.step(Input::Frozen(true));
+    rig.wait(100);
+    assert_eq!(rig.result(), Some(Ok(ExitStatus::TimedOut { process: Timeout::Killed })));
+}
+
+#[test]
+fn a_notice_that_nothing_asked_for_ends_the_sandbox() {
+    use casemate_protocol::control::ContainerId;
+    for notice in [
+        Notice::Started(MAIN),
+        Notice::Released(MAIN),
+        Notice::Exited(ProcessId(1), EXIT),
+        Notice::Mounted(ShareId(0), None),
+        Notice::Built(ContainerId(0), None),
+        Notice::Retired(ContainerId(0)),
+        Notice::ContainerOpDone(Err(String::new())),
+        Notice::Frozen(1),
+        Notice::Flushed,
+        Notice::Hello { version: 1 },
+    ] {
+        let mut rig = Rig::running();
+        let shown = format!("{notice:?}");
+        assert_eq!(rig.hear(notice), "");
+        assert!(rig.result().unwrap().unwrap_err().contains("broke the protocol"), "{shown}");
+    }
+}
+
+#[test]
+fn a_lost_connection_revokes_the_guests_rights_and_gives_way_to_its_cause() {
+    let mut rig = Rig::running();
+    assert_eq!(rig.step(Input::Lost(anyhow::anyhow!("effect"))), "Revoke");
+    rig.step(Input::Failed(anyhow::anyhow!("cause")));
+    assert_eq!(rig.result(), Some(Err("cause".into())));
+}
+
+#[test]
+fn a_template_is_refused_if_a_signal_came_while_it_was_made() {
+    let mut rig = Rig::running();
+    assert_eq!(rig.call(OTHER, Request::Template { name: "t".into() }), "BeginTemplate");
+    assert_eq!(rig.call(ClientId(2), exec(5)), "");
+    assert_eq!(rig.hear(Notice::Frozen(1)), "SaveTemplate");
+    rig.step(Input::Signal(SignalAction::Forward { signal: 10, group: false }));
+    let effects = rig.machine.step(rig.now, Input::TemplateSaved(Ok(())));
+    assert!(matches!(effects[..], [Effect::EndTemplate(OTHER, Err(_)), Effect::Spawn(..)]));
+}

@@ -1,0 +1,101 @@
+//! The control API as docs/reference/control-api.md has it, in plain JSON.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use casemate_protocol::handoff;
+use casemate_tests::User;
+use serde_json::{Value, json};
+
+struct Connection(UnixStream);
+
+impl Connection {
+    fn open(user: &User, call: &Value) -> Self {
+        let directory = std::fs::File::open(user.path("home/names/box")).unwrap();
+        let this = Self(UnixStream::connect(casemate_state::socket_path(&directory)).unwrap());
+        this.send(call);
+        this
+    }
+
+    fn send(&self, message: &Value) {
+        let body = message.to_string();
+        let length = u32::try_from(body.len()).unwrap().to_le_bytes();
+        (&self.0).write_all(&[&length, body.as_bytes()].concat()).unwrap();
+    }
+
+    fn receive(&self) -> Value {
+        let mut length = [0; 4];
+        (&self.0).read_exact(&mut length).unwrap();
+        serde_json::from_reader((&self.0).take(u32::from_le_bytes(length).into())).unwrap()
+    }
+}
+
+#[test]
+fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
+    let user = User::with_sandbox(&["-w", "/tmp"]);
+    let waiter = Connection::open(&user, &json!({ "version": 1, "method": "wait" }));
+    let process = json!({ "args": ["sh", "-c", "pwd; printf $A | od -An -tx1; exit 125"], "env": [["A", [255]]], "workdir": "sub" });
+    let exec =
+        Connection::open(&user, &json!({ "version": 1, "method": "exec", "process": process }));
+    assert_eq!(exec.receive(), json!({ "type": "streams", "count": 2 }));
+    let streams = [(); 2].map(|()| handoff::accept(&exec.0).unwrap().unwrap().1);
+    assert_eq!(streams.map(|own| io::read_to_string(own).unwrap()), ["/tmp/sub\n ff\n", ""]);
+    exec.send(&json!({ "type": "drained" }));
+    let status = json!({ "kind": "exited", "status": 125, "out_of_memory": false });
+    assert_eq!(exec.receive(), json!({ "type": "exited", "status": status }));
+
+    for (call, reason) in [
+        (json!({ "version": 2, "method": "new" }), "speaks version 1 of the control API, not 2"),
+        (json!({ "version": 1, "method": "new" }), "unknown variant `new`"),
+        (
+            json!({ "version": 1, "method": "exec", "process": { "usr": "x" } }),
+            "unknown field `usr`",
+        ),
+        (json!({ "version": 1, "method": "exec", "process": {} }), "needs a program"),
+        (
+            json!({ "version": 1, "method": "exec", "process": { "args": ["x".repeat(5 << 20)] } }),
+            "at most 3 MiB",
+        ),
+        (json!({ "version": 1, "method": "stop", "grace": -1 }), "negative"),
+        (json!({ "version": 1, "method": "start", "attach": true }), "not in the created state"),
+        (json!({ "version": 1, "method": "create", "id": "more" }), "for one alone"),
+        (
+            json!({ "version": 1, "container": "other", "method": "kill", "signal": 9, "all": false }),
+            "not running",
+        ),
+    ] {
+        let response = Connection::open(&user, &call).receive();
+        assert!(response["message"].as_str().is_some_and(|own| own.contains(reason)), "{response}");
+    }
+
+    assert_eq!(user.exec(&[], "echo alive").text(0), "alive\n");
+    let kill = Connection::open(
+        &user,
+        &json!({ "version": 1, "method": "kill", "signal": 15, "all": false }),
+    );
+    assert_eq!(kill.receive(), json!({ "type": "done" }));
+    assert_eq!(waiter.receive()["status"]["status"], 143);
+    user.assert_ended("finished");
+}
+
+#[test]
+fn debug_shows_each_step_of_a_start_and_no_secret() {
+    let user = User::new();
+    let mut run = user.command(&[
+        "--debug",
+        "run",
+        "--allow",
+        "preset:openai",
+        "--credential",
+        "openai",
+        "true",
+    ]);
+    let output =
+        run.env("OPENAI_API_KEY", "sk-the-secret").env("CASEMATE_LOG", "trace").output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !log.contains("sk-the-secret"), "{log}");
+    ["starting the record", "casemate_jailer", "Hello"]
+        .iter()
+        .for_each(|step| assert!(log.contains(step), "{log}"));
+    assert_eq!(user.casemate(&["run", "true"]).stderr, "");
+}

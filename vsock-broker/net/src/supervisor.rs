@@ -1,0 +1,74 @@
+//! The one channel to the supervisor.
+
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use casemate_policy::Policy;
+use casemate_protocol::broker::{FromBroker, Secret, ToBroker};
+use casemate_protocol::{frame, handoff};
+use casemate_record::BrokerEvent;
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::sync::Mutex;
+use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver};
+
+use crate::read_frame;
+
+/// The most listeners that wait for a guest to take connections. Later ones are not served.
+const LISTENER_LIMIT: usize = 1024;
+
+/// The sending side. Only a task that is never cancelled may use it, or half a frame could be left.
+#[derive(Clone)]
+pub struct Supervisor(Arc<Mutex<OwnedWriteHalf>>);
+
+/// The supervisor's messages, by who takes them. Each queue ends with the channel.
+pub struct Inbox {
+    pub recorded: UnboundedReceiver<usize>,
+    pub renewed: UnboundedReceiver<Option<Secret>>,
+    pub listeners: Receiver<(TcpListener, u16)>,
+    pub policy: UnboundedReceiver<ToBroker<Policy>>,
+}
+
+impl Supervisor {
+    pub fn connect(stream: UnixStream) -> (Self, Inbox) {
+        let (mut reader, writer) = stream.into_split();
+        let recorded = mpsc::unbounded_channel();
+        let renewed = mpsc::unbounded_channel();
+        let listeners = mpsc::channel(LISTENER_LIMIT);
+        let policy = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            // Unbuffered, since a plain read past a frame would lose the descriptor that follows it.
+            while let Ok(message) = read_frame(&mut reader).await {
+                match message {
+                    ToBroker::Recorded(count) => recorded.0.send(count).unwrap_or(()),
+                    ToBroker::Renewed(secret) => drop(renewed.0.send(secret)),
+                    ToBroker::Listen(port) => {
+                        let stream = reader.as_ref();
+                        let next = stream.async_io(Interest::READABLE, || handoff::accept(stream));
+                        let Ok(Some((_, socket))) = next.await else { break };
+                        let _ = listeners.0.try_send((OwnedFd::from(socket).into(), port));
+                    }
+                    message => drop(policy.0.send(message)),
+                }
+            }
+        });
+        let inbox = Inbox {
+            recorded: recorded.1,
+            renewed: renewed.1,
+            listeners: listeners.1,
+            policy: policy.1,
+        };
+        (Self(Arc::new(Mutex::new(writer))), inbox)
+    }
+
+    pub async fn send(&self, message: FromBroker<BrokerEvent>) -> io::Result<()> {
+        self.write(&frame::encode(&message)?).await
+    }
+
+    pub async fn write(&self, frames: &[u8]) -> io::Result<()> {
+        self.0.lock().await.write_all(frames).await
+    }
+}
