@@ -29,7 +29,7 @@ def refuse_all_but_loopback(event, args):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_directories(tmp_path_factory):
-    """Gives Casemate and Inspect directories of their own, and sees that nothing is left running."""
+    """Gives Casemate and Inspect directories of their own, and checks that nothing still runs."""
     sys.addaudithook(refuse_all_but_loopback)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CASEMATE_PROGRAM", os.path.abspath(os.environ["CASEMATE_TEST_PROGRAM"]))

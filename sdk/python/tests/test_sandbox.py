@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,9 +58,48 @@ def test_variables_reach_the_guest_and_do_not_steer_the_host(sandbox):
 def test_values_stay_out_of_the_hosts_arguments(sandbox):
     items = sandbox.stream(WAITER, env={"TOKEN": "passing-value"})
     next(items)
-    seen = host_arguments(b"--env=TOKEN"), host_arguments(b"--env=LASTING")
+    seen = host_arguments(os.fsencode(os.environ["CASEMATE_PROGRAM"]))
     items.close()
-    assert all(args and b"-value" not in args for args in seen)
+    assert seen and b"passing-value" not in seen and b"lasting-value" not in seen
+    # `casemate run` has exited by now.
+    assert [arg for arg in sandbox._args if "LASTING" in arg] == ["--env=LASTING"]
+
+
+def test_commands_and_files_start_no_process(sandbox, monkeypatch):
+    monkeypatch.delattr(subprocess, "Popen")
+    children = Path(f"/proc/self/task/{os.getpid()}/children")
+    before = children.read_text()
+    sandbox.write_file("plain", "text")
+    assert sandbox.read_file("plain") == sandbox.exec(["cat", "plain"]).stdout == b"text"
+    items = sandbox.stream(WAITER)
+    next(items)
+    assert children.read_text() == before
+    items.close()
+
+
+def test_bytes_that_are_not_utf8_arrive(sandbox):
+    word = os.fsdecode(b"\xff")
+    command = ["sh", "-c", 'echo "$0$A$PWD"', word]
+    assert sandbox.exec(command, env={"A": word}, cwd=word).stdout == b"\xff\xff/srv/\xff\n"
+
+
+def test_a_large_input_does_not_block_the_output(sandbox):
+    data = os.urandom(4 << 20)
+    assert sandbox.exec(["cat"], stdin=data) == Result(0, data, b"")
+    assert sandbox.exec(["true"], stdin=data) == Result(0, b"", b"")
+
+
+def test_a_slow_reader_does_not_use_up_the_timeout(sandbox):
+    items = sandbox.stream(["echo", "up"], timeout=3)
+    assert next(items) == Output("stdout", b"up\n")
+    time.sleep(3.5)
+    assert list(items) == [Exit(0)]
+
+
+def test_casemates_notes_are_printable_lines_of_stderr(sandbox):
+    missing = sandbox.exec(["no\x1bsuch"])
+    assert missing.exit_code == 127
+    assert missing.stderr.startswith(b"casemate: cannot run") and b"\x1b" not in missing.stderr
 
 
 @pytest.mark.parametrize("code", [124, 125, 126, 127, 137])

@@ -1,4 +1,4 @@
-"""Runs untrusted agents in microVMs, by way of the `casemate` command."""
+"""Runs untrusted agents in microVMs."""
 
 from ._results import CasemateError, CommandTimeout, Exit, Output, OutputLimitError, Report, Result
 from ._sandbox import AsyncSandbox, Sandbox

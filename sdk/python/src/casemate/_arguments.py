@@ -3,16 +3,16 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ._program import StrPath
 
-# Variables that would steer Casemate itself, or its loader.
-STEERS_EXEC = r"(CASEMATE|XDG|LD|GLIBC|GCONV|MALLOC|RUST)_.*|PATH|HOME|TMPDIR|LOCPATH|NLSPATH"
-# `run` also uses the network, and starts other programs to fetch a kernel or an image.
+# Variables that would steer `casemate run`, its loader, its use of the network, or the programs
+# that it starts to fetch a kernel or an image.
 STEERS_RUN = (
-    rf"{STEERS_EXEC}|(?i:(HTTPS?|ALL|NO)_PROXY)|HOSTALIASES|LOCALDOMAIN|RES_OPTIONS"
+    r"(CASEMATE|XDG|LD|GLIBC|GCONV|MALLOC|RUST)_.*|PATH|HOME|TMPDIR|LOCPATH|NLSPATH"
+    r"|(?i:(HTTPS?|ALL|NO)_PROXY)|HOSTALIASES|LOCALDOMAIN|RES_OPTIONS"
     r"|(SSL_CERT_|OPENSSL_|DPKG_|MKE2FS_|E2FSPROGS_|BASH_|PYTHON|PERL).*"
     r"|DOCKER_CONFIG|APT_CONFIG|ENV|SHELLOPTS|NODE_OPTIONS|TAR_OPTIONS"
 )
@@ -22,8 +22,6 @@ STEERS_CREDENTIALS = r".*"
 
 def flags(**values: object) -> list[str]:
     """`--name=value` for each value that is not None."""
-    if values.get("user") == "":
-        raise ValueError("user is empty, which would mean root: give a name, or None")
     return [
         f"--{name.replace('_', '-')}={os.fspath(v) if isinstance(v, os.PathLike) else v}"
         for name, v in values.items()
@@ -37,6 +35,12 @@ def words(name: str, given: Sequence[str]) -> list[str]:
     return [os.fspath(word) for word in given]
 
 
+def user(name: str | None) -> str | None:
+    if name == "":
+        raise ValueError("user is empty, which would mean root: give a name, or None")
+    return None if name is None else str(name)
+
+
 def seconds(timeout: float | None) -> float | None:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout is {timeout}: give more than 0 seconds, or None")
@@ -44,10 +48,19 @@ def seconds(timeout: float | None) -> float | None:
 
 
 def beneath(directory: str, path: StrPath) -> str:
-    """An absolute path. It is not normalised, since `..` and a last `/.` have meanings."""
+    """A path from `directory`. It is not normalised, as `..` and a last `/.` have meanings."""
     if not os.fspath(path):
         raise ValueError("a path is empty")
     return os.path.join(directory, path)
+
+
+def environment(env: Mapping[str, str] | None) -> Iterator[tuple[str, str]]:
+    for name, value in (env or {}).items():
+        if not name or "=" in name:
+            raise ValueError(f"{name!r} cannot name a variable")
+        if not isinstance(value, str):
+            raise TypeError(f"the value of {name} is not a string")
+        yield name, value
 
 
 def variables(
@@ -58,11 +71,7 @@ def variables(
     Other users can read arguments, so a value goes there only if it would steer the host.
     """
     arguments, added = [], {}
-    for name, value in (env or {}).items():
-        if not name or "=" in name:
-            raise ValueError(f"{name!r} cannot name a variable")
-        if not isinstance(value, str):
-            raise TypeError(f"the value of {name} is not a string")
+    for name, value in environment(env):
         if host.get(name) != value and re.fullmatch(steering, name, re.DOTALL):
             arguments.append(f"--env={name}={value}")
         else:

@@ -2,22 +2,26 @@
 
 import contextlib
 import errno
+import json
 import logging
 import os
-import signal
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Literal
 
 from . import _arguments as arguments
+from ._control import encode, stop
 from ._lifeline import Lifeline
-from ._program import Child, Program, Stdin, StrPath, checked, failure, message, wait_in_loop
-from ._record import Record
+from ._process import Process, note
+from ._program import Child, Program, Stdin, StrPath, checked, failure, message, read, wait_in_loop
 from ._results import CasemateError, CommandTimeout, Exit, Output, OutputLimitError, Report, Result
 
 # The most that a guest can make one call hold in memory, unless the caller says otherwise.
 LIMIT = 128 << 20
-# How much of the end of standard error is kept, for Casemate's reason if it fails.
+# How much of the end of standard error is searched for the reason that a file failed.
 REASON_LIMIT = 4096
+# The longest timeout, in seconds, as for the `casemate` command.
+YEAR = 366 * 24 * 3600
+OUT_OF_MEMORY = "the guest ran out of memory, and reports that it killed a process (see --memory)"
 # The image's PATH may lead through directories that another user of the guest can write to.
 SYSTEM_ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 WRITE = '[ -d "$1" ] || mkdir -p "$1" && exec cat >"$2"'
@@ -80,7 +84,8 @@ class Base:
         self._args = [
             *arguments.flags(image=image, entrypoint=entrypoint, pull=pull, policy=policy),
             *arguments.flags(cpus=cpus, memory=memory, disk=disk),
-            *arguments.flags(workdir=cwd, user=user, timeout=arguments.seconds(timeout)),
+            *arguments.flags(workdir=cwd, user=arguments.user(user)),
+            *arguments.flags(timeout=arguments.seconds(timeout)),
             *(f"--allow={host}" for host in arguments.words("allow", allow)),
             *(f"--share={share}" for share in arguments.words("shares", shares)),
             *variables,
@@ -89,26 +94,25 @@ class Base:
             *arguments.words("command", command or ()),
         ]
         self._lifeline: Lifeline | None = None
-        self._started: Record | None = None
-        self._workdir = "/"
+        self._id: str | None = None
 
     @property
     def id(self) -> str:
         """The run's id, which names its record too."""
-        return self._record.run
+        if self._id is None:
+            raise CasemateError("the sandbox has not been started: use it in a `with` block")
+        return self._id
 
     @property
-    def _record(self) -> Record:
-        if self._started is None:
-            raise CasemateError("the sandbox has not been started: use it in a `with` block")
-        return self._started
+    def _directory(self) -> str:
+        return os.path.join(self._program.home, "runs", self.id)
 
 
 # These take a `Base`, and each kind of sandbox makes them its methods.
 
 
 async def start(self: Base) -> None:
-    if self._lifeline or self._started:
+    if self._lifeline or self._id:
         raise CasemateError("a sandbox starts only once: make another")
     lifeline = self._lifeline = Lifeline(self._program)
     try:
@@ -117,8 +121,7 @@ async def start(self: Base) -> None:
             result = checked(await child.collect())
         if result.stderr:
             log.warning("%s", message(result.stderr))
-        self._started = Record(self._program, result.stdout.decode().strip())
-        self._workdir = await self._started.workdir()
+        self._id = result.stdout.decode().strip()
     except BaseException:
         self._lifeline = None
         lifeline.cut()
@@ -132,7 +135,7 @@ async def end(self: Base) -> None:
     try:
         # Only a courtesy, which lets shares and servers take what they were sent.
         with contextlib.suppress(CasemateError):
-            await self._program.call("stop", self.id)
+            await stop(self._directory, self._wait)
     finally:
         lifeline.cut()
 
@@ -154,31 +157,29 @@ async def stream(
     command = arguments.words("command", command)
     if not command:
         raise ValueError("command is empty")
-    variables, added = arguments.variables(env, self._program.environ, arguments.STEERS_EXEC)
-    directory = self._workdir if cwd is None else arguments.beneath(self._workdir, cwd)
-    with self._record.ticket() as ticket:
-        args = [
-            "exec",
-            *arguments.flags(workdir=ticket.spell(directory), user=user),
-            *arguments.flags(timeout=arguments.seconds(timeout)),
-            *["--interactive"] * (stdin is not None),
-            *variables,
-            *(self.id, "--", *command),
-        ]
-        stderr = b""
-        # Any other signal would be passed on to the command.
-        with Child(self._program, args, stdin=stdin, env=added, end_with=signal.SIGKILL) as child:
-            while output := await child.read():
-                if output.stream == "stderr":
-                    stderr = (stderr + output.data)[-REASON_LIMIT:]
-                yield output
-            code = child.exit_code()
-        ending = await self._record.ending(ticket, command, code)
-    if ending == "timeout":
+    spec = {
+        "args": [encode(word) for word in command],
+        "env": [(encode(name), encode(value)) for name, value in arguments.environment(env)],
+        "workdir": None if cwd is None else encode(arguments.beneath("", cwd)),
+        "user": arguments.user(user),
+        "timeout": arguments.seconds(timeout),
+    }
+    if timeout and timeout > YEAR:
+        raise CasemateError(f"timeout is {timeout}: give up to a year, or None")
+    with Process(self._wait) as process:
+        streams = await process.start(self._directory, spec, stdin)
+        while output := await read(streams, self._wait):
+            yield output
+        status = process.status()
+    if status["kind"] == "timed_out":
         raise CommandTimeout(f"{command[0]!r} took more than {timeout} s")
-    if ending == "failed":
-        raise failure(code, stderr.rpartition(b"casemate: ")[2] if code > 0 else b"")
-    yield Exit(code)
+    if status["kind"] == "not_started":
+        yield note(status["reason"])
+    elif status["kind"] != "exited":
+        raise CasemateError("the sandbox was ended before the command")
+    elif status["out_of_memory"]:
+        yield note(OUT_OF_MEMORY)
+    yield Exit(status["status"])
 
 
 async def exec(
@@ -223,7 +224,7 @@ async def read_file(
     limit: int = LIMIT,
 ) -> bytes:
     """Reads a file of the guest with a user's rights. Its faults are `OSError`s, as in `open`."""
-    command = ["cat", arguments.beneath(self._workdir, path)]
+    command = ["cat", arguments.beneath(".", path)]
     # A small limit is for the file, and must leave room for the reason that there is none.
     room = max(limit, 2 * REASON_LIMIT)
     result = await exec(self, command, env=SYSTEM_ENV, user=user, timeout=timeout, limit=room)
@@ -244,7 +245,7 @@ async def write_file(
     """Writes a file of the guest with a user's rights, and makes the directories above it."""
     if not isinstance(data, bytes | str):
         raise TypeError(f"data is bytes or a string, not {type(data).__name__}")
-    whole = arguments.beneath(self._workdir, path)
+    whole = arguments.beneath(".", path)
     command = ["/bin/sh", "-c", WRITE, "sh", os.path.dirname(whole), whole]
     result = await exec(self, command, stdin=data, env=SYSTEM_ENV, user=user, timeout=timeout)
     check_file(result, "write", path)
@@ -252,7 +253,7 @@ async def write_file(
 
 async def copy_in(self: Base, source: StrPath, destination: StrPath) -> None:
     """Copies a file or directory of the host into the guest, as `casemate cp` does."""
-    guest = f"{self.id}:{arguments.beneath(self._workdir, destination)}"
+    guest = f"{self.id}:{arguments.beneath('', destination)}"
     await self._program.call("cp", arguments.beneath(os.getcwd(), source), guest)
 
 
@@ -260,21 +261,38 @@ async def copy_out(
     self: Base, source: StrPath, destination: StrPath, *, max_size: str | None = None
 ) -> None:
     """Copies a file or directory out of the guest, as `casemate cp` does."""
-    guest = f"{self.id}:{arguments.beneath(self._workdir, source)}"
+    guest = f"{self.id}:{arguments.beneath('', source)}"
     host = arguments.beneath(os.getcwd(), destination)
     await self._program.call("cp", *arguments.flags(max_size=max_size), guest, host)
 
 
-def events(
+async def events(
     self: Base, *, after: str | None = None, follow: bool = False
 ) -> AsyncGenerator[dict[str, Any], None]:
     """The record's events, or those after a `cursor`. To `follow` is to wait until the run ends."""
-    return self._record.events(after, follow)
+    args = ["events", "--json", *arguments.flags(after=after), *["--follow"] * follow, self.id]
+    unfinished = stderr = b""
+    with Child(self._program, args) as child:
+        while output := await child.read():
+            if output.stream == "stderr":
+                stderr += output.data
+                continue
+            *lines, unfinished = (unfinished + output.data).split(b"\n")
+            for line in lines:
+                yield json.loads(line)
+        if code := child.exit_code():
+            raise failure(code, stderr)
 
 
 async def report(self: Base) -> Report:
     """What can be claimed about the run. Until its block has ended, the claim is `unknown`."""
-    return await self._record.report()
+    with Child(self._program, ["report", "--json", self.id]) as child:
+        result = await child.collect()
+    # The exit code is the claim's, unless nothing was printed.
+    if result.exit_code < 0 or not result.stdout:
+        raise failure(result.exit_code, result.stderr)
+    parsed: Report = json.loads(result.stdout)
+    return parsed
 
 
 def check_file(result: Result, verb: str, path: StrPath) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pathlib
 import select
 import shutil
 import signal
@@ -16,6 +17,8 @@ StrPath = str | os.PathLike[str]
 Stdin = bytes | str | IO[bytes] | None
 # Gives one of the descriptors, once it can be read.
 Wait = Callable[[Collection[int]], Awaitable[int]]
+# Which stream each descriptor is.
+Streams = dict[int, Literal["stdout", "stderr"]]
 
 # The seconds that `run` and `cp` have to tidy up when they are abandoned.
 TIDY_LIMIT = 10
@@ -37,9 +40,11 @@ class Program:
         self.path = os.path.abspath(path)
         self.wait = wait
         self.environ = dict(os.environ)
+        home = os.environ.get("CASEMATE_HOME") or os.path.join(
+            os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "casemate"
+        )
         # The sandbox must still be found after a change of directory.
-        if home := self.environ.get("CASEMATE_HOME"):
-            self.environ["CASEMATE_HOME"] = os.path.abspath(home)
+        self.home = self.environ["CASEMATE_HOME"] = str(pathlib.Path(home).absolute())
 
     async def call(self, *args: str) -> bytes:
         """Gives the standard output of a command that must succeed."""
@@ -55,34 +60,25 @@ class Child:
         program: Program,
         args: Sequence[str],
         *,
-        stdin: Stdin = None,
         env: Mapping[str, str] | None = None,
         keep_open: Sequence[int] = (),
-        end_with: signal.Signals = signal.SIGTERM,
     ) -> None:
-        self._wait, self._end_with = program.wait, end_with
-        with contextlib.ExitStack() as stack:
-            if isinstance(stdin, str | bytes):
-                # A file needs no feeding, so it cannot deadlock with the output.
-                file = stack.enter_context(open(os.memfd_create("stdin"), "w+b"))
-                file.write(stdin.encode() if isinstance(stdin, str) else stdin)
-                file.seek(0)
-                stdin = file
-            try:
-                # In a session of its own, so that Ctrl-C reaches Python and not the guest.
-                self._process = subprocess.Popen(
-                    [program.path, *args],
-                    stdin=subprocess.DEVNULL if stdin is None else stdin,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    env={**program.environ, **(env or {})},
-                    pass_fds=keep_open,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise CasemateError(f"cannot run casemate {args[0]}: {error}") from error
+        self._wait = program.wait
+        try:
+            # In a session of its own, so that Ctrl-C reaches Python and not the guest.
+            self._process = subprocess.Popen(
+                [program.path, *args],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**program.environ, **(env or {})},
+                pass_fds=keep_open,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CasemateError(f"cannot run casemate {args[0]}: {error}") from error
         assert self._process.stdout and self._process.stderr
-        self._open: dict[int, Literal["stdout", "stderr"]] = {
+        self._open: Streams = {
             self._process.stdout.fileno(): "stdout",
             self._process.stderr.fileno(): "stderr",
         }
@@ -94,22 +90,14 @@ class Child:
         # This does not await, so no cancellation can cut it short.
         with self._process as process:
             if process.returncode is None:
-                os.killpg(process.pid, self._end_with)
+                os.killpg(process.pid, signal.SIGTERM)
                 try:
                     process.communicate(timeout=TIDY_LIMIT)
                 except subprocess.TimeoutExpired:
                     os.killpg(process.pid, signal.SIGKILL)
 
     async def read(self) -> Output | None:
-        """The next piece of either stream, or None once both have ended."""
-        while self._open:
-            descriptor = await self._wait(self._open)
-            stream = self._open.pop(descriptor)
-            if data := os.read(descriptor, PIECE):
-                # It goes to the back, so that one busy stream does not starve the other.
-                self._open[descriptor] = stream
-                return Output(stream, data)
-        return None
+        return await read(self._open, self._wait)
 
     def exit_code(self) -> int:
         """For after the streams have ended, which they do only as the command exits."""
@@ -120,6 +108,19 @@ class Child:
         while output := await self.read():
             streams[output.stream] += output.data
         return Result(self.exit_code(), bytes(streams["stdout"]), bytes(streams["stderr"]))
+
+
+async def read(streams: Streams, wait: Wait) -> Output | None:
+    """The next piece of any stream, or None once all have ended."""
+    while streams:
+        descriptor = await wait(streams)
+        stream = streams.pop(descriptor)
+        with contextlib.suppress(ConnectionResetError):
+            if data := os.read(descriptor, PIECE):
+                # It goes to the back, so that one busy stream does not starve another.
+                streams[descriptor] = stream
+                return Output(stream, data)
+    return None
 
 
 def checked(result: Result) -> Result:
@@ -133,8 +134,11 @@ def failure(exit_code: int, stderr: bytes) -> CasemateError:
 
 
 def message(stderr: bytes) -> str:
+    return printable(stderr.decode(errors="replace").strip().removeprefix("casemate: "))
+
+
+def printable(text: str) -> str:
     """Text that is safe to print, since a guest may have written some of it."""
-    text = stderr.decode(errors="replace").strip().removeprefix("casemate: ")
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

@@ -23,7 +23,7 @@ from inspect_ai.util import (
 )
 
 from .. import AsyncSandbox, CasemateError, CommandTimeout, Exit, OutputLimitError
-from .._arguments import flags
+from .. import _arguments as arguments
 from .compose import Service
 
 # The key in a sample's store, and the source of its event.
@@ -150,7 +150,8 @@ class CasemateSandboxEnvironment(SandboxEnvironment):
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         sandbox = self._sandbox
-        command = [sandbox._program.path, "exec", "-it", *flags(user=user), sandbox.id, "--", "sh"]
+        flags = arguments.flags(user=arguments.user(user))
+        command = [sandbox._program.path, "exec", "-it", *flags, sandbox.id, "--", "sh"]
         return SandboxConnection(type=KEY, command=shlex.join(command))
 
 
