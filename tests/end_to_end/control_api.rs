@@ -68,6 +68,20 @@ fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
         assert!(response["message"].as_str().is_some_and(|own| own.contains(reason)), "{response}");
     }
 
+    for (update, kind) in [
+        (json!({ "type": "interrupted", "signal": 2 }), "exited"),
+        (json!({ "type": "new" }), "error"),
+    ] {
+        let exec = Connection::open(
+            &user,
+            &json!({ "version": 1, "method": "exec", "process": { "args": ["sleep", "99"] } }),
+        );
+        exec.receive();
+        (0..2).for_each(|_| drop(handoff::accept(&exec.0)));
+        exec.send(&update);
+        assert_eq!(exec.receive()["type"], kind);
+    }
+
     assert_eq!(user.exec(&[], "echo alive").text(0), "alive\n");
     let kill = Connection::open(
         &user,
@@ -76,6 +90,16 @@ fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
     assert_eq!(kill.receive(), json!({ "type": "done" }));
     assert_eq!(waiter.receive()["status"]["status"], 143);
     user.assert_ended("finished");
+}
+
+#[test]
+fn a_run_whose_output_cannot_be_written_fails_at_once() {
+    let user = User::new();
+    let mut run = user.command(&["run", "--", "sh", "-c", "echo lost; sleep 9999"]);
+    let output = run.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(125) && said.contains("output: No space left"), "{said}");
+    user.assert_ended("failed");
 }
 
 #[test]

@@ -6,7 +6,7 @@ mkdir /run/etc /run/etc-work
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
 rm -rf /etc/casemate /etc/cni /etc/containerd
 # A copy, since a user other than root may not be able to reach the build.
-cp "$CASEMATE_TEST_PROGRAM-oci" /usr/local/bin/casemate-oci
+cp "$CASEMATE_TEST_PROGRAM" "$CASEMATE_TEST_PROGRAM-oci" /usr/local/bin
 
 # Mounted anew, the hierarchies start at the node's own cgroups.
 hierarchies=$(grep -E '^[^ ]+ /sys/fs/cgroup[^ ]* cgroup' /proc/self/mounts)

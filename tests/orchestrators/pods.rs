@@ -21,10 +21,10 @@ fn casemates_own_commands_work_on_each_container_of_a_pod() {
             casemate share two extra:/extra; casemate exec two sh -c 'cat /extra/in /name >/extra/out'
             casemate cp one:/copied back; cat back extra/out
             casemate exec one ls /extra 2>/dev/null || casemate exec two ls /copied 2>/dev/null || echo apart";
-        assert_eq!(node.output(script), "in\nin\ntwo\napart\n");
+        assert_eq!(node.output(script), "in\nin\ntwo\napart");
         node.output("echo 'version = 1' >next.toml; casemate policy set pod next.toml; casemate-oci delete -f two");
         eventually(|| node.recorded("pod", "file.changed", "path").contains(&"/extra/out".into()));
-        assert_eq!(node.output("casemate exec pod cat /name"), "one\n");
+        assert_eq!(node.output("casemate exec pod cat /name"), "one");
         node.output("casemate-oci delete -f one; casemate-oci delete -f pod");
         assert_eq!(node.recorded("pod", "policy.set", "wider"), ["false"]);
     });

@@ -58,11 +58,18 @@ pub enum Request {
     /// attached to it.
     Create { id: String, bundle: Option<Box<BundleSpec>> },
     /// Starts the container's own process, and attaches the connection to it if that is asked.
-    Start { attach: bool },
+    Start {
+        #[serde(default)]
+        attach: bool,
+    },
     /// Runs one more process in the container. Closing the connection kills it.
     Exec { process: Box<ProcessSpec> },
     /// Signals the container's own process, or all of its processes.
-    Kill { signal: i32, all: bool },
+    Kill {
+        signal: i32,
+        #[serde(default)]
+        all: bool,
+    },
     /// Freezes, limits or measures the container.
     Cgroup { op: ContainerOp },
     /// Copies files into or out of the container.
@@ -89,13 +96,19 @@ pub enum Request {
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Update {
     /// A signal for its process, or for the whole process group.
-    Signal { signal: i32, group: bool },
+    Signal {
+        signal: i32,
+        #[serde(default)]
+        group: bool,
+    },
     /// The new size of its terminal.
     Resize(Size),
     /// It has read its process's output to the end.
     Drained,
     /// This signal has made it give up on its process.
     Interrupted { signal: i32 },
+    /// It cannot read or write its own streams, and gives up on its process.
+    Failed { reason: String },
     /// Its copy has ended.
     Copied { totals: Totals, complete: bool },
 }

@@ -92,7 +92,13 @@ impl Attachment {
         loop {
             match self.next()? {
                 Event::Response(response) => return exit_status(response?),
-                Event::Failed(error) => return Err(error),
+                Event::Failed(error) => {
+                    let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
+                    self.send(&Update::Failed {
+                        reason: format!("{error}{}", cause.unwrap_or_default()),
+                    });
+                    return Err(error);
+                }
                 Event::Drained if outputs > 1 => outputs -= 1,
                 Event::Drained => self.send(&Update::Drained),
                 Event::Signal(SignalAction::Forward { signal, group }) => {

@@ -49,7 +49,7 @@ impl Runtime {
         } else if state.is_pause {
             Signal::from_named_raw(signal).inspect(|signal| state.stand_in.signal(*signal));
         } else {
-            state.connect()?.perform(Request::Kill { signal, all }).context(NOT_RUNNING)?;
+            state.connect()?.call(Request::Kill { signal, all }).context(NOT_RUNNING)?;
         }
         Ok(())
     }

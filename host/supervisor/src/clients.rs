@@ -1,6 +1,6 @@
 //! The server of the control socket. Each client has a thread that reads from it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::net::Shutdown;
@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use casemate_control::{Call, Request, Response};
 use casemate_protocol::{frame, handoff};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_peercred;
 
 use crate::inbox::Inbox;
@@ -27,22 +28,35 @@ pub(crate) struct Clients(Arc<Mutex<Option<Connections>>>);
 struct Connections {
     listener: Arc<UnixListener>,
     sockets: HashMap<ClientId, Arc<UnixStream>>,
+    /// Those that wait for the end. They are kept here, as they may come after the loop has ended.
+    waiting: HashSet<ClientId>,
 }
 
 impl Clients {
     /// Listens in a run's directory.
     pub(crate) fn listen(directory: &File, inbox: Inbox) -> io::Result<Self> {
         let listener = Arc::new(UnixListener::bind(casemate_state::socket_path(directory))?);
-        let connections = Connections { listener: listener.clone(), sockets: HashMap::new() };
+        let connections = Connections {
+            listener: listener.clone(),
+            sockets: HashMap::new(),
+            waiting: HashSet::new(),
+        };
         let clients = Self(Arc::new(Mutex::new(Some(connections))));
         let this = clients.clone();
         thread::Builder::new().spawn(move || this.accept(&listener, &inbox))?;
         Ok(clients)
     }
 
-    /// Responses are few and small, so this does not wait.
+    /// Other responses are few, so this does not wait. A guest can cause notes, and stall the client that
+    /// prints them, so one is dropped if the client is behind.
     pub(crate) fn reply(&self, client: ClientId, response: &Response) {
-        self.socket(client).inspect(|socket| drop(frame::write(&**socket, response)));
+        let Some(socket) = self.socket(client) else { return };
+        let has_room = || {
+            poll(&mut [PollFd::new(&*socket, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1)
+        };
+        if !matches!(response, Response::Note { .. }) || has_room() {
+            let _ = frame::write(&*socket, response);
+        }
     }
 
     pub(crate) fn send_streams(&self, client: ClientId, streams: &[UnixStream]) {
@@ -57,11 +71,16 @@ impl Clients {
         Some(socket_peercred(&*self.socket(client)?).ok()?.uid.as_raw())
     }
 
-    /// Disconnects every client, and takes no more.
-    pub(crate) fn close(&self) {
-        let Some(Connections { listener, sockets }) = lock(&self.0).take() else { return };
+    /// Disconnects every client, and takes no more. Those that wait get `last`.
+    pub(crate) fn close(&self, last: &Response) {
+        let Some(Connections { listener, sockets, waiting }) = lock(&self.0).take() else { return };
         let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
-        sockets.values().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        for (client, socket) in sockets {
+            if waiting.contains(&client) {
+                let _ = frame::write(&*socket, last);
+            }
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 
     fn socket(&self, client: ClientId) -> Option<Arc<UnixStream>> {
@@ -89,7 +108,10 @@ impl Clients {
             let own = socket.clone();
             let serve = move || {
                 this.serve(client, &own, is_full, &inbox);
-                lock(&this.0).as_mut().map(|all| all.sockets.remove(&client));
+                if let Some(all) = &mut *lock(&this.0) {
+                    all.sockets.remove(&client);
+                    all.waiting.remove(&client);
+                }
             };
             if is_ours && thread::Builder::new().spawn(serve).is_ok() {
                 sockets.insert(client, socket);
@@ -98,23 +120,32 @@ impl Clients {
     }
 
     fn serve(&self, client: ClientId, socket: &UnixStream, is_full: bool, inbox: &Inbox) {
-        let refusal = match frame::read(socket) {
-            Ok(Some(Call { request: Request::Exec { .. } | Request::Copy { .. }, .. }))
-                if is_full =>
-            {
-                format!("a sandbox takes {CLIENT_LIMIT} commands and copies at once")
-            }
-            Ok(Some(call)) => {
-                inbox.send(Input::Call(client, Box::new(call)));
-                while let Ok(Some(update)) = frame::read(socket) {
-                    inbox.send(Input::Update(client, update));
+        let converse = || {
+            let Some(call) = frame::read::<Call>(socket)? else { return Ok(()) };
+            match call.request {
+                Request::Exec { .. } | Request::Copy { .. } if is_full => {
+                    let refusal =
+                        format!("a sandbox takes {CLIENT_LIMIT} commands and copies at once");
+                    self.reply(client, &Response::error(refusal));
+                    return Ok(());
                 }
-                inbox.send(Input::Disconnected(client));
-                return;
+                Request::Wait {} => {
+                    lock(&self.0).iter_mut().for_each(|all| all.waiting.extend([client]))
+                }
+                _ => drop(inbox.send(Input::Call(client, Box::new(call)))),
             }
-            Ok(None) => return,
-            Err(error) => format!("its supervisor does not understand the request: {error:.1000}"),
+            while let Some(update) = frame::read(socket)? {
+                inbox.send(Input::Update(client, update));
+            }
+            io::Result::Ok(())
         };
-        self.reply(client, &Response::error(refusal));
+        if let Err(error) = converse() {
+            let refusal = format!(
+                "its supervisor does not understand the message: {:.1000}",
+                error.to_string()
+            );
+            self.reply(client, &Response::error(refusal));
+        }
+        inbox.send(Input::Disconnected(client));
     }
 }

@@ -1,6 +1,6 @@
 //! The way into the event loop, from any thread.
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 
 use crate::machine::Input;
 
@@ -21,8 +21,12 @@ impl Inbox {
         self.0.send(input).is_ok()
     }
 
-    /// Drops the input if the loop is behind.
-    pub(crate) fn offer(&self, input: Input) {
-        let _ = self.0.try_send(input);
+    /// Drops the input if the loop is behind, and gives it back if that has ended.
+    pub(crate) fn offer(&self, input: Input) -> Option<Input> {
+        if let Err(TrySendError::Disconnected(input)) = self.0.try_send(input) {
+            Some(input)
+        } else {
+            None
+        }
     }
 }

@@ -15,7 +15,7 @@ use crate::canaries::Canaries;
 use crate::capture::Capture;
 use crate::inbox::Inbox;
 use crate::machine::Input;
-use crate::notes::describe;
+use crate::notes::{Note, NoteFilter};
 use crate::recorder::Recorder;
 use crate::run::Run;
 
@@ -24,6 +24,8 @@ pub(crate) struct JailEvents {
     canaries: Canaries,
     capture: Option<Capture>,
     inbox: Inbox,
+    note: fn(&str),
+    late_notes: NoteFilter,
     /// The share that the jail serves, and the canary whose file that is.
     share: Option<u32>,
     canary: Option<usize>,
@@ -36,6 +38,8 @@ impl JailEvents {
             canaries: run.canaries.clone(),
             capture: run.capture.clone(),
             inbox: run.inbox.clone(),
+            note: run.home.note,
+            late_notes: NoteFilter::default(),
             share,
             canary,
         }
@@ -44,7 +48,7 @@ impl JailEvents {
     /// Serves the jail on a new thread, until it has gone. `route` gives the event in a message, or takes
     /// any other. `acknowledge` tells the jail of this many more events, and says whether it could.
     pub(crate) fn spawn<M: Message>(
-        self,
+        mut self,
         stream: UnixStream,
         route: impl FnMut(M) -> Option<Event> + Send + 'static,
         acknowledge: impl Fn(usize) -> bool + Send + 'static,
@@ -57,7 +61,7 @@ impl JailEvents {
     }
 
     fn serve<M: Message>(
-        &self,
+        &mut self,
         stream: &UnixStream,
         mut route: impl FnMut(M) -> Option<Event>,
         acknowledge: impl Fn(usize) -> bool,
@@ -93,10 +97,14 @@ impl JailEvents {
     }
 
     /// Says how long the acknowledgement has to wait.
-    fn record(&self, event: &Event) -> Result<Duration> {
+    fn record(&mut self, event: &Event) -> Result<Duration> {
         let wait = self.recorder.record_paced(event)?;
-        // In a flood, or once the sandbox is ending, a refusal is only recorded.
-        describe(event).into_iter().for_each(|text| self.inbox.offer(Input::Refusal(text)));
+        // In a flood a refusal is only recorded. A file server has its last events after the loop has ended.
+        if let Some(Input::Refusal(note)) =
+            Note::of(event).and_then(|note| self.inbox.offer(Input::Refusal(note)))
+        {
+            self.late_notes.pass(&note, self.note);
+        }
         if let Some((action, rule)) = self.canaries.alarm(event) {
             self.inbox.send(Input::CanaryTouched(action, rule));
         }
@@ -123,11 +131,13 @@ mod tests {
         );
         prepare(&recorder);
         let canaries = Canaries::new(&Policy::default()).unwrap();
-        let events = JailEvents {
+        let mut events = JailEvents {
             recorder,
             canaries,
             capture: None,
             inbox: Inbox::new().0,
+            note: |_| (),
+            late_notes: NoteFilter::default(),
             share: None,
             canary: None,
         };

@@ -26,7 +26,7 @@ use crate::gpus::Gpus;
 use crate::inbox::Inbox;
 use crate::jails::{self, Jails};
 use crate::limits::HostLimits;
-use crate::machine::{Config, Effect, Failure, Input, Machine};
+use crate::machine::{Config, Effect, Failure, Input, Machine, last_response};
 use crate::monitor::Monitor;
 use crate::ports::Ports;
 use crate::recorder::{Recorder, first_line};
@@ -247,7 +247,7 @@ impl Sandbox {
                 run.clients.reply(client, &response);
             }
         }
-        run.clients.close();
+        run.clients.close(&last_response(&result));
         result
     }
 }

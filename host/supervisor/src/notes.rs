@@ -1,33 +1,61 @@
 //! Explains refusals to the user, under `run` and under each `exec`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use casemate_record::{Action, BrokerEvent, Decision, Event, FileEvent};
 
 use casemate_state::printable;
 
-/// The most refusals that one listener is shown. The record has them all.
+/// The most notes of one topic that one listener is shown. The record has them all.
 const LIMIT: usize = 20;
+
+/// A line for the user.
+#[derive(Debug)]
+pub struct Note {
+    topic: Topic,
+    text: String,
+}
+
+/// A flood of one kind of note hides no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Topic {
+    Network,
+    Files,
+    Canaries,
+}
 
 /// What one listener has been told.
 #[derive(Default)]
-pub(crate) struct NoteFilter(HashSet<String>);
+pub(crate) struct NoteFilter(HashMap<Topic, HashSet<String>>);
 
 impl NoteFilter {
-    /// Passes `text` on, unless it has been said or too much has.
-    pub(crate) fn pass(&mut self, text: &str, mut note: impl FnMut(&str)) {
-        if self.0.len() < LIMIT && self.0.insert(text.into()) {
-            note(text);
-            if self.0.len() == LIMIT {
-                note("further refusals are shown only by `casemate events`");
+    /// Passes a note's text on, unless it has been said or too much has.
+    pub(crate) fn pass(&mut self, Note { topic, text }: &Note, mut show: impl FnMut(&str)) {
+        let shown = self.0.entry(*topic).or_default();
+        if shown.len() < LIMIT && shown.insert(text.clone()) {
+            show(text);
+            if shown.len() == LIMIT {
+                show("further refusals are shown only by `casemate events`");
             }
         }
     }
 }
 
+impl Note {
+    /// If the user is to be told of the event.
+    pub(crate) fn of(event: &Event) -> Option<Self> {
+        let topic = match event {
+            Event::Broker(BrokerEvent::CanaryTouch { .. }) => Topic::Canaries,
+            Event::File { .. } => Topic::Files,
+            _ => Topic::Network,
+        };
+        describe(event).map(|text| Self { topic, text })
+    }
+}
+
 /// What to tell the user of a refusal or a touch. A request that shares its connection's refusal
 /// reads the same.
-pub(crate) fn describe(event: &Event) -> Option<String> {
+fn describe(event: &Event) -> Option<String> {
     let (what, decision) = match event {
         Event::Broker(BrokerEvent::CanaryTouch { canary, .. }) => {
             return Some(format!("the guest has touched canary {canary}: see `casemate report`"));

@@ -14,5 +14,5 @@ mod tests;
 mod types;
 
 pub use processes::MAIN;
-pub use sandbox::{Config, Machine};
+pub use sandbox::{Config, Machine, last_response};
 pub use types::{ClientId, Effect, Failure, Input, NewPolicy, ServedShare};

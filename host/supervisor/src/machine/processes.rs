@@ -104,8 +104,12 @@ impl Processes {
             }
             Some(Update::Drained) => self.on_drained(out, id),
             Some(Update::Resize(_) | Update::Copied { .. }) => {}
-            Some(Update::Interrupted { .. }) | None => {
-                process.client = None;
+            Some(Update::Interrupted { .. } | Update::Failed { .. }) | None => {
+                let status = match update {
+                    Some(Update::Interrupted { signal }) => ExitStatus::Interrupted { signal },
+                    _ => ExitStatus::Killed,
+                };
+                process.finish(out, status);
                 process.deadline = None;
                 if let State::Starting | State::Running = process.state {
                     self.signals += 1;

@@ -86,8 +86,6 @@ pub struct Machine {
 struct Clients {
     /// Their calls cannot be served yet.
     queued: Vec<(ClientId, Box<Call>)>,
-    /// They wait for the sandbox's end.
-    waiting: Vec<ClientId>,
     copying: HashSet<ClientId>,
     /// Each has a process, and is told of every refusal: the host cannot know which process asked.
     listening: HashMap<ClientId, NoteFilter>,
@@ -160,13 +158,7 @@ impl Machine {
     /// The last responses to the clients that are left, for after the record is sealed.
     pub fn finish(mut self, result: &anyhow::Result<ExitStatus>) -> Vec<Effect> {
         let reason = result.as_ref().map_or_else(|error| format!("{error:#}"), |_| ENDING.into());
-        let last = || {
-            result
-                .as_ref()
-                .map_or_else(Response::error, |status| Response::Removed { status: status.clone() })
-        };
-        let mut clients = std::mem::take(&mut self.clients.waiting);
-        // One that has no process gets none.
+        // A client that is attached is answered as that, even if its call is still queued.
         self.clients
             .queued
             .retain(|own| self.containers.all.iter().all(|c| c.attached != Some(own.0)));
@@ -177,17 +169,22 @@ impl Machine {
             }
         }
         self.refuse_waiting(&reason);
-        clients.extend(self.containers.all.iter().filter_map(|container| container.attached));
-        clients.into_iter().for_each(|client| self.out.reply(client, last()));
+        for container in &self.containers.all {
+            self.out.reply(container.attached, last_response(result));
+        }
         self.out.effects
     }
 
     fn handle(&mut self, input: Input) -> Result<(), Failure> {
         let is_live = self.is_live();
+        let is_main = matches!(input, Input::Update(client, _) if self.is_main_client(client));
         let out = &mut self.out;
         match input {
             Input::Timer => {}
             Input::Call(client, call) => self.on_call(client, call),
+            Input::Update(_, Update::Failed { reason }) if is_main => {
+                return Err(anyhow!(printable(&reason)).into());
+            }
             Input::Update(client, update) => self.on_update(client, Some(update)),
             Input::Disconnected(client) => self.on_update(client, None),
             Input::Signal(action) => self.on_signal(action),
@@ -201,9 +198,9 @@ impl Machine {
                 self.containers.processes.on_drained(out, process)
             }
             Input::Drained(_) => {}
-            Input::Refusal(text) => {
+            Input::Refusal(note) => {
                 for (client, filter) in &mut self.clients.listening {
-                    filter.pass(&text, |text| {
+                    filter.pass(&note, |text| {
                         out.reply(*client, Response::Note { text: text.into() })
                     });
                 }
@@ -290,7 +287,9 @@ impl Machine {
     fn on_call(&mut self, client: ClientId, call: Box<Call>) {
         let is_paused = matches!(self.state, State::Paused);
         match call.request {
-            Request::Wait {} => return self.clients.waiting.push(client),
+            Request::Kill { signal, .. } if !(0..=64).contains(&signal) => {
+                return self.out.refuse(client, format!("there is no signal {signal}"));
+            }
             Request::Stop { grace } => self.request_stop(grace.0),
             Request::Contain { action } => self.contain(action, "operator".into()),
             // A frozen guest cannot kill one container, and an orchestrator must be able to.
@@ -380,6 +379,14 @@ impl Machine {
         let container = &mut containers.all[index];
         let is_running = container.state == container::State::Running;
         match request {
+            Request::Start { attach: true }
+                if container.attached.is_some_and(|own| own != client) =>
+            {
+                out.refuse(client, "another client is attached to the container");
+            }
+            Request::Kill { all: true, .. } if container.root != Root::Bundle => {
+                out.refuse(client, "`all` is for a container of a pod")
+            }
             Request::Start { .. } => container.start(out, &mut containers.processes, Some(client)),
             Request::Cgroup { op } => containers.cgroup(out, client, index, op),
             Request::Kill { signal, all: true } if is_running && signal != SIGKILL => {
@@ -419,9 +426,15 @@ impl Machine {
 
     /// With no update, the client has left.
     fn on_update(&mut self, client: ClientId, update: Option<Update>) {
+        let is_main = self.is_main_client(client);
+        if let (Some(Update::Interrupted { signal }), false) = (&update, is_main) {
+            let queued = self.clients.queued.extract_if(.., |own| own.0 == client);
+            let status = ExitStatus::Interrupted { signal: *signal };
+            queued
+                .for_each(|_| self.out.reply(client, Response::Exited { status: status.clone() }));
+        }
         if update.is_none() {
             self.clients.queued.retain(|own| own.0 != client);
-            self.clients.waiting.retain(|own| *own != client);
             self.clients.listening.remove(&client);
         }
         if self.clients.copying.remove(&client) {
@@ -431,17 +444,23 @@ impl Machine {
             };
             self.out.push(Effect::EndCopy(client, totals, complete));
         }
-        let is_main = self.containers.main().is_some_and(|own| own.attached == Some(client));
         match update {
             Some(Update::Interrupted { signal }) if is_main => {
                 self.on_signal(SignalAction::Abort(signal))
             }
-            None if is_main && matches!(self.state, State::Starting) => {
-                self.stop_now(ExitStatus::Killed)
-            }
+            // Its end must not wait for the guest's word.
+            None if is_main => self.stop_now(self.status_if_killed()),
             update if self.is_live() => self.containers.on_update(&mut self.out, client, update),
             _ => {}
         }
+    }
+
+    /// Whether it is the client of a foreground `casemate run`.
+    fn is_main_client(&self, client: ClientId) -> bool {
+        self.containers
+            .all
+            .first()
+            .is_some_and(|own| own.root == Root::Main && own.attached == Some(client))
     }
 
     fn on_signal(&mut self, action: SignalAction) {
@@ -658,4 +677,11 @@ impl Machine {
         self.containers.refuse_waiting(&mut self.out, reason);
         self.clients.queued.drain(..).for_each(|(client, _)| self.out.refuse(client, reason));
     }
+}
+
+/// For a client that has waited for the sandbox's end.
+pub fn last_response(result: &anyhow::Result<ExitStatus>) -> Response {
+    result
+        .as_ref()
+        .map_or_else(Response::error, |status| Response::Removed { status: status.clone() })
 }

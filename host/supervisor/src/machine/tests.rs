@@ -192,6 +192,14 @@ fn a_notice_that_nothing_asked_for_ends_the_sandbox() {
 }
 
 #[test]
+fn a_run_whose_client_has_gone_ends_without_the_guests_word() {
+    let mut rig = Rig::running();
+    assert_eq!(rig.step(Input::Disconnected(RUN)), "CutNetwork RemoveContainer Flush");
+    rig.wait(10);
+    assert_eq!(rig.result(), Some(Ok(ExitStatus::Killed)));
+}
+
+#[test]
 fn a_lost_connection_revokes_the_guests_rights_and_gives_way_to_its_cause() {
     let mut rig = Rig::running();
     assert_eq!(rig.step(Input::Lost(anyhow::anyhow!("effect"))), "Revoke");

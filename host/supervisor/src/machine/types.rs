@@ -12,6 +12,8 @@ use casemate_protocol::tree::Totals;
 use casemate_record::{Containment, Event};
 use casemate_state::PolicyFile;
 
+use crate::notes::Note;
+
 /// One connection to the control socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClientId(pub u32);
@@ -32,8 +34,8 @@ pub enum Input {
     Frozen(bool),
     /// The output of a process with no client has been read to its end.
     Drained(ProcessId),
-    /// The guest was refused something, which this line explains.
-    Refusal(String),
+    /// The guest was refused something, which this explains.
+    Refusal(Note),
     /// The canary from this place in the policy was touched, and calls for this.
     CanaryTouched(Containment, String),
     /// The result of [`Effect::Build`].
@@ -138,7 +140,9 @@ pub enum Failure {
     GuestFailed(String),
     #[error("cannot mount {0}\nThe guest reports: {1}")]
     Mount(String, String),
-    #[error("the guest has not answered for {0:?} (see --boot-timeout)")]
+    #[error(
+        "the guest has not answered for {0:?} (see --boot-timeout, or boot_timeout for an orchestrator)"
+    )]
     NoAnswer(Duration),
     #[error("the guest did not come up within {0:?} (see --boot-timeout)")]
     BootTimeout(Duration),
