@@ -26,7 +26,7 @@ pub struct ContainArgs {
 enum Action {
     /// Revoke its credentials, and make its shares read-only
     Restrict,
-    /// Cut all its crossings, open ones too, and freeze its VM
+    /// Cut its network and its shares, open connections too, and freeze its VM
     Isolate,
     /// End it, with no signal to its command
     Terminate,

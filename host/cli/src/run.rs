@@ -139,7 +139,7 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
         }
     }
     let published = Vec::from_iter(args.publish.iter().map(|own| own.address));
-    policy.check_allowance(&published, gpus, devices).map_err(anyhow::Error::msg)?;
+    policy.check_allowance(&published, gpus, devices)?;
     let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
     Ok((policy, files.chain(&args.protect).map(|path| here.join(path)).collect()))
 }

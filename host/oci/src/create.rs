@@ -5,31 +5,32 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::join_cgroup;
 
-use crate::bundle::{Blueprint, Config, Namespace, POLICY, Role, writable_binds};
-use crate::machine::{self, Anchor, is_same};
+use crate::bundle::{Config, ContainerConfig, Namespace, POLICY, Role, writable_binds};
+use crate::proxy::{Child, Instruction, ProcessOptions};
 use crate::settings::Settings;
-use crate::stand_in::{Attachment, Child, Order};
-use crate::state::{Held, State, Status};
+use crate::state::{LockedState, State, Status};
+use crate::vm::{self, VmConfig, is_same};
 use crate::{Runtime, hooks, is_host_root};
 
 impl Runtime {
     /// If it fails, nothing is left of the container but a record, if it got that far.
-    pub fn create(&self, id: &str, bundle: &Path, attachment: &Attachment) -> Result<Child> {
+    pub fn create(&self, id: &str, bundle: &Path, options: &ProcessOptions) -> Result<Child> {
         let settings = Settings::load(self.settings.as_deref())?;
         let config = Config::read(bundle)?;
         let role = config.role();
         ensure!(role != Role::Member(id), "a container cannot be its own pod");
-        let (anchor, pod) = match role {
+        let (vm, pod) = match role {
             Role::Member(pod) => {
-                self.find_pod(pod, &config, &settings).map(|(anchor, pod)| (anchor, Some(pod)))?
+                self.find_pod(pod, &config, &settings).map(|(vm, pod)| (vm, Some(pod)))?
             }
-            Role::Single | Role::Pause => (self.new_anchor(&config, &settings)?, None),
+            Role::Single | Role::Pause => (self.new_vm_config(&config, &settings)?, None),
         };
-        let blueprint = config.blueprint(&anchor, &settings)?;
+        let container_config = config.container_config(&vm, &settings)?;
         let mut state = config.state(id);
-        (state.anchor, state.is_pause) = (pod.is_none().then_some(anchor), role == Role::Pause);
+        state.vm = pod.is_none().then_some(vm);
+        state.is_pause = role == Role::Pause;
         let mut own = self.claim(state)?;
-        let built = self.build((&mut own, pod), (&config, blueprint), &settings, attachment);
+        let built = self.build((&mut own, pod), (&config, container_config), &settings, options);
         if built.is_err() {
             let _ = self.destroy(own).inspect_err(|error| (self.warn)(&format!("{error:#}")));
         }
@@ -43,45 +44,41 @@ impl Runtime {
 
     fn build(
         &self,
-        (own, mut pod): (&mut Held, Option<Held>),
-        (config, Blueprint { container, occasion }): (&Config, Blueprint),
+        (own, mut pod): (&mut LockedState, Option<LockedState>),
+        (config, ContainerConfig { container, boot_options }): (&Config, ContainerConfig),
         settings: &Settings,
-        attachment: &Attachment,
+        options: &ProcessOptions,
     ) -> Result<Child> {
-        let child = Child::spawn(container.bundle.command.output, attachment)?;
-        own.state.stand_in = child.handle;
+        let child = Child::spawn(container.bundle.command.output, options)?;
+        own.state.proxy = child.handle;
         own.save()?;
         if let Some(path) = config.cgroup(self.has_systemd_cgroups)? {
             let joined = join_cgroup(&path, child.handle.pid, &mut own.state.cgroups);
             // An ordinary user may have no cgroup to give. The record then says so.
-            own.state
-                .anchor
-                .iter_mut()
-                .for_each(|anchor| anchor.cgroup = joined.is_ok().then(|| path.clone()));
+            own.state.vm.iter_mut().for_each(|vm| vm.cgroup = joined.is_ok().then(|| path.clone()));
             own.save().and(
                 joined.or_else(|error| if is_host_root() { Err(error.into()) } else { Ok(()) }),
             )?;
         }
-        child.order(&Order::Hold(config.network()))?;
+        child.instruct(&Instruction::Namespaces(config.network()))?;
         config.hooks_of_creation().try_for_each(|hook| hooks::run(hook, &own.state))?;
         if own.state.is_pause {
-            child.order(&Order::Pause)?;
+            child.instruct(&Instruction::Pause)?;
         } else {
             if let Some(pod) = &mut pod {
-                let anchor = pod.state.anchor.as_mut().context("its pod has no VM")?;
-                anchor.writable.extend(writable_binds(&container.binds));
+                let vm = pod.state.vm.as_mut().context("its pod has no VM")?;
+                vm.writable.extend(writable_binds(&container.binds));
                 pod.save()?;
             }
-            let run =
-                machine::provide(pod.as_mut().unwrap_or(own), occasion, settings, &self.root)?;
+            let run = vm::provide(pod.as_mut().unwrap_or(own), boot_options, settings, &self.root)?;
             own.state.run = Some(run.clone());
-            child.order(&Order::Create(run, own.state.id.clone(), container.into()))?;
+            child.instruct(&Instruction::Create(run, own.state.id.clone(), container.into()))?;
         }
         own.state.status = Status::Created;
-        own.save().and_then(|()| child.announce(attachment)).map(|()| child)
+        own.save().and_then(|()| child.announce(options)).map(|()| child)
     }
 
-    fn new_anchor(&self, config: &Config, settings: &Settings) -> Result<Anchor> {
+    fn new_vm_config(&self, config: &Config, settings: &Settings) -> Result<VmConfig> {
         let picked = config.annotation(POLICY);
         if picked.is_some() && config.is_podmans() && !settings.podman_annotations {
             bail!(
@@ -97,7 +94,7 @@ impl Runtime {
         let (cpus, memory_limit) = config.size();
         let hostname = config.hostname();
         let sysctls = config.sysctls()?;
-        Ok(Anchor {
+        Ok(VmConfig {
             policy,
             hostname,
             sysctls,
@@ -110,14 +107,18 @@ impl Runtime {
     }
 
     /// An annotation could name any pod. That it was given the pod's network is the orchestrator's word.
-    fn find_pod(&self, id: &str, config: &Config, settings: &Settings) -> Result<(Anchor, Held)> {
-        let pod = self.hold(id).context("cannot find its pod")?;
-        let State { anchor: Some(anchor), is_pause: true, stand_in, status, .. } = &pod.state
-        else {
+    fn find_pod(
+        &self,
+        id: &str,
+        config: &Config,
+        settings: &Settings,
+    ) -> Result<(VmConfig, LockedState)> {
+        let pod = self.lock(id).context("cannot find its pod")?;
+        let State { vm: Some(vm), is_pause: true, proxy, status, .. } = &pod.state else {
             bail!("{id} is not a pod's pause container. Under Podman, leave out --infra-command");
         };
         ensure!(*status != Status::Stopped, "its pod {id} has stopped");
-        let theirs = PathBuf::from(format!("/proc/{}/ns/net", stand_in.pid));
+        let theirs = PathBuf::from(format!("/proc/{}/ns/net", proxy.pid));
         let is_shared = match config.network() {
             Namespace::Inherited => is_same("/proc/self/ns/net".as_ref(), &theirs)?,
             Namespace::Joined(ours) => is_same(&ours, &theirs)?,
@@ -136,9 +137,9 @@ impl Runtime {
         );
         let picked = config.annotation(POLICY).or(self.policy.as_deref());
         ensure!(
-            picked.is_none() || picked == anchor.policy.as_deref().or(settings.default.as_deref()),
+            picked.is_none() || picked == vm.policy.as_deref().or(settings.default.as_deref()),
             "its policy must be that of its pod"
         );
-        Ok((anchor.clone(), pod))
+        Ok((vm.clone(), pod))
     }
 }

@@ -7,12 +7,12 @@ use casemate_control::terminal::terminal_size;
 use casemate_protocol::control::{Command, Output};
 
 use crate::bundle::{capability, command, read_process};
-use crate::stand_in::{Attachment, Child, Order};
+use crate::proxy::{Child, Instruction, ProcessOptions};
 use crate::{Runtime, Status};
 
 /// How a process differs from the container's own.
 #[derive(Default)]
-pub struct Changes {
+pub struct ExecOverrides {
     /// Its program and arguments.
     pub args: Vec<String>,
     /// Each `NAME=value` to add.
@@ -37,8 +37,8 @@ impl Runtime {
         &self,
         id: &str,
         file: Option<&Path>,
-        changes: Changes,
-        attachment: &Attachment,
+        changes: ExecOverrides,
+        options: &ProcessOptions,
     ) -> Result<Child> {
         let state = self.state(id)?;
         ensure!(state.status != Status::Paused, "cannot exec in a paused container");
@@ -63,13 +63,13 @@ impl Runtime {
                 changes.apply(command(&base)?)?
             }
         };
-        let child = Child::spawn(command.output, attachment)?;
-        child.order(&Order::Exec(run, id.into(), command.into()))?;
-        child.announce(attachment).map(|()| child)
+        let child = Child::spawn(command.output, options)?;
+        child.instruct(&Instruction::Exec(run, id.into(), command.into()))?;
+        child.announce(options).map(|()| child)
     }
 }
 
-impl Changes {
+impl ExecOverrides {
     fn apply(self, mut command: Command) -> Result<Command> {
         ensure!(!self.args.is_empty(), "give a command, or --process");
         command.args = self.args.into_iter().map(Into::into).collect();

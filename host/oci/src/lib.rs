@@ -1,8 +1,8 @@
 //! The OCI runtime's life cycle, as `casemate-oci` offers it.
 //!
-//! Each container has a stand-in on the host, whose process id the orchestrator is given. The first
-//! container of a pod, or a container on its own, is the anchor of a VM: that lives in the anchor's
-//! network namespace and cgroup, and ends with its stand-in.
+//! Each container has a proxy process on the host, whose process id the orchestrator is given. The first
+//! container of a pod, or a container on its own, owns a VM. That lives in the container's network
+//! namespace and cgroup, and ends with its proxy process.
 #![forbid(unsafe_code)]
 
 mod bundle;
@@ -10,20 +10,20 @@ mod create;
 mod exec;
 mod features;
 mod hooks;
-mod life;
-mod machine;
+mod lifecycle;
+mod proxy;
 mod settings;
-mod stand_in;
 mod state;
+mod vm;
 
 use std::path::PathBuf;
 
 pub use bundle::read_limits;
-pub use exec::Changes;
+pub use exec::ExecOverrides;
 pub use features::features;
-pub use machine::supervise;
-pub use stand_in::{Attachment, Child, stand_in};
+pub use proxy::{Child, ProcessOptions, proxy};
 pub use state::{State, Status};
+pub use vm::supervise;
 
 /// What every command starts from.
 pub struct Runtime {

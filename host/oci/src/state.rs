@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::Runtime;
 use crate::features::SPEC_VERSION;
-use crate::machine::Anchor;
+use crate::vm::VmConfig;
 
 const FILE: &str = "state.json";
 const VERSION: u32 = 1;
@@ -37,8 +37,9 @@ pub struct State {
     pub created: String,
     /// Where it is in its life.
     pub status: Status,
-    /// Its stand-in.
-    pub stand_in: Handle,
+    /// Its proxy process.
+    #[serde(rename = "stand_in")]
+    pub proxy: Handle,
     pub(crate) rootfs: PathBuf,
     pub(crate) annotations: BTreeMap<String, String>,
     /// What an exec starts from.
@@ -48,7 +49,8 @@ pub struct State {
     /// Those that were made for it.
     pub(crate) cgroups: Vec<PathBuf>,
     /// Unless it is a member of a pod.
-    pub(crate) anchor: Option<Anchor>,
+    #[serde(rename = "anchor")]
+    pub(crate) vm: Option<VmConfig>,
     /// Whether it only holds a pod's namespaces, and has no process in the guest.
     pub(crate) is_pause: bool,
     /// The directory of the run that it is in. That of a pause container is its pod's latest.
@@ -68,7 +70,7 @@ pub enum Status {
     Running,
     /// The guest has frozen its processes.
     Paused,
-    /// Its stand-in has ended.
+    /// Its proxy process has ended.
     Stopped,
 }
 
@@ -81,7 +83,7 @@ pub struct Handle {
 }
 
 /// A container's directory, which no other command changes meanwhile.
-pub(crate) struct Held {
+pub(crate) struct LockedState {
     pub(crate) state: State,
     directory: PathBuf,
     _lock: File,
@@ -93,8 +95,8 @@ impl Runtime {
         let bytes = fs::read(self.directory(id)?.join(FILE)).map_err(|error| missing(error, id))?;
         let mut state =
             State::parse(&bytes).with_context(|| format!("cannot read the state of {id}"))?;
-        let is_gone = state.status != Status::Creating || state.stand_in.pid != 0;
-        if is_gone && state.stand_in.open().is_none() {
+        let is_gone = state.status != Status::Creating || state.proxy.pid != 0;
+        if is_gone && state.proxy.open().is_none() {
             state.status = Status::Stopped;
         }
         Ok(state)
@@ -112,15 +114,15 @@ impl Runtime {
         Ok(all)
     }
 
-    pub(crate) fn hold(&self, id: &str) -> Result<Held> {
+    pub(crate) fn lock(&self, id: &str) -> Result<LockedState> {
         let directory = self.directory(id)?;
         let lock = File::open(&directory).map_err(|error| missing(error, id))?;
         lock.lock()?;
-        Ok(Held { state: self.state(id)?, directory, _lock: lock })
+        Ok(LockedState { state: self.state(id)?, directory, _lock: lock })
     }
 
     /// Takes an id that no container has.
-    pub(crate) fn claim(&self, state: State) -> Result<Held> {
+    pub(crate) fn claim(&self, state: State) -> Result<LockedState> {
         let directory = self.directory(&state.id)?;
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.root);
         made.with_context(|| format!("cannot make {} (--root moves it)", self.root.display()))?;
@@ -128,18 +130,18 @@ impl Runtime {
         let draft = tempfile::tempdir_in(&self.root)?;
         let lock = File::open(&draft)?;
         lock.lock()?;
-        let held = Held {
+        let locked = LockedState {
             state: State { version: VERSION, ..state },
             directory: draft.path().into(),
             _lock: lock,
         };
-        held.save()?;
+        locked.save()?;
         match fs::rename(draft.keep(), &directory) {
-            Ok(()) => Ok(Held { directory, ..held }),
+            Ok(()) => Ok(LockedState { directory, ..locked }),
             Err(error) => {
-                let id = held.state.id.clone();
+                let id = locked.state.id.clone();
                 let is_taken = directory.exists();
-                held.remove()?;
+                locked.remove()?;
                 ensure!(!is_taken, "container with given ID already exists: {id}");
                 Err(error).with_context(|| format!("cannot make {}", directory.display()))
             }
@@ -181,7 +183,7 @@ impl State {
         json!({
             "ociVersion": SPEC_VERSION,
             "id": self.id,
-            "pid": if self.status == Status::Stopped { 0 } else { self.stand_in.pid },
+            "pid": if self.status == Status::Stopped { 0 } else { self.proxy.pid },
             "status": self.status,
             "bundle": self.bundle.to_string_lossy(),
             "rootfs": self.rootfs.to_string_lossy(),
@@ -218,7 +220,7 @@ impl State {
     }
 }
 
-impl Held {
+impl LockedState {
     pub(crate) fn save(&self) -> Result<()> {
         write_whole(&self.directory.join(FILE), &serde_json::to_vec(&self.state)?)
     }
@@ -278,7 +280,7 @@ mod tests {
     fn a_version_1_state_is_read_whole() {
         let state = State::parse(include_bytes!("../fixtures/state-v1.json")).unwrap();
         assert_eq!((state.id.as_str(), state.command().as_str()), ("web", "sleep 60"));
-        assert!(state.status == Status::Running && state.anchor.is_some());
+        assert!(state.status == Status::Running && state.vm.is_some());
         assert_eq!(state.to_json()["record"], "0123456789abcdef");
         assert!(State::parse(br#"{"version":2}"#).err().unwrap().to_string().contains("version 2"));
     }

@@ -92,7 +92,8 @@ impl OutputReader {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 file => self.current = Some((number, file?)),
             }
-            (self.pending, self.past_magic) = (Vec::new(), false);
+            self.pending.clear();
+            self.past_magic = false;
             self.has_gap |= number != wanted;
         }
         Ok(pieces)
@@ -111,7 +112,8 @@ impl OutputReader {
                 return Ok(pieces);
             }
             let unknown = || io::Error::other("it is damaged, or from a later version of Casemate");
-            (rest, self.past_magic) = (rest.strip_prefix(MAGIC).ok_or_else(unknown)?, true);
+            rest = rest.strip_prefix(MAGIC).ok_or_else(unknown)?;
+            self.past_magic = true;
         }
         while let Some(([stream, length @ ..], tail)) = rest.split_first_chunk::<5>()
             && let Some((bytes, tail)) = tail.split_at_checked(u32::from_le_bytes(*length) as usize)

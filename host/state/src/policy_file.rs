@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use casemate_policy::share::{Access, Share};
 use casemate_policy::{FILE_LIMIT, Policy};
 use serde::{Deserialize, Serialize};
@@ -67,7 +67,7 @@ pub fn bound_by(policy: &mut Policy, ceiling: Policy) -> Result<()> {
         let path = beneath(&policy.directory, &share.host.to_string_lossy());
         check_links(&path, &roots).with_context(|| share.source.clone())?;
     }
-    policy.bound_by(ceiling, &locate).map_err(Error::msg)
+    Ok(policy.bound_by(ceiling, &locate)?)
 }
 
 /// What a policy lets a guest write to, as far as that exists.

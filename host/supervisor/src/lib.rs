@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod broker;
+mod ca_bundles;
 mod canaries;
 mod capture;
 mod clients;
@@ -15,7 +16,6 @@ mod diagnostics;
 mod engine;
 mod event_loop;
 mod failure;
-mod fences;
 mod gpus;
 mod image;
 mod inbox;
@@ -30,6 +30,7 @@ mod notes;
 mod parser;
 mod ports;
 mod process;
+mod protected_paths;
 mod recorder;
 mod run;
 mod scrub;

@@ -36,7 +36,7 @@ use crate::shares::{Servers, Shares};
 use crate::spec::Spec;
 use crate::upload::{self, Upload};
 use crate::vm::Vm;
-use crate::{fences, image, process};
+use crate::{image, process, protected_paths};
 
 /// A sandbox whose record has begun. The thread that runs it must outlive its jails.
 pub(crate) struct Sandbox {
@@ -80,7 +80,7 @@ impl Sandbox {
             timeout: main.and_then(|own| own.1.process.timeout).map(|limit| limit.0),
             boot_timeout: spec.boot_timeout,
         };
-        fences::check_authors(home, &spec)?;
+        protected_paths::check_authors(home, &spec)?;
         let broker = broker::Inputs::gather(&mut spec)?;
         let secrets = Secrets::read(home, &spec.policy)?;
         let shares = Shares::find(home, &spec)?;

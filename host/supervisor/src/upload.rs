@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use casemate_policy::{Collector, Policy};
 use casemate_uploader::{UploadError, Uploader};
 
-use crate::broker::read_cas;
+use crate::ca_bundles::read_cas;
 use crate::source::SecretReader;
 use casemate_state::beneath;
 use casemate_state::{Home, RunDirectory};

@@ -55,7 +55,7 @@ fn main() {
         rule(raw),
         rule(https)
     );
-    let start = |loans| Broker::start(&policy, &own.cert.pem(), loans);
+    let start = |secrets| Broker::start(&policy, &own.cert.pem(), secrets);
     let broker = start(Vec::new());
     let directory = tempfile::tempdir().unwrap();
 

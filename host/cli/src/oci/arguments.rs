@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use casemate_oci::{Attachment, Changes};
+use casemate_oci::{ExecOverrides, ProcessOptions};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Runs OCI containers and pods in Casemate's microVMs
@@ -128,7 +128,7 @@ pub enum Command {
     #[command(hide = true)]
     Supervise,
     #[command(hide = true)]
-    StandIn {
+    Proxy {
         link: i32,
         #[arg(long)]
         terminal: bool,
@@ -214,12 +214,12 @@ pub enum LogFormat {
 }
 
 impl Holding {
-    pub fn attachment(&self, is_foreground: bool) -> Result<Attachment> {
+    pub fn options(&self, is_foreground: bool) -> Result<ProcessOptions> {
         ensure!(
             self.preserve_fds == 0,
             "--preserve-fds cannot be honoured: no descriptor reaches a VM"
         );
-        Ok(Attachment {
+        Ok(ProcessOptions {
             console_socket: self.console_socket.clone(),
             pid_file: self.pid_file.clone(),
             is_foreground,
@@ -228,8 +228,8 @@ impl Holding {
 }
 
 impl Exec {
-    pub fn changes(&self) -> Changes {
-        Changes {
+    pub fn changes(&self) -> ExecOverrides {
+        ExecOverrides {
             args: self.command.clone(),
             env: self.env.clone(),
             cwd: self.cwd.clone(),

@@ -30,7 +30,7 @@ fn main() -> ExitCode {
     };
     log::open(cli.log.clone(), cli.log_format);
     let failure = match cli.command {
-        Command::StandIn { .. } => BROKEN,
+        Command::Proxy { .. } => BROKEN,
         Command::Exec(_) => 255,
         _ => 1,
     };
@@ -54,22 +54,22 @@ fn run(cli: Cli) -> Result<u8> {
     };
     match cli.command {
         Command::Create(args) => {
-            drop(runtime()?.create(&args.id, &args.bundle, &args.holding.attachment(false)?)?)
+            drop(runtime()?.create(&args.id, &args.bundle, &args.holding.options(false)?)?)
         }
         Command::Run { create, detach, keep } => {
             let runtime = runtime()?;
             let id = &create.id;
-            let child = runtime.create(id, &create.bundle, &create.holding.attachment(!detach)?)?;
-            let code = runtime.start(id).and_then(|()| if detach { Ok(0) } else { child.attend() });
+            let child = runtime.create(id, &create.bundle, &create.holding.options(!detach)?)?;
+            let code = runtime.start(id).and_then(|()| if detach { Ok(0) } else { child.wait() });
             let is_kept = keep || (detach && code.is_ok());
             let deleted = if is_kept { Ok(()) } else { runtime.delete(id, true) };
             return code.and_then(|code| deleted.map(|()| code));
         }
         Command::Exec(args) => {
-            let attachment = args.holding.attachment(!args.detach)?;
+            let options = args.holding.options(!args.detach)?;
             let child =
-                runtime()?.exec(&args.id, args.process.as_deref(), args.changes(), &attachment)?;
-            return if args.detach { Ok(0) } else { child.attend() };
+                runtime()?.exec(&args.id, args.process.as_deref(), args.changes(), &options)?;
+            return if args.detach { Ok(0) } else { child.wait() };
         }
         Command::Start { id } => runtime()?.start(&id)?,
         Command::State { id } => show::json(&runtime()?.state(&id)?.to_json())?,
@@ -90,8 +90,8 @@ fn run(cli: Cli) -> Result<u8> {
             writeln!(io::stdout(), "valid, with the policies {:?}", runtime()?.check()?)?
         }
         Command::Supervise => casemate_oci::supervise()?,
-        Command::StandIn { link, terminal } => {
-            return Ok(conclude(casemate_oci::stand_in(link, terminal)?));
+        Command::Proxy { link, terminal } => {
+            return Ok(conclude(casemate_oci::proxy(link, terminal)?));
         }
     }
     Ok(0)

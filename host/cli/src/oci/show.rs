@@ -37,9 +37,9 @@ pub fn list(all: &[State], format: Format, quiet: bool) -> io::Result<()> {
     })
 }
 
-/// An orchestrator takes these for the host's, so the stand-in is the only one.
+/// An orchestrator takes these for the host's, so the proxy process is the only one.
 pub fn processes(state: &State, format: Format) -> io::Result<()> {
-    let pid = Some(state.stand_in.pid).filter(|_| state.status != Status::Stopped);
+    let pid = Some(state.proxy.pid).filter(|_| state.status != Status::Stopped);
     if let Format::Json = format {
         return writeln!(io::stdout(), "{}", json!(Vec::from_iter(pid)));
     }

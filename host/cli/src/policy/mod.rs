@@ -84,7 +84,7 @@ pub fn run(home: &Home, command: &Command) -> Result<u8> {
 }
 
 fn show_presets(name: Option<&str>, json: bool) -> Result<u8> {
-    let one = name.map(preset).transpose().map_err(anyhow::Error::msg)?;
+    let one = name.map(preset).transpose()?;
     match (one, json) {
         (_, true) => {
             let all: BTreeMap<_, _> =

@@ -21,8 +21,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::State;
-use crate::machine::{Anchor, Occasion};
 use crate::settings::Settings;
+use crate::vm::{BootOptions, VmConfig};
 use devices::Devices;
 use mounts::Mounts;
 pub use mounts::{mount_options, read_small, writable_binds};
@@ -65,9 +65,9 @@ pub enum Namespace {
     Joined(PathBuf),
 }
 
-pub struct Blueprint {
+pub struct ContainerConfig {
     pub container: BundleSpec,
-    pub occasion: Occasion,
+    pub boot_options: BootOptions,
 }
 
 impl Config {
@@ -189,7 +189,9 @@ impl Config {
     pub fn state(&self, id: &str) -> State {
         let mut state = State::default();
         let hooks = self.spec.hooks().clone().unwrap_or_default();
-        (state.id, state.bundle, state.rootfs) = (id.into(), self.directory.clone(), self.rootfs());
+        state.id = id.into();
+        state.bundle = self.directory.clone();
+        state.rootfs = self.rootfs();
         state.created = format!("{:.9}", jiff::Timestamp::now());
         state.annotations = self.spec.annotations().clone().into_iter().flatten().collect();
         state.process = self.spec.process().clone();
@@ -198,7 +200,7 @@ impl Config {
         state
     }
 
-    pub fn blueprint(&self, anchor: &Anchor, settings: &Settings) -> Result<Blueprint> {
+    pub fn container_config(&self, vm: &VmConfig, settings: &Settings) -> Result<ContainerConfig> {
         let process = self.spec.process().as_ref().context("config.json has no process")?;
         let root = self.spec.root().as_ref().context("config.json has no root")?;
         let is_member = matches!(self.role(), Role::Member(_));
@@ -214,7 +216,7 @@ impl Config {
             }
         }
         let has_name = self.spec.hostname().as_ref().is_some_and(|name| !name.is_empty());
-        let hostname = if has_name { self.hostname() } else { anchor.hostname.clone() };
+        let hostname = if has_name { self.hostname() } else { vm.hostname.clone() };
         let is_read_only = root.readonly().unwrap_or(false);
         let top = Bind {
             host: self.rootfs(),
@@ -230,7 +232,7 @@ impl Config {
             .iter()
             .flatten()
             .try_for_each(|mount| mounts.add(mount, &mut devices))?;
-        let elsewhere = anchor.writable.iter().cloned().chain(settings.writable_roots()?);
+        let elsewhere = vm.writable.iter().cloned().chain(settings.writable_roots()?);
         let (mounts, binds, resolver) = mounts.finish(elsewhere.collect())?;
         let paths = |all: &Option<Vec<String>>| {
             all.iter().flatten().map(|path| Path::new("/").join(path)).collect()
@@ -248,7 +250,7 @@ impl Config {
             has_devices: !devices.addresses.is_empty(),
             masked: paths(self.linux.masked_paths()),
             read_only: paths(self.linux.readonly_paths()),
-            sysctls: [anchor.sysctls.clone(), if is_member { self.sysctls()? } else { Vec::new() }]
+            sysctls: [vm.sysctls.clone(), if is_member { self.sysctls()? } else { Vec::new() }]
                 .concat(),
             limits: self.linux.resources().as_ref().map_or(Ok(Vec::new()), resources::limits)?,
             filters: self.linux.seccomp().as_ref().map_or(Ok(Vec::new()), seccomp::compile)?,
@@ -260,9 +262,9 @@ impl Config {
         let inputs = hooks.flat_map(|hook| crate::hooks::inputs(hook, &directory, &binds));
         let protected = inputs.chain([directory.join("config.json")]).collect();
         let owners = self.owners()?;
-        Ok(Blueprint {
+        Ok(ContainerConfig {
             container: BundleSpec { directory, bundle, binds, protected, owners, not_applied },
-            occasion: Occasion {
+            boot_options: BootOptions {
                 devices: devices.addresses,
                 resolver,
                 oom_score: process.oom_score_adj(),

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Read;
 use std::net::{IpAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::string::FromUtf8Error;
 
 use anyhow::{Context, Result};
 use casemate_images::env_var;
@@ -17,20 +15,11 @@ use casemate_record::Published;
 use casemate_state::beneath;
 
 use super::channel::{Channel, Replies};
+use crate::ca_bundles::{BUNDLES, read_cas};
 use crate::jails::{Jails, Launch};
 use crate::programs;
 use crate::run::Run;
 use crate::spec::Spec;
-
-/// Where distributions keep the CAs that they trust.
-pub(crate) const BUNDLES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
-/// The largest file of CAs.
-const BUNDLE_LIMIT: u64 = 4 << 20;
 
 /// What the broker gets from the host. It is gathered before the run starts, as that can fail.
 pub(crate) struct Inputs {
@@ -107,16 +96,6 @@ impl Inputs {
         jails.start(launch)?;
         Channel::open(run, ours)
     }
-}
-
-pub(crate) fn read_cas(path: PathBuf) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = File::open(&path).and_then(|file| file.take(BUNDLE_LIMIT).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read the CAs in {}", path.display()))?;
-    // The lossy conversion alone is slow enough to show in a start.
-    let fix = |error: FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into();
-    let text = String::from_utf8(bytes).unwrap_or_else(fix);
-    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
 }
 
 /// The ports of the host's proxies that are on loopback.

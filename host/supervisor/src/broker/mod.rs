@@ -5,5 +5,5 @@ mod launch;
 mod policy;
 
 pub(crate) use channel::{Attestation, Channel};
-pub(crate) use launch::{BUNDLES, Inputs, local_proxy_ports, read_cas};
+pub(crate) use launch::{Inputs, local_proxy_ports};
 pub(crate) use policy::PolicyUpdater;

@@ -17,7 +17,7 @@ use casemate_protocol::frame;
 use casemate_state::{PolicyFile, beneath, locate, printable, resolve_outside};
 
 use super::channel::Channel;
-use super::launch::read_cas;
+use crate::ca_bundles::read_cas;
 use crate::clients::Clients;
 use crate::inbox::Inbox;
 use crate::machine::{ClientId, Input, NewPolicy};

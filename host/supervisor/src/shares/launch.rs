@@ -56,7 +56,7 @@ pub(super) fn launch(
     let Found { share, is_directory, device, canary, ownership, file, owner } = found;
     let number = shares.next_number();
     let is_writable = share.access == Access::ReadWrite;
-    let Findings { scan, rules: fences, hidden } = match canary {
+    let Findings { scan, rules, hidden } = match canary {
         Some(_) => Findings::default(),
         None => casemate_scan::scan(
             &share,
@@ -66,7 +66,7 @@ pub(super) fn launch(
     };
     let guard = match canary {
         Some(_) => Guard::new(&share, &[], &[]),
-        None => Guard::new(&share, &shares.all, &[&shares.fences[..], &fences].concat()),
+        None => Guard::new(&share, &shares.all, &[&shares.rules[..], &rules].concat()),
     };
     // A container's root would use up the room for evidence with its programs, and its single files
     // stay what they were, as under any runtime.

@@ -12,8 +12,8 @@ use casemate_policy::share::{Access, Guard, PathRule, Refusal, SHARE_LIMIT, Shar
 use casemate_shares::{Ownership, is_kernel_interface};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
-use crate::fences;
 use crate::jails::FileOwners;
+use crate::protected_paths;
 use crate::spec::Spec;
 use casemate_state::Home;
 use casemate_state::{beneath, check_links, locate, writable_roots};
@@ -29,7 +29,7 @@ pub(crate) struct Shares {
     /// Where this guest or another may have made links.
     ever_writable: Vec<PathBuf>,
     /// What no share may give away.
-    pub(super) fences: Vec<PathRule>,
+    pub(super) rules: Vec<PathRule>,
     /// How many shares and copies out have had a number.
     numbered: u32,
     /// Whether the files that are read go into the record.
@@ -87,7 +87,7 @@ impl Shares {
             binds: HashSet::new(),
             waiting: Vec::new(),
             ever_writable: spec.other_policies.iter().flat_map(writable_roots).collect(),
-            fences: fences::all(home, spec),
+            rules: protected_paths::all(home, spec),
             numbered: 0,
             capture: spec.policy.capture().is_some(),
         };
@@ -143,7 +143,8 @@ impl Shares {
         let found = self.trace(share)?;
         self.check(&found.share)?;
         let all = others.into_iter().chain([&found.share]).cloned().collect();
-        policy.check_shares(all, &locate).map_err(anyhow::Error::msg).map(|()| found)
+        policy.check_shares(all, &locate)?;
+        Ok(found)
     }
 
     /// Opens a share, unless the guest may have laid a trap in its path.
@@ -172,9 +173,9 @@ impl Shares {
 
     /// Keeps files that the host acts on from change, in the shares that are yet to be served.
     pub(crate) fn protect(&mut self, paths: Vec<PathBuf>) {
-        for fence in fences::protect(paths, "is part of a container's bundle") {
-            if !self.fences.contains(&fence) {
-                self.fences.push(fence);
+        for rule in protected_paths::protect(paths, "is part of a container's bundle") {
+            if !self.rules.contains(&rule) {
+                self.rules.push(rule);
             }
         }
     }
@@ -199,7 +200,7 @@ impl Shares {
     }
 
     pub(crate) fn guard(&self, share: &Share) -> Guard {
-        Guard::new(share, &self.all, &self.fences)
+        Guard::new(share, &self.all, &self.rules)
     }
 
     pub(crate) fn check(&self, share: &Share) -> Result<()> {

@@ -9,12 +9,12 @@ use casemate_control::{Client, Error, Request, Response};
 use casemate_protocol::bundle::{ContainerOp, Usage};
 use rustix::process::Signal;
 
-use crate::state::{Held, Missing, State, Status};
+use crate::state::{LockedState, Missing, State, Status};
 use crate::{Runtime, hooks};
 
 /// Orchestrators know these words.
 const NOT_RUNNING: &str = "container not running";
-/// How long a container has to end in good order, before its stand-in is killed.
+/// How long a container has to end in good order, before its proxy process is killed.
 const KILL_LIMIT: Duration = Duration::from_secs(30);
 /// How long the last processes have to leave its cgroups.
 const LINGER: Duration = Duration::from_secs(5);
@@ -22,7 +22,7 @@ const LINGER: Duration = Duration::from_secs(5);
 impl Runtime {
     /// Returns when its process runs.
     pub fn start(&self, id: &str) -> Result<()> {
-        let mut own = self.hold(id)?;
+        let mut own = self.lock(id)?;
         ensure!(
             own.state.status == Status::Created,
             "cannot start a container that is not in the created state"
@@ -36,7 +36,7 @@ impl Runtime {
         own.state.status = Status::Running;
         own.save()?;
         // A hook may call on us.
-        let Held { state, .. } = { own };
+        let LockedState { state, .. } = { own };
         self.run_lenient(&state.poststart, &state);
         Ok(())
     }
@@ -47,7 +47,7 @@ impl Runtime {
         if matches!(state.status, Status::Stopped | Status::Creating) {
             ensure!(all && state.status == Status::Stopped, NOT_RUNNING);
         } else if state.is_pause {
-            Signal::from_named_raw(signal).inspect(|signal| state.stand_in.signal(*signal));
+            Signal::from_named_raw(signal).inspect(|signal| state.proxy.signal(*signal));
         } else {
             state.connect()?.call(Request::Kill { signal, all }).context(NOT_RUNNING)?;
         }
@@ -60,7 +60,7 @@ impl Runtime {
             // A `create` or `start` that waits for the guest lets go of the container when this ends.
             let _ = self.state(id).map(|state| state.end());
         }
-        let own = match self.hold(id) {
+        let own = match self.lock(id) {
             Err(error) if force && error.is::<Missing>() => return Ok(()),
             own => own?,
         };
@@ -74,7 +74,7 @@ impl Runtime {
 
     /// Has the guest stop its processes, or let them go on.
     pub fn freeze(&self, id: &str, frozen: bool) -> Result<()> {
-        let mut own = self.hold(id)?;
+        let mut own = self.lock(id)?;
         let (from, to) = if frozen {
             (Status::Running, Status::Paused)
         } else {
@@ -102,9 +102,9 @@ impl Runtime {
         Ok(usage)
     }
 
-    pub(crate) fn destroy(&self, mut own: Held) -> Result<()> {
+    pub(crate) fn destroy(&self, mut own: LockedState) -> Result<()> {
         own.state.end()?;
-        if let (Some(_), Some(client)) = (&own.state.anchor, own.state.client()?) {
+        if let (Some(_), Some(client)) = (&own.state.vm, own.state.client()?) {
             client.stop(Duration::ZERO)?;
         }
         let start = Instant::now();
@@ -146,19 +146,19 @@ impl State {
         self
     }
 
-    /// Returns when its stand-in has ended.
+    /// Returns when its proxy process has ended.
     fn end(&self) -> Result<()> {
         let is_in_guest =
             !self.is_pause && !matches!(self.status, Status::Creating | Status::Stopped);
         if is_in_guest && let Ok(client) = self.connect() {
             let kill = Request::Kill { signal: Signal::KILL.as_raw(), all: false };
             thread::Builder::new().spawn(move || client.perform(kill).is_ok())?;
-            self.stand_in.wait(Some(KILL_LIMIT));
+            self.proxy.wait(Some(KILL_LIMIT));
         }
-        self.stand_in.signal(Signal::KILL);
+        self.proxy.signal(Signal::KILL);
         ensure!(
-            self.stand_in.wait(Some(KILL_LIMIT)),
-            "its stand-in has been killed, and has not ended"
+            self.proxy.wait(Some(KILL_LIMIT)),
+            "its proxy process has been killed, and has not ended"
         );
         Ok(())
     }

@@ -25,14 +25,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::read_small;
 use crate::settings::{Ports, Settings};
-use crate::state::{Handle, Held};
+use crate::state::{Handle, LockedState};
 
 /// What the guest's kernel and init take, besides a 32nd of its memory.
 const KERNEL_MIB: u64 = 128;
 
 /// What a VM is made from, whichever container it boots for.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Anchor {
+pub(crate) struct VmConfig {
     pub policy: Option<String>,
     pub hostname: String,
     pub sysctls: Vec<(String, String)>,
@@ -47,7 +47,7 @@ pub(crate) struct Anchor {
 
 /// What the container for which a VM boots adds to that.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Occasion {
+pub(crate) struct BootOptions {
     pub devices: BTreeSet<String>,
     pub resolver: Option<PathBuf>,
     pub oom_score: Option<i32>,
@@ -60,24 +60,24 @@ struct Boot {
     /// The directory of the containers' state.
     root: PathBuf,
     name: String,
-    stand_in: Handle,
+    proxy: Handle,
     is_single: bool,
-    anchor: Anchor,
-    occasion: Occasion,
+    vm: VmConfig,
+    boot_options: BootOptions,
 }
 
 /// Gives the directory of a run whose VM has the devices. One that lacks some is replaced, if it is idle.
 pub(crate) fn provide(
-    pod: &mut Held,
-    occasion: Occasion,
+    pod: &mut LockedState,
+    boot_options: BootOptions,
     settings: &Settings,
     root: &Path,
 ) -> Result<PathBuf> {
     let client = pod.state.client()?;
     let state = &mut pod.state;
-    let anchor = state.anchor.as_mut().context("its pod is itself a member of another")?;
+    let vm = state.vm.as_mut().context("its pod is itself a member of another")?;
     if let Some(run) = &state.run {
-        if client.is_some() && occasion.devices.is_subset(&anchor.devices) {
+        if client.is_some() && boot_options.devices.is_subset(&vm.devices) {
             return Ok(run.clone());
         }
         let has_ended = client.is_none();
@@ -87,19 +87,19 @@ pub(crate) fn provide(
         // A guest must not get its rights back, or a clean record, by crashing.
         ensure!(!was_contained(run)?, "its pod has been contained, and gets no other VM");
         if has_ended {
-            state.stand_in.signal(Signal::KILL);
+            state.proxy.signal(Signal::KILL);
             bail!("its pod's VM has ended, and so has the pod");
         }
     }
-    anchor.devices.extend(occasion.devices.iter().cloned());
+    vm.devices.extend(boot_options.devices.iter().cloned());
     let boot = Boot {
         settings: settings.file.clone(),
         root: root.into(),
         name: state.id.clone(),
-        stand_in: state.stand_in,
+        proxy: state.proxy,
         is_single: !state.is_pause,
-        anchor: anchor.clone(),
-        occasion,
+        vm: vm.clone(),
+        boot_options,
     };
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("supervise").current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -130,7 +130,7 @@ pub fn supervise() -> Result<()> {
             let is_heard = answer(Ok(run));
             thread::spawn(move || {
                 // If `create` was killed meanwhile, nothing knows of this VM.
-                boot.stand_in.wait((!is_heard).then_some(Duration::ZERO));
+                boot.proxy.wait((!is_heard).then_some(Duration::ZERO));
                 Client::connect(&directory)
                     .ok()
                     .flatten()
@@ -147,16 +147,17 @@ pub fn supervise() -> Result<()> {
 
 impl Boot {
     fn prepare(&self) -> Result<(Home, Spec)> {
-        let Self { anchor, occasion, .. } = self;
+        let Self { vm, boot_options, .. } = self;
         let settings = Settings::load(self.settings.as_deref())?;
         let home = settings.home(|_| ())?;
-        let chosen = settings.policy(anchor.policy.as_deref())?;
+        let chosen = settings.policy(vm.policy.as_deref())?;
         home.reconcile();
-        if let Some(path) = &anchor.cgroup {
+        if let Some(path) = &vm.cgroup {
             join_cgroup(path, std::process::id(), &mut Vec::new())?;
         }
         // An orchestrator's own score would keep the kernel from ever choosing the VM.
-        let _ = fs::write("/proc/self/oom_score_adj", occasion.oom_score.unwrap_or(0).to_string());
+        let _ =
+            fs::write("/proc/self/oom_score_adj", boot_options.oom_score.unwrap_or(0).to_string());
         let is_on_host = is_same(&self.namespace("net"), Path::new("/proc/self/ns/net"))?;
         let ports = match (is_on_host, settings.ports.clone()) {
             (true, _) => Some(settings.host_ports.clone()),
@@ -166,13 +167,13 @@ impl Boot {
         let read = |path: &PathBuf| {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
-        let bundles = || occasion.resolver.as_deref().map(read_small);
+        let bundles = || boot_options.resolver.as_deref().map(read_small);
         let network = Network {
             resolver: settings.resolv_conf.as_ref().map(read).or_else(bundles).transpose()?,
             namespace: if is_on_host { None } else { self.open_network()? },
             ports,
         };
-        let wants = anchor
+        let wants = vm
             .devices
             .iter()
             .map(|address| address.parse::<DeviceRequest>().map_err(anyhow::Error::from));
@@ -193,10 +194,10 @@ impl Boot {
             is_single: self.is_single,
             other_policies: settings.all_policies()?,
             hidden: Some(self.root.clone()),
-            cpus: anchor
+            cpus: vm
                 .cpus
                 .map_or(settings.cpus, |cpus| u8::try_from(cpus).unwrap_or(u8::MAX).min(MAX_CPUS)),
-            memory_mib: anchor.memory_limit.map_or(settings.memory, with_kernel),
+            memory_mib: vm.memory_limit.map_or(settings.memory, with_kernel),
             disk_mib: settings.disk,
             driver: settings.gpu.driver.filter(|_| !gpus.wants.is_empty()),
             gpus,
@@ -228,7 +229,7 @@ impl Boot {
     }
 
     fn namespace(&self, name: &str) -> PathBuf {
-        format!("/proc/{}/ns/{name}", self.stand_in.pid).into()
+        format!("/proc/{}/ns/{name}", self.proxy.pid).into()
     }
 }
 

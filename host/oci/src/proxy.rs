@@ -27,20 +27,20 @@ use crate::state::{Handle, write_whole};
 
 /// How an orchestrator wants to hold a process.
 #[derive(Default)]
-pub struct Attachment {
+pub struct ProcessOptions {
     /// Where the near end of its terminal is to be sent.
     pub console_socket: Option<PathBuf>,
     /// Where its id is to be written.
     pub pid_file: Option<PathBuf>,
-    /// Whether this command waits for it, and lends it its own terminal.
+    /// Whether this command waits for it, and gives it its own terminal.
     pub is_foreground: bool,
 }
 
-/// What a stand-in is told.
+/// What a proxy process is told.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum Instruction {
     /// To hold namespaces, with this one for the network.
-    Hold(Namespace),
+    Namespaces(Namespace),
     /// To wait for a signal, for a pod's pause container.
     Pause,
     /// Each of these has the directory of a run, and the container's id.
@@ -51,7 +51,7 @@ pub(crate) enum Order {
 #[derive(Serialize, Deserialize)]
 struct Report(Option<String>);
 
-impl Message for Order {
+impl Message for Instruction {
     const LIMIT: usize = Request::LIMIT / 2;
 }
 
@@ -59,7 +59,7 @@ impl Message for Report {
     const LIMIT: usize = Request::LIMIT;
 }
 
-/// A stand-in, as its parent has it. One that has had no work ends when this is dropped.
+/// A proxy process, as its parent has it. One that has had no work ends when this is dropped.
 pub struct Child {
     process: process::Child,
     pub(crate) handle: Handle,
@@ -68,11 +68,11 @@ pub struct Child {
 }
 
 impl Child {
-    pub(crate) fn spawn(output: Output, attachment: &Attachment) -> Result<Self> {
+    pub(crate) fn spawn(output: Output, options: &ProcessOptions) -> Result<Self> {
         let (link, far_end) = UnixStream::pair()?;
         let mut command = process::Command::new(std::env::current_exe()?);
-        command.args(["stand-in", &far_end.as_raw_fd().to_string()]).current_dir("/");
-        match (output, &attachment.console_socket) {
+        command.args(["proxy", &far_end.as_raw_fd().to_string()]).current_dir("/");
+        match (output, &options.console_socket) {
             (Output::Terminal(size), Some(socket)) => {
                 let size =
                     Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
@@ -85,7 +85,7 @@ impl Child {
                 command.stderr(terminal);
             }
             (Output::Terminal(_), None) => {
-                ensure!(attachment.is_foreground, "process.terminal needs --console-socket");
+                ensure!(options.is_foreground, "process.terminal needs --console-socket");
             }
             (_, socket) => ensure!(socket.is_none(), "--console-socket needs process.terminal"),
         }
@@ -97,23 +97,23 @@ impl Child {
         };
         let process = thread::scope(|scope| scope.spawn(spawn).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            .context("cannot start a stand-in")?;
+            .context("cannot start a proxy process")?;
         let has_terminal =
-            matches!(output, Output::Terminal(_)) && attachment.console_socket.is_none();
+            matches!(output, Output::Terminal(_)) && options.console_socket.is_none();
         Ok(Self { handle: Handle::of(process.id())?, process, link, has_terminal })
     }
 
     /// Returns when it has been carried out.
-    pub(crate) fn order(&self, order: &Order) -> Result<()> {
-        frame::write(&self.link, order).context("cannot instruct the stand-in")?;
+    pub(crate) fn instruct(&self, instruction: &Instruction) -> Result<()> {
+        frame::write(&self.link, instruction).context("cannot instruct the proxy process")?;
         let Report(failure) =
-            frame::read(&self.link).ok().flatten().context("the stand-in has ended")?;
+            frame::read(&self.link).ok().flatten().context("the proxy process has ended")?;
         failure.map_or(Ok(()), |reason| Err(anyhow!(reason)))
     }
 
-    pub(crate) fn announce(&self, attachment: &Attachment) -> Result<()> {
+    pub(crate) fn announce(&self, options: &ProcessOptions) -> Result<()> {
         let write = |path| write_whole(path, self.handle.pid.to_string().as_bytes());
-        attachment
+        options
             .pid_file
             .as_deref()
             .map_or(Ok(()), write)
@@ -121,7 +121,7 @@ impl Child {
     }
 
     /// Passes signals on to it until it ends, and gives its exit code.
-    pub fn attend(mut self) -> Result<u8> {
+    pub fn wait(mut self) -> Result<u8> {
         let mut signals = relayed_signals()?;
         let handle = self.handle;
         let pass = move || {
@@ -137,9 +137,9 @@ impl Child {
     }
 }
 
-/// The life of a stand-in, whose parent is at the other end of the descriptor `link`. With `terminal`,
+/// The life of a proxy process, whose parent is at the other end of the descriptor `link`. With `terminal`,
 /// its streams are a terminal of its own.
-pub fn stand_in(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
+pub fn proxy(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
     let link = UnixStream::from(inherited(link)?);
     casemate_jailer::close_inherited()?;
     rustix::process::setsid()?;
@@ -151,13 +151,13 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
         let client = Client::connect(run)?.context("container not running: its VM has ended")?;
         as_root(|| Ok(pivot_to_empty_root()?)).map(|()| client)
     };
-    while let Some(order) = frame::read(&link)? {
-        let work = match order {
-            Order::Hold(network) => {
-                report(&link, hold(network));
+    while let Some(instruction) = frame::read(&link)? {
+        let work = match instruction {
+            Instruction::Namespaces(network) => {
+                report(&link, enter_namespaces(network));
                 continue;
             }
-            Order::Pause => {
+            Instruction::Pause => {
                 let mut signals = relayed_signals()?;
                 report(&link, as_root(|| Ok(pivot_to_empty_root()?)))
                     .context("cannot leave the host's files")?;
@@ -166,12 +166,12 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
                     .find(|own| [Signal::TERM, Signal::INT].map(Signal::as_raw).contains(own));
                 return Ok(Some(ExitStatus::Detached));
             }
-            Order::Create(run, id, bundle) => connect(&run).and_then(|client| {
-                Proxy::new(client, casemate_control::Request::Create { id, bundle: Some(bundle) })
+            Instruction::Create(run, id, bundle) => connect(&run).and_then(|client| {
+                Relay::new(client, casemate_control::Request::Create { id, bundle: Some(bundle) })
             }),
-            Order::Exec(run, id, command) => connect(&run).and_then(|mut client| {
+            Instruction::Exec(run, id, command) => connect(&run).and_then(|mut client| {
                 client.container = Some(id);
-                Proxy::new(
+                Relay::new(
                     client,
                     casemate_control::Request::Exec { process: Box::new((*command).into()) },
                 )
@@ -179,20 +179,20 @@ pub fn stand_in(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
         };
         let work = report(&link, work);
         drop(link);
-        return work.map(Proxy::relay).transpose();
+        return work.map(Relay::relay).transpose();
     }
     Ok(None)
 }
 
 /// Passes this process's streams and signals to one in a pod. If it ends first, so does that one.
-struct Proxy {
+struct Relay {
     client: Client,
     /// For an exec. A container's process starts later.
     started: Option<Response>,
     signals: Signals,
 }
 
-impl Proxy {
+impl Relay {
     /// Returns when the guest has built the container, or runs the command.
     fn new(client: Client, request: casemate_control::Request) -> Result<Self> {
         let signals = relayed_signals()?;
@@ -213,15 +213,15 @@ impl Proxy {
         let Self { client, started, mut signals } = self;
         let is_container = started.is_none();
         let started = started.map_or_else(|| client.response(), Ok)?;
-        let mut attachment = casemate_control::Attachment::new(client);
+        let mut attached = casemate_control::Attachment::new(client);
         let action = |signal| match Signal::from_named_raw(signal) {
             Some(Signal::WINCH) => SignalAction::Resize(terminal_size()),
             _ => SignalAction::Forward { signal, group: false },
         };
-        let handler = attachment.signal_handler();
+        let handler = attached.signal_handler();
         thread::Builder::new().spawn(move || signals.forever().map(action).all(handler))?;
-        let status = attachment.relay(started, true, false)?;
-        match is_container.then(|| attachment.wait_removed()).transpose() {
+        let status = attached.relay(started, true, false)?;
+        match is_container.then(|| attached.wait_removed()).transpose() {
             Err(casemate_control::Error::Ended) => {
                 bail!("the sandbox's supervisor has gone, and its record is not sealed")
             }
@@ -241,7 +241,7 @@ fn as_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
 }
 
 /// An orchestrator finds a container's network by its process, and points a pod's members at the rest.
-fn hold(network: Namespace) -> Result<()> {
+fn enter_namespaces(network: Namespace) -> Result<()> {
     let uid = rustix::process::geteuid();
     let gid = rustix::process::getegid();
     as_root(|| {

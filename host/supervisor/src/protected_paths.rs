@@ -8,7 +8,7 @@ use casemate_images::{Kernel, pull_settings, resolution_steps};
 use casemate_policy::share::{PathRule, Refusal};
 use casemate_policy::{Policy, Source};
 
-use crate::broker::BUNDLES;
+use crate::ca_bundles::BUNDLES;
 use crate::source::named_files;
 use crate::spec::Spec;
 use casemate_state::Home;
@@ -56,7 +56,7 @@ pub(crate) fn protect(paths: Vec<PathBuf>, reason: &str) -> impl Iterator<Item =
     all.map(move |path| PathRule::protect(&path, Refusal::new("casemate", reason)))
 }
 
-/// Another sandbox, with another policy, had no fence round this one's files.
+/// Another sandbox, with another policy, did not protect this one's files.
 pub(crate) fn check_authors(home: &Home, spec: &Spec) -> Result<()> {
     let files = spec.policy_files.iter().cloned().chain(authorities(&spec.policy));
     files.chain(pull_settings()).try_for_each(|path| home.check_author(&path))
@@ -68,7 +68,7 @@ fn authorities(policy: &Policy) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Casemate's own program, and what it reads besides a policy. The programs that it runs need no
-/// fence, since it takes none from a share.
+/// rule, since it takes none from a share.
 fn inputs(spec: &Spec) -> Vec<PathBuf> {
     let entries = |name| Vec::from_iter(env::var_os(name).iter().flat_map(env::split_paths));
     let mut paths = pull_settings();
