@@ -44,7 +44,7 @@ fn containers_share_loopback_and_nothing_else_and_end_one_by_one() {
     };
     let spec = user.file("spec.json", serde_json::to_vec(&spec).unwrap());
     let mut supervisor = user.command_of("sh".as_ref(), &["-c", r#"exec "$0" supervise 3 3<"$1""#]);
-    let supervisor = Running::start(supervisor.arg(setting("CASEMATE")).arg(spec));
+    let supervisor = Running::start(supervisor.arg(setting("CASEMATE_TEST_PROGRAM")).arg(spec));
     let run = &user.path("home/names/box");
     eventually(|| run.exists());
     let [first, _second] = ["first", "second"].map(|id| {
