@@ -11,6 +11,7 @@ use casemate_state::{Home, printable};
 use crate::gpus::Gpus;
 use crate::image;
 use crate::internal_sandbox::with_guest;
+use crate::lock;
 use crate::spec::{Main, Root, Spec};
 
 /// How long the image's command may take.
@@ -34,9 +35,11 @@ pub(crate) fn scrub(home: &Home, tenant: &Spec, gpus: &mut Gpus) -> Result<()> {
     };
     let id = Home::new_id()?;
     (home.note)(&format!("scrubbing the devices first, in run {id}"));
-    let mut has_started = false;
+    let mut has_failed = false;
+    let fault = gpus.fault.clone();
     let scrubbed = with_guest(home, spec, id.clone(), gpus, |guest| {
-        has_started = true;
+        has_failed = true;
+        *lock(&fault) = Some(format!("its scrub failed, in run {id}"));
         let (code, output) = guest.run(ProcessSpec::from(command), TIME_LIMIT)?;
         let last = output.lines().rfind(|line| !line.is_empty()).unwrap_or_default();
         ensure!(
@@ -44,16 +47,14 @@ pub(crate) fn scrub(home: &Home, tenant: &Spec, gpus: &mut Gpus) -> Result<()> {
             "its command exited with {code}\nIt said last: {:.200}",
             printable(last)
         );
+        has_failed = false;
+        *lock(&fault) = None;
         Ok(())
     });
-    match scrubbed {
-        Err(error) if has_started => {
-            let reason = format!("its scrub failed, in run {id}");
-            gpus.leases.iter_mut().try_for_each(|lease| lease.quarantine(&reason))?;
-            return Err(error.context("the scrub failed, and the devices are quarantined"));
-        }
-        scrubbed => scrubbed.context("cannot scrub the devices")?,
-    }
+    scrubbed.context(match has_failed {
+        true => "the scrub failed, and the devices are quarantined",
+        false => "cannot scrub the devices",
+    })?;
     gpus.scrubbed_by = Some(id);
     gpus.leases.iter_mut().try_for_each(Lease::mark_scrubbed)
 }

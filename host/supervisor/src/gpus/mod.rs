@@ -2,6 +2,8 @@
 
 mod reset;
 
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Context, Result};
 use casemate_gpus::{Access, Device, Host, Lease, LeaseOptions};
 use casemate_images::Cache;
@@ -10,6 +12,7 @@ use casemate_protocol::machine::{self, Function, Passthrough};
 use casemate_record::{Event, Reset};
 
 use crate::jails::Jails;
+use crate::lock;
 use crate::recorder::Recorder;
 use crate::spec::GpuRequest;
 
@@ -28,6 +31,8 @@ pub(crate) struct Gpus {
     is_used: bool,
     /// The id of the run that has just scrubbed them.
     pub(crate) scrubbed_by: Option<String>,
+    /// While this holds a reason, their release is a quarantine.
+    pub(crate) fault: Arc<Mutex<Option<String>>>,
 }
 
 impl Gpus {
@@ -125,7 +130,9 @@ impl Gpus {
             return Ok(());
         }
         let is_used = std::mem::take(&mut self.is_used);
+        let fault = lock(&self.fault).take();
         let give_back = |lease: &mut Lease| {
+            let quarantined = fault.as_ref().map_or(Ok(()), |reason| lease.quarantine(reason));
             let reset = match is_used {
                 true => reset::reset(lease, Reset::After, cache, jails, recorder)
                     .and_then(|()| lease.finish()),
@@ -137,7 +144,7 @@ impl Gpus {
                 recorder.record(&Event::GpuRelease { address, quarantined })
             };
             let recorded = lease.devices().iter().try_for_each(release);
-            reset.and(recorded)
+            quarantined.and(reset).and(recorded)
         };
         self.leases.iter_mut().map(give_back).fold(Ok(()), Result::and)
     }
