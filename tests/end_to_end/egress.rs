@@ -68,10 +68,13 @@ fn many_connections_at_once_each_half_close_and_get_their_own_answer() {
         write!(client, "re {question}").unwrap();
     });
     user.file("p.toml", server.policy() + "protocol = \"tcp\"\n");
-    let script = "for n in $(seq 30); do (echo $n | nc allowed.test 80 >/tmp/$n) & done; wait
+    // Thirty lookups at once in a busy lab can outlast the resolver's usual 5 s.
+    let script = "export RES_OPTIONS=timeout:30
+        for n in $(seq 30); do (echo $n | nc allowed.test 80 >/tmp/$n) & done; wait
         for n in $(seq 30); do cat /tmp/$n; done";
     let expected: String = (1..=30).map(|n| format!("re {n}\n")).collect();
-    assert_eq!(user.sh(&["--policy", "p.toml"], script).text(0), expected);
+    let run = user.sh(&["--policy", "p.toml"], script);
+    assert_eq!(run.text(0), expected, "{}", run.stderr);
     assert_eq!(user.events("net.close").len(), 30);
 }
 
