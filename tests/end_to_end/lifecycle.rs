@@ -1,8 +1,10 @@
 //! Detached sandboxes: listing, output, stopping, removing, and what a crash leaves.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
-use casemate_tests::{User, cgroups, eventually, is_alive, send, setting};
+use casemate_tests::{Running, User, cgroups, eventually, is_alive, send, setting};
 use rustix::process::{Pid, Signal, kill_process};
 
 #[test]
@@ -44,6 +46,19 @@ fn a_detached_command_that_cannot_start_says_so_and_rm_leaves_only_the_record() 
     assert!(run.stderr.contains("no-such-command"), "{}", run.stderr);
     assert_eq!(user.casemate(&["ps", "--all", "--quiet"]).text(0), "");
     user.assert_ended("finished");
+}
+
+#[test]
+fn a_detached_command_takes_a_policy_whose_path_is_not_utf_8() {
+    let user = User::new();
+    let directory = user.path("").join(OsStr::from_bytes(b"\xff"));
+    fs::create_dir(&directory).unwrap();
+    fs::write(directory.join("token"), "a secret that is long").unwrap();
+    let credential = "[credentials.c]\nfrom = { file = 'token' }\nguest_env = 'C'";
+    let rule = "[[egress]]\nhost = 'a.test'\ncredential = 'c'";
+    fs::write(directory.join("p.toml"), format!("version = 1\n{credential}\n{rule}")).unwrap();
+    let mut run = user.command(&["run", "-d", "--policy"]);
+    Running::start(run.arg(directory.join("p.toml")).arg("true")).finish().text(0);
 }
 
 #[test]

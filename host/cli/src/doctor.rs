@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use casemate_cli::engine::Boot;
+use casemate_doctor::examine;
 use casemate_state::Home;
-use casemate_supervisor::examine;
 
 use crate::{NO, YES, say, say_json};
 

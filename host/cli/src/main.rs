@@ -143,8 +143,8 @@ fn main() -> ExitCode {
         }
     };
     let home = logging::init(debug)
-        .and_then(|()| Home::from_env(note))
-        .and_then(|home| home.distrust_shares().map(|()| home));
+        .and_then(|()| Ok(Home::from_env(note)?))
+        .and_then(|home| Ok(home.distrust_shares().map(|()| home)?));
     let result = home.inspect(Home::reconcile).and_then(|home| match command {
         Command::Run(args) => run::run(&home, *args),
         Command::Exec(args) => exec::run(&home, args),

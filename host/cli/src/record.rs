@@ -53,7 +53,7 @@ pub fn locate(home: &Home, run: Option<&Path>) -> Result<PathBuf> {
     let name = run.map(Path::to_string_lossy);
     let is_run = name.as_deref().is_some_and(|name| home.find_exactly(name).is_some());
     run.filter(|path| !is_run && path.is_dir())
-        .map_or_else(|| home.find(name.as_deref()), |path| Ok(path.into()))
+        .map_or_else(|| Ok(home.find(name.as_deref())?), |path| Ok(path.into()))
 }
 
 /// Finds a record and verifies it, by the key given or else by the user's own.

@@ -185,10 +185,10 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         disk_mib: args.disk,
         gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
         driver: args.gpu_driver,
-        kernel: args.kernel,
+        kernel: args.kernel.map(Into::into),
         other_policies: Vec::from_iter(policy.ceiling().cloned()),
         policy,
-        policy_files,
+        policy_files: policy_files.into_iter().map(Into::into).collect(),
         hidden: None,
         network: None,
         published: args.publish,
@@ -198,6 +198,6 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
     if args.flags.detach {
         supervise::in_background(&spec)
     } else {
-        supervise::in_foreground(home, spec)
+        supervise::in_this_process(home, spec)
     }
 }

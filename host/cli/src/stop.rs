@@ -55,7 +55,7 @@ pub fn remove(home: &Home, args: &RemoveArgs) -> Result<u8> {
         if args.force {
             end(home, directory, Duration::ZERO)?;
         }
-        home.remove(directory, args.record)
+        Ok(home.remove(directory, args.record)?)
     })
 }
 

@@ -15,8 +15,8 @@ use rustix::process::Signal;
 use crate::note;
 use crate::process::conclude;
 
-/// A second thread is the client that starts the command, attaches to it and waits.
-pub fn in_foreground(home: &Home, spec: Spec) -> Result<u8> {
+/// Unless the command is detached, a second thread is the client that starts the command, attaches to it and waits.
+pub fn in_this_process(home: &Home, spec: Spec) -> Result<u8> {
     let process = spec.main.clone().unwrap_or_default().process;
     let is_builtin = spec.root == Root::Builtin;
     let mut client = None;
@@ -72,5 +72,11 @@ pub fn child(home: &Home, spec: RawFd) -> Result<u8> {
     rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
     let mut json = Vec::new();
     File::from(casemate_jailer::inherited(spec)?).read_to_end(&mut json)?;
-    in_foreground(home, serde_json::from_slice(&json)?)
+    let mut spec: Spec = serde_json::from_slice(&json)?;
+    // A policy's JSON has its directory as UTF-8, which loses any other bytes.
+    let mut directories = spec.policy_files.iter().filter_map(|file| file.path().parent());
+    if let Some(exact) = directories.find(|own| *own.to_string_lossy() == *spec.policy.directory) {
+        spec.policy.directory = exact.into();
+    }
+    in_this_process(home, spec)
 }

@@ -100,7 +100,9 @@ fn list(home: &Home, json: bool) -> Result<u8> {
     Ok(YES)
 }
 
-fn report((name, manifest, size): &(String, Result<Manifest>, u64)) -> Value {
+fn report(
+    (name, manifest, size): &(String, Result<Manifest, casemate_state::Error>, u64),
+) -> Value {
     match manifest {
         Ok(own) => json!({
             "name": name, "size": size, "id": own.lineage.id, "run": own.lineage.run,

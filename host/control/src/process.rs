@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use casemate_protocol::bundle::Rights;
@@ -71,6 +71,19 @@ impl From<Command> for ProcessSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "Encoded", into = "Encoded")]
 pub struct Text(pub OsString);
+
+impl From<PathBuf> for Text {
+    fn from(path: PathBuf) -> Self {
+        Self(path.into())
+    }
+}
+
+impl Text {
+    /// As a path.
+    pub fn path(&self) -> &Path {
+        self.0.as_ref()
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a string, or an array of bytes")]

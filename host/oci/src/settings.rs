@@ -118,7 +118,7 @@ impl Settings {
 
     pub fn home(&self, note: fn(&str)) -> Result<Home> {
         let home = Home::from_env(note)?.with(self.home.clone(), self.cache.clone());
-        home.distrust_shares().map(|()| home)
+        Ok(home.distrust_shares().map(|()| home)?)
     }
 
     /// Nobody reads a runtime's warnings, so only the operator's word makes it emulate.
@@ -169,7 +169,7 @@ impl Settings {
     /// With the ceiling. One that cannot be read may name secrets, which no share could then be kept from.
     pub fn all_policies(&self) -> Result<Vec<Policy>> {
         let files = self.policies.values().chain(&self.ceiling);
-        let all = files.map(|file| read_policy(file)).collect::<Result<_>>();
+        let all = files.map(|file| read_policy(file)).collect::<Result<_, _>>();
         all.with_context(|| format!("every policy that {} lists must be readable", self.shown()))
     }
 

@@ -4,15 +4,15 @@
 //! CA's key. So the run certifies the user's template key, which no jail or template holds, and that
 //! key certifies a new one for each clone.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Result, ensure};
 use casemate_protocol::broker::{Secret, Signer};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer};
 use rcgen::{KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData};
 use serde::{Deserialize, Serialize};
 
-use crate::Home;
+use crate::error::{Error, Result};
+use crate::home::Home;
 
 const KEY: &str = "templates.key";
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -64,11 +64,12 @@ impl Delegation {
     pub(crate) fn signer(&self, home: &Home) -> Result<Signer> {
         let issuing = template_key(home)?;
         let key = new_key()?;
-        ensure!(
-            hex::encode(issuing.der_bytes()) == self.public_key,
-            "the template was made with another {KEY} than the one in {}: make it again",
-            home.state.display()
-        );
+        if hex::encode(issuing.der_bytes()) != self.public_key {
+            return Err(Error::Invalid(format!(
+                "the template was made with another {KEY} than the one in {}: make it again",
+                home.state.display()
+            )));
+        }
         let own = params(CLONE)?.signed_by(&key, &Issuer::new(params(TEMPLATE)?, issuing))?.pem();
         Ok(Signer {
             name: CLONE.0.into(),
@@ -85,7 +86,7 @@ fn new_key() -> Result<KeyPair> {
 }
 
 fn template_key(home: &Home) -> Result<KeyPair> {
-    home.key(KEY, |text| Ok(KeyPair::from_pem(text)?), || Ok(new_key()?.serialize_pem()))
+    home.key(KEY, KeyPair::from_pem, || Ok(new_key()?.serialize_pem()))
 }
 
 /// With all that RFC 5280 asks of a CA, which OpenSSL's strict mode insists on.
@@ -96,8 +97,9 @@ fn params((name, beneath): (&str, u8)) -> Result<CertificateParams> {
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(beneath));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     params.use_authority_key_identifier_extension = name != RUN.0;
-    let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
-    (params.not_before, params.not_after) = (now - DAY, now + VALIDITY);
+    let now = rcgen::date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed().unwrap_or_default();
+    params.not_before = now - DAY;
+    params.not_after = now + VALIDITY;
     Ok(params)
 }
 

@@ -6,9 +6,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
 use casemate_images::Cache;
 use casemate_record::{PublicKey, SigningKey};
+
+use crate::error::{Context, Error, Result, Source};
 
 /// In a run's directory while it runs: its control socket.
 pub(crate) const SOCKET: &str = "control";
@@ -56,9 +57,9 @@ impl Home {
         let directory = |own, xdg, default| {
             let base = || set(xdg).or_else(|| Some(std::env::home_dir()?.join(default)));
             let directory = set(own).or_else(|| Some(base()?.join("casemate")));
-            anyhow::Ok(std::path::absolute(
-                directory.with_context(|| format!("set {own} or HOME"))?,
-            )?)
+            let directory =
+                directory.ok_or_else(|| Error::Invalid(format!("set {own} or HOME")))?;
+            Ok::<_, Error>(std::path::absolute(directory)?)
         };
         let state = directory("CASEMATE_HOME", "XDG_STATE_HOME", ".local/state")?;
         Ok(Self::new(state, directory("CASEMATE_CACHE", "XDG_CACHE_HOME", ".cache")?, note))
@@ -93,9 +94,8 @@ impl Home {
     pub fn find(&self, run: Option<&str>) -> Result<PathBuf> {
         let Some(run) = run else {
             let latest = self.state.join("names").join(LATEST);
-            return fs::canonicalize(latest)
-                .ok()
-                .context("there has been no run yet, or the newest was removed");
+            let none = "there has been no run yet, or the newest was removed";
+            return fs::canonicalize(latest).or(Err(Error::NotFound(none.into())));
         };
         if let Some(directory) = self.find_exactly(run) {
             return Ok(directory);
@@ -106,9 +106,14 @@ impl Home {
             let is_meant = |name: &String| name.len() == 64 && name.starts_with(run);
             ids.extend(self.entries("names")?.into_iter().filter(is_meant));
         }
-        ensure!(ids.len() < 2, "the ids of {} runs start with {run:?}", ids.len());
+        if ids.len() > 1 {
+            return Err(Error::Invalid(format!(
+                "the ids of {} runs start with {run:?}",
+                ids.len()
+            )));
+        }
         let found = ids.first().and_then(|id| self.find_exactly(id));
-        found.with_context(|| format!("there is no run with the name or id {run:?}"))
+        found.ok_or_else(|| Error::NotFound(format!("there is no run with the name or id {run:?}")))
     }
 
     /// The directory of the run with this name or whole id.
@@ -119,21 +124,21 @@ impl Home {
 
     /// The key that checks this user's records, if there has been a run.
     pub fn public_key(&self) -> Result<Option<PublicKey>> {
-        let key = self.read_key(KEY, |text| Ok(text.parse::<SigningKey>()?))?;
+        let key = self.read_key(KEY, str::parse::<SigningKey>)?;
         Ok(key.map(|key| key.public().clone()))
     }
 
     /// The key that signs them, which is made if there is none.
     pub fn signing_key(&self) -> Result<SigningKey> {
         let generate = || Ok(format!("{}\n", SigningKey::generate()?.expose()));
-        self.key(KEY, |text| Ok(text.parse()?), generate)
+        self.key(KEY, str::parse, generate)
     }
 
     /// The key in the file of this name, which is made if there is none.
-    pub(crate) fn key<K>(
+    pub(crate) fn key<K, E: Into<Source>>(
         &self,
         name: &str,
-        parse: fn(&str) -> Result<K>,
+        parse: fn(&str) -> Result<K, E>,
         generate: fn() -> Result<String>,
     ) -> Result<K> {
         if let Some(key) = self.read_key(name, parse)? {
@@ -141,19 +146,17 @@ impl Home {
         }
         // Written whole and then linked, so that of two first runs both get the same key.
         let mut file = tempfile::NamedTempFile::new_in(self.private_directory("")?)
-            .with_context(|| format!("cannot write in {}", self.state.display()))?;
+            .context(format!("cannot write in {}", self.state.display()))?;
         file.write_all(generate()?.as_bytes())?;
         file.as_file().sync_all()?;
         let stored = file.persist_noclobber(self.state.join(name));
-        self.read_key(name, parse)?
-            .with_context(|| format!("cannot store {name}: {:?}", stored.err()))
+        let unstored = || Error::Invalid(format!("cannot store {name}: {:?}", stored.err()));
+        self.read_key(name, parse)?.ok_or_else(unstored)
     }
 
     /// An id for a run.
     pub fn new_id() -> Result<String> {
-        let mut random = [0; 8];
-        getrandom::fill(&mut random).map_err(io::Error::other)?;
-        Ok(hex::encode(random))
+        Ok(random_hex(8)?)
     }
 
     /// A name passes to the new run, unless the run that has it is still going.
@@ -164,7 +167,7 @@ impl Home {
         naming.lock()?;
         name.map_or(Ok(()), |name| self.check_name(name))?;
         let path = runs.join(&id);
-        fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
+        fs::create_dir(&path).context(format!("cannot make {}", path.display()))?;
         let lock = File::open(&path)?;
         lock.lock()?;
         name.into_iter().chain([LATEST]).try_for_each(|name| self.link(name, &id))?;
@@ -183,14 +186,14 @@ impl Home {
 
     fn check_name(&self, name: &str) -> Result<()> {
         require_name(name, "run")?;
-        ensure!(
-            !self.run_directory(name).exists(),
-            "{name:?} is the id of another run: choose another name"
-        );
-        if is_running(&self.state.join("names").join(name)) {
-            bail!("a sandbox named {name:?} is running: choose another name");
-        }
-        Ok(())
+        let holder = if self.run_directory(name).exists() {
+            format!("{name:?} is the id of another run")
+        } else if is_running(&self.state.join("names").join(name)) {
+            format!("a sandbox named {name:?} is running")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Conflict(holder + ": choose another name"))
     }
 
     fn link(&self, name: &str, id: &str) -> io::Result<()> {
@@ -213,7 +216,7 @@ impl Home {
                 Ok(entries.flatten().flat_map(|entry| entry.file_name().into_string()).collect())
             }
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+            Err(error) => Err(error).context(format!("cannot read {}", path.display())),
         }
     }
 
@@ -231,21 +234,32 @@ impl Home {
         fs::remove_dir_all(directory)
     }
 
-    fn read_key<K>(&self, name: &str, parse: fn(&str) -> Result<K>) -> Result<Option<K>> {
+    fn read_key<K, E: Into<Source>>(
+        &self,
+        name: &str,
+        parse: fn(&str) -> Result<K, E>,
+    ) -> Result<Option<K>> {
         let path = self.state.join(name);
         let key = match fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            text => text.map_err(anyhow::Error::from).and_then(|text| parse(&text)),
+            text => text.map_err(Source::from).and_then(|text| parse(&text).map_err(Into::into)),
         };
-        key.map(Some).with_context(|| format!("cannot read {}", path.display()))
+        key.map(Some).context(format!("cannot read {}", path.display()))
     }
 
     pub(crate) fn private_directory(&self, name: &str) -> Result<PathBuf> {
         let path = self.state.join(name);
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
-        made.with_context(|| format!("cannot make {} (CASEMATE_HOME moves it)", path.display()))?;
+        made.context(format!("cannot make {} (CASEMATE_HOME moves it)", path.display()))?;
         Ok(path)
     }
+}
+
+/// This many random bytes, in hexadecimal.
+pub fn random_hex(bytes: usize) -> io::Result<String> {
+    let mut random = vec![0; bytes];
+    getrandom::fill(&mut random).map_err(io::Error::other)?;
+    Ok(hex::encode(random))
 }
 
 /// Whether the run in this directory still has its supervisor.
@@ -276,10 +290,11 @@ pub fn is_listening(directory: &Path) -> bool {
 }
 
 pub(crate) fn require_name(name: &str, what: &str) -> Result<()> {
-    ensure!(
-        is_name(name),
-        "{name:?} cannot name a {what}: use up to {NAME_LIMIT} letters, digits, _ . + and -, starting with a letter or digit"
-    );
+    if !is_name(name) {
+        return Err(Error::Invalid(format!(
+            "{name:?} cannot name a {what}: use up to {NAME_LIMIT} letters, digits, _ . + and -, starting with a letter or digit"
+        )));
+    }
     Ok(())
 }
 

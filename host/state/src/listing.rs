@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
 use casemate_record::{Outcome, Published};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Context, Error, Result};
 use crate::home::{CANARY_DIRECTORY, CONSOLE_FILE, DRAFT_DIRECTORY, Home, SOCKET, is_running};
 use crate::output;
 
@@ -125,9 +125,7 @@ impl Home {
             let directory = self.run_directory(&id);
             let mut summary = match Listing::read(&directory) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                listing => {
-                    listing.with_context(|| format!("cannot read {}", directory.display()))?.summary
-                }
+                listing => listing.context(format!("cannot read {}", directory.display()))?.summary,
             };
             if summary.state == State::Running && !is_running(&directory) {
                 // It may have ended in good order since it was read.
@@ -167,10 +165,12 @@ impl Home {
 
     /// Removes a sandbox that has ended. Its record goes too only if `record` is set.
     pub fn remove(&self, directory: &Path, record: bool) -> Result<()> {
-        ensure!(!is_running(directory), "it is running: stop it first, or pass --force");
+        if is_running(directory) {
+            return Err(Error::Conflict("it is running: stop it first, or pass --force".into()));
+        }
         self.reconcile();
         let removed = if record { self.remove_run(directory) } else { unlist(directory) };
-        removed.with_context(|| format!("cannot remove files in {}", directory.display()))
+        removed.context(format!("cannot remove files in {}", directory.display()))
     }
 
     /// Stores the state of a sandbox that is starting.

@@ -5,10 +5,22 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use bstr::ByteSlice;
 use casemate_policy::share::{Access, Share};
 use casemate_policy::{FILE_LIMIT, Policy};
 use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result};
+
+/// Where distributions keep the CAs that they trust.
+pub const CA_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+/// The largest file of CAs.
+const BUNDLE_LIMIT: u64 = 4 << 20;
 
 /// A policy file that has been read, and not yet parsed.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,7 +39,7 @@ impl PolicyFile {
         let mut text = Vec::new();
         File::open(path)
             .and_then(|file| file.take(FILE_LIMIT as u64 + 1).read_to_end(&mut text))
-            .with_context(|| format!("cannot read the policy {}", path.display()))?;
+            .context(format!("cannot read the policy {}", path.display()))?;
         let name = path.to_string_lossy().into();
         let path = path.is_file().then(|| path::absolute(path)).transpose()?;
         let here = || std::env::current_dir().unwrap_or_else(|_| "/".into());
@@ -35,7 +47,7 @@ impl PolicyFile {
         Ok(Self { name, path: path.map(Into::into), directory: directory.into(), text })
     }
 
-    /// If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
+    /// Its relative paths start in the file's directory.
     pub fn parse(&self) -> Result<Policy> {
         let mut policy = Policy::parse(&self.name, &self.text)?;
         policy.directory = self.directory.clone().into();
@@ -43,9 +55,17 @@ impl PolicyFile {
     }
 }
 
-/// Reads a policy file. If it is not valid, the error is a [`ParseError`](casemate_policy::ParseError).
+/// Reads a policy file.
 pub fn read_policy(path: &Path) -> Result<Policy> {
     PolicyFile::read(path)?.parse()
+}
+
+/// Reads a file of CA certificates.
+pub fn read_cas(path: PathBuf) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(&path).and_then(|file| file.take(BUNDLE_LIMIT).read_to_end(&mut bytes));
+    read.context(format!("cannot read the CAs in {}", path.display()))?;
+    Ok(bytes.to_str_lossy().trim_start_matches('\u{feff}').into())
 }
 
 /// A path in a policy. `~/` is the user's home.
@@ -65,9 +85,9 @@ pub fn bound_by(policy: &mut Policy, ceiling: Policy) -> Result<()> {
     let roots = writable_roots(&ceiling);
     for share in policy.shares() {
         let path = beneath(&policy.directory, &share.host.to_string_lossy());
-        check_links(&path, &roots).with_context(|| share.source.clone())?;
+        check_links(&path, &roots).context(&share.source)?;
     }
-    Ok(policy.bound_by(ceiling, &locate)?)
+    policy.bound_by(ceiling, &locate).map_err(|error| Error::Other(error.into()))
 }
 
 /// What a policy lets a guest write to, as far as that exists.
@@ -79,9 +99,9 @@ pub fn writable_roots(policy: &Policy) -> Vec<PathBuf> {
 
 /// Where an absolute path leads. It may take no link beneath `roots`, where a guest could write.
 pub fn check_links(path: &Path, roots: &[PathBuf]) -> Result<PathBuf> {
-    resolve_outside(path, roots).with_context(|| {
-        let path = path.display();
-        format!("cannot share {path}: it goes through a link that the guest could have made")
+    resolve_outside(path, roots).ok_or_else(|| {
+        let why = "it goes through a link that the guest could have made";
+        Error::Untrusted(format!("cannot share {}: {why}", path.display()))
     })
 }
 
@@ -113,11 +133,13 @@ fn resolve(path: &Path, roots: &[PathBuf], links: &mut u32) -> Option<PathBuf> {
 /// Reads `HOST:GUEST[:OPTION,...]`. `origin` is what the user typed before it.
 pub fn parse_share(origin: &str, text: &str) -> Result<Share> {
     let source = format!("{origin} {text}");
-    let share = Share::from_flag(text, source.clone()).map_err(|why| anyhow!("{source}: {why}"))?;
+    let share = Share::from_flag(text, source.clone()).context(&source)?;
     // A shell leaves the tilde of `--share=~/x` as it is.
     let at_home = share.host.strip_prefix("~").ok().zip(std::env::home_dir());
     let host = at_home
         .map_or_else(|| std::path::absolute(&share.host), |(rest, home)| Ok(home.join(rest)))?;
-    host.to_str().with_context(|| format!("{source}: {} is not UTF-8", host.display()))?;
+    if host.to_str().is_none() {
+        return Err(Error::Invalid(format!("{source}: {} is not UTF-8", host.display())));
+    }
     Ok(Share { host, ..share })
 }

@@ -10,12 +10,12 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail};
 use casemate_images::{passes_through, resolution_steps};
 use casemate_record::{Action, EVENTS_FILE, Entry, Event, FileEvent};
 use casemate_shares::text;
 use sha2::{Digest, Sha256};
 
+use crate::error::{Context, Error, Result};
 use crate::home::{Home, is_running};
 
 const DIRECTORY: &str = "tainted";
@@ -39,11 +39,11 @@ impl Home {
         for spelling in resolution_steps(path) {
             for step in spelling.ancestors().filter(|step| *step == spelling || step.is_symlink()) {
                 if let Some(run) = self.author(step, &roots)? {
-                    bail!(
+                    return Err(Error::Untrusted(format!(
                         "the guest of run {run} wrote {0}, so the host does not act on it. \
                          Review it, and then run: touch -h {0}",
                         step.display()
-                    );
+                    )));
                 }
             }
         }
@@ -51,7 +51,7 @@ impl Home {
     }
 
     /// The shares that still exist. The others are forgotten.
-    pub fn tainted(&self) -> Result<Vec<PathBuf>> {
+    pub(crate) fn tainted(&self) -> Result<Vec<PathBuf>> {
         let mut roots = Vec::new();
         for name in self.entries(DIRECTORY)? {
             let entry = self.state.join(DIRECTORY).join(name);
@@ -69,13 +69,13 @@ impl Home {
     }
 
     /// What to remove for `root` to be trusted again.
-    pub fn taint_entry(&self, root: &Path) -> PathBuf {
+    pub(crate) fn taint_entry(&self, root: &Path) -> PathBuf {
         let digest = Sha256::digest(root.as_os_str().as_encoded_bytes());
         self.state.join(DIRECTORY).join(hex::encode(&digest[..16]))
     }
 
     /// While it is held shared, no directory becomes tainted.
-    pub fn lock_taints(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
+    pub(crate) fn lock_taints(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
         let directory = File::open(self.private_directory(DIRECTORY)?)?;
         Ok(lock(&directory).map(|()| directory)?)
     }
@@ -104,8 +104,7 @@ impl Home {
         let changed = ctime(&file);
         let name = text(name.as_encoded_bytes());
         let search = |run: &str| {
-            search(&self.run_directory(run), &name)
-                .with_context(|| format!("cannot read run {run}"))
+            search(&self.run_directory(run), &name).context(format!("cannot read run {run}"))
         };
         let mut runs = Vec::new();
         let mut suspect = None;

@@ -1,7 +1,7 @@
 //! Lays a policy's canaries, and knows what a touch calls for.
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use casemate_policy::{Canary, CanaryKind, Policy, Response};
@@ -9,7 +9,7 @@ use casemate_protocol::control::Command;
 use casemate_record::{
     Action, BrokerEvent, CanaryLocation, CanaryResponse, CanaryType, Containment, Event, FileEvent,
 };
-use casemate_state::CANARY_DIRECTORY;
+use casemate_state::{CANARY_DIRECTORY, random_hex};
 
 use crate::recorder::Recorder;
 use crate::shares::Shares;
@@ -35,10 +35,8 @@ impl Canaries {
             if let Some(other) = taken {
                 bail!("{}: the canary's place belongs to {other}: choose another", canary.source);
             }
-            let mut random = [0; 16];
-            getrandom::fill(&mut random).map_err(io::Error::other)?;
             let has_token = !matches!(canary.bait, CanaryKind::Host(_));
-            all.push((canary.clone(), has_token.then(|| hex::encode(random))));
+            all.push((canary.clone(), has_token.then_some(random_hex(16)?)));
         }
         Ok(Self(all))
     }
@@ -78,11 +76,7 @@ impl Canaries {
                 rule: canary.source.clone(),
             })?;
             if let (CanaryKind::File(file), Some(token)) = (&canary.bait, token) {
-                let path = PathBuf::from_iter([
-                    run,
-                    CANARY_DIRECTORY.as_ref(),
-                    number.to_string().as_ref(),
-                ]);
+                let path = run.join(CANARY_DIRECTORY).join(number.to_string());
                 fs::create_dir_all(run.join(CANARY_DIRECTORY))
                     .and_then(|()| fs::write(&path, file.text(token)))
                     .context("cannot write a canary's file")?;

@@ -18,7 +18,7 @@ use crate::inbox::Inbox;
 use crate::lock;
 use crate::machine::{ClientId, Input};
 
-/// The most clients at once.
+/// The most commands and copies at once.
 const CLIENT_LIMIT: usize = 256;
 
 /// Those that are connected, until the socket is closed.
@@ -30,6 +30,8 @@ struct Connections {
     sockets: HashMap<ClientId, Arc<UnixStream>>,
     /// Those that wait for the end. They are kept here, as they may come after the loop has ended.
     waiting: HashSet<ClientId>,
+    /// Those that have a command or a copy.
+    working: HashSet<ClientId>,
 }
 
 impl Clients {
@@ -40,6 +42,7 @@ impl Clients {
             listener: listener.clone(),
             sockets: HashMap::new(),
             waiting: HashSet::new(),
+            working: HashSet::new(),
         };
         let clients = Self(Arc::new(Mutex::new(Some(connections))));
         let this = clients.clone();
@@ -73,7 +76,9 @@ impl Clients {
 
     /// Disconnects every client, and takes no more. Those that wait get `last`.
     pub(crate) fn close(&self, last: &Response) {
-        let Some(Connections { listener, sockets, waiting }) = lock(&self.0).take() else { return };
+        let Some(Connections { listener, sockets, waiting, .. }) = lock(&self.0).take() else {
+            return;
+        };
         let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
         for (client, socket) in sockets {
             if waiting.contains(&client) {
@@ -85,6 +90,14 @@ impl Clients {
 
     fn socket(&self, client: ClientId) -> Option<Arc<UnixStream>> {
         lock(&self.0).as_ref()?.sockets.get(&client).cloned()
+    }
+
+    /// Counts a command or a copy, unless there are too many.
+    fn admit(&self, client: ClientId) -> bool {
+        let mut connections = lock(&self.0);
+        connections
+            .as_mut()
+            .is_none_or(|all| all.working.len() < CLIENT_LIMIT && all.working.insert(client))
     }
 
     fn accept(&self, listener: &UnixListener, inbox: &Inbox) {
@@ -102,15 +115,15 @@ impl Clients {
             let is_ours = socket_peercred(&socket)
                 .is_ok_and(|peer| peer.uid == rustix::process::geteuid() || peer.uid.is_root());
             let socket = Arc::new(socket);
-            let is_full = sockets.len() > CLIENT_LIMIT;
             let this = self.clone();
             let inbox = inbox.clone();
             let own = socket.clone();
             let serve = move || {
-                this.serve(client, &own, is_full, &inbox);
+                this.serve(client, &own, &inbox);
                 if let Some(all) = &mut *lock(&this.0) {
                     all.sockets.remove(&client);
                     all.waiting.remove(&client);
+                    all.working.remove(&client);
                 }
             };
             if is_ours && thread::Builder::new().spawn(serve).is_ok() {
@@ -119,11 +132,11 @@ impl Clients {
         }
     }
 
-    fn serve(&self, client: ClientId, socket: &UnixStream, is_full: bool, inbox: &Inbox) {
+    fn serve(&self, client: ClientId, socket: &UnixStream, inbox: &Inbox) {
         let converse = || {
             let Some(call) = frame::read::<Call>(socket)? else { return Ok(()) };
             match call.request {
-                Request::Exec { .. } | Request::Copy { .. } if is_full => {
+                Request::Exec { .. } | Request::Copy { .. } if !self.admit(client) => {
                     let refusal =
                         format!("a sandbox takes {CLIENT_LIMIT} commands and copies at once");
                     self.reply(client, &Response::error(refusal));

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -14,13 +15,12 @@ use casemate_record::Event;
 use crate::broker::PolicyUpdater;
 use crate::clock::{Clock, Now};
 use crate::copies::Copies;
-use crate::gpus::Gpus;
-use crate::jails::{Jails, null};
-use crate::limits::HostLimits;
+use crate::jails::null;
 use crate::machine::{ClientId, Effect, Failure, Input, Machine, NewPolicy};
 use crate::monitor::Monitor;
 use crate::ports::Ports;
 use crate::process;
+use crate::resources::Resources;
 use crate::run::Run;
 use crate::shares::Servers;
 use crate::templates::Templates;
@@ -28,14 +28,6 @@ use crate::vm::Vm;
 
 /// How long an event may go unsigned, and an assumption unchecked.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-
-/// What a sandbox holds on the host, which has to be given back however far its launch got.
-pub(crate) struct Resources {
-    pub(crate) jails: Jails,
-    pub(crate) limits: HostLimits,
-    /// After the jails, so that the leases outlast the VMM.
-    pub(crate) gpus: Gpus,
-}
 
 /// The features of a sandbox that has been launched. Each owns its state.
 pub(crate) struct Features {
@@ -52,20 +44,21 @@ pub(crate) struct Features {
     pub(crate) idle_stdin: Vec<UnixStream>,
 }
 
-pub(crate) struct EventLoop<'a> {
+pub(crate) struct EventLoop<'a, 'gpus> {
     pub(crate) run: &'a Run,
-    pub(crate) resources: &'a mut Resources,
+    pub(crate) resources: &'a mut Resources<'gpus>,
     pub(crate) features: &'a mut Features,
 }
 
-impl EventLoop<'_> {
-    /// Returns when the sandbox is to be ended.
+impl EventLoop<'_, '_> {
+    /// Serves the policy's shares, calls `ready`, and returns when the sandbox is to be ended.
     pub(crate) fn run(
         mut self,
         machine: &mut Machine,
         inbox: Receiver<Input>,
+        ready: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<ExitStatus, Failure> {
-        let result = self.serve(machine, &inbox);
+        let result = self.serve(machine, &inbox, ready);
         let Features { copies, templates, servers, ports, .. } = self.features;
         ports.close();
         servers.close_all();
@@ -79,15 +72,19 @@ impl EventLoop<'_> {
         &mut self,
         machine: &mut Machine,
         inbox: &Receiver<Input>,
+        ready: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<ExitStatus, Failure> {
+        self.resources.limits.enter(self.run)?;
+        machine
+            .add_policy_shares(self.features.servers.start(self.run, &mut self.resources.jails)?);
+        ready(&self.run.directory.path)?;
         let mut next_check = Instant::now() + CHECK_INTERVAL;
         // The results of effects, which go before the inbox.
         let mut results = VecDeque::new();
         loop {
             if Instant::now() >= next_check {
-                let Resources { jails, gpus, .. } = self.resources;
-                results
-                    .extend(self.features.monitor.tick(self.run, jails, gpus)?.map(Input::Frozen));
+                let frozen = self.features.monitor.tick(self.run, self.resources)?;
+                results.extend(frozen.map(Input::Frozen));
                 next_check = Instant::now() + CHECK_INTERVAL;
             }
             let Features { vm, clock, ports, .. } = self.features;
@@ -114,7 +111,7 @@ impl EventLoop<'_> {
     /// Gives the effect's result, if the machine wants one. An error ends the sandbox.
     fn execute(&mut self, effect: Effect) -> Result<Option<Input>, Failure> {
         let run = self.run;
-        let Resources { jails, limits, gpus } = self.resources;
+        let Resources { jails, limits, .. } = self.resources;
         let Features { vm, monitor, policy, servers, ports, copies, templates, clock, idle_stdin } =
             self.features;
         // If it was the record that failed, the next checkpoint ends the sandbox.
@@ -127,7 +124,7 @@ impl EventLoop<'_> {
             Effect::Reply(client, response) => run.clients.reply(client, &response),
             Effect::Note(text) => run.note(text),
             Effect::Configure => {
-                monitor.first_check(run, jails, gpus)?;
+                monitor.first_check(run, self.resources)?;
                 vm.configure(run)?;
                 *clock = Some(Clock::new(Now::read()));
                 ports.open();
@@ -135,10 +132,9 @@ impl EventLoop<'_> {
             Effect::SyncClock(time) => {
                 let clock =
                     clock.as_mut().filter(|clock| clock.is_waiting()).ok_or(Failure::OutOfTurn)?;
-                clock
-                    .correct(time, Now::read())
-                    .into_iter()
-                    .for_each(|by| vm.send(Request::ShiftClock(by)));
+                if let Some(shift) = clock.correct(time, Now::read()) {
+                    vm.send(Request::ShiftClock(shift));
+                }
             }
             Effect::Listen(listening) => ports.update(run, listening)?,
             Effect::Build(container, name, spec) => {
@@ -160,11 +156,10 @@ impl EventLoop<'_> {
             }
             Effect::Detach => detach(&run.directory.id).context("cannot go into the background")?,
             Effect::ServeShare(client, container, share) => {
-                let served =
-                    servers.add(run, jails, client, container, *share).map_err(refuse(client));
-                return Ok(served
-                    .ok()
-                    .map(|shares| Input::SharesServed(client, container, shares)));
+                match servers.add(run, jails, client, container, *share) {
+                    Ok(shares) => return Ok(Some(Input::SharesServed(client, container, shares))),
+                    Err(error) => refuse(client)(error),
+                }
             }
             Effect::ConnectShare(share) => servers.connect(run, vm, share)?,
             Effect::DropShare(share) => servers.remove(share),
@@ -216,10 +211,8 @@ impl EventLoop<'_> {
 }
 
 /// Gives the name of the policy's blob.
-fn record_policy(
-    run: &Run,
-    NewPolicy { json, file, uid, comparison }: NewPolicy,
-) -> Result<String> {
+fn record_policy(run: &Run, new: NewPolicy) -> Result<String> {
+    let NewPolicy { json, file, uid, comparison } = new;
     let wider = !comparison.is_no_wider();
     let policy = run.recorder.blob(&json)?;
     let comparison = run.recorder.blob(&serde_json::to_vec(&comparison)?)?;

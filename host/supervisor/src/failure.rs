@@ -6,9 +6,9 @@ use std::process::ExitStatus;
 
 use anyhow::anyhow;
 use casemate_jailer::Role;
+use casemate_state::printable;
 
 use crate::machine::Input;
-use casemate_state::printable;
 
 const CONSOLE_LINES: usize = 8;
 const LINE_LIMIT: usize = 200;

@@ -21,14 +21,8 @@ pub(crate) fn find(home: &Home, root: &Root) -> Result<(Option<Image>, Option<Ar
         Root::Builtin => (Some(home.cache().builtin()?), None),
         Root::Image(name) => {
             let image = home.cache().image(&name.parse()?)?;
-            (
-                Some(
-                    image.with_context(|| {
-                        format!("the image {name} is not in the cache: pull it")
-                    })?,
-                ),
-                None,
-            )
+            let missing = || format!("the image {name} is not in the cache: pull it");
+            (Some(image.with_context(missing)?), None)
         }
         Root::Template(name) => {
             let template = home.template(name)?;

@@ -15,10 +15,10 @@ use crate::lifecycle::Sandbox;
 use crate::spec::Spec;
 
 /// A guest with one idle container.
-pub(crate) struct Guest(PathBuf);
+pub struct Guest(PathBuf);
 
 /// Boots a sandbox, and ends it when `work` returns. The sandbox's own failure goes before that of `work`.
-pub(crate) fn with_guest<T: Send>(
+pub fn with_guest<T: Send>(
     home: &Home,
     spec: Spec,
     id: String,
@@ -49,7 +49,7 @@ pub(crate) fn with_guest<T: Send>(
 
 impl Guest {
     /// Gives the exit code, and the end of stdout followed by that of stderr.
-    pub(crate) fn run(&self, process: ProcessSpec, limit: Duration) -> Result<(u8, String)> {
+    pub fn run(&self, process: ProcessSpec, limit: Duration) -> Result<(u8, String)> {
         let client = connect(&self.0)?;
         let mut response = client.call(Request::Exec {
             process: ProcessSpec { timeout: Some(Seconds(limit)), ..process }.into(),
@@ -80,7 +80,7 @@ impl Guest {
     }
 
     /// The same for a script, as root.
-    pub(crate) fn sh(&self, script: &str, limit: Duration) -> Result<(u8, String)> {
+    pub fn sh(&self, script: &str, limit: Duration) -> Result<(u8, String)> {
         let args = ["/bin/sh", "-c", script].map(|word| Text(word.into())).into();
         self.run(ProcessSpec { args, user: Some(String::new()), ..ProcessSpec::default() }, limit)
     }

@@ -12,6 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use casemate_images::Cache;
 use casemate_jailer::{IdMappings, Identity, Jail, Jailed, Role, Stat, in_network_namespace};
 use casemate_protocol::permit::Grant;
 use casemate_record::{Event, JailCheck, JailRole};
@@ -77,13 +78,10 @@ impl Launch {
     }
 }
 
-pub(crate) fn null() -> Result<OwnedFd> {
-    Ok(File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/null")
-        .context("cannot open /dev/null")?
-        .into())
+/// `/dev/null`, for one of a jail's streams.
+pub fn null() -> Result<OwnedFd> {
+    let file = File::options().read(true).write(true).open("/dev/null");
+    Ok(file.context("cannot open /dev/null")?.into())
 }
 
 /// Dropping it ends them all.
@@ -97,8 +95,10 @@ pub(crate) struct Jails {
     pub(crate) is_isolated: bool,
     /// The right to use credentials and to change shares.
     pub(crate) grant: Grant,
-    identity: Identity,
-    recorder: Recorder,
+    pub(crate) identity: Identity,
+    pub(crate) recorder: Recorder,
+    /// Where their programs are.
+    pub(crate) cache: Cache,
     inbox: Inbox,
     /// The jail in which the guest runs.
     engine: Role,
@@ -119,6 +119,7 @@ impl Jails {
     pub(crate) fn new(
         identity: Identity,
         recorder: Recorder,
+        cache: Cache,
         inbox: Inbox,
         engine: Role,
     ) -> Result<Self> {
@@ -130,21 +131,16 @@ impl Jails {
             grant: Grant::new()?,
             identity,
             recorder,
+            cache,
             inbox,
             engine,
             cgroup_fd: None,
         })
     }
 
-    pub(crate) fn identity(&self) -> &Identity {
-        &self.identity
-    }
-
-    /// Builds and checks a jail, records it, and only then runs its program. Its failure is the sandbox's.
-    pub(crate) fn start(
-        &mut self,
-        Launch { mut jail, serves_for, network, role, stderr }: Launch,
-    ) -> Result<()> {
+    /// Builds and checks a jail, records it, and only then runs its program.
+    pub(crate) fn spawn(&self, launch: Launch) -> Result<(Jailed, PipeReader)> {
+        let Launch { mut jail, serves_for, network, role, stderr } = launch;
         if let Some(cgroup_fd) = &self.cgroup_fd {
             jail.clone_into_cgroup(cgroup_fd.try_clone()?);
         }
@@ -176,8 +172,14 @@ impl Jails {
             checks: checks.collect(),
             landlock_abi: Some(casemate_jailer::landlock_abi()),
         })?;
-        let process =
-            Arc::new(ready.start().with_context(|| format!("cannot start the {}", role.name()))?);
+        Ok((ready.start().with_context(|| format!("cannot start the {}", role.name()))?, stderr))
+    }
+
+    /// The same, and watches it. Its failure is the sandbox's.
+    pub(crate) fn start(&mut self, launch: Launch) -> Result<()> {
+        let role = launch.role;
+        let (process, stderr) = self.spawn(launch)?;
+        let process = Arc::new(process);
         let (lives, alive) = mpsc::channel();
         let is_dismissed = Arc::<AtomicBool>::default();
         self.running.push(Running {
@@ -210,7 +212,7 @@ impl Jails {
         self.all().any(|(own, jail)| own == role && !jail.is_ending())
     }
 
-    /// Keeps a hold on a jail's socket to the guest, by which [`Self::cut`] can close it.
+    /// Keeps a hold on a jail's socket to the guest, by which [`Self::isolate`] can close it.
     pub(crate) fn add_guest_socket(&mut self, socket: impl AsFd) -> io::Result<()> {
         socket.as_fd().try_clone_to_owned().map(|socket| self.guest_sockets.push(socket))
     }
@@ -291,7 +293,7 @@ impl Jails {
         self.await_stop();
         let _ = signal_hook::low_level::raise(signal_hook::consts::SIGSTOP);
         let stayed = self.is_stopped().unwrap_or(false);
-        let thawed = self.all().filter(|(role, _)| !self.is_frozen() || grace(*role).is_some());
+        let thawed = self.all().filter(|(role, _)| !self.is_frozen() || !runs_guest(*role));
         thawed.for_each(|(_, jail)| jail.pause(false));
         stayed
     }
@@ -299,20 +301,20 @@ impl Jails {
     /// Returns when every process has ended, with those that had failed by themselves.
     pub(crate) fn end(&mut self) -> Vec<(Role, ExitStatus)> {
         // One's death makes the other fail, so both are looked at first.
-        let engine = self.running.iter().filter(|jail| grace(jail.role).is_none());
+        let engine = self.running.iter().filter(|jail| runs_guest(jail.role));
         let doomed: Vec<_> = engine.filter(|jail| !jail.process.is_ending()).collect();
         doomed.iter().for_each(|jail| jail.is_dismissed.store(true, Ordering::SeqCst));
         doomed.iter().for_each(|jail| jail.process.kill());
         let start = Instant::now();
         let finish = |jail: Running| {
-            let left = grace(jail.role).unwrap_or_default().saturating_sub(start.elapsed());
+            let left = grace(jail.role).saturating_sub(start.elapsed());
             jail.finish(left).map(|status| (jail.role, status))
         };
         self.running.drain(..).filter_map(finish).collect()
     }
 
     fn engine(&self) -> impl Iterator<Item = &Jailed> {
-        self.all().filter(|(role, _)| grace(*role).is_none()).map(|(_, jail)| jail)
+        self.all().filter(|(role, _)| runs_guest(*role)).map(|(_, jail)| jail)
     }
 
     fn is_stopped(&self) -> Result<bool> {
@@ -346,11 +348,15 @@ impl Running {
     }
 }
 
-fn grace(role: Role) -> Option<Duration> {
+pub(crate) fn runs_guest(role: Role) -> bool {
+    matches!(role, Role::Vmm | Role::Qemu)
+}
+
+fn grace(role: Role) -> Duration {
     match role {
-        Role::Broker => Some(BROKER_GRACE),
-        Role::Files => Some(FILES_GRACE),
-        Role::Vmm | Role::Qemu | Role::Parser => None,
+        Role::Broker => BROKER_GRACE,
+        Role::Files => FILES_GRACE,
+        Role::Vmm | Role::Qemu | Role::Parser => Duration::ZERO,
     }
 }
 

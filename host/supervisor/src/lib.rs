@@ -6,13 +6,11 @@
 #![forbid(unsafe_code)]
 
 mod broker;
-mod ca_bundles;
 mod canaries;
 mod capture;
 mod clients;
 mod clock;
 mod copies;
-mod diagnostics;
 mod engine;
 mod event_loop;
 mod failure;
@@ -32,11 +30,11 @@ mod ports;
 mod process;
 mod protected_paths;
 mod recorder;
+mod resources;
 mod run;
 mod scrub;
 mod secrets;
 mod shares;
-mod source;
 mod spec;
 mod templates;
 mod upload;
@@ -50,8 +48,10 @@ use casemate_control::ExitStatus;
 use casemate_programs as programs;
 use casemate_state::Home;
 
-pub use diagnostics::{Finding, Health, Stage, check_gpu, examine};
 pub use engine::{CMDLINE, Engine};
+pub use gpus::Gpus;
+pub use internal_sandbox::{Guest, with_guest};
+pub use jails::null;
 pub use parser::Parser;
 pub use spec::{GpuRequest, Main, Network, Root, Spec};
 pub use upload::uploader;

@@ -12,9 +12,9 @@ use casemate_record::{Assumption, Claim, Event, PauseReason};
 
 use crate::broker::{Attestation, Channel};
 use crate::engine::Engine;
-use crate::gpus::Gpus;
-use crate::jails::Jails;
+use crate::jails::{Jails, runs_guest};
 use crate::recorder::Recorder;
+use crate::resources::Resources;
 use crate::run::Run;
 use crate::upload::Upload;
 
@@ -24,7 +24,6 @@ const SLACK: Duration = Duration::from_millis(500);
 pub(crate) struct Monitor {
     settings: casemate_policy::Monitor,
     recorder: Recorder,
-    pub(crate) upload: Option<Upload>,
     /// The names of the policies' blobs, one of which the broker must hold. The newest is last.
     policies: Vec<String>,
     broker: Channel,
@@ -46,13 +45,11 @@ impl Monitor {
         policy: String,
         broker: Channel,
         attestations: Receiver<Attestation>,
-        upload: Option<Upload>,
     ) -> Self {
         broker.send(ToBroker::Attest);
         Self {
             settings: run.spec.policy.monitor(),
             recorder: run.recorder.clone(),
-            upload,
             policies: vec![policy],
             broker,
             attestations,
@@ -65,31 +62,27 @@ impl Monitor {
     }
 
     /// The checks that come before any command. A broker that is still starting is waited for.
-    pub(crate) fn first_check(&mut self, run: &Run, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
+    pub(crate) fn first_check(&mut self, run: &Run, resources: &mut Resources) -> Result<()> {
         self.machine = (run.spec.engine == Engine::Kvm).then_some(run.spec.cpus);
         if let Some(attestation) =
             self.asked.and_then(|_| self.attestations.recv_timeout(run.spec.boot_timeout).ok())
         {
             self.check_attestation(attestation)?;
         }
-        self.check(jails, gpus)?;
+        self.check(resources)?;
         self.beat(false)
     }
 
     /// Checks, signs, and keeps the guest within reach of its collector. If it has frozen or thawed the
     /// guest for that, it says which.
-    pub(crate) fn tick(
-        &mut self,
-        run: &Run,
-        jails: &mut Jails,
-        gpus: &Gpus,
-    ) -> Result<Option<bool>> {
-        self.check(jails, gpus)?;
+    pub(crate) fn tick(&mut self, run: &Run, resources: &mut Resources) -> Result<Option<bool>> {
+        self.check(resources)?;
         if self.last_beat.elapsed() + SLACK >= self.settings.heartbeat {
             self.beat(false)?;
         }
         let signed = self.recorder.checkpoint()?;
-        let lag = match self.upload.as_mut().map(|upload| upload.advance(signed)) {
+        let Resources { jails, upload, .. } = resources;
+        let lag = match upload.as_mut().map(|upload| upload.advance(signed)) {
             Some(Err(error)) => {
                 return self.fail(Assumption::Witness, Claim::Unknown, &error).and(Err(error));
             }
@@ -125,25 +118,22 @@ impl Monitor {
     }
 
     /// Checks once more, ends the jails, and records each that had failed.
-    pub(crate) fn finish(&mut self, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
-        let checked = self.check(jails, gpus);
+    pub(crate) fn finish(&mut self, resources: &mut Resources) -> Result<()> {
+        let checked = self.check(resources);
         self.recorder.stop_pacing();
         // Waiting for the file servers to list their changes is no gap: the guest has gone by then.
         let start = Instant::now();
-        let crashes = jails.end();
+        let crashes = resources.jails.end();
         self.skip(start.elapsed());
         for (role, status) in crashes {
             let assumption = if runs_guest(role) { Assumption::Engine } else { Assumption::Broker };
-            self.fail(
-                assumption,
-                Claim::Unknown,
-                &anyhow!("the {} ended with {status}", role.name()),
-            )?;
+            let crash = anyhow!("the {} ended with {status}", role.name());
+            self.fail(assumption, Claim::Unknown, &crash)?;
         }
         if let Some((assumption, reason)) = self.recorder.trouble() {
             self.fail(assumption, Claim::Unknown, &anyhow!(reason))?;
         }
-        if let Some(Err(refusal)) = self.upload.as_mut().map(Upload::take_results) {
+        if let Some(Err(refusal)) = resources.upload.as_mut().map(Upload::take_results) {
             self.fail(Assumption::Witness, Claim::Unknown, &refusal)?;
         }
         let attested = self.check_attestations();
@@ -151,7 +141,7 @@ impl Monitor {
     }
 
     /// Makes each check. An error means that the sandbox must end.
-    fn check(&mut self, jails: &mut Jails, gpus: &Gpus) -> Result<()> {
+    fn check(&mut self, Resources { jails, gpus, .. }: &mut Resources) -> Result<()> {
         if let Some(cpus) = self.machine {
             let found = each(jails, runs_guest, |jail| jail.check_machine(cpus));
             self.require(Assumption::Isolation, found)?;
@@ -177,11 +167,8 @@ impl Monitor {
         match self.asked {
             _ if !jails.is_alive(Role::Broker) => {}
             Some(asked) if asked.elapsed() > self.settings.max_gap => {
-                self.fail(
-                    Assumption::Broker,
-                    Claim::Unknown,
-                    &anyhow!("the broker does not answer"),
-                )?;
+                let silence = anyhow!("the broker does not answer");
+                self.fail(Assumption::Broker, Claim::Unknown, &silence)?;
             }
             Some(_) => {}
             None => {
@@ -253,10 +240,6 @@ impl Monitor {
         self.fail(assumption, effect, &error)?;
         Err(error.context(format!("the assumption `{}` failed", assumption.name())))
     }
-}
-
-fn runs_guest(role: Role) -> bool {
-    matches!(role, Role::Vmm | Role::Qemu)
 }
 
 /// A jail that is ending is passed over. How it ended is judged by its exit status.

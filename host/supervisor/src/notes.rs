@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 
 use casemate_record::{Action, BrokerEvent, Decision, Event, FileEvent};
-
 use casemate_state::printable;
 
 /// The most notes of one topic that one listener is shown. The record has them all.

@@ -5,10 +5,10 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use casemate_images::Cache;
-use casemate_jailer::{Identity, Jail, Jailed, Ready, Role};
+use casemate_jailer::{Identity, Jailed, Role};
 use casemate_protocol::frame::{self, Message};
 
-use crate::jails::null;
+use crate::jails::{Jails, Launch};
 use crate::programs;
 
 /// A running parser. It is killed when this is dropped, or when the thread that started it ends.
@@ -23,24 +23,15 @@ impl Parser {
     /// One that judges cases.
     pub fn judge(cache: &Cache) -> Result<Self> {
         let identity = Identity::acquire()?;
-        let parser = Self::start(cache, "judge", &identity, |_| Ok(()))?;
-        Ok(Self { _identity: Some(identity), ..parser })
+        let (socket, launch) = launch(cache, "judge")?;
+        let process = launch.jail.build(&identity)?.start()?;
+        Ok(Self { socket, process, _identity: Some(identity) })
     }
 
-    /// `record` gets the jail once it has been checked, before its program runs.
-    pub(crate) fn start(
-        cache: &Cache,
-        mode: &str,
-        identity: &Identity,
-        record: impl FnOnce(&Ready) -> Result<()>,
-    ) -> Result<Self> {
-        let (socket, far_end) = UnixStream::pair()?;
-        let stdio = [far_end.try_clone()?.into(), far_end.into(), null()?];
-        let mut jail = Jail::new(Role::Parser, programs::PARSER.path(cache)?, stdio);
-        jail.args([mode]);
-        let ready = jail.build(identity)?;
-        record(&ready)?;
-        Ok(Self { socket, process: ready.start()?, _identity: None })
+    /// One that finds secrets, among a sandbox's jails.
+    pub(crate) fn secrets(jails: &Jails) -> Result<Self> {
+        let (socket, launch) = launch(&jails.cache, "secrets")?;
+        Ok(Self { socket, process: jails.spawn(launch)?.0, _identity: None })
     }
 
     /// Sends one message.
@@ -53,4 +44,13 @@ impl Parser {
         frame::read(&self.socket)?
             .ok_or_else(|| io::Error::new(ErrorKind::UnexpectedEof, "the parser has exited"))
     }
+}
+
+fn launch(cache: &Cache, mode: &str) -> Result<(UnixStream, Launch)> {
+    let (socket, far_end) = UnixStream::pair()?;
+    let program = programs::PARSER.path(cache)?;
+    let mut launch =
+        Launch::new(Role::Parser, program, far_end.try_clone()?.into(), far_end.into())?;
+    launch.jail.args([mode]);
+    Ok((socket, launch))
 }

@@ -1,18 +1,15 @@
 //! The host's files that no share may give away.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use casemate_images::{Kernel, pull_settings, resolution_steps};
 use casemate_policy::share::{PathRule, Refusal};
 use casemate_policy::{Policy, Source};
+use casemate_state::{CA_BUNDLES, Home, beneath, named_files};
 
-use crate::ca_bundles::BUNDLES;
-use crate::source::named_files;
 use crate::spec::Spec;
-use casemate_state::Home;
-use casemate_state::beneath;
 
 /// What a shell or the dynamic loader would find in a search path, and take for a part of Casemate.
 const SEARCHED: [(&str, &[&str]); 2] = [
@@ -28,7 +25,7 @@ const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<PathRule> {
     let mut hidden = vec![home.state.clone(), home.cache_directory().into()];
     hidden.extend(spec.hidden.clone());
-    let mut protected = spec.policy_files.clone();
+    let mut protected = spec.policy_files();
     for policy in spec.other_policies.iter().chain([&spec.policy]) {
         protected.extend(authorities(policy));
         let sources = policy.credentials().values().filter_map(|own| own.from.as_ref());
@@ -58,8 +55,8 @@ pub(crate) fn protect(paths: Vec<PathBuf>, reason: &str) -> impl Iterator<Item =
 
 /// Another sandbox, with another policy, did not protect this one's files.
 pub(crate) fn check_authors(home: &Home, spec: &Spec) -> Result<()> {
-    let files = spec.policy_files.iter().cloned().chain(authorities(&spec.policy));
-    files.chain(pull_settings()).try_for_each(|path| home.check_author(&path))
+    let files = spec.policy_files().into_iter().chain(authorities(&spec.policy));
+    Ok(files.chain(pull_settings()).try_for_each(|path| home.check_author(&path))?)
 }
 
 fn authorities(policy: &Policy) -> impl Iterator<Item = PathBuf> {
@@ -72,7 +69,7 @@ fn authorities(policy: &Policy) -> impl Iterator<Item = PathBuf> {
 fn inputs(spec: &Spec) -> Vec<PathBuf> {
     let entries = |name| Vec::from_iter(env::var_os(name).iter().flat_map(env::split_paths));
     let mut paths = pull_settings();
-    paths.extend(RESOLVER_FILES.into_iter().chain(BUNDLES).map(PathBuf::from));
+    paths.extend(RESOLVER_FILES.into_iter().chain(CA_BUNDLES).map(PathBuf::from));
     if let Ok(program) = env::current_exe() {
         paths.extend(SUBCOMMANDS.map(|name| program.with_file_name(name)));
         paths.push(program);
@@ -83,8 +80,8 @@ fn inputs(spec: &Spec) -> Vec<PathBuf> {
             paths.extend(names.iter().map(|name| directory.join(name)));
         }
     }
-    paths.extend(spec.kernel.clone());
-    let kernel = spec.kernel.as_deref().and_then(|path| Path::canonicalize(path).ok());
+    paths.extend(spec.kernel().map(PathBuf::from));
+    let kernel = spec.kernel().and_then(|path| path.canonicalize().ok());
     paths.extend(kernel.iter().flat_map(|path| Kernel::module_directories(path)));
     paths
 }

@@ -3,7 +3,6 @@
 use std::fs::File;
 
 use anyhow::Result;
-use casemate_images::Cache;
 use casemate_protocol::control::Command;
 use casemate_record::Event;
 use casemate_state::{Home, RunDirectory};
@@ -21,7 +20,6 @@ pub(crate) struct Run {
     pub(crate) spec: Spec,
     pub(crate) boot: Boot,
     pub(crate) home: Home,
-    pub(crate) cache: Cache,
     pub(crate) directory: RunDirectory,
     /// A pod's, unless that is ours.
     pub(crate) network_namespace: Option<File>,

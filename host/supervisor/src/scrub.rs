@@ -35,10 +35,8 @@ pub(crate) fn scrub(home: &Home, tenant: &Spec, gpus: &mut Gpus) -> Result<()> {
     };
     let id = Home::new_id()?;
     (home.note)(&format!("scrubbing the devices first, in run {id}"));
-    let mut has_failed = false;
     let fault = gpus.fault.clone();
     let scrubbed = with_guest(home, spec, id.clone(), gpus, |guest| {
-        has_failed = true;
         *lock(&fault) = Some(format!("its scrub failed, in run {id}"));
         let (code, output) = guest.run(ProcessSpec::from(command), TIME_LIMIT)?;
         let last = output.lines().rfind(|line| !line.is_empty()).unwrap_or_default();
@@ -47,11 +45,10 @@ pub(crate) fn scrub(home: &Home, tenant: &Spec, gpus: &mut Gpus) -> Result<()> {
             "its command exited with {code}\nIt said last: {:.200}",
             printable(last)
         );
-        has_failed = false;
         *lock(&fault) = None;
         Ok(())
     });
-    scrubbed.context(match has_failed {
+    scrubbed.context(match gpus.devices().any(|device| device.quarantine.is_some()) {
         true => "the scrub failed, and the devices are quarantined",
         false => "cannot scrub the devices",
     })?;

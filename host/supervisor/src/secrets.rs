@@ -2,20 +2,19 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
+use bstr::ByteSlice;
 use casemate_policy::Policy;
 use casemate_protocol::broker::{BrokeredSecret, Secret};
 use casemate_protocol::control::Command;
 use casemate_record::Event;
+use casemate_state::{Home, SecretReader, random_hex};
 
 use crate::lock;
 use crate::recorder::{Recorder, first_line};
-use crate::source::SecretReader;
-use casemate_state::Home;
 
 const SHORTEST_PLACEHOLDER: usize = 16;
 
@@ -81,7 +80,10 @@ impl Secrets {
             {
                 let texts =
                     command.args.iter_mut().chain(command.env.iter_mut().map(|(_, value)| value));
-                texts.for_each(|text| replace(text, secret, &brokered.placeholder));
+                for text in texts {
+                    let clean = text.as_bytes().replace(secret.expose(), &brokered.placeholder);
+                    *text = OsString::from_vec(clean);
+                }
             }
             command.env.extend(
                 guest_env.iter().map(|name| (name.into(), brokered.placeholder.clone().into())),
@@ -107,7 +109,7 @@ impl Credential {
         let credential = self.brokered.name.clone();
         let from = self.source.kind();
         recorder.record(&Event::CredentialRenew { credential: credential.clone(), from })?;
-        self.source.read().or_else(|error| {
+        self.source.read().map_err(anyhow::Error::from).or_else(|error| {
             let reason = first_line(&error);
             recorder.record(&Event::CredentialFail { credential, reason }).and(Err(error))
         })
@@ -116,18 +118,6 @@ impl Credential {
 
 /// As long as the secret if that is long enough, so that an answer which holds it keeps its length.
 fn placeholder(length: usize) -> Result<String> {
-    let mut random = vec![0; length.max(SHORTEST_PLACEHOLDER)];
-    getrandom::fill(&mut random).map_err(io::Error::other)?;
-    Ok(format!("casemate{}", hex::encode(&random))[..random.len()].into())
-}
-
-fn replace(text: &mut OsString, secret: &Secret, placeholder: &str) {
-    let secret = secret.expose().as_bytes();
-    let mut rest = text.as_bytes();
-    let mut clean = Vec::new();
-    while let Some(at) = rest.windows(secret.len()).position(|part| part == secret) {
-        clean.extend([&rest[..at], placeholder.as_bytes()].concat());
-        rest = &rest[at + secret.len()..];
-    }
-    *text = OsString::from_vec([&clean, rest].concat());
+    let length = length.max(SHORTEST_PLACEHOLDER);
+    Ok(format!("casemate{}", random_hex(length)?)[..length].into())
 }

@@ -1,6 +1,6 @@
 //! What a sandbox is to be.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use casemate_control::{ProcessSpec, Text};
@@ -35,11 +35,11 @@ pub struct Spec {
     /// The name of a driver layer, or `none`. By default it is that of its GPUs' vendor.
     pub driver: Option<String>,
     /// The user's own kernel.
-    pub kernel: Option<PathBuf>,
+    pub kernel: Option<Text>,
     /// What it may do.
     pub policy: Policy,
     /// The files that the policy came from, which no share lets the guest change. They are absolute.
-    pub policy_files: Vec<PathBuf>,
+    pub policy_files: Vec<Text>,
     /// Those of its operator's other sandboxes. Their secrets are hidden, and no link is followed where
     /// they let a guest write.
     pub other_policies: Vec<Policy>,
@@ -104,6 +104,14 @@ pub struct Network {
 }
 
 impl Spec {
+    pub(crate) fn kernel(&self) -> Option<&Path> {
+        self.kernel.as_ref().map(Text::path)
+    }
+
+    pub(crate) fn policy_files(&self) -> Vec<PathBuf> {
+        self.policy_files.iter().map(|file| file.path().into()).collect()
+    }
+
     /// A small sandbox for one container, which may do nothing.
     pub fn minimal(engine: Engine, root: Root, boot_timeout: Duration) -> Self {
         Self {

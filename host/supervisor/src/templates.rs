@@ -9,7 +9,6 @@ use casemate_protocol::control::Request;
 use casemate_record::Event;
 use casemate_state::{Draft, TemplateSource};
 
-use crate::engine::Engine;
 use crate::limits::HostLimits;
 use crate::machine::Input;
 use crate::run::Run;
@@ -35,7 +34,7 @@ impl Templates {
         name: String,
     ) -> Result<()> {
         let Run { spec, boot, .. } = run;
-        ensure!(spec.engine == Engine::Kvm, "templates need the kvm engine. Run: casemate doctor");
+        spec.engine.require_snapshots()?;
         ensure!(
             spec.gpus.wants.is_empty() && boot.driver.is_none(),
             "a sandbox with a GPU or its driver can have no template, since a GPU's state cannot be saved"
@@ -76,7 +75,8 @@ impl Templates {
             let taken = draft.take(&vmm);
             let _ = requests.send(Request::Thaw);
             let saved = taken.and_then(|files| draft.complete(files));
-            let cause = saved.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>());
+            let saved = saved.map_err(anyhow::Error::from);
+            let cause = saved.as_ref().err().and_then(|own| own.root_cause().downcast_ref());
             inbox.send(match cause.map(io::Error::kind) {
                 Some(ErrorKind::WouldBlock | ErrorKind::InvalidData) => Input::Failed(anyhow!(
                     "the VMM sent no valid snapshot in time (see --boot-timeout)"
@@ -99,7 +99,7 @@ impl Templates {
             id: draft.manifest.lineage.id.clone(),
             complete: result.is_ok(),
         })?;
-        let result = result.and_then(|()| draft.publish()).inspect_err(|_| draft.discard());
+        let result = result.and_then(|()| Ok(draft.publish()?)).inspect_err(|_| draft.discard());
         self.held_mib += limits.tmpfs_mib().saturating_sub(before).min(draft.limit_mib());
         limits.allow_more(run, self.held_mib).map(|()| result)
     }

@@ -7,12 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use casemate_policy::{Collector, Policy};
+use casemate_state::{Home, RunDirectory, SecretReader, beneath, read_cas};
 use casemate_uploader::{UploadError, Uploader};
-
-use crate::ca_bundles::read_cas;
-use crate::source::SecretReader;
-use casemate_state::beneath;
-use casemate_state::{Home, RunDirectory};
 
 /// How long the end of a run waits for the cosignature on its seal.
 const LAST_TRY: Duration = Duration::from_secs(20);
@@ -102,7 +98,10 @@ impl Upload {
 
     fn take(&mut self, result: Result<u64, UploadError>) -> Result<()> {
         match result {
-            Ok(cosigned) => (self.cosigned, self.outage) = (cosigned, None),
+            Ok(cosigned) => {
+                self.cosigned = cosigned;
+                self.outage = None;
+            }
             Err(error) if error.is_refusal() => {
                 return Err(error).context("the collector refuses the record");
             }

@@ -54,7 +54,7 @@ impl Vm {
             snapshots: snapshots.1.into(),
         };
         for launch in
-            run.spec.engine.launches(&run.cache, &run.boot, descriptors, gpus, &run.directory)?
+            run.spec.engine.launches(&jails.cache, &run.boot, descriptors, gpus, &run.directory)?
         {
             jails.start(launch)?;
         }

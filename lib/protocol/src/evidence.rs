@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn exhibits_and_events_share_a_stream() {
+    fn evidence_and_events_share_a_stream() {
         let event = frame::encode(&Notice::Flushed).unwrap();
         let bytes = [evidence(ITEM_LIMIT).encode().unwrap(), event].concat();
         let mut stream = &bytes[..];
@@ -120,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn an_exhibit_past_the_limit_is_refused() {
+    fn evidence_past_the_limit_is_refused() {
         let bytes = evidence(ITEM_LIMIT + 1).encode().unwrap();
         assert_eq!(read::<Notice>(&bytes[..]).err().unwrap().kind(), ErrorKind::InvalidData);
     }

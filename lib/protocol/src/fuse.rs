@@ -67,7 +67,8 @@ impl<R: Read> Messages<R> {
     fn fill(&mut self, wanted: usize) -> io::Result<()> {
         if self.end - self.start < wanted {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         while self.end - self.start < wanted {
             match self.from.read(&mut self.buffer[self.end..wanted.max(Self::READ_AHEAD)]) {

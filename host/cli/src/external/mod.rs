@@ -32,7 +32,7 @@ pub fn exec(name: &str) -> Result<u8> {
 /// The `main` of such a program. `run` also gets the path of `casemate`.
 pub fn main<A: clap::Parser>(run: fn(&Home, PathBuf, &A) -> Result<u8>) -> ExitCode {
     let args = A::parse();
-    let result = Home::from_env(note).and_then(|home| {
+    let result = Home::from_env(note).map_err(Into::into).and_then(|home| {
         home.distrust_shares()?;
         let casemate = env::var_os(PROGRAM).map(std::path::absolute).transpose()?;
         run(&home, casemate.map_or_else(|| sibling("casemate"), Ok)?, &args)

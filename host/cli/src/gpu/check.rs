@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use casemate_cli::engine::Boot;
+use casemate_doctor::{Stage, check_gpu};
 use casemate_gpus::Address;
 use casemate_state::Home;
-use casemate_supervisor::{Engine, GpuRequest, Spec, Stage, check_gpu};
+use casemate_supervisor::{Engine, GpuRequest, Spec};
 use serde_json::json;
 
 use crate::image::{self, Pull};
@@ -46,7 +47,7 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let spec = Spec {
         memory_mib: args.memory,
         gpus: GpuRequest { allow_no_reset: args.gpu_allow_no_reset, ..GpuRequest::default() },
-        kernel: args.kernel.clone(),
+        kernel: args.kernel.clone().map(Into::into),
         driver: args.gpu_driver.clone(),
         ..Spec::minimal(Engine::Kvm, root, args.boot.boot_timeout)
     };

@@ -68,6 +68,6 @@ pub(super) fn as_run<'a>(home: &Home, name: &'a Path) -> Option<&'a str> {
 pub(super) fn policy_of(home: &Home, name: &Path) -> Result<Policy> {
     match as_run(home, name) {
         Some(run) => Ok(Grants::read(home, run, &record::Keys::default())?.policy),
-        None => read_policy(name),
+        None => Ok(read_policy(name)?),
     }
 }

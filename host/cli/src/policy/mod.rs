@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use casemate_policy::{PRESETS, ParseError, SCHEMA, preset};
+use casemate_policy::{PRESETS, SCHEMA, preset};
 use casemate_state::{Home, read_policy};
 use serde_json::json;
 
@@ -110,7 +110,8 @@ fn show_presets(name: Option<&str>, json: bool) -> Result<u8> {
 fn check(file: &Path, json: bool) -> Result<u8> {
     let (warnings, error) = match read_policy(file) {
         Ok(policy) => (policy.warnings(), None),
-        Err(error) => (Vec::new(), Some(error.downcast::<ParseError>()?.to_string())),
+        Err(casemate_state::Error::Policy(error)) => (Vec::new(), Some(error.to_string())),
+        Err(error) => return Err(error.into()),
     };
     if json {
         say_json(

@@ -6,7 +6,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
 use casemate_images::Image;
 use casemate_protocol::broker::Signer;
 use casemate_protocol::snapshot::{self, Files};
@@ -16,6 +15,7 @@ use rustix::fs::{AtFlags, CWD, FsWord, RenameFlags};
 use super::manifest::{self, Manifest};
 use super::{DIRECTORY, DISK, MANIFEST, MEMORY, ROOT, STATE};
 use crate::authority::Delegation;
+use crate::error::{Context, Error, Result};
 use crate::home::{DRAFT_DIRECTORY, Home, RunDirectory};
 
 /// From linux/magic.h.
@@ -57,10 +57,11 @@ impl Draft {
         let TemplateSource { run, image, parent, signer, digests, cpus, memory_mib, disk_mib } =
             source;
         let target = home.template_directory(&name)?;
-        ensure!(
-            !target.exists(),
-            "there is a template named {name}. Run: casemate template rm {name}"
-        );
+        if target.exists() {
+            return Err(Error::Conflict(format!(
+                "there is a template named {name}. Run: casemate template rm {name}"
+            )));
+        }
         home.private_directory(DIRECTORY)?;
 
         let authority = match parent {
@@ -123,14 +124,15 @@ impl Draft {
     pub fn complete(&self, Files { state, memory, disk }: Files) -> Result<()> {
         let root = self.directory.join(ROOT);
         // A link can make an overlay renumber the file, and the VMM would seem to hold a new one.
-        let may_link = rustix::fs::statfs(&self.image)?.f_type != OVERLAYFS_SUPER_MAGIC;
+        let may_link = rustix::fs::statfs(&self.image).map_err(io::Error::from)?.f_type
+            != OVERLAYFS_SUPER_MAGIC;
         let link = || rustix::fs::linkat(CWD, &self.image, CWD, &root, AtFlags::SYMLINK_FOLLOW);
         if !may_link || link().is_err() {
             io::copy(&mut File::open(&self.image)?, &mut self.create(ROOT)?)
                 .context("cannot copy the image")?;
         }
         let mut manifest = self.create(MANIFEST)?;
-        manifest.write_all(&serde_json::to_vec_pretty(&self.manifest)?)?;
+        manifest.write_all(&serde_json::to_vec_pretty(&self.manifest).map_err(io::Error::from)?)?;
         let all = [state, memory, disk, manifest, File::open(root)?, File::open(&self.directory)?];
         Ok(all.iter().try_for_each(File::sync_all)?)
     }
@@ -138,7 +140,7 @@ impl Draft {
     /// Gives it its name.
     pub fn publish(&self) -> Result<()> {
         rustix::fs::renameat_with(CWD, &self.directory, CWD, &self.target, RenameFlags::NOREPLACE)
-            .with_context(|| format!("cannot make {}", self.target.display()))
+            .context(format!("cannot make {}", self.target.display()))
     }
 
     /// What this leaves goes when the sandbox ends.

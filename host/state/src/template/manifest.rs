@@ -2,12 +2,12 @@
 
 use std::arch::x86_64::__cpuid;
 
-use anyhow::{Context, Result, ensure};
 use casemate_images::ImageConfig;
 use casemate_record::Lineage;
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Delegation;
+use crate::error::{Context, Error, Result};
 
 /// It covers the other files too: the VMM's state, and the protocol of the init in the memory.
 pub(super) const VERSION: u32 = 1;
@@ -56,10 +56,11 @@ impl Manifest {
         }
         const DAMAGED: &str = "its template.json is damaged";
         let Head { version } = serde_json::from_slice(bytes).context(DAMAGED)?;
-        ensure!(
-            version == VERSION,
-            "it has format version {version}, and this Casemate reads version {VERSION}: use the Casemate that made it, or make it again"
-        );
+        if version != VERSION {
+            return Err(Error::Invalid(format!(
+                "it has format version {version}, and this Casemate reads version {VERSION}: use the Casemate that made it, or make it again"
+            )));
+        }
         serde_json::from_slice(bytes).context(DAMAGED)
     }
 
@@ -67,10 +68,11 @@ impl Manifest {
     pub(super) fn check_cpu(&self) -> Result<()> {
         let theirs = &self.cpu;
         let ours = cpu();
-        ensure!(
-            *theirs == ours,
-            "it was made on the CPU {theirs:?}, and this is {ours:?}: make it again here"
-        );
+        if *theirs != ours {
+            return Err(Error::Invalid(format!(
+                "it was made on the CPU {theirs:?}, and this is {ours:?}: make it again here"
+            )));
+        }
         Ok(())
     }
 }

@@ -9,14 +9,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
 use casemate_images::{Artifact, Image};
 use casemate_protocol::broker::Signer;
 use casemate_protocol::snapshot::Files;
 use rustix::fs::{Mode, OFlags};
 
-use crate::Home;
-use crate::home::require_name;
+use crate::error::{Context, Error, Result};
+use crate::home::{Home, is_name, require_name};
 pub use draft::{Draft, TemplateSource};
 pub use manifest::Manifest;
 
@@ -62,10 +61,9 @@ impl Home {
             let part = |name, size: Option<u64>| {
                 let file = open_in(&directory, name)?;
                 let found = file.metadata()?.len();
-                ensure!(
-                    size.is_none_or(|size| size == found),
-                    "its {name} file has the wrong size"
-                );
+                if size.is_some_and(|size| size != found) {
+                    return Err(Error::Invalid(format!("its {name} file has the wrong size")));
+                }
                 Ok(file)
             };
             let bytes = |mib: u32| Some(u64::from(mib) << 20);
@@ -74,15 +72,19 @@ impl Home {
                 memory: part(MEMORY, bytes(manifest.memory_mib))?,
                 disk: part(DISK, bytes(manifest.disk_mib))?,
             };
-            anyhow::Ok(Template { root: part(ROOT, Some(manifest.image_size))?, manifest, files })
+            Ok::<_, Error>(Template {
+                root: part(ROOT, Some(manifest.image_size))?,
+                manifest,
+                files,
+            })
         };
-        open().with_context(|| format!("cannot use the template {name}"))
+        open().context(format!("cannot use the template {name}"))
     }
 
     /// Each template by name: what it is, or why that cannot be read, and the bytes that it takes.
     pub fn templates(&self) -> Result<Vec<(String, Result<Manifest>, u64)>> {
         let mut names = self.entries(DIRECTORY)?;
-        names.retain(|name| crate::is_name(name));
+        names.retain(|name| is_name(name));
         names.sort();
         let describe = |name: String| {
             let files = fs::read_dir(self.state.join(DIRECTORY).join(&name)).into_iter().flatten();
@@ -104,9 +106,10 @@ impl Home {
         turn.lock()?;
         let remove = || {
             fs::rename(self.template_directory(name)?, bin.join(Home::new_id()?))?;
-            fs::read_dir(&bin)?.try_for_each(|entry| anyhow::Ok(fs::remove_dir_all(entry?.path())?))
+            fs::read_dir(&bin)?
+                .try_for_each(|entry| Ok::<_, Error>(fs::remove_dir_all(entry?.path())?))
         };
-        remove().with_context(|| format!("cannot remove the template {name}"))
+        remove().context(format!("cannot remove the template {name}"))
     }
 
     fn template_directory(&self, name: &str) -> Result<PathBuf> {
@@ -116,17 +119,17 @@ impl Home {
     fn open_template(&self, name: &str) -> Result<File> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         match rustix::fs::open(self.template_directory(name)?, flags, Mode::empty()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                bail!("there is no template named {name}. Run: casemate template ls")
-            }
-            found => Ok(found.with_context(|| format!("cannot open the template {name}"))?.into()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::NotFound(format!(
+                "there is no template named {name}. Run: casemate template ls"
+            ))),
+            found => Ok(found.context(format!("cannot open the template {name}"))?.into()),
         }
     }
 }
 
 fn open_in(directory: &File, name: &str) -> Result<File> {
     let file = rustix::fs::openat(directory, name, OFlags::CLOEXEC, Mode::empty());
-    Ok(file.with_context(|| format!("cannot open its {name} file"))?.into())
+    Ok(file.context(format!("cannot open its {name} file"))?.into())
 }
 
 fn read_manifest(directory: &File) -> Result<Manifest> {

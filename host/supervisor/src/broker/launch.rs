@@ -12,10 +12,9 @@ use casemate_images::env_var;
 use casemate_jailer::{Jail, Role};
 use casemate_protocol::broker::{BrokerConfig, Proxies, ROOTS, Secret};
 use casemate_record::Published;
-use casemate_state::beneath;
+use casemate_state::{CA_BUNDLES, beneath, read_cas};
 
 use super::channel::{Channel, Replies};
-use crate::ca_bundles::{BUNDLES, read_cas};
 use crate::jails::{Jails, Launch};
 use crate::programs;
 use crate::run::Run;
@@ -45,7 +44,7 @@ impl Inputs {
             .authorities()
             .into_iter()
             .map(|name| Ok((name.into(), read_cas(beneath(&policy.directory, name))?)));
-        let usual = || BUNDLES.into_iter().map(PathBuf::from).find(|path| path.is_file());
+        let usual = || CA_BUNDLES.into_iter().map(PathBuf::from).find(|path| path.is_file());
         let roots =
             env_var("SSL_CERT_FILE").map(PathBuf::from).or_else(usual).map(read_cas).transpose()?;
         Ok(Self {
@@ -89,7 +88,7 @@ impl Inputs {
             },
         };
         let mut launch =
-            Launch::with_config(Role::Broker, programs::BROKER.path(&run.cache)?, config)?;
+            Launch::with_config(Role::Broker, programs::BROKER.path(&jails.cache)?, config)?;
         launch.jail.file(ROOTS, self.roots);
         add_resolver(&mut launch.jail, &self.resolver);
         launch.network = run.network_namespace.as_ref().map(File::try_clone).transpose()?;

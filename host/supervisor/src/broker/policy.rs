@@ -14,10 +14,9 @@ use casemate_control::{PolicyChange, Response};
 use casemate_policy::{Comparison, Policy};
 use casemate_protocol::broker::{PolicyUpdate, ToBroker};
 use casemate_protocol::frame;
-use casemate_state::{PolicyFile, beneath, locate, printable, resolve_outside};
+use casemate_state::{PolicyFile, beneath, locate, printable, read_cas, resolve_outside};
 
 use super::channel::Channel;
-use crate::ca_bundles::read_cas;
 use crate::clients::Clients;
 use crate::inbox::Inbox;
 use crate::machine::{ClientId, Input, NewPolicy};
@@ -66,7 +65,7 @@ impl PolicyUpdater {
         let worker = Worker {
             in_force: policy.clone(),
             authorities: policy.authorities().into_iter().map(String::from).collect(),
-            protected: run.spec.policy_files.clone(),
+            protected: run.spec.policy_files(),
             local_ports: run.spec.network.as_ref().map(|_| policy.local_ports().collect()),
             requests: requests.1,
             decisions: decisions.1,

@@ -5,32 +5,24 @@ mod redact;
 mod transcript;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
-use casemate_images::Cache;
-use casemate_jailer::Identity;
-use casemate_protocol::control::{Command, ProcessId, Stream};
+use casemate_protocol::control::{ProcessId, Stream};
 use casemate_protocol::evidence::{
     self, Evidence, ITEM_LIMIT, LEAST_COST, Omission, RUN_LIMIT, Subject,
 };
 use casemate_record::{Event, EvidenceItem, Part};
 
+use crate::jails::Jails;
 use crate::lock;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;
-use crate::shares::Shares;
 use crate::spec::Spec;
-use output_file::OutputFile;
+pub(crate) use output_file::OutputFile;
 use redact::Redactor;
 use transcript::Transcript;
-
-/// What to capture. It is checked before there is a record.
-pub(crate) struct CaptureConfig {
-    task: Option<String>,
-    output_file: Option<OutputFile>,
-}
 
 #[derive(Clone)]
 pub(crate) struct Capture(Arc<Shared>);
@@ -56,53 +48,32 @@ enum TranscriptId {
 /// Adds a stream to its transcript, which is kept once all of its taps have been dropped.
 pub(crate) struct Tap(Capture, TranscriptId);
 
-impl CaptureConfig {
-    /// Unless capture is off.
+impl Capture {
+    /// `directory` is the record's.
     pub(crate) fn new(
-        spec: &Spec,
-        command: Option<&Command>,
-        shares: &Shares,
-    ) -> Result<Option<Self>> {
-        let main = spec.main.as_ref();
-        let config = |_| {
-            let find = |(path, command): (&String, &Command)| {
-                let path: PathBuf = Path::new(&command.workdir).join(path).components().collect();
-                OutputFile::find(&path.to_string_lossy(), shares)
-            };
-            let output_file =
-                main.and_then(|main| main.output_file.as_ref()).zip(command).map(find);
-            Ok(Self {
-                task: main.and_then(|main| main.task.clone()),
-                output_file: output_file.transpose()?,
-            })
-        };
-        spec.policy.capture().map(config).transpose()
-    }
-
-    /// Starts the parser that redacts, as `identity`. It dies with the calling thread.
-    pub(crate) fn start(
-        self,
-        recorder: &Recorder,
+        recorder: Recorder,
         directory: PathBuf,
-        secrets: &Secrets,
-        cache: &Cache,
-        identity: &Identity,
-    ) -> Result<Capture> {
-        let capture = Capture(Arc::new(Shared {
-            recorder: recorder.clone(),
+        secrets: Secrets,
+        output_file: Option<OutputFile>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            recorder,
             directory,
-            redactor: Redactor::start(secrets, cache, identity, recorder)?,
-            output_file: self.output_file,
+            redactor: Redactor::new(secrets),
+            output_file,
             budget: Mutex::new(RUN_LIMIT),
             transcripts: Mutex::default(),
-        }));
-        let task = self.task.unwrap_or_default().into_bytes();
-        capture.keep_start(Part::Task, Ok(task))?;
-        capture.0.redactor.check().map(|()| capture)
+        }))
     }
-}
 
-impl Capture {
+    /// Starts the parser that redacts, and keeps the task.
+    pub(crate) fn start(&self, jails: &Jails, spec: &Spec) -> Result<()> {
+        self.0.redactor.start(jails)?;
+        let task = spec.main.as_ref().and_then(|main| main.task.clone()).unwrap_or_default();
+        self.keep_start(Part::Task, Ok(task.into()))?;
+        self.0.redactor.check()
+    }
+
     /// Stores what a jail has sent, and gives its event. `share` is the one that the jail serves.
     pub(crate) fn admit(&self, evidence: Evidence, share: Option<u32>) -> Result<Event> {
         let part = match (evidence.subject, share) {

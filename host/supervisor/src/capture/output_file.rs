@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::shares::Shares;
 
-pub(super) struct OutputFile {
+pub(crate) struct OutputFile {
     pub(super) guest_path: String,
     /// A shared directory, or the one around a shared file.
     directory: OwnedFd,
@@ -19,11 +19,12 @@ pub(super) struct OutputFile {
 }
 
 impl OutputFile {
-    pub(super) fn find(guest_path: &str, shares: &Shares) -> Result<Self> {
-        let path = Path::new(guest_path);
+    pub(crate) fn find(workdir: &Path, name: &str, shares: &Shares) -> Result<Self> {
+        let path = PathBuf::from_iter(workdir.join(name).components());
+        let guest_path = path.to_string_lossy();
         let is_plain = path.components().all(|part| part != Component::ParentDir);
         ensure!(is_plain, "--output-file {guest_path} has `..` in it");
-        let (mut root, mut beneath) = shares.writable_place(path).with_context(|| {
+        let (mut root, mut beneath) = shares.writable_place(&path).with_context(|| {
             format!("--output-file {guest_path} is not the guest's path of a file that it may write in a share")
         })?;
         if beneath.as_os_str().is_empty() {

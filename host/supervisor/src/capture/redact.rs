@@ -9,14 +9,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use casemate_images::Cache;
-use casemate_jailer::{Identity, Stat};
+use bstr::ByteSlice;
 use casemate_protocol::redaction::{SecretSpans, TextLength};
-use casemate_record::{Event, JailCheck, JailRole};
 
+use crate::jails::Jails;
 use crate::lock;
 use crate::parser::Parser;
-use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 
 const MASK: &[u8] = b"[secret]";
@@ -39,29 +37,18 @@ struct Cuts {
 }
 
 impl Redactor {
-    pub(super) fn start(
-        secrets: &Secrets,
-        cache: &Cache,
-        identity: &Identity,
-        recorder: &Recorder,
-    ) -> Result<Self> {
-        let parser = Parser::start(cache, "secrets", identity, |ready| {
-            let checks = ready.checks().iter();
-            let checks = checks
-                .map(|check| JailCheck { control: check.control.into(), by: check.by.into() });
-            recorder.record(&Event::JailStart {
-                role: JailRole::Parser,
-                pid: ready.pid(),
-                started: Stat::of(ready.pid())?.map(|stat| stat.started),
-                uid: identity.uid(),
-                checks: checks.collect(),
-                landlock_abi: Some(casemate_jailer::landlock_abi()),
-            })
-        })
-        .context("cannot start the parser that redacts evidence (`casemate doctor` says why)")?;
+    /// It redacts nothing until it has been started.
+    pub(super) fn new(secrets: Secrets) -> Self {
+        Self { secrets, parser: Mutex::default() }
+    }
+
+    pub(super) fn start(&self, jails: &Jails) -> Result<()> {
+        let parser =
+            Parser::secrets(jails).context("cannot start the parser that redacts evidence")?;
         parser.socket.set_read_timeout(Some(TIMEOUT))?;
         parser.socket.set_write_timeout(Some(TIMEOUT))?;
-        Ok(Self { secrets: secrets.clone(), parser: Mutex::new(Some(parser)) })
+        *lock(&self.parser) = Some(parser);
+        Ok(())
     }
 
     /// Joins `pieces`, with a mask for each secret, and counts those. There are gaps between the
@@ -117,7 +104,7 @@ fn mask(
     cuts: Cuts,
 ) -> (Vec<u8>, usize) {
     for form in known {
-        spans.extend(memchr::memmem::find_iter(text, form).map(|at| at..at + form.len()));
+        spans.extend(text.find_iter(form).map(|at| at..at + form.len()));
     }
     spans.sort_unstable_by_key(|span| (span.start, span.end));
     let margin = known.iter().map(String::len).max().unwrap_or_default().min(text.len());

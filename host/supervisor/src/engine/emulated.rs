@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use casemate_images::Cache;
 use casemate_jailer::Role;
 use casemate_protocol::machine::Job;
+use casemate_state::RunDirectory;
 
 use super::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock, qemu};
 use crate::jails::{Launch, null};
 use crate::programs;
-use casemate_state::RunDirectory;
 
 pub(super) fn launches(
     cache: &Cache,

@@ -8,20 +8,18 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use casemate_images::{Artifact, Cache, Image};
 use casemate_jailer::{Jail, Role};
 use casemate_protocol::broker::Signer;
 use casemate_protocol::machine;
-use casemate_state::{Home, new_signer};
+use casemate_state::{Home, RunDirectory, Template, new_signer};
 use serde::{Deserialize, Serialize};
 
 use crate::gpus::Gpus;
 use crate::jails::Launch;
 use crate::programs;
 use crate::spec::Spec;
-use casemate_state::RunDirectory;
-use casemate_state::Template;
 
 /// The serial number of the image's disk.
 pub(crate) const ROOT_DISK: &str = "root";
@@ -97,17 +95,11 @@ impl Boot {
         let Spec { cpus, memory_mib, .. } = *spec;
         if let Some(template) = template {
             let signer = template.signer(home)?;
-            return Ok(Self {
-                cpus,
-                memory_mib,
-                origin: Origin::Template(template),
-                image,
-                driver: None,
-                signer,
-            });
+            let origin = Origin::Template(template);
+            return Ok(Self { cpus, memory_mib, origin, image, driver: None, signer });
         }
         let cache = home.cache();
-        let kernel = cache.guest_kernel(spec.kernel.as_deref())?;
+        let kernel = cache.guest_kernel(spec.kernel())?;
         let driver = spec.driver.as_deref().filter(|name| *name != "none");
         let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
         let initramfs = cache.initramfs(&kernel, programs::INIT.id, programs::INIT.bytes)?;
@@ -160,6 +152,11 @@ impl Engine {
     /// devices and files. A benchmark gives its peer the same.
     pub fn emulated_machine(cpus: u8, memory_mib: u32) -> Vec<String> {
         emulated::machine(cpus, memory_mib)
+    }
+
+    pub(crate) fn require_snapshots(self) -> Result<()> {
+        ensure!(self == Self::Kvm, "templates need the kvm engine. Run: casemate doctor");
+        Ok(())
     }
 
     /// The jail in which the guest runs.

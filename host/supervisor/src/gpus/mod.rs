@@ -6,14 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use casemate_gpus::{Access, Device, Host, Lease, LeaseOptions};
-use casemate_images::Cache;
 use casemate_jailer::Jail;
 use casemate_protocol::machine::{self, Function, Passthrough};
 use casemate_record::{Event, Reset};
 
 use crate::jails::Jails;
 use crate::lock;
-use crate::recorder::Recorder;
 use crate::spec::GpuRequest;
 
 /// The layer that each vendor's GPUs need.
@@ -23,8 +21,9 @@ const PINNING_SLACK: u64 = 16 << 20;
 
 /// One lease for each IOMMU group. With none, nothing here does anything.
 #[derive(Default)]
-pub(crate) struct Gpus {
-    pub(crate) leases: Vec<Lease>,
+pub struct Gpus {
+    /// In the order of the guest's buses.
+    pub leases: Vec<Lease>,
     /// Whether the record says that this sandbox has them.
     is_taken: bool,
     /// Whether all were reset, so that its guest may have had them.
@@ -36,11 +35,8 @@ pub(crate) struct Gpus {
 }
 
 impl Gpus {
-    pub(crate) fn lease(
-        request: &GpuRequest,
-        holder: &str,
-        allow_quarantined: bool,
-    ) -> Result<Self> {
+    /// Leases them all, or none.
+    pub fn lease(request: &GpuRequest, holder: &str, allow_quarantined: bool) -> Result<Self> {
         if request.wants.is_empty() {
             return Ok(Self::default());
         }
@@ -57,7 +53,7 @@ impl Gpus {
     }
 
     /// The name of the layer that its GPUs need.
-    pub(crate) fn driver(&self) -> Option<String> {
+    pub fn driver(&self) -> Option<String> {
         let mut gpus = self.devices().filter(|device| device.is_gpu);
         gpus.find_map(|gpu| DRIVERS.iter().find(|own| own.0 == gpu.vendor_id))
             .map(|own| own.1.into())
@@ -74,16 +70,11 @@ impl Gpus {
     }
 
     /// Records the leases, and resets the devices for their new tenant.
-    pub(crate) fn acquire(
-        &mut self,
-        cache: &Cache,
-        jails: &Jails,
-        recorder: &Recorder,
-    ) -> Result<()> {
+    pub(crate) fn acquire(&mut self, jails: &Jails) -> Result<()> {
         for lease in &self.leases {
             let history = lease.history();
             for device in lease.devices() {
-                recorder.record(&Event::GpuLease {
+                jails.recorder.record(&Event::GpuLease {
                     address: device.address.to_string(),
                     model: device.model.clone(),
                     iommu_group: device.iommu_group,
@@ -91,7 +82,7 @@ impl Gpus {
                     reset_methods: device.reset_methods.clone(),
                     abandoned: history.abandoned,
                 })?;
-                recorder.record(&Event::GpuScrub {
+                jails.recorder.record(&Event::GpuScrub {
                     address: device.address.to_string(),
                     scrubbed: history.scrubbed,
                     by: self.scrubbed_by.clone(),
@@ -99,9 +90,7 @@ impl Gpus {
             }
         }
         self.is_taken = true;
-        self.leases
-            .iter_mut()
-            .try_for_each(|lease| reset::reset(lease, Reset::Before, cache, jails, recorder))?;
+        self.leases.iter_mut().try_for_each(|lease| reset::reset(lease, Reset::Before, jails))?;
         self.is_used = true;
         self.leases.iter_mut().try_for_each(Lease::begin)
     }
@@ -120,12 +109,7 @@ impl Gpus {
     }
 
     /// Resets the devices once the guest has gone. Each gets its turn, whatever becomes of the others.
-    pub(crate) fn release(
-        &mut self,
-        cache: &Cache,
-        jails: &Jails,
-        recorder: &Recorder,
-    ) -> Result<()> {
+    pub(crate) fn release(&mut self, jails: &Jails) -> Result<()> {
         if !std::mem::take(&mut self.is_taken) {
             return Ok(());
         }
@@ -134,14 +118,13 @@ impl Gpus {
         let give_back = |lease: &mut Lease| {
             let quarantined = fault.as_ref().map_or(Ok(()), |reason| lease.quarantine(reason));
             let reset = match is_used {
-                true => reset::reset(lease, Reset::After, cache, jails, recorder)
-                    .and_then(|()| lease.finish()),
+                true => reset::reset(lease, Reset::After, jails).and_then(|()| lease.finish()),
                 false => Ok(()),
             };
             let release = |device: &Device| {
                 let address = device.address.to_string();
                 let quarantined = device.quarantine.is_some();
-                recorder.record(&Event::GpuRelease { address, quarantined })
+                jails.recorder.record(&Event::GpuRelease { address, quarantined })
             };
             let recorded = lease.devices().iter().try_for_each(release);
             quarantined.and(reset).and(recorded)

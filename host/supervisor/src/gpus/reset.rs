@@ -5,15 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
 use casemate_gpus::Lease;
-use casemate_images::Cache;
 use casemate_jailer::{Jail, Role};
 use casemate_protocol::machine::{Job, RESET_FAILED};
 use casemate_record::{Event, Reset, ResetResult};
+use casemate_state::printable;
 
 use crate::jails::{Jails, null};
 use crate::programs;
-use crate::recorder::Recorder;
-use casemate_state::printable;
 
 /// How long the VMM of a supervisor that was killed has to let go of the devices.
 const BUSY_LIMIT: Duration = Duration::from_secs(10);
@@ -25,16 +23,10 @@ enum Failure {
 }
 
 /// A failure quarantines the devices, unless they could not be opened and have had no tenant since.
-pub(super) fn reset(
-    lease: &mut Lease,
-    when: Reset,
-    cache: &Cache,
-    jails: &Jails,
-    recorder: &Recorder,
-) -> Result<()> {
+pub(super) fn reset(lease: &mut Lease, when: Reset, jails: &Jails) -> Result<()> {
     let start = Instant::now();
     let failure = loop {
-        match attempt(lease, cache, jails).unwrap_or_else(|error| Some(Failure::Unreached(error))) {
+        match attempt(lease, jails).unwrap_or_else(|error| Some(Failure::Unreached(error))) {
             Some(Failure::Unreached(_)) if start.elapsed() < BUSY_LIMIT => {
                 std::thread::sleep(Duration::from_millis(100));
             }
@@ -54,7 +46,7 @@ pub(super) fn reset(
         };
         let address = device.address.to_string();
         let reason = failure.clone();
-        recorder.record(&Event::GpuReset { address, when, result, reason })?;
+        jails.recorder.record(&Event::GpuReset { address, when, result, reason })?;
     }
     let (Some(reason), Some(device)) = (failure, lease.devices().first()) else { return kept };
     kept.and(Err(anyhow!(
@@ -63,14 +55,14 @@ pub(super) fn reset(
     )))
 }
 
-fn attempt(lease: &Lease, cache: &Cache, jails: &Jails) -> Result<Option<Failure>> {
+fn attempt(lease: &Lease, jails: &Jails) -> Result<Option<Failure>> {
     let (mut said, stderr) = io::pipe()?;
     let mut jail =
-        Jail::new(Role::Vmm, programs::VMM.path(cache)?, [null()?, null()?, stderr.into()]);
+        Jail::new(Role::Vmm, programs::VMM.path(&jails.cache)?, [null()?, null()?, stderr.into()]);
     jail.allow_vfio(0);
     let devices = super::open(std::slice::from_ref(lease), false, &mut jail)?;
     jail.args([serde_json::to_string(&Job::Reset(devices))?]);
-    let process = jail.build(jails.identity())?.start()?;
+    let process = jail.build(&jails.identity)?.start()?;
     let mut reason = String::new();
     said.read_to_string(&mut reason)?;
     let status = process.wait()?;

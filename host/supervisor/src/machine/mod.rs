@@ -3,12 +3,14 @@
 //! [`Machine::step`] takes an [`Input`], and gives the [`Effect`]s that the event loop carries out. A
 //! sandbox holds containers, and a container holds processes.
 
+mod calls;
 mod container;
 mod containers;
 mod outbox;
 mod processes;
 mod sandbox;
 mod snapshot;
+mod step;
 #[cfg(test)]
 mod tests;
 mod types;

@@ -2,7 +2,7 @@
 
 mod pace;
 
-use std::io::{self};
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

@@ -81,17 +81,18 @@ pub(super) fn launch(
     jails.add_guest_socket(&guest)?;
     let (recorder, backup, journal) = server_channels(run, number, &share, canary)?;
     let permit = jails.grant.permit()?;
-    let mut launch = Launch::with_config(Role::Files, programs::FILES.path(&run.cache)?, |jail| {
-        jail.share(share.host.clone(), file, is_writable);
-        ServerConfig {
-            share_config,
-            guest: jail.pass(guest),
-            recorder: jail.pass(recorder),
-            backup: jail.pass(backup),
-            journal: journal.map(|own| jail.pass(own)),
-            permit: jail.pass(permit.0),
-        }
-    })?;
+    let mut launch =
+        Launch::with_config(Role::Files, programs::FILES.path(&jails.cache)?, |jail| {
+            jail.share(share.host.clone(), file, is_writable);
+            ServerConfig {
+                share_config,
+                guest: jail.pass(guest),
+                recorder: jail.pass(recorder),
+                backup: jail.pass(backup),
+                journal: journal.map(|own| jail.pass(own)),
+                permit: jail.pass(permit.0),
+            }
+        })?;
     launch.serves_for = Some(owner);
     jails.start(launch)?;
     // The server can do nothing yet, as it has no guest.

@@ -10,13 +10,12 @@ use casemate_jailer::IdMappings;
 use casemate_policy::Policy;
 use casemate_policy::share::{Access, Guard, PathRule, Refusal, SHARE_LIMIT, Share};
 use casemate_shares::{Ownership, is_kernel_interface};
+use casemate_state::{Home, beneath, check_links, locate, writable_roots};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 use crate::jails::FileOwners;
 use crate::protected_paths;
 use crate::spec::Spec;
-use casemate_state::Home;
-use casemate_state::{beneath, check_links, locate, writable_roots};
 
 /// A sandbox's shares.
 pub(crate) struct Shares {
@@ -244,7 +243,8 @@ fn open(share: Share) -> Result<Found> {
         File::open(&host).context("it cannot be read")?;
         let is_directory = kind.is_dir();
         let owner = FileOwners::Owner(stat.st_uid, stat.st_gid);
-        let (mut share, given) = (Share { host: host.clone(), ..share.clone() }, &share.host);
+        let given = &share.host;
+        let mut share = Share { host: host.clone(), ..share.clone() };
         share.accept_paths(&[given], |path| host.join(path).symlink_metadata().is_ok());
         Ok(Found {
             share,

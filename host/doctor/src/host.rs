@@ -8,16 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use casemate_images::{Cache, Flavor, SmallKernel};
 use casemate_jailer::{Cgroup, Identity, Jail, Limits, Role};
-use serde::Serialize;
-use signal_hook::consts::SIGSYS;
-
-use crate::engine::Engine;
-use crate::gpus::Gpus;
-use crate::internal_sandbox::with_guest;
-use crate::jails::null;
-use crate::programs;
-use crate::spec::{Root, Spec};
 use casemate_state::Home;
+use casemate_supervisor::{Engine, Gpus, Root, Spec, null, with_guest};
+use serde::Serialize;
 
 /// The state of a host.
 #[derive(Serialize)]
@@ -83,11 +76,11 @@ pub fn examine(home: &Home, boot_timeout: Duration) -> Health {
     Health { ok, checks }
 }
 
-fn finding(name: &str, result: Result<String>) -> Finding {
+fn finding(name: &str, result: Result<String, impl Into<anyhow::Error>>) -> Finding {
     Finding {
         name: name.into(),
         ok: result.is_ok(),
-        detail: result.unwrap_or_else(|error| format!("{error:#}")),
+        detail: result.unwrap_or_else(|error| format!("{:#}", error.into())),
     }
 }
 
@@ -121,7 +114,7 @@ fn try_cgroup() -> Result<String> {
 
 /// Each forbidden thing must work outside the jail and fail inside it.
 fn probe(home: &Home, role: Role) -> Result<String> {
-    let program = programs::PROBE.path(&home.cache())?;
+    let program = casemate_programs::PROBE.path(&home.cache())?;
     let identity = Identity::acquire()?;
     let inside = |args: &[&str]| {
         let mut jail = Jail::new(role, program.clone(), [null()?, null()?, null()?]);
@@ -142,7 +135,7 @@ fn probe(home: &Home, role: Role) -> Result<String> {
         );
         let status = inside(args)?;
         ensure!(
-            status.code() == Some(1) || status.signal() == Some(SIGSYS),
+            status.code() == Some(1) || status.signal() == Some(libc::SIGSYS),
             "a probe in it opened {what} ({status})"
         );
     }

@@ -5,11 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use casemate_gpus::{Address, Device, DeviceRequest, Lease};
 use casemate_state::Home;
+use casemate_supervisor::{GpuRequest, Gpus, Guest, Spec, with_guest};
 use serde::Serialize;
-
-use crate::gpus::Gpus;
-use crate::internal_sandbox::{Guest, with_guest};
-use crate::spec::{GpuRequest, Spec};
 
 /// How long one stage may take in the guest.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
@@ -97,7 +94,7 @@ impl Check<'_> {
         device: &Device,
         work: impl FnOnce(&mut Self, &Guest) -> Result<(), Failed> + Send,
     ) -> Result<(), Failed> {
-        let id = Home::new_id().map_err(|error| Failed("boot", error))?;
+        let id = Home::new_id().map_err(|error| Failed("boot", error.into()))?;
         let mut worked = None;
         let ended = with_guest(home, spec, id.clone(), gpus, |guest| {
             self.tell("boot", Some(true), format!("run {id}"));

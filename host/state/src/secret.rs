@@ -9,16 +9,17 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_images::{passes_through, resolution_steps};
 use casemate_jailer::Mask;
 use casemate_policy::{Policy, Source};
 use casemate_protocol::broker::Secret;
 use casemate_record::CredentialSource;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, pidfd_open, pidfd_send_signal};
 
-use casemate_state::Home;
-use casemate_state::{beneath, writable_roots};
+use crate::home::Home;
+use crate::policy_file::{beneath, writable_roots};
+
+use crate::error::{Context, Error, Result};
 
 /// A shorter secret would be found, and replaced, all over innocent answers.
 const LENGTHS: std::ops::RangeInclusive<usize> = 4..=16 << 10;
@@ -27,7 +28,7 @@ const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
 /// A source, as it was found before the guest started.
 #[derive(Clone)]
-pub(crate) struct SecretReader {
+pub struct SecretReader {
     source: Source,
     home: Home,
     /// Where the policy's relative paths start.
@@ -40,7 +41,7 @@ pub(crate) struct SecretReader {
 }
 
 /// The file that a source is, or those that its command's words name.
-pub(crate) fn named_files(source: &Source, directory: &Path) -> Vec<PathBuf> {
+pub fn named_files(source: &Source, directory: &Path) -> Vec<PathBuf> {
     match source {
         Source::Env(_) => Vec::new(),
         Source::File(path) => vec![beneath(directory, path)],
@@ -52,7 +53,8 @@ pub(crate) fn named_files(source: &Source, directory: &Path) -> Vec<PathBuf> {
 }
 
 impl SecretReader {
-    pub(crate) fn new(home: &Home, policy: &Policy, source: &Source) -> Self {
+    /// For one of this policy's sources.
+    pub fn new(home: &Home, policy: &Policy, source: &Source) -> Self {
         Self {
             source: source.clone(),
             home: home.clone(),
@@ -64,7 +66,7 @@ impl SecretReader {
     }
 
     /// As a policy names it.
-    pub(crate) fn kind(&self) -> CredentialSource {
+    pub fn kind(&self) -> CredentialSource {
         match self.source {
             Source::Env(_) => CredentialSource::Env,
             Source::File(_) => CredentialSource::File,
@@ -73,46 +75,46 @@ impl SecretReader {
     }
 
     /// No error quotes what was read.
-    pub(crate) fn read(&self) -> Result<Secret> {
+    pub fn read(&self) -> Result<Secret> {
         keep_out_of_core_dumps()?;
         let bytes = match &self.source {
-            // A name that is not one may be the secret itself, pasted in the wrong place.
-            Source::Env(name)
-                if !name
-                    .chars()
-                    .all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') =>
-            {
-                std::env::var_os(name).context("its variable is not set")?.into_vec()
-            }
             Source::Env(name) => {
-                std::env::var_os(name).with_context(|| format!("{name} is not set"))?.into_vec()
+                // A name that is not one may be the secret itself, pasted in the wrong place.
+                let is_name = name.chars().all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'));
+                let shown = if is_name { name } else { "its variable" };
+                let unset = || Error::NotFound(format!("{shown} is not set"));
+                std::env::var_os(name).ok_or_else(unset)?.into_vec()
             }
             Source::File(path) => {
                 let path = beneath(&self.directory, path);
                 let bytes = File::open(&path).and_then(bounded);
                 self.home.check_author(&path)?;
-                bytes.with_context(|| format!("cannot read {}", path.display()))?
+                bytes.context(format!("cannot read {}", path.display()))?
             }
             Source::Command(words) => self.run(words)?,
         };
         let text = String::from_utf8_lossy(&bytes);
         let text = text.trim_start_matches('\u{feff}').trim();
-        ensure!(
-            LENGTHS.contains(&text.len()),
-            "a secret has from 4 to 16,384 characters, and this has {}",
-            text.len()
-        );
-        ensure!(
-            text.chars().all(|c| (' '..='~').contains(&c)),
-            "a secret goes in a header, so it must be one line of ASCII"
-        );
+        if !LENGTHS.contains(&text.len()) {
+            return Err(Error::Invalid(format!(
+                "a secret has from 4 to 16,384 characters, and this has {}",
+                text.len()
+            )));
+        }
+        if !text.chars().all(|c| (' '..='~').contains(&c)) {
+            return Err(Error::Invalid(
+                "a secret goes in a header, so it must be one line of ASCII".into(),
+            ));
+        }
         Ok(Secret::new(text.into()))
     }
 
     /// What an interpreter loads cannot be listed beforehand. So the command finds each directory that
     /// a guest has been able to write empty, but for the files that it names.
     fn run(&self, words: &[String]) -> Result<Vec<u8>> {
-        let [program, args @ ..] = words else { bail!("its command is empty") };
+        let [program, args @ ..] = words else {
+            return Err(Error::Invalid("its command is empty".into()));
+        };
         let is_path = program.contains('/');
         let path = if is_path { beneath(&self.directory, program) } else { program.into() };
         let mut command = Command::new(path);
@@ -124,14 +126,14 @@ impl SecretReader {
         };
         mask.apply(&mut command);
         output(&mut command, program).map_err(|error| {
-            anyhow!(
+            Error::Invalid(format!(
                 "{error:#}\nThe command sees only the files that it names in {}, as in every \
                  directory that a sandbox has been able to write. If it needs more, name that as \
                  arguments or move it elsewhere. If the directory is no longer shared, review it \
                  and run: rm -r {}",
                 nearest.display(),
                 self.home.taint_entry(&nearest).display()
-            )
+            ))
         })
     }
 
@@ -150,7 +152,7 @@ impl SecretReader {
         for path in Vec::from_iter(self.files.iter().filter(|path| passes_through(path, &roots))) {
             // It is read before it is checked, so that no change can come in between.
             let read = fs::read(path).and_then(|bytes| Ok((bytes, path.metadata()?.permissions())));
-            let (bytes, mode) = read.with_context(|| format!("cannot read {}", path.display()))?;
+            let (bytes, mode) = read.context(format!("cannot read {}", path.display()))?;
             self.home.check_author(path)?;
             for spelling in resolution_steps(path) {
                 // A share of just this file has nothing else to mask.
@@ -169,7 +171,8 @@ impl SecretReader {
 /// A dump to a program ignores the size limit, so memory is also left out of any that is made. The
 /// jails inherit that.
 fn keep_out_of_core_dumps() -> Result<()> {
-    rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    let none = Rlimit { current: Some(0), maximum: Some(0) };
+    rustix::process::setrlimit(Resource::Core, none).map_err(io::Error::from)?;
     match fs::write("/proc/self/coredump_filter", "0") {
         // A kernel that makes no dumps.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -185,19 +188,21 @@ fn bounded(from: impl Read) -> io::Result<Vec<u8>> {
 /// Its stderr is dropped, since it could hold the secret.
 fn output(command: &mut Command, program: &str) -> Result<Vec<u8>> {
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
-    let pidfd = rustix::process::pidfd_open(
-        rustix::process::Pid::from_child(&child),
-        rustix::process::PidfdFlags::empty(),
-    )?;
-    let stdout = child.stdout.take().context("no pipe")?;
+    let mut child = command.spawn().context(format!("cannot run {program}"))?;
+    let pidfd =
+        pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).map_err(io::Error::from)?;
+    let stdout = child.stdout.take().ok_or(io::Error::other("no pipe"))?;
     let (done, result) = mpsc::channel();
     thread::Builder::new().spawn(move || done.send((bounded(stdout), child.wait())).is_ok())?;
     let (output, status) = result.recv_timeout(COMMAND_LIMIT).map_err(|_| {
-        let _ = rustix::process::pidfd_send_signal(pidfd, rustix::process::Signal::KILL);
-        anyhow!("{program} took more than {COMMAND_LIMIT:?}")
+        let _ = pidfd_send_signal(pidfd, Signal::KILL);
+        Error::Invalid(format!("{program} took more than {COMMAND_LIMIT:?}"))
     })?;
     let status = status?;
-    ensure!(status.success(), "{program} failed with {status}: run it yourself to see why");
+    if !status.success() {
+        return Err(Error::Invalid(format!(
+            "{program} failed with {status}: run it yourself to see why"
+        )));
+    }
     Ok(output?)
 }
