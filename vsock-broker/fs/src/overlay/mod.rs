@@ -19,7 +19,7 @@ use crate::server::Server;
 use crate::tree::{Dentry, InodeKey, Stat, Time, join, split};
 
 pub use publish::FILE_LIMIT;
-use publish::{NOWHERE, QUARANTINE_SUFFIX};
+use publish::NOWHERE;
 
 /// The bit that marks the nodes and handles of these files. A file's handle is its node.
 const OVERLAY_BIT: u64 = 1 << 62;
@@ -44,6 +44,8 @@ pub struct Overlay {
     /// By the directory's key, so that they move with it.
     names: HashMap<InodeKey, BTreeMap<Box<[u8]>, Slot>>,
     name_count: usize,
+    /// By directory, the names under which the host has copies for review.
+    quarantined: HashMap<InodeKey, BTreeSet<Box<[u8]>>>,
     files: HashMap<u64, File>,
     size: usize,
     last: u64,
@@ -59,8 +61,6 @@ struct Slot {
     given: Option<Vec<u8>>,
     /// What the record already says that the host did not get.
     withheld: BTreeSet<String>,
-    /// Whether the host has the guest's copy as `NAME.from-sandbox`.
-    is_quarantined: bool,
 }
 
 struct File {
@@ -78,19 +78,17 @@ impl Overlay {
     /// In order, the names that the guest has a file at, and with no mode those that it is not to list.
     pub fn listed(&self, directory: InodeKey) -> Vec<(Box<[u8]>, Option<u32>)> {
         let mode = |slot: &Slot| Some(self.files.get(&slot.node?)?.mode);
-        let mut listed = BTreeMap::new();
-        for (name, slot) in self.names.get(&directory).into_iter().flatten() {
-            listed.insert(name.clone(), mode(slot));
-            if slot.is_quarantined {
-                // Or `git add` would commit it.
-                listed.insert([name, QUARANTINE_SUFFIX].concat().into(), None);
-            }
-        }
+        let copies = self.names.get(&directory).into_iter().flatten();
+        let mut listed = BTreeMap::from_iter(copies.map(|(name, slot)| (name.clone(), mode(slot))));
+        // Or `git add` would commit them.
+        let quarantined = self.quarantined.get(&directory).into_iter().flatten();
+        listed.extend(quarantined.map(|name| (name.clone(), None)));
         listed.into_iter().collect()
     }
 
     /// Takes note that a directory has been removed.
     pub fn forget_directory(&mut self, directory: InodeKey) {
+        self.quarantined.remove(&directory);
         for slot in self.names.remove(&directory).into_iter().flat_map(BTreeMap::into_values) {
             self.name_count -= 1;
             self.unlink(slot.node);
@@ -262,14 +260,7 @@ impl Server {
             self.overlay.name_count += 1;
             // No file has this stamp, so the first look always makes a copy.
             let seen = Stamp { size: 1, ..Stamp::default() };
-            let slot = Slot {
-                kind,
-                node: None,
-                seen,
-                given: None,
-                withheld: BTreeSet::new(),
-                is_quarantined: false,
-            };
+            let slot = Slot { kind, node: None, seen, given: None, withheld: BTreeSet::new() };
             self.overlay.names.entry(directory_key).or_default().insert(dentry.name().into(), slot);
         }
         let name = Name { directory, directory_key, dentry, kind };

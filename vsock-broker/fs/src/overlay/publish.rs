@@ -10,8 +10,9 @@ use rustix::io::{Errno, Result};
 use super::Name;
 use crate::autorun::{OverlayKind, Role, folded};
 use crate::git::config::{self, Edits};
+use crate::nodes::Link;
 use crate::server::Server;
-use crate::tree::{Dentry, SAFE_OPEN, split};
+use crate::tree::{Dentry, SAFE_OPEN, above, split};
 use crate::undo::Effect;
 
 /// The most bytes in one copy.
@@ -19,7 +20,7 @@ pub const FILE_LIMIT: usize = 4 << 20;
 /// A `.git` file that stops git. With none, git in the guest's work tree would act on the one around it.
 pub(super) const NOWHERE: &[u8] = b"gitdir: /dev/null\n";
 /// What follows the name under which the host gets a file for review.
-pub(super) const QUARANTINE_SUFFIX: &[u8] = b".from-sandbox";
+const QUARANTINE_SUFFIX: &[u8] = b".from-sandbox";
 /// The commands of git-rebase(1) that run nothing of the guest's choosing.
 #[rustfmt::skip]
 const STEPS: [&str; 23] = [
@@ -100,28 +101,53 @@ impl Server {
 
     /// Gives the host an edit that would otherwise be lost, for a person to review and rename.
     fn quarantine(&mut self, name: &Name, edited: Option<&[u8]>) -> Result<()> {
-        let path = &name.dentry.path;
-        let is_kept = || {
-            matches!(name.kind, OverlayKind::Quarantined | OverlayKind::Include | OverlayKind::CheckedOut)
-                // Git has what it checks out.
-                && !self.is_index_locked()
-                // A hook may run every file in its directory, whatever the name.
-                && (self.is_in_own_project(path)
-                    || !matches!(self.role(split(path).0), Some(Role::Program(_))))
-        };
-        let edited = edited.filter(|_| is_kept());
-        if edited.is_none() && !self.overlay.slot(name.key())?.is_quarantined {
+        if !matches!(
+            name.kind,
+            OverlayKind::Quarantined | OverlayKind::Include | OverlayKind::CheckedOut
+        ) {
             return Ok(());
         }
-        let dentry =
-            self.child(name.directory, &[name.dentry.name(), QUARANTINE_SUFFIX].concat())?;
+        // Git has what it checks out.
+        let edited = edited.filter(|_| !self.is_index_locked());
+        let Some((directory, review_name)) = self.quarantine_name(name) else {
+            let verdict =
+                edited.map_or(Ok(()), |_| self.check_autorun(&name.dentry.path, Kind::File));
+            return verdict.map_err(|denial| self.deny(Action::Write, &name.dentry.path, denial));
+        };
+        let key = self.nodes.get(directory)?.key;
+        let is_there =
+            self.overlay.quarantined.get(&key).is_some_and(|own| own.contains(&review_name));
+        if edited.is_none() && !is_there {
+            return Ok(());
+        }
+        let dentry = self.child(directory, &review_name)?;
         if dentry.stat.is_none() && edited.is_some() {
             let action = Action::Create { kind: Kind::File, target: None };
             self.may_make_more().map_err(|denial| self.deny(action, &dentry.path, denial))?;
         }
         self.replace(&dentry, edited.map(Into::into))?;
-        self.overlay.slot(name.key())?.is_quarantined = edited.is_some();
+        let names = self.overlay.quarantined.entry(key).or_default();
+        match edited {
+            Some(_) => names.insert(review_name),
+            None => names.remove(&review_name),
+        };
         Ok(())
+    }
+
+    /// Where the host gets a copy for review. A hook may run every file in its directory, whatever the
+    /// name, so the copy goes above those, with its path as its name. `None` if the whole share is one.
+    fn quarantine_name(&self, name: &Name) -> Option<Link> {
+        let path = &name.dentry.path;
+        let is_hosts = !self.is_in_own_project(path);
+        let is_run = |directory: &&[u8]| matches!(self.role(directory), Some(Role::Program(_)));
+        let mut directory = name.directory;
+        let mut review_name = [name.dentry.name(), QUARANTINE_SUFFIX].concat();
+        for _ in above(path).take_while(|directory| is_hosts && is_run(directory)) {
+            let (parent, own) = self.nodes.get(directory).ok()?.names.first()?;
+            review_name = [own, &b"%2F"[..], &review_name].concat();
+            directory = *parent;
+        }
+        Some((directory, review_name.into()))
     }
 
     /// What the guest is given of the host's file.

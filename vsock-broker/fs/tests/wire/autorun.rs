@@ -70,11 +70,15 @@ fn an_edit_that_the_host_does_not_get_is_beside_its_file_at_once() {
 }
 
 #[test]
-fn in_a_linked_work_tree_a_new_one_is_kept_for_review_but_not_among_hooks() {
+fn in_a_linked_work_tree_a_new_one_is_kept_for_review_outside_any_directory_of_hooks() {
     let host = Host::new(".git .githooks/pre-commit.d/lint");
     let guest = host.boot();
     guest.put(".envrc", "new").and_then(|_| guest.put(".githooks/pre-commit.d/x", "evil")).unwrap();
     assert_eq!(host.sh("cat .envrc*; ls .githooks/*"), "newlint\n");
+    assert_eq!(host.read(".githooks%2Fpre-commit.d%2Fx.from-sandbox"), "evil");
+    assert_eq!(guest.ls(""), ".envrc .git .githooks");
+    guest.unlink(".githooks/pre-commit.d/x").unwrap();
+    assert_eq!(guest.changes("path"), ["/w/.envrc.from-sandbox"]);
 }
 
 #[test]
