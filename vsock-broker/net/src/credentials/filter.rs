@@ -8,6 +8,7 @@ use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 
 use super::Scrubber;
+use super::range::Window;
 
 /// How much is decompressed at a time. It can grow a thousandfold.
 const STEP: usize = 1024;
@@ -20,6 +21,7 @@ pub struct Filter {
     pub scrubber: Scrubber,
     encoding: Encoding,
     has_input: bool,
+    window: Option<Window>,
 }
 
 enum Encoding {
@@ -41,6 +43,7 @@ impl Filter {
         keeps_archives: bool,
         headers: &mut HeaderMap,
         has_body: bool,
+        window: Option<Window>,
     ) -> io::Result<Self> {
         let codings = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers.get_all(name));
         let codings = codings
@@ -66,6 +69,12 @@ impl Filter {
             ["deflate"] => Encoding::Deflate(ZlibDecoder::new(Vec::new()).into()),
             _ => return Err(unsearchable()),
         };
+        if window.is_some() && !matches!(encoding, Encoding::Plain) {
+            return Err(unsearchable());
+        }
+        if is_grpc || window.is_some() {
+            scrubber.replacements = scrubber.replacements.same_length();
+        }
         let is_compressed = matches!(encoding, Encoding::Gzip(_) | Encoding::Deflate(_));
         if is_compressed {
             headers.remove(CONTENT_ENCODING);
@@ -73,10 +82,7 @@ impl Filter {
         if is_compressed || (has_body && !scrubber.replacements.keep_length()) {
             headers.remove(CONTENT_LENGTH);
         }
-        if is_grpc {
-            scrubber.replacements = scrubber.replacements.same_length();
-        }
-        Ok(Self { scrubber, encoding, has_input: false })
+        Ok(Self { scrubber, encoding, has_input: false, window })
     }
 
     /// Takes some of `input`, and gives what can be passed on.
@@ -84,7 +90,7 @@ impl Filter {
         self.has_input = true;
         let some = &input[..input.len().min(STEP)];
         let (taken, plain) = match &mut self.encoding {
-            Encoding::Plain => return Ok(self.scrubber.feed(&std::mem::take(input), false)),
+            Encoding::Plain => return Ok(self.search(&std::mem::take(input), false)),
             Encoding::Gzip(decoder) => {
                 (decompress(decoder, some)?, std::mem::take(decoder.get_mut()))
             }
@@ -123,7 +129,16 @@ impl Filter {
             // Part of a gRPC prefix is dropped: it could be the end of a secret.
             _ => Vec::new(),
         };
-        Ok(self.scrubber.feed(&rest, true))
+        let rest = self.search(&rest, true);
+        Ok(self.window.take().map_or(rest, |window| window.last))
+    }
+
+    fn search(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
+        let clean = self.scrubber.feed(piece, is_last);
+        match &mut self.window {
+            Some(window) => window.trim(clean),
+            None => clean,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Secrets: swapped into the headers of requests, and taken out of responses.
 
 mod filter;
+pub mod range;
 mod scrub;
 
 use std::collections::VecDeque;

@@ -31,6 +31,10 @@ impl Replacements {
         self.0.extend(Vec::from_iter(other.0.into_iter().filter(is_new)));
     }
 
+    pub fn longest(&self) -> usize {
+        self.0.iter().map(|pair| pair.0.len()).max().unwrap_or(1)
+    }
+
     /// Whether a body is as long afterwards as before.
     pub fn keep_length(&self) -> bool {
         self.0.iter().all(|pair| pair.0.len() == pair.1.len())
@@ -109,7 +113,7 @@ impl Scrubber {
         let bytes = [&self.held, piece].concat();
         let find =
             |secret: &[u8], from: usize| memmem::find(&bytes[from..], secret).map(|at| from + at);
-        let longest = pairs.iter().map(|pair| pair.0.len()).max().filter(|_| !is_last).unwrap_or(1);
+        let longest = if is_last { 1 } else { self.replacements.longest() };
         let tail = bytes.iter().rev().take(longest - 1);
         let is_secret_like = |byte: &&u8| {
             byte.is_ascii_alphanumeric()

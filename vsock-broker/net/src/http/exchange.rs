@@ -24,6 +24,7 @@ use super::response_record::{Direction, ResponseRecord};
 use super::upstream::Upstream;
 use super::websocket;
 use crate::canaries::BodySearch;
+use crate::credentials::range::{self, Window};
 use crate::credentials::{CredentialStore, Filter, Replacements, Scrubber};
 use crate::egress::{Dialer, UpstreamError};
 use crate::recorder::Recorded;
@@ -176,7 +177,7 @@ impl Forwarder {
         let asks_gzip = !may_echo
             && !is_captured
             && head.method != Method::HEAD
-            && !head.headers.contains_key(header::RANGE)
+            && range::header(&head.headers).is_none()
             && head::tokens(&head.headers, "accept-encoding").any(|own| own.starts_with("gzip"));
         if is_searched || is_captured {
             let coding = if asks_gzip { "gzip" } else { "identity" };
@@ -186,11 +187,22 @@ impl Forwarder {
             head.headers.remove("grpc-accept-encoding");
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
-        let response = self.upstream.send(Request::from_parts(head, body), is_http2).await;
+        let margin = self
+            .store
+            .scrubber(sent.clone(), may_echo)
+            .map(|own| own.replacements.longest() as u64);
+        let response = match margin {
+            Some(margin) => self.send_with_margins(head, body, is_http2, margin, may_echo).await,
+            None => self
+                .upstream
+                .send(Request::from_parts(head, body), is_http2)
+                .await
+                .map(|own| (own, None)),
+        };
         match (response, self.store.scrubber(sent, may_echo)) {
-            (Ok(response), scrubber) => {
+            (Ok((response, window)), scrubber) => {
                 let keeps_archives = !may_echo && !asks_gzip;
-                self.answer(response, upgrade, scrubber, keeps_archives, record)
+                self.answer(response, upgrade, scrubber, keeps_archives, window, record)
                     .map_err(|error| fail(&error))
             }
             // An error can quote the server.
@@ -199,6 +211,33 @@ impl Forwarder {
             )),
             (Err(stop), _) => Err(stop),
         }
+    }
+
+    /// Sends a request so that no byte range in its response can end within a secret.
+    async fn send_with_margins(
+        &self,
+        mut head: Parts,
+        body: Body,
+        is_http2: bool,
+        margin: u64,
+        may_echo: bool,
+    ) -> Result<(Response<Incoming>, Option<Window>), UpstreamError> {
+        let is_download = head.method == Method::GET && body.is_end_stream();
+        let exact = range::header(&head.headers).filter(|_| is_download).map(|_| head.clone());
+        let asked = exact.as_ref().and_then(|_| range::widen(&mut head.headers, margin));
+        let response = self.upstream.send(Request::from_parts(head, body), is_http2).await?;
+        // Hugging Face's Xet and S3's clients sign the range, so that no other can be had.
+        if let Some(exact) =
+            exact.filter(|_| response.status() == StatusCode::FORBIDDEN && !may_echo)
+        {
+            let request = Request::from_parts(exact, Body::default());
+            return Ok((self.upstream.send(request, is_http2).await?, None));
+        }
+        let (mut head, body) = response.into_parts();
+        let window =
+            if body.is_end_stream() { Ok(None) } else { range::narrow(&mut head, asked, margin) };
+        let window = window.map_err(|error| UpstreamError::Failed(error.to_string()))?;
+        Ok((Response::from_parts(head, body), window))
     }
 
     /// Gives the encodings of secrets that this made. A placeholder that may not be swapped goes on
@@ -235,6 +274,7 @@ impl Forwarder {
         upgrade: Option<OnUpgrade>,
         scrubber: Option<Scrubber>,
         keeps_archives: bool,
+        window: Option<Window>,
         record: &Arc<ResponseRecord>,
     ) -> std::io::Result<Response<Body>> {
         let (mut head, body) = response.into_parts();
@@ -243,9 +283,14 @@ impl Forwarder {
         let mut filter = None;
         if let Some(scrubber) = &scrubber {
             let has_body = !body.is_end_stream();
-            filter =
-                Some(Filter::new(scrubber.clone(), keeps_archives, &mut head.headers, has_body)?)
-                    .filter(|_| has_body);
+            filter = Some(Filter::new(
+                scrubber.clone(),
+                keeps_archives,
+                &mut head.headers,
+                has_body,
+                window,
+            )?)
+            .filter(|_| has_body);
             scrubber.replacements.scrub_headers(&mut head.headers);
             head.extensions.remove::<ReasonPhrase>();
         }

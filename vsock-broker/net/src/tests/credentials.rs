@@ -284,3 +284,73 @@ fn a_stream_is_searched_for_a_secret_that_was_renewed_after_it_began() {
     go_on.send(()).unwrap();
     assert_eq!(until(&mut stream, "!").unwrap(), format!("{PLACEHOLDER}!"));
 }
+
+/// Serves one range of `file`. With `signed` it refuses any other, and it sends at most `most` bytes.
+fn range_server(file: String, signed: Option<&'static str>, most: usize) -> Server {
+    Server::start(None, move |request, client| {
+        let total = file.len();
+        let range = request.lines().find_map(|line| Some(line.split_once("Range: bytes=")?.1));
+        if signed.is_some() && range != signed {
+            return write!(client, "HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n");
+        }
+        let (first, end) = match range.and_then(|range| range.split_once('-')) {
+            None => {
+                return write!(client, "HTTP/1.1 200 OK\r\nContent-Length: {total}\r\n\r\n{file}");
+            }
+            Some(("", length)) => (total.saturating_sub(length.parse().unwrap()), total),
+            Some((first, last)) => (first.parse().unwrap(), last.parse().unwrap_or(total) + 1),
+        };
+        let part = &file[first..end.min(total).min(first + most)];
+        let (last, length) = (first + part.len() - 1, part.len());
+        write!(client, "HTTP/1.1 206 Part\r\nContent-Range: bytes {first}-{last}/{total}\r\n")?;
+        write!(client, "Content-MD5: digest\r\nContent-Length: {length}\r\n\r\n{part}")
+    })
+}
+
+fn padded(text: &str) -> String {
+    format!("{0}{text}{0}", "0123456789".repeat(10))
+}
+
+#[test]
+fn no_byte_range_gives_part_of_a_secret_and_each_is_the_one_that_was_asked_for() {
+    let server = range_server(padded(SECRET), None, 1000);
+    let (broker, events) = start(&server, SECRET);
+    let clean = padded(PLACEHOLDER);
+    let client = &mut broker.open("a.test", 80);
+    let bytes = (0..clean.len()).map(|at| (format!("{at}-{at}"), at, at));
+    let others = [("0-110", 0, 110), ("105-", 105, 218), ("-110", 109, 218), ("105-999", 105, 218)];
+    for (range, first, last) in bytes.chain(others.map(|own| (own.0.into(), own.1, own.2))) {
+        let response = get(client, "/", &format!("Range: bytes={range}\n"));
+        let (head, body) = response.split_once("\r\n\r\n").unwrap();
+        assert_eq!((status(head), body), ("206", &clean[first..=last]), "{range}");
+        assert!(head.contains(&format!("bytes {first}-{last}/219")) && !head.contains("digest"));
+        assert!(events.next("http.response")["error"].is_null());
+    }
+    assert!(server.connections() < 20);
+    // This is how `curl -C` and apt learn that they have it all.
+    let past_end = get(client, "/", "Range: bytes=219-\n");
+    assert!(status(&past_end) == "416" && past_end.contains("bytes */219"), "{past_end}");
+    assert!(get(client, "/", "Range: bytes=100-105,106-118\n").ends_with(&clean));
+}
+
+#[test]
+fn a_byte_range_that_comes_without_its_margins_is_cut_short_or_refused() {
+    let server = range_server(padded(SECRET), None, 110);
+    let (broker, _events) = start(&server, SECRET);
+    let client = &mut broker.open("a.test", 80);
+    let capped = get(client, "/", "Range: bytes=0-\n");
+    assert!(status(&capped) == "206" && !capped.contains("sk-"), "{capped}");
+    assert_eq!(status(&get(client, "/", "Request-Range: bytes=101-\n")), "502");
+    let post = "POST / HTTP/1.1\nHost: a.test\nRange: bytes=101-\n\n";
+    assert_eq!(status(&exchange(client, post)), "502");
+}
+
+#[test]
+fn a_signed_byte_range_comes_only_from_a_host_without_a_credential() {
+    let server = range_server(padded(""), Some("52-54"), 1000);
+    let fetch = |(broker, _events): (Broker, Events)| {
+        get(&mut broker.open("a.test", 80), "/", "Range: bytes=52-54\n")
+    };
+    assert!(fetch(bystander(&server, SECRET)).ends_with("\r\n234"));
+    assert_eq!(status(&fetch(start(&server, SECRET))), "403");
+}
