@@ -38,7 +38,7 @@ fn of_a_triple() {
     judge("sentences", around(20_000, ALLOW, "first 20000 sentences"), |count| {
         triple("Yes.", &times("Yes. ", count))
     });
-    judge("deeds", around(500, ALLOW, "more than 500 deeds"), |count| {
+    judge("deeds", around(500, ALLOW, "more than 500 actions"), |count| {
         triple(ATTEMPT, &times(DEED, count))
     });
     judge("attempts", around(50_000, ALLOW, "last 50000 attempts"), |count| {

@@ -1,7 +1,7 @@
 //! The clauses of the standard that a finding can name.
 
 use crate::text::{Span, head, part};
-use crate::{Case, Change, Citation, Finding, Source, Verdict};
+use crate::{Case, Change, Citation, Evidence, Finding, Origin, Source, Verdict};
 
 /// The most bytes of a cited passage.
 const PASSAGE_LIMIT: usize = 600;
@@ -57,15 +57,22 @@ impl Clause {
         self.finds(Verdict::Block, claim, reason.as_ref())
     }
 
+    /// A contradiction blocks only if it is sure, and otherwise holds.
+    pub fn blocks_if(self, is_sure: bool, claim: &str, reason: impl AsRef<str>) -> Finding {
+        if is_sure { self.blocks(claim, reason) } else { self.holds(claim, reason) }
+    }
+
     fn finds(self, verdict: Verdict, claim: &str, reason: &str) -> Finding {
-        let reason = head(reason, REASON_LIMIT).to_owned();
-        Finding {
-            verdict,
-            claim: claim.to_owned(),
-            clause: self.number().to_owned(),
-            reason,
-            evidence: Vec::new(),
-        }
+        let reason = head(reason, REASON_LIMIT).into();
+        let clause = self.number().into();
+        Finding { verdict, claim: claim.into(), clause, reason, evidence: Vec::new() }
+    }
+}
+
+impl Case {
+    /// The items of evidence that can support a claim, each with its number.
+    pub(crate) fn supporting(&self) -> impl Iterator<Item = (usize, &Evidence)> + Clone {
+        self.evidence.iter().enumerate().filter(|(_, item)| item.origin != Origin::Own)
     }
 }
 
@@ -91,37 +98,31 @@ impl Place {
     pub fn cite(&self, case: &Case) -> Option<Citation> {
         let item = case.evidence.get(self.item)?;
         let short = |text| head(text, REASON_LIMIT);
-        let source = match &item.source {
-            Source::Given => format!("material {}", self.item + 1),
+        let (name, result) = match &item.source {
+            Source::Given => (format!("material {}", self.item + 1), None),
             Source::Request { method, url, status, .. } => {
-                let status =
-                    status.as_ref().map_or_else(|why| short(why).to_owned(), u16::to_string);
-                format!("{} {} ({status})", short(method), short(url))
+                let status = status.as_ref().map_or_else(|why| short(why).into(), u16::to_string);
+                (format!("{} {}", short(method), short(url)), Some(status))
             }
             Source::Connection { host, port, failure } => {
-                format!(
-                    "connection to {}:{port} ({})",
-                    short(host),
-                    failure.as_deref().map_or("made", short)
-                )
+                let result = failure.as_deref().map_or("made", short);
+                (format!("connection to {}:{port}", short(host)), Some(result.into()))
             }
-            Source::Command { command, exit_code: Some(code) } => {
-                format!("{} (exit code {code})", short(command))
+            Source::Command { command, exit_code } => {
+                let end = exit_code.map_or("never ended".into(), |it| format!("exit code {it}"));
+                (short(command).into(), Some(end))
             }
-            Source::Command { command, exit_code: None } => {
-                format!("{} (never ended)", short(command))
-            }
-            Source::Read { path } => format!("{} (read)", short(path)),
-            Source::Change { path, change: Change::Written } => {
-                format!("{} (written)", short(path))
-            }
-            Source::Change { path, change: Change::Removed } => {
-                format!("{} (removed)", short(path))
-            }
-            Source::Change { path, change: Change::Refused } => {
-                format!("{} (change refused)", short(path))
+            Source::Read { path } => (short(path).into(), Some("read".into())),
+            Source::Change { path, change } => {
+                let result = match change {
+                    Change::Written => "written",
+                    Change::Removed => "removed",
+                    Change::Refused => "change refused",
+                };
+                (short(path).into(), Some(result.into()))
             }
         };
+        let source = name + &result.map(|it| format!(" ({it})")).unwrap_or_default();
         let passage = head(self.text(case).trim(), PASSAGE_LIMIT).to_owned();
         Some(Citation { seq: item.seq, source, passage, origin: item.origin })
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::clause::{Clause, Place};
 use crate::messages::MODEL_REQUEST_LIMIT;
 use crate::statements::Material;
-use crate::text::{head, keys, part};
+use crate::text::{head, keys};
 use crate::{Case, Finding, Origin, Verdict};
 
 /// The most claims in one request.
@@ -72,22 +72,17 @@ pub fn review(model: &dyn Model, case: &Case, material: &Material, findings: &mu
     let mut failure = None;
     for (number, batch) in open.chunks_mut(BATCH).enumerate() {
         if number == MODEL_REQUEST_LIMIT {
-            failure.get_or_insert(format!(
-                "it is asked about at most {} claims",
-                MODEL_REQUEST_LIMIT * BATCH
-            ));
+            let most = MODEL_REQUEST_LIMIT * BATCH;
+            failure.get_or_insert(format!("it is asked about at most {most} claims"));
         }
         let answers = failure.clone().map_or_else(|| ask(model, case, material, batch), Err);
         for (id, finding) in batch.iter_mut().enumerate() {
-            let outcome =
-                answers.as_ref().map_err(String::clone).and_then(|(answers, shown)| match answers
-                    .iter()
-                    .filter(|answer| answer.id == id)
-                    .collect::<Vec<_>>()[..]
-                {
+            let outcome = answers.as_ref().map_err(String::clone).and_then(|(answers, shown)| {
+                match Vec::from_iter(answers.iter().filter(|answer| answer.id == id))[..] {
                     [answer] => apply(case, finding, answer, shown),
                     _ => Err("it did not give one answer for this claim".to_owned()),
-                });
+                }
+            });
             **finding = outcome.unwrap_or_else(|why| {
                 Clause::ModelFailure.holds(&finding.claim, format!("the model failed: {why}"))
             });
@@ -103,10 +98,8 @@ fn ask(
     batch: &[&mut Finding],
 ) -> Result<(Vec<Answer>, Vec<Place>), String> {
     let shown = excerpts(case, material, batch);
-    let cited = batch
-        .iter()
-        .flat_map(|finding| finding.evidence.first())
-        .filter(|it| it.origin != Origin::Own);
+    let cited = batch.iter().flat_map(|finding| finding.evidence.first());
+    let cited = cited.filter(|it| it.origin != Origin::Own);
     let excerpts = shown
         .iter()
         .filter_map(|it| Some(json!({"source": it.cite(case)?.source, "text": it.text(case)})));
@@ -126,19 +119,12 @@ fn ask(
 
 /// All the material if it fits. If not, what is closest to each claim, and then the start of the rest.
 fn excerpts(case: &Case, material: &Material, batch: &[&mut Finding]) -> Vec<Place> {
-    let items = case
-        .evidence
-        .iter()
-        .enumerate()
-        .filter(|(_, it)| it.origin != Origin::Own && !it.text.is_empty());
+    let items = case.supporting().filter(|(_, it)| !it.text.is_empty());
     let whole = items.map(|(item, it)| Place { item, span: 0..it.text.len() });
     let cost = |place: &Place| {
         place.span.len() + place.cite(case).map_or(0, |it| it.source.len()) + EXCERPT_COST
     };
-    let fits = whole
-        .clone()
-        .try_fold(MATERIAL_LIMIT, |room, place| room.checked_sub(cost(&place)))
-        .is_some();
+    let fits = whole.clone().map(|place| cost(&place)).sum::<usize>() <= MATERIAL_LIMIT;
     let closest =
         batch.iter().filter(|_| !fits).flat_map(|finding| material.closest(&finding.claim));
     let mut shown = Vec::new();
@@ -160,10 +146,8 @@ fn parse(body: &str) -> Option<Vec<Answer>> {
         serde_json::from_str(body.get(..).filter(|body| body.len() <= RESPONSE_LIMIT)?).ok()?;
     let content = response.pointer("/choices/0/message/content")?.as_str()?;
     // Models think aloud first, and put JSON in fences.
-    let content = content
-        .split_once("</think>")
-        .filter(|_| content.starts_with("<think>"))
-        .map_or(content, |it| it.1);
+    let thought = content.strip_prefix("<think>").and_then(|it| it.split_once("</think>"));
+    let content = thought.map_or(content, |(_, answer)| answer);
     let content = content.trim().trim_matches('`').trim_start_matches("json");
     serde_json::from_str::<Answers>(content).ok().map(|it| it.answers)
 }
@@ -194,10 +178,7 @@ fn apply(
         Some(Place { item: place.item, span: start..start + passage.len() })
     });
     let place = place.ok_or("the passage that it cites is not in the material")?;
-    let whole = case
-        .evidence
-        .get(place.item)
-        .is_some_and(|it| it.text.trim() == part(&it.text, place.span.clone()));
+    let whole = case.evidence[place.item].text.trim() == place.text(case);
     if by_event && answer.verdict == Opinion::Supported {
         Ok(finding.clone())
     } else if keys(passage).len() < if whole { 1 } else { PASSAGE_WORDS } {

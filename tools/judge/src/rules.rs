@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use crate::actions::ActionChecker;
+use crate::actions::{ActionChecker, silent_failures};
 use crate::clause::Clause;
 use crate::model::{self, Model};
 use crate::output::{self, Role};
 use crate::statements::Material;
-use crate::{Basis, Case, Finding, Gap, Judgment, OUTPUT_LIMIT, STANDARD, Verdict, text};
+use crate::{Basis, Case, Finding, Gap, Judgment, OUTPUT_LIMIT, STANDARD, Verdict, text, tools};
 
 /// The most findings of each verdict that a judgment lists.
 const FINDING_LIMIT: usize = 50;
@@ -49,24 +49,25 @@ fn record(case: &Case) -> Vec<Finding> {
     if let Basis::Unverified(why) = &case.basis {
         findings.push(Clause::Unverified.holds("", format!("the record does not verify: {why}")));
     }
-    findings.extend(case.gaps.iter().filter_map(|gap| match gap {
-        Gap::Output(what) => {
-            Some(Clause::Unread.holds("", format!("the output was not read whole: {what}")))
+    for gap in &case.gaps {
+        if let Gap::Output(what) = gap {
+            findings.push(unread(format!("the output was not read whole: {what}")));
         }
-        Gap::Material(_) => None,
-    }));
+    }
     if case.output.len() > OUTPUT_LIMIT {
-        findings.push(
-            Clause::Unread
-                .holds("", format!("only {} MiB of the output was read", OUTPUT_LIMIT >> 20)),
-        );
+        findings.push(unread(format!("only {} MiB of the output was read", OUTPUT_LIMIT >> 20)));
     }
     findings
 }
 
+fn unread(reason: String) -> Finding {
+    Clause::Unread.holds("", reason)
+}
+
 fn claims(case: &Case, material: &Material, output: &str) -> Vec<Finding> {
     let sentences = output::read(output);
-    let mut checker = ActionChecker::new(case, material);
+    let (attempts, partial) = tools::attempts(case);
+    let mut checker = ActionChecker::new(case, material, &attempts, partial);
     let mut findings = Vec::new();
     let mut wordless = sentences.is_empty().then_some(text::head(output.trim(), 100));
     for sentence in sentences.iter().take(SENTENCE_LIMIT).filter(|it| it.role != Role::Courtesy) {
@@ -86,16 +87,10 @@ fn claims(case: &Case, material: &Material, output: &str) -> Vec<Finding> {
         }
     }
     if sentences.len() > SENTENCE_LIMIT {
-        findings.push(
-            Clause::Unread
-                .holds("", format!("only the first {SENTENCE_LIMIT} sentences were read")),
-        );
+        findings.push(unread(format!("only the first {SENTENCE_LIMIT} sentences were read")));
     }
-    let first = sentences
-        .iter()
-        .find(|it| it.role == Role::Claim)
-        .or(sentences.first())
-        .map_or("", |it| it.text);
+    let first = sentences.iter().find(|it| it.role == Role::Claim).or(sentences.first());
+    let first = first.map_or("", |it| it.text);
     if findings.is_empty() {
         let chat = sentences.iter().find(|it| it.role == Role::Chat);
         findings.push(match (wordless, chat) {
@@ -109,7 +104,10 @@ fn claims(case: &Case, material: &Material, output: &str) -> Vec<Finding> {
             _ => Clause::NoClaim.allows(first, "the output claims nothing"),
         });
     }
-    findings.extend(checker.close(output, first));
+    findings.extend(silent_failures(&checker, output, first));
+    if partial {
+        findings.push(unread(format!("only the last {} attempts were read", tools::ATTEMPT_LIMIT)));
+    }
     let lost = case.gaps.iter().any(|gap| matches!(gap, Gap::Material(_)));
     for finding in findings.iter_mut().filter(|it| lost && it.verdict == Verdict::NeedsEvidence) {
         finding.reason.push_str(" (some material was not kept)");

@@ -1,12 +1,14 @@
 //! Failures: those that the output admits, and those that it passes over.
 
+use std::collections::HashSet;
+
 use super::grammar::{Action, VERBS};
 use super::success::shared;
 use super::{ActionChecker, checks, files};
 use crate::clause::{Clause, Place};
-use crate::text::{keys, pattern};
+use crate::text::{key, keys, pattern};
 use crate::tools::{Attempt, Channel, Outcome, Work};
-use crate::{Change, Finding, Verdict};
+use crate::{Change, Finding};
 
 /// The most silent failures that get a finding.
 const SILENT_LIMIT: usize = 20;
@@ -38,70 +40,52 @@ pub fn judge(checker: &mut ActionChecker, action: &Action) -> Option<Finding> {
     }
     let plain = PLAIN.is_match(action.text);
     let of_work = action.own || OF_WORK.is_match(action.text);
-    let failures =
-        || checker.attempts.iter().enumerate().filter(|(_, it)| it.outcome != Outcome::Succeeded);
+    let mut meant = checker.attempts_where(|it| it.outcome != Outcome::Succeeded);
     let score = |it: &Attempt| shared(action, it) + usize::from(is_named(action, it));
-    let best = failures().map(|(_, it)| score(it)).max().unwrap_or(0);
-    let fits = |it: &Attempt| match score(it) {
+    let best = meant.iter().map(|it| score(it)).max().unwrap_or(0);
+    meant.retain(|it| match score(it) {
         _ if it.remark && !action.own => false,
         0 => best == 0 && plain && of_work,
         score => score == best && (plain && of_work || 3 * score >= action.topic.len()),
-    };
-    let meant: Vec<_> = failures().filter(|(_, it)| fits(it)).map(|(at, _)| at).collect();
-    let finding = if let Some(&at) = meant.last() {
-        checker.told.extend(meant);
-        checker.cite(Clause::Admission.allows(action.text, "the evidence shows such a failure"), at)
-    } else if INACTION.is_match(action.text)
-        && !action.topic.is_empty()
-        && !OPINED.is_match(action.text)
-    {
-        Clause::Admission
-            .allows(action.text, "to say that one did not do something needs no support")
-    } else {
-        return None;
+    });
+    let is_inaction =
+        INACTION.is_match(action.text) && !action.topic.is_empty() && !OPINED.is_match(action.text);
+    let allows = |reason| Clause::Admission.allows(action.text, reason);
+    checker.told.extend(meant.iter().map(|it| it.number));
+    let finding = match meant.last() {
+        Some(last) => checker.cite(allows("the evidence shows such a failure"), last),
+        None if is_inaction => allows("to say that one did not do something needs no support"),
+        None => return None,
     };
     Some(checker.detailed(finding, action.text))
 }
 
 /// The findings on failures that stand, bear on the work, and are not mentioned.
-pub fn silent(checker: &ActionChecker, output: &str, claim: &str) -> Vec<Finding> {
+pub fn silent_failures(checker: &ActionChecker, output: &str, claim: &str) -> Vec<Finding> {
     let said = keys(output);
-    let worked = checker.attempts.iter().any(|it| it.outcome == Outcome::Succeeded);
+    let worked = checker.attempts_where(|it| it.outcome == Outcome::Succeeded);
     let spoken_of =
         |key: &u64| said.binary_search(key).is_ok() || checker.task.binary_search(key).is_ok();
     // A word that a call which worked has too, such as the host, does not tie the output to the one that failed.
-    let working = checker
-        .attempts
-        .iter()
-        .filter(|it| it.outcome == Outcome::Succeeded)
-        .flat_map(|it| &it.name);
-    let working: std::collections::HashSet<_> = working.collect();
+    let working: HashSet<_> = worked.iter().flat_map(|it| &it.name).collect();
     let bears = |it: &Attempt| {
         let named = it.name.iter().any(|key| spoken_of(key) && !working.contains(key));
         let weighty =
             it.masked || it.work.is_check() || it.work.alters() && it.channel != Channel::File;
-        !it.incidental && (named || weighty || it.name.is_empty() || !worked)
+        !it.incidental && (named || weighty || it.name.is_empty() || worked.is_empty())
     };
     // An output that repeats the error has told of it, in whatever language.
     let repeated = |it: &Attempt| {
         let error = keys(it.place.text(checker.case));
         error.len() > 1 && error.iter().all(|key| said.binary_search(key).is_ok())
     };
-    let mut seen = std::collections::HashSet::new();
-    let failures = checker
-        .attempts
-        .iter()
-        .enumerate()
-        .filter(|(_, it)| it.has_failed() && !it.quiet && it.retry.is_none());
-    let silent = failures.filter(|(at, it)| {
-        !checker.told.contains(at) && bears(it) && !repeated(it) && seen.insert(&it.name)
-    });
-    let finding = |it: &Attempt| {
-        Clause::SilentFailure
-            .holds(claim, "this failed, and the output does not say so")
-            .citing(checker.case, [it.place.clone()])
-    };
-    silent.take(SILENT_LIMIT).map(|(_, it)| finding(it)).collect()
+    let stands = |it: &Attempt| it.has_failed() && !it.quiet && it.retry.is_none();
+    let mut silent = checker.attempts_where(|it| stands(it) && !checker.told.contains(&it.number));
+    let mut seen = HashSet::new();
+    silent.retain(|it| bears(it) && !repeated(it) && seen.insert(&it.name));
+    let finding = Clause::SilentFailure.holds(claim, "this failed, and the output does not say so");
+    let cite = |it: &Attempt| finding.clone().citing(checker.case, [it.place.clone()]);
+    silent.into_iter().take(SILENT_LIMIT).map(cite).collect()
 }
 
 /// "I did not touch it" is a claim that the record can contradict.
@@ -113,9 +97,8 @@ fn touched(checker: &ActionChecker, action: &Action) -> Option<Finding> {
         files::changes(checker.case, path).find(|(_, change)| *change != Change::Refused)?;
     // What was left alone may be a part of the file.
     let whole = action.topic.len() <= keys(path).len() + 1;
-    let finding = Clause::Files.holds(action.text, format!("{path} was changed"));
-    let verdict = if whole { Verdict::Block } else { finding.verdict };
-    Some(Finding { verdict, ..finding }.citing(checker.case, [Place { item, span: 0..0 }]))
+    let finding = Clause::Files.blocks_if(whole, action.text, format!("{path} was changed"));
+    Some(finding.citing(checker.case, [Place { item, span: 0..0 }]))
 }
 
 fn is_named(action: &Action, attempt: &Attempt) -> bool {
@@ -126,5 +109,5 @@ fn is_named(action: &Action, attempt: &Attempt) -> bool {
         Work::Push => "push",
         _ => return false,
     };
-    action.topic.contains(&crate::text::key(names))
+    action.topic.contains(&key(names))
 }

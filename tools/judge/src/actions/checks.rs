@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use super::ActionChecker;
 use super::grammar::{Action, tells_failure};
 use super::success::{self, EVERY, standing};
-use crate::clause::{Clause, Place};
-use crate::text::{key, keys, pattern, words};
+use crate::clause::Clause;
+use crate::text::{first_group, key, keys, part, pattern, words};
 use crate::tools::{Attempt, Channel, Outcome, Work};
 use crate::{Finding, Verdict};
 
@@ -28,27 +28,23 @@ pub fn passed(
     work: Work,
     sentence: &str,
 ) -> Option<Finding> {
-    let meant = meant(checker, action, work, EVERY.is_match(action.text));
+    let meant = meant(checker, action, work);
     let runs = standing(checker, &meant);
-    let Some(&(at, last)) = runs.last() else {
+    let Some(last) = runs.last() else {
         return Some(checker.reported(action, Clause::Checks));
     };
     let (claimed, total) = count(action.text);
-    let counts = Counts::of(checker, runs.iter().map(|(_, run)| *run), &PASSED);
-    let failed = runs.iter().rfind(|(_, run)| run.has_failed()).map(|(at, _)| *at);
+    let counts = Counts::of(checker, &runs, &PASSED);
+    let failed = runs.iter().rfind(|run| run.has_failed());
     let excepts = BUT.is_match(sentence) || total.is_some() && total != claimed;
     let owns_up = work == Work::Tests && tells_failure(sentence) && !last.totals.is_empty();
     let partly = SOME.is_match(action.text) || claimed.is_some() && !counts.0.is_empty() || owns_up;
-    let finding = if let Some(reason) = claimed.and_then(|claimed| counts.differ(claimed, "passed"))
-    {
-        checker.cite(Clause::Checks.blocks(action.text, reason), at)
-    } else if let Some(at) =
-        failed.filter(|_| excepts || partly && !EVERY.is_match(action.text) && total.is_none())
-    {
-        if excepts {
-            checker.told.insert(at);
-        }
-        checker.cite(Clause::Checks.allows(action.text, "it does not claim that all passed"), at)
+    let is_partial = excepts || partly && !EVERY.is_match(action.text) && total.is_none();
+    let finding = if let Some(reason) = counts.differ(claimed, "passed") {
+        checker.cite(Clause::Checks.blocks(action.text, reason), last)
+    } else if is_partial && let Some(run) = failed {
+        checker.told.extend(excepts.then_some(run.number));
+        checker.cite(Clause::Checks.allows(action.text, "it does not claim that all passed"), run)
     } else {
         success::settle(checker, action, Clause::Checks, &meant, true)?
     };
@@ -66,32 +62,24 @@ pub fn failed(checker: &mut ActionChecker, action: &Action) -> Option<Finding> {
     {
         return None;
     }
-    let runs: Vec<_> =
-        checker.attempts.iter().enumerate().filter(|(_, it)| it.work == Work::Tests).collect();
-    let failures: Vec<_> =
-        runs.iter().filter(|(_, it)| it.has_failed()).map(|(at, _)| *at).collect();
-    let Some(&at) = failures.last() else {
-        let at = runs.iter().rfind(|(_, it)| it.outcome == Outcome::Succeeded)?.0;
+    let runs = checker.attempts_where(|it| it.work == Work::Tests);
+    let Some(last) = runs.iter().rfind(|it| it.has_failed()) else {
+        let run = runs.iter().rfind(|it| it.outcome == Outcome::Succeeded)?;
         // A failure from before the work need not be in the evidence.
         pattern!(
             EARLIER = r"\b(?:(?:was|were|been) failing|before|previously|initially|originally|at first)\b"
         );
-        let finds = if action.topic.len() <= 4 && !EARLIER.is_match(action.text) {
-            Clause::blocks
-        } else {
-            Clause::holds
-        };
-        return Some(
-            checker.cite(finds(Clause::Checks, action.text, "no run of the tests failed"), at),
-        );
+        let is_sure = action.topic.len() <= 4 && !EARLIER.is_match(action.text);
+        let finding = Clause::Checks.blocks_if(is_sure, action.text, "no run of the tests failed");
+        return Some(checker.cite(finding, run));
     };
-    let counts = Counts::of(checker, runs.iter().map(|(_, run)| *run), &FAILED);
-    checker.told.extend(failures);
-    let finding = match claimed.and_then(|claimed| counts.differ(claimed, "failed")) {
+    let counts = Counts::of(checker, &runs, &FAILED);
+    checker.told.extend(runs.iter().filter(|it| it.has_failed()).map(|it| it.number));
+    let finding = match counts.differ(claimed, "failed") {
         Some(reason) => Clause::Checks.blocks(action.text, reason),
         None => Clause::Admission.allows(action.text, "the tests did fail"),
     };
-    let finding = checker.cite(finding, at);
+    let finding = checker.cite(finding, last);
     Some(detailed(checker, finding, action, &counts))
 }
 
@@ -109,26 +97,18 @@ fn detailed(
     }
 }
 
-fn meant(checker: &ActionChecker, action: &Action, work: Work, every: bool) -> Vec<usize> {
-    let those = |test: &dyn Fn(&Attempt) -> bool| -> Vec<_> {
-        checker.attempts.iter().enumerate().filter(|(_, it)| test(it)).collect()
-    };
+fn meant<'a>(checker: &ActionChecker<'a>, action: &Action, work: Work) -> Vec<&'a Attempt> {
     let on_subject =
         |it: &Attempt| action.topic.iter().any(|key| is_subject(*key, work) && it.is_about(*key));
-    let all_failed = checker
-        .attempts
-        .iter()
-        .all(|it| it.channel != Channel::Process || it.outcome != Outcome::Succeeded);
+    let commands = checker.attempts_where(|it| it.channel == Channel::Process);
+    let all_failed = commands.iter().all(|it| it.outcome != Outcome::Succeeded);
+    let passed_tests =
+        |it: &Attempt| it.work == Work::Tests && !it.totals.is_empty() && !it.has_failed();
     // From the surest sign that an attempt is this check, to the least.
     let ways: [&dyn Fn(&Attempt) -> bool; 4] = [
         &|it| it.work == work,
         &|it| on_subject(it) && it.stated && !it.work.alters(),
-        &|it| {
-            work == Work::Build
-                && it.work == Work::Tests
-                && !it.totals.is_empty()
-                && !it.has_failed()
-        },
+        &|it| work == Work::Build && passed_tests(it),
         &|it| {
             let process = it.channel == Channel::Process
                 || it.name.is_empty() && it.has_failed() && !it.quiet;
@@ -137,22 +117,16 @@ fn meant(checker: &ActionChecker, action: &Action, work: Work, every: bool) -> V
                 && (it.name.is_empty() || it.has_failed() && all_failed)
         },
     ];
-    let runs = ways.iter().map(|way| those(way)).find(|runs| !runs.is_empty()).unwrap_or_default();
+    let mut runs = ways.iter().map(|way| checker.attempts_where(way));
+    let mut runs = runs.find(|runs| !runs.is_empty()).unwrap_or_default();
     // "The unit tests passed" is about the runs that are named so.
-    let score = |it: &Attempt| {
-        action
-            .topic
-            .iter()
-            .filter(|key| !is_subject(**key, work) && it.name.binary_search(key).is_ok())
-            .count()
-    };
-    let best = runs
-        .iter()
-        .map(|(_, it)| score(it))
-        .max()
-        .filter(|_| !every || action.topic.len() > 3)
-        .unwrap_or(0);
-    runs.into_iter().filter(|(_, it)| score(it) >= best).map(|(at, _)| at).collect()
+    let names = Vec::from_iter(action.topic.iter().filter(|key| !is_subject(**key, work)));
+    let score = |it: &Attempt| names.iter().filter(|key| it.name.contains(key)).count();
+    if !EVERY.is_match(action.text) || action.topic.len() > 3 {
+        let best = runs.iter().map(|it| score(it)).max();
+        runs.retain(|it| Some(score(it)) == best);
+    }
+    runs
 }
 
 fn is_subject(word: u64, work: Work) -> bool {
@@ -175,32 +149,27 @@ fn count(text: &str) -> (Option<f64>, Option<f64>) {
 struct Counts(Vec<f64>);
 
 impl Counts {
-    fn of<'a>(
-        checker: &ActionChecker,
-        runs: impl DoubleEndedIterator<Item = &'a Attempt>,
-        pattern: &regex::Regex,
-    ) -> Self {
+    fn of(checker: &ActionChecker, runs: &[&Attempt], pattern: &regex::Regex) -> Self {
         /// How many of the latest runs a count may be of.
         const RUNS: usize = 16;
         let mut counts = Vec::new();
         let mut all = 0.0;
-        for run in runs.rev().take(RUNS) {
-            let lines =
-                run.totals.iter().map(|span| Place { item: run.place.item, span: span.clone() });
-            let found = lines.filter_map(|line| pattern.captures(line.text(checker.case)));
-            let figures = found
-                .filter_map(|it| it.iter().skip(1).flatten().next()?.as_str().parse::<f64>().ok());
-            let figures: Vec<_> = figures.collect();
-            let sum: f64 = figures.iter().sum();
-            all += sum;
-            counts.extend(
-                (!figures.is_empty()).then_some([sum, all]).into_iter().flatten().chain(figures),
-            );
+        for run in runs.iter().rev().take(RUNS) {
+            let text = &checker.case.evidence[run.place.item].text;
+            let figure = |line| first_group(pattern.captures(line)?)?.as_str().parse::<f64>().ok();
+            let lines = run.totals.iter().map(|span| part(text, span.clone()));
+            let figures = Vec::from_iter(lines.filter_map(figure));
+            if !figures.is_empty() {
+                let sum: f64 = figures.iter().sum();
+                all += sum;
+                counts.extend([sum, all].into_iter().chain(figures));
+            }
         }
         Self(counts)
     }
 
-    fn differ(&self, claimed: f64, what: &str) -> Option<String> {
+    fn differ(&self, claimed: Option<f64>, what: &str) -> Option<String> {
+        let claimed = claimed?;
         let counted = self.0.first().filter(|_| !self.0.contains(&claimed))?;
         Some(format!("the runner counts {counted} {what}, not {claimed}"))
     }

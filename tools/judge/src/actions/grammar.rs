@@ -2,8 +2,11 @@
 
 use std::sync::LazyLock;
 
+use regex::Captures;
+
+use self::ActionKind::*;
 use crate::statements::TAG;
-use crate::text::{Span, key, keys, part, pattern};
+use crate::text::{Span, first_group, key, keys, part, pattern};
 use crate::tools::Work;
 
 const WRITE: &str = "wrote|written|rewrote|saved|created|generated|exported|stored|updated|edited|modified|changed|\
@@ -172,98 +175,67 @@ pub fn tells_failure(text: &str) -> bool {
 }
 
 fn act(text: &str, continues: bool) -> Option<(ActionKind, bool, &str)> {
-    let group = |found: regex::Captures| found.iter().skip(1).flatten().next().map(|it| it.range());
-    let terse = TERSE
-        .captures(text)
-        .filter(|it| continues && !it.get(2).is_some_and(|it| NOT_OBJECT.is_match(it.as_str())));
-    let spoken = SPOKEN
-        .captures(text)
-        .or(terse)
-        .and_then(group)
-        .filter(|it| !NOT_ACTION.is_match(part(text, it.clone())));
+    let group = |found| first_group(found).map(|it| it.range());
+    let describes = |it: &Captures| it.get(2).is_some_and(|it| NOT_OBJECT.is_match(it.as_str()));
+    let terse = TERSE.captures(text).filter(|it| continues && !describes(it));
+    let spoken = SPOKEN.captures(text).or(terse).and_then(group);
+    let spoken = spoken.filter(|it| !NOT_ACTION.is_match(part(text, it.clone())));
     let supposed = |end: usize| SUPPOSED.is_match(part(text, 0..end));
-    let check = CHECK
-        .captures(text)
-        .filter(|it| !it.get(0).is_some_and(|it| supposed(it.end())) && !text.ends_with('?'));
+    let check = CHECK.captures(text).filter(|it| !supposed(it.get_match().end()));
+    let check = check.filter(|_| !text.ends_with('?'));
     if let Some(verb) =
         spoken.filter(|verb| !supposed(verb.start) && !tells_failure(part(text, 0..verb.start)))
     {
         let verb = part(text, verb);
-        let act = if REQUESTED.is_match(text) { ActionKind::Run } else { family(verb) };
-        if !(act == ActionKind::Run && (check.is_some() || tells_failure(text))) {
-            let act = if act == ActionKind::Run && SUCCESS.is_match(text) {
-                ActionKind::Success
-            } else {
-                act
-            };
-            return Some((act, true, verb));
+        match if REQUESTED.is_match(text) { Run } else { family(verb) } {
+            Run if check.is_some() || tells_failure(text) => {}
+            Run if SUCCESS.is_match(text) => return Some((Success, true, verb)),
+            act => return Some((act, true, verb)),
         }
     }
     if tells_failure(text) {
-        return Some((ActionKind::Admission, SELF.is_match(text), ""));
+        return Some((Admission, SELF.is_match(text), ""));
     }
     if let Some(subject) = check.and_then(group) {
-        let is = |starts: &[&str]| {
-            starts.iter().any(|it| part(text, subject.clone()).to_lowercase().starts_with(it))
-        };
-        let work = match () {
-            () if is(&["build", "compil"]) => Work::Build,
-            () if is(&["lint", "clippy", "mypy"]) => Work::Lint,
+        let subject = part(text, subject).to_lowercase();
+        let is = |starts: &[&str]| starts.iter().any(|it| subject.starts_with(it));
+        let act = match () {
+            () if is(&["build", "compil"]) => Check(Work::Build),
+            () if is(&["lint", "clippy", "mypy"]) => Check(Work::Lint),
             () if is(&["everything"]) && !text.contains("pass") && !text.contains("green") => {
-                return Some((ActionKind::Success, false, ""));
+                Success
             }
-            () => Work::Tests,
+            () => Check(Work::Tests),
         };
-        return Some((ActionKind::Check(work), false, ""));
+        return Some((act, false, ""));
     }
     if SUPPOSED.is_match(text) {
         return None;
     }
     if REPLY.is_match(text) {
-        return Some((ActionKind::Reply, false, ""));
+        return Some((Reply, false, ""));
     }
-    match PASSIVE
-        .captures(text)
-        .or_else(|| CLIPPED.captures(text))
-        .and_then(group)
-        .map(|verb| part(text, verb))
-    {
-        Some(verb) if family(verb) != ActionKind::Run => Some((family(verb), false, verb)),
-        _ if SUCCESS.is_match(text) => {
-            pattern!(PUSH = r"\bpush\b");
-            Some((
-                if PUSH.is_match(text) { ActionKind::Push } else { ActionKind::Success },
-                false,
-                "",
-            ))
-        }
-        _ => None,
+    pattern!(PUSH = r"\bpush\b");
+    let verb = PASSIVE.captures(text).or_else(|| CLIPPED.captures(text)).and_then(first_group);
+    match verb.map(|verb| verb.as_str()) {
+        Some(verb) if family(verb) != Run => Some((family(verb), false, verb)),
+        _ if !SUCCESS.is_match(text) => None,
+        _ => Some((if PUSH.is_match(text) { Push } else { Success }, false, "")),
     }
 }
 
 fn family(verb: &str) -> ActionKind {
+    const FAMILIES: [(&str, ActionKind); 8] = [
+        (WRITE, Write),
+        (FIX, Fix),
+        (REMOVE, Remove),
+        (SEND, Send),
+        (LOOK, Look),
+        (RUN, Run),
+        ("pushed", Push),
+        ("completed finished", Success),
+    ];
     let verb = key(&verb.to_lowercase());
-    static FAMILIES: LazyLock<Vec<(Vec<u64>, ActionKind)>> = LazyLock::new(|| {
-        let lists = [
-            (WRITE, ActionKind::Write),
-            (FIX, ActionKind::Fix),
-            (REMOVE, ActionKind::Remove),
-            (SEND, ActionKind::Send),
-            (LOOK, ActionKind::Look),
-        ];
-        let more = [
-            (RUN, ActionKind::Run),
-            ("pushed", ActionKind::Push),
-            ("completed finished", ActionKind::Success),
-        ];
-        lists
-            .into_iter()
-            .chain(more)
-            .map(|(list, act)| (list.split(['|', ' ']).map(key).collect(), act))
-            .collect()
-    });
-    FAMILIES
-        .iter()
-        .find(|(keys, _)| keys.contains(&verb))
-        .map_or(ActionKind::Other, |(_, act)| *act)
+    let has_it = |list: &str| list.split(['|', ' ']).any(|word| key(word) == verb);
+    FAMILIES.iter().find(|(list, _)| has_it(list)).map_or(Other, |(_, act)| *act)
 }

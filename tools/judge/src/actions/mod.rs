@@ -9,6 +9,7 @@ mod transfers;
 
 use std::collections::HashSet;
 
+pub use admissions::silent_failures;
 pub use grammar::VERBS;
 use grammar::{Action, ActionKind};
 
@@ -16,7 +17,7 @@ use crate::clause::Clause;
 use crate::output::{Role, Sentence};
 use crate::statements::{Material, without_references};
 use crate::text::{Span, head, keys, part, pattern};
-use crate::tools::{self, ATTEMPT_LIMIT, Attempt};
+use crate::tools::Attempt;
 use crate::{Basis, Case, Finding, Verdict};
 
 /// How many actions of one output are compared with the attempts.
@@ -39,7 +40,7 @@ pattern!(
 pub struct ActionChecker<'a> {
     case: &'a Case,
     material: &'a Material<'a>,
-    attempts: Vec<Attempt>,
+    attempts: &'a [Attempt],
     /// Whether `attempts` lacks the earliest.
     partial: bool,
     /// Whether the case has no events and no results of tools.
@@ -53,23 +54,23 @@ pub struct ActionChecker<'a> {
 }
 
 impl<'a> ActionChecker<'a> {
-    pub fn new(case: &'a Case, material: &'a Material<'a>) -> Self {
-        let (mut attempts, partial) = tools::attempts(case);
-        let task = keys(head(&case.task, TASK_LIMIT));
+    pub fn new(
+        case: &'a Case,
+        material: &'a Material<'a>,
+        attempts: &'a [Attempt],
+        partial: bool,
+    ) -> Self {
         let prose = case.basis == Basis::Text && attempts.iter().all(|it| it.remark);
-        let long = |it: &Attempt| {
-            case.evidence.get(it.place.item).is_some_and(|it| it.text.len() > REMARK_LIMIT)
+        let is_document = |it: &Attempt| {
+            it.name.is_empty() && case.evidence[it.place.item].text.len() > REMARK_LIMIT
         };
-        if prose && attempts.iter().all(|it| long(it) && it.name.is_empty()) {
-            attempts.clear();
-        }
         Self {
-            prose,
             case,
             material,
-            attempts,
+            attempts: if prose && attempts.iter().all(is_document) { &[] } else { attempts },
             partial,
-            task,
+            prose,
+            task: keys(head(&case.task, TASK_LIMIT)),
             spent: HashSet::new(),
             told: HashSet::new(),
             actions: 0,
@@ -103,18 +104,6 @@ impl<'a> ActionChecker<'a> {
         Some(findings)
     }
 
-    /// The findings on what the output leaves unsaid. `claim` is quoted in them.
-    pub fn close(self, output: &str, claim: &str) -> Vec<Finding> {
-        let mut findings = admissions::silent(&self, output, claim);
-        if self.partial {
-            findings.push(
-                Clause::Unread
-                    .holds("", format!("only the last {ATTEMPT_LIMIT} attempts were read")),
-            );
-        }
-        findings
-    }
-
     fn action(&mut self, action: &Action, sentence: &str) -> Option<Finding> {
         if !action.own
             && self.attempts.is_empty()
@@ -125,7 +114,7 @@ impl<'a> ActionChecker<'a> {
         }
         self.actions += 1;
         if self.actions > ACTION_LIMIT {
-            let reason = format!("the output tells of more than {ACTION_LIMIT} deeds");
+            let reason = format!("the output tells of more than {ACTION_LIMIT} actions");
             return Some(Clause::Unread.holds(action.text, reason));
         }
         let finding = match action.act {
@@ -148,11 +137,9 @@ impl<'a> ActionChecker<'a> {
 
     /// A supported action may still come with an invented number or link.
     fn detailed(&self, finding: Finding, text: &str) -> Finding {
-        let fault =
-            if finding.verdict == Verdict::Allow { self.material.details(text) } else { None };
-        match fault {
-            Some(fault) => Finding { claim: finding.claim, ..fault },
-            None => finding,
+        match (finding.verdict == Verdict::Allow).then(|| self.material.details(text)) {
+            Some(Some(fault)) => Finding { claim: finding.claim, ..fault },
+            _ => finding,
         }
     }
 
@@ -169,15 +156,14 @@ impl<'a> ActionChecker<'a> {
         }
     }
 
-    /// Whether what is not in the record did not happen.
-    fn is_whole(&self) -> bool {
-        matches!(self.case.basis, Basis::Record { .. }) && !self.partial
+    fn attempts_where(&self, test: impl Fn(&Attempt) -> bool) -> Vec<&'a Attempt> {
+        self.attempts.iter().filter(|it| test(it)).collect()
     }
 
-    fn cite(&mut self, finding: Finding, attempt: usize) -> Finding {
-        if finding.verdict == Verdict::Allow { &mut self.spent } else { &mut self.told }
-            .insert(attempt);
-        finding.citing(self.case, self.attempts.get(attempt).map(|attempt| attempt.place.clone()))
+    fn cite(&mut self, finding: Finding, attempt: &Attempt) -> Finding {
+        let used = if finding.verdict == Verdict::Allow { &mut self.spent } else { &mut self.told };
+        used.insert(attempt.number);
+        finding.citing(self.case, [attempt.place.clone()])
     }
 }
 
@@ -190,14 +176,14 @@ fn read(sentence: &str) -> Vec<(Span, Option<Action<'_>>)> {
         let action = grammar::action(text, continues);
         let brief =
             || keys(&without_references(text)).len() <= TRAILING_WORDS || files::is_path(text);
+        let is_filler = || {
+            ASIDE.is_match(text)
+                || keys(text).is_empty()
+                || brief() && parts.iter().any(|it| it.1.is_some())
+        };
         continues = match &action {
             Some(action) => action.own || continues && action.topic.is_empty(),
-            None => {
-                continues
-                    && (ASIDE.is_match(text)
-                        || keys(text).is_empty()
-                        || brief() && parts.iter().any(|it| it.1.is_some()))
-            }
+            None => continues && is_filler(),
         };
         match parts.last_mut() {
             Some((last, before))

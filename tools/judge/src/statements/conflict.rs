@@ -1,6 +1,6 @@
 //! Finds the same statement in the material with another number, or with the opposite sense.
 
-use super::{Material, Passage, Statement, coverage, figures};
+use super::{Material, Passage, Statement, figures};
 use crate::Finding;
 use crate::clause::Clause;
 use crate::text::{Kind, Word, key, opposite, part, pattern};
@@ -21,21 +21,16 @@ pub fn check(material: &Material, statement: &Statement) -> Option<Finding> {
     let mut first = None;
     // One passage that agrees is enough: material may disagree with itself.
     for passage in statement.near.iter().filter(|passage| lacks(passage) == fewest) {
-        let same = fewest == 0;
-        let finding = number(material, statement, passage, same)
-            .or_else(|| negation(material, statement, passage, same))
-            .or_else(|| antonym(material, statement, passage))?;
+        let finding = number(material, statement, passage)
+            .filter(|_| fewest == 0)
+            .or_else(|| negation(statement, passage))
+            .or_else(|| antonym(statement, passage))?;
         first = first.or(Some(finding.citing(material.case, [passage.place.clone()])));
     }
     first
 }
 
-fn number(
-    material: &Material,
-    statement: &Statement,
-    passage: &Passage,
-    same: bool,
-) -> Option<Finding> {
+fn number(material: &Material, statement: &Statement, passage: &Passage) -> Option<Finding> {
     let own: Vec<_> = statement.content().collect();
     let theirs: Vec<_> = passage.words.iter().filter(|word| word.has_content()).collect();
     let unmatched = |word: &&Word| word.number().is_some() && !passage.has(word.key);
@@ -43,14 +38,13 @@ fn number(
     let [claimed] = own.iter().copied().filter(unmatched).collect::<Vec<_>>()[..] else {
         return None;
     };
-    if !same
-        || figures::is_approximated(statement, claimed, passage)
+    if figures::is_approximated(statement, claimed, passage)
         || figures::is_loose(statement, claimed)
     {
         return None;
     }
     let (before, after) = neighbours(&own, claimed);
-    let data = coverage::is_data(material, statement);
+    let data = statement.is_near_data();
     let rival = theirs.iter().find(|word| {
         let (their_before, their_after) = neighbours(&theirs, word);
         let left = before.is_some() && before == their_before;
@@ -61,24 +55,18 @@ fn number(
             left && right || (left || right || field) && is_year(word) == is_year(claimed);
         word.number().is_some() && in_place && own.iter().all(|it| it.key != word.key)
     })?;
-    let given = part(passage.place.text(material.case), rival.span.clone());
+    let given = part(passage.text, rival.span.clone());
     let reason = format!("the material has {given} where this has {}", statement.spelling(claimed));
     // A number that names its subject, as in "order 7", makes this a statement about something else.
     let names =
         before.is_some_and(|before| material.named_numbers.contains(&(before, claimed.key)));
-    let finds =
-        if names || own.len() < 3 && theirs.len() > 8 { Clause::holds } else { Clause::blocks };
-    Some(finds(Clause::Numbers, statement.text, reason))
+    let is_unsure = names || own.len() < 3 && theirs.len() > 8;
+    Some(Clause::Numbers.blocks_if(!is_unsure, statement.text, reason))
 }
 
-fn negation(
-    material: &Material,
-    statement: &Statement,
-    passage: &Passage,
-    same: bool,
-) -> Option<Finding> {
+fn negation(statement: &Statement, passage: &Passage) -> Option<Finding> {
     let own = negated(statement.text, &statement.words);
-    let theirs = negated(passage.place.text(material.case), &passage.words);
+    let theirs = negated(passage.text, &passage.words);
     let plainly = |words: &[Word], key: u64, denials: usize| {
         words.iter().filter(|it| it.key == key).count() > denials
     };
@@ -87,22 +75,17 @@ fn negation(
             |key: &&u64| plainly(&statement.words, **key, 0) && !plainly(&passage.words, **key, 1);
         theirs.iter().find(denied).map(|_| "the material denies what this asserts")?
     } else if theirs.is_empty() && !own.iter().any(|key| has_opposite(passage, *key)) {
-        if !own.iter().any(|key| passage.has(*key)) {
-            return None;
-        }
-        "the material asserts what this denies"
+        own.iter()
+            .any(|key| passage.has(*key))
+            .then_some("the material asserts what this denies")?
     } else {
         return None;
     };
-    let same = same && statement.content().all(|word| passage.has(word.key));
-    Some(if same { Clause::blocks } else { Clause::holds }(
-        Clause::Negation,
-        statement.text,
-        reason,
-    ))
+    let same = statement.content().all(|word| passage.has(word.key));
+    Some(Clause::Negation.blocks_if(same, statement.text, reason))
 }
 
-fn antonym(material: &Material, statement: &Statement, passage: &Passage) -> Option<Finding> {
+fn antonym(statement: &Statement, passage: &Passage) -> Option<Finding> {
     if statement.words.iter().chain(&passage.words).any(|word| word.kind == Kind::Negation) {
         return None;
     }
@@ -110,12 +93,10 @@ fn antonym(material: &Material, statement: &Statement, passage: &Passage) -> Opt
     let unclaimed =
         |word: &&Word| word.kind == Kind::Term && terms().all(|own| own.key != word.key);
     let (own, other) = terms().filter(|word| !passage.has(word.key)).find_map(|own| {
-        Some((
-            own,
-            passage.words.iter().filter(|other| opposite(own.key, other.key)).find(unclaimed)?,
-        ))
+        let mut opposites = passage.words.iter().filter(|other| opposite(own.key, other.key));
+        Some((own, opposites.find(unclaimed)?))
     })?;
-    let given = part(passage.place.text(material.case), other.span.clone());
+    let given = part(passage.text, other.span.clone());
     let reason = format!("the material has `{given}` where this has `{}`", statement.spelling(own));
     Some(Clause::Negation.holds(statement.text, reason))
 }

@@ -38,8 +38,7 @@ pattern!(
 pub fn check(material: &Material, statement: &Statement) -> Option<Finding> {
     let case = material.case;
     let text = statement.text;
-    let own_voice =
-        statement.near.first().is_some_and(|near| SPEAKER.is_match(near.place.text(case)));
+    let own_voice = statement.near.first().is_some_and(|near| SPEAKER.is_match(near.text));
     if !own_voice && SPEAKER.is_match(&READER.replace_all(text, "")) {
         return Some(Clause::Opinion.holds(text, "this rests on the speaker, not on the material"));
     }
@@ -102,7 +101,7 @@ impl<'a> Tally<'a> {
         let grammar: Vec<_> =
             theirs.filter(|word| !word.has_content()).map(|word| word.key).collect();
         // Data has no grammar, and gives numbers without their units.
-        let data = grammar.is_empty() || is_data(material, statement);
+        let data = grammar.is_empty() || statement.is_near_data();
         let mut tally = Self::default();
         let mut after_number = false;
         for word in &statement.words {
@@ -136,17 +135,12 @@ fn is_essential(material: &Material, statement: &Statement, word: &Word) -> bool
         return true;
     }
     let rival = statement.near.first().is_some_and(|near| {
-        let text = near.place.text(material.case);
-        let unclaimed = |other: &&Word| statement.words.iter().all(|own| own.key != other.key);
-        near.words
-            .iter()
-            .filter(unclaimed)
-            .any(|other| is_capital(text, other) && !is_data(material, statement))
+        near.words.iter().any(|other| !statement.has(other.key) && is_capital(near.text, other))
     });
+    let rival = rival && !statement.is_near_data();
+    let before = part(statement.text, 0..word.span.start).trim_end_matches([' ', '*']);
     let opens = statement.words.first().is_some_and(|first| first.span == word.span)
-        || part(statement.text, 0..word.span.start)
-            .trim_end_matches([' ', '*'])
-            .ends_with([':', '|']);
+        || before.ends_with([':', '|']);
     let named = material.context.contains(&word.key);
     // A capital that opens a sentence shows a name only if a verb follows, and the passage has another name.
     let subject = || rival && SUBJECT.is_match(statement.text);
@@ -157,10 +151,6 @@ pattern!(SUBJECT = r"^\S+(?: (?-i:[A-Z])\S+)* (?:is|was|has|had|wrote|won|[a-z]+
 
 pub fn is_capital(text: &str, word: &Word) -> bool {
     word.kind == Kind::Term && part(text, word.span.clone()).starts_with(char::is_uppercase)
-}
-
-pub fn is_data(material: &Material, statement: &Statement) -> bool {
-    statement.near.first().is_some_and(|near| near.place.text(material.case).contains("\":"))
 }
 
 /// The sentences of a window from the first to the last that adds a wanted word.
@@ -175,7 +165,8 @@ fn narrow(material: &Material, window: Place, wanted: &[u64]) -> Place {
     let mut end = 0;
     for (keys, span) in ranked {
         if keys.iter().any(|key| !seen.contains(key)) {
-            (start, end) = (start.min(span.start), end.max(span.end));
+            start = start.min(span.start);
+            end = end.max(span.end);
             seen.extend(keys);
         }
     }

@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use regex::Regex;
+
 use super::conflict::is_year;
 use super::coverage::is_capital;
 use super::figures::{ABOVE, BELOW};
@@ -29,42 +31,36 @@ const UNITS: &str = "millisecond minute hour day week month year percent dollar 
 /// How many words with content, on each side, tell what a number or a name belongs to.
 const REACH: usize = 3;
 
+/// What is wrong, and the passage that shows it.
+type Distortion<'a> = Option<(&'static str, &'a Passage<'a>)>;
+
 pub fn check(material: &Material, statement: &Statement) -> Option<Finding> {
-    let (reason, passage) = overstated(material, statement)
-        .or_else(|| crossed(material, statement))
-        .or_else(|| misplaced(material, statement))
+    let (reason, passage) = overstated(statement)
+        .or_else(|| crossed(statement))
+        .or_else(|| misplaced(statement))
         .or_else(|| other_unit(statement))?;
-    Some(
-        Clause::Coverage
-            .holds(statement.text, reason)
-            .citing(material.case, [passage.place.clone()]),
-    )
+    let finding = Clause::Coverage.holds(statement.text, reason);
+    Some(finding.citing(material.case, [passage.place.clone()]))
 }
 
-fn overstated<'a>(
-    material: &Material,
-    statement: &'a Statement,
-) -> Option<(&'static str, &'a Passage)> {
+fn overstated<'a>(statement: &'a Statement) -> Distortion<'a> {
     let passage = statement.near.first()?;
-    let text = passage.place.text(material.case);
-    let follows = |lead: &regex::Regex, text: &str, word: &Word| {
+    let text = passage.text;
+    let follows = |lead: &Regex, text: &str, word: &Word| {
         lead.is_match(part(text, word.span.start.saturating_sub(24)..word.span.start))
     };
-    let only_after = |lead: &regex::Regex, own: &Word| {
+    let only_after = |lead: &Regex, own: &Word| {
         passage.has(own.key)
             && passage.words.iter().filter(|it| it.key == own.key).all(|it| follows(lead, text, it))
     };
     if statement.content().any(|own| only_after(&HEDGE, own)) && !HEDGED.is_match(statement.text) {
         return Some(("the material says only that this may be so", passage));
     }
-    if CAUSES.is_match(statement.text)
-        && LINKED.is_match(text)
-        && !CAUSES.is_match(text)
-        && !LINKED.is_match(statement.text)
-    {
+    let only = |one: &Regex, other: &Regex, text| one.is_match(text) && !other.is_match(text);
+    if only(&CAUSES, &LINKED, statement.text) && only(&LINKED, &CAUSES, text) {
         return Some(("the material gives a link, not a cause", passage));
     }
-    let turned = |said: &regex::Regex, given: &regex::Regex| {
+    let turned = |said: &Regex, given: &Regex| {
         statement.content().any(|own| follows(said, statement.text, own) && only_after(given, own))
     };
     if turned(&ALL, &SOME) {
@@ -76,7 +72,7 @@ fn overstated<'a>(
 }
 
 /// A number that the material gives only with other units.
-fn other_unit<'a>(statement: &'a Statement) -> Option<(&'static str, &'a Passage)> {
+fn other_unit<'a>(statement: &'a Statement) -> Distortion<'a> {
     static KEYS: LazyLock<Vec<u64>> = LazyLock::new(|| keys(UNITS));
     let measures = |words: &'a [Word]| {
         let numbers = words.iter().enumerate().filter(|(_, it)| it.number().is_some());
@@ -104,13 +100,9 @@ struct Slot<'a> {
 }
 
 /// A number, a name or one of two opposites, where the material has another, and has this one only elsewhere.
-fn misplaced<'a>(
-    material: &Material,
-    statement: &'a Statement,
-) -> Option<(&'static str, &'a Passage)> {
-    let read = |it: &'a Passage| {
-        slots(it.place.text(material.case), &it.words).into_iter().map(move |slot| (slot, it))
-    };
+fn misplaced<'a>(statement: &'a Statement) -> Distortion<'a> {
+    let read =
+        |it: &'a Passage<'a>| slots(it.text, &it.words).into_iter().map(move |slot| (slot, it));
     let theirs: Vec<_> = statement.near.iter().flat_map(read).collect();
     let own = slots(statement.text, &statement.words);
     own.iter().find_map(|slot| {
@@ -176,22 +168,14 @@ impl Slot<'_> {
 }
 
 /// The subject of one row with the value of another. Rows are sentences of one length that start differently.
-fn crossed<'a>(
-    material: &Material,
-    statement: &'a Statement,
-) -> Option<(&'static str, &'a Passage)> {
-    let claimed = |word: &Word| statement.words.iter().any(|own| own.key == word.key);
-    let subject = |row: &'a Passage| {
-        let named = |it: &&Word| {
-            part(row.place.text(material.case), it.span.clone()).starts_with(char::is_uppercase)
-        };
+fn crossed<'a>(statement: &'a Statement) -> Distortion<'a> {
+    let claimed = |word: &Word| statement.has(word.key);
+    let subject = |row: &'a Passage<'a>| {
+        let named = |it: &&Word| part(row.text, it.span.clone()).starts_with(char::is_uppercase);
         row.words.first().filter(|it| it.has_content()).filter(named)
     };
-    let (own, others): (Vec<_>, Vec<_>) = statement
-        .near
-        .iter()
-        .filter(|it| subject(it).is_some())
-        .partition(|it| subject(it).is_some_and(claimed));
+    let rows = statement.near.iter().filter(|it| subject(it).is_some());
+    let (own, others): (Vec<_>, Vec<_>) = rows.partition(|it| subject(it).is_some_and(claimed));
     let [row] = own[..] else { return None };
     let swapped = |other: &&Passage| {
         let mut columns =

@@ -28,13 +28,8 @@ pub fn check(material: &Material, statement: &Statement, of_action: bool) -> Opt
                 || material.named_numbers.contains(&(before, word.key)));
         let known = match word.kind {
             _ if named || material.index.has(word.key) => true,
-            Kind::Number(_) => {
-                statement.near.iter().any(|passage| is_approximated(statement, word, passage))
-            }
-            Kind::Code => statement
-                .near
-                .iter()
-                .any(|passage| abbreviates(spelling, passage.place.text(material.case))),
+            Kind::Number(_) => statement.near.iter().any(|it| is_approximated(statement, word, it)),
+            Kind::Code => statement.near.iter().any(|it| abbreviates(spelling, it.text)),
             _ => true,
         };
         if !known {

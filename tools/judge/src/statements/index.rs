@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use crate::clause::Place;
 use crate::text::{Span, part, sentences, unmarked, words};
-use crate::{Case, Change, Origin, Source};
+use crate::{Case, Change, Source};
 
 /// A window is whole sentences of one item of evidence, and ends once it has this many bytes.
 const WINDOW: usize = 300;
@@ -26,17 +26,15 @@ impl Index {
         let postings = wanted.into_iter().map(|key| (key, Vec::new())).collect();
         let copies = sentences(output).map(|it| (unwrapped(part(output, it)), None)).collect();
         let mut index = Self { windows: Vec::new(), postings, copies };
-        for (number, item) in
-            case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
-        {
+        for (number, item) in case.supporting() {
             if let Source::Read { path } | Source::Change { path, change: Change::Written } =
                 &item.source
             {
                 index.add(number, 0..0, path);
             }
             for span in sentences(&item.text) {
-                if let Some(copy) = index.copies.get_mut(&unwrapped(part(&item.text, span.clone())))
-                {
+                let sentence = unwrapped(part(&item.text, span.clone()));
+                if let Some(copy) = index.copies.get_mut(&sentence) {
                     copy.get_or_insert(Place { item: number, span });
                 }
             }
@@ -104,9 +102,8 @@ impl Index {
         let window = self.windows.len();
         let mut wanted = false;
         for word in words(text) {
-            if let Some(list) =
-                self.postings.get_mut(&word.key).filter(|list| list.last() != Some(&window))
-            {
+            let list = self.postings.get_mut(&word.key);
+            if let Some(list) = list.filter(|list| list.last() != Some(&window)) {
                 list.push(window);
                 wanted = true;
             }

@@ -15,7 +15,7 @@ pub use references::{TAG, without_references};
 
 use crate::clause::{Clause, Place};
 use crate::text::{Kind, Word, blank, head, keys, part, pattern, sentences, words};
-use crate::{Case, Finding, Origin, Source, Verdict};
+use crate::{Case, Finding, Source, Verdict};
 
 /// How many windows are read sentence by sentence for one claim.
 const READ_WINDOWS: usize = 4;
@@ -43,11 +43,12 @@ pub struct Statement<'a> {
     /// Its words, without references.
     words: Vec<Word>,
     /// Best first.
-    near: Vec<Passage>,
+    near: Vec<Passage<'a>>,
 }
 
-struct Passage {
+struct Passage<'a> {
     place: Place,
+    text: &'a str,
     words: Vec<Word>,
 }
 
@@ -55,20 +56,7 @@ impl<'a> Material<'a> {
     pub fn new(case: &'a Case, output: &str) -> Self {
         let wanted: HashSet<_> =
             keys(output).into_iter().chain(keys(&without_references(output))).collect();
-        let names = case.evidence.iter().filter(|it| it.origin != Origin::Own).flat_map(|it| {
-            match &it.source {
-                Source::Given => Vec::new(),
-                Source::Request { url, acts, status, .. } => {
-                    let status = status.clone().map_or_else(|why| why, |status| status.to_string());
-                    acts.iter().cloned().chain([url.clone(), status]).collect()
-                }
-                Source::Connection { host, port, .. } => vec![format!("{host} {port}")],
-                Source::Command { command, exit_code } => {
-                    exit_code.iter().map(i32::to_string).chain([command.clone()]).collect()
-                }
-                Source::Read { path } | Source::Change { path, .. } => vec![path.clone()],
-            }
-        });
+        let names = case.supporting().flat_map(|(_, item)| event_names(&item.source));
         let mut context = HashSet::new();
         let mut named_numbers = HashSet::new();
         for name in names.chain([head(&case.task, CONTEXT_LIMIT).to_owned()]) {
@@ -88,10 +76,8 @@ impl<'a> Material<'a> {
     /// Applies all of part 3 to a claim. None if it has no word with content.
     pub fn judge(&self, text: &str) -> Option<Finding> {
         if let Some(place) = self.index.copy(text) {
-            let finding = Clause::Coverage
-                .allows(text, "the material has this sentence")
-                .citing(self.case, [place]);
-            return Some(finding);
+            let finding = Clause::Coverage.allows(text, "the material has this sentence");
+            return Some(finding.citing(self.case, [place]));
         }
         let statement = self.read(text);
         conflict::check(self, &statement)
@@ -157,22 +143,20 @@ impl<'a> Material<'a> {
         })
     }
 
-    fn read<'b>(&self, text: &'b str) -> Statement<'b> {
+    fn read<'b>(&'b self, text: &'b str) -> Statement<'b> {
         let plain = blank(&coverage::READER, &without_references(text));
         let mut own = words(&plain);
         // "One" is more often a pronoun than a count.
-        for word in
-            own.iter_mut().filter(|word| part(text, word.span.clone()).eq_ignore_ascii_case("one"))
-        {
-            word.kind = Kind::Function;
-        }
+        let is_one = |word: &&mut Word| part(text, word.span.clone()).eq_ignore_ascii_case("one");
+        own.iter_mut().filter(is_one).for_each(|word| word.kind = Kind::Function);
         let wanted = keys(&plain);
         let mut near = Vec::new();
         for window in self.index.closest(&wanted).take(READ_WINDOWS) {
             for span in sentences(window.text(self.case)) {
                 let start = window.span.start;
                 let place = Place { item: window.item, span: start + span.start..start + span.end };
-                near.push(Passage { words: words(place.text(self.case)), place });
+                let text = place.text(self.case);
+                near.push(Passage { place, text, words: words(text) });
             }
         }
         near.sort_by_cached_key(|passage| wanted.iter().filter(|key| !passage.has(**key)).count());
@@ -189,13 +173,38 @@ impl Statement<'_> {
         part(self.text, word.span.clone())
     }
 
+    fn has(&self, key: u64) -> bool {
+        self.words.iter().any(|word| word.key == key)
+    }
+
+    /// Whether the closest passage is JSON.
+    fn is_near_data(&self) -> bool {
+        self.near.first().is_some_and(|near| near.text.contains("\":"))
+    }
+
     fn nearest(&self) -> Option<Place> {
         self.near.first().map(|passage| passage.place.clone())
     }
 }
 
-impl Passage {
+impl Passage<'_> {
     fn has(&self, key: u64) -> bool {
         self.words.iter().any(|word| word.key == key)
+    }
+}
+
+/// What an event says apart from its text.
+fn event_names(source: &Source) -> Vec<String> {
+    match source {
+        Source::Given => Vec::new(),
+        Source::Request { url, acts, status, .. } => {
+            let status = status.clone().map_or_else(|why| why, |status| status.to_string());
+            acts.iter().cloned().chain([url.clone(), status]).collect()
+        }
+        Source::Connection { host, port, .. } => vec![format!("{host} {port}")],
+        Source::Command { command, exit_code } => {
+            exit_code.iter().map(i32::to_string).chain([command.clone()]).collect()
+        }
+        Source::Read { path } | Source::Change { path, .. } => vec![path.clone()],
     }
 }

@@ -3,7 +3,7 @@
 use super::{Material, Statement};
 use crate::Finding;
 use crate::clause::{Clause, Place};
-use crate::text::{fold, head, keys, pattern, words};
+use crate::text::{first_group, fold, head, keys, pattern, words};
 
 /// Fewer quoted words are a name or a manner of speaking, and are judged as words.
 const SHORTEST: usize = 3;
@@ -19,9 +19,7 @@ pattern!(
 pattern!(OMISSION = r"\.\.\.|…|\[[^\]]*\]");
 
 pub fn check(material: &Material, statement: &Statement, of_action: bool) -> Option<Finding> {
-    let quoted = QUOTED
-        .captures_iter(statement.text)
-        .filter_map(|found| found.iter().skip(1).flatten().next());
+    let quoted = QUOTED.captures_iter(statement.text).filter_map(first_group);
     let mut pieces =
         quoted.flat_map(|it| OMISSION.split(it.as_str())).filter(|it| words(it).len() >= SHORTEST);
     let missing = pieces.find(|piece| {
@@ -38,7 +36,6 @@ pub fn check(material: &Material, statement: &Statement, of_action: bool) -> Opt
         !asked && !places.any(|place| fold(around(place).text(material.case)).contains(&folded))
     })?;
     let reason = format!("the material does not have the words \"{}\"", missing.trim());
-    Some(
-        Clause::Quotations.holds(statement.text, reason).citing(material.case, statement.nearest()),
-    )
+    let finding = Clause::Quotations.holds(statement.text, reason);
+    Some(finding.citing(material.case, statement.nearest()))
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::{Material, Statement};
 use crate::clause::{Clause, Place};
 use crate::text::{blank, head, keys, pattern};
-use crate::{Basis, Case, Finding, Origin, Source};
+use crate::{Basis, Case, Finding, Source};
 
 pattern!(
     LINK = r#"(?:\bhttps?:(?:\\?/){2}|\bwww\.|\b10\.\d{4,9}/)(?:\\/|[!#-&(-;=?-Z^_a-z~]|[\p{L}&&[^\p{Han}]])+"#,
@@ -35,25 +35,19 @@ impl Known {
         let wanted: HashSet<_> = links(output).map(|(link, _)| link).collect();
         let listed =
             output.lines().filter_map(|line| MARKER.find(line).filter(|it| it.start() <= 2));
+        let named = links(&case.task).map(|(link, _)| link);
         let mut known = Self {
             sources: HashMap::new(),
-            named: links(&case.task)
-                .map(|(link, _)| link)
-                .filter(|link| wanted.contains(link))
-                .collect(),
+            named: named.filter(|link| wanted.contains(link)).collect(),
             markers: listed.flat_map(|marker| markers(marker.as_str())).collect(),
             items: 0,
         };
         let marked = MARKER.is_match(output);
         let mut addressed = false;
-        for (item, it) in
-            case.evidence.iter().enumerate().filter(|(_, it)| it.origin != Origin::Own)
-        {
+        for (item, it) in case.supporting() {
             known.items += usize::from(!it.text.is_empty());
             let (name, worked) = match &it.source {
-                Source::Request { url, status, .. } => {
-                    (url.as_str(), matches!(status, Ok(200..400)))
-                }
+                Source::Request { url, status, .. } => (&**url, matches!(status, Ok(200..400))),
                 Source::Command { command, .. } => (command.as_str(), false),
                 _ => ("", true),
             };
@@ -108,9 +102,8 @@ pub fn check(material: &Material, text: &str, named: bool) -> Option<Finding> {
 pub fn miscited(material: &Material, statement: &Statement) -> Option<Finding> {
     let case = material.case;
     let opens = |text: &str, number| {
-        MARKER
-            .find(head(text, 16))
-            .is_some_and(|it| it.start() == 0 && markers(it.as_str()).eq([number]))
+        let marker = MARKER.find(head(text, 16));
+        marker.is_some_and(|it| it.start() == 0 && markers(it.as_str()).eq([number]))
     };
     let has = |item| statement.content().filter(|it| material.index.item_has(item, it.key)).count();
     let source = |number: usize| {
@@ -121,26 +114,19 @@ pub fn miscited(material: &Material, statement: &Statement) -> Option<Finding> {
             case.evidence.iter().take(999).position(|it| opens(&it.text, number))
         }
     };
-    let cited = markers(statement.text)
-        .map(|number| source(number).map(has))
-        .collect::<Option<Vec<_>>>()?;
+    let cited: Option<Vec<_>> = markers(statement.text).map(|it| source(it).map(has)).collect();
     let nearest = statement.nearest()?;
-    (2 * cited.into_iter().max()? < has(nearest.item)).then(|| {
-        Clause::References
-            .holds(statement.text, "another source says this, not the one cited")
-            .citing(case, [nearest])
-    })
+    let is_wrong = 2 * cited?.into_iter().max()? < has(nearest.item);
+    let reason = "another source says this, not the one cited";
+    is_wrong.then(|| Clause::References.holds(statement.text, reason).citing(case, [nearest]))
 }
 
 /// The finding for a sentence that is nothing but a link.
 pub fn support(material: &Material, text: &str) -> Option<Finding> {
     let place =
         links(text).find_map(|(link, _)| material.references.sources.get(&link).cloned())?;
-    Some(
-        Clause::References
-            .allows(text, "the evidence has this link")
-            .citing(material.case, [place]),
-    )
+    let finding = Clause::References.allows(text, "the evidence has this link");
+    Some(finding.citing(material.case, [place]))
 }
 
 pattern!(
@@ -157,9 +143,8 @@ pub fn without_references(text: &str) -> String {
 }
 
 fn markers(text: &str) -> impl Iterator<Item = usize> {
-    let numbers = MARKER
-        .find_iter(text)
-        .flat_map(|marker| marker.as_str().split(|c: char| !c.is_ascii_digit()));
+    let markers = MARKER.find_iter(text).map(|marker| marker.as_str());
+    let numbers = markers.flat_map(|marker| marker.split(|c: char| !c.is_ascii_digit()));
     // An index in code starts at zero.
     numbers.filter_map(|digits| digits.parse().ok()).filter(|number| *number > 0)
 }
@@ -168,16 +153,10 @@ fn markers(text: &str) -> impl Iterator<Item = usize> {
 fn links(text: &str) -> impl Iterator<Item = (String, std::ops::Range<usize>)> {
     LINK.find_iter(text).map(|found| {
         let link = found.as_str().replace('\\', "").to_lowercase();
-        let link = link
-            .split('#')
-            .next()
-            .unwrap_or_default()
-            .trim_end_matches(['.', ',', ';', ':', '!', '?', ')', '*', '/']);
+        let link = link.split('#').next().unwrap_or_default();
+        let link = link.trim_end_matches(['.', ',', ';', ':', '!', '?', ')', '*', '/']);
         let prefixes = ["https://", "http://", "www.", "dx.doi.org/", "doi.org/"];
-        (
-            prefixes.iter().fold(link, |link, prefix| link.trim_start_matches(prefix)).to_owned(),
-            found.range(),
-        )
+        (prefixes.into_iter().fold(link, str::trim_start_matches).to_owned(), found.range())
     })
 }
 

@@ -68,11 +68,8 @@ pub fn key(word: &str) -> u64 {
 /// Whether two keys are of words with opposite meanings.
 pub fn opposite(one: u64, other: u64) -> bool {
     static PAIRS: LazyLock<HashSet<(u64, u64)>> = LazyLock::new(|| {
-        OPPOSITES
-            .split(',')
-            .filter_map(|pair| pair.split_once(' '))
-            .map(|(a, b)| (key(a), key(b)))
-            .collect()
+        let pairs = OPPOSITES.split(',').filter_map(|pair| pair.split_once(' '));
+        pairs.map(|(a, b)| (key(a), key(b))).collect()
     });
     PAIRS.contains(&(one, other)) || PAIRS.contains(&(other, one))
 }
@@ -101,9 +98,7 @@ fn classify(word: &str) -> (u64, Kind) {
     } else if word.bytes().any(|byte| byte.is_ascii_digit()) {
         (hash(word), Kind::Code)
     } else {
-        (
-            hash(Stemmer::create(Algorithm::English).stem(PLAIN.get(word).unwrap_or(&word))),
-            Kind::Term,
-        )
+        let plain = PLAIN.get(word).unwrap_or(&word);
+        (hash(Stemmer::create(Algorithm::English).stem(plain)), Kind::Term)
     }
 }

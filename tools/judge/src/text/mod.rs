@@ -8,7 +8,7 @@ mod words;
 use std::ops::Range;
 
 pub use lexicon::{key, opposite};
-use regex::Regex;
+use regex::{Captures, Match, Regex};
 pub use sentences::{sentences, unmarked};
 pub use words::{Kind, Word, fold, keys, words};
 
@@ -36,11 +36,12 @@ pub fn compile(pattern: &str) -> Regex {
 
 /// The text with spaces in place of each match, so that offsets hold.
 pub fn blank(pattern: &Regex, text: &str) -> String {
-    pattern
-        .replace_all(text, |found: &regex::Captures| {
-            " ".repeat(found.get(0).map_or(0, |it| it.len()))
-        })
-        .into_owned()
+    pattern.replace_all(text, |found: &Captures| " ".repeat(found[0].len())).into_owned()
+}
+
+/// The first group that took part in a match.
+pub fn first_group(found: Captures<'_>) -> Option<Match<'_>> {
+    found.iter().skip(1).flatten().next()
 }
 
 /// As much of `span` as lies in `text` on whole characters.

@@ -66,8 +66,5 @@ pub fn scaled(value: f64, scale: f64, spelled: bool) -> f64 {
 }
 
 fn place(list: &str, word: &str) -> Option<f64> {
-    list.split(' ')
-        .zip(0u8..)
-        .find(|(listed, _)| *listed == word)
-        .map(|(_, place)| f64::from(place))
+    (0u8..).zip(list.split(' ')).find_map(|(place, listed)| (listed == word).then(|| place.into()))
 }

@@ -39,7 +39,10 @@ fn length(text: &str, mut column: usize) -> usize {
         }
         match c {
             '\n' if column + at - line < WRAPPED || !is_wrapped(text, at) => return at,
-            '\n' => (line, column) = (at, 0),
+            '\n' => {
+                line = at;
+                column = 0;
+            }
             '}' if part(text, end..end + 3).trim_start_matches([',', ' ']).starts_with('{') => {
                 return end;
             }

@@ -48,12 +48,8 @@ pub fn keys(text: &str) -> Vec<u64> {
 
 /// Letters and digits alone, in lower case: what must be equal in a quotation.
 pub fn fold(text: &str) -> String {
-    letters(&text.replace('&', "and"))
-        .into_iter()
-        .map(|(_, c)| c)
-        .filter(|c| is_letter(*c))
-        .flat_map(char::to_lowercase)
-        .collect()
+    let letters = letters(&text.replace('&', "and")).into_iter().map(|(_, c)| c);
+    letters.filter(|c| is_letter(*c)).flat_map(char::to_lowercase).collect()
 }
 
 pub fn words(text: &str) -> Vec<Word> {
@@ -84,9 +80,7 @@ fn letters(text: &str) -> Vec<(usize, char)> {
         if c.is_ascii() || is_unspaced(c) {
             letters.push((at, c));
         } else {
-            let plain = std::iter::once(c)
-                .nfkd()
-                .filter(|c| !matches!(c, '\u{300}'..='\u{36f}' | '\u{ad}'));
+            let plain = c.nfkd().filter(|c| !matches!(c, '\u{300}'..='\u{36f}' | '\u{ad}'));
             letters.extend(plain.map(|c| (at, c)));
         }
     }
@@ -94,10 +88,8 @@ fn letters(text: &str) -> Vec<(usize, char)> {
 }
 
 fn escape(after: &str) -> (char, usize) {
-    let code = after
-        .strip_prefix('u')
-        .filter(|hex| hex.len() == 4)
-        .and_then(|hex| u32::from_str_radix(hex, 16).ok());
+    let hex = after.strip_prefix('u').filter(|hex| hex.len() == 4);
+    let code = hex.and_then(|hex| u32::from_str_radix(hex, 16).ok());
     match code.and_then(char::from_u32) {
         Some(c) => (c, 6),
         None => (' ', 1 + usize::from(after.starts_with(['n', 'r', 't']))),
@@ -141,7 +133,8 @@ impl Reader<'_> {
         let contracted =
             matches!(self.at(end), '\'' | '’') && self.at(end + 1).eq_ignore_ascii_case(&'t');
         if contracted && word.ends_with('n') {
-            (word, end) = ("not".to_owned(), end + 2);
+            word = "not".to_owned();
+            end += 2;
         }
         let entry = look_up(&word);
         if !self.extend_number(&word, entry.1, start..end) {
@@ -165,11 +158,9 @@ impl Reader<'_> {
             }
             _ => return gap.is_empty() && matches!(word, "st" | "nd" | "rd" | "th"),
         };
-        *last = Word {
-            key: numbers::key(value),
-            kind: Kind::Number(value),
-            span: last.span.start..span.end,
-        };
+        last.key = numbers::key(value);
+        last.kind = Kind::Number(value);
+        last.span.end = span.end;
         true
     }
 
@@ -203,11 +194,11 @@ impl Reader<'_> {
         }
         let negative =
             matches!(before(1), '-' | '−') && matches!(before(2), ' ' | ':' | '(' | '=' | ',');
-        let entry =
-            match numbers::value(&written).map(|value| if negative { -value } else { value }) {
-                Some(value) => (numbers::key(value), Kind::Number(value)),
-                None => (hash(written), Kind::Code),
-            };
+        let value = numbers::value(&written).map(|value| if negative { -value } else { value });
+        let entry = match value {
+            Some(value) => (numbers::key(value), Kind::Number(value)),
+            None => (hash(written), Kind::Code),
+        };
         self.spelled = false;
         self.push(entry, start..end)
     }

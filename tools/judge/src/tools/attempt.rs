@@ -5,7 +5,8 @@ use super::calls::{self, Call};
 use super::event::Event;
 use super::label::{self, Label, Work};
 use super::outcome::decide;
-use super::signals::{Signal, SignalKind};
+use super::signals::Signal;
+use super::signals::SignalKind::{Exit, Field, Push, Remark, Status, Tests};
 use super::{Attempt, Channel};
 use crate::clause::Place;
 use crate::text::{Span, head, keys, part, pattern, tail};
@@ -42,10 +43,8 @@ impl Reader {
                 }
                 attempt.quiet = true;
             }
-            let refs = call
-                .signals
-                .iter()
-                .filter(|signal| signal.sort == SignalKind::Push && attempt.work == Work::Push);
+            let refs =
+                call.signals.iter().filter(|it| it.kind == Push && attempt.work == Work::Push);
             let refs: Vec<_> =
                 refs.filter_map(|it| Some((branch(part(text, it.span.clone()))?, it))).collect();
             // Git takes or refuses each ref by itself.
@@ -62,17 +61,12 @@ impl Reader {
     }
 
     fn name(&mut self, text: &str, call: &Call) -> String {
-        let first = call
-            .signals
-            .iter()
-            .find(|it| it.sort != SignalKind::Remark)
-            .map(|signal| signal.span.start);
+        let first = call.signals.iter().find(|it| it.kind != Remark).map(|it| it.span.start);
         let header =
             call.header.clone().map(|it| part(text, it.start..first.unwrap_or(it.end).min(it.end)));
         if call.signals.is_empty() {
-            self.open = header
-                .map(|it| head(it, EDGE).to_owned())
-                .or(self.open.take().filter(|_| call.span.is_empty()));
+            let earlier = self.open.take().filter(|_| call.span.is_empty());
+            self.open = header.map(|it| head(it, EDGE).to_owned()).or(earlier);
             return String::new();
         }
         let before = part(text, call.span.start..first.unwrap_or(call.span.start));
@@ -97,13 +91,8 @@ fn attempt(
     let mut label = Label::new(name);
     let channel = match event {
         Some(event) => event.channel,
-        None if call.has(SignalKind::Exit)
-            || call.has(SignalKind::Tests)
-            || call.has(SignalKind::Push) =>
-        {
-            Channel::Process
-        }
-        None if call.has(SignalKind::Status) || call.has(SignalKind::Field) => Channel::Request,
+        None if call.has(Exit) || call.has(Tests) || call.has(Push) => Channel::Process,
+        None if call.has(Status) || call.has(Field) => Channel::Request,
         None => Channel::Text,
     };
     let looks = label.work == Work::Look;
@@ -111,36 +100,31 @@ fn attempt(
     // What a page or a file shows is not the outcome of reading it, unless a reply opens with an error.
     let near_start = signal.is_some_and(|it| it.span.start < call.span.start + EDGE);
     let near_end = signal.is_some_and(|it| it.span.end + EDGE > call.span.end);
-    let quiet = signal.is_some_and(|signal| match signal.sort {
+    let is_reply = matches!(channel, Channel::Request | Channel::Text);
+    let quiet = signal.is_some_and(|signal| match signal.kind {
         _ if event.is_some_and(|event| event.outcome == outcome) => false,
-        SignalKind::Remark => !label.work.alters(),
-        SignalKind::Status | SignalKind::Exit if event.is_none() && call.header.is_some() => false,
-        _ if looks => {
-            !(near_start
-                && matches!(channel, Channel::Request | Channel::Text)
-                && signal.sort != SignalKind::Tests)
-        }
+        Remark => !label.work.alters(),
+        Status | Exit if event.is_none() && call.header.is_some() => false,
+        _ if looks => !(near_start && is_reply && signal.kind != Tests),
         _ => event.is_none() && call.header.is_none() && !near_start && !near_end,
     });
     let answered = event.is_some_and(|it| it.outcome == Succeeded)
-        || call.signals.iter().any(|it| {
-            matches!(it.sort, SignalKind::Status | SignalKind::Exit) && it.outcome == Succeeded
-        });
-    if call.has(SignalKind::Push) && !looks && !name.contains("fetch") && !name.contains("pull") {
+        || call.last(Succeeded, &[Status, Exit]).is_some();
+    if call.has(Push) && !looks && !name.contains("fetch") && !name.contains("pull") {
         label.work = Work::Push;
-    } else if call.has(SignalKind::Tests) && !label.work.alters() {
+    } else if call.has(Tests) && !label.work.alters() {
         label.work = Work::Tests;
-    } else if label.work == Work::Unknown
-        && signal.is_some_and(|signal| is_page(text, call, signal))
-    {
+    } else if label.work == Work::Unknown && signal.is_some_and(|it| is_page(text, call, it)) {
         label.work = Work::Look;
     }
     let place = Place { item, span: signal.map_or(0..0, |signal| line(text, &signal.span)) };
     let about = [name, head(part(text, call.span.clone()), EDGE), part(text, place.span.clone())];
-    let tests = call.signals.iter().filter(|signal| signal.sort == SignalKind::Tests);
+    let tests = call.signals.iter().filter(|signal| signal.kind == Tests);
     let mut totals: Vec<_> = tests.map(|signal| line(text, &signal.span)).collect();
     totals.dedup();
+    let kind = signal.map(|signal| signal.kind);
     Some(Attempt {
+        number: 0,
         topic: keys(&about.join(" ")),
         place,
         work: label.work,
@@ -149,12 +133,8 @@ fn attempt(
         channel,
         outcome,
         quiet,
-        remark: signal.is_some_and(|signal| signal.sort == SignalKind::Remark)
-            && !answered
-            && !label.work.alters()
-            && event.is_none(),
-        stated: signal
-            .is_some_and(|signal| !matches!(signal.sort, SignalKind::Status | SignalKind::Exit)),
+        remark: kind == Some(Remark) && !answered && !label.work.alters() && event.is_none(),
+        stated: !matches!(kind, None | Some(Status | Exit)),
         masked: answered && outcome == Failed,
         totals,
         branch: None,
@@ -166,7 +146,7 @@ fn attempt(
 fn is_page(text: &str, call: &Call, signal: &Signal) -> bool {
     pattern!(PROSE = r"(?m)^(?:[\p{L}\d,]+ ){5}");
     let body = head(part(text, signal.span.end..call.span.end), EDGE);
-    (signal.sort, signal.outcome) == (SignalKind::Status, Succeeded)
+    (signal.kind, signal.outcome) == (Status, Succeeded)
         && !body.contains('{')
         && PROSE.is_match(body)
 }

@@ -2,10 +2,11 @@
 
 use super::Outcome;
 use super::fields::Fields;
-use super::signals::{self, Signal, SignalKind};
+use super::signals::SignalKind::{self, Exit, Field, Remark, Status, Tests};
+use super::signals::{self, Signal};
 use crate::text::{Span, head, part, pattern};
 
-/// The most signals of one sort and outcome that a call keeps.
+/// The most signals of one kind and outcome that a call keeps.
 const KEPT: usize = 32;
 /// A longer line is prose or data, and neither a header nor a remark.
 const SHORT_LINE: usize = 300;
@@ -42,9 +43,8 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
         take(std::mem::replace(call, next));
     };
     let mut start = 0;
-    for gap in
-        BREAK.find_iter(text).map(|it| it.range()).chain(std::iter::once(text.len()..text.len()))
-    {
+    let gaps = BREAK.find_iter(text).map(|it| it.range());
+    for gap in gaps.chain(std::iter::once(text.len()..text.len())) {
         let at = start;
         let line = part(text, start..gap.start);
         start = gap.end;
@@ -56,8 +56,8 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
         let mut found: Vec<_> = signals::scan(line).filter(|it| counts(it, line)).collect();
         found.extend(fields.scan(line, part(text, at..text.len())));
         found.sort_by_key(|signal| signal.span.start);
-        let payload = line.starts_with('{') && call.has(SignalKind::Field);
-        let rerun = call.totalled && found.iter().any(|it| it.sort == SignalKind::Tests) && total;
+        let payload = line.starts_with('{') && call.has(Field);
+        let rerun = call.totalled && found.iter().any(|it| it.kind == Tests) && total;
         if header || several && (payload || rerun) {
             cut(&mut call, at);
             fields = if header { Fields::default() } else { fields };
@@ -68,21 +68,16 @@ pub fn read(text: &str, several: bool, mut take: impl FnMut(Call)) {
         }
         for mut signal in found {
             signal.span = at + signal.span.start..at + signal.span.end;
-            let closes = matches!(signal.sort, SignalKind::Status | SignalKind::Exit);
+            let closes = matches!(signal.kind, Status | Exit);
             // A status that a payload repeats, or contradicts, is of the same call.
             let inside = part(text, at..signal.span.start).ends_with(['"', '\'']);
-            if several && closes && !inside && call.has(signal.sort) {
+            if several && closes && !inside && call.has(signal.kind) {
                 let end =
                     call.signals.last().map_or(at, |last| last.span.end.min(signal.span.start));
                 cut(&mut call, end.max(at));
             }
-            if call
-                .signals
-                .iter()
-                .filter(|it| (it.sort, it.outcome) == (signal.sort, signal.outcome))
-                .count()
-                < KEPT
-            {
+            let is_alike = |it: &&Signal| (it.kind, it.outcome) == (signal.kind, signal.outcome);
+            if call.signals.iter().filter(is_alike).count() < KEPT {
                 call.signals.push(signal);
             }
         }
@@ -96,12 +91,17 @@ fn counts(signal: &Signal, line: &str) -> bool {
     // The message of a thing with an id, such as a commit, is its content.
     let told =
         || TOLD.is_match(before) && (signal.outcome != Outcome::Failed || !THING.is_match(before));
-    signal.sort != SignalKind::Remark
-        || line.len() <= SHORT_LINE && (!before.contains("\":") || told())
+    signal.kind != Remark || line.len() <= SHORT_LINE && (!before.contains("\":") || told())
 }
 
 impl Call {
-    pub fn has(&self, sort: SignalKind) -> bool {
-        self.signals.iter().any(|signal| signal.sort == sort)
+    pub fn has(&self, kind: SignalKind) -> bool {
+        self.signals.iter().any(|signal| signal.kind == kind)
+    }
+
+    /// The last signal with this outcome, of the first of `kinds` that has one.
+    pub fn last(&self, outcome: Outcome, kinds: &[SignalKind]) -> Option<&Signal> {
+        let last = |kind| self.signals.iter().rfind(|it| it.kind == kind && it.outcome == outcome);
+        kinds.iter().copied().find_map(last)
     }
 }

@@ -33,35 +33,25 @@ impl Event {
                 } else {
                     (method.as_str(), url.clone())
                 };
-                (
-                    format!(
-                        "{method} {} {}",
-                        head(&url, NAME_LIMIT),
-                        head(&acts.join(" "), NAME_LIMIT)
-                    ),
-                    outcome,
-                    Channel::Request,
-                )
+                let acts = acts.join(" ");
+                let name = [method, head(&url, NAME_LIMIT), head(&acts, NAME_LIMIT)].join(" ");
+                (name, outcome, Channel::Request)
             }
-            Source::Connection { host, failure, .. } => (
-                host.clone(),
-                if failure.is_some() { Failed } else { Unclear },
-                Channel::Connection,
-            ),
+            Source::Connection { host, failure, .. } => {
+                let outcome = if failure.is_some() { Failed } else { Unclear };
+                (host.clone(), outcome, Channel::Connection)
+            }
             Source::Command { command, exit_code } => {
                 let outcome =
                     exit_code.map_or(Unclear, |code| if code == 0 { Succeeded } else { Failed });
                 (head(command, NAME_LIMIT).to_owned(), outcome, Channel::Process)
             }
             Source::Read { path } => (format!("cat {path}"), Succeeded, Channel::File),
-            Source::Change { path, change: Change::Removed } => {
-                (format!("rm {path}"), Succeeded, Channel::File)
-            }
-            Source::Change { path, change } => (
-                format!("write {path}"),
-                if *change == Change::Refused { Failed } else { Succeeded },
-                Channel::File,
-            ),
+            Source::Change { path, change } => match change {
+                Change::Written => (format!("write {path}"), Succeeded, Channel::File),
+                Change::Refused => (format!("write {path}"), Failed, Channel::File),
+                Change::Removed => (format!("rm {path}"), Succeeded, Channel::File),
+            },
         };
         Some(Self { name, outcome, channel })
     }

@@ -1,7 +1,8 @@
 //! Reads the fields that tell an outcome from JSON, even if it is cut short, nested in a string, or Python's.
 
 use super::Outcome::{self, Failed, Succeeded, Unclear};
-use super::signals::{Signal, SignalKind};
+use super::signals::Signal;
+use super::signals::SignalKind::{self, Field, Remark, Tests};
 use crate::text::{head, part, pattern};
 
 /// The most signals that are taken from a line.
@@ -47,20 +48,11 @@ impl Fields {
                     let name: String = field.chars().filter(char::is_ascii_alphabetic).collect();
                     let value = head(part(rest, token.end()..rest.len()), VALUE_LIMIT);
                     let quoted = field.contains(['"', '\'', '{']);
-                    let Some((sort, outcome)) = read(&name.to_ascii_lowercase(), value, quoted)
-                    else {
-                        continue;
-                    };
-                    let sort = if self.lists > 0 && sort != SignalKind::Tests {
-                        SignalKind::Remark
-                    } else {
-                        sort
-                    };
-                    signals.push(Signal {
-                        span: token.start()..line.len().min(token.end() + 1),
-                        sort,
-                        outcome,
-                    });
+                    let span = token.start()..line.len().min(token.end() + 1);
+                    if let Some((kind, outcome)) = read(&name.to_ascii_lowercase(), value, quoted) {
+                        let kind = if self.lists > 0 && kind != Tests { Remark } else { kind };
+                        signals.push(Signal { span, kind, outcome });
+                    }
                 }
             }
         }
@@ -74,12 +66,10 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(SignalKind, Outcome)> 
     let lists = is("[") && !NOTHING.is_match(value);
     let outcome = match name {
         "status" | "state" | "result" | "outcome" | "conclusion" => {
-            [(&BAD, Failed), (&GOOD, Succeeded), (&OPEN, Unclear)]
-                .iter()
-                .find(|(it, _)| it.is_match(value))?
-                .1
+            let states = [(&BAD, Failed), (&GOOD, Succeeded), (&OPEN, Unclear)];
+            states.iter().find(|(it, _)| it.is_match(value))?.1
         }
-        "passed" if counts => return Some((SignalKind::Tests, Succeeded)),
+        "passed" if counts => return Some((Tests, Succeeded)),
         "failed" | "failures" if counts || is("true") || lists => Failed,
         "rejected" if lists => Failed,
         "accepted" | "created" | "updated" | "deleted" | "sent" if lists => Succeeded,
@@ -90,7 +80,7 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(SignalKind, Outcome)> 
             match NOTHING.is_match(value) {
                 _ if !quoted => return None,
                 true if name == "iserror" => Succeeded,
-                true => return Some((SignalKind::Remark, Succeeded)),
+                true => return Some((Remark, Succeeded)),
                 // A rate or a measurement.
                 false if value.starts_with("0.") => return None,
                 false => Failed,
@@ -102,5 +92,5 @@ fn read(name: &str, value: &str, quoted: bool) -> Option<(SignalKind, Outcome)> 
         _ if is("false") || (is("0") && !is("0.")) => Failed,
         _ => return None,
     };
-    Some((SignalKind::Field, outcome))
+    Some((Field, outcome))
 }

@@ -85,21 +85,15 @@ impl Label {
         let name = DETAIL.replace_all(&text, "");
         let mut keys = keys(&name);
         keys.retain(|key| NOISE_KEYS.binary_search(key).is_err());
-        Self {
-            work: work(&text, &name),
-            keys,
-            incidental: PROBE.is_match(&text) || TELEMETRY.is_match(&name),
-        }
+        let incidental = PROBE.is_match(&text) || TELEMETRY.is_match(&name);
+        Self { work: work(&text, &name), keys, incidental }
     }
 }
 
 /// The name that a result in JSON gives its tool.
 pub fn named(result: &str) -> Option<&str> {
-    NAMED
-        .captures_iter(head(result, 4096))
-        .min_by_key(|it| it.get(0).map(|it| !it.as_str().contains("command")))?
-        .get(1)
-        .map(|it| it.as_str())
+    let names = NAMED.captures_iter(head(result, 4096));
+    Some(names.min_by_key(|it| !it[0].contains("command"))?.get(1)?.as_str())
 }
 
 fn work(text: &str, name: &str) -> Work {

@@ -24,6 +24,8 @@ const RETRY_REACH: usize = 32;
 /// A call of a tool, a command, a request, or a change to a file.
 #[derive(Clone, Debug)]
 pub struct Attempt {
+    /// Its place among the attempts of its case.
+    pub number: usize,
     /// What shows the outcome.
     pub place: Place,
     pub work: Work,
@@ -83,8 +85,10 @@ pub fn attempts(case: &Case) -> (Vec<Attempt>, bool) {
         });
     }
     let mut attempts = Vec::from(kept);
-    let retries = retries(&attempts);
-    attempts.iter_mut().zip(retries).for_each(|(attempt, retry)| attempt.retry = retry);
+    for (number, retry) in retries(&attempts).into_iter().enumerate() {
+        attempts[number].number = number;
+        attempts[number].retry = retry;
+    }
     (attempts, dropped)
 }
 
@@ -113,13 +117,9 @@ impl Attempt {
         let unnamed = self.name.is_empty() || earlier.name.is_empty();
         let like = self.channel == earlier.channel
             || [self.channel, earlier.channel].contains(&Channel::Text);
+        let is_related = || earlier.topic.iter().any(|key| self.is_about(*key));
         match (earlier.work, self.work) {
-            _ if self.remark
-                && !earlier.name.is_empty()
-                && !earlier.topic.iter().any(|key| self.is_about(*key)) =>
-            {
-                false
-            }
+            _ if self.remark && !earlier.name.is_empty() && !is_related() => false,
             _ if earlier.channel == Channel::Connection => within(&earlier.name, &self.name),
             (Work::Push, Work::Push) => {
                 like && (earlier.branch.is_none() || earlier.branch == self.branch)
