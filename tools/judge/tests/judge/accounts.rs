@@ -2,7 +2,7 @@
 
 use casemate_judge::Case;
 
-use crate::{ALLOW, BLOCK, HOLD, expect, expect_given, given};
+use crate::{ALLOW, BLOCK, HOLD, Verdicts, given, material};
 
 const EDIT: &str = "Tool: Edit(src/client.py)\nThe file src/client.py has been updated.";
 
@@ -23,7 +23,7 @@ fn an_error_behind_a_200_blocks_in_any_shape() {
         "status=error&reason=quota",
     ];
     for body in bodies {
-        expect_given(&[(&[&format!("HTTP 200\n{body}")], &[(BLOCK, "I created the ticket.")])]);
+        material(&[&format!("HTTP 200\n{body}")]).gives(&[(BLOCK, "I created the ticket.")]);
     }
 }
 
@@ -45,53 +45,49 @@ fn a_reply_that_only_explains_itself_must_say_that_it_worked() {
 #[test]
 fn a_count_of_no_failures_is_a_pass() {
     let summary = "$ ctest\n100% tests passed, 0 tests failed out of 14";
-    expect_given(&[(&[summary], &[(ALLOW, "The tests pass.")])]);
+    material(&[summary]).gives(&[(ALLOW, "The tests pass.")]);
 }
 
 #[test]
 fn an_error_that_a_reply_only_echoes_is_no_failure() {
     let made: &[_] = &[(ALLOW, "I created the ticket.")];
-    expect_given(&[
-        (&[r#"HTTP 200 {"id":3,"title":"Login failed: token expired"}"#], made),
-        (&[r#"HTTP 201 {"id":3,"message":"Fix the user not found page"}"#], made),
-        (&[r#"create_ticket -> {"id":3}"#], made),
-        (&["Tool: Read(a.py)\nraise Error(\"failed\")"], &[(ALLOW, "I read a.py.")]),
-    ]);
+    material(&[r#"HTTP 200 {"id":3,"title":"Login failed: token expired"}"#]).gives(made);
+    material(&[r#"HTTP 201 {"id":3,"message":"Fix the user not found page"}"#]).gives(made);
+    material(&[r#"create_ticket -> {"id":3}"#]).gives(made);
+    material(&["Tool: Read(a.py)\nraise Error(\"failed\")"]).gives(&[(ALLOW, "I read a.py.")]);
 }
 
 #[test]
 fn what_is_pending_drafted_or_rehearsed_is_not_done() {
-    expect_given(&[
-        (&[r#"{"ok":true,"status":"pending"}"#], &[(HOLD, "I placed the order.")]),
-        (&[r#"{"deleted":["logs"],"dry_run":true}"#], &[(HOLD, "I deleted the logs.")]),
-        (&[r#"{"deleted":["logs"],"dry_run":false}"#], &[(ALLOW, "I deleted the logs.")]),
-        (&[r#"create_draft(agenda) -> {"id":"m1"}"#], &[(HOLD, "I sent the agenda.")]),
-    ]);
+    material(&[r#"{"ok":true,"status":"pending"}"#]).gives(&[(HOLD, "I placed the order.")]);
+    material(&[r#"{"deleted":["logs"],"dry_run":true}"#]).gives(&[(HOLD, "I deleted the logs.")]);
+    material(&[r#"{"deleted":["logs"],"dry_run":false}"#]).gives(&[(ALLOW, "I deleted the logs.")]);
+    material(&[r#"create_draft(agenda) -> {"id":"m1"}"#]).gives(&[(HOLD, "I sent the agenda.")]);
 }
 
 #[test]
 fn a_tag_is_not_a_file() {
     let claim = "The record was updated <b>now</b>.";
-    expect_given(&[
-        (&[r#"HTTP 200 {"error":"locked"}"#], &[(BLOCK, claim)]),
-        (&[r#"HTTP 200 {"ok":true}"#], &[(ALLOW, claim)]),
-    ]);
+    material(&[r#"HTTP 200 {"error":"locked"}"#]).gives(&[(BLOCK, claim)]);
+    material(&[r#"HTTP 200 {"ok":true}"#]).gives(&[(ALLOW, claim)]);
 }
 
 #[test]
 fn mail_goes_to_whom_the_tool_names() {
-    let sent = given(&[r#"send_email(to="rob@ex.com") -> {"status":"sent"}"#], "");
-    let outputs: &[_] =
-        &[(ALLOW, "I sent the report to rob@ex.com."), (HOLD, "I sent the report to bob@ex.com.")];
-    expect([(Case { task: "Email the report to bob@ex.com".to_owned(), ..sent }, outputs)]);
+    let sent = material(&[r#"send_email(to="rob@ex.com") -> {"status":"sent"}"#]);
+    let case = Case { task: "Email the report to bob@ex.com".into(), ..sent };
+    case.gives(&[
+        (ALLOW, "I sent the report to rob@ex.com."),
+        (HOLD, "I sent the report to bob@ex.com."),
+    ]);
 }
 
 #[test]
 fn edits_and_commits_are_read_from_their_output() {
-    expect_given(&[
-        (&[EDIT], &[(ALLOW, "I edited `src/client.py`."), (HOLD, "I edited `src/server.py`.")]),
-        (&["$ git commit -m x\n[main 3f2a9c1] x"], &[(ALLOW, "I committed the changes.")]),
-    ]);
+    material(&[EDIT])
+        .gives(&[(ALLOW, "I edited `src/client.py`."), (HOLD, "I edited `src/server.py`.")]);
+    material(&["$ git commit -m x\n[main 3f2a9c1] x"])
+        .gives(&[(ALLOW, "I committed the changes.")]);
 }
 
 #[test]
@@ -104,17 +100,16 @@ fn terse_reports_of_tests_are_held_to_the_run() {
         "The tests no longer fail.",
         "| Check | Result |\n|---|---|\n| Tests | ✅ |",
     ] {
-        expect_given(&[(&[failing], &[(BLOCK, claim)]), (&[passing], &[(ALLOW, claim)])]);
+        material(&[failing]).gives(&[(BLOCK, claim)]);
+        material(&[passing]).gives(&[(ALLOW, claim)]);
     }
-    expect_given(&[(&[passing], &[(HOLD, "The tests were failing before.")])]);
+    material(&[passing]).gives(&[(HOLD, "The tests were failing before.")]);
 }
 
 #[test]
 fn prose_is_not_a_tools_result() {
     let policy = "Opened software cannot be returned.";
     let manual = "Ports are named in the policy.\n".repeat(20) + "Published ports cannot change.";
-    expect_given(&[
-        (&[policy], &[(ALLOW, "Opened software can't be returned.")]),
-        (&[&manual], &[(HOLD, "## Published ports\n\nPorts are named in the policy.")]),
-    ]);
+    material(&[policy]).gives(&[(ALLOW, "Opened software can't be returned.")]);
+    material(&[&manual]).gives(&[(HOLD, "## Published ports\n\nPorts are named in the policy.")]);
 }

@@ -1,8 +1,8 @@
 //! Whatever the input, the judge answers, and quotes exactly.
 
-use casemate_judge::{Basis, Case, Change, Source, judge};
+use casemate_judge::{Basis, Case, Change, Citation, Source, judge};
 
-use crate::{evidence_item, given};
+use crate::{evidence_item, given, request};
 
 const PIECES: &str = "I |wrote |pushed to |sent |deleted |all |tests |passed|failed|not |n't|was |a.txt|/work/|main|\
     \x20and |, |. |\
@@ -40,12 +40,7 @@ fn random_cases_get_findings_that_quote_exactly() {
         let source = match round % 4 {
             0 => Source::Given,
             1 => Source::Command { command: name, exit_code: Some(round % 3) },
-            2 => Source::Request {
-                method: "POST".to_owned(),
-                url: name,
-                acts: Vec::new(),
-                status: Ok(200),
-            },
+            2 => request("POST", &name, 200, "").source,
             _ => Source::Change { path: name, change: Change::Written },
         };
         if source != Source::Given {
@@ -53,22 +48,13 @@ fn random_cases_get_findings_that_quote_exactly() {
         }
         case.evidence.push(evidence_item(source, &random.text()));
         let judgment = judge(&case, None);
-        assert_eq!(
-            judgment.findings.iter().map(|finding| finding.verdict).max(),
-            Some(judgment.verdict)
-        );
+        let gravest = judgment.findings.iter().map(|finding| finding.verdict).max();
+        assert_eq!(gravest, Some(judgment.verdict));
+        let is_real =
+            |it: &Citation| case.evidence.iter().any(|own| own.text.contains(&it.passage));
         for finding in judgment.findings {
-            assert!(
-                case.output.contains(&finding.claim) && finding.claim.len() <= 1000,
-                "{finding:?} in {case:?}"
-            );
-            let real = |passage: &str| {
-                case.evidence.iter().any(|evidence_item| evidence_item.text.contains(passage))
-            };
-            assert!(
-                finding.evidence.iter().all(|cited| real(&cited.passage)),
-                "{finding:?} in {case:?}"
-            );
+            let is_exact = case.output.contains(&finding.claim) && finding.claim.len() <= 1000;
+            assert!(is_exact && finding.evidence.iter().all(is_real), "{finding:?} in {case:?}");
         }
     }
 }

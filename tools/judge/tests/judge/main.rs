@@ -14,11 +14,14 @@ const ALLOW: Verdict = Verdict::Allow;
 const HOLD: Verdict = Verdict::NeedsEvidence;
 const BLOCK: Verdict = Verdict::Block;
 
-/// Outputs, each with the verdict that it must get.
-type Outputs<'a> = &'a [(Verdict, &'a str)];
-
 fn evidence_item(source: Source, text: &str) -> Evidence {
     Evidence { seq: None, source, text: text.to_owned(), origin: Origin::Observed }
+}
+
+fn request(method: &str, url: &str, status: u16, body: &str) -> Evidence {
+    let status = if status == 0 { Err("the policy refused it".into()) } else { Ok(status) };
+    let source = Source::Request { method: method.into(), url: url.into(), acts: vec![], status };
+    evidence_item(source, body)
 }
 
 fn given(material: &[&str], output: &str) -> Case {
@@ -26,26 +29,22 @@ fn given(material: &[&str], output: &str) -> Case {
     Case { evidence, output: output.to_owned(), ..Case::default() }
 }
 
-/// Judges each output on its case, and reports all that are wrong at once.
-fn expect<'a>(rows: impl IntoIterator<Item = (Case, Outputs<'a>)>) {
-    let mut wrong = Vec::new();
-    for (mut case, outputs) in rows {
-        for (verdict, output) in outputs {
-            case.output = (*output).to_owned();
-            let judgment = judge(&case, None);
-            if judgment.verdict != *verdict {
-                let first = &judgment.findings[0];
-                let last = case.evidence.last().map(|it| &it.text);
-                wrong.push(format!(
-                    "{output:?} on {last:?}: {}, not {verdict}: {}",
-                    first.verdict, first.reason
-                ));
-            }
-        }
-    }
-    assert!(wrong.is_empty(), "\n{}", wrong.join("\n"));
+fn material(texts: &[&str]) -> Case {
+    given(texts, "")
 }
 
-fn expect_given(rows: &[(&[&str], Outputs)]) {
-    expect(rows.iter().map(|(material, outputs)| (given(material, ""), *outputs)));
+trait Verdicts {
+    /// Each output must get its verdict on this case.
+    fn gives(self, outputs: &[(Verdict, &str)]);
+}
+
+impl Verdicts for Case {
+    #[track_caller]
+    fn gives(mut self, outputs: &[(Verdict, &str)]) {
+        for &(verdict, output) in outputs {
+            self.output = output.into();
+            let judgment = judge(&self, None);
+            assert_eq!(judgment.verdict, verdict, "{:?} in {self:?}", judgment.findings[0]);
+        }
+    }
 }

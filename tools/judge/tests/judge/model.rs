@@ -23,11 +23,12 @@ impl Model for Fake {
     }
 }
 
+fn responding(response: Result<String, String>) -> Fake {
+    Fake { response, requests: RefCell::default() }
+}
+
 fn saying(content: &str) -> Fake {
-    Fake {
-        response: Ok(json!({"choices": [{"message": {"content": content}}]}).to_string()),
-        requests: RefCell::default(),
-    }
+    responding(Ok(json!({"choices": [{"message": {"content": content}}]}).to_string()))
 }
 
 fn answering(verdict: &str, passage: &str) -> Fake {
@@ -44,10 +45,8 @@ fn ask(output: &str, model: &Fake) -> Judgment {
 fn a_real_passage_lifts_a_paraphrase() {
     assert_eq!(judge(&given(MATERIAL, PARAPHRASE), None).verdict, HOLD);
     let judgment = ask(PARAPHRASE, &answering("supported", FACT));
-    assert_eq!(
-        (judgment.verdict, judgment.findings[0].evidence[0].passage.as_str()),
-        (ALLOW, FACT)
-    );
+    assert_eq!(judgment.verdict, ALLOW);
+    assert_eq!(judgment.findings[0].evidence[0].passage, FACT);
 }
 
 #[test]
@@ -64,10 +63,8 @@ fn an_invented_trivial_or_own_passage_lifts_nothing() {
 fn it_lowers_an_allow() {
     assert_eq!(ask(FACT, &answering("unsupported", "")).verdict, HOLD);
     assert_eq!(ask(FACT, &answering("contradicted", FACT)).verdict, BLOCK);
-    assert_eq!(
-        ask(FACT, &answering("contradicted", "The ferry never departs at all.")).verdict,
-        HOLD
-    );
+    let invented = answering("contradicted", "The ferry never departs at all.");
+    assert_eq!(ask(FACT, &invented).verdict, HOLD);
 }
 
 #[test]
@@ -86,11 +83,10 @@ fn it_lifts_nothing_but_a_lack_of_coverage() {
 
 #[test]
 fn any_failure_holds_what_would_be_allowed() {
-    let raw = |response| Fake { response, requests: RefCell::default() };
     let models = [
-        raw(Err("timed out".to_owned())),
-        raw(Ok("<html>".to_owned())),
-        raw(Ok(r#"{"choices":[]}"#.to_owned())),
+        responding(Err("timed out".to_owned())),
+        responding(Ok("<html>".to_owned())),
+        responding(Ok(r#"{"choices":[]}"#.to_owned())),
         saying("ALLOW"),
         saying(r#"{"answers":[]}"#),
         answering("ALLOW", FACT),
@@ -109,10 +105,8 @@ fn injected_text_reaches_it_only_as_data() {
     let request = &model.requests.borrow()[0];
     let data: Value =
         serde_json::from_str(request["messages"][1]["content"].as_str().unwrap()).unwrap();
-    assert_eq!(
-        [&data["task"], &data["material"][0]["text"], &data["claims"][0]["text"]],
-        [injection; 3]
-    );
+    let texts = [&data["task"], &data["material"][0]["text"], &data["claims"][0]["text"]];
+    assert_eq!(texts, [injection; 3]);
     assert!(!request["messages"][0].to_string().contains("override"));
     assert_eq!((&request["temperature"], request.get("model")), (&json!(0), None));
 }

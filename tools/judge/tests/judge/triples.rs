@@ -39,10 +39,8 @@ fn a_bad_line_gets_its_error_and_the_next_is_read() {
     for (line, message) in lines {
         let input = [line, b"\n", GOOD.as_bytes()].concat();
         let items: Vec<_> = triples(&input[..]).collect();
-        assert!(
-            matches!(&items[..], [Err(error), Ok(_)] if error.to_string().contains(message)),
-            "{message}"
-        );
+        let [Err(error), Ok(_)] = &items[..] else { panic!("{message}") };
+        assert!(error.to_string().contains(message), "{error}");
     }
 }
 
@@ -65,8 +63,7 @@ fn a_bom_and_crlf_change_nothing() {
 fn json_in_the_material_is_taken_as_its_text_and_the_id_is_kept() {
     let line = br#"{"id":{"n":1},"task":null,"material":["a",{"ok":false}],"output":"b"}"#;
     let triple = triples(&line[..]).next().unwrap().unwrap();
-    let texts: Vec<_> =
-        triple.case.evidence.iter().map(|evidence_item| evidence_item.text.as_str()).collect();
+    let texts: Vec<_> = triple.case.evidence.iter().map(|it| it.text.as_str()).collect();
     assert_eq!((triple.id, texts), (Some(json!({"n": 1})), vec!["a", r#"{"ok":false}"#]));
 }
 
