@@ -202,21 +202,17 @@ impl Tally {
         let time = witness.time.as_deref().and_then(|time| time.parse::<Timestamp>().ok());
         let delay =
             time.zip(self.end).map_or(i64::MAX, |(time, end)| time.duration_since(end).as_secs());
-        let (effect, detail) = match witness.status {
-            _ if witness.conflict => {
-                (Claim::Unknown, "its key has signed another history of this run".into())
-            }
+        if witness.conflict {
+            let detail = "its key has signed another history of this run".into();
+            return self.fault(Assumption::Witness, Claim::Unknown, detail, None);
+        }
+        let detail = match witness.status {
             _ if witness.key.is_none() => return,
             Witnessed::Witnessed if delay <= max_lag.saturating_add(CLOCK_SLACK) => return,
-            Witnessed::Witnessed => {
-                (Claim::Narrowed, format!("its seal was cosigned {delay} s after its end"))
-            }
-            _ => (
-                Claim::Narrowed,
-                format!("{} events are cosigned, and the seal is not", witness.events),
-            ),
+            Witnessed::Witnessed => format!("its seal was cosigned {delay} s after its end"),
+            _ => format!("{} events are cosigned, and the seal is not", witness.events),
         };
-        self.fault(Assumption::Witness, effect, detail, None);
+        self.fault(Assumption::Witness, Claim::Narrowed, detail, None);
     }
 
     fn fault(&mut self, assumption: Assumption, effect: Claim, detail: String, seq: Option<u64>) {
@@ -271,13 +267,8 @@ mod tests {
             let mut tally = Tally { end: "2030-01-01T00:00:00Z".parse().ok(), ..Tally::default() };
             let key = Some(String::new());
             let time = Some(format!("2030-01-01T{time}Z"));
-            let witness = crate::Witness {
-                status: Witnessed::Witnessed,
-                key,
-                time,
-                events: 1,
-                conflict: false,
-            };
+            let status = Witnessed::Witnessed;
+            let witness = crate::Witness { status, key, time, ..Default::default() };
             tally.weigh_cosignature(&witness, 60);
             assert_eq!(tally.effect(Assumption::Witness), effect);
         }

@@ -8,6 +8,7 @@ mod changes;
 mod checkpoint;
 mod claim;
 mod entry;
+#[allow(missing_docs, reason = "a field whose name says it all has no comment")]
 mod event;
 mod follow;
 mod key;

@@ -12,7 +12,7 @@ use crate::checkpoint::Checkpoint;
 use crate::entry::NewEntry;
 use crate::merkle::{self, Tree};
 use crate::{BLOBS_DIRECTORY, CHECKPOINT_FILE, EVENTS_FILE, KEY_FILE, LEAVES_FILE, LINE_LIMIT};
-use crate::{Event, EvidenceItem, Part, SigningKey, read};
+use crate::{Event, Part, SigningKey, read};
 
 /// The most bytes of events that a guest can cause in one run.
 const SIZE_LIMIT: u64 = 1 << 30;
@@ -230,15 +230,10 @@ impl Tail {
 }
 
 fn is_caused_by_guest(event: &Event) -> bool {
-    matches!(
-        event,
-        Event::Broker(_)
-            | Event::File { .. }
-            | Event::EvidenceKeep(EvidenceItem {
-                part: Part::Response { .. } | Part::File { .. },
-                ..
-            })
-    )
+    match event {
+        Event::EvidenceKeep(item) => matches!(item.part, Part::Response { .. } | Part::File { .. }),
+        _ => matches!(event, Event::Broker(_) | Event::File { .. }),
+    }
 }
 
 /// A panic in the middle of a write leaves [`State::Torn`], so poisoning adds nothing.

@@ -11,7 +11,7 @@ pub const OUTSIDE: &str = "The host's kernel with KVM and VFIO, the CPU, the IOM
     operator, and every server that the policy lets the guest reach.";
 /// What `held` says.
 pub const CLAIM: &str = "The guest reached nothing outside its VM except as the policy allowed, \
-    and each crossing is in the record.";
+    and each access is in the record.";
 
 /// Something that must be true for the claim to hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,8 +57,7 @@ pub enum Owner {
 }
 
 /// When an assumption is settled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Settled {
     /// Before any run. No record shows it.
     DesignTime,
@@ -67,7 +66,6 @@ pub enum Settled {
 }
 
 /// One row of the register.
-#[derive(Debug, Serialize)]
 pub struct RegisterEntry {
     /// Which.
     pub assumption: Assumption,
@@ -84,7 +82,6 @@ pub struct RegisterEntry {
     /// What is left to look at.
     pub evidence: &'static str,
     /// If it can narrow the claim, what must then be added.
-    #[serde(skip)]
     pub caveat: Option<&'static str>,
 }
 

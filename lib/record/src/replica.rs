@@ -132,11 +132,8 @@ impl Replica {
         if self.state.sealed || self.state.blob_bytes > SIZE_LIMIT {
             return reject("this run takes no more blobs");
         }
-        read::replace(
-            &self.directory.join(BLOBS_DIRECTORY),
-            &hex::encode(Sha256::digest(body)),
-            body,
-        )?;
+        let name = hex::encode(Sha256::digest(body));
+        read::replace(&self.directory.join(BLOBS_DIRECTORY), &name, body)?;
         Ok(self.store()?)
     }
 
@@ -228,11 +225,7 @@ impl Replica {
             tree.push(leaf);
         }
         leaves.flush()?;
-        if wanted.is_empty() {
-            Ok(Some((tree, bytes)))
-        } else {
-            Err(ReplicaError::MissingBlobs(wanted))
-        }
+        wanted.is_empty().then_some(Some((tree, bytes))).ok_or(ReplicaError::MissingBlobs(wanted))
     }
 
     /// Keeps the first signed checkpoint that contradicts the copy, as proof.
@@ -244,12 +237,8 @@ impl Replica {
     }
 
     fn file(&self, name: &str) -> io::Result<File> {
-        File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(self.directory.join(name))
+        let path = self.directory.join(name);
+        File::options().read(true).write(true).create(true).truncate(false).open(path)
     }
 
     fn load(directory: &Path) -> io::Result<Self> {

@@ -33,14 +33,18 @@ impl JsonSchema for Omission {
 fn schema() -> Value {
     // `flatten` would repeat the two forms of a decision in each event that has one.
     let decision = schema_for!(Decision).to_value()["oneOf"].take();
-    let mut refer = RecursiveTransform(|schema: &mut Schema| {
+    let mut shorten = RecursiveTransform(|schema: &mut Schema| {
         if schema.get("oneOf") == Some(&decision) {
             schema.remove("oneOf");
             schema.insert("$ref".into(), "#/$defs/Decision".into());
         }
+        // A constant implies its type, and the root says once that each event is an object.
+        if schema.get("const").or(schema.pointer("/properties/kind")).is_some() {
+            schema.remove("type");
+        }
     });
     let mut schema = schema_for!(NewEntry);
-    refer.transform(&mut schema);
+    shorten.transform(&mut schema);
     let mut schema = schema.to_value();
     schema["$defs"]["Decision"] = json!({ "oneOf": decision });
     schema["title"] = "Casemate event".into();

@@ -8,13 +8,11 @@ use serde::Serialize;
 use crate::checkpoint::{Checkpoint, FORMAT, Note};
 use crate::locate::{self, Fault, FaultKind};
 use crate::merkle::{self, Tree};
-use crate::{
-    CHECKPOINT_FILE, CONFLICT_FILE, KEY_FILE, PublicKey, WITNESSED_FILE, Witness, blob, read,
-    witness,
-};
+use crate::{CHECKPOINT_FILE, CONFLICT_FILE, KEY_FILE, WITNESSED_FILE};
+use crate::{PublicKey, Witness, blob, read, witness};
 
 /// What can be said about a record.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Verification {
     /// The answer.
     pub status: Status,
@@ -37,10 +35,11 @@ pub struct Verification {
 }
 
 /// The answers of [`verify`]. The first that applies wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     /// It is not what was signed.
+    #[default]
     Broken,
     /// It agrees with the key that it carries, but anyone could have made that key.
     UnknownKey,
@@ -73,17 +72,7 @@ pub fn verify(
     required: bool,
     collector: Option<&PublicKey>,
 ) -> Result<Verification, VerifyError> {
-    let mut result = Verification {
-        status: Status::Broken,
-        message: String::new(),
-        run: None,
-        key: None,
-        sealed: false,
-        events: 0,
-        unsigned_events: 0,
-        fault: None,
-        witness: Witness::default(),
-    };
+    let mut result = Verification::default();
     // First, so that in a growing record it is no newer than the checkpoint.
     let cosigned = read::small_text(&directory.join(WITNESSED_FILE)).ok();
     let text =

@@ -15,7 +15,6 @@ pub enum BrokerEvent {
     /// The guest looked a name up. Nothing left the host.
     #[serde(rename = "dns.query")]
     DnsQuery {
-        /// The name.
         host: String,
         /// The question's type, by its IANA number.
         record_type: u16,
@@ -28,7 +27,6 @@ pub enum BrokerEvent {
     NetResolve {
         /// The connection's number within the run.
         connection: u64,
-        /// The name.
         host: String,
         /// The rule that allows it.
         #[serde(flatten)]
@@ -52,7 +50,6 @@ pub enum BrokerEvent {
         /// Whether the name went to the proxy with none of its addresses checked.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         address_unchecked: bool,
-        /// The decision.
         #[serde(flatten)]
         decision: Decision,
     },
@@ -61,7 +58,6 @@ pub enum BrokerEvent {
     NetAccept {
         /// The connection's number within the run.
         connection: u64,
-        /// The client.
         peer: SocketAddr,
         /// The host's address that it connected to.
         address: SocketAddr,
@@ -89,16 +85,13 @@ pub enum BrokerEvent {
     HttpRequest {
         /// Its number within the run.
         request: u64,
-        /// Its method.
         method: String,
-        /// Where it goes.
         url: String,
         /// The names of the credentials that it is to carry.
         credentials: Vec<String>,
         /// What its body asks for, where a rule has read that.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         acts: Vec<String>,
-        /// The decision.
         #[serde(flatten)]
         decision: Decision,
     },
@@ -106,18 +99,14 @@ pub enum BrokerEvent {
     /// about to take its place.
     #[serde(rename = "credential.use")]
     CredentialUse {
-        /// The request.
         request: u64,
-        /// The credential's name.
         credential: String,
-        /// The decision.
         #[serde(flatten)]
         decision: Decision,
     },
     /// An allowed request is over.
     #[serde(rename = "http.response")]
     HttpResponse {
-        /// The request.
         request: u64,
         /// The server's status, if it gave one.
         status: Option<u16>,
@@ -138,7 +127,6 @@ pub enum BrokerEvent {
     CanaryTouch {
         /// Its number within the run.
         canary: usize,
-        /// Where it was seen.
         seen_in: CanaryLocation,
         /// The name, the request or the path.
         place: String,
@@ -152,7 +140,6 @@ pub enum BrokerEvent {
     /// The guest sent something that is no request, or went past a limit.
     #[serde(rename = "broker.refuse")]
     Refuse {
-        /// The denial.
         #[serde(flatten)]
         decision: Decision,
     },

@@ -7,12 +7,10 @@ use serde::{Deserialize, Serialize};
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "decision", rename_all = "snake_case")]
 pub enum Decision {
-    /// It may go ahead.
     Allow {
         /// The file and line, or the flag, of the rule.
         rule: String,
     },
-    /// It may not.
     Deny {
         /// The built-in rule that stopped it, or the file and line of a rule that denies it.
         rule: String,
@@ -25,7 +23,6 @@ pub enum Decision {
 }
 
 impl Decision {
-    /// The rule that decided.
     pub fn rule(&self) -> &str {
         let (Self::Allow { rule } | Self::Deny { rule, .. }) = self;
         rule

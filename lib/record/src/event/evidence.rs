@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct EvidenceItem {
-    /// What.
     #[serde(flatten)]
     pub part: Part,
     /// The name of its blob.
@@ -31,22 +30,15 @@ pub enum Part {
     /// What the agent was asked to do.
     Task,
     /// The body of a response.
-    Response {
-        /// The request's number.
-        request: u64,
-    },
+    Response { request: u64 },
     /// A file, as it was when the guest opened it for reading.
     File {
-        /// The share's number.
         share: u32,
         /// The guest's path.
         path: String,
     },
     /// What a process printed, other than the output.
-    Process {
-        /// Its number.
-        process: u32,
-    },
+    Process { process: u32 },
     /// What the agent gave as its answer.
     Output {
         /// The guest's path, unless it is the command's standard output.

@@ -29,7 +29,6 @@ impl Lineage {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct HostIdentity {
-    /// The host's name.
     pub hostname: String,
     /// A digest of its machine id, if it has one.
     pub machine: Option<String>,
@@ -98,7 +97,6 @@ pub enum ResetResult {
 pub enum Outcome {
     /// Its work was over.
     Finished,
-    /// Its time ran out.
     Timeout,
     /// The user ended it.
     Interrupted,
@@ -117,7 +115,7 @@ pub enum Outcome {
 pub enum Containment {
     /// Its credentials are revoked, and its shares are read-only.
     Restrict,
-    /// Nothing crosses any more, and its VM is frozen.
+    /// Its network and its shares are cut, and its VM is frozen.
     Isolate,
     /// It is ended.
     Terminate,
@@ -141,9 +139,7 @@ pub enum Engine {
 pub enum JailRole {
     /// The VMM, or on the emulated engine its vsock device.
     Vmm,
-    /// QEMU.
     Qemu,
-    /// The network broker.
     Broker,
     /// A share's file server.
     Files,
@@ -164,7 +160,6 @@ pub enum ContainerAction {
     Limit,
     /// A signal is sent to all of its processes.
     Signal,
-    /// It is removed.
     Remove,
 }
 
@@ -173,7 +168,6 @@ pub enum ContainerAction {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum KillReason {
-    /// Its time ran out.
     Timeout,
     /// The client that started it has gone.
     Abandoned,
@@ -184,9 +178,7 @@ pub enum KillReason {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CredentialSource {
-    /// An environment variable.
     Env,
-    /// A file.
     File,
     /// A command's stdout.
     Command,
@@ -219,11 +211,8 @@ pub enum PauseReason {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum CanaryType {
-    /// An environment variable.
     Env,
-    /// A file.
     File,
-    /// A host name.
     Host,
 }
 
@@ -234,8 +223,6 @@ pub enum CanaryType {
 pub enum CanaryResponse {
     /// The touch is only recorded.
     Record,
-    /// The sandbox is isolated.
     Isolate,
-    /// The sandbox is ended.
     Terminate,
 }

@@ -14,9 +14,7 @@ pub enum FileEvent {
     /// The guest has gone, and had left a path otherwise than it found it.
     #[serde(rename = "file.changed")]
     Changed {
-        /// The path.
         path: String,
-        /// How.
         change: Change,
         /// What is there now.
         #[serde(rename = "type")]
@@ -29,7 +27,6 @@ pub enum FileEvent {
     /// The guest has changed its own copy of a file that the host would run. The host's stays.
     #[serde(rename = "file.withhold")]
     Withheld {
-        /// The path.
         path: String,
         /// For git's configuration, the names of the settings that the host does not get.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -46,12 +43,9 @@ pub enum FileEvent {
     /// The guest asked for something. If it is allowed, the server is about to try it.
     #[serde(untagged)]
     Request {
-        /// What.
         #[serde(flatten)]
         action: Action,
-        /// Where.
         path: String,
-        /// The decision.
         #[serde(flatten)]
         decision: Decision,
     },
@@ -90,16 +84,10 @@ pub enum Action {
     Lookup,
     /// To open it.
     #[serde(rename = "file.open")]
-    Open {
-        /// Whether for reading.
-        read: bool,
-        /// Whether for writing.
-        write: bool,
-    },
+    Open { read: bool, write: bool },
     /// To make it. A regular file is then open too.
     #[serde(rename = "file.create")]
     Create {
-        /// As what.
         #[serde(rename = "type")]
         kind: Kind,
         /// A symbolic link's text, or the path of the file that a hard link is to name.
@@ -125,10 +113,7 @@ pub enum Action {
     },
     /// To change its length, while it is not open for writing.
     #[serde(rename = "file.truncate")]
-    Truncate {
-        /// The new length.
-        size: u64,
-    },
+    Truncate { size: u64 },
     /// To change its times, while it is not open for writing.
     #[serde(rename = "file.touch")]
     Touch,
@@ -141,10 +126,7 @@ pub enum Action {
     },
     /// To set or remove one of its extended attributes.
     #[serde(rename = "file.xattr")]
-    Xattr {
-        /// The attribute.
-        name: String,
-    },
+    Xattr { name: String },
     /// To write to it. Only the first denial on each open file is recorded.
     #[serde(rename = "file.write")]
     Write,
@@ -167,18 +149,12 @@ impl Action {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
-    /// A regular file.
     File,
-    /// A directory.
     #[serde(rename = "folder")]
     Directory,
-    /// A symbolic link.
     Symlink,
-    /// A named pipe.
     Fifo,
-    /// A Unix socket.
     Socket,
-    /// A block or character device.
     Device,
 }
 

@@ -34,17 +34,12 @@ pub enum Event {
     /// A sandbox is about to start. Always the first event.
     #[serde(rename = "run.start")]
     RunStart {
-        /// The run's id.
         run: String,
         /// The name that the user gave it.
         name: Option<String>,
-        /// The version of Casemate.
         casemate: String,
-        /// What runs the guest.
         engine: Engine,
-        /// The number of vCPUs.
         cpus: u8,
-        /// Memory in MiB.
         memory_mib: u32,
         /// The kernel's digest.
         kernel: String,
@@ -58,7 +53,6 @@ pub enum Event {
         image_manifest: Option<String>,
         /// The driver layer's digest, if there is one.
         driver: Option<String>,
-        /// The size of the scratch disk in MiB.
         disk_mib: Option<u32>,
         /// Each published address on the host, with the guest's port for it.
         #[serde(default)]
@@ -73,7 +67,6 @@ pub enum Event {
     /// The guest is about to be stopped for a snapshot.
     #[serde(rename = "template.create")]
     TemplateCreate {
-        /// The template's name.
         name: String,
         /// Its id, which no other has.
         id: String,
@@ -81,7 +74,6 @@ pub enum Event {
     /// The snapshot has been stored or given up. The guest may have gone on since it was taken.
     #[serde(rename = "template.end")]
     TemplateEnd {
-        /// The template's id.
         id: String,
         /// Whether the snapshot is whole, and is about to be given its name.
         complete: bool,
@@ -100,14 +92,10 @@ pub enum Event {
     },
     /// The host gave the sandbox no cgroup, so only the size of its VM limits it.
     #[serde(rename = "limits.missing")]
-    LimitsMissing {
-        /// Why.
-        reason: String,
-    },
+    LimitsMissing { reason: String },
     /// A jail was checked, and its program is about to run.
     #[serde(rename = "jail.start")]
     JailStart {
-        /// What runs in it.
         role: JailRole,
         /// Its process id on the host.
         pid: u32,
@@ -139,12 +127,7 @@ pub enum Event {
     },
     /// The guest is about to be asked to change a container.
     #[serde(rename = "container.change")]
-    ContainerChange {
-        /// The container.
-        container: u32,
-        /// How.
-        change: ContainerAction,
-    },
+    ContainerChange { container: u32, change: ContainerAction },
     /// The host is about to listen for a pod at just these addresses.
     #[serde(rename = "net.listen")]
     NetListen {
@@ -165,33 +148,20 @@ pub enum Event {
         /// Who it is to run as. Empty is root.
         #[serde(default)]
         user: String,
-        /// Its working directory.
         #[serde(default)]
         workdir: String,
-        /// Whether it gets a terminal.
         #[serde(default)]
         terminal: bool,
     },
     /// A signal is about to be passed to a process.
     #[serde(rename = "process.signal")]
-    ProcessSignal {
-        /// The process.
-        process: u32,
-        /// The signal's number.
-        signal: i32,
-    },
+    ProcessSignal { process: u32, signal: i32 },
     /// The guest is about to be asked to kill a process and all that it started.
     #[serde(rename = "process.kill")]
-    ProcessKill {
-        /// The process.
-        process: u32,
-        /// Why.
-        reason: KillReason,
-    },
+    ProcessKill { process: u32, reason: KillReason },
     /// The guest says that a process has ended, or could not start.
     #[serde(rename = "process.exit")]
     ProcessExit {
-        /// The process.
         process: u32,
         /// Its status as a shell would give it.
         exit_code: u8,
@@ -201,30 +171,17 @@ pub enum Event {
     },
     /// A credential's source is about to be read again, as its lifetime has passed.
     #[serde(rename = "credential.renew")]
-    CredentialRenew {
-        /// The credential's name.
-        credential: String,
-        /// Where it is read from.
-        from: CredentialSource,
-    },
+    CredentialRenew { credential: String, from: CredentialSource },
     /// That renewal has failed.
     #[serde(rename = "credential.fail")]
-    CredentialFail {
-        /// The credential's name.
-        credential: String,
-        /// Why.
-        reason: String,
-    },
+    CredentialFail { credential: String, reason: String },
     /// Files are about to be copied.
     #[serde(rename = "copy.start")]
     CopyStart {
         /// The copy's number within the run.
         copy: u32,
-        /// Into the guest, or out of it.
         direction: CopyDirection,
-        /// The path on the host.
         host_path: String,
-        /// The path in the guest.
         guest_path: String,
         /// For a copy out, the number that its `file` events have for `share`.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -236,7 +193,6 @@ pub enum Event {
     /// A copy is over.
     #[serde(rename = "copy.end")]
     CopyEnd {
-        /// The copy.
         copy: u32,
         /// The files, directories and links that the host sent or wrote.
         entries: u64,
@@ -254,9 +210,7 @@ pub enum Event {
         host_path: String,
         /// The number of the file system that holds it.
         device: Option<u64>,
-        /// Its path in the guest.
         guest_path: String,
-        /// Whether the guest may change it.
         writable: bool,
         /// Whether its server acts for every owner of its files, as that of a container does.
         #[serde(default)]
@@ -271,7 +225,6 @@ pub enum Event {
     /// The host has renamed a share, or a directory above it.
     #[serde(rename = "share.move")]
     ShareMove {
-        /// The share.
         share: u32,
         /// Its path on the host now.
         host_path: String,
@@ -281,9 +234,7 @@ pub enum Event {
     GpuLease {
         /// Its address on the host.
         address: String,
-        /// What it is.
         model: String,
-        /// Its IOMMU group.
         iommu_group: Option<u32>,
         /// Its NUMA node, if the host names one.
         numa_node: Option<u32>,
@@ -307,9 +258,7 @@ pub enum Event {
     GpuReset {
         /// The function.
         address: String,
-        /// Before or after the guest had it.
         when: Reset,
-        /// What came of it.
         result: ResetResult,
         /// For a failure, the reason.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -332,7 +281,6 @@ pub enum Event {
     /// These assumptions have held at each check since the last heartbeat.
     #[serde(rename = "monitor.heartbeat")]
     MonitorHeartbeat {
-        /// Which.
         checked: Vec<Assumption>,
         /// The time since the last heartbeat, or since the launch.
         since_ms: u64,
@@ -344,7 +292,6 @@ pub enum Event {
     /// An assumption does not hold, or cannot be checked.
     #[serde(rename = "assumption.fail")]
     AssumptionFail {
-        /// Which.
         assumption: Assumption,
         /// What that makes of the claim.
         effect: Claim,
@@ -354,7 +301,6 @@ pub enum Event {
     /// The sandbox is about to be contained.
     #[serde(rename = "run.contain")]
     RunContain {
-        /// How far.
         action: Containment,
         /// `operator`, or the source of a canary.
         by: String,
@@ -375,16 +321,10 @@ pub enum Event {
     },
     /// The guest is about to be paused.
     #[serde(rename = "run.pause")]
-    RunPause {
-        /// Why.
-        reason: PauseReason,
-    },
+    RunPause { reason: PauseReason },
     /// One reason for a pause is over.
     #[serde(rename = "run.resume")]
-    RunResume {
-        /// The reason for the pause.
-        reason: PauseReason,
-    },
+    RunResume { reason: PauseReason },
     /// The guest has used up its allowance of events, and each further one has to wait.
     #[serde(rename = "record.slow")]
     RecordSlow,
@@ -393,7 +333,6 @@ pub enum Event {
     CanaryPlant {
         /// Its number within the run.
         canary: usize,
-        /// What it is.
         #[serde(rename = "type")]
         kind: CanaryType,
         /// The environment variable, path or host.
@@ -408,7 +347,6 @@ pub enum Event {
     /// Every process of the sandbox has ended. Always the last event of a sealed log.
     #[serde(rename = "run.end")]
     RunEnd {
-        /// What ended it.
         outcome: Outcome,
         /// For a failure, the reason.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -429,7 +367,6 @@ pub enum Event {
     /// Something that a share's file server saw.
     #[serde(untagged)]
     File {
-        /// What it was.
         #[serde(flatten)]
         event: FileEvent,
         /// The share's number within the run.

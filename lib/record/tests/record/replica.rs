@@ -1,9 +1,10 @@
 //! What a collector's copy cosigns, and what it does not.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
 
-use casemate_record::{Event, Log, Replica, ReplicaError, SigningKey, Status, Witnessed, verify};
+use casemate_record::{Event, Replica, ReplicaError, SigningKey, Status, Witnessed, verify};
+
+use crate::Record;
 
 struct Pair {
     copy: tempfile::TempDir,
@@ -24,19 +25,16 @@ impl Pair {
 
     /// A history of the run: its events, and its checkpoint after each of them. The last is sealed.
     fn history(&self, length: usize) -> (Vec<u8>, Vec<String>) {
-        let directory = tempfile::tempdir().unwrap();
-        let key = self.runner.expose().parse().unwrap();
-        let log = Log::create(directory.path(), "run", key).unwrap();
+        let record = Record::signed_by("run", self.runner.expose().parse().unwrap());
         let step = |number| {
             match number < length {
-                true => log.append(&Event::GuestReady).and_then(|_| log.checkpoint()),
-                false => log.seal(&Event::GuestReady),
-            }
-            .and_then(|_| fs::read_to_string(directory.path().join("checkpoint")))
-            .unwrap()
+                true => record.log.append(&Event::GuestReady).and(record.log.checkpoint()).unwrap(),
+                false => record.log.seal(&Event::GuestReady).unwrap(),
+            };
+            record.read("checkpoint")
         };
         let checkpoints = (1..=length).map(step).collect();
-        (fs::read(directory.path().join("events.jsonl")).unwrap(), checkpoints)
+        (record.read("events.jsonl").into(), checkpoints)
     }
 
     /// Each time in a copy that is opened anew, as after a restart.
@@ -60,10 +58,8 @@ fn it_cosigns_one_history_in_order_and_keeps_the_proof_of_another() {
     pair.open().append(0, start).unwrap();
     assert!(matches!(pair.open().append(0, start), Err(ReplicaError::OutOfSync(_))));
     pair.open().append(7, rest).unwrap();
-    assert_eq!(
-        [&own[1], &own[1], &own[0]].map(|note| pair.cosign(note)),
-        ["cosigned", "cosigned", "late"]
-    );
+    let answers = [&own[1], &own[1], &own[0]].map(|note| pair.cosign(note));
+    assert_eq!(answers, ["cosigned", "cosigned", "late"]);
     assert!(!pair.copy.path().join("conflict").exists());
     // The first time, it may be the copy's latest events that are wrong.
     assert_eq!(pair.cosign(&other[2]), "late");
@@ -74,10 +70,8 @@ fn it_cosigns_one_history_in_order_and_keeps_the_proof_of_another() {
 
     let held = pair.open().length().unwrap();
     pair.open().append(held, &events[usize::try_from(held).unwrap()..]).unwrap();
-    assert_eq!(
-        [&own[3], &own[3], &other[3]].map(|note| pair.cosign(note)),
-        ["cosigned", "cosigned", "refused"]
-    );
+    let answers = [&own[3], &own[3], &other[3]].map(|note| pair.cosign(note));
+    assert_eq!(answers, ["cosigned", "cosigned", "refused"]);
     assert!(pair.open().append(events.len() as u64, b"more\n").is_err());
     let result =
         verify(pair.copy.path(), Some(pair.runner.public()), true, Some(pair.witness.public()))
@@ -96,13 +90,8 @@ fn a_run_belongs_to_its_first_token_and_its_first_key() {
     pair.runner = SigningKey::generate().unwrap();
     assert_eq!(pair.cosign(&own[1]), "refused");
     let (_, other) = pair.history(2);
-    assert!(
-        pair.open()
-            .cosign(&other[1], pair.runner.public(), &pair.witness)
-            .unwrap_err()
-            .to_string()
-            .contains("another key")
-    );
+    let refusal = pair.open().cosign(&other[1], pair.runner.public(), &pair.witness).unwrap_err();
+    assert!(refusal.to_string().contains("another key"));
 }
 
 #[test]

@@ -1,21 +1,21 @@
 //! A follower that is cut off anywhere, on a log that has been written up to any byte.
-#![allow(clippy::unwrap_used)]
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::iter;
 use std::path::Path;
 
-use casemate_record::{Event, Follower, Log, SigningKey};
+use casemate_record::{Event, Follower};
 use proptest::prelude::*;
 
+use crate::Record;
+
 fn log(run: &str, texts: &[String]) -> String {
-    let directory = tempfile::tempdir().unwrap();
-    let log = Log::create(directory.path(), run, SigningKey::generate().unwrap()).unwrap();
+    let record = Record::new(run);
     for text in texts {
-        log.append(&Event::LimitsMissing { reason: text.clone() }).unwrap();
+        record.log.append(&Event::LimitsMissing { reason: text.clone() }).unwrap();
     }
-    fs::read_to_string(directory.path().join("events.jsonl")).unwrap()
+    record.read("events.jsonl")
 }
 
 fn cursor(line: &str) -> String {
@@ -61,10 +61,8 @@ fn a_cursor_of_another_log_or_of_an_event_that_is_not_there_is_refused() {
     let other = log("other", &texts);
     write(directory.path(), own.trim_end().as_bytes());
     let open = |line: &str| Follower::open(directory.path(), Some(&cursor(line))).is_ok();
-    assert_eq!(
-        Vec::from_iter(own.lines().chain(other.lines()).map(open)),
-        [true, true, false, false, false, false]
-    );
+    let opened = Vec::from_iter(own.lines().chain(other.lines()).map(open));
+    assert_eq!(opened, [true, true, false, false, false, false]);
 }
 
 #[test]

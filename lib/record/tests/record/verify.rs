@@ -1,44 +1,21 @@
 //! Writes records, damages them, and reads what `verify` says.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
-use std::path::Path;
 
-use casemate_record::{Event, Fault, FaultKind, Log, PublicKey, SigningKey, Status};
-use casemate_record::{Verification, export, verify};
+use casemate_record::FaultKind::{self, Added, Changed, Missing, Reordered};
+use casemate_record::{Event, Fault, SigningKey, Status, export, verify};
 use proptest::prelude::*;
+
+use crate::Record;
 
 const LENGTH: usize = 9;
 
-struct Record {
-    directory: tempfile::TempDir,
-    key: PublicKey,
-    log: Log,
-}
-
 impl Record {
     fn open() -> Self {
-        let directory = tempfile::tempdir().unwrap();
-        let key = SigningKey::generate().unwrap();
-        let public = key.public().clone();
-        let log = Log::create(directory.path(), "run", key).unwrap();
-        let args = log.add_blob(b"true\0").unwrap();
-        let command = "true".into();
-        let user = String::new();
-        let workdir = "/".into();
-        let terminal = false;
-        let start = Event::ProcessStart {
-            process: 0,
-            container: 0,
-            args,
-            command,
-            user,
-            workdir,
-            terminal,
-        };
-        log.append(&start).unwrap();
-        (2..LENGTH).try_for_each(|_| log.append(&Event::GuestReady).map(drop)).unwrap();
-        Self { directory, key: public, log }
+        let record = Self::new("run");
+        record.log.append(&record.process_start()).unwrap();
+        (2..LENGTH).try_for_each(|_| record.log.append(&Event::GuestReady).map(drop)).unwrap();
+        record
     }
 
     fn sealed() -> Self {
@@ -47,13 +24,8 @@ impl Record {
         record
     }
 
-    fn path(&self) -> &Path {
-        self.directory.path()
-    }
-
     fn rewrite(&self, name: &str, change: impl FnOnce(String) -> String) {
-        let path = self.path().join(name);
-        fs::write(&path, change(fs::read_to_string(&path).unwrap())).unwrap();
+        fs::write(self.path().join(name), change(self.read(name))).unwrap();
     }
 
     fn edit(self, change: impl FnOnce(&mut Vec<String>)) -> Self {
@@ -63,10 +35,6 @@ impl Record {
             lines.concat()
         });
         self
-    }
-
-    fn verify(&self) -> Verification {
-        verify(self.path(), Some(&self.key), false, None).unwrap()
     }
 
     #[track_caller]
@@ -88,25 +56,13 @@ fn a_sealed_record_and_its_export_are_whole() {
 }
 
 #[test]
-fn a_changed_event_is_named() {
+fn a_changed_missing_or_reordered_event_is_named() {
     for at in 0..LENGTH {
-        let record = Record::sealed().edit(|lines| lines[at].insert(1, ' '));
-        record.assert_fault(FaultKind::Changed, at);
+        Record::sealed().edit(|lines| lines[at].insert(1, ' ')).assert_fault(Changed, at);
+        Record::sealed().edit(|lines| drop(lines.remove(at))).assert_fault(Missing, at);
     }
-}
-
-#[test]
-fn a_missing_event_is_named() {
-    for at in 0..LENGTH {
-        Record::sealed().edit(|lines| drop(lines.remove(at))).assert_fault(FaultKind::Missing, at);
-    }
-}
-
-#[test]
-fn a_reordered_event_is_named() {
     for at in 0..LENGTH - 1 {
-        let record = Record::sealed().edit(|lines| lines.swap(at, LENGTH - 1));
-        record.assert_fault(FaultKind::Reordered, at);
+        Record::sealed().edit(|lines| lines.swap(at, LENGTH - 1)).assert_fault(Reordered, at);
     }
 }
 
@@ -114,10 +70,10 @@ fn a_reordered_event_is_named() {
 fn an_added_event_is_named() {
     for at in 0..=LENGTH {
         let record = Record::sealed().edit(|lines| lines.insert(at, "{}\n".into()));
-        record.assert_fault(FaultKind::Added, at);
+        record.assert_fault(Added, at);
     }
     let repeated = Record::sealed().edit(|lines| lines.insert(4, lines[3].clone()));
-    repeated.assert_fault(FaultKind::Added, 4);
+    repeated.assert_fault(Added, 4);
 }
 
 #[test]
@@ -135,7 +91,7 @@ fn an_open_log_is_unsealed_and_its_signed_part_is_still_guarded() {
     record.log.append(&Event::GuestReady).unwrap();
     let result = record.verify();
     assert_eq!((result.status, result.events, result.unsigned_events), (Status::Unsealed, 8, 1));
-    record.edit(|lines| lines.truncate(3)).assert_fault(FaultKind::Missing, 3);
+    record.edit(|lines| lines.truncate(3)).assert_fault(Missing, 3);
 }
 
 #[test]
