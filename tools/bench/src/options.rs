@@ -36,7 +36,7 @@ pub struct Installation {
 pub struct Options {
     /// Those that change what a figure means.
     pub settings: Settings,
-    /// Names of measures. Empty for all.
+    /// Some of [`measure_names`](crate::measure_names). Empty for all.
     pub measures: Vec<String>,
     /// Names of runtimes. Empty for all.
     pub runtimes: Vec<String>,

@@ -23,10 +23,8 @@ pub fn page(report: &Report, changes: Option<&[Change]>) -> String {
         page += &format!("<h2>Targets</h2><table><tr>{}", cells("th", &TARGET_COLUMNS));
         for target in &report.targets {
             let class = target.met.map_or("note", |met| if met { "met" } else { "bad" });
-            page += &format!(
-                "<tr class={class}>{}\n",
-                cells("td", &table::target_cells(report, target))
-            );
+            let row = cells("td", &table::target_cells(report, target));
+            page += &format!("<tr class={class}>{row}\n");
         }
         page += "</table>\n";
     }
@@ -38,12 +36,9 @@ pub fn page(report: &Report, changes: Option<&[Change]>) -> String {
         }
     }
     page += "<h2>Runtimes</h2><table>";
-    page.extend(
-        report
-            .runtimes
-            .iter()
-            .map(|own| format!("<tr>{}\n", cells("td", &table::runtime_cells(own)))),
-    );
+    for runtime in &report.runtimes {
+        page += &format!("<tr>{}\n", cells("td", &table::runtime_cells(runtime)));
+    }
     page += "</table><p class=note>A bar is a median, its line the 95% interval, and each dot a sample.</p>\n";
     page.extend(report.figures.iter().map(|figure| chart(report, figure)));
     page

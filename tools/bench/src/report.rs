@@ -144,7 +144,9 @@ impl Report {
             let mut baselines = [None, None];
             for row in &mut figure.rows {
                 let values = row.values();
-                (row.median, row.baseline, row.ratio) = (statistics::median(&values), None, None);
+                row.median = statistics::median(&values);
+                row.baseline = None;
+                row.ratio = None;
                 match &mut baselines[usize::from(is_vmm(row))] {
                     _ if values.is_empty() => {}
                     first @ None => *first = Some((row.runtime.clone(), values)),
@@ -166,7 +168,8 @@ impl Report {
     pub(crate) fn heading(&self) -> [String; 3] {
         let Machine { hostname, cpu, cpus, memory_mib, kernel, huge_pages, scratch, .. } =
             &self.machine;
-        let own = &self.settings;
+        let Self { casemate, started, settings, .. } = self;
+        let Machine { engine, guest_kernel, .. } = &self.machine;
         let nested = if self.machine.nested { ", itself a virtual machine" } else { "" };
         [
             self.machine.timing.meaning().into(),
@@ -175,13 +178,9 @@ impl Report {
                  huge pages {huge_pages}, files on {scratch}"
             ),
             format!(
-                "Casemate {} on the {} engine, guests of {} vCPU and {} MiB, kernel {:.19}, at {}",
-                self.casemate,
-                self.machine.engine,
-                own.cpus,
-                own.memory_mib,
-                self.machine.guest_kernel,
-                self.started
+                "Casemate {casemate} on the {engine} engine, guests of {} vCPU and {} MiB, \
+                 kernel {guest_kernel:.19}, at {started}",
+                settings.cpus, settings.memory_mib
             ),
         ]
     }

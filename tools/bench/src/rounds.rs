@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::measures::{self, Case, Measure, Trial};
 use crate::options::{Installation, Options};
@@ -52,26 +52,17 @@ pub fn run(
         waiting::check_interrupted()?;
     }
 
-    let mut all_results = Vec::from_iter(
-        measures.iter().map(|measure| MeasureResults::new(measure, options, &candidates)),
-    );
-    let total = Some(
-        all_results
-            .iter()
-            .map(|results| u64::from(results.rounds) * results.turns.len() as u64)
-            .sum(),
-    );
+    let start = |measure| MeasureResults::new(measure, options, &candidates);
+    let mut all_results = Vec::from_iter(measures.into_iter().map(start));
+    let trials = |results: &MeasureResults| u64::from(results.rounds) * results.turns.len() as u64;
+    let total = Some(all_results.iter().map(trials).sum());
     let mut done = 0;
     for results in &mut all_results {
         for _ in 0..results.rounds {
             fastrand::shuffle(&mut results.turns);
             for candidate in results.turns.clone() {
-                progress(Progress {
-                    measure: results.measure.name,
-                    runtime: &candidate.name,
-                    done,
-                    total,
-                });
+                let measure = results.measure.name;
+                progress(Progress { measure, runtime: &candidate.name, done, total });
                 results.try_once(&workspace, candidate);
                 waiting::check_interrupted()?;
                 done += 1;
@@ -98,8 +89,10 @@ type Choice = (Vec<&'static Measure>, Vec<(String, Kind)>);
 fn choose(options: &Options) -> Result<Choice> {
     let mut measures = Vec::from_iter(&measures::ALL);
     let mut runtimes = runtimes::all(options)?;
-    check("measure", &options.measures, measures::names().collect())?;
-    check("runtime", &options.runtimes, runtimes.iter().map(|(name, _)| name.as_str()).collect())?;
+    let known = Vec::from_iter(runtimes.iter().map(|(name, _)| name.clone()));
+    if let Some(name) = options.runtimes.iter().find(|name| !known.contains(name)) {
+        bail!("there is no runtime {name:?}. There are: {}", known.join(", "));
+    }
     let is_among =
         |names: &[String], name: &str| names.is_empty() || names.iter().any(|own| own == name);
     measures.retain(|measure| is_among(&options.measures, measure.name));
@@ -113,17 +106,6 @@ fn choose(options: &Options) -> Result<Choice> {
         targets::SANDBOXES
     );
     Ok((measures, runtimes))
-}
-
-fn check(what: &str, asked: &[String], known: Vec<&str>) -> Result<()> {
-    asked.iter().try_for_each(|name| {
-        ensure!(
-            known.contains(&name.as_str()),
-            "there is no {what} {name:?}. There are: {}",
-            known.join(", ")
-        );
-        Ok(())
-    })
 }
 
 fn is_wanted(options: &Options, measure: &Measure, runtime: &str) -> bool {
@@ -142,10 +124,11 @@ impl Candidate {
     }
 
     fn empty_row(&self, measure: &Measure, options: &Options, figure: &str) -> Row {
-        let excuse = (measure.excuse)(&Case { options, figure, name: &self.name, kind: self.kind });
+        let reason =
+            (measure.skip_reason)(&Case { options, figure, name: &self.name, kind: self.kind });
         let mut row = Row { runtime: self.name.clone(), ..Row::default() };
-        match (excuse, &self.found) {
-            (Some(excuse), _) => row.not_measured = Some(excuse.into()),
+        match (reason, &self.found) {
+            (Some(reason), _) => row.not_measured = Some(reason.into()),
             (None, Err(Absence::Missing(reason))) => row.not_measured = Some(reason.clone()),
             (None, Err(Absence::Broken(reason))) => row.failures.push(reason.clone()),
             (None, Ok(_)) => {}
@@ -168,24 +151,18 @@ impl<'a> MeasureResults<'a> {
             || candidates.iter().filter(|candidate| is_wanted(options, measure, &candidate.name));
         let mut figures = (measure.figures)(options);
         for figure in &mut figures {
-            figure.rows = wanted()
-                .map(|candidate| candidate.empty_row(measure, options, &figure.name))
-                .collect();
+            let row = |candidate: &Candidate| candidate.empty_row(measure, options, &figure.name);
+            figure.rows = wanted().map(row).collect();
         }
         let takes_part = |candidate: &&Candidate| {
             let mut rows = figures.iter().flat_map(Figure::tried);
             candidate.found.is_ok() && rows.any(|row| row.runtime == candidate.name)
         };
         let turns = wanted().filter(takes_part).collect();
-        let fewer = (options.rounds / SLOW_SHARE)
-            .max(statistics::FEWEST.try_into().unwrap_or(u32::MAX))
-            .min(options.rounds);
-        Self {
-            measure,
-            figures,
-            rounds: if measure.is_slow { fewer } else { options.rounds },
-            turns,
-        }
+        let fewest = statistics::FEWEST.try_into().unwrap_or(u32::MAX);
+        let fewer = (options.rounds / SLOW_SHARE).max(fewest).min(options.rounds);
+        let rounds = if measure.is_slow { fewer } else { options.rounds };
+        Self { measure, figures, rounds, turns }
     }
 
     /// Each figure that is due gets a sample or a failure.

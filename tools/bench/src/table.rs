@@ -81,7 +81,7 @@ pub(crate) fn notes(report: &Report, figure: &Figure) -> Vec<String> {
     if skip_reasons.is_empty() && figure.tried().next().is_none() {
         skip_reasons.push("no runtime for it is here".into());
     }
-    let skip_reasons = skip_reasons.into_iter().map(|excuse| format!("Not measured: {excuse}"));
+    let skip_reasons = skip_reasons.into_iter().map(|reason| format!("Not measured: {reason}"));
     noise.into_iter().chain(failures).chain(skip_reasons).collect()
 }
 

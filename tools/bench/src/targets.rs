@@ -22,79 +22,64 @@ pub(crate) struct Target {
     pub(crate) met: Option<bool>,
 }
 
-struct TargetSpec {
-    title: &'static str,
-    figure: &'static str,
-    runtime: &'static str,
-    /// The runtime that it is divided by.
-    over: Option<&'static str>,
-    bound: Bound,
-}
+/// A title, a figure, the runtimes as in [`Target`], and the aim.
+type Spec = (&'static str, &'static str, &'static [&'static str], Bound);
 
 enum Bound {
     AtLeast(f64),
     AtMost(f64),
 }
 
-const fn spec(
-    title: &'static str,
-    figure: &'static str,
-    runtime: &'static str,
-    over: Option<&'static str>,
-    bound: Bound,
-) -> TargetSpec {
-    TargetSpec { title, figure, runtime, over, bound }
-}
-
 #[rustfmt::skip]
-const SPECS: [TargetSpec; 11] = {
+const SPECS: [Spec; 11] = {
     use Bound::{AtLeast, AtMost};
     [
-        spec("The VMM's start, over Firecracker's", "start", VMM, Some(FIRECRACKER), AtMost(0.8)),
-        spec("A whole run's start, in lab ms", "start", CASEMATE, None, AtMost(90.0)),
-        spec("A whole run's start, over Firecracker's", "start", CASEMATE, Some(FIRECRACKER), AtMost(1.0)),
-        spec("A start from a template, over a cold one", "start", TEMPLATE, Some(CASEMATE), AtMost(0.2)),
-        spec("The VMM's restore, over Firecracker's", "restore", VMM, Some(FIRECRACKER), AtMost(0.5)),
-        spec("The VMM's resident memory, over Firecracker's", "resident", VMM, Some(FIRECRACKER), AtMost(0.5)),
-        spec("Host processes of each of 10, in MiB", "memory.host.10", CASEMATE, None, AtMost(8.0)),
-        spec("One more idle clone, in MiB", "memory.more.10", TEMPLATE, None, AtMost(12.0)),
-        spec("vsock to the host, over Firecracker's", "vsock.out", VMM, Some(FIRECRACKER), AtLeast(1.5)),
-        spec("vsock to the guest, over Firecracker's", "vsock.in", VMM, Some(FIRECRACKER), AtLeast(1.5)),
-        spec("The speed of computation, over the host's", "compute", NATIVE, Some(CASEMATE), AtLeast(0.98)),
+        ("The VMM's start, over Firecracker's", "start", &[VMM, FIRECRACKER], AtMost(0.8)),
+        ("A whole run's start, in lab ms", "start", &[CASEMATE], AtMost(90.0)),
+        ("A whole run's start, over Firecracker's", "start", &[CASEMATE, FIRECRACKER], AtMost(1.0)),
+        ("A start from a template, over a cold one", "start", &[TEMPLATE, CASEMATE], AtMost(0.2)),
+        ("The VMM's restore, over Firecracker's", "restore", &[VMM, FIRECRACKER], AtMost(0.5)),
+        ("The VMM's resident memory, over Firecracker's", "resident", &[VMM, FIRECRACKER], AtMost(0.5)),
+        ("Host processes of each of 10, in MiB", "memory.host.10", &[CASEMATE], AtMost(8.0)),
+        ("One more idle clone, in MiB", "memory.more.10", &[TEMPLATE], AtMost(12.0)),
+        ("vsock to the host, over Firecracker's", "vsock.out", &[VMM, FIRECRACKER], AtLeast(1.5)),
+        ("vsock to the guest, over Firecracker's", "vsock.in", &[VMM, FIRECRACKER], AtLeast(1.5)),
+        ("The speed of computation, over the host's", "compute", &[NATIVE, CASEMATE], AtLeast(0.98)),
     ]
 };
 
 /// Whether a target or its control needs this measure of this runtime.
 pub(crate) fn needs(measure: &str, runtime: &str) -> bool {
-    let of_measure = |spec: &&TargetSpec| spec.figure.split('.').next() == Some(measure);
-    runtime == AGAIN && ["start", "compute"].contains(&measure)
-        || SPECS
-            .iter()
-            .filter(of_measure)
-            .any(|spec| spec.runtime == runtime || spec.over == Some(runtime))
+    let needs = |(_, figure, runtimes, _): &Spec| {
+        figure.split('.').next() == Some(measure) && runtimes.contains(&runtime)
+    };
+    runtime == AGAIN && ["start", "compute"].contains(&measure) || SPECS.iter().any(needs)
 }
 
 pub(crate) fn judge(report: &Report) -> Vec<Target> {
-    let judge = |spec: &TargetSpec| {
-        let values = |runtime| Some(report.figure(spec.figure)?.row(runtime)?.values());
-        let found = values(spec.runtime).and_then(|own| match spec.over {
+    let is_counted = report.machine.timing == Timing::InstructionCounted;
+    let judge = |&(title, figure, runtimes, ref bound): &Spec| {
+        let values = |runtime| Some(report.figure(figure)?.row(runtime)?.values());
+        let found = values(runtimes[0]).and_then(|own| match runtimes.get(1) {
             Some(other) => statistics::ratio(&own, &values(other)?),
             // A time by itself means something only by the lab's clock.
-            None if spec.figure == "start"
-                && report.machine.timing != Timing::InstructionCounted =>
-            {
-                None
-            }
+            None if figure == "start" && !is_counted => None,
             None => statistics::median(&own),
         });
-        let (at_least, at_most, met) = match spec.bound {
+        let (at_least, at_most, met) = match *bound {
             Bound::AtLeast(least) => (Some(least), None, found.map(|found| found.value >= least)),
             Bound::AtMost(most) => (None, Some(most), found.map(|found| found.value <= most)),
         };
-        let title = spec.title.into();
-        let figure = spec.figure.into();
-        let runtimes = [spec.runtime].into_iter().chain(spec.over).map(String::from).collect();
-        Target { title, figure, runtimes, at_least, at_most, found, met }
+        let runtimes = runtimes.iter().copied().map(String::from).collect();
+        Target {
+            title: title.into(),
+            figure: figure.into(),
+            runtimes,
+            at_least,
+            at_most,
+            found,
+            met,
+        }
     };
     SPECS.iter().map(judge).collect()
 }

@@ -78,11 +78,8 @@ impl Collector {
                 Store::new(directory.join("runs"), identity::cosigning_key(&directory)?, note);
             let owners = identity::owners(&directory)?;
             let uploads = Semaphore::new(UPLOAD_LIMIT);
-            anyhow::Ok((
-                lock,
-                Service { store, owners, uploads },
-                identity::tls(&directory, &names)?,
-            ))
+            let tls = identity::tls(&directory, &names)?;
+            anyhow::Ok((lock, Service { store, owners, uploads }, tls))
         };
         let (_lock, service, tls) =
             prepare().with_context(|| format!("cannot use {}", directory.display()))?;
@@ -182,12 +179,10 @@ impl Service {
             return Err((StatusCode::PAYLOAD_TOO_LARGE, "a body has at most 16 MiB".into()));
         }
         let _place = self.uploads.acquire().await;
-        let Ok(Ok(body)) = timeout(BODY_TIMEOUT, Limited::new(body, BODY_LIMIT).collect()).await
-        else {
-            return Err((
-                StatusCode::REQUEST_TIMEOUT,
-                "the body was cut off, slow or too long".into(),
-            ));
+        let body = timeout(BODY_TIMEOUT, Limited::new(body, BODY_LIMIT).collect()).await;
+        let Ok(Ok(body)) = body else {
+            let why = "the body was cut off, slow or too long";
+            return Err((StatusCode::REQUEST_TIMEOUT, why.into()));
         };
         let service = self.clone();
         let work = move || service.store.serve(&run, &owner, operation, &body.to_bytes());

@@ -113,20 +113,16 @@ fn measure(home: &Home, casemate: PathBuf, args: &Args, settings: Settings) -> R
     let style = ProgressStyle::with_template("{msg:36} {wide_bar} {pos} of {len}, {elapsed}")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     let mut last = String::new();
-    casemate_bench::run(
-        &installation,
-        &options,
-        &mut |Progress { measure, runtime, done, total }| {
-            if bar.is_hidden() && std::mem::replace(&mut last, measure.into()) != measure {
-                note(&total.map_or(measure.into(), |all| {
-                    format!("{measure}, after {done} of {all} trials")
-                }));
-            }
-            bar.set_length(total.unwrap_or(0));
-            bar.set_position(done);
-            bar.set_message(format!("{measure}: {runtime}"));
-        },
-    )
+    let mut show = |Progress { measure, runtime, done, total }: Progress| {
+        if bar.is_hidden() && std::mem::replace(&mut last, measure.into()) != measure {
+            let after = total.map(|all| format!(", after {done} of {all} trials"));
+            note(&format!("{measure}{}", after.unwrap_or_default()));
+        }
+        bar.set_length(total.unwrap_or(0));
+        bar.set_position(done);
+        bar.set_message(format!("{measure}: {runtime}"));
+    };
+    casemate_bench::run(&installation, &options, &mut show)
 }
 
 fn agent_root(path: &Path) -> Result<PathBuf> {

@@ -28,8 +28,9 @@ enum Id {
     Process(u32),
 }
 
-struct Reading<'a> {
-    directory: &'a Path,
+#[derive(Default)]
+struct Reading {
+    directory: PathBuf,
     case: Case,
     /// With a hole for each that has turned out to be none.
     evidence: Vec<Option<Evidence>>,
@@ -66,26 +67,9 @@ pub fn read(directory: &Path, record: &Verification) -> io::Result<Case> {
     Ok(reading.finish(record))
 }
 
-impl<'a> Reading<'a> {
-    fn new(directory: &'a Path) -> Self {
-        let (case, evidence, numbered, shares, writable, authored, authorities) =
-            Default::default();
-        let room = TEXT_LIMIT;
-        let has_capture = false;
-        let has_output = false;
-        Self {
-            directory,
-            case,
-            evidence,
-            numbered,
-            shares,
-            writable,
-            authored,
-            authorities,
-            room,
-            has_capture,
-            has_output,
-        }
+impl Reading {
+    fn new(directory: &Path) -> Self {
+        Self { directory: directory.into(), room: TEXT_LIMIT, ..Self::default() }
     }
 
     fn finish(self, record: &Verification) -> Case {
@@ -146,11 +130,8 @@ impl<'a> Reading<'a> {
             BrokerEvent::HttpRequest { request, method, url, acts, .. } => {
                 self.authorities.extend(authority(&url));
                 let status = Err(refusal.unwrap_or_else(|| "it got no answer".into()));
-                self.add(
-                    seq,
-                    Some(Id::Request(request)),
-                    Source::Request { method, url, acts, status },
-                );
+                let source = Source::Request { method, url, acts, status };
+                self.add(seq, Some(Id::Request(request)), source);
             }
             BrokerEvent::HttpResponse { request, status: given, error, .. } => {
                 if let Some(Source::Request { status, .. }) = self.source(Id::Request(request)) {
@@ -209,11 +190,8 @@ impl<'a> Reading<'a> {
         self.add(seq, None, Source::Change { path, change });
     }
 
-    fn keep(
-        &mut self,
-        seq: u64,
-        EvidenceItem { part, body, left_out, truncated, secrets }: EvidenceItem,
-    ) -> io::Result<()> {
+    fn keep(&mut self, seq: u64, item: EvidenceItem) -> io::Result<()> {
+        let EvidenceItem { part, body, left_out, truncated, secrets } = item;
         self.has_capture = true;
         let text = body.map(|name| self.blob(&name, self.room)).transpose()?.unwrap_or_default();
         self.room = self.room.saturating_sub(text.len() as u64);
@@ -232,9 +210,8 @@ impl<'a> Reading<'a> {
                 return Ok(());
             }
             Part::Output { path } => {
-                self.case
-                    .gaps
-                    .extend(gap(path.as_deref().unwrap_or("the output")).map(Gap::Output));
+                let name = path.as_deref().unwrap_or("the output");
+                self.case.gaps.extend(gap(name).map(Gap::Output));
                 self.case.output = text;
                 self.has_output = true;
                 return Ok(());
@@ -284,7 +261,7 @@ impl<'a> Reading<'a> {
 
     fn blob(&self, name: &str, limit: u64) -> io::Result<String> {
         let mut bytes = Vec::new();
-        casemate_record::blob(self.directory, name)?.take(limit).read_to_end(&mut bytes)?;
+        casemate_record::blob(&self.directory, name)?.take(limit).read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 }

@@ -45,13 +45,11 @@ impl ModelArgs {
         // This fails only if there is a provider already.
         let _ = casemate_uploader::provider().install_default();
         let client = Client::builder().redirect(reqwest::redirect::Policy::none());
+        let key = std::env::var(KEY).ok().map(|key| key.trim().to_owned());
         Ok(Some(Endpoint {
             name,
             url,
-            key: std::env::var(KEY)
-                .ok()
-                .map(|key| key.trim().to_owned())
-                .filter(|key| !key.is_empty()),
+            key: key.filter(|key| !key.is_empty()),
             client: client.timeout(self.model_timeout).build()?,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         }))

@@ -1,6 +1,6 @@
 //! What needs a real root: an agent's everyday work, and a GPU.
 
-use super::{Case, MS, Measure, Step, Value, alone, figure, sandboxes};
+use super::{Case, MS, Measure, Step, Value, figure, sandboxes};
 use crate::runtimes::{Job, Kind, TEMPLATE};
 
 pub(super) const AGENT: Measure = Measure {
@@ -12,7 +12,7 @@ pub(super) const AGENT: Measure = Measure {
             figure("agent.pip", "ms", "pip install, of a local wheel of 200 modules"),
         ]
     },
-    excuse: |case| {
+    skip_reason: |case| {
         let is_native = case.kind == Kind::Native;
         let native = is_native.then_some("the host has another Python and git");
         sandboxes(case).or(native).or_else(|| without_root(case))
@@ -21,7 +21,7 @@ pub(super) const AGENT: Measure = Measure {
         let steps = [("agent.imports", "imports"), ("agent.git", "git"), ("agent.pip", "pip")];
         let steps = steps.map(|(figure, name)| Step::new(figure, name, 1, MS));
         let job = Job { script: Some(include_str!("agent.py")), ..Job::default() };
-        trial.take(job, &steps, alone).map(drop)
+        trial.take(job, &steps).map(drop)
     },
     is_slow: true,
 };
@@ -29,7 +29,7 @@ pub(super) const AGENT: Measure = Measure {
 pub(super) const ATTACH: Measure = Measure {
     name: "gpu-attach",
     figures: |_| vec![figure("gpu.attach", "ms", "Start to first output, with a GPU")],
-    excuse: without_gpu,
+    skip_reason: without_gpu,
     trial: |trial| {
         let instance = trial.start(&Job { gpu: true, ..Job::default() })?;
         trial.add_duration("gpu.attach", instance.start, instance.mark());
@@ -46,13 +46,13 @@ pub(super) const TRANSFER: Measure = Measure {
             figure("gpu.download", "MiB/s", "CUDA, from the GPU to pinned memory"),
         ]
     },
-    excuse: |case| without_gpu(case).or_else(|| without_root(case)),
+    skip_reason: |case| without_gpu(case).or_else(|| without_root(case)),
     trial: |trial| {
         let steps = [("gpu.upload", "upload"), ("gpu.download", "download")];
         let steps =
             steps.map(|(figure, name)| Step::new(figure, name, trial.scaled(1024), Value::Rate));
         let job = Job { script: Some(include_str!("gpu.py")), gpu: true, ..Job::default() };
-        trial.take(job, &steps, alone).map(drop)
+        trial.take(job, &steps).map(drop)
     },
     is_slow: true,
 };

@@ -22,7 +22,7 @@ pub(super) const RESIDENT: Measure = Measure {
     figures: |_| {
         vec![figure("resident", "KiB", "The VMM's resident memory, without the guest's RAM")]
     },
-    excuse: vmms,
+    skip_reason: vmms,
     trial: |trial| {
         let instance = trial.start(&Job::default())?;
         let up = instance.mark();
@@ -36,7 +36,7 @@ pub(super) const RESIDENT: Measure = Measure {
 pub(super) const MEMORY: Measure = Measure {
     name: "memory",
     figures: |options| options.sandboxes.iter().flat_map(|count| memory_figures(*count)).collect(),
-    excuse: anything,
+    skip_reason: anything,
     trial: memory,
     is_slow: true,
 };
@@ -44,7 +44,7 @@ pub(super) const MEMORY: Measure = Measure {
 pub(super) const IDLE: Measure = Measure {
     name: "idle",
     figures: |_| vec![figure("idle", "%", "An idle sandbox's share of one processor")],
-    excuse: anything,
+    skip_reason: anything,
     trial: idle,
     is_slow: true,
 };
@@ -124,11 +124,7 @@ fn idle(trial: &mut Trial) -> Result<()> {
         process_tree.processor_time()?.checked_sub(before).context("a thread ended meanwhile")?;
     let to = instance.mark();
     memory_of(trial, &instance)?;
-    trial.add_sample_between(
-        "idle",
-        100.0 * used as f64 / (to.at - from.at).as_nanos() as f64,
-        from,
-        to,
-    );
+    let percent = 100.0 * used as f64 / (to.at - from.at).as_nanos() as f64;
+    trial.add_sample_between("idle", percent, from, to);
     Ok(())
 }

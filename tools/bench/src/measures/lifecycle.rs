@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{Measure, Trial, anything, casemate, figure, sandboxes, vmms};
-use crate::instance::{self, Instance, Mark};
+use crate::instance::{Instance, Mark};
 use crate::runtimes::{self, Job, Kind};
 
 /// For a guest to come to rest.
@@ -29,7 +29,7 @@ pub(super) const START: Measure = Measure {
         let phases = PHASES.map(|(name, _, title)| figure(name, "ms", title));
         [figure("start", "ms", "Start to first output")].into_iter().chain(phases).collect()
     },
-    excuse: |case| if case.figure == "start" { None } else { casemate(case) },
+    skip_reason: |case| if case.figure == "start" { None } else { casemate(case) },
     trial: start,
     is_slow: false,
 };
@@ -40,7 +40,7 @@ pub(super) const BURST: Measure = Measure {
         let title = format!("{} starts at once, to the last one's output", options.settings.burst);
         vec![figure("burst", "ms", &title)]
     },
-    excuse: anything,
+    skip_reason: anything,
     trial: burst,
     is_slow: true,
 };
@@ -48,7 +48,7 @@ pub(super) const BURST: Measure = Measure {
 pub(super) const EXEC: Measure = Measure {
     name: "exec",
     figures: |_| vec![figure("exec", "ms", "One more command, to its first output")],
-    excuse: sandboxes,
+    skip_reason: sandboxes,
     trial: exec,
     is_slow: false,
 };
@@ -56,7 +56,7 @@ pub(super) const EXEC: Measure = Measure {
 pub(super) const TEARDOWN: Measure = Measure {
     name: "teardown",
     figures: |_| vec![figure("teardown", "ms", "Last output to the runtime's exit")],
-    excuse: anything,
+    skip_reason: anything,
     trial: teardown,
     is_slow: false,
 };
@@ -64,7 +64,7 @@ pub(super) const TEARDOWN: Measure = Measure {
 pub(super) const RESTORE: Measure = Measure {
     name: "restore",
     figures: |_| vec![figure("restore", "ms", "A snapshot's restore, to the guest's first output")],
-    excuse: |case| vmms(case).or_else(|| runtimes::lacks_snapshots(case.name)),
+    skip_reason: |case| vmms(case).or_else(|| runtimes::lacks_snapshots(case.name)),
     trial: restore,
     is_slow: false,
 };
@@ -92,11 +92,8 @@ fn start(trial: &mut Trial) -> Result<()> {
 }
 
 pub(super) fn events(trial: &Trial, instance: &Instance) -> Result<Vec<Value>> {
-    let mut command = runtimes::casemate_command(trial.workspace);
-    let text = instance::output(
-        trial.workspace,
-        command.args(["events", "--format=json", &instance.name()]),
-    )?;
+    let arguments = ["events", "--format=json", &instance.name()];
+    let text = runtimes::casemate_output(trial.workspace, &arguments)?;
     Ok(text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Measure {
     /// Its figures, with no rows yet.
     pub(crate) figures: fn(&Options) -> Vec<Figure>,
     /// Why a figure is not taken of a runtime, if it is not.
-    pub(crate) excuse: fn(&Case) -> Option<&'static str>,
+    pub(crate) skip_reason: fn(&Case) -> Option<&'static str>,
     pub(crate) trial: fn(&mut Trial) -> Result<()>,
     /// It starts many sandboxes or takes long, and so has fewer rounds.
     pub(crate) is_slow: bool,
@@ -76,6 +76,8 @@ struct Step {
     place: String,
     answer: u64,
     value: Value,
+    /// The host's part in it.
+    serve: Option<fn(&Instance) -> Result<()>>,
 }
 
 #[derive(Clone, Copy)]
@@ -92,7 +94,7 @@ const MS: Value = Value::Each(1e6);
 
 impl Step {
     fn new(figure: &'static str, name: &'static str, amount: u64, value: Value) -> Self {
-        Self { figure, name, amount, place: String::new(), answer: amount, value }
+        Self { figure, name, amount, place: String::new(), answer: amount, value, serve: None }
     }
 
     fn at(self, place: impl Into<String>) -> Self {
@@ -146,28 +148,19 @@ impl<'a> Trial<'a> {
         self.add_sample_between(figure, (to.at - from.at).as_secs_f64() * 1e3, from, to);
     }
 
-    /// Has one instance take the steps. `serve` is the host's part in each.
-    fn take(
-        &mut self,
-        job: Job,
-        steps: &[Step],
-        serve: fn(&Instance) -> Result<()>,
-    ) -> Result<Instance<'a>> {
+    /// Has one instance take the steps.
+    fn take(&mut self, job: Job, steps: &[Step]) -> Result<Instance<'a>> {
         let mut instance =
             self.start(&Job { steps: steps.iter().map(Step::argument).collect(), ..job })?;
         let mut last = instance.mark();
         for step in steps {
-            serve(&instance)?;
+            step.serve.map_or(Ok(()), |serve| serve(&instance))?;
             let value = step.value(&instance.expect(step.name)?)?;
             let now = instance.mark();
             self.add_sample_between(step.figure, value, std::mem::replace(&mut last, now), now);
         }
         Ok(instance)
     }
-}
-
-fn alone(_: &Instance) -> Result<()> {
-    Ok(())
 }
 
 fn figure(name: &str, unit: &str, title: &str) -> Figure {

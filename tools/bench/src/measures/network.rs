@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::server::Server;
-use super::{Measure, Step, Trial, US, Value, alone, casemate, figure, lifecycle, sandboxes};
-use crate::instance::{self, Instance};
+use super::{Measure, Step, Trial, US, Value, casemate, figure, lifecycle, sandboxes};
+use crate::instance::Instance;
 use crate::runtimes::{self, GUEST_HOST, HTTP_PORT, Job, Kind, TCP_PORT};
 
 pub(super) const BROKER: Measure = Measure {
@@ -19,7 +19,7 @@ pub(super) const BROKER: Measure = Measure {
             figure("broker.tcp", "MiB/s", "A download, relayed as bytes"),
         ]
     },
-    excuse: sandboxes,
+    skip_reason: sandboxes,
     trial: broker,
     is_slow: false,
 };
@@ -34,7 +34,7 @@ pub(super) const RECORD: Measure = Measure {
             figure("record.verify", "ms", "Verifying that run's record"),
         ]
     },
-    excuse: casemate,
+    skip_reason: casemate,
     trial: record,
     is_slow: false,
 };
@@ -70,13 +70,12 @@ fn record(trial: &mut Trial) -> Result<()> {
     let lengths = Vec::from_iter(http.map(|event| event.to_string().len() + 1));
     if lengths.len() as u64 != 2 * made {
         trial.samples.clear();
-        anyhow::bail!("{made} requests left {} events, and not two each", lengths.len());
+        bail!("{made} requests left {} events, and not two each", lengths.len());
     }
     trial.add_sample("record.bytes", lengths.iter().sum::<usize>() as f64 / made as f64);
 
-    let mut verify = runtimes::casemate_command(trial.workspace);
     let start = Instant::now();
-    instance::output(trial.workspace, verify.args(["verify", &instance.name()]))
+    runtimes::casemate_output(trial.workspace, &["verify", &instance.name()])
         .context("the record is not whole")?;
     trial.add_sample("record.verify", start.elapsed().as_secs_f64() * 1e3);
     Ok(())
@@ -89,15 +88,12 @@ fn take<'a>(
     steps: &[Step],
     requests: u64,
 ) -> Result<Instance<'a>> {
-    let instance = trial.take(Job { server: Some(server.port), ..Job::default() }, steps, alone)?;
-    if server.requests() != requests {
+    let instance = trial.take(Job { server: Some(server.port), ..Job::default() }, steps)?;
+    let seen = server.requests();
+    if seen != requests {
         trial.samples.clear();
+        bail!("the server got {seen} of {requests} requests");
     }
-    ensure!(
-        !trial.samples.is_empty(),
-        "the server got {} of {requests} requests",
-        server.requests()
-    );
     Ok(instance)
 }
 

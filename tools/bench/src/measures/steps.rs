@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{MS, Measure, NS, Step, Trial, US, Value, alone, anything, figure, sandboxes};
+use super::{MS, Measure, NS, Step, Trial, US, Value, anything, figure, sandboxes};
 use crate::report::Figure;
 use crate::runtimes::{Job, Kind};
 use crate::workspace;
@@ -15,11 +15,11 @@ const ON_SHARE: [&str; 3] = ["share.write", "share.read", "share.files"];
 pub(super) const COMPUTE: Measure = Measure {
     name: "compute",
     figures: |_| vec![figure("compute", "ms", "A sieve of the primes below a million")],
-    excuse: anything,
+    skip_reason: anything,
     trial: |trial| {
         let step = Step::new("compute", "compute", trial.scaled(10), MS);
         let step = Step { answer: step.amount * PRIMES_BELOW_A_MILLION, ..step };
-        trial.take(Job::default(), &[step], alone).map(drop)
+        trial.take(Job::default(), &[step]).map(drop)
     },
     is_slow: false,
 };
@@ -33,7 +33,7 @@ pub(super) const KERNEL: Measure = Measure {
             figure("kernel.fork", "µs", "Fork, exit and wait"),
         ]
     },
-    excuse: anything,
+    skip_reason: anything,
     trial: |trial| {
         // A quarter of a guest, whatever the work: only once is a touch the host's first too.
         let pages = u64::from(trial.workspace.options.settings.memory_mib) * 64;
@@ -42,7 +42,7 @@ pub(super) const KERNEL: Measure = Measure {
             Step::new("kernel.fault", "faults", pages, NS),
             Step::new("kernel.fork", "forks", trial.scaled(50), US),
         ];
-        trial.take(Job::default(), &steps, alone).map(drop)
+        trial.take(Job::default(), &steps).map(drop)
     },
     is_slow: false,
 };
@@ -50,7 +50,7 @@ pub(super) const KERNEL: Measure = Measure {
 pub(super) const DISK: Measure = Measure {
     name: "disk",
     figures: |_| file_figures(ON_DISK, "In the root"),
-    excuse: sandboxes,
+    skip_reason: sandboxes,
     trial: |trial| files(trial, ON_DISK, workspace::DATA),
     is_slow: false,
 };
@@ -58,7 +58,7 @@ pub(super) const DISK: Measure = Measure {
 pub(super) const SHARE: Measure = Measure {
     name: "share",
     figures: |_| file_figures(ON_SHARE, "In a directory of the host"),
-    excuse: sandboxes,
+    skip_reason: sandboxes,
     trial: |trial| files(trial, ON_SHARE, workspace::SHARE),
     is_slow: false,
 };
@@ -71,24 +71,14 @@ fn file_figures([write, read, files]: [&str; 3], place: &str) -> Vec<Figure> {
     ]
 }
 
-fn files(
-    trial: &mut Trial,
-    [write, read, files]: [&'static str; 3],
-    directory: &str,
-) -> Result<()> {
+fn files(trial: &mut Trial, figures: [&'static str; 3], directory: &str) -> Result<()> {
+    let [write, read, files] = figures;
     let is_volatile = trial.kind == Kind::Casemate && directory == workspace::DATA;
+    let writing = if is_volatile { "flush" } else { "write" };
     let steps = [
-        Step::new(
-            write,
-            if is_volatile { "flush" } else { "write" },
-            trial.scaled(16),
-            Value::Rate,
-        )
-        .at(directory),
+        Step::new(write, writing, trial.scaled(16), Value::Rate).at(directory),
         Step::new(read, "read", trial.scaled(16), Value::Rate).at(directory),
         Step::new(files, "files", trial.scaled(100), US).at(directory),
     ];
-    trial
-        .take(Job { share: directory == workspace::SHARE, ..Job::default() }, &steps, alone)
-        .map(drop)
+    trial.take(Job { share: directory == workspace::SHARE, ..Job::default() }, &steps).map(drop)
 }

@@ -17,13 +17,14 @@ pub(super) const VSOCK: Measure = Measure {
             figure("vsock.in", "MiB/s", "vsock, from the host to the guest"),
         ]
     },
-    excuse: |case| vmms(case).or_else(|| runtimes::lacks_vsock(case.name)),
+    skip_reason: |case| vmms(case).or_else(|| runtimes::lacks_vsock(case.name)),
     trial: |trial| {
         let steps = [
             Step::new("vsock.out", "send", trial.scaled(16), Value::Rate),
             Step::new("vsock.in", "receive", trial.scaled(16), Value::Rate),
         ];
-        trial.take(Job::default(), &steps, serve).map(drop)
+        let steps = steps.map(|step| Step { serve: Some(serve), ..step });
+        trial.take(Job::default(), &steps).map(drop)
     },
     is_slow: false,
 };

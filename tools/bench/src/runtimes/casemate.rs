@@ -60,23 +60,24 @@ impl Casemate {
             let idle = Job { script: idle, ..Job::default() };
             let mut source = run(workspace, &idle, image, false)?.spawn(workspace)?;
             source.expect("up")?;
-            instance::output(
-                workspace,
-                command(workspace).args(["template", "create", &source.name(), image]),
-            )
-            .context("cannot make a template")?;
+            output(workspace, &["template", "create", &source.name(), image])
+                .context("cannot make a template")?;
         }
         self.made.borrow_mut().insert(image);
         Ok(image)
     }
 }
 
+/// What a subcommand prints. It must succeed.
+pub(crate) fn output(workspace: &Workspace, arguments: &[&str]) -> Result<String> {
+    instance::output(workspace, command(workspace).args(arguments))
+}
+
 /// `casemate`, with the benchmark's own state and cache.
-pub(crate) fn command(workspace: &Workspace) -> Command {
+fn command(workspace: &Workspace) -> Command {
     let mut command = Command::new(&workspace.casemate);
-    command
-        .envs(workspace.installation.env.iter().cloned())
-        .env("CASEMATE_CACHE", &workspace.cache);
+    command.envs(workspace.installation.env.iter().cloned());
+    command.env("CASEMATE_CACHE", &workspace.cache);
     command.env("CASEMATE_HOME", workspace.path().join("home"));
     command
 }

@@ -19,7 +19,7 @@ use crate::instance::{self, Instance, Launch, VsockListener};
 use crate::options::Options;
 use crate::pattern::PORT;
 use crate::workspace::Workspace;
-pub(crate) use casemate::{GUEST_HOST, HTTP_PORT, TCP_PORT, command as casemate_command};
+pub(crate) use casemate::{GUEST_HOST, HTTP_PORT, TCP_PORT, output as casemate_output};
 
 pub(crate) const NATIVE: &str = "native";
 pub(crate) const CASEMATE: &str = "casemate";
@@ -62,16 +62,16 @@ pub(crate) trait Runtime {
     fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch>;
 
     /// A second workload, which exits at once, beside one that is running.
-    fn exec(&self, _stage: &Workspace, _beside: &Instance) -> Result<Launch> {
+    fn exec(&self, _: &Workspace, _beside: &Instance) -> Result<Launch> {
         bail!("it runs only one command")
     }
 
     /// Writes a snapshot into an empty directory.
-    fn snapshot(&self, _stage: &Workspace, _source: &Instance, _directory: &Path) -> Result<()> {
+    fn snapshot(&self, _: &Workspace, _source: &Instance, _directory: &Path) -> Result<()> {
         bail!("it takes no snapshots")
     }
 
-    fn restore<'a>(&self, _stage: &'a Workspace, _directory: &Path) -> Result<Instance<'a>> {
+    fn restore<'a>(&self, _: &'a Workspace, _directory: &Path) -> Result<Instance<'a>> {
         bail!("it takes no snapshots")
     }
 }
@@ -114,12 +114,10 @@ impl Job {
     }
 
     fn root<'a>(&self, workspace: &'a Workspace) -> Result<&'a Path> {
-        let root = if self.script.is_some() {
-            workspace.options.agent_root.as_ref()
-        } else {
-            Some(&workspace.root)
-        };
-        Ok(root.context("there is no --agent-root")?)
+        match self.script {
+            Some(_) => workspace.options.agent_root.as_deref().context("there is no --agent-root"),
+            None => Ok(&workspace.root),
+        }
     }
 }
 

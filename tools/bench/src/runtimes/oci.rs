@@ -21,10 +21,8 @@ impl Runtime for Oci {
     fn launch(&self, workspace: &Workspace, job: &Job) -> Result<Launch> {
         let directory = workspace.new_directory()?;
         let name = instance::name(&directory);
-        fs::write(
-            directory.path().join("config.json"),
-            config(workspace, job, &directory)?.to_string(),
-        )?;
+        let config = config(workspace, job, &directory)?;
+        fs::write(directory.path().join("config.json"), config.to_string())?;
         let mut run = self.command(workspace, job);
         let mut delete = self.command(workspace, job);
         run.args(["run", "--bundle"]).arg(directory.path()).arg(&name);
