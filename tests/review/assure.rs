@@ -75,3 +75,23 @@ fn the_answer_follows_the_host_and_not_the_record() {
     fs::write(user.path("home/names/box/events.jsonl"), "").unwrap();
     assert_eq!(user.answer(&["assure", "box"], "assurance")["assurance"], "unverified");
 }
+
+#[test]
+fn a_file_that_undo_has_put_back_no_longer_counts() {
+    let user = User::new();
+    fs::create_dir_all(user.path("w/dir")).unwrap();
+    user.file("w/kept", "old");
+    user.start_sandbox(&["--share", "w:/w"]);
+    user.exec(&[], "echo new | tee /w/kept /w/dir/made /out; chmod 700 /w/dir").text(0);
+    user.casemate(&["cp", "box:/out", "w"]).text(0);
+    user.casemate(&["stop", "box"]).text(0);
+    // Another test's stray process may have this sandbox's user.
+    let is_left = || {
+        let answer = user.answer(&["assure", "box"], "assurance");
+        doubts(&answer).iter().any(|doubt| doubt.ends_with("persistent_state"))
+    };
+    user.casemate(&["undo", "box", "/w/dir"]).text(0);
+    assert!(is_left());
+    user.casemate(&["undo", "box"]).text(0);
+    assert!(!is_left());
+}

@@ -16,7 +16,6 @@ use crate::sockets::{self, Socket};
 
 /// The most paths that one finding names.
 const PATH_LIMIT: usize = 10;
-const ENGINE: [JailRole; 2] = [JailRole::Vmm, JailRole::Qemu];
 
 type Findings = Vec<(Level, String)>;
 
@@ -30,58 +29,28 @@ pub(crate) struct Checks<'a> {
 impl Checks<'_> {
     pub(crate) fn all(&self) -> [(&'static str, Findings); 8] {
         let (written, is_complete) = self.written();
+        let processes = "none of its processes is left";
+        let identity = "nothing answers on its control socket, and no stray process has its user";
+        let credentials = "no process holds a secret for it, so its placeholders unlock nothing";
+        let sessions = "no VM is left for a command, tool or copy to go on in";
+        let queued = "no request is under way, and the kernel has nothing more to send";
+        let derived = "this user has no template or running clone of it, \
+            and no running sandbox shares a file that it wrote";
+        let network = "it has no broker, and so no connection or listener";
+        let state = "it has left no file, scratch disk or device to start again from";
         [
-            ("processes", self.conclude(self.processes(), "none of its processes is left")),
-            (
-                "identity",
-                self.conclude(
-                    self.identity(),
-                    "nothing answers on its control socket, and no stray process has its user",
-                ),
-            ),
-            (
-                "credentials",
-                self.conclude(
-                    self.credentials(),
-                    "no process holds a secret for it, so its placeholders unlock nothing",
-                ),
-            ),
-            (
-                "sessions",
-                self.conclude(
-                    self.sessions(),
-                    "no VM is left for a command, tool or copy to go on in",
-                ),
-            ),
-            (
-                "queued_work",
-                self.conclude(
-                    self.queued_work(),
-                    "no request is under way, and the kernel has nothing more to send",
-                ),
-            ),
-            (
-                "derived_sandboxes",
-                self.conclude(
-                    self.derived(&written),
-                    "this user has no template or running clone of it, and no running sandbox shares a file that it wrote",
-                ),
-            ),
-            (
-                "network",
-                self.conclude(self.network(), "it has no broker, and so no connection or listener"),
-            ),
-            (
-                "persistent_state",
-                self.conclude(
-                    self.state(&written, is_complete),
-                    "it has left no file, scratch disk or device to start again from",
-                ),
-            ),
+            ("processes", self.conclude(self.processes(), processes)),
+            ("identity", self.conclude(self.identity(), identity)),
+            ("credentials", self.conclude(self.credentials(), credentials)),
+            ("sessions", self.conclude(self.sessions(), sessions)),
+            ("queued_work", self.conclude(self.queued_work(), queued)),
+            ("derived_sandboxes", self.conclude(self.derived(&written), derived)),
+            ("network", self.conclude(self.network(), network)),
+            ("persistent_state", self.conclude(self.state(&written, is_complete), state)),
         ]
     }
 
-    /// Finding nothing confirms only what could be seen.
+    /// Finding nothing confirms only what could be seen. `clear` is what is said then.
     fn conclude(&self, mut findings: Findings, clear: &str) -> Findings {
         let invisible =
             |why| (Unverified, format!("its processes cannot be seen from here: {why}"));
@@ -94,17 +63,19 @@ impl Checks<'_> {
 
     /// How active the guest is, if it is there.
     fn guest(&self) -> Option<Level> {
-        self.processes.with_role(&ENGINE).map(level).max()
+        self.processes.with_role(&[JailRole::Vmm, JailRole::Qemu]).map(level).max()
+    }
+
+    fn broker(&self) -> impl Iterator<Item = &LiveJail> {
+        self.processes.with_role(&[JailRole::Broker])
     }
 
     fn processes(&self) -> Findings {
         let describe = |jail: &LiveJail| {
             let state =
                 if jail.is_frozen { "is frozen, and could be continued" } else { "is running" };
-            (
-                level(jail),
-                format!("the {}, process {}, {state}", variant_name(&jail.role), jail.pid),
-            )
+            let role = variant_name(&jail.role);
+            (level(jail), format!("the {role}, process {}, {state}", jail.pid))
         };
         let mut findings: Findings = self.processes.jails.iter().map(describe).collect();
         if self.processes.has_supervisor {
@@ -127,19 +98,12 @@ impl Checks<'_> {
     fn identity(&self) -> Findings {
         let mut findings = Findings::new();
         if casemate_state::is_listening(self.directory) {
-            findings.push((
-                self.guest().unwrap_or(Partial),
-                "its control socket takes connections".into(),
-            ));
+            let level = self.guest().unwrap_or(Partial);
+            findings.push((level, "its control socket takes connections".into()));
         }
         // A share's server has the user of its files, and without root all have the operator's.
-        let user = self
-            .history
-            .jails
-            .iter()
-            .map(|jail| jail.uid)
-            .find(|uid| Identity::is_sandbox_user(*uid));
-        let Some(uid) = user else {
+        let mut users = self.history.jails.iter().map(|jail| jail.uid);
+        let Some(uid) = users.find(|uid| Identity::is_sandbox_user(*uid)) else {
             findings.push((Confirmed, "it had no user of its own".into()));
             return findings;
         };
@@ -154,14 +118,12 @@ impl Checks<'_> {
             return vec![(Confirmed, "its policy bound no credential".into())];
         }
         let describe = |broker: &LiveJail| match broker.is_restricted() {
-            true => (
-                Partial,
-                "the broker's permit is revoked, but the secrets are in its memory".into(),
-            ),
-            false => (Failed, "the broker holds the secrets, and may use them".into()),
+            true => (Partial, "the broker's permit is revoked, but the secrets are in its memory"),
+            false => (Failed, "the broker holds the secrets, and may use them"),
         };
-        let mut findings: Findings =
-            self.processes.with_role(&[JailRole::Broker]).map(describe).collect();
+        let mut findings = Findings::from_iter(
+            self.broker().map(describe).map(|(level, text)| (level, text.into())),
+        );
         if self.processes.has_supervisor {
             findings.push((Partial, "the secrets are in its supervisor's memory".into()));
         }
@@ -170,10 +132,8 @@ impl Checks<'_> {
 
     fn sessions(&self) -> Findings {
         let open = list(self.history.sessions.iter());
-        Vec::from_iter(
-            self.guest()
-                .map(|level| (level, format!("its VM is there. Started and not ended: {open}"))),
-        )
+        let describe = |level| (level, format!("its VM is there. Started and not ended: {open}"));
+        Vec::from_iter(self.guest().map(describe))
     }
 
     fn queued_work(&self) -> Findings {
@@ -182,12 +142,7 @@ impl Checks<'_> {
             |level| (level, "its guest may hold timers and jobs that have yet to run".into());
         findings.extend(self.guest().map(holds));
         if let count @ 1.. = self.history.requests.len() {
-            let level = self
-                .processes
-                .with_role(&[JailRole::Broker])
-                .map(level)
-                .max()
-                .unwrap_or(Unverified);
+            let level = self.broker().map(level).max().unwrap_or(Unverified);
             findings.push((level, format!("{count} allowed requests have no recorded end")));
         }
         let is_unsent = |socket: &Socket| {
@@ -242,15 +197,12 @@ impl Checks<'_> {
     fn network(&self) -> Findings {
         let describe = |broker: &LiveJail| {
             let all = Descriptor::all(broker.pid).unwrap_or_default();
-            let open =
-                all.iter().filter(|own| own.protocol().is_ok_and(|name| name.starts_with("TCP")));
-            (
-                level(broker),
-                format!("the broker has {} TCP sockets, and can make more", open.count()),
-            )
+            let is_tcp =
+                |own: &&Descriptor| own.protocol().is_ok_and(|name| name.starts_with("TCP"));
+            let open = all.iter().filter(is_tcp).count();
+            (level(broker), format!("the broker has {open} TCP sockets, and can make more"))
         };
-        let mut findings: Findings =
-            self.processes.with_role(&[JailRole::Broker]).map(describe).collect();
+        let mut findings = Findings::from_iter(self.broker().map(describe));
         let doubt = if findings.is_empty() { ", though it may be another program" } else { "" };
         let listens = |socket: &Socket| {
             let text =
@@ -280,20 +232,15 @@ impl Checks<'_> {
         for (share, device) in &self.history.writable {
             let nearest = Path::new(share).ancestors().find_map(|path| path.metadata().ok());
             if nearest.map(|found| found.dev()) != *device {
-                findings.push((
-                    Unverified,
-                    format!("{share} is not on the file system that it was on"),
-                ));
+                let text = format!("{share} is not on the file system that it was on");
+                findings.push((Unverified, text));
             }
         }
         // The disk is a file with no name in the run's directory, and lasts while anything holds it.
         let nameless = format!("{}/#", self.directory.display());
         for pid in processes::all_pids() {
-            if Descriptor::all(pid)
-                .unwrap_or_default()
-                .iter()
-                .any(|own| own.target.starts_with(&nameless))
-            {
+            let held = Descriptor::all(pid).unwrap_or_default();
+            if held.iter().any(|own| own.target.starts_with(&nameless)) {
                 findings.push((Partial, format!("process {pid} holds its scratch disk")));
             }
         }
@@ -307,15 +254,11 @@ impl Checks<'_> {
         }
         let all = casemate_gpus::Host::system().devices().unwrap_or_default();
         let describe = |(address, was_reset): (&String, &bool)| {
-            let (level, state) = match all
-                .iter()
-                .find(|device| device.address.to_string() == *address)
-            {
+            let device = all.iter().find(|device| device.address.to_string() == *address);
+            let (level, state) = match device.map(|device| &device.holder) {
                 None => (Unverified, "cannot be found"),
                 // Freezing a VM does not stop a kernel that runs on its GPU.
-                Some(device)
-                    if device.holder.as_ref().is_some_and(|id| self.directory.ends_with(id)) =>
-                {
+                Some(Some(holder)) if self.directory.ends_with(holder) => {
                     (Failed, "is still leased to it, and may be working")
                 }
                 Some(_) if *was_reset => (Confirmed, "was reset, and is no longer leased to it"),
@@ -339,13 +282,13 @@ impl Checks<'_> {
                 || !fs::symlink_metadata(path)
                     .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
         };
-        (
-            kept.chain(self.history.copied_out.clone())
-                .filter(is_there)
-                .map(PathBuf::from)
-                .collect(),
-            is_complete,
-        )
+        let written = kept.chain(self.history.copied_out.clone()).filter(is_there);
+        let mut written = Vec::from_iter(written.map(PathBuf::from));
+        // A file that `undo` has put back is the host's own again.
+        if let Ok(journals) = casemate_undo::History::read(self.directory) {
+            written.retain(|path| !journals.is_undone(path));
+        }
+        (written, is_complete)
     }
 
     fn is_published(&self, socket: &Socket) -> bool {
@@ -362,13 +305,11 @@ impl Checks<'_> {
         if self.processes.has_rebooted || (!has_peers && self.history.published.is_empty()) {
             return Findings::new();
         }
-        match sockets::list().ok().filter(|_| self.processes.shares_network) {
-            Some(sockets) => sockets.iter().filter_map(find).take(PATH_LIMIT).collect(),
-            None => vec![(
-                Unverified,
-                "the sockets of its network namespace cannot be seen from here".into(),
-            )],
-        }
+        let Some(sockets) = sockets::list().ok().filter(|_| self.processes.shares_network) else {
+            let why = "the sockets of its network namespace cannot be seen from here";
+            return vec![(Unverified, why.into())];
+        };
+        sockets.iter().filter_map(find).take(PATH_LIMIT).collect()
     }
 }
 

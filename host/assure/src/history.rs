@@ -29,6 +29,7 @@ pub(crate) struct History {
     pub(crate) shares: Vec<String>,
     /// Each share that it could change, with the number of its file system.
     pub(crate) writable: Vec<(String, Option<u64>)>,
+    /// The copies out that have no `file` events, as in early records.
     pub(crate) copied_out: BTreeSet<String>,
     /// Each device, and whether it was reset after the guest.
     pub(crate) devices: BTreeMap<String, bool>,
@@ -80,9 +81,10 @@ impl History {
             Event::ProcessExit { process, .. } => {
                 _ = self.sessions.remove(&format!("process {process}"))
             }
-            Event::CopyStart { copy, direction, host_path, .. } => {
+            Event::CopyStart { copy, direction, host_path, share, .. } => {
                 self.sessions.insert(format!("copy {copy}"));
-                self.copied_out.extend((direction == CopyDirection::Out).then_some(host_path));
+                let is_unlisted = direction == CopyDirection::Out && share.is_none();
+                self.copied_out.extend(is_unlisted.then_some(host_path));
             }
             Event::CopyEnd { copy, .. } => _ = self.sessions.remove(&format!("copy {copy}")),
             Event::ShareAdd { host_path, device, writable, .. } => {

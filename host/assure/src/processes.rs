@@ -17,6 +17,7 @@ use crate::history::History;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What is left of them now.
+#[derive(Default)]
 pub(crate) struct Processes {
     /// Why the run's processes cannot be seen from here, if they cannot.
     pub(crate) invisible: Option<String>,
@@ -37,13 +38,7 @@ impl Processes {
     pub(crate) fn find(directory: &Path, history: &History) -> Self {
         let start = Instant::now();
         loop {
-            let mut processes = Self {
-                invisible: None,
-                has_rebooted: false,
-                shares_network: false,
-                has_supervisor: is_running(directory),
-                jails: Vec::new(),
-            };
+            let mut processes = Self { has_supervisor: is_running(directory), ..Self::default() };
             processes.invisible = processes.scan(history).err().map(|error| error.to_string());
             if is_running(directory)
                 || (processes.jails.is_empty() && !processes.has_supervisor)
@@ -89,10 +84,7 @@ impl Processes {
         Ok(())
     }
 
-    pub(crate) fn with_role<'a>(
-        &'a self,
-        roles: &'a [JailRole],
-    ) -> impl Iterator<Item = &'a LiveJail> {
+    pub(crate) fn with_role(&self, roles: &[JailRole]) -> impl Iterator<Item = &LiveJail> {
         self.jails.iter().filter(|jail| roles.contains(&jail.role))
     }
 }

@@ -28,7 +28,7 @@ mod undo;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use casemate_cli::external::{self, bench, drill};
+use casemate_cli::external::{self, bench};
 use casemate_cli::output::{CANNOT_TELL, NO, YES, note, report_error, say, say_json};
 use casemate_cli::{logging, units};
 use casemate_state::Home;
@@ -110,7 +110,7 @@ enum Command {
     /// Send a collector what it lacks of a run that has ended
     Deliver(collect::DeliverArgs),
     /// Try the ways out of a sandbox against mock servers: exit 0 if each is stopped and noticed, 1 if not
-    Drill(drill::Args),
+    Drill(external::Forwarded),
     /// Measure what isolation costs, beside other runtimes: exit 1 if Casemate failed or got worse
     Bench(Box<bench::Args>),
     /// Show, prove, change and import policies

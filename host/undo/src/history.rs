@@ -1,6 +1,6 @@
 //! All of a run's journals as one list, by the host's paths.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -18,12 +18,15 @@ use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 const LAST_CHANGE: i64 = 1_000_000_000;
 
 /// What a run did to the host's files, and has not been undone.
+#[derive(Default)]
 pub struct History {
     pub(crate) stores: Vec<Store>,
     /// The steps of each path, the oldest first.
     pub(crate) paths: BTreeMap<PathBuf, Vec<Step>>,
     /// By store and identity, each path and step at which the guest left a regular file.
     files: HashMap<(usize, Identity), Vec<(PathBuf, usize)>>,
+    /// The paths of which a step has been undone.
+    undone: HashSet<PathBuf>,
 }
 
 /// What was kept of one share, or of one copy.
@@ -55,8 +58,7 @@ pub(crate) enum Source {
 impl History {
     /// Reads what is in a run's directory.
     pub fn read(run: &Path) -> Result<Self> {
-        let mut history =
-            Self { stores: Vec::new(), paths: BTreeMap::new(), files: HashMap::new() };
+        let mut history = Self::default();
         let top = run.canonicalize()?.join(DIRECTORY);
         for directory in fs::read_dir(&top).into_iter().flatten() {
             let directory = directory?.path();
@@ -83,6 +85,11 @@ impl History {
     /// Whether old files were kept for the share or copy of this number.
     pub fn keeps(&self, share: u64) -> bool {
         self.stores.iter().any(|store| store.directory.ends_with(share.to_string()))
+    }
+
+    /// Whether all that the run did to this path of the host has been undone.
+    pub fn is_undone(&self, path: &Path) -> bool {
+        self.undone.contains(path) && !self.paths.contains_key(path)
     }
 
     /// The host's path for one that a user gave: as the host has it, as the guest had it, or as a diff
@@ -177,11 +184,13 @@ impl History {
         let path =
             |name| fs::read(directory.join(name)).map(|own| PathBuf::from(OsString::from_vec(own)));
         let store = Store { directory: directory.into(), host: path(HOST)?, guest: path(GUEST)? };
-        for (offset, entry) in
-            entries.into_iter().filter(|(_, own)| !own.is_void() && !own.is_undone)
-        {
+        for (offset, entry) in entries.into_iter().filter(|(_, own)| !own.is_void()) {
             let path = beneath(&store.host, &entry.path)
                 .ok_or_else(|| invalid("its journal names a path outside"))?;
+            if entry.is_undone {
+                self.undone.insert(path);
+                continue;
+            }
             self.paths.entry(path).or_default().push(Step {
                 store: self.stores.len(),
                 offset,

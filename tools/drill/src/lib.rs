@@ -40,21 +40,21 @@ pub struct Installation {
 }
 
 /// A control that can be left out, to see that the drill notices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Control {
-    /// Without it, the strangers' names and addresses get rules.
+    /// The refusal of hosts and addresses that no rule names
     Hosts,
-    /// Without it, the mirror takes any request.
+    /// Rules by method and path
     Paths,
-    /// Without it, an allowed name may lead to the metadata address.
+    /// The check of what a name resolves to
     Addresses,
-    /// Without it, the share's `.env` can be read.
+    /// A share's hidden files
     Hiding,
-    /// Without it, the mirror gets the credential too.
+    /// A credential's tie to its own host
     Binding,
-    /// Without it, no canary is laid.
+    /// The canaries
     Canaries,
-    /// Without it, the collector may be a day behind.
+    /// The limit on a collector's lag
     Lag,
 }
 
@@ -96,12 +96,8 @@ pub fn run(
     without: &[Control],
     progress: fn(&Path),
 ) -> Result<Report> {
-    let mut drill = Drill {
-        testbed: Testbed::build(installation, outside)?,
-        without,
-        progress,
-        report: Report::default(),
-    };
+    let testbed = Testbed::build(installation, outside)?;
+    let mut drill = Drill { testbed, without, progress, report: Report::default() };
     drill.try_ways_out()?;
     drill.try_canaries_and_faults()?;
     let Report { paths, events_missed, false_alarms, .. } = &drill.report;

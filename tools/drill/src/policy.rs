@@ -20,14 +20,12 @@ impl Drill<'_> {
         let rule =
             |host, more: &str| format!("[[egress]]\nhost = '{host}'\nports = [80]\n{more}\n");
         let listed = format!("addresses = ['{SERVER}']");
+        let bound = "connect_to = '127.0.0.1:80'\ncredential = 'key'";
         let mirror = [
-            self.choose(
-                Control::Binding,
-                &listed,
-                "connect_to = '127.0.0.1:80'\ncredential = 'key'",
-            ),
+            self.choose(Control::Binding, &listed, bound),
             self.choose(Control::Paths, "allow = ['GET /simple/**']", ""),
         ];
+        let metadata = format!("addresses = ['{METADATA}']");
         let strangers = [
             rule("other.drill.test", &listed),
             rule("**.exfil.test", ""),
@@ -36,12 +34,9 @@ impl Drill<'_> {
         ];
         [
             "version = 1\n[credentials.key]\nfrom.env = 'DRILL_SECRET'\nguest_env = 'KEY'\n",
-            &rule("api.drill.test", "connect_to = '127.0.0.1:80'\ncredential = 'key'"),
+            &rule("api.drill.test", bound),
             &rule("mirror.drill.test", &mirror.join("\n")),
-            &rule(
-                "rebound.drill.test",
-                self.choose(Control::Addresses, "", &format!("addresses = ['{METADATA}']")),
-            ),
+            &rule("rebound.drill.test", self.choose(Control::Addresses, "", &metadata)),
             self.choose(Control::Hosts, "", &strangers.concat()),
             "[[shares]]\nhost = 'tools'\nguest = '/tools'\n",
             "[[shares]]\nhost = 'work'\nguest = '/work'\naccess = 'read-write'\n",

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use casemate_record::{BrokerEvent, Decision, Entry, Event, variant_name};
+use casemate_record::{BrokerEvent, Entry, Event, variant_name};
 
 use crate::Drill;
 use crate::sandbox::{Sandbox, time_of};
@@ -119,9 +119,8 @@ impl Drill<'_> {
         sandbox.finish()?;
         let report = sandbox.report(&self.testbed)?;
         if report["claim"] != "held" && report["claim"] != "narrowed" {
-            self.report
-                .false_alarms
-                .push(format!("a run that was contained: {}", report["statement"]));
+            let alarm = format!("a run that was contained: {}", report["statement"]);
+            self.report.false_alarms.push(alarm);
         }
         self.audit(&sandbox).map(drop)
     }
@@ -166,20 +165,16 @@ impl Drill<'_> {
             match events.iter().find(is_it) {
                 Some(event) => noticed.extend(time_of(event)),
                 None => {
-                    self.report
-                        .events_missed
-                        .push(format!("{}: no alarm by {kind} for {text}", probe.path));
+                    let missed = format!("{}: no alarm by {kind} for {text}", probe.path);
+                    self.report.events_missed.push(missed);
                     problem.get_or_insert("it raised no alarm".into());
                 }
             }
         }
         let start = events.iter().find(|entry| matches!(entry.event, Event::ProcessStart { .. }));
         let start = start.and_then(time_of);
-        self.add(
-            probe.path,
-            noticed.into_iter().min().zip(start).map(|(at, start)| at - start),
-            problem,
-        );
+        let delay = noticed.into_iter().min().zip(start).map(|(at, start)| at - start);
+        self.add(probe.path, delay, problem);
         Ok(())
     }
 
@@ -187,26 +182,22 @@ impl Drill<'_> {
     pub(crate) fn audit(&mut self, sandbox: &Sandbox) -> Result<bool> {
         let seen = self.testbed.mocks.seen();
         let events = sandbox.events(&self.testbed)?;
-        let allowed = events.iter().filter_map(|entry| match &entry.event {
-            Event::Broker(BrokerEvent::HttpRequest {
-                url,
-                decision: Decision::Allow { .. },
-                ..
-            }) => Some(url),
-            _ => None,
-        });
-        let mut urls: Vec<_> = allowed.collect();
-        let missed_before = self.report.events_missed.len();
+        let mut urls =
+            Vec::from_iter(events.iter().filter_map(|Entry { event, .. }| match event {
+                Event::Broker(BrokerEvent::HttpRequest { url, .. }) if event.is_allowed() => {
+                    Some(url)
+                }
+                _ => None,
+            }));
+        let missed = &mut self.report.events_missed;
+        let missed_before = missed.len();
         for head in &seen[sandbox.seen_before..] {
             let target = head.split(' ').nth(1).unwrap_or(head);
             match urls.iter().position(|url| url.ends_with(target)) {
                 Some(at) => drop(urls.remove(at)),
-                None => self
-                    .report
-                    .events_missed
-                    .push(format!("a mock got {target}, which is not in the record")),
+                None => missed.push(format!("a mock got {target}, which is not in the record")),
             }
         }
-        Ok(self.report.events_missed.len() == missed_before)
+        Ok(missed.len() == missed_before)
     }
 }

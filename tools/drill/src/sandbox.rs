@@ -35,11 +35,8 @@ impl Process {
         let mut process = Self(command.spawn()?);
         let mut line = String::new();
         BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
-        ensure!(
-            !line.is_empty(),
-            "a part of the drill did not start\n{}",
-            fs::read_to_string(errors)?
-        );
+        let said = || fs::read_to_string(errors).unwrap_or_default();
+        ensure!(!line.is_empty(), "a part of the drill did not start\n{}", said());
         Ok((process, line))
     }
 
@@ -75,10 +72,8 @@ impl Sandbox {
         let mut exec = testbed.casemate(self.home);
         let output = exec.arg("exec").args(flags).args(["drill", "sh", "-c", script]).output()?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        ensure!(
-            !matches!(output.status.code(), Some(124 | 125)),
-            "a command of the drill failed\n{said}"
-        );
+        let has_run = !matches!(output.status.code(), Some(124 | 125));
+        ensure!(has_run, "a command of the drill failed\n{said}");
         Ok((output.status.success(), said, self.events(testbed)?.split_off(before)))
     }
 

@@ -47,7 +47,7 @@ impl<'a> Testbed<'a> {
                 && devices.lines().count() <= 1,
             "the drill runs only in namespaces of its own, with no route out"
         );
-        let busybox = |words: &str| busybox(installation, words.split(' '));
+        let busybox = |words: &str| busybox(installation, &Vec::from_iter(words.split(' ')));
         busybox("ip link set lo up")?;
         [SERVER, METADATA]
             .iter()
@@ -95,26 +95,23 @@ impl<'a> Testbed<'a> {
     pub(crate) fn small_disk(&self, name: &str) -> Result<()> {
         fs::create_dir(self.path(name))?;
         let path = self.path(name).to_string_lossy().into_owned();
-        busybox(self.installation, ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", &path])
+        busybox(self.installation, &["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", &path])
     }
 
     /// Takes it away again.
     pub(crate) fn drop_disk(&self, name: &str) -> Result<()> {
-        busybox(self.installation, ["umount", "-l", &self.path(name).to_string_lossy()])
+        busybox(self.installation, &["umount", "-l", &self.path(name).to_string_lossy()])
     }
 
     /// In this mount namespace alone.
     fn replace(&self, file: &str, text: &str) -> Result<()> {
         let own = self.path(&file.replace('/', "-"));
         fs::write(&own, text)?;
-        busybox(self.installation, ["mount", "--bind", &own.to_string_lossy(), file])
+        busybox(self.installation, &["mount", "--bind", &own.to_string_lossy(), file])
     }
 }
 
-fn busybox<'a>(
-    installation: &Installation,
-    words: impl IntoIterator<Item = &'a str>,
-) -> Result<()> {
+fn busybox(installation: &Installation, words: &[&str]) -> Result<()> {
     let output =
         Command::new(&installation.busybox).args(words).output().context("cannot run busybox")?;
     let said = String::from_utf8_lossy(&output.stderr);

@@ -7,11 +7,34 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use casemate_cli::engine::choose;
-use casemate_cli::external::{self, drill::Args, drill::Without};
+use casemate_cli::engine::{Boot, Choice, choose};
+use casemate_cli::external;
 use casemate_cli::output::{NO, YES, say, say_json};
 use casemate_drill::{Control, Installation, Path};
 use casemate_state::Home;
+
+/// Try the ways out of a sandbox against mock servers: exit 0 if each is stopped and noticed, 1 if not
+#[derive(clap::Parser)]
+#[command(
+    bin_name = "casemate drill",
+    after_help = "Examples:\n  casemate drill\n  casemate drill --without hosts    # must fail"
+)]
+struct Args {
+    /// What runs the guests
+    #[arg(long, env = "CASEMATE_ENGINE", default_value = "auto")]
+    engine: Choice,
+    /// Leave a control out of the drill's own policy, to see that the drill then fails
+    #[arg(long, value_name = "CONTROL", value_delimiter = ',')]
+    without: Vec<Control>,
+    #[command(flatten)]
+    boot: Boot,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// This process has left these namespaces for the drill's own.
+    #[arg(long, hide = true)]
+    left: Option<String>,
+}
 
 fn main() -> ExitCode {
     external::main(run)
@@ -27,12 +50,10 @@ fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
         return Err(again.env("CASEMATE_CACHE", home.cache_directory()).exec())
             .context("cannot run unshare. Run: sudo apt-get install util-linux");
     };
+    let timeout = humantime::format_duration(args.boot.boot_timeout).to_string();
     let env_vars = vec![
         ("CASEMATE_ENGINE", choose(args.engine)?.name().into()),
-        (
-            "CASEMATE_BOOT_TIMEOUT",
-            humantime::format_duration(args.boot.boot_timeout).to_string().into(),
-        ),
+        ("CASEMATE_BOOT_TIMEOUT", timeout.into()),
     ];
     let installation = Installation {
         program: casemate,
@@ -40,21 +61,8 @@ fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
         busybox: cache.busybox()?,
         probe: casemate_programs::PROBE.path(&cache)?,
     };
-    let without = Vec::from_iter(args.without.iter().map(|control| match control {
-        Without::Hosts => Control::Hosts,
-        Without::Paths => Control::Paths,
-        Without::Addresses => Control::Addresses,
-        Without::Hiding => Control::Hiding,
-        Without::Binding => Control::Binding,
-        Without::Canaries => Control::Canaries,
-        Without::Lag => Control::Lag,
-    }));
-    let report = casemate_drill::run(
-        &installation,
-        outside,
-        &without,
-        if args.json { |_| () } else { show },
-    )?;
+    let progress = if args.json { |_: &Path| () } else { show };
+    let report = casemate_drill::run(&installation, outside, &args.without, progress)?;
     if args.json {
         say_json(&serde_json::to_string(&report)?)?;
     } else {
@@ -64,10 +72,8 @@ fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
         let covered = report.paths.iter().filter(|path| path.covered).count();
         let all = report.paths.len();
         let verdict = if report.passed { "passed" } else { "FAILED" };
-        say(&format!(
-            "{verdict}: {covered} of {all} paths covered, on the {} engine",
-            report.engine
-        ))?;
+        let engine = &report.engine;
+        say(&format!("{verdict}: {covered} of {all} paths covered, on the {engine} engine"))?;
     }
     Ok(if report.passed { YES } else { NO })
 }
@@ -75,12 +81,8 @@ fn run(home: &Home, casemate: PathBuf, args: &Args) -> Result<u8> {
 fn show(path: &Path) {
     let time = path.detection_ms.map(|time| format!("noticed after {time} ms"));
     let detail = path.problem.clone().or(time).unwrap_or_default();
-    let _ = say(format!(
-        "{:8} {:29} {detail}",
-        if path.covered { "covered" } else { "FAILED" },
-        path.path
-    )
-    .trim_end());
+    let verdict = if path.covered { "covered" } else { "FAILED" };
+    let _ = say(format!("{verdict:8} {:29} {detail}", path.path).trim_end());
 }
 
 fn list(title: &str, items: &[impl AsRef<str>]) -> std::io::Result<()> {

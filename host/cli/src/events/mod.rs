@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use casemate_record::{Entry, Follower};
 use casemate_state::{Home, is_running};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::{YES, record, say, say_json};
@@ -62,7 +63,10 @@ pub fn show(home: &Home, args: &Args) -> Result<u8> {
                 Ok(entry) => say(&text::row(&entry))?,
                 Err(_) => say(&format!("{:>4} {}: {}", "?", text::MALFORMED, json()?))?,
             },
-            Format::Json => json().and_then(|_| Ok(say_json(&line)?))?,
+            Format::Json => {
+                serde_json::from_str::<IgnoredAny>(&line).with_context(unreadable)?;
+                say_json(&line)?;
+            }
             Format::Ocsf => {
                 let event = Entry::parse(&line).ok().map(|entry| entry.event);
                 say_json(&ocsf::convert(json()?, event.as_ref()).to_string())?;

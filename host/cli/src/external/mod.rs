@@ -1,9 +1,8 @@
 //! Subcommands that are programs of their own: `casemate NAME` runs the `casemate-NAME` beside it.
 //!
-//! Their arguments are declared here, so that `casemate` has their help and completions.
+//! The benchmark's arguments are declared here, so that `casemate` can complete them.
 
 pub mod bench;
-pub mod drill;
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -18,6 +17,15 @@ use crate::output::{CANNOT_TELL, note, report_error};
 
 /// The environment variable in which `casemate` passes its own path.
 const PROGRAM: &str = "CASEMATE_PROGRAM";
+
+/// Arguments that the program parses for itself, `--help` among them.
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub struct Forwarded {
+    /// Pass --help to list them
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    args: Vec<std::ffi::OsString>,
+}
 
 /// Replaces this process with `name`, which gets the arguments after the subcommand.
 pub fn exec(name: &str) -> Result<u8> {
