@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use object::read::elf::{ElfFile64, ProgramHeader};
 
 use crate::cache::{self, Artifact, Cache};
 use crate::image::{Image, ImageConfig};
+use crate::kernel::is_static;
 use crate::packages;
 use crate::root::{Kind, Metadata, Root};
 
@@ -36,24 +36,13 @@ impl Cache {
 
     /// The image of a sandbox that names none.
     pub fn builtin(&self) -> Result<Image> {
-        let config = ImageConfig { command: vec!["sh".into()], ..ImageConfig::default() };
-        Ok(Image {
-            disk: self.builtin_image()?,
-            reference: None,
-            digest: None,
-            config,
-            _lock: None,
-        })
-    }
-
-    /// The root disk of a sandbox that names no image.
-    pub fn builtin_image(&self) -> Result<Artifact> {
         let directory = self.entry("images", "builtin", |directory| {
-            let digest =
-                root(&self.busybox()?, directory)?.write(&directory.join("disk"), &|_| ())?;
-            cache::write_file(&directory.join("disk.sha256"), digest.hex().as_bytes(), 0o644)
+            let disk = directory.join("disk");
+            let digest = root(&self.busybox()?, directory)?.write(&disk, &|_| ())?;
+            Artifact::write_digest(&disk, &digest)
         })?;
-        Artifact::open(directory.join("disk"))
+        let config = ImageConfig { command: vec!["sh".into()], ..ImageConfig::default() };
+        Ok(Image::unstored(Artifact::open(directory.join("disk"))?, None, None, config))
     }
 
     fn download_busybox(&self, scratch: &Path) -> Result<Vec<u8>> {
@@ -68,13 +57,6 @@ impl Cache {
         })?;
         Some(bytes).filter(|bytes| is_static(bytes)).context("the package holds no static busybox")
     }
-}
-
-fn is_static(program: &[u8]) -> bool {
-    ElfFile64::<object::Endianness>::parse(program).is_ok_and(|elf| {
-        let mut segments = elf.elf_program_headers().iter();
-        segments.all(|segment| segment.p_type(elf.endian()) != object::elf::PT_INTERP)
-    })
 }
 
 fn root(busybox: &Path, scratch: &Path) -> Result<Root> {

@@ -1,8 +1,8 @@
 //! The cache: one directory for each thing made, which appears whole or not at all.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -52,12 +52,11 @@ impl Cache {
         self.root.join(kind).join(name)
     }
 
-    /// A directory to work in, from which files can be moved into an entry.
-    pub(crate) fn scratch(&self, kind: &str) -> Result<tempfile::TempDir> {
-        let parent = self.root.join(kind);
-        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&parent);
-        made.and_then(|()| tempfile::tempdir_in(&parent))
-            .with_context(|| format!("cannot write to the cache in {}", parent.display()))
+    /// The directory for entries of one kind, which is made if need be.
+    pub(crate) fn directory(&self, kind: &str) -> Result<PathBuf> {
+        let path = self.root.join(kind);
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        made.with_context(|| cannot_write(&path)).map(|()| path)
     }
 
     /// The directory `kind/name`, which `make` fills if it is not there yet.
@@ -67,17 +66,11 @@ impl Cache {
         name: &str,
         make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let parent = self.root.join(kind);
         let directory = self.path(kind, name);
         if directory.exists() {
             return Ok(directory);
         }
-        let cannot_write = || format!("cannot write to the cache in {}", parent.display());
-        fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&parent)
-            .with_context(cannot_write)?;
+        let parent = self.directory(kind)?;
         let lock = File::open(&parent)?;
         lock.lock()?;
         if directory.exists() {
@@ -85,15 +78,12 @@ impl Cache {
         }
         // Under the lock, one that is there already is what a killed process left.
         let partial = parent.join(".partial");
-        match fs::remove_dir_all(&partial) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                return Err(error).with_context(cannot_write);
-            }
-            _ => fs::create_dir(&partial).with_context(cannot_write)?,
-        }
+        if_found(fs::remove_dir_all(&partial))
+            .and_then(|_| fs::create_dir(&partial))
+            .with_context(|| cannot_write(&parent))?;
         tracing::debug!(?directory, "making a cache entry");
         make(&partial).inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
-        fs::rename(&partial, &directory).with_context(cannot_write)?;
+        fs::rename(&partial, &directory).with_context(|| cannot_write(&parent))?;
         Ok(directory)
     }
 }
@@ -102,7 +92,12 @@ impl Artifact {
     /// Jails run as other users, so the file is readable by all. Its directories keep others out.
     pub(crate) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
         write_file(path, bytes, 0o644)?;
-        write_file(&path.with_extension("sha256"), digest(bytes).as_bytes(), 0o644)
+        Self::write_digest(path, &Digest::of(bytes))
+    }
+
+    /// Makes an artifact of a file that is there already.
+    pub(crate) fn write_digest(path: &Path, digest: &Digest) -> Result<()> {
+        write_file(&path.with_extension("sha256"), digest.hex().as_bytes(), 0o644)
     }
 
     pub(crate) fn open(path: PathBuf) -> Result<Self> {
@@ -121,25 +116,20 @@ pub(crate) fn write_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn digest(bytes: &[u8]) -> String {
-    Digest::of(bytes).hex().into()
+pub(crate) fn cannot_write(directory: &Path) -> String {
+    format!("cannot write to the cache in {}", directory.display())
+}
+
+pub(crate) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 /// A name for an entry that is made from `text`.
 pub(crate) fn key(text: &str) -> String {
-    digest(text.as_bytes())[..32].into()
-}
-
-/// Text that changes whenever the file does, without reading it.
-pub(crate) fn fingerprint(path: &Path) -> Result<String> {
-    let file = fs::metadata(path)?;
-    Ok(format!(
-        "{:?} {} {}.{}",
-        fs::canonicalize(path)?,
-        file.len(),
-        file.ctime(),
-        file.ctime_nsec()
-    ))
+    Digest::of(text.as_bytes()).hex()[..32].into()
 }
 
 #[cfg(test)]

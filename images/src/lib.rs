@@ -33,7 +33,7 @@ pub use host::{
 };
 pub use image::{Image, ImageConfig};
 pub use initramfs::Initramfs;
-pub use kernel::{Flavor, KERNEL_BUILD_PACKAGES, Kernel, KernelBuild, SmallKernel};
+pub use kernel::{Flavor, Kernel, KernelBuild, SmallKernel, kernel_build_packages};
 pub use name::Name;
 pub use packages::download as download_package;
 pub use progress::{Meter, Progress};

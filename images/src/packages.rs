@@ -19,18 +19,10 @@ pub(crate) fn search(pattern: &str) -> Result<Vec<String>> {
     Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
 }
 
-pub(crate) fn dependencies(package: &str) -> Result<Vec<String>> {
-    dependencies_by(host_command("apt-cache"), package)
-}
-
-/// The same, from an `apt-cache` that has settings of its own.
-pub(crate) fn dependencies_by(mut apt_cache: Command, package: &str) -> Result<Vec<String>> {
+pub(crate) fn dependencies(mut apt_cache: Command, package: &str) -> Result<Vec<String>> {
     let text = output(apt_cache.args(["depends", package]))?;
-    Ok(text
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("Depends: "))
-        .map(String::from)
-        .collect())
+    let names = text.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
+    Ok(names.map(String::from).collect())
 }
 
 /// Gives the package's file, in a directory that was empty.
@@ -61,6 +53,15 @@ pub(crate) fn read(
     std::io::copy(&mut tar.into_inner(), &mut std::io::sink())?;
     ensure!(unpack.wait()?.success(), "cannot unpack {package}");
     visited
+}
+
+/// Makes the directory `into`, and gives the command that fills it from an archive.
+pub(crate) fn untar(archive: &Path, into: &Path, strip_components: u8) -> Result<Command> {
+    std::fs::create_dir(into)?;
+    let mut tar = host_command("tar");
+    tar.args(["--extract", "--no-same-owner", "--file"]).arg(archive).current_dir(into);
+    tar.arg(format!("--strip-components={strip_components}"));
+    Ok(tar)
 }
 
 pub(crate) fn output(command: &mut Command) -> Result<String> {

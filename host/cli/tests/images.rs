@@ -76,7 +76,7 @@ fn a_failure_is_2_and_says_why_with_no_escapes() {
         ("pull 127.0.0.1/a\x1b[2J", "cannot name an image"),
         ("pull https://127.0.0.1/a", "not a URL"),
         ("import missing --tag a", "cannot import missing"),
-        ("import text --tag a", "not a sound tar archive"),
+        ("import text --tag a", "not a valid tar archive"),
         ("import - --tag a", "it is empty"),
         ("import text", "--tag"),
     ] {

@@ -52,7 +52,7 @@ pub fn examine(home: &Home, boot_timeout: Duration) -> Health {
             home.signing_key().map(|key| format!("records are signed by {}", key.public())),
         ),
         finding("kernel", kernel(&cache)),
-        finding("image", cache.builtin_image().map(|image| image.path.display().to_string())),
+        finding("image", cache.builtin().map(|image| image.disk.path.display().to_string())),
     ];
     for role in [Role::Vmm, Role::Qemu, Role::Broker, Role::Files, Role::Parser] {
         checks.push(finding(&format!("jail.{}", role.name()), probe(home, role)));

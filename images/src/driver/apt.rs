@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::host::host_command;
-use crate::packages::{dependencies_by, download, has_apt, output};
+use crate::packages::{dependencies, download, has_apt, output};
 
 pub(super) struct Apt {
     directory: PathBuf,
@@ -22,11 +22,8 @@ impl Apt {
             let line = "deb $(REPO_URI) $(RELEASE) main contrib non-free non-free-firmware";
             let targets =
                 ["indextargets", "--format", line, "Origin: Debian", "Identifier: Packages"];
-            sources.extend(
-                output(host_command("apt-get").args(targets))?
-                    .lines()
-                    .map(|line| format!("{line}\n")),
-            );
+            let lines = output(host_command("apt-get").args(targets))?;
+            sources.extend(lines.lines().map(|line| format!("{line}\n")));
         }
         ensure!(
             !sources.is_empty(),
@@ -50,7 +47,7 @@ impl Apt {
     }
 
     pub(super) fn dependencies(&self, package: &str) -> Result<Vec<String>> {
-        dependencies_by(self.command("apt-cache"), package)
+        dependencies(self.command("apt-cache"), package)
     }
 
     /// Unpacks `NAME` or `NAME=VERSION` into a directory. apt checks it against Debian's signatures.

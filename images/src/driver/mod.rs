@@ -8,18 +8,21 @@ mod nvidia;
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::cache::{self, Artifact, Cache};
 use crate::kernel::Kernel;
-use crate::root::Root;
+use crate::root::{Kind, Metadata, Root};
 
 /// What a directory may give as it is.
 const PARTS: [&str; 4] = ["firmware", "lib", "bin", "nodes"];
 const DISK: &str = "layer.erofs";
+/// Any user of the guest may use all of it.
+const MODE: u32 = 0o755;
 
 impl Cache {
     /// The layer of this name for a kernel.
@@ -39,9 +42,8 @@ impl Cache {
 
     /// Has a new cache use the layers of another.
     pub fn link_drivers(&self, other: &Self) -> Result<()> {
-        let directory = |cache: &Self| cache.path("drivers", "").components().collect::<PathBuf>();
-        fs::create_dir_all(directory(self).parent().context("it has no directory")?)?;
-        Ok(symlink(std::path::absolute(directory(other))?, directory(self))?)
+        let layers = std::path::absolute(other.directory("drivers")?)?;
+        Ok(symlink(layers, self.directory("")?.join("drivers"))?)
     }
 
     /// The names of the layers that were built for other kernels and not for this one.
@@ -63,41 +65,30 @@ impl Cache {
         from: Option<&Path>,
     ) -> Result<Artifact> {
         let entry = entry_name(name, kernel)?;
-        let work = self.scratch("drivers")?;
-        let given = work.path().join("given");
-        let layer = work.path().join("layer");
+        let parent = self.directory("drivers")?;
+        let work = tempfile::tempdir_in(&parent).with_context(|| cache::cannot_write(&parent))?;
+        let built = work.path().join("built");
         let given = match from {
-            Some(directory) if !nvidia::is_installer(directory) => directory.into(),
-            _ => {
-                ensure!(
-                    from.is_some() || name == "nvidia",
-                    "only nvidia comes from packages: pass --from DIR"
-                );
-                nvidia::build(self, kernel, from, work.path(), &given).map(|()| given)?
-            }
+            Some(directory) if !nvidia::is_installer(directory) => directory,
+            None if name != "nvidia" => bail!("only nvidia comes from packages: pass --from DIR"),
+            _ => nvidia::build(self, kernel, from, work.path(), &built).map(|()| &built)?,
         };
-        fs::create_dir_all(layer.join("modules"))?;
-        for (index, (name, bytes)) in
-            kernel.modules_with(&given.join("modules"))?.iter().enumerate()
-        {
-            fs::write(layer.join(format!("modules/{index:03}-{name}.ko")), bytes)?;
+        let mut root = Root::new(work.path())?;
+        let modules = kernel.modules_with(&given.join("modules"))?;
+        for (index, (name, bytes)) in modules.iter().enumerate() {
+            let path = format!("modules/{index:03}-{name}.ko");
+            let file = root.file(bytes)?;
+            root.insert(path.as_bytes(), Metadata::with_mode(MODE), file)?;
         }
         for part in PARTS.iter().filter(|part| given.join(part).exists()) {
-            copy(&given.join(part).canonicalize()?, &layer.join(part))?;
+            insert(&mut root, &given.join(part).canonicalize()?, part.as_ref())?;
         }
-        make_world_readable(&layer)?;
-        let mut root = Root::new(work.path())?;
-        root.copy(&layer, &|_| ())?;
         let digest = root.write(&work.path().join(DISK), &|_| ())?;
 
-        let _ = fs::remove_dir_all(self.path("drivers", &entry));
+        let _ = fs::remove_dir_all(parent.join(&entry));
         let directory = self.entry("drivers", &entry, |directory| {
             fs::rename(work.path().join(DISK), directory.join(DISK))?;
-            cache::write_file(
-                &directory.join(DISK).with_extension("sha256"),
-                digest.hex().as_bytes(),
-                0o644,
-            )
+            Artifact::write_digest(&directory.join(DISK), &digest)
         })?;
         Artifact::open(directory.join(DISK))
     }
@@ -113,34 +104,24 @@ fn entry_name(name: &str, kernel: &Kernel) -> Result<String> {
 }
 
 /// A link to a neighbour stays one. Any other is followed, as it would lead nowhere in the guest.
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    if let Some(target) =
-        fs::read_link(from).ok().filter(|target| target.file_name() == Some(target.as_os_str()))
+fn insert(root: &mut Root, from: &Path, to: &Path) -> Result<()> {
+    let cannot_read = || format!("cannot read {}", from.display());
+    let path = to.as_os_str().as_bytes();
+    let metadata = Metadata::with_mode(MODE);
+    if let Ok(target) = fs::read_link(from)
+        && target.file_name() == Some(target.as_os_str())
     {
-        return Ok(symlink(target, to)?);
+        return root.insert(path, metadata, Kind::link(target.as_os_str().as_bytes())?);
     }
-    let file = fs::metadata(from).with_context(|| format!("cannot read {}", from.display()))?;
+    let file = fs::metadata(from).with_context(cannot_read)?;
     if !file.is_dir() {
         ensure!(file.is_file(), "{} is not a file", from.display());
-        return fs::copy(from, to)
-            .map(drop)
-            .with_context(|| format!("cannot copy {}", from.display()));
+        let file = root.file(&fs::read(from).with_context(cannot_read)?)?;
+        return root.insert(path, metadata, file);
     }
-    fs::create_dir(to)?;
+    root.insert(path, metadata, Kind::directory())?;
     fs::read_dir(from)?.try_for_each(|entry| {
         let name = entry?.file_name();
-        copy(&from.join(&name), &to.join(&name))
+        insert(root, &from.join(&name), &to.join(&name))
     })
-}
-
-/// Any user of the guest may use all of it.
-fn make_world_readable(path: &Path) -> Result<()> {
-    let kind = path.symlink_metadata()?.file_type();
-    if !kind.is_symlink() {
-        fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
-    }
-    if kind.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| make_world_readable(&entry?.path()))?;
-    }
-    Ok(())
 }

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::apt::Apt;
+use crate::cache::Cache;
 use crate::host::host_command;
-use crate::packages::output;
-use crate::{Cache, Kernel};
+use crate::kernel::Kernel;
+use crate::packages::{output, untar};
 
 const PACKAGES: [&str; 7] = [
     "nvidia-open-kernel-source",
@@ -60,37 +61,34 @@ pub(super) fn build(
     let source = work.join("source");
     let mut apt = None;
     if let Some(installer) = installer {
-        super::copy(&installer.join("kernel-open"), &source)?;
+        output(host_command("cp").arg("-RL").arg(installer.join("kernel-open")).arg(&source))?;
     } else {
         cache.announce("downloading NVIDIA's packages, which come under NVIDIA's licence");
         download(apt.insert(Apt::new(work.join("apt"))?), &packages, &source)?;
     }
     gather(installer.unwrap_or(&packages), into)?;
 
-    let archive = &kernel.headers;
-    let kernel = &kernel.release()?;
-    let installed = Path::new("/lib/modules").join(kernel).join("build");
-    let headers = match (archive, installed.exists(), apt) {
-        (Some(archive), ..) => small_kernel_headers(archive, &work.join("headers"))?,
-        (None, true, _) => [installed.with_file_name("source"), installed.clone()]
-            .map(|path| if path.exists() { path } else { installed.clone() }),
-        (None, false, apt) => headers(
-            &apt.map_or_else(|| Apt::new(work.join("apt")), Ok)?,
-            kernel,
-            &work.join("headers"),
-        )?,
+    let release = &kernel.release()?;
+    let installed = Path::new("/lib/modules").join(release).join("build");
+    let unpacked = work.join("headers");
+    // The kernel's source and build directories.
+    let headers = if let Some(archive) = &kernel.headers {
+        output(&mut untar(archive, &unpacked, 0)?)?;
+        [unpacked.clone(), unpacked]
+    } else if installed.exists() {
+        let source = installed.with_file_name("source");
+        [if source.exists() { source } else { installed.clone() }, installed]
+    } else {
+        headers(&apt.map_or_else(|| Apt::new(work.join("apt")), Ok)?, release, &unpacked)?
     };
-    cache.announce(&format!("compiling the modules for Linux {kernel}, which takes minutes"));
+    cache.announce(&format!("compiling the modules for Linux {release}, which takes minutes"));
     adapt(&source, &headers[0])?;
-    compile(&source, kernel, &headers)?;
+    compile(&source, release, &headers)?;
     fs::create_dir(into.join("modules"))?;
     for module in MODULES.map(|name| format!("{name}.ko")) {
-        output(
-            host_command("strip")
-                .args(["--strip-debug", "-o"])
-                .arg(into.join("modules").join(&module))
-                .arg(source.join(&module)),
-        )?;
+        let mut strip = host_command("strip");
+        strip.args(["--strip-debug", "-o"]).arg(into.join("modules").join(&module));
+        output(strip.arg(source.join(&module)))?;
     }
     Ok(fs::write(into.join("nodes"), NODES)?)
 }
@@ -103,15 +101,8 @@ fn download(apt: &Apt, packages: &Path, source: &Path) -> Result<()> {
     for (name, version) in PACKAGES.iter().zip(chosen) {
         apt.unpack(&format!("{name}={version}"), packages)?;
     }
-    fs::create_dir(source)?;
     let archive = packages.join("usr/src/nvidia-open-kernel.tar.xz");
-    let mut tar = host_command("tar");
-    output(
-        tar.args(["--extract", "--no-same-owner", "--strip-components=2", "--file"])
-            .arg(archive)
-            .current_dir(source),
-    )
-    .map(drop)
+    output(&mut untar(&archive, source, 2)?).map(drop)
 }
 
 /// A version from each list, all of one release.
@@ -137,11 +128,8 @@ fn gather(from: &Path, into: &Path) -> Result<()> {
     let bin = into.join("bin");
     [&firmware, &lib, &bin].into_iter().try_for_each(fs::create_dir_all)?;
     let take = |name: &str, directory: &Path| {
-        fs::copy(
-            files.get(name).with_context(|| format!("it has no {name}"))?,
-            directory.join(name),
-        )?;
-        anyhow::Ok(())
+        let file = files.get(name).with_context(|| format!("it has no {name}"))?;
+        anyhow::Ok(fs::copy(file, directory.join(name)).map(drop)?)
     };
     let mut images =
         files.keys().filter(|name| name.starts_with("gsp") && name.ends_with(".bin")).peekable();
@@ -172,14 +160,6 @@ fn index(directory: &Path) -> Result<HashMap<String, PathBuf>> {
         }
     }
     Ok(files)
-}
-
-/// The small kernel's source and build directories, which are one.
-fn small_kernel_headers(archive: &Path, into: &Path) -> Result<[PathBuf; 2]> {
-    fs::create_dir(into)?;
-    let mut tar = host_command("tar");
-    output(tar.args(["--extract", "--no-same-owner", "--file"]).arg(archive).current_dir(into))?;
-    Ok([into.into(), into.into()])
 }
 
 /// The kernel's source and build directories, from Debian's packages.
@@ -215,12 +195,10 @@ fn adapt(source: &Path, headers: &Path) -> Result<()> {
 
 fn compile(source: &Path, kernel: &str, [headers, build]: &[PathBuf; 2]) -> Result<()> {
     let mut make = host_command("make");
-    make.arg(format!("--jobs={}", std::thread::available_parallelism()?))
-        .args(["--keep-going", "modules"]);
-    make.args([
-        format!("KERNEL_UNAME={kernel}"),
-        format!("NV_KERNEL_MODULES={}", MODULES.join(" ")),
-    ]);
+    let jobs = std::thread::available_parallelism()?;
+    make.args([&format!("--jobs={jobs}"), "--keep-going", "modules"]);
+    make.arg(format!("KERNEL_UNAME={kernel}"));
+    make.arg(format!("NV_KERNEL_MODULES={}", MODULES.join(" ")));
     make.args([format!("SYSSRC={}", headers.display()), format!("SYSOUT={}", build.display())]);
     let made = make.current_dir(source).output().context("cannot run make")?;
     let said = String::from_utf8_lossy(&made.stderr);
@@ -234,6 +212,7 @@ fn compile(source: &Path, kernel: &str, [headers, build]: &[PathBuf; 2]) -> Resu
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::assert_refused;
 
     #[test]
     fn all_parts_are_of_one_release_though_some_have_a_newer() {
@@ -258,12 +237,7 @@ mod tests {
             .into_iter()
             .for_each(put);
         put("libnvidia-ml.so.560.9");
-        assert!(
-            gather(from.path(), &into.path().join("mixed"))
-                .unwrap_err()
-                .to_string()
-                .contains("ml.so.570.1")
-        );
+        assert_refused(gather(from.path(), &into.path().join("mixed")), "ml.so.570.1");
         put("libnvidia-ml.so.570.1");
         gather(from.path(), into.path()).unwrap();
         assert_eq!(fs::read(into.path().join("lib/libcuda.so.1")).unwrap(), b"libcuda.so.570.1");

@@ -53,13 +53,8 @@ impl Cache {
             let source = read(path, file, work.directory(), progress)?;
             let Some(found) = find(&source, name)? else {
                 ensure!(!source.is_empty(), "it is empty");
-                return work.finish(
-                    name,
-                    source,
-                    Origin::default(),
-                    ImageConfig::default(),
-                    progress,
-                );
+                let config = ImageConfig::default();
+                return work.finish(name, source, Origin::default(), config, progress);
             };
             let mut root = Root::new(work.directory())?;
             found.configuration.unpack(&mut root, progress, |index| {
@@ -96,35 +91,25 @@ fn find(source: &Root, name: &Name) -> Result<Option<Found>> {
     // A root may have a manifest.json of its own, which is some other thing.
     let saved =
         document(source, "manifest.json").and_then(|bytes| oci::parse::<Vec<Saved>>(&bytes));
-    if let Some(images) = saved.ok().filter(|images| !images.is_empty()) {
-        return in_saved(source, images, name).map(Some);
-    }
-    Ok(None)
+    let images = saved.ok().filter(|images| !images.is_empty());
+    images.map(|images| in_saved(source, images, name)).transpose()
 }
 
 fn in_layout(source: &Root, name: &Name) -> Result<Found> {
     let index = document(source, "index.json").and_then(|bytes| oci::parse::<Document>(&bytes));
     let entries = index.context("cannot read its index.json")?.manifests.unwrap_or_default();
     let names = |entry: &Descriptor| {
-        NAMES
-            .iter()
-            .find_map(|key| entry.annotations.as_ref()?.get(*key).cloned())
-            .into_iter()
-            .collect()
+        Vec::from_iter(NAMES.iter().find_map(|key| entry.annotations.as_ref()?.get(*key).cloned()))
     };
     let entries =
         choose(entries, name, names, |a, b| a.digest == b.digest || names(a) == names(b))?;
     let blob = |descriptor: &Descriptor| format!("blobs/sha256/{}", descriptor.digest.hex());
     let fetch = |descriptor: &Descriptor| document(source, &blob(descriptor));
     let manifest = Manifest::select(oci::for_this_platform(&entries)?.document(fetch)?, fetch)?;
-    Ok(Found {
-        digest: Some(manifest.digest),
-        configuration: Configuration::parse(
-            &manifest.config.document(fetch)?,
-            manifest.layers.len(),
-        )?,
-        layers: manifest.layers.into_iter().map(|layer| (blob(&layer), Some(layer))).collect(),
-    })
+    let bytes = manifest.config.document(fetch)?;
+    let configuration = Configuration::parse(&bytes, manifest.layers.len())?;
+    let layers = manifest.layers.into_iter().map(|layer| (blob(&layer), Some(layer))).collect();
+    Ok(Found { digest: Some(manifest.digest), configuration, layers })
 }
 
 fn in_saved(source: &Root, images: Vec<Saved>, name: &Name) -> Result<Found> {
@@ -138,11 +123,8 @@ fn in_saved(source: &Root, images: Vec<Saved>, name: &Name) -> Result<Found> {
         digest.check(&Digest::of(&bytes)).context("cannot use its configuration")?;
     }
     let configuration = Configuration::parse(&bytes, layers.len())?;
-    Ok(Found {
-        digest: None,
-        configuration,
-        layers: layers.into_iter().map(|path| (path, None)).collect(),
-    })
+    let layers = layers.into_iter().map(|path| (path, None)).collect();
+    Ok(Found { digest: None, configuration, layers })
 }
 
 /// The entries that have the wanted name or tag, or all if they are `same` image. Never none.

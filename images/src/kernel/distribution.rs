@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Kernel, format, modules};
 use crate::cache::{Artifact, Cache};
+use crate::host::host_command;
 use crate::packages;
 
 /// Which of the distribution's kernels.
@@ -39,22 +40,19 @@ impl Flavor {
 impl Cache {
     /// The distribution's kernel. It is unpacked into the cache and never installed on the host.
     pub fn distribution_kernel(&self, flavor: Flavor) -> Result<Kernel> {
-        let directory = self
-            .entry("kernels", flavor.name(), |directory| {
-                if packages::has_apt() {
-                    self.download(flavor, directory)?
-                } else {
-                    copy_running(directory)?
-                }
-                let packed =
-                    fs::read(directory.join("boot/vmlinuz")).context("there is no vmlinuz")?;
-                // The guest would take far longer to unpack it, and would do so at every boot.
-                Artifact::write(
-                    &directory.join("boot/kernel"),
-                    &format::unpack(&packed).unwrap_or(packed),
-                )
-            })
-            .context("cannot get a guest kernel (--kernel takes your own)")?;
+        let unpack = |directory: &Path| {
+            if packages::has_apt() {
+                self.download(flavor, directory)?
+            } else {
+                copy_running(directory)?
+            }
+            let packed = fs::read(directory.join("boot/vmlinuz")).context("there is no vmlinuz")?;
+            // The guest would take far longer to unpack it, and would do so at every boot.
+            let image = format::unpack(&packed).unwrap_or(packed);
+            Artifact::write(&directory.join("boot/kernel"), &image)
+        };
+        let directory = self.entry("kernels", flavor.name(), unpack);
+        let directory = directory.context("cannot get a guest kernel (--kernel takes your own)")?;
         let image = Artifact::open(directory.join("boot/kernel"))?;
         Ok(Kernel {
             image,
@@ -67,13 +65,13 @@ impl Cache {
     fn download(&self, flavor: Flavor, directory: &Path) -> Result<()> {
         let mut images = Vec::new();
         for metapackage in packages::search(flavor.metapackages())? {
-            let dependencies = packages::dependencies(&metapackage)?;
+            let dependencies = packages::dependencies(host_command("apt-cache"), &metapackage)?;
             images.extend(dependencies.into_iter().filter(|name| name.starts_with("linux-image-")));
         }
         let image = (images.into_iter().max_by_key(|name| numbers(name)))
             .context("apt knows of no kernel package. Run: sudo apt-get update")?;
         // Ubuntu and later Debian releases split a kernel over several packages.
-        let mut parts = packages::dependencies(&image)?;
+        let mut parts = packages::dependencies(host_command("apt-cache"), &image)?;
         parts
             .retain(|name| name.starts_with("linux-modules-") || name.starts_with("linux-binary-"));
         self.announce(&format!("downloading {image}, once"));
@@ -110,7 +108,7 @@ fn copy_running(directory: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Stores the kernel and its modules, in the layout that [`Cache::own_kernel`] also reads.
+/// Stores the kernel and its modules, in the layout that [`Cache::custom_kernel`] also reads.
 fn keep(directory: &Path, path: &Path, file: &mut dyn Read) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let target: PathBuf = if name.starts_with("vmlinuz") {

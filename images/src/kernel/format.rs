@@ -33,11 +33,7 @@ pub(super) fn release(kernel: &[u8]) -> Result<Option<String>> {
             bail!("it is cut short, or is not 64-bit")
         };
         ensure!(elf.architecture() == Architecture::X86_64, "it is not for x86-64");
-        let needs_no_loader = |segment: &object::elf::ProgramHeader64<Endianness>| {
-            segment.p_type(elf.endian()) != object::elf::PT_INTERP
-        };
-        let is_kernel = elf.kind() == ObjectKind::Executable
-            && elf.elf_program_headers().iter().all(needs_no_loader);
+        let is_kernel = elf.kind() == ObjectKind::Executable && is_static(kernel);
         ensure!(is_kernel, "it is a program, not a kernel");
         let banners = memchr::memmem::find_iter(kernel, b"Linux version ");
         banners
@@ -50,6 +46,14 @@ pub(super) fn release(kernel: &[u8]) -> Result<Option<String>> {
     Ok(banner.map(|text| {
         text.iter().take(64).take_while(is_plain).map(|byte| char::from(*byte)).collect()
     }))
+}
+
+/// Whether it is a 64-bit ELF file that needs no dynamic loader.
+pub(crate) fn is_static(program: &[u8]) -> bool {
+    ElfFile64::<Endianness>::parse(program).is_ok_and(|elf| {
+        let mut segments = elf.elf_program_headers().iter();
+        segments.all(|segment| segment.p_type(elf.endian()) != object::elf::PT_INTERP)
+    })
 }
 
 /// The ELF kernel inside a bzImage, if it can be unpacked and has a PVH entry, as QEMU needs.
@@ -65,30 +69,18 @@ pub(super) fn unpack(bzimage: &[u8]) -> Option<Vec<u8>> {
 /// Undoes zstd, xz, gzip or LZ4. An ELF file is returned as it is.
 pub(super) fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut plain = Vec::new();
-    match bytes {
-        [0x7f, b'E', b'L', b'F', ..] => plain.extend(bytes),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-            // Kernels are packed at the highest level, whose window is 128 MiB.
-            let mut decoder =
-                ruzstd::decoding::StreamingDecoder::new_with_max_window_size(bytes, 1 << 27)?;
-            decoder.read_to_end(&mut plain)?;
+    // LZ4's legacy frame, as in Debian 12's cloud kernel: blocks of up to 8 MiB, each after its length.
+    if let Some(mut rest) = bytes.strip_prefix(b"\x02\x21\x4c\x18") {
+        let mut buffer = vec![0; 8 << 20];
+        while !rest.is_empty() {
+            let block = field(rest, 0, 4).and_then(|length| rest.split_off(..4 + length));
+            let block = block.context("it is cut short")?;
+            let length = lz4_flex::block::decompress_into(&block[4..], &mut buffer)?;
+            plain.extend(&buffer[..length]);
         }
-        [0xfd, b'7', b'z', b'X', b'Z', ..] => {
-            lzma_rust2::XzReader::new(bytes, false).read_to_end(&mut plain)?;
-        }
-        [0x1f, 0x8b, ..] => drop(flate2::read::GzDecoder::new(bytes).read_to_end(&mut plain)?),
-        // LZ4's legacy frame, as in Debian 12's cloud kernel: blocks of up to 8 MiB, each after its length.
-        [0x02, 0x21, 0x4c, 0x18, blocks @ ..] => {
-            let mut rest = blocks;
-            let mut buffer = vec![0; 8 << 20];
-            while !rest.is_empty() {
-                let block = field(rest, 0, 4).and_then(|length| rest.split_off(..4 + length));
-                let block = block.context("it is cut short")?;
-                let length = lz4_flex::block::decompress_into(&block[4..], &mut buffer)?;
-                plain.extend(&buffer[..length]);
-            }
-        }
-        _ => bail!("its compression is not zstd, xz, gzip or LZ4"),
+    } else {
+        crate::root::decompress(bytes)?.read_to_end(&mut plain)?;
+        ensure!(plain.starts_with(b"\x7fELF"), "its compression is not zstd, xz, gzip or LZ4");
     }
     Ok(plain)
 }

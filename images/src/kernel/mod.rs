@@ -6,13 +6,16 @@ mod modules;
 mod small;
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cache::{self, Artifact, Cache};
 pub use distribution::Flavor;
-pub use small::{KERNEL_BUILD_PACKAGES, KernelBuild, SmallKernel};
+pub(crate) use format::is_static;
+use modules::Module;
+pub use small::{KernelBuild, SmallKernel, kernel_build_packages};
 
 /// What the guest's init needs, where the kernel does not have it built in.
 pub(crate) const GUEST_DRIVERS: &[&str] = &[
@@ -48,15 +51,22 @@ impl Kernel {
         roots.map(|root| root.join("lib/modules"))
     }
 
-    pub(crate) fn modules(&self, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
-        self.modules
-            .as_ref()
-            .map_or(Ok(Vec::new()), |directory| modules::in_load_order(directory, wanted))
+    pub(crate) fn modules(&self, wanted: &[&str]) -> Result<Vec<Module>> {
+        let files = self.modules.as_deref().map(modules::index).transpose()?;
+        modules::in_load_order(files.unwrap_or_default(), wanted)
     }
 
     /// Every module in a directory, and those of its own that they need, in the order in which they load.
-    pub(crate) fn modules_with(&self, directory: &Path) -> Result<Vec<(String, Vec<u8>)>> {
-        modules::added(directory, self.modules.as_deref(), &self.release()?)
+    pub(crate) fn modules_with(&self, directory: &Path) -> Result<Vec<Module>> {
+        let release = self.release()?;
+        let added = modules::index(directory)?;
+        ensure!(!added.is_empty(), "there is no module in {}", directory.display());
+        let wanted = Vec::from_iter(added.keys().cloned());
+        let own = self.modules.as_deref().map(modules::index).transpose()?;
+        let files = own.into_iter().flatten().chain(added).collect();
+        let found = modules::in_load_order(files, &wanted)?;
+        found.iter().try_for_each(|module| modules::check_release(module, &release))?;
+        Ok(found)
     }
 
     /// As `uname -r` gives it.
@@ -96,30 +106,27 @@ impl Cache {
 
     /// The user's own kernel, booted as it is. Its modules are looked for in `lib/modules/RELEASE`
     /// beside its directory, as in an unpacked package, and then in the host's.
-    pub(crate) fn custom_kernel(&self, path: &Path) -> Result<Kernel> {
+    fn custom_kernel(&self, path: &Path) -> Result<Kernel> {
         let import = || {
             let file = fs::metadata(path)?;
             ensure!(file.is_file(), "it is not a file");
             ensure!(file.len() <= SIZE_LIMIT, "it is larger than 1 GiB");
-            let directory =
-                self.entry("kernels", &cache::key(&cache::fingerprint(path)?), |directory| {
-                    let bytes = fs::read(path)?;
-                    let release = format::release(&bytes)?.unwrap_or_default();
-                    cache::write_file(&directory.join("release"), release.as_bytes(), 0o644)?;
-                    Artifact::write(&directory.join("kernel"), &bytes)
-                })?;
             let original = fs::canonicalize(path)?;
+            // It changes whenever the file does, and takes no reading.
+            let key = format!("{original:?} {} {}.{}", file.len(), file.ctime(), file.ctime_nsec());
+            let directory = self.entry("kernels", &cache::key(&key), |directory| {
+                let bytes = fs::read(path)?;
+                let release = format::release(&bytes)?.unwrap_or_default();
+                cache::write_file(&directory.join("release"), release.as_bytes(), 0o644)?;
+                Artifact::write(&directory.join("kernel"), &bytes)
+            })?;
             let release = fs::read_to_string(directory.join("release"))?;
             let places = Kernel::module_directories(&original);
             let modules = places
                 .map(|place| place.join(&release))
                 .find(|place| !release.is_empty() && place.is_dir());
-            Ok(Kernel {
-                image: Artifact::open(directory.join("kernel"))?,
-                original,
-                modules,
-                headers: None,
-            })
+            let image = Artifact::open(directory.join("kernel"))?;
+            Ok(Kernel { image, original, modules, headers: None })
         };
         import().with_context(|| format!("cannot use {} as a kernel", path.display()))
     }

@@ -1,7 +1,7 @@
 //! Finds kernel modules, and the order in which they load. A package has no `modules.dep`, so
 //! each module's own list is read.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,41 +10,30 @@ use object::{Object, ObjectSection};
 
 use super::format;
 
-/// The name and unpacked bytes of each of `wanted` and of all that they need, each after what it
-/// needs. One that is not there is taken to be built in.
-pub(super) fn in_load_order(directory: &Path, wanted: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
-    let mut search = Search { files: index(directory)?, seen: HashSet::new(), found: Vec::new() };
-    wanted.iter().try_for_each(|name| search.add(name))?;
-    Ok(search.found)
+/// A module's name, and its unpacked bytes.
+pub(crate) type Module = (String, Vec<u8>);
+
+/// Each of `wanted` and all that they need, each after what it needs. One that is not among `files`
+/// is taken to be built in.
+pub(super) fn in_load_order(
+    mut files: BTreeMap<String, PathBuf>,
+    wanted: &[impl AsRef<str>],
+) -> Result<Vec<Module>> {
+    let mut found = Vec::new();
+    wanted.iter().try_for_each(|name| add(name.as_ref(), &mut files, &mut found))?;
+    Ok(found)
 }
 
-/// The same for all that are in `directory`, which must be for this `release`. `kernel_modules` has the kernel's.
-pub(super) fn added(
-    directory: &Path,
-    kernel_modules: Option<&Path>,
-    release: &str,
-) -> Result<Vec<(String, Vec<u8>)>> {
-    let added = index(directory)?;
-    let mut files = kernel_modules.map(index).transpose()?.unwrap_or_default();
-    ensure!(!added.is_empty(), "there is no module in {}", directory.display());
-    let wanted = BTreeSet::from_iter(added.keys().cloned());
-    files.extend(added);
-    let mut search = Search { files, seen: HashSet::new(), found: Vec::new() };
-    wanted.iter().try_for_each(|name| search.add(name))?;
-    for (name, bytes) in &search.found {
-        let built_for = fields(bytes, "vermagic=")?.concat();
-        let built_for = built_for.split(' ').next().unwrap_or_default();
-        ensure!(
-            built_for == release,
-            "{name} is for Linux {built_for}, and the guest's is {release}"
-        );
-    }
-    Ok(search.found)
+pub(super) fn check_release((name, bytes): &Module, release: &str) -> Result<()> {
+    let built_for = fields(bytes, "vermagic=")?.concat();
+    let built_for = built_for.split(' ').next().unwrap_or_default();
+    ensure!(built_for == release, "{name} is for Linux {built_for}, and the guest's is {release}");
+    Ok(())
 }
 
 /// Every module beneath `directory`, by name.
-pub(super) fn index(directory: &Path) -> Result<HashMap<String, PathBuf>> {
-    let mut files = HashMap::new();
+pub(super) fn index(directory: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    let mut files = BTreeMap::new();
     for entry in
         fs::read_dir(directory).with_context(|| format!("cannot read {}", directory.display()))?
     {
@@ -64,32 +53,17 @@ pub(super) fn name(path: &Path) -> Option<String> {
     ["", ".xz", ".zst", ".gz"].contains(&packing).then(|| name.replace('-', "_"))
 }
 
-struct Search {
-    files: HashMap<String, PathBuf>,
-    seen: HashSet<String>,
-    found: Vec<(String, Vec<u8>)>,
-}
-
-impl Search {
-    fn add(&mut self, name: &str) -> Result<()> {
-        let name = name.replace('-', "_");
-        let Some(path) = self.files.get(&name).filter(|_| self.seen.insert(name.clone())) else {
-            return Ok(());
-        };
-        let read = || {
-            let bytes = format::decompress(&fs::read(path)?)?;
-            anyhow::Ok((dependencies(&bytes)?, bytes))
-        };
-        let (needs, bytes) = read().with_context(|| format!("cannot read {}", path.display()))?;
-        needs.iter().try_for_each(|need| self.add(need))?;
-        self.found.push((name, bytes));
-        Ok(())
-    }
-}
-
-fn dependencies(module: &[u8]) -> Result<Vec<String>> {
-    let lists = fields(module, "depends=")?;
-    Ok(lists.iter().flat_map(|list| list.split_terminator(',')).map(String::from).collect())
+/// A module is taken out of `files`, so that it is added only once.
+fn add(name: &str, files: &mut BTreeMap<String, PathBuf>, found: &mut Vec<Module>) -> Result<()> {
+    let Some((name, path)) = files.remove_entry(&name.replace('-', "_")) else { return Ok(()) };
+    let read = || {
+        let bytes = format::decompress(&fs::read(&path)?)?;
+        anyhow::Ok((fields(&bytes, "depends=")?.join(","), bytes))
+    };
+    let (needs, bytes) = read().with_context(|| format!("cannot read {}", path.display()))?;
+    needs.split(',').try_for_each(|need| add(need, files, found))?;
+    found.push((name, bytes));
+    Ok(())
 }
 
 fn fields(module: &[u8], prefix: &str) -> Result<Vec<String>> {

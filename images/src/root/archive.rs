@@ -49,7 +49,7 @@ impl<R: Read> Archive<R> {
     pub(super) fn next(&mut self, spool: &mut Spool) -> Result<Option<Entry>> {
         loop {
             let event = self.parser.parse(&self.ahead);
-            let (consumed, entry, sparse) = match event.context("it is not a sound tar archive")? {
+            let (consumed, entry, sparse) = match event.context("it is not a valid tar archive")? {
                 ParseEvent::NeedData { min_bytes } => {
                     if self.read_ahead(min_bytes)? {
                         continue;

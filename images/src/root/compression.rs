@@ -8,7 +8,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use super::spool::CHUNK;
 use crate::limits::WINDOW;
 
-pub(super) fn decompress<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub(crate) fn decompress<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
     packed.by_ref().take(6).read_to_end(&mut magic)?;
     let source = BufReader::with_capacity(CHUNK, io::Cursor::new(magic.clone()).chain(packed));
@@ -74,13 +74,9 @@ impl<R: BufRead> Zstd<R> {
         use ReadFrameHeaderError::SkipFrame;
         match self.frame.reset(&mut self.source) {
             Err(FrameDecoderError::ReadFrameHeaderError(SkipFrame { length, .. })) => {
-                let skipped =
-                    io::copy(&mut (&mut self.source).take(length.into()), &mut io::sink())?;
-                if skipped == u64::from(length) {
-                    Ok(())
-                } else {
-                    Err(ErrorKind::UnexpectedEof.into())
-                }
+                let mut skipped = (&mut self.source).take(length.into());
+                io::copy(&mut skipped, &mut io::sink())?;
+                if skipped.limit() == 0 { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
             }
             result => result.map_err(damaged),
         }

@@ -47,7 +47,7 @@ impl Root {
 fn apply(tree: &mut Tree, path: &[u8], item: Item) -> Result<()> {
     let mut path = tree::split(path)?;
     match (path.iter().position(|name| name.starts_with(WHITEOUT)), item) {
-        // AUFS kept its own books in directories with such names.
+        // AUFS kept its own metadata in directories with such names.
         (Some(at), _) if at + 1 < path.len() => Ok(()),
         (Some(at), _) if path[at] == OPAQUE => tree.make_opaque(&path[..at]),
         (Some(at), _) => {

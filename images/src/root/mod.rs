@@ -25,6 +25,7 @@ use anyhow::{Context, Result};
 
 use crate::digest::Digest;
 use crate::limits::Budget;
+pub(crate) use compression::decompress;
 pub(crate) use node::{Kind, Metadata};
 use spool::Spool;
 use tree::Tree;

@@ -153,10 +153,8 @@ impl Tree {
         let mut at = ROOT;
         for (name, node) in found {
             let is_directory = self.directory(node).is_some();
-            at = match self
-                .directory_mut(at)
-                .and_then(|directory| directory.children.get_mut(&name))
-            {
+            let child = self.directory_mut(at).and_then(|parent| parent.children.get_mut(&name));
+            at = match child {
                 Some(child) if is_directory => {
                     child.layer = layer;
                     node
@@ -213,7 +211,8 @@ impl Tree {
                 (b"..", _) if missing.is_empty() => drop(found.pop()),
                 (b"..", _) => drop(missing.pop()),
                 (_, Some((_, Kind::Link(target)))) => {
-                    (links, followed) = (links + 1, followed + target.len());
+                    links += 1;
+                    followed += target.len();
                     ensure!(links <= LINKS, "its path passes through more than {LINKS} links");
                     // Or each entry of 512 bytes could cost 80,000 steps.
                     ensure!(

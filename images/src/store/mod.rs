@@ -9,14 +9,13 @@ mod tag;
 mod tests;
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use crate::cache::{Artifact, Cache};
+use crate::cache::{Artifact, Cache, if_found};
 use crate::digest::Digest;
 use crate::image::Image;
 use crate::name::{Name, Version};
@@ -155,12 +154,5 @@ impl Store {
 
     fn disk_path(&self, disk: &Digest) -> PathBuf {
         self.0.join(DISKS).join(disk.hex())
-    }
-}
-
-fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
     }
 }

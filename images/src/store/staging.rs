@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 
 use super::tag::{Origin, Tag, VERSION};
-use super::{DISKS, Store, TAGS, WORK, if_found};
-use crate::cache;
+use super::{DISKS, Store, TAGS, WORK};
+use crate::cache::{self, if_found};
 use crate::digest::Digest;
 use crate::image::{Image, ImageConfig};
 use crate::name::Name;

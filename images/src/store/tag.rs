@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::if_found;
+use crate::cache::if_found;
 use crate::digest::Digest;
 use crate::image::ImageConfig;
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use casemate_images::{Flavor, KERNEL_BUILD_PACKAGES};
+use casemate_images::{Flavor, kernel_build_packages};
 use tempfile::TempDir;
 
 use crate::background::Background;
@@ -29,7 +29,7 @@ const OTHER_READERS: [&str; 2] = ["peers::", "policy::a_validator"];
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {
     let mut tools = vec!["git", "mmdebstrap", "openssl", "python3", "skopeo", "umoci"];
-    tools.extend(KERNEL_BUILD_PACKAGES);
+    tools.extend(kernel_build_packages());
     if all {
         tools.extend(["python3-grpcio", "python3-pip", "python3-websockets"]);
         tools.extend(["chromium", "golang-go", "golang-golang-x-mod-dev", "python3-venv"]);

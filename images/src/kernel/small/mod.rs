@@ -9,16 +9,15 @@ mod tools;
 mod tree;
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::Kernel;
 use crate::cache::{self, Artifact, Cache};
-pub use tools::KERNEL_BUILD_PACKAGES;
+pub use tools::kernel_build_packages;
 use tree::Tree;
 
 /// The starts of the names of links and of builds.
@@ -122,12 +121,9 @@ impl Cache {
 
     /// The build's programs inherit it, so it is held until the last of them has ended.
     fn lock_small(&self, stop: &AtomicBool) -> Result<File> {
-        let directory = self.small_directory();
-        let lock = (fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory))
-            .and_then(|()| {
-                File::options().read(true).append(true).create(true).open(directory.join(LOCK))
-            })
-            .with_context(|| format!("cannot write to the cache in {}", directory.display()))?;
+        let directory = self.directory("kernels/small")?;
+        let lock = File::options().read(true).append(true).create(true).open(directory.join(LOCK));
+        let lock = lock.with_context(|| cache::cannot_write(&directory))?;
         for attempt in 0_u64.. {
             match lock.try_lock() {
                 Ok(()) => break,
@@ -177,8 +173,5 @@ fn names(directory: &Path) -> Vec<String> {
 fn remove(path: &Path) -> Result<()> {
     let is_directory = path.symlink_metadata().is_ok_and(|file| file.is_dir());
     let removed = if is_directory { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    if let Err(error) = removed {
-        ensure!(error.kind() == ErrorKind::NotFound, "cannot remove {}: {error}", path.display());
-    }
-    Ok(())
+    cache::if_found(removed).map(drop).with_context(|| format!("cannot remove {}", path.display()))
 }

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::tree::check_path;
 use crate::cache::Cache;
-use crate::host::host_command;
 use crate::kernel::distribution::numbers;
 use crate::packages;
 
@@ -44,10 +43,7 @@ impl Source {
         };
         cache.announce("unpacking the source");
         let tree = work.join("source");
-        fs::create_dir(&tree)?;
-        let mut tar = host_command("tar");
-        tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--file"]).arg(&archive);
-        packages::output(tar.current_dir(&tree).stdin(lock.try_clone()?))
+        packages::output(packages::untar(&archive, &tree, 1)?.stdin(lock.try_clone()?))
             .and_then(|_| check_tree(&tree))
             .with_context(|| format!("cannot use {} as its source", archive.display()))?;
         Ok(tree)

@@ -7,15 +7,9 @@ use anyhow::{Result, ensure};
 use crate::host::host_command;
 
 /// Debian's packages for all that `casemate kernel build` runs.
-pub const KERNEL_BUILD_PACKAGES: [&str; NEEDS.len()] = {
-    let mut packages = [""; NEEDS.len()];
-    let mut index = 0;
-    while index < NEEDS.len() {
-        packages[index] = NEEDS[index].0;
-        index += 1;
-    }
-    packages
-};
+pub fn kernel_build_packages() -> impl Iterator<Item = &'static str> {
+    NEEDS.into_iter().map(|(package, _)| package)
+}
 
 /// Each package, and a command that succeeds if it is there.
 const NEEDS: [(&str, &str); 10] = [

@@ -26,8 +26,8 @@ const FIXED: [(&str, &str); 6] = [
     ("TZ", "UTC"),
 ];
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
-/// How many of make's last complaints an error shows.
-const COMPLAINTS: usize = 20;
+/// How many of make's last messages an error shows.
+const MESSAGES: usize = 20;
 
 /// A source tree, and a directory for all that is made from it.
 pub(super) struct Tree<'a> {
@@ -62,7 +62,7 @@ impl Tree<'_> {
         })
     }
 
-    /// Fills a directory, in the layout that [`Cache::own_kernel`] also reads.
+    /// Fills a directory, in the layout that [`Cache::custom_kernel`] also reads.
     pub(super) fn install(&self, into: &Path) -> Result<()> {
         let objects = self.objects();
         let stripped = self.work.join("vmlinux");
@@ -119,20 +119,20 @@ impl Tree<'_> {
         let mut child = make.spawn().context("cannot run make")?;
         drop(make);
 
-        let mut complaints = VecDeque::new();
+        let mut messages = VecDeque::new();
         let lines = BufReader::new(reader).split(b'\n').map_while(Result::ok);
         for line in lines.take_while(|_| !self.stop.load(Ordering::Relaxed)) {
             match &line[..] {
                 [b' ', b' ', b'C', b'C', b' ', ..] => compiled(),
                 // Any other step, such as "  LD      vmlinux".
                 [b' ', b' ', b'A'..=b'Z', ..] => {}
-                _ => complaints.push_back(String::from_utf8_lossy(&line).into_owned()),
+                _ => messages.push_back(String::from_utf8_lossy(&line).into_owned()),
             }
-            complaints.drain(..complaints.len().saturating_sub(COMPLAINTS));
+            messages.drain(..messages.len().saturating_sub(MESSAGES));
         }
         let status = child.wait()?;
         check_stop(self.stop)?;
-        ensure!(status.success(), "make failed:\n{}", Vec::from(complaints).join("\n"));
+        ensure!(status.success(), "make failed:\n{}", Vec::from(messages).join("\n"));
         Ok(())
     }
 }

@@ -45,7 +45,7 @@ fn an_archive_may_lack_its_end_but_no_data() {
     assert_eq!(words(&unpack(&whole[..whole.len() - 508]).unwrap()), "a=four");
     assert_refused(unpack(&whole[..whole.len() - 509]), "cannot read all of its data");
     assert_refused(unpack(&whole[..700]), "cut short");
-    assert_refused(unpack(&[b'x'; 4096]), "not a sound tar archive");
+    assert_refused(unpack(&[b'x'; 4096]), "not a valid tar archive");
 }
 
 #[test]
