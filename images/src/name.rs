@@ -1,6 +1,4 @@
 //! The names of images, by Docker's rules.
-//!
-//! oci-client's own parser first compiles a large regular expression, which every start would pay.
 
 use std::fmt;
 use std::net::Ipv6Addr;

@@ -3,10 +3,12 @@
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
+use casemate_tests::eventually;
+
 use crate::front::{Server, is_layer};
 use crate::layout::Layout;
 use crate::registry::Registry;
-use crate::user::{Running, User, wait_until};
+use crate::user::{Running, User};
 
 /// A pull whose three layers have all stopped half way, until the gate is set.
 fn stuck_pull(registry: &Registry, user: &User) -> (Running, Server, Arc<OnceLock<()>>) {
@@ -21,7 +23,8 @@ fn stuck_pull(registry: &Registry, user: &User) -> (Running, Server, Arc<OnceLoc
         client.write_all(end)
     });
     let mut pull = user.start_pull(&front.name("agent"));
-    wait_until("the layers are downloading side by side", || {
+    // The configuration, and the three layers side by side.
+    eventually(|| {
         assert!(!pull.is_over(), "{}", pull.stderr());
         front.requests("/blobs/").iter().filter(|request| request.earlier == 0).count() == 4
     });
@@ -34,7 +37,7 @@ fn two_pulls_of_one_image_download_it_once() {
     let user = User::new();
     let (mut first, front, gate) = stuck_pull(&registry, &user);
     let mut second = user.start_pull(&front.name("agent"));
-    wait_until("the second pull waits", || second.is_over() || second.stderr().contains("waiting"));
+    eventually(|| second.is_over() || second.stderr().contains("waiting"));
     gate.set(()).unwrap();
     let report = first.report();
     assert_eq!(second.report(), report);
@@ -74,7 +77,7 @@ fn a_pull_that_waited_for_a_killed_one_does_the_work() {
     let user = User::new();
     let (first, _front, _gate) = stuck_pull(&registry, &user);
     let mut second = user.start_pull(&registry.name("agent"));
-    wait_until("the second pull waits", || second.is_over() || second.stderr().contains("waiting"));
+    eventually(|| second.is_over() || second.stderr().contains("waiting"));
     drop(first);
     user.assert_store_holds(&[&second.report()]);
 }
@@ -88,7 +91,7 @@ fn an_import_that_is_killed_as_it_writes_its_disk_leaves_no_image() {
     .text();
     let mut import = user.start("exec casemate image import huge.tar --tag huge");
     let is_writing = || user.stored("work").iter().any(|directory| directory.join("disk").exists());
-    wait_until("the disk is being written", || import.is_over() || is_writing());
+    eventually(|| import.is_over() || is_writing());
     drop(import);
     assert!(is_writing() && user.stored("tags").is_empty());
     user.assert_store_holds(&[&user.import("small.tar")]);

@@ -132,7 +132,7 @@ fn an_answer_without_end_is_cut_off() {
     let registry = Registry::new();
     for (target, status, text) in [
         ("/manifests/", "200 OK", "answer is too long"),
-        ("/blobs/", "400 Bad Request", "answer is too long"),
+        ("/blobs/", "400 Bad Request", "the registry answered 400"),
         ("/blobs/", "200 OK", "it should have"),
     ] {
         let front = Server::front(&registry, move |request, answer, mut client| {

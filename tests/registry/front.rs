@@ -1,9 +1,8 @@
 //! Small servers on loopback, which stand in front of a registry or beside it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use crate::registry::Registry;
 
@@ -51,25 +50,17 @@ impl Server {
     pub fn start(
         answer: impl Fn(&Request, &TcpStream) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server =
-            Self { address: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
-        let shared = Arc::new((answer, server.requests.clone()));
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let shared = shared.clone();
-                thread::spawn(move || {
-                    let (answer, requests) = &*shared;
-                    let mut request = read(&client)?;
-                    let mut all = requests.lock().unwrap();
-                    request.earlier = all.iter().filter(|old| old.target == request.target).count();
-                    all.push(request.clone());
-                    drop(all);
-                    answer(&request, &client)
-                });
-            }
+        let requests = Arc::<Mutex<Vec<Request>>>::default();
+        let seen = requests.clone();
+        let server = casemate_tests::Server::tcp(move |client| {
+            let Ok(mut request) = read(&client) else { return };
+            let mut all = seen.lock().unwrap();
+            request.earlier = all.iter().filter(|old| old.target == request.target).count();
+            all.push(request.clone());
+            drop(all);
+            let _ = answer(&request, &client);
         });
-        server
+        Self { address: format!("127.0.0.1:{}", server.port), requests }
     }
 
     /// Passes requests to the registry. `send` gets each answer, to do with as it likes.

@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use casemate_images::{Cache, Flavor, Initramfs};
+use casemate_images::Initramfs;
+use casemate_tests::{cache, distribution_kernel};
 
-use crate::user::{Running, must, scratch, setting};
+use crate::user::{Running, must, scratch};
 
 const INIT: &str = r#"#!/busybox sh
 set -e
@@ -29,15 +30,14 @@ poweroff -f
 /// Runs `script` at the top of the disk's tree, where `gnu_tar` is the host's tar. Gives its
 /// output, with zeros after it.
 pub fn run(disk: &Path, script: &str) -> Vec<u8> {
-    let cache = Cache::new(setting("CASEMATE_CACHE").as_ref(), |_| ());
     let directory = scratch();
-    let kernel = cache.distribution_kernel(Flavor::Cloud).unwrap();
+    let kernel = distribution_kernel();
     let mut initramfs =
         Initramfs::new(&kernel, &["virtio_pci", "virtio_blk", "erofs", "overlay"]).unwrap();
     let listed =
         must(Command::new("sh").args(["-c", r#"command -v tar; ldd "$(command -v tar)""#]));
     let listed = String::from_utf8(listed).unwrap();
-    let busybox = cache.busybox().unwrap();
+    let busybox = cache().busybox().unwrap();
     let programs = listed.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new);
     for path in programs.chain([&*busybox]) {
         initramfs

@@ -84,10 +84,9 @@ fn a_proxy_is_used_except_for_loopback_and_for_no_proxy() {
 
     user.env.pop();
     user.pull(&as_remote(&name));
-    // One tunnel to log in, and at least one to pull.
     let tunnels = proxy.requests(&as_remote(&registry.address));
-    assert!(tunnels.len() >= 2);
-    assert_eq!(tunnels[1].header("proxy-authorization"), Some("Basic YWRhOmh1bnRlcjI="));
+    let authorization = tunnels.last().unwrap().header("proxy-authorization");
+    assert_eq!(authorization, Some("Basic YWRhOmh1bnRlcjI="));
 
     user.env.push(("HTTPS_PROXY", "http://ada:hunter2@[".into()));
     assert!(!user.cannot_pull(&name, "must be URLs").contains("hunter2"));

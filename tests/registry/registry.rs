@@ -4,10 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use casemate_tests::{eventually, setting};
 use serde_json::{Value, json};
 
 use crate::layout::Layout;
-use crate::user::{Running, must, scratch, setting, wait_until};
+use crate::user::{Running, must, scratch};
 
 pub struct Registry {
     server: Option<Running>,
@@ -40,10 +41,9 @@ impl Registry {
         change(&mut config);
         fs::write(self.path("config.yml"), config.to_string()).unwrap();
         let mut command = Command::new(setting("CASEMATE_TEST_REGISTRY"));
-        let server = self.server.insert(Running::start(
-            command.arg("serve").arg(self.directory.path().join("config.yml")),
-        ));
-        wait_until("the registry listens", || {
+        command.arg("serve").arg(self.path("config.yml"));
+        let server = self.server.insert(Running::start(&mut command));
+        eventually(|| {
             assert!(!server.is_over(), "{}", server.stderr());
             let log = server.stderr();
             let address =

@@ -167,8 +167,7 @@ fn describe(archive: &[u8]) -> Vec<String> {
 
 /// Runs a script as root, which umoci must be to make devices and to give files away.
 fn as_root(user: &User, script: &str) -> Vec<u8> {
-    let mut command =
-        Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
+    let mut command = Command::new(if casemate_tests::is_root() { "env" } else { "sudo" });
     must(command.args(["env", "LC_ALL=C", "sh", "-ec", script]).current_dir(user.path("")))
 }
 
@@ -185,7 +184,7 @@ fn a_layered_image_has_the_tree_that_umoci_unpacks() {
          tar -C unpacked {TAR}
          CASEMATE_CACHE=cache '{}' image import unpacked --tag directory --json >imported",
         layout.path().display(),
-        crate::user::setting("CASEMATE_TEST_PROGRAM"),
+        casemate_tests::setting("CASEMATE_TEST_PROGRAM"),
     );
     let expected = describe(&as_root(&user, &script));
     let actual = describe(&guest::run(&user.disk(&pulled), &format!("gnu_tar {TAR}")));

@@ -1,35 +1,19 @@
 //! A user with a home, a cache and an environment of their own.
 
+use std::env;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
 
+use casemate_tests::{eventually, setting};
 use serde_json::Value;
 
 use crate::layout::digest;
 
-/// How long anything may take before it counts as hung.
-const PATIENCE: Duration = Duration::from_secs(300);
-
-pub fn setting(name: &str) -> String {
-    env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run `cargo xtask test`"))
-}
-
 /// Not in /tmp, which may be in memory and lack extended attributes.
 pub fn scratch() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
-}
-
-#[track_caller]
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "still waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
 }
 
 /// Runs a program that must succeed, and gives its output.
@@ -150,7 +134,7 @@ impl Running {
     }
 
     pub fn wait(&mut self) -> Option<i32> {
-        wait_until("a process ends", || self.is_over());
+        eventually(|| self.is_over());
         self.child.wait().unwrap().code()
     }
 

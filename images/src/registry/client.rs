@@ -7,37 +7,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use futures_util::StreamExt;
-use oci_client::client::BlobResponse;
-use oci_client::manifest as media;
-use oci_client::{Client, Reference};
-use reqwest::header::ACCEPT;
+use reqwest::header::{ACCEPT, RANGE};
+use reqwest::{RequestBuilder, StatusCode};
 use sha2::{Digest as _, Sha256};
 use tokio::sync::Mutex;
 
 use super::credentials::Credentials;
-use super::failure::{Failure, bounded};
+use super::failure::Failure;
 use super::login::{self, Session};
-use super::transport::{self, Transport};
+use super::transport;
 use crate::digest::Digest;
-use crate::name::{Name, Version};
+use crate::name::Name;
 use crate::oci::Descriptor;
 use crate::progress::Progress;
 
 /// The pauses before each further try, in milliseconds.
 const BACKOFF: [u64; 4] = [250, 1000, 2000, 4000];
-const MANIFEST_TYPES: [&str; 4] = [
-    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
-    media::OCI_IMAGE_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_MEDIA_TYPE,
-];
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
 
 pub(super) struct Registry {
-    transport: Transport,
+    http: reqwest::Client,
     credentials: Credentials,
-    repository: Reference,
-    session: Mutex<Option<Arc<Session>>>,
+    repository: String,
+    session: Mutex<Option<Session>>,
     progress: Arc<dyn Progress>,
 }
 
@@ -57,32 +52,26 @@ struct Attempts {
 
 impl Registry {
     pub(super) fn new(name: &Name, progress: Arc<dyn Progress>) -> Result<Self> {
-        let transport = Transport::new(&name.registry)?;
-        let repository =
-            Reference::with_tag(transport.host.clone(), name.repository.clone(), String::new());
+        let http = transport::client(&name.registry)?;
         let credentials = Credentials::find(&name.registry, &*progress);
-        Ok(Self { transport, credentials, repository, session: Mutex::default(), progress })
+        let repository = name.repository.clone();
+        Ok(Self { http, credentials, repository, session: Mutex::default(), progress })
     }
 
-    pub(super) async fn manifest(self: Arc<Self>, version: Version) -> Result<Vec<u8>> {
-        let version = match version {
-            Version::Tag(tag) => tag,
-            Version::Digest(digest) => digest.to_string(),
-        };
-        let path = format!("{}/manifests/{version}", self.repository.repository());
+    /// `reference` is a tag or a digest.
+    pub(super) async fn manifest(&self, reference: &str) -> Result<Vec<u8>> {
         let mut attempts = Attempts::default();
         loop {
-            match self.try_manifest(&path).await {
+            match self.try_manifest(reference).await {
                 Ok(bytes) => return Ok(bytes),
                 Err(failure) => self.recover(failure, &mut attempts).await?,
             }
         }
     }
 
-    /// Not through oci-client, which has no limit on a manifest, and would log in again by itself.
-    async fn try_manifest(&self, path: &str) -> Result<Vec<u8>, Failure> {
-        let request = self.session().await?.get(&self.transport, path);
-        let response = request.header(ACCEPT, MANIFEST_TYPES.join(", ")).send().await?;
+    async fn try_manifest(&self, reference: &str) -> Result<Vec<u8>, Failure> {
+        let request = self.get(&format!("manifests/{reference}")).await?;
+        let response = request.header(ACCEPT, MANIFEST_TYPES).send().await?;
         let claimed = response.headers().get("Docker-Content-Digest");
         let claimed =
             claimed.and_then(|text| Digest::try_from(text.to_str().ok()?.to_owned()).ok());
@@ -93,13 +82,13 @@ impl Registry {
         Ok(bytes)
     }
 
-    pub(super) async fn small_blob(self: Arc<Self>, blob: Descriptor) -> Result<Vec<u8>> {
+    pub(super) async fn small_blob(&self, blob: &Descriptor) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let mut write_at = |at, chunk: &[u8]| {
             bytes.truncate(usize::try_from(at)?);
             Ok(bytes.write_all(chunk)?)
         };
-        self.blob(&blob, &mut write_at).await?;
+        self.blob(blob, &mut write_at).await?;
         Ok(bytes)
     }
 
@@ -119,12 +108,7 @@ impl Registry {
         let mut download = Download::default();
         let mut attempts = Attempts::default();
         let mut furthest = 0;
-        loop {
-            let attempt = async {
-                let session = self.session().await?;
-                self.resume(&session.client, blob, &mut download, write_at).await
-            };
-            let Err(failure) = attempt.await else { return Ok(()) };
+        while let Err(failure) = self.resume(blob, &mut download, write_at).await {
             // A large layer may be interrupted any number of times, so long as it makes progress.
             if download.length >= furthest + (1 << 20) {
                 attempts = Attempts::default();
@@ -132,33 +116,30 @@ impl Registry {
             }
             self.recover(failure, &mut attempts).await?;
         }
+        Ok(())
     }
 
     async fn resume(
         &self,
-        client: &Client,
         blob: &Descriptor,
         download: &mut Download,
         write_at: &mut WriteAt<'_>,
     ) -> Result<(), Failure> {
-        // Given a digest and not a descriptor, oci-client has no foreign URLs to follow.
-        let digest = blob.digest.to_string();
-        let from = download.length;
-        let answer = if from == 0 || from == blob.size {
-            BlobResponse::Full(bounded(client.pull_blob_stream(&self.repository, &*digest)).await?)
-        } else {
-            bounded(client.pull_blob_stream_partial(&self.repository, &*digest, from, None)).await?
-        };
-        let mut body = match answer {
-            BlobResponse::Partial(body) => body.stream,
-            BlobResponse::Full(body) => {
-                *download = Download::default();
-                body.stream
-            }
-        };
-        let mut ending = Ok(());
-        while let Some(chunk) = body.next().await {
-            let Ok(chunk) = chunk.map_err(|error| ending = Err(error)) else { break };
+        let mut request = self.get(&format!("blobs/{}", blob.digest)).await?;
+        if download.length > 0 {
+            request = request.header(RANGE, format!("bytes={}-", download.length));
+        }
+        let mut response = request.send().await?;
+        match response.status() {
+            StatusCode::PARTIAL_CONTENT => {}
+            StatusCode::OK => *download = Download::default(),
+            status => return Err(Failure::status(status)),
+        }
+        let ending = loop {
+            let chunk = match response.chunk().await {
+                Ok(Some(chunk)) => chunk,
+                end => break end,
+            };
             let length = download.length + chunk.len() as u64;
             if length > blob.size {
                 return blob.check_size(length).map_err(Failure::Permanent);
@@ -166,24 +147,26 @@ impl Registry {
             write_at(download.length, &chunk).map_err(Failure::Permanent)?;
             download.hasher.update(&chunk);
             download.length = length;
-        }
+        };
         if download.length < blob.size {
             let cut = anyhow!("it ended after {} of {} bytes", download.length, blob.size);
             return Err(Failure::Transient(match ending {
-                Ok(()) => cut,
-                Err(error) => Failure::cause(&error).context(cut),
+                Ok(_) => cut,
+                Err(error) => Failure::cause(&error.without_url()).context(cut),
             }));
         }
         blob.digest.check(&std::mem::take(download).hasher.into()).map_err(Failure::Transient)
     }
 
-    async fn session(&self) -> Result<Arc<Session>, Failure> {
+    /// A request for a path in the repository. It logs in first if need be.
+    async fn get(&self, path: &str) -> Result<RequestBuilder, Failure> {
+        let Self { http, credentials, repository, .. } = self;
         let mut session = self.session.lock().await;
-        if let Some(session) = &*session {
-            return Ok(session.clone());
-        }
-        let new = login::log_in(&self.transport, &self.credentials, &self.repository).await?;
-        Ok(session.insert(Arc::new(new)).clone())
+        let session = match &mut *session {
+            Some(session) => session,
+            none => none.insert(login::log_in(http, credentials, repository).await?),
+        };
+        Ok(session.get(http, &format!("{repository}/{path}")))
     }
 
     /// Gets ready for another try, or gives up.

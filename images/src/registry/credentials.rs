@@ -4,15 +4,16 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::Path;
 use std::process::Stdio;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
+use crate::cache::if_found;
 use crate::environment::docker_directory;
 use crate::host::host_command;
 use crate::name::{DOCKER_HUB, canonical_registry};
@@ -22,13 +23,14 @@ use crate::progress::Progress;
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 
 pub(super) struct Credentials {
-    registry: String,
+    pub(super) registry: String,
     pub(super) secret: Secret,
     /// Where the secret is from, or why there is none.
     source: String,
 }
 
 /// It has no `Debug` and no `Display`.
+#[derive(Clone)]
 #[cfg_attr(test, derive(PartialEq))]
 pub(super) enum Secret {
     None,
@@ -76,11 +78,11 @@ impl Credentials {
         let Some(path) = docker_directory().map(|directory| directory.join("config.json")) else {
             return none("neither DOCKER_CONFIG nor HOME is set".into());
         };
-        let text = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
-            text => text.map_err(anyhow::Error::from),
+        let read = || {
+            let text = if_found(fs::read_to_string(&path))?.unwrap_or_default();
+            Self::from_config(registry, &path, &text)
         };
-        text.and_then(|text| Self::from_config(registry, &path, &text)).unwrap_or_else(|why| {
+        read().unwrap_or_else(|why| {
             let unread = format!("{} cannot be read: {why:#}", path.display());
             progress.note(&format!("going on without credentials, since {unread}"));
             none(unread)
@@ -137,18 +139,19 @@ impl Stored {
         if let Some(token) = given(self.identitytoken) {
             return Ok(Secret::Identity(token));
         }
-        let pair = match given(self.auth) {
-            // `echo user:password | base64` breaks its lines, and encodes echo's newline.
-            Some(auth) => (STANDARD.decode(auth.split_whitespace().collect::<String>()).ok())
-                .and_then(|bytes| String::from_utf8(bytes).ok())
-                .and_then(|pair| {
-                    let (user, password) = pair.trim_end_matches(['\r', '\n']).split_once(':')?;
-                    Some(Some((user.into(), password.into())))
-                })
-                .context("its \"auth\" must be USER:PASSWORD in base64")?,
-            None => given(self.username).zip(self.password),
+        let Some(auth) = given(self.auth) else {
+            let pair = given(self.username).zip(self.password);
+            return Ok(
+                pair.map_or(Secret::None, |(user, password)| Secret::Password { user, password })
+            );
         };
-        Ok(pair.map_or(Secret::None, |(user, password)| Secret::Password { user, password }))
+        // `echo user:password | base64` breaks its lines, and encodes echo's newline.
+        let bytes =
+            STANDARD.decode(auth.split_whitespace().collect::<String>()).unwrap_or_default();
+        let pair = str::from_utf8(&bytes).unwrap_or_default().trim_end_matches(['\r', '\n']);
+        let (user, password) =
+            pair.split_once(':').context("its \"auth\" must be USER:PASSWORD in base64")?;
+        Ok(Secret::Password { user: user.into(), password: password.into() })
     }
 }
 
@@ -173,15 +176,13 @@ fn ask(program: &str, server: &str) -> Result<Secret> {
     let _ = helper.stdin.take().context("no pipe")?.write_all(server.as_bytes());
     let output = helper.wait_with_output()?;
     ensure!(output.status.success(), "it ended with {}", output.status);
-    match serde_json::from_slice(&output.stdout) {
-        Ok(HelperAnswer { secret, .. }) if secret.is_empty() => bail!("it has none"),
-        Ok(HelperAnswer { username, secret }) if username == "<token>" => {
-            Ok(Secret::Identity(secret))
-        }
-        Ok(HelperAnswer { username, secret }) => {
-            Ok(Secret::Password { user: username, password: secret })
-        }
-        Err(_) => bail!("its answer is not JSON with Username and Secret"),
+    let answer = serde_json::from_slice(&output.stdout).ok();
+    let HelperAnswer { username: user, secret } =
+        answer.context("its answer is not JSON with Username and Secret")?;
+    ensure!(!secret.is_empty(), "it has none");
+    match user.as_str() {
+        "<token>" => Ok(Secret::Identity(secret)),
+        _ => Ok(Secret::Password { user, password: secret }),
     }
 }
 

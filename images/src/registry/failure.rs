@@ -4,18 +4,10 @@
 //! the credentials that it was sent.
 
 use std::error::Error;
-use std::future::poll_fn;
 use std::io;
-use std::pin::pin;
-use std::task::Poll;
 
 use anyhow::anyhow;
-use oci_client::errors::{OciDistributionError, OciErrorCode};
 use reqwest::StatusCode;
-
-/// How often a request may be woken before it has its answer: see [`bounded`].
-const MAX_POLLS: usize = 256;
-const NOT_FOUND: &str = "the registry does not have it: check the name and the tag";
 
 pub(super) enum Failure {
     Transient(anyhow::Error),
@@ -23,32 +15,14 @@ pub(super) enum Failure {
     Unauthorized,
 }
 
-/// oci-client reads the body of an error whole, with no limit. But the connection runs on the same
-/// thread as this and hands over one buffer, of up to 408 KiB, at a time. So a limit on polls is a
-/// limit on memory. A real answer takes a few dozen at most.
-pub(super) async fn bounded<T>(
-    request: impl Future<Output = Result<T, OciDistributionError>>,
-) -> Result<T, Failure> {
-    let mut request = pin!(request);
-    let mut polls = 0;
-    poll_fn(|context| {
-        polls += 1;
-        if polls > MAX_POLLS {
-            return Poll::Ready(Err(Failure::Permanent(anyhow!(
-                "the registry's answer is too long"
-            ))));
-        }
-        request.as_mut().poll(context).map_err(Failure::from)
-    })
-    .await
-}
-
 impl Failure {
     pub(super) fn status(status: StatusCode) -> Self {
         let answered = anyhow!("the registry answered {status}");
         match status.as_u16() {
             401 | 403 => Self::Unauthorized,
-            404 => Self::Permanent(anyhow!(NOT_FOUND)),
+            404 => Self::Permanent(anyhow!(
+                "the registry does not have it: check the name and the tag"
+            )),
             429 => {
                 Self::Transient(answered.context("it limits pulls: wait, or use `docker login`"))
             }
@@ -93,27 +67,5 @@ impl From<reqwest::Error> for Failure {
         } else {
             Self::Transient(cause)
         }
-    }
-}
-
-impl From<OciDistributionError> for Failure {
-    fn from(error: OciDistributionError) -> Self {
-        use {OciDistributionError as Oci, OciErrorCode as Code};
-        let status = match error {
-            Oci::RequestError(error) => return error.into(),
-            Oci::UnauthorizedError { .. } => StatusCode::UNAUTHORIZED,
-            Oci::ServerError { code, .. } => code.try_into().unwrap_or(StatusCode::BAD_GATEWAY),
-            // For these, oci-client keeps the registry's own code and not the status.
-            Oci::RegistryError { envelope, .. } => match envelope.errors.first().map(|e| &e.code) {
-                Some(Code::Unauthorized | Code::Denied) => StatusCode::FORBIDDEN,
-                Some(Code::Toomanyrequests) => StatusCode::TOO_MANY_REQUESTS,
-                Some(
-                    Code::ManifestUnknown | Code::NameUnknown | Code::BlobUnknown | Code::NotFound,
-                ) => StatusCode::NOT_FOUND,
-                _ => StatusCode::BAD_REQUEST,
-            },
-            error => return Self::Permanent(Self::cause(&error)),
-        };
-        Self::status(status)
     }
 }

@@ -9,7 +9,7 @@ mod transport;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokio::runtime::{self, Runtime};
+use tokio::runtime;
 use tokio::sync::Semaphore;
 use tracing::debug;
 
@@ -30,32 +30,26 @@ impl Cache {
     /// Asks the registry what `name` is now, and stores that. Layers are downloaded unless a stored
     /// image has just the same ones. No thread is left when this returns.
     pub fn pull(&self, name: &Name, progress: Arc<dyn Progress>) -> Result<Image> {
-        let pull = || {
-            let registry = Arc::new(Registry::new(name, progress.clone())?);
-            // This thread converts one layer while that one downloads the next.
-            let runtime =
-                runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-            self.pull_from(&runtime, &registry, name, &*progress)
-        };
-        pull().with_context(|| format!("cannot pull {name}"))
+        self.try_pull(name, &progress).with_context(|| format!("cannot pull {name}"))
     }
 
-    fn pull_from(
-        &self,
-        runtime: &Runtime,
-        registry: &Arc<Registry>,
-        name: &Name,
-        progress: &dyn Progress,
-    ) -> Result<Image> {
-        let top = wait(runtime, registry.clone().manifest(name.version.clone()))?;
+    fn try_pull(&self, name: &Name, progress: &Arc<dyn Progress>) -> Result<Image> {
+        let registry = Arc::new(Registry::new(name, progress.clone())?);
+        let progress = &**progress;
+        // This thread converts one layer while that one downloads the next.
+        let runtime =
+            runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let get = |reference: &str| runtime.block_on(registry.manifest(reference));
+        let top = match &name.version {
+            Version::Tag(tag) => get(tag)?,
+            Version::Digest(digest) => get(&digest.to_string())?,
+        };
         let digest = Digest::of(&top);
         if let Version::Digest(wanted) = &name.version {
             wanted.check(&digest)?;
         }
-        let manifest = Manifest::select(top, |entry| {
-            wait(runtime, registry.clone().manifest(Version::Digest(entry.digest.clone())))
-        })?;
-        let fetch = |blob: &Descriptor| wait(runtime, registry.clone().small_blob(blob.clone()));
+        let manifest = Manifest::select(top, |entry| get(&entry.digest.to_string()))?;
+        let fetch = |blob: &Descriptor| runtime.block_on(registry.small_blob(blob));
         let count = manifest.layers.len();
         debug!(%name, manifest = %manifest.digest, layers = count, "resolved an image");
         let configuration = Configuration::parse(&manifest.config.document(fetch)?, count)?;
@@ -88,12 +82,4 @@ impl Cache {
             .unpack(&mut root, progress, |index| runtime.block_on(&mut downloads[index])?)?;
         work.finish(name, root, origin, configuration.config, progress)
     }
-}
-
-/// Runs a request on the worker, where [`failure::bounded`] needs it to be.
-fn wait<T: Send + 'static>(
-    runtime: &Runtime,
-    request: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    runtime.block_on(runtime.spawn(request))?
 }
