@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use casemate_gpus::{Address, Device, DeviceRequest, Lease};
+use casemate_gpus::{Address, Device, DeviceRequest};
 use casemate_state::Home;
 use casemate_supervisor::{GpuRequest, Gpus, Guest, Spec, with_guest};
 use serde::Serialize;
@@ -80,7 +80,7 @@ impl Check<'_> {
             &device,
             |check, guest| check.try_driver(guest, &device, &path),
         )?;
-        let lifted = gpus.leases.iter_mut().try_for_each(Lease::lift_quarantine);
+        let lifted = gpus.leases.iter_mut().try_for_each(|lease| Ok(lease.lift_quarantine()?));
         let detail =
             if device.quarantine.is_some() { "its quarantine is lifted" } else { "it is free" };
         self.stage("release", lifted.map(|()| (detail.into(), ())))

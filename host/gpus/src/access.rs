@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
 use rustix::fs::{AtFlags, CWD};
 use rustix::io::Errno;
 use tracing::debug;
 
+use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::{Address, Host, sysfs};
 
@@ -31,11 +31,12 @@ impl Host {
             Access::Iommufd(_) => (self.path(IOMMUFD), "iommufd"),
             Access::Group(_) => (self.path(CONTAINER), "vfio_iommu_type1"),
         };
+        let name = path.display();
         open(&path).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => {
-                anyhow!("cannot open {}: it is missing. Run: modprobe {module}", path.display())
+                Error::Driver(format!("cannot open {name}: it is missing. Run: modprobe {module}"))
             }
-            _ => anyhow::Error::from(error).context(format!("cannot open {}", path.display())),
+            _ => Error::Io(format!("open {name}"), error),
         })
     }
 
@@ -52,15 +53,13 @@ impl Host {
     pub(crate) fn open_group_node(&self, group: &Group) -> Result<Access> {
         let path = self.group_node(group);
         debug!(?path, "opening the group for a VFIO container");
-        match open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(anyhow!(
-                "cannot open {0}: another program has the group. To find it, run: fuser -v {0}",
-                path.display()
+        let name = path.display();
+        open(&path).map(Access::Group).map_err(|error| match error.kind() {
+            io::ErrorKind::ResourceBusy => Error::InUse(format!(
+                "cannot open {name}: another program has the group. To find it, run: fuser -v {name}"
             )),
-            result => {
-                result.map(Access::Group).with_context(|| format!("cannot open {}", path.display()))
-            }
-        }
+            _ => Error::Io(format!("open {name}"), error),
+        })
     }
 
     /// False if permissions rule out both iommufd and the group. It opens nothing: a group opens only once at a time.

@@ -3,9 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, lchown};
 
-use anyhow::{Context, Result, ensure};
-
 use crate::drivers::{Binding, Target, VFIO};
+use crate::error::{Error, Result, cannot, require};
 use crate::group::Group;
 use crate::lock::Lock;
 use crate::{Address, Host};
@@ -14,29 +13,23 @@ impl Host {
     /// Moves the device's whole group to vfio-pci, or none of it, and returns the group's functions.
     /// With `user`, that uid is given the group's nodes and state. Without, their owner stays.
     pub fn bind(&self, address: Address, user: Option<u32>) -> Result<Vec<Address>> {
-        self.bind_group(address, user).with_context(|| format!("cannot bind {address}"))
+        self.bind_group(address, user).map_err(|error| Error::Bind(address, error.into()))
     }
 
     /// Gives the device's whole group back to the drivers that it had, or none of it, and returns
     /// the group's functions. History and quarantine are kept.
     pub fn release(&self, address: Address) -> Result<Vec<Address>> {
-        self.release_group(address).with_context(|| format!("cannot release {address}"))
+        self.release_group(address).map_err(|error| Error::Release(address, error.into()))
     }
 
     fn bind_group(&self, address: Address, user: Option<u32>) -> Result<Vec<Address>> {
         // To chown(2), it means "no change".
-        ensure!(user != Some(u32::MAX), "{} is not a user's id", u32::MAX);
-        let group = self
-            .endpoint(address)
-            .and_then(|device| self.isolated_group(&device, self.interrupts()))
-            .and_then(|group| group.check_movable().map(|()| group))
-            .map_err(|refusal| refusal.into_error(address))?;
+        require!(user != Some(u32::MAX), NotFound, "{} is not a user's id", u32::MAX);
+        let group = self.isolated_group(address, self.interrupts())?;
+        group.check_movable()?;
         self.check_loaded(VFIO)?;
-        let locks = self.lock_for_moving(&group, address)?;
+        let locks = self.lock_for_moving(&group)?;
         let moving: Vec<_> = group.addresses().filter(|a| !self.binding(*a).is_vfio()).collect();
-        for &function in &moving {
-            self.check_not_console(function, address)?;
-        }
         self.check_idle(&group, &moving, address)?;
         for &function in &moving {
             let mut now = self.binding(function);
@@ -52,11 +45,8 @@ impl Host {
     }
 
     fn release_group(&self, address: Address) -> Result<Vec<Address>> {
-        let group = self
-            .endpoint(address)
-            .and_then(|device| self.group_of(&device))
-            .map_err(|refusal| refusal.into_error(address))?;
-        let locks = self.lock_for_moving(&group, address)?;
+        let group = self.group_of(address)?;
+        let locks = self.lock_for_moving(&group)?;
         self.check_idle(&group, &[], address)?;
         let mut moves = Vec::new();
         for function in group.addresses() {
@@ -67,14 +57,11 @@ impl Host {
             }
             if now.driver.is_some() && !now.is_vfio() {
                 // Only its override has changed. Its driver may be in use, and stays.
-                let saved_binding = self.store.saved_binding(function)?.unwrap_or_default();
-                moves.push((
-                    function,
-                    Target::Exactly(Binding { driver: now.driver, ..saved_binding }),
-                ));
-            } else if let Some(saved_binding) = self.store.saved_binding(function)? {
-                saved_binding.driver.iter().try_for_each(|driver| self.check_loaded(driver))?;
-                moves.push((function, Target::Exactly(saved_binding)));
+                let saved = self.store.saved_binding(function)?.unwrap_or_default();
+                moves.push((function, Target::Exactly(Binding { driver: now.driver, ..saved })));
+            } else if let Some(saved) = self.store.saved_binding(function)? {
+                saved.driver.iter().try_for_each(|driver| self.check_loaded(driver))?;
+                moves.push((function, Target::Exactly(saved)));
             } else if now.names_vfio() {
                 moves.push((function, Target::Probe));
             }
@@ -85,21 +72,26 @@ impl Host {
         Ok(group.addresses().collect())
     }
 
-    fn lock_for_moving(&self, group: &Group, asked: Address) -> Result<Vec<Lock>> {
+    fn lock_for_moving(&self, group: &Group) -> Result<Vec<Lock>> {
         let owner = fs::metadata(self.path("sys/bus/pci/drivers")).map_or(0, |m| m.uid());
         let us = rustix::process::geteuid();
-        ensure!(us.is_root() || us.as_raw() == owner, "only root can change drivers. Use sudo");
+        let is_allowed = us.is_root() || us.as_raw() == owner;
+        require!(is_allowed, PermissionDenied, "only root can change drivers. Use sudo");
         let _directory_lock = self.store.lock_directory();
-        self.store.lock(group).map_err(|refusal| refusal.into_error(asked))
+        self.store.lock(group)
     }
 
     fn chown(&self, group: &Group, locks: &[Lock], uid: u32) -> Result<()> {
         let nodes = self.vfio_nodes(group);
-        ensure!(!nodes.is_empty(), "its nodes are not in /dev/vfio. Mount devtmpfs on /dev");
+        require!(
+            !nodes.is_empty(),
+            NotFound,
+            "its nodes are not in /dev/vfio. Mount devtmpfs on /dev"
+        );
         locks.iter().try_for_each(|lock| self.store.chown(lock, uid))?;
         nodes.iter().try_for_each(|node| {
-            lchown(node, Some(uid), None)
-                .with_context(|| format!("cannot give {} to {uid}", node.display()))
+            let action = format!("give {} to {uid}", node.display());
+            lchown(node, Some(uid), None).map_err(cannot(action))
         })
     }
 }

@@ -1,10 +1,10 @@
 //! One PCI function, and the list of them all.
 
-use anyhow::{Context, Result};
 use serde::Serialize;
 
+use crate::error::{Error, Result, cannot};
+use crate::lock::held_by;
 use crate::model::Models;
-use crate::refusal::Refusal;
 use crate::{Address, Host, LeaseOptions, sysfs};
 
 /// A PCI function.
@@ -14,8 +14,7 @@ pub struct Device {
     pub address: Address,
     /// Its maker.
     pub vendor_id: u16,
-    /// Its maker's number for it.
-    pub device_id: u16,
+    pub(crate) device_id: u16,
     /// Class, subclass and programming interface, as in `0x030200`.
     pub class: u32,
     /// Its name, or else `vendor:device`.
@@ -61,15 +60,13 @@ impl Host {
         let mut devices = self.functions()?;
         for device in &mut devices {
             let address = device.address;
-            let usable = self.isolated_group(device, interrupts).and_then(|group| {
-                self.check_ready(&group, address)?;
+            let usable = self.ready_group(address, interrupts).and_then(|group| {
                 if let Some(holder) = group.addresses().find_map(|a| self.store.holder(a)) {
-                    return Err(Refusal::Held(Some(holder)));
+                    return Err(held_by(Some(holder)));
                 }
-                self.check_condition(&group, &LeaseOptions::default())
+                self.check_condition(&group, address, &LeaseOptions::default())
             });
-            device.unusable =
-                usable.err().map(|refusal| format!("{:#}", refusal.into_lease_error(address)));
+            device.unusable = usable.err().map(|error| Error::Lease(address, error.into()).chain());
             self.describe(device, &models);
         }
         Ok(devices)
@@ -85,7 +82,7 @@ impl Host {
     /// What sysfs says of every function but the bridges, sorted.
     pub(crate) fn functions(&self) -> Result<Vec<Device>> {
         let path = self.path("sys/bus/pci/devices");
-        path.read_dir().with_context(|| format!("cannot list {}", path.display()))?;
+        path.read_dir().map_err(cannot(format!("list {}", path.display())))?;
         let mut devices: Vec<_> = sysfs::names(path)
             .iter()
             .filter_map(|name| self.function(name.parse().ok()?))
@@ -93,12 +90,6 @@ impl Host {
             .collect();
         devices.sort_by_key(|device| device.address);
         Ok(devices)
-    }
-
-    /// The function that a user named.
-    pub(crate) fn endpoint(&self, address: Address) -> Result<Device, Refusal> {
-        let device = self.function(address).ok_or(Refusal::Missing)?;
-        if device.is_bridge() { Err(Refusal::Bridge) } else { Ok(device) }
     }
 
     /// What sysfs says of a function, if it is there.

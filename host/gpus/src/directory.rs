@@ -72,9 +72,10 @@ impl Directory {
         contents(&self.file(name, OFlags::RDONLY)?)
     }
 
-    /// Replaces a file atomically and durably. The caller holds the device's lock.
-    pub fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let staged = self.stage(name, bytes)?;
+    /// Replaces a JSON file atomically and durably. The caller holds the device's lock.
+    pub fn replace(&self, name: &str, value: &impl serde::Serialize) -> io::Result<()> {
+        let text = serde_json::to_string_pretty(value)? + "\n";
+        let staged = self.stage(name, text.as_bytes())?;
         staged.sync_all()?;
         self.publish(name, &staged)?;
         staged.sync_all()?;

@@ -3,9 +3,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result, cannot, require};
 use crate::store::Store;
 use crate::{Address, Host, sysfs};
 
@@ -63,10 +63,8 @@ impl Host {
     }
 
     pub(crate) fn check_loaded(&self, driver: &str) -> Result<()> {
-        ensure!(
-            self.driver_path(driver).exists(),
-            "{driver} is not loaded. Run: modprobe {driver}"
-        );
+        let is_loaded = self.driver_path(driver).exists();
+        require!(is_loaded, Driver, "{driver} is not loaded. Run: modprobe {driver}");
         Ok(())
     }
 
@@ -84,10 +82,7 @@ impl Host {
         let Err(mut error) = moved.and_then(|()| last()) else { return Ok(()) };
         for (address, target) in undo.iter().rev() {
             if let Err(again) = self.move_one(*address, target) {
-                error = anyhow!(
-                    "{error:#}. Nor could {address} be put back: {again:#}. \
-                    Run: casemate gpu release {address}"
-                );
+                error = Error::Rollback(error.into(), *address, again.into());
             }
         }
         Err(error)
@@ -115,14 +110,18 @@ impl Host {
         self.set_override(address, wanted.driver_override.as_deref())?;
         if let Target::Probe = target {
             self.write(&self.path("sys/bus/pci/drivers_probe"), &name)?;
-            ensure!(
+            require!(
                 !self.binding(address).is_vfio(),
+                Driver,
                 "vfio-pci took {address} again. Remove its ID from that module's ids option"
             );
         } else {
             let driver = wanted.driver.as_deref().unwrap_or("no driver");
-            let arrived = self.binding(address) == *wanted;
-            ensure!(arrived, "the kernel did not leave {address} with {driver}. See why in dmesg");
+            require!(
+                self.binding(address) == *wanted,
+                Driver,
+                "the kernel did not leave {address} with {driver}. See why in dmesg"
+            );
         }
         Ok(())
     }
@@ -137,7 +136,7 @@ impl Host {
     fn write(&self, attribute: &Path, value: &str) -> Result<()> {
         tracing::debug!(?attribute, value, "writing to sysfs");
         let written = self.kernel.write(attribute, value);
-        written.with_context(|| format!("cannot write {value:?} to {}", attribute.display()))
+        written.map_err(cannot(format!("write {value:?} to {}", attribute.display())))
     }
 
     fn driver_path(&self, driver: &str) -> PathBuf {
@@ -153,24 +152,25 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.ok().and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok()),
         };
-        let record = record.filter(|record| record.version == VERSION).with_context(|| {
-            let path = self.path.join(name);
-            format!("cannot read {}. Remove it, and the kernel will pick a driver", path.display())
-        })?;
-        Ok(Some(record.binding))
+        match record {
+            Some(Record { version: VERSION, binding }) => Ok(Some(binding)),
+            _ => Err(Error::Driver(format!(
+                "cannot read {}. Remove it, and the kernel will pick a driver",
+                self.path.join(name).display()
+            ))),
+        }
     }
 
     pub fn save_binding(&self, address: Address, binding: Binding) -> Result<()> {
-        let text = serde_json::to_string_pretty(&Record { version: VERSION, binding })? + "\n";
         let name = file_name(address);
-        let written = self.make()?.replace(&name, text.as_bytes());
-        written.with_context(|| format!("cannot write {}", self.path.join(name).display()))
+        let written = self.make()?.replace(&name, &Record { version: VERSION, binding });
+        written.map_err(cannot(format!("write {}", self.path.join(name).display())))
     }
 
     pub fn remove_binding(&self, address: Address) -> Result<()> {
         let name = file_name(address);
         let removed = self.make()?.remove(&name);
-        removed.with_context(|| format!("cannot remove {}", self.path.join(name).display()))
+        removed.map_err(cannot(format!("remove {}", self.path.join(name).display())))
     }
 }
 

@@ -1,7 +1,7 @@
 //! An IOMMU group, and whether it is fit to lease.
 
 use crate::drivers::VFIO;
-use crate::refusal::Refusal;
+use crate::error::{Error, Result, require, subject};
 use crate::{Address, Device, Host, LeaseOptions, sysfs};
 
 /// Drivers that may keep a bridge while VFIO has its group: they set `driver_managed_dma`.
@@ -22,17 +22,28 @@ impl Group {
     }
 
     /// Refuses a group that binding would not free from the host.
-    pub fn check_movable(&self) -> Result<(), Refusal> {
-        match self.immovable.clone() {
-            Some((other, driver)) => Err(Refusal::Immovable { group: self.id, other, driver }),
-            None => Ok(()),
-        }
+    pub fn check_movable(&self) -> Result<()> {
+        let Some((other, driver)) = &self.immovable else { return Ok(()) };
+        Err(Error::NotIsolated(format!(
+            "it shares IOMMU group {} with {other}, which {driver} holds and vfio-pci cannot take. \
+            Move the card to another slot, or turn on ACS in the firmware",
+            self.id
+        )))
     }
 }
 
 impl Host {
-    pub(crate) fn group_of(&self, device: &Device) -> Result<Group, Refusal> {
-        let id = device.iommu_group.ok_or(Refusal::NoIommu)?;
+    /// The group of the function that a user named.
+    pub(crate) fn group_of(&self, address: Address) -> Result<Group> {
+        let missing =
+            || Error::NotFound("the host has no such PCI device. Run: casemate gpu ls".into());
+        let device = self.function(address).ok_or_else(missing)?;
+        require!(!device.is_bridge(), NotFound, "it is a bridge. Run: casemate gpu ls");
+        let Some(id) = device.iommu_group else {
+            let why = "no IOMMU confines it. Turn on VT-d or AMD-Vi in the firmware, and on Intel \
+                boot with intel_iommu=on";
+            return Err(Error::NotIsolated(why.into()));
+        };
         let members = self.path(format!("sys/kernel/iommu_groups/{id}/devices"));
         let mut group = Group { id, functions: Vec::new(), immovable: None };
         for name in sysfs::names(&members) {
@@ -48,25 +59,31 @@ impl Host {
         }
         group.functions.sort_by_key(|member| member.address);
         // It may have been unplugged meanwhile.
-        let present = group.addresses().any(|address| address == device.address);
-        if present { Ok(group) } else { Err(Refusal::Missing) }
+        let is_present = group.addresses().any(|member| member == address);
+        is_present.then_some(group).ok_or_else(missing)
     }
 
     /// Refuses a group that has not been bound for this user. `asked` is the member that was named.
-    pub(crate) fn check_ready(&self, group: &Group, asked: Address) -> Result<(), Refusal> {
+    pub(crate) fn check_bound(&self, group: &Group, asked: Address) -> Result<()> {
         group.check_movable()?;
         let unbound = group.functions.iter().filter(|f| f.driver.as_deref() != Some(VFIO));
-        if let Some(function) = unbound.min_by_key(|function| function.address != asked) {
-            let other = function.address;
-            let driver = function.driver.clone();
-            if other == asked {
-                return Err(Refusal::NotBound(driver));
-            }
-            return Err(Refusal::Shared { group: group.id, other, driver });
+        if let Some(Device { address, driver, .. }) = unbound.min_by_key(|f| f.address != asked) {
+            let shares = format!("it shares IOMMU group {} with {address}", group.id);
+            let why = match (*address == asked, driver) {
+                (true, Some(driver)) => format!("it is bound to {driver}, not vfio-pci"),
+                (true, None) => "it is not bound to vfio-pci".into(),
+                (false, Some(driver)) => format!("{shares}, which {driver} holds"),
+                (false, None) => format!("{shares}, which is not bound to vfio-pci"),
+            };
+            return Err(Error::Driver(format!("{why}. Run: casemate gpu bind {asked}")));
         }
-        if !self.may_open(group) || !group.addresses().all(|a| self.store.may_lock(a)) {
-            return Err(Refusal::NoPermission(rustix::process::geteuid().as_raw()));
-        }
+        let uid = rustix::process::geteuid().as_raw();
+        require!(
+            self.may_open(group) && group.addresses().all(|a| self.store.may_lock(a)),
+            PermissionDenied,
+            "user {uid} may not open its VFIO nodes or its state. \
+            Run as root: casemate gpu bind {asked} --user {uid}"
+        );
         Ok(())
     }
 
@@ -74,15 +91,22 @@ impl Host {
     pub(crate) fn check_condition(
         &self,
         group: &Group,
+        asked: Address,
         options: &LeaseOptions,
-    ) -> Result<(), Refusal> {
+    ) -> Result<()> {
         for address in group.addresses().filter(|_| !options.allow_quarantined) {
             if let Some(reason) = self.store.state(address).quarantine {
-                return Err(Refusal::Quarantined(address, reason));
+                let it = subject(address, asked);
+                let why = format!("{it} is quarantined: {reason}. Run: casemate gpu check {asked}");
+                return Err(Error::NotReset(why));
             }
         }
         match group.functions.iter().find(|function| function.reset_methods.is_empty()) {
-            Some(function) if !options.allow_no_reset => Err(Refusal::NoReset(function.address)),
+            Some(function) if !options.allow_no_reset => Err(Error::NotReset(format!(
+                "{} has no reset method, so one run could leave something for the next. \
+                To accept that, add --gpu-allow-no-reset",
+                subject(function.address, asked)
+            ))),
             _ => Ok(()),
         }
     }

@@ -1,12 +1,11 @@
 //! The machine whose devices are passed through.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use anyhow::{Context, Result};
+use std::{fs, io};
 
 use crate::Address;
+use crate::error::{Result, cannot};
 use crate::store::Store;
 use crate::sysfs::{Kernel, Linux};
 
@@ -26,21 +25,23 @@ impl Host {
 
     /// A machine whose `/sys`, `/dev`, `/proc` and state are under `root`.
     pub(crate) fn at(root: &Path) -> Self {
-        let store = Store::at(root.join("var/lib/casemate/gpus"));
+        let store = Store { path: root.join("var/lib/casemate/gpus") };
         Self { root: root.to_owned(), store, kernel: Arc::new(Linux) }
     }
 
     /// The CPUs of a NUMA node. A node of memory alone has none.
     pub fn node_cpus(&self, node: u32) -> Result<Vec<usize>> {
         let path = self.path(format!("sys/devices/system/node/node{node}/cpulist"));
-        let failed = || format!("cannot read NUMA node {node}'s CPUs from {}", path.display());
-        let mut cpus = Vec::new();
-        for range in fs::read_to_string(&path).with_context(failed)?.trim().split_terminator(',') {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let number = |text: &str| text.parse::<usize>().with_context(failed);
-            cpus.extend(number(first)?..=number(last)?);
-        }
-        Ok(cpus)
+        let read = || {
+            let mut cpus = Vec::new();
+            for range in fs::read_to_string(&path)?.trim().split_terminator(',') {
+                let (first, last) = range.split_once('-').unwrap_or((range, range));
+                let number = |text: &str| text.parse::<usize>().map_err(io::Error::other);
+                cpus.extend(number(first)?..=number(last)?);
+            }
+            Ok(cpus)
+        };
+        read().map_err(cannot(format!("read NUMA node {node}'s CPUs from {}", path.display())))
     }
 
     pub(crate) fn path(&self, relative: impl AsRef<Path>) -> PathBuf {

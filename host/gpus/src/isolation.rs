@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
+use crate::error::{Error, Result};
 use crate::group::Group;
-use crate::refusal::Refusal;
-use crate::{Device, Host, sysfs};
+use crate::{Address, Host, sysfs};
 
 /// What can be told of interrupt remapping without opening a device.
 #[derive(Clone, Copy)]
@@ -20,21 +20,31 @@ pub enum Interrupts {
 
 impl Host {
     /// The device's group, if a guest that had it could reach nothing else.
-    pub(crate) fn isolated_group(
-        &self,
-        device: &Device,
-        interrupts: Interrupts,
-    ) -> Result<Group, Refusal> {
-        let id = device.iommu_group.ok_or(Refusal::NoIommu)?;
-        let name = sysfs::read(self.path(format!("sys/kernel/iommu_groups/{id}/name")));
-        if name.as_deref() == Some("vfio-noiommu") {
-            return Err(Refusal::NoIommuMode);
-        }
-        match interrupts {
-            Interrupts::Remapped => self.group_of(device),
-            Interrupts::NotRemapped => Err(Refusal::NoRemapping),
-            Interrupts::Unchecked(module) => Err(Refusal::UnsafeInterrupts(module)),
-        }
+    pub(crate) fn isolated_group(&self, address: Address, interrupts: Interrupts) -> Result<Group> {
+        let group = self.group_of(address)?;
+        let name = sysfs::read(self.path(format!("sys/kernel/iommu_groups/{}/name", group.id)));
+        let why = match (name.as_deref(), interrupts) {
+            (Some("vfio-noiommu"), _) => {
+                "VFIO has it in no-IOMMU mode, where it can reach all of the host's memory. Turn on \
+                VT-d or AMD-Vi in the firmware, and boot without vfio.enable_unsafe_noiommu_mode"
+            }
+            (_, Interrupts::Remapped) => return Ok(group),
+            (_, Interrupts::NotRemapped) => {
+                "the host does not remap interrupts, so a guest could forge them. Turn on \
+                interrupt remapping in the firmware, and boot without intremap=off"
+            }
+            (_, Interrupts::Unchecked(module)) => &format!(
+                "{module} allows unsafe interrupts, so a guest might forge them. \
+                Run: echo N > /sys/module/{module}/parameters/allow_unsafe_interrupts"
+            ),
+        };
+        Err(Error::NotIsolated(why.into()))
+    }
+
+    /// The same, if it has also been bound for this user.
+    pub(crate) fn ready_group(&self, address: Address, interrupts: Interrupts) -> Result<Group> {
+        let group = self.isolated_group(address, interrupts)?;
+        self.check_bound(&group, address).map(|()| group)
     }
 
     pub(crate) fn interrupts(&self) -> Interrupts {

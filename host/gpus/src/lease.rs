@@ -1,16 +1,13 @@
 //! One run's sole use of an IOMMU group.
 
-use std::fmt;
-
-use anyhow::{Result, bail, ensure};
 use tracing::debug;
 
 use crate::choice::{Candidate, choose};
+use crate::error::{Error, Result, require};
 use crate::group::Group;
 use crate::isolation::Interrupts;
 use crate::lock::Lock;
 use crate::model::Models;
-use crate::refusal::Refusal;
 use crate::state::State;
 use crate::store::printable;
 use crate::{Access, Address, Device, DeviceRequest, History, Host, sysfs};
@@ -53,8 +50,7 @@ impl Host {
                 DeviceRequest::Count(more) => count += usize::from(more),
                 DeviceRequest::Device(address) if covers(&leases, address) => {}
                 DeviceRequest::Device(address) => {
-                    let leased = self.try_lease(address, options, interrupts);
-                    leases.push(leased.map_err(|refusal| refusal.into_lease_error(address))?);
+                    leases.push(self.try_lease(address, options, interrupts)?);
                 }
             }
         }
@@ -86,8 +82,8 @@ impl Host {
             if !covers(named, address) && !covers(&free, address) {
                 match self.try_lease(address, options, interrupts) {
                     Ok(lease) => free.push(lease),
-                    Err(refusal) => {
-                        let error = format!("{:#}", refusal.into_lease_error(address));
+                    Err(error) => {
+                        let error = error.chain();
                         debug!(%address, error, "skipped a GPU");
                         refusals += &format!("\n  {error}");
                     }
@@ -100,17 +96,18 @@ impl Host {
             let kept = free.into_iter().enumerate().filter(|(index, _)| chosen.contains(index));
             return Ok(kept.map(|(_, lease)| lease).collect());
         }
-        let failed = format!("cannot lease {count} GPU{}", if count == 1 { "" } else { "s" });
-        match candidates.iter().map(|candidate| candidate.gpus).sum::<usize>() {
-            total if total >= count => bail!(
-                "{failed}: the free ones share IOMMU groups, and no set of whole groups has that \
-                many. Run: casemate gpu ls"
-            ),
-            total if refusals.is_empty() => {
-                bail!("{failed}: the host has {total} to choose from. Run: casemate gpu ls")
+        let why = match candidates.iter().map(|candidate| candidate.gpus).sum::<usize>() {
+            total if total >= count => {
+                "the free ones share IOMMU groups, and no set of whole groups has that many. \
+                Run: casemate gpu ls"
             }
-            total => bail!("{failed}: the host has {total} free and usable{refusals}"),
-        }
+            total if refusals.is_empty() => {
+                &format!("the host has {total} to choose from. Run: casemate gpu ls")
+            }
+            total => &format!("the host has {total} free and usable{refusals}"),
+        };
+        let plural = if count == 1 { "" } else { "s" };
+        Err(Error::NotFound(format!("cannot lease {count} GPU{plural}: {why}")))
     }
 
     fn try_lease(
@@ -118,16 +115,15 @@ impl Host {
         address: Address,
         options: &LeaseOptions,
         interrupts: Interrupts,
-    ) -> Result<Lease, Refusal> {
-        let ready = || {
-            let group = self.isolated_group(&self.endpoint(address)?, interrupts)?;
-            self.check_ready(&group, address).map(|()| group)
+    ) -> Result<Lease> {
+        let lock = || {
+            let group = self.ready_group(address, interrupts)?;
+            let locks = self.store.lock(&group)?;
+            // It may have been released just before we had the lock.
+            self.ready_group(address, interrupts)?;
+            self.check_condition(&group, address, options).map(|()| (group, locks))
         };
-        let group = ready()?;
-        let locks = self.store.lock(&group)?;
-        // It may have been released just before we had the lock.
-        ready()?;
-        self.check_condition(&group, options)?;
+        let (group, locks) = lock().map_err(|error| Error::Lease(address, error.into()))?;
         let states: Vec<_> = group.addresses().map(|address| self.store.state(address)).collect();
         let history = History {
             abandoned: states.iter().any(|state| state.unfinished),
@@ -146,10 +142,8 @@ impl Lease {
 
     /// The sizes of all their BARs together.
     pub fn bar_bytes(&self) -> u64 {
-        self.group
-            .addresses()
-            .map(|address| sysfs::bar_bytes(&self.host.function_path(address)))
-            .sum()
+        let paths = self.group.addresses().map(|address| self.host.function_path(address));
+        paths.map(|path| sysfs::bar_bytes(&path)).sum()
     }
 
     /// The worst of its functions' histories, as it stands.
@@ -199,15 +193,11 @@ impl Lease {
 
     /// Fails if the host no longer confines the group as it did when it was leased.
     pub fn recheck(&self) -> Result<()> {
-        let Some(first) = self.devices().first() else { return Ok(()) };
-        let check = || {
-            let device = self.host.endpoint(first.address)?;
-            let group = self.host.isolated_group(&device, self.host.interrupts())?;
-            self.host.check_ready(&group, first.address).map(|()| group)
-        };
-        let group = check().map_err(|refusal| refusal.into_lease_error(first.address))?;
+        let Some(first) = self.group.addresses().next() else { return Ok(()) };
+        let group = self.host.ready_group(first, self.host.interrupts());
+        let group = group.map_err(|error| Error::Lease(first, error.into()))?;
         let is_same = group.id == self.group.id && group.addresses().eq(self.group.addresses());
-        ensure!(is_same, "the IOMMU group of {} has changed", first.address);
+        require!(is_same, NotIsolated, "the IOMMU group of {first} has changed");
         Ok(())
     }
 
@@ -224,12 +214,6 @@ impl Lease {
     fn candidate(&self) -> Candidate {
         let gpus = self.devices().iter().filter(|device| device.is_gpu).count();
         Candidate { gpus, node: self.devices().iter().find_map(|device| device.numa_node) }
-    }
-}
-
-impl fmt::Debug for Lease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Lease").field(&self.group.addresses().collect::<Vec<_>>()).finish()
     }
 }
 

@@ -7,14 +7,13 @@ use std::fs::{File, Permissions, TryLockError};
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
 use rustix::fs::{Access, AtFlags, CWD, OFlags};
 use rustix::io::Errno;
 
 use crate::Address;
 use crate::directory::{PRIVATE_MODE, contents};
+use crate::error::{Error, Result, cannot};
 use crate::group::Group;
-use crate::refusal::Refusal;
 use crate::store::{Store, printable};
 
 const HOLDER: &str = "holder";
@@ -56,24 +55,20 @@ impl Store {
     }
 
     /// Locks by address, because groups' numbers can change with each boot.
-    pub fn lock(&self, group: &Group) -> Result<Vec<Lock>, Refusal> {
-        let lock = |address| match self.try_lock(address) {
-            Ok(Some(file)) => Ok(Lock { address, name: None, file }),
-            Ok(None) => Err(Refusal::Held(self.holder(address))),
-            Err(error) => Err(Refusal::Failed(error)),
-        };
-        group.addresses().map(lock).collect()
+    pub fn lock(&self, group: &Group) -> Result<Vec<Lock>> {
+        group.addresses().map(|address| self.try_lock(address)).collect()
     }
 
-    fn try_lock(&self, address: Address) -> Result<Option<Locked>> {
-        let failed = || format!("cannot lock {}/{address}.lock", self.path.display());
+    fn try_lock(&self, address: Address) -> Result<Lock> {
+        let name = format!("{address}.lock");
+        let failed = || cannot(format!("lock {}", self.path.join(&name).display()));
         let store = self.make()?;
-        store.make_child(&address.to_string()).with_context(failed)?;
-        let file = store.file(&format!("{address}.lock"), OFlags::CREATE).with_context(failed)?;
+        store.make_child(&address.to_string()).map_err(failed())?;
+        let file = store.file(&name, OFlags::CREATE).map_err(failed())?;
         match file.try_lock() {
-            Ok(()) => Ok(Some(Locked(file))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).with_context(failed),
+            Ok(()) => Ok(Lock { address, name: None, file: Locked(file) }),
+            Err(TryLockError::WouldBlock) => Err(held_by(self.holder(address))),
+            Err(TryLockError::Error(error)) => Err(error).map_err(failed()),
         }
     }
 
@@ -94,8 +89,8 @@ impl Store {
             directory.publish(HOLDER, &staged)?;
             Ok(Locked(staged))
         });
-        let failed = || format!("cannot write {}/{}/{HOLDER}", self.path.display(), lock.address);
-        lock.name = Some(announced.with_context(failed)?);
+        let action = format!("write {}/{}/{HOLDER}", self.path.display(), lock.address);
+        lock.name = Some(announced.map_err(cannot(action))?);
         Ok(())
     }
 
@@ -114,8 +109,16 @@ impl Store {
             .and_then(|directory| directory.chown(uid))
             .and_then(|()| fchown(file, Some(uid), None))
             .and_then(|()| file.set_permissions(Permissions::from_mode(PRIVATE_MODE)))
-            .with_context(|| format!("cannot give {}/{address} to {uid}", self.path.display()))?;
+            .map_err(cannot(format!("give {}/{address} to {uid}", self.path.display())))?;
         // The last user could still write to a file that they made.
         self.save(address, &self.state(address))
     }
+}
+
+/// With no run, the device is being bound or released.
+pub fn held_by(run: Option<String>) -> Error {
+    Error::InUse(match run {
+        Some(run) => format!("run {run} holds it. Wait for that run, or stop it"),
+        None => "another process holds it. Try again when that has ended".into(),
+    })
 }

@@ -2,17 +2,17 @@
 
 use std::io;
 
-use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Address;
+use crate::error::{Result, cannot};
 use crate::store::{Store, printable};
 
 const FILE: &str = "state.json";
 const VERSION: u32 = 1;
 
 /// What earlier holders did with a group.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct History {
     /// The last holder called `begin` and never `finish`.
     pub abandoned: bool,
@@ -22,7 +22,7 @@ pub struct History {
     pub used: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct State {
     version: u32,
     pub used: bool,
@@ -32,44 +32,29 @@ pub struct State {
     pub quarantine: Option<String>,
 }
 
-impl State {
-    const NEW: Self = Self {
-        version: VERSION,
-        used: false,
-        scrubbed: false,
-        unfinished: false,
-        quarantine: None,
-    };
-
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        let state: Self = serde_json::from_slice(bytes)?;
-        ensure!(state.version == VERSION, "it has version {}, not {VERSION}", state.version);
-        Ok(state)
-    }
-}
-
 impl Store {
     /// A state that cannot be read is taken to be the worst that it could be.
     pub fn state(&self, address: Address) -> State {
-        let read = match self.device_directory(address).and_then(|directory| directory.read(FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return State::NEW,
-            Err(error) => Err(error.into()),
-            Ok(bytes) => State::parse(&bytes),
+        let new = State { version: VERSION, ..State::default() };
+        let read = || -> io::Result<State> {
+            Ok(serde_json::from_slice(&self.device_directory(address)?.read(FILE)?)?)
         };
-        let state = read.unwrap_or_else(|error| State {
-            used: true,
-            unfinished: true,
-            quarantine: Some(format!("its state cannot be read ({error})")),
-            ..State::NEW
-        });
-        State { quarantine: state.quarantine.as_deref().map(printable), ..state }
+        let why = match read() {
+            Ok(state) if state.version == VERSION => {
+                return State { quarantine: state.quarantine.as_deref().map(printable), ..state };
+            }
+            Ok(State { version, .. }) => format!("it has version {version}, not {VERSION}"),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return new,
+            Err(error) => error.to_string(),
+        };
+        let quarantine = Some(printable(&format!("its state cannot be read ({why})")));
+        State { used: true, unfinished: true, quarantine, ..new }
     }
 
     /// The caller holds the device's lock.
     pub fn save(&self, address: Address, state: &State) -> Result<()> {
-        let text = serde_json::to_string_pretty(state)? + "\n";
         self.device_directory(address)
-            .and_then(|directory| directory.replace(FILE, text.as_bytes()))
-            .with_context(|| format!("cannot write {}/{address}/{FILE}", self.path.display()))
+            .and_then(|directory| directory.replace(FILE, state))
+            .map_err(cannot(format!("write {}/{address}/{FILE}", self.path.display())))
     }
 }

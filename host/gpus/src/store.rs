@@ -10,10 +10,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-
 use crate::Address;
 use crate::directory::Directory;
+use crate::error::{Result, cannot};
 
 /// The most characters that are kept of a holder's name or a quarantine's reason.
 const MAX_TEXT: usize = 1000;
@@ -24,10 +23,6 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn at(path: PathBuf) -> Self {
-        Self { path }
-    }
-
     pub fn open(&self) -> io::Result<Directory> {
         trusted(Directory::open(&self.path)?)
     }
@@ -35,7 +30,7 @@ impl Store {
     /// Like `open`, making it if it is missing.
     pub fn make(&self) -> Result<Directory> {
         let directory = Directory::make(&self.path).and_then(trusted);
-        directory.with_context(|| format!("cannot use {}", self.path.display()))
+        directory.map_err(cannot(format!("use {}", self.path.display())))
     }
 
     pub fn device_directory(&self, address: Address) -> io::Result<Directory> {

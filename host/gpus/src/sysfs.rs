@@ -1,4 +1,4 @@
-//! Reading the kernel's attributes, and the seam through which it is asked to act.
+//! Reading the kernel's attributes, and asking it to act.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

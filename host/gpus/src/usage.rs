@@ -4,10 +4,8 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
-
+use crate::error::{Error, Result, require, subject};
 use crate::group::Group;
-use crate::refusal::subject;
 use crate::{Address, Host, sysfs};
 
 const IFF_UP: u32 = 1;
@@ -24,15 +22,21 @@ impl Host {
         let mut nodes = self.vfio_nodes(group);
         for &function in leaving {
             let it = subject(function, asked);
-            let virtual_functions = self.function_path(function).join("sriov_numvfs");
-            ensure!(
-                sysfs::read(&virtual_functions).is_none_or(|count| count == "0"),
-                "{it} has virtual functions. Run: echo 0 > {}",
-                virtual_functions.display()
+            let path = self.function_path(function);
+            require!(
+                sysfs::read(path.join("boot_vga")).as_deref() != Some("1"),
+                InUse,
+                "{it} drives the host's console. Choose another primary display in the firmware"
             );
+            let count = path.join("sriov_numvfs");
+            let has_none = sysfs::read(&count).is_none_or(|count| count == "0");
+            let count = count.display();
+            require!(has_none, InUse, "{it} has virtual functions. Run: echo 0 > {count}");
             for directory in self.descendants(function) {
                 if directory.ends_with("net") {
                     check_interfaces(&directory, &it)?;
+                } else if directory.ends_with("graphics") {
+                    self.check_console(&it)?;
                 }
                 let Some(name) = uevent(&directory, "DEVNAME") else { continue };
                 let node = self.path("dev").join(name);
@@ -47,7 +51,7 @@ impl Host {
     }
 
     /// The sysfs directories of all that a function's driver has made, each before its parent.
-    pub(crate) fn descendants(&self, function: Address) -> Vec<PathBuf> {
+    fn descendants(&self, function: Address) -> Vec<PathBuf> {
         let mut found = Vec::new();
         let mut pending = vec![self.function_path(function)];
         while let Some(directory) = pending.pop() {
@@ -83,29 +87,43 @@ impl Host {
         }
     }
 
+    /// Sysfs does not say which framebuffer the console is on, so any of them counts.
+    fn check_console(&self, it: &str) -> Result<()> {
+        let consoles = self.path("sys/class/vtconsole");
+        for console in sysfs::names(&consoles) {
+            let read = |name| sysfs::read(consoles.join(&console).join(name)).unwrap_or_default();
+            require!(
+                !(read("name").contains("frame buffer") && read("bind") == "1"),
+                InUse,
+                "{it} has a framebuffer, which the host's console may be on. \
+                Run: echo 0 > /sys/class/vtconsole/{console}/bind"
+            );
+        }
+        Ok(())
+    }
+
     fn check_disk(&self, directory: &Path, node: &Path, it: &str) -> Result<()> {
         let number = sysfs::read(directory.join("dev"));
         let disk = node.display();
+        let in_use = |why: String| Err(Error::InUse(format!("{it} has {disk}, which {why}")));
         let table = |name| sysfs::read(self.path(name)).unwrap_or_default();
         for mount in table("proc/self/mountinfo").lines() {
             if let [_, _, device, _, place, ..] = mount.split(' ').collect::<Vec<_>>()[..]
                 && Some(device) == number.as_deref()
             {
-                bail!("{it} has {disk}, which is mounted on {place}. Run: umount {place}");
+                return in_use(format!("is mounted on {place}. Run: umount {place}"));
             }
         }
-        for swap in table("proc/swaps").lines().filter_map(|line| line.split(' ').next()) {
-            let ours = self.path(swap.trim_start_matches('/')) == node;
-            ensure!(!ours, "{it} has {disk}, which is swap space. Run: swapoff {disk}");
+        let is_this = |swap: &str| self.path(swap.trim_start_matches('/')) == node;
+        if table("proc/swaps").lines().filter_map(|line| line.split(' ').next()).any(is_this) {
+            in_use(format!("is swap space. Run: swapoff {disk}"))
+        } else if let Some(holder) = sysfs::names(directory.join("holders")).first() {
+            in_use(format!("{holder} is built on. Stop {holder} first"))
+        } else if self.kernel.is_busy(node) {
+            in_use(format!("a file system or a program has claimed. Run: lsblk {disk}"))
+        } else {
+            Ok(())
         }
-        if let Some(holder) = sysfs::names(directory.join("holders")).first() {
-            bail!("{it} has {disk}, which {holder} is built on. Stop {holder} first");
-        }
-        ensure!(
-            !self.kernel.is_busy(node),
-            "{it} has {disk}, which a file system or a program has claimed. Run: lsblk {disk}"
-        );
-        Ok(())
     }
 
     fn check_not_open(&self, nodes: &[PathBuf]) -> Result<()> {
@@ -120,7 +138,9 @@ impl Host {
                     && let Some((_, node)) = nodes.iter().find(|(known, _)| *known == open)
                 {
                     let name = sysfs::read(proc.join(pid).join("comm")).unwrap_or_default();
-                    bail!("process {pid} ({name:?}) has {} open. Stop it first", node.display());
+                    let node = node.display();
+                    let why = format!("process {pid} ({name:?}) has {node} open. Stop it first");
+                    return Err(Error::InUse(why));
                 }
             }
         }
@@ -131,10 +151,15 @@ impl Host {
 fn check_interfaces(net: &Path, it: &str) -> Result<()> {
     let names = sysfs::names(net);
     // The directory exists only while it has an interface, but shows only this namespace's.
-    ensure!(!names.is_empty(), "{it} has an interface in another network namespace. Move it back");
+    let is_here = !names.is_empty();
+    require!(is_here, InUse, "{it} has an interface in another network namespace. Move it back");
     for name in names {
         let up = sysfs::read_hex::<u32>(net.join(&name).join("flags")).unwrap_or(0) & IFF_UP != 0;
-        ensure!(!up, "{it} has the interface {name}, which is up. Run: ip link set {name} down");
+        require!(
+            !up,
+            InUse,
+            "{it} has the interface {name}, which is up. Run: ip link set {name} down"
+        );
     }
     Ok(())
 }

@@ -53,5 +53,5 @@ pub(crate) fn scrub(home: &Home, tenant: &Spec, gpus: &mut Gpus) -> Result<()> {
         false => "cannot scrub the devices",
     })?;
     gpus.scrubbed_by = Some(id);
-    gpus.leases.iter_mut().try_for_each(Lease::mark_scrubbed)
+    Ok(gpus.leases.iter_mut().try_for_each(Lease::mark_scrubbed)?)
 }

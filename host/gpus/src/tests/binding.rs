@@ -2,7 +2,6 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::kernel::Fault;
-use super::server::Server;
 use super::*;
 
 const ON_HOST: [&str; 2] = ["nvidia (null)", "snd_hda_intel (null)"];
@@ -52,7 +51,7 @@ fn a_failure_at_any_write_is_rolled_back() {
 }
 
 #[test]
-fn a_failed_rollback_is_reported_and_release_mends_it() {
+fn a_failed_rollback_is_reported_and_release_fixes_it() {
     let server = Server::new();
     server.kernel.inject(2, Fault::Error);
     server.kernel.inject(3, Fault::Error);

@@ -1,4 +1,3 @@
-use super::server::Server;
 use super::*;
 use crate::Lease;
 
@@ -9,29 +8,17 @@ fn places(leases: &[Lease]) -> Vec<usize> {
 }
 
 #[test]
-fn a_count_stays_on_one_node_if_it_can() {
-    let server = Server::bound();
-    let _held = server.lease(&GPUS[..2]).unwrap();
-    assert_eq!(places(&server.lease(&["3"]).unwrap()), [4, 5, 6]);
-}
-
-#[test]
-fn a_count_leaves_the_emptier_node_for_a_larger_run() {
-    let server = Server::bound();
-    let _held = server.lease(&[GPUS[4]]).unwrap();
-    assert_eq!(places(&server.lease(&["2"]).unwrap()), [5, 6]);
-}
-
-#[test]
-fn a_count_spans_nodes_if_it_must() {
-    assert_eq!(places(&Server::bound().lease(&["5", "3"]).unwrap()), [0, 1, 2, 3, 4, 5, 6, 7]);
-}
-
-#[test]
-fn a_count_is_added_near_a_named_device() {
-    let server = Server::bound();
-    let _held = server.lease(&GPUS[..2]).unwrap();
-    assert_eq!(places(&server.lease(&["1", GPUS[4]]).unwrap()), [4, 5]);
+fn a_count_is_placed_by_numa_node() {
+    for (rule, held, asked, expected) in [
+        ("on one node if it can", &GPUS[..2], &["3"][..], &[4, 5, 6][..]),
+        ("the emptier node is left for a larger run", &[GPUS[4]], &["2"], &[5, 6]),
+        ("across nodes if it must", &[], &["5", "3"], &[0, 1, 2, 3, 4, 5, 6, 7]),
+        ("near a named device", &GPUS[..2], &["1", GPUS[4]], &[4, 5]),
+    ] {
+        let server = Server::bound();
+        let _held = server.lease(held).unwrap();
+        assert_eq!(places(&server.lease(asked).unwrap()), expected, "{rule}");
+    }
 }
 
 #[test]

@@ -1,6 +1,5 @@
 use std::fs;
 
-use super::server::Server;
 use super::*;
 
 impl Server {
@@ -8,14 +7,6 @@ impl Server {
         self.write(node, "");
         self.write("proc/77/comm", "python\n");
         self.link("proc/77/fd/3", self.path(node));
-    }
-
-    fn with_disk() -> Self {
-        let server = Self::new();
-        let partition = "nvme/nvme0/nvme0n1/nvme0n1p2";
-        server.set(NVME, &format!("{partition}/uevent"), "DEVNAME=nvme0n1p2\nDEVTYPE=partition");
-        server.set(NVME, &format!("{partition}/dev"), "259:2");
-        server
     }
 
     #[track_caller]
@@ -73,10 +64,25 @@ fn an_amd_gpu_stays_while_kfd_is_open() {
 }
 
 #[test]
-fn a_mounted_disk_stays_and_an_idle_one_moves() {
-    let server = Server::with_disk();
+fn a_disk_stays_while_it_is_claimed_built_on_swapped_to_or_mounted_and_an_idle_one_moves() {
+    let partition = "nvme/nvme0/nvme0n1/nvme0n1p2";
+    let with_disk = || {
+        let server = Server::new();
+        server.set(NVME, &format!("{partition}/uevent"), "DEVNAME=nvme0n1p2\nDEVTYPE=partition");
+        server.set(NVME, &format!("{partition}/dev"), "259:2");
+        server
+    };
+    let server = with_disk();
+    server.kernel.busy.lock().unwrap().push(server.path("dev/nvme0n1p2"));
+    server.will_not_bind(NVME, "has claimed");
+    server.set(NVME, &format!("{partition}/holders/md0"), "");
+    server.will_not_bind(NVME, "which md0 is built on");
+    server.write("proc/swaps", "Filename\tType\n/dev/nvme0n1p2   partition\t8\t0\t-2\n");
+    server.will_not_bind(NVME, "Run: swapoff");
     server.write("proc/self/mountinfo", "30 1 259:2 / /data rw - ext4 /dev/nvme0n1p2 rw\n");
     server.will_not_bind(NVME, "Run: umount /data");
+
+    let server = with_disk();
     server.write("proc/self/mountinfo", "30 1 259:20 / /data rw - ext4 /dev/nvme3n1 rw\n");
     server.host.bind(at(NVME), None).unwrap();
 }
@@ -89,27 +95,6 @@ fn a_disk_mounted_through_nvme_multipath_stays() {
     server.write("sys/class/block/nvme0n1/dev", "259:1\n");
     server.write("proc/self/mountinfo", "30 1 259:1 / /data rw - ext4 /dev/nvme0n1 rw\n");
     server.will_not_bind(NVME, "Run: umount /data");
-}
-
-#[test]
-fn a_disk_with_swap_stays() {
-    let server = Server::with_disk();
-    server.write("proc/swaps", "Filename\tType\n/dev/nvme0n1p2   partition\t8\t0\t-2\n");
-    server.will_not_bind(NVME, "Run: swapoff");
-}
-
-#[test]
-fn a_disk_under_another_stays() {
-    let server = Server::with_disk();
-    server.set(NVME, "nvme/nvme0/nvme0n1/nvme0n1p2/holders/md0", "");
-    server.will_not_bind(NVME, "which md0 is built on");
-}
-
-#[test]
-fn a_disk_that_only_the_kernel_knows_to_be_claimed_stays() {
-    let server = Server::with_disk();
-    server.kernel.leased.lock().unwrap().push(server.path("dev/nvme0n1p2"));
-    server.will_not_bind(NVME, "has claimed");
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub struct FakeKernel {
     /// Each applies once, to the write with that number.
     faults: Mutex<Vec<(usize, Fault)>>,
     writes: Mutex<usize>,
-    pub leased: Mutex<Vec<PathBuf>>,
+    pub busy: Mutex<Vec<PathBuf>>,
 }
 
 impl FakeKernel {
@@ -97,7 +97,7 @@ impl Kernel for FakeKernel {
     }
 
     fn is_busy(&self, block_node: &Path) -> bool {
-        self.leased.lock().unwrap().iter().any(|node| node == block_node)
+        self.busy.lock().unwrap().iter().any(|node| node == block_node)
     }
 }
 

@@ -1,7 +1,6 @@
 use std::fs::{self, File};
 use std::io::read_to_string;
 
-use super::server::Server;
 use super::*;
 use crate::Access;
 

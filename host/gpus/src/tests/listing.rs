@@ -1,6 +1,5 @@
 use std::fs;
 
-use super::server::Server;
 use super::*;
 use crate::DeviceRequest;
 
@@ -13,7 +12,7 @@ fn addresses_parse_in_any_case_with_or_without_a_domain() {
 }
 
 #[test]
-fn malformed_wants_are_refused() {
+fn malformed_requests_are_refused() {
     assert_eq!("8".parse::<DeviceRequest>().unwrap(), DeviceRequest::Count(8));
     for text in
         ["", "0", "256", "all", "17:00", "17:20.0", "17:00.8", "100:00.0", "+1:00.0", "../."]

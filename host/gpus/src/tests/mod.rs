@@ -12,9 +12,9 @@ mod server;
 mod state;
 mod users;
 
-use std::fmt::Debug;
+use server::Server;
 
-use crate::{Address, LeaseOptions};
+use crate::{Address, LeaseOptions, Result};
 
 /// On node 0, then node 1.
 const GPUS: [&str; 8] =
@@ -37,8 +37,8 @@ fn options(holder: &str) -> LeaseOptions {
 }
 
 #[track_caller]
-fn fails<T: Debug>(result: anyhow::Result<T>, with: &str) -> String {
-    let message = format!("{:#}", result.unwrap_err());
+fn fails<T>(result: Result<T>, with: &str) -> String {
+    let message = result.err().expect("it did not fail").chain();
     assert!(message.contains(with), "{message}");
     message
 }

@@ -8,7 +8,7 @@ use std::{env, io, thread};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 
-use super::server::{STATE, Server};
+use super::server::STATE;
 use super::*;
 use crate::{DeviceRequest, Host};
 
@@ -25,7 +25,7 @@ fn contender() {
     let mut leases = Host::at(Path::new(&root)).lease(&[DeviceRequest::Device(at(GPU))], &options);
     match &mut leases {
         Ok(leases) => leases[0].begin().map(|()| eprintln!("won")).unwrap(),
-        Err(error) => eprintln!("{error:#}"),
+        Err(error) => eprintln!("{}", error.chain()),
     }
     input.next();
 }
@@ -94,12 +94,9 @@ fn a_lease_keeps_its_turn_until_it_has_every_device() {
     thread::scope(|scope| {
         scope.spawn(|| server.lease(&GPUS).unwrap());
         let deadline = Instant::now() + Duration::from_secs(30);
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let _writer = loop {
-            match rustix::fs::open(
-                &pipe,
-                OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
-                Mode::empty(),
-            ) {
+            match rustix::fs::open(&pipe, flags, Mode::empty()) {
                 Ok(writer) => break writer,
                 Err(error) => assert!(Instant::now() < deadline, "{error}"),
             }

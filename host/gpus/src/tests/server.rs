@@ -5,7 +5,6 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
 use tempfile::TempDir;
 
 use super::kernel::FakeKernel;

@@ -1,6 +1,5 @@
 use std::fs;
 
-use super::server::Server;
 use super::*;
 use crate::History;
 

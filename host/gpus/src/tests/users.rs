@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use rustix::fs::{CWD, FileType, Mode, Uid};
 
-use super::server::{STATE, Server};
+use super::server::STATE;
 use super::*;
 
 const USER: u32 = 4242;

@@ -66,7 +66,7 @@ impl Gpus {
 
     /// Fails if the host no longer confines them.
     pub(crate) fn recheck(&self) -> Result<()> {
-        self.leases.iter().try_for_each(Lease::recheck)
+        Ok(self.leases.iter().try_for_each(Lease::recheck)?)
     }
 
     /// Records the leases, and resets the devices for their new tenant.
@@ -92,7 +92,7 @@ impl Gpus {
         self.is_taken = true;
         self.leases.iter_mut().try_for_each(|lease| reset::reset(lease, Reset::Before, jails))?;
         self.is_used = true;
-        self.leases.iter_mut().try_for_each(Lease::begin)
+        Ok(self.leases.iter_mut().try_for_each(Lease::begin)?)
     }
 
     /// Gives the devices to the VMM that is to run the guest.
@@ -118,7 +118,7 @@ impl Gpus {
         let give_back = |lease: &mut Lease| {
             let quarantined = fault.as_ref().map_or(Ok(()), |reason| lease.quarantine(reason));
             let reset = match is_used {
-                true => reset::reset(lease, Reset::After, jails).and_then(|()| lease.finish()),
+                true => reset::reset(lease, Reset::After, jails).and_then(|()| Ok(lease.finish()?)),
                 false => Ok(()),
             };
             let release = |device: &Device| {
@@ -127,7 +127,7 @@ impl Gpus {
                 jails.recorder.record(&Event::GpuRelease { address, quarantined })
             };
             let recorded = lease.devices().iter().try_for_each(release);
-            quarantined.and(reset).and(recorded)
+            quarantined.map_err(Into::into).and(reset).and(recorded)
         };
         self.leases.iter_mut().map(give_back).fold(Ok(()), Result::and)
     }

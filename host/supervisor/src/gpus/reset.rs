@@ -37,7 +37,7 @@ pub(super) fn reset(lease: &mut Lease, when: Reset, jails: &Jails) -> Result<()>
             None => break None,
         }
     };
-    let kept = failure.as_deref().map_or(Ok(()), |reason| lease.quarantine(reason));
+    let kept = failure.as_deref().map_or(Ok(()), |reason| Ok(lease.quarantine(reason)?));
     for device in lease.devices() {
         let result = match (&failure, device.reset_methods.is_empty()) {
             (Some(_), _) => ResetResult::Failed,
