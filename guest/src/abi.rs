@@ -35,6 +35,11 @@ pub struct FuseOutHeader {
 /// # Safety
 /// It must be integers alone, with no padding.
 pub unsafe trait Plain: Copy {
+    fn zeroed() -> Self {
+        // SAFETY: any bytes will do.
+        unsafe { std::mem::zeroed() }
+    }
+
     fn as_bytes(&self) -> &[u8] {
         // SAFETY: it has no padding.
         unsafe { std::slice::from_raw_parts(std::ptr::from_ref(self).cast(), size_of::<Self>()) }

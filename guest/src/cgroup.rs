@@ -47,11 +47,7 @@ impl CgroupPool {
                 fs::create_dir(&directory).map(|()| directory)?
             }
         };
-        Ok(ProcessCgroup {
-            earlier_kills: count(directory.join("memory.events"), "oom_kill"),
-            directory,
-            is_shared: false,
-        })
+        Ok(ProcessCgroup::new(directory, false))
     }
 
     /// Any process that is still in it lives on.
@@ -61,13 +57,14 @@ impl CgroupPool {
 }
 
 impl ProcessCgroup {
+    fn new(directory: PathBuf, is_shared: bool) -> Self {
+        let earlier_kills = count(directory.join("memory.events"), "oom_kill");
+        Self { directory, earlier_kills, is_shared }
+    }
+
     /// For a process of a container that has one cgroup for them all.
     pub fn shared(directory: PathBuf) -> Self {
-        Self {
-            earlier_kills: count(directory.join("memory.events"), "oom_kill"),
-            directory,
-            is_shared: true,
-        }
+        Self::new(directory, true)
     }
 
     pub fn is_shared(&self) -> bool {

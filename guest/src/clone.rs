@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 
 use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
 
@@ -28,15 +29,12 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
 
 /// In the container that this thread is in. Whatever else its programs put in these files stays.
 pub fn rename_host(old: &str, new: &str) -> io::Result<()> {
-    for path in ["/etc/hosts", "/etc/hostname"].into_iter().filter(|path| is_file(path)) {
+    for path in ["/etc/hosts", "/etc/hostname"].into_iter().filter(|path| Path::new(path).is_file())
+    {
         let text = fs::read_to_string(path)?;
         if !old.is_empty() && text.contains(old) {
             fs::write(path, text.replace(old, new))?;
         }
     }
     Ok(())
-}
-
-fn is_file(path: &str) -> bool {
-    fs::metadata(path).is_ok_and(|found| found.is_file())
 }

@@ -5,8 +5,8 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, chown};
+use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 
@@ -14,11 +14,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+use rustix::thread::UnshareFlags;
 
 use crate::boot::mount;
 use crate::net::RESOLVER;
-use crate::threads::{on_own_thread, spawn_thread, unshare};
+use crate::threads::{enter_namespaces, on_own_thread, spawn_thread, unshare};
 
 /// The argument that makes this program a pause process.
 pub const PAUSE: &str = "pause";
@@ -74,25 +74,16 @@ impl Container {
     /// Does `work` with the container's files. Processes that it starts are the container's.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         on_own_thread(|| {
-            unshare(UnshareFlags::FS)?;
-            move_into_link_name_space(
-                self.mount_namespace.as_fd(),
-                Some(LinkNameSpaceType::Mount),
-            )?;
-            move_into_link_name_space(
-                self.pid_namespace.as_fd(),
-                Some(LinkNameSpaceType::ProcessID),
-            )?;
+            enter_namespaces([&self.mount_namespace, &self.pid_namespace])?;
             work()
         })
     }
 
     /// The kernel kills a namespace's processes when its first one dies.
     pub fn kill(&self) {
-        let _ = self
-            .pause
-            .as_ref()
-            .map(|pause| rustix::process::pidfd_send_signal(pause, Signal::KILL));
+        if let Some(pause) = &self.pause {
+            let _ = rustix::process::pidfd_send_signal(pause, Signal::KILL);
+        }
     }
 
     /// Returns when all of its processes have ended.
@@ -143,19 +134,11 @@ fn build_root(device: &str, directory: &str) -> Result<()> {
     rustix::mount::mount(device, "image", "erofs", MountFlags::RDONLY, None)
         .context("cannot mount the image, which needs EROFS in the kernel")?;
     // The overlay's root looks like that of its upper layer.
-    let root = fs::metadata("image")?;
-    chown("changes", Some(root.uid()), Some(root.gid()))?;
-    fs::set_permissions("changes", root.permissions())?;
+    copy_attributes(&fs::metadata("image")?, "changes".as_ref())?;
     // Without redirects, renaming one of the image's directories fails. `volatile` skips every sync.
-    mount(
-        "overlay",
-        "root",
-        "lowerdir=image,upperdir=changes,workdir=work,redirect_dir=on,volatile",
-    )?;
-    // An initramfs cannot be pivoted away from, only covered.
-    rustix::process::chdir("root")?;
-    rustix::mount::mount_move(".", "/")?;
-    rustix::process::chroot(".")?;
+    let options = "lowerdir=image,upperdir=changes,workdir=work,redirect_dir=on,volatile";
+    mount("overlay", "root", options)?;
+    switch_root("root".as_ref())?;
 
     mount("proc", "/proc", "")?;
     mount("sysfs", "/sys", "")?;
@@ -174,4 +157,16 @@ fn build_root(device: &str, directory: &str) -> Result<()> {
         fs::write(path, text).with_context(|| format!("cannot write {path}"))?;
     }
     Ok(())
+}
+
+/// An initramfs cannot be pivoted away from, only covered.
+pub fn switch_root(mount_point: &Path) -> io::Result<()> {
+    rustix::process::chdir(mount_point)?;
+    rustix::mount::mount_move(".", "/")?;
+    Ok(rustix::process::chroot(".")?)
+}
+
+pub fn copy_attributes(from: &fs::Metadata, to: &Path) -> io::Result<()> {
+    chown(to, Some(from.uid()), Some(from.gid()))?;
+    fs::set_permissions(to, from.permissions())
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +14,7 @@ use socket2::Socket;
 use crate::bundle::Pod;
 use crate::cgroup::{self, CgroupPool};
 use crate::container::{self, Container};
-use crate::host::{DRIVERS, handshake, truncate};
+use crate::host::{DRIVERS, handshake, reason};
 use crate::net::{self, Network};
 use crate::process::Processes;
 use crate::shares::Shares;
@@ -50,7 +49,7 @@ pub fn serve() -> Result<()> {
             Ok(Some(_)) if processes.host.has_failed() => {}
             Ok(Some(request)) => {
                 if let Err(error) = guest.handle(request, &processes) {
-                    processes.host.fail(&format!("{error:#}"));
+                    processes.host.fail(error);
                 }
             }
             // This is a clone. What has the old host goes on talking to a dead connection.
@@ -138,8 +137,7 @@ impl Guest {
                 let container = self.container(container);
                 let mounted =
                     self.shares.mount(share, container, path.as_ref(), is_directory, &user);
-                let failure = mounted.err().map(|error| truncate(&format!("{error:#}")));
-                host.notify(&Notice::Mounted(share, failure));
+                host.notify(&Notice::Mounted(share, mounted.err().map(reason)));
             }
             Request::Spawn { process, container, command } => {
                 let start = self.pod.launch(container, &command).unwrap_or_else(|| {
@@ -151,14 +149,11 @@ impl Guest {
             Request::Build { container, bundle, places } => {
                 let built =
                     self.pod.build(container, *bundle, &places, &self.shares, self.driver.get());
-                let failure = built.err().map(|error| truncate(&format!("{error:#}")));
-                host.notify(&Notice::Built(container, failure));
+                host.notify(&Notice::Built(container, built.err().map(reason)));
             }
             Request::ContainerOp(container, operation) => {
                 let usage = self.pod.apply(container, &operation);
-                host.notify(&Notice::ContainerOpDone(
-                    usage.map_err(|error| truncate(&format!("{error:#}"))),
-                ));
+                host.notify(&Notice::ContainerOpDone(usage.map_err(reason)));
             }
             Request::Retire(container, unused) => {
                 let finish = self.pod.delete(container);

@@ -6,10 +6,10 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::MountFlags;
 
 use crate::boot::load_modules;
+use crate::devices::{character_device, make_node};
 
 /// Where it is mounted, for init and in each container.
 const LAYER: &str = "/usr/lib/casemate-driver";
@@ -76,21 +76,13 @@ fn make_nodes(line: &str) -> Result<()> {
         majors.find(|(_, registered)| drivers.split(',').any(|driver| driver == *registered));
     let major = major.context("no such driver has a major number")?.0.parse()?;
     let nodes = match minor.parse() {
-        Ok(minor) => vec![(format!("/dev/{name}"), minor)],
-        Err(_) => {
-            (0..).zip(fs::read_dir(minor)?).map(|(n, _)| (format!("/dev/{name}{n}"), n)).collect()
-        }
+        Ok(minor) => vec![(name.to_owned(), minor)],
+        Err(_) => (0..).zip(fs::read_dir(minor)?).map(|(n, _)| (format!("{name}{n}"), n)).collect(),
     };
-    for (path, minor) in nodes {
-        let _ = fs::remove_file(&path);
-        rustix::fs::mknodat(
-            CWD,
-            &path,
-            FileType::CharacterDevice,
-            Mode::empty(),
-            rustix::fs::makedev(major, minor),
-        )?;
-        fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    for (name, minor) in nodes {
+        let node = character_device(&name, (major, minor));
+        let _ = fs::remove_file(&node.path);
+        make_node(&node)?;
     }
     Ok(())
 }
@@ -103,9 +95,8 @@ fn last_kernel_messages() -> String {
     {
         while let Ok(length @ 1..) = log.read(&mut buffer) {
             let record = String::from_utf8_lossy(&buffer[..length]);
-            messages.extend(
-                record.lines().next().and_then(|line| Some(line.split_once(';')?.1.to_owned())),
-            );
+            let line = record.lines().next().unwrap_or_default();
+            messages.extend(line.split_once(';').map(|(_, text)| text.to_owned()));
         }
     }
     messages[messages.len().saturating_sub(3)..].join(" | ")

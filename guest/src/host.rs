@@ -1,5 +1,6 @@
 //! The control connection to the supervisor.
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -32,15 +33,15 @@ impl Host {
 
     /// No request is served after this. Init stays up until the host hangs up, since powering off
     /// could lose the reason on its way.
-    pub fn fail(&self, reason: &str) {
+    pub fn fail(&self, error: impl Display) {
         self.has_failed.store(true, Ordering::SeqCst);
-        self.notify(&Notice::Failed(truncate(reason)));
+        self.notify(&Notice::Failed(reason(error)));
     }
 }
 
-/// Text cut to fit in a notice, however it is escaped.
-pub fn truncate(text: &str) -> String {
-    text.chars().take(500).collect()
+/// An error with its sources, cut to fit in a notice however it is escaped.
+pub fn reason(error: impl Display) -> String {
+    format!("{error:#}").chars().take(500).collect()
 }
 
 /// Connects and says hello. Requests are read from the socket.

@@ -10,6 +10,7 @@ mod clone;
 mod container;
 mod control;
 mod copy;
+mod devices;
 mod driver;
 mod host;
 mod launch;

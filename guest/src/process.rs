@@ -18,7 +18,7 @@ use socket2::Socket;
 
 use crate::cgroup::{self, CgroupPool, ProcessCgroup};
 use crate::container::Container;
-use crate::host::{Host, truncate};
+use crate::host::{Host, reason};
 use crate::launch::{self, Launched, Terminal};
 use crate::output::Output;
 use crate::stream;
@@ -108,10 +108,8 @@ impl Processes {
         let watch = |(Launched { child, streams, terminal }, cgroup)| {
             let pid = Pid::from_child(&child);
             let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?.into();
-            Ok((
-                Process { pid: Some(pid), pidfd, cgroup, streams, terminal, is_hung_up: false },
-                child,
-            ))
+            let pid = Some(pid);
+            Ok((Process { pid, pidfd, cgroup, streams, terminal, is_hung_up: false }, child))
         };
         match start.and_then(watch) {
             Ok((process, child)) => {
@@ -123,7 +121,7 @@ impl Processes {
             Err(error) => self.host.notify(&Notice::NotStarted {
                 process: id,
                 not_found: error.kind() == ErrorKind::NotFound,
-                reason: truncate(&error.to_string()),
+                reason: reason(error),
             }),
         }
     }
@@ -200,7 +198,7 @@ impl Processes {
                 let exit = Exit { status: status.to_le_bytes()[0], out_of_memory };
                 self.host.notify(&Notice::Exited(id, exit));
             }
-            other => self.host.fail(&format!("cannot wait for a process: {other:?}")),
+            other => self.host.fail(format!("cannot wait for a process: {other:?}")),
         }
     }
 }

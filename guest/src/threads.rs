@@ -1,10 +1,12 @@
 //! Init's threads, and their namespaces.
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
-use rustix::thread::UnshareFlags;
+use rustix::thread::{UnshareFlags, move_into_link_name_space};
 
 /// A panic aborts init, so no lock is ever left poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -30,6 +32,12 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io
         let thread = thread::Builder::new().spawn_scoped(scope, work)?;
         thread.join().map_err(|_| io::Error::other("a thread panicked"))?
     })
+}
+
+pub fn enter_namespaces<'a>(all: impl IntoIterator<Item = &'a File>) -> io::Result<()> {
+    // A thread that shares its root and working directory cannot enter a mount namespace.
+    unshare(UnshareFlags::FS)?;
+    Ok(all.into_iter().try_for_each(|one| move_into_link_name_space(one.as_fd(), None))?)
 }
 
 pub fn unshare(flags: UnshareFlags) -> io::Result<()> {

@@ -60,11 +60,9 @@ pub fn install(ca_pem: &str) -> io::Result<()> {
     }
     put(KEY_STORE.as_ref(), &key_store(&bundle))?;
     // Only those tools need these.
-    for directory in ANCHORS
-        .iter()
-        .filter(|directory| **directory == ANCHORS[0] || Path::new(directory).is_dir())
-    {
-        let _ = put(&Path::new(directory).join("casemate.crt"), ca_pem.as_bytes());
+    let [usual, rare] = ANCHORS.map(Path::new);
+    for directory in [usual].into_iter().chain(rare.is_dir().then_some(rare)) {
+        let _ = put(&directory.join("casemate.crt"), ca_pem.as_bytes());
     }
     Ok(())
 }
@@ -122,7 +120,6 @@ fn put(path: &Path, bytes: &[u8]) -> io::Result<()> {
     fs::write(path, bytes)
 }
 
-/// Whether it is on a share.
 fn is_on_share(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type == libc::FUSE_SUPER_MAGIC)
 }

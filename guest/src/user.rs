@@ -38,12 +38,8 @@ impl User {
         let is_member = |list: &str| list.split(',').any(|member| Some(member) == field(0));
         let others = entries(groups)
             .filter(|(id, entry)| *id != gid && entry.get(3).is_some_and(|list| is_member(list)));
-        Ok(Self {
-            uid,
-            gid,
-            groups: [gid].into_iter().chain(others.map(|(id, _)| id)).collect(),
-            home,
-        })
+        let groups = [gid].into_iter().chain(others.map(|(id, _)| id)).collect();
+        Ok(Self { uid, gid, groups, home })
     }
 }
 

@@ -2,14 +2,12 @@
 //! process until the host spawns its first.
 
 mod cgroup;
-mod devices;
 mod privileges;
 mod root;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
@@ -17,14 +15,14 @@ use anyhow::{Context, Result};
 use casemate_protocol::bundle::{Bundle, ContainerOp, Place, Usage};
 use casemate_protocol::control::{Command, ContainerId};
 use rustix::fs::{Mode, OFlags};
-use rustix::thread::{UnshareFlags, move_into_link_name_space};
+use rustix::thread::UnshareFlags;
 
 use crate::cgroup::ProcessCgroup;
 use crate::container::{Container, PAUSE, SCRATCH};
 use crate::launch::{self, Launched};
 use crate::net;
 use crate::shares::Shares;
-use crate::threads::{lock, on_own_thread, unshare};
+use crate::threads::{enter_namespaces, lock, on_own_thread, unshare};
 use crate::user::User;
 use cgroup::ContainerCgroup;
 use root::Root;
@@ -75,12 +73,8 @@ impl Pod {
             let ipc = if bundle.has_own_ipc { UnshareFlags::NEWIPC } else { UnshareFlags::empty() };
             unshare(UnshareFlags::FS | UnshareFlags::NEWNS | UnshareFlags::NEWUTS | ipc)?;
             root.build()?;
-            anyhow::Ok(
-                ["uts", "ipc", "mnt"]
-                    .into_iter()
-                    .map(|name| namespace(&proc, name))
-                    .collect::<io::Result<_>>()?,
-            )
+            let names = ["uts", "ipc", "mnt"].into_iter();
+            names.map(|name| Ok(namespace(&proc, name)?)).collect::<Result<_>>()
         };
         let namespaces = on_own_thread(|| Ok(build()))??;
         let pids = (!bundle.has_own_pids).then(|| self.shared_pids()).transpose()?;
@@ -104,10 +98,8 @@ impl Pod {
         let containers = lock(&self.containers);
         let PodContainer { namespaces, pids, .. } = containers.get(&id)?;
         // The mount namespace is the last.
-        Some(Container::of_pod(
-            pids.as_ref()?.try_clone().ok()?,
-            namespaces.last()?.try_clone().ok()?,
-        ))
+        let mounts = namespaces.last()?.try_clone().ok()?;
+        Some(Container::of_pod(pids.as_ref()?.try_clone().ok()?, mounts))
     }
 
     pub fn apply(&self, id: ContainerId, operation: &ContainerOp) -> Result<Usage> {
@@ -163,17 +155,12 @@ impl PodContainer {
             privileges::apply(rights, user, &bundle.filters, &for_child)
         };
         let (launched, pids) = on_own_thread(|| {
-            unshare(UnshareFlags::FS)?;
-            for namespace in self.namespaces.iter().chain(&self.pids) {
-                move_into_link_name_space(namespace.as_fd(), None)?;
-            }
+            enter_namespaces(self.namespaces.iter().chain(&self.pids))?;
             if self.pids.is_none() {
                 unshare(UnshareFlags::NEWPID)?;
             }
-            Ok((
-                launch::launch(command, procs_file, pre_exec)?,
-                namespace(&proc, "pid_for_children")?,
-            ))
+            let launched = launch::launch(command, procs_file, pre_exec)?;
+            Ok((launched, namespace(&proc, "pid_for_children")?))
         })?;
         self.pids = Some(pids);
         self.has_started = true;

@@ -6,7 +6,7 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -14,10 +14,10 @@ use casemate_protocol::bundle::{Bundle, Mount, Source};
 use casemate_protocol::control::Command;
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 
-use super::devices;
+use crate::container::{copy_attributes, switch_root};
 use crate::net::RESOLVER;
 use crate::shares::make_mount_point;
-use crate::{boot, driver, trust_store};
+use crate::{boot, devices, driver, trust_store};
 
 /// Paths are the VM's.
 pub struct Root<'a> {
@@ -93,10 +93,7 @@ impl Root<'_> {
         } else {
             bind(files, &top, MountFlags::NODEV)?;
         }
-        // An initramfs cannot be pivoted away from, only covered.
-        rustix::process::chdir(&top)?;
-        mount::mount_move(".", "/")?;
-        rustix::process::chroot(".")?;
+        switch_root(&top)?;
         Ok(rustix::process::fchdir(&vm)?)
     }
 
@@ -128,13 +125,8 @@ impl Root<'_> {
         let [lower_mount, changes, work] =
             [&lower_mount, &changes, &work].map(|path| path.display());
         let options = format!("lowerdir={lower_mount},upperdir={changes},workdir={work},volatile");
-        Ok(mount::mount(
-            "overlay",
-            target,
-            "overlay",
-            MountFlags::empty(),
-            &*CString::new(options)?,
-        )?)
+        let options = CString::new(options)?;
+        Ok(mount::mount("overlay", target, "overlay", MountFlags::empty(), &*options)?)
     }
 
     fn mount(&self, index: usize, entry @ Mount { source, path, flags }: &Mount) -> io::Result<()> {
@@ -149,10 +141,10 @@ impl Root<'_> {
             Source::Host(index) => self.places.get(*index).ok_or(ErrorKind::NotFound)?.clone(),
             Source::Text(contents) => text(contents)?,
             Source::Resolver => text(&format!("nameserver {RESOLVER}\n"))?,
-            Source::Memory(key, _) => tmpfs_path(
-                self.tmpfs_keys.iter().position(|known| known == key).ok_or(ErrorKind::NotFound)?,
-            )
-            .into(),
+            Source::Memory(key, _) => {
+                let number = self.tmpfs_keys.iter().position(|known| known == key);
+                tmpfs_path(number.ok_or(ErrorKind::NotFound)?).into()
+            }
         };
         make_mount_point(path, fs::metadata(vm_path(&source))?.is_dir())?;
         bind(vm_path(&source), path, flags | MountFlags::NODEV)
@@ -221,11 +213,6 @@ fn copy_contents(from: &Path, to: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn copy_attributes(from: &fs::Metadata, to: &Path) -> io::Result<()> {
-    chown(to, Some(from.uid()), Some(from.gid()))?;
-    fs::set_permissions(to, from.permissions())
 }
 
 /// Orchestrators tell the two failures apart by these words, and expect them before the start.

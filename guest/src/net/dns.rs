@@ -43,12 +43,8 @@ fn answer(query: &[u8], names: &Mutex<Names>) -> Option<(Request, Vec<u8>)> {
     reply.questions.push(question.clone());
     if record_type == TYPE_A {
         let data = RData::A(lock(names).address(&name).into());
-        reply.answers.push(ResourceRecord::new(
-            question.qname.clone(),
-            CLASS::IN,
-            LIFETIME_SECONDS,
-            data,
-        ));
+        let record = ResourceRecord::new(question.qname.clone(), CLASS::IN, LIFETIME_SECONDS, data);
+        reply.answers.push(record);
     }
     Some((Request::Query { name, record_type }, reply.build_bytes_vec_compressed().ok()?))
 }

@@ -13,7 +13,7 @@ use linux_raw_sys::netlink::{
 use linux_raw_sys::netlink::{
     fib_rule_hdr, ifaddrmsg, ifinfomsg, nlmsgerr, nlmsghdr, rtattr, rtmsg,
 };
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::dns::RESOLVER;
 use crate::abi::Plain;
@@ -23,22 +23,10 @@ const LOOPBACK: u32 = 1;
 const TCP_TABLE: u8 = 100;
 
 pub fn install() -> io::Result<()> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-
+    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
     let up = libc::IFF_UP.cast_unsigned();
-    let link = ifinfomsg {
-        ifi_family: 0,
-        __ifi_pad: 0,
-        ifi_type: 0,
-        ifi_index: LOOPBACK.cast_signed(),
-        ifi_flags: up,
-        ifi_change: up,
-    };
+    let ifi_index = LOOPBACK.cast_signed();
+    let link = ifinfomsg { ifi_index, ifi_flags: up, ifi_change: up, ..Plain::zeroed() };
     request(&socket, libc::RTM_SETLINK, link, &[])?;
     // With no address but 127.0.0.1, glibc's AI_ADDRCONFIG decides that there is no IPv4.
     let address = ifaddrmsg {
@@ -60,28 +48,16 @@ pub fn install() -> io::Result<()> {
 fn route_tcp(socket: &OwnedFd, family: u8, source: &[u8]) -> io::Result<()> {
     let route = rtmsg {
         rtm_family: family,
-        rtm_dst_len: 0,
-        rtm_src_len: 0,
-        rtm_tos: 0,
         rtm_table: TCP_TABLE,
         rtm_protocol: libc::RTPROT_BOOT,
         rtm_scope: libc::RT_SCOPE_HOST,
         rtm_type: libc::RTN_LOCAL,
-        rtm_flags: 0,
+        ..Plain::zeroed()
     };
     let attributes = [(libc::RTA_OIF, &LOOPBACK.to_ne_bytes()[..]), (libc::RTA_PREFSRC, source)];
     request(socket, libc::RTM_NEWROUTE, route, &attributes)?;
-    let rule = fib_rule_hdr {
-        family,
-        dst_len: 0,
-        src_len: 0,
-        tos: 0,
-        table: TCP_TABLE,
-        res1: 0,
-        res2: 0,
-        action: FR_ACT_TO_TBL as u8,
-        flags: 0,
-    };
+    let rule =
+        fib_rule_hdr { family, table: TCP_TABLE, action: FR_ACT_TO_TBL as u8, ..Plain::zeroed() };
     request(socket, libc::RTM_NEWRULE, rule, &[(FRA_IP_PROTO as u16, &[libc::IPPROTO_TCP as u8])])
 }
 
@@ -93,9 +69,8 @@ fn request(
 ) -> io::Result<()> {
     let mut body = message.as_bytes().to_vec();
     for &(rta_type, value) in attributes {
-        body.extend(
-            rtattr { rta_len: (size_of::<rtattr>() + value.len()) as u16, rta_type }.as_bytes(),
-        );
+        let rta_len = (size_of::<rtattr>() + value.len()) as u16;
+        body.extend(rtattr { rta_len, rta_type }.as_bytes());
         body.extend(value);
         body.resize(body.len().next_multiple_of(NLMSG_ALIGNTO as usize), 0);
     }
@@ -103,8 +78,7 @@ fn request(
         nlmsg_len: (size_of::<nlmsghdr>() + body.len()) as u32,
         nlmsg_type,
         nlmsg_flags: (NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE) as u16,
-        nlmsg_seq: 0,
-        nlmsg_pid: 0,
+        ..Plain::zeroed()
     };
     rustix::io::write(socket, &[header.as_bytes(), &body].concat())?;
 

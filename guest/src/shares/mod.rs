@@ -73,10 +73,8 @@ impl Shares {
         lock(&self.pending).remove(&share);
         lock(&self.roots).remove(&share);
         // Force ends the connection, and with it the threads that relay it.
-        let _ = rustix::mount::unmount(
-            vm_mount_point(share),
-            UnmountFlags::FORCE | UnmountFlags::DETACH,
-        );
+        let flags = UnmountFlags::FORCE | UnmountFlags::DETACH;
+        let _ = rustix::mount::unmount(vm_mount_point(share), flags);
     }
 
     /// Waits for the share's connection.

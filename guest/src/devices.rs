@@ -1,4 +1,4 @@
-//! A container's `/dev`.
+//! Device nodes: those of a container's `/dev`, and those of a driver layer.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -36,13 +36,13 @@ pub fn make(nodes: &[Node]) -> io::Result<()> {
     for (name, target) in LINKS {
         unless_there(symlink(target, Path::new("/dev").join(name)))?;
     }
-    let usual = USUAL.map(|(name, numbers)| Node {
-        path: Path::new("/dev").join(name),
-        mode: libc::S_IFCHR | 0o666,
-        numbers,
-        owner: ROOT,
-    });
-    nodes.iter().chain(&usual).try_for_each(|node| unless_there(make_one(node)))
+    let usual = USUAL.map(|(name, numbers)| character_device(name, numbers));
+    nodes.iter().chain(&usual).try_for_each(|node| unless_there(make_node(node)))
+}
+
+/// One in `/dev` that every user may open.
+pub fn character_device(name: &str, numbers: (u32, u32)) -> Node {
+    Node { path: format!("/dev/{name}").into(), mode: libc::S_IFCHR | 0o666, numbers, owner: ROOT }
 }
 
 /// The VM's nodes beneath `directory` that lead to a PCI device, or to the driver of a GPU.
@@ -66,7 +66,7 @@ pub fn of_passthrough(directory: &Path) -> Vec<Node> {
     nodes
 }
 
-fn make_one(Node { path, mode, numbers, owner }: &Node) -> io::Result<()> {
+pub fn make_node(Node { path, mode, numbers, owner }: &Node) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let kind = FileType::from_raw_mode(*mode);
     let device = makedev(numbers.0, numbers.1);
