@@ -42,15 +42,12 @@ impl Identity {
     pub fn acquire() -> Result<Self> {
         let map = read_proc("self/uid_map")?;
         let has_every_id = map.split_whitespace().eq(["0", "0", "4294967295"]);
-        if !(geteuid().is_root() && has_every_id) {
-            debug!(uid = geteuid().as_raw(), "not the host's root, so the jails run as this user");
-            return Ok(Self {
-                uid: geteuid().as_raw(),
-                gid: getegid().as_raw(),
-                is_assigned: false,
-                mappings: None,
-                lease: None,
-            });
+        let uid = geteuid().as_raw();
+        let gid = getegid().as_raw();
+        let own = Self { uid, gid, is_assigned: false, mappings: None, lease: None };
+        if !(uid == 0 && has_every_id) {
+            debug!(uid, "not the host's root, so the jails run as this user");
+            return Ok(own);
         }
         let mut options = File::options();
         options.write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
@@ -62,8 +59,8 @@ impl Identity {
                     uid: id,
                     gid: id,
                     is_assigned: true,
-                    mappings: None,
                     lease: Some(leases),
+                    ..own
                 });
             }
         }
@@ -82,12 +79,8 @@ impl Identity {
         let found = id_map::find_or_root(&mappings.users, self.uid)
             .zip(id_map::find_or_root(&mappings.groups, self.gid));
         let ((inner_uid, uid), (inner_gid, gid)) = found.ok_or(Error::RootNotMapped)?;
-        Ok(Self {
-            uid,
-            gid,
-            mappings: Some((mappings, (inner_uid, inner_gid))),
-            ..self.without_lease()
-        })
+        let mappings = Some((mappings, (inner_uid, inner_gid)));
+        Ok(Self { uid, gid, mappings, lease: None, ..*self })
     }
 
     pub(crate) fn without_lease(&self) -> Self {

@@ -64,7 +64,7 @@ fn a_device_that_cannot_be_passed_safely_is_refused_with_the_reason() {
     let group = format!("/dev/vfio/{}", operator.listed(GPUS[0])["iommu_group"]);
     let _held = fs::File::open(group).unwrap();
     refused("--gpu 1", "another program has the group");
-    assert_eq!(operator.story()[2..], ["gpu.release false"]);
+    assert_eq!(operator.device_events()[2..], ["gpu.release false"]);
 }
 
 #[test]

@@ -44,7 +44,7 @@ impl Operator {
     }
 
     /// The newest run's events about devices, each as a line of these fields.
-    pub fn story(&self) -> Vec<String> {
+    pub fn device_events(&self) -> Vec<String> {
         let fields = ["kind", "abandoned", "scrubbed", "when", "result", "quarantined"];
         let line = |event: &Value| {
             let values = fields.iter().map(|field| &event[field]).filter(|value| !value.is_null());

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use casemate_tests::{User, cache, eventually};
+use casemate_tests::{User, busybox, cache, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -37,7 +37,7 @@ fn of_two_sandboxes_one_wins_and_after_sigkill_the_device_is_reset_for_the_next(
         "gpu.reset after done",
         "gpu.release false",
     ];
-    assert_eq!(operator.story(), expected);
+    assert_eq!(operator.device_events(), expected);
     let seq = |kind| operator.user.events(kind)[0]["seq"].as_u64();
     assert!(seq("gpu.reset") < seq("jail.start"));
     operator.user.assert_claim(&[]);
@@ -69,7 +69,7 @@ fn a_failed_reset_quarantines_the_device_until_it_passes_its_check() {
     fs::write(sysfs(NVME, "reset_method"), "\n").unwrap();
     running.send_line();
     running.finish().assert_failed("It is quarantined");
-    assert_eq!(operator.story()[3..], ["gpu.reset after failed", "gpu.release true"]);
+    assert_eq!(operator.device_events()[3..], ["gpu.reset after failed", "gpu.release true"]);
     user.assert_ended("failed");
     user.assert_claim(&["narrowed device_reset"]);
     assert!(user.casemate(&["assure"]).text(1).contains("was not reset"));
@@ -108,34 +108,24 @@ fn a_scrub_runs_between_tenants_and_its_failure_is_a_quarantine() {
         "{}",
         failed.stderr
     );
-    assert_eq!(operator.story().last().unwrap(), "gpu.release true");
+    assert_eq!(operator.device_events().last().unwrap(), "gpu.release true");
     assert!(operator.listed(GPUS[0])["quarantine"].as_str().unwrap().contains("scrub failed"));
 }
 
 /// An image whose command is `script`, as `docker save` would write it.
 fn import(user: &User, tag: &str, script: &str) {
-    let archive = |files: &[(&str, &[u8])]| {
-        let mut archive = tar::Builder::new(Vec::new());
-        for (name, bytes) in files {
-            let mut header = tar::Header::new_gnu();
-            header.set_size(bytes.len() as u64);
-            header.set_mode(0o755);
-            header.set_uid(0);
-            header.set_gid(0);
-            archive.append_data(&mut header, name, *bytes).unwrap();
-        }
-        archive.into_inner().unwrap()
-    };
-    let layer = archive(&[("busybox", &fs::read(cache().busybox().unwrap()).unwrap())]);
+    fs::create_dir_all(user.path("saved")).unwrap();
+    let layer = user.file("saved/layer.tar", "");
+    let program = cache().busybox().unwrap();
+    busybox(&["tar", "-cf", &layer, "-C", program.parent().unwrap().to_str().unwrap(), "busybox"]);
+    let digest = hex::encode(Sha256::digest(fs::read(layer).unwrap()));
     let config = json!({
         "architecture": "amd64",
         "os": "linux",
         "config": { "Cmd": ["/busybox", "sh", "-c", script] },
-        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", hex::encode(Sha256::digest(&layer)))] },
+        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{digest}")] },
     });
-    let manifest = json!([{ "Config": "config.json", "Layers": ["layer.tar"] }]);
-    let [config, manifest] = [config, manifest].map(|json| json.to_string().into_bytes());
-    let saved =
-        archive(&[("manifest.json", &manifest), ("config.json", &config), ("layer.tar", &layer)]);
-    user.casemate(&["image", "import", &user.file("saved.tar", saved), "--tag", tag]).text(0);
+    user.file("saved/config.json", config.to_string());
+    user.file("saved/manifest.json", r#"[{ "Config": "config.json", "Layers": ["layer.tar"] }]"#);
+    user.casemate(&["image", "import", "saved", "--tag", tag]).text(0);
 }

@@ -13,6 +13,7 @@ use std::{fs, thread};
 
 use casemate_protocol::broker::{BrokeredSecret, Secret};
 use casemate_protocol::egress::{Reply, Request};
+use casemate_tests::Server;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{
@@ -40,9 +41,9 @@ fn main() {
         let mut way = [0];
         client.read_exact(&mut way)?;
         if way == *b"<" {
-            pour(client, TRANSFER)
+            send(client, TRANSFER)
         } else {
-            drink(&client, TRANSFER, || ()).and(client.write_all(b"."))
+            receive(&client, TRANSFER, || ()).and(client.write_all(b"."))
         }
     });
     let rule = |port| {
@@ -65,7 +66,7 @@ fn main() {
         start(vec![BrokeredSecret { name: "key".into(), placeholder, secret, lifetime: None }]);
     let client = |broker: &Broker| {
         let (Reply::Authority(pem), _) = broker.ask(&Request::Trust) else { panic!("no CA") };
-        secure(broker.connect(https), &pem)
+        tls_client(broker.connect(https), &pem)
     };
     let rates =
         [&searching, &broker].map(|own| move || own.efficiency(|| request_count(|| client(own))));
@@ -86,7 +87,7 @@ fn main() {
         format!("TCP:127.0.0.1:{raw},nodelay"),
     ]);
     let _socat = Killed(socat.spawn().expect("cannot run socat"));
-    let through_socat = || patiently(|| UnixStream::connect(&socket));
+    let through_socat = || retry(|| UnixStream::connect(&socket));
     compare(
         "TCP in, MiB/s",
         "socat",
@@ -105,7 +106,7 @@ fn main() {
     mitmproxy.args(options.split_whitespace()).current_dir(&directory).stdin(Stdio::null());
     let _mitmproxy = Killed(mitmproxy.spawn().expect("cannot run mitmdump"));
     let through_mitmproxy = || {
-        patiently(|| {
+        retry(|| {
             TcpStream::connect(("127.0.0.1", port)).inspect(|tcp| tcp.set_nodelay(true).unwrap())
         })
     };
@@ -115,7 +116,7 @@ fn main() {
         "HTTPS, requests/s",
         "mitmproxy",
         || requests(|| client(&broker)),
-        || requests(|| secure(through_mitmproxy(), &theirs)),
+        || requests(|| tls_client(through_mitmproxy(), &theirs)),
     );
 
     let mut client = BufReader::new(client(&broker));
@@ -125,7 +126,7 @@ fn main() {
         resident.push(broker.resident_kib());
         thread::sleep(Duration::from_millis(100));
     };
-    drink(client, 5 << 30, slowly).unwrap();
+    receive(client, 5 << 30, slowly).unwrap();
     let first = resident[1];
     let most = resident.iter().max().unwrap();
     println!(
@@ -144,14 +145,14 @@ fn compare(what: &str, peer: &str, ours: impl Fn() -> f64, theirs: impl Fn() -> 
 
 fn download(mut server: impl Read + Write) -> f64 {
     let start = Instant::now();
-    server.write_all(b"<").and_then(|()| drink(server, TRANSFER, || ())).unwrap();
+    server.write_all(b"<").and_then(|()| receive(server, TRANSFER, || ())).unwrap();
     1024.0 / start.elapsed().as_secs_f64()
 }
 
 /// Gives the MiB fetched.
 fn fetch(server: impl Read + Write) -> f64 {
     let mut server = BufReader::new(server);
-    ask(&mut server, TRANSFER).and_then(|()| drink(server, TRANSFER, || ())).unwrap();
+    ask(&mut server, TRANSFER).and_then(|()| receive(server, TRANSFER, || ())).unwrap();
     1024.0
 }
 
@@ -159,7 +160,7 @@ fn upload(mut server: impl Read + Write) -> f64 {
     let start = Instant::now();
     server
         .write_all(b">")
-        .and_then(|()| pour(&mut server, TRANSFER))
+        .and_then(|()| send(&mut server, TRANSFER))
         .and_then(|()| server.read_exact(&mut [0]))
         .unwrap();
     1024.0 / start.elapsed().as_secs_f64()
@@ -199,7 +200,7 @@ fn serve_http(client: impl Read + Write) -> io::Result<()> {
         let size = head(&mut client)?.split(['/', ' ']).nth(2).unwrap().parse().unwrap();
         let mut out = io::BufWriter::new(client.get_mut());
         write!(out, "HTTP/1.1 200 OK\r\nContent-Length: {size}\r\n\r\n")?;
-        pour(&mut out, size).and(out.flush())?;
+        send(&mut out, size).and(out.flush())?;
     }
 }
 
@@ -211,14 +212,14 @@ fn head(from: &mut impl BufRead) -> io::Result<String> {
     Ok(head)
 }
 
-fn pour(mut to: impl Write, size: u64) -> io::Result<()> {
+fn send(mut to: impl Write, size: u64) -> io::Result<()> {
     static BYTES: [u8; PIECE] = [b'x'; PIECE];
     let piece = |start| &BYTES[..usize::try_from(size - start).unwrap().min(PIECE)];
     (0..size).step_by(PIECE).try_for_each(|start| to.write_all(piece(start)))
 }
 
 /// Calls `pause` after each 32 MiB.
-fn drink(mut from: impl Read, size: u64, mut pause: impl FnMut()) -> io::Result<()> {
+fn receive(mut from: impl Read, size: u64, mut pause: impl FnMut()) -> io::Result<()> {
     let mut buffer = vec![0; PIECE];
     (0..size).step_by(PIECE).try_for_each(|done| {
         done.is_multiple_of(32 << 20).then(&mut pause);
@@ -226,7 +227,7 @@ fn drink(mut from: impl Read, size: u64, mut pause: impl FnMut()) -> io::Result<
     })
 }
 
-fn secure<T: Read + Write>(stream: T, authority: &str) -> StreamOwned<ClientConnection, T> {
+fn tls_client<T: Read + Write>(stream: T, authority: &str) -> StreamOwned<ClientConnection, T> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
     let config =
@@ -243,18 +244,11 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-fn listen(serve: impl Fn(TcpStream) -> io::Result<()> + Clone + Send + 'static) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = listener.local_addr().unwrap().port();
-    thread::spawn(move || {
-        for (client, serve) in listener.incoming().flatten().zip(std::iter::repeat(serve)) {
-            thread::spawn(move || client.set_nodelay(true).and_then(|()| serve(client)));
-        }
-    });
-    port
+fn listen(serve: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) -> u16 {
+    Server::tcp(move |client| drop(client.set_nodelay(true).and_then(|()| serve(client)))).port
 }
 
-fn patiently<T>(connect: impl Fn() -> io::Result<T>) -> T {
+fn retry<T>(connect: impl Fn() -> io::Result<T>) -> T {
     (0..600)
         .find_map(|_| connect().inspect_err(|_| thread::sleep(Duration::from_millis(50))).ok())
         .expect("a peer did not start")

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
 use peer::Peer;
-use workload::{Share, Workload};
+use workload::{Share, WORKLOADS, Workload};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -34,26 +34,10 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// What serves the share.
-#[derive(Clone, Copy)]
-enum Side {
-    Casemate,
-    /// With nothing kept, which shows what that costs.
-    NoUndo,
-    Virtiofsd,
-}
-
-impl Side {
-    const ALL: [Self; 3] = [Self::Casemate, Self::NoUndo, Self::Virtiofsd];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Casemate => "casemate",
-            Self::NoUndo => "no-undo",
-            Self::Virtiofsd => "virtiofsd",
-        }
-    }
-}
+/// What serves the share, with its option for `--share` if that is Casemate.
+type Side = (&'static str, Option<&'static str>);
+const SIDES: [Side; 3] =
+    [("casemate", Some("rw")), ("no-undo", Some("no-undo")), ("virtiofsd", None)];
 
 struct Plan {
     program: PathBuf,
@@ -70,8 +54,8 @@ impl Plan {
         let (program, image) = words.next().zip(words.next()).ok_or(USAGE)?;
         let cache = env::var_os("CASEMATE_CACHE").ok_or(USAGE)?.into();
         let mut words: Vec<_> = words.collect();
-        let workloads = choose(&mut words, &Workload::ALL, Workload::name);
-        let sides = choose(&mut words, &Side::ALL, Side::name);
+        let workloads = choose(&mut words, &WORKLOADS);
+        let sides = choose(&mut words, &SIDES);
         let rounds = match &words[..] {
             [] => ROUNDS,
             [rounds] => rounds.parse().ok().filter(|rounds| *rounds > 0).ok_or(USAGE)?,
@@ -83,34 +67,28 @@ impl Plan {
     fn run(&self) -> Result<()> {
         let peer = Peer::new(&self.cache, &self.image)?;
         let home = tempfile::tempdir()?;
-        for &workload in &self.workloads {
+        for &(workload, prepare) in &self.workloads {
             // A share for each side, since git's index holds what one guest saw of the files.
-            let turn = |&side| Ok((side, Share::new(workload)?, Vec::new()));
+            let turn = |&side| Ok((side, Share::new(workload, prepare)?, Vec::new()));
             let mut turns = self.sides.iter().map(turn).collect::<Result<Vec<_>>>()?;
             for round in 1..=self.rounds {
-                for (side, share, times) in &mut turns {
-                    let label = format!("{}, round {round}, {}", workload.name(), side.name());
-                    let took = share.time(|directory, arguments| match side {
-                        Side::Casemate => {
-                            self.in_casemate(home.path(), (directory, "rw"), arguments)
-                        }
-                        Side::NoUndo => {
-                            self.in_casemate(home.path(), (directory, "no-undo"), arguments)
-                        }
-                        Side::Virtiofsd => peer.run(directory, arguments),
+                for ((side, option), share, times) in &mut turns {
+                    let label = format!("{workload}, round {round}, {side}");
+                    let took = share.time(|directory, arguments| match option {
+                        Some(option) => self.in_casemate(home.path(), directory, option, arguments),
+                        None => peer.run(directory, arguments),
                     });
                     let took = took.map_err(|error| format!("{label}: {error}"))?;
                     eprintln!("  {label}: {took:.2} s");
                     times.push(took);
                 }
             }
-            let mut line = format!("{:8}", workload.name());
+            let mut line = format!("{workload:8}");
             let mut first = None::<f64>;
-            for (side, _, times) in &mut turns {
+            for ((name, _), _, times) in &mut turns {
                 times.sort_by(f64::total_cmp);
                 let last = times.len() - 1;
                 let median = times[last / 2].midpoint(times[last.div_ceil(2)]);
-                let name = side.name();
                 let least = times[0];
                 let most = times[last];
                 line += &format!("  {name} {median:6.2} s ({least:.2} to {most:.2})");
@@ -126,7 +104,8 @@ impl Plan {
     fn in_casemate(
         &self,
         home: &Path,
-        (directory, option): (&Path, &str),
+        directory: &Path,
+        option: &str,
         arguments: &[String],
     ) -> Result<String> {
         let mut run = Command::new(&self.program);
@@ -140,10 +119,10 @@ impl Plan {
 }
 
 /// Those of `all` that `words` names, or else all of them. The names are taken out of `words`.
-fn choose<T: Copy>(words: &mut Vec<String>, all: &[T], name: fn(T) -> &'static str) -> Vec<T> {
-    let is_named = |one: &T| words.iter().any(|word| word == name(*one));
+fn choose<T: Copy>(words: &mut Vec<String>, all: &[(&'static str, T)]) -> Vec<(&'static str, T)> {
+    let is_named = |(name, _): &(&str, T)| words.iter().any(|word| word == name);
     let named: Vec<_> = all.iter().copied().filter(is_named).collect();
-    words.retain(|word| named.iter().all(|one| word != name(*one)));
+    words.retain(|word| named.iter().all(|(name, _)| word != name));
     if named.is_empty() { all.into() } else { named }
 }
 
@@ -162,7 +141,7 @@ fn output(command: &mut Command) -> Result<String> {
 
 /// `env`, under `sudo` unless we are root.
 fn as_root() -> Command {
-    if rustix::process::geteuid().is_root() {
+    if casemate_tests::is_root() {
         return Command::new("env");
     }
     let mut sudo = Command::new("sudo");

@@ -15,49 +15,34 @@ const FILES_IN_EACH: usize = 100;
 /// Long past, since git hashes any file that is as new as its index.
 const MODIFIED: u64 = 1_700_000_000;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Workload {
-    /// `dd` of one large file.
-    Read,
-    /// `git status` in a clean checkout of the small files.
-    Status,
-    /// `tar xf` of the small files.
-    Unpack,
-    /// `git checkout` of a branch in which a fifth of them differ.
-    Checkout,
-}
+/// Its name in `guest.sh`, and what fills its directory.
+pub type Workload = (&'static str, Prepare);
+/// It gives any further argument for `guest.sh`.
+type Prepare = fn(&Path) -> Result<Option<String>>;
 
-impl Workload {
-    pub const ALL: [Self; 4] = [Self::Read, Self::Status, Self::Unpack, Self::Checkout];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Status => "status",
-            Self::Unpack => "unpack",
-            Self::Checkout => "checkout",
-        }
-    }
-}
+pub const WORKLOADS: [Workload; 4] = [
+    // `dd` of one large file.
+    ("read", |directory| write_large(directory).map(Some)),
+    // `git status` in a clean checkout of the small files.
+    ("status", |directory| check_out(directory).map(|()| None)),
+    // `tar xf` of the small files.
+    ("unpack", |directory| Ok(fs::write(directory.join("files.tar"), archive()?).map(|()| None)?)),
+    // `git checkout` of a branch in which a fifth of them differ.
+    ("checkout", |directory| check_out(directory).map(|()| None)),
+];
 
 /// A directory that is ready for any number of rounds of one workload.
 pub struct Share {
-    workload: Workload,
     directory: TempDir,
     /// What `guest.sh` takes.
     arguments: Vec<String>,
 }
 
 impl Share {
-    pub fn new(workload: Workload) -> Result<Self> {
+    pub fn new(workload: &str, prepare: Prepare) -> Result<Self> {
         let directory = tempfile::tempdir()?;
-        let mut arguments = vec![workload.name().into()];
-        match workload {
-            Workload::Read => arguments.push(write_large(directory.path())?),
-            Workload::Status | Workload::Checkout => check_out(directory.path())?,
-            Workload::Unpack => fs::write(directory.path().join("files.tar"), archive()?)?,
-        }
-        Ok(Self { workload, directory, arguments })
+        let arguments = [workload.into()].into_iter().chain(prepare(directory.path())?).collect();
+        Ok(Self { directory, arguments })
     }
 
     /// The seconds that one round takes. `guest` runs the script on a directory, and gives its output.
@@ -67,7 +52,7 @@ impl Share {
         let said = guest(self.directory.path(), &self.arguments)?;
         let took = said.lines().find_map(|line| line.trim().strip_prefix("microseconds: "));
         let took: f64 = took.ok_or_else(|| format!("the guest failed:\n{said}"))?.parse()?;
-        if self.workload == Workload::Unpack {
+        if self.arguments[0] == "unpack" {
             self.check_unpacked()?;
         }
         Ok(took / 1e6)
@@ -81,11 +66,8 @@ impl Share {
             }
         }
         // They are kept to the end: ext4 can be slow to make files where others were just removed.
-        let kept = self
-            .directory
-            .path()
-            .join(format!("kept-{}", self.directory.path().read_dir()?.count()));
-        Ok(fs::rename(unpacked, kept)?)
+        let kept = format!("kept-{}", self.directory.path().read_dir()?.count());
+        Ok(fs::rename(&unpacked, unpacked.with_file_name(kept))?)
     }
 }
 

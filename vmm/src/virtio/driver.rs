@@ -23,7 +23,7 @@ pub struct Driver {
 #[derive(Default)]
 struct State {
     next_descriptor: u16,
-    offered_features: u16,
+    offered: u16,
     seen: u16,
     /// Where each outstanding request's writable buffers start. They lie end to end.
     outstanding: VecDeque<u64>,
@@ -62,10 +62,10 @@ impl Driver {
     pub fn offer(&mut self, queue: usize, head: u16) {
         let ring = self.queues[queue].avail_ring();
         let state = &mut self.states[queue];
-        let slot = ring + 4 + u64::from(state.offered_features % QUEUE_SIZE) * 2;
-        state.offered_features += 1;
+        let slot = ring + 4 + u64::from(state.offered % QUEUE_SIZE) * 2;
+        state.offered += 1;
         self.memory.write_obj(head, GuestAddress(slot)).unwrap();
-        self.memory.write_obj(state.offered_features, GuestAddress(ring + 2)).unwrap();
+        self.memory.write_obj(state.offered, GuestAddress(ring + 2)).unwrap();
     }
 
     /// Offers a request with one descriptor for each readable piece and each writable size.

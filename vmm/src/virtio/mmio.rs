@@ -267,10 +267,13 @@ mod tests {
         writes.iter().for_each(|(offset, value)| transport.write(*offset, &value.to_le_bytes()));
     }
 
+    fn entropy(memory: &'static Memory) -> Transport {
+        Transport::new(Box::new(Entropy), memory, EventFd::new(0).unwrap()).unwrap()
+    }
+
     /// An entropy device on the driver's first queue, with only its start left to do.
     fn configured(driver: &Driver) -> Transport {
-        let interrupt = EventFd::new(0).unwrap();
-        let mut transport = Transport::new(Box::new(Entropy), driver.memory, interrupt).unwrap();
+        let mut transport = entropy(driver.memory);
         let queue = &driver.queues[0];
         let low = |address| u32::try_from(address).unwrap();
         let writes = [
@@ -308,10 +311,7 @@ mod tests {
         driver.add(0, &[], &[5]);
         first.save(&mut state);
         let memory = driver.memory;
-        let restore = |bytes: &[u8]| {
-            let mut second = Transport::new(Box::new(Entropy), memory, EventFd::new(0)?)?;
-            second.restore(&mut Reader::new(bytes)?)
-        };
+        let restore = |bytes: &[u8]| entropy(memory).restore(&mut Reader::new(bytes)?);
         restore(state.bytes()).unwrap();
         assert_eq!(driver.used(0).iter().map(Vec::len).collect::<Vec<_>>(), [5]);
         let outside = [&state.bytes()[..state.bytes().len() - 8], &RAM.to_le_bytes()].concat();
@@ -331,8 +331,7 @@ mod tests {
         .concat();
         let mut driver = Driver::new(1);
         driver.add(0, &[], &[8]);
-        let interrupt = EventFd::new(0).unwrap();
-        let mut transport = Transport::new(Box::new(Entropy), driver.memory, interrupt).unwrap();
+        let mut transport = entropy(driver.memory);
         let mut reader = Reader::new(&state).unwrap();
         transport.restore(&mut reader).and_then(|()| reader.finish()).unwrap();
         assert_eq!(driver.used(0).len(), 1);
@@ -404,8 +403,7 @@ mod tests {
                 set(&mut transport, &[write]);
                 transport.read(write.0, &mut [0; 4]);
                 transport.work();
-                let running = transport.has(VIRTIO_CONFIG_S_DRIVER_OK) && !transport.has(VIRTIO_CONFIG_S_NEEDS_RESET);
-                prop_assert!(!running || transport.queues[0].is_valid(driver.memory));
+                prop_assert!(!transport.is_running() || transport.queues[0].is_valid(driver.memory));
             }
         }
     }

@@ -118,15 +118,15 @@ mod tests {
         let [available, used] =
             [queue.avail_ring(), queue.used_ring()].map(|at| GuestAddress(at + 2));
         let guest = thread::spawn(move || {
-            let mut offered_features = 0;
+            let mut offered = 0;
             let mut seen = 0;
             while seen < REQUESTS {
                 let index: u16 = memory.load(used, Acquire).unwrap();
                 seen += u32::from(index).wrapping_sub(seen) % 0x1_0000;
-                assert!(seen <= offered_features);
-                offered_features = REQUESTS.min(seen + 255);
+                assert!(seen <= offered);
+                offered = REQUESTS.min(seen + 255);
                 memory
-                    .store(u16::try_from(offered_features % 0x1_0000).unwrap(), available, Release)
+                    .store(u16::try_from(offered % 0x1_0000).unwrap(), available, Release)
                     .unwrap();
                 thread::yield_now();
             }
@@ -149,8 +149,8 @@ mod tests {
         driver.set_descriptor(0, 0, (0, 8, 0, 0));
         let available = GuestAddress(driver.queues[0].avail_ring() + 2);
         let mut ring = Ring::new(&mut driver.queues[0], driver.memory);
-        let served = (1..=u16::MAX).take_while(|offered_features| {
-            driver.memory.write_obj(*offered_features, available).unwrap();
+        let served = (1..=u16::MAX).take_while(|offered| {
+            driver.memory.write_obj(*offered, available).unwrap();
             ring.pop().unwrap().map(|request| ring.complete(request, 0)).is_some()
         });
         assert_eq!((served.count(), ring.is_over_budget()), (TURN, true));

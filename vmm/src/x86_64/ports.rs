@@ -53,9 +53,7 @@ impl Ports {
             // A console that nobody reads is no reason to stop the guest.
             (_, Some(register), [byte]) => drop(self.serial.write(register, *byte)),
             (SLEEP_PORT, _, [value]) if value & SLEEP_ENABLE != 0 => return ControlFlow::Break(()),
-            (RESET_PORT, _, _) => {
-                return ControlFlow::Break(());
-            }
+            (RESET_PORT, _, _) => return ControlFlow::Break(()),
             _ => {}
         }
         ControlFlow::Continue(())

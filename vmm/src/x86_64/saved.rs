@@ -77,7 +77,7 @@ pub fn restore(vm: &VmFd, model: &CpuModel, vcpus: &[VcpuFd], state: &mut Reader
         saved.features == model.features(),
         "the snapshot is from a CPU with other features, or from another KVM: make it again"
     );
-    // KVM takes a TSC within a second of the present one as a wish to keep that, and only recent
+    // KVM takes a TSC within a second of the present one as a request to keep that, and only recent
     // versions exempt the first write. This puts every real value far from it.
     let distant = kvm_msr_entry { index: TSC, data: 1 << 62, ..Default::default() };
     vcpus[0].set_msrs(&Msrs::from_entries(&[distant])?)?;
