@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use serde_json::{Value, json};
 
-use crate::front::{Server, is_layer, respond};
+use crate::proxy::{Server, is_layer, respond};
 use crate::registry::Registry;
 use crate::user::{User, must};
 
@@ -157,14 +157,14 @@ fn a_password_does_not_follow_a_redirect_to_another_server() {
         client.write_all(&request.forward(&address)?)
     });
     let elsewhere = storage.address.clone();
-    let front = Server::front(&registry, move |request, answer, mut client| {
+    let proxy = Server::proxy(&registry, move |request, answer, mut client| {
         if !is_layer(&answer) {
             return client.write_all(&answer);
         }
         respond(client, &format!("307 Moved\r\nLocation: http://{elsewhere}{}", request.target), "")
     });
-    log_in(&user, &front.address, json!({ "auth": encoded(PASSWORD) }));
-    user.pull(&front.name("agent"));
+    log_in(&user, &proxy.address, json!({ "auth": encoded(PASSWORD) }));
+    user.pull(&proxy.name("agent"));
     let given = storage
         .requests("/blobs/")
         .into_iter()
@@ -199,9 +199,9 @@ fn a_token_that_is_unfit_for_a_header_or_too_long_is_refused() {
 }
 
 #[test]
-fn an_open_registry_is_greeted_once() {
+fn an_open_registry_is_pinged_once() {
     let registry = Registry::new();
-    let front = Server::front(&registry, |_, answer, mut client| client.write_all(&answer));
-    User::new().pull(&front.name("agent"));
-    assert_eq!(front.requests("/v2/").iter().filter(|request| request.target == "/v2/").count(), 1);
+    let proxy = Server::proxy(&registry, |_, answer, mut client| client.write_all(&answer));
+    User::new().pull(&proxy.name("agent"));
+    assert_eq!(proxy.requests("/v2/").iter().filter(|request| request.target == "/v2/").count(), 1);
 }

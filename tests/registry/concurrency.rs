@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use casemate_tests::eventually;
 
-use crate::front::{Server, is_layer};
 use crate::layout::Layout;
+use crate::proxy::{Server, is_layer};
 use crate::registry::Registry;
 use crate::user::{Running, User};
 
@@ -14,7 +14,7 @@ use crate::user::{Running, User};
 fn stuck_pull(registry: &Registry, user: &User) -> (Running, Server, Arc<OnceLock<()>>) {
     let gate = Arc::new(OnceLock::new());
     let own = gate.clone();
-    let front = Server::front(registry, move |_, answer, mut client| {
+    let proxy = Server::proxy(registry, move |_, answer, mut client| {
         let (start, end) = answer.split_at(answer.len() / 2);
         client.write_all(start)?;
         if is_layer(&answer) {
@@ -22,21 +22,21 @@ fn stuck_pull(registry: &Registry, user: &User) -> (Running, Server, Arc<OnceLoc
         }
         client.write_all(end)
     });
-    let mut pull = user.start_pull(&front.name("agent"));
+    let mut pull = user.start_pull(&proxy.name("agent"));
     // The configuration, and the three layers side by side.
     eventually(|| {
         assert!(!pull.is_over(), "{}", pull.stderr());
-        front.requests("/blobs/").iter().filter(|request| request.earlier == 0).count() == 4
+        proxy.requests("/blobs/").iter().filter(|request| request.earlier == 0).count() == 4
     });
-    (pull, front, gate)
+    (pull, proxy, gate)
 }
 
 #[test]
 fn two_pulls_of_one_image_download_it_once() {
     let registry = Registry::new();
     let user = User::new();
-    let (mut first, front, gate) = stuck_pull(&registry, &user);
-    let mut second = user.start_pull(&front.name("agent"));
+    let (mut first, proxy, gate) = stuck_pull(&registry, &user);
+    let mut second = user.start_pull(&proxy.name("agent"));
     eventually(|| second.is_over() || second.stderr().contains("waiting"));
     gate.set(()).unwrap();
     let report = first.report();
@@ -50,7 +50,7 @@ fn a_slow_pull_holds_up_no_other_image() {
     let registry = Registry::new();
     let user = User::new();
     let other = registry.push(&Layout::sample("other"), &[], "other");
-    let (mut slow, _front, gate) = stuck_pull(&registry, &user);
+    let (mut slow, _proxy, gate) = stuck_pull(&registry, &user);
     user.pull(&other);
     user.start(&format!("casemate image ls && casemate image rm {other}")).text();
     assert!(!slow.is_over());
@@ -75,7 +75,7 @@ fn a_killed_pull_leaves_no_image_and_the_next_one_cleans_up() {
 fn a_pull_that_waited_for_a_killed_one_does_the_work() {
     let registry = Registry::new();
     let user = User::new();
-    let (first, _front, _gate) = stuck_pull(&registry, &user);
+    let (first, _proxy, _gate) = stuck_pull(&registry, &user);
     let mut second = user.start_pull(&registry.name("agent"));
     eventually(|| second.is_over() || second.stderr().contains("waiting"));
     drop(first);

@@ -5,15 +5,15 @@ use std::net::TcpStream;
 
 use serde_json::Value;
 
-use crate::front::{Server, body, is_layer, respond};
 use crate::layout::digest;
+use crate::proxy::{Server, body, is_layer, respond};
 use crate::registry::Registry;
 use crate::user::User;
 
-/// Pulls through `front`, and must end up with what a pull from the registry itself gives.
+/// Pulls through `proxy`, and must end up with what a pull from the registry itself gives.
 #[track_caller]
-fn pull_through(user: &User, front: &Server, registry: &Registry) {
-    let report = user.pull(&front.name("agent"));
+fn pull_through(user: &User, proxy: &Server, registry: &Registry) {
+    let report = user.pull(&proxy.name("agent"));
     assert_eq!(report["disk"], User::new().pull(&registry.name("agent"))["disk"]);
     user.assert_store_holds(&[&report]);
 }
@@ -27,13 +27,13 @@ fn flipped(mut answer: Vec<u8>) -> Vec<u8> {
 fn every_request_may_fail_once() {
     let registry = Registry::new();
     for failure in ["503 Unavailable", "429 Too Many Requests", "hang up", "damage"] {
-        let front = Server::front(&registry, move |request, answer, mut client| match failure {
+        let proxy = Server::proxy(&registry, move |request, answer, mut client| match failure {
             _ if request.earlier > 0 => client.write_all(&answer),
             "hang up" => Ok(()),
             "damage" => client.write_all(&flipped(answer)),
             status => respond(client, status, ""),
         });
-        pull_through(&User::new(), &front, &registry);
+        pull_through(&User::new(), &proxy, &registry);
     }
 }
 
@@ -41,7 +41,7 @@ fn every_request_may_fail_once() {
 fn a_layer_that_breaks_off_or_stalls_goes_on_from_where_it_was() {
     let registry = Registry::new();
     let mut user = User::new();
-    let front = Server::front(&registry, |request, answer, mut client| {
+    let proxy = Server::proxy(&registry, |request, answer, mut client| {
         if !is_layer(&answer) || request.earlier > 1 {
             return client.write_all(&answer);
         }
@@ -49,8 +49,8 @@ fn a_layer_that_breaks_off_or_stalls_goes_on_from_where_it_was() {
         if request.earlier == 0 { Ok(()) } else { client.read(&mut [0]).map(drop) }
     });
     user.env.push(("CASEMATE_PULL_TIMEOUT", "2".into()));
-    pull_through(&user, &front, &registry);
-    let requests = front.requests("/blobs/");
+    pull_through(&user, &proxy, &registry);
+    let requests = proxy.requests("/blobs/");
     assert!(requests.iter().filter(|request| request.header("range").is_some()).count() >= 6);
 }
 
@@ -58,20 +58,20 @@ fn a_layer_that_breaks_off_or_stalls_goes_on_from_where_it_was() {
 fn a_registry_that_ignores_ranges_is_read_from_the_start() {
     let registry = Registry::new();
     let address = registry.address.clone();
-    let front = Server::start(move |request, mut client| {
+    let proxy = Server::start(move |request, mut client| {
         let answer = request.without_header("range").forward(&address)?;
         let is_cut = is_layer(&answer) && request.earlier == 0;
         client.write_all(&answer[..if is_cut { 50_000 } else { answer.len() }])
     });
     let user = User::new();
-    pull_through(&user, &front, &registry);
-    assert_eq!(front.requests("/blobs/").len(), 7);
+    pull_through(&user, &proxy, &registry);
+    assert_eq!(proxy.requests("/blobs/").len(), 7);
 }
 
 #[test]
 fn a_layer_that_is_always_damaged_is_given_up() {
     let registry = Registry::new();
-    let front = Server::front(&registry, |_, mut answer, mut client| {
+    let proxy = Server::proxy(&registry, |_, mut answer, mut client| {
         // This is gzip's time stamp, so only the digest of the packed bytes can tell.
         let at = answer.len() - body(&answer).len() + 5;
         if is_layer(&answer) {
@@ -79,12 +79,12 @@ fn a_layer_that_is_always_damaged_is_given_up() {
         }
         client.write_all(&answer)
     });
-    User::new().cannot_pull(&front.name("agent"), "gave up after 5 tries: it is damaged");
+    User::new().cannot_pull(&proxy.name("agent"), "gave up after 5 tries: it is damaged");
 }
 
-/// A front that changes the manifest, and gives no digest for it.
+/// A proxy that changes the manifest, and gives no digest for it.
 fn with_manifest(registry: &Registry, change: fn(&mut Value)) -> Server {
-    Server::front(registry, move |request, answer, mut client| {
+    Server::proxy(registry, move |request, answer, mut client| {
         if !request.target.contains("/manifests/") {
             return client.write_all(&answer);
         }
@@ -100,8 +100,8 @@ fn a_name_with_a_digest_takes_no_other_manifest() {
     let user = User::new();
     let pinned =
         format!("agent@{}", user.pull(&registry.name("agent"))["digest"].as_str().unwrap());
-    let front = with_manifest(&registry, |manifest| manifest["changed"] = true.into());
-    user.cannot_pull(&front.name(&pinned), "it is damaged");
+    let proxy = with_manifest(&registry, |manifest| manifest["changed"] = true.into());
+    user.cannot_pull(&proxy.name(&pinned), "it is damaged");
 }
 
 #[test]
@@ -135,13 +135,13 @@ fn an_answer_without_end_is_cut_off() {
         ("/blobs/", "400 Bad Request", "the registry answered 400"),
         ("/blobs/", "200 OK", "it should have"),
     ] {
-        let front = Server::front(&registry, move |request, answer, mut client| {
+        let proxy = Server::proxy(&registry, move |request, answer, mut client| {
             if request.target.contains(target) {
                 flood(client, status)
             } else {
                 client.write_all(&answer)
             }
         });
-        User::new().cannot_pull(&front.name("agent"), text);
+        User::new().cannot_pull(&proxy.name("agent"), text);
     }
 }

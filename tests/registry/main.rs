@@ -5,10 +5,10 @@
 mod auth;
 mod concurrency;
 mod faults;
-mod front;
 mod guest;
 mod layout;
 mod network;
+mod proxy;
 mod pull;
 mod registry;
 mod tree;

@@ -6,7 +6,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::front::{Server, body, is_layer, respond};
+use crate::proxy::{Server, body, is_layer, respond};
 use crate::registry::Registry;
 use crate::user::User;
 
@@ -27,7 +27,7 @@ fn with_tls() -> (Registry, Vec<u8>) {
 }
 
 /// Tunnels every CONNECT to the registry.
-fn proxy(registry: &Registry) -> Server {
+fn forward_proxy(registry: &Registry) -> Server {
     let address = registry.address.clone();
     Server::start(move |_, mut client| {
         let server = TcpStream::connect(&address)?;
@@ -73,7 +73,7 @@ fn a_registry_that_is_not_on_loopback_needs_tls() {
 fn a_proxy_is_used_except_for_loopback_and_for_no_proxy() {
     let (registry, authority) = with_tls();
     let mut user = User::new();
-    let proxy = proxy(&registry);
+    let proxy = forward_proxy(&registry);
     let name = registry.name("agent");
     user.env.push(("SSL_CERT_FILE", user.file("ca.crt", authority)));
     user.env.push(("https_proxy", format!("http://ada:hunter2@{}", proxy.address)));
@@ -97,7 +97,7 @@ fn a_layers_foreign_urls_are_never_asked() {
     let registry = Registry::new();
     let foreign = Server::start(|_, client| respond(client, "200 OK", ""));
     let url = format!("http://{}/layer", foreign.address);
-    let front = Server::front(&registry, move |request, answer, mut client| {
+    let proxy = Server::proxy(&registry, move |request, answer, mut client| {
         if request.target.contains("/manifests/") {
             let mut manifest: Value = serde_json::from_slice(body(&answer))?;
             manifest["layers"][0]["urls"] = json!([url]);
@@ -108,6 +108,6 @@ fn a_layers_foreign_urls_are_never_asked() {
             client.write_all(&answer)
         }
     });
-    User::new().cannot_pull(&front.name("agent"), "layer 1 of 3: the registry does not have it");
+    User::new().cannot_pull(&proxy.name("agent"), "layer 1 of 3: the registry does not have it");
     assert_eq!(foreign.requests("").len(), 0);
 }

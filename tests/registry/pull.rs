@@ -4,8 +4,8 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::front::Server;
 use crate::layout::Layout;
+use crate::proxy::Server;
 use crate::registry::Registry;
 use crate::user::User;
 
@@ -64,15 +64,15 @@ fn an_index_gives_the_amd64_image_or_names_its_platforms() {
 fn a_tag_follows_the_registry_and_a_digest_does_not() {
     let registry = Registry::new();
     let user = User::new();
-    let front = Server::front(&registry, |_, answer, mut client| client.write_all(&answer));
-    let old = user.pull(&front.name("agent"));
-    let pinned = front.name(&format!("agent@{}", old["digest"].as_str().unwrap()));
+    let proxy = Server::proxy(&registry, |_, answer, mut client| client.write_all(&answer));
+    let old = user.pull(&proxy.name("agent"));
+    let pinned = proxy.name(&format!("agent@{}", old["digest"].as_str().unwrap()));
     assert_eq!(user.pull(&pinned)["disk"], old["disk"]);
     // The configuration twice, and each layer once.
-    assert_eq!(front.requests("/blobs/").len(), 5);
+    assert_eq!(proxy.requests("/blobs/").len(), 5);
 
     registry.push(&Layout::sample("newer"), &[], "agent");
-    let new = user.pull(&front.name("agent"));
+    let new = user.pull(&proxy.name("agent"));
     user.assert_store_holds(&[&old, &new]);
     user.start(&format!("casemate image rm {pinned}")).text();
     user.assert_store_holds(&[&new]);

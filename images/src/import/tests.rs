@@ -137,11 +137,11 @@ fn the_tag_picks_one_of_several_images() {
 fn a_blob_that_differs_from_its_digest_is_refused() {
     let mut layout = Layout::new();
     let manifest = layout.image(&["a"], |_| ());
-    let sound = layout.with_index(&[manifest]);
-    for entry in tar::Archive::new(&sound[..]).entries().unwrap().map(Result::unwrap) {
+    let valid = layout.with_index(&[manifest]);
+    for entry in tar::Archive::new(&valid[..]).entries().unwrap().map(Result::unwrap) {
         if entry.path_bytes().starts_with(b"blobs") {
             // In the layer, this is gzip's time stamp, which leaves the plain bytes as they were.
-            let mut changed = sound.clone();
+            let mut changed = valid.clone();
             changed[usize::try_from(entry.raw_file_position()).unwrap() + 5] ^= 1;
             assert_refused(import(&changed, "a"), "it is damaged: its digest is");
         }

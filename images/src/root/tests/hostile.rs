@@ -120,11 +120,11 @@ fn links_can_make_a_tree_deep_but_not_without_limit() {
 
 #[test]
 fn no_changed_byte_causes_a_panic() {
-    let sound = archive("d/ d/a=one l->d l/h=>d/a d/.wh.a");
+    let valid = archive("d/ d/a=one l->d l/h=>d/a d/.wh.a");
     for (at, byte) in
-        (0..sound.len()).filter(|at| sound[*at] != 0).zip(b"/.\n9\xff\0".iter().cycle())
+        (0..valid.len()).filter(|at| valid[*at] != 0).zip(b"/.\n9\xff\0".iter().cycle())
     {
-        let mut changed = sound.clone();
+        let mut changed = valid.clone();
         changed[at] = *byte;
         if let Ok(root) = unpack(&changed) {
             disk(&root);

@@ -1,4 +1,4 @@
-//! Small servers on loopback, which stand in front of a registry or beside it.
+//! Small servers on loopback: reverse proxies for a registry, and token servers.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -64,7 +64,7 @@ impl Server {
     }
 
     /// Passes requests to the registry. `send` gets each answer, to do with as it likes.
-    pub fn front(
+    pub fn proxy(
         registry: &Registry,
         send: impl Fn(&Request, Vec<u8>, &TcpStream) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
