@@ -67,7 +67,7 @@ impl History {
                 self.published = published.iter().map(|port| port.address).collect();
                 let policy = casemate_record::stored_policy(directory, &policy).ok();
                 self.has_credentials = policy.is_none_or(|policy: casemate_policy::Policy| {
-                    policy.credentials().values().any(|own| own.from.is_some())
+                    policy.credentials.values().any(|own| own.from.is_some())
                 });
             }
             Event::RunHost(host) => self.host = Some(host),

@@ -90,7 +90,8 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
         args.run
     );
     let collector = policy
-        .collector()
+        .collector
+        .as_ref()
         .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
     home.check_author(&args.policy)?;
     let uploader = casemate_supervisor::uploader(home, &policy, collector)?;

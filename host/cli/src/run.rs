@@ -139,14 +139,14 @@ fn policy(args: &Args) -> Result<(Policy, Vec<PathBuf>)> {
         }
     }
     let published = Vec::from_iter(args.publish.iter().map(|own| own.address));
-    policy.check_allowance(&published, gpus, devices)?;
+    casemate_policy_analysis::check_allowance(&policy, &published, gpus, devices)?;
     let files = args.policy.iter().chain(&args.ceiling).filter(|path| path.is_file());
     Ok((policy, files.chain(&args.protect).map(|path| here.join(path)).collect()))
 }
 
 /// With no variable named, it takes the first of the credential's own that the host has set.
 fn bind(policy: &mut Policy, flag: &str) -> Result<()> {
-    let names = policy.credentials().get(flag).map_or(&[][..], |own| &own.guest_env);
+    let names = policy.credentials.get(flag).map_or(&[][..], |own| &own.guest_env);
     let flag = match names.iter().position(|name| env::var_os(name).is_some()) {
         Some(later @ 1..) => format!("{flag}={}", names[later]),
         _ => flag.into(),
@@ -156,7 +156,7 @@ fn bind(policy: &mut Policy, flag: &str) -> Result<()> {
 
 pub fn run(home: &Home, args: Args) -> Result<u8> {
     let (policy, policy_files) = policy(&args)?;
-    if policy.capture().is_none() && (args.task.is_some() || args.output_file.is_some()) {
+    if policy.capture.is_none() && (args.task.is_some() || args.output_file.is_some()) {
         note(
             "nothing is kept for `casemate judge`: give the policy [evidence] capture = \"bodies\"",
         );
@@ -186,7 +186,7 @@ pub fn run(home: &Home, args: Args) -> Result<u8> {
         gpus: GpuRequest { wants: args.gpu, allow_no_reset: args.gpu_allow_no_reset, scrub },
         driver: args.gpu_driver,
         kernel: args.kernel.map(Into::into),
-        other_policies: Vec::from_iter(policy.ceiling().cloned()),
+        other_policies: Vec::from_iter(policy.ceiling.as_deref().cloned()),
         policy,
         policy_files: policy_files.into_iter().map(Into::into).collect(),
         hidden: None,

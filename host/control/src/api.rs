@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 
 use casemate_jailer::IdMappings;
-use casemate_policy::Comparison;
 use casemate_policy::share::{Guard, Share};
+use casemate_policy_analysis::Comparison;
 use casemate_protocol::bundle::{Bundle, ContainerOp, Usage};
 use casemate_protocol::control::{self, Size};
 use casemate_protocol::frame::Message;

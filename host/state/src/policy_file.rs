@@ -83,16 +83,17 @@ pub fn locate(directory: &Path, path: &str) -> PathBuf {
 /// Proves that `policy` lies within `ceiling`, which then bounds what is added or set later too.
 pub fn bound_by(policy: &mut Policy, ceiling: Policy) -> Result<()> {
     let roots = writable_roots(&ceiling);
-    for share in policy.shares() {
+    for share in &policy.shares {
         let path = beneath(&policy.directory, &share.host.to_string_lossy());
         check_links(&path, &roots).context(&share.source)?;
     }
-    policy.bound_by(ceiling, &locate).map_err(|error| Error::Other(error.into()))
+    casemate_policy_analysis::bound_by(policy, ceiling, &locate)
+        .map_err(|error| Error::Other(error.into()))
 }
 
 /// What a policy lets a guest write to, as far as that exists.
 pub fn writable_roots(policy: &Policy) -> Vec<PathBuf> {
-    let writable = policy.shares().iter().filter(|own| own.access == Access::ReadWrite);
+    let writable = policy.shares.iter().filter(|own| own.access == Access::ReadWrite);
     let paths = writable.map(|own| beneath(&policy.directory, &own.host.to_string_lossy()));
     paths.flat_map(fs::canonicalize).collect()
 }

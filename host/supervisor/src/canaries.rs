@@ -21,13 +21,13 @@ pub(crate) struct Canaries(Vec<(Canary, Option<String>)>);
 impl Canaries {
     pub(crate) fn new(policy: &Policy) -> Result<Self> {
         let mut all = Vec::new();
-        for canary in policy.canaries() {
+        for canary in &policy.canaries {
             let taken = match &canary.bait {
                 // Mounting it there would leave a file on the host.
-                CanaryKind::File(file) => (policy.shares().iter())
+                CanaryKind::File(file) => (policy.shares.iter())
                     .find(|share| Path::new(&file.name).starts_with(&share.guest))
                     .map(|share| format!("the share {}", share.guest)),
-                CanaryKind::Env(env) => (policy.credentials().iter())
+                CanaryKind::Env(env) => (policy.credentials.iter())
                     .find(|(_, own)| own.from.is_some() && own.guest_env.contains(&env.name))
                     .map(|(name, _)| format!("the credential {name}")),
                 CanaryKind::Host(_) => None,

@@ -80,7 +80,8 @@ impl Sandbox {
             timeout: main.and_then(|own| own.1.process.timeout).map(|limit| limit.0),
             boot_timeout: spec.boot_timeout,
         };
-        let output = spec.policy.capture().and(main).and_then(|own| own.1.output_file.clone());
+        let output =
+            spec.policy.capture.as_ref().and(main).and_then(|own| own.1.output_file.clone());
         protected_paths::check_authors(home, &spec)?;
         let broker = broker::Inputs::gather(&mut spec)?;
         let secrets = Secrets::read(home, &spec.policy)?;
@@ -89,7 +90,7 @@ impl Sandbox {
             .map(|(command, name)| OutputFile::find(command.workdir.as_ref(), &name, &shares))
             .transpose()?;
         let canaries = Canaries::new(&spec.policy)?;
-        let collector = spec.policy.collector();
+        let collector = spec.policy.collector.as_ref();
         let uploader =
             collector.map(|own| upload::uploader(home, &spec.policy, own)).transpose()?;
         let boot = Boot::prepare(home, &spec, image, template)?;
@@ -101,11 +102,11 @@ impl Sandbox {
         tracing::debug!(directory = %directory.path.display(), "starting the record");
         let mut log =
             Log::create(&directory.path, &directory.id, key).context("cannot start the record")?;
-        if spec.policy.monitor().durable {
+        if spec.policy.monitor.durable {
             log.make_durable().context("cannot sync the record to disk")?;
         }
         let recorder = Recorder::new(log);
-        let capture = spec.policy.capture().map(|_| {
+        let capture = spec.policy.capture.as_ref().map(|_| {
             Capture::new(recorder.clone(), directory.path.clone(), secrets.clone(), output)
         });
         let upload = uploader
@@ -254,7 +255,7 @@ fn start_event(Run { spec, boot, directory, .. }: &Run, policy: &str) -> Event {
         disk_mib: Some(spec.disk_mib),
         published: spec.published.clone(),
         policy: policy.into(),
-        witness: spec.policy.collector().map(|own| own.key.trim().into()),
+        witness: spec.policy.collector.as_ref().map(|own| own.key.trim().into()),
         template: boot.template().map(|own| own.manifest.lineage.clone().into()),
     }
 }

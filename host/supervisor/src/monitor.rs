@@ -48,7 +48,7 @@ impl Monitor {
     ) -> Self {
         broker.send(ToBroker::Attest);
         Self {
-            settings: run.spec.policy.monitor(),
+            settings: run.spec.policy.monitor,
             recorder: run.recorder.clone(),
             policies: vec![policy],
             broker,

@@ -28,8 +28,8 @@ pub(crate) fn all(home: &Home, spec: &Spec) -> Vec<PathRule> {
     let mut protected = spec.policy_files();
     for policy in spec.other_policies.iter().chain([&spec.policy]) {
         protected.extend(authorities(policy));
-        let sources = policy.credentials().values().filter_map(|own| own.from.as_ref());
-        for source in sources.chain(policy.collector().map(|own| &own.token)) {
+        let sources = policy.credentials.values().filter_map(|own| own.from.as_ref());
+        for source in sources.chain(policy.collector.as_ref().map(|own| &own.token)) {
             let list = if let Source::File(_) = source { &mut hidden } else { &mut protected };
             list.extend(named_files(source, &policy.directory));
         }
@@ -60,7 +60,7 @@ pub(crate) fn check_authors(home: &Home, spec: &Spec) -> Result<()> {
 }
 
 fn authorities(policy: &Policy) -> impl Iterator<Item = PathBuf> {
-    let collectors = policy.collector().and_then(|own| own.ca.as_deref());
+    let collectors = policy.collector.as_ref().and_then(|own| own.ca.as_deref());
     policy.authorities().into_iter().chain(collectors).map(|path| beneath(&policy.directory, path))
 }
 

@@ -36,7 +36,7 @@ struct Credential {
 impl Secrets {
     pub(crate) fn read(home: &Home, policy: &Policy) -> Result<Self> {
         let mut held = Vec::new();
-        for (name, credential) in policy.credentials() {
+        for (name, credential) in &policy.credentials {
             let Some(source) = &credential.from else { continue };
             ensure!(
                 policy.uses(name),

@@ -45,7 +45,7 @@ const GLOBAL_UNICAST: Ipv6Net = v6(0x2000, 0, 3);
 const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
 
 /// What kind of address this is, with its article, unless it is public.
-pub(crate) fn special(address: IpAddr) -> Option<&'static str> {
+pub fn special(address: IpAddr) -> Option<&'static str> {
     match address.to_canonical() {
         IpAddr::V4(address) => {
             SPECIAL_V4.iter().find(|(net, _)| net.contains(&address)).map(|(_, kind)| *kind)
@@ -62,7 +62,7 @@ pub(crate) fn special(address: IpAddr) -> Option<&'static str> {
 }
 
 /// One address from each stretch that neither these ranges nor the special ones divide.
-pub(crate) fn samples(ranges: impl Iterator<Item = IpNet>) -> Vec<IpAddr> {
+pub fn samples(ranges: impl Iterator<Item = IpNet>) -> Vec<IpAddr> {
     let specials = SPECIAL_V4.iter().map(|(net, _)| IpNet::V4(*net));
     let mapped = Ipv6Net::new_assert(Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), 96);
     let others = SPECIAL_V6.iter().map(|(net, _)| *net).chain([GLOBAL_UNICAST, NAT64, mapped]);

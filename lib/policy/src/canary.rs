@@ -1,16 +1,14 @@
-//! Canaries: bait that unlocks nothing, and that honest work has no reason to touch.
+//! Canaries: tokens and hosts that unlock nothing, and that honest work has no reason to touch.
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::Pattern;
+use crate::host::HostPattern;
 use crate::{Host, Policy};
 
-/// The most canaries in one policy. Each file takes a process on the host.
-pub(crate) const CANARY_LIMIT: usize = 16;
 /// What stands for the run's token in a canary's text.
 pub(crate) const TOKEN: &str = "{token}";
 
-/// One piece of bait.
+/// One `[[canaries]]` table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Canary {
     /// The file and line that it came from.
@@ -25,7 +23,7 @@ pub struct Canary {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CanaryKind {
-    /// In a variable of the guest.
+    /// In an environment variable of the guest.
     Env(Planted),
     /// In a read-only file of the guest.
     File(Planted),
@@ -46,7 +44,8 @@ pub struct Planted {
 pub struct Decoy {
     /// As the policy has it.
     pub name: String,
-    pub(crate) pattern: Pattern,
+    /// What that means.
+    pub pattern: HostPattern,
 }
 
 /// What follows the touch of a canary, from the mildest up.
@@ -69,17 +68,6 @@ impl Planted {
     }
 }
 
-impl Response {
-    /// Its name in policies and records.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Record => "record",
-            Self::Isolate => "isolate",
-            Self::Terminate => "terminate",
-        }
-    }
-}
-
 impl Canary {
     /// Whether it is a decoy that covers `host`.
     pub fn is_host(&self, host: &Host) -> bool {
@@ -88,12 +76,8 @@ impl Canary {
 }
 
 impl Policy {
-    /// The canaries. The record numbers them in this order, from 0.
-    pub fn canaries(&self) -> &[Canary] {
-        &self.canaries
-    }
-
-    pub(crate) fn is_decoy(&self, host: &Host) -> bool {
+    /// Whether a canary covers `host`.
+    pub fn is_decoy(&self, host: &Host) -> bool {
         self.canaries.iter().any(|canary| canary.is_host(host))
     }
 }

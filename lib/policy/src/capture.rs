@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::Pattern;
-use crate::{Host, Policy};
+use crate::Host;
+use crate::host::HostPattern;
 
 /// How the paths of the usual APIs for models end, in lower case.
 const MODEL_PATHS: [&str; 10] = [
@@ -19,20 +19,13 @@ const MODEL_PATHS: [&str; 10] = [
     ":streamgeneratecontent",
 ];
 /// How much of a reply is looked at for the marks of a model.
-const GLANCE: usize = 4096;
+const SNIFF_LIMIT: usize = 4096;
 
 /// The terms on which a run keeps its task, its material and its output.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Capture {
     /// The hosts of which every reply is a model's.
-    pub(crate) models: Vec<Pattern>,
-}
-
-impl Policy {
-    /// Unless capture is off.
-    pub fn capture(&self) -> Option<&Capture> {
-        self.capture.as_ref()
-    }
+    pub models: Vec<HostPattern>,
 }
 
 impl Capture {
@@ -40,7 +33,7 @@ impl Capture {
     pub fn is_model_reply(&self, host: &Host, method: &str, path: &str, body: &[u8]) -> bool {
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy().to_lowercase();
         let path = path.trim_end_matches('/');
-        let start = body.iter().take(GLANCE).filter(|byte| !byte.is_ascii_whitespace());
+        let start = body.iter().take(SNIFF_LIMIT).filter(|byte| !byte.is_ascii_whitespace());
         let start = String::from_utf8_lossy(&Vec::from_iter(start.copied())).into_owned();
         let has = |marks: &[&str]| marks.iter().any(|mark| start.contains(mark));
         let is_alike = MODEL_PATHS.iter().any(|end| path.ends_with(end))
@@ -70,7 +63,7 @@ mod tests {
             ("POST a.test /records", "{}", false),
         ] {
             let [method, host, path] = Vec::from_iter(request.split(' '))[..] else { panic!() };
-            let capture = policy.capture().unwrap();
+            let capture = policy.capture.as_ref().unwrap();
             let host = host.parse().unwrap();
             let found = capture.is_model_reply(&host, method, path, body.as_bytes());
             assert_eq!(found, expected, "{request}");
@@ -80,8 +73,8 @@ mod tests {
     #[test]
     fn capture_is_off_unless_it_is_asked_for() {
         for text in ["", "[evidence]", "evidence.capture = 'off'"] {
-            let policy = Policy::parse("p", format!("version = 1\n{text}").as_bytes()).unwrap();
-            assert!(policy.capture().is_none(), "{text}");
+            let policy = crate::tests::parse(text).unwrap();
+            assert!(policy.capture.is_none(), "{text}");
         }
     }
 }

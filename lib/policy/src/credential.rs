@@ -1,12 +1,9 @@
 //! Credentials and limits. A policy says where a secret comes from, and never holds one.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use crate::{Locate, Policy};
 
 /// A secret that the guest may use, and never sees.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -93,33 +90,6 @@ pub struct Limits {
     pub bytes_out: Option<u64>,
 }
 
-impl Limits {
-    /// Each with its key.
-    pub(crate) fn named(self) -> [(&'static str, Option<u64>); 3] {
-        [
-            ("connections", self.connections.map(u64::from)),
-            ("requests_per_second", self.requests_per_second.map(u64::from)),
-            ("bytes_out", self.bytes_out),
-        ]
-    }
-}
-
-impl Source {
-    /// Whether two policies' credentials come from one place. Only a variable means the same in any directory.
-    pub(crate) fn is_same(
-        a: (&Policy, &Credential),
-        b: (&Policy, &Credential),
-        locate: Locate,
-    ) -> bool {
-        let are_one = |own, other| locate(&a.0.directory, own) == locate(&b.0.directory, other);
-        match (&a.1.from, &b.1.from) {
-            (Some(Self::File(own)), Some(Self::File(other))) => are_one(own, other),
-            (Some(Self::Command(_)), _) if !are_one(".", ".") => false,
-            (own, other) => own == other,
-        }
-    }
-}
-
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -136,63 +106,4 @@ impl Credential {
         let named = self.headers.as_ref().map(|all| all.iter().map(String::as_str).collect());
         named.unwrap_or_else(|| AUTHENTICATION_HEADERS.into())
     }
-
-    /// A place in a request where it may go, and `other` may not.
-    pub(crate) fn place_beyond(&self, other: &Self) -> Option<&str> {
-        let theirs = HashSet::<_>::from_iter(other.header_names());
-        let header = self.header_names().into_iter().find(|name| !theirs.contains(name));
-        header.or((self.basic_user && !other.basic_user).then_some("the user of a Basic login"))
-    }
-
-    /// Fills in what this one leaves open.
-    pub(crate) fn complete(&mut self, other: Self) {
-        if self.source.is_empty() {
-            self.source = other.source;
-        }
-        self.from = self.from.take().or(other.from);
-        if self.guest_env.is_empty() {
-            self.guest_env = other.guest_env;
-        }
-        self.lifetime = self.lifetime.or(other.lifetime);
-        // Who names the headers says all of where it goes.
-        if self.headers.is_none() {
-            self.basic_user |= other.basic_user;
-            self.headers = other.headers;
-        }
-    }
-}
-
-pub(crate) fn variable(text: &str) -> Result<String, String> {
-    let is_name = text.starts_with(|c: char| !c.is_ascii_digit())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    // The text is not repeated in the error: it may be the secret itself.
-    if is_name {
-        Ok(text.into())
-    } else {
-        Err("takes the name of a variable, such as API_KEY".into())
-    }
-}
-
-pub(crate) fn header(text: &str) -> Result<String, String> {
-    let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if text.is_empty() || !text.chars().all(is_name) {
-        return Err("takes the names of headers, such as X-Api-Key".into());
-    }
-    Ok(text.to_ascii_lowercase())
-}
-
-/// Text that [`size`] cannot read.
-#[derive(Debug, thiserror::Error)]
-#[error("is not a size such as \"500M\"")]
-pub struct SizeError;
-
-/// `500M`, `2GiB` and the like. As on the command line, all units are powers of two.
-pub fn size(text: &str) -> Result<u64, SizeError> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|own| *own == unit.trim_end_matches('b').trim_end_matches('i'));
-    let bytes = number.trim().parse::<u64>().ok().zip(power);
-    bytes.and_then(|(number, power)| number.checked_mul(1 << (10 * power))).ok_or(SizeError)
 }

@@ -4,8 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::body::{Reader, USE};
 use crate::host::Kind;
-use crate::index::{Group, Index};
-use crate::{Host, Policy, Rule, address};
+use crate::{Group, Host, Policy, Rule, address};
 
 /// How an allowed connection goes on.
 #[derive(Debug)]
@@ -34,56 +33,28 @@ pub struct Lookup<'a> {
 
 /// Why a request is not allowed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each has its message")]
 pub enum Denial {
-    /// No rule covers the host, or the host and port.
     #[error("no rule allows {}", .1.map_or(.0.to_string(), |port| .0.with_port(port)))]
     NoRule(Host, Option<u16>),
-    /// An allowed name resolved to an address that the policy would have to list.
     #[error("{name} resolves to {kind} address, which its rule does not list in `addresses`")]
-    Address {
-        /// The name.
-        name: String,
-        /// The kind of address.
-        kind: &'static str,
-    },
-    /// Rules cover the endpoint, and none of them this request.
+    Address { name: String, kind: &'static str },
+    /// `pattern` is the narrowest that would, and `nearest` the narrowest rule for the endpoint.
     #[error("no rule allows {pattern} on {endpoint}")]
-    NoPattern {
-        /// The host and port.
-        endpoint: String,
-        /// The narrowest pattern that would.
-        pattern: String,
-        /// The source of the narrowest rule for the endpoint.
-        nearest: String,
-    },
-    /// A rule denies the request.
+    NoPattern { endpoint: String, pattern: String, nearest: String },
     #[error("{rule} denies \"{pattern}\"")]
-    Forbidden {
-        /// The rule's source.
-        rule: String,
-        /// Its pattern.
-        pattern: String,
-    },
+    Forbidden { rule: String, pattern: String },
     /// Servers could take the path for another.
     #[error("the path is ambiguous: {0}")]
     Ambiguous(&'static str),
-    /// A rule looks inside this request, so it must be decided again with its content.
+    /// The request must be decided again, with its content.
     #[error("{0} must read the request's body")]
     Unread(String, Reader),
-    /// That rule cannot tell what the body asks for.
     #[error("{0} cannot read the request's body: {1}")]
     Unreadable(String, &'static str),
-    /// No rule allows something that the body asks for.
+    /// `act` is something that the body asks for, and `nearest` a rule that reads it.
     #[error("no rule allows \"{act}\" on {endpoint}")]
-    NoAct {
-        /// The host and port.
-        endpoint: String,
-        /// What it asks for.
-        act: String,
-        /// The source of a rule that looks inside.
-        nearest: String,
-    },
-    /// A rule looks inside the requests to this path, and none that does allows this one.
+    NoAct { endpoint: String, act: String, nearest: String },
     #[error("only the requests that {0} can read may go to this path")]
     Guarded(String),
 }
@@ -132,10 +103,8 @@ impl Denial {
 impl Policy {
     /// Decides a DNS query: the source of the narrowest rule for `host`, on any port.
     pub fn decide_query(&self, host: &Host) -> Result<&str, Denial> {
-        match self.index().first(host).filter(|_| !self.is_decoy(host)) {
-            Some(rule) => Ok(&self.egress[rule].source),
-            None => Err(Denial::NoRule(host.clone(), None)),
-        }
+        let rule = self.egress.narrowest(host).filter(|_| !self.is_decoy(host));
+        rule.map(|rule| rule.source.as_str()).ok_or_else(|| Denial::NoRule(host.clone(), None))
     }
 
     /// Decides a connection. Where several rules cover it, the narrowest sets the route.
@@ -158,8 +127,16 @@ impl Policy {
 
     /// The rules for an endpoint, the narrowest first. A decoy has none, and so looks like any
     /// other host that is refused.
-    pub(crate) fn groups(&self, host: &Host, port: u16) -> Vec<&Group> {
-        if self.is_decoy(host) { Vec::new() } else { self.index().groups(host, port) }
+    pub fn groups(&self, host: &Host, port: u16) -> Vec<&Group> {
+        if self.is_decoy(host) { Vec::new() } else { self.egress.groups(host, port) }
+    }
+
+    /// The same rules, one by one.
+    pub fn rules_for(&self, host: &Host, port: u16) -> impl Iterator<Item = &Rule> {
+        self.groups(host, port)
+            .into_iter()
+            .flat_map(|group| &group.rules)
+            .map(|at| &self.egress[*at])
     }
 
     /// The rule that sets the route: the narrowest, and among equals one with `connect_to`.
@@ -168,12 +145,9 @@ impl Policy {
         equals.map(|group| &self.egress[group.route]).min_by_key(|rule| rule.connect_to.is_none())
     }
 
-    pub(crate) fn trusting(&self, groups: &[&Group]) -> Vec<&Rule> {
+    /// Those with `addresses` or `ca`.
+    pub fn trusting(&self, groups: &[&Group]) -> Vec<&Rule> {
         groups.iter().flat_map(|group| &group.trusting).map(|at| &self.egress[*at]).collect()
-    }
-
-    pub(crate) fn index(&self) -> &Index {
-        self.index.get_or_init(|| Index::new(&self.egress))
     }
 }
 
@@ -286,13 +260,14 @@ mod tests {
     proptest! {
         #[test]
         fn order_never_matters(
-            rules in Just(Policy::parse("v1.toml", VERSION_1).unwrap().egress).prop_shuffle(),
+            rules in Just(Policy::parse("v1.toml", VERSION_1).unwrap().egress.to_vec()).prop_shuffle(),
             host in "(api\\.example\\.com|(db|model|x|x\\.y)\\.internal|10\\.1\\.2\\.3)",
             port in prop::sample::select(vec![22, 80, 443, 5432]),
             resolved in "(11\\.0\\.0\\.1|10\\.0\\.8\\.1|127\\.0\\.0\\.1)",
         ) {
             let written = Policy::parse("v1.toml", VERSION_1).unwrap();
-            let shuffled = Policy { egress: rules, ..Policy::default() };
+            let mut shuffled = Policy::default();
+            shuffled.egress.extend(rules);
             prop_assert_eq!(
                 reach(&written, &host, port, &resolved),
                 reach(&shuffled, &host, port, &resolved)

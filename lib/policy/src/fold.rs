@@ -1,7 +1,7 @@
 //! Text without its case.
 
 /// By way of upper case, so that the Kelvin sign, the long s and ligatures become plain letters.
-pub(crate) fn fold_char(c: char) -> impl Iterator<Item = char> {
+pub fn fold_char(c: char) -> impl Iterator<Item = char> {
     c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
 }
 

@@ -25,23 +25,19 @@ pub(crate) enum Kind {
 
 /// Why some text is not a host.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each has its message")]
 pub enum HostError {
-    /// It has a scheme or a path.
     #[error("it is a URL: give the host alone, such as api.example.com")]
     Url,
-    /// It has a port.
     #[error("it holds a port or is a malformed IPv6 address: give the host alone")]
     Port,
-    /// It has letters outside ASCII.
     #[error("it is not ASCII: write an international name in its xn-- form")]
     NotAscii,
     /// Resolvers would read it as an address, though it is not written as one.
     #[error("it ends in a number but is not an address in the form 192.0.2.1")]
     Numeric,
-    /// It has a wildcard where none can be.
     #[error("a wildcard must be the first label, before a name: *.example.com or **.example.com")]
     Wildcard,
-    /// It breaks the rules of DNS.
     #[error("a name is up to 253 characters, in labels of 1 to 63 letters, digits, - and _")]
     Syntax,
 }
@@ -63,6 +59,11 @@ impl FromStr for Host {
 }
 
 impl Host {
+    /// Unless it is a name.
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Kind::Address(ip) = self.0 { Some(ip) } else { None }
+    }
+
     /// `host:port`, with an IPv6 address in brackets.
     pub fn with_port(&self, port: u16) -> String {
         match self.0 {
@@ -84,7 +85,8 @@ impl fmt::Display for Host {
 /// The hosts that a rule covers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Pattern {
+pub enum HostPattern {
+    /// Just that host.
     Exact(Host),
     /// `*.name`: exactly one more label.
     Children(String),
@@ -92,7 +94,7 @@ pub(crate) enum Pattern {
     Descendants(String),
 }
 
-impl FromStr for Pattern {
+impl FromStr for HostPattern {
     type Err = HostError;
 
     fn from_str(text: &str) -> Result<Self, HostError> {
@@ -106,7 +108,7 @@ impl FromStr for Pattern {
     }
 }
 
-impl fmt::Display for Pattern {
+impl fmt::Display for HostPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exact(host) => host.fmt(f),
@@ -116,8 +118,9 @@ impl fmt::Display for Pattern {
     }
 }
 
-impl Pattern {
-    pub(crate) fn matches(&self, host: &Host) -> bool {
+impl HostPattern {
+    /// Whether it covers `host`.
+    pub fn matches(&self, host: &Host) -> bool {
         let labels_under = |parent: &str| match &host.0 {
             Kind::Name(name) => name.strip_suffix(parent)?.strip_suffix('.'),
             Kind::Address(_) => None,
@@ -130,7 +133,7 @@ impl Pattern {
     }
 
     /// Among patterns that match one host, a greater value is a narrower pattern.
-    pub(crate) fn narrowness(&self) -> usize {
+    pub fn narrowness(&self) -> usize {
         match self {
             Self::Exact(_) => NAME_LIMIT + 2,
             Self::Children(_) => NAME_LIMIT + 1,
@@ -175,7 +178,7 @@ mod tests {
     use super::*;
 
     fn matches(pattern: &str, host: &str) -> bool {
-        pattern.parse::<Pattern>().unwrap().matches(&host.parse().unwrap())
+        pattern.parse::<HostPattern>().unwrap().matches(&host.parse().unwrap())
     }
 
     #[test]
@@ -213,7 +216,7 @@ mod tests {
             ("a\0.test", HostError::Syntax),
             (&long, HostError::Syntax),
         ] {
-            assert_eq!(text.parse::<Pattern>(), Err(why), "{text:?}");
+            assert_eq!(text.parse::<HostPattern>(), Err(why), "{text:?}");
         }
     }
 }

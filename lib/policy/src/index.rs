@@ -1,13 +1,26 @@
 //! Finds the rules and patterns that could match a request, without looking at the others.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
 
-use crate::host::{Host, Kind, Pattern};
+use serde::{Deserialize, Serialize};
+
+use crate::host::{Host, HostPattern, Kind};
 use crate::pattern::{Readings, RequestPattern};
 use crate::rule::{Protocol, Rule};
 
+/// A list of rules. Its index is built on first use, and dropped at any change.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Rules {
+    list: Vec<Rule>,
+    #[serde(skip)]
+    index: OnceLock<Index>,
+}
+
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Index {
+struct Index {
     groups: Vec<Group>,
     exact: HashMap<Host, Site>,
     /// By the name after the wildcard.
@@ -22,11 +35,12 @@ struct Site {
     groups: HashMap<u16, Vec<usize>>,
 }
 
-/// The rules with one `host` and the same ports, by their places in the policy.
+/// The rules with one `host` and the same ports.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Group {
+pub struct Group {
     pub(crate) narrowness: usize,
-    pub(crate) rules: Vec<usize>,
+    /// Their places in the policy.
+    pub rules: Vec<usize>,
     /// One with `connect_to` if there is one, and otherwise the first.
     pub(crate) route: usize,
     /// Those with `addresses` or `ca`.
@@ -61,22 +75,24 @@ struct Node {
 }
 
 impl Index {
-    pub(crate) fn new(rules: &[Rule]) -> Self {
+    fn new(rules: &[Rule]) -> Self {
         let mut index = Self::default();
         let mut known = HashMap::new();
         for (at, rule) in rules.iter().enumerate() {
             let new = Site { first: at, groups: HashMap::new() };
             let site = match &rule.host {
-                Pattern::Exact(host) => index.exact.entry(host.clone()).or_insert(new),
-                Pattern::Children(name) => index.children.entry(name.clone()).or_insert(new),
-                Pattern::Descendants(name) => index.descendants.entry(name.clone()).or_insert(new),
+                HostPattern::Exact(host) => index.exact.entry(host.clone()).or_insert(new),
+                HostPattern::Children(name) => index.children.entry(name.clone()).or_insert(new),
+                HostPattern::Descendants(name) => {
+                    index.descendants.entry(name.clone()).or_insert(new)
+                }
             };
             let group = *known.entry((&rule.host, &rule.ports)).or_insert_with(|| {
                 let number = index.groups.len();
                 let narrowness = rule.host.narrowness();
-                rule.ports
-                    .iter()
-                    .for_each(|port| site.groups.entry(*port).or_default().push(number));
+                for port in &rule.ports {
+                    site.groups.entry(*port).or_default().push(number);
+                }
                 index.groups.push(Group { narrowness, route: at, ..Group::default() });
                 number
             });
@@ -84,28 +100,51 @@ impl Index {
         }
         index
     }
+}
 
+impl Deref for Rules {
+    type Target = Vec<Rule>;
+
+    fn deref(&self) -> &Vec<Rule> {
+        &self.list
+    }
+}
+
+impl DerefMut for Rules {
+    fn deref_mut(&mut self) -> &mut Vec<Rule> {
+        self.index.take();
+        &mut self.list
+    }
+}
+
+impl Rules {
     /// The first of the narrowest rules for a host.
-    pub(crate) fn first(&self, host: &Host) -> Option<usize> {
-        self.sites(host).next().map(|site| site.first)
+    pub(crate) fn narrowest(&self, host: &Host) -> Option<&Rule> {
+        self.sites(host).next().map(|site| &self.list[site.first])
     }
 
     /// The narrowest first.
     pub(crate) fn groups(&self, host: &Host, port: u16) -> Vec<&Group> {
         let numbers = self.sites(host).filter_map(|site| site.groups.get(&port)).flatten();
-        numbers.map(|number| &self.groups[*number]).collect()
+        numbers.map(|number| &self.index().groups[*number]).collect()
     }
 
-    pub(crate) fn ports(&self, host: &Host) -> BTreeSet<u16> {
+    /// Those at which a rule covers `host`.
+    pub fn ports(&self, host: &Host) -> BTreeSet<u16> {
         self.sites(host).flat_map(|site| site.groups.keys().copied()).collect()
     }
 
+    fn index(&self) -> &Index {
+        self.index.get_or_init(|| Index::new(&self.list))
+    }
+
     fn sites(&self, host: &Host) -> impl Iterator<Item = &Site> {
+        let index = self.index();
         let name = if let Kind::Name(name) = &host.0 { name.as_str() } else { "" };
         let parents = || name.match_indices('.').map(|(at, _)| &name[at + 1..]);
-        let child = parents().next().and_then(|parent| self.children.get(parent));
-        let descendants = parents().filter_map(|parent| self.descendants.get(parent));
-        self.exact.get(host).into_iter().chain(child).chain(descendants)
+        let child = parents().next().and_then(|parent| index.children.get(parent));
+        let descendants = parents().filter_map(|parent| index.descendants.get(parent));
+        index.exact.get(host).into_iter().chain(child).chain(descendants)
     }
 }
 
@@ -194,7 +233,7 @@ mod tests {
                 if own.matches_path(&path, Strict) || own.matches_path(&path, Loose) {
                     prop_assert!(found.contains(&(at, Entry::Deny(0))), "{own}");
                     let mut strict = patterns.iter().filter(|other| other.matches_path(&path, Strict));
-                    prop_assert!(strict.all(|other| other.may_meet(own)), "{own}");
+                    prop_assert!(strict.all(|other| other.may_overlap(own)), "{own}");
                 }
             }
         }

@@ -5,10 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Denial, Policy, Request};
-
 /// Those of HTTP and of WebDAV, and what caches and frameworks add.
-pub(crate) const METHODS: [&str; 22] = [
+pub const METHODS: [&str; 22] = [
     "GET",
     "HEAD",
     "POST",
@@ -55,52 +53,21 @@ pub struct Form {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Syntax {
+pub(crate) enum Syntax {
     UrlEncoded,
     Multipart,
     Json,
 }
 
-impl Policy {
-    /// What to look through the body of a POST with, if another method would not get what it gets.
-    /// `kind` is its `Content-Type`. Few servers heed the field in JSON, and most bodies are JSON,
-    /// so that is looked through only where a `deny` is at stake.
-    pub fn form(&self, request: Request, kind: &str) -> Option<Form> {
-        let kind = kind.split([';', ',']).next()?.trim().to_ascii_lowercase();
-        let syntax = match kind {
-            _ if !request.method.eq_ignore_ascii_case("POST") => return None,
-            _ if kind.is_empty() || kind.contains("urlencoded") => Syntax::UrlEncoded,
-            _ if kind.starts_with("multipart/") => Syntax::Multipart,
-            _ if kind.contains("json") => Syntax::Json,
-            _ => return None,
-        };
-        let groups = self.groups(request.host, request.port);
-        let rules = groups.iter().flat_map(|group| &group.rules);
-        let denies = rules.flat_map(|at| &self.egress[*at].deny);
-        let mut methods = BTreeSet::from_iter(denies.filter_map(|own| own.method.as_deref()));
-        if syntax != Syntax::Json {
-            // No `allow` but one for any method has this one.
-            methods.insert("?");
-        }
-        let grant = (!methods.is_empty()).then(|| self.decide_request(request).ok())??;
-        let differs = |method| match self.decide_as_written(Request { method, ..request }) {
-            Err(Denial::Forbidden { .. }) => true,
-            _ if syntax == Syntax::Json => false,
-            other => !other.is_ok_and(|other| other.covers(&grant)),
-        };
-        methods.into_iter().any(differs).then(|| Form::new(syntax))
-    }
-}
-
 /// The methods that a target's query asks for.
-pub(crate) fn in_target(target: &str) -> Vec<String> {
+pub fn in_target(target: &str) -> Vec<String> {
     let methods =
         |(_, query): (_, &str)| Form::new(Syntax::UrlEncoded).start(query.as_bytes(), true);
     target.split_once('?').and_then(methods).unwrap_or_default()
 }
 
 impl Form {
-    fn new(syntax: Syntax) -> Self {
+    pub(crate) fn new(syntax: Syntax) -> Self {
         Self { syntax, text: "&".into() }
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Policy, Source};
+use crate::Source;
 
 /// How the supervisor watches the sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,16 +37,4 @@ pub struct Collector {
     pub ca: Option<String>,
     /// How long a checkpoint may go without its cosignature before the guest is paused.
     pub max_lag: Duration,
-}
-
-impl Policy {
-    /// How the supervisor watches the sandbox.
-    pub fn monitor(&self) -> Monitor {
-        self.monitor
-    }
-
-    /// The collector, if there is one.
-    pub fn collector(&self) -> Option<&Collector> {
-        self.collector.as_ref()
-    }
 }

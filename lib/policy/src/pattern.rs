@@ -3,7 +3,6 @@
 //! A path is sent on as it came, and servers disagree about what it means. So an allowing pattern
 //! must match every reading of it, and a denying pattern needs to match only one.
 
-use std::fmt;
 use std::str::FromStr;
 
 use percent_encoding::{
@@ -13,44 +12,47 @@ use serde::{Deserialize, Serialize};
 
 use crate::fold::fold_case;
 use crate::query::{self, Condition, Parameters};
-use crate::wildcard::Strictness;
+use crate::wildcard::{Strictness, matches_segments};
 
 /// How many times in a row a chain of servers is taken to decode a path.
 const DECODINGS: usize = 3;
-pub(crate) const READINGS: usize = DECODINGS + 1;
+pub const READINGS: usize = DECODINGS + 1;
 /// All that could mean something in a pattern, in TOML or in a shell.
-pub(crate) const UNSAFE: &AsciiSet =
+pub const UNSAFE: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'@');
 /// Where a server may take a segment to end, and where the whole path.
-pub(crate) const MARKS: [char; 4] = [';', '?', '#', '\0'];
-pub(crate) const STOPS: [char; 3] = ['?', '#', '\0'];
+pub const MARKS: [char; 4] = [';', '?', '#', '\0'];
+pub const STOPS: [char; 3] = ['?', '#', '\0'];
 /// Noncharacters, which no pattern has. They stand in for a star, and for two kinds of slash.
-pub(crate) const STAND_INS: [char; 3] = ['\u{ffff}', '\u{fdd0}', '\u{fdd1}'];
+pub const STAND_INS: [char; 3] = ['\u{ffff}', '\u{fdd0}', '\u{fdd1}'];
 /// One for which [`Readings::of`] fails.
 pub const AMBIGUOUS_PATH: &str = "/%2e%2e/";
 
 /// `METHOD /path?name=value`. In the path `*` stands for part of a segment, and `**` for any segments.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct RequestPattern {
-    pub(crate) text: String,
+pub struct RequestPattern {
+    pub text: String,
     /// In upper case. None is any.
-    pub(crate) method: Option<String>,
-    pub(crate) readings: Vec<Vec<Segment>>,
-    pub(crate) query: Vec<Condition>,
+    pub method: Option<String>,
+    pub readings: Vec<Vec<Segment>>,
+    pub query: Vec<Condition>,
     /// Some loose view of any path that it matches starts with one of these. None is any segment.
     pub(crate) starts: Vec<Vec<Option<String>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Segment {
+pub enum Segment {
     Any,
-    /// The text between its stars, as written and folded.
-    Glob(Vec<String>, Vec<String>),
+    /// As written, and folded.
+    Glob(Parts, Parts),
 }
 
+/// The text between stars.
+type Parts = Vec<String>;
+
 /// A request's path, split at its slashes before any decoding and after each.
-pub(crate) struct Readings {
+pub struct Readings {
     strict: Vec<Vec<String>>,
     /// The different ways to see each without regard to case, empty segments, parameters, or
     /// whatever follows a decoded `?`, `#` or NUL.
@@ -59,7 +61,7 @@ pub(crate) struct Readings {
 
 impl Readings {
     /// Fails for a path that no pattern can safely be held against.
-    pub(crate) fn of(path: &str) -> Result<Self, &'static str> {
+    pub fn of(path: &str) -> Result<Self, &'static str> {
         if !path.starts_with('/') {
             return Err("it does not start with /");
         }
@@ -133,7 +135,7 @@ impl RequestPattern {
             && self.query.iter().all(holds)
     }
 
-    pub(crate) fn matches_method(&self, method: &str, strictness: Strictness) -> bool {
+    pub fn matches_method(&self, method: &str, strictness: Strictness) -> bool {
         // A server answers HEAD with its code for GET.
         let is_like = |own: &str| {
             own.eq_ignore_ascii_case(method)
@@ -144,34 +146,26 @@ impl RequestPattern {
             .is_none_or(|own| own == method || (strictness == Strictness::Loose && is_like(own)))
     }
 
-    pub(crate) fn matches_path(&self, path: &Readings, strictness: Strictness) -> bool {
-        let strictly = |segment: &Segment, text: &String| match segment {
-            Segment::Any => true,
+    pub fn matches_path(&self, path: &Readings, strictness: Strictness) -> bool {
+        let strictly = |(parts, _): &(&Parts, &Parts), text: &String| {
+            let name = without_parameters(text);
             // Servers drop an empty segment, and one that is only parameters.
-            Segment::Glob(parts, _)
-                if parts.len() > 1 && fold(without_parameters(text)).is_empty() =>
-            {
-                false
-            }
-            Segment::Glob(parts, _) => glob(parts, text) && glob(parts, without_parameters(text)),
+            let is_dropped = parts.len() > 1 && fold(name).is_empty();
+            !is_dropped && glob(parts, text) && glob(parts, name)
         };
-        let loosely = |segment: &Segment, text: &String| match segment {
-            Segment::Any => true,
-            Segment::Glob(_, parts) => glob(parts, text),
-        };
+        let loosely = |(_, parts): &(&Parts, &Parts), text: &String| glob(parts, text);
         match strictness {
             Strictness::Strict => (self.readings.iter().zip(&path.strict))
-                .all(|(own, path)| walk(own.iter(), path, strictly)),
+                .all(|(own, path)| matches_segments(own.iter().map(Segment::glob), path, strictly)),
             Strictness::Loose => self.readings.iter().zip(&path.loose).any(|(own, views)| {
-                views
-                    .iter()
-                    .any(|view| walk(own.iter().filter(|own| !own.is_blank()), view, loosely))
+                let own = own.iter().filter(|own| !own.is_blank()).map(Segment::glob);
+                views.iter().any(|view| matches_segments(own.clone(), view, loosely))
             }),
         }
     }
 
     /// False only if no path that this matches strictly matches `other` in any way.
-    pub(crate) fn may_meet(&self, other: &Self) -> bool {
+    pub fn may_overlap(&self, other: &Self) -> bool {
         let agree = |a: &[Option<String>], b: &[Option<String>]| {
             a.iter().zip(b).all(|(a, b)| a.is_none() || b.is_none() || a == b)
         };
@@ -179,7 +173,7 @@ impl RequestPattern {
     }
 
     /// The narrowest pattern for a request. None of the guest's text becomes a wildcard.
-    pub(crate) fn suggest(method: &str, path: &str, query: &str) -> String {
+    pub fn suggest(method: &str, path: &str, query: &str) -> String {
         const IN_SEGMENT: &AsciiSet = &UNSAFE.add(b'/');
         // Every reading starts from the decoded segments, so one spelling of those serves for all.
         let respelled = |segment: &str| {
@@ -198,8 +192,12 @@ impl RequestPattern {
 }
 
 impl Segment {
+    fn glob(&self) -> Option<(&Parts, &Parts)> {
+        if let Self::Glob(written, folded) = self { Some((written, folded)) } else { None }
+    }
+
     /// Whether a loose match passes over it.
-    pub(crate) fn is_blank(&self) -> bool {
+    pub fn is_blank(&self) -> bool {
         matches!(self, Self::Glob(_, parts) if parts == &[""])
     }
 }
@@ -214,27 +212,6 @@ fn start(reading: &[Segment]) -> Vec<Option<String>> {
         _ => None,
     };
     reading.iter().filter(|own| !own.is_blank()).map_while(plain).collect()
-}
-
-/// Keeps, for each length, whether the pattern so far matches that much of the path.
-fn walk<'a>(
-    pattern: impl Iterator<Item = &'a Segment>,
-    path: &[String],
-    matches: impl Fn(&Segment, &String) -> bool,
-) -> bool {
-    let mut reached = vec![false; path.len() + 1];
-    reached[0] = true;
-    for segment in pattern {
-        if let Segment::Any = segment {
-            (1..reached.len()).for_each(|length| reached[length] |= reached[length - 1]);
-        } else {
-            for (index, text) in path.iter().enumerate().rev() {
-                reached[index + 1] = reached[index] && matches(segment, text);
-            }
-            reached[0] = false;
-        }
-    }
-    reached[path.len()]
 }
 
 fn glob(parts: &[String], text: &str) -> bool {
@@ -275,10 +252,8 @@ impl FromStr for RequestPattern {
             return Err("has ** within a segment: write * there".into());
         }
         let read = |star: &str| {
-            let readings = Readings::of(&path.replace('*', star));
-            readings
-                .map(|own| own.strict)
-                .map_err(|why| format!("has a path that cannot match: {why}"))
+            let cannot_match = |why| format!("has a path that cannot match: {why}");
+            Readings::of(&path.replace('*', star)).map(|own| own.strict).map_err(cannot_match)
         };
         if read("x")?.iter().flatten().any(|segment| segment.contains(STAND_INS)) {
             return Err("has a code point that is no character".into());
@@ -307,25 +282,7 @@ impl FromStr for RequestPattern {
     }
 }
 
-impl TryFrom<String> for RequestPattern {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<RequestPattern> for String {
-    fn from(pattern: RequestPattern) -> Self {
-        pattern.text
-    }
-}
-
-impl fmt::Display for RequestPattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.text.fmt(f)
-    }
-}
+impl_text!(RequestPattern);
 
 #[cfg(test)]
 mod tests {

@@ -11,17 +11,17 @@ use crate::wildcard::{Strictness, Wildcard};
 pub(crate) struct Parameters(Vec<(Name, String)>);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Name {
-    pub(crate) written: String,
+pub struct Name {
+    pub written: String,
     /// What is left when all is dropped that some server ignores.
-    pub(crate) folded: String,
+    pub folded: String,
 }
 
 /// `name=value` in a pattern.
 #[derive(Clone, Debug)]
-pub(crate) struct Condition {
-    pub(crate) name: Name,
-    pub(crate) value: Wildcard,
+pub struct Condition {
+    pub name: Name,
+    pub value: Wildcard,
 }
 
 impl Parameters {
@@ -34,7 +34,7 @@ impl Parameters {
 
 impl Name {
     /// ASP.NET ignores case. PHP takes a dot or a space for `_`, and it and Rails `a[]` for `a`.
-    fn new(written: String) -> Self {
+    pub fn new(written: String) -> Self {
         let name = written.trim_start_matches(['[', ' ']).split(['[', ']', '\0']).next();
         Self { folded: fold_case(name.unwrap_or_default()).replace(['.', ' '], "_"), written }
     }

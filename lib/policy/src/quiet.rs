@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::Pattern;
+use crate::host::HostPattern;
 use crate::pattern::{Readings, RequestPattern};
 use crate::query::Parameters;
 use crate::rule::DEFAULT_PORT;
@@ -15,10 +15,11 @@ pub const QUIET: &str = "quiet";
 
 /// Requests to port 443 of a host. It allows and denies nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Quiet {
-    pub(crate) source: String,
-    pub(crate) host: Pattern,
-    pub(crate) requests: Vec<RequestPattern>,
+#[expect(missing_docs, reason = "its fields are as in a rule")]
+pub struct Quiet {
+    pub source: String,
+    pub host: HostPattern,
+    pub requests: Vec<RequestPattern>,
 }
 
 impl Policy {

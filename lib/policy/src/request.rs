@@ -1,9 +1,11 @@
 //! Decides what goes over a connection.
 
-use crate::body::{BodyRule, Content, Reader};
+use std::collections::BTreeSet;
+
+use crate::body::{ActionPattern, BodyRule, Content, Reader};
 use crate::decide::Denial;
 use crate::index::Entry;
-use crate::overrides;
+use crate::overrides::{self, Form, Syntax};
 use crate::pattern::{Readings, RequestPattern};
 use crate::query::Parameters;
 use crate::rule::Rule;
@@ -12,12 +14,10 @@ use crate::{Host, Policy};
 
 /// An HTTP request, as far as rules look at it.
 #[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the host and port are those that were connected to")]
 pub struct Request<'a> {
-    /// The host that was connected to.
     pub host: &'a Host,
-    /// The port.
     pub port: u16,
-    /// Its method.
     pub method: &'a str,
     /// Its path and query, as they are sent.
     pub target: &'a str,
@@ -30,14 +30,14 @@ pub struct Request<'a> {
 pub struct Grant<'a> {
     narrowest: &'a Rule,
     /// Those that allow it, and whose credentials it may carry.
-    lenders: Vec<&'a Rule>,
+    with_credential: Vec<&'a Rule>,
 }
 
 impl<'a> Grant<'a> {
     fn by(mut rules: Vec<&'a Rule>) -> Option<Self> {
         let narrowest = *rules.first()?;
         rules.retain(|rule| rule.credential.is_some());
-        Some(Self { narrowest, lenders: rules })
+        Some(Self { narrowest, with_credential: rules })
     }
 
     /// The source of the narrowest rule that allows it.
@@ -47,23 +47,22 @@ impl<'a> Grant<'a> {
 
     /// For a request that is also another: keeps only the credentials of both.
     pub fn narrow(&mut self, other: &Self) {
-        self.lenders.retain(|rule| {
-            rule.credential.as_ref().is_some_and(|name| other.binds(name).is_some())
-        });
+        self.with_credential.retain(|rule| other.has_credential_of(rule));
     }
 
     /// Whether it may carry every credential that `other` may.
-    pub(crate) fn covers(&self, other: &Self) -> bool {
-        other
-            .lenders
-            .iter()
-            .flat_map(|rule| &rule.credential)
-            .all(|name| self.binds(name).is_some())
+    fn covers(&self, other: &Self) -> bool {
+        other.with_credential.iter().all(|rule| self.has_credential_of(rule))
+    }
+
+    fn has_credential_of(&self, rule: &Rule) -> bool {
+        self.with_credential.iter().any(|own| own.credential == rule.credential)
     }
 
     /// The source of a rule that allows it and binds this credential to it.
     pub fn binds(&self, credential: &str) -> Option<&'a str> {
-        let rule = self.lenders.iter().find(|rule| rule.credential.as_deref() == Some(credential));
+        let rule =
+            self.with_credential.iter().find(|rule| rule.credential.as_deref() == Some(credential));
         rule.map(|rule| rule.source.as_str())
     }
 }
@@ -81,11 +80,9 @@ impl Policy {
 
     /// Whether any request to this endpoint can carry a credential, or could earlier in the run.
     pub fn has_credential(&self, host: &Host, port: u16) -> bool {
+        let mut past = self.past_credential_endpoints.iter();
         self.groups(host, port).iter().any(|group| group.has_credential)
-            || self
-                .past_credential_endpoints
-                .iter()
-                .any(|(own, ports)| ports.contains(&port) && own.matches(host))
+            || past.any(|(own, ports)| ports.contains(&port) && own.matches(host))
     }
 
     /// The files of the private CAs that are trusted for an endpoint.
@@ -121,7 +118,34 @@ impl Policy {
         Ok(grant)
     }
 
-    pub(crate) fn decide_as_written(&self, request: Request) -> Result<Grant<'_>, Denial> {
+    /// What to look through the body of a POST with, if another method would not get what it gets.
+    /// `kind` is its `Content-Type`. Few servers heed the field in JSON, and most bodies are JSON,
+    /// so that is looked through only where a `deny` is at stake.
+    pub fn form(&self, request: Request, kind: &str) -> Option<Form> {
+        let kind = kind.split([';', ',']).next()?.trim().to_ascii_lowercase();
+        let syntax = match kind {
+            _ if !request.method.eq_ignore_ascii_case("POST") => return None,
+            _ if kind.is_empty() || kind.contains("urlencoded") => Syntax::UrlEncoded,
+            _ if kind.starts_with("multipart/") => Syntax::Multipart,
+            _ if kind.contains("json") => Syntax::Json,
+            _ => return None,
+        };
+        let denies = self.rules_for(request.host, request.port).flat_map(|rule| &rule.deny);
+        let mut methods = BTreeSet::from_iter(denies.filter_map(|own| own.method.as_deref()));
+        if syntax != Syntax::Json {
+            // No `allow` but one for any method has this one.
+            methods.insert("?");
+        }
+        let grant = (!methods.is_empty()).then(|| self.decide_request(request).ok())??;
+        let differs = |method| match self.decide_as_written(Request { method, ..request }) {
+            Err(Denial::Forbidden { .. }) => true,
+            _ if syntax == Syntax::Json => false,
+            other => !other.is_ok_and(|other| other.covers(&grant)),
+        };
+        methods.into_iter().any(differs).then(|| Form::new(syntax))
+    }
+
+    fn decide_as_written(&self, request: Request) -> Result<Grant<'_>, Denial> {
         let Request { host, port, method, target, .. } = request;
         let groups = self.groups(host, port);
         let nearest =
@@ -149,11 +173,8 @@ impl Policy {
                     return Err(forbidden(rule, &rule.deny[at]));
                 }
                 Entry::BodyRule(at) if rule.inside[at].request.matches_path(&readings, Loose) => {
-                    guards.push((
-                        rule,
-                        &rule.inside[at],
-                        matches(&rule.inside[at].request, Strict),
-                    ));
+                    let inside = &rule.inside[at];
+                    guards.push((rule, inside, matches(&inside.request, Strict)));
                 }
                 Entry::Allow(at)
                     if rule.allow.as_ref().is_some_and(|all| matches(&all[at], Strict)) =>
@@ -192,8 +213,7 @@ fn decide_inside<'a>(
         Some(Content(Ok(acts))) => acts,
     };
     for (rule, inside, _) in guards {
-        let is_met =
-            |own: &&crate::body::ActionPattern| acts.iter().any(|act| own.matches(act, Loose));
+        let is_met = |own: &&ActionPattern| acts.iter().any(|act| own.matches(act, Loose));
         inside.deny.iter().find(is_met).map_or(Ok(()), |own| Err(forbidden(rule, own)))?;
     }
     let mut whole: Option<Grant> = None;
@@ -219,6 +239,7 @@ fn forbidden(rule: &Rule, pattern: &impl ToString) -> Denial {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tests::{decide, parse};
 
     const RULES: [&str; 4] = [
         "host = 'api.a.test'\nallow = ['GET /repos/**']\ncredential = 'key'",
@@ -233,23 +254,15 @@ mod tests {
         reversed.reverse();
         [RULES, reversed].map(|rules| {
             let rules = rules.map(|rule| format!("[[egress]]\n{rule}\n")).concat();
-            let text = format!("version = 1\ncredentials.key.guest_env = 'K'\n{rules}");
-            Policy::parse("p", text.as_bytes()).unwrap()
+            parse(&format!("credentials.key.guest_env = 'K'\n{rules}")).unwrap()
         })
     }
 
     #[test]
     fn a_deny_beats_any_allow_and_a_credential_goes_only_with_its_own_rule() {
         for policy in policies() {
-            let host = &"API.a.test.".parse().unwrap();
             let decide = |method, target| {
-                let grant = policy.decide_request(Request {
-                    host,
-                    port: 443,
-                    method,
-                    target,
-                    content: None,
-                });
+                let grant = decide(&policy, &format!("API.a.test. {method} {target}"), "");
                 grant.map(|grant| grant.binds("key").is_some())
             };
             assert_eq!(decide("GET", "/repos/x"), Ok(true));
@@ -264,21 +277,12 @@ mod tests {
     #[test]
     fn the_version_1_fixture_still_means_the_same() {
         let policy = Policy::parse("p", include_bytes!("../fixtures/v1-requests.toml")).unwrap();
-        let decide = |host: &str, target| {
-            let request = Request {
-                host: &host.parse().unwrap(),
-                port: 443,
-                method: "GET",
-                target,
-                content: None,
-            };
-            policy.decide_request(request).ok().map(|grant| grant.binds("github"))
-        };
-        assert_eq!(decide("api.github.com", "/repos/acme/site"), Some(Some("p:4")));
-        assert_eq!(decide("api.github.com", "/repos/acme/payroll"), None);
-        assert_eq!(decide("pypi.org", "/simple/"), Some(None));
-        assert_eq!(policy.credentials()["github"].lifetime.unwrap().as_secs(), 3000);
-        assert_eq!(policy.limits().bytes_out, Some(100 << 20));
+        let decide = |request| decide(&policy, request, "").ok().map(|grant| grant.binds("github"));
+        assert_eq!(decide("api.github.com GET /repos/acme/site"), Some(Some("p:4")));
+        assert_eq!(decide("api.github.com GET /repos/acme/payroll"), None);
+        assert_eq!(decide("pypi.org GET /simple/"), Some(None));
+        assert_eq!(policy.credentials["github"].lifetime.unwrap().as_secs(), 3000);
+        assert_eq!(policy.limits.bytes_out, Some(100 << 20));
         assert!(policy.authorities().contains("ca.pem"));
     }
 
@@ -307,17 +311,7 @@ mod tests {
             // The broad rule for POST counts only where no rule looks inside.
             ("POST /elsewhere", "", Ok(false)),
         ] {
-            let host = &"a.test".parse().unwrap();
-            let (method, target) = request.split_once(' ').unwrap();
-            let content =
-                Content::from_acts(acts.split_terminator(',').map(String::from).collect());
-            let grant = policy.decide_request(Request {
-                host,
-                port: 443,
-                method,
-                target,
-                content: Some(&content),
-            });
+            let grant = decide(&policy, &format!("a.test {request}"), acts);
             let answer = grant.as_ref().map(|grant| grant.binds("key").is_some());
             assert_eq!(answer.map_err(Denial::rule), expected, "{request} {acts}");
         }
@@ -327,10 +321,9 @@ mod tests {
     fn a_tcp_rule_does_not_get_round_a_deny() {
         for policy in policies() {
             let host = &"db.a.test".parse().unwrap();
-            assert!(
-                policy.is_opaque(host, 5432)
-                    && !policy.is_opaque(host, 443)
-                    && !policy.is_opaque(host, 1)
+            assert_eq!(
+                [5432, 443, 1].map(|port| policy.is_opaque(host, port)),
+                [true, false, false]
             );
         }
     }
@@ -339,17 +332,6 @@ mod tests {
     fn where_no_rule_looks_at_paths_any_path_passes() {
         let mut policy = Policy::default();
         policy.allow("a.test").unwrap();
-        let host = &"a.test".parse().unwrap();
-        assert!(
-            policy
-                .decide_request(Request {
-                    host,
-                    port: 443,
-                    method: "GET",
-                    target: "/../%ff",
-                    content: None
-                })
-                .is_ok()
-        );
+        assert!(decide(&policy, "a.test GET /../%ff", "").is_ok());
     }
 }

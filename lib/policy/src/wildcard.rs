@@ -1,4 +1,4 @@
-//! Patterns for one name or value.
+//! Wildcards: within one name or value, and for the segments of a path.
 
 use crate::fold::fold_case;
 
@@ -6,10 +6,10 @@ use crate::fold::fold_case;
 const UNDOTTED: &str = "[^.]*";
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Wildcard(pub(crate) Vec<Piece>);
+pub struct Wildcard(pub Vec<Piece>);
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Piece {
+pub enum Piece {
     /// As written, and folded.
     Text(String, String),
     Anything,
@@ -18,7 +18,7 @@ pub(crate) enum Piece {
 
 /// How a pattern is held against a request: an allow strictly, and a deny without regard to case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Strictness {
+pub enum Strictness {
     Strict,
     Loose,
 }
@@ -43,7 +43,7 @@ impl Wildcard {
     }
 
     /// What all that it matches starts with, once folded.
-    pub(crate) fn start(&self) -> &str {
+    pub fn start(&self) -> &str {
         if let Some(Piece::Text(_, folded)) = self.0.first() { folded } else { "" }
     }
 
@@ -67,4 +67,26 @@ impl Wildcard {
         }
         reached[text.len()]
     }
+}
+
+/// Whether a pattern matches all of a path. `None` in it is `**`: any segments, or none.
+pub fn matches_segments<P, S>(
+    pattern: impl Iterator<Item = Option<P>>,
+    path: &[S],
+    matches: impl Fn(&P, &S) -> bool,
+) -> bool {
+    // For each length, whether the pattern so far matches that much of the path.
+    let mut reached = vec![false; path.len() + 1];
+    reached[0] = true;
+    for own in pattern {
+        if let Some(own) = own {
+            for (index, segment) in path.iter().enumerate().rev() {
+                reached[index + 1] = reached[index] && matches(&own, segment);
+            }
+            reached[0] = false;
+        } else {
+            (1..reached.len()).for_each(|length| reached[length] |= reached[length - 1]);
+        }
+    }
+    reached[path.len()]
 }

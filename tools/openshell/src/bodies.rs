@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use casemate_policy::body::{OPERATIONS, TOOL_CALL};
+
 use crate::glob;
 use crate::report::Report;
-use crate::rules::{Preset, Rules, leave_out, note_unchecked};
+use crate::rules::{Preset, Rules, note_unchecked};
 use crate::yaml::Node;
 
-const OPERATIONS: [&str; 3] = ["query", "mutation", "subscription"];
 const GRAPHQL_KEYS: [&str; 2] = ["operation_type", "fields"];
 const MCP_KEYS: [&str; 3] = ["method", "tool", "params"];
 const TOOL_KEYS: [&str; 2] = ["tool", "params"];
-const TOOL_CALL: &str = "tools/call";
 /// The longest name under `strict_tool_names`.
 const TOOL_LIMIT: usize = 128;
 /// The methods that any reading of `allow_all_known_mcp_methods` includes.
@@ -52,9 +52,9 @@ impl Table {
         let allow = operations.iter().map(|own| (*own).into()).collect();
         let mut table = Self { is_graphql: true, allow, ..Self::default() };
         let mut listed = HashMap::new();
-        for rule in rules.allows(&GRAPHQL_KEYS, report) {
+        for rule in rules.checkable_allows(&GRAPHQL_KEYS, report) {
             let Some(operation) = operation(rule) else {
-                leave_out(rule, "it is not for a query, a mutation or a subscription", report);
+                report.drop_allow(rule.line, "it is not for a query, a mutation or a subscription");
                 continue;
             };
             if rule.get("fields").is_none() {
@@ -63,7 +63,7 @@ impl Table {
             }
             let Some(fields) = fields(rule).filter(|all| all.iter().all(|own| field(own) == *own))
             else {
-                leave_out(rule, "no pattern fits its `fields`", report);
+                report.drop_allow(rule.line, "no pattern fits its `fields`");
                 continue;
             };
             table.allow.extend(fields.iter().map(|own| format!("{operation} {own}")));
@@ -89,13 +89,13 @@ impl Table {
 
     pub(crate) fn json_rpc(rules: &Rules, report: &mut Report) -> Self {
         let mut table = Self::default();
-        for rule in rules.allows(&["method"], report) {
+        for rule in rules.checkable_allows(&["method"], report) {
             match rule.text_of("method") {
                 Some("*") => table.allow.extend(["*".into()]),
                 Some(name) if !name.contains('*') && glob::name_within(name).is_some() => {
                     table.allow.extend([name.into()]);
                 }
-                _ => leave_out(rule, "its `method` is not a plain name or `*`", report),
+                _ => report.drop_allow(rule.line, "its `method` is not a plain name or `*`"),
             }
         }
         for rule in rules.denies {
@@ -110,14 +110,14 @@ impl Table {
         let option = |key| options.and_then(|own| own.text_of(key));
         let is_strict = option("strict_tool_names").is_none_or(|own| own == "true");
         let mut table = Self::default();
-        let names_tools = rules.allows_by(&TOOL_KEYS);
-        for rule in rules.allows(&MCP_KEYS, report) {
+        let names_tools = rules.allows.iter().any(|rule| rule.has_any(&TOOL_KEYS));
+        for rule in rules.checkable_allows(&MCP_KEYS, report) {
             if let Err(why) = table.allow_call(rule, is_strict, names_tools) {
-                leave_out(rule, why, report);
+                report.drop_allow(rule.line, why);
             }
         }
         if option("allow_all_known_mcp_methods") == Some("true") {
-            let calls = (!rules.has_allows()).then_some(TOOL_CALL);
+            let calls = rules.allows.is_empty().then_some(TOOL_CALL);
             let known = Vec::from_iter(SESSION.into_iter().chain(calls));
             table.allow.extend(known.iter().map(|own| (*own).into()));
             report.note(rules.line, format!("all known methods are now {}", known.join(", ")));
@@ -147,7 +147,7 @@ impl Table {
             if method.contains('*') && !method.starts_with("tools/") {
                 return Err("a method may have a wildcard only under `tools/`");
             }
-            if names_tools && glob::may_meet(method, TOOL_CALL) {
+            if names_tools && glob::may_overlap(method, TOOL_CALL) {
                 return Err("it would allow every tool, beside rules that name some");
             }
             self.allow.insert(glob::name_within(method).ok_or("no pattern fits its `method`")?);

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use crate::ImportError;
-use crate::endpoint::{self, Endpoint};
+use crate::endpoint::{self, ANY_BINARY, Endpoint, Entry};
 use crate::report::{Report, quote};
 use crate::yaml::Node;
+use crate::{ImportError, settings};
 
 /// Each endpoint is held against every other.
 const ENDPOINT_LIMIT: usize = 2000;
@@ -28,32 +28,6 @@ const LEFT_OUT: [(&str, &str); 3] = [
     ("landlock", "the virtual machine is what confines the guest"),
     ("process", "a policy does not choose the guest's user"),
 ];
-/// The glob for every program.
-const ANY_BINARY: &str = "/**";
-
-/// One of the `network_policies`, as far as its endpoints share it.
-#[derive(Default)]
-pub(crate) struct Entry {
-    pub(crate) name: Option<String>,
-    binaries: BTreeSet<String>,
-    /// Whether it has a key that is not understood.
-    pub(crate) is_doubtful: bool,
-}
-
-impl Entry {
-    fn for_any_binary() -> Self {
-        Self { binaries: [ANY_BINARY.into()].into(), ..Self::default() }
-    }
-
-    pub(crate) fn has_binaries(&self) -> bool {
-        !self.binaries.is_empty()
-    }
-
-    /// Whether it is plainly for every program that `other` is for.
-    pub(crate) fn covers(&self, other: &Self) -> bool {
-        self.binaries.contains(ANY_BINARY) || self.binaries.is_superset(&other.binaries)
-    }
-}
 
 pub(crate) fn read(root: &Node, report: &mut Report) -> Result<Vec<Endpoint>, ImportError> {
     let mut reader = Reader { report, endpoints: Vec::new() };
@@ -169,6 +143,7 @@ impl Reader<'_> {
             return Err(self.report.error(node.line, &message));
         }
         let mut endpoint = Endpoint::read(node, entry, self.report)?;
+        settings::note(node, &endpoint, self.report);
         self.endpoints.extend(endpoint.split_blocked(self.report));
         self.endpoints.push(endpoint);
         Ok(())

@@ -6,14 +6,13 @@ use std::rc::Rc;
 use ipnet::IpNet;
 
 use crate::bodies::Table;
-use crate::document::Entry;
 use crate::host::{self, Hosts};
 use crate::path::{Path, Scope};
 use crate::report::{Report, quote};
 use crate::requests::{self, Pattern};
 use crate::rules::Rules;
 use crate::yaml::Node;
-use crate::{ImportError, address, settings};
+use crate::{ImportError, address};
 
 /// Apart from those for credentials.
 const KEYS: [&str; 17] = [
@@ -35,11 +34,46 @@ const KEYS: [&str; 17] = [
     "json_rpc",
     "mcp",
 ];
+pub(crate) const CREDENTIAL_KEYS: [&str; 7] = [
+    "credential_binding",
+    "request_body_credential_rewrite",
+    "websocket_credential_rewrite",
+    "allow_uninspected_credentials",
+    "credential_signing",
+    "signing_service",
+    "signing_region",
+];
 const REQUEST_KEYS: [&str; 4] = ["access", "rules", "deny_rules", "path"];
 const MCP_KEYS: [&str; 4] =
     ["max_body_bytes", "strict_tool_names", "allow_all_known_mcp_methods", "versions"];
 /// etcd and Kubernetes. OpenShell blocks them, except under a wildcard without `allowed_ips`.
 const BLOCKED_PORTS: [u16; 5] = [2379, 2380, 6443, 10250, 10255];
+/// The glob for every program.
+pub(crate) const ANY_BINARY: &str = "/**";
+
+/// One of the `network_policies`, as far as its endpoints share it.
+#[derive(Default)]
+pub(crate) struct Entry {
+    pub(crate) name: Option<String>,
+    pub(crate) binaries: BTreeSet<String>,
+    /// Whether it has a key that is not understood.
+    pub(crate) is_doubtful: bool,
+}
+
+impl Entry {
+    pub(crate) fn for_any_binary() -> Self {
+        Self { binaries: [ANY_BINARY.into()].into(), ..Self::default() }
+    }
+
+    pub(crate) fn has_binaries(&self) -> bool {
+        !self.binaries.is_empty()
+    }
+
+    /// Whether it is plainly for every program that `other` is for.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        self.binaries.contains(ANY_BINARY) || self.binaries.is_superset(&other.binaries)
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Endpoint {
@@ -81,7 +115,7 @@ type Unsupported = (usize, String);
 
 /// Every key that an endpoint can have.
 pub(crate) fn keys() -> Vec<&'static str> {
-    [&KEYS[..], &settings::CREDENTIAL_KEYS].concat()
+    [&KEYS[..], &CREDENTIAL_KEYS].concat()
 }
 
 impl Endpoint {
@@ -108,7 +142,6 @@ impl Endpoint {
             Ok((protocol, rules)) => {
                 endpoint.convert(node, protocol, &rules, report)?;
                 endpoint.place(node, report);
-                settings::note(node, &endpoint, report);
             }
             Err((line, why)) => {
                 report.note(line, format!("the endpoint is left out: {why}"));

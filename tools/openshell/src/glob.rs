@@ -55,7 +55,7 @@ pub(crate) fn cut(glob: &str, is_kept: impl Fn(char) -> bool) -> String {
 }
 
 /// False only if no text matches both. They have no wildcard but `*`.
-pub(crate) fn may_meet(a: &str, b: &str) -> bool {
+pub(crate) fn may_overlap(a: &str, b: &str) -> bool {
     if !a.contains('*') && !b.contains('*') {
         return a == b;
     }

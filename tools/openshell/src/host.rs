@@ -49,14 +49,14 @@ impl Hosts {
     }
 
     /// False only if no host matches both.
-    pub(crate) fn may_meet(&self, other: &Self) -> bool {
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
         let mut own = self.text.rsplit('.');
         let mut theirs = other.text.rsplit('.');
         let is_open = |label: &str| label.contains("**") || label.contains(glob::UNKNOWN);
         loop {
             match (own.next(), theirs.next()) {
                 (Some(a), Some(b)) if is_open(a) || is_open(b) => return true,
-                (Some(a), Some(b)) if glob::may_meet(a, b) => {}
+                (Some(a), Some(b)) if glob::may_overlap(a, b) => {}
                 (None, None) => return true,
                 _ => return false,
             }

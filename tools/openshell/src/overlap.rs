@@ -36,7 +36,7 @@ pub(crate) fn settle(all: &mut Vec<Endpoint>, report: &mut Report) -> Result<(),
 
 /// The ports of `own` at which both could apply to one connection, if there are any.
 fn shared_ports(own: &Endpoint, other: &Endpoint) -> Option<BTreeSet<u16>> {
-    let ports = own.ports.as_ref().filter(|_| own.hosts.may_meet(&other.hosts))?;
+    let ports = own.ports.as_ref().filter(|_| own.hosts.may_overlap(&other.hosts))?;
     let shared = other.ports.as_ref().map_or_else(|| ports.clone(), |theirs| ports & theirs);
     (!shared.is_empty()).then_some(shared)
 }
@@ -62,7 +62,7 @@ fn resolve_overlap(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
     } else if other.outcome != Outcome::Kept {
         // `limits` denies its paths.
     } else if own.table.is_none() && other.table.is_some() {
-        if own.allow.iter().any(|own| own.path.may_meet(&scope.around)) {
+        if own.allow.iter().any(|own| own.path.may_overlap(&scope.around)) {
             let path = quote(&scope.around.to_string());
             report.note(own.line, format!("at {path} only the rules of line {line} can allow"));
         }
@@ -74,13 +74,13 @@ fn resolve_overlap(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
 /// The endpoint with the most specific `path` decides alone, and that may be `other`.
 fn leave_path(own: &mut Endpoint, other: &Endpoint, report: &mut Report) {
     let Endpoint { line, scope, .. } = other;
-    if own.table.is_some() && own.scope.around.may_meet(&scope.around) {
+    if own.table.is_some() && own.scope.around.may_overlap(&scope.around) {
         own.leave_out(&format!("its rules would also count in the `path` of line {line}"), report);
     } else {
         own.allow.retain(|pattern| {
             let path = pattern.path.narrower(&scope.around).unwrap_or(&scope.around).clone();
             let shared = Pattern { path, ..pattern.clone() };
-            let stays = !pattern.path.may_meet(&scope.around)
+            let stays = !pattern.path.may_overlap(&scope.around)
                 || other.allow.iter().any(|theirs| theirs.covers(&shared));
             if !stays {
                 let why = format!("it would also count in the `path` of line {line}");

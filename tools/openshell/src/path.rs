@@ -5,6 +5,8 @@
 
 use std::fmt;
 
+use casemate_policy::wildcard::matches_segments;
+
 use crate::glob;
 
 /// They bound the time that comparing two paths takes.
@@ -127,27 +129,16 @@ impl Path {
 
     /// True only if this matches every path that `other` does.
     pub(crate) fn covers(&self, other: &Self) -> bool {
-        // For each length, whether the segments so far cover that much of the other's.
-        let mut reached = vec![false; other.0.len() + 1];
-        reached[0] = true;
-        for own in &self.0 {
-            if own == ANY {
-                (1..reached.len()).for_each(|length| reached[length] |= reached[length - 1]);
-                continue;
-            }
-            for (at, theirs) in other.0.iter().enumerate().rev() {
-                let is_one = theirs != ANY && !theirs.is_empty();
-                reached[at + 1] = reached[at] && (own == theirs || (own == "*" && is_one));
-            }
-            reached[0] = false;
-        }
-        reached[other.0.len()]
+        let pattern = self.0.iter().map(|own| (own != ANY).then_some(own));
+        matches_segments(pattern, &other.0, |own, theirs| {
+            *own == theirs || (*own == "*" && theirs != ANY && !theirs.is_empty())
+        })
     }
 
     /// False only if no path matches both.
-    pub(crate) fn may_meet(&self, other: &Self) -> bool {
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
         let pairs = self.0.iter().zip(&other.0);
-        pairs.take_while(|(a, b)| *a != ANY && *b != ANY).all(|(a, b)| glob::may_meet(a, b))
+        pairs.take_while(|(a, b)| *a != ANY && *b != ANY).all(|(a, b)| glob::may_overlap(a, b))
     }
 
     /// Whether a rule that looks inside requests can have it.

@@ -43,6 +43,10 @@ impl Report {
         self.notes.push((line, printable(message.as_ref())));
     }
 
+    pub(crate) fn drop_allow(&mut self, line: usize, why: &str) {
+        self.note(line, format!("the allow is left out: {why}"));
+    }
+
     /// For what holds throughout the file, and is said where it first matters.
     pub(crate) fn note_once(&mut self, line: usize, message: &'static str) {
         if self.said.insert(message) {

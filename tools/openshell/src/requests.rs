@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use casemate_policy::query::Name;
+
 use crate::path::{Path, Scope};
 use crate::report::{Report, quote};
-use crate::rules::{Preset, Rules, leave_out, note_unchecked};
+use crate::rules::{Preset, Rules, note_unchecked};
 use crate::yaml::Node;
 use crate::{ImportError, glob};
 
@@ -61,13 +63,13 @@ pub(crate) fn allows(
     };
     let preset = methods.iter().map(|method| (rules.line, Pattern::new(method, Path::all())));
     let mut all = Vec::from_iter(preset);
-    for rule in rules.allows(&KEYS, report) {
+    for rule in rules.checkable_allows(&KEYS, report) {
         match allow(rule, is_websocket, report) {
             Ok(patterns) => {
                 report.spend(rule.line, weight(&patterns))?;
                 all.extend(patterns.into_iter().map(|own| (rule.line, own)));
             }
-            Err(why) => leave_out(rule, &why, report),
+            Err(why) => report.drop_allow(rule.line, &why),
         }
     }
     if is_websocket {
@@ -76,8 +78,7 @@ pub(crate) fn allows(
     let in_scope = |(line, own): (usize, Pattern)| {
         let path = scope.within.as_ref().and_then(|within| own.path.narrower(within)).cloned();
         if path.is_none() {
-            let why = "it does not lie plainly within the endpoint's `path`";
-            report.note(line, format!("the allow is left out: {why}"));
+            report.drop_allow(line, "it does not lie plainly within the endpoint's `path`");
         }
         Some(Pattern { path: path?, ..own })
     };
@@ -155,7 +156,7 @@ fn upgrades(all: &[(usize, Pattern)], report: &mut Report) -> Vec<(usize, Patter
             kept.push((*line, Pattern { method: "GET".into(), ..own.clone() }));
             continue;
         };
-        report.note(*line, format!("the allow is left out: {why}"));
+        report.drop_allow(*line, why);
     }
     kept
 }
@@ -174,14 +175,12 @@ fn queries(rule: &Node, convert: fn(&str) -> Option<String>) -> (Vec<String>, bo
     let mut names = HashSet::new();
     for (name, globs) in query.map().unwrap_or_default() {
         // Casemate takes names that some server would confuse for one, and a pattern has each once.
-        let start = name.trim_start_matches(['[', ' ']).split(['[', ']', '\0']).next();
-        let folded = start.unwrap_or_default().to_ascii_lowercase().replace(['.', ' '], "_");
+        let folded = Name::new(name.clone()).folded;
         let is_usable = name.is_ascii() && !name.is_empty() && !name.contains(['*', '+']);
         let values = glob::choices(globs)
             .filter(|globs| is_usable && all.len() * globs.len() <= QUERY_LIMIT)
             .filter(|globs| {
-                name.len() <= PARAMETER_LIMIT
-                    && globs.iter().all(|own| own.len() <= PARAMETER_LIMIT)
+                globs.iter().chain([&&name[..]]).all(|own| own.len() <= PARAMETER_LIMIT)
             })
             .and_then(|globs| globs.into_iter().map(convert).collect::<Option<Vec<_>>>())
             .filter(|_| names.len() < QUERY_LIMIT && names.insert(folded));

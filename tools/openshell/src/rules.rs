@@ -13,7 +13,8 @@ pub(crate) enum Preset {
 pub(crate) struct Rules<'a> {
     pub(crate) line: usize,
     pub(crate) preset: Option<Preset>,
-    allows: &'a [Node],
+    /// What each of `rules` has under `allow`.
+    pub(crate) allows: Vec<&'a Node>,
     pub(crate) denies: &'a [Node],
 }
 
@@ -35,37 +36,23 @@ impl<'a> Rules<'a> {
         };
         let allows = list("rules")?;
         let denies = list("deny_rules")?;
-        // It could be meant as a deny.
-        let is_odd =
-            |rule: &Node| rule.get("allow").is_none() || rule.unknown(&["allow"]).is_some();
-        if allows.iter().any(is_odd) {
-            return Err("one of its `rules` is not just an `allow`");
-        }
+        // Any other could be meant as a deny.
+        let allow =
+            |rule: &'a Node| rule.get("allow").filter(|_| rule.unknown(&["allow"]).is_none());
+        let allows = allows.iter().map(allow).collect::<Option<_>>();
+        let allows = allows.ok_or("one of its `rules` is not just an `allow`")?;
         Ok(Self { line: endpoint.line, preset, allows, denies })
     }
 
-    pub(crate) fn has_allows(&self) -> bool {
-        !self.allows.is_empty()
-    }
-
-    /// Whether any allow has one of these keys.
-    pub(crate) fn allows_by(&self, keys: &[&str]) -> bool {
-        self.allows.iter().filter_map(|rule| rule.get("allow")).any(|rule| rule.has_any(keys))
-    }
-
     /// The allows that have only these keys. The others are named.
-    pub(crate) fn allows(&self, keys: &[&str], report: &mut Report) -> Vec<&'a Node> {
+    pub(crate) fn checkable_allows(&self, keys: &[&str], report: &mut Report) -> Vec<&'a Node> {
         let is_known = |rule: &&Node| {
             let Some((key, value)) = rule.unknown(keys) else { return true };
-            leave_out(value, &format!("its {} cannot be checked", quote(key)), report);
+            report.drop_allow(value.line, &format!("its {} cannot be checked", quote(key)));
             false
         };
-        self.allows.iter().filter_map(|rule| rule.get("allow")).filter(is_known).collect()
+        self.allows.iter().copied().filter(is_known).collect()
     }
-}
-
-pub(crate) fn leave_out(rule: &Node, why: &str, report: &mut Report) {
-    report.note(rule.line, format!("the allow is left out: {why}"));
 }
 
 /// Says so if a deny has a condition besides these, without which it refuses more.

@@ -1,18 +1,8 @@
 //! Names the settings of an endpoint, given or by default, that its rule does not carry over.
 
-use crate::endpoint::{Endpoint, Kind, Outcome};
+use crate::endpoint::{CREDENTIAL_KEYS, Endpoint, Kind, Outcome};
 use crate::report::Report;
 use crate::yaml::Node;
-
-pub(crate) const CREDENTIAL_KEYS: [&str; 7] = [
-    "credential_binding",
-    "request_body_credential_rewrite",
-    "websocket_credential_rewrite",
-    "allow_uninspected_credentials",
-    "credential_signing",
-    "signing_service",
-    "signing_region",
-];
 
 pub(crate) fn note(node: &Node, endpoint: &Endpoint, report: &mut Report) {
     if endpoint.outcome == Outcome::LeftOut {
@@ -20,7 +10,7 @@ pub(crate) fn note(node: &Node, endpoint: &Endpoint, report: &mut Report) {
     }
     for key in CREDENTIAL_KEYS {
         if let Some(value) = node.get(key).filter(|own| own.text() != Some("false")) {
-            report.note(value.line, format!("`{key}` is left out: the rule lends no credential"));
+            report.note(value.line, format!("`{key}` is left out: the rule has no credential"));
         }
     }
     let hosts = &endpoint.hosts;

@@ -30,7 +30,7 @@ pub struct BodySearch {
 impl Canaries {
     pub fn new(policy: &Policy, tokens: &[String], shared: Arc<Shared>) -> Self {
         let finder = |token: &String| (!token.is_empty()).then(|| Finder::new(token).into_owned());
-        let all = policy.canaries().iter().cloned().zip(tokens.iter().map(finder)).collect();
+        let all = policy.canaries.iter().cloned().zip(tokens.iter().map(finder)).collect();
         Self { all, shared }
     }
 

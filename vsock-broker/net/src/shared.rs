@@ -51,7 +51,7 @@ impl Shared {
 
     /// How many more bytes may leave.
     pub fn budget(&self) -> u64 {
-        let limit = self.policy.get().limits().bytes_out.unwrap_or(u64::MAX);
+        let limit = self.policy.get().limits.bytes_out.unwrap_or(u64::MAX);
         limit.saturating_sub(self.spent.load(Ordering::Relaxed))
     }
 

@@ -4,7 +4,7 @@ use std::path::{self, PathBuf};
 
 use anyhow::Result;
 use casemate_control::{Error, PolicyChange, Request, Response};
-use casemate_policy::{Comparison, compare};
+use casemate_policy_analysis::{Comparison, compare};
 use casemate_state::{Home, PolicyFile, locate};
 use serde_json::{Value, json};
 

@@ -13,7 +13,7 @@ use crate::{YES, note, say, say_json};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  casemate policy import openshell.yaml > policy.toml")]
 pub struct Args {
-    /// A whole policy or a fragment, in YAML. - is standard input
+    /// A whole policy or a fragment, in YAML. - is stdin
     file: PathBuf,
     /// Print the policy and the differences as JSON
     #[arg(long)]

@@ -85,38 +85,29 @@ pub fn run(home: &Home, command: &Command) -> Result<u8> {
 
 fn show_presets(name: Option<&str>, json: bool) -> Result<u8> {
     let one = name.map(preset).transpose()?;
-    match (one, json) {
-        (_, true) => {
-            let all: BTreeMap<_, _> =
-                one.map_or(PRESETS.into(), |one| vec![one]).into_iter().collect();
-            say_json(&serde_json::to_string(&all)?)?;
+    if json {
+        let all = BTreeMap::from_iter(one.map_or(PRESETS.into(), |one| vec![one]));
+        say_json(&serde_json::to_string(&all)?)?;
+    } else if let Some((_, text)) = one {
+        text.lines().try_for_each(say)?;
+    } else {
+        for (name, text) in PRESETS {
+            let comment = text.split(['#', '\n']).nth(1).unwrap_or_default();
+            say(&format!("{name:12}{}", comment.split(". ").next().unwrap_or_default()))?;
         }
-        (Some((_, text)), _) => text.lines().try_for_each(say)?,
-        (None, _) => PRESETS.iter().try_for_each(|(name, text)| {
-            say(&format!(
-                "{name:12}{}",
-                text.split(['#', '\n'])
-                    .nth(1)
-                    .unwrap_or_default()
-                    .split(". ")
-                    .next()
-                    .unwrap_or_default()
-            ))
-        })?,
     }
     Ok(YES)
 }
 
 fn check(file: &Path, json: bool) -> Result<u8> {
     let (warnings, error) = match read_policy(file) {
-        Ok(policy) => (policy.warnings(), None),
+        Ok(policy) => (casemate_policy_analysis::warnings(&policy), None),
         Err(casemate_state::Error::Policy(error)) => (Vec::new(), Some(error.to_string())),
         Err(error) => return Err(error.into()),
     };
     if json {
-        say_json(
-            &json!({ "valid": error.is_none(), "error": error, "warnings": warnings }).to_string(),
-        )?;
+        let answer = json!({ "valid": error.is_none(), "error": error, "warnings": warnings });
+        say_json(&answer.to_string())?;
     } else {
         warnings.iter().for_each(|own| note(&format!("{}: warning: {}", own.source, own.message)));
         say(error.as_deref().unwrap_or("valid"))?;

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use casemate_policy::{Policy, Term};
+use casemate_policy::Policy;
+use casemate_policy_analysis::{Term, terms};
 use casemate_record::{Containment, Entry, Event, Published};
 use casemate_state::{Home, is_running, read_policy};
 use serde_json::json;
@@ -21,9 +22,9 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     }
     let grants = Grants::read(home, &args.run, &args.keys)?;
     let Grants { run, policy, digest, changes, .. } = &grants;
-    let terms = terms(&grants);
+    let terms = granted(&grants);
     let is_live = is_running(&grants.directory);
-    let ceiling = policy.ceiling();
+    let ceiling = policy.ceiling.as_deref();
     let who = who_can_change(&grants, is_live);
     let directory = policy.directory.to_string_lossy();
     if args.json {
@@ -39,7 +40,7 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
             "policy": digest,
             "folder": directory,
             "terms": terms,
-            "ceiling": ceiling.map(|own| json!({ "file": own.file(), "terms": bounds(own) })),
+            "ceiling": ceiling.map(|own| json!({ "file": own.file, "terms": bounds(own) })),
             "changes": Vec::from_iter(changes),
             "who_can_change": who,
         });
@@ -50,7 +51,7 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     say_grants(policy, &terms)?;
     if let Some(ceiling) = ceiling {
         say("")?;
-        let file = ceiling.file().unwrap_or_default();
+        let file = ceiling.file.as_deref().unwrap_or_default();
         say(&format!(
             "It is proved to lie within the ceiling {file}, which grants nothing itself:"
         ))?;
@@ -65,13 +66,12 @@ pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
 
 fn show_file(policy: &Policy, json: bool) -> Result<()> {
     let directory = policy.directory.to_string_lossy();
-    let terms = policy.terms();
+    let terms = terms(policy);
     if !json {
         return say_grants(policy, &terms);
     }
-    Ok(say_json(
-        &json!({ "file": policy.file(), "folder": directory, "terms": terms }).to_string(),
-    )?)
+    let shown = json!({ "file": policy.file, "folder": directory, "terms": terms });
+    Ok(say_json(&shown.to_string())?)
 }
 
 fn say_grants(policy: &Policy, terms: &[Term]) -> Result<()> {
@@ -89,34 +89,26 @@ fn say_terms(terms: &[Term]) -> Result<()> {
 }
 
 fn bounds(ceiling: &Policy) -> Vec<Term> {
-    Vec::from_iter(
-        ceiling
-            .terms()
-            .into_iter()
-            .filter(|own| !["monitor", "evidence", "quiet"].contains(&own.kind)),
-    )
+    let mut all = terms(ceiling);
+    all.retain(|own| !["monitor", "evidence", "quiet"].contains(&own.kind));
+    all
 }
 
 /// Those of the policy, and then what was granted besides.
-fn terms(Grants { policy, published, shares, others, .. }: &Grants) -> Vec<Term> {
-    let mut all = policy.terms();
+fn granted(Grants { policy, published, shares, others, .. }: &Grants) -> Vec<Term> {
+    let mut all = terms(policy);
     for event in shares.values() {
-        let Event::ShareAdd {
-            host_path: host,
-            guest_path: guest,
-            writable,
-            all_owners,
-            decision,
-            ..
-        } = event
+        let Event::ShareAdd { host_path, guest_path, writable, all_owners, decision, .. } = event
         else {
             continue;
         };
         let source = decision.rule();
         let access = if *writable { "read-write" } else { "read-only" };
-        let start = |own: &Term| own.subject.ends_with(&format!(" at {guest}, {access}"));
-        let subject = format!("{host} at {guest}, {access}");
-        match all.iter_mut().find(|own| own.kind == "share" && own.source == source && start(own)) {
+        let end = format!(" at {guest_path}, {access}");
+        let subject = format!("{host_path}{end}");
+        let is_it =
+            |own: &Term| own.kind == "share" && own.source == source && own.subject.ends_with(&end);
+        match all.iter_mut().find(|own| is_it(own)) {
             // The record has where its path led.
             Some(own) => own.subject = subject,
             None => {
@@ -134,7 +126,9 @@ fn terms(Grants { policy, published, shares, others, .. }: &Grants) -> Vec<Term>
         all.push(match event {
             Event::RunContain { action, by } => {
                 let effect = match action {
-                    Containment::Restrict => "no credential is lent, and no share can be changed",
+                    Containment::Restrict => {
+                        "no credential can be used, and no share can be changed"
+                    }
                     _ => "nothing above is allowed any more",
                 };
                 Term::new("contained", by, subject, vec![effect.into()])
@@ -160,7 +154,7 @@ fn who_can_change(Grants { policy, host, others, .. }: &Grants, is_live: bool) -
     }
     let user = host.as_ref().and_then(|host| host.uid).filter(|uid| *uid != 0);
     let users = user.map_or("root".into(), |uid| format!("root and user {uid}"));
-    let bound = match policy.ceiling() {
+    let bound = match policy.ceiling.as_deref() {
         _ if containment.is_some() => "They can only narrow its rules, as it is contained",
         Some(_) => "They can widen it up to the ceiling",
         None => "No ceiling bounds them",

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use casemate_policy::{Content, QUIET, Suggestions};
+use casemate_policy::{Content, QUIET};
+use casemate_policy_analysis::Suggestions;
 use casemate_record::{BrokerEvent, Decision, Entry, Event};
 use casemate_state::Home;
 use serde_json::json;
@@ -15,7 +16,7 @@ use crate::{YES, note, say, say_json};
 
 pub fn run(home: &Home, args: &RunArgs) -> Result<u8> {
     let Grants { directory, policy, .. } = Grants::read(home, &args.run, &args.keys)?;
-    let mut rules = Suggestions::new(&policy);
+    let mut rules = Suggestions::new(policy);
     let mut others = BTreeMap::<String, u64>::new();
     for entry in casemate_record::entries(&directory)? {
         let Entry { kind, event, .. } = entry?;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use casemate_policy::{Denial, Policy, Reader, Request, Route, content_type};
 use casemate_state::Home;
+use serde::Serialize;
 use serde_json::json;
 
 use super::grants::policy_of;
@@ -37,21 +38,11 @@ pub struct Args {
     json: bool,
 }
 
-struct Allowed<'a> {
-    rule: &'a str,
-    credentials: Vec<&'a str>,
-}
-
-struct Denied {
-    rule: String,
-    reason: String,
-    remedy: Option<String>,
-}
-
-impl From<Denial> for Denied {
-    fn from(denial: Denial) -> Self {
-        Self { rule: denial.rule().into(), reason: denial.to_string(), remedy: denial.remedy() }
-    }
+#[derive(Serialize)]
+#[serde(tag = "decision", rename_all = "snake_case")]
+enum Verdict<'a> {
+    Allow { rule: &'a str, credentials: Vec<&'a str> },
+    Deny { rule: String, reason: String, remedy: Option<String> },
 }
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
@@ -63,38 +54,34 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     ensure!(!method.is_empty() && method.bytes().all(is_token), "{method:?} is no HTTP method");
     let url = Url::parse(url)?;
     let body = body(args.body.as_deref().unwrap_or_default())?;
-    let answer = decide(&policy, &url, &method, &body, args.address);
-    match (&answer, args.json) {
-        (Ok(Allowed { rule, credentials }), true) => say_json(
-            &json!({ "decision": "allow", "rule": rule, "credentials": credentials }).to_string(),
-        )?,
-        (Err(Denied { rule, reason, remedy }), true) => say_json(
-            &json!({ "decision": "deny", "rule": rule, "reason": reason, "remedy": remedy })
-                .to_string(),
-        )?,
-        (Ok(Allowed { rule, credentials }), false) => {
+    let verdict = decide(&policy, &url, &method, &body, args.address).unwrap_or_else(|denial| {
+        Verdict::Deny {
+            rule: denial.rule().into(),
+            reason: denial.to_string(),
+            remedy: denial.remedy(),
+        }
+    });
+    match &verdict {
+        _ if args.json => say_json(&json!(verdict).to_string())?,
+        Verdict::Allow { rule, credentials } => {
             say(&format!("allow, by {rule}"))?;
             let line = |name| say(&format!("It may carry the credential {name}."));
             credentials.iter().try_for_each(line)?;
         }
-        (Err(Denied { rule, reason, remedy }), false) => {
+        Verdict::Deny { rule, reason, remedy } => {
             say(&format!("deny, by {rule}: {reason}"))?;
             remedy.iter().try_for_each(|remedy| say(&format!("To allow it, {remedy}")))?;
         }
     }
-    Ok(if answer.is_ok() { YES } else { NO })
+    Ok(if matches!(verdict, Verdict::Allow { .. }) { YES } else { NO })
 }
 
 fn body(body: &str) -> Result<Vec<u8>> {
+    let Some(path) = body.strip_prefix('@') else { return Ok(body.into()) };
     let mut bytes = Vec::new();
-    match body.strip_prefix('@') {
-        Some(path) => File::open(path)
-            .and_then(|file| {
-                file.take(Reader::Prompt.limit() as u64 + 1).read_to_end(&mut bytes).map(drop)
-            })
-            .with_context(|| format!("cannot read {path}"))?,
-        None => bytes.extend(body.as_bytes()),
-    }
+    File::open(path)
+        .and_then(|file| file.take(Reader::Prompt.limit() as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {path}"))?;
     Ok(bytes)
 }
 
@@ -105,20 +92,20 @@ fn decide<'a>(
     method: &str,
     body: &[u8],
     address: Option<IpAddr>,
-) -> Result<Allowed<'a>, Denied> {
+) -> Result<Verdict<'a>, Denial> {
     let rule = match (policy.decide_connect(&url.host, url.port)?, address) {
         (Route::Direct(endpoint), _) => endpoint.rule(),
         (Route::Resolve(lookup), Some(ip)) => lookup.admit(ip)?.rule(),
         (Route::Resolve(lookup), None) => lookup.rule(),
     };
     if policy.is_opaque(&url.host, url.port) {
-        return Ok(Allowed { rule, credentials: Vec::new() });
+        return Ok(Verdict::Allow { rule, credentials: Vec::new() });
     }
-    let request = url.request(method, None).ok_or_else(|| Denied {
-        rule: rule.into(),
-        reason: format!("only HTTP may go to {}", url.host.with_port(url.port)),
-        remedy: Some("give its rule protocol = \"tcp\"".into()),
-    })?;
+    let Some(request) = url.request(method, None) else {
+        let reason = format!("only HTTP may go to {}", url.host.with_port(url.port));
+        let remedy = Some("give its rule protocol = \"tcp\"".into());
+        return Ok(Verdict::Deny { rule: rule.into(), reason, remedy });
+    };
     let content = policy.reader(request).and_then(|own| own.read(content_type(body), body, true));
     let kind = match body.trim_ascii_start() {
         [b'{' | b'[', ..] => "application/json",
@@ -128,7 +115,7 @@ fn decide<'a>(
     let methods = policy.form(request, kind).and_then(|mut form| form.start(body, true));
     let request = Request { content: content.as_ref(), ..request };
     let grant = policy.decide_overridden(request, &methods.unwrap_or_default())?;
-    let names = policy.credentials().keys().map(String::as_str);
+    let names = policy.credentials.keys().map(String::as_str);
     let credentials = names.filter(|name| grant.binds(name).is_some()).collect();
-    Ok(Allowed { rule: grant.rule(), credentials })
+    Ok(Verdict::Allow { rule: grant.rule(), credentials })
 }

@@ -1,6 +1,6 @@
 //! The parts of a URL that a policy decides by. The target stays as it was written.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use casemate_policy::{Content, Host, Request};
 
 pub(super) struct Url {
@@ -28,8 +28,7 @@ impl Url {
         };
         let port = port.context("the URL needs a port from 1 to 65535")?;
         let bare = host.strip_prefix('[').and_then(|own| own.strip_suffix(']')).unwrap_or(host);
-        let host =
-            bare.parse().map_err(|why| anyhow!("cannot use the host {host:.300?}: {why}"))?;
+        let host = bare.parse().with_context(|| format!("cannot use the host {host:.300?}"))?;
         let slash = if target.starts_with('/') { "" } else { "/" };
         Ok(Self { host, port, target: usual.map(|_| format!("{slash}{target}")) })
     }

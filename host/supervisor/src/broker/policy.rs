@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use casemate_control::{PolicyChange, Response};
-use casemate_policy::{Comparison, Policy};
+use casemate_policy::Policy;
+use casemate_policy_analysis::{Comparison, update};
 use casemate_protocol::broker::{PolicyUpdate, ToBroker};
 use casemate_protocol::frame;
 use casemate_state::{PolicyFile, beneath, locate, printable, read_cas, resolve_outside};
@@ -130,7 +131,7 @@ impl Worker {
         for name in next.authorities().into_iter().filter(is_new) {
             check_author(&beneath(&next.directory, name), &request.writable)?;
         }
-        let (policy, comparison) = self.in_force.updated(next, &locate)?;
+        let (policy, comparison) = update(&self.in_force, next, &locate)?;
         let path = request.file.path.as_ref().map(PathBuf::from);
         if let Some(path) = path.filter(|own| !self.protected.contains(own))
             && !comparison.is_no_wider()

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use casemate_control::signals::SignalAction;
 use casemate_control::{BundleSpec, Call, CopySpec, Response, Update};
-use casemate_policy::Comparison;
 use casemate_policy::share::Share;
+use casemate_policy_analysis::Comparison;
 use casemate_protocol::bundle::Port;
 use casemate_protocol::control::{Command, ContainerId, Notice, ProcessId, Request, ShareId};
 use casemate_protocol::tree::Totals;

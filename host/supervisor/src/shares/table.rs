@@ -88,9 +88,9 @@ impl Shares {
             ever_writable: spec.other_policies.iter().flat_map(writable_roots).collect(),
             rules: protected_paths::all(home, spec),
             numbered: 0,
-            capture: spec.policy.capture().is_some(),
+            capture: spec.policy.capture.is_some(),
         };
-        for share in spec.policy.shares() {
+        for share in &spec.policy.shares {
             let host = beneath(&spec.policy.directory, &share.host.to_string_lossy());
             shares.waiting.push(shares.trace(Share { host, ..share.clone() })?);
         }
@@ -142,7 +142,7 @@ impl Shares {
         let found = self.trace(share)?;
         self.check(&found.share)?;
         let all = others.into_iter().chain([&found.share]).cloned().collect();
-        policy.check_shares(all, &locate)?;
+        casemate_policy_analysis::check_shares(policy, all, &locate)?;
         Ok(found)
     }
 

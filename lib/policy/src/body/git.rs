@@ -9,9 +9,8 @@ const INVALID: &str = "it is not a plain list of references to update";
 pub(super) fn read(mut rest: &[u8]) -> Option<Result<Vec<String>, &'static str>> {
     let mut acts = Vec::new();
     loop {
-        let digits = rest.get(..4)?.iter().map(|digit| char::from(*digit).to_digit(16));
-        let length =
-            digits.into_iter().try_fold(0, |length, digit| Some(16 * length + digit? as usize));
+        let mut digits = rest.get(..4)?.iter().map(|digit| char::from(*digit).to_digit(16));
+        let length = digits.try_fold(0, |length, digit| Some(16 * length + digit? as usize));
         match length {
             Some(0) if acts.is_empty() => return Some(Ok(vec![PROBE.into()])),
             Some(0) => return Some(Ok(acts)),

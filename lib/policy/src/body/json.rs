@@ -4,6 +4,7 @@
 //! may have only the keys of one protocol, each once.
 
 use std::fmt;
+use std::iter::from_fn;
 
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
@@ -32,12 +33,8 @@ pub(super) fn read(body: &[u8]) -> Result<Vec<String>, &'static str> {
         } else if message.has_only(&["jsonrpc", "id", "result", "error"]) {
             vec![REPLY.into()]
         } else if message.has_only(&["query", "operationName", "variables", "extensions"]) {
-            if message
-                .get("extensions")?
-                .map(|all| all.get("persistedQuery"))
-                .transpose()?
-                .flatten()
-                .is_some()
+            if let Some(all) = message.get("extensions")?
+                && all.get("persistedQuery")?.is_some()
             {
                 return Err("it names a persisted query, whose text only the server knows");
             }
@@ -61,12 +58,9 @@ fn read_call(message: &Json) -> Result<String, &'static str> {
 
 pub(super) fn call(method: &str, tool: Option<&str>) -> String {
     let quoted = |text: &str| serde_json::Value::from(text);
-    let parameters = tool.map(|tool| format!(r#","params":{{"name":{}}}"#, quoted(tool)));
-    format!(
-        r#"{{"jsonrpc":"2.0","id":1,"method":{}{}}}"#,
-        quoted(method),
-        parameters.unwrap_or_default()
-    )
+    let params =
+        tool.map_or(String::new(), |tool| format!(r#","params":{{"name":{}}}"#, quoted(tool)));
+    format!(r#"{{"jsonrpc":"2.0","id":1,"method":{}{params}}}"#, quoted(method))
 }
 
 impl Json {
@@ -119,14 +113,10 @@ impl<'de> Visitor<'de> for Json {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose())
-            .collect::<Result<_, _>>()
-            .map(Self::List)
+        from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Self::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut all: A) -> Result<Self, A::Error> {
-        std::iter::from_fn(|| all.next_entry().transpose())
-            .collect::<Result<_, _>>()
-            .map(Self::Object)
+        from_fn(|| all.next_entry().transpose()).collect::<Result<_, _>>().map(Self::Object)
     }
 }

@@ -7,14 +7,13 @@ mod graphql;
 mod json;
 mod prompt;
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::RequestPattern;
 use crate::wildcard::{Strictness, Wildcard};
-pub(crate) use prompt::FEATURES;
+pub use prompt::FEATURES;
 
 /// The most of a body that is read for a rule.
 pub const BODY_LIMIT: usize = 1 << 20;
@@ -25,37 +24,37 @@ const ACT_LIMIT: usize = 128;
 const NAME_LIMIT: usize = 256;
 
 /// The first word of an act. A call of JSON-RPC has a method, and for MCP's `tools/call` a tool.
-pub(crate) const CALL: &str = "call";
-pub(crate) const TOOL_CALL: &str = "tools/call";
+pub const CALL: &str = "call";
+pub const TOOL_CALL: &str = "tools/call";
 /// An answer to one of the server's own calls.
-pub(crate) const REPLY: &str = "reply";
+pub const REPLY: &str = "reply";
 /// A request with no body.
-pub(crate) const EMPTY: &str = "empty";
+pub const EMPTY: &str = "empty";
 /// Each with a root field.
-pub(crate) const OPERATIONS: [&str; 3] = ["query", "mutation", "subscription"];
+pub const OPERATIONS: [&str; 3] = ["query", "mutation", "subscription"];
 /// With a reference.
-pub(crate) const PUSH: &str = "push";
+pub const PUSH: &str = "push";
 /// What git sends ahead of a large push.
-pub(crate) const PROBE: &str = "probe";
+pub const PROBE: &str = "probe";
 /// A request to a model that has the provider do nothing else.
-pub(crate) const PROMPT: &str = "prompt";
+pub const PROMPT: &str = "prompt";
 /// With one of [`FEATURES`].
-pub(crate) const USE: &str = "use";
+pub const USE: &str = "use";
 
 /// The requests to one path whose bodies are read. No other kind of rule can allow a request there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct BodyRule {
-    pub(crate) request: RequestPattern,
-    pub(crate) allow: Vec<ActionPattern>,
-    pub(crate) deny: Vec<ActionPattern>,
+pub struct BodyRule {
+    pub request: RequestPattern,
+    pub allow: Vec<ActionPattern>,
+    pub deny: Vec<ActionPattern>,
 }
 
 /// Matches the acts that start with its words.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct ActionPattern {
-    pub(crate) text: String,
-    pub(crate) words: Vec<Wildcard>,
+pub struct ActionPattern {
+    pub text: String,
+    pub words: Vec<Wildcard>,
 }
 
 /// What a body asks for, or why that cannot be told.
@@ -125,10 +124,10 @@ impl Content {
         Self(acts.and_then(|mut acts| {
             acts.sort();
             acts.dedup();
-            let is_few = (1..=ACT_LIMIT).contains(&acts.len());
-            is_few
-                .then_some(acts)
-                .ok_or("it asks for nothing, or for more than 128 different things")
+            match acts.len() {
+                1..=ACT_LIMIT => Ok(acts),
+                _ => Err("it asks for nothing, or for more than 128 different things"),
+            }
         }))
     }
 
@@ -155,7 +154,7 @@ pub fn content_type(body: &[u8]) -> &'static str {
 }
 
 /// A body that asks for just this act.
-pub(crate) fn example(act: &str) -> String {
+pub fn example(act: &str) -> String {
     match act.split(' ').collect::<Vec<_>>()[..] {
         [CALL, method] => json::call(method, None),
         [CALL, method, tool] => json::call(method, Some(tool)),
@@ -175,26 +174,18 @@ fn name(text: &str) -> Result<&str, &'static str> {
     is_plain.then_some(text).ok_or("a name in it is empty, long, or has a space")
 }
 
-pub(crate) fn is_in_name(c: char) -> bool {
+pub fn is_in_name(c: char) -> bool {
     !c.is_whitespace() && !c.is_control()
 }
 
 impl ActionPattern {
-    /// For one of [`FEATURES`].
-    pub(crate) fn feature(name: &str) -> Result<Self, String> {
-        if !FEATURES.contains(&name) {
-            return Err(format!("is none of {}", FEATURES.join(", ")));
-        }
-        format!("{USE} {name}").parse()
-    }
-
     pub(crate) fn matches(&self, act: &str, strictness: Strictness) -> bool {
         let mut words = act.split(' ');
         self.words.iter().all(|own| words.next().is_some_and(|word| own.matches(word, strictness)))
     }
 
     /// False only if no act matches both, in any way.
-    pub(crate) fn may_meet(&self, other: &Self) -> bool {
+    pub fn may_overlap(&self, other: &Self) -> bool {
         let mut starts = self.words.iter().zip(&other.words).map(|(a, b)| (a.start(), b.start()));
         starts.all(|(a, b)| a.starts_with(b) || b.starts_with(a))
     }
@@ -212,25 +203,7 @@ impl FromStr for ActionPattern {
     }
 }
 
-impl TryFrom<String> for ActionPattern {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<ActionPattern> for String {
-    fn from(pattern: ActionPattern) -> Self {
-        pattern.text
-    }
-}
-
-impl fmt::Display for ActionPattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.text.fmt(f)
-    }
-}
+impl_text!(ActionPattern);
 
 #[cfg(test)]
 mod tests {

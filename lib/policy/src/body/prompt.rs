@@ -21,7 +21,7 @@ const CODE_EXECUTION: &str = "code_execution";
 const BATCH: &str = "batch";
 const OTHER_TOOLS: &str = "other_tools";
 /// All that a rule can grant.
-pub(crate) const FEATURES: [&str; 8] =
+pub const FEATURES: [&str; 8] =
     [WEB_SEARCH, WEB_FETCH, MCP, URL, STORED, CODE_EXECUTION, BATCH, OTHER_TOOLS];
 
 /// The tools that the client runs, or that reach nothing outside the request. A date may follow.

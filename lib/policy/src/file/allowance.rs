@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source};
+use super::{Parser, Result, Text};
 use crate::allowance::{Allowance, Ports};
 
 /// Each entry of one list is held against all of another.
@@ -16,7 +16,7 @@ const ENTRY_LIMIT: usize = 256;
 pub(super) struct CeilingEntry {
     publish: Vec<Spanned<PortsEntry>>,
     gpus: u8,
-    devices: Vec<Spanned<String>>,
+    devices: Vec<Text>,
 }
 
 #[derive(Deserialize)]
@@ -26,8 +26,8 @@ enum PortsEntry {
     Text(String),
 }
 
-impl Source<'_> {
-    pub(super) fn allowance(&self, entry: &CeilingEntry) -> Result<Allowance, ParseError> {
+impl Parser<'_> {
+    pub(super) fn allowance(&self, entry: &CeilingEntry) -> Result<Allowance> {
         let excess = entry.publish.get(ENTRY_LIMIT).map(Spanned::span);
         if let Some(span) = excess.or(entry.devices.get(ENTRY_LIMIT).map(Spanned::span)) {
             return Err(self.error(span, format!("the list may have {ENTRY_LIMIT} entries")));
@@ -40,11 +40,10 @@ impl Source<'_> {
             let advice = "is not ports of the host, such as 8080, 0.0.0.0:8000-8099 or *";
             self.value(&Spanned::new(own.span(), text), |text| ports(text).ok_or(advice))
         });
-        let devices = entry.devices.iter().map(|text| self.value(text, device));
         Ok(Allowance {
             publish: publish.collect::<Result<_, _>>()?,
             gpus: entry.gpus.into(),
-            devices: devices.collect::<Result<_, _>>()?,
+            devices: self.values(&entry.devices, device)?,
         })
     }
 }
@@ -62,11 +61,9 @@ fn ports(text: &str) -> Option<Ports> {
     (first <= last).then_some(Ports { address, first, last })
 }
 
-fn device(text: &str) -> Result<String, String> {
+fn device(text: &str) -> Result<String, &'static str> {
     let domain = if text.matches(':').count() == 1 { "0000:" } else { "" };
     let address = format!("{domain}{}", text.to_ascii_lowercase());
     let shape = address.replace(|c: char| c.is_ascii_hexdigit(), "0");
-    (shape == "0000:00:00.0")
-        .then_some(address)
-        .ok_or("is not a PCI address such as 0000:17:00.0".into())
+    (shape == "0000:00:00.0").then_some(address).ok_or("is not a PCI address such as 0000:17:00.0")
 }

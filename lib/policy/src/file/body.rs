@@ -3,9 +3,10 @@
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source, spelling};
+use super::{Parser, Result, Text, spelling};
 use crate::body::{
-    ActionPattern, BodyRule, CALL, EMPTY, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL,
+    ActionPattern, BodyRule, CALL, EMPTY, FEATURES, OPERATIONS, PROBE, PROMPT, PUSH, REPLY,
+    TOOL_CALL, USE,
 };
 use crate::pattern::RequestPattern;
 use crate::rule::Rule;
@@ -27,23 +28,21 @@ const RPC_PARAMETERS: [&str; 2] = ["method", "params"];
 /// The most bytes of `push` in a file, counted for each of `repos`, as each gets a copy.
 pub(super) const PUSH_LIMIT: usize = 1 << 20;
 
-type Texts = Vec<Spanned<String>>;
-
 #[derive(Deserialize)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table such as { path = \"/mcp\", tools = [\"search\"] }"
 )]
 pub(super) struct RpcEntry {
-    path: Spanned<String>,
+    path: Text,
     #[serde(default)]
-    methods: Texts,
+    methods: Vec<Text>,
     #[serde(default)]
-    tools: Texts,
+    tools: Vec<Text>,
     #[serde(default)]
-    deny_methods: Texts,
+    deny_methods: Vec<Text>,
     #[serde(default)]
-    deny_tools: Texts,
+    deny_tools: Vec<Text>,
 }
 
 #[derive(Deserialize)]
@@ -52,56 +51,51 @@ pub(super) struct RpcEntry {
     expecting = "a table such as { path = \"/graphql\", allow = [\"query\"] }"
 )]
 pub(super) struct GraphqlEntry {
-    path: Spanned<String>,
+    path: Text,
     #[serde(default)]
-    allow: Texts,
+    allow: Vec<Text>,
     #[serde(default)]
-    deny: Texts,
+    deny: Vec<Text>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { repos = [\"/acme/site\"] }")]
 pub(super) struct GitEntry {
-    repos: Texts,
+    repos: Vec<Text>,
     #[serde(default)]
-    push: Texts,
+    push: Vec<Text>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { paths = [\"/v1/messages\"] }")]
 pub(super) struct ModelEntry {
-    paths: Texts,
+    paths: Vec<Text>,
     #[serde(default)]
-    allow: Texts,
+    allow: Vec<Text>,
 }
 
 impl GitEntry {
     /// What it counts towards [`PUSH_LIMIT`].
     pub(super) fn size(&self) -> usize {
-        let branch = |name: &Spanned<String>| "push refs/heads/".len() + name.get_ref().len();
+        let branch = |name: &Text| "push refs/heads/".len() + name.get_ref().len();
         self.repos.len() * self.push.iter().map(branch).sum::<usize>()
     }
 }
 
-impl Source<'_> {
-    pub(super) fn rpc(
-        &self,
-        rule: &mut Rule,
-        entry: &RpcEntry,
-        is_mcp: bool,
-    ) -> Result<(), ParseError> {
+impl Parser<'_> {
+    pub(super) fn rpc(&self, rule: &mut Rule, entry: &RpcEntry, is_mcp: bool) -> Result<()> {
+        let any_tool = format!("{CALL} {TOOL_CALL}");
         let calls = |methods, tools| {
-            let tools = self.acts(tools, |tool| word(&format!("{CALL} {TOOL_CALL}"), tool))?;
-            Ok([self.acts(methods, |method| word(CALL, method))?, tools].concat())
+            let tools = self.values(tools, |tool| word(&any_tool, tool))?;
+            Ok([self.values(methods, |method| word(CALL, method))?, tools].concat())
         };
         let mut allow = calls(&entry.methods, &entry.tools)?;
-        let any_tool = format!("{CALL} {TOOL_CALL}");
         let mut methods = entry.methods.iter().zip(&allow).filter(|_| !entry.tools.is_empty());
         if let Some((text, _)) = methods.find(|(_, own)| own.matches(&any_tool, Strictness::Strict))
         {
+            let name = text.get_ref();
             let message = format!(
-                "{:?} in `methods` allows every tool, whatever `tools` says: remove one",
-                text.get_ref()
+                "{name:?} in `methods` allows every tool, whatever `tools` says: remove one"
             );
             return Err(self.error(text.span(), message));
         }
@@ -116,7 +110,7 @@ impl Source<'_> {
         self.deny_parameters(rule, &entry.path, &RPC_PARAMETERS)
     }
 
-    pub(super) fn graphql(&self, rule: &mut Rule, entry: &GraphqlEntry) -> Result<(), ParseError> {
+    pub(super) fn graphql(&self, rule: &mut Rule, entry: &GraphqlEntry) -> Result<()> {
         let field = |text: &str| {
             let (operation, field) = text.split_once(' ').unwrap_or((text, "*"));
             let operation = operation.to_ascii_lowercase();
@@ -129,21 +123,19 @@ impl Source<'_> {
             }
             word(&operation, field)
         };
-        let allow = self.acts(&entry.allow, field)?;
-        let deny = self.acts(&entry.deny, field)?;
+        let allow = self.values(&entry.allow, field)?;
+        let deny = self.values(&entry.deny, field)?;
         rule.inside.push(BodyRule { request: self.guarded("POST", &entry.path, "")?, allow, deny });
         self.deny_parameters(rule, &entry.path, &GRAPHQL_PARAMETERS)
     }
 
     /// The four requests of gitprotocol-http(5). Only that of a push has to be read.
-    pub(super) fn git(&self, rule: &mut Rule, entry: &GitEntry) -> Result<(), ParseError> {
+    pub(super) fn git(&self, rule: &mut Rule, entry: &GitEntry) -> Result<()> {
         let reference = |name: &str| {
-            word(
-                PUSH,
-                &format!("{}{name}", if name.starts_with("refs/") { "" } else { "refs/heads/" }),
-            )
+            let directory = if name.starts_with("refs/") { "" } else { "refs/heads/" };
+            word(PUSH, &format!("{directory}{name}"))
         };
-        let mut allow = self.acts(&entry.push, reference)?;
+        let mut allow = self.values(&entry.push, reference)?;
         let mut unread =
             vec![("GET", "/info/refs?service=git-upload-pack"), ("POST", "/git-upload-pack")];
         if !allow.is_empty() {
@@ -161,18 +153,16 @@ impl Source<'_> {
                 let request = self.guarded("POST", &repo, "/git-receive-pack")?;
                 rule.inside.push(BodyRule { request, allow: allow.clone(), deny: Vec::new() });
                 for (method, rest) in &unread {
-                    let pattern = self.value(&repo, |repo| {
-                        spelling::pattern(&format!("{method} {repo}{rest}"))
-                    })?;
-                    rule.allow.get_or_insert_default().push(pattern);
+                    let pattern = |repo: &str| spelling::pattern(&format!("{method} {repo}{rest}"));
+                    rule.allow.get_or_insert_default().push(self.value(&repo, pattern)?);
                 }
             }
         }
         Ok(())
     }
 
-    pub(super) fn model(&self, rule: &mut Rule, entry: &ModelEntry) -> Result<(), ParseError> {
-        let features = self.acts(&entry.allow, ActionPattern::feature)?;
+    pub(super) fn model(&self, rule: &mut Rule, entry: &ModelEntry) -> Result<()> {
+        let features = self.values(&entry.allow, feature)?;
         let mut allow = fixed(&[PROMPT, EMPTY]);
         for feature in features {
             allow.extend((!allow.contains(&feature)).then_some(feature));
@@ -184,21 +174,8 @@ impl Source<'_> {
         Ok(())
     }
 
-    fn acts(
-        &self,
-        texts: &Texts,
-        parse: impl Fn(&str) -> Result<ActionPattern, String>,
-    ) -> Result<Vec<ActionPattern>, ParseError> {
-        texts.iter().map(|text| self.value(text, &parse)).collect()
-    }
-
     /// It must match loosely whatever it matches strictly, and `a.*` would not match `a.` loosely.
-    fn guarded(
-        &self,
-        method: &str,
-        path: &Spanned<String>,
-        rest: &str,
-    ) -> Result<RequestPattern, ParseError> {
+    fn guarded(&self, method: &str, path: &Text, rest: &str) -> Result<RequestPattern> {
         self.value(path, |path| {
             let is_odd = |segment: &str| segment.trim_end_matches('.').ends_with(".*");
             let path = format!("{path}{rest}");
@@ -212,18 +189,20 @@ impl Source<'_> {
         })
     }
 
-    fn deny_parameters(
-        &self,
-        rule: &mut Rule,
-        path: &Spanned<String>,
-        names: &[&str],
-    ) -> Result<(), ParseError> {
+    fn deny_parameters(&self, rule: &mut Rule, path: &Text, names: &[&str]) -> Result<()> {
         for name in names {
             rule.deny
                 .push(self.value(path, |path| spelling::pattern(&format!("* {path}?{name}=*")))?);
         }
         Ok(())
     }
+}
+
+pub(super) fn feature(name: &str) -> Result<ActionPattern, String> {
+    if !FEATURES.contains(&name) {
+        return Err(format!("is none of {}", FEATURES.join(", ")));
+    }
+    word(USE, name)
 }
 
 fn word(start: &str, name: &str) -> Result<ActionPattern, String> {

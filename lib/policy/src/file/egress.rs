@@ -6,8 +6,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source, body, hosts, spelling};
-use crate::pattern::RequestPattern;
+use super::{Parser, Result, Text, body, hosts, spelling};
 use crate::quiet::Quiet;
 use crate::rule::{DEFAULT_PORT, Protocol, Rule};
 use crate::{Credential, Policy};
@@ -15,16 +14,16 @@ use crate::{Credential, Policy};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[egress]] table")]
 pub(super) struct RuleEntry {
-    host: Spanned<String>,
+    host: Text,
     ports: Option<Spanned<Vec<i64>>>,
     #[serde(default)]
     protocol: Protocol,
     #[serde(default)]
-    addresses: Vec<Spanned<String>>,
-    connect_to: Option<Spanned<String>>,
-    allow: Option<Vec<Spanned<String>>>,
+    addresses: Vec<Text>,
+    connect_to: Option<Text>,
+    allow: Option<Vec<Text>>,
     #[serde(default)]
-    deny: Vec<Spanned<String>>,
+    deny: Vec<Text>,
     credential: Option<String>,
     #[serde(default)]
     external_credential: bool,
@@ -39,21 +38,17 @@ pub(super) struct RuleEntry {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[quiet]] table")]
 pub(super) struct QuietEntry {
-    host: Spanned<String>,
-    requests: Vec<Spanned<String>>,
+    host: Text,
+    requests: Vec<Text>,
 }
 
-impl Source<'_> {
-    pub(super) fn quiet(&self, entry: &Spanned<QuietEntry>) -> Result<Quiet, ParseError> {
+impl Parser<'_> {
+    pub(super) fn quiet(&self, entry: &Spanned<QuietEntry>) -> Result<Quiet> {
         Ok(Quiet {
             source: self.place(entry.span()),
             host: self.value(&entry.get_ref().host, hosts)?,
-            requests: self.patterns(&entry.get_ref().requests)?,
+            requests: self.values(&entry.get_ref().requests, spelling::pattern)?,
         })
-    }
-
-    fn patterns(&self, list: &[Spanned<String>]) -> Result<Vec<RequestPattern>, ParseError> {
-        list.iter().map(|text| self.value(text, spelling::pattern)).collect()
     }
 
     /// Adds the rules to a policy that has its credentials already.
@@ -61,27 +56,25 @@ impl Source<'_> {
         &self,
         entries: Vec<Spanned<RuleEntry>>,
         policy: &mut Policy,
-    ) -> Result<(), ParseError> {
+    ) -> Result<()> {
         let mut pushes = 0;
         for entry in entries {
             pushes += entry.get_ref().git.as_ref().map_or(0, body::GitEntry::size);
             if pushes > body::PUSH_LIMIT {
                 let message =
                     "`repos` times `push` comes to more than 1 MiB in this file: use wildcards";
-                return Err(self.error(entry.span(), message.into()));
+                return Err(self.error(entry.span(), message));
             }
             let rule = self.rule(&entry)?;
-            if let (Some(name), true) = (&rule.credential, entry.get_ref().external_credential) {
-                let bare = Credential { source: rule.source.clone(), ..Credential::default() };
-                policy.credentials.entry(name.clone()).or_insert(bare);
-            }
-            if let Some(name) =
-                rule.credential.as_ref().filter(|name| !policy.credentials.contains_key(*name))
+            if let Some(name) = &rule.credential
+                && !policy.credentials.contains_key(name)
             {
-                return Err(self.error(
-                    entry.span(),
-                    format!("there is no [credentials.{name}] for this rule"),
-                ));
+                if !entry.get_ref().external_credential {
+                    let message = format!("there is no [credentials.{name}] for this rule");
+                    return Err(self.error(entry.span(), message));
+                }
+                let bare = Credential { source: rule.source.clone(), ..Credential::default() };
+                policy.credentials.insert(name.clone(), bare);
             }
             if let Some(other) = policy.egress.iter().find(|other| disagree(other, &rule)) {
                 let message =
@@ -93,11 +86,11 @@ impl Source<'_> {
         Ok(())
     }
 
-    fn rule(&self, spanned: &Spanned<RuleEntry>) -> Result<Rule, ParseError> {
+    fn rule(&self, spanned: &Spanned<RuleEntry>) -> Result<Rule> {
         let entry = spanned.get_ref();
         if let (Some(target), false) = (&entry.connect_to, entry.addresses.is_empty()) {
             let message = "with connect_to nothing is resolved, so `addresses` would do nothing";
-            return Err(self.error(target.span(), message.into()));
+            return Err(self.error(target.span(), message));
         }
         let looks_inside = [&entry.mcp, &entry.jsonrpc].into_iter().any(Option::is_some)
             || entry.graphql.is_some()
@@ -111,24 +104,19 @@ impl Source<'_> {
         if is_for_http && entry.protocol == Protocol::Tcp {
             let message =
                 "a \"tcp\" rule sees no requests, so it takes only ports, addresses and connect_to";
-            return Err(self.error(spanned.span(), message.into()));
+            return Err(self.error(spanned.span(), message));
         }
-        let deny = entry.deny.iter().map(|text| self.value(text, spelling::denials));
-        let allow = entry.allow.as_ref().map(|list| self.patterns(list)).transpose()?;
-        let addresses = entry.addresses.iter().map(|text| self.value(text, network));
+        let allow = entry.allow.as_ref().map(|list| self.values(list, spelling::pattern));
+        let connect_to = entry.connect_to.as_ref().map(|text| self.value(text, target));
         let mut rule = Rule {
             source: self.place(spanned.span()),
             host: self.value(&entry.host, hosts)?,
             ports: entry.ports.as_ref().map_or(Ok(vec![DEFAULT_PORT]), |list| self.ports(list))?,
             protocol: entry.protocol,
-            addresses: addresses.collect::<Result<_, _>>()?,
-            connect_to: entry
-                .connect_to
-                .as_ref()
-                .map(|text| self.value(text, target))
-                .transpose()?,
-            allow: allow.or(looks_inside.then(Vec::new)),
-            deny: deny.collect::<Result<Vec<_>, _>>()?.concat(),
+            addresses: self.values(&entry.addresses, network)?,
+            connect_to: connect_to.transpose()?,
+            allow: allow.transpose()?.or(looks_inside.then(Vec::new)),
+            deny: self.values(&entry.deny, spelling::denials)?.concat(),
             inside: Vec::new(),
             credential: entry.credential.clone(),
             ca: entry.ca.clone(),
@@ -141,11 +129,11 @@ impl Source<'_> {
         Ok(rule)
     }
 
-    fn ports(&self, list: &Spanned<Vec<i64>>) -> Result<Vec<u16>, ParseError> {
+    fn ports(&self, list: &Spanned<Vec<i64>>) -> Result<Vec<u16>> {
         let port = |number: &i64| u16::try_from(*number).ok().filter(|port| *port != 0);
         let ports: Option<Vec<u16>> = list.get_ref().iter().map(port).collect();
         ports.filter(|ports| !ports.is_empty()).ok_or_else(|| {
-            self.error(list.span(), "`ports` takes one or more numbers from 1 to 65535".into())
+            self.error(list.span(), "`ports` takes one or more numbers from 1 to 65535")
         })
     }
 }
@@ -169,8 +157,7 @@ fn network(text: &str) -> Result<IpNet, String> {
     Ok(network)
 }
 
-fn target(text: &str) -> Result<SocketAddr, String> {
-    (text.parse::<SocketAddr>().ok())
-        .filter(|target| target.port() != 0)
-        .ok_or_else(|| "is not an address and port, such as 127.0.0.1:8000".into())
+fn target(text: &str) -> Result<SocketAddr, &'static str> {
+    let target = text.parse().ok().filter(|target: &SocketAddr| target.port() != 0);
+    target.ok_or("is not an address and port, such as 127.0.0.1:8000")
 }

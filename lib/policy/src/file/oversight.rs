@@ -5,12 +5,13 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Source, hosts};
-use crate::canary::{CANARY_LIMIT, Decoy, TOKEN};
-use crate::{
-    Canary, CanaryKind, Capture, Collector, Monitor, Planted, Policy, Response, credential, share,
-};
+use super::credentials::variable;
+use super::{Parser, Result, Text, hosts};
+use crate::canary::{Canary, CanaryKind, Decoy, Planted, Response, TOKEN};
+use crate::{Capture, Collector, Monitor, Policy, credential, share};
 
+/// The most canaries in one policy. Each file takes a process on the host.
+const CANARY_LIMIT: usize = 16;
 const TEXT_LIMIT: usize = 16 << 10;
 /// The supervisor looks and signs once a second, so nothing shorter could be kept to.
 const SHORTEST: Duration = Duration::from_secs(1);
@@ -20,10 +21,10 @@ const USUAL_LAG: Duration = Duration::from_secs(60);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[canaries]] table")]
 pub(super) struct CanaryEntry {
-    env: Option<Spanned<String>>,
-    file: Option<Spanned<String>>,
-    host: Option<Spanned<String>>,
-    text: Option<Spanned<String>>,
+    env: Option<Text>,
+    file: Option<Text>,
+    host: Option<Text>,
+    text: Option<Text>,
     #[serde(default)]
     response: Response,
 }
@@ -31,8 +32,8 @@ pub(super) struct CanaryEntry {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [monitor] table")]
 pub(super) struct MonitorEntry {
-    heartbeat: Option<Spanned<String>>,
-    max_gap: Option<Spanned<String>>,
+    heartbeat: Option<Text>,
+    max_gap: Option<Text>,
     #[serde(default)]
     durable: bool,
 }
@@ -40,18 +41,18 @@ pub(super) struct MonitorEntry {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [collector] table")]
 pub(super) struct CollectorEntry {
-    url: Spanned<String>,
+    url: Text,
     key: String,
     token: credential::Source,
     ca: Option<String>,
-    max_lag: Option<Spanned<String>>,
+    max_lag: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an [evidence] table")]
 pub(super) struct EvidenceEntry {
     capture: Kept,
-    models: Vec<Spanned<String>>,
+    models: Vec<Text>,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -62,20 +63,15 @@ enum Kept {
     Bodies,
 }
 
-impl Source<'_> {
-    pub(super) fn capture(&self, entry: &EvidenceEntry) -> Result<Option<Capture>, ParseError> {
-        let models = entry.models.iter().map(|own| self.value(own, hosts));
-        let models = models.collect::<Result<_, _>>()?;
+impl Parser<'_> {
+    pub(super) fn capture(&self, entry: &EvidenceEntry) -> Result<Option<Capture>> {
+        let models = self.values(&entry.models, hosts)?;
         Ok((entry.capture == Kept::Bodies).then_some(Capture { models }))
     }
 
-    pub(super) fn canary(
-        &self,
-        spanned: &Spanned<CanaryEntry>,
-        policy: &Policy,
-    ) -> Result<Canary, ParseError> {
+    pub(super) fn canary(&self, spanned: &Spanned<CanaryEntry>, policy: &Policy) -> Result<Canary> {
         let entry = spanned.get_ref();
-        let refuse = |message: &str| Err(self.error(spanned.span(), message.into()));
+        let refuse = |message: &str| Err(self.error(spanned.span(), message));
         if policy.canaries.len() == CANARY_LIMIT {
             return refuse(&format!("a policy has at most {CANARY_LIMIT} canaries"));
         }
@@ -86,9 +82,7 @@ impl Source<'_> {
         let planted = |name| Planted { name, text: text.into() };
         let decoy = |name: &str| hosts(name).map(|pattern| Decoy { name: name.into(), pattern });
         let bait = match (&entry.env, &entry.file, &entry.host) {
-            (Some(name), None, None) => {
-                CanaryKind::Env(planted(self.value(name, credential::variable)?))
-            }
+            (Some(name), None, None) => CanaryKind::Env(planted(self.value(name, variable)?)),
             (None, Some(path), None) => {
                 CanaryKind::File(planted(self.value(path, share::guest_path)?))
             }
@@ -107,35 +101,31 @@ impl Source<'_> {
         Ok(Canary { source: self.place(spanned.span()), bait, response: entry.response })
     }
 
-    pub(super) fn monitor(&self, entry: &MonitorEntry) -> Result<Monitor, ParseError> {
+    pub(super) fn monitor(&self, entry: &MonitorEntry) -> Result<Monitor> {
         let usual = Monitor::default();
         let heartbeat = self.time(entry.heartbeat.as_ref(), usual.heartbeat)?;
         let max_gap = self.time(entry.max_gap.as_ref(), usual.max_gap.max(3 * heartbeat))?;
         match &entry.max_gap {
             Some(text) if max_gap < 3 * heartbeat => {
-                Err(self.error(text.span(), "`max_gap` must be three heartbeats or more".into()))
+                Err(self.error(text.span(), "`max_gap` must be three heartbeats or more"))
             }
             _ => Ok(Monitor { heartbeat, max_gap, durable: entry.durable }),
         }
     }
 
-    pub(super) fn collector(&self, entry: CollectorEntry) -> Result<Collector, ParseError> {
+    pub(super) fn collector(&self, entry: CollectorEntry) -> Result<Collector> {
         let CollectorEntry { url, key, token, ca, max_lag } = entry;
         let text = url.get_ref().trim_end_matches('/');
         // It is not repeated in the error, as it may hold a password.
         if !text.starts_with("https://") || text.contains(['@', '?', '#', ' ']) {
             let message = "`url` must start with https://, and have no login or query";
-            return Err(self.error(url.span(), message.into()));
+            return Err(self.error(url.span(), message));
         }
         let max_lag = self.time(max_lag.as_ref(), USUAL_LAG)?;
         Ok(Collector { url: text.into(), key, token, ca, max_lag })
     }
 
-    fn time(
-        &self,
-        text: Option<&Spanned<String>>,
-        usual: Duration,
-    ) -> Result<Duration, ParseError> {
+    fn time(&self, text: Option<&Text>, usual: Duration) -> Result<Duration> {
         let parse = |text: &str| {
             let time = humantime::parse_duration(text).ok();
             time.filter(|time| (SHORTEST..=LONGEST).contains(time))
@@ -148,10 +138,7 @@ impl Source<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn parse(text: &str) -> Result<Policy, ParseError> {
-        Policy::parse("p", format!("version = 1\n{text}").as_bytes())
-    }
+    use crate::tests::parse;
 
     #[test]
     fn a_mistake_is_named_with_its_line() {
@@ -192,14 +179,14 @@ mod tests {
     fn the_version_1_oversight_still_means_the_same() {
         let policy =
             Policy::parse("p", include_bytes!("../../fixtures/v1-oversight.toml")).unwrap();
-        let [env, file, host] = policy.canaries() else { panic!() };
+        let [env, file, host] = &policy.canaries[..] else { panic!() };
         assert!(matches!(&env.bait, CanaryKind::Env(own) if own.text("T") == "T"));
         assert!(matches!(&file.bait, CanaryKind::File(own) if own.text("T") == "key = T\n"));
         assert!(host.is_host(&"a.vault.test".parse().unwrap()));
-        let responses = [env, file, host].map(|canary| canary.response.name());
-        assert_eq!(responses, ["record", "isolate", "terminate"]);
-        let monitor = policy.monitor();
-        let collector = policy.collector().unwrap();
+        let responses = [env, file, host].map(|canary| canary.response);
+        assert_eq!(responses, [Response::Record, Response::Isolate, Response::Terminate]);
+        let monitor = policy.monitor;
+        let collector = policy.collector.as_ref().unwrap();
         let times = [monitor.heartbeat, monitor.max_gap, collector.max_lag];
         assert_eq!(times.map(|time| time.as_secs()), [2, 20, 30]);
         assert_eq!(collector.url, "https://collector.test:7443");

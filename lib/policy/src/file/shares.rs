@@ -3,25 +3,28 @@
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ParseError, Size, Source};
-use crate::share::{self, Access, PATTERN_LIMIT, Quota, Share};
+use super::{Parser, Result, Size, Text};
+use crate::share::{self, Access, Quota, Share};
+
+/// The most patterns in one share.
+const PATTERN_LIMIT: usize = 1000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[shares]] table")]
 pub(super) struct ShareEntry {
-    host: Spanned<String>,
-    guest: Spanned<String>,
+    host: Text,
+    guest: Text,
     #[serde(default)]
     access: Access,
     #[serde(default)]
-    hide: Vec<Spanned<String>>,
+    hide: Vec<Text>,
     #[serde(default)]
-    read_only: Vec<Spanned<String>>,
+    read_only: Vec<Text>,
     protect_git: Option<bool>,
     #[serde(default)]
-    reveal: Vec<Spanned<String>>,
+    reveal: Vec<Text>,
     #[serde(default)]
-    writable: Vec<Spanned<String>>,
+    writable: Vec<Text>,
     undo: Option<bool>,
     #[serde(default)]
     limits: QuotaEntry,
@@ -36,8 +39,8 @@ struct QuotaEntry {
     undo: Option<Spanned<Size>>,
 }
 
-impl Source<'_> {
-    pub(super) fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share, ParseError> {
+impl Parser<'_> {
+    pub(super) fn share(&self, spanned: &Spanned<ShareEntry>) -> Result<Share> {
         let entry = spanned.get_ref();
         let usual = Quota::default();
         let lists = [&entry.hide, &entry.read_only, &entry.reveal, &entry.writable];
@@ -50,15 +53,11 @@ impl Source<'_> {
             let message = format!("`open_handles` is at most {}", Quota::MOST_HANDLES);
             return Err(self.error(count.span(), message));
         }
-        let patterns = |list: &[Spanned<String>]| {
-            list.iter().map(|text| self.value(text, str::parse)).collect::<Result<Vec<_>, _>>()
-        };
+        let patterns = |list| self.values(list, str::parse);
         let host = |text: &str| match text {
             "" => Err("is not a path: write \".\" for the policy's own directory"),
             _ => Ok(text.into()),
         };
-        let bytes_written = bytes_written.as_ref().map(|size| self.size(size)).transpose()?;
-        let undo = undo.as_ref().map(|size| self.size(size)).transpose()?;
         let mut share = Share {
             source: self.place(spanned.span()),
             host: self.value(&entry.host, host)?,
@@ -71,10 +70,10 @@ impl Source<'_> {
             writable: patterns(&entry.writable)?,
             undo: entry.undo.unwrap_or(true),
             limits: Quota {
-                bytes_written: bytes_written.unwrap_or(usual.bytes_written),
+                bytes_written: self.size(bytes_written)?.unwrap_or(usual.bytes_written),
                 files: files.unwrap_or(usual.files),
                 open_handles: open_handles.as_ref().map_or(usual.open_handles, |n| *n.get_ref()),
-                undo: undo.unwrap_or(usual.undo),
+                undo: self.size(undo)?.unwrap_or(usual.undo),
             },
         };
         share.accept_paths(&[], |_| true);

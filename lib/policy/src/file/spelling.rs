@@ -102,10 +102,8 @@ mod tests {
             ("/v1/models/x:generateContent", "/v1/models/x:generateContent"),
             ("/$batch/Items(1)/%7Bid%7D/%3Aid", "/$batch/Items(1)/%7Bid%7D/%3Aid"),
         ] {
-            assert_eq!(
-                pattern(&format!("PURGE {written}")).unwrap().text,
-                format!("PURGE {meant}")
-            );
+            let pattern = pattern(&format!("PURGE {written}")).unwrap();
+            assert_eq!(pattern.text, format!("PURGE {meant}"));
         }
     }
 

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::fold::fold_char as fold;
+use crate::wildcard::matches_segments;
 
 /// The longest pattern, in bytes.
 const LENGTH_LIMIT: usize = 1024;
@@ -16,7 +17,7 @@ const LENGTH_LIMIT: usize = 1024;
 #[serde(try_from = "String", into = "String")]
 pub struct Glob {
     text: String,
-    pub(crate) parts: Vec<Part>,
+    parts: Vec<Part>,
 }
 
 /// What is wrong with a pattern, as the rest of a sentence that starts with it.
@@ -39,15 +40,17 @@ pub enum GlobError {
     Backslash,
 }
 
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Part {
+pub enum Part {
     /// `**`: any number of names, or none.
     Names,
     Name(Vec<Token>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Token {
+#[doc(hidden)]
+pub enum Token {
     Many,
     One,
     Exactly(char),
@@ -57,6 +60,11 @@ impl Glob {
     /// As it was written.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// From the share's root.
+    pub fn parts(&self) -> &[Part] {
+        &self.parts
     }
 
     /// The pattern that matches all of a share.
@@ -71,24 +79,12 @@ impl Glob {
 
     /// Whether it matches a path within the share, or a directory above that.
     pub fn covers(&self, path: &[u8]) -> bool {
-        // Whether the names so far match each number of parts.
-        let mut reached = vec![false; self.parts.len() + 1];
-        reached[0] = true;
-        let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
-        loop {
-            for (at, part) in self.parts.iter().enumerate() {
-                reached[at + 1] |= reached[at] && *part == Part::Names;
-            }
-            if reached[self.parts.len()] {
-                return true;
-            }
-            let Some(name) = names.next().map(folded) else { return false };
-            for (at, part) in self.parts.iter().enumerate().rev() {
-                if let Part::Name(tokens) = part {
-                    reached[at + 1] |= std::mem::take(&mut reached[at]) && matches(tokens, &name);
-                }
-            }
-        }
+        let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+        let pattern = self.parts.iter().chain([&Part::Names]).map(|part| match part {
+            Part::Names => None,
+            Part::Name(tokens) => Some(tokens),
+        });
+        matches_segments(pattern, &Vec::from_iter(names), |own, name| matches(own, &folded(name)))
     }
 
     /// What it means if it was written with the share's own path, `top`, in front.
@@ -130,19 +126,7 @@ impl FromStr for Glob {
     }
 }
 
-impl TryFrom<String> for Glob {
-    type Error = GlobError;
-
-    fn try_from(text: String) -> Result<Self, GlobError> {
-        text.parse()
-    }
-}
-
-impl From<Glob> for String {
-    fn from(glob: Glob) -> Self {
-        glob.text
-    }
-}
+impl_text!(Glob);
 
 fn part(name: &str) -> Result<Part, GlobError> {
     match name {

@@ -51,7 +51,7 @@ impl PathRule {
     fn beneath(share: &Share, pattern: &Glob, hides: bool) -> Self {
         let state = if hides { "hidden" } else { "read-only" };
         let refusal = Refusal::new(&share.source, format!("is {state} by {:?}", pattern.text()));
-        let parts = glob::literal(&share.host).chain(pattern.parts.iter().cloned()).collect();
+        let parts = glob::literal(&share.host).chain(pattern.parts().iter().cloned()).collect();
         Self { parts, hides, refusal }
     }
 }
@@ -101,66 +101,63 @@ impl Guard {
     /// The state of a path within `parent`.
     pub fn descend(&self, parent: &PathState, path: &[u8]) -> PathState {
         let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
-        names.fold(parent.clone(), |path_state, name| self.enter(&path_state, name))
+        names.fold(parent.clone(), |state, name| self.enter(&state, name))
     }
 
     /// The state of `name` within `parent`.
     pub fn enter(&self, parent: &PathState, name: &[u8]) -> PathState {
-        let mut path_state = PathState { live: Vec::new(), ..*parent };
+        let mut state = PathState { live: Vec::new(), ..*parent };
         let name = if parent.live.is_empty() { Vec::new() } else { glob::folded(name) };
         for &(rule, at) in &parent.live {
             match &self.rules[rule].parts[at] {
-                Part::Names => self.reach(&mut path_state, rule, at),
+                Part::Names => self.reach(&mut state, rule, at),
                 Part::Name(own) if glob::matches(own, &name) => {
-                    self.reach(&mut path_state, rule, at + 1)
+                    self.reach(&mut state, rule, at + 1)
                 }
                 Part::Name(_) => {}
             }
         }
-        path_state.live.sort_unstable();
-        path_state.live.dedup();
-        path_state
+        state.live.sort_unstable();
+        state.live.dedup();
+        state
     }
 
     /// Why it may not be seen.
-    pub fn hidden(&self, path_state: &PathState) -> Option<&Refusal> {
-        path_state.hidden_by.map(|rule| &self.rules[rule].refusal)
+    pub fn hidden(&self, state: &PathState) -> Option<&Refusal> {
+        state.hidden_by.map(|rule| &self.rules[rule].refusal)
     }
 
     /// Why it may not be made, changed or removed.
-    pub fn protected(&self, path_state: &PathState) -> Option<&Refusal> {
-        path_state.hidden_by.or(path_state.protected_by).map(|rule| &self.rules[rule].refusal)
+    pub fn protected(&self, state: &PathState) -> Option<&Refusal> {
+        state.hidden_by.or(state.protected_by).map(|rule| &self.rules[rule].refusal)
     }
 
     /// Why it may not be a symbolic link: a rule names paths through it, which would then be other
     /// files. A pattern that matches at any depth of the share holds wherever the link leads.
-    pub fn leads_to_protected(&self, path_state: &PathState) -> Option<&Refusal> {
+    pub fn leads_to_protected(&self, state: &PathState) -> Option<&Refusal> {
         let holds_anywhere = |&(rule, at): &(usize, usize)| {
             let is_any_depth = |at: usize| {
                 self.rules[rule].parts[at] == Part::Names && self.root.live.contains(&(rule, at))
             };
             is_any_depth(at) || at.checked_sub(1).is_some_and(is_any_depth)
         };
-        let (rule, _) = path_state.live.iter().find(|state| !holds_anywhere(state))?;
+        let (rule, _) = state.live.iter().find(|own| !holds_anywhere(own))?;
         Some(&self.rules[*rule].refusal)
     }
 
     /// Whether it, or anything that could be beneath it, is hidden.
-    pub fn may_hide(&self, path_state: &PathState) -> bool {
-        path_state.hidden_by.is_some()
-            || path_state.live.iter().any(|(rule, _)| self.rules[*rule].hides)
+    pub fn may_hide(&self, state: &PathState) -> bool {
+        state.hidden_by.is_some() || state.live.iter().any(|(rule, _)| self.rules[*rule].hides)
     }
 
-    fn reach(&self, path_state: &mut PathState, rule: usize, at: usize) {
+    fn reach(&self, state: &mut PathState, rule: usize, at: usize) {
         match self.rules[rule].parts.get(at) {
-            None if self.rules[rule].hides => {
-                path_state.hidden_by = path_state.hidden_by.or(Some(rule))
-            }
-            None => path_state.protected_by = path_state.protected_by.or(Some(rule)),
+            None if self.rules[rule].hides => state.hidden_by = state.hidden_by.or(Some(rule)),
+            None => state.protected_by = state.protected_by.or(Some(rule)),
             Some(part) => {
-                path_state.live.push((rule, at));
+                state.live.push((rule, at));
                 if *part == Part::Names {
-                    self.reach(path_state, rule, at + 1);
+                    self.reach(state, rule, at + 1);
                 }
             }
         }
@@ -181,9 +178,9 @@ mod tests {
     fn verdicts(share: &Share, others: &[Share], paths: &str) -> String {
         let guard = Guard::new(share, others, &[]);
         let verdict = |path: &str| {
-            let path_state = guard.descend(guard.root(), path.as_bytes());
+            let state = guard.descend(guard.root(), path.as_bytes());
             let tests = [Guard::hidden, Guard::protected, Guard::leads_to_protected];
-            let first = tests.iter().position(|test| test(&guard, &path_state).is_some());
+            let first = tests.iter().position(|test| test(&guard, &state).is_some());
             ['h', 'p', 'l', '-'][first.unwrap_or(3)]
         };
         paths.split(' ').map(verdict).collect()

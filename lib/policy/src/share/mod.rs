@@ -8,14 +8,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use crate::fold::fold_case;
-pub use glob::{Glob, GlobError, any_covers};
-pub(crate) use glob::{Part, Token};
+pub use glob::{Glob, GlobError, Part, Token, any_covers};
 pub use guard::{Guard, PathRule, PathState, Refusal};
 
 /// The most shares in one sandbox.
 pub const SHARE_LIMIT: usize = 64;
-/// The most patterns in one share.
-pub(crate) const PATTERN_LIMIT: usize = 1000;
 
 /// One directory or file of the host, and its place in the guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -160,9 +157,8 @@ impl Share {
                     !short.is_everything() || !has_entry(top.strip_prefix("/").unwrap_or(top))
                 };
                 let short = list.iter().filter_map(|glob| glob.without(top));
-                list.extend(Vec::from_iter(
-                    short.filter(|own| is_meant(own) && !list.contains(own)),
-                ));
+                let new = Vec::from_iter(short.filter(|own| is_meant(own) && !list.contains(own)));
+                list.extend(new);
             }
         }
     }
@@ -170,12 +166,6 @@ impl Share {
     /// Whether both are the same share. In a pod, several can have one path in the guest.
     pub fn is(&self, other: &Self) -> bool {
         (&self.guest, &self.source) == (&other.guest, &other.source)
-    }
-
-    /// Whether a policy file gave it, and not a flag or an orchestrator.
-    pub(crate) fn is_from_file(&self) -> bool {
-        let line = self.source.rsplit_once(':').filter(|_| !self.source.starts_with('-'));
-        line.is_some_and(|(_, line)| line.parse::<usize>().is_ok())
     }
 
     /// Why it cannot join `others`, if it cannot.

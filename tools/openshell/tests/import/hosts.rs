@@ -36,11 +36,7 @@ fn the_addresses_that_openshell_refuses_stay_refused() {
             &format!("host: '{ip}', port: 80"),
             &format!("host: a.test, port: 80, allowed_ips: ['{ip}']"),
         ]);
-        assert_eq!(
-            (case.reaches(ip, 80, ip), case.reaches("a.test", 80, ip)),
-            (None, None),
-            "{ip}"
-        );
+        assert_eq!(case.reaches(ip, 80, ip).or(case.reaches("a.test", 80, ip)), None, "{ip}");
     }
     assert!(Case::endpoints(&["host: 10.0.0.1, port: 80"]).reaches("10.0.0.1", 80, "").is_some());
 }
@@ -56,10 +52,7 @@ fn allowed_ips_never_let_a_name_reach_another_address() {
         "port: 80, allowed_ips: [10.3.0.0/16]",
     ]);
     let reach = |host, port| case.reaches(host, port, "11.0.0.1");
-    assert_eq!(
-        [reach("a.test", 80), reach("x.c.test", 80), reach("10.1.0.1", 80)],
-        [const { None }; 3]
-    );
+    assert_eq!(reach("a.test", 80).or(reach("x.c.test", 80)).or(reach("10.1.0.1", 80)), None);
     assert_eq!(reach("b.test", 81).unwrap(), "10.0.0.5:81");
     assert_eq!(reach("10.2.0.1", 80).unwrap(), "10.2.0.1:80");
     case.says("p.yaml:6: the rule is written as a comment");

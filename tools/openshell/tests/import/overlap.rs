@@ -53,7 +53,7 @@ b: {{binaries: [{{path: /b}}], endpoints: [{{host: a.test, port: 443}}]}}
 c: {{binaries: [{{path: /c}}], endpoints: [{{host: a.test, port: 443}}]}}"
     ));
     case.decides(&["POST /"], &[]).says("p.yaml:1: its allows no longer limit anything");
-    assert_eq!(case.policy.warnings(), []);
+    assert_eq!(casemate_policy_analysis::warnings(&case.policy), []);
 }
 
 #[test]

@@ -86,7 +86,7 @@ impl Egress {
         let contained = self.dialer.canaries.check_host(&host).await?;
         let policy = self.dialer.shared.policy.get();
         let open = Arc::strong_count(&self.permit) - 1;
-        let is_full = policy.limits().connections.is_some_and(|limit| open >= limit.into());
+        let is_full = policy.limits.connections.is_some_and(|limit| open >= limit.into());
         let refusal = match policy.decide_connect(&host, port) {
             _ if contained.is_some() => contained,
             Err(denial) => Some(denial.into()),

@@ -71,7 +71,7 @@ impl AdmissionControl {
             Refusal::new("rate", format!("a sandbox may have {REQUEST_LIMIT} requests at once"))
         };
         let permit = self.semaphore.clone().try_acquire_owned().map_err(busy)?;
-        if !self.rate_limiter.admits(policy.limits().requests_per_second, Instant::now()) {
+        if !self.rate_limiter.admits(policy.limits.requests_per_second, Instant::now()) {
             let reason = "the run is past its policy's limits.requests_per_second";
             return Err(Refusal::new("rate", reason));
         }
@@ -85,7 +85,7 @@ impl AdmissionControl {
                 Ok(rule) => rule,
                 Err(refusal) => return vec![Err((name, refusal))],
             };
-            let Some(settings) = policy.credentials().get(name) else { return Vec::new() };
+            let Some(settings) = policy.credentials.get(name) else { return Vec::new() };
             let (is_in_place, misplaced) = credential.placement(settings, &head.headers);
             let binding = is_in_place.then_some(Ok(Binding { credential, rule, settings }));
             binding.into_iter().chain(misplaced.map(|refusal| Err((name, refusal)))).collect()

@@ -45,7 +45,7 @@ impl BodyCapture {
     pub fn finish(mut self, request: u64, policy: &Policy) -> Evidence {
         let Self { host, method, path, .. } = &self;
         let body = self.content.as_deref();
-        let is_model = policy.capture().is_some_and(|capture| {
+        let is_model = policy.capture.as_ref().is_some_and(|capture| {
             capture.is_model_reply(host, method.as_str(), path, body.unwrap_or_default())
         });
         if is_model {

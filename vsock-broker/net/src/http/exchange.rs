@@ -125,7 +125,7 @@ impl Forwarder {
         };
         let authorization = admission.get().authorization.clone();
         let record = Arc::new(ResponseRecord::new(shared.clone(), request, authorization, permit));
-        if policy.capture().is_some() {
+        if policy.capture.is_some() {
             record.capture(BodyCapture::new(self.budget.clone(), connection.host.clone(), &head));
         }
         let mut body = body.relayed(record.clone(), Direction::Out, None);
@@ -172,7 +172,7 @@ impl Forwarder {
         let sent = self.inject_secrets(record.request, &admission, &mut head.headers).await;
         let sent = sent.map_err(|error| fail(&error))?;
         let is_searched = !self.store.is_empty();
-        let is_captured = self.dialer.shared.policy.get().capture().is_some();
+        let is_captured = self.dialer.shared.policy.get().capture.is_some();
         // Part of a compressed body could not be unpacked.
         let asks_gzip = !may_echo
             && !is_captured

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::LazyLock;
 
+use casemate_policy::fold::fold_char;
+
 use super::budget::{Budget, Limit};
-use crate::fold::fold_char;
 
 /// The steps that a node of a search takes to keep, apart from its states.
 const NODE_STEPS: usize = 160;
@@ -17,11 +18,11 @@ static CASED: LazyLock<Vec<(char, Vec<char>)>> = LazyLock::new(|| {
 
 /// A regular expression.
 #[derive(Clone)]
-pub(super) enum Shape {
-    One(Class),
-    All(Vec<Shape>),
-    Either(Vec<Shape>),
-    Many(Box<Shape>),
+pub(super) enum Regex {
+    Class(Class),
+    Concat(Vec<Regex>),
+    Alt(Vec<Regex>),
+    Star(Box<Regex>),
 }
 
 #[derive(Clone, Copy)]
@@ -63,34 +64,34 @@ struct Node {
     from: Option<(usize, char)>,
 }
 
-impl Shape {
+impl Regex {
     pub(super) fn text(text: &str) -> Self {
-        Self::All(text.chars().map(|c| Self::One(Class::Is(c))).collect())
+        Self::Concat(text.chars().map(|c| Self::Class(Class::Is(c))).collect())
     }
 
     pub(super) fn one(test: fn(char) -> bool) -> Self {
-        Self::One(Class::Where(test))
+        Self::Class(Class::Where(test))
     }
 
     pub(super) fn any(test: fn(char) -> bool) -> Self {
-        Self::one(test).many()
+        Self::one(test).star()
     }
 
-    pub(super) fn many(self) -> Self {
-        Self::Many(Box::new(self))
+    pub(super) fn star(self) -> Self {
+        Self::Star(Box::new(self))
     }
 
-    pub(super) fn maybe(self) -> Self {
-        Self::Either(vec![self, Self::All(Vec::new())])
+    pub(super) fn optional(self) -> Self {
+        Self::Alt(vec![self, Self::Concat(Vec::new())])
     }
 
     pub(super) fn then(self, next: Self) -> Self {
         match self {
-            Self::All(mut all) => {
+            Self::Concat(mut all) => {
                 all.push(next);
-                Self::All(all)
+                Self::Concat(all)
             }
-            first => Self::All(vec![first, next]),
+            first => Self::Concat(vec![first, next]),
         }
     }
 
@@ -106,22 +107,20 @@ impl Shape {
 }
 
 impl Language {
-    /// Lets `shape` follow any state of `before`. Returns those in which it can end.
-    fn add(&mut self, shape: &Shape, before: Vec<usize>) -> Vec<usize> {
+    /// Lets `regex` follow any state of `before`. Returns those in which it can end.
+    fn add(&mut self, regex: &Regex, before: Vec<usize>) -> Vec<usize> {
         let new = self.classes.len();
-        let mut last = match shape {
-            Shape::One(class) => {
+        let mut last = match regex {
+            Regex::Class(class) => {
                 self.classes.push(*class);
                 self.follow.push(Vec::new());
                 before.iter().for_each(|state| self.follow[*state].push(new));
                 vec![new]
             }
-            Shape::All(parts) => parts.iter().fold(before, |before, own| self.add(own, before)),
-            Shape::Either(all) => {
-                all.iter().flat_map(|own| self.add(own, before.clone())).collect()
-            }
-            Shape::Many(shape) => {
-                let last = self.add(shape, before.clone());
+            Regex::Concat(parts) => parts.iter().fold(before, |before, own| self.add(own, before)),
+            Regex::Alt(all) => all.iter().flat_map(|own| self.add(own, before.clone())).collect(),
+            Regex::Star(regex) => {
+                let last = self.add(regex, before.clone());
                 let first = before.first().into_iter().flat_map(|state| &self.follow[*state]);
                 let first = Vec::from_iter(first.copied().filter(|state| *state >= new));
                 let ends = last.iter().filter(|state| **state >= new);
@@ -174,10 +173,6 @@ impl Language {
             }
         }
         tried
-    }
-
-    fn next_classes(&self, state: usize) -> impl Iterator<Item = Class> {
-        self.follow[state].iter().map(|next| self.classes[*next])
     }
 }
 
@@ -334,8 +329,8 @@ impl Next {
         let mut next = Self::default();
         for (language, state) in states {
             let named = if language.ignores_case { &mut next.folded } else { &mut next.exact };
-            for class in language.next_classes(state) {
-                match class {
+            for following in &language.follow[state] {
+                match language.classes[*following] {
                     Class::Is(c) => _ = named.insert(c),
                     Class::Whole => next.has_whole = true,
                     Class::Where(_) => {}

@@ -7,12 +7,14 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use casemate_policy::pattern::{
+    MARKS, READINGS, RequestPattern, STAND_INS, STOPS, Segment, UNSAFE,
+};
+use casemate_policy::wildcard::Strictness;
 use percent_encoding::utf8_percent_encode;
 
-use super::automaton::{Language, Search, Shape};
+use super::automaton::{Language, Regex, Search};
 use super::budget::{Budget, Limit, size};
-use crate::pattern::{MARKS, READINGS, RequestPattern, STAND_INS, STOPS, Segment, UNSAFE};
-use crate::wildcard::Strictness;
 
 const SLASH: char = STAND_INS[1];
 const CUT: char = STAND_INS[2];
@@ -37,7 +39,7 @@ type Question = (Vec<usize>, Vec<usize>, bool);
 /// Answers questions about paths, each only once.
 pub(super) struct Paths<'a> {
     cut: Language,
-    climbing: Language,
+    dot_segments: Language,
     tidy: Language,
     languages: RefCell<HashMap<Reading<'a>, Rc<Language>>>,
     answers: RefCell<HashMap<Question, Result<Option<String>, Limit>>>,
@@ -45,20 +47,22 @@ pub(super) struct Paths<'a> {
 
 impl<'a> Paths<'a> {
     pub(super) fn new() -> Self {
-        let rest = Shape::one(|c| c == CUT).then(Shape::any(|c| c != CUT)).maybe();
-        let stop = Shape::one(|c| STOPS.contains(&c)).then(Shape::any(in_segment)).then(rest);
-        let dots = Shape::any(|c| c == '.' || c == ' ').then(Shape::text(".")).maybe();
-        let after = Shape::one(|c| !in_name(c)).then(Shape::any(|_| true)).maybe();
-        let space = || Shape::any(char::is_whitespace);
-        let climbing =
-            [Shape::any(|_| true), slash(), space(), Shape::text("."), dots, space(), after];
+        let rest = Regex::one(|c| c == CUT).then(Regex::any(|c| c != CUT)).optional();
+        let stop = Regex::one(|c| STOPS.contains(&c)).then(Regex::any(in_segment)).then(rest);
+        let dots = Regex::any(|c| c == '.' || c == ' ').then(Regex::text(".")).optional();
+        let after = Regex::one(|c| !in_name(c)).then(Regex::any(|_| true)).optional();
+        let space = || Regex::any(char::is_whitespace);
+        let dot_segments =
+            [Regex::any(|_| true), slash(), space(), Regex::text("."), dots, space(), after];
         let plain = |c| in_name(c) && !c.is_whitespace();
         let segment =
-            || slash().then(Shape::any(plain)).then(Shape::one(|c| in_name(c) && is_solid(c)));
+            || slash().then(Regex::any(plain)).then(Regex::one(|c| in_name(c) && is_solid(c)));
         Self {
-            cut: Shape::any(|c| c != CUT && !STOPS.contains(&c)).then(stop.maybe()).language(false),
-            climbing: Shape::All(climbing.into()).language(false),
-            tidy: Shape::Either(vec![slash(), segment().then(segment().many())]).language(false),
+            cut: Regex::any(|c| c != CUT && !STOPS.contains(&c))
+                .then(stop.optional())
+                .language(false),
+            dot_segments: Regex::Concat(dot_segments.into()).language(false),
+            tidy: Regex::Alt(vec![slash(), segment().then(segment().star())]).language(false),
             languages: RefCell::default(),
             answers: RefCell::default(),
         }
@@ -124,7 +128,7 @@ impl<'a> Paths<'a> {
             let last = if is_tidy { &self.tidy } else { &self.cut };
             let search = Search {
                 within: within.iter().map(Rc::as_ref).chain([last]).collect(),
-                invalid: avoid.iter().map(Rc::as_ref).chain([&self.climbing]).collect(),
+                invalid: avoid.iter().map(Rc::as_ref).chain([&self.dot_segments]).collect(),
                 avoid: Vec::new(),
                 kinds: if is_tidy { &KINDS[..1] } else { &KINDS },
             };
@@ -166,53 +170,53 @@ fn spellings(word: &str) -> Vec<String> {
 }
 
 fn language(&(segments, strictness): &Reading) -> Language {
-    let any = || slash().then(Shape::any(in_segment)).many();
+    let any = || slash().then(Regex::any(in_segment)).star();
     if strictness == Strictness::Strict {
         let segment = |own: &Segment| match own {
             Segment::Any => any(),
             Segment::Glob(parts, _) => slash().then(strictly(parts)),
         };
-        return Shape::All(segments.iter().map(segment).collect()).language(false);
+        return Regex::Concat(segments.iter().map(segment).collect()).language(false);
     }
     let view = |is_cut: bool| {
-        let end = || Shape::any(|c| in_segment(c) && !is_solid(c));
-        let end = || if is_cut { end().then(parameters().maybe()) } else { end() };
-        let blanks = || slash().then(end()).many();
+        let end = || Regex::any(|c| in_segment(c) && !is_solid(c));
+        let end = || if is_cut { end().then(parameters().optional()) } else { end() };
+        let blanks = || slash().then(end()).star();
         let segment = |own: &Segment| match own {
             Segment::Any => any(),
             Segment::Glob(_, parts) => {
-                Shape::All(vec![slash(), loosely(parts, is_cut), end(), blanks()])
+                Regex::Concat(vec![slash(), loosely(parts, is_cut), end(), blanks()])
             }
         };
         let segments = segments.iter().filter(|own| !own.is_blank()).map(segment);
-        blanks().then(Shape::All(segments.collect()))
+        blanks().then(Regex::Concat(segments.collect()))
     };
-    let rest = Shape::one(|c| c == CUT).then(Shape::any(|_| true)).maybe();
-    Shape::Either(vec![view(false), view(true)]).then(rest).language(true)
+    let rest = Regex::one(|c| c == CUT).then(Regex::any(|_| true)).optional();
+    Regex::Alt(vec![view(false), view(true)]).then(rest).language(true)
 }
 
 /// Both a segment and its name must match, and a name for which a star stands is not blank.
-fn strictly(parts: &[String]) -> Shape {
+fn strictly(parts: &[String]) -> Regex {
     let last = match parts {
-        _ if parts.iter().any(|part| part.contains(MARKS)) => return Shape::Either(Vec::new()),
+        _ if parts.iter().any(|part| part.contains(MARKS)) => return Regex::Alt(Vec::new()),
         [_, .., last] => last,
-        _ => return Shape::text(&parts.concat()),
+        _ => return Regex::text(&parts.concat()),
     };
-    let star = || Shape::any(in_name);
-    let solid = || star().then(Shape::one(|c| in_name(c) && is_solid(c))).then(star());
+    let star = || Regex::any(in_name);
+    let solid = || star().then(Regex::one(|c| in_name(c) && is_solid(c))).then(star());
     let name = if parts.concat().contains(is_solid) {
         joined(parts, |_| star())
     } else {
         let with = |chosen| joined(parts, |at| if at == chosen { solid() } else { star() });
-        Shape::Either((1..parts.len()).map(with).collect())
+        Regex::Alt((1..parts.len()).map(with).collect())
     };
-    name.then(parameters().then(Shape::text(last)).maybe())
+    name.then(parameters().then(Regex::text(last)).optional())
 }
 
 /// What must match is trimmed, so it starts with no space and ends with no space or dot.
-fn loosely(parts: &[String], is_cut: bool) -> Shape {
+fn loosely(parts: &[String], is_cut: bool) -> Regex {
     if is_cut && parts.iter().any(|part| part.contains(MARKS)) {
-        return Shape::Either(Vec::new());
+        return Regex::Alt(Vec::new());
     }
     let [any, solid, visible]: [fn(char) -> bool; 3] = if is_cut {
         [in_name, |c| in_name(c) && is_solid(c), |c| in_name(c) && !c.is_whitespace()]
@@ -221,31 +225,31 @@ fn loosely(parts: &[String], is_cut: bool) -> Shape {
     };
     let star = |at: usize| match (&parts[at - 1], &parts[at]) {
         (before, after) if after.is_empty() => {
-            let end = Shape::any(any).then(Shape::one(solid));
-            if before.ends_with(is_solid) { end.maybe() } else { end }
+            let end = Regex::any(any).then(Regex::one(solid));
+            if before.ends_with(is_solid) { end.optional() } else { end }
         }
         (before, after) if before.is_empty() && after.starts_with(char::is_whitespace) => {
-            Shape::one(visible).then(Shape::any(any))
+            Regex::one(visible).then(Regex::any(any))
         }
-        _ => Shape::any(any),
+        _ => Regex::any(any),
     };
-    Shape::any(char::is_whitespace).then(joined(parts, star))
+    Regex::any(char::is_whitespace).then(joined(parts, star))
 }
 
 /// `star` is given the place of the part that follows it.
-fn joined(parts: &[String], star: impl Fn(usize) -> Shape) -> Shape {
+fn joined(parts: &[String], star: impl Fn(usize) -> Regex) -> Regex {
     let piece = |(at, part): (usize, &String)| {
-        (at > 0).then(|| star(at)).into_iter().chain([Shape::text(part)])
+        (at > 0).then(|| star(at)).into_iter().chain([Regex::text(part)])
     };
-    Shape::All(parts.iter().enumerate().flat_map(piece).collect())
+    Regex::Concat(parts.iter().enumerate().flat_map(piece).collect())
 }
 
-fn slash() -> Shape {
-    Shape::one(|c| !in_segment(c))
+fn slash() -> Regex {
+    Regex::one(|c| !in_segment(c))
 }
 
-fn parameters() -> Shape {
-    Shape::one(|c| MARKS.contains(&c)).then(Shape::any(in_segment))
+fn parameters() -> Regex {
+    Regex::one(|c| MARKS.contains(&c)).then(Regex::any(in_segment))
 }
 
 fn in_segment(c: char) -> bool {
@@ -266,7 +270,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::pattern::Readings;
+    use casemate_policy::pattern::Readings;
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 4000, max_global_rejects: 100_000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
@@ -281,16 +285,15 @@ mod tests {
             prop_assume!(pattern.is_ok() && !path.starts_with("//") && !path.split('/').any(|own| own == "."));
             let cut = path.find('#').and_then(|stop| Some(stop + path[stop..].find('/')?));
             let stand_in = |(at, c)| if Some(at) == cut { CUT } else if c == '/' { SLASH } else { c };
-            let word = Shape::text(&String::from_iter(path.char_indices().map(stand_in))).language(false);
+            let word = Regex::text(&String::from_iter(path.char_indices().map(stand_in))).language(false);
             let pattern = pattern.unwrap();
             let paths = Paths::new();
             let has = |language| {
                 let within = vec![&word, &paths.cut, language];
-                let invalid = Vec::new();
-                let avoid = Vec::new();
-                !Search { within, invalid, avoid, kinds: &[] }.run(&Budget::new()).unwrap().is_empty()
+                let search = Search { within, invalid: Vec::new(), avoid: Vec::new(), kinds: &[] };
+                !search.run(&Budget::new()).unwrap().is_empty()
             };
-            prop_assert_eq!(has(&paths.climbing), readings.is_err());
+            prop_assert_eq!(has(&paths.dot_segments), readings.is_err());
             let all = [Strictness::Strict, Strictness::Loose].map(|own| (own, language(&(&pattern.readings[0], own))));
             for (readings, (strictness, language)) in readings.iter().cycle().zip(&all) {
                 prop_assert_eq!(has(language), pattern.matches_path(readings, *strictness), "{:?}", strictness);

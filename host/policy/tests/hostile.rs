@@ -7,7 +7,8 @@
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use casemate_policy::{Comparison, Policy, compare};
+use casemate_policy::Policy;
+use casemate_policy_analysis::{Comparison, compare, warnings};
 
 /// With the two policies themselves.
 const MOST_MIB: u64 = 256;
@@ -96,7 +97,7 @@ fn undecided(old: &str, new: &str) -> Comparison {
     let old = parse(old);
     let new = parse(new);
     let found = compare(&old, &new, &|directory: &Path, path| directory.join(path));
-    new.warnings();
+    warnings(&new);
     assert!(!found.undecided.is_empty() && !found.is_no_wider());
     assert!(peak_mib() <= MOST_MIB, "{} MiB", peak_mib());
     found

@@ -1,8 +1,10 @@
 //! What `compare` says of small changes.
 
-use casemate_policy::compare;
+use casemate_policy::PRESETS;
+use casemate_policy::body::FEATURES;
 
-use crate::{locate, parse};
+use super::{locate, parse};
+use crate::compare;
 
 const KEY: &str = "[credentials.key]\nfrom = { env = 'KEY' }\n";
 
@@ -77,13 +79,13 @@ fn a_wider_parameter_tool_field_or_branch_has_its_own_witness() {
 
 #[test]
 fn a_credential_is_known_by_its_source_and_not_its_name() {
-    let lending = |name, variable| {
+    let bound = |name, variable| {
         let rule = rule(&format!("allow = ['GET /']\ncredential = '{name}'"));
         format!("{rule}[credentials.{name}]\nfrom = {{ env = '{variable}' }}")
     };
-    assert_eq!(widenings(&lending("a", "A"), &lending("b", "A")), [""; 0]);
+    assert_eq!(widenings(&bound("a", "A"), &bound("b", "A")), [""; 0]);
     let witness = "GET https://a.test/, with the credential a";
-    assert_eq!(widenings(&lending("a", "A"), &lending("a", "B")), [witness]);
+    assert_eq!(widenings(&bound("a", "A"), &bound("a", "B")), [witness]);
 }
 
 #[test]
@@ -99,10 +101,8 @@ fn a_credential_is_named_though_another_rule_allows_a_like_path() {
         + &rule("allow = ['GET /%2561']\ncredential = 'key'")
         + &rule("allow = ['GET /**']");
     let found = widenings(&(new.clone() + "deny = ['* /a']"), &new);
-    assert!(
-        found.contains(&"GET https://a.test/%2561, with the credential key".into()),
-        "{found:?}"
-    );
+    let witness = "GET https://a.test/%2561, with the credential key";
+    assert!(found.contains(&witness.into()), "{found:?}");
 }
 
 #[test]
@@ -134,14 +134,12 @@ fn a_read_only_share_also_kept_its_name_in_another_case() {
 
 #[test]
 fn many_tools_and_many_denies_at_any_depth_are_still_decided() {
-    let list = |count, item: &str| {
-        String::from_iter(
-            (0..count).map(|n: u8| format!("'{}',", item.replace('@', &n.to_string()))),
-        )
+    let list = |item: &str| {
+        String::from_iter((0..30).map(|n| format!("'{}',", item.replace('@', &n.to_string()))))
     };
     let policy = |tool, allow| {
-        let tools = list(30, tool);
-        let deny = list(30, "* /**/d@/**");
+        let tools = list(tool);
+        let deny = list("* /**/d@/**");
         rule(&format!("mcp = {{ path = '/m', tools = [{tools}] }}"))
             + &rule(&format!("allow = ['{allow}']\ndeny = [{deny}]"))
     };
@@ -151,4 +149,18 @@ fn many_tools_and_many_denies_at_any_depth_are_still_decided() {
 #[test]
 fn a_lifted_limit_is_wider() {
     assert_wider("limits.connections = 1", "", "no `limits.connections`");
+}
+
+#[test]
+fn the_presets_are_proved_to_lie_within_themselves_and_a_feature_is_wider() {
+    let with = |names: &[&str]| parse(&format!("presets = {names:?}"));
+    let diff = |old: &[&str], new: &[&str]| compare(&with(old), &with(new), &locate);
+    let names = Vec::from_iter(PRESETS.iter().map(|(name, _)| *name));
+    assert!(diff(&names, &names).is_no_wider());
+    for feature in FEATURES {
+        let wider = format!("openai+{feature}");
+        assert!(diff(&[&wider], &["openai"]).is_no_wider());
+        let found = diff(&["openai"], &[&wider]);
+        assert!(found.undecided.is_empty() && found.widenings[0].before.contains(feature));
+    }
 }

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
+use casemate_policy::{Denial, Endpoint, Host, Policy, Route, address};
+
 use super::budget::Limit;
 use super::{Prover, Widening, Witness};
-use crate::{Denial, Endpoint, Host, Policy, Route, address};
 
 impl Prover<'_> {
     pub(super) fn endpoint(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
@@ -25,17 +26,15 @@ impl Prover<'_> {
             self.add(rule, Witness::Stream { host: name.clone(), port }, before);
         }
         match earlier {
-            Ok(earlier) => {
-                self.result.widenings.extend(self.address((host, port), &earlier, &route))
-            }
+            Ok(earlier) => self.result.widenings.extend(self.address(host, port, &earlier, &route)),
             Err(denial) => {
                 // A new endpoint's first witness leaves out an address that is not public.
-                let inner = self.inner((host, port), &route, |_| Some(denial.to_string()));
+                let private_address =
+                    self.private_address(host, port, &route, |_| Some(denial.to_string()));
                 let is_shown = self.result.widenings.len() > count;
                 let plain = Witness::Connection { host: name.clone(), port, address: None };
-                self.result
-                    .widenings
-                    .extend(inner.or((!is_shown).then(|| Widening::new(rule, plain, denial))));
+                let plain = (!is_shown).then(|| Widening::new(rule, plain, denial));
+                self.result.widenings.extend(private_address.or(plain));
             }
         }
         let files = |policy: &Policy| {
@@ -45,11 +44,8 @@ impl Prover<'_> {
         let trusted = files(self.old);
         for file in files(self.new).iter().filter(|file| !trusted.contains(file)) {
             let file = file.display().to_string();
-            self.add(
-                rule,
-                Witness::Authority { host: name.clone(), port, file },
-                "it is not trusted there",
-            );
+            let witness = Witness::Authority { host: name.clone(), port, file };
+            self.add(rule, witness, "it is not trusted there");
         }
         Ok(())
     }
@@ -63,12 +59,7 @@ impl Prover<'_> {
         1024 + 2 * ranges * (ranges + 256) + files
     }
 
-    fn address(
-        &self,
-        (host, port): (&Host, u16),
-        earlier: &Route,
-        route: &Route,
-    ) -> Option<Widening> {
+    fn address(&self, host: &Host, port: u16, earlier: &Route, route: &Route) -> Option<Widening> {
         let before = |own: &Endpoint| format!("it leads only to {}", own.address());
         match (earlier, route) {
             (Route::Direct(old), Route::Direct(new)) if old.address() == new.address() => {
@@ -77,27 +68,28 @@ impl Prover<'_> {
                 (old.is_redirected() != new.is_redirected()).then(|| reach(host, port, new, before))
             }
             (Route::Direct(old), Route::Resolve(new)) => {
-                let mut public = address::samples([].into_iter())
-                    .into_iter()
-                    .filter_map(|ip| new.admit(ip).ok());
-                public
-                    .find(|own| own.address() != old.address())
-                    .map(|own| reach(host, port, &own, before(old)))
+                let samples = address::samples([].into_iter());
+                let mut public = samples.into_iter().filter_map(|ip| new.admit(ip).ok());
+                let other = public.find(|own| own.address() != old.address())?;
+                Some(reach(host, port, &other, before(old)))
             }
             (Route::Direct(old), Route::Direct(new)) => Some(reach(host, port, new, before(old))),
             (Route::Resolve(_), Route::Direct(new)) => {
                 Some(reach(host, port, new, "it leads only to what the name resolves to".into()))
             }
             (Route::Resolve(old), Route::Resolve(_)) => {
-                self.inner((host, port), route, |ip| old.admit(ip).err().map(|why| why.to_string()))
+                self.private_address(host, port, route, |ip| {
+                    old.admit(ip).err().map(|why| why.to_string())
+                })
             }
         }
     }
 
     /// An address that only the policy's word lets a name lead to, and that `refusal` refuses.
-    fn inner(
+    fn private_address(
         &self,
-        (host, port): (&Host, u16),
+        host: &Host,
+        port: u16,
         route: &Route,
         refusal: impl Fn(IpAddr) -> Option<String>,
     ) -> Option<Widening> {
@@ -120,9 +112,6 @@ impl Prover<'_> {
 
 fn reach(host: &Host, port: u16, endpoint: &Endpoint, before: String) -> Widening {
     let address = Some(endpoint.address());
-    Widening::new(
-        endpoint.rule(),
-        Witness::Connection { host: host.to_string(), port, address },
-        before,
-    )
+    let witness = Witness::Connection { host: host.to_string(), port, address };
+    Widening::new(endpoint.rule(), witness, before)
 }

@@ -4,47 +4,41 @@
 
 use std::collections::HashSet;
 
+use casemate_policy::body::{content_type, example};
+use casemate_policy::pattern::AMBIGUOUS_PATH;
+use casemate_policy::{Grant, Host, Policy, Request};
+
 use super::budget::Limit;
 use super::rule_set::RuleSet;
 use super::solve::{Sample, Term};
 use super::{Prover, Widening, Witness};
-use crate::pattern::AMBIGUOUS_PATH;
-use crate::rule::Rule;
-use crate::{Grant, Host, Policy};
 
 impl<'a> Prover<'a> {
     pub(super) fn requests(&mut self, host: &Host, port: u16) -> Result<(), Limit> {
-        let terms = |policy| RuleSet::of(policy, (host, port), &self.solver.budget);
+        let terms = |policy| RuleSet::of(policy, host, port, &self.solver.budget);
         let mut old = terms(self.old)?;
         let new = terms(self.new)?;
         let was_opaque = self.old.is_opaque(host, port);
         // What both deny needs no search.
-        let denies = || old.denies.iter().chain(&new.denies).map(|(_, own)| own);
-        self.solver.budget.spend(denies().map(Term::weight).sum())?;
-        let kept = HashSet::<_>::from_iter(new.denies.iter().map(|(_, own)| own.meaning()));
-        old.denies.retain(|(_, own)| !kept.contains(&own.meaning()));
-        for &(rule, own) in &new.allows {
+        self.solver.budget.spend(old.denies.iter().chain(&new.denies).map(Term::weight).sum())?;
+        let kept = HashSet::<_>::from_iter(new.denies.iter().map(Term::meaning));
+        old.denies.retain(|own| !kept.contains(&own.meaning()));
+        for &own in &new.allows {
+            let rule = own.rule;
             let budget = &self.solver.budget;
             let old = old.near(&own, budget)?;
             let new = new.near(&own, budget)?;
             let weight = old.all().chain(new.all()).map(Term::weight).sum::<usize>();
             let obstacles = &new.obstacles(own.act.is_some());
-            let credential = rule.credential.as_ref();
-            let alike = credential
-                .filter(|_| !was_opaque)
-                .map(|name| self.same_secret[name].clone())
-                .unwrap_or_default();
-            let mut seek = |other: Option<Term<'a>>,
-                            avoid: &[&[Term<'a>]],
-                            credential: Option<&str>| {
-                let key =
-                    (std::ptr::from_ref(rule).addr(), own.id(), other.map(|other| other.id()));
+            let credential = rule.credential.as_ref().filter(|_| !was_opaque);
+            let alike = credential.map(|name| self.same_secret[name].clone()).unwrap_or_default();
+            let mut seek = |other: Option<Term<'a>>, avoid: &[&[Term<'a>]], name: Option<&str>| {
+                let key = (own.id(), other.as_ref().map(Term::id));
                 if self.shown.contains(&key) {
                     return Ok(());
                 }
                 let within = Vec::from_iter([own].into_iter().chain(other));
-                let avoid =
-                    Vec::from_iter(avoid.iter().copied().flatten().chain(obstacles).copied());
+                let avoid = [&avoid.concat()[..], obstacles].concat();
                 let confirm = |sample: Sample| {
                     let length = sample.target.len() + sample.act.as_ref().map_or(0, String::len);
                     self.solver.budget.spend((256 + weight) * (8 + length / 4)).ok()?;
@@ -52,7 +46,7 @@ impl<'a> Prover<'a> {
                     let is_own = |found: &Widening| {
                         rule.credential.iter().all(|own| found.credentials.contains(own))
                     };
-                    self.confirm((host, port), sample, credential).filter(is_own)
+                    self.confirm((host, port), sample, name).filter(is_own)
                 };
                 let found = self.solver.find(&within, &avoid, confirm);
                 if self.note(&rule.source, found) {
@@ -60,17 +54,16 @@ impl<'a> Prover<'a> {
                 }
                 self.solver.budget.spend(1)
             };
-            for (_, deny) in &old.denies {
+            for deny in &old.denies {
                 seek(Some(*deny), &[], None)?;
             }
             let credential = rule.credential.as_deref();
             for credential in [None].into_iter().chain(credential.map(Some)) {
-                let binds = |theirs: &Rule| {
+                let binds = |theirs: &&Term| {
                     credential.is_none()
-                        || theirs.credential.as_ref().is_some_and(|own| alike.contains(&own))
+                        || theirs.rule.credential.iter().any(|own| alike.contains(&own))
                 };
-                let allows =
-                    old.allows.iter().filter(|(theirs, _)| binds(theirs)).map(|(_, term)| *term);
+                let allows = old.allows.iter().filter(binds).copied();
                 let (inside, plain): (Vec<_>, Vec<_>) = allows.partition(|term| term.act.is_some());
                 for guard in &old.guards {
                     seek(Some(*guard), &[&inside], credential)?;
@@ -79,11 +72,9 @@ impl<'a> Prover<'a> {
             }
         }
         // Only a rule with no `allow` lets these through. Where it is wider for others too, that will do.
-        let mut open = new.allows.iter().filter(|(rule, _)| rule.allow.is_none());
+        let mut open = new.allows.iter().filter(|own| own.rule.allow.is_none());
         let sample = Sample { method: "GET".into(), target: AMBIGUOUS_PATH.into(), act: None };
-        if open.any(|(rule, own)| {
-            !self.shown.contains(&(std::ptr::from_ref(rule).addr(), own.id(), None))
-        }) {
+        if open.any(|own| !self.shown.contains(&(own.id(), None))) {
             self.solver.budget.spend(1024 + self.result.widenings.len())?;
             let found = self.confirm((host, port), sample, None);
             let is_plain = |own: &Widening| {
@@ -103,15 +94,25 @@ impl<'a> Prover<'a> {
         sample: Sample,
         credential: Option<&str>,
     ) -> Option<Widening> {
-        let grant = sample.decide(self.new, host, port).ok()?;
-        let earlier = sample.decide(self.old, host, port);
+        let Sample { method, target, act } = sample;
+        // With no act, a body that no rule can read.
+        let body = act.as_deref().map_or("x".into(), example);
+        let request = Request { host, port, method: &method, target: &target, content: None };
+        let decide = |policy: &'a Policy| {
+            let body = body.as_bytes();
+            let content =
+                policy.reader(request).and_then(|own| own.read(content_type(body), body, true));
+            policy.decide_request(Request { content: content.as_ref(), ..request })
+        };
+        let grant = decide(self.new).ok()?;
+        let earlier = decide(self.old);
         // Where nothing reads a request, nothing puts a secret in it.
         let was_read = !self.old.is_opaque(host, port);
         let is_new = |name: &&String| {
-            let lent_before = |earlier: &Grant| {
+            let was_bound = |earlier: &Grant| {
                 self.same_secret[*name].iter().any(|own| earlier.binds(own).is_some())
             };
-            grant.binds(name).is_some() && !(was_read && earlier.as_ref().is_ok_and(lent_before))
+            grant.binds(name).is_some() && !(was_read && earlier.as_ref().is_ok_and(was_bound))
         };
         let credentials = Vec::from_iter(self.new.credentials.keys().filter(is_new).cloned());
         let (rule, before) = match earlier {
@@ -124,13 +125,7 @@ impl<'a> Prover<'a> {
         if credential.is_some_and(|credential| !credentials.iter().any(|own| own == credential)) {
             return None;
         }
-        let is_read = |policy: &Policy| {
-            let Sample { method, target, .. } = &sample;
-            let request = crate::Request { host, port, method, target, content: None };
-            policy.reader(request).is_some()
-        };
-        let body = (is_read(self.old) || is_read(self.new)).then(|| sample.body());
-        let Sample { method, target, .. } = sample;
+        let body = self.old.reader(request).or(self.new.reader(request)).map(|_| body);
         let witness = Witness::Request { host: host.to_string(), port, method, target, body };
         Some(Widening { rule: rule.into(), witness, credentials, before })
     }

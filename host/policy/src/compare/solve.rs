@@ -4,23 +4,29 @@
 //! chosen in turn, in every way that leaves a least set of terms, and its path must miss what is left.
 
 use std::collections::BTreeSet;
+use std::ptr::from_ref;
 
-use percent_encoding::utf8_percent_encode;
-
-use super::automaton::{Language, Search, Shape, keep_least};
-use super::budget::{Budget, Limit, size};
-use super::paths::Paths;
-use crate::body::{
+use casemate_policy::Rule;
+use casemate_policy::body::{
     ActionPattern, CALL, EMPTY, FEATURES, OPERATIONS, PROBE, PROMPT, PUSH, REPLY, TOOL_CALL, USE,
     is_in_name,
 };
-use crate::pattern::{RequestPattern, UNSAFE};
-use crate::query::Condition;
-use crate::wildcard::{Piece, Strictness, Wildcard};
+use casemate_policy::pattern::{RequestPattern, UNSAFE};
+use casemate_policy::query::Condition;
+use casemate_policy::wildcard::{Piece, Strictness, Wildcard};
+use percent_encoding::utf8_percent_encode;
 
-/// A set of requests.
+use super::automaton::{Language, Regex, Search, keep_least};
+use super::budget::{Budget, Limit, size};
+use super::paths::Paths;
+
+/// The addresses of a term's rule, pattern and act.
+pub(super) type TermId = [usize; 3];
+
+/// A set of requests, which a rule allows, denies or guards.
 #[derive(Clone, Copy)]
 pub(super) struct Term<'a> {
+    pub(super) rule: &'a Rule,
     pub(super) pattern: &'a RequestPattern,
     pub(super) strictness: Strictness,
     /// Whether any method will do.
@@ -58,8 +64,8 @@ impl<'a> Solver<'a> {
         confirm: impl Fn(Sample) -> Option<T>,
     ) -> Result<Option<T>, Limit> {
         let can_meet = |other: &&Term| {
-            other.act.is_none_or(|act| within[0].act.is_some_and(|own| own.may_meet(act)))
-                && within[0].pattern.may_meet(other.pattern)
+            other.act.is_none_or(|act| within[0].act.is_some_and(|own| own.may_overlap(act)))
+                && within[0].pattern.may_overlap(other.pattern)
         };
         let weight = within.iter().chain(avoid).map(Term::weight).sum::<usize>();
         let parameters = within.iter().map(|own| own.pattern.query.len()).sum::<usize>();
@@ -86,17 +92,14 @@ impl<'a> Solver<'a> {
             }
         }
         let path = |term: &Term<'a>| (term.pattern, term.strictness);
+        let wanted = Vec::from_iter(within.iter().map(path));
         let mut answer = Ok(None);
         for (sample, left) in choices {
             let left = Vec::from_iter(left.iter().map(|at| path(&avoid[*at])));
             let query = sample.target.replacen('&', "?", 1);
             let confirm =
                 |path: String| confirm(Sample { target: path + &query, ..sample.clone() });
-            match self.paths.find(
-                (&Vec::from_iter(within.iter().map(path)), &left),
-                &self.budget,
-                confirm,
-            ) {
+            match self.paths.find((&wanted, &left), &self.budget, confirm) {
                 Ok(None) => {}
                 Ok(found) => return Ok(found),
                 Err(limit) => answer = Err(limit),
@@ -107,49 +110,35 @@ impl<'a> Solver<'a> {
 
     fn acts(&self, within: &[Term], avoid: &[Term]) -> Result<Choices, Limit> {
         let acts = within.iter().chain(avoid).filter_map(|term| term.act);
-        self.budget
-            .afford(size(128, 0) + acts.flat_map(|act| &act.words).map(wild_size).sum::<usize>())?;
+        let states = acts.flat_map(|act| &act.words).map(wild_size).sum::<usize>();
+        self.budget.afford(size(128, 0) + states)?;
         let language = |term: &Term| {
             let words = term.act?.words.iter().map(|own| wild(own, term.strictness, true));
-            let words = words.reduce(|start, word| start.then(Shape::text(" ")).then(word))?;
-            let rest = Shape::text(" ").then(Shape::any(|_| true)).maybe();
+            let words = words.reduce(|start, word| start.then(Regex::text(" ")).then(word))?;
+            let rest = Regex::text(" ").then(Regex::any(|_| true)).optional();
             Some(words.then(rest).language(term.strictness == Strictness::Loose))
         };
         let tool = format!("{CALL} {TOOL_CALL}");
-        let named = Shape::Either(
-            [&[CALL, &tool, PUSH], &OPERATIONS[..]].concat().into_iter().map(Shape::text).collect(),
-        );
-        let named = Shape::All(vec![
-            named,
-            Shape::text(" "),
-            Shape::one(is_in_name),
-            Shape::any(is_in_name),
-        ]);
+        let starts = [CALL, &tool, PUSH].into_iter().chain(OPERATIONS).map(Regex::text);
+        let name = Regex::text(" ").then(Regex::one(is_in_name)).then(Regex::any(is_in_name));
+        let named = Regex::Alt(starts.collect()).then(name);
         // They are many states, so they are left out where no request could have them.
         let is_feature = within[0].act.is_some_and(|own| own.words[0].start() == USE);
         let features = FEATURES.iter().filter(|_| is_feature);
-        let features = features.map(|own| Shape::text(&format!("{USE} {own}")));
-        let fixed = [REPLY, EMPTY, PROBE, PROMPT].map(Shape::text).into_iter().chain(features);
-        let valid = Shape::Either(fixed.chain([named]).collect());
-        let climbing =
-            [Shape::text(PUSH), Shape::any(|_| true), Shape::text(".."), Shape::any(|_| true)];
+        let features = features.map(|own| Regex::text(&format!("{USE} {own}")));
+        let fixed = [REPLY, EMPTY, PROBE, PROMPT].map(Regex::text).into_iter().chain(features);
+        let valid = Regex::Alt(fixed.chain([named]).collect());
+        let rest = || Regex::any(|_| true);
+        let dot_segments = Regex::text(PUSH).then(rest()).then(Regex::text("..")).then(rest());
         // No name in GraphQL starts with a digit.
-        let numbered = [
-            Shape::Either(OPERATIONS.map(Shape::text).into()),
-            Shape::text(" "),
-            Shape::one(|c| c.is_ascii_digit()),
-            Shape::any(|_| true),
-        ];
-        let invalid =
-            vec![Shape::text(&tool), Shape::All(climbing.into()), Shape::All(numbered.into())];
-        let invalid = Shape::Either(invalid).language(true);
+        let digit = Regex::text(" ").then(Regex::one(|c| c.is_ascii_digit()));
+        let numbered = Regex::Alt(OPERATIONS.map(Regex::text).into()).then(digit).then(rest());
+        let invalid = Regex::Alt(vec![Regex::text(&tool), dot_segments, numbered]).language(true);
         let within = within.iter().filter_map(language).chain([valid.language(false)]);
         let words =
             self.words(within.collect(), Some(&invalid), avoid.iter().map(language).collect())?;
-        Ok(words
-            .into_iter()
-            .map(|(act, left)| (Sample { act: Some(act), ..Sample::default() }, left))
-            .collect())
+        let choice = |(act, left)| (Sample { act: Some(act), ..Sample::default() }, left);
+        Ok(words.into_iter().map(choice).collect())
     }
 
     /// The ways to give one parameter.
@@ -160,12 +149,12 @@ impl<'a> Solver<'a> {
             let theirs = term.condition(own)?;
             let is_loose = term.strictness == Strictness::Loose;
             let is_met = is_loose || theirs.name.written == own.name.written;
-            let shape = if is_met {
+            let regex = if is_met {
                 wild(&theirs.value, term.strictness, false)
             } else {
-                Shape::Either(Vec::new())
+                Regex::Alt(Vec::new())
             };
-            Some(shape.language(is_loose))
+            Some(regex.language(is_loose))
         };
         let within = within.iter().filter_map(language).collect();
         let safe = |text: &str| utf8_percent_encode(text, UNSAFE).to_string();
@@ -184,17 +173,13 @@ impl<'a> Solver<'a> {
                     avoid[**at].strictness == Strictness::Loose
                         || (first.contains(at) && second.contains(at))
                 };
-                let both = (
-                    format!("{start}{more}"),
-                    first.union(second).filter(is_left).copied().collect(),
-                );
+                let left = first.union(second).filter(is_left).copied().collect();
+                let both = (format!("{start}{more}"), left);
                 open.extend(keep_least(&mut all, both.clone()).then_some(both));
             }
         }
-        Ok(all
-            .into_iter()
-            .map(|(target, left)| (Sample { target, ..Sample::default() }, left))
-            .collect())
+        let choice = |(target, left)| (Sample { target, ..Sample::default() }, left);
+        Ok(all.into_iter().map(choice).collect())
     }
 
     /// A term with no language in `avoid` is left by any word.
@@ -221,27 +206,27 @@ impl<'a> Solver<'a> {
 
     fn combine(&self, earlier: &Choices, more: &Choices) -> Result<Choices, Limit> {
         let mut all = Vec::new();
-        for ((start, first), (rest, second)) in
-            earlier.iter().flat_map(|a| more.iter().map(move |b| (a, b)))
-        {
-            let act = start.act.as_ref().or(rest.act.as_ref()).map_or(0, String::len);
-            self.budget.spend(choice_steps(
-                all.len(),
-                first,
-                start.target.len() + rest.target.len() + act,
-            ))?;
-            let target = format!("{}{}", start.target, rest.target);
-            let act = start.act.clone().or(rest.act.clone());
-            keep_least(
-                &mut all,
-                (Sample { method: start.method.clone(), target, act }, first & second),
-            );
+        for (start, first) in earlier {
+            for (rest, second) in more {
+                let act = start.act.clone().or(rest.act.clone());
+                let target = format!("{}{}", start.target, rest.target);
+                let length = target.len() + act.as_ref().map_or(0, String::len);
+                self.budget.spend(choice_steps(all.len(), first, length))?;
+                let sample = Sample { method: start.method.clone(), target, act };
+                keep_least(&mut all, (sample, first & second));
+            }
         }
         Ok(all)
     }
 }
 
 impl<'a> Term<'a> {
+    /// The same for the same term at any endpoint, and for no other.
+    pub(super) fn id(&self) -> TermId {
+        let act = self.act.map_or(0, |act| from_ref(act).addr());
+        [from_ref(self.rule).addr(), from_ref(self.pattern).addr(), act]
+    }
+
     /// The steps that it takes to look through it.
     pub(super) fn weight(&self) -> usize {
         8 + self.pattern.text.len() + self.act.map_or(0, |act| act.text.len())
@@ -289,15 +274,15 @@ fn wild_size(wild: &Wildcard) -> usize {
     size(2 + wild.0.iter().map(states).sum::<usize>(), wild.0.len() / 2)
 }
 
-fn wild(wild: &Wildcard, strictness: Strictness, is_word: bool) -> Shape {
+fn wild(wild: &Wildcard, strictness: Strictness, is_word: bool) -> Regex {
     let piece = |piece: &Piece| match (piece, is_word) {
         (Piece::Text(written, folded), _) => {
-            Shape::text(if strictness == Strictness::Loose { folded } else { written })
+            Regex::text(if strictness == Strictness::Loose { folded } else { written })
         }
-        (Piece::Anything, true) => Shape::any(|c| c != ' '),
-        (Piece::Anything, false) => Shape::any(|_| true),
-        (Piece::Undotted, true) => Shape::any(|c| c != ' ' && c != '.'),
-        (Piece::Undotted, false) => Shape::any(|c| c != '.'),
+        (Piece::Anything, true) => Regex::any(|c| c != ' '),
+        (Piece::Anything, false) => Regex::any(|_| true),
+        (Piece::Undotted, true) => Regex::any(|c| c != ' ' && c != '.'),
+        (Piece::Undotted, false) => Regex::any(|c| c != '.'),
     };
-    Shape::All(wild.0.iter().map(piece).collect())
+    Regex::Concat(wild.0.iter().map(piece).collect())
 }

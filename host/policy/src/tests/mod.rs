@@ -1,6 +1,6 @@
-//! Tests of `compare` and `Policy::warnings`, through the crate's public interface.
-#![cfg(test)]
+//! Tests through the public interface.
 
+mod ceiling;
 mod draft;
 mod examples;
 mod probe;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use casemate_policy::Policy;
 
-fn parse(text: &str) -> Policy {
+pub(crate) fn parse(text: &str) -> Policy {
     Policy::parse("p", format!("version = 1\n{text}").as_bytes()).unwrap()
 }
 

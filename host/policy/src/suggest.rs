@@ -7,18 +7,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::body::{CALL, OPERATIONS, PUSH, TOOL_CALL, USE};
-use crate::host::Kind;
-use crate::pattern::RequestPattern;
-use crate::{Content, Denial, FILE_LIMIT, Host, Policy, Request, address, overrides};
+use casemate_policy::body::{CALL, OPERATIONS, PUSH, TOOL_CALL, USE};
+use casemate_policy::pattern::RequestPattern;
+use casemate_policy::{
+    Content, Denial, FILE_LIMIT, Host, Policy, Request, Route, address, overrides,
+};
 
 /// The most denials that are looked at, and the most text, which leaves room for the rest of a policy.
 const DENIAL_LIMIT: usize = 2000;
 const TEXT_LIMIT: usize = FILE_LIMIT / 2;
+const UNSEEN: &str = "No request was seen. With this rule, the next run records what is asked for.";
+const PRIVATE: &str = "This address is not public, so the rule is commented out.";
 
 /// Rules to add to a policy. As text they are a policy file.
-pub struct Suggestions<'a> {
-    policy: &'a Policy,
+#[derive(Default)]
+pub struct Suggestions {
+    policy: Policy,
     drafts: BTreeMap<(String, u16), Draft>,
     /// Hosts that were only looked up.
     names: BTreeSet<String>,
@@ -39,22 +43,15 @@ struct Draft {
     addresses: BTreeSet<IpAddr>,
 }
 
-impl<'a> Suggestions<'a> {
+impl Suggestions {
     /// What `policy` allows by now gets no rule.
-    pub fn new(policy: &'a Policy) -> Self {
-        Self {
-            policy,
-            drafts: Default::default(),
-            names: Default::default(),
-            left_out: Default::default(),
-            seen: Default::default(),
-            size: 0,
-        }
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, ..Self::default() }
     }
 
     /// A DNS query was denied.
     pub fn query(&mut self, host: &Host) {
-        if self.policy.decide_query(host).is_err() && self.takes(host, host.to_string()) {
+        if self.policy.decide_query(host).is_err() && self.is_new(host, host.to_string()) {
             self.names.insert(host.to_string());
         }
     }
@@ -62,22 +59,22 @@ impl<'a> Suggestions<'a> {
     /// A connection was denied, perhaps for the address that its name had.
     pub fn connection(&mut self, host: &Host, port: u16, address: Option<IpAddr>) {
         let is_denied = match (self.policy.decide_connect(host, port), address) {
-            (Ok(crate::Route::Resolve(lookup)), Some(ip)) => lookup.admit(ip).is_err(),
+            (Ok(Route::Resolve(lookup)), Some(ip)) => lookup.admit(ip).is_err(),
             (route, _) => route.is_err(),
         };
-        if is_denied && self.takes(host, format!("{host} {port} {address:?}")) {
+        if is_denied && self.is_new(host, format!("{host} {port} {address:?}")) {
             self.draft(host, port).addresses.extend(address.map(|ip| ip.to_canonical()));
         }
     }
 
     /// A client that does not speak HTTP was turned away.
     pub fn stream(&mut self, host: &Host, port: u16) {
-        if self.policy.is_opaque(host, port) || !self.takes(host, format!("{host} {port} tcp")) {
+        if self.policy.is_opaque(host, port) || !self.is_new(host, format!("{host} {port} tcp")) {
             return;
         }
-        match self.with(host, port, "protocol = \"tcp\"") {
+        match with_rule(&self.policy, host, port, "protocol = \"tcp\"") {
             Some(policy) if policy.is_opaque(host, port) => self.draft(host, port).is_tcp = true,
-            _ => self.leave(format!(
+            _ => self.leave_out(format!(
                 "bytes that are not HTTP to {}: protocol = \"tcp\" in its rule would pass them, and end all inspection there",
                 host.with_port(port)
             )),
@@ -91,7 +88,7 @@ impl<'a> Suggestions<'a> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let pattern = RequestPattern::suggest(method, path, query);
         let acts = content.map_or(&[][..], Content::acts);
-        if !self.takes(host, format!("{host} {port} {pattern} {acts:?}")) {
+        if !self.is_new(host, format!("{host} {port} {pattern} {acts:?}")) {
             return;
         }
         let methods = overrides::in_target(target);
@@ -103,9 +100,9 @@ impl<'a> Suggestions<'a> {
             }
             _ => Vec::from_iter(patterns.iter().map(|own| format!("allow = [\"{own}\"]"))),
         };
-        let mut trial = self.with(host, port, "allow = []");
+        let mut trial = with_rule(&self.policy, host, port, "allow = []");
         for line in &lines {
-            trial = trial.and_then(|trial| Suggestions::new(&trial).with(host, port, line));
+            trial = trial.and_then(|trial| with_rule(&trial, host, port, line));
         }
         let draft = self.draft(host, port);
         draft.has_requests = true;
@@ -119,7 +116,7 @@ impl<'a> Suggestions<'a> {
                     }
                     other => other.to_string(),
                 };
-                self.leave(format!("{pattern} on {}: {why}", host.with_port(port)));
+                self.leave_out(format!("{pattern} on {}: {why}", host.with_port(port)));
             }
         }
     }
@@ -130,52 +127,40 @@ impl<'a> Suggestions<'a> {
     }
 
     /// Whether a denial is new, has room, and is for no decoy.
-    fn takes(&mut self, host: &Host, key: String) -> bool {
+    fn is_new(&mut self, host: &Host, key: String) -> bool {
         if self.seen.contains(&key) {
             return false;
         }
         if self.seen.len() == DENIAL_LIMIT || self.size > TEXT_LIMIT {
-            self.leave(format!("all denials after the first {}", self.seen.len()));
+            self.leave_out(format!("all denials after the first {}", self.seen.len()));
             return false;
         }
         self.size += key.len() + 100;
         self.seen.insert(key);
         if self.policy.is_decoy(host) {
-            self.leave(format!("{host}: it is a canary"));
+            self.leave_out(format!("{host}: it is a canary"));
         }
         !self.policy.is_decoy(host)
     }
 
-    fn leave(&mut self, line: String) {
+    fn leave_out(&mut self, line: String) {
         self.left_out.insert(line.chars().flat_map(escape).collect());
     }
 
     fn draft(&mut self, host: &Host, port: u16) -> &mut Draft {
-        let is_private = matches!(host.0, Kind::Address(ip) if address::special(ip).is_some());
-        self.drafts
-            .entry((host.to_string(), port))
-            .or_insert(Draft { is_private, ..Draft::default() })
-    }
-
-    /// The rules for a host, and one more.
-    fn with(&self, host: &Host, port: u16, line: &str) -> Option<Policy> {
-        let text = format!("version = 1\n{}{line}", header(&host.to_string(), port));
-        let mut policy = Policy::parse("the suggestion", text.as_bytes()).ok()?;
-        policy
-            .egress
-            .extend(self.policy.egress.iter().filter(|rule| rule.host.matches(host)).cloned());
-        Some(policy)
+        let is_private = host.address().and_then(address::special).is_some();
+        let new = Draft { is_private, ..Draft::default() };
+        self.drafts.entry((host.to_string(), port)).or_insert(new)
     }
 
     /// The lines that give a new rule the credential of the narrowest rules that have one.
     fn credential(&self, host: &str, port: u16) -> String {
-        let groups = host.parse().map(|host| self.policy.groups(&host, port)).unwrap_or_default();
-        let with_credential = Vec::from_iter(groups.iter().filter(|group| group.has_credential));
-        let narrowest = with_credential
-            .iter()
-            .filter(|group| group.narrowness == with_credential[0].narrowness);
-        let rules = narrowest.flat_map(|group| &group.rules).map(|at| &self.policy.egress[*at]);
-        let names = BTreeSet::from_iter(rules.filter_map(|rule| rule.credential.as_deref()));
+        let Ok(host) = host.parse() else { return String::new() };
+        let mut rules = Vec::from_iter(self.policy.rules_for(&host, port));
+        rules.retain(|rule| rule.credential.is_some());
+        let narrowest =
+            rules.iter().filter(|own| own.host.narrowness() == rules[0].host.narrowness());
+        let names = BTreeSet::from_iter(narrowest.filter_map(|rule| rule.credential.as_deref()));
         // Of several, a person must choose.
         let mark = if names.len() > 1 { "# " } else { "" };
         let quoted = names.iter().map(|name| serde_json::Value::from(*name));
@@ -212,6 +197,14 @@ impl<'a> Suggestions<'a> {
     }
 }
 
+/// The rules of `policy` for a host, and one more.
+fn with_rule(policy: &Policy, host: &Host, port: u16, line: &str) -> Option<Policy> {
+    let text = format!("version = 1\n{}{line}", header(&host.to_string(), port));
+    let mut trial = Policy::parse("the suggestion", text.as_bytes()).ok()?;
+    trial.egress.extend(policy.egress.iter().filter(|rule| rule.host.matches(host)).cloned());
+    Some(trial)
+}
+
 fn header(host: &str, port: u16) -> String {
     format!("[[egress]]\nhost = \"{host}\"\nports = [{port}]\n")
 }
@@ -221,12 +214,10 @@ fn escape(c: char) -> Vec<char> {
     if c == ' ' || c.is_ascii_graphic() { vec![c] } else { c.escape_default().collect() }
 }
 
-impl fmt::Display for Suggestions<'_> {
+impl fmt::Display for Suggestions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "# The guest chose these hosts and paths. Read each rule before you copy it.\nversion = 1"
-        )?;
+        writeln!(f, "# The guest chose these hosts and paths. Read each rule before you copy it.")?;
+        writeln!(f, "version = 1")?;
         let mut rule = |note: &str, is_held_back: bool, text: String| {
             let mark = if is_held_back { "# " } else { "" };
             note.lines().try_for_each(|line| write!(f, "\n# {line}"))?;
@@ -235,11 +226,7 @@ impl fmt::Display for Suggestions<'_> {
         for ((host, port), draft) in &self.drafts {
             let head = header(host, *port);
             let is_private = draft.is_private;
-            let note = if is_private {
-                "This address is not public, so the rule is commented out."
-            } else {
-                ""
-            };
+            let note = if is_private { PRIVATE } else { "" };
             let is_bare = !draft.has_requests && draft.addresses.is_empty();
             if draft.is_tcp || (is_bare && ![80, 443].contains(port)) {
                 let note =
@@ -265,9 +252,8 @@ impl fmt::Display for Suggestions<'_> {
                 rule(note, true, format!("{head}addresses = [\"{ip}\"]\n{rest}"))?;
             }
         }
-        for host in
-            self.names.iter().filter(|name| !self.drafts.keys().any(|(host, _)| host == *name))
-        {
+        let has_draft = |name: &String| self.drafts.keys().any(|(host, _)| host == name);
+        for host in self.names.iter().filter(|name| !has_draft(name)) {
             let is_address = host.parse::<IpAddr>().is_ok();
             rule(UNSEEN, is_address, format!("{}allow = []", header(host, 443)))?;
         }
@@ -275,62 +261,55 @@ impl fmt::Display for Suggestions<'_> {
     }
 }
 
-const UNSEEN: &str = "No request was seen. With this rule, the next run records what is asked for.";
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::tests::parse;
 
-    const POLICY: &str = r#"version = 1
+    const POLICY: &str = r#"
         canaries = [{ host = "bait.test" }]
         egress = [
             { host = "a.test", allow = ["GET /open"], deny = ["* /admin/**"] },
             { host = "a.test", mcp = { path = "/mcp", tools = ["read"] } },
         ]"#;
 
-    /// The text, and the policy with its rules added.
-    fn suggested(denials: impl FnOnce(&mut Suggestions)) -> (String, Policy) {
-        let policy = Policy::parse("p", POLICY.as_bytes()).unwrap();
-        let mut suggestions = Suggestions::new(&policy);
-        denials(&mut suggestions);
-        let text = suggestions.to_string();
-        let mut more = Policy::parse("s", text.as_bytes()).unwrap();
-        more.egress.extend(policy.egress.clone());
-        (text, more)
+    /// `request` is `HOST METHOD TARGET`, and after a `|` each thing that its body asks for.
+    fn ask<T>(request: &str, with: impl FnOnce(Request) -> T) -> T {
+        let mut parts = request.split('|');
+        let [host, method, target] = Vec::from_iter(parts.next().unwrap().splitn(3, ' '))[..]
+        else {
+            panic!()
+        };
+        let host = &host.parse().unwrap();
+        let content = Content::from_acts(parts.map(String::from).collect());
+        with(Request { host, port: 443, method, target, content: Some(&content) })
     }
 
-    fn ask<T>(host: &str, line: &str, acts: &[&str], with: impl FnOnce(Request) -> T) -> T {
-        let (method, target) = line.split_once(' ').unwrap();
-        let content = Content::from_acts(acts.iter().map(|act| (*act).into()).collect());
-        with(Request {
-            host: &host.parse().unwrap(),
-            port: 443,
-            method,
-            target,
-            content: Some(&content),
-        })
+    fn suggest(policy: &str, denied: &[&str]) -> Suggestions {
+        let mut all = Suggestions::new(parse(policy));
+        denied.iter().for_each(|request| ask(request, |it| all.request(it)));
+        all
+    }
+
+    /// The text, and the policy with its rules added.
+    fn applied(all: Suggestions) -> (String, Policy) {
+        let text = all.to_string();
+        let mut more = Policy::parse("s", text.as_bytes()).unwrap();
+        more.egress.extend_from_slice(&all.policy.egress);
+        (text, more)
     }
 
     #[test]
     fn the_rules_allow_what_was_denied_and_not_its_neighbours() {
-        let denied: [(_, _, &[_]); 3] = [
-            ("a.test", "POST /x?y=1", &[]),
-            ("b.test", "GET /*", &[]),
-            ("a.test", "POST /mcp", &["call tools/call read", "call tools/call rm", "call x/y"]),
-        ];
-        let (text, policy) =
-            suggested(|all| denied.iter().for_each(|(a, b, c)| ask(a, b, c, |it| all.request(it))));
-        let allows =
-            |(host, line, acts)| ask(host, line, acts, |it| policy.decide_request(it).is_ok());
+        let calls = "a.test POST /mcp|call tools/call read|call tools/call rm|call x/y";
+        let denied = ["a.test POST /x?y=1", "b.test GET /*", calls];
+        let (text, policy) = applied(suggest(POLICY, &denied));
+        let allows = |request| ask(request, |it| policy.decide_request(it).is_ok());
         assert!(denied.into_iter().all(allows), "{text}");
-        let others: [(_, _, &[_]); 4] = [
-            ("a.test", "POST /x?y=2", &[]),
-            ("a.test", "PUT /x?y=1", &[]),
-            ("b.test", "GET /b", &[]),
-            ("a.test", "POST /mcp", &["call tools/call write"]),
-        ];
+        let call = "a.test POST /mcp|call tools/call write";
+        let others = ["a.test POST /x?y=2", "a.test PUT /x?y=1", "b.test GET /b", call];
         assert!(!others.into_iter().any(allows), "{text}");
     }
 
@@ -338,36 +317,31 @@ mod tests {
     fn a_rule_keeps_the_credential_of_those_for_its_host() {
         let rules =
             "[credentials.key]\n[[egress]]\nhost = 'a.test'\nallow = []\ncredential = 'key'";
-        let parse = |text: String| Policy::parse("p", text.as_bytes()).unwrap();
-        let policy = parse(format!("version = 1\n{rules}"));
-        let mut all = Suggestions::new(&policy);
-        let line = "POST /x?_method=PUT";
-        ["a.test", "b.test"].iter().for_each(|host| ask(host, line, &[], |it| all.request(it)));
-        for more in [parse(all.to_string()), parse(format!("{all}\n{rules}"))] {
-            let binds = |host| {
-                ask(host, line, &[], |it| more.decide_request(it).unwrap().binds("key").is_some())
-            };
-            assert_eq!(["a.test", "b.test"].map(binds), [true, false], "{all}");
+        let denied = ["a.test POST /x?_method=PUT", "b.test POST /x?_method=PUT"];
+        let all = suggest(rules, &denied);
+        for text in [all.to_string(), format!("{all}\n{rules}")] {
+            let more = Policy::parse("p", text.as_bytes()).unwrap();
+            let binds =
+                |own| ask(own, |it| more.decide_request(it).unwrap().binds("key").is_some());
+            assert_eq!(denied.map(binds), [true, false], "{all}");
         }
     }
 
     #[test]
     fn what_a_person_must_weigh_is_only_a_comment() {
-        let (text, policy) = suggested(|all| {
-            ask("a.test", "GET /admin/x", &[], |it| all.request(it));
-            ask("a.test", "POST /mcp", &["call tools/call *"], |it| all.request(it));
-            ask("bait.test", "GET /", &[], |it| all.request(it));
-            ask("169.254.169.254", "GET /", &[], |it| all.request(it));
-            all.connection(&"a.test".parse().unwrap(), 443, "127.0.0.1".parse().ok());
-        });
+        let (denied, comments): (Vec<_>, Vec<_>) = [
+            ("a.test GET /admin/x", "denies \"* /admin/**\""),
+            ("a.test POST /mcp|call tools/call *", "name just that"),
+            ("bait.test GET /", "a canary"),
+            ("169.254.169.254 GET /", "# host = \"169."),
+        ]
+        .into_iter()
+        .unzip();
+        let mut all = suggest(POLICY, &denied);
+        all.connection(&"a.test".parse().unwrap(), 443, "127.0.0.1".parse().ok());
+        let (text, policy) = applied(all);
         assert_eq!(policy.egress.len(), 2, "{text}");
-        for part in [
-            "denies \"* /admin/**\"",
-            "name just that",
-            "a canary",
-            "# host = \"169.",
-            "# addresses = [\"127.",
-        ] {
+        for part in comments.into_iter().chain(["# addresses = [\"127."]) {
             assert!(text.contains(part), "{part} in {text}");
         }
     }
@@ -379,10 +353,8 @@ mod tests {
             path in r#"(/|\*|\*\*|"|\]|\n|\\|%2A|%|\?|=|&|a|\[\^\.\]|#|\[\[egress\]\]| ){0,8}"#,
             tool in r#"(a|\*|"|\\|\[\^\.\]|\])+"#,
         ) {
-            let (text, policy) = suggested(|all| {
-                ask("b.test", &format!("{method} /{path}"), &[], |it| all.request(it));
-                ask("a.test", "POST /mcp", &[&format!("call tools/call {tool}")], |it| all.request(it));
-            });
+            let call = format!("a.test POST /mcp|call tools/call {tool}");
+            let (text, policy) = applied(suggest(POLICY, &[&format!("b.test {method} /{path}"), &call]));
             prop_assert!(policy.egress.len() <= 4, "{text}");
             prop_assert!(!text.lines().any(|line| !line.starts_with('#') && line.contains('*')), "{text}");
         }

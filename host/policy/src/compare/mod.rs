@@ -5,30 +5,26 @@
 
 mod automaton;
 mod budget;
-mod dead;
 mod files;
 mod paths;
 mod requests;
 mod routes;
 mod rule_set;
 mod solve;
+mod warnings;
 mod witness;
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
 
-use budget::{CREDENTIAL_LIMIT, Limit};
-pub use dead::Warning;
-use solve::Solver;
-pub use witness::{Comparison, Widening, Witness};
+use casemate_policy::{Credential, Policy, Source};
 
-use crate::{Policy, Source};
-
-/// Gives the absolute path, free of links, that a policy in a directory means by a path.
-pub type Locate<'a> = &'a dyn Fn(&Path, &str) -> PathBuf;
-
-/// A rule, one of its terms, and the term of the old policy that stood in the way.
-type Cause = (usize, (usize, usize), Option<(usize, usize)>);
+use self::budget::{CREDENTIAL_LIMIT, Limit};
+use self::solve::{Solver, TermId};
+pub use self::warnings::{Warning, warnings};
+pub use self::witness::{Comparison, Widening, Witness};
+use crate::allowance::flag_beyond;
+use crate::credential::{has_same_source, place_beyond};
+use crate::{Locate, limits};
 
 struct Prover<'a> {
     old: &'a Policy,
@@ -37,26 +33,27 @@ struct Prover<'a> {
     solver: Solver<'a>,
     /// For each of the new policy's credentials, the old one's names for the same secret.
     same_secret: BTreeMap<&'a String, Vec<&'a String>>,
-    /// Those that have a witness, at whichever endpoint.
-    shown: HashSet<Cause>,
+    /// The terms that have a witness, at whichever endpoint, each with the old policy's term that
+    /// stood in the way.
+    shown: HashSet<(TermId, Option<TermId>)>,
     result: Comparison,
 }
 
 /// What `new` allows and `old` does not. A credential that is not bound counts by its name.
 pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
-    let file = new.file().unwrap_or("the flags");
+    let file = new.file.as_deref().unwrap_or("the flags");
     if old.credentials.len().max(new.credentials.len()) > CREDENTIAL_LIMIT {
-        let undecided = vec![format!("{file}: {}", Limit::Credentials.reason())];
+        let undecided = vec![format!("{file}: {}", Limit::Credentials)];
         return Comparison { widenings: Vec::new(), undecided };
     }
-    let alike = |(name, own): (_, &crate::Credential)| {
-        let is_same = |(theirs, other): &(&String, &crate::Credential)| match own.from {
-            Some(_) => Source::is_same((new, own), (old, other), locate),
+    let alike = |(name, own): (_, &Credential)| {
+        let is_same = |(theirs, other): &(&String, &Credential)| match own.from {
+            Some(_) => has_same_source((new, own), (old, other), locate),
             None => *theirs == name,
         };
         let same = old.credentials.iter().filter(is_same);
         let (covering, narrower): (Vec<_>, Vec<_>) =
-            same.partition(|(_, other)| own.place_beyond(other).is_none());
+            same.partition(|(_, other)| place_beyond(own, other).is_none());
         // Where none goes in all of its headers, that is a widening of its own.
         let same = if covering.is_empty() { narrower } else { covering };
         (name, same.into_iter().map(|(name, _)| name).collect())
@@ -70,30 +67,24 @@ pub fn compare(old: &Policy, new: &Policy, locate: Locate) -> Comparison {
         prover.note(file, Err(limit));
     }
     prover.files();
-    for ((key, value), (_, bound)) in new.limits.named().into_iter().zip(old.limits.named()) {
+    for ((key, value), (_, bound)) in limits(new).into_iter().zip(limits(old)) {
         if let Some(bound) = bound.filter(|bound| value.is_none_or(|value| value > *bound)) {
-            prover.add(
-                file,
-                Witness::Limit { key: key.into(), value },
-                format!("it is at most {bound}"),
-            );
+            let witness = Witness::Limit { key: key.into(), value };
+            prover.add(file, witness, format!("it is at most {bound}"));
         }
     }
-    if let Some(flag) = new.allowance.beyond(&old.allowance) {
+    if let Some(flag) = flag_beyond(&new.allowance, &old.allowance) {
         prover.add(file, Witness::Flag { flag }, "[ceiling] does not allow that");
     }
     for (name, own) in &new.credentials {
         let earlier = prover.same_secret[name].first().filter(|_| new.uses(name));
-        if let Some(place) = earlier.and_then(|other| own.place_beyond(&old.credentials[*other])) {
+        if let Some(place) = earlier.and_then(|other| place_beyond(own, &old.credentials[*other])) {
             let witness = Witness::Header { credential: name.clone(), place: place.into() };
             prover.add(&own.source, witness, "that secret does not go there");
         }
         if let (Some(Source::Command(words)), []) = (&own.from, &prover.same_secret[name][..]) {
-            prover.add(
-                &own.source,
-                Witness::Command { words: words.clone() },
-                "no credential runs that, in that directory",
-            );
+            let witness = Witness::Command { words: words.clone() };
+            prover.add(&own.source, witness, "no credential runs that, in that directory");
         }
     }
     let mut result = prover.result;
@@ -118,7 +109,7 @@ impl Prover<'_> {
         let is_found = matches!(found, Ok(Some(_)));
         match found {
             Ok(found) => self.result.widenings.extend(found),
-            Err(limit) => self.result.undecided.push(format!("{rule}: {}", limit.reason())),
+            Err(limit) => self.result.undecided.push(format!("{rule}: {limit}")),
         }
         is_found
     }

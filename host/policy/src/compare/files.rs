@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::automaton::{Class, Language, Search, Shape};
+use casemate_policy::fold::fold_case;
+use casemate_policy::share::{Access, Glob, Guard, Part, Quota, Share, Token};
+
+use super::automaton::{Class, Language, Regex, Search};
 use super::budget::{Limit, size};
 use super::{Prover, Widening, Witness};
-use crate::Policy;
-use crate::fold::fold_case;
-use crate::share::{Access, Glob, Guard, Part, Quota, Share, Token};
+use crate::located_shares;
 
 /// One way to use a share, with the term of it that another must match.
 struct Use {
@@ -30,12 +31,8 @@ const TOTALS: [(&str, Amount); 2] =
 
 impl Prover<'_> {
     pub(super) fn files(&mut self) {
-        let located = |policy: &Policy| {
-            let host = |own: &Share| (self.locate)(&policy.directory, &own.host.to_string_lossy());
-            Vec::from_iter(policy.shares.iter().map(|own| Share { host: host(own), ..own.clone() }))
-        };
-        let old = located(self.old);
-        let new = located(self.new);
+        let old = located_shares(self.old, self.locate);
+        let new = located_shares(self.new, self.locate);
         for share in &new {
             let mut is_shown = [false, false];
             for way in uses(share) {
@@ -69,55 +66,56 @@ impl Prover<'_> {
             let [own, other] = [share, other].map(|it| fold_case(&it.host.to_string_lossy()));
             Path::new(&own).starts_with(&other) || Path::new(&other).starts_with(&own)
         };
-        let gives = |own: &&Share| {
+        let grants = |own: &&Share| {
             (!way.writes || own.access == Access::ReadWrite) && (way.is_matched)(share, own)
         };
-        let givers = Vec::from_iter(old.iter().filter(is_near).filter(gives));
-        let mut kept = fences(new.iter().filter(is_near), way.writes);
+        let granting = Vec::from_iter(old.iter().filter(is_near).filter(grants));
+        let mut kept = path_rules(new.iter().filter(is_near), way.writes);
         kept.retain(|(other, glob)| glob.is_some() || is_within(other, share));
-        let theirs = fences(old.iter().filter(is_near), way.writes);
+        let theirs = path_rules(old.iter().filter(is_near), way.writes);
         budget.spend(kept.iter().chain(&theirs).map(states).sum())?;
         let same = HashSet::<_>::from_iter(kept.iter().map(meaning));
         let lifted = theirs.into_iter().filter(|own| !same.contains(&meaning(own)));
-        let climbing = [Shape::any(|_| true), Shape::text("/."), Shape::text(".").maybe(), rest()];
-        let climbing = Shape::All(climbing.into()).language(false);
+        let dot_segments =
+            [Regex::any(|_| true), Regex::text("/."), Regex::text(".").optional(), rest()];
+        let dot_segments = Regex::Concat(dot_segments.into()).language(false);
         let mut answer = Ok(None);
-        for fence in [None].into_iter().chain(lifted.map(Some)) {
+        for path_rule in [None].into_iter().chain(lifted.map(Some)) {
             // A pattern holds against every share, and a read-only share against those around it.
             let is_past = |own: &&&Share| {
-                fence.is_none_or(|(inner, glob)| glob.is_none() && !is_within(inner, own))
+                path_rule.is_none_or(|(inner, glob)| glob.is_none() && !is_within(inner, own))
             };
-            let others = Vec::from_iter(givers.iter().filter(is_past));
+            let others = Vec::from_iter(granting.iter().filter(is_past));
             if others.iter().any(|own| share.host.starts_with(&own.host)) {
                 continue;
             }
             let hosts = others.iter().map(|own| 8 + length(own)).sum::<usize>() + length(share);
-            budget.afford(size(hosts + kept.iter().chain(&fence).map(states).sum::<usize>(), 0))?;
+            budget.afford(size(
+                hosts + kept.iter().chain(&path_rule).map(states).sum::<usize>(),
+                0,
+            ))?;
             let others = Vec::from_iter(others.iter().map(|own| beneath(&own.host)));
             let own = beneath(&share.host);
             let obstacles = Vec::from_iter(kept.iter().map(language));
-            let fence = fence.as_ref().map(language);
+            let path_rule = path_rule.as_ref().map(language);
             let search = Search {
-                within: [&own].into_iter().chain(&fence).collect(),
-                invalid: obstacles.iter().chain(&others).chain([&climbing]).collect(),
+                within: [&own].into_iter().chain(&path_rule).collect(),
+                invalid: obstacles.iter().chain(&others).chain([&dot_segments]).collect(),
                 avoid: Vec::new(),
                 kinds: &["/", "."],
             };
             let Some((path, _)) = search.run(budget)?.pop() else { continue };
             let path = if path.is_empty() { "/".into() } else { path };
-            let guard = fences(old.iter().chain(new), true).iter().map(states).sum::<usize>();
-            budget.spend((1 + givers.len()) * (1024 + guard) * (8 + path.len() / 16))?;
-            let refusals = givers.iter().map(|own| refusal(own, old, &path, way.writes));
+            let guard = path_rules(old.iter().chain(new), true).iter().map(states).sum::<usize>();
+            budget.spend((1 + granting.len()) * (1024 + guard) * (8 + path.len() / 16))?;
+            let refusals = granting.iter().map(|own| refusal(own, old, &path, way.writes));
             match refusals.collect::<Option<Vec<_>>>() {
                 Some(all) if refusal(share, new, &path, way.writes).is_none() => {
                     let before = all.into_iter().max().filter(|why| !why.is_empty());
+                    let before = before.unwrap_or("no share gives that".into());
                     let witness =
                         Witness::File { path, writes: way.writes, term: way.term.clone() };
-                    return Ok(Some(Widening::new(
-                        &share.source,
-                        witness,
-                        before.unwrap_or("no share gives that".into()),
-                    )));
+                    return Ok(Some(Widening::new(&share.source, witness, before)));
                 }
                 _ => answer = Err(Limit::Spelling),
             }
@@ -167,10 +165,9 @@ fn uses(share: &Share) -> Vec<Use> {
             own.limits.files <= other.limits.files
         }),
     ];
-    all.extend(
-        (!share.protect_git)
-            .then(|| way(true, Some("protect_git = false".into()), |_, other| !other.protect_git)),
-    );
+    if !share.protect_git {
+        all.push(way(true, Some("protect_git = false".into()), |_, other| !other.protect_git));
+    }
     let list = |key, globs: &[Glob]| {
         let texts = Vec::from_iter(globs.iter().map(Glob::text));
         (!globs.is_empty()).then(|| format!("{key} = {texts:?}"))
@@ -196,13 +193,14 @@ fn uses(share: &Share) -> Vec<Use> {
 /// Whether the second share's patterns lift a default wherever the first one's do.
 fn is_lifted((own, wanted): (&Share, &[Glob]), (other, given): (&Share, &[Glob])) -> bool {
     let holds_here =
-        |glob: &&Glob| own.host == other.host || glob.parts.first() == Some(&Part::Names);
-    let is_given = |glob: &Glob| given.iter().filter(holds_here).any(|own| own.parts == glob.parts);
+        |glob: &&Glob| own.host == other.host || glob.parts().first() == Some(&Part::Names);
+    let is_given =
+        |glob: &Glob| given.iter().filter(holds_here).any(|own| own.parts() == glob.parts());
     given.iter().any(Glob::is_everything) || wanted.iter().all(is_given)
 }
 
 /// As `Guard::new` joins them.
-fn fences<'a>(shares: impl Iterator<Item = &'a Share>, writes: bool) -> Vec<PathRule<'a>> {
+fn path_rules<'a>(shares: impl Iterator<Item = &'a Share>, writes: bool) -> Vec<PathRule<'a>> {
     let own = |share: &'a Share| {
         let globs =
             share.hide.iter().chain(share.read_only.iter().filter(move |_| writes)).map(Some);
@@ -212,8 +210,8 @@ fn fences<'a>(shares: impl Iterator<Item = &'a Share>, writes: bool) -> Vec<Path
     shares.flat_map(own).collect()
 }
 
-fn meaning<'a>((share, glob): &PathRule<'a>) -> (&'a Path, Option<&'a Vec<Part>>) {
-    (&share.host, glob.map(|own| &own.parts))
+fn meaning<'a>((share, glob): &PathRule<'a>) -> (&'a Path, Option<&'a [Part]>) {
+    (&share.host, glob.map(Glob::parts))
 }
 
 /// About how many its language has.
@@ -235,28 +233,30 @@ fn refusal(share: &Share, all: &[Share], path: &str, writes: bool) -> Option<Str
 }
 
 fn beneath(host: &Path) -> Language {
-    Shape::text(host.to_string_lossy().trim_end_matches('/')).then(names()).language(false)
+    Regex::text(host.to_string_lossy().trim_end_matches('/')).then(names()).language(false)
 }
 
 fn language((share, glob): &PathRule) -> Language {
     let token = |token: &Token| match token {
-        Token::Many => Shape::any(|c| c != '/'),
-        Token::One => Shape::One(Class::Whole),
-        Token::Exactly(c) => Shape::One(Class::Is(*c)),
+        Token::Many => Regex::any(|c| c != '/'),
+        Token::One => Regex::Class(Class::Whole),
+        Token::Exactly(c) => Regex::Class(Class::Is(*c)),
     };
     let part = |part: &Part| match part {
         Part::Names => names(),
-        Part::Name(tokens) => Shape::text("/").then(Shape::All(tokens.iter().map(token).collect())),
+        Part::Name(tokens) => {
+            Regex::text("/").then(Regex::Concat(tokens.iter().map(token).collect()))
+        }
     };
-    let parts = Shape::All(glob.iter().flat_map(|glob| &glob.parts).map(part).collect());
-    let host = Shape::text(&fold_case(share.host.to_string_lossy().trim_end_matches('/')));
+    let parts = Regex::Concat(glob.iter().flat_map(|glob| glob.parts()).map(part).collect());
+    let host = Regex::text(&fold_case(share.host.to_string_lossy().trim_end_matches('/')));
     host.then(parts).then(rest()).language(true)
 }
 
-fn names() -> Shape {
-    Shape::text("/").then(Shape::one(|c| c != '/')).then(Shape::any(|c| c != '/')).many()
+fn names() -> Regex {
+    Regex::text("/").then(Regex::one(|c| c != '/')).then(Regex::any(|c| c != '/')).star()
 }
 
-fn rest() -> Shape {
-    Shape::text("/").then(Shape::any(|_| true)).maybe()
+fn rest() -> Regex {
+    Regex::text("/").then(Regex::any(|_| true)).optional()
 }

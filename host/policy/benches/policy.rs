@@ -1,12 +1,13 @@
 //! Times a decision among 1,000 rules beside one among 10, and a comparison of two policies of 200
-//! rules. It fails where a promise is missed. Run: cargo bench --package casemate-policy
+//! rules. It fails where a promise is missed. Run: cargo bench --package casemate-policy-analysis
 
 use std::error::Error;
 use std::hint::black_box;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use casemate_policy::{Host, Policy, Request, compare};
+use casemate_policy::{Host, Policy, Request};
+use casemate_policy_analysis::compare;
 
 /// How many times dearer a decision may be among 1,000 rules than among 10.
 const MOST_RATIO: f64 = 5.0;

@@ -84,9 +84,8 @@ impl fmt::Display for Witness {
                     80 if !host.contains(':') => write!(f, "{method} http://{host}{target}"),
                     _ => write!(f, "{method} https://{}{target}", place(host, port)),
                 }?;
-                body.iter()
-                    .filter(|body| !body.is_empty())
-                    .try_for_each(|body| write!(f, " with the body {body}"))
+                let mut body = body.iter().filter(|body| !body.is_empty());
+                body.try_for_each(|body| write!(f, " with the body {body}"))
             }
             Self::Stream { host, port } => write!(f, "any bytes to tcp://{}", place(host, port)),
             Self::Connection { host, port, address } => {

@@ -16,10 +16,13 @@ pub(super) const CREDENTIAL_LIMIT: usize = 256;
 pub(super) struct Budget(Cell<usize>);
 
 /// Why there is no answer.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(super) enum Limit {
+    #[error("its patterns take more work than a proof may")]
     Work,
+    #[error("it may differ, but only in requests that could not be spelled out")]
     Spelling,
+    #[error("a proof covers at most {CREDENTIAL_LIMIT} credentials in each policy")]
     Credentials,
 }
 
@@ -55,20 +58,6 @@ impl Budget {
 /// The steps that building an automaton takes. Any state may follow each wildcard.
 pub(super) fn size(states: usize, wildcards: usize) -> usize {
     states * (64 + 8 * wildcards)
-}
-
-impl Limit {
-    pub(super) fn reason(self) -> String {
-        match self {
-            Self::Work => "its patterns take more work than a proof may".into(),
-            Self::Spelling => {
-                "it may differ, but only in requests that could not be spelled out".into()
-            }
-            Self::Credentials => {
-                format!("a proof covers at most {CREDENTIAL_LIMIT} credentials in each policy")
-            }
-        }
-    }
 }
 
 #[cfg(test)]

@@ -1,7 +1,10 @@
 //! The built-in policies, which are ordinary policy files.
 
+use super::body::feature;
+use crate::Policy;
+
 macro_rules! presets {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../presets/", $name, ".toml")))),*] };
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../presets/", $name, ".toml")))),*] };
 }
 
 /// Each one's name and text.
@@ -17,28 +20,45 @@ pub struct UnknownPreset(String);
 pub fn preset(name: &str) -> Result<(&'static str, &'static str), UnknownPreset> {
     let wanted = name.to_ascii_lowercase().replace(['-', '.', '_'], "");
     let wanted = if wanted == "cratesio" { "crates" } else { &wanted };
-    PRESETS
-        .iter()
-        .copied()
-        .find(|(own, _)| *own == wanted)
-        .ok_or_else(|| UnknownPreset(name.into()))
+    let found = PRESETS.iter().find(|(own, _)| *own == wanted);
+    found.copied().ok_or_else(|| UnknownPreset(name.into()))
+}
+
+impl Policy {
+    /// Adds `NAME[+FEATURE...]`.
+    pub(super) fn include(&mut self, name: &str) -> Result<(), String> {
+        let mut words = name.split('+');
+        let (name, text) =
+            preset(words.next().unwrap_or_default()).map_err(|error| error.to_string())?;
+        let other = Self::parse(&format!("preset:{name}"), text.as_bytes());
+        let mut other = other.map_err(|error| error.to_string())?;
+        for word in words {
+            let tables = other.egress.iter_mut().flat_map(|rule| &mut rule.inside);
+            let mut tables = tables.filter(|own| own.is_for_model()).peekable();
+            tables.peek().ok_or_else(|| format!("the preset {name} has no features to add"))?;
+            let feature = feature(word).map_err(|why| format!("{word:?} {why}"))?;
+            for table in tables.filter(|own| !own.allow.contains(&feature)) {
+                table.allow.push(feature.clone());
+            }
+        }
+        self.egress.append(&mut other.egress);
+        self.quiet.extend(other.quiet);
+        for (name, credential) in other.credentials {
+            self.credentials.entry(name).or_default().complete(credential);
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::{Content, Policy, Request, Source, compare};
-
-    fn with(presets: &[&str]) -> Policy {
-        let mut policy = Policy::default();
-        presets.iter().for_each(|name| policy.allow(&format!("preset:{name}")).unwrap());
-        policy
-    }
+    use crate::tests::{decide, parse};
+    use crate::{Policy, Source};
 
     fn allows(name: &str, host: &str, request: &str) -> bool {
-        let host = &host.parse().unwrap();
-        let (method, target) = request.split_once(' ').unwrap();
-        let content = Some(&Content::from_acts(vec!["prompt".into()]));
-        with(&[name]).decide_request(Request { host, port: 443, method, target, content }).is_ok()
+        let mut policy = Policy::default();
+        policy.allow(&format!("preset:{name}")).unwrap();
+        decide(&policy, &format!("{host} {request}"), "prompt").is_ok()
     }
 
     #[test]
@@ -46,11 +66,8 @@ mod tests {
         let check = |name, host, start: &str, open: &str, closed: &str| {
             for (paths, expected) in [(open, true), (closed, false)] {
                 for path in paths.split_whitespace() {
-                    assert_eq!(
-                        allows(name, host, &format!("GET {start}{path}")),
-                        expected,
-                        "{path}"
-                    );
+                    let is_allowed = allows(name, host, &format!("GET {start}{path}"));
+                    assert_eq!(is_allowed, expected, "{path}");
                 }
             }
         };
@@ -75,20 +92,6 @@ mod tests {
         );
         let account = "/-/npm/v1/tokens /-/npm/v1/hooks /-/npm/v1/user /-/v1/done?id=1";
         check("npm", "registry.npmjs.org", "", "/jwt /a/-/a-1.tgz /-/npm/v1/keys", account);
-    }
-
-    #[test]
-    fn the_presets_are_proved_to_lie_within_themselves_and_a_feature_is_wider() {
-        let names = Vec::from_iter(super::PRESETS.iter().map(|(name, _)| *name));
-        let diff =
-            |old: &[&str], new: &[&str]| compare(&with(old), &with(new), &|_, path| path.into());
-        assert!(diff(&names, &names).is_no_wider());
-        for feature in crate::body::FEATURES {
-            let wider = format!("openai+{feature}");
-            assert!(diff(&[&wider], &["openai"]).is_no_wider());
-            let found = diff(&["openai"], &[&wider]);
-            assert!(found.undecided.is_empty() && found.widenings[0].before.contains(feature));
-        }
     }
 
     #[test]
@@ -136,17 +139,16 @@ mod tests {
 
     #[test]
     fn one_line_or_one_flag_binds_a_key_and_nothing_else_does() {
-        let bound = |policy: &Policy| policy.credentials()["openai"].from.clone();
-        let mut policy = Policy::parse("p", b"version = 1\npresets = ['openai']").unwrap();
+        let bound = |policy: &Policy| policy.credentials["openai"].from.clone();
+        let mut policy = parse("presets = ['openai']").unwrap();
         assert_eq!(bound(&policy), None);
         policy.bind("openai").unwrap();
         assert_eq!(bound(&policy), Some(Source::Env("OPENAI_API_KEY".into())));
         assert!(!policy.bind("openai=sk-secret").unwrap_err().to_string().contains("sk-secret"));
 
-        let mut policy =
-            Policy::parse("p", b"version = 1\ncredentials.openai.from.file = 'key'").unwrap();
+        let mut policy = parse("credentials.openai.from.file = 'key'").unwrap();
         policy.allow("preset:openai").unwrap();
         assert_eq!(bound(&policy), Some(Source::File("key".into())));
-        assert_eq!(policy.credentials()["openai"].guest_env, ["OPENAI_API_KEY", "CODEX_API_KEY"]);
+        assert_eq!(policy.credentials["openai"].guest_env, ["OPENAI_API_KEY", "CODEX_API_KEY"]);
     }
 }

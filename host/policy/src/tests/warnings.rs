@@ -1,12 +1,12 @@
-//! The dead rules that `Policy::warnings` finds.
+//! The dead rules that `warnings` finds.
 
-use crate::parse;
+use super::parse;
 
 /// The first rule is on line 3, and each takes one line.
 fn warnings(rules: &[&str], rest: &str) -> Vec<String> {
     let rules = String::from_iter(rules.iter().map(|keys| format!("{{ {keys} }},\n")));
     let policy = parse(&format!("egress = [\n{rules}]\n{rest}"));
-    policy.warnings().iter().map(ToString::to_string).collect()
+    crate::warnings(&policy).iter().map(|own| format!("{}: {}", own.source, own.message)).collect()
 }
 
 #[test]
@@ -42,20 +42,16 @@ fn a_tool_that_is_also_denied_is_dead() {
 }
 
 #[test]
-fn a_rule_for_a_decoy_and_an_unlent_credential_are_named() {
-    assert_eq!(
-        warnings(&["host = 'a.test'"], "[[canaries]]\nhost = '*.test'\n[credentials.key]"),
-        [
-            "p:3: the rule never applies: its hosts are decoys",
-            "p:7: no rule lends the credential key"
-        ]
-    );
+fn a_rule_for_a_decoy_and_an_unused_credential_are_named() {
+    let found = warnings(&["host = 'a.test'"], "[[canaries]]\nhost = '*.test'\n[credentials.key]");
+    let decoy = "p:3: the rule never applies: its hosts are decoys";
+    assert_eq!(found, [decoy, "p:7: no rule uses the credential key"]);
 }
 
 #[test]
-fn a_narrower_rule_that_lends_or_sets_the_route_is_needed() {
-    let lends = ["host = '*.test'", "host = 'a.test', credential = 'key'"];
-    assert_eq!(warnings(&lends, "[credentials.key]"), [""; 0]);
+fn a_narrower_rule_that_binds_a_credential_or_sets_the_route_is_needed() {
+    let binds = ["host = '*.test'", "host = 'a.test', credential = 'key'"];
+    assert_eq!(warnings(&binds, "[credentials.key]"), [""; 0]);
     let routes = ["host = '*.test', connect_to = '10.0.0.1:443'", "host = 'a.test'"];
     assert_eq!(warnings(&routes, ""), [""; 0]);
 }

@@ -5,11 +5,12 @@
 use std::collections::BTreeSet;
 
 use casemate_policy::share::{Access, Share};
-use casemate_policy::{Policy, Source, Widening, Witness, compare};
+use casemate_policy::{Policy, Source};
 
-use crate::draft::{Dice, Draft, Field, Theme};
-use crate::locate;
-use crate::probe::{Power, Probe, secret};
+use super::draft::{Draft, Field, Rng, Theme};
+use super::locate;
+use super::probe::{Permission, Probe, secret};
+use crate::{Warning, Widening, Witness, compare, warnings};
 
 /// For each pair of policies.
 const PROBES: usize = 50;
@@ -29,31 +30,28 @@ struct Tally {
 
 #[test]
 fn hosts_ports_and_addresses_are_compared_as_they_are_decided() {
-    hold(
-        Theme::Routes,
-        300,
-        "request credential stream connection address authority limit command",
-    );
+    let kinds = "request credential stream connection address authority limit command";
+    check_theme(Theme::Routes, 300, kinds);
 }
 
 #[test]
 fn methods_and_paths_are_compared_as_they_are_decided() {
-    hold(Theme::Paths, 100, "request credential");
+    check_theme(Theme::Paths, 100, "request credential");
 }
 
 #[test]
 fn queries_are_compared_as_they_are_decided() {
-    hold(Theme::Queries, 100, "query credential");
+    check_theme(Theme::Queries, 100, "query credential");
 }
 
 #[test]
 fn bodies_are_compared_as_they_are_decided() {
-    hold(Theme::Bodies, 100, "call tool field push credential");
+    check_theme(Theme::Bodies, 100, "call tool field push credential");
 }
 
 #[test]
 fn shares_are_compared_as_they_are_guarded() {
-    hold(Theme::Shares, 150, "read write term");
+    check_theme(Theme::Shares, 150, "read write term");
 }
 
 #[test]
@@ -63,30 +61,30 @@ fn what_a_warning_calls_needless_can_go_without_loss() {
     for (seed, theme) in
         (0..seeds).zip([Theme::Routes, Theme::Paths, Theme::Queries].iter().cycle())
     {
-        let dice = &mut Dice(seed);
-        let draft = Draft::new(dice, *theme);
+        let rng = &mut Rng(seed);
+        let draft = Draft::new(rng, *theme);
         let policy = draft.policy().unwrap();
-        for warning in policy.warnings() {
-            let at = (0..draft.0.len()).find(|at| draft.source(*at) == warning.source).unwrap();
+        for Warning { source, message } in warnings(&policy) {
+            let at = (0..draft.0.len()).find(|at| draft.source(*at) == source).unwrap();
             let mut less = draft.clone();
-            if let [_, pattern, claim] = warning.message.split('"').collect::<Vec<_>>()[..] {
+            if let [_, pattern, claim] = message.split('"').collect::<Vec<_>>()[..] {
                 let key = if claim.contains("denies") { "deny" } else { "allow" };
-                let Some(Field::Many(all)) = less.0[at].1.get_mut(key) else { panic!("{warning}") };
+                let Some(Field::Many(all)) = less.0[at].1.get_mut(key) else { panic!("{message}") };
                 all.remove(all.iter().rposition(|own| own.trim_matches('\'') == pattern).unwrap());
-            } else if warning.message.starts_with("the rule allows only") {
+            } else if message.starts_with("the rule allows only") {
                 less.0.remove(at);
             } else {
                 continue;
             }
             removed += 1;
             let without = less.policy().unwrap();
-            for probe in (0..PROBES).map(|_| Probe::new(dice, *theme, [&draft, &draft])) {
+            for probe in (0..PROBES).map(|_| Probe::new(rng, *theme, [&draft, &draft])) {
                 // Any deny also keeps out plain TCP and ambiguous paths.
                 let is_last = less.values(&["deny"]).len() < draft.values(&["deny"]).len()
                     && matches!(&less.0[at].1["deny"], Field::Many(all) if all.is_empty());
                 assert!(
-                    is_last || probe.powers(&policy) == probe.powers(&without),
-                    "seed {seed}: {warning}, but see {probe:?}\n{}",
+                    is_last || probe.permissions(&policy) == probe.permissions(&without),
+                    "seed {seed}: {message}, but see {probe:?}\n{}",
                     draft.text()
                 );
             }
@@ -100,25 +98,25 @@ fn seeds(usual: u64) -> u64 {
 }
 
 /// Each of `kinds` of witness must occur.
-fn hold(theme: Theme, usual: u64, kinds: &str) {
+fn check_theme(theme: Theme, usual: u64, kinds: &str) {
     let mut tally = Tally::default();
     let seeds = seeds(usual);
     for seed in 0..seeds {
-        let dice = &mut Dice(seed);
-        let first = Draft::new(dice, theme);
-        let mut second = first.edited(dice, theme);
-        while dice.one_in(4) {
-            second = second.edited(dice, theme);
+        let rng = &mut Rng(seed);
+        let first = Draft::new(rng, theme);
+        let mut second = first.edited(rng, theme);
+        while rng.one_in(4) {
+            second = second.edited(rng, theme);
         }
         let policies = [&first, &second].map(|draft| draft.policy().unwrap());
-        let probes =
-            Vec::from_iter((0..PROBES).map(|_| Probe::new(dice, theme, [&first, &second])));
-        let powers =
-            policies.each_ref().map(|own| Vec::from_iter(probes.iter().map(|it| it.powers(own))));
+        let probes = Vec::from_iter((0..PROBES).map(|_| Probe::new(rng, theme, [&first, &second])));
+        let permissions = policies
+            .each_ref()
+            .map(|own| Vec::from_iter(probes.iter().map(|it| it.permissions(own))));
         tally.probes += PROBES as u64;
-        tally.allowed += powers[0].iter().filter(|own| !own.is_empty()).count() as u64;
+        tally.allowed += permissions[0].iter().filter(|own| !own.is_empty()).count() as u64;
         for (old, new) in [(0, 1), (1, 0)] {
-            let gains = powers[new].iter().zip(&powers[old]).map(|(new, old)| new - old);
+            let gains = permissions[new].iter().zip(&permissions[old]).map(|(new, old)| new - old);
             let gains = Vec::from_iter(probes.iter().zip(gains).filter(|own| !own.1.is_empty()));
             if let Err(why) = check(&policies[old], &policies[new], &gains, &mut tally) {
                 let texts = [first.text(), second.text()];
@@ -137,7 +135,7 @@ fn hold(theme: Theme, usual: u64, kinds: &str) {
 fn check(
     old: &Policy,
     new: &Policy,
-    gains: &[(&Probe, BTreeSet<Power>)],
+    gains: &[(&Probe, BTreeSet<Permission>)],
     tally: &mut Tally,
 ) -> Result<(), String> {
     let comparison = compare(old, new, &locate);
@@ -150,17 +148,21 @@ fn check(
         return Ok(());
     }
     for (probe, gain) in gains {
-        let is_reported = |power: &Power| {
-            comparison.widenings.iter().any(|own| match (power, &own.witness) {
-                (Power::Carry(_), _) => own.credentials.iter().any(|it| secret(new, it) == *power),
-                (Power::File(writes, _), Witness::File { writes: shown, .. }) => writes == shown,
-                (Power::Stream, witness) => matches!(witness, Witness::Stream { .. }),
-                (Power::Trust(_), witness) => matches!(witness, Witness::Authority { .. }),
+        let is_reported = |permission: &Permission| {
+            comparison.widenings.iter().any(|own| match (permission, &own.witness) {
+                (Permission::Carry(_), _) => {
+                    own.credentials.iter().any(|it| secret(new, it) == *permission)
+                }
+                (Permission::File(writes, _), Witness::File { writes: shown, .. }) => {
+                    writes == shown
+                }
+                (Permission::Stream, witness) => matches!(witness, Witness::Stream { .. }),
+                (Permission::Trust(_), witness) => matches!(witness, Witness::Authority { .. }),
                 (_, witness) => !matches!(witness, Witness::Limit { .. } | Witness::Command { .. }),
             })
         };
-        if let Some(power) = gain.iter().find(|power| !is_reported(power)) {
-            return Err(format!("{probe:?} gains {power:?}, which is not in {comparison:?}"));
+        if let Some(permission) = gain.iter().find(|permission| !is_reported(permission)) {
+            return Err(format!("{probe:?} gains {permission:?}, which is not in {comparison:?}"));
         }
     }
     let is_raised = |key: &&str| limit(new, key) > limit(old, key);
@@ -176,35 +178,32 @@ fn check(
 
 /// Whether the new policy allows it and the old one does not, with just the credentials it names.
 fn is_true(widening: &Widening, old: &Policy, new: &Policy) -> bool {
-    let gain = |probe: Probe| &probe.powers(new) - &probe.powers(old);
+    let gain = |probe: Probe| &probe.permissions(new) - &probe.permissions(old);
     let connect =
         |host: &str, port: &u16, ip| gain(Probe::Connection(host.parse().unwrap(), *port, ip));
     let public = [11, 0, 0, 1].into();
     match &widening.witness {
         Witness::Request { host, port, method, target, body } => {
-            let host = host.parse().unwrap();
-            let port = *port;
-            let body = body.clone().unwrap_or_default();
             let mut gain = gain(Probe::Request {
-                host,
-                port,
+                host: host.parse().unwrap(),
+                port: *port,
                 method: method.clone(),
                 target: target.clone(),
-                body,
+                body: body.clone().unwrap_or_default(),
             });
-            let is_sent = gain.remove(&Power::Send);
+            let is_sent = gain.remove(&Permission::Send);
             let named = widening.credentials.iter().map(|name| secret(new, name)).collect();
             gain == named && (is_sent || !gain.is_empty())
         }
-        Witness::Stream { host, port } => connect(host, port, public).contains(&Power::Stream),
+        Witness::Stream { host, port } => connect(host, port, public).contains(&Permission::Stream),
         Witness::Connection { host, port, address: None } => {
-            connect(host, port, public).contains(&Power::Connect)
+            connect(host, port, public).contains(&Permission::Connect)
         }
         Witness::Connection { host, port, address: Some(to) } => connect(host, port, to.ip())
             .iter()
-            .any(|own| matches!(own, Power::Reach(at, _) if at == to)),
+            .any(|own| matches!(own, Permission::Reach(at, _) if at == to)),
         Witness::Authority { host, port, file } => {
-            connect(host, port, public).contains(&Power::Trust(file.clone()))
+            connect(host, port, public).contains(&Permission::Trust(file.clone()))
         }
         Witness::File { path, term: Some(term), .. } if term.ends_with(" in all") => {
             let total = |policy: &Policy| {
@@ -214,20 +213,19 @@ fn is_true(widening: &Widening, old: &Policy, new: &Policy) -> bool {
                     true => own.limits.files.into(),
                     false => own.limits.bytes_written,
                 };
-                policy.shares().iter().filter(gives).map(amount).sum::<u64>()
+                policy.shares.iter().filter(gives).map(amount).sum::<u64>()
             };
             total(new) > total(old) && term.contains(&format!(" {} ", total(new)))
         }
         Witness::File { path, writes, term } => {
-            gain(Probe::File(path.clone())).contains(&Power::File(*writes, term.clone()))
+            gain(Probe::File(path.clone())).contains(&Permission::File(*writes, term.clone()))
         }
         Witness::Limit { key, value } => {
             value.unwrap_or(u64::MAX) == limit(new, key) && limit(new, key) > limit(old, key)
         }
         Witness::Command { words } => {
             let command = Some(Source::Command(words.clone()));
-            let runs =
-                |policy: &Policy| policy.credentials().values().any(|own| own.from == command);
+            let runs = |policy: &Policy| policy.credentials.values().any(|own| own.from == command);
             runs(new) && !runs(old)
         }
         // No draft names a header or has a [ceiling].
@@ -260,5 +258,5 @@ fn kind(widening: &Widening) -> &'static str {
 }
 
 fn limit(policy: &Policy, key: &str) -> u64 {
-    serde_json::to_value(policy.limits()).unwrap()[key].as_u64().unwrap_or(u64::MAX)
+    serde_json::to_value(policy.limits).unwrap()[key].as_u64().unwrap_or(u64::MAX)
 }
