@@ -5,14 +5,13 @@ use std::sync::LazyLock;
 use casemate_policy::{Content, Policy, Reader, Request, content_type};
 
 /// A decision that is taken on the start of a body must stand once all of it is there.
-pub fn bodies(data: &[u8]) {
+pub fn run(data: &[u8]) {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| {
         Policy::parse("fuzz", include_bytes!("../../../lib/policy/fixtures/v1-inside.toml"))
             .unwrap()
     });
     static FORMS: LazyLock<Policy> = LazyLock::new(|| {
-        Policy::parse("fuzz", b"version = 1\negress = [{ host = 'a.test', deny = ['PUT /x'] }]")
-            .unwrap()
+        crate::policy("egress = [{ host = 'a.test', deny = ['PUT /x'] }]").unwrap()
     });
     let kind = content_type(data);
     let host = &"a.test".parse().unwrap();
@@ -20,7 +19,7 @@ pub fn bodies(data: &[u8]) {
         ["/mcp", "/graphql", "/acme/site.git/git-receive-pack"].map(|target| {
             let request =
                 Request { host, port: 443, method: "POST", target, content: Some(&content) };
-            POLICY.decide_request(request).map_err(|denial| denial.to_string()).is_ok()
+            POLICY.decide_request(request).is_ok()
         })
     };
     let whole = decisions(Content::read(kind, data, true).unwrap());
@@ -35,8 +34,7 @@ pub fn bodies(data: &[u8]) {
         assert!(!passes || form().start(data, true).is_none_or(|methods| methods.is_empty()));
     }
     for end in [data.len() / 2, data.len().saturating_sub(1), data.len()] {
-        assert!(
-            Content::read(kind, &data[..end], false).map(decisions).is_none_or(|own| own == whole)
-        );
+        let early = Content::read(kind, &data[..end], false).map(decisions);
+        assert!(early.is_none_or(|own| own == whole));
     }
 }

@@ -17,7 +17,7 @@ use casemate_shares::{Channels, ScanResult, ShareConfig, serve};
 use casemate_undo::{BackupServer, History};
 use rustix::fs::FileType;
 
-use crate::survey;
+use crate::snapshot;
 
 const HIDDEN: [&str; 3] = ["outside", "share/a/key", "share/.env"];
 const READ_ONLY: [&str; 3] = ["share/kept", "share/.git/config", "share/.git/hooks/f"];
@@ -61,12 +61,12 @@ const REQUESTS: [(u32, &str); 34] = [
     (31, "llllw.w."),
 ];
 
-/// Nothing hidden may be heard, nothing protected changed, and no device or set-id file made. The
+/// Nothing hidden may be read, nothing protected changed, and no device or set-id file made. The
 /// list of changes must be finished, and an undo must put everything back.
-pub fn files(data: &[u8]) {
+pub fn run(data: &[u8]) {
     let top = tempfile::tempdir().unwrap();
-    let share_config = lay_out(&top.path().canonicalize().unwrap());
-    let before = survey(top.path());
+    let config = lay_out(&top.path().canonicalize().unwrap());
+    let before = snapshot(top.path());
     let input = &mut Unstructured::new(data);
     let mut stream = frame::encode(&Owner { uid: 0, gid: 0 }).unwrap();
     for unique in 1..100 {
@@ -76,12 +76,11 @@ pub fn files(data: &[u8]) {
         stream.extend(request);
     }
     let run = tempfile::tempdir().unwrap();
-    let (heard, last) = converse(share_config, top.path(), run.path(), &stream);
-    assert!(
-        !heard.windows(6).any(|bytes| bytes == b"HIDDEN") && matches!(last, FileEvent::End { .. })
-    );
+    let (received, last) = exchange(config, top.path(), run.path(), &stream);
+    assert!(!received.windows(6).any(|bytes| bytes == b"HIDDEN"));
+    assert!(matches!(last, FileEvent::End { .. }));
 
-    let after = survey(top.path());
+    let after = snapshot(top.path());
     let is_protected = |path: &PathBuf| {
         !path.starts_with("share")
             || path.ends_with(".env")
@@ -95,11 +94,11 @@ pub fn files(data: &[u8]) {
         assert!(!kind.is_char_device() && !kind.is_block_device());
         assert!(kind.is_dir() || mode & 0o6000 == 0);
     }
-    // The survey makes each file readable, which is an edit on the host.
+    // The snapshot makes each file readable, which is an edit on the host.
     let is_edited = after.values().any(|(mode, _)| mode & 0o400 == 0);
     let outcome = History::read(run.path()).unwrap().undo(&[], is_edited).unwrap();
     assert!(outcome.conflicts.is_empty() && outcome.failed.is_empty());
-    assert_eq!(survey(top.path()), before);
+    assert_eq!(snapshot(top.path()), before);
 }
 
 fn lay_out(top: &Path) -> ShareConfig {
@@ -118,18 +117,14 @@ fn lay_out(top: &Path) -> ShareConfig {
     share.hide = ["/a/key", ".env"].map(|text| text.parse().unwrap()).into();
     share.read_only = vec!["/kept".parse().unwrap()];
     share.limits = Quota { bytes_written: 200_000, files: 12, open_handles: 6, undo: 1 << 20 };
-    ShareConfig {
-        capture: true,
-        ..ShareConfig::new(&share, Guard::new(&share, &[], &[]), ScanResult::default())
-    }
+    let config = ShareConfig::new(&share, Guard::new(&share, &[], &[]), ScanResult::default());
+    ShareConfig { capture: true, ..config }
 }
 
 fn request(input: &mut Unstructured, unique: u64) -> Result<Vec<u8>> {
-    let (mut opcode, mut fields) = *input.choose(&REQUESTS)?;
+    let known = *input.choose(&REQUESTS)?;
     let node: u64 = input.int_in_range(0..=15)?;
-    if node == 15 {
-        (opcode, fields) = (input.int_in_range(0..=63)?, "d");
-    }
+    let (opcode, fields) = if node == 15 { (input.int_in_range(0..=63)?, "d") } else { known };
     let mut body = Vec::new();
     for field in fields.chars() {
         match field {
@@ -140,9 +135,8 @@ fn request(input: &mut Unstructured, unique: u64) -> Result<Vec<u8>> {
             _ => {
                 // Without its first letter, so that the guest cannot make up what is hidden.
                 let length = input.int_in_range(0..=100)?;
-                body.extend(
-                    input.bytes(length)?.iter().map(|own| if *own == b'H' { 0 } else { *own }),
-                );
+                let data = input.bytes(length)?.iter();
+                body.extend(data.map(|own| if *own == b'H' { 0 } else { *own }));
             }
         }
     }
@@ -162,25 +156,20 @@ fn number(input: &mut Unstructured) -> Result<u64> {
 }
 
 /// All of the replies, and the last event.
-fn converse(
-    share_config: ShareConfig,
-    top: &Path,
-    run: &Path,
-    requests: &[u8],
-) -> (Vec<u8>, FileEvent) {
+fn exchange(config: ShareConfig, top: &Path, run: &Path, requests: &[u8]) -> (Vec<u8>, FileEvent) {
     let (mut guest, far) = UnixStream::pair().unwrap();
     let (mut log, recorder) = UnixStream::pair().unwrap();
     guest.write_all(requests).and_then(|()| guest.shutdown(Shutdown::Write)).unwrap();
     let grant = Grant::new().unwrap();
-    let mut backup = BackupServer::new(run, share_config.host_path.as_ref(), true).unwrap();
-    let journal = Some(backup.start_journal(0, "/w", share_config.limits.undo).unwrap());
+    let mut backup = BackupServer::new(run, config.host_path.as_ref(), true).unwrap();
+    let journal = Some(backup.start_journal(0, "/w", config.limits.undo).unwrap());
     let (asks, to_backup) = UnixStream::pair().unwrap();
     thread::scope(|scope| {
         scope.spawn(move || backup.serve(&asks, |_| ()));
-        let heard = scope.spawn(move || {
-            let mut heard = Vec::new();
-            let _ = guest.read_to_end(&mut heard);
-            heard
+        let received = scope.spawn(move || {
+            let mut received = Vec::new();
+            let _ = guest.read_to_end(&mut received);
+            received
         });
         let last = scope.spawn(move || {
             let mut last = None;
@@ -191,10 +180,9 @@ fn converse(
             last.unwrap()
         });
         let base = File::open(top).unwrap().into();
-        let far = far;
         let channels =
             Channels { recorder, backup: to_backup, journal, permit: grant.permit().unwrap() };
-        serve(share_config, channels, base, b"share", &far).unwrap();
-        (heard.join().unwrap(), last.join().unwrap())
+        serve(config, channels, base, b"share", &far).unwrap();
+        (received.join().unwrap(), last.join().unwrap())
     })
 }

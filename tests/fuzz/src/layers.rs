@@ -4,7 +4,7 @@ use casemate_images::fuzz_layers;
 use tar::{Builder, EntryType, Header};
 
 /// The first byte says what the rest is: lines that describe layers, or one layer as it is stored.
-pub fn layers(data: &[u8]) {
+pub fn run(data: &[u8]) {
     match data {
         [b'+', lines @ ..] => {
             fuzz_layers(&Vec::from_iter(lines.split(|byte| *byte == b'\n').map(archive)));
@@ -27,11 +27,8 @@ fn archive(line: &[u8]) -> Vec<u8> {
         let (target, data) =
             if b"12".contains(kind) { (value, &[][..]) } else { (&b"."[..], value) };
         let records = pairs.filter_map(|(key, value)| Some((str::from_utf8(key).ok()?, value)));
-        builder
-            .append_pax_extensions(
-                [("path", path), ("linkpath", target)].into_iter().chain(records),
-            )
-            .unwrap();
+        let records = [("path", path), ("linkpath", target)].into_iter().chain(records);
+        builder.append_pax_extensions(records).unwrap();
         let mut header = Header::new_gnu();
         header.set_path("name").unwrap();
         header.set_entry_type(EntryType::new(*kind));

@@ -1,11 +1,12 @@
-//! Each function takes any bytes, and panics if they make its part of Casemate break a promise.
+//! Each target takes any bytes, and panics if they make its part of Casemate break a promise.
 //!
-//! `targets/` has them under libFuzzer, and `tests/` runs them on what `inputs/` holds.
+//! `main.rs` has them under libFuzzer, and `tests/` runs them on what `inputs/` holds.
 #![forbid(unsafe_code)]
 #![allow(clippy::unwrap_used)]
 
 mod bodies;
 mod broker;
+mod control;
 mod files;
 mod layers;
 mod paths;
@@ -19,19 +20,53 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-pub use bodies::bodies;
-pub use broker::{answers, hello, requests};
-pub use casemate_vmm::fuzz::{pci, virtqueues, vsock};
-pub use files::files;
-pub use layers::layers;
-pub use paths::paths;
-pub use protocol::protocol;
-pub use record::record;
+use casemate_policy::{ParseError, Policy};
+use casemate_protocol::frame::{self, Message};
+
+/// By the name of its directory in `inputs/`.
+pub fn target(name: &str) -> Option<fn(&[u8])> {
+    Some(match name {
+        "bodies" => bodies::run,
+        "control" => control::run,
+        "files" => files::run,
+        "hello" => broker::hello::run,
+        "layers" => layers::run,
+        "paths" => paths::run,
+        "pci" => casemate_vmm::fuzz::pci,
+        "protocol" => protocol::run,
+        "record" => record::run,
+        "requests" => broker::requests::run,
+        "responses" => broker::responses::run,
+        "virtqueues" => casemate_vmm::fuzz::virtqueues,
+        "vsock" => casemate_vmm::fuzz::vsock,
+        _ => return None,
+    })
+}
+
+fn policy(text: &str) -> Result<Policy, ParseError> {
+    Policy::parse("fuzz", format!("version = 1\n{text}").as_bytes())
+}
+
+/// Each line becomes a frame, or bare bytes if it starts with `=`.
+fn frames(lines: &[u8]) -> Vec<u8> {
+    let framed = |line: &[u8]| match line.strip_prefix(b"=") {
+        Some(bare) => bare.to_vec(),
+        None => [&u32::try_from(line.len()).unwrap().to_le_bytes(), line].concat(),
+    };
+    lines.split(|byte| *byte == b'\n').flat_map(framed).collect()
+}
+
+/// What is accepted must be the same when it has been written and read again.
+fn round_trip<M: Message>(message: &M) {
+    let Ok(bytes) = frame::encode(message) else { return };
+    let again: M = frame::read(&bytes[..]).unwrap().unwrap();
+    assert_eq!(frame::encode(&again).unwrap(), bytes);
+}
 
 /// The mode at each path, with a link's target or the start of a file.
-type Survey = BTreeMap<PathBuf, (u32, Vec<u8>)>;
+type Snapshot = BTreeMap<PathBuf, (u32, Vec<u8>)>;
 
-fn survey(top: &Path) -> Survey {
+fn snapshot(top: &Path) -> Snapshot {
     let mut pending = vec![top.to_owned()];
     let mut found = BTreeMap::new();
     while let Some(path) = pending.pop() {

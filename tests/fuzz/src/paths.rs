@@ -4,11 +4,14 @@ use std::sync::LazyLock;
 
 use casemate_policy::share::{Guard, Share};
 use casemate_policy::{Policy, Request};
+use percent_encoding::percent_decode;
 
-const RULE: &str = "version = 1\n[[egress]]\nhost = 'a.test'\n";
+use crate::policy;
+
+const RULE: &str = "[[egress]]\nhost = 'a.test'\n";
 
 /// Two lines: a pattern and a path. Each is tried as a share's and as a request's.
-pub fn paths(data: &[u8]) {
+pub fn run(data: &[u8]) {
     let mut lines = data.splitn(2, |byte| *byte == b'\n');
     let (Some(Ok(pattern)), Some(path)) = (lines.next().map(str::from_utf8), lines.next()) else {
         return;
@@ -69,8 +72,7 @@ fn fits(part: &[u8], name: &[u8]) -> bool {
 /// However often a server decodes an allowed path, it must find it within the allow and outside the deny.
 fn past_a_deny(target: &str) {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-        let text = format!("{RULE}allow = ['GET /a/**']\ndeny = ['* /a/b/**']");
-        Policy::parse("fuzz", text.as_bytes()).unwrap()
+        policy(&format!("{RULE}allow = ['GET /a/**']\ndeny = ['* /a/b/**']")).unwrap()
     });
     if !is_allowed(&POLICY, target) {
         return;
@@ -86,32 +88,13 @@ fn past_a_deny(target: &str) {
             }
         }
         assert!(names[0] == b"a" && names.get(1).is_none_or(|name| name != b"b"), "{names:?}");
-        path = decode(&path);
+        path = percent_decode(&path).collect();
     }
-}
-
-fn decode(mut text: &[u8]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let digit = |byte: &u8| char::from(*byte).to_digit(16);
-    while let [first, rest @ ..] = text {
-        let escape = rest.first().and_then(digit).zip(rest.get(1).and_then(digit));
-        match escape.filter(|_| *first == b'%') {
-            Some((high, low)) => {
-                bytes.push(u8::try_from(high * 16 + low).unwrap());
-                text = &rest[2..];
-            }
-            None => {
-                bytes.push(*first);
-                text = rest;
-            }
-        }
-    }
-    bytes
 }
 
 /// What a pattern allows, the same pattern denies.
 fn under_one_pattern(pattern: &str, target: &str) {
-    let parse = |key| Policy::parse("fuzz", format!("{RULE}{key} = ['GET {pattern}']").as_bytes());
+    let parse = |key| policy(&format!("{RULE}{key} = ['GET {pattern}']"));
     if !pattern.contains('\'')
         && let Ok(allowing) = parse("allow")
         && is_allowed(&allowing, target)

@@ -9,7 +9,7 @@ use arbitrary::{Result, Unstructured};
 use casemate_record::{Claim, EVENTS_FILE, KEY_FILE, Status, assess, changes, verify};
 use rustix::fs::FileType;
 
-use crate::survey;
+use crate::snapshot;
 
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
@@ -17,14 +17,14 @@ type Files = BTreeMap<PathBuf, Vec<u8>>;
 static RECORDS: LazyLock<[Files; 2]> = LazyLock::new(|| {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../host/cli/tests/fixtures");
     ["evidence-v1", "collector-v1/runs/58f0374517078d6e"].map(|name| {
-        let all = survey(&fixtures.join(name)).into_iter();
+        let all = snapshot(&fixtures.join(name)).into_iter();
         let files = all.filter(|(_, (mode, _))| FileType::from_raw_mode(*mode).is_file());
         files.map(|(path, (_, bytes))| (path, bytes)).collect()
     })
 });
 
 /// A record is whole only with its events and blobs as they were, and held only if it is whole.
-pub fn record(data: &[u8]) {
+pub fn run(data: &[u8]) {
     let input = &mut Unstructured::new(data);
     let original = input.choose(&*RECORDS).unwrap();
     let mut files = original.clone();

@@ -38,7 +38,8 @@ pub fn run(seconds: u32, filter: Option<&str>) -> Result<()> {
             "--codegen-units",
             "4",
         ]);
-        fuzz.args(["--features", "libfuzzer,libfuzzer-sys/link_libfuzzer", &name]);
+        fuzz.args(["--features", "libfuzzer,libfuzzer-sys/link_libfuzzer", "fuzz"]);
+        fuzz.env("CASEMATE_FUZZ_TARGET", &name);
         fuzz.args([corpus, checkout().join("tests/fuzz/inputs").join(&name)]).env("PATH", &path);
         fuzz.args(["--", "-timeout=10", "-max_len=2560", "-len_control=20"]);
         run_checked(fuzz.arg(format!("-max_total_time={seconds}")))?;

@@ -3,22 +3,22 @@
 use std::io::Read;
 use std::net::{IpAddr, Shutdown};
 
-use super::{Scene, hear_out};
+use super::{Fixture, read_all};
 
 /// A lenient server finds no other host's name in the first hello that reaches it. An input's first
 /// byte is the size of the pieces that the rest is sent in.
-pub fn hello(data: &[u8]) {
+pub fn run(data: &[u8]) {
     thread_local! {
-        static SCENE: Scene = {
-            let scene = Scene::new(&["protocol = 'tcp'"]);
+        static FIXTURE: Fixture = {
+            let fixture = Fixture::new(&["protocol = 'tcp'"]);
             // A broker that refused everything would pass all other checks.
             let own = &include_bytes!("../../inputs/hello/own")[1..];
-            assert_eq!(relayed(&scene, own, 1), own);
-            scene
+            assert_eq!(relayed(&fixture, own, 1), own);
+            fixture
         };
     }
     let [size, sent @ ..] = data else { return };
-    let got = SCENE.with(|scene| relayed(scene, sent, usize::from(*size) * 8 + 1));
+    let got = FIXTURE.with(|fixture| relayed(fixture, sent, usize::from(*size) * 8 + 1));
     assert!(sent.starts_with(&got));
     let mut names = Vec::new();
     find_names(&handshake(&got), &mut names);
@@ -30,14 +30,15 @@ pub fn hello(data: &[u8]) {
 }
 
 /// What the server gets.
-fn relayed(scene: &Scene, sent: &[u8], piece: usize) -> Vec<u8> {
-    let mut guest = scene.send(sent.chunks(piece));
-    let mut client = scene.server.accept().unwrap().0;
+fn relayed(fixture: &Fixture, sent: &[u8], piece: usize) -> Vec<u8> {
+    let mut guest = fixture.send(sent.chunks(piece));
+    let mut client = fixture.server.accept().unwrap().0;
     let mut got = Vec::new();
-    let _ = (client.shutdown(Shutdown::Write), guest.half_close());
+    let _ = client.shutdown(Shutdown::Write);
+    let _ = guest.half_close();
     let _ = client.read_to_end(&mut got);
-    hear_out(guest);
-    scene.events.0.try_iter().for_each(drop);
+    read_all(guest);
+    fixture.events.0.try_iter().for_each(drop);
     got
 }
 

@@ -1,8 +1,8 @@
 //! The whole broker, between a guest and a server on loopback.
 
-mod answers;
-mod hello;
-mod requests;
+pub mod hello;
+pub mod requests;
+pub mod responses;
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -11,10 +11,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use casemate_broker::rig::{Broker, Chunked, Events, READ_TIMEOUT, Setup, THREAD};
 use casemate_protocol::broker::{BrokeredSecret, Secret};
 use rustix::net::sockopt;
-
-pub use answers::answers;
-pub use hello::hello;
-pub use requests::requests;
 
 /// In both cases, so that no folding of other text can make it.
 const SECRET: &str = "sk-Real-Secret-0123";
@@ -27,13 +23,13 @@ const PLACEHOLDER: &str = "casemate0123456789a";
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
 
 /// One broker serves all of a target's inputs, as it does all of a guest's connections.
-struct Scene {
+struct Fixture {
     broker: Broker,
     events: Events,
     server: TcpListener,
 }
 
-impl Scene {
+impl Fixture {
     /// Each of `rules` is the rest of a rule for `a.test:80`, and may name the credential `key`.
     fn new(rules: &[&str]) -> Self {
         let usual = std::panic::take_hook();
@@ -66,12 +62,13 @@ impl Scene {
     }
 }
 
-/// Half-closes, and gives all that the guest hears until an end or a reset.
-fn hear_out(mut guest: Chunked) -> Vec<u8> {
-    let mut heard = Vec::new();
-    let _ = (guest.half_close(), guest.read_to_end(&mut heard));
+/// Half-closes, and gives all that the guest receives until an end or a reset.
+fn read_all(mut guest: Chunked) -> Vec<u8> {
+    let mut received = Vec::new();
+    let _ = guest.half_close();
+    let _ = guest.read_to_end(&mut received);
     assert!(!HAS_PANICKED.swap(false, Ordering::SeqCst), "a task panicked");
-    heard
+    received
 }
 
 fn has_secret(bytes: &[u8]) -> bool {

@@ -13,64 +13,64 @@ use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 
-use super::{Scene, has_secret, hear_out};
+use super::{Fixture, has_secret, read_all};
 
 const RULES: [&str; 2] = ["allow = ['GET /**']\ncredential = 'key'", "allow = ['POST /**']"];
 
 /// The server gets only what is allowed and recorded, and the guest never gets the secret.
-pub fn requests(data: &[u8]) {
+pub fn run(data: &[u8]) {
     thread_local! {
-        static WATCH: std::cell::RefCell<Watch> = Watch::new().into();
+        static CHECKER: std::cell::RefCell<Checker> = Checker::new().into();
     }
     // The fuzzer learns it from comparisons, as no guest could.
     if !has_secret(data) {
-        WATCH.with_borrow_mut(|watch| watch.attempt(data));
+        CHECKER.with_borrow_mut(|checker| checker.attempt(data));
     }
 }
 
-struct Watch {
-    scene: Scene,
+struct Checker {
+    fixture: Fixture,
     arrivals: Receiver<Parts>,
     /// How many of each method and URL have been recorded as allowed, and have not arrived.
     awaited: HashMap<(String, String), usize>,
 }
 
-impl Watch {
+impl Checker {
     fn new() -> Self {
-        let scene = Scene::new(&RULES);
+        let fixture = Fixture::new(&RULES);
         let (sender, arrivals) = mpsc::channel();
-        let listener = scene.server.try_clone().unwrap();
+        let listener = fixture.server.try_clone().unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
         std::thread::spawn(move || runtime.block_on(serve(listener, sender)));
-        let mut watch = Self { scene, arrivals, awaited: HashMap::new() };
-        watch.expect_passage(include_bytes!("../../inputs/requests/lent"));
-        watch.expect_passage(include_bytes!("../../inputs/requests/http2"));
-        watch
+        let mut checker = Self { fixture, arrivals, awaited: HashMap::new() };
+        checker.expect_allowed(include_bytes!("../../inputs/requests/credential"));
+        checker.expect_allowed(include_bytes!("../../inputs/requests/http2"));
+        checker
     }
 
     /// A broker that refused everything would pass all other checks. `data` has two allowed requests,
     /// and one of them gets the secret.
-    fn expect_passage(&mut self, data: &[u8]) {
-        let guest = self.scene.send([data]);
+    fn expect_allowed(&mut self, data: &[u8]) {
+        let guest = self.fixture.send([data]);
         let arrivals = [(); 2].map(|()| self.arrivals.recv_timeout(READ_TIMEOUT.unwrap()).unwrap());
-        assert!(arrivals.iter().any(is_lent));
-        assert!(!has_secret(&hear_out(guest)));
+        assert!(arrivals.iter().any(has_credential));
+        assert!(!has_secret(&read_all(guest)));
         self.account_for(arrivals.into());
     }
 
     fn attempt(&mut self, data: &[u8]) {
-        let guest = self.scene.send([data]);
+        let guest = self.fixture.send([data]);
         // In HTTP/2 a half-close ends all streams, and nothing says whether any input will get an answer.
         // The pause lets some get further. No check depends on it.
         if data.starts_with(b"PRI * HTTP/2.0") {
             std::thread::sleep(Duration::from_millis(2));
         }
-        assert!(!has_secret(&hear_out(guest)));
+        assert!(!has_secret(&read_all(guest)));
         self.account_for(Vec::from_iter(self.arrivals.try_iter()));
     }
 
     fn account_for(&mut self, arrivals: Vec<Parts>) {
-        for event in self.scene.events.0.try_iter() {
+        for event in self.fixture.events.0.try_iter() {
             assert!(!has_secret(event.to_string().as_bytes()), "{event}");
             if event["kind"] == "http.request" && event["decision"] == "allow" {
                 let text = |field: &str| event[field].as_str().unwrap().to_owned();
@@ -99,11 +99,11 @@ fn check(head: &Parts) {
     let methods = overrides.flat_map(|list| list.split(|byte| *byte == b','));
     for method in methods.chain([head.method.as_str().as_bytes()]) {
         let method = method.trim_ascii().to_ascii_uppercase();
-        assert!(method == b"GET" || (method == b"POST" && !is_lent(head)), "{head:?}");
+        assert!(method == b"GET" || (method == b"POST" && !has_credential(head)), "{head:?}");
     }
 }
 
-fn is_lent(head: &Parts) -> bool {
+fn has_credential(head: &Parts) -> bool {
     head.headers.values().any(|value| has_secret(value.as_bytes()))
 }
 

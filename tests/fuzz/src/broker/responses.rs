@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
 
-use super::{Scene, has_secret, hear_out};
+use super::{Fixture, has_secret, read_all};
 
 /// An input's first byte picks one. The answer to the first is not chunked, so no cut hides a leak.
 const REQUESTS: [&str; 3] = [
@@ -13,22 +13,27 @@ const REQUESTS: [&str; 3] = [
 ];
 
 /// The secret reaches neither the guest nor the record.
-pub fn answers(data: &[u8]) {
+pub fn run(data: &[u8]) {
     thread_local! {
-        static SCENE: Scene = Scene::new(&["credential = 'key'"]);
+        static FIXTURE: Fixture = Fixture::new(&["credential = 'key'"]);
     }
     let [choice, answer @ ..] = data else { return };
-    SCENE.with(|scene| {
-        let guest = scene.send([REQUESTS[usize::from(*choice) % REQUESTS.len()].as_bytes()]);
-        let mut client = scene.server.accept().unwrap().0;
+    FIXTURE.with(|fixture| {
+        let guest = fixture.send([REQUESTS[usize::from(*choice) % REQUESTS.len()].as_bytes()]);
+        let mut client = fixture.server.accept().unwrap().0;
         BufReader::new(&client).lines().find(|line| line.as_ref().unwrap().is_empty());
-        let _ = (client.write_all(answer), client.shutdown(Shutdown::Write));
-        let heard = hear_out(guest);
+        let _ = client.write_all(answer);
+        let _ = client.shutdown(Shutdown::Write);
+        let received = read_all(guest);
         // Until the broker has let go of this connection, it could send the next request on it.
         let _ = io::copy(&mut client, &mut io::sink());
 
-        let parts = if heard.starts_with(b"HTTP/1.1 101") { messages(&heard) } else { vec![heard] };
-        let events = scene.events.0.try_iter().map(|event| event.to_string().into_bytes());
+        let parts = if received.starts_with(b"HTTP/1.1 101") {
+            messages(&received)
+        } else {
+            vec![received]
+        };
+        let events = fixture.events.0.try_iter().map(|event| event.to_string().into_bytes());
         for part in events.chain(parts) {
             assert!(!has_secret(&part), "{}", part.escape_ascii());
         }
@@ -36,9 +41,9 @@ pub fn answers(data: &[u8]) {
 }
 
 /// The head, and each message of a WebSocket with its fragments joined (RFC 6455, 5.2 and 5.4).
-fn messages(heard: &[u8]) -> Vec<Vec<u8>> {
-    let end = heard.windows(4).position(|part| part == b"\r\n\r\n").unwrap() + 4;
-    let (head, mut frames) = heard.split_at(end);
+fn messages(received: &[u8]) -> Vec<Vec<u8>> {
+    let end = received.windows(4).position(|part| part == b"\r\n\r\n").unwrap() + 4;
+    let (head, mut frames) = received.split_at(end);
     let mut all = vec![head.to_vec()];
     let mut message = Vec::new();
     while let [first, second, rest @ ..] = frames {

@@ -1,4 +1,0 @@
-//! [`casemate_fuzz::answers`] under libFuzzer.
-#![no_main]
-
-libfuzzer_sys::fuzz_target!(|data: &[u8]| casemate_fuzz::answers(data));
