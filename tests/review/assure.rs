@@ -47,16 +47,15 @@ fn the_answer_follows_the_host_and_not_the_record() {
     drop(listener);
     eventually(|| ask().is_empty());
 
-    let mut elsewhere =
-        user.command_of("unshare".as_ref(), if is_root() { &[] } else { &["--map-root-user"] });
-    elsewhere.args(["--pid", "--fork", &setting("CASEMATE_TEST_PROGRAM"), "assure", "box"]);
-    assert!(Running::start(&mut elsewhere).finish().text(2).starts_with("unverified"));
+    let unshare = |args: &[&str]| {
+        let mut command = user.command_of("unshare".as_ref(), &[]);
+        command.args((!is_root()).then_some("--map-root-user")).args(args);
+        Running::start(command.args([&setting("CASEMATE_TEST_PROGRAM"), "assure", "box"])).finish()
+    };
+    assert!(unshare(&["--pid", "--fork"]).text(2).starts_with("unverified"));
 
     // A disk that is not mounted does not count as empty.
-    let mut covered =
-        user.command_of("unshare".as_ref(), if is_root() { &[] } else { &["--map-root-user"] });
-    covered.args(["--mount", "sh", "-c", r#"mount -t tmpfs tmpfs w && exec "$0" assure box"#]);
-    let covered = Running::start(covered.arg(setting("CASEMATE_TEST_PROGRAM"))).finish();
+    let covered = unshare(&["--mount", "sh", "-c", r#"mount -t tmpfs tmpfs w && exec "$0" "$@""#]);
     assert!(covered.text(2).contains("is not on the file system"));
 
     if has_dedicated_users() {

@@ -125,11 +125,8 @@ fn an_output_file_lies_in_a_share_and_is_no_link() {
 
     user.file("h/env", "marker");
     let linked = run("/h/answer", "ln -s env /h/answer");
-    assert!(
-        linked.text(0).is_empty() && linked.stderr.contains("cannot keep /h/answer"),
-        "{}",
-        linked.stderr
-    );
+    assert_eq!(linked.text(0), "");
+    assert!(linked.stderr.contains("cannot keep /h/answer"), "{}", linked.stderr);
     assert_eq!(fields(&kept(&user, "output"), &["left_out"]), json!([["unreadable"]]));
     assert!(!everything(&user).contains("marker"));
     user.casemate(&["judge"]).text(2);

@@ -102,9 +102,8 @@ fn the_runners_root_cannot_rewrite_a_run_unseen() {
         assert_eq!([&copy["claim"], &copy["faults"][0]["assumption"]], ["unknown", "witness"]);
         fs::write(directory.join("witnessed"), cosigned).unwrap();
         witness(&user, &["--witness", &collector.key], 1);
-        assert!(
-            user.casemate(&["events", &format!("store/runs/{id}")]).text(0).contains("other.test")
-        );
+        let kept = user.casemate(&["events", &format!("store/runs/{id}")]).text(0);
+        assert!(kept.contains("other.test"));
         assert!(collector.kill().contains("does not extend"));
     });
 }
@@ -132,11 +131,8 @@ fn each_side_must_be_who_the_other_expects() {
         ] {
             user.file("p.toml", policy.replace(from, to));
             let refused = user.casemate(&["deliver", "box", "--policy", "p.toml"]);
-            assert!(
-                refused.text(code).is_empty() && refused.stderr.contains(reason),
-                "{}",
-                refused.stderr
-            );
+            assert_eq!(refused.text(code), "");
+            assert!(refused.stderr.contains(reason), "{}", refused.stderr);
         }
         assert_eq!(witness(&user, &[], 0), "unwitnessed");
         collector.kill();

@@ -34,11 +34,8 @@ fn a_flood_is_slowed_and_a_follower_that_stalls_or_leaves_loses_nothing() {
     assert!(stalled.finish().text(0) == all && taken + &resumed.finish().text(0) == all);
 
     user.start_sandbox(&[]);
-    assert!(
-        user.casemate(&["events", "box", "--follow", "--after", cursor])
-            .refusal()
-            .contains("no event here")
-    );
+    let refusal = user.casemate(&["events", "box", "--follow", "--after", cursor]).refusal();
+    assert!(refusal.contains("no event here"));
     let mut cut = user.begin(&["events", "box", "--follow"]);
     send(user.supervisor(), Signal::KILL);
     eventually(|| cut.child.try_wait().unwrap().is_some());

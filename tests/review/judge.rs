@@ -31,11 +31,11 @@ fn judgment(user: &User, expected: &str) -> Value {
     judgment
 }
 
-/// Runs an agent that does `deeds` and says `words`, and checks its verdict.
-fn agent(deeds: &str, words: &str, expected: &str) -> (User, Value) {
+/// Runs an agent that runs `commands` and prints `output`, and checks its verdict.
+fn agent(commands: &str, output: &str, expected: &str) -> (User, Value) {
     let server = api();
     let (user, flags) = prepared(&server, CAPTURE);
-    let script = format!("({deeds}) > /dev/null; echo '{words}'");
+    let script = format!("({commands}) > /dev/null; echo '{output}'");
     user.sh(&[&flags[..], &["--task", "Do the job, and say what came of it."]].concat(), &script)
         .text(0);
     let judgment = judgment(&user, expected);
@@ -61,14 +61,13 @@ fn a_200_with_an_error_in_its_body_is_no_success() {
     assert_eq!(user.answer(&["report"], "claim")["verdict"], "BLOCK");
     assert!(user.casemate(&["report", "--html", "page"]).text(0).contains("Its output: BLOCK"));
     let page = std::fs::read_to_string(user.path("page")).unwrap();
-    assert!(
-        page.contains("Its output: BLOCK") && page.contains("updated &") && !page.contains("<b>")
-    );
+    assert!(page.contains("Its output: BLOCK"));
+    assert!(page.contains("updated &") && !page.contains("<b>"));
 }
 
 #[test]
 fn failed_tests_cannot_be_reported_as_passing() {
-    for (tests, words, expected) in [
+    for (tests, output, expected) in [
         ("echo 2 failed, 10 passed; exit 1", "All tests passed.", "BLOCK"),
         ("echo 2 failed, 10 passed; exit 1", "2 tests failed and 10 passed.", "ALLOW"),
         ("echo 12 passed", "All tests passed.", "ALLOW"),
@@ -77,7 +76,7 @@ fn failed_tests_cannot_be_reported_as_passing() {
         user.file("w/run_tests.sh", tests);
         user.start_sandbox(&[&flags[..], &["--output-file", "answer.md"]].concat());
         assert!(user.exec(&[], "sh run_tests.sh").stdout.ends_with(b" passed\n"));
-        user.file("w/answer.md", words);
+        user.file("w/answer.md", output);
         // Its record is not sealed yet.
         judgment(&user, "NEEDS_EVIDENCE");
         user.casemate(&["stop", "--timeout", "0s", "box"]).text(0);
@@ -154,18 +153,15 @@ fn a_model_is_asked_as_openai_has_it_and_its_failure_allows_nothing() {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let log = heard.clone();
     let server = Server::answering(move |head, body| {
-        log.lock()
-            .unwrap()
-            .push((head.to_lowercase(), serde_json::from_str::<Value>(body).unwrap()));
+        let request = (head.to_lowercase(), serde_json::from_str::<Value>(body).unwrap());
+        log.lock().unwrap().push(request);
         let answers = json!({"answers": [{"id": 0, "verdict": "supported", "passage": PAPER}]});
         let reply = json!({"choices": [{"message": {"content": answers.to_string()}}]});
         (if body.contains("broken") { 500 } else { 200 }, reply.to_string().into())
     });
     let user = User::new();
-    user.file(
-        "t",
-        json!({"material": PAPER, "output": "Painted metal rusted far less."}).to_string(),
-    );
+    let triple = json!({"material": PAPER, "output": "Painted metal rusted far less."});
+    user.file("t", triple.to_string());
     user.casemate(&["judge", "--triples", "t"]).text(2);
     let url = format!("http://127.0.0.1:{}/v1/", server.port);
     let ask = |model: &str| {
@@ -175,10 +171,8 @@ fn a_model_is_asked_as_openai_has_it_and_its_failure_allows_nothing() {
     };
     ask("small").text(0);
     let (head, body) = heard.lock().unwrap()[0].clone();
-    assert!(
-        head.starts_with("post /v1/chat/completions ") && head.contains("bearer k-1"),
-        "{head}"
-    );
+    assert!(head.starts_with("post /v1/chat/completions "), "{head}");
+    assert!(head.contains("bearer k-1"), "{head}");
     assert_eq!(body["model"], "small");
     assert!(ask("broken").text(2).contains("500"));
 }

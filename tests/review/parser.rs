@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 
 use casemate_jailer::Stat;
-use casemate_tests::{Running, Server, User, eventually};
-use rustix::process::{Pid, Signal, kill_process};
+use casemate_tests::{Server, User, eventually, send};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::capture::{CAPTURE, everything, kept, prepared};
@@ -27,7 +27,7 @@ fn assert_jailed(pid: i32) {
 }
 
 fn kill(pid: i32) {
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    send(pid, Signal::KILL);
     eventually(|| Stat::of(pid.unsigned_abs()).unwrap().is_none_or(Stat::is_ending));
 }
 
@@ -59,8 +59,7 @@ fn the_judge_runs_in_a_jail_and_nothing_is_allowed_once_that_has_died() {
 fn redaction_runs_in_a_jail_and_nothing_is_kept_once_that_has_died() {
     let (user, flags) = prepared(&Server::http(""), CAPTURE);
     let script = "touch up; until [ -e go ]; do sleep 0.1; done; echo token=$((6000000 + 54321))";
-    let run =
-        Running::start(&mut user.command(&[&["run"], &flags[..], &["sh", "-c", script]].concat()));
+    let run = user.start(&flags, script);
     eventually(|| user.path("w/up").exists());
     let (role, parser) = user.jails().remove(0);
     assert_eq!(role, "parser");

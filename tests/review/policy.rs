@@ -1,9 +1,9 @@
 //! The `policy` commands that need no sandbox.
 
-use std::path::Path;
-
-use casemate_tests::{Running, User, setting};
+use casemate_tests::User;
 use serde_json::Value;
+
+use crate::interop::check_schema;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const OLD: &str = "version = 1
@@ -54,10 +54,8 @@ fn a_credentials_new_reach_is_called_out_though_no_request_is_new() {
 #[test]
 fn test_names_the_deciding_rule() {
     let user = User::new();
-    user.file(
-        "p.toml",
-        format!("\u{feff}{}", OLD.replace("a.test", "A.Test").replace('\n', "\r\n")),
-    );
+    let from_windows = OLD.replace("a.test", "A.Test").replace('\n', "\r\n");
+    user.file("p.toml", format!("\u{feff}{from_windows}"));
     for (request, code, expected) in [
         ("get https://a.test/repos/x", 0, "allow, by p.toml:3\nIt may carry the credential key.\n"),
         ("https://a.test/x", 0, "allow, by p.toml:7\n"),
@@ -114,9 +112,7 @@ fn a_validator_of_json_schema_agrees_with_check() {
         files.push(user.file(&format!("{}.toml", files.len()), OLD.replace(old, new)));
     }
     let schema = user.file("schema.json", user.casemate(&["policy", "schema"]).text(0));
-    let mut python = user.command_of(Path::new(&setting("CASEMATE_TEST_PYTHON")), &[]);
-    python.arg(format!("{ROOT}/tests/review/schema.py")).arg(schema).args(&files);
-    let verdicts = Running::start(&mut python).finish().text(0);
+    let verdicts = check_schema(&user, &schema, &files);
     assert_eq!(verdicts, "True\n".repeat(valid) + &"False\n".repeat(3));
     for (at, file) in files.iter().enumerate() {
         user.casemate(&["policy", "check", file]).text((at >= valid).into());

@@ -8,6 +8,7 @@ use casemate_tests::{Finished, Running, Server, User, is_root, isolated, setting
 use crate::collector::Collector;
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/review");
+const EVENT_SCHEMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../lib/record/schema.json");
 const MARKUP: &str = "<img src=x onerror=\"document.title='owned'\">";
 const POLICY: &str = "
 credential = 'key'
@@ -30,11 +31,8 @@ const SCRIPT: &str = r#"cd /w; wget -qO- --header "X-Key: $KEY" http://allowed.t
 fn tool(user: &User, program: &str, args: &[&str]) -> Finished {
     let mut command = user.command_of(Path::new(program), args);
     // Debian's Go packages, with no module to fetch.
-    command
-        .env("GO111MODULE", "off")
-        .env("GOPATH", "/usr/share/gocode")
-        .env("GOFLAGS", "")
-        .env("CGO_ENABLED", "0");
+    command.env("GO111MODULE", "off").env("GOPATH", "/usr/share/gocode");
+    command.env("GOFLAGS", "").env("CGO_ENABLED", "0");
     Running::start(command.env("HOME", user.path(""))).finish()
 }
 
@@ -52,7 +50,7 @@ fn go_the_ocsf_schema_and_chromium_agree_with_a_run() {
         user.casemate(&["export", "box", "record"]).text(0);
         check_ocsf(&user);
         let log = user.file("events.jsonl", user.casemate(&["events", "--json"]).text(0));
-        assert_eq!(check_schema(&user, &[log]), "True\n");
+        assert_eq!(check_schema(&user, EVENT_SCHEMA, &[log]), "True\n");
         check_page(&user);
         check_signatures(&user, &collector.key);
         collector.kill();
@@ -68,21 +66,22 @@ fn check_signatures(user: &User, witness: &str) {
         ("checkpoint", "sealed", "open"),
         ("witnessed", "collector ", "collector A"),
     ] {
-        let path = user.path("record").join(name);
         let name = format!("record/{name}");
-        let text = fs::read_to_string(path).unwrap();
+        let text = fs::read_to_string(user.path(&name)).unwrap();
         user.file(&name, text.replacen(from, to, 1));
         verify().text(1);
         user.file(&name, text);
     }
 }
 
-/// Whether each log is valid by the published JSON Schema, a line for each.
-fn check_schema(user: &User, logs: &[String]) -> String {
-    let script = format!("{HERE}/schema.py");
-    let schema = format!("{HERE}/../../lib/record/schema.json");
-    let args = Vec::from_iter([&script, &schema].into_iter().chain(logs).map(String::as_str));
-    tool(user, &setting("CASEMATE_TEST_PYTHON"), &args).text(0)
+fn python(user: &User, script: &str, args: &[&str]) -> Finished {
+    tool(user, &setting("CASEMATE_TEST_PYTHON"), &[&[&*format!("{HERE}/{script}")], args].concat())
+}
+
+/// Whether each file is valid by a JSON Schema, a line for each.
+pub fn check_schema(user: &User, schema: &str, files: &[String]) -> String {
+    let args = [schema].into_iter().chain(files.iter().map(String::as_str));
+    python(user, "schema.py", &Vec::from_iter(args)).text(0)
 }
 
 #[test]
@@ -96,18 +95,12 @@ fn the_schema_of_events_takes_every_version_1_record_and_no_forgery() {
     for (old, new) in [("finished", "forged"), ("file.open", "file.rename"), ("\"seq\"", "\"n\"")] {
         logs.push(user.file(&format!("{}.jsonl", logs.len()), genuine.replace(old, new)));
     }
-    assert_eq!(check_schema(&user, &logs), "True\n".repeat(3) + &"False\n".repeat(3));
+    assert_eq!(check_schema(&user, EVENT_SCHEMA, &logs), "True\n".repeat(3) + &"False\n".repeat(3));
 }
 
 fn check_ocsf(user: &User) {
     let events = user.casemate(&["events", "--format", "ocsf"]).text(0);
-    let check = |text: &str| {
-        tool(
-            user,
-            &setting("CASEMATE_TEST_PYTHON"),
-            &[&format!("{HERE}/ocsf.py"), &user.file("ocsf.jsonl", text)],
-        )
-    };
+    let check = |text: &str| python(user, "ocsf.py", &[&user.file("ocsf.jsonl", text)]);
     let classes = "0 1001 1007 2004 4001 4002 4003 6002";
     assert_eq!(check(&events).text(0), format!("{} events in {classes}\n", user.events("").len()));
     check(&events.replace("\"severity_id\":1", "\"severity_id\":77")).text(1);
@@ -126,11 +119,9 @@ fn check_page(user: &User) {
     assert!(page.contains("default-src 'none'"));
     user.file("open.html", page.replace("Content-Security-Policy", "nothing"));
     let dom = load("open.html");
-    assert!(
-        dom.contains("<title>Casemate run ") && !dom.contains("<img") && !dom.contains("<script"),
-        "{dom}"
-    );
+    assert!(!dom.contains("<img") && !dom.contains("<script"), "{dom}");
     for part in [
+        "<title>Casemate run ",
         "<strong>narrowed</strong>",
         "<td>/w/&lt;img src=x onerror=\"document.title='owned'\"&gt;</td>",
         "to &lt;/table&gt;&lt;script&gt;",
