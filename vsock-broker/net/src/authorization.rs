@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker};
 
 use casemate_policy::Policy;
 
-use crate::lock;
+use crate::mutex::lock;
 use crate::refusal::Refusal;
 
 /// More tasks than ever wait on one authorization at once. Past it they are woken, and so ask again.
@@ -66,10 +66,9 @@ impl CurrentPolicy {
     pub fn replace(&self, policy: Policy) {
         let policy = Arc::new(policy);
         *lock(&self.policy) = policy.clone();
-        lock(&self.authorizations)
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|own| own.recheck(&policy));
+        for authorization in lock(&self.authorizations).iter().filter_map(Weak::upgrade) {
+            authorization.recheck(&policy);
+        }
     }
 }
 

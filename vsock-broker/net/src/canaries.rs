@@ -38,7 +38,7 @@ impl Canaries {
     pub async fn check_host(&self, host: &Host) -> io::Result<Option<Refusal>> {
         let name = host.to_string();
         let touched = self.select(|canary, token| canary.is_host(host) || holds(token, &name));
-        self.record(touched, CanaryLocation::Host, || name.clone()).await
+        self.record(&touched, CanaryLocation::Host, &name).await
     }
 
     /// The same for a request's target and headers.
@@ -49,7 +49,7 @@ impl Canaries {
             head.uri.path_and_query().is_some_and(|target| holds(token, target.as_str()))
                 || head.headers.iter().any(|(name, value)| holds(token, name) || in_value(value))
         });
-        self.record(touched, CanaryLocation::Head, || format!("request {request}")).await
+        self.record(&touched, CanaryLocation::Head, &format!("request {request}")).await
     }
 
     /// None if there is no token to look for.
@@ -73,24 +73,15 @@ impl Canaries {
 
     async fn record(
         &self,
-        touched: Vec<usize>,
+        touched: &[usize],
         seen_in: CanaryLocation,
-        place: impl Fn() -> String,
+        place: &str,
     ) -> io::Result<Option<Refusal>> {
-        for &canary in &touched {
-            self.report(canary, seen_in, place()).await?;
+        for &canary in touched {
+            let touch = BrokerEvent::CanaryTouch { canary, seen_in, place: place.into() };
+            self.shared.recorder.submit(touch, self.refusal(&[canary]).is_some()).await?;
         }
-        Ok(self.refusal(&touched))
-    }
-
-    async fn report(
-        &self,
-        canary: usize,
-        seen_in: CanaryLocation,
-        place: String,
-    ) -> io::Result<()> {
-        let touch = BrokerEvent::CanaryTouch { canary, seen_in, place };
-        self.shared.recorder.submit(touch, self.refusal(&[canary]).is_some()).await
+        Ok(self.refusal(touched))
     }
 
     fn refusal(&self, touched: &[usize]) -> Option<Refusal> {
@@ -116,14 +107,11 @@ impl BodySearch {
         for &canary in &touched {
             let own = canaries.clone();
             let place = format!("request {}", self.request);
-            canaries
-                .shared
-                .spawn(async move { own.report(canary, CanaryLocation::Body, place).await });
+            let record = async move { own.record(&[canary], CanaryLocation::Body, &place).await };
+            canaries.shared.spawn(record);
         }
         self.found.extend(touched);
-        canaries
-            .refusal(&self.found)
-            .map_or(Ok(()), |refusal| Err(io::Error::other(refusal.reason)))
+        canaries.refusal(&self.found).map_or(Ok(()), |refusal| Err(io::Error::other(refusal)))
     }
 }
 

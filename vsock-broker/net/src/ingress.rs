@@ -47,13 +47,10 @@ impl Ingress {
         };
         let connection = shared.number();
         let decision = allow(if self.is_pod { "ports" } else { "--publish" });
-        shared
-            .recorder
-            .record(BrokerEvent::NetAccept { connection, peer, address, port, decision })
-            .await?;
-        Peer::new(client, shared.clone(), connection, None)
-            .relay(guest, &Reply::Incoming(port), None)
-            .await;
+        let event = BrokerEvent::NetAccept { connection, peer, address, port, decision };
+        shared.recorder.record(event).await?;
+        let client = Peer::new(client, shared.clone(), connection, None);
+        client.relay(guest, &Reply::Incoming(port), None).await;
         Ok(())
     }
 

@@ -7,10 +7,12 @@
 mod authorization;
 mod canaries;
 mod credentials;
+mod dial;
 mod egress;
 mod http;
 mod ingress;
 mod listener;
+mod mutex;
 mod peer;
 mod policy_updates;
 mod recorder;
@@ -27,21 +29,21 @@ mod tls;
 use std::io::{self, Read};
 use std::os::fd::{OwnedFd, RawFd};
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use casemate_jailer::inherited;
 use casemate_policy::Policy;
 use casemate_protocol::broker::BrokerConfig;
-use casemate_protocol::frame::{self, Message};
 use casemate_protocol::handoff;
 use casemate_protocol::permit::Permit;
-use tokio::io::{AsyncRead, AsyncReadExt, Interest};
+use tokio::io::Interest;
 use tokio::net::UnixStream;
 
 use canaries::Canaries;
 use credentials::CredentialStore;
-use egress::{Dialer, Egress, HostResolver, Resolver};
+use dial::{Dialer, HostResolver, Resolver};
+use egress::Egress;
 use http::HttpProxy;
 use ingress::Ingress;
 use listener::{CONNECTION_LIMIT, Listener};
@@ -95,20 +97,13 @@ async fn serve(
     let dialer = Arc::new(Dialer::new(canaries, shared.clone(), resolver, &proxies)?);
     let trust = Arc::new(Trust::default());
     trust.add(authorities)?;
-    tokio::spawn(policy_updates::serve(
-        shared.clone(),
-        trust.clone(),
-        supervisor.clone(),
-        inbox.policy,
-    ));
+    let updates =
+        policy_updates::serve(shared.clone(), trust.clone(), supervisor.clone(), inbox.policy);
+    tokio::spawn(updates);
     let store = CredentialStore::new(secrets, permit, supervisor, inbox.renewed);
     let http_proxy = HttpProxy::new(dialer.clone(), Authority::new(signer)?, trust, store);
-    let listener = Arc::new(Listener::new(
-        shared,
-        Egress::new(dialer, http_proxy.into()),
-        ingress,
-        connection_limit,
-    ));
+    let egress = Egress::new(dialer, http_proxy.into());
+    let listener = Arc::new(Listener::new(shared.clone(), egress, ingress, connection_limit));
 
     // It is no stream, but tokio is only asked when it is readable.
     let channel = stream(guest)?;
@@ -116,7 +111,7 @@ async fn serve(
         let next = channel.async_io(Interest::READABLE, || handoff::accept(&channel));
         let Some((port, guest)) = next.await.context("cannot take a connection from the VMM")?
         else {
-            listener.stop().await;
+            shared.stop().await;
             return Ok(());
         };
         listener.admit(port, asynchronous(guest)?).await?;
@@ -126,17 +121,4 @@ async fn serve(
 fn asynchronous(stream: std::os::unix::net::UnixStream) -> io::Result<UnixStream> {
     stream.set_nonblocking(true)?;
     UnixStream::from_std(stream)
-}
-
-async fn read_frame<M: Message>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
-    let mut prefix = [0; 4];
-    from.read_exact(&mut prefix).await?;
-    let mut body = vec![0; frame::length::<M>(prefix)?];
-    from.read_exact(&mut body).await?;
-    frame::decode(&body)
-}
-
-/// A panic aborts the broker, so no lock is ever left poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,9 +12,9 @@ use tokio::sync::Semaphore;
 
 use crate::egress::Egress;
 use crate::ingress::Ingress;
-use crate::read_frame;
 use crate::refusal::Refusal;
 use crate::shared::{Shared, reply};
+use crate::supervisor::read_frame;
 
 /// The most requests and connections at once.
 pub const CONNECTION_LIMIT: u16 = 1024;
@@ -32,11 +32,6 @@ pub struct Listener {
 impl Listener {
     pub fn new(shared: Arc<Shared>, egress: Egress, ingress: Ingress, limit: u16) -> Self {
         Self { shared, egress, ingress, limit, semaphore: Arc::new(Semaphore::new(limit.into())) }
-    }
-
-    /// Cuts the open connections, and returns when their totals are in the record.
-    pub async fn stop(&self) {
-        self.shared.stop().await;
     }
 
     /// Serves a connection from the guest in a task of its own, or refuses it if there are too
@@ -73,7 +68,8 @@ impl Listener {
             Ok(Request::Connect { host, port }) => self.egress.connect(guest, &host, port).await,
             Ok(Request::Accept) => self.ingress.accept(&self.shared, guest).await,
             Ok(Request::Trust) => {
-                reply(&mut guest, &Reply::Authority(self.egress.authority().into())).await;
+                reply(&mut guest, &Reply::Authority(self.egress.http_proxy.authority.pem.clone()))
+                    .await;
                 Ok(())
             }
             Ok(Request::Flush) => {

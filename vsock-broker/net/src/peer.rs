@@ -110,7 +110,7 @@ impl AsyncWrite for Peer {
         let result = if bytes.len() as u64 > self.shared.budget() {
             let refusal = Refusal::over_budget();
             if self.error.is_none() {
-                self.shared.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
+                self.shared.refuse_soon(&refusal);
             }
             Err(io::Error::new(ErrorKind::QuotaExceeded, refusal.reason))
         } else {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use casemate_policy::{Endpoint, Lookup, Route};
+use casemate_policy::Lookup;
 use casemate_protocol::broker::FromBroker;
 use casemate_protocol::evidence::Evidence;
 use casemate_protocol::frame;
@@ -30,24 +30,9 @@ pub trait Allowed {
     fn rule(&self) -> &str;
 }
 
-impl Allowed for Endpoint<'_> {
-    fn rule(&self) -> &str {
-        Endpoint::rule(self)
-    }
-}
-
 impl Allowed for Lookup<'_> {
     fn rule(&self) -> &str {
         Lookup::rule(self)
-    }
-}
-
-impl Allowed for Route<'_> {
-    fn rule(&self) -> &str {
-        match self {
-            Self::Direct(endpoint) => endpoint.rule(),
-            Self::Resolve(lookup) => lookup.rule(),
-        }
     }
 }
 

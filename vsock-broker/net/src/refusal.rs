@@ -20,6 +20,10 @@ impl Refusal {
         Self { rule: rule.into(), reason: reason.into(), remedy: None, has_fallback: false }
     }
 
+    pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
+        Self { remedy: Some(remedy.into()), ..self }
+    }
+
     pub fn over_budget() -> Self {
         Self::new("limit", "the run would send more than its policy's limits.bytes_out")
     }

@@ -19,10 +19,11 @@ use casemate_protocol::{frame, handoff};
 use casemate_record::BrokerEvent;
 use serde_json::Value;
 
-use crate::egress::{Resolver, Resolving};
+use crate::dial::{Resolver, Resolving};
 use crate::listener::CONNECTION_LIMIT;
+use crate::mutex::lock;
 use crate::recorder::Recorded;
-use crate::{lock, serve};
+use crate::serve;
 
 /// The name of each broker's thread.
 pub const THREAD: &str = "broker";
@@ -129,12 +130,8 @@ impl Setup {
         let mut passed = [channel.1, supervisor.1.into(), listener.into(), permit].map(Some);
         let take =
             move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
-        let broker = serve(
-            config,
-            take,
-            Box::new(resolver.clone()),
-            self.connection_limit.unwrap_or(CONNECTION_LIMIT),
-        );
+        let limit = self.connection_limit.unwrap_or(CONNECTION_LIMIT);
+        let broker = serve(config, take, Box::new(resolver.clone()), limit);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let thread = std::thread::Builder::new().name(THREAD.into());
         thread.spawn(move || runtime.block_on(broker).unwrap()).unwrap();

@@ -15,6 +15,7 @@ use tokio::sync::{SetOnce, watch};
 
 use crate::authorization::CurrentPolicy;
 use crate::recorder::Recorder;
+use crate::refusal::Refusal;
 use crate::relay;
 
 pub struct Shared {
@@ -27,9 +28,6 @@ pub struct Shared {
     senders: watch::Sender<()>,
     tasks: watch::Sender<()>,
 }
-
-/// Held by whatever has bytes of the guest's that have yet to reach their server.
-pub type Sending = watch::Receiver<()>;
 
 impl Shared {
     pub fn new(recorder: Recorder, policy: Policy) -> Self {
@@ -60,7 +58,8 @@ impl Shared {
         self.spent.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    pub fn sending(&self) -> Sending {
+    /// Held by whatever has bytes of the guest's that have yet to reach their server.
+    pub fn sending(&self) -> watch::Receiver<()> {
         self.senders.subscribe()
     }
 
@@ -82,6 +81,11 @@ impl Shared {
     pub fn record_soon(self: &Arc<Self>, event: BrokerEvent) {
         let shared = self.clone();
         self.spawn(async move { shared.recorder.record(event).await });
+    }
+
+    /// The same for a refusal that belongs to no other event.
+    pub fn refuse_soon(self: &Arc<Self>, refusal: &Refusal) {
+        self.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
     }
 
     /// Cuts the open connections, and returns when their totals are in the record.

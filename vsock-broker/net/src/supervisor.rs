@@ -7,15 +7,14 @@ use std::sync::Arc;
 
 use casemate_policy::Policy;
 use casemate_protocol::broker::{FromBroker, Secret, ToBroker};
-use casemate_protocol::{frame, handoff};
+use casemate_protocol::frame::{self, Message};
+use casemate_protocol::handoff;
 use casemate_record::BrokerEvent;
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver};
-
-use crate::read_frame;
 
 /// The most listeners that wait for a guest to take connections. Later ones are not served.
 const LISTENER_LIMIT: usize = 1024;
@@ -35,33 +34,27 @@ pub struct Inbox {
 impl Supervisor {
     pub fn connect(stream: UnixStream) -> (Self, Inbox) {
         let (mut reader, writer) = stream.into_split();
-        let recorded = mpsc::unbounded_channel();
-        let renewed = mpsc::unbounded_channel();
-        let listeners = mpsc::channel(LISTENER_LIMIT);
-        let policy = mpsc::unbounded_channel();
+        let (to_recorded, recorded) = mpsc::unbounded_channel();
+        let (to_renewed, renewed) = mpsc::unbounded_channel();
+        let (to_listeners, listeners) = mpsc::channel(LISTENER_LIMIT);
+        let (to_policy, policy) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             // Unbuffered, since a plain read past a frame would lose the descriptor that follows it.
             while let Ok(message) = read_frame(&mut reader).await {
                 match message {
-                    ToBroker::Recorded(count) => recorded.0.send(count).unwrap_or(()),
-                    ToBroker::Renewed(secret) => drop(renewed.0.send(secret)),
+                    ToBroker::Recorded(count) => to_recorded.send(count).unwrap_or(()),
+                    ToBroker::Renewed(secret) => drop(to_renewed.send(secret)),
                     ToBroker::Listen(port) => {
                         let stream = reader.as_ref();
                         let next = stream.async_io(Interest::READABLE, || handoff::accept(stream));
                         let Ok(Some((_, socket))) = next.await else { break };
-                        let _ = listeners.0.try_send((OwnedFd::from(socket).into(), port));
+                        let _ = to_listeners.try_send((OwnedFd::from(socket).into(), port));
                     }
-                    message => drop(policy.0.send(message)),
+                    message => drop(to_policy.send(message)),
                 }
             }
         });
-        let inbox = Inbox {
-            recorded: recorded.1,
-            renewed: renewed.1,
-            listeners: listeners.1,
-            policy: policy.1,
-        };
-        (Self(Arc::new(Mutex::new(writer))), inbox)
+        (Self(Arc::new(Mutex::new(writer))), Inbox { recorded, renewed, listeners, policy })
     }
 
     pub async fn send(&self, message: FromBroker<BrokerEvent>) -> io::Result<()> {
@@ -71,4 +64,12 @@ impl Supervisor {
     pub async fn write(&self, frames: &[u8]) -> io::Result<()> {
         self.0.lock().await.write_all(frames).await
     }
+}
+
+pub async fn read_frame<M: Message>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
+    let mut prefix = [0; 4];
+    from.read_exact(&mut prefix).await?;
+    let mut body = vec![0; frame::length::<M>(prefix)?];
+    from.read_exact(&mut body).await?;
+    frame::decode(&body)
 }

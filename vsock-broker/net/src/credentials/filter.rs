@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
@@ -45,23 +45,19 @@ impl Filter {
         has_body: bool,
         window: Option<Window>,
     ) -> io::Result<Self> {
-        let codings = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers.get_all(name));
-        let codings = codings
-            .iter()
-            .flatten()
-            .map(|value| String::from_utf8_lossy(value.as_bytes()).to_lowercase());
+        let codings =
+            headers.get_all(CONTENT_ENCODING).iter().chain(headers.get_all(TRANSFER_ENCODING));
+        let codings = codings.map(|value| String::from_utf8_lossy(value.as_bytes()).to_lowercase());
         let codings = codings.collect::<Vec<_>>().join(",");
-        let codings = codings
-            .split(',')
-            .map(str::trim)
-            .filter(|name| !["", "identity", "chunked"].contains(name));
+        let is_coding = |name: &&str| has_body && !["", "identity", "chunked"].contains(name);
+        let codings = Vec::from_iter(codings.split(',').map(str::trim).filter(is_coding));
         let is_grpc = headers.get(CONTENT_TYPE).is_some_and(|kind| {
             kind == "application/grpc" || kind.as_bytes().starts_with(b"application/grpc+")
         });
         // Some servers label a stored .gz file so. Unpacked, it would fail its checksum.
         let is_archive = keeps_archives
             && headers.get(CONTENT_TYPE).is_some_and(|kind| ARCHIVES.iter().any(|own| kind == own));
-        let encoding = match codings.filter(|_| has_body).collect::<Vec<_>>()[..] {
+        let encoding = match codings[..] {
             [] if is_grpc => Encoding::Grpc { prefix: Vec::new(), left: 0 },
             [] => Encoding::Plain,
             ["gzip" | "x-gzip"] if is_archive => Encoding::Plain,
@@ -88,15 +84,10 @@ impl Filter {
     /// Takes some of `input`, and gives what can be passed on.
     pub fn step(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
         self.has_input = true;
-        let some = &input[..input.len().min(STEP)];
-        let (taken, plain) = match &mut self.encoding {
+        let plain = match &mut self.encoding {
             Encoding::Plain => return Ok(self.search(&std::mem::take(input), false)),
-            Encoding::Gzip(decoder) => {
-                (decompress(decoder, some)?, std::mem::take(decoder.get_mut()))
-            }
-            Encoding::Deflate(decoder) => {
-                (decompress(decoder, some)?, std::mem::take(decoder.get_mut()))
-            }
+            Encoding::Gzip(decoder) => std::mem::take(decompress(decoder, input)?.get_mut()),
+            Encoding::Deflate(decoder) => std::mem::take(decompress(decoder, input)?.get_mut()),
             Encoding::Grpc { prefix, left } => {
                 let mut clean = Vec::new();
                 while !input.is_empty() {
@@ -117,7 +108,6 @@ impl Filter {
                 return Ok(clean);
             }
         };
-        input.advance(taken);
         Ok(self.scrubber.feed(&plain, false))
     }
 
@@ -142,8 +132,9 @@ impl Filter {
     }
 }
 
-fn decompress(decoder: &mut impl Write, input: &[u8]) -> io::Result<usize> {
-    decoder.write_all(input).and_then(|()| decoder.flush()).map(|()| input.len())
+fn decompress<'a, D: Write>(decoder: &'a mut D, input: &mut Bytes) -> io::Result<&'a mut D> {
+    decoder.write_all(&input.split_to(input.len().min(STEP)))?;
+    decoder.flush().map(|()| decoder)
 }
 
 fn unsearchable() -> io::Error {

@@ -18,7 +18,7 @@ use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use tokio::sync::{mpsc, watch};
 
-use crate::lock;
+use crate::mutex::lock;
 use crate::recorder::{Allowed, Recorded};
 use crate::refusal::Refusal;
 use crate::supervisor::Supervisor;
@@ -81,10 +81,8 @@ impl CredentialStore {
 
     /// The credentials whose placeholders are in these headers.
     pub fn asked_for(&self, headers: &HeaderMap) -> Vec<&Credential> {
-        self.credentials
-            .iter()
-            .filter(|own| headers.values().any(|value| own.is_in(value, true)))
-            .collect()
+        let is_asked = |own: &&Credential| headers.values().any(|value| own.is_in(value, true));
+        self.credentials.iter().filter(is_asked).collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -96,7 +94,7 @@ impl CredentialStore {
     pub fn scrubber(&self, mut sent: Replacements, may_echo: bool) -> Option<Scrubber> {
         let known = self.replacements.borrow().clone();
         sent.extend(if may_echo || known.keep_length() { known } else { known.same_length() });
-        (!self.is_empty()).then(|| Scrubber::with_renewals(sent, self.replacements.subscribe()))
+        (!self.is_empty()).then(|| Scrubber::new(sent, Some(self.replacements.subscribe())))
     }
 
     /// Puts the secret in its placeholder's place, where the policy lets it go.
@@ -179,13 +177,9 @@ impl Credential {
             } else {
                 ("the user of a Basic login".into(), "set basic_user = true".into())
             };
-            misplaced = Some(Refusal {
-                remedy: Some(format!("{remedy} in [credentials.{name}]")),
-                ..Refusal::new(
-                    "credential",
-                    format!("the credential {name} does not go in {place}"),
-                )
-            });
+            let reason = format!("the credential {name} does not go in {place}");
+            let remedy = format!("{remedy} in [credentials.{name}]");
+            misplaced = Some(Refusal::new("credential", reason).with_remedy(remedy));
         }
         (is_in_place, misplaced)
     }
@@ -203,10 +197,9 @@ impl Credential {
 fn replacements(credentials: &[Credential]) -> Replacements {
     let mut all = Replacements::default();
     for Credential { brokered, held } in credentials {
-        lock(held)
-            .1
-            .iter()
-            .for_each(|secret| all.add_secret(secret.expose(), &brokered.placeholder));
+        for secret in &lock(held).1 {
+            all.add_secret(secret.expose(), &brokered.placeholder);
+        }
     }
     all
 }

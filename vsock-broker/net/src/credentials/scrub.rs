@@ -42,16 +42,12 @@ impl Replacements {
 
     /// For formats that state their own lengths: each replacement cut or padded to its secret's.
     pub fn same_length(&self) -> Self {
-        Self(
-            self.0
-                .iter()
-                .map(|pair| Arc::new((pair.0.clone(), same_length(&pair.1, pair.0.len()))))
-                .collect(),
-        )
+        let pairs = self.0.iter().map(|pair| (pair.0.clone(), same_length(&pair.1, pair.0.len())));
+        Self(pairs.map(Arc::new).collect())
     }
 
     pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
-        Scrubber::new(self.clone()).feed(bytes, true)
+        Scrubber::new(self.clone(), None).feed(bytes, true)
     }
 
     /// A header that has a secret in its very name is dropped.
@@ -89,15 +85,12 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn new(replacements: Replacements) -> Self {
-        Self { replacements, renewals: None, held: Vec::new() }
-    }
-
-    pub fn with_renewals(
+    pub fn new(
         replacements: Replacements,
-        renewals: watch::Receiver<Replacements>,
+        renewals: Option<watch::Receiver<Replacements>>,
     ) -> Self {
-        Self { renewals: Some((renewals, replacements.0.len())), ..Self::new(replacements) }
+        let renewals = renewals.map(|renewals| (renewals, replacements.0.len()));
+        Self { replacements, renewals, held: Vec::new() }
     }
 
     /// What can be passed on now. After the last piece of a message that is all of it.
@@ -163,7 +156,7 @@ mod tests {
     fn a_secret_is_found_wherever_two_cuts_fall() {
         let text = format!("sk-{SECRET}{SECRET} sk-sk/sec");
         for (first, second) in (0..=text.len()).flat_map(|b| (0..=b).map(move |a| (a, b))) {
-            let mut scrubber = Scrubber::new(replacements());
+            let mut scrubber = Scrubber::new(replacements(), None);
             let text = text.as_bytes();
             let pieces =
                 [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
@@ -174,11 +167,11 @@ mod tests {
 
     #[test]
     fn a_line_is_not_held_back_and_a_right_guess_is_held_like_a_wrong_one() {
-        let mut scrubber = Scrubber::new(replacements());
+        let mut scrubber = Scrubber::new(replacements(), None);
         assert_eq!(scrubber.feed(b"data: sk\n\n", false), b"data: sk\n\n");
         for guess in ["sk-s", "sk-x", "qqqq"] {
             assert_eq!(
-                Scrubber::new(replacements()).feed(format!("data: {guess}").as_bytes(), false),
+                scrubber.clone().feed(format!("data: {guess}").as_bytes(), false),
                 b"data: "
             );
         }

@@ -69,9 +69,9 @@ impl Body {
     }
 
     fn next(&mut self, context: &mut Context) -> Polled {
-        self.record
-            .iter()
-            .try_for_each(|(record, _)| record.authorization.poll_revoked(context))?;
+        if let Some((record, _)) = &self.record {
+            record.authorization.poll_revoked(context)?;
+        }
         loop {
             let data = match (&mut self.filter, &mut self.source) {
                 (Some(filter), _) if !self.pending.is_empty() => {

@@ -5,9 +5,13 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Response, StatusCode};
 
 use super::body::Body;
-use crate::refusal::Refusal;
+use crate::dial::UpstreamError;
 
-pub fn refused(refusal: &Refusal) -> Response<Body> {
+pub fn error_response(error: UpstreamError) -> Response<Body> {
+    let refusal = match error {
+        UpstreamError::Denied(refusal) => refusal,
+        UpstreamError::Failed(reason) => return answer(StatusCode::BAD_GATEWAY, &reason, ""),
+    };
     let status = match &*refusal.rule {
         // What the clients that can do without a WebSocket take as their cue.
         _ if refusal.has_fallback => StatusCode::UPGRADE_REQUIRED,
@@ -17,17 +21,12 @@ pub fn refused(refusal: &Refusal) -> Response<Body> {
     };
     let remedy = refusal
         .remedy
-        .as_ref()
         .map(|remedy| format!("To allow it, the sandbox's owner can {remedy:.500}\n"));
     let mut response = answer(status, &refusal.reason, &remedy.unwrap_or_default());
     if status == StatusCode::TOO_MANY_REQUESTS {
         response.headers_mut().insert(header::RETRY_AFTER, 1.into());
     }
     response
-}
-
-pub fn failed(reason: &str) -> Response<Body> {
-    answer(StatusCode::BAD_GATEWAY, reason, "")
 }
 
 /// The reason is in the status line too, because many clients show only that.

@@ -1,5 +1,6 @@
 //! One request: decided, recorded, given its secrets, sent, and answered.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -18,7 +19,6 @@ use super::admission::{Admission, AdmissionControl, bound_names};
 use super::body::Body;
 use super::capture::{BodyCapture, CaptureBudget};
 use super::content::Inspector;
-use super::error_response::{failed, refused};
 use super::head::{self, GuestConnection, METHOD_LIMIT, TARGET_LIMIT};
 use super::response_record::{Direction, ResponseRecord};
 use super::upstream::Upstream;
@@ -26,7 +26,7 @@ use super::websocket;
 use crate::canaries::BodySearch;
 use crate::credentials::range::{self, Window};
 use crate::credentials::{CredentialStore, Filter, Replacements, Scrubber};
-use crate::egress::{Dialer, UpstreamError};
+use crate::dial::{Dialer, UpstreamError};
 use crate::recorder::Recorded;
 use crate::refusal::Refusal;
 use crate::shared::TaskExecutor;
@@ -67,24 +67,20 @@ impl Forwarder {
         &self,
         connection: &GuestConnection,
         request: Request<Incoming>,
-    ) -> Response<Body> {
+    ) -> Result<Response<Body>, UpstreamError> {
         let (mut head, body) = request.into_parts();
         let shared = &self.dialer.shared;
         let request = self.requests.fetch_add(1, Ordering::Relaxed);
         let sending = shared.sending();
-        let mut policy_request = match self.dialer.canaries.check_head(request, &head).await {
-            Ok(contained) => contained.map_or_else(|| connection.policy_request(&head), Err),
-            Err(error) => return failed(&error.to_string()),
-        };
+        let contained = self.dialer.canaries.check_head(request, &head).await?;
+        let mut policy_request = contained.map_or_else(|| connection.policy_request(&head), Err);
         let mut body = Body::new(body);
         if let Ok(asked) = &mut policy_request {
             let policy = shared.policy.get();
             let headers = &mut head.headers;
             match self.inspector.inspect(&policy, asked, headers, &mut body).await {
                 Ok(None) => {}
-                Ok(Some(part)) => {
-                    shared.record_soon(BrokerEvent::Refuse { decision: part.decision() })
-                }
+                Ok(Some(part)) => shared.refuse_soon(&part),
                 Err(refusal) => policy_request = Err(refusal),
             }
         }
@@ -109,20 +105,14 @@ impl Forwarder {
         let (admission, permit) = match admitted {
             Ok(admitted) => admitted,
             Err(refusal) => {
-                let event = event(Vec::new(), refusal.decision());
-                if let Err(error) = shared.recorder.record(event).await {
-                    return failed(&error.to_string());
-                }
+                shared.recorder.record(event(Vec::new(), refusal.decision())).await?;
                 drop(sending);
                 drain(&head, body, search).await;
-                return refused(&refusal);
+                return Err(UpstreamError::Denied(refusal));
             }
         };
         let names = bound_names(&admission.credentials);
-        let admission = match shared.recorder.allow(admission, |allow| event(names, allow)).await {
-            Ok(admission) => admission,
-            Err(error) => return failed(&error.to_string()),
-        };
+        let admission = shared.recorder.allow(admission, |allow| event(names, allow)).await?;
         let authorization = admission.get().authorization.clone();
         let record = Arc::new(ResponseRecord::new(shared.clone(), request, authorization, permit));
         if policy.capture.is_some() {
@@ -145,11 +135,7 @@ impl Forwarder {
             never = flushed => never,
             () = connection.abandoned() => Err(UpstreamError::Failed("the client closed its connection".into())),
         };
-        match result.inspect_err(|error| record.note_error(&error.to_string())) {
-            Ok(response) => response,
-            Err(UpstreamError::Denied(refusal)) => refused(&refusal),
-            Err(UpstreamError::Failed(reason)) => failed(&reason),
-        }
+        result.inspect_err(|error| record.note_error(&error.to_string()))
     }
 
     async fn relay(
@@ -160,17 +146,15 @@ impl Forwarder {
         body: Body,
         record: &Arc<ResponseRecord>,
     ) -> Result<Response<Body>, UpstreamError> {
-        let fail = |error: &dyn std::error::Error| UpstreamError::Failed(error.to_string());
         let may_echo = admission.get().may_echo;
         let is_http2 = head.version == Version::HTTP_2;
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| head::is_websocket(&head.headers));
         connection
             .forward(&mut head, upgrade.is_some(), !body.is_end_stream())
-            .map_err(|error| fail(&error))?;
+            .map_err(io::Error::other)?;
 
-        let sent = self.inject_secrets(record.request, &admission, &mut head.headers).await;
-        let sent = sent.map_err(|error| fail(&error))?;
+        let sent = self.inject_secrets(record.request, &admission, &mut head.headers).await?;
         let is_searched = !self.store.is_empty();
         let is_captured = self.dialer.shared.policy.get().capture.is_some();
         // Part of a compressed body could not be unpacked.
@@ -202,8 +186,7 @@ impl Forwarder {
         match (response, self.store.scrubber(sent, may_echo)) {
             (Ok((response, window)), scrubber) => {
                 let keeps_archives = !may_echo && !asks_gzip;
-                self.answer(response, upgrade, scrubber, keeps_archives, window, record)
-                    .map_err(|error| fail(&error))
+                Ok(self.answer(response, upgrade, scrubber, keeps_archives, window, record)?)
             }
             // An error can quote the server.
             (Err(UpstreamError::Failed(reason)), Some(scrubber)) => Err(UpstreamError::Failed(
@@ -235,8 +218,7 @@ impl Forwarder {
         }
         let (mut head, body) = response.into_parts();
         let window =
-            if body.is_end_stream() { Ok(None) } else { range::narrow(&mut head, asked, margin) };
-        let window = window.map_err(|error| UpstreamError::Failed(error.to_string()))?;
+            if body.is_end_stream() { None } else { range::narrow(&mut head, asked, margin)? };
         Ok((Response::from_parts(head, body), window))
     }
 
@@ -247,7 +229,7 @@ impl Forwarder {
         request: u64,
         admission: &Recorded<Admission<'_>>,
         headers: &mut HeaderMap,
-    ) -> std::io::Result<Replacements> {
+    ) -> io::Result<Replacements> {
         let recorder = &self.dialer.shared.recorder;
         let event = |name: &str, decision| BrokerEvent::CredentialUse {
             request,
@@ -276,7 +258,7 @@ impl Forwarder {
         keeps_archives: bool,
         window: Option<Window>,
         record: &Arc<ResponseRecord>,
-    ) -> std::io::Result<Response<Body>> {
+    ) -> io::Result<Response<Body>> {
         let (mut head, body) = response.into_parts();
         record.note_status(head.status);
         head.version = Version::HTTP_11;
@@ -300,16 +282,14 @@ impl Forwarder {
                 .zip(head.extensions.remove::<OnUpgrade>())
                 .filter(|_| head::is_websocket(&head.headers));
             let ends = ends.ok_or_else(|| {
-                std::io::Error::other("the server switched to a protocol that was not asked for")
+                io::Error::other("the server switched to a protocol that was not asked for")
             })?;
             let tunnel = websocket::tunnel(ends, scrubber, record.clone());
             hyper::rt::Executor::execute(&TaskExecutor(self.dialer.shared.clone()), tunnel);
         }
         head::strip_hop_by_hop(&mut head.headers, is_switching);
-        Ok(Response::from_parts(
-            head,
-            Body::new(body).relayed(record.clone(), Direction::In, filter),
-        ))
+        let body = Body::new(body).relayed(record.clone(), Direction::In, filter);
+        Ok(Response::from_parts(head, body))
     }
 }
 
@@ -324,8 +304,7 @@ async fn drain(head: &Parts, mut body: Body, mut search: Option<BodySearch>) {
                 let _ = frame.data_ref().zip(search.as_mut()).map(|(data, own)| own.feed(data));
             }
         };
-        let _ =
-            tokio::time::timeout(if is_needed { DRAIN_TIMEOUT } else { DRAIN_TIMEOUT / 5 }, read)
-                .await;
+        let limit = if is_needed { DRAIN_TIMEOUT } else { DRAIN_TIMEOUT / 5 };
+        let _ = tokio::time::timeout(limit, read).await;
     }
 }

@@ -7,7 +7,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::lock;
+use crate::mutex::lock;
 
 const FIELD: &[u8] = b"content-length:";
 

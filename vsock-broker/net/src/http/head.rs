@@ -62,13 +62,10 @@ impl GuestConnection {
 
     /// Where a request on this connection goes, whatever else it says.
     pub fn url(&self, request: &Parts) -> String {
-        let target = request.uri.path_and_query().map_or("", |target| target.as_str());
+        let target = target(request);
         let slash = if target.starts_with('/') { "" } else { "/" };
-        format!(
-            "{}://{}{slash}{target}",
-            if self.has_tls { "https" } else { "http" },
-            self.authority()
-        )
+        let scheme = if self.has_tls { "https" } else { "http" };
+        format!("{scheme}://{}{slash}{target}", self.authority())
     }
 
     /// Refuses what no policy could allow.
@@ -84,12 +81,11 @@ impl GuestConnection {
                 return Err(Refusal::new("mismatch", reason));
             }
         }
-        // CGI and its heirs take `_` in a name for `-`.
+        // CGI, and frameworks that follow it, take `_` in a name for `-`.
         let among = |names: &'static [&str]| {
-            request
-                .headers
-                .keys()
-                .filter(move |name| names.contains(&&*name.as_str().replace('_', "-")))
+            let is_among =
+                move |name: &&HeaderName| names.contains(&&*name.as_str().replace('_', "-"));
+            request.headers.keys().filter(is_among)
         };
         let overrides =
             among(&METHOD_OVERRIDES).flat_map(|name| tokens(&request.headers, name.as_str()));
@@ -106,7 +102,7 @@ impl GuestConnection {
             has_tls: self.has_tls,
             method: request.method.as_str().into(),
             overrides,
-            target: request.uri.path_and_query().map_or("", |own| own.as_str()).into(),
+            target: target(request).into(),
             overrides_path: among(&PATH_OVERRIDES).next().is_some(),
             content: None,
         })
@@ -114,7 +110,7 @@ impl GuestConnection {
 
     /// Adds what the policy says of a request that is refused.
     pub fn annotate(&self, mut refusal: Refusal, policy: &Policy, head: &Parts) -> Refusal {
-        let target = head.uri.path_and_query().map_or("", |own| own.as_str());
+        let target = target(head);
         let request =
             |method| Request { host: &self.host, port: self.port, method, target, content: None };
         let decide = |method| policy.decide_request(request(method));
@@ -124,19 +120,15 @@ impl GuestConnection {
         refusal.quiet_if(policy.is_quiet(request(head.method.as_str())))
     }
 
-    fn check_form(
-        &self,
-        Parts { method, uri, headers, version, .. }: &Parts,
-    ) -> Result<(), &'static str> {
+    fn check_form(&self, request: &Parts) -> Result<(), &'static str> {
+        let Parts { method, headers, version, .. } = request;
         let codings: Vec<_> = tokens(headers, "transfer-encoding").collect();
         let hosts = headers.get_all(header::HOST).iter().count();
         Err(if method.as_str().eq_ignore_ascii_case(Method::CONNECT.as_str()) {
             "a CONNECT would hide what it carries. No proxy is needed here"
-        } else if uri.path_and_query().is_none_or(|target| !target.path().starts_with('/')) {
+        } else if !request.uri.path_and_query().is_some_and(|own| own.path().starts_with('/')) {
             "the request has no path"
-        } else if uri.path_and_query().is_some_and(|target| target.as_str().len() > TARGET_LIMIT)
-            || method.as_str().len() > METHOD_LIMIT
-        {
+        } else if target(request).len() > TARGET_LIMIT || method.as_str().len() > METHOD_LIMIT {
             "the request's path and query are longer than 16 KiB, or its method than 64 bytes"
         } else if hosts > 1 || (hosts == 0 && *version == Version::HTTP_11) {
             "the request does not have exactly one Host"
@@ -196,6 +188,10 @@ impl GuestConnection {
     }
 }
 
+fn target(request: &Parts) -> &str {
+    request.uri.path_and_query().map_or("", |target| target.as_str())
+}
+
 /// Whether a request asks for a WebSocket, or a response grants one. No other upgrade is passed on.
 pub fn is_websocket(headers: &HeaderMap) -> bool {
     tokens(headers, "upgrade").eq(["websocket"])
@@ -216,9 +212,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, is_websocket: bool) {
 
 /// The members of a field that is a list, in lower case.
 pub fn tokens<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = String> + use<'a> {
-    let members = headers
-        .get_all(name)
-        .into_iter()
-        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    let values = headers.get_all(name).into_iter();
+    let members = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     members.map(|member| String::from_utf8_lossy(member.trim_ascii()).to_ascii_lowercase())
 }

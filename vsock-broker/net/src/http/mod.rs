@@ -25,7 +25,6 @@ use std::time::Duration;
 
 use casemate_policy::{Host, Policy};
 use casemate_protocol::egress::Reply;
-use casemate_record::BrokerEvent;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
@@ -35,11 +34,12 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::io::InspectReader;
 
 use crate::credentials::CredentialStore;
-use crate::egress::Dialer;
+use crate::dial::Dialer;
 use crate::refusal::Refusal;
 use crate::relay;
 use crate::shared::{TaskExecutor, reply};
 use crate::tls::{self, Authority, Trust};
+use error_response::error_response;
 use exchange::Forwarder;
 use framing::HeadScanner;
 use head::{FIELD_LIMIT, GuestConnection, HEAD_LIMIT};
@@ -65,11 +65,8 @@ impl HttpProxy {
     ) -> Self {
         let mut server = auto::Builder::new(TaskExecutor(dialer.shared.clone()));
         let mut http1 = server.http1();
-        http1
-            .half_close(true)
-            .preserve_header_case(true)
-            .title_case_headers(true)
-            .auto_date_header(false);
+        http1.half_close(true).auto_date_header(false);
+        http1.preserve_header_case(true).title_case_headers(true);
         http1.max_buf_size(HEAD_LIMIT as usize).max_headers(FIELD_LIMIT);
         server.http2().max_header_list_size(HEAD_LIMIT).auto_date_header(false);
         Self {
@@ -132,11 +129,8 @@ impl HttpProxy {
     ) -> Option<()> {
         // Reads that are larger than this buffer go past it.
         let mut client = BufReader::with_capacity(64, client);
-        let limit = if connection.refusal.is_some() {
-            REFUSED_FIRST_BYTE_TIMEOUT
-        } else {
-            FIRST_BYTE_TIMEOUT
-        };
+        let limit =
+            connection.refusal.as_ref().map_or(FIRST_BYTE_TIMEOUT, |_| REFUSED_FIRST_BYTE_TIMEOUT);
         let start =
             tokio::time::timeout(limit, client.fill_buf()).await.map(Result::unwrap_or_default);
         match start {
@@ -160,12 +154,13 @@ impl HttpProxy {
                 let is_http2 = client.get_ref().1.alpn_protocol() == Some(tls::PROTOCOLS[0]);
                 self.serve_http(client, connection, is_http2).await
             }
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => self
-                .refuse_protocol(
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                self.refuse_protocol(
                     &connection,
                     &format!("does not accept the broker's TLS ({error})"),
-                )
-                .or(Some(())),
+                );
+                Some(())
+            }
             Err(_) => None,
         }
     }
@@ -186,7 +181,7 @@ impl HttpProxy {
             async move {
                 let response = http_proxy.forwarder.exchange(&connection, request).await;
                 connection.head_scanner.reset();
-                Ok::<_, Infallible>(response)
+                Ok::<_, Infallible>(response.unwrap_or_else(error_response))
             }
         });
         let served = match is_http2 {
@@ -196,22 +191,18 @@ impl HttpProxy {
         let Err(error) = served else { return Some(()) };
         // hyper has answered these itself, and the answer must arrive.
         let error = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())?;
-        let refusal = Refusal::new(
-            "malformed",
-            format!("a request to {} cannot be read: {error}", connection.host),
-        );
-        self.dialer.shared.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
+        let reason = format!("a request to {} cannot be read: {error}", connection.host);
+        self.dialer.shared.refuse_soon(&Refusal::new("malformed", reason));
         Some(())
     }
 
     /// Records a client that an `http` rule cannot serve.
     fn refuse_protocol(&self, connection: &GuestConnection, what: &str) -> Option<()> {
         let endpoint = connection.host.with_port(connection.port);
-        let mut refusal = Refusal::new("malformed", format!("a client of {endpoint} {what}"));
-        refusal.remedy =
-            Some(format!("pass --allow {endpoint}/tcp, or give its rule protocol = \"tcp\""));
+        let refusal = Refusal::new("malformed", format!("a client of {endpoint} {what}"));
+        let remedy = format!("pass --allow {endpoint}/tcp, or give its rule protocol = \"tcp\"");
         if connection.refusal.is_none() {
-            self.dialer.shared.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
+            self.dialer.shared.refuse_soon(&refusal.with_remedy(remedy));
         }
         None
     }

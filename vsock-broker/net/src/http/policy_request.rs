@@ -74,9 +74,9 @@ impl PolicyRequest {
         is_clean: bool,
     ) -> Result<(), Refusal> {
         let grant = self.decide(policy)?;
-        injected
-            .iter()
-            .try_for_each(|name| self.credential_rule(policy, &grant, name).map(drop))?;
+        for name in injected {
+            self.credential_rule(policy, &grant, name)?;
+        }
         if self.may_echo(policy) && !is_clean {
             return Err(Refusal::new("credential", "its server may be given a credential now"));
         }

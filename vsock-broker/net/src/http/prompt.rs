@@ -60,7 +60,7 @@ impl Coding {
     }
 }
 
-/// The refusal of live search, if this is Codex and it may not have that. It asks unbidden whenever
+/// The refusal of live search, if this is Codex and it may not have that. It asks by itself whenever
 /// its own sandbox is off, and cannot go on after a refusal. Other clients ask on purpose, and are told.
 pub fn live_search(policy: &Policy, request: Request, headers: &HeaderMap) -> Option<Refusal> {
     tokens(headers, "originator").find(|name| name.starts_with("codex"))?;

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use crate::mutex::lock;
 
 pub struct RateLimiter {
     /// When the requests so far will have been paid for.

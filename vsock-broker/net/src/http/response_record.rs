@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::capture::BodyCapture;
 use crate::authorization::Authorization;
-use crate::lock;
+use crate::mutex::lock;
 use crate::shared::Shared;
 
 /// Shared by the two bodies. The last to be dropped records it.

@@ -19,7 +19,7 @@ use tokio_rustls::TlsConnector;
 
 use super::body::Body;
 use super::head::{FIELD_LIMIT, HEAD_LIMIT};
-use crate::egress::{Dialer, UpstreamError};
+use crate::dial::{Dialer, UpstreamError};
 use crate::shared::TaskExecutor;
 use crate::tls::{PROTOCOLS, Trust};
 
@@ -94,18 +94,15 @@ struct Connector {
 impl Connector {
     async fn connect(self, url: Uri) -> Result<Server, UpstreamError> {
         let has_tls = url.scheme_str() == Some("https");
-        let host = url.host().unwrap_or_default().parse::<Host>();
-        let host = host.map_err(|error| UpstreamError::Failed(error.to_string()))?;
+        let host: Host = url.host().unwrap_or_default().parse().map_err(io::Error::other)?;
         let port = url.port_u16().unwrap_or(if has_tls { 443 } else { 80 });
         // In a task of its own: a client that leaves must not leave half a connection in the record.
         let policy = self.dialer.shared.policy.get();
         let dialer = self.dialer.clone();
         let decided_by = policy.clone();
         let target = host.clone();
-        let peer =
-            tokio::spawn(async move { dialer.open(&decided_by, &target, port, has_tls).await })
-                .await;
-        let peer = peer.map_err(|error| UpstreamError::Failed(error.to_string()))??;
+        let open = async move { dialer.open(&decided_by, &target, port, has_tls).await };
+        let peer = tokio::spawn(open).await.map_err(io::Error::from)??;
         if !has_tls {
             return Ok(Server { stream: TokioIo::new(Box::new(peer)), is_http2: false });
         }
@@ -167,12 +164,12 @@ impl hyper::rt::Read for Server {
         context: &mut Context,
         buffer: ReadBufCursor,
     ) -> Poll<io::Result<()>> {
-        let result = Pin::new(&mut self.stream).poll_read(context, buffer);
-        result.map(|result| {
-            result.or_else(|error| {
-                if error.kind() == io::ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) }
-            })
-        })
+        match Pin::new(&mut self.stream).poll_read(context, buffer) {
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Poll::Ready(Ok(()))
+            }
+            result => result,
+        }
     }
 }
 

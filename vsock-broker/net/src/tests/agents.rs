@@ -4,16 +4,12 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
-use super::server::{Server, exchange, message, status};
 use super::*;
 
 fn start(server: &Server, presets: &str) -> (Broker, Events) {
     let routes =
         ["api.anthropic.com", "api.openai.com"].map(|host| server.rule(host, "allow = []"));
-    let policy = format!("presets = [{presets}]\n{}", routes.concat());
-    let broker = Setup { policy, ..Setup::default() }.start();
-    let events = broker.record_all();
-    (broker, events)
+    Setup::new(format!("presets = [{presets}]\n{}", routes.concat())).run()
 }
 
 /// Sends it without TLS to port 443, and gives the response.
@@ -121,9 +117,7 @@ fn without_a_grant_codex_searches_the_cache_and_another_client_is_refused() {
         let response = prompt(&broker, &format!("{codex}{headers}"), &body);
         assert!(response.ends_with(&LIVE_SEARCH.replace("true", "false")), "{response}");
         assert!(!response.contains("zstd"));
-        assert!(
-            events.next("broker.refuse")["reason"].as_str().unwrap().contains("use web_search")
-        );
+        assert!(events.next("broker.refuse")["reason"].to_string().contains("use web_search"));
     }
     let spaced = LIVE_SEARCH.replace("true", " true");
     assert_eq!(status(&prompt(&broker, codex, spaced.as_bytes())), "403");

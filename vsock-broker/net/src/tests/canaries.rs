@@ -3,7 +3,6 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::server::{Server, exchange, get, message, status};
 use super::*;
 
 const TOKEN: &str = "0123456789abcdef0123456789abcdef";
@@ -13,10 +12,7 @@ fn start(server: &Server, response: &str) -> (Broker, Events) {
         "{}[[canaries]]\nhost = 'decoy.test'\n[[canaries]]\nenv = 'KEY'\nresponse = '{response}'",
         server.rule("a.test", "allow = ['* /open/**']")
     );
-    let canaries = vec![String::new(), TOKEN.into()];
-    let broker = Setup { policy, canaries, ..Setup::default() }.start();
-    let events = broker.record_all();
-    (broker, events)
+    Setup { canaries: vec![String::new(), TOKEN.into()], ..Setup::new(policy) }.run()
 }
 
 fn sighting(events: &Events) -> String {
@@ -28,16 +24,14 @@ fn sighting(events: &Events) -> String {
 fn a_token_is_seen_in_names_targets_headers_logins_and_the_bodies_of_refused_requests() {
     let server = Server::echo(None);
     let (broker, events) = start(&server, "record");
-    let mut client = broker.open("a.test", 80);
+    let mut client = broker.client();
     get(&mut client, &format!("/open/{}", &TOKEN[1..]), "");
     assert_eq!(status(&get(&mut client, &format!("/open/?k={TOKEN}"), "")), "200");
     get(&mut client, "/open/", &format!("X-Key: a{TOKEN}\n"));
     let login = BASE64_STANDARD.encode(format!("ada:{TOKEN}"));
     get(&mut client, "/open/", &format!("Authorization: Basic {login}\n"));
-    exchange(
-        &mut client,
-        &format!("POST /shut HTTP/1.1\nHost: a.test\nContent-Length: 32\n\n{TOKEN}"),
-    );
+    let refused = format!("POST /shut HTTP/1.1\nHost: a.test\nContent-Length: 32\n\n{TOKEN}");
+    exchange(&mut client, &refused);
     for expected in ["head request 1", "head request 2", "head request 3", "body request 4"] {
         assert_eq!(sighting(&events), format!("1 {expected}"));
     }
@@ -57,10 +51,10 @@ fn a_token_is_seen_in_names_targets_headers_logins_and_the_bodies_of_refused_req
 fn a_token_that_calls_for_containment_does_not_leave_even_in_pieces() {
     let server = Server::echo(None);
     let (broker, events) = start(&server, "isolate");
-    assert_eq!(status(&get(&mut broker.open("a.test", 80), &format!("/open/{TOKEN}"), "")), "403");
+    assert_eq!(status(&broker.get(&format!("/open/{TOKEN}"), "")), "403");
     assert_eq!(sighting(&events), "1 head request 0");
     for size in [1, 5, 31, 40] {
-        let mut client = broker.open("a.test", 80);
+        let mut client = broker.client();
         let body = format!("{}{TOKEN}", "x".repeat(20));
         let chunk = |part: &[u8]| format!("{:x}\r\n{}\r\n", part.len(), part.escape_ascii());
         let chunks: String = body.as_bytes().chunks(size).map(chunk).collect();

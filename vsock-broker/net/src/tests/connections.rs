@@ -19,11 +19,8 @@ impl Rig {
         let rule =
             |host| format!("[[egress]]\nhost = '{host}'\nports = [{port}]\nprotocol = 'tcp'\n");
         let policy = rule("public.test") + &rule("listed.test") + "addresses = ['127.0.0.1']";
-        Self {
-            broker: Setup { policy, connection_limit: Some(3), ..Setup::default() }.start(),
-            server,
-            port,
-        }
+        let broker = Setup { connection_limit: Some(3), ..Setup::new(policy) }.start();
+        Self { broker, server, port }
     }
 
     fn connect(&self, host: &str) -> Stream {

@@ -2,32 +2,20 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use casemate_protocol::broker::Secret;
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
 
-use super::server::{Server, exchange, get, status, until};
 use super::*;
 
-const SECRET: &str = "sk-real-secret-0123";
-const PLACEHOLDER: &str = "casemate0123456789a";
-
-fn setup(rules: String, server: &Server, secret: &str) -> Setup {
-    let brokered = BrokeredSecret {
-        name: "key".into(),
-        placeholder: PLACEHOLDER.into(),
-        secret: Secret::new(secret.into()),
-        lifetime: None,
-    };
-    let policy = format!("[credentials.key]\n{rules}");
-    let authority = Some(server.certificate.clone());
-    Setup { policy, authority, secrets: vec![brokered], ..Setup::default() }
+fn start(server: &Server, secret: &str) -> (Broker, Events) {
+    Setup::with_secret(&server.rule("a.test", "credential = 'key'"), secret).run()
 }
 
-fn start(server: &Server, secret: &str) -> (Broker, Events) {
-    let broker = setup(server.rule("a.test", "credential = 'key'"), server, secret).start();
-    let events = broker.record_all();
-    (broker, events)
+/// With a secret that is renewed for each request.
+fn start_renewing(server: &Server) -> (Broker, Events) {
+    let mut setup = Setup::with_secret(&server.rule("a.test", "credential = 'key'"), SECRET);
+    setup.secrets[0].lifetime = Some(Duration::ZERO);
+    setup.run()
 }
 
 #[test]
@@ -42,7 +30,7 @@ fn a_secret_goes_in_headers_alone_and_comes_back_as_its_placeholder() {
                  Content-Length: 19\nAccept-Encoding: identity\n\n{PLACEHOLDER}"
             )
         };
-        let response = exchange(&mut broker.open("a.test", 80), &request(PLACEHOLDER));
+        let response = exchange(&mut broker.client(), &request(PLACEHOLDER));
         assert_eq!(server.requests(), [request(secret).replace('\n', "\r\n")]);
         assert!(response.ends_with(&request(PLACEHOLDER).replace('\n', "\r\n")), "{response}");
         assert_eq!(events.next("http.request")["credentials"][0], "key");
@@ -60,8 +48,7 @@ fn a_secret_goes_only_with_its_own_rule_and_never_in_the_clear_to_a_name() {
         + &format!(
             "[[egress]]\nhost = 'c.test'\nports = [{port}]\naddresses = ['127.0.0.1']\ncredential = 'key'"
         );
-    let broker = setup(rules, &server, SECRET).start();
-    let events = broker.record_all();
+    let (broker, events) = Setup::with_secret(&rules, SECRET).run();
     for (host, port, path) in
         [("a.test", 80, "/other"), ("b.test", 80, "/bound"), ("c.test", port, "/bound")]
     {
@@ -69,11 +56,7 @@ fn a_secret_goes_only_with_its_own_rule_and_never_in_the_clear_to_a_name() {
         assert_eq!(status(&exchange(&mut broker.open(host, port), &request)), "200");
         assert_eq!(events.next("credential.use")["decision"], "deny");
     }
-    get(
-        &mut broker.open("a.test", 80),
-        "/bound",
-        &format!("X-Key: {PLACEHOLDER}\nX-HTTP-Method: DELETE\n"),
-    );
+    broker.get("/bound", &format!("X-Key: {PLACEHOLDER}\nX-HTTP-Method: DELETE\n"));
     assert_eq!(events.next("credential.use")["decision"], "deny");
     assert!(server.requests().iter().all(|request| request.contains(PLACEHOLDER)));
 }
@@ -101,14 +84,12 @@ fn an_echo_is_caught_in_the_head_across_chunks_and_under_compression() {
     });
     let (broker, _) = start(&server, SECRET);
     for coding in ["identity", "gzip", "deflate"] {
-        let response = get(&mut broker.open("a.test", 80), &format!("/{coding}"), "");
+        let response = broker.get(&format!("/{coding}"), "");
         assert!(response.ends_with(&format!("<{PLACEHOLDER}>").repeat(50)), "{response}");
-        assert!(
-            response.contains(&format!("X-Echo: {PLACEHOLDER}")) && !response.contains(SECRET),
-            "{response}"
-        );
+        assert!(response.contains(&format!("X-Echo: {PLACEHOLDER}")), "{response}");
+        assert!(!response.contains(SECRET), "{response}");
     }
-    let unknown = get(&mut broker.open("a.test", 80), "/br", "");
+    let unknown = broker.get("/br", "");
     assert!(status(&unknown) == "502" && !unknown.contains(SECRET));
 }
 
@@ -118,21 +99,13 @@ fn an_echo_is_caught_across_the_fragments_of_a_websocket_message() {
     let server = Server::start(None, move |_, client| {
         write!(client, "HTTP/1.1 101 Switching\r\n{}\r\n", upgrade.replace('\n', "\r\n"))?;
         until(client, "ping")?;
-        client.write_all(
-            &[b"\x01\x05", &SECRET.as_bytes()[..5], b"\x80\x0f", &SECRET.as_bytes()[5..], b"s"]
-                .concat(),
-        )
+        let (start, end) = SECRET.as_bytes().split_at(5);
+        client.write_all(&[b"\x01\x05", start, b"\x80\x0f", end, b"s"].concat())
     });
     let (broker, _) = start(&server, SECRET);
-    let mut client = broker.open("a.test", 80);
-    assert_eq!(
-        status(&get(
-            &mut client,
-            "/",
-            &format!("{upgrade}Sec-WebSocket-Extensions: permessage-deflate\n")
-        )),
-        "101"
-    );
+    let mut client = broker.client();
+    let headers = format!("{upgrade}Sec-WebSocket-Extensions: permessage-deflate\n");
+    assert_eq!(status(&get(&mut client, "/", &headers)), "101");
     client.write_all(b"ping").unwrap();
     let mut frames = [0; 24];
     client.read_exact(&mut frames).unwrap();
@@ -143,46 +116,33 @@ fn an_echo_is_caught_across_the_fragments_of_a_websocket_message() {
 #[test]
 fn a_secret_past_its_lifetime_is_renewed_or_not_sent() {
     let server = Server::echo(None);
-    let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
-    setup.secrets[0].lifetime = Some(Duration::ZERO);
-    let broker = setup.start();
-    let _events = broker.record_all();
+    let (broker, _events) = start_renewing(&server);
     broker.send(&ToBroker::Renewed(Some(Secret::new("a-fresh-and-longer-secret".into()))));
     broker.send(&ToBroker::Renewed(None));
-    let fetch = || {
-        get(
-            &mut broker.open("a.test", 80),
-            &format!("/{SECRET}"),
-            &format!("X-Key: {PLACEHOLDER}\n"),
-        )
-    };
+    let fetch = || broker.get(&format!("/{SECRET}"), &format!("X-Key: {PLACEHOLDER}\n"));
     // The old secret is still looked for too.
     assert_eq!(fetch().matches(PLACEHOLDER).count(), 2);
     assert!(fetch().contains("could not renew the credential key"));
     (0..2).for_each(|_| {
         assert!(matches!(broker.message(), FromBroker::Renew(name) if name == "key"))
     });
-    assert!(
-        server.requests().len() == 1
-            && server.requests()[0].contains("X-Key: a-fresh-and-longer-secret")
-    );
+    assert_eq!(server.requests().len(), 1);
+    assert!(server.requests()[0].contains("X-Key: a-fresh-and-longer-secret"));
 }
 
 #[test]
 fn a_revoked_credential_is_not_sent_on_a_connection_that_is_open() {
     let server = Server::echo(None);
     let (mut broker, events) = start(&server, SECRET);
-    let mut client = broker.open("a.test", 80);
+    let mut client = broker.client();
     let header = format!("X-Key: {PLACEHOLDER}\n");
     get(&mut client, "/", &header);
     assert_eq!(events.next("credential.use")["decision"], "allow");
     broker.grant.revoke().unwrap();
     get(&mut client, "/", &header);
     assert_eq!(events.next("credential.use")["rule"], "contained");
-    assert_eq!(
-        Vec::from_iter(server.requests().iter().map(|own| own.contains(SECRET))),
-        [true, false]
-    );
+    let has_secret = Vec::from_iter(server.requests().iter().map(|own| own.contains(SECRET)));
+    assert_eq!(has_secret, [true, false]);
 }
 
 #[test]
@@ -198,9 +158,8 @@ fn a_secret_goes_only_in_the_headers_that_its_credential_names() {
     ] {
         let server = Server::echo(None);
         let rules = format!("{settings}\n{}", server.rule("a.test", "credential = 'key'"));
-        let broker = setup(rules, &server, SECRET).start();
-        let events = broker.record_all();
-        get(&mut broker.open("a.test", 80), "/", &(headers(PLACEHOLDER).join("\n") + "\n"));
+        let (broker, events) = Setup::with_secret(&rules, SECRET).run();
+        broker.get("/", &(headers(PLACEHOLDER).join("\n") + "\n"));
         assert_eq!(headers(SECRET).map(|own| server.requests()[0].contains(&own)), expected);
         let decisions = [(); 2].map(|()| events.next("credential.use")["decision"].clone());
         assert_eq!(decisions, ["allow", "deny"]);
@@ -210,9 +169,7 @@ fn a_secret_goes_only_in_the_headers_that_its_credential_names() {
 /// With a credential for another host than a.test.
 fn bystander(server: &Server, secret: &str) -> (Broker, Events) {
     let rules = server.rule("b.test", "credential = 'key'") + &server.rule("a.test", "");
-    let broker = setup(rules, server, secret).start();
-    let events = broker.record_all();
-    (broker, events)
+    Setup::with_secret(&rules, secret).run()
 }
 
 #[test]
@@ -226,40 +183,26 @@ fn a_host_without_a_credential_gives_no_secret_back_and_its_downloads_stay_whole
         write!(client, "Content-Length: {length}\r\n\r\n").and(client.write_all(&packed))
     });
     let (broker, _events) = bystander(&server, SECRET);
-    let response = get(&mut broker.open("a.test", 80), "/", "Accept-Encoding: br, gzip\n");
+    let response = broker.get("/", "Accept-Encoding: br, gzip\n");
     assert!(response.ends_with(&PLACEHOLDER.repeat(9)), "{response}");
     assert!(server.requests()[0].contains("Accept-Encoding: gzip\r\n"));
-    let archive = get(&mut broker.open("a.test", 80), "/a.tgz", "");
+    let archive = broker.get("/a.tgz", "");
     assert!(archive.contains(&format!("Content-Length: {length}\r\n")), "{archive}");
 
     let server = Server::echo(None);
     for (secret, seen) in [(SECRET, PLACEHOLDER), ("sk-short", "casemate"), ("tiny", "case")] {
         let (broker, _events) = bystander(&server, secret);
-        let response = get(&mut broker.open("a.test", 80), &format!("/{secret}"), "");
+        let response = broker.get(&format!("/{secret}"), "");
         assert!(response.contains(&format!("GET /{seen} ")), "{response}");
     }
 }
 
-/// Sends `first` in a stream that has no length, and `rest` and a `!` once it has been told to.
-fn pausing_server(first: String, rest: &'static str) -> (Server, mpsc::Sender<()>) {
-    let (go_on, wait) = mpsc::channel();
-    let wait = Mutex::new(wait);
-    let server = Server::start(None, move |request, client| {
-        if request.contains("X-Key") {
-            return write!(client, "HTTP/1.1 204 No Content\r\n\r\n");
-        }
-        write!(client, "HTTP/1.1 200 OK\r\n\r\n{first}")?;
-        lock(&wait).recv().map_err(io::Error::other)?;
-        write!(client, "{rest}!")
-    });
-    (server, go_on)
-}
-
 #[test]
 fn a_pause_within_a_secret_gives_none_of_it_away_and_holds_up_no_event() {
-    let (server, go_on) = pausing_server(format!("data: 1\n\n{}", &SECRET[..18]), &SECRET[18..]);
+    let (start, end) = SECRET.split_at(18);
+    let (server, go_on) = Server::pausing(format!("\r\ndata: 1\n\n{start}"), format!("{end}!"));
     let (broker, _events) = bystander(&server, SECRET);
-    let mut client = broker.open("a.test", 80);
+    let mut client = broker.client();
     client.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     until(&mut client, "data: 1\n\n").unwrap();
     // The pause is what is tested.
@@ -271,16 +214,13 @@ fn a_pause_within_a_secret_gives_none_of_it_away_and_holds_up_no_event() {
 #[test]
 fn a_stream_is_searched_for_a_secret_that_was_renewed_after_it_began() {
     const RENEWED: &str = "sk-next-secret-4567";
-    let (server, go_on) = pausing_server("data: 1\n\n".into(), RENEWED);
-    let mut setup = setup(server.rule("a.test", "credential = 'key'"), &server, SECRET);
-    setup.secrets[0].lifetime = Some(Duration::ZERO);
-    let broker = setup.start();
-    let _events = broker.record_all();
-    let mut stream = broker.open("a.test", 80);
+    let (server, go_on) = Server::pausing("\r\ndata: 1\n\n".into(), format!("{RENEWED}!"));
+    let (broker, _events) = start_renewing(&server);
+    let mut stream = broker.client();
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     until(&mut stream, "data: 1\n\n").unwrap();
     broker.send(&ToBroker::Renewed(Some(Secret::new(RENEWED.into()))));
-    get(&mut broker.open("a.test", 80), "/", &format!("X-Key: {PLACEHOLDER}\n"));
+    broker.get("/renew", &format!("X-Key: {PLACEHOLDER}\n"));
     go_on.send(()).unwrap();
     assert_eq!(until(&mut stream, "!").unwrap(), format!("{PLACEHOLDER}!"));
 }
@@ -316,7 +256,7 @@ fn no_byte_range_gives_part_of_a_secret_and_each_is_the_one_that_was_asked_for()
     let server = range_server(padded(SECRET), None, 1000);
     let (broker, events) = start(&server, SECRET);
     let clean = padded(PLACEHOLDER);
-    let client = &mut broker.open("a.test", 80);
+    let client = &mut broker.client();
     let bytes = (0..clean.len()).map(|at| (format!("{at}-{at}"), at, at));
     let others = [("0-110", 0, 110), ("105-", 105, 218), ("-110", 109, 218), ("105-999", 105, 218)];
     for (range, first, last) in bytes.chain(others.map(|own| (own.0.into(), own.1, own.2))) {
@@ -337,7 +277,7 @@ fn no_byte_range_gives_part_of_a_secret_and_each_is_the_one_that_was_asked_for()
 fn a_byte_range_that_comes_without_its_margins_is_cut_short_or_refused() {
     let server = range_server(padded(SECRET), None, 110);
     let (broker, _events) = start(&server, SECRET);
-    let client = &mut broker.open("a.test", 80);
+    let client = &mut broker.client();
     let capped = get(client, "/", "Range: bytes=0-\n");
     assert!(status(&capped) == "206" && !capped.contains("sk-"), "{capped}");
     assert_eq!(status(&get(client, "/", "Request-Range: bytes=101-\n")), "502");
@@ -348,9 +288,7 @@ fn a_byte_range_that_comes_without_its_margins_is_cut_short_or_refused() {
 #[test]
 fn a_signed_byte_range_comes_only_from_a_host_without_a_credential() {
     let server = range_server(padded(""), Some("52-54"), 1000);
-    let fetch = |(broker, _events): (Broker, Events)| {
-        get(&mut broker.open("a.test", 80), "/", "Range: bytes=52-54\n")
-    };
+    let fetch = |(broker, _events): (Broker, Events)| broker.get("/", "Range: bytes=52-54\n");
     assert!(fetch(bystander(&server, SECRET)).ends_with("\r\n234"));
     assert_eq!(status(&fetch(start(&server, SECRET))), "403");
 }

@@ -2,7 +2,6 @@
 
 use casemate_policy::BODY_LIMIT;
 
-use super::server::{Server, get, message, status};
 use super::*;
 
 const JSON: &str = "Content-Type: application/json\r\n";
@@ -10,13 +9,12 @@ const SEARCH: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{
 
 fn start(rule: &str) -> (Server, Broker, Events) {
     let server = Server::echo(None);
-    let broker = Setup { policy: server.rule("a.test", rule), ..Setup::default() }.start();
-    let events = broker.record_all();
+    let (broker, events) = server.behind_broker(rule);
     (server, broker, events)
 }
 
 fn send(broker: &Broker, request: &str) -> String {
-    let mut client = broker.open("a.test", 80);
+    let mut client = broker.client();
     // A refusal may come before the body has gone.
     let _ = client.write_all(request.as_bytes());
     message(&mut client).unwrap()
@@ -64,7 +62,7 @@ fn a_body_that_cannot_be_read_is_refused() {
         assert_eq!(events.next("http.request")["rule"], "unreadable");
     }
     let upgrade = "Connection: upgrade\nUpgrade: websocket\nSec-WebSocket-Version: 13\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\n";
-    assert_eq!(status(&get(&mut broker.open("a.test", 80), "/mcp", upgrade)), "403");
+    assert_eq!(status(&broker.get("/mcp", upgrade)), "403");
     assert_eq!(server.requests(), [""; 0]);
 }
 
@@ -100,10 +98,8 @@ fn a_push_is_decided_by_its_start_however_large_its_pack_is() {
 #[test]
 fn a_method_in_the_query_or_the_body_is_decided_too() {
     let (server, broker, events) = start("deny = ['DELETE /users/{id}']");
-    let (form, parts) = (
-        "Content-Type: application/x-www-form-urlencoded\r\n",
-        "Content-Type: multipart/form-data; boundary=b\r\n",
-    );
+    let form = "Content-Type: application/x-www-form-urlencoded\r\n";
+    let parts = "Content-Type: multipart/form-data; boundary=b\r\n";
     let part = "\r\n--b\r\nContent-Disposition: form-data; name=\"_method\"\r\n\r\nDELETE\r\n--b--";
     let gzipped = format!("{form}Content-Encoding: gzip\r\n");
     for (target, headers, body) in [
@@ -118,7 +114,7 @@ fn a_method_in_the_query_or_the_body_is_decided_too() {
         assert_eq!(events.next("http.request")["decision"], "deny");
     }
     let upload = "x".repeat(2 * BODY_LIMIT);
-    let mut client = broker.open("a.test", 80);
+    let mut client = broker.client();
     let length = upload.len() + part.len();
     let head = format!("POST /users/7 HTTP/1.1\r\nHost: a.test\r\n{parts}Content-Length: {length}");
     let _ = write!(client, "{head}\r\n\r\n{upload}{part}");

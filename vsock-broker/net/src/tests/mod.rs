@@ -12,12 +12,13 @@ mod server;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream as Stream;
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use casemate_protocol::broker::{BrokeredSecret, Proxies, Secret};
 use casemate_protocol::broker::{FromBroker, ToBroker};
 use casemate_protocol::egress::{Reply, Request};
+use casemate_protocol::frame;
 use casemate_record::BrokerEvent;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -25,9 +26,59 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::Value;
 
 use super::*;
+use crate::mutex::lock;
 use crate::rig::{Broker, Chunked, Events, READ_TIMEOUT, Setup, answer};
+use server::{Server, exchange, get, message, status, until};
+
+const SECRET: &str = "sk-real-secret-0123";
+const PLACEHOLDER: &str = "casemate0123456789a";
+
+impl Setup {
+    fn new(policy: impl Into<String>) -> Self {
+        Self { policy: policy.into(), ..Self::default() }
+    }
+
+    /// With the credential `key`, whose table `rules` may start by filling in.
+    fn with_secret(rules: &str, secret: &str) -> Self {
+        let brokered = BrokeredSecret {
+            name: "key".into(),
+            placeholder: PLACEHOLDER.into(),
+            secret: Secret::new(secret.into()),
+            lifetime: None,
+        };
+        Self { secrets: vec![brokered], ..Self::new(format!("[credentials.key]\n{rules}")) }
+    }
+
+    /// Has `ca.pem` hold the server's certificate.
+    fn trusting(self, server: &Server) -> Self {
+        Self { authority: Some(server.certificate.clone()), ..self }
+    }
+
+    /// Starts the broker, with a supervisor that answers every event.
+    fn run(self) -> (Broker, Events) {
+        let broker = self.start();
+        let events = broker.record_all();
+        (broker, events)
+    }
+}
+
+impl Server {
+    /// Runs a broker for which this is `a.test`, under a rule with more lines.
+    fn behind_broker(&self, more: &str) -> (Broker, Events) {
+        Setup::new(self.rule("a.test", more)).trusting(self).run()
+    }
+}
 
 impl Broker {
+    fn client(&self) -> Chunked {
+        self.open("a.test", 80)
+    }
+
+    /// On a new connection.
+    fn get(&self, path: &str, more: &str) -> String {
+        get(&mut self.client(), path, more)
+    }
+
     /// With TLS to `name`, trusting only the run's CA.
     fn open_tls(&self, host: &str, name: &str) -> StreamOwned<ClientConnection, Chunked> {
         let Some(Reply::Authority(pem)) = answer(&self.ask(&Request::Trust)) else { panic!() };

@@ -2,7 +2,6 @@
 
 use casemate_protocol::broker::PolicyUpdate;
 
-use super::server::{Server, get, message, status, until};
 use super::*;
 
 impl Broker {
@@ -25,22 +24,8 @@ impl Broker {
     }
 }
 
-fn start(policy: String) -> (Broker, Events) {
-    let broker = Setup { policy, ..Setup::default() }.start();
-    let events = broker.record_all();
-    (broker, events)
-}
-
-/// Sends the head of each answer and one byte, and the other byte for each word on the channel.
 fn slow_server() -> (Server, mpsc::Sender<()>) {
-    let (go, wait) = mpsc::channel();
-    let wait = Mutex::new(wait);
-    let server = Server::start(None, move |_, client| {
-        client.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n<")?;
-        let _ = lock(&wait).recv();
-        client.write_all(b">")
-    });
-    (server, go)
+    Server::pausing("Content-Length: 2\r\n\r\n<".into(), ">".into())
 }
 
 fn is_cut(client: &mut Chunked) -> bool {
@@ -50,8 +35,8 @@ fn is_cut(client: &mut Chunked) -> bool {
 #[test]
 fn the_next_request_on_an_open_connection_is_decided_by_the_new_policy() {
     let server = Server::echo(None);
-    let (broker, events) = start(server.rule("a.test", "allow = ['GET /old']"));
-    let mut client = broker.open("a.test", 80);
+    let (broker, events) = server.behind_broker("allow = ['GET /old']");
+    let mut client = broker.client();
     assert_eq!(status(&get(&mut client, "/old", "")), "200");
     broker.set(&server.rule("a.test", "allow = ['GET /new']"));
     assert_eq!(status(&get(&mut client, "/new", "")), "200");
@@ -65,8 +50,8 @@ fn the_next_request_on_an_open_connection_is_decided_by_the_new_policy() {
 fn an_answer_under_way_is_cut_only_if_its_request_is_no_longer_allowed() {
     for (allowed, is_kept) in [("GET /slow", true), ("GET /other", false)] {
         let (server, go) = slow_server();
-        let (broker, events) = start(server.rule("a.test", ""));
-        let mut client = broker.open("a.test", 80);
+        let (broker, events) = server.behind_broker("");
+        let mut client = broker.client();
         client.write_all(b"GET /slow HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
         until(&mut client, "<").unwrap();
         broker.set(&server.rule("a.test", &format!("allow = ['{allowed}']")));
@@ -86,7 +71,7 @@ fn a_stream_is_closed_when_its_rule_goes_or_turns_to_http_or_leads_elsewhere() {
         [String::new(), server.rule("a.test", "allow = ['GET /']"), other.rule("a.test", tcp)]
     {
         let kept = server.rule("b.test", tcp);
-        let (broker, events) = start(server.rule("a.test", tcp) + &kept);
+        let (broker, events) = Setup::new(server.rule("a.test", tcp) + &kept).run();
         let mut clients = ["a.test", "b.test"].map(|host| broker.open(host, 80));
         clients.iter_mut().for_each(|own| assert_eq!(status(&get(own, "/", "")), "200"));
         broker.set(&(next + &kept));
@@ -102,7 +87,7 @@ fn a_connection_to_an_address_that_is_no_longer_listed_is_not_used_again() {
     let server = Server::echo(None);
     let port = server.address.port();
     let rule = format!("[[egress]]\nhost = 'a.test'\nports = [{port}]\n");
-    let (broker, _events) = start(format!("{rule}addresses = ['127.0.0.1/32']"));
+    let (broker, _events) = Setup::new(format!("{rule}addresses = ['127.0.0.1/32']")).run();
     let request = format!("GET / HTTP/1.1\r\nHost: a.test:{port}\r\n\r\n");
     let mut client = broker.open("a.test", port);
     let mut ask = || client.write_all(request.as_bytes()).and_then(|()| message(&mut client));
@@ -115,10 +100,10 @@ fn a_connection_to_an_address_that_is_no_longer_listed_is_not_used_again() {
 #[test]
 fn a_request_that_waits_for_the_record_is_not_sent_once_its_rule_has_gone() {
     let server = Server::echo(None);
-    let broker = Setup { policy: server.rule("a.test", ""), ..Setup::default() }.start();
+    let broker = Setup::new(server.rule("a.test", "")).start();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let mut client = broker.open("a.test", 80);
+            let mut client = broker.client();
             client.write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
             assert!(!message(&mut client).is_ok_and(|answer| status(&answer) == "200"));
         });
@@ -135,7 +120,7 @@ fn a_request_that_waits_for_the_record_is_not_sent_once_its_rule_has_gone() {
 #[test]
 fn a_policy_is_in_force_only_once_it_is_confirmed() {
     let server = Server::echo(Some("a.test"));
-    let (broker, _events) = start(server.rule("a.test", "allow = ['GET /old']"));
+    let (broker, _events) = server.behind_broker("allow = ['GET /old']");
     let next = server.rule("a.test", "ca = 'new.pem'");
     let ask = || status(&get(&mut broker.open_tls("a.test", "a.test"), "/new", "")).to_owned();
     assert!(broker.propose(&next, Some("no CA")).unwrap().contains("new.pem"));
@@ -150,9 +135,9 @@ fn a_policy_is_in_force_only_once_it_is_confirmed() {
 #[test]
 fn a_budget_that_is_set_later_counts_what_was_sent_before() {
     let server = Server::echo(None);
-    let (broker, _events) = start(server.rule("a.test", ""));
+    let (broker, _events) = server.behind_broker("");
     let padding = format!("X: {}\n", "x".repeat(2000));
-    assert_eq!(status(&get(&mut broker.open("a.test", 80), "/", &padding)), "200");
+    assert_eq!(status(&broker.get("/", &padding)), "200");
     broker.set(&format!("limits.bytes_out = '1K'\n{}", server.rule("a.test", "")));
     let guest = broker.ask(&Request::Connect { host: "a.test".into(), port: 80 });
     if answer(&guest) == Some(Reply::Allowed) {
@@ -162,12 +147,9 @@ fn a_budget_that_is_set_later_counts_what_was_sent_before() {
 }
 
 #[test]
-fn a_connection_that_a_dropped_ca_vouched_for_is_not_used_again() {
+fn a_connection_verified_by_a_dropped_ca_is_not_used_again() {
     let server = Server::echo(Some("a.test"));
-    let policy = server.rule("a.test", "ca = 'ca.pem'");
-    let authority = server.certificate.clone();
-    let broker = Setup { policy, authority: Some(authority), ..Setup::default() }.start();
-    let _events = broker.record_all();
+    let (broker, _events) = server.behind_broker("ca = 'ca.pem'");
     let mut client = broker.open_tls("a.test", "a.test");
     assert_eq!(status(&get(&mut client, "/", "")), "200");
     broker.set(&server.rule("a.test", ""));
@@ -176,27 +158,18 @@ fn a_connection_that_a_dropped_ca_vouched_for_is_not_used_again() {
 
 #[test]
 fn an_answer_is_cut_if_its_credential_is_withdrawn_or_if_it_could_now_hold_one_unsearched() {
-    const PLACEHOLDER: &str = "casemate0123456789a";
     let credential_rule = "credential = 'key'";
     for (before, after) in [(credential_rule, ""), ("", credential_rule)] {
         let (server, go) = slow_server();
-        let rules = |more| format!("[credentials.key]\n{}", server.rule("a.test", more));
-        let placeholder = PLACEHOLDER.into();
-        let secret = Secret::new("sk-real-secret-0123".into());
-        let secrets =
-            vec![BrokeredSecret { name: "key".into(), placeholder, secret, lifetime: None }];
-        let broker = Setup { policy: rules(before), secrets, ..Setup::default() }.start();
-        let events = broker.record_all();
-        let mut client = broker.open("a.test", 80);
+        let (broker, events) = Setup::with_secret(&server.rule("a.test", before), SECRET).run();
+        let mut client = broker.client();
         let request = format!("GET / HTTP/1.1\r\nHost: a.test\r\nX-Key: {PLACEHOLDER}\r\n\r\n");
         client.write_all(request.as_bytes()).unwrap();
         until(&mut client, "<").unwrap();
-        broker.set(&rules(after));
+        broker.set(&format!("[credentials.key]\n{}", server.rule("a.test", after)));
         go.send(()).unwrap();
         let error = events.next("http.response")["error"].to_string();
-        assert!(
-            error.contains("the policy has changed") && error.contains("credential"),
-            "{error}"
-        );
+        assert!(error.contains("the policy has changed"), "{error}");
+        assert!(error.contains("credential"), "{error}");
     }
 }

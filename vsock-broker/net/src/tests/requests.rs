@@ -2,41 +2,27 @@
 
 use std::net::Shutdown;
 
-use casemate_protocol::broker::Secret;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::server::{Server, exchange, get, message, status, until};
 use super::*;
-
-fn start(server: &Server, more: &str) -> (Broker, Events) {
-    let policy = server.rule("a.test", more);
-    let authority = Some(server.certificate.clone());
-    let broker = Setup { policy, authority, ..Setup::default() }.start();
-    let events = broker.record_all();
-    (broker, events)
-}
 
 #[test]
 fn a_request_arrives_as_it_was_sent_on_a_kept_connection_and_is_recorded() {
     let server = Server::echo(Some("a.test"));
-    let (broker, events) = start(&server, "ca = 'ca.pem'\nallow = ['POST /**']");
+    let (broker, events) = server.behind_broker("ca = 'ca.pem'\nallow = ['POST /**']");
     let request =
         "POST /@a%2fb?q=%2F HTTP/1.1\nHost: a.test\nx-ODD-Case: 1\nContent-Length: 4\n\nbody";
     let mut client = broker.open_tls("a.test", "a.test");
     assert!(exchange(&mut client, request).ends_with(&request.replace('\n', "\r\n")));
     let sent = events.next("http.request");
     let over = events.next("http.response");
-    assert_eq!(
-        json!([sent["method"], sent["url"], sent["rule"]]),
-        json!(["POST", "https://a.test/@a%2fb?q=%2F", "p:2"])
-    );
+    assert_eq!(sent["url"], "https://a.test/@a%2fb?q=%2F");
+    assert_eq!([&sent["method"], &sent["rule"]], ["POST", "p:2"]);
     assert_eq!(json!([over["status"], over["bytes_out"], over["error"]]), json!([200, 4, null]));
     let digest = |text: &str| format!("sha256:{}", hex::encode(Sha256::digest(text)));
-    assert_eq!(
-        json!([over["digest_out"], over["digest_in"]]),
-        json!([digest("body"), digest(&server.requests()[0])])
-    );
+    assert_eq!(over["digest_out"], digest("body"));
+    assert_eq!(over["digest_in"], digest(&server.requests()[0]));
 
     (0..20).for_each(|_| drop(exchange(&mut broker.open_tls("a.test", "a.test"), request)));
     assert!(server.requests().len() == 21 && server.connections() < 5);
@@ -45,14 +31,12 @@ fn a_request_arrives_as_it_was_sent_on_a_kept_connection_and_is_recorded() {
 #[test]
 fn each_request_of_a_connection_is_decided_and_a_refusal_says_what_is_missing() {
     let server = Server::echo(None);
-    let (broker, events) = start(&server, "allow = ['GET /open/**']\ndeny = ['* /open/secret']");
+    let (broker, events) =
+        server.behind_broker("allow = ['GET /open/**']\ndeny = ['* /open/secret']");
     let client = &mut broker.open("A.test.", 80);
     let refusal = get(client, "/other", "");
-    assert!(
-        refusal.starts_with(
-            "HTTP/1.1 403 Forbidden (casemate: no rule allows GET /other on a.test:80)"
-        )
-    );
+    let line = "HTTP/1.1 403 Forbidden (casemate: no rule allows GET /other on a.test:80)";
+    assert!(refusal.starts_with(line), "{refusal}");
     assert!(refusal.contains("add \"GET /other\" to `allow` in the rule at p:2"), "{refusal}");
     assert_eq!(events.next("http.request")["decision"], "deny");
     for (request, expected) in [
@@ -77,7 +61,7 @@ fn each_request_of_a_connection_is_decided_and_a_refusal_says_what_is_missing() 
 #[test]
 fn ambiguous_framing_and_tunnels_reach_no_server() {
     let server = Server::echo(None);
-    let (broker, _) = start(&server, "");
+    let (broker, _) = server.behind_broker("");
     for head in [
         "POST / HTTP/1.1\nContent-Length: 5\nTransfer-Encoding: chunked",
         "POST / HTTP/1.1\nTransfer-Encoding: chunked\nContent-Length: 5",
@@ -86,15 +70,12 @@ fn ambiguous_framing_and_tunnels_reach_no_server() {
         "POST / HTTP/1.1\nTransfer-Encoding : chunked",
         "CONNECT a.test:80 HTTP/1.1",
     ] {
-        let client = &mut broker.open("a.test", 80);
+        let client = &mut broker.client();
         exchange(client, "POST /first HTTP/1.1\nHost: a.test\nContent-Length: 0\n\n");
-        assert_eq!(
-            status(&exchange(client, &format!("{head}\nHost: a.test\n\n0\n\n"))),
-            "400",
-            "{head}"
-        );
+        let response = exchange(client, &format!("{head}\nHost: a.test\n\n0\n\n"));
+        assert_eq!(status(&response), "400", "{head}");
     }
-    let client = &mut broker.open("a.test", 80);
+    let client = &mut broker.client();
     exchange(client, "POST /first HTTP/1.1\nHost: a.test\nContent-Length: 0\n\n");
     let chunked = "POST /first HTTP/1.1\nHost: a.test\nTransfer-Encoding: chunked\n\n2\nok\n0\n\n";
     assert!(exchange(client, chunked).ends_with("ok"));
@@ -104,15 +85,12 @@ fn ambiguous_framing_and_tunnels_reach_no_server() {
 #[test]
 fn a_denied_host_and_a_hello_for_another_are_told_why_over_tls() {
     let server = Server::echo(Some("a.test"));
-    let (broker, events) = start(&server, "ca = 'ca.pem'");
-    assert!(
-        get(&mut broker.open_tls("b.test", "b.test"), "/", "").contains("pass --allow b.test:443")
-    );
+    let (broker, events) = server.behind_broker("ca = 'ca.pem'");
+    let fetch = |host| get(&mut broker.open_tls(host, "b.test"), "/", "");
+    assert!(fetch("b.test").contains("pass --allow b.test:443"));
     assert_eq!(events.next("net.connect")["decision"], "deny");
-    assert!(
-        get(&mut broker.open_tls("a.test", "b.test"), "/", "")
-            .contains("403 Forbidden (casemate: a connection to a.test asked TLS for b.test")
-    );
+    let mismatch = "403 Forbidden (casemate: a connection to a.test asked TLS for b.test";
+    assert!(fetch("a.test").contains(mismatch));
     assert!(server.connections() == 0 && broker.resolved().is_empty());
 }
 
@@ -122,9 +100,7 @@ fn a_server_must_have_a_trusted_certificate_for_its_name() {
     let misnamed = Server::echo(Some("b.test"));
     for server in [&stranger, &misnamed] {
         let policy = server.rule("a.test", "ca = 'ca.pem'");
-        let authority = Some(misnamed.certificate.clone());
-        let broker = Setup { policy, authority, ..Setup::default() }.start();
-        let events = broker.record_all();
+        let (broker, events) = Setup::new(policy).trusting(&misnamed).run();
         let response = get(&mut broker.open_tls("a.test", "a.test"), "/", "");
         assert!(status(&response) == "502" && response.contains("certificate"), "{response}");
         assert!(server.requests().is_empty() && events.next("http.response")["status"].is_null());
@@ -134,9 +110,8 @@ fn a_server_must_have_a_trusted_certificate_for_its_name() {
 #[test]
 fn a_request_that_cannot_be_recorded_is_not_sent_on_a_kept_connection() {
     let server = Server::echo(None);
-    let broker = Setup { policy: server.rule("a.test", ""), ..Setup::default() }.start();
-    let _events = broker.record_all();
-    let client = &mut broker.open("a.test", 80);
+    let (broker, _events) = server.behind_broker("");
+    let client = &mut broker.client();
     assert_eq!(status(&get(client, "/", "")), "200");
     broker.supervisor.shutdown(Shutdown::Both).unwrap();
     assert_eq!((status(&get(client, "/", "")), server.requests().len()), ("502", 1));
@@ -144,19 +119,15 @@ fn a_request_that_cannot_be_recorded_is_not_sent_on_a_kept_connection() {
 
 #[test]
 fn events_flow_as_they_are_sent_and_a_broken_answer_is_a_reset() {
-    let (go, wait) = mpsc::channel();
-    let wait = Mutex::new(wait);
-    let server = Server::start(None, move |_, client| {
-        write!(client, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\none\n\n\r\n")?;
-        lock(&wait).recv().unwrap();
-        Err(io::ErrorKind::Other.into())
-    });
-    let (broker, events) = start(&server, "");
-    let mut client = broker.open("a.test", 80);
+    let first = "Transfer-Encoding: chunked\r\n\r\n5\r\none\n\n\r\n";
+    let (server, go_on) = Server::pausing(first.into(), String::new());
+    let (broker, events) = server.behind_broker("");
+    let mut client = broker.client();
     // The answer to this version ends with its connection.
     client.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     until(&mut client, "one\n\n").unwrap();
-    go.send(()).unwrap();
+    // The server then hangs up.
+    drop(go_on);
     assert_eq!(io::read_to_string(client).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     assert!(events.next("http.response")["error"].is_string());
 }
@@ -164,8 +135,8 @@ fn events_flow_as_they_are_sent_and_a_broken_answer_is_a_reset() {
 #[test]
 fn a_request_whose_client_has_gone_is_given_up() {
     let server = Server::start(None, |_, _| Ok(()));
-    let (broker, events) = start(&server, "");
-    let mut client = broker.open("a.test", 80);
+    let (broker, events) = server.behind_broker("");
+    let mut client = broker.client();
     client.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     client.guest.write_all(&[0; 4]).unwrap();
     assert_eq!(events.next("http.response")["error"], "the client closed its connection");
@@ -173,8 +144,8 @@ fn a_request_whose_client_has_gone_is_given_up() {
 
 #[test]
 fn http2_without_tls_is_decided_too_though_its_preface_comes_in_pieces() {
-    let (broker, events) = start(&Server::echo(None), "allow = []");
-    let mut client = broker.open("a.test", 80);
+    let (broker, events) = Server::echo(None).behind_broker("allow = []");
+    let mut client = broker.client();
     client.write_all(b"PRI * HTTP/2.0\r\n").unwrap();
     // The server's settings.
     client.read_exact(&mut [0; 9]).unwrap();
@@ -187,8 +158,8 @@ fn http2_without_tls_is_decided_too_though_its_preface_comes_in_pieces() {
 #[test]
 fn what_is_not_http_is_refused_with_the_flag_that_would_allow_it() {
     let server = Server::echo(None);
-    let (broker, events) = start(&server, "");
-    let mut client = broker.open("a.test", 80);
+    let (broker, events) = server.behind_broker("");
+    let mut client = broker.client();
     client.write_all(b"SSH-2.0-OpenSSH\r\n").unwrap();
     assert!(io::read_to_string(client).is_err() && server.connections() == 0);
     assert!(events.next("broker.refuse")["remedy"].to_string().contains("--allow a.test:80/tcp"));
@@ -197,44 +168,36 @@ fn what_is_not_http_is_refused_with_the_flag_that_would_allow_it() {
 #[test]
 fn a_hello_for_another_host_does_not_pass_a_tcp_rule() {
     let server = Server::echo(Some("a.test"));
-    let (broker, events) = start(&server, "protocol = 'tcp'");
+    let (broker, events) = server.behind_broker("protocol = 'tcp'");
     assert!(broker.open_tls("a.test", "b.test").flush().is_err());
     assert_eq!(events.next("broker.refuse")["rule"], "mismatch");
     assert_eq!(events.next("net.close")["bytes_out"], 0);
     // This one gets as far as the server's own certificate.
-    assert!(
-        broker
-            .open_tls("a.test", "a.test")
-            .flush()
-            .unwrap_err()
-            .to_string()
-            .contains("certificate")
-    );
+    let error = broker.open_tls("a.test", "a.test").flush().unwrap_err();
+    assert!(error.to_string().contains("certificate"));
 }
 
 #[test]
 fn connections_rate_and_bytes_have_limits() {
     let server = Server::echo(None);
-    let (broker, _) = start(&server, "[limits]\nconnections = 1");
-    let mut first = broker.open("a.test", 80);
-    assert!(get(&mut broker.open("a.test", 80), "/", "").contains("limits.connections"));
+    let (broker, _) = server.behind_broker("[limits]\nconnections = 1");
+    let mut first = broker.client();
+    assert!(broker.get("/", "").contains("limits.connections"));
     assert_eq!(status(&get(&mut first, "/", "")), "200");
 
-    let (broker, _) = start(&server, "[limits]\nrequests_per_second = 1");
-    let client = &mut broker.open("a.test", 80);
+    let (broker, _) = server.behind_broker("[limits]\nrequests_per_second = 1");
+    let client = &mut broker.client();
     assert!((0..100).any(|_| status(&get(client, "/", "")) == "429"));
 
-    let (broker, events) = start(&server, "[limits]\nbytes_out = '1K'");
+    let (broker, events) = server.behind_broker("[limits]\nbytes_out = '1K'");
     let post = |head: &str, body: &str| {
         let request = format!("POST /big HTTP/1.1\nHost: a.test\n{head}\n\n{body}");
-        exchange(&mut broker.open("a.test", 80), &request)
+        exchange(&mut broker.client(), &request)
     };
     let body = "x".repeat(1024);
     assert_eq!(status(&post("Content-Length: 1024", &body)), "403");
-    assert!(
-        post("Transfer-Encoding: chunked", &format!("400\n{body}\n0\n\n"))
-            .contains("limits.bytes_out")
-    );
+    let chunked = post("Transfer-Encoding: chunked", &format!("400\n{body}\n0\n\n"));
+    assert!(chunked.contains("limits.bytes_out"));
     assert_eq!(events.next("broker.refuse")["rule"], "limit");
     assert!(server.requests().iter().all(|request| !request.contains("/big")));
 }
@@ -249,9 +212,7 @@ fn behind_proxy(has_public_dns: bool) -> (Server, Broker, Events) {
     let proxies = Proxies { http, except: "unknown.direct.test".into(), ..Proxies::default() };
     let policy = "[[egress]]\nhost = '**.test'\nports = [80]\n\
                   [[egress]]\nhost = 'unknown.any.test'\nports = [80]\naddresses = ['0.0.0.0/0', '::/0']";
-    let broker =
-        Setup { policy: policy.into(), proxies, has_public_dns, ..Setup::default() }.start();
-    let events = broker.record_all();
+    let (broker, events) = Setup { proxies, has_public_dns, ..Setup::new(policy) }.run();
     (proxy, broker, events)
 }
 

@@ -78,6 +78,22 @@ impl Server {
         })
     }
 
+    /// Answers with `first`, and with `rest` once it has been told to. Only
+    /// `/renew` gets a whole answer at once.
+    pub fn pausing(first: String, rest: String) -> (Self, mpsc::Sender<()>) {
+        let (go_on, wait) = mpsc::channel();
+        let wait = Mutex::new(wait);
+        let server = Self::start(None, move |request, client| {
+            if request.starts_with("GET /renew") {
+                return write!(client, "HTTP/1.1 204 No Content\r\n\r\n");
+            }
+            write!(client, "HTTP/1.1 200 OK\r\n{first}")?;
+            lock(&wait).recv().map_err(io::Error::other)?;
+            write!(client, "{rest}")
+        });
+        (server, go_on)
+    }
+
     /// A rule that leads here, with more lines.
     pub fn rule(&self, host: &str, more: &str) -> String {
         format!(

@@ -13,7 +13,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::lock;
+use crate::mutex::lock;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Longer than the longest run, and within the 398 days that some verifiers allow.
@@ -23,7 +23,8 @@ const CACHE_LIMIT: usize = 256;
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
-    pem: String,
+    /// Its certificate.
+    pub pem: String,
     /// What follows each certificate that it issues.
     chain: Vec<CertificateDer<'static>>,
     issued: Mutex<HashMap<String, Arc<ServerConfig>>>,
@@ -35,10 +36,6 @@ impl Authority {
         let chain = chain.iter().map(|pem| CertificateDer::from_pem_slice(pem.as_bytes()));
         let chain = chain.collect::<Result<_, _>>()?;
         Ok(Self { issuer, pem: root, chain, issued: Mutex::default() })
-    }
-
-    pub fn pem(&self) -> &str {
-        &self.pem
     }
 
     /// How to be `host` to the guest. The certificate has all that RFC 5280 asks for, which

@@ -1,4 +1,4 @@
-//! Holds the name in a TLS hello against the host that was connected to.
+//! Compares the name in a TLS hello with the host that was connected to.
 
 use std::io;
 
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn a_hello_for_another_host_is_refused_however_it_is_dressed() {
+    fn a_hello_for_another_host_is_refused_whatever_comes_before_it() {
         for fine in
             [&hello("A.test")[..], &hello("192.0.2.1"), b"SSH-2.0", b"\x16\x01\0\x01\x85\xa6"]
         {

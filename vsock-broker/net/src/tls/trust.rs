@@ -15,7 +15,7 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
-use crate::lock;
+use crate::mutex::lock;
 
 type Certificates = Vec<CertificateDer<'static>>;
 

@@ -28,14 +28,9 @@ impl Proxies {
     /// A proxy that cannot be understood is an error: going round it could be worse.
     pub fn new(broker::Proxies { https, http, except }: &broker::Proxies) -> Result<Self> {
         for (name, url) in [("HTTPS_PROXY", https.expose()), ("HTTP_PROXY", http.expose())] {
-            let proxy = Matcher::builder()
-                .all(url)
-                .build()
-                .intercept(&hyper::Uri::from_static("https://a/"));
-            ensure!(
-                url.is_empty() || proxy.is_some(),
-                "{name} must be an http:// URL, or be unset"
-            );
+            let matcher = Matcher::builder().all(url).build();
+            let is_valid = matcher.intercept(&hyper::Uri::from_static("https://a/")).is_some();
+            ensure!(url.is_empty() || is_valid, "{name} must be an http:// URL, or be unset");
         }
         let except = if except.trim() == "*" { "*".into() } else { format!("{LOOPBACK},{except}") };
         Ok(Self(Matcher::builder().https(https.expose()).http(http.expose()).no(except).build()))
@@ -59,7 +54,8 @@ impl Proxies {
 }
 
 impl Proxy {
-    /// Reads the answer and not a byte more, since the server may speak first.
+    /// Reads the answer and not a byte more, since the server may speak first. hyper-util's
+    /// `Tunnel` would drop those bytes.
     pub(super) async fn ask(&self, proxy: &mut TcpStream) -> io::Result<()> {
         proxy.write_all(&self.request).await?;
         let mut head = Vec::new();

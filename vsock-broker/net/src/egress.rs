@@ -1,10 +1,5 @@
 //! DNS queries and outbound connections.
 
-mod destination;
-mod dial;
-mod network;
-mod proxy;
-
 use std::io;
 use std::sync::Arc;
 
@@ -13,21 +8,18 @@ use casemate_protocol::egress::Reply;
 use casemate_record::BrokerEvent;
 use tokio::net::UnixStream;
 
+use crate::dial::{Dialer, UpstreamError};
 use crate::http::HttpProxy;
 use crate::refusal::Refusal;
 use crate::shared::{allow, reply};
 use crate::tls;
-pub use dial::{Dialer, UpstreamError};
-#[cfg(any(test, feature = "fuzzing"))]
-pub use network::Resolving;
-pub use network::{HostResolver, Resolver};
 
 /// The most characters of the guest's text that are recorded in one field. Any host fits.
 const TEXT_LIMIT: usize = 256;
 
 pub struct Egress {
     dialer: Arc<Dialer>,
-    http_proxy: Arc<HttpProxy>,
+    pub http_proxy: Arc<HttpProxy>,
     /// Each connection that counts towards the limit holds a clone.
     permit: Arc<()>,
 }
@@ -35,11 +27,6 @@ pub struct Egress {
 impl Egress {
     pub fn new(dialer: Arc<Dialer>, http_proxy: Arc<HttpProxy>) -> Self {
         Self { dialer, http_proxy, permit: Arc::default() }
-    }
-
-    /// The certificate of the run's CA.
-    pub fn authority(&self) -> &str {
-        self.http_proxy.authority.pem()
     }
 
     /// Only decides and records. Nothing is resolved until there is a connection to make.
@@ -64,11 +51,8 @@ impl Egress {
             Ok(rule) => (allow(rule), Reply::Allowed),
             Err(refusal) => (refusal.decision(), Reply::Denied(refusal.reason)),
         };
-        self.dialer
-            .shared
-            .recorder
-            .record(BrokerEvent::DnsQuery { host, record_type, decision })
-            .await?;
+        let event = BrokerEvent::DnsQuery { host, record_type, decision };
+        self.dialer.shared.recorder.record(event).await?;
         reply(&mut guest, &answer).await;
         Ok(())
     }
@@ -112,10 +96,8 @@ impl Egress {
         drop(policy);
         match opened {
             Ok(server) => {
-                let shared = &self.dialer.shared;
-                let mut check_start = tls::check_start(&host, |refusal| {
-                    shared.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
-                });
+                let mut check_start =
+                    tls::check_start(&host, |refusal| self.dialer.shared.refuse_soon(refusal));
                 server.relay(guest, &Reply::Allowed, Some(&mut check_start)).await;
             }
             Err(UpstreamError::Denied(refusal)) => {

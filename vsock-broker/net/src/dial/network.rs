@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::proxy::Proxy;
-use crate::recorder::Recorded;
+use crate::recorder::{Allowed, Recorded};
 
 /// How long one address has to accept a connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,19 +45,36 @@ async fn getaddrinfo(name: &str) -> io::Result<Vec<IpAddr>> {
     Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
 }
 
-pub async fn connect(endpoint: &Recorded<Endpoint<'_>>) -> io::Result<TcpStream> {
-    timeout(CONNECT_TIMEOUT, TcpStream::connect(endpoint.get().address())).await?
+/// What a connection is made to.
+pub enum Hop<'a> {
+    Server(Endpoint<'a>),
+    Proxy(Route<'a>, Proxy),
 }
 
-pub async fn tunnel(_: &Recorded<Route<'_>>, proxy: &Proxy) -> io::Result<TcpStream> {
+impl Allowed for Hop<'_> {
+    fn rule(&self) -> &str {
+        match self {
+            Self::Server(endpoint) | Self::Proxy(Route::Direct(endpoint), _) => endpoint.rule(),
+            Self::Proxy(Route::Resolve(lookup), _) => lookup.rule(),
+        }
+    }
+}
+
+pub async fn connect(hop: &Recorded<Hop<'_>>) -> io::Result<TcpStream> {
+    match hop.get() {
+        Hop::Server(endpoint) => {
+            timeout(CONNECT_TIMEOUT, TcpStream::connect(endpoint.address())).await?
+        }
+        Hop::Proxy(_, proxy) => timeout(3 * CONNECT_TIMEOUT, tunnel(proxy)).await?,
+    }
+}
+
+async fn tunnel(proxy: &Proxy) -> io::Result<TcpStream> {
     if !proxy.is_http {
         return Err(io::Error::other("the host's proxy for it is not an http:// URL"));
     }
-    let open = async {
-        let unreachable =
-            |error| io::Error::other(format!("the host's proxy cannot be reached: {error}"));
-        let mut stream = TcpStream::connect(&proxy.address).await.map_err(unreachable)?;
-        proxy.ask(&mut stream).await.map(|()| stream)
-    };
-    timeout(3 * CONNECT_TIMEOUT, open).await?
+    let unreachable =
+        |error| io::Error::other(format!("the host's proxy cannot be reached: {error}"));
+    let mut stream = TcpStream::connect(&proxy.address).await.map_err(unreachable)?;
+    proxy.ask(&mut stream).await.map(|()| stream)
 }

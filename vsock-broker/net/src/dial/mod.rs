@@ -1,5 +1,9 @@
 //! Makes a connection to a server: decides, records, resolves, and checks the address.
 
+mod destination;
+mod network;
+mod proxy;
+
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,18 +11,20 @@ use std::time::{Duration, Instant};
 
 use casemate_policy::{Endpoint, Host, Lookup, Policy, Route};
 use casemate_protocol::broker;
-use casemate_record::{BrokerEvent, Decision};
+use casemate_record::BrokerEvent;
 use tokio::sync::Mutex;
 
-use super::destination::Destination;
-use super::network::{self, Resolver};
-use super::proxy::{Proxies, Proxy};
-use crate::authorization::Authorization;
 use crate::canaries::Canaries;
 use crate::peer::Peer;
 use crate::recorder::Recorded;
 use crate::refusal::Refusal;
 use crate::shared::Shared;
+use destination::Destination;
+use network::Hop;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use network::Resolving;
+pub use network::{HostResolver, Resolver};
+use proxy::Proxies;
 
 /// The most of a name's addresses that are tried.
 const ADDRESS_LIMIT: usize = 8;
@@ -53,6 +59,12 @@ pub enum UpstreamError {
     Failed(String),
 }
 
+impl From<io::Error> for UpstreamError {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
 /// One request for a connection, as the record names it.
 struct Attempt<'a> {
     /// The one that decides it.
@@ -62,7 +74,7 @@ struct Attempt<'a> {
     port: u16,
 }
 
-/// A [`UpstreamError`] that is not in the record yet.
+/// An [`UpstreamError`] that is not in the record yet.
 #[derive(Debug, thiserror::Error)]
 enum DialError {
     #[error("{0}")]
@@ -91,42 +103,26 @@ impl Dialer {
         port: u16,
         is_secure: bool,
     ) -> Result<Peer, UpstreamError> {
-        let attempt = Attempt { policy, connection: self.shared.number(), host, port };
-        let (event, stop) = match self.route(&attempt, is_secure).await {
-            Ok(server) => return Ok(server),
+        let connection = self.shared.number();
+        match self.route(&Attempt { policy, connection, host, port }, is_secure).await {
+            Ok(server) => Ok(server),
             Err(DialError::Denied(refusal, address)) => {
-                (attempt.decided(address, refusal.decision()), UpstreamError::Denied(refusal))
+                let event = denied(connection, host.to_string(), port, address, &refusal);
+                self.shared.recorder.record(event).await?;
+                Err(UpstreamError::Denied(refusal))
             }
-            Err(DialError::Failed(error)) => {
-                let stop =
-                    UpstreamError::Failed(format!("cannot reach {host} on port {port}: {error}"));
-                let connection = attempt.connection;
-                let error = Some(error.to_string());
-                (BrokerEvent::NetClose { connection, bytes_out: 0, bytes_in: 0, error }, stop)
+            Err(DialError::Failed(cause)) => {
+                let error = Some(cause.to_string());
+                let event = BrokerEvent::NetClose { connection, bytes_out: 0, bytes_in: 0, error };
+                self.shared.recorder.record(event).await?;
+                Err(UpstreamError::Failed(format!("cannot reach {host} on port {port}: {cause}")))
             }
-        };
-        self.shared
-            .recorder
-            .record(event)
-            .await
-            .map_err(|error| UpstreamError::Failed(error.to_string()))?;
-        Err(stop)
+        }
     }
 
     /// Records a connection that is refused before any route is looked for.
     pub async fn deny(&self, host: &str, port: u16, refusal: &Refusal) -> io::Result<()> {
-        let connection = self.shared.number();
-        let host = host.into();
-        let decision = refusal.decision();
-        let event = BrokerEvent::NetConnect {
-            connection,
-            host,
-            port,
-            address: None,
-            proxy: None,
-            address_unchecked: false,
-            decision,
-        };
+        let event = denied(self.shared.number(), host.into(), port, None, refusal);
         self.shared.recorder.record(event).await
     }
 
@@ -136,15 +132,15 @@ impl Dialer {
         let proxy = self.proxies.for_endpoint(attempt.host, attempt.port, is_secure);
         match (route, proxy) {
             (Route::Direct(endpoint), Some(proxy)) if !endpoint.is_redirected() => {
-                self.tunnel(attempt, Destination::fixed(&endpoint), Route::Direct(endpoint), proxy)
-                    .await
+                let destination = Destination::fixed(&endpoint);
+                self.dial(attempt, destination, Hop::Proxy(Route::Direct(endpoint), proxy)).await
             }
             (Route::Direct(endpoint), _) => {
-                self.dial(attempt, Destination::fixed(&endpoint), endpoint).await
+                self.dial(attempt, Destination::fixed(&endpoint), Hop::Server(endpoint)).await
             }
             (Route::Resolve(lookup), Some(proxy)) if lookup.admits_all() => {
-                self.tunnel(attempt, Destination::ChosenByProxy, Route::Resolve(lookup), proxy)
-                    .await
+                let hop = Hop::Proxy(Route::Resolve(lookup), proxy);
+                self.dial(attempt, Destination::ChosenByProxy, hop).await
             }
             // The proxy picks the address. Any that the name is known to have must pass.
             (Route::Resolve(lookup), Some(proxy)) => {
@@ -157,8 +153,8 @@ impl Dialer {
                 if known.is_empty() && self.has_public_dns(&lookup).await? {
                     return Err(DialError::Denied(unchecked(attempt.host), None));
                 }
-                let route = Route::Resolve(lookup.into_inner());
-                self.tunnel(attempt, Destination::resolved(&known), route, proxy).await
+                let hop = Hop::Proxy(Route::Resolve(lookup.into_inner()), proxy);
+                self.dial(attempt, Destination::resolved(&known), hop).await
             }
             // A name is resolved once, and the connection goes to the very address that was checked.
             (Route::Resolve(lookup), None) => {
@@ -167,7 +163,7 @@ impl Dialer {
                     self.resolve(attempt, &lookup, Duration::MAX).await;
                 for endpoint in admitted.into_iter().take(ADDRESS_LIMIT) {
                     let destination = Destination::resolved(std::slice::from_ref(&endpoint));
-                    match self.dial(attempt, destination, endpoint).await {
+                    match self.dial(attempt, destination, Hop::Server(endpoint)).await {
                         Ok(server) => return Ok(server),
                         Err(failed) => last_error = Some(failed),
                     }
@@ -232,55 +228,33 @@ impl Dialer {
         &self,
         attempt: &Attempt<'_>,
         destination: Destination,
-        endpoint: Endpoint<'_>,
+        hop: Hop<'_>,
     ) -> Result<Peer, DialError> {
-        let authorization = self.authorization(attempt, destination)?;
-        let address = Some(endpoint.address());
-        let event = |decision| attempt.decided(address, decision);
-        let endpoint = self.shared.recorder.allow(endpoint, event).await?;
-        let server = self
-            .shared
-            .unless_stopped(authorization.unless_revoked(network::connect(&endpoint)))
-            .await?;
-        Ok(Peer::new(server, self.shared.clone(), attempt.connection, Some(authorization)))
-    }
-
-    async fn tunnel(
-        &self,
-        attempt: &Attempt<'_>,
-        destination: Destination,
-        route: Route<'_>,
-        proxy: Proxy,
-    ) -> Result<Peer, DialError> {
+        let Attempt { policy, connection, host, port } = *attempt;
         let address_unchecked = destination.is_unchecked();
+        let authorization =
+            self.shared.policy.authorization(policy, destination.check(policy, host, port));
+        // The policy may have changed against it while its name was being resolved.
+        if let Some(reason) = authorization.reason() {
+            return Err(io::Error::other(reason).into());
+        }
+        let (address, proxy) = match &hop {
+            Hop::Server(endpoint) => (Some(endpoint.address()), None),
+            Hop::Proxy(_, proxy) => (None, Some(proxy.address.clone())),
+        };
         let event = |decision| BrokerEvent::NetConnect {
-            connection: attempt.connection,
-            host: attempt.host.to_string(),
-            port: attempt.port,
-            address: None,
-            proxy: Some(proxy.address.clone()),
+            connection,
+            host: host.to_string(),
+            port,
+            address,
+            proxy,
             address_unchecked,
             decision,
         };
-        let authorization = self.authorization(attempt, destination)?;
-        let route = self.shared.recorder.allow(route, event).await?;
-        let server = self
-            .shared
-            .unless_stopped(authorization.unless_revoked(network::tunnel(&route, &proxy)))
-            .await?;
-        Ok(Peer::new(server, self.shared.clone(), attempt.connection, Some(authorization)))
-    }
-
-    /// Fails if the policy has changed against it while its name was being resolved.
-    fn authorization(
-        &self,
-        attempt: &Attempt,
-        destination: Destination,
-    ) -> io::Result<Arc<Authorization>> {
-        let Attempt { policy, host, port, .. } = *attempt;
-        let authorization =
-            self.shared.policy.authorization(policy, destination.check(policy, host, port));
-        authorization.reason().map_or(Ok(authorization), |reason| Err(io::Error::other(reason)))
+        let hop = self.shared.recorder.allow(hop, event).await?;
+        let connecting = authorization.unless_revoked(network::connect(&hop));
+        let server = self.shared.unless_stopped(connecting).await?;
+        Ok(Peer::new(server, self.shared.clone(), connection, Some(authorization)))
     }
 }
 
@@ -288,20 +262,23 @@ fn unchecked(host: &Host) -> Refusal {
     let reason = format!("{host} does not resolve on the host, so its address cannot be checked");
     let remedy =
         "give a rule for it addresses = [\"0.0.0.0/0\", \"::/0\"], which leaves that to the proxy";
-    Refusal { remedy: Some(remedy.into()), ..Refusal::new("address", reason) }
+    Refusal::new("address", reason).with_remedy(remedy)
 }
 
-impl Attempt<'_> {
-    fn decided(&self, address: Option<SocketAddr>, decision: Decision) -> BrokerEvent {
-        let Self { connection, host, port, .. } = *self;
-        BrokerEvent::NetConnect {
-            connection,
-            host: host.to_string(),
-            port,
-            address,
-            proxy: None,
-            address_unchecked: false,
-            decision,
-        }
+fn denied(
+    connection: u64,
+    host: String,
+    port: u16,
+    address: Option<SocketAddr>,
+    refusal: &Refusal,
+) -> BrokerEvent {
+    BrokerEvent::NetConnect {
+        connection,
+        host,
+        port,
+        address,
+        proxy: None,
+        address_unchecked: false,
+        decision: refusal.decision(),
     }
 }
