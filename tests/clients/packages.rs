@@ -22,7 +22,7 @@ fn npm_installs_a_private_scoped_package() {
             npm install @acme/greeting >&2
             cat node_modules/@acme/greeting/index.js"#;
         assert_eq!(site.sh(script), "// hello from npm\n");
-        site.assert_seen("GET /@acme%2fgreeting");
+        assert!(site.seen().contains(&"GET /@acme%2fgreeting".into()), "{:?}", site.seen());
     });
 }
 

@@ -1,17 +1,15 @@
 //! Reads each repository's effective configuration, for the files that it would run or include.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use casemate_images::resolution_steps;
-use casemate_policy::share::Share;
-use casemate_policy::share::any_covers;
+use casemate_policy::share::{Share, any_covers};
 use casemate_shares::config::{self, Name, Settings};
 use casemate_shares::{COPY_LIMIT, Program, is_repository};
 
-use crate::{Scanner, key, read};
+use crate::{Scanner, entries, key, read};
 
 /// Git's own limit on includes within each other.
 const INCLUDE_DEPTH: usize = 10;
@@ -58,9 +56,8 @@ pub fn repository_of_linked_tree(tree: &Share) -> Option<Share> {
         && is_repository(&common)
         && !common.starts_with(&tree.host);
     let mut guest = PathBuf::new();
-    for part in
-        Path::new(&tree.guest).join(pointer_text(&dot_git, "gitdir: ")?).join("../..").components()
-    {
+    let named = Path::new(&tree.guest).join(pointer_text(&dot_git, "gitdir: ")?).join("../..");
+    for part in named.components() {
         guest.push(part);
         if part == Component::ParentDir {
             guest = guest.ancestors().nth(2).unwrap_or("/".as_ref()).into();
@@ -70,30 +67,21 @@ pub fn repository_of_linked_tree(tree: &Share) -> Option<Share> {
     let guest = guest.to_str()?.into();
     let Share { protect_git, undo, limits, .. } = *tree;
     let reveal = tree.reveal.iter().filter(|own| own.is_everything()).cloned().collect();
-    is_linked.then(|| Share {
-        protect_git,
-        undo,
-        limits,
-        reveal,
-        ..Share::new(source, common, guest, tree.access)
-    })
+    let plain = Share::new(source, common, guest, tree.access);
+    is_linked.then_some(Share { protect_git, undo, limits, reveal, ..plain })
 }
 
 impl Scanner<'_> {
     /// These hold for a repository that the guest makes, too.
     pub(crate) fn global_configuration(&mut self) {
-        for (name, value) in self.global_settings() {
-            let path = self.expand(&value);
+        let settings = self.global_settings();
+        for (_, value) in settings.iter().filter(|(name, _)| is_hooks_path(name)) {
+            let path = self.expand(value);
             let path = key(path.strip_prefix(".").unwrap_or(&path));
-            if is_hooks_path(&name)
-                && !path.is_empty()
-                && !path.starts_with('/')
-                && self.share.protect_git
-            {
+            if !path.is_empty() && !path.starts_with('/') && self.share.protect_git {
                 self.programs.insert(Program { path, runner: "git".into(), is_git: true });
             }
         }
-        let settings = self.global_settings();
         self.follow_settings(&settings, &self.share.host.clone());
     }
 
@@ -128,9 +116,8 @@ impl Scanner<'_> {
         let named =
             named.and_then(|(_, value)| own.join(OsStr::from_bytes(value)).canonicalize().ok());
         // Hooks run at the top of the work tree, or with none, in the repository.
-        for base in
-            [tree, named].into_iter().flatten().chain(self.is_bare(&own).then(|| own.clone()))
-        {
+        let bare = self.is_bare(&own).then(|| own.clone());
+        for base in [tree, named, bare].into_iter().flatten() {
             self.follow_settings(&settings, &base);
             self.follow_hooks(&common.join("hooks"), &base);
         }
@@ -154,8 +141,8 @@ impl Scanner<'_> {
         let mut pending =
             Vec::from_iter(logs.starts_with(&self.share.host).then(|| logs.to_owned()));
         while let Some(path) = pending.pop() {
-            let entries = fs::read_dir(&path).into_iter().flatten().flatten();
-            let entries = entries.filter(|own| own.file_type().is_ok_and(|own| !own.is_symlink()));
+            let entries =
+                entries(&path).filter(|own| own.file_type().is_ok_and(|own| !own.is_symlink()));
             pending.extend(entries.map(|own| own.path()));
             let rest = path.strip_prefix(&self.share.host).unwrap_or(&path).as_os_str().as_bytes();
             if read(&path, COPY_LIMIT).is_some_and(|text| config::strip_userinfo(&text) != text)
@@ -197,10 +184,8 @@ impl Scanner<'_> {
         self.protect(file, "git");
         let within =
             resolution_steps(file).into_iter().filter(|own| own.starts_with(&self.share.host));
-        self.findings
-            .scan
-            .includes
-            .extend(within.filter(|_| self.share.protect_git).map(|own| key(&own)));
+        let within = within.filter(|_| self.share.protect_git);
+        self.findings.scan.includes.extend(within.map(|path| key(&path)));
     }
 
     /// Every value counts, and not only the last: which one wins can depend on the branch.
@@ -281,9 +266,6 @@ fn is_hooks_path(name: &Name) -> bool {
 }
 
 fn directories(parent: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    entries
-        .filter(|own| own.file_type().is_ok_and(|own| own.is_dir()))
-        .map(|own| own.path())
-        .collect()
+    let found = entries(parent).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    found.map(|entry| entry.path()).collect()
 }

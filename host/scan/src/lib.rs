@@ -10,7 +10,7 @@ mod scripts;
 mod secrets;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -126,7 +126,7 @@ impl Scanner<'_> {
             if !is_thorough && directory.metadata().is_ok_and(|own| own.nlink() == 2) {
                 continue;
             }
-            let entries = Vec::from_iter(fs::read_dir(&directory).into_iter().flatten().flatten());
+            let entries = Vec::from_iter(entries(&directory));
             let has = |name| entries.iter().any(|own| own.file_name().eq_ignore_ascii_case(name));
             if has(".git") || has("HEAD") {
                 self.find_repository(&directory);
@@ -200,6 +200,11 @@ impl Scanner<'_> {
 /// A path as the server compares it.
 fn key(path: &Path) -> String {
     folded(path.components().collect::<PathBuf>().as_os_str().as_bytes())
+}
+
+/// The entries of a directory that can be read.
+fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten()
 }
 
 /// Up to `length` bytes of a regular file. An earlier guest may have left a FIFO there.

@@ -4,12 +4,11 @@
 //! of the work tree, where the guest makes files all the time, so only those names are kept from it.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use casemate_shares::folded;
 
-use crate::{Scanner, key};
+use crate::{Scanner, entries, key};
 
 /// What the standard library tries to import, and Linux lacks.
 const OPTIONAL: [&str; 8] =
@@ -29,31 +28,25 @@ impl Scanner<'_> {
             return;
         }
         let in_path = std::env::var_os("PATH").unwrap_or_default();
-        let in_path = std::env::split_paths(&in_path)
-            .map(|own| own.join("python3"))
-            .find(|own| own.is_file());
+        let mut in_path =
+            std::env::split_paths(&in_path).map(|directory| directory.join("python3"));
+        let in_path = in_path.find(|path| path.is_file());
         let programs =
             interpreters.iter().cloned().chain(in_path).chain(["/usr/bin/python3".into()]);
         // A virtual environment's is a link to the one that has the standard library.
         let programs = programs.flat_map(|own| own.canonicalize().into_iter().chain([own]));
-        let prefixes = BTreeSet::from_iter(
-            programs.filter_map(|own| Some(own.parent()?.parent()?.to_owned())),
-        );
-        let libraries = prefixes.iter().flat_map(|own| entries(&own.join("lib")));
+        let prefixes = programs.filter_map(|program| Some(program.parent()?.parent()?.join("lib")));
+        let libraries = BTreeSet::from_iter(prefixes).into_iter().flat_map(|lib| entries(&lib));
         let libraries = libraries.filter(|own| name(own).starts_with("python3"));
         let directories = libraries.flat_map(|own| {
-            ["", "lib-dynload", "site-packages", "dist-packages"].map(|rest| own.join(rest))
+            ["", "lib-dynload", "site-packages", "dist-packages"].map(|rest| own.path().join(rest))
         });
         let mut names =
             BTreeSet::from_iter(directories.flat_map(|own| entries(&own)).map(|own| name(&own)));
-        names.extend(
-            OPTIONAL
-                .into_iter()
-                .chain(module.and_then(|own| own.split('.').next()))
-                .map(str::to_lowercase),
-        );
+        let package = module.and_then(|module| module.split('.').next());
+        names.extend(OPTIONAL.into_iter().chain(package).map(str::to_lowercase));
         // What the project has already is there to be worked on.
-        let own = BTreeSet::from_iter(entries(base).iter().map(|own| name(own)));
+        let own = BTreeSet::from_iter(entries(base).map(|entry| name(&entry)));
         names.retain(|name| {
             !name.is_empty()
                 && !name.contains('-')
@@ -64,12 +57,8 @@ impl Scanner<'_> {
     }
 }
 
-fn entries(directory: &Path) -> Vec<PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|own| own.path()).collect()
-}
-
 /// Up to the first dot.
-fn name(path: &Path) -> String {
-    let name = folded(path.file_name().unwrap_or_default().as_encoded_bytes());
+fn name(entry: &std::fs::DirEntry) -> String {
+    let name = folded(entry.file_name().as_encoded_bytes());
     name.split('.').next().unwrap_or_default().into()
 }

@@ -60,9 +60,8 @@ impl Scanner<'_> {
     pub(crate) fn follow_commands(&mut self, text: &str, bases: &[&Path], runner: &str) {
         let commands = split(text);
         let values = commands.iter().flatten().filter_map(|word| word.rsplit('=').next());
-        let pythons = Vec::from_iter(
-            values.filter(|own| own.starts_with('/') && is_python(own)).map(PathBuf::from),
-        );
+        let pythons = values.filter(|value| value.starts_with('/') && is_python(value));
+        let pythons = Vec::from_iter(pythons.map(PathBuf::from));
         for command in &commands {
             let is_variable =
                 |word: &str| word.starts_with('$') && word.to_lowercase().contains("python");
@@ -84,7 +83,7 @@ impl Scanner<'_> {
                 let is_interpreter = INTERPRETERS.contains(&name.trim_end_matches(|c: char| {
                     name.len() > 1 && (c.is_ascii_digit() || c == '.')
                 }));
-                self.follow_word(word, (is_run, is_run && *word != command[0]), bases, runner);
+                self.follow_word(word, is_run, is_run && *word != command[0], bases, runner);
                 is_run = is_interpreter;
             }
         }
@@ -112,7 +111,8 @@ impl Scanner<'_> {
     fn follow_word(
         &mut self,
         word: &str,
-        (is_run, is_script): (bool, bool),
+        is_run: bool,
+        is_script: bool,
         bases: &[&Path],
         runner: &str,
     ) {
@@ -143,14 +143,13 @@ impl Scanner<'_> {
             }
             self.protect(&path, runner);
             // Python imports from a script's directory before anywhere else.
-            let directory =
-                path.canonicalize().ok().and_then(|own| own.parent().map(PathBuf::from));
-            let directory = directory
-                .filter(|own| !bases[0].starts_with(own) && own.starts_with(&self.share.host));
-            if let Some(directory) =
-                directory.filter(|_| path.extension().is_some_and(|own| own == "py"))
+            if path.extension().is_some_and(|extension| extension == "py")
+                && let Ok(real) = path.canonicalize()
+                && let Some(directory) = real.parent()
+                && !bases[0].starts_with(directory)
+                && directory.starts_with(&self.share.host)
             {
-                self.protect(&directory, runner);
+                self.protect(directory, runner);
             }
             if path.starts_with(&self.share.host) {
                 self.follow_script(&path, bases[0], runner);

@@ -8,8 +8,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use casemate_policy::share::any_covers;
-use casemate_policy::share::{Access, PathRule};
+use casemate_policy::share::{Access, PathRule, any_covers};
 use casemate_shares::{ANNOUNCED_SECRET, INDEX_LIMIT, Index, secret_refusal, text};
 use sha2::{Digest, Sha256};
 
@@ -17,7 +16,7 @@ use crate::git::own_directory;
 use crate::{Scanner, read};
 
 /// The most files that get a rule of their own. The server hides the rest as it meets them.
-const FENCE_LIMIT: usize = 1000;
+const RULE_LIMIT: usize = 1000;
 
 impl Scanner<'_> {
     pub(crate) fn hide(&mut self, files: Vec<PathBuf>) {
@@ -34,10 +33,9 @@ impl Scanner<'_> {
                 tracked.insert(digest(&real) + "\n");
                 self.findings.scan.tracked.insert(shown);
             } else if !any_covers(&self.share.reveal, rest.as_os_str().as_bytes()) {
-                if self.findings.rules.len() < FENCE_LIMIT || real != file {
-                    self.findings
-                        .rules
-                        .push(PathRule::hide(&real, secret_refusal(ANNOUNCED_SECRET, &shown)));
+                if self.findings.rules.len() < RULE_LIMIT || real != file {
+                    let rule = PathRule::hide(&real, secret_refusal(ANNOUNCED_SECRET, &shown));
+                    self.findings.rules.push(rule);
                 }
                 self.findings.hidden.push(rest.strip_prefix("/").unwrap_or(&rest).into());
             }

@@ -17,7 +17,7 @@ use casemate_shares::journal::{HEADER, Stamp};
 use rustix::fs::{Mode, OFlags, Statx as Stat};
 use rustix::io::Errno;
 
-use crate::place::{PathAt, beneath, errno, is_same_file, lstat, stamp, stat};
+use crate::path_at::{PathAt, beneath, errno, is_same_file, lstat, stamp, stat};
 use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 
 /// What a kept file is taken to cost on disk, apart from its content.
@@ -27,7 +27,7 @@ const ENTRY_SIZE: u64 = 4096;
 pub struct BackupServer {
     /// The top if it is a directory, and otherwise the directory that holds it, with its name there.
     /// It stays the same directory wherever the host moves it.
-    anchor: (OwnedFd, Option<OsString>),
+    base: (OwnedFd, Option<OsString>),
     /// Where the top was last seen.
     host: PathBuf,
     /// The run's directory.
@@ -59,7 +59,7 @@ impl BackupServer {
         let single = top.filter(|stat| stamp(stat).is_file()).map(|stat| (stat, is_writable));
         let host = host.into();
         let run = run.canonicalize()?;
-        Ok(Self { anchor: (directory, name), host, run, store: None, single, snapshot: None })
+        Ok(Self { base: (directory, name), host, run, store: None, single, snapshot: None })
     }
 
     /// Has it keep up to `limit` bytes. Gives the journal, which is for the server to write.
@@ -94,16 +94,16 @@ impl BackupServer {
     }
 
     fn locate(&mut self, on_move: impl Fn(&Path)) -> io::Result<()> {
-        let (directory, name) = &self.anchor;
+        let (directory, name) = &self.base;
         let mut host = fs::read_link(format!("/proc/self/fd/{}", directory.as_raw_fd()))?;
         host.extend(name);
         if host == self.host || rustix::fs::fstat(directory)?.st_nlink == 0 {
             return Ok(());
         }
         if let Some(Store { directory, .. }) = &self.store {
-            let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-            draft.write_all(host.as_os_str().as_bytes())?;
-            draft.persist(directory.join(HOST))?;
+            let mut temporary = tempfile::NamedTempFile::new_in(directory)?;
+            temporary.write_all(host.as_os_str().as_bytes())?;
+            temporary.persist(directory.join(HOST))?;
         }
         on_move(&host);
         self.host = host;
@@ -112,12 +112,12 @@ impl BackupServer {
 
     fn save(&mut self, path: &[u8], may_link: bool) -> io::Result<u64> {
         let store = self.store.as_mut().ok_or(Errno::INVAL)?;
-        let place = PathAt::of(&beneath(&self.host, path).ok_or(Errno::INVAL)?)?;
-        let found = stamp(&place.stat()?);
+        let at = PathAt::of(&beneath(&self.host, path).ok_or(Errno::INVAL)?)?;
+        let found = stamp(&at.stat()?);
         let cost = ENTRY_SIZE + if found.is_file() { found.size } else { 0 };
         let number = store.costs.len();
         let room = store.room.checked_sub(cost).ok_or(Errno::DQUOT)?;
-        place.duplicate(&PathAt::of(&store.directory.join(number.to_string()))?, may_link)?;
+        at.duplicate(&PathAt::of(&store.directory.join(number.to_string()))?, may_link)?;
         store.costs.push(cost);
         store.room = room;
         Ok(number as u64)
@@ -139,8 +139,8 @@ impl BackupServer {
     /// `None` while the file at the path is the one that the jail has.
     fn reopen(&mut self, write: bool) -> io::Result<Option<File>> {
         let (first, is_writable) = self.single.ok_or(Errno::INVAL)?;
-        let place = PathAt::of(&self.host)?;
-        let found = place.stat()?;
+        let at = PathAt::of(&self.host)?;
+        let found = at.stat()?;
         if is_same_file(&found, &first) && stamp(&found).born == stamp(&first).born {
             return Ok(None);
         }
@@ -151,7 +151,7 @@ impl BackupServer {
         if !is_fit || found.stx_mode & needed != needed || write && !is_writable {
             return Err(Errno::ACCESS.into());
         }
-        let mut file = place.open(if write { OFlags::RDWR } else { OFlags::RDONLY })?;
+        let mut file = at.open(if write { OFlags::RDWR } else { OFlags::RDONLY })?;
         if !is_same_file(&stat(&file, "".as_ref())?, &found) {
             return Err(Errno::STALE.into());
         }

@@ -1,6 +1,6 @@
 //! Compares what the host kept with what it has now. The guest has no say in it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
 
 use crate::history::{History, Source, Step, since_hosts_edit};
-use crate::place::{PathAt, lstat, stamp};
+use crate::path_at::{PathAt, lstat, stamp_at};
 
 /// The longest file whose lines are compared.
 const TEXT_LIMIT: u64 = 16 << 20;
@@ -64,7 +64,7 @@ pub struct Difference {
 impl History {
     /// In the order of the host's paths.
     pub fn differences(&self) -> impl Iterator<Item = Difference> {
-        let renames = Vec::from_iter(self.paths.iter().filter_map(|(path, steps)| {
+        let renames = HashMap::<_, _>::from_iter(self.paths.iter().filter_map(|(path, steps)| {
             let Source::Live(holder) = self.source(path, &steps[0]) else { return None };
             let is_gone = lstat(path).is_ok_and(|own| own.is_none());
             let [step] = &self.paths[&holder][..] else { return None };
@@ -72,13 +72,11 @@ impl History {
                 && self.is_edited(&holder, step).is_ok_and(|own| !own);
             (is_gone && is_plain).then_some((holder, path))
         }));
-        let renames = std::collections::HashMap::<_, _>::from_iter(renames);
         let origins = HashSet::<_>::from_iter(renames.values().copied());
-        self.paths.iter().filter(move |(path, _)| !origins.contains(path)).filter_map(
-            move |(path, steps)| {
-                self.difference(path, steps, renames.get(path).map(|own| own.as_path()))
-            },
-        )
+        let paths = self.paths.iter().filter(move |(path, _)| !origins.contains(path));
+        paths.filter_map(move |(path, steps)| {
+            self.difference(path, steps, renames.get(path).map(|own| own.as_path()))
+        })
     }
 
     fn difference(&self, path: &Path, steps: &[Step], origin: Option<&Path>) -> Option<Difference> {
@@ -87,8 +85,7 @@ impl History {
         let before = first.entry.before;
         let source = self.source(origin.unwrap_or(path), first);
         // In a directory that the guest has closed, the journal is all that there is.
-        let now =
-            lstat(path).map_or(last.entry.left, |own| own.as_ref().map(stamp).unwrap_or_default());
+        let now = stamp_at(path).unwrap_or(last.entry.left);
         let old = match &source {
             Source::Backup(own) | Source::Live(own) => Some(own.as_path()),
             Source::Absent | Source::Lost => None,
@@ -172,7 +169,7 @@ pub(crate) fn same_content(a: &Path, b: &Path) -> io::Result<bool> {
 fn lines(path: Option<&Path>) -> Option<Vec<u8>> {
     const SNIFF_LENGTH: u64 = 8000;
     let Some(path) = path else { return Some(Vec::new()) };
-    let place = PathAt::of(path).ok()?;
-    place.read(SNIFF_LENGTH).ok().filter(|start| !is_binary(start))?;
-    place.read(TEXT_LIMIT + 1).ok().filter(|all| all.len() as u64 <= TEXT_LIMIT)
+    let at = PathAt::of(path).ok()?;
+    at.read(SNIFF_LENGTH).ok().filter(|start| !is_binary(start))?;
+    at.read(TEXT_LIMIT + 1).ok().filter(|all| all.len() as u64 <= TEXT_LIMIT)
 }

@@ -11,7 +11,7 @@ use casemate_shares::journal::{self, Entry, Identity, Old};
 use casemate_shares::{INDEX_LIMIT, Index};
 
 use crate::error::{Error, Result};
-use crate::place::{PathAt, beneath, lstat, stamp, time};
+use crate::path_at::{PathAt, beneath, lstat, stamp, stamp_at, time};
 use crate::{DIRECTORY, GUEST, HOST, JOURNAL};
 
 /// How long, in nanoseconds, a change that was under way when its server died may have gone on.
@@ -121,37 +121,28 @@ impl History {
         self.paths.range(top.to_owned()..).take_while(move |(path, _)| path.starts_with(top))
     }
 
-    pub(crate) fn source(&self, path: &Path, step: &Step) -> Source {
-        let mut path = path;
-        let mut step = step;
+    pub(crate) fn source<'a>(&'a self, mut path: &'a Path, mut step: &'a Step) -> Source {
         // Each turn goes on to a later step.
         for _ in 0..=self.files.len() {
             match step.entry.old {
                 Old::Absent => return Source::Absent,
-                Old::Backup(number) => {
-                    return Source::Backup(
-                        self.stores[step.store].directory.join(number.to_string()),
-                    );
-                }
+                Old::Backup(number) => return Source::Backup(self.backup_path(step, number)),
                 Old::Live => {}
             }
-            let names =
-                self.files.get(&(step.store, step.entry.before.identity())).into_iter().flatten();
+            let Entry { before, first, .. } = step.entry;
+            let names = self.files.get(&(step.store, before.identity())).into_iter().flatten();
             // Where files have no time of birth, an earlier one may have had the same number.
-            let since = if step.entry.before.born == 0 {
-                step.entry.first.saturating_sub(LAST_CHANGE)
-            } else {
-                0
-            };
+            let since = if before.born == 0 { first.saturating_sub(LAST_CHANGE) } else { 0 };
             let names = names.filter(|(own, at)| self.paths[own][*at].entry.last >= since);
             let Some((holder, at)) = names.max_by_key(|(own, at)| (own == path, *at)) else {
                 break;
             };
             match self.paths[holder].get(at + 1) {
-                Some(next) if next.entry.old != Old::Absent => (path, step) = (holder, next),
-                None if lstat(holder)
-                    .is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file())) =>
-                {
+                Some(next) if next.entry.old != Old::Absent => {
+                    path = holder;
+                    step = next;
+                }
+                None if stamp_at(holder).is_ok_and(|found| found.is_file()) => {
                     return Source::Live(holder.clone());
                 }
                 _ => break,
@@ -160,10 +151,14 @@ impl History {
         Source::Lost
     }
 
+    pub(crate) fn backup_path(&self, step: &Step, number: u64) -> PathBuf {
+        self.stores[step.store].directory.join(number.to_string())
+    }
+
     /// Whether the host has changed a path since the guest last did.
     pub(crate) fn is_edited(&self, path: &Path, step: &Step) -> io::Result<bool> {
         let left = step.entry.left;
-        let mut now = lstat(path)?.as_ref().map(stamp).unwrap_or_default();
+        let mut now = stamp_at(path)?;
         if left.fingerprint != 0 && now.is_file() && !left.matches(&now) {
             let index = Index::parse(PathAt::of(path)?.read(INDEX_LIMIT as u64)?);
             now.fingerprint = index.map_or(0, |own| own.fingerprint());
@@ -191,11 +186,8 @@ impl History {
                 self.undone.insert(path);
                 continue;
             }
-            self.paths.entry(path).or_default().push(Step {
-                store: self.stores.len(),
-                offset,
-                entry,
-            });
+            let step = Step { store: self.stores.len(), offset, entry };
+            self.paths.entry(path).or_default().push(step);
         }
         self.stores.push(store);
         Ok(())

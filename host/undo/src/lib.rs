@@ -9,7 +9,7 @@ mod backup;
 mod diff;
 mod error;
 mod history;
-mod place;
+mod path_at;
 mod restore;
 
 pub use backup::BackupServer;

@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use casemate_shares::is_repository;
-use casemate_shares::journal::{Old, Stamp};
+use casemate_shares::journal::{Entry, Old, Stamp};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -17,10 +18,10 @@ use crate::JOURNAL;
 use crate::diff::same_content;
 use crate::error::{Error, Result};
 use crate::history::{History, Source, Step, since_hosts_edit};
-use crate::place::{PathAt, errno, is_same_file, lstat, stamp, time};
+use crate::path_at::{PathAt, errno, is_same_file, lstat, stamp, stamp_at, time};
 
 /// The name of a file on its way into its place.
-const DRAFT: &str = ".casemate-undo";
+const TEMPORARY: &str = ".casemate-undo";
 /// The first number of the files that an undo keeps. A backup server's never reach it.
 const MOVED: u64 = 1 << 40;
 
@@ -58,7 +59,7 @@ impl History {
         });
         for (path, mode) in opened.iter().rev() {
             // It may be gone.
-            let _ = PathAt::of(path).and_then(|place| place.chmod(*mode));
+            let _ = PathAt::of(path).and_then(|at| at.chmod(*mode));
         }
         done.map(|()| outcome)
     }
@@ -66,7 +67,7 @@ impl History {
     /// Lets the user into each directory that the guest has closed. Gives the modes that they had.
     fn open_directories(&self) -> BTreeMap<PathBuf, u32> {
         let open = |path: &PathBuf| {
-            let found = lstat(path).ok()?.as_ref().map(stamp).filter(Stamp::is_directory)?;
+            let found = stamp_at(path).ok().filter(Stamp::is_directory)?;
             let is_opened = found.mode & 0o700 != 0o700
                 && PathAt::of(path).ok()?.chmod(found.mode | 0o700).is_ok();
             is_opened.then(|| (path.clone(), found.mode))
@@ -79,7 +80,7 @@ impl History {
         let is_needed = |path: &Path| {
             tops.iter().any(|top| top.starts_with(path))
                 && self.paths[path][0].entry.before.is_directory()
-                && !lstat(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_directory()))
+                && !stamp_at(path).is_ok_and(|found| found.is_directory())
         };
         let is_chosen = |path: &Path| {
             tops.is_empty() || tops.iter().any(|top| path.starts_with(top)) || is_needed(path)
@@ -97,12 +98,11 @@ impl History {
                 repository_of_object(path).into_iter().flat_map(Path::ancestors).enumerate();
             let mut around =
                 around.filter(|(at, own)| *at == 0 || own.ends_with(".git")).map(|own| own.1);
-            let has_moved_on = |own| {
-                *repositories
-                    .entry(own)
-                    .or_insert_with(|| self.has_moved_on(own, force, &is_chosen))
+            let refs_will_differ = |repository| {
+                let compute = || self.refs_will_differ(repository, force, &is_chosen);
+                *repositories.entry(repository).or_insert_with(compute)
             };
-            if source == Source::Absent && around.any(has_moved_on) {
+            if source == Source::Absent && around.any(refs_will_differ) {
                 continue;
             }
             let is_edited =
@@ -137,24 +137,23 @@ impl History {
         ["-wal", "-journal"].iter().any(|ending| {
             let mut path = database.as_os_str().to_owned();
             path.push(ending);
-            let (path, last) =
-                (Path::new(&path), self.paths.get(Path::new(&path)).and_then(|own| own.last()));
-            lstat(path)
-                .is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file() && own.stx_size > 0))
+            let path = Path::new(&path);
+            let last = self.paths.get(path).and_then(|steps| steps.last());
+            stamp_at(path).is_ok_and(|found| found.is_file() && found.size > 0)
                 && last.is_none_or(|step| self.is_edited(path, step).unwrap_or(true))
         })
     }
 
     /// Whether a repository's refs will be other than they were before the run. They may then need the
     /// guest's objects, which stay for `git gc` to judge.
-    fn has_moved_on(
+    fn refs_will_differ(
         &self,
         repository: &Path,
         force: bool,
         is_chosen: &impl Fn(&Path) -> bool,
     ) -> bool {
-        let changed =
-            || self.beneath(repository).filter(|(path, _)| repository_of_object(path).is_none());
+        let mut changed =
+            self.beneath(repository).filter(|(path, _)| repository_of_object(path).is_none());
         let start =
             self.beneath(repository).map(|(_, steps)| steps[0].entry.first).min().unwrap_or(0);
         let is_hosts = |path: &Path, steps: &[Step]| {
@@ -163,19 +162,16 @@ impl History {
                 || !force && since_hosts_edit(steps) > 0
                 || before.is_file() && before.modified > start
         };
-        if changed().any(|(path, steps)| is_hosts(path, steps)) {
+        if changed.any(|(path, steps)| is_hosts(path, steps)) {
             return true;
         }
-        let mut pending = Vec::from(
-            ["HEAD", "index", "packed-refs", "refs", "logs", "worktrees"]
-                .map(|own| repository.join(own)),
-        );
+        let names = ["HEAD", "index", "packed-refs", "refs", "logs", "worktrees"];
+        let mut pending = Vec::from(names.map(|name| repository.join(name)));
         while let Some(path) = pending.pop() {
             let Ok(Some(found)) = lstat(&path) else { continue };
             if stamp(&found).is_directory() {
-                pending.extend(
-                    fs::read_dir(&path).into_iter().flatten().flatten().map(|own| own.path()),
-                );
+                let entries = fs::read_dir(&path).into_iter().flatten().flatten();
+                pending.extend(entries.map(|entry| entry.path()));
             } else if time(found.stx_ctime) > start && !self.paths.contains_key(&path) {
                 return true;
             }
@@ -209,7 +205,7 @@ impl History {
         for (path, at, from, may_link) in moved {
             let step = &self.paths[&path][at];
             let number = MOVED + step.offset;
-            let kept = PathAt::of(&self.stores[step.store].directory.join(number.to_string()))?;
+            let kept = PathAt::of(&self.backup_path(step, number))?;
             // An undo that was cut short may have left it.
             let _ = kept.remove();
             let copied = PathAt::of(&from).and_then(|from| from.duplicate(&kept, may_link));
@@ -237,7 +233,7 @@ impl History {
             if *source != Source::Absent && is_directory == before.is_directory() {
                 continue;
             }
-            match PathAt::of(path).and_then(|place| place.remove()) {
+            match PathAt::of(path).and_then(|at| at.remove()) {
                 Ok(()) => {
                     modes.remove(path);
                     outcome.removed.extend((*source == Source::Absent).then(|| path.clone()));
@@ -252,9 +248,8 @@ impl History {
         }
         // A kept file can be linked into its place only if nothing will need it afterwards.
         let later = self.paths.iter().flat_map(|(path, steps)| {
-            steps[..plan.get(path).copied().unwrap_or(steps.len())]
-                .iter()
-                .map(move |step| (path, step))
+            let end = plan.get(path).copied().unwrap_or(steps.len());
+            steps[..end].iter().map(move |step| (path, step))
         });
         let kept = |source| if let Source::Backup(path) = source { Some(path) } else { None };
         let mut needed =
@@ -268,16 +263,14 @@ impl History {
                     Err(io::Error::other("the guest moved it, and it is no longer there"))
                 }
                 Source::Live(_) => {
-                    PathAt::of(path).and_then(|place| place.set(&vouched(&place, before)?))
+                    PathAt::of(path).and_then(|at| at.set(&verified_stamp(&at, before)?))
                 }
-                Source::Backup(old) => put_back(old, path, before, !needed.contains(old), modes),
+                Source::Backup(old) => restore(old, path, before, !needed.contains(old), modes),
             };
             let steps = plan[path]..self.paths[path].len();
-            let olds = Vec::from_iter(
-                self.paths[path][steps.clone()]
-                    .iter()
-                    .filter_map(|own| kept(self.source(path, own))),
-            );
+            let sources =
+                self.paths[path][steps.clone()].iter().map(|step| self.source(path, step));
+            let olds = Vec::from_iter(sources.filter_map(kept));
             match restored {
                 Ok(()) if !left.contains(path) => {
                     outcome.restored.extend((*source != Source::Absent).then(|| path.clone()));
@@ -293,7 +286,7 @@ impl History {
         }
         for old in spent.iter().filter(|own| !needed.contains(*own)) {
             // Several names can have had one file.
-            let _ = PathAt::of(old).and_then(|place| place.remove());
+            let _ = PathAt::of(old).and_then(|at| at.remove());
         }
         Ok(())
     }
@@ -301,19 +294,15 @@ impl History {
     fn rewrite(
         &mut self,
         path: &Path,
-        steps: std::ops::Range<usize>,
-        change: impl Fn(&mut casemate_shares::journal::Entry),
+        steps: Range<usize>,
+        change: impl Fn(&mut Entry),
     ) -> Result<()> {
-        for step in
-            &mut self.paths.get_mut(path).ok_or(io::Error::from(io::ErrorKind::NotFound))?[steps]
-        {
+        for step in self.paths.get_mut(path).into_iter().flat_map(|all| &mut all[steps.clone()]) {
             change(&mut step.entry);
             step.entry.is_busy = false;
             let journal = self.stores[step.store].directory.join(JOURNAL);
-            let written = File::options()
-                .write(true)
-                .open(&journal)
-                .and_then(|file| step.entry.write(&file, step.offset));
+            let file = File::options().write(true).open(&journal);
+            let written = file.and_then(|file| step.entry.write(&file, step.offset));
             written.map_err(|error| Error::Write(journal, error))?;
         }
         Ok(())
@@ -321,31 +310,28 @@ impl History {
 }
 
 /// A directory gets its mode at the end, from `modes`, since that may keep its entries out.
-fn put_back(
+fn restore(
     old: &Path,
     path: &Path,
     before: &Stamp,
     may_link: bool,
     modes: &mut BTreeMap<PathBuf, u32>,
 ) -> io::Result<()> {
-    for above in
-        Vec::from_iter(path.ancestors().skip(1).take_while(|own| matches!(lstat(own), Ok(None))))
-            .iter()
-            .rev()
-    {
+    let missing = path.ancestors().skip(1).take_while(|above| matches!(lstat(above), Ok(None)));
+    for above in Vec::from_iter(missing).iter().rev() {
         PathAt::of(above)?.make_directory()?;
     }
     let old = PathAt::of(old)?;
-    let place = PathAt::of(path)?;
+    let at = PathAt::of(path)?;
     let found = lstat(path)?;
-    let before = vouched(&old, before)?;
+    let before = verified_stamp(&old, before)?;
     if before.is_directory() {
         match found {
-            Some(_) => place.take_attributes(&old)?,
-            None => old.duplicate(&place, false)?,
+            Some(_) => at.take_attributes(&old)?,
+            None => old.duplicate(&at, false)?,
         }
         modes.insert(path.into(), before.mode);
-        return place.chmod(before.mode | 0o700);
+        return at.chmod(before.mode | 0o700);
     }
     match found {
         // The change that it was kept for never came.
@@ -356,30 +342,28 @@ fn put_back(
                 && found.stx_nlink > 1
                 && before.is_file() =>
         {
-            place.chmod(0o600)?;
-            io::copy(
-                &mut old.open(OFlags::RDONLY)?,
-                &mut place.open(OFlags::WRONLY | OFlags::TRUNC)?,
-            )?;
-            place.take_attributes(&old)?;
+            at.chmod(0o600)?;
+            let mut content = old.open(OFlags::RDONLY)?;
+            io::copy(&mut content, &mut at.open(OFlags::WRONLY | OFlags::TRUNC)?)?;
+            at.take_attributes(&old)?;
         }
         _ => {
-            let draft = place.sibling(format!("{DRAFT}-{}", std::process::id()))?;
-            old.duplicate(&draft, may_link)?;
-            draft.rename(&place).inspect_err(|_| drop(draft.remove()))?;
+            let temporary = at.sibling(format!("{TEMPORARY}-{}", std::process::id()))?;
+            old.duplicate(&temporary, may_link)?;
+            temporary.rename(&at).inspect_err(|_| drop(temporary.remove()))?;
         }
     }
-    place.set(&before)
+    at.set(&before)
 }
 
 /// The journal is a jail's word, so a file has its type, and any set-id bit, only from the file itself.
-fn vouched(file: &PathAt, before: &Stamp) -> io::Result<Stamp> {
+fn verified_stamp(file: &PathAt, before: &Stamp) -> io::Result<Stamp> {
     Ok(Stamp { mode: u32::from(file.stat()?.stx_mode) & !0o777 | before.mode & 0o777, ..*before })
 }
 
 fn is_in_use(path: &Path) -> bool {
-    lstat(path).is_ok_and(|own| own.is_some_and(|own| stamp(&own).is_file()))
-        && PathAt::of(path).is_ok_and(|place| place.is_locked())
+    stamp_at(path).is_ok_and(|found| found.is_file())
+        && PathAt::of(path).is_ok_and(|at| at.is_locked())
 }
 
 /// The repository in whose `objects` a path lies, or in those of its Git LFS or git-annex.

@@ -14,7 +14,7 @@ use crate::recorder::Recorded;
 use crate::reply::Attributes;
 use crate::rules::{SET_ID, no_set_id};
 use crate::server::Server;
-use crate::tree::{Dentry, InodeKey, Stat};
+use crate::tree::{Dentry, InodeKey, Stat, dup};
 use crate::undo::Effect;
 
 const PERMISSIONS: u32 = 0o7777;
@@ -40,7 +40,7 @@ impl Server {
     pub fn getattr(&self, node: u64) -> Result<Attributes> {
         let last_stat = |errno| self.nodes.get(node)?.last_stat.as_deref().copied().ok_or(errno);
         let stat = match self.held(node) {
-            Some(file) => self.tree.stat(file, b""),
+            Some(file) => self.tree.fstat(file),
             None => self.locate(node).map(|(_, stat)| stat).or_else(last_stat),
         };
         Ok(self.attributes(stat?))
@@ -51,9 +51,8 @@ impl Server {
         if let Some(size) = changes.size {
             self.resize(&target, &stat, changes.handle, size)?;
         }
-        let Attributes { stat: guest_path, owner: was } = self.attributes(stat);
-        if let Some(mode) = changes.mode.filter(|mode| (mode ^ guest_path.mode) & PERMISSIONS != 0)
-        {
+        let Attributes { stat: shown, owner: was } = self.attributes(stat);
+        if let Some(mode) = changes.mode.filter(|mode| (mode ^ shown.mode) & PERMISSIONS != 0) {
             self.set_mode(&target, &stat, mode & PERMISSIONS)?;
             self.note_change(&target, &stat);
         }
@@ -67,7 +66,7 @@ impl Server {
         }
         Ok(self.attributes(match &target {
             Target::Name(dentry) => self.tree.restat(dentry)?,
-            Target::Handle { file, .. } => self.tree.stat(file, b"")?,
+            Target::Handle { file, .. } => self.tree.fstat(file)?,
         }))
     }
 
@@ -82,7 +81,7 @@ impl Server {
     fn set_owner(&mut self, target: &Target, stat: &Stat, owner: Owner) -> Result<()> {
         let action = Action::Owner { owner: format!("{}:{}", owner.uid, owner.gid) };
         if self.config.ownership == Ownership::Real {
-            let recorded = self.permit(action, target, stat, Ok(()))?;
+            let recorded = self.authorize(action, target, stat, Ok(()))?;
             match target {
                 Target::Name(dentry) => change_owner(dentry.dirfd_and_name(&recorded), owner),
                 Target::Handle { file, .. } => change_owner((file.as_fd(), b""), owner),
@@ -115,12 +114,12 @@ impl Server {
             located => located.map(|(dentry, _)| dentry.path),
         };
         let (id, handle) = best.ok_or(path.as_ref().err().copied().unwrap_or(Errno::STALE))?;
-        let stat = self.tree.stat(&handle.file, b"")?;
+        let stat = self.tree.fstat(&handle.file)?;
         // A file that is open only for reading may live on outside the share.
         if !handle.is_writable && stat.links > 0 {
             return Err(Errno::STALE);
         }
-        let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
+        let file = dup(&handle.file)?;
         let is_there = path.is_ok();
         let path = path.unwrap_or_else(|_| handle.path.clone());
         Ok((Target::Handle { id, file, path, is_there, is_writable: handle.is_writable }, stat))
@@ -134,18 +133,15 @@ impl Server {
         self.changes.modified(path, stat);
     }
 
-    fn permit(
+    fn authorize(
         &mut self,
         action: Action,
         target: &Target,
         stat: &Stat,
         also: Verdict,
     ) -> Result<Recorded> {
-        let effect = if matches!(action, Action::Truncate { .. }) {
-            Effect::Content
-        } else {
-            Effect::Metadata
-        };
+        let is_truncate = matches!(action, Action::Truncate { .. });
+        let effect = if is_truncate { Effect::Content } else { Effect::Metadata };
         match target {
             Target::Name(dentry) => {
                 let verdict = match action {
@@ -155,8 +151,7 @@ impl Server {
                     }
                     _ => self.may_change(dentry, stat).and(also),
                 };
-                let verdict = verdict.and_then(|()| self.back_up(&dentry.path, Some(stat), effect));
-                self.decide(action, &dentry.path, verdict)
+                self.decide_change(action, dentry, effect, verdict)
             }
             Target::Handle { id, path, .. } => {
                 let verdict = self.may_modify(self.config.guard.root(), Kind::File).and(also);
@@ -180,16 +175,13 @@ impl Server {
             Kind::File => Ok(()),
             _ => refuse(Errno::INVAL, "special-files", "is not a regular file"),
         };
-        let recorded = self.permit(Action::Truncate { size }, target, stat, is_file)?;
+        let recorded = self.authorize(Action::Truncate { size }, target, stat, is_file)?;
         let file = match target {
             Target::Name(dentry) => {
                 let file = self.tree.open_dentry(dentry, OFlags::WRONLY, &recorded)?;
-                if self.tree.stat(&file, b"")?.key != stat.key {
-                    return Err(Errno::STALE);
-                }
-                file
+                self.tree.same_file(file, stat)?
             }
-            Target::Handle { file, .. } => rustix::io::fcntl_dupfd_cloexec(file, 0)?,
+            Target::Handle { file, .. } => dup(file)?,
         };
         crate::files::clear_set_id(&file, stat);
         fs::ftruncate(file, size)?;
@@ -205,7 +197,7 @@ impl Server {
         let simulated =
             if self.config.ownership == Ownership::SimulatedOwners { 0 } else { mode & SET_ID };
         let mode = if stat.is(Kind::Directory) { mode } else { mode & !simulated };
-        let recorded = self.permit(action, target, stat, no_set_id(stat.key.kind, mode))?;
+        let recorded = self.authorize(action, target, stat, no_set_id(stat.key.kind, mode))?;
         self.set_ids.remove(&stat.key);
         if simulated != 0 && self.set_ids.len() < OWNER_LIMIT {
             self.set_ids.insert(stat.key, simulated);
@@ -220,11 +212,11 @@ impl Server {
         // where one can be had. For the rest, the jail's mount follows no link.
         let can_open = matches!(stat.key.kind, Kind::File | Kind::Directory);
         match can_open.then(|| self.tree.open_dentry(dentry, OFlags::RDONLY, &recorded)) {
-            Some(Ok(file)) if self.tree.stat(&file, b"")?.key == stat.key => fs::fchmod(file, mode),
+            Some(Ok(file)) => fs::fchmod(self.tree.same_file(file, stat)?, mode),
             None | Some(Err(Errno::ACCESS)) if self.tree.restat(dentry)?.key == stat.key => {
                 fs::chmodat(at, name, mode, AtFlags::empty())
             }
-            None | Some(Ok(_) | Err(Errno::ACCESS | Errno::LOOP)) => Err(Errno::STALE),
+            None | Some(Err(Errno::ACCESS | Errno::LOOP)) => Err(Errno::STALE),
             Some(Err(errno)) => Err(errno),
         }
     }
@@ -232,14 +224,12 @@ impl Server {
     fn set_times(&mut self, target: &Target, stat: &Stat, times: &Timestamps) -> Result<()> {
         // Its opening is the record of that, as of its writes.
         if let Target::Handle { id, file, is_writable: true, .. } = target
-            && self
-                .may_write()
-                .and_then(|()| self.back_up_open(*id, stat, Effect::Metadata))
-                .is_ok()
+            && self.may_write().is_ok()
+            && self.back_up_open(*id, stat, Effect::Metadata).is_ok()
         {
             return fs::futimens(file, times);
         }
-        let recorded = self.permit(Action::Touch, target, stat, Ok(()))?;
+        let recorded = self.authorize(Action::Touch, target, stat, Ok(()))?;
         match target {
             Target::Name(dentry) => {
                 let (at, name) = dentry.dirfd_and_name(&recorded);

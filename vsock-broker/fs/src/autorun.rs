@@ -1,6 +1,6 @@
 //! Tells which paths the host's programs would run by themselves, and keeps the guest from changing them.
 
-use casemate_policy::share::{Refusal, any_covers, fold_case};
+use casemate_policy::share::{any_covers, fold_case};
 use casemate_record::Kind;
 use rustix::io::Errno;
 
@@ -142,10 +142,8 @@ impl Server {
             _ if kind == Kind::Directory => Ok(()),
             Some(Role::Above(_)) if kind != Kind::Symlink => Ok(()),
             None if kind == Kind::Symlink && self.is_within_repository(path) => {
-                let mut denial = self.refusal(path, Role::Above(Runner::Git));
-                denial.refusal.reason =
-                    "cannot be a link, as the host's git would write through it".into();
-                Err(denial)
+                let reason = "cannot be a link, as the host's git would write through it";
+                Err(self.git_refusal(path, reason))
             }
             role => role.map_or(Ok(()), |role| Err(self.refusal(path, role))),
         }
@@ -173,7 +171,11 @@ impl Server {
         })
     }
 
-    pub fn refusal(&self, path: &[u8], role: Role) -> Denial {
+    pub fn git_refusal(&self, path: &[u8], reason: &str) -> Denial {
+        self.refusal(path, Role::Program(Runner::Git)).with_reason(reason)
+    }
+
+    fn refusal(&self, path: &[u8], role: Role) -> Denial {
         let (runner, reason) = match role {
             Role::Program(runner) => (runner, "would be run"),
             Role::Above(runner) => (runner, "cannot be a link, as a file beneath it would be run"),
@@ -189,15 +191,13 @@ impl Server {
             }
         };
         let rest = crate::text(self.tree.rest(path));
-        let remedy = match self.is_copy {
-            true => "pass --no-protect".into(),
-            false => format!(
-                "add the option `writable={}` to the share",
-                if rest.is_empty() { "/" } else { &rest }
-            ),
+        let remedy = match &*rest {
+            _ if self.is_copy => "pass --no-protect".into(),
+            "" => "add the option `writable=/` to the share".into(),
+            _ => format!("add the option `writable={rest}` to the share"),
         };
-        let refusal = Refusal::new(rule, format!("{reason} on the host, by {by}"));
-        Denial { errno: Errno::ACCESS, refusal: Refusal { remedy: Some(remedy), ..refusal } }
+        Denial::new(Errno::ACCESS, rule, format!("{reason} on the host, by {by}"))
+            .with_remedy(remedy)
     }
 
     fn scanned_roles<'a>(&'a self, whole: &'a str) -> impl Iterator<Item = Role> + 'a {
@@ -213,10 +213,7 @@ impl Server {
             })
         });
         let copies = [(&scan.includes, OverlayKind::Include), (&scan.reflogs, OverlayKind::Reflog)];
-        let copies = copies
-            .into_iter()
-            .filter(move |own| own.0.contains(whole))
-            .map(|own| Role::Overlay(own.1));
+        let copies = copies.into_iter().filter(move |(paths, _)| paths.contains(whole));
         let modules = scan.modules.iter().filter_map(move |(directory, names)| {
             let rest = whole.strip_prefix(directory)?.strip_prefix('/')?;
             let (name, rest) = rest.split_at(rest.find(['.', '/']).unwrap_or(rest.len()));
@@ -226,7 +223,7 @@ impl Server {
             let role = if rest.is_empty() { Role::Above } else { Role::Program };
             (names.contains(name) && (is_module || rest.is_empty())).then(|| role(Runner::Python))
         });
-        programs.chain(copies).chain(modules)
+        programs.chain(copies.map(|(_, kind)| Role::Overlay(kind))).chain(modules)
     }
 
     /// By gitrepository-layout(5). `names` are those of `path` from the host's root.

@@ -5,9 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
-use casemate_policy::share::PathState;
 use casemate_record::{Change, FileEvent, Kind};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
@@ -122,8 +120,9 @@ impl Server {
         let deadline = Instant::now() + DIGEST_TIME;
         self.find_other_names();
         let mut paths = Vec::from_iter(std::mem::take(&mut self.changes.paths));
-        let dentry = |path: &[u8]| self.tree.dentry(path.into(), PathState::default(), None);
-        paths.sort_by_cached_key(|(path, _)| Some(dentry(path).ok()?.stat?.size));
+        paths.sort_by_cached_key(|(path, _)| {
+            Some(self.tree.unguarded_dentry(path).ok()?.stat?.size)
+        });
         for batch in paths.chunks(BATCH) {
             let describe =
                 |(path, existed): &(Box<[u8]>, bool)| self.describe(path, *existed, deadline);
@@ -147,10 +146,12 @@ impl Server {
     }
 
     fn describe(&self, path: &[u8], existed: bool, deadline: Instant) -> Option<FileEvent> {
-        let dentry = self.tree.dentry(path.into(), PathState::default(), None);
+        let dentry = self.tree.unguarded_dentry(path);
         // One that cannot be reached, as in a directory that the guest has closed, is still listed.
-        let exists =
-            dentry.as_ref().map_or_else(|errno| !is_gone(*errno), |dentry| dentry.stat.is_some());
+        let exists = match &dentry {
+            Ok(dentry) => dentry.stat.is_some(),
+            Err(errno) => !matches!(*errno, Errno::STALE | Errno::NOENT),
+        };
         let change = match (existed, exists) {
             (false, false) => return None,
             (false, true) => Change::Created,
@@ -159,10 +160,7 @@ impl Server {
         };
         let stat = dentry.as_ref().ok().and_then(|dentry| dentry.stat);
         let content = stat.filter(|stat| stat.is(Kind::File) || stat.is(Kind::Symlink));
-        let digest = dentry
-            .ok()
-            .filter(|_| content.is_some())
-            .and_then(|dentry| self.digest(&dentry, deadline));
+        let digest = content.and_then(|_| self.digest(&dentry.ok()?, deadline));
         let kind = stat.map(|stat| stat.key.kind);
         let size = content.map(|stat| stat.size);
         Some(FileEvent::Changed { path: self.guest_path(path), change, kind, size, digest })
@@ -174,8 +172,7 @@ impl Server {
         if stat.is(Kind::Symlink) {
             hash.update(dentry.read_link().ok()?);
         } else {
-            let mut file = File::from(self.tree.open(&dentry.path, OFlags::RDONLY).ok()?);
-            self.tree.stat(&file, b"").ok().filter(|found| found.key == stat.key)?;
+            let mut file = File::from(self.open_same(dentry, &stat).ok()?);
             let mut buffer = [0; 32 << 10];
             loop {
                 match file.read(&mut buffer).ok().filter(|_| Instant::now() < deadline)? {
@@ -186,8 +183,4 @@ impl Server {
         }
         Some(format!("sha256:{}", hex::encode(hash.finalize())))
     }
-}
-
-fn is_gone(errno: Errno) -> bool {
-    matches!(errno, Errno::STALE | Errno::NOENT)
 }

@@ -26,7 +26,7 @@ pub struct CopyGate {
 }
 
 impl CopyGate {
-    /// `config` are those of the copy's top entry, which need not exist yet.
+    /// `config` is that of the copy's top entry, which need not exist yet.
     pub fn new(config: ShareConfig, channels: Channels) -> io::Result<Self> {
         let top = PathBuf::from(&config.host_path);
         let base = std::fs::File::open(top.parent().unwrap_or(&top))?.into();
@@ -112,12 +112,10 @@ impl Gate for CopyGate {
         if host_content.as_deref() == Some(content) {
             return Ok(());
         }
-        let overlay_kind =
-            server.overlay_kind(&dentry.path, dentry.stat.as_ref()).filter(|_| kind == Kind::File);
-        let denial = server.may_create(&dentry, kind).err();
-        let denial = denial.ok_or_else(|| io::Error::from(Errno::ISDIR))?;
-        if let Some(kind) =
-            overlay_kind.filter(|_| server.may_modify(&dentry.path_state, kind).is_ok())
+        let denial = server.may_create(&dentry, kind).err().ok_or(Errno::ISDIR)?;
+        if kind == Kind::File
+            && server.may_modify(&dentry.path_state, kind).is_ok()
+            && let Some(kind) = server.overlay_kind(&dentry.path, dentry.stat.as_ref())
         {
             let filtered = server.filter(&dentry, kind, host_content.as_deref(), Some(content))?;
             let is_whole_file = filtered.withheld.contains("");
@@ -138,9 +136,7 @@ impl Gate for CopyGate {
         let dentry = self.dentry(path)?;
         let server = &mut self.server;
         let (action, kind) = action(&dentry, incoming);
-        if dentry.stat.is_some_and(|stat| stat.is(Kind::Directory))
-            || dentry.stat.is_some() && kind == Kind::Directory
-        {
+        if dentry.stat.is_some_and(|stat| stat.is(Kind::Directory) || kind == Kind::Directory) {
             // Nothing replaces a directory, and a directory replaces nothing.
             return act();
         }
@@ -148,10 +144,8 @@ impl Gate for CopyGate {
             server.finish_change(false);
             return self.refuse(action, &dentry, denial);
         }
-        let done = server
-            .decide(action, &dentry.path, Ok(()))
-            .map_err(io::Error::from)
-            .and_then(|_| act());
+        let recorded = server.decide(action, &dentry.path, Ok(()));
+        let done = recorded.map_err(io::Error::from).and_then(|_| act());
         server.finish_change(done.is_ok());
         done?;
         let stat = server.tree.restat(&dentry)?;

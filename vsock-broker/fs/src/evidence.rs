@@ -6,7 +6,7 @@ use casemate_protocol::evidence::{self, Evidence, ITEM_LIMIT, LEAST_COST, Omissi
 use rustix::io::{Errno, Result};
 
 use crate::server::Server;
-use crate::tree::{InodeKey, Stat, Time};
+use crate::tree::{InodeKey, Stat, Time, prefix};
 
 /// Enough to tell text from other files.
 const SNIFF_LENGTH: usize = 8000;
@@ -27,11 +27,8 @@ impl Server {
             return Ok(());
         }
         let handle = self.handles.get(handle)?;
-        let start = |length: usize| {
-            let mut bytes =
-                vec![0; usize::try_from(stat.size).map_or(length, |own| own.min(length))];
-            let length = crate::tree::fill(&handle.file, 0, &mut bytes);
-            bytes.truncate(length.or(Err(Omission::Unreadable))?);
+        let start = |length| {
+            let bytes = prefix(&handle.file, stat, length).or(Err(Omission::Unreadable))?;
             if evidence::is_binary(&bytes) { Err(Omission::Binary) } else { Ok(bytes) }
         };
         *is_closed = *spent >= evidence::RUN_LIMIT;

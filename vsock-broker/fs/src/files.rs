@@ -3,20 +3,18 @@
 use std::collections::HashMap;
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use casemate_policy::share::Refusal;
 use casemate_protocol::fuse::Owner;
 use casemate_record::{Action, Kind};
 use linux_raw_sys::general::{SEEK_DATA, SEEK_HOLE};
 use rustix::fs::{self, FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use crate::denial::{Denial, Verdict, refuse};
+use crate::denial::{Verdict, refuse};
 use crate::reply::{Entry, Opened};
 use crate::rules::{SET_ID, no_set_id, within};
 use crate::server::Server;
-use crate::tree::{Dentry, SAFE_OPEN, Stat, fill, join};
+use crate::tree::{Dentry, SAFE_OPEN, Stat, dup, fill, join, now};
 use crate::undo::Effect;
 
 pub struct Handle {
@@ -83,14 +81,14 @@ impl Server {
                 let verdict = verdict.and(self.may_open_more());
                 let recorded = self.decide(Action::Open { read, write }, &dentry.path, verdict)?;
                 let file = self.tree.open_dentry(&dentry, mode_flags(read, write), &recorded)?;
-                let found = self.tree.stat(&file, b"")?;
+                let found = self.tree.fstat(&file)?;
                 if found.key != stat.key || found.links > stat.links {
                     return Err(Errno::STALE);
                 }
                 (file, dentry.path, found)
             }
             Err(errno) if self.tree.follows_path => return Err(errno),
-            Err(errno) => self.reopen(node, read, write)?.ok_or(errno)?,
+            Err(errno) => self.reopen(node, flags)?.ok_or(errno)?,
         };
         let mut opened = self.add_handle(node, file, path, write)?;
         opened.needs_flush = read && write;
@@ -123,7 +121,7 @@ impl Server {
         let (read, write) = access(flags);
         let flags = mode_flags(read, write) | OFlags::CREATE | OFlags::EXCL | SAFE_OPEN;
         let file = fs::openat(at, name, flags, Mode::from_raw_mode(mode)).map_err(retry)?;
-        let entry = self.made(directory, (&dentry, &recorded), self.tree.stat(&file, b"")?, by)?;
+        let entry = self.made(directory, (&dentry, &recorded), self.tree.fstat(&file)?, by)?;
         let opened = self.add_handle(entry.node, file, dentry.path, write)?;
         // It is on the list already.
         self.handles.get_mut(opened.handle)?.is_changed = true;
@@ -217,7 +215,7 @@ impl Server {
     pub fn change_through(&mut self, id: u64, bytes: u64) -> Result<&OwnedFd> {
         self.is_current(id)?;
         let handle = self.handles.get(id)?;
-        let stat = self.tree.stat(&handle.file, b"")?;
+        let stat = self.tree.fstat(&handle.file)?;
         let is_changed = handle.is_changed;
         let verdict = match handle.is_writable {
             true => self.may_write().and(self.may_write_more(bytes)),
@@ -238,7 +236,7 @@ impl Server {
             let handle = self.handles.get(id)?;
             clear_set_id(&handle.file, &stat);
             self.set_ids.remove(&stat.key);
-            let is_there = self.tree.find(&handle.path).is_ok_and(|own| own.key == stat.key);
+            let is_there = self.tree.is_at(&handle.path, &stat);
             self.changes.modified(is_there.then_some(&handle.path), &stat);
             self.handles.get_mut(id)?.is_changed = true;
         }
@@ -247,12 +245,8 @@ impl Server {
 
     /// [Keeps](Self::back_up) an open file, under whatever name it has now.
     pub fn back_up_open(&mut self, id: u64, stat: &Stat, effect: Effect) -> Verdict {
-        let Some(handle) =
-            self.handles.open.get(&id).filter(|_| self.undo.is_some() && stat.links > 0)
-        else {
-            return Ok(());
-        };
-        let is_there = self.tree.find(&handle.path).is_ok_and(|own| own.key == stat.key);
+        let is_kept = self.undo.is_some() && stat.links > 0;
+        let Some(handle) = self.handles.open.get(&id).filter(|_| is_kept) else { return Ok(()) };
         let search = || {
             let visit = |(): &(), path: &[u8], own: &Stat| match own.key == stat.key {
                 true => Err(path.to_vec()),
@@ -260,7 +254,6 @@ impl Server {
             };
             self.tree.walk(&self.tree.root, (), visit).err()
         };
-        let path = is_there.then(|| handle.path.clone());
         let known = || {
             let (directory, name) = self.nodes.get(handle.node).ok()?.names.first()?;
             let path = join(&self.directory_path(*directory).ok()?.0, name);
@@ -268,10 +261,11 @@ impl Server {
             let found = self.tree.find(&path).map(|own| own.key);
             (found == Ok(stat.key) || found == Err(Errno::ACCESS)).then_some(path)
         };
-        let path = path.or_else(known).or_else(search);
-        let refusal =
-            || Refusal::new("undo", "has left the share, so it cannot be kept for `undo`");
-        let path = path.ok_or_else(|| Denial { errno: Errno::STALE, refusal: refusal() })?;
+        let path = self.tree.is_at(&handle.path, stat).then(|| handle.path.clone());
+        let Some(path) = path.or_else(known).or_else(search) else {
+            let reason = "has left the share, so it cannot be kept for `undo`";
+            return refuse(Errno::STALE, "undo", reason);
+        };
         self.back_up(&path, Some(stat), effect)
     }
 
@@ -280,22 +274,13 @@ impl Server {
         if !self.tree.follows_path {
             return Ok(());
         }
-        let held = self.tree.stat(&self.handles.get(handle)?.file, b"")?.key;
-        self.tree
-            .find(&self.tree.root)
-            .ok()
-            .filter(|own| own.key == held)
-            .map(drop)
-            .ok_or(Errno::STALE)
+        let held = self.tree.fstat(&self.handles.get(handle)?.file)?;
+        self.tree.is_at(&self.tree.root, &held).then_some(()).ok_or(Errno::STALE)
     }
 
     /// Opens a file that has lost its name, as `/proc/self/fd` can, if a handle has the same rights.
-    fn reopen(
-        &mut self,
-        node: u64,
-        read: bool,
-        write: bool,
-    ) -> Result<Option<(OwnedFd, Vec<u8>, Stat)>> {
+    fn reopen(&mut self, node: u64, flags: OFlags) -> Result<Option<(OwnedFd, Vec<u8>, Stat)>> {
+        let (read, write) = access(flags);
         let suffices = |handle: &&Handle| {
             let held = fs::fcntl_getfl(&handle.file).map_or((false, false), access);
             (held.0 || !read) && (held.1 || !write)
@@ -305,11 +290,11 @@ impl Server {
         let Some(handle) = held.find(suffices).filter(|_| node.key.kind == Kind::File) else {
             return Ok(None);
         };
-        let stat = self.tree.stat(&handle.file, b"")?;
+        let stat = self.tree.fstat(&handle.file)?;
         if stat.links > 0 {
             return Ok(None);
         }
-        let file = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
+        let file = dup(&handle.file)?;
         let path = handle.path.clone();
         self.decide(Action::Open { read, write }, &path, self.may_open_more())?;
         Ok(Some((file, path, stat)))
@@ -318,8 +303,7 @@ impl Server {
     /// The host's clock for files is coarse, so a file that has only just changed could change
     /// again unnoticed.
     pub fn is_as_cached(&mut self, node: u64, stat: &Stat) -> Result<bool> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let is_settled = stat.changed.0.saturating_add(2) < now.cast_signed();
+        let is_settled = stat.changed.0.saturating_add(2) < now().0;
         let cached = &mut self.nodes.get_mut(node)?.cached;
         Ok(std::mem::replace(cached, is_settled.then_some(stat.changed)) == Some(stat.changed))
     }

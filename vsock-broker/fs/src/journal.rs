@@ -38,9 +38,10 @@ pub struct Stamp {
 }
 
 /// What was at a path before the guest changed it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Old {
     /// Nothing.
+    #[default]
     Absent,
     /// A file whose content the guest has left alone. It is where an entry's `left` has its inode.
     Live,
@@ -49,7 +50,7 @@ pub enum Old {
 }
 
 /// One path. If the host changes it and the guest does so again, it gets one more entry.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Entry {
     /// Within the share: empty, or starting with a slash.
     pub path: Vec<u8>,
@@ -72,8 +73,8 @@ pub struct Entry {
 }
 
 /// Nanoseconds since 1970. Times that are centuries away wrap, and still tell files apart.
-pub fn nanoseconds(seconds: i64, nanoseconds: i64) -> i64 {
-    seconds.wrapping_mul(1_000_000_000).wrapping_add(nanoseconds)
+pub fn nanoseconds(seconds: i64, nanoseconds: u32) -> i64 {
+    seconds.wrapping_mul(1_000_000_000).wrapping_add(nanoseconds.into())
 }
 
 impl Stamp {

@@ -114,7 +114,7 @@ pub struct ShareConfig {
 }
 
 impl ShareConfig {
-    /// Those of an ordinary share, whose host path is absolute and free of links.
+    /// For an ordinary share, whose host path is absolute and free of links.
     pub fn new(share: &Share, guard: Guard, scan: ScanResult) -> Self {
         Self {
             rule: share.source.clone(),

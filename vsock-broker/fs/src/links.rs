@@ -69,20 +69,16 @@ impl HardLinks {
     }
 
     fn access(&self, stat: &Stat) -> Option<LinkAccess> {
-        self.access_by_inode
-            .get(&stat.identity())
-            .filter(|own| own.0 == stat.links)
-            .map(|own| own.1)
+        let (links, access) = self.access_by_inode.get(&stat.identity())?;
+        (*links == stat.links).then_some(*access)
     }
 }
 
 impl Server {
     pub fn link_access(&mut self, stat: &Stat) -> LinkAccess {
-        if stat.links <= 1 || stat.is(Kind::Directory) {
-            return LinkAccess::Free;
-        }
         // A single file is shared whole, whatever else it is called.
-        if self.nodes.get(FUSE_ROOT_ID).is_ok_and(|root| root.key == stat.key) {
+        let is_root = || self.nodes.get(FUSE_ROOT_ID).is_ok_and(|root| root.key == stat.key);
+        if stat.links <= 1 || stat.is(Kind::Directory) || is_root() {
             return LinkAccess::Free;
         }
         self.hard_links.access(stat).unwrap_or_else(|| {

@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result};
 
 use crate::reply::{Opened, Reply};
 use crate::server::Server;
-use crate::tree::join;
+use crate::tree::{dup, join};
 
 /// Where the offsets of the guest's [own copies](crate::overlay) start, which are listed first. Among
 /// the host's offsets, which are small numbers or hashes, none is to be expected here.
@@ -20,10 +20,8 @@ impl Server {
         let (dentry, stat) = self.locate(node)?;
         let action = Action::Open { read: true, write: false };
         self.may_open_more().map_err(|denial| self.deny(action, &dentry.path, denial))?;
-        let directory = self.tree.open(&dentry.path, OFlags::DIRECTORY)?;
-        if self.tree.stat(&directory, b"")?.key != stat.key {
-            return Err(Errno::STALE);
-        }
+        let directory =
+            self.tree.same_file(self.tree.open(&dentry.path, OFlags::DIRECTORY)?, &stat)?;
         let is_unchanged = self.is_as_cached(node, &stat)? && flags & OFlags::NOATIME.bits() == 0;
         Ok(Opened { is_unchanged, ..self.add_handle(node, directory, dentry.path, false)? })
     }
@@ -38,7 +36,7 @@ impl Server {
     ) -> Result<()> {
         let handle = self.handles.get(handle)?;
         let node = handle.node;
-        let directory = rustix::io::fcntl_dupfd_cloexec(&handle.file, 0)?;
+        let directory = dup(&handle.file)?;
         // The host may have moved it out of the share, or to a name that is hidden.
         let (_, own) = self.locate(node)?;
         let (path, path_state) = self.directory_path(node)?;

@@ -14,11 +14,14 @@ use rustix::io::{Errno, Result};
 
 use crate::args::Lock;
 use crate::server::Server;
+use crate::tree::{dup, fill};
 
 /// The most locks that are waited for at once.
 const WAITING_LIMIT: usize = 1024;
 /// How far the guest's locks are moved.
 const SHIFT: i64 = 1 << 62;
+/// The lock that keeps the host out.
+const WHOLE: RangeLock = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
 /// The names of the files through which SQLite and LMDB share memory.
 const SHARED_MEMORY: [&[u8]; 2] = [b"-shm", b"/lock.mdb"];
 
@@ -108,11 +111,10 @@ impl Server {
     pub fn getlk(&mut self, lock: Lock) -> Result<Option<RangeLock>> {
         let handle = self.handles.get(lock.handle)?;
         let Some(file) = self.locks.files.get(&handle.node) else {
-            let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
             let is_exclusive = self.needs_exclusive_lock(lock.handle, &handle.file)?;
             let other =
-                if is_exclusive { whole } else { lock.range }.conflict(handle.file.as_fd())?;
-            return Ok(other.map(|other| if is_exclusive { whole } else { other }));
+                if is_exclusive { WHOLE } else { lock.range }.conflict(handle.file.as_fd())?;
+            return Ok(other.map(|other| if is_exclusive { WHOLE } else { other }));
         };
         let own = file.owners.get(&lock.owner).map_or(&handle.file, |own| &own.file);
         let other = file.shifted(lock.range)?.conflict(own.as_fd())?;
@@ -141,7 +143,7 @@ impl Server {
             let taken = self.lock_range(node, lock, is_new);
             taken.inspect_err(|_| self.locks.retain(node, |own, _| !is_new || own != owner))?
         };
-        let stat = self.tree.stat(&self.handles.get(handle)?.file, b"")?;
+        let stat = self.tree.fstat(&self.handles.get(handle)?.file)?;
         Ok((is_first && !is_unlock && !self.is_as_cached(node, &stat)?).then_some(node))
     }
 
@@ -171,11 +173,10 @@ impl Server {
 
     fn lock_out_host(&mut self, handle: u64) -> Result<OwnedFd> {
         let file = self.reopen_description(handle)?;
-        let whole = RangeLock { kind: RangeLock::WRITE, start: 0, length: SHIFT };
-        match whole.set(file.as_fd()) {
+        match WHOLE.set(file.as_fd()) {
             // A file that is only read takes no lock for writing.
-            Err(Errno::BADF) if whole.conflict(file.as_fd())?.is_some() => Err(Errno::AGAIN),
-            Err(Errno::BADF) => RangeLock { kind: RangeLock::READ, ..whole }.set(file.as_fd()),
+            Err(Errno::BADF) if WHOLE.conflict(file.as_fd())?.is_some() => Err(Errno::AGAIN),
+            Err(Errno::BADF) => RangeLock { kind: RangeLock::READ, ..WHOLE }.set(file.as_fd()),
             result => result,
         }?;
         Ok(file)
@@ -185,7 +186,7 @@ impl Server {
     fn needs_exclusive_lock(&self, handle: u64, file: &OwnedFd) -> Result<bool> {
         let path = &self.handles.get(handle)?.path;
         let mut header = [0; 19];
-        let _ = crate::tree::fill(file, 0, &mut header);
+        let _ = fill(file, 0, &mut header);
         Ok(SHARED_MEMORY.iter().any(|end| path.ends_with(end))
             || header.starts_with(b"SQLite format 3\0") && header[18] == 2)
     }
@@ -195,17 +196,15 @@ impl Server {
         self.may_open_more().or(Err(Errno::NOLCK))?;
         let Ok((dentry, stat)) = self.locate(self.handles.get(handle)?.node) else {
             // It has no name to open it by. Processes that share the handle then share their locks.
-            return rustix::io::fcntl_dupfd_cloexec(&self.handles.get(handle)?.file, 0);
+            return dup(&self.handles.get(handle)?.file);
         };
         let held = fs::fcntl_getfl(&self.handles.get(handle)?.file)? & OFlags::ACCMODE;
         let most =
             if self.may_change(&dentry, &stat).is_ok() { OFlags::RDWR } else { OFlags::RDONLY };
         let file =
             self.tree.open(&dentry.path, most).or_else(|_| self.tree.open(&dentry.path, held));
-        match file {
-            Ok(file) if self.tree.stat(&file, b"")?.key == stat.key => Ok(file),
-            _ => rustix::io::fcntl_dupfd_cloexec(&self.handles.get(handle)?.file, 0),
-        }
+        let file = file.and_then(|file| self.tree.same_file(file, &stat));
+        file.or_else(|_| dup(&self.handles.get(handle)?.file))
     }
 }
 

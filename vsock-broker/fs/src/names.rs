@@ -95,9 +95,7 @@ impl Server {
             self.check_empty(dentry, &stat)?;
         }
         let verdict = self.may_remove(dentry, &stat);
-        let verdict =
-            verdict.and_then(|()| self.back_up(&dentry.path, Some(&stat), Effect::Replace));
-        let recorded = self.decide(Action::Remove, &dentry.path, verdict)?;
+        let recorded = self.decide_change(Action::Remove, dentry, Effect::Replace, verdict)?;
         let (at, name) = dentry.dirfd_and_name(&recorded);
         fs::unlinkat(at, name, flags)?;
         self.removed(dentry, &stat, &(directory, name.into()));
@@ -142,8 +140,7 @@ impl Server {
             return Err(Errno::EXIST);
         }
         let verdict = self.may_create(dentry, kind).and(verdict).and(self.may_make_more());
-        let verdict = verdict.and_then(|()| self.back_up(&dentry.path, None, Effect::Replace));
-        self.decide(Action::Create { kind, target }, &dentry.path, verdict)
+        self.decide_change(Action::Create { kind, target }, dentry, Effect::Replace, verdict)
     }
 
     /// Takes note of a new file, which belongs to whoever made it.

@@ -136,14 +136,8 @@ impl Nodes {
     fn add(&mut self, key: InodeKey) -> u64 {
         let id = self.next;
         self.next += 1;
-        let node = Node {
-            key,
-            lookups: 0,
-            names: Vec::new(),
-            open: Vec::new(),
-            cached: None,
-            last_stat: None,
-        };
+        let node =
+            Node { key, lookups: 0, names: vec![], open: vec![], cached: None, last_stat: None };
         self.nodes.insert(id, node);
         self.by_key.insert(key, id);
         id

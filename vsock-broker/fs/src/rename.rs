@@ -95,7 +95,7 @@ impl Server {
             let rest = &path[from.path.len()..];
             let guard = &self.config.guard;
             let path_states = (guard.enter(old, name), guard.enter(new, name));
-            let judge = || {
+            let check = || {
                 self.may_modify(&path_states.0, stat.key.kind)?;
                 self.may_modify(&path_states.1, stat.key.kind)?;
                 self.check_secret(path, stat)
@@ -103,7 +103,7 @@ impl Server {
                 self.check_repository(path, stat)?;
                 self.check_autorun_on_move(path, &[&to.path[..], rest].concat(), stat.key.kind)
             };
-            judge().map_err(within_directory)?;
+            check().map_err(within_directory)?;
             if to.path.len() + rest.len() >= PATH_LIMIT {
                 refuse(Errno::NAMETOOLONG, "limit", "holds a path that would be too long")?;
             }
@@ -112,16 +112,10 @@ impl Server {
             moved.push((rest.into(), *stat));
             Ok(path_states)
         };
-        if !self
-            .tree
-            .walk(&from.path, (from.path_state.clone(), to.path_state.clone()), visit)?
-            .is_empty()
-        {
-            return refuse(
-                Errno::ACCESS,
-                "unreadable",
-                "holds a directory that cannot be searched",
-            );
+        let path_states = (from.path_state.clone(), to.path_state.clone());
+        if !self.tree.walk(&from.path, path_states, visit)?.is_empty() {
+            let reason = "holds a directory that cannot be searched";
+            return refuse(Errno::ACCESS, "unreadable", reason);
         }
         Ok(())
     }

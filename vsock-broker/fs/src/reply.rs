@@ -186,13 +186,8 @@ impl Reply {
     ) {
         let type_ = mode >> S_IFMT.trailing_zeros();
         self.entry(entry);
-        self.push(&fuse_dirent {
-            ino,
-            off,
-            namelen: narrow(name.len()),
-            type_,
-            ..Default::default()
-        });
+        let namelen = narrow(name.len());
+        self.push(&fuse_dirent { ino, off, namelen, type_, ..Default::default() });
         self.push(name);
         self.push(&[0_u8; DIRENT_ALIGN][..name.len().next_multiple_of(DIRENT_ALIGN) - name.len()]);
     }

@@ -9,6 +9,7 @@ use crate::denial::{Denial, Verdict, refuse, unless};
 use crate::recorder::Recorded;
 use crate::server::Server;
 use crate::tree::{Dentry, Stat};
+use crate::undo::Effect;
 
 pub const SET_ID: u32 = S_ISUID | S_ISGID;
 
@@ -17,10 +18,9 @@ pub fn within(is_within: bool, errno: Errno, key: &str, limit: u64) -> Verdict {
     if is_within {
         return Ok(());
     }
-    let refusal =
-        Refusal::new("limit", format!("is past the share's limit of {limit} for `{key}`"));
-    let remedy = Some(format!("raise the share's `limits.{key}` in a policy"));
-    Err(Denial { errno, refusal: Refusal { remedy, ..refusal } })
+    let reason = format!("is past the share's limit of {limit} for `{key}`");
+    let remedy = format!("raise the share's `limits.{key}` in a policy");
+    Err(Denial::new(errno, "limit", reason).with_remedy(remedy))
 }
 
 /// A directory's set-group-id bit only passes its group on.
@@ -36,6 +36,19 @@ impl Server {
     pub fn decide(&mut self, action: Action, path: &[u8], verdict: Verdict) -> Result<Recorded> {
         verdict.map_err(|denial| self.deny(action.clone(), path, denial))?;
         self.recorder.allow(action, self.guest_path(path), &self.config.rule).or(Err(Errno::IO))
+    }
+
+    /// The same for a change to what is at a dentry, whose old state is backed up first.
+    pub fn decide_change(
+        &mut self,
+        action: Action,
+        dentry: &Dentry,
+        effect: Effect,
+        verdict: Verdict,
+    ) -> Result<Recorded> {
+        let verdict =
+            verdict.and_then(|()| self.back_up(&dentry.path, dentry.stat.as_ref(), effect));
+        self.decide(action, &dentry.path, verdict)
     }
 
     pub fn deny(&mut self, action: Action, path: &[u8], denial: Denial) -> Errno {
@@ -88,10 +101,8 @@ impl Server {
         self.may_write()?;
         let guard = &self.config.guard;
         let is_all_read_only = guard.protected(guard.root()).is_some();
-        unless(
-            guard.protected(path_state),
-            if is_all_read_only { Errno::ROFS } else { Errno::ACCESS },
-        )?;
+        let errno = if is_all_read_only { Errno::ROFS } else { Errno::ACCESS };
+        unless(guard.protected(path_state), errno)?;
         if kind == Kind::Symlink
             && let Some(refusal) = guard.leads_to_protected(path_state)
         {

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 
-use casemate_policy::share::{PathState, Refusal};
+use casemate_policy::share::PathState;
 use casemate_protocol::fuse::Owner;
 use casemate_protocol::permit::Permit;
 use casemate_record::{Action, Kind};
 use fuse_abi::linux::FUSE_ROOT_ID;
 use linux_raw_sys::general::NAME_MAX;
+use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 
 use crate::autorun::folded;
@@ -118,8 +119,7 @@ impl Server {
             return Err(Errno::NAMETOOLONG);
         }
         if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
-            let refusal = Refusal::new("protocol", "does not end in a name");
-            let denial = Denial { errno: Errno::INVAL, refusal };
+            let denial = Denial::new(Errno::INVAL, "protocol", "does not end in a name");
             return Err(self.deny(Action::Lookup, &join(&path, name), denial));
         }
         let path_state = self.config.guard.enter(&path_state, name);
@@ -147,6 +147,11 @@ impl Server {
             });
         }
         found
+    }
+
+    /// Opens a file for the server's own reading.
+    pub fn open_same(&self, dentry: &Dentry, stat: &Stat) -> Result<OwnedFd> {
+        self.tree.same_file(self.tree.open(&dentry.path, OFlags::RDONLY)?, stat)
     }
 
     /// Any descriptor that the guest holds on a file.

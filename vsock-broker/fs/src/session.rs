@@ -5,7 +5,6 @@ use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use casemate_policy::share::Refusal;
 use casemate_protocol::frame;
 use casemate_protocol::fuse::{Messages, Owner};
 use casemate_record::{Action, Kind};
@@ -41,8 +40,8 @@ pub fn serve(
     // The guest gets errors from here on, and does not wait for the digests.
     let _ = guest.shutdown(std::net::Shutdown::Both);
     if end.kind() == ErrorKind::InvalidData {
-        let refusal = Refusal::new("protocol", "is closed, as the guest sent what is no request");
-        session.server.deny(Action::Lookup, root, Denial { errno: Errno::PROTO, refusal });
+        let reason = "is closed, as the guest sent what is no request";
+        session.server.deny(Action::Lookup, root, Denial::new(Errno::PROTO, "protocol", reason));
     }
     session.server.record_changes()
 }
@@ -200,11 +199,8 @@ fn perform(
             };
             let from = server.child(node, args.string()?)?;
             let to = server.child(newdir, args.string()?)?;
-            server.rename_across_layers(
-                (node, from),
-                (newdir, to),
-                RenameFlags::from_bits_retain(flags),
-            )?;
+            let flags = RenameFlags::from_bits_retain(flags);
+            server.rename_across_layers((node, from), (newdir, to), flags)?;
         }
 
         FUSE_GETATTR if is_overlay(node) => reply.attr(&server.overlay_getattr(node)?),

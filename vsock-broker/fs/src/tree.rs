@@ -3,6 +3,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use casemate_policy::share::PathState;
 use casemate_protocol::fuse::Owner;
@@ -13,6 +14,7 @@ use rustix::io::{Errno, Result};
 
 use crate::backup::BackupClient;
 use crate::denial::Verdict;
+use crate::journal::{Stamp, nanoseconds};
 use crate::recorder::Recorded;
 
 /// The server's own name for the share counts towards it.
@@ -76,6 +78,13 @@ impl Stat {
 
     pub fn identity(&self) -> Identity {
         (self.key, self.born)
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        let Self { mode, size, .. } = *self;
+        let born = nanoseconds(self.born.0, self.born.1);
+        let modified = nanoseconds(self.modified.0, self.modified.1);
+        Stamp { mode, inode: self.key.inode, born, size, modified, fingerprint: 0 }
     }
 
     /// Of a file that is only in the server's memory.
@@ -155,8 +164,8 @@ impl Tree {
         if let Some(file) = self.replacement(path, flags)? {
             return Ok(file);
         }
-        let careful = OFlags::NONBLOCK | OFlags::NOCTTY;
-        let flags = if flags.contains(OFlags::PATH) { flags } else { flags | careful };
+        let for_io = OFlags::NONBLOCK | OFlags::NOCTTY;
+        let flags = if flags.contains(OFlags::PATH) { flags } else { flags | for_io };
         let path = if path.is_empty() { b"." } else { path };
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         fs::openat2(&self.base, path, flags | OFlags::CLOEXEC, Mode::empty(), within)
@@ -178,22 +187,25 @@ impl Tree {
 
     /// What is at a path. `ENOENT` also if a directory above it is gone.
     pub fn find(&self, path: &[u8]) -> Result<Stat> {
-        let file = self.open(path, OFlags::PATH | OFlags::NOFOLLOW);
-        self.stat(
-            file.map_err(|own| if stale(own) == Errno::STALE { Errno::NOENT } else { own })?,
-            b"",
-        )
+        let file = self.open(path, OFlags::PATH | OFlags::NOFOLLOW).map_err(stale);
+        self.fstat(file.map_err(|errno| if errno == Errno::STALE { Errno::NOENT } else { errno })?)
+    }
+
+    /// Whether this file is at a path.
+    pub fn is_at(&self, path: &[u8], stat: &Stat) -> bool {
+        self.find(path).is_ok_and(|found| found.key == stat.key)
+    }
+
+    /// `ESTALE` unless what has been opened is the file that was decided on.
+    pub fn same_file(&self, file: OwnedFd, stat: &Stat) -> Result<OwnedFd> {
+        if self.fstat(&file)?.key == stat.key { Ok(file) } else { Err(Errno::STALE) }
     }
 
     /// Up to `length` bytes from the start of a regular file.
     pub fn read_prefix(&self, path: &[u8], length: usize) -> Result<Vec<u8>> {
         let file = self.open(path, OFlags::RDONLY)?;
-        let stat = Some(self.stat(&file, b"")?).filter(|stat| stat.is(Kind::File));
-        let size = usize::try_from(stat.ok_or(Errno::INVAL)?.size).unwrap_or(usize::MAX);
-        let mut bytes = vec![0; size.min(length)];
-        let length = fill(&file, 0, &mut bytes)?;
-        bytes.truncate(length);
-        Ok(bytes)
+        let stat = Some(self.fstat(&file)?).filter(|stat| stat.is(Kind::File));
+        prefix(&file, &stat.ok_or(Errno::INVAL)?, length)
     }
 
     /// A whole regular file. `EFBIG` past the limit.
@@ -218,25 +230,25 @@ impl Tree {
         if path.len() >= PATH_LIMIT {
             return Err(Errno::NAMETOOLONG);
         }
-        let visibility = OnceCell::new();
-        if let Some(file) = self.replacement(&path, OFlags::RDONLY)? {
-            let stat = Some(self.stat(&file, b"")?);
-            return Ok(Dentry {
-                directory: file,
-                is_replaced: true,
-                path,
-                path_state,
-                stat,
-                visibility,
-            });
-        }
-        let (directory, name) = split(&path);
-        let directory = self.open(directory, OFlags::PATH | OFlags::DIRECTORY).map_err(stale)?;
-        if parent.is_some() && parent != Some(self.stat(&directory, b"")?.key) {
+        let replacement = self.replacement(&path, OFlags::RDONLY)?;
+        let is_replaced = replacement.is_some();
+        let open_parent =
+            || self.open(split(&path).0, OFlags::PATH | OFlags::DIRECTORY).map_err(stale);
+        let directory = replacement.map_or_else(open_parent, Ok)?;
+        if parent.is_some() && parent != Some(self.fstat(&directory)?.key) {
             return Err(Errno::STALE);
         }
-        let stat = absent(self.stat(&directory, name))?;
-        Ok(Dentry { directory, is_replaced: false, path, path_state, stat, visibility })
+        let stat = absent(self.stat(&directory, if is_replaced { b"" } else { split(&path).1 }))?;
+        Ok(Dentry { directory, is_replaced, path, path_state, stat, visibility: OnceCell::new() })
+    }
+
+    /// For what needs no decision, so that the path's state is of no account.
+    pub fn unguarded_dentry(&self, path: &[u8]) -> Result<Dentry> {
+        self.dentry(path.into(), PathState::default(), None)
+    }
+
+    pub fn fstat(&self, file: impl AsFd) -> Result<Stat> {
+        self.stat(file, &[])
     }
 
     /// What is at a dentry now.
@@ -274,6 +286,12 @@ impl Tree {
             changed: time(found.stx_ctime),
             born: time(found.stx_btime),
         })
+    }
+
+    /// Whether `test` holds for all that is beneath a directory, and all of that could be read.
+    pub fn all_beneath(&self, path: &[u8], test: impl Fn(&[u8], &Stat) -> bool) -> bool {
+        let visit = |(): &(), path: &[u8], stat: &Stat| test(path, stat).then_some(()).ok_or(());
+        self.walk(path, (), visit).is_ok_and(|unread| unread.is_empty())
     }
 
     /// Visits all that is beneath a directory. What `visit` returns for a directory, it is given with each
@@ -318,6 +336,23 @@ impl Tree {
         }
         Ok(unread)
     }
+}
+
+pub fn now() -> Time {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    (since.as_secs().cast_signed(), since.subsec_nanos())
+}
+
+pub fn dup(file: &OwnedFd) -> Result<OwnedFd> {
+    rustix::io::fcntl_dupfd_cloexec(file, 0)
+}
+
+/// Up to `length` bytes from the start of a file.
+pub fn prefix(file: &OwnedFd, stat: &Stat, length: usize) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; length.min(stat.size.try_into().unwrap_or(usize::MAX))];
+    let length = fill(file, 0, &mut bytes)?;
+    bytes.truncate(length);
+    Ok(bytes)
 }
 
 /// Reads until `into` is full or the file ends.

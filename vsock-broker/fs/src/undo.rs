@@ -4,18 +4,16 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use casemate_policy::share::Refusal;
 use casemate_record::Kind;
 use rustix::io::Errno;
 
 use crate::backup::Request;
-use crate::denial::{Denial, Verdict, refuse};
+use crate::denial::{Denial, Verdict};
 use crate::git::index::{self, Index};
 use crate::journal::{self, Entry, Old, Space, Stamp};
 use crate::server::Server;
-use crate::tree::{Identity, Stat, absent, split};
+use crate::tree::{self, Identity, Stat, absent, split};
 
 /// How often a file is kept again for the host's writes among the guest's.
 const TURN_LIMIT: u64 = 3;
@@ -108,22 +106,14 @@ impl Undo {
         others.into_iter().try_for_each(|own| self.update(own, |entry| entry.left = left))
     }
 
-    fn add(
-        &mut self,
-        path: &[u8],
-        old: Old,
-        (before, left): (Stamp, Stamp),
-    ) -> Result<u64, Denial> {
+    fn add(&mut self, path: &[u8], old: Old, before: Stamp, left: Stamp) -> Result<u64, Denial> {
         let Some(offset) = self.space.take(path) else {
             let reason = "does not fit in the list of changes that `undo` keeps, of 512 MiB";
-            return refuse(Errno::DQUOT, "limit", reason).map(|()| 0);
+            return Err(Denial::new(Errno::DQUOT, "limit", reason));
         };
         let first = now();
-        let [is_busy, is_mixed, is_undone] = [false; 3];
-        let own = path.into();
-        let last = first;
         let entry =
-            Entry { path: own, old, before, left, first, last, is_busy, is_mixed, is_undone };
+            Entry { path: path.into(), old, before, left, first, last: first, ..Entry::default() };
         self.entries.insert(offset, entry);
         // At once, so that the journal has no gap.
         self.update(offset, |_| ()).inspect_err(|_| {
@@ -149,15 +139,16 @@ impl Server {
     pub fn back_up(&mut self, path: &[u8], stat: Option<&Stat>, effect: Effect) -> Verdict {
         let Some(mut undo) = self.undo.take() else { return Ok(()) };
         // A change to the file itself shows under each name that the host gave it.
-        let changed = stat.filter(|_| matches!(effect, Effect::Metadata | Effect::Content));
-        let mut names = changed.map(|stat| self.hard_links.take_paths(stat)).unwrap_or_default();
-        names.retain(|own| {
-            own != path && self.tree.find(own).ok().map(|own| own.key) == stat.map(|own| own.key)
-        });
-        let others = names
-            .iter()
-            .try_for_each(|own| self.back_up_in(&mut undo, own, stat, Effect::Metadata));
-        let verdict = others.and_then(|()| self.back_up_in(&mut undo, path, stat, effect));
+        let mut verdict = Ok(());
+        if let Some(stat) = stat.filter(|_| matches!(effect, Effect::Metadata | Effect::Content)) {
+            let names = self.hard_links.take_paths(stat);
+            let mut others =
+                names.iter().filter(|name| *name != path && self.tree.is_at(name, stat));
+            verdict = others.try_for_each(|name| {
+                self.back_up_in(&mut undo, name, Some(stat), Effect::Metadata)
+            });
+        }
+        let verdict = verdict.and_then(|()| self.back_up_in(&mut undo, path, stat, effect));
         self.undo = Some(undo);
         verdict
     }
@@ -168,11 +159,9 @@ impl Server {
     /// before it `is_cut` short.
     pub fn continue_write(&mut self, stat: &Stat, is_cut: bool) -> Result<bool, Denial> {
         let Some(undo) = &mut self.undo else { return Ok(true) };
-        let has_it = |offset: &&u64| {
-            undo.entries
-                .get(offset)
-                .is_some_and(|own| own.left.identity() == stat.stamp().identity())
-        };
+        let identity = Some(stat.stamp().identity());
+        let has_it =
+            |offset: &&u64| undo.entries.get(offset).map(|own| own.left.identity()) == identity;
         let file = undo.files.get(&stat.identity()).filter(|own| own.origins.is_empty());
         let Some((file, &entry)) = file.and_then(|own| Some((own, own.names.iter().find(has_it)?)))
         else {
@@ -209,9 +198,9 @@ impl Server {
         let now = self.stamp(path, stat);
         let entry = match (undo.current(rest, &now), stat) {
             (Some(entry), _) => entry,
-            (None, None) => undo.add(rest, Old::Absent, (now, now))?,
+            (None, None) => undo.add(rest, Old::Absent, now, now)?,
             (None, Some(stat)) if !stat.is(Kind::File) => {
-                undo.add(rest, Old::Backup(self.request_backup(rest, false)?), (now, now))?
+                undo.add(rest, Old::Backup(self.request_backup(rest, false)?), now, now)?
             }
             (None, Some(stat)) => {
                 // The guest may have changed it by another of its names.
@@ -220,7 +209,7 @@ impl Server {
                 let known =
                     file.and_then(|own| own.kept).or(origin.map(|own| (own.old, own.before)));
                 let (old, before) = known.unwrap_or((Old::Live, now));
-                let entry = undo.add(rest, old, (before, now))?;
+                let entry = undo.add(rest, old, before, now)?;
                 let file = undo.files.entry(stat.identity()).or_default();
                 file.origins.extend((old == Old::Live).then_some(entry));
                 file.names.push(entry);
@@ -252,7 +241,7 @@ impl Server {
         let path = [&self.tree.root[..], &entry.path].concat();
         let was = was.as_ref();
         // The guest can close a directory, and go on writing to a file in it.
-        let held = || self.tree.stat(self.held(self.nodes.find(was?.key)?)?, b"").ok().map(Some);
+        let held = || self.tree.fstat(self.held(self.nodes.find(was?.key)?)?).ok().map(Some);
         let found = absent(self.tree.find(&path)).ok().or_else(held);
         let is_same = found.flatten().map(|own| own.key) == was.map(|own| own.key);
         // Anything else that is there now is the host's doing.
@@ -296,20 +285,16 @@ impl Server {
     }
 
     fn request_backup(&self, path: &[u8], may_link: bool) -> Result<u64, Denial> {
-        self.tree.backup.request(&Request::BackUp { path: path.into(), may_link }).map_err(
-            |errno| {
-                let mut denial = backup_failed(errno);
-                if errno == Errno::DQUOT {
-                    let limit = self.config.limits.undo;
-                    denial.refusal.reason =
-                        format!("cannot be kept for `undo`, within the limit of {limit} bytes");
-                }
-                if self.is_copy {
-                    denial.refusal.remedy = Some("pass --no-undo".into());
-                }
-                denial
-            },
-        )
+        let request = Request::BackUp { path: path.into(), may_link };
+        self.tree.backup.request(&request).map_err(|errno| {
+            let mut denial = backup_failed(errno);
+            if errno == Errno::DQUOT {
+                let limit = self.config.limits.undo;
+                denial.refusal.reason =
+                    format!("cannot be kept for `undo`, within the limit of {limit} bytes");
+            }
+            if self.is_copy { denial.with_remedy("pass --no-undo") } else { denial }
+        })
     }
 
     fn stamp(&self, path: &[u8], stat: Option<&Stat>) -> Stamp {
@@ -323,31 +308,13 @@ impl Server {
     }
 }
 
-impl Stat {
-    pub fn stamp(&self) -> Stamp {
-        let [born, modified] =
-            [self.born, self.modified].map(|own| journal::nanoseconds(own.0, own.1.into()));
-        Stamp {
-            mode: self.mode,
-            inode: self.key.inode,
-            born,
-            size: self.size,
-            modified,
-            fingerprint: 0,
-        }
-    }
-}
-
 fn backup_failed(errno: Errno) -> Denial {
     let reason = format!("cannot be kept for `undo`: {}", std::io::Error::from(errno));
     let remedy = "raise the share's `limits.undo` in a policy, or add the option `no-undo` to it";
-    Denial {
-        errno,
-        refusal: Refusal { remedy: Some(remedy.into()), ..Refusal::new("undo", reason) },
-    }
+    Denial::new(errno, "undo", reason).with_remedy(remedy)
 }
 
 fn now() -> i64 {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    since.as_nanos().try_into().unwrap_or(i64::MAX)
+    let (seconds, nanoseconds) = tree::now();
+    journal::nanoseconds(seconds, nanoseconds)
 }

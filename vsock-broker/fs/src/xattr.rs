@@ -3,13 +3,13 @@
 use std::os::fd::OwnedFd;
 
 use casemate_record::{Action, Kind};
-use rustix::fs::{self, Mode, OFlags, XattrFlags};
+use rustix::fs::{self, Mode, XattrFlags};
 use rustix::io::{Errno, Result};
 
 use crate::denial::refuse;
 use crate::server::Server;
 use crate::text;
-use crate::tree::{Dentry, Stat};
+use crate::tree::{Dentry, Stat, dup};
 use crate::undo::Effect;
 
 /// `XATTR_LIST_MAX` is the same.
@@ -48,19 +48,16 @@ impl Server {
         }
         let (dentry, stat) = self.locate(node)?;
         let cost = value.map_or(0, |(value, _)| name.len() + value.len()) as u64;
+        let reserved = "would get an attribute that container engines obey";
         let is_fit = match stat.key.kind {
-            _ if RESERVED.iter().any(|own| name.starts_with(own)) => refuse(
-                Errno::PERM,
-                "special-files",
-                "would get an attribute that container engines obey",
-            ),
+            _ if RESERVED.iter().any(|own| name.starts_with(own)) => {
+                refuse(Errno::PERM, "special-files", reserved)
+            }
             Kind::File | Kind::Directory => self.may_write_more(cost),
             _ => Err(Errno::PERM)?,
         };
         let verdict = self.may_change(&dentry, &stat).and(is_fit);
-        let verdict =
-            verdict.and_then(|()| self.back_up(&dentry.path, Some(&stat), Effect::Content));
-        self.decide(Action::Xattr { name: text(name) }, &dentry.path, verdict)?;
+        self.decide_change(Action::Xattr { name: text(name) }, &dentry, Effect::Content, verdict)?;
         let file = self.open_same(&dentry, &stat)?;
         match value {
             Some((value, flags)) => {
@@ -92,7 +89,7 @@ impl Server {
     /// `None` for a file that can have none, or whose attributes its owner cannot read.
     fn for_xattrs(&mut self, node: u64) -> Result<Option<OwnedFd>> {
         if let Some(file) = self.held(node) {
-            return rustix::io::fcntl_dupfd_cloexec(file, 0).map(Some);
+            return dup(file).map(Some);
         }
         let (dentry, stat) = self.locate(node)?;
         if !matches!(stat.key.kind, Kind::File | Kind::Directory) || self.may_read(&stat).is_err() {
@@ -102,10 +99,5 @@ impl Server {
             Err(Errno::ACCESS) => Ok(None),
             file => file.map(Some),
         }
-    }
-
-    fn open_same(&self, dentry: &Dentry, stat: &Stat) -> Result<OwnedFd> {
-        let file = self.tree.open(&dentry.path, OFlags::RDONLY)?;
-        if self.tree.stat(&file, b"")?.key == stat.key { Ok(file) } else { Err(Errno::STALE) }
     }
 }

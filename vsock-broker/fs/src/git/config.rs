@@ -180,15 +180,14 @@ pub fn is_safe_for_new_repository(name: &Name, values: &[Vec<u8>]) -> bool {
     is_known && name.subsection.iter().chain(values).all(|text| is_plain(text))
 }
 
-/// Whether a whole file [suits](suits_new) a new repository. It must be as git writes it, so that
+/// Whether a whole file [is safe](is_safe_for_new_repository) for a new repository. It must be as git writes it, so that
 /// git cannot read it otherwise than we do.
 pub fn is_harmless(text: &[u8]) -> bool {
-    parse(text).is_some_and(|settings| {
-        settings
-            .iter()
-            .all(|(name, value)| is_safe_for_new_repository(name, std::slice::from_ref(value)))
-            && render(&settings).is_some_and(|own| own.eq_ignore_ascii_case(text))
-    })
+    let Some(settings) = parse(text) else { return false };
+    settings
+        .iter()
+        .all(|(name, value)| is_safe_for_new_repository(name, std::slice::from_ref(value)))
+        && render(&settings).is_some_and(|own| own.eq_ignore_ascii_case(text))
 }
 
 fn open(text: &[u8]) -> Option<File> {

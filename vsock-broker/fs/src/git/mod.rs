@@ -12,7 +12,7 @@ use casemate_record::Kind;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use crate::autorun::{GIT_ENTRIES, Role, Runner, folded, is_within};
+use crate::autorun::{GIT_ENTRIES, folded, is_within};
 use crate::denial::Verdict;
 use crate::server::Server;
 use crate::tree::{Stat, above, absent, join, split};
@@ -68,9 +68,7 @@ impl Server {
         if !is_hosts || self.is_marked_writable(path) {
             return Ok(());
         }
-        let mut denial = self.refusal(path, Role::Program(Runner::Git));
-        denial.refusal.reason = "is one of the host's repositories".into();
-        Err(denial)
+        Err(self.git_refusal(path, "is one of the host's repositories"))
     }
 
     /// Whether a new name may make a repository of its directory.
@@ -84,26 +82,18 @@ impl Server {
             && is_complete(has)
             && !self.is_git_directory(directory);
         let is_inert = |entry: &&str| self.is_inert(&join(directory, entry.as_bytes()));
-        let has_no_link = || {
-            let is_no_link = |(): &(), _: &[u8], stat: &Stat| {
-                if stat.is(Kind::Symlink) { Err(()) } else { Ok(()) }
-            };
-            self.tree.walk(directory, (), is_no_link).is_ok_and(|unread| unread.is_empty())
-        };
         let is_harmless = || {
             name != "commondir"
                 && kind != Kind::Symlink
                 && GIT_ENTRIES.iter().all(is_inert)
-                && has_no_link()
+                && self.tree.all_beneath(directory, |_, stat| !stat.is(Kind::Symlink))
         };
         // A directory that is moved here could bring links.
         if !completes || self.is_marked_writable(directory) || !is_moved && is_harmless() {
             return Ok(());
         }
-        let mut denial = self.refusal(directory, Role::Program(Runner::Git));
-        denial.refusal.reason =
-            "would complete a repository whose hooks or settings the host's git would run".into();
-        Err(denial)
+        let reason = "would complete a repository whose hooks or settings the host's git would run";
+        Err(self.git_refusal(directory, reason))
     }
 
     /// Whether one of [`GIT_ENTRIES`] is absent, or is as `git init` leaves it.
@@ -113,10 +103,9 @@ impl Server {
             other => return other.is_ok(),
         };
         if stat.is(Kind::Directory) {
-            let is_sample = |(): &(), path: &[u8], stat: &Stat| {
-                (stat.is(Kind::File) && path.ends_with(b".sample")).then_some(()).ok_or(())
-            };
-            return self.tree.walk(path, (), is_sample).is_ok_and(|unread| unread.is_empty());
+            let is_sample =
+                |path: &[u8], stat: &Stat| stat.is(Kind::File) && path.ends_with(b".sample");
+            return self.tree.all_beneath(path, is_sample);
         }
         path.ends_with(b"/config")
             && stat.links == 1

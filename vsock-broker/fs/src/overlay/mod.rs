@@ -7,7 +7,6 @@ mod publish;
 mod requests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use casemate_record::Kind;
 use rustix::io::{Errno, Result};
@@ -16,7 +15,7 @@ use crate::autorun::{OverlayKind, Role, Runner};
 use crate::journal::Stamp;
 use crate::reply::{Attributes, Entry};
 use crate::server::Server;
-use crate::tree::{Dentry, InodeKey, Stat, Time, join, split};
+use crate::tree::{Dentry, InodeKey, Stat, Time, join, now, split};
 
 pub use publish::FILE_LIMIT;
 use publish::NOWHERE;
@@ -55,8 +54,8 @@ pub struct Overlay {
 struct Slot {
     kind: OverlayKind,
     node: Option<u64>,
-    /// The host's file as of the last look. The copy follows when that changes.
-    seen: Stamp,
+    /// The host's file as of the last look, if any. The copy follows when that changes.
+    seen: Option<Stamp>,
     /// What the guest was given of it.
     given: Option<Vec<u8>>,
     /// What the record already says that the host did not get.
@@ -258,9 +257,8 @@ impl Server {
                 return Err(Errno::NOSPC);
             }
             self.overlay.name_count += 1;
-            // No file has this stamp, so the first look always makes a copy.
-            let seen = Stamp { size: 1, ..Stamp::default() };
-            let slot = Slot { kind, node: None, seen, given: None, withheld: BTreeSet::new() };
+            let slot =
+                Slot { kind, node: None, seen: None, given: None, withheld: BTreeSet::new() };
             self.overlay.names.entry(directory_key).or_default().insert(dentry.name().into(), slot);
         }
         let name = Name { directory, directory_key, dentry, kind };
@@ -285,9 +283,4 @@ impl Server {
         let stat = Stat::of_memory(node, *mode, bytes.len() as u64, *modified, link.is_some());
         Ok(Attributes { stat, owner: self.owner })
     }
-}
-
-fn now() -> Time {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    (since.as_secs().cast_signed(), since.subsec_nanos())
 }

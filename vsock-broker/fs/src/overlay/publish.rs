@@ -43,8 +43,8 @@ impl Server {
     pub(super) fn follow_host(&mut self, name: &Name) -> Result<()> {
         let stamp = name.dentry.stat.map(|stat| stat.stamp()).unwrap_or_default();
         let slot = self.overlay.slot(name.key())?;
-        let is_first = slot.seen.mode == 0 && slot.seen.size != 0;
-        if slot.seen == stamp || name.kind == OverlayKind::Lock {
+        let is_first = slot.seen.is_none();
+        if slot.seen == Some(stamp) || name.kind == OverlayKind::Lock {
             return Ok(());
         }
         let old = slot.given.clone();
@@ -58,7 +58,7 @@ impl Server {
         let mode = name.dentry.stat.map_or(S_IFREG | 0o644, |stat| stat.mode);
         self.overlay.put(name, merged.or(given.clone()).map(|bytes| (bytes, mode)))?;
         let slot = self.overlay.slot(name.key())?;
-        slot.seen = stamp;
+        slot.seen = Some(stamp);
         slot.given = given;
         Ok(())
     }
@@ -93,7 +93,7 @@ impl Server {
             let dentry = self.tree.dentry(dentry.path, dentry.path_state, None)?;
             let given = self.view(&dentry, name.kind)?;
             let slot = self.overlay.slot(name.key())?;
-            slot.seen = dentry.stat.map(|stat| stat.stamp()).unwrap_or_default();
+            slot.seen = Some(dentry.stat.map(|stat| stat.stamp()).unwrap_or_default());
             slot.given = given;
         }
         Ok(())
@@ -267,28 +267,30 @@ impl Server {
         let verdict =
             self.may_modify(&dentry.path_state, Kind::File).and(self.may_write_more(cost));
         let verdict = verdict.and(self.changes.has_room(dentry.path.len(), 1));
-        let verdict = verdict
-            .and_then(|()| self.back_up(&dentry.path, dentry.stat.as_ref(), Effect::Replace));
-        let done = self.decide(action, &dentry.path, verdict).and_then(|recorded| {
-            let (at, name) = dentry.dirfd_and_name(&recorded);
-            let Some(content) = &content else { return fs::unlinkat(at, name, AtFlags::empty()) };
-            let lock = [name, b".lock"].concat();
-            let mode = dentry.stat.map_or(0o644, |stat| stat.mode & 0o777);
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | SAFE_OPEN;
-            let file = fs::openat(at, &lock[..], flags, Mode::from_raw_mode(mode))?;
-            let write = || {
-                if self.config.ownership == crate::Ownership::Real {
-                    let owner =
-                        dentry.stat.map_or(self.tree.stat(at, b"")?.owner, |stat| stat.owner);
-                    crate::attributes::change_owner((at, &lock), owner)?;
-                }
-                (rustix::io::write(&file, content)? == content.len())
-                    .then_some(())
-                    .ok_or(Errno::NOSPC)?;
-                fs::renameat_with(at, &lock[..], at, name, fs::RenameFlags::empty())
-            };
-            write().or_else(|errno| fs::unlinkat(at, &lock[..], AtFlags::empty()).and(Err(errno)))
-        });
+        let done =
+            self.decide_change(action, dentry, Effect::Replace, verdict).and_then(|recorded| {
+                let (at, name) = dentry.dirfd_and_name(&recorded);
+                let Some(content) = &content else {
+                    return fs::unlinkat(at, name, AtFlags::empty());
+                };
+                let lock = [name, b".lock"].concat();
+                let mode = dentry.stat.map_or(0o644, |stat| stat.mode & 0o777);
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | SAFE_OPEN;
+                let file = fs::openat(at, &lock[..], flags, Mode::from_raw_mode(mode))?;
+                let write = || {
+                    if self.config.ownership == crate::Ownership::Real {
+                        let owner =
+                            dentry.stat.map_or(self.tree.fstat(at)?.owner, |stat| stat.owner);
+                        crate::attributes::change_owner((at, &lock), owner)?;
+                    }
+                    (rustix::io::write(&file, content)? == content.len())
+                        .then_some(())
+                        .ok_or(Errno::NOSPC)?;
+                    fs::renameat_with(at, &lock[..], at, name, fs::RenameFlags::empty())
+                };
+                write()
+                    .or_else(|errno| fs::unlinkat(at, &lock[..], AtFlags::empty()).and(Err(errno)))
+            });
         self.finish_change(done.is_ok());
         done?;
         self.bytes_written += cost;
@@ -341,13 +343,10 @@ impl Server {
             !matches!(name, "" | "." | "..")
                 && name.chars().all(|c| c.is_alphanumeric() || "-_.+@".contains(c))
         };
+        let repository = format!("{directory}/{}", folded(target.as_bytes()));
         target.starts_with(".git/modules/")
             && target.split('/').all(is_name)
-            && !self
-                .config
-                .scan
-                .repositories
-                .contains(&format!("{directory}/{}", folded(target.as_bytes())))
+            && !self.config.scan.repositories.contains(&repository)
     }
 
     fn is_host_repository(&self, repository: &[u8]) -> bool {

@@ -1,17 +1,13 @@
 //! The guest cannot change what editors and agents run on opening a project.
 
-use rustix::io::Errno;
-
-use crate::git::repository;
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 #[test]
 fn a_projects_own_files_cannot_be_changed_made_or_reached_by_a_link() {
-    let host = Host::new(
+    let (_host, guest) = Host::new(
         ".vscode/tasks.json a/.claude/settings.json .mcp.json->conf/mcp conf/mcp conf/other",
-    );
-    let guest = host.boot();
+    )
+    .start();
     for path in [".vscode/tasks.json", "a/.claude/settings.json", "conf/mcp"] {
         guest.cannot_change(path, Errno::ACCESS);
         assert_eq!(guest.unlink(path).err(), DENIED);
@@ -40,8 +36,7 @@ fn a_script_that_an_agents_hook_runs_cannot_be_changed() {
 
 #[test]
 fn in_a_project_that_the_guest_unpacks_they_stay_with_it_and_among_packages_they_pass() {
-    let host = Host::new("node_modules/p/");
-    let guest = host.boot();
+    let (host, guest) = Host::new("node_modules/p/").start();
     guest.mkdir("new").and_then(|_| guest.put("new/.envrc", "evil")).unwrap();
     guest.symlink("new/.vscode", "conf").unwrap();
     assert_eq!(guest.ls("new"), ".envrc .vscode");
@@ -58,11 +53,11 @@ fn in_a_project_that_the_guest_unpacks_they_stay_with_it_and_among_packages_they
 
 #[test]
 fn an_edit_that_the_host_does_not_get_is_beside_its_file_at_once() {
-    let host = repository(
+    let (host, guest) = repository(
         "mkdir .claude; echo {} >.claude/settings.local.json; echo '[a]' >extra
         echo earlier >extra.from-sandbox; git config include.path ../extra",
-    );
-    let guest = host.boot();
+    )
+    .start();
     guest.overwrite(".claude/settings.local.json", "[1]").unwrap();
     guest.overwrite("extra", "[b]").unwrap();
     assert_eq!(host.sh("cat .claude/* extra*"), "{}\n[1][a]\n[b]");
@@ -71,8 +66,7 @@ fn an_edit_that_the_host_does_not_get_is_beside_its_file_at_once() {
 
 #[test]
 fn in_a_linked_work_tree_a_new_one_is_kept_for_review_outside_any_directory_of_hooks() {
-    let host = Host::new(".git .githooks/pre-commit.d/lint");
-    let guest = host.boot();
+    let (host, guest) = Host::new(".git .githooks/pre-commit.d/lint").start();
     guest.put(".envrc", "new").and_then(|_| guest.put(".githooks/pre-commit.d/x", "evil")).unwrap();
     assert_eq!(host.sh("cat .envrc*; ls .githooks/*"), "newlint\n");
     assert_eq!(host.read(".githooks%2Fpre-commit.d%2Fx.from-sandbox"), "evil");
@@ -83,8 +77,7 @@ fn in_a_linked_work_tree_a_new_one_is_kept_for_review_outside_any_directory_of_h
 
 #[test]
 fn git_can_check_one_out_and_the_hosts_stays() {
-    let host = repository("echo old >.mcp.json");
-    let guest = host.boot();
+    let (host, guest) = repository("echo old >.mcp.json").start();
     guest.put(".git/index.lock", "").unwrap();
     guest.unlink(".mcp.json").and_then(|()| guest.put(".mcp.json", "new")).unwrap();
     guest.put(".exrc", "new").and_then(|_| guest.unlink(".git/index.lock")).unwrap();
@@ -96,18 +89,15 @@ fn git_can_check_one_out_and_the_hosts_stays() {
 
 #[test]
 fn husky_can_install_itself_again_and_the_hosts_hooks_stay() {
-    let host = repository(
+    let (host, guest) = repository(
         "mkdir -p .husky/_ node_modules/.bin; echo old >.husky/_/h; echo 'git status' >.husky/pre-commit
         git config core.hooksPath .husky/_",
-    );
-    let guest = host.boot();
+    ).start();
     let before = host.snapshot();
     guest.unlink(".husky/_/h").unwrap();
     guest.put(".husky/_/h", "new").and_then(|_| guest.put(".husky/_/pre-push", "new")).unwrap();
-    assert_eq!(
-        (guest.ls(".husky/_"), guest.cat(".husky/_/h")),
-        ("h pre-push".into(), Ok("new".into()))
-    );
+    assert_eq!(guest.ls(".husky/_"), "h pre-push");
+    assert_eq!(guest.cat(".husky/_/h").unwrap(), "new");
     guest.cannot_change(".husky/pre-commit", Errno::ACCESS);
     // Husky puts this directory first in `PATH`.
     for name in ["sh", "git"] {
@@ -118,18 +108,15 @@ fn husky_can_install_itself_again_and_the_hosts_hooks_stay() {
 
 #[test]
 fn a_system_program_that_a_husky_hook_runs_cannot_be_shadowed_and_packages_can_be_installed() {
-    let host = repository(
+    let (host, guest) = repository(
         r"mkdir -p .husky/_ node_modules/.bin; git config core.hooksPath .husky/_
         printf 'cat a | sort\neslint .\nwc a\n' >.husky/pre-commit
         ln -s ../wc/cli.js node_modules/.bin/wc",
-    );
-    let guest = host.boot();
+    )
+    .start();
     for name in ["cat", "sort", "sh"] {
-        assert_eq!(
-            guest.put(&*format!("node_modules/.bin/{name}"), "evil").err(),
-            DENIED,
-            "{name}"
-        );
+        let path = format!("node_modules/.bin/{name}");
+        assert_eq!(guest.put(&*path, "evil").err(), DENIED, "{name}");
     }
     guest.put("evil", "evil").unwrap();
     assert_eq!(guest.rename("evil", "node_modules/.bin/cat", 0).err(), DENIED);
@@ -144,11 +131,11 @@ fn a_system_program_that_a_husky_hook_runs_cannot_be_shadowed_and_packages_can_b
 #[test]
 fn an_activate_script_that_a_hook_sources_cannot_be_changed_and_the_rest_of_its_venv_can() {
     for source in [".", "source"] {
-        let host = repository(&format!(
+        let (host, guest) = repository(&format!(
             r"mkdir -p .venv/bin; echo old >.venv/bin/activate; echo old >.venv/bin/pip
             printf '#!/bin/bash\n{source} .venv/bin/activate\n' >.git/hooks/pre-push"
-        ));
-        let guest = host.boot();
+        ))
+        .start();
         guest.cannot_change(".venv/bin/activate", Errno::ACCESS);
         assert_eq!(guest.unlink(".venv/bin/activate").err(), DENIED);
         assert_eq!(guest.rename(".venv", "old", 0).err(), DENIED);
@@ -159,8 +146,7 @@ fn an_activate_script_that_a_hook_sources_cannot_be_changed_and_the_rest_of_its_
 
 #[test]
 fn the_guests_copies_have_a_limit_and_keep_to_the_policy() {
-    let host = Host::new(".husky/_/h .husky/_/kept").read_only("kept");
-    let guest = host.boot();
+    let (_host, guest) = Host::new(".husky/_/h .husky/_/kept").read_only("kept").start();
     assert_eq!(guest.truncate(".husky/_/h", (4 << 20) + 1).err(), Some(Errno::FBIG));
     let grow = |number| {
         guest.put(&*format!(".husky/_/{number}"), "").and_then(|node| guest.truncate(node, 4 << 20))

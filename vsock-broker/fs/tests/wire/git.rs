@@ -1,24 +1,14 @@
 //! The guest cannot have the host's git run something.
 
-use rustix::io::Errno;
-
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 const REPOSITORY: &str = "r/.git/config r/.git/hooks/old r/.git/HEAD r/src/";
 const EVIL: &str = "[core]\n\tfsmonitor = ./evil\n";
 
-/// A real repository at the top of the share, after `setup`.
-pub fn repository(setup: &str) -> Host {
-    let host = Host::new("");
-    host.sh(&format!("git init -qb main --template=\nmkdir .git/hooks\necho one >a\n{setup}\ngit add a\ngit commit -qnm a"));
-    host
-}
-
 /// Changes a configuration as git does.
 fn configure(guest: &Guest, file: &str, change: impl FnOnce(String) -> String) {
     let lock = format!("{file}.lock");
-    guest.put(&*lock, &change(guest.cat(file).unwrap_or_default())).unwrap();
+    guest.put(&*lock, change(guest.cat(file).unwrap_or_default())).unwrap();
     guest.rename(&*lock, file, 0).unwrap();
 }
 
@@ -58,26 +48,23 @@ fn hooks_and_settings_are_kept_in_every_directory_of_gits() {
 
 #[test]
 fn a_submodule_may_have_any_name_and_none_gets_a_program_through() {
-    let host = repository("git init -q --bare .git/modules/libs/hooks");
-    let guest = host.boot();
+    let (host, guest) = repository("git init -q --bare .git/modules/libs/hooks").start();
     guest.put(".git/modules/libs/hooks/index", "").unwrap();
     for directory in [".git/modules/modules", ".git/modules/libs", ".git/modules"] {
         let _ = guest.mkdir(directory);
         guest.put(&*format!("{directory}/config"), EVIL).unwrap();
         assert!(!host.path(directory).join("config").exists());
     }
-    mkdirs(
-        &guest,
-        ".git/modules/m .git/modules/m/hooks .git/modules/m/refs .git/modules/m/objects",
-    );
+    for directory in ["m", "m/hooks", "m/refs", "m/objects"] {
+        guest.mkdir(&*format!(".git/modules/{directory}")).unwrap();
+    }
     guest.put(".git/modules/m/hooks/post-checkout", "").unwrap();
     assert_eq!(guest.put(".git/modules/m/HEAD", "").err(), DENIED);
 }
 
 #[test]
 fn a_work_trees_own_configuration_is_no_way_to_a_new_remote() {
-    let host = repository("");
-    let guest = host.boot();
+    let (host, guest) = repository("").start();
     configure(&guest, ".git/config.worktree", |_| "[core]\nsparseCheckout = true\n".into());
     configure(&guest, ".git/config.worktree", |text| {
         text + "[remote \"e\"]\nurl = https://e.test\n"
@@ -87,12 +74,11 @@ fn a_work_trees_own_configuration_is_no_way_to_a_new_remote() {
 
 #[test]
 fn no_file_can_pass_for_a_module_of_a_hooks_python() {
-    let host = repository(
+    let (_host, guest) = repository(
         r#"printf '#!/bin/sh\nINSTALL_PYTHON=/usr/bin/python3\nexec "$INSTALL_PYTHON" -mpre_commit\n' >.git/hooks/pre-commit
         mkdir json bin; touch bin/check bin/open bin/build; printf 'repos:\n  - entry: bin/check --all\n' >.pre-commit-config.yaml
         mkdir .vscode; echo '{"tasks": [/* c */ {"command": "bin/build"}, {"command": "bin/open", "runOptions": {}},]}' >.vscode/tasks.json"#,
-    );
-    let guest = host.boot();
+    ).start();
     mkdirs(&guest, "os");
     for path in ["pre_commit.py", "argparse.pyc", "os/__init__.py"] {
         assert_eq!(guest.put(path, "").err(), DENIED, "{path}");
@@ -106,8 +92,7 @@ fn no_file_can_pass_for_a_module_of_a_hooks_python() {
 
 #[test]
 fn the_guests_copy_outlasts_its_forgetting_the_directory() {
-    let host = repository("");
-    let guest = host.boot();
+    let (_host, guest) = repository("").start();
     guest.overwrite(".git/config", EVIL).unwrap();
     guest.forget(guest.lookup(".git/config").unwrap());
     guest.forget(guest.lookup(".git").unwrap());
@@ -116,19 +101,19 @@ fn the_guests_copy_outlasts_its_forgetting_the_directory() {
 
 #[test]
 fn a_ref_may_have_the_name_of_one_of_gits_files() {
-    let host = repository("mkdir -p .git/refs/remotes/o; echo >.git/refs/remotes/o/HEAD");
-    let guest = host.boot();
+    let (host, guest) =
+        repository("mkdir -p .git/refs/remotes/o; echo >.git/refs/remotes/o/HEAD").start();
     guest.put(".git/refs/remotes/o/config", "ref").unwrap();
     assert_eq!(host.read(".git/refs/remotes/o/config"), "ref");
 }
 
 #[test]
 fn a_repository_cannot_be_moved_closed_or_pointed_elsewhere() {
-    let host =
-        Host::new(&format!("{REPOSITORY} r/sub/.git alias=r/sub/.git hook=r/.git/hooks/old"));
-    let guest = host.boot();
+    let (_host, guest) =
+        Host::new(&format!("{REPOSITORY} r/sub/.git alias=r/sub/.git hook=r/.git/hooks/old"))
+            .start();
     for path in ["r", "r/.git", "r/.git/hooks", "r/sub", "r/sub/.git"] {
-        assert!(matches!(guest.rename(path, "new", 0), Err(Errno::ACCESS)), "{path}");
+        assert_eq!(guest.rename(path, "new", 0).err(), DENIED, "{path}");
     }
     for path in ["r/sub/.git", "alias", "hook"] {
         guest.cannot_change(path, Errno::ACCESS);
@@ -151,8 +136,7 @@ fn a_repository_cannot_be_replaced_even_while_it_is_empty() {
 
 #[test]
 fn the_host_takes_a_branchs_upstream_and_no_other_setting() {
-    let host = repository("git remote add origin https://u:SECRET@a.test/r");
-    let guest = host.boot();
+    let (host, guest) = repository("git remote add origin https://u:SECRET@a.test/r").start();
     assert!(!guest.cat(".git/config").unwrap().contains("SECRET"));
     let more = "[branch \"main\"]\nremote = origin\nmerge = refs/heads/main\n[branch \"b\"]\nremote = https://evil.test\n\
                 [remote \"e\"]\nurl = https://evil.test\n[user]\nname = Agent\n[core]\nfsmonitor = ./evil\n";
@@ -174,8 +158,7 @@ fn the_host_takes_a_branchs_upstream_and_no_other_setting() {
 
 #[test]
 fn the_guest_cannot_see_or_change_the_hosts_draft_of_its_configuration() {
-    let host = repository("");
-    let guest = host.boot();
+    let (host, guest) = repository("").start();
     host.add(".git/config.lock");
     assert_eq!(guest.lookup(".git/config.lock").err(), Some(Errno::NOENT));
     guest.put(".git/config.lock", EVIL).unwrap();
@@ -185,8 +168,7 @@ fn the_guest_cannot_see_or_change_the_hosts_draft_of_its_configuration() {
 
 #[test]
 fn the_guests_own_repository_reaches_the_host_without_hooks_or_programs() {
-    let host = Host::new(REPOSITORY);
-    let guest = host.boot();
+    let (host, guest) = Host::new(REPOSITORY).start();
     mkdirs(&guest, "r/own r/own/.git r/own/.git/hooks");
     guest.put("r/own/.git/hooks/pre-commit", "evil").unwrap();
     guest.put("r/own/.git/hooks/update.sample", "").unwrap();
@@ -219,8 +201,7 @@ fn a_directory_becomes_a_repository_only_while_it_holds_nothing_to_run() {
         |guest| guest.symlink("d/hooks", "..").is_ok(),
     ];
     for trap in traps {
-        let host = Host::new("");
-        let guest = host.boot();
+        let (_host, guest) = Host::new("").start();
         mkdirs(&guest, "d d/objects d/refs");
         assert!(trap(&guest));
         guest.put("head", "ref: refs/heads/main").unwrap();
@@ -228,8 +209,7 @@ fn a_directory_becomes_a_repository_only_while_it_holds_nothing_to_run() {
         assert_eq!(guest.rename("head", "d/HEAD", 0).err(), DENIED);
         assert_eq!(guest.rename("d", ".git", 0).err(), DENIED);
     }
-    let host = Host::new("");
-    let guest = host.boot();
+    let (host, guest) = Host::new("").start();
     mkdirs(&guest, "d d/refs");
     let config = guest.put("d/config", "[core]\n\tbare = true\n").unwrap();
     guest.put("d/HEAD", "").unwrap();
@@ -242,14 +222,13 @@ fn a_directory_becomes_a_repository_only_while_it_holds_nothing_to_run() {
 
 #[test]
 fn a_git_file_reaches_the_host_only_for_a_new_submodule() {
-    let host = repository("git init -q --bare .git/modules/old; mkdir b c d e");
-    let guest = host.boot();
+    let (host, guest) = repository("git init -q --bare .git/modules/old; mkdir b c d e").start();
     for (file, target) in [
         ("b/.git", "../.git"),
         ("c/.git", "../.git/modules/old"),
         ("d/.git", "../.git/modules/../.."),
     ] {
-        guest.put(file, &format!("gitdir: {target}\n")).unwrap();
+        guest.put(file, format!("gitdir: {target}\n")).unwrap();
         assert!(
             guest.cat(file).unwrap().contains(target) && host.read(file) == "gitdir: /dev/null\n"
         );
@@ -260,8 +239,7 @@ fn a_git_file_reaches_the_host_only_for_a_new_submodule() {
 
 #[test]
 fn a_rebase_that_is_left_half_done_runs_nothing() {
-    let host = repository("");
-    let guest = host.boot();
+    let (host, guest) = repository("").start();
     mkdirs(&guest, ".git/rebase-merge .git/sequencer prepared");
     guest.put("draft", "pick 1 a\n \texec evil\nx evil\n# exec\n").unwrap();
     guest.rename("draft", ".git/rebase-merge/git-rebase-todo", 0).unwrap();
@@ -328,8 +306,7 @@ fn the_hosts_other_work_trees_look_locked() {
 
 #[test]
 fn an_old_node_is_no_way_into_a_repository_that_the_host_has_made_since() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (host, guest) = Host::new("").start();
     guest.mkdir(".git").unwrap();
     let hooks = guest.mkdir(".git/hooks").unwrap();
     host.rename(".git", "old");

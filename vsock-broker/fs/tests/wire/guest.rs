@@ -61,7 +61,7 @@ pub struct Guest {
     pub stream: UnixStream,
     pub record: Arc<Mutex<Record>>,
     /// Every byte of every reply.
-    pub heard: RefCell<Vec<u8>>,
+    pub received: RefCell<Vec<u8>>,
     /// The nodes whose cache it has been told to drop.
     pub invalidated: RefCell<Vec<u64>>,
     server: Cell<Option<JoinHandle<io::Result<()>>>>,
@@ -76,9 +76,14 @@ impl Guest {
     ) -> Self {
         stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         frame::write(&stream, &Owner { uid: 0, gid: 0 }).unwrap();
-        let (heard, invalidated, unique) = Default::default();
-        let guest =
-            Self { stream, record, heard, invalidated, server: Cell::new(Some(server)), unique };
+        let guest = Self {
+            stream,
+            record,
+            received: RefCell::default(),
+            invalidated: RefCell::default(),
+            server: Cell::new(Some(server)),
+            unique: Cell::new(0),
+        };
         guest.call(26, 0, &[&words(&[7, 31, 0, u32::MAX])]).unwrap();
         guest
     }
@@ -107,7 +112,7 @@ impl Guest {
             self.invalidated.borrow_mut().push(long(&body, 0));
             return self.receive();
         }
-        self.heard.borrow_mut().extend(&body);
+        self.received.borrow_mut().extend(&body);
         let error = -word(&header, 4).cast_signed();
         (long(&header, 8), if error == 0 { Ok(body) } else { Err(Errno::from_raw_os_error(error)) })
     }
@@ -194,7 +199,7 @@ impl Guest {
     }
 
     /// Makes a file, and closes it.
-    pub fn put(&self, name: impl Name, content: &str) -> Result<u64> {
+    pub fn put(&self, name: impl Name, content: impl AsRef<[u8]>) -> Result<u64> {
         let (node, handle) = self.create(name, 0o644)?;
         self.write(handle, content)?;
         self.release(handle);
@@ -228,9 +233,9 @@ impl Guest {
         self.call(15, 0, &[&longs(&[handle, 0, 4096, 0, 0])])
     }
 
-    pub fn write(&self, handle: u64, content: &str) -> Result<()> {
-        self.call(16, 0, &[&longs(&[handle, 0, content.len() as u64, 0, 0]), content.as_bytes()])
-            .map(drop)
+    pub fn write(&self, handle: u64, content: impl AsRef<[u8]>) -> Result<()> {
+        let content = content.as_ref();
+        self.call(16, 0, &[&longs(&[handle, 0, content.len() as u64, 0, 0]), content]).map(drop)
     }
 
     pub fn allocate(&self, handle: u64, length: u64) -> Result<()> {
@@ -309,7 +314,8 @@ impl Guest {
     /// Sets the field of `fuse_setattr_in` that is `at` that offset.
     fn set(&self, node: impl Node, valid: u32, at: usize, value: u32) -> Result<()> {
         let mut fields = [0; 22];
-        (fields[0], fields[at / 4]) = (valid, value);
+        fields[0] = valid;
+        fields[at / 4] = value;
         self.call(4, node.node(self)?, &[&words(&fields)]).map(drop)
     }
 }

@@ -102,6 +102,12 @@ impl Host {
         self.path(path).symlink_metadata().unwrap().mode() & 0o7777
     }
 
+    /// The host comes first, so that it outlives the guest.
+    pub fn start(self) -> (Self, Guest) {
+        let guest = self.boot();
+        (self, guest)
+    }
+
     pub fn boot(&self) -> Guest {
         let share = &self.share;
         let state = self.state.path();
@@ -208,6 +214,13 @@ impl Host {
         };
         found.into_iter().map(describe).collect()
     }
+}
+
+/// A real repository at the top of the share, after `setup`.
+pub fn repository(setup: &str) -> Host {
+    let host = Host::new("");
+    host.sh(&format!("git init -qb main --template=\nmkdir .git/hooks\necho one >a\n{setup}\ngit add a\ngit commit -qnm a"));
+    host
 }
 
 impl Drop for Host {

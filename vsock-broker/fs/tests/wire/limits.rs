@@ -1,9 +1,6 @@
 //! Each limit, at its edge.
 
-use rustix::io::Errno;
-
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 #[test]
 fn bytes_written_or_reserved_stop_at_the_limit() {
@@ -52,8 +49,7 @@ fn handles_stop_at_the_limit_until_one_is_released() {
 
 #[test]
 fn no_path_grows_too_long_to_be_searched() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("").start();
     let name = "x".repeat(255);
     let deepest = (0..15).fold(ROOT, |directory, _| guest.mkdir((directory, &name)).unwrap());
     assert_eq!(guest.mkdir((deepest, &name)).err(), Some(Errno::NAMETOOLONG));
@@ -64,8 +60,7 @@ fn no_path_grows_too_long_to_be_searched() {
 
 #[test]
 fn a_loop_that_the_host_leaves_among_the_nodes_ends() {
-    let host = Host::new("a/b/");
-    let guest = host.boot();
+    let (host, guest) = Host::new("a/b/").start();
     let inner = guest.lookup("a/b").unwrap();
     host.rename("a", "old");
     host.add("a/");
@@ -77,8 +72,7 @@ fn a_loop_that_the_host_leaves_among_the_nodes_ends() {
 
 #[test]
 fn once_the_permit_is_revoked_nothing_changes_even_through_an_open_file() {
-    let mut host = Host::new("file directory/");
-    let guest = host.boot();
+    let (mut host, guest) = Host::new("file directory/").start();
     let handle = guest.open("file", WRITE).unwrap();
     guest.write(handle, "FILE").unwrap();
     host.grant.revoke().unwrap();

@@ -18,3 +18,8 @@ mod record;
 mod secrets;
 mod special;
 mod undo;
+
+use rustix::io::Errno;
+
+use guest::*;
+use host::{Host, repository};

@@ -2,27 +2,17 @@
 
 use std::io::Write;
 
-use rustix::io::Errno;
-
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 #[test]
 fn every_request_survives_any_cut_and_any_filling() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file").start();
     let file = guest.lookup("file").unwrap();
     guest.open(file, WRITE).unwrap();
     let small = longs(&[1; 12]);
     let after_handle = |byte| [&small[..8], &[byte; 88]].concat();
-    for body in [
-        vec![0; 96],
-        vec![0xff; 96],
-        after_handle(0xff),
-        after_handle(0x7f),
-        after_handle(0),
-        small.clone(),
-    ] {
+    let bodies = [vec![0; 96], vec![0xff; 96], small.clone()];
+    for body in bodies.into_iter().chain([0xff, 0x7f, 0].map(after_handle)) {
         for opcode in 0..54 {
             for (node, length) in
                 (0..=96).step_by(4).flat_map(|length| [(ROOT, length), (file, length)])
@@ -39,8 +29,7 @@ fn every_request_survives_any_cut_and_any_filling() {
 
 #[test]
 fn sizes_past_the_limits_are_refused() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file").start();
     let handle = guest.open("file", WRITE).unwrap();
     assert_eq!(guest.call(15, 0, &[&longs(&[handle, 0, 1 << 21, 0, 0])]).err(), Some(Errno::INVAL));
     assert_eq!(
@@ -54,8 +43,7 @@ fn sizes_past_the_limits_are_refused() {
 #[test]
 fn what_is_no_message_ends_the_share_on_the_record() {
     for length in [0, 16, 39, u32::MAX] {
-        let host = Host::new("");
-        let guest = host.boot();
+        let (_host, guest) = Host::new("").start();
         guest.mkdir("new").unwrap();
         (&guest.stream).write_all(&words(&[length; 10])).unwrap();
         assert_eq!(guest.receive().1.err(), Some(Errno::NOTCONN));
@@ -69,8 +57,7 @@ fn what_is_no_message_ends_the_share_on_the_record() {
 
 #[test]
 fn hanging_up_within_a_message_still_lists_the_changes() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("").start();
     guest.mkdir("new").unwrap();
     (&guest.stream).write_all(&words(&[100, 9])).unwrap();
     assert_eq!(guest.changes("path"), ["/w/new"]);

@@ -1,14 +1,10 @@
 //! Nothing leads out of the share.
 
-use rustix::io::Errno;
-
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 #[test]
 fn dots_and_slashes_are_no_names() {
-    let host = Host::new("file d/file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file d/file").start();
     let before = host.snapshot();
     for name in ["", ".", "..", "../outside", "../new", "d/file", "d/", "/"] {
         let name = (ROOT, name);
@@ -26,8 +22,8 @@ fn dots_and_slashes_are_no_names() {
 
 #[test]
 fn no_symlink_is_followed() {
-    let host = Host::new("hosts-file->../outside/secret hosts-directory->../outside");
-    let guest = host.boot();
+    let (host, guest) =
+        Host::new("hosts-file->../outside/secret hosts-directory->../outside").start();
     guest.symlink("own-file", "../outside/secret").unwrap();
     guest.symlink("own-directory", "../outside").unwrap();
     let before = host.snapshot();
@@ -42,10 +38,8 @@ fn no_symlink_is_followed() {
         assert!(guest.open_directory(directory).is_err());
         guest.touch(file).unwrap();
     }
-    assert_ne!(
-        host.path("../outside/secret").metadata().unwrap().modified().unwrap(),
-        std::time::UNIX_EPOCH + std::time::Duration::from_secs(1)
-    );
+    let modified = host.path("../outside/secret").metadata().unwrap().modified().unwrap();
+    assert_ne!(modified, std::time::UNIX_EPOCH + std::time::Duration::from_secs(1));
     assert_eq!(host.snapshot(), before);
     guest.link("own-file", "twin").unwrap();
     assert!(host.path("twin").is_symlink());
@@ -53,16 +47,14 @@ fn no_symlink_is_followed() {
 
 #[test]
 fn a_hard_link_to_the_outside_can_only_be_read() {
-    let host = Host::new("alias=../outside/secret");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("alias=../outside/secret").start();
     guest.cannot_change("alias", Errno::ACCESS);
     guest.open("alias", READ).unwrap();
 }
 
 #[test]
 fn removing_a_hard_link_frees_neither_its_twin_nor_its_handle() {
-    let host = Host::new("a=../outside/secret b=../outside/secret");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("a=../outside/secret b=../outside/secret").start();
     let node = guest.lookup("a").unwrap();
     assert_eq!(guest.open(node, WRITE).err(), DENIED);
     guest.open(node, READ).unwrap();
@@ -75,8 +67,7 @@ fn removing_a_hard_link_frees_neither_its_twin_nor_its_handle() {
 
 #[test]
 fn a_link_that_the_host_adds_later_is_noticed() {
-    let host = Host::new("a b=a");
-    let guest = host.boot();
+    let (host, guest) = Host::new("a b=a").start();
     guest.release(guest.open("a", WRITE).unwrap());
     host.add("../outside/c=a");
     guest.cannot_change("a", Errno::ACCESS);
@@ -84,8 +75,7 @@ fn a_link_that_the_host_adds_later_is_noticed() {
 
 #[test]
 fn a_directory_that_the_host_moves_out_is_out_of_reach() {
-    let host = Host::new("d/e/file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("d/e/file").start();
     let directory = guest.lookup("d/e").unwrap();
     let file = guest.lookup("d/e/file").unwrap();
     let listing = guest.open_directory(directory).unwrap();
@@ -102,8 +92,7 @@ fn a_directory_that_the_host_moves_out_is_out_of_reach() {
 
 #[test]
 fn what_the_host_swaps_in_is_not_taken_for_the_old() {
-    let host = Host::new("d/file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("d/file").start();
     let directory = guest.lookup("d").unwrap();
     let file = guest.lookup("d/file").unwrap();
     host.rename("d", "old");
@@ -123,8 +112,7 @@ fn a_file_swapped_while_its_event_is_recorded_is_left_alone() {
     ];
     for (name, attempt) in attempts {
         for other in ["other->../outside/secret", "other=../outside/secret"] {
-            let host = Host::new(&format!("file {other}"));
-            let guest = host.boot();
+            let (host, guest) = Host::new(&format!("file {other}")).start();
             guest.mknod("pipe", 0o010_644).unwrap();
             let from = host.path("other");
             let to = host.path(name);
@@ -139,8 +127,7 @@ fn a_file_swapped_while_its_event_is_recorded_is_left_alone() {
 
 #[test]
 fn invented_and_released_numbers_name_nothing() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file").start();
     let (node, handle) = guest.create("new", 0o644).unwrap();
     guest.release(handle);
     guest.forget(node);
@@ -155,8 +142,7 @@ fn invented_and_released_numbers_name_nothing() {
 
 #[test]
 fn the_root_and_open_files_outlast_being_forgotten() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("").start();
     let (node, _) = guest.create("new", 0o644).unwrap();
     guest.forget(ROOT);
     guest.forget(node);

@@ -4,15 +4,12 @@ use std::fs;
 use std::path::PathBuf;
 
 use casemate_policy::share::Access;
-use rustix::io::Errno;
 
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 #[test]
 fn a_hidden_name_is_neither_found_nor_listed() {
-    let host = Host::new(".env .ENV keys/a seen").hide(".env /keys absent");
-    let guest = host.boot();
+    let (_host, guest) = Host::new(".env .ENV keys/a seen").hide(".env /keys absent").start();
     for name in [".env", ".ENV", "keys", "absent"] {
         assert_eq!(guest.lookup(name).err(), Some(Errno::NOENT));
         assert_eq!(guest.unlink(name).err(), Some(Errno::NOENT));
@@ -27,8 +24,7 @@ fn a_hidden_name_is_neither_found_nor_listed() {
 
 #[test]
 fn a_protected_name_cannot_be_made_whether_or_not_it_exists() {
-    let host = Host::new(".env file").hide(".env absent").read_only("config");
-    let guest = host.boot();
+    let (_host, guest) = Host::new(".env file").hide(".env absent").read_only("config").start();
     for name in [".env", "absent", "CONFIG", "con\u{fb01}g"] {
         assert_eq!(guest.put(name, "").err(), DENIED);
         assert_eq!(guest.mkdir(name).err(), DENIED);
@@ -42,8 +38,7 @@ fn a_protected_name_cannot_be_made_whether_or_not_it_exists() {
 
 #[test]
 fn a_read_only_file_can_be_read_and_no_more() {
-    let host = Host::new("kept file").read_only("kept");
-    let guest = host.boot();
+    let (host, guest) = Host::new("kept file").read_only("kept").start();
     let before = host.snapshot();
     let handle = guest.open("kept", READ).unwrap();
     assert_eq!(guest.read(handle).unwrap(), b"kept");
@@ -69,8 +64,8 @@ fn a_read_only_share_refuses_as_a_read_only_disk_does() {
 
 #[test]
 fn a_parent_cannot_carry_a_protected_file_away() {
-    let host = Host::new("a/b/key c/d/kept free/").hide("/a/b/key").read_only("/c/d/kept");
-    let guest = host.boot();
+    let (_host, guest) =
+        Host::new("a/b/key c/d/kept free/").hide("/a/b/key").read_only("/c/d/kept").start();
     for parent in ["a", "a/b", "c", "c/d"] {
         assert_eq!(guest.rename(parent, "new", 0).err(), DENIED);
         assert_eq!(guest.rename(parent, "free", EXCHANGE).err(), DENIED);
@@ -80,8 +75,7 @@ fn a_parent_cannot_carry_a_protected_file_away() {
 
 #[test]
 fn a_directory_cannot_bring_a_protected_name_with_it() {
-    let host = Host::new("x/b/kept y/b->../x/b z/b/other").read_only("/a/b/kept");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("x/b/kept y/b->../x/b z/b/other").read_only("/a/b/kept").start();
     assert_eq!(guest.rename("x", "a", 0).err(), DENIED);
     assert_eq!(guest.rename("y", "a", 0).err(), DENIED);
     assert_eq!(guest.symlink("a", "x").err(), DENIED);
@@ -91,8 +85,7 @@ fn a_directory_cannot_bring_a_protected_name_with_it() {
 
 #[test]
 fn an_old_node_is_judged_by_where_it_is_now() {
-    let host = Host::new("x/b/").read_only("/a/b/kept");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("x/b/").read_only("/a/b/kept").start();
     let outer = guest.lookup("x").unwrap();
     let inner = guest.lookup("x/b").unwrap();
     guest.rename("x", "a", 0).unwrap();
@@ -103,8 +96,7 @@ fn an_old_node_is_judged_by_where_it_is_now() {
 
 #[test]
 fn a_file_that_the_host_hides_is_gone() {
-    let host = Host::new("file").hide(".env");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file").hide(".env").start();
     let node = guest.lookup("file").unwrap();
     host.rename("file", ".env");
     assert_eq!(guest.open(node, READ).err(), Some(Errno::STALE));
@@ -112,8 +104,8 @@ fn a_file_that_the_host_hides_is_gone() {
 
 #[test]
 fn a_hard_link_shares_the_protection_of_its_file() {
-    let host = Host::new(".env kept a=.env b=kept").hide(".env").read_only("kept");
-    let guest = host.boot();
+    let (_host, guest) =
+        Host::new(".env kept a=.env b=kept").hide(".env").read_only("kept").start();
     assert_eq!(guest.open("a", READ).err(), DENIED);
     guest.cannot_change("a", Errno::ACCESS);
     guest.open("b", READ).unwrap();
@@ -129,8 +121,7 @@ fn a_hard_link_to_a_hidden_symlink_does_not_give_its_text() {
 #[test]
 fn closing_a_directory_blinds_no_search() {
     for mode in [0, 0o100, 0o400] {
-        let host = Host::new("a/b/key alias=a/b/key").hide("/a/b/key");
-        let guest = host.boot();
+        let (_host, guest) = Host::new("a/b/key alias=a/b/key").hide("/a/b/key").start();
         guest.chmod("a/b", mode).unwrap();
         assert_eq!(guest.open("alias", READ).err(), DENIED);
         assert_eq!(guest.rename("a", "new", 0).err(), DENIED);
@@ -144,8 +135,7 @@ fn a_wildcard_takes_a_letter_that_folds_to_two() {
 
 #[test]
 fn a_hard_link_that_no_search_can_find_counts_as_hidden() {
-    let host = Host::new("d/key d/alias=d/key").hide("key");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("d/key d/alias=d/key").hide("key").start();
     guest.chmod("d", 0o100).unwrap();
     assert_eq!(guest.open("d/alias", READ).err(), DENIED);
 }
@@ -155,8 +145,7 @@ fn a_file_that_changes_while_its_opening_is_recorded_is_not_opened() {
     let changes: [fn(PathBuf, PathBuf) -> _; 2] =
         [fs::rename, |key, file| fs::hard_link(file, key.with_file_name(".env"))];
     for change in changes {
-        let host = Host::new("file keys/key").hide("key .env");
-        let guest = host.boot();
+        let (host, guest) = Host::new("file keys/key").hide("key .env").start();
         let key = host.path("keys/key");
         let file = host.path("file");
         guest.record.lock().unwrap().pause = Some(Box::new(move || change(key, file).is_ok()));

@@ -5,10 +5,8 @@ use std::os::fd::AsFd;
 
 use casemate_jailer::RangeLock;
 use casemate_policy::share::Access;
-use rustix::io::Errno;
 
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 /// Asks for an exclusive `flock`.
 fn lock(guest: &Guest, handle: u64, wait: bool) -> u64 {
@@ -17,8 +15,7 @@ fn lock(guest: &Guest, handle: u64, wait: bool) -> u64 {
 
 #[test]
 fn a_lock_waits_for_the_hosts_while_other_requests_go_on() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file").start();
     let held = File::open(host.path("file")).unwrap();
     held.lock().unwrap();
     let handle = guest.open("file", READ).unwrap();
@@ -34,8 +31,7 @@ fn a_lock_waits_for_the_hosts_while_other_requests_go_on() {
 
 #[test]
 fn only_so_many_locks_wait_and_each_can_be_interrupted() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file").start();
     let [first, second] = [READ; 2].map(|flags| guest.open("file", flags).unwrap());
     assert_eq!((lock(&guest, first, true), Ok(Vec::new())), guest.receive());
     let waiting = Vec::from_iter((0..1024).map(|_| lock(&guest, second, true)));
@@ -47,8 +43,7 @@ fn only_so_many_locks_wait_and_each_can_be_interrupted() {
 #[test]
 fn a_big_directory_lists_each_entry_once_while_they_are_removed() {
     let mut names = Vec::from_iter((0..1000).map(|number| format!("{number:04}")));
-    let host = Host::new(&names.join(" "));
-    let guest = host.boot();
+    let (_host, guest) = Host::new(&names.join(" ")).start();
     let handle = guest.open_directory(ROOT).unwrap();
     let mut offset = 0;
     while let page @ [.., (_, next)] = &guest.list(handle, offset).unwrap()[..] {
@@ -63,8 +58,7 @@ fn a_big_directory_lists_each_entry_once_while_they_are_removed() {
 
 #[test]
 fn a_removed_file_lives_on_while_it_is_open() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("").start();
     let (node, handle) = guest.create("file", 0o644).unwrap();
     guest.unlink("file").unwrap();
     guest.write(handle, "abc").unwrap();
@@ -75,8 +69,7 @@ fn a_removed_file_lives_on_while_it_is_open() {
 
 #[test]
 fn a_handle_for_writing_follows_a_file_that_the_host_moves() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file").start();
     let handle = guest.open("file", WRITE).unwrap();
     host.rename("file", "moved");
     guest.write(handle, "text").unwrap();
@@ -87,8 +80,7 @@ fn a_handle_for_writing_follows_a_file_that_the_host_moves() {
 #[test]
 fn an_owner_holds_in_the_guest_alone() {
     use std::os::unix::fs::MetadataExt;
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file").start();
     guest.chown("file", 4321).unwrap();
     assert_eq!(word(&guest.stat("file").unwrap(), 68), 4321);
     assert_ne!(host.path("file").metadata().unwrap().uid(), 4321);
@@ -111,29 +103,22 @@ fn host_locks(file: &File, kind: i32, start: i64) -> bool {
 
 #[test]
 fn a_range_lock_holds_against_the_host_and_other_processes_until_its_file_is_closed() {
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file").start();
     let file = File::options().read(true).write(true).open(host.path("file")).unwrap();
     let node = guest.lookup("file").unwrap();
     let handle = guest.open("file", WRITE).unwrap();
-    assert!(
-        host_locks(&file, RangeLock::WRITE, 0)
-            && !lock_range(&guest, (handle, 1), RangeLock::READ, [0, 9])
-    );
+    assert!(host_locks(&file, RangeLock::WRITE, 0));
+    assert!(!lock_range(&guest, (handle, 1), RangeLock::READ, [0, 9]));
     assert!(lock_range(&guest, (handle, 1), RangeLock::WRITE, [1, 9]));
     assert_eq!(*guest.invalidated.borrow(), [node]);
-    assert!(
-        !host_locks(&file, RangeLock::READ, 9)
-            && !lock_range(&guest, (handle, 2), RangeLock::READ, [5, 5])
-    );
+    assert!(!host_locks(&file, RangeLock::READ, 9));
+    assert!(!lock_range(&guest, (handle, 2), RangeLock::READ, [5, 5]));
     let conflict = guest.call(31, 0, &[&longs(&[handle, 2, 3, 3, 0, 0])]).unwrap();
     assert_eq!((long(&conflict, 0), long(&conflict, 8), word(&conflict, 16)), (1, 9, 1));
 
     guest.call(25, 0, &[&longs(&[handle, 0, 1])]).unwrap();
-    assert!(
-        lock_range(&guest, (handle, 2), RangeLock::WRITE, [5, 5])
-            && !host_locks(&file, RangeLock::READ, 5)
-    );
+    assert!(lock_range(&guest, (handle, 2), RangeLock::WRITE, [5, 5]));
+    assert!(!host_locks(&file, RangeLock::READ, 5));
     guest.release(handle);
     assert!(host_locks(&file, RangeLock::WRITE, 5));
 }
@@ -149,10 +134,8 @@ fn a_database_that_shares_memory_is_for_one_side_at_a_time() {
         let reads = |owner| lock_range(&guest, (handle, owner), RangeLock::READ, [128, 128]);
         assert!(host_locks(&file, RangeLock::READ, 128) && !reads(1));
         assert!(host_locks(&file, RangeLock::UNLOCK, 128) && reads(1) && reads(2));
-        assert!(
-            !host_locks(&file, RangeLock::READ, 7)
-                && !lock_range(&guest, (handle, 2), RangeLock::WRITE, [128, 128])
-        );
+        assert!(!host_locks(&file, RangeLock::READ, 7));
+        assert!(!lock_range(&guest, (handle, 2), RangeLock::WRITE, [128, 128]));
         guest.release(handle);
         assert!(host_locks(&file, RangeLock::READ, 128));
     }
@@ -160,8 +143,7 @@ fn a_database_that_shares_memory_is_for_one_side_at_a_time() {
 
 #[test]
 fn the_guest_has_the_extended_attributes_of_the_user_namespace_alone() {
-    let host = Host::new("file kept").read_only("kept");
-    let guest = host.boot();
+    let (host, guest) = Host::new("file kept").read_only("kept").start();
     let set = |path: &str, name: &str| {
         guest.call(21, path.node(&guest)?, &[&words(&[1, 0]), name.as_bytes(), b"\0v"]).map(drop)
     };
@@ -184,19 +166,8 @@ fn the_guest_has_the_extended_attributes_of_the_user_namespace_alone() {
 fn a_file_that_replaces_another_takes_its_acl() {
     const ACL: &str = "system.posix_acl_access";
     // Version 2, and then a tag with its rights and an id: the owner, user 7, the group, the mask, others.
-    let acl = words(&[
-        2,
-        0x6_0001,
-        u32::MAX,
-        0x4_0002,
-        7,
-        0x4_0004,
-        u32::MAX,
-        0x4_0010,
-        u32::MAX,
-        0x4_0020,
-        u32::MAX,
-    ]);
+    let entries = [[0x6_0001, !0], [0x4_0002, 7], [0x4_0004, !0], [0x4_0010, !0], [0x4_0020, !0]];
+    let acl = [words(&[2]), words(entries.as_flattened())].concat();
     let host = Host::new("file");
     rustix::fs::setxattr(host.path("file"), ACL, &acl, rustix::fs::XattrFlags::empty()).unwrap();
     let guest = host.boot();
@@ -210,14 +181,13 @@ fn a_single_file_is_the_one_that_the_hosts_editor_last_saved() {
         let mut host = Host::new("file saved");
         let directory = host.share.host.clone();
         let flags = if access == Access::ReadOnly { READ } else { WRITE };
-        (host.share.host, host.share.access) = (directory.join("file"), access);
+        host.share.host.push("file");
+        host.share.access = access;
         let guest = host.boot();
         let old = guest.open(ROOT, flags).unwrap();
         std::fs::rename(directory.join("saved"), directory.join("file")).unwrap();
-        assert_eq!(
-            (guest.cat(ROOT), guest.read(old).err()),
-            (Ok("saved".into()), Some(Errno::STALE))
-        );
+        assert_eq!(guest.cat(ROOT).unwrap(), "saved");
+        assert_eq!(guest.read(old).err(), Some(Errno::STALE));
         if access == Access::ReadWrite {
             assert_eq!(guest.write(old, "lost").err(), Some(Errno::STALE));
             guest.overwrite(ROOT, "new").unwrap();

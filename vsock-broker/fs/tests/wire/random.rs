@@ -54,7 +54,7 @@ impl Run<'_> {
                 self.handles.push(guest.open(node, pick(&[READ, WRITE, TRUNCATE], d))?);
                 guest.read(self.handles[self.handles.len() - 1])?;
             }
-            12 | 13 => guest.write(handle, &d.to_string())?,
+            12 | 13 => guest.write(handle, d.to_string())?,
             14 => guest.chmod(node, mode)?,
             15 => guest.truncate(node, 2)?,
             16 => guest.release(handle),
@@ -71,10 +71,10 @@ fn pick<T: Copy>(from: &[T], number: usize) -> T {
 }
 
 fn protected(snapshot: &Snapshot) -> Snapshot {
-    let fenced = ["a/key", "a/b/kept", "c/b/kept", "r/.git/config", "r/.git/hooks/f"];
+    let named = ["a/key", "a/b/kept", "c/b/kept", "r/.git/config", "r/.git/hooks/f"];
     let is_protected = |path: &str| {
         let Some(path) = path.strip_prefix("share/") else { return path != "share" };
-        path.contains(".env") || fenced.iter().any(|own| path.starts_with(own))
+        path.contains(".env") || named.iter().any(|own| path.starts_with(own))
     };
     snapshot.clone().into_iter().filter(|(path, _)| is_protected(path)).collect()
 }
@@ -93,7 +93,7 @@ fn check(steps: &[Step]) {
 
     let mut after = host.snapshot();
     assert_eq!(protected(&after), protected(&before));
-    assert!(!guest.heard.borrow().windows(6).any(|bytes| bytes == b"HIDDEN"));
+    assert!(!guest.received.borrow().windows(6).any(|bytes| bytes == b"HIDDEN"));
     for (path, (mode, _)) in &after {
         let kind = FileType::from_raw_mode(*mode);
         assert!(!kind.is_char_device() && (kind.is_dir() || mode & 0o6000 == 0), "{path}");

@@ -2,8 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 pub fn digest(content: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(content)))
@@ -29,8 +28,7 @@ fn each_request_has_one_event_whether_allowed_or_denied() {
     let kinds = "open truncate mode touch create create create create create rename remove";
     for (request, kind) in REQUESTS.iter().zip(kinds.split(' ')) {
         for (pattern, decision) in [("other", "allow"), ("*", "deny")] {
-            let host = Host::new("file").read_only(pattern);
-            let guest = host.boot();
+            let (_host, guest) = Host::new("file").read_only(pattern).start();
             assert_eq!(request(&guest), decision == "allow");
             assert_eq!(guest.events("kind decision"), [format!("file.{kind} {decision}")]);
         }
@@ -40,8 +38,7 @@ fn each_request_has_one_event_whether_allowed_or_denied() {
 #[test]
 fn nothing_happens_unless_the_recorder_answers() {
     for request in REQUESTS {
-        let host = Host::new("file");
-        let guest = host.boot();
+        let (host, guest) = Host::new("file").start();
         let before = host.snapshot();
         guest.record.lock().unwrap().pause = Some(Box::new(|| false));
         assert!(!request(&guest) && guest.end().is_err());
@@ -51,8 +48,7 @@ fn nothing_happens_unless_the_recorder_answers() {
 
 #[test]
 fn reads_writes_and_listings_have_no_events_but_a_denied_lookup_has() {
-    let host = Host::new("file").hide(".env");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file").hide(".env").start();
     let handle = guest.open("file", WRITE).unwrap();
     for _ in 0..3 {
         guest.write(handle, "ab").unwrap();
@@ -75,8 +71,7 @@ fn reads_writes_and_listings_have_no_events_but_a_denied_lookup_has() {
 
 #[test]
 fn changes_come_with_digests_under_names_that_need_not_be_text() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("").start();
     guest.put((ROOT, b"\xff\\"), "abc").unwrap();
     guest.symlink("link", "../outside/secret").unwrap();
     assert_eq!(
@@ -90,8 +85,7 @@ fn changes_come_with_digests_under_names_that_need_not_be_text() {
 
 #[test]
 fn moving_a_directory_changes_every_path_in_it() {
-    let host = Host::new("a/file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("a/file").start();
     guest.rename("a", "b", 0).unwrap();
     assert_eq!(
         guest.changes("path change"),
@@ -101,8 +95,7 @@ fn moving_a_directory_changes_every_path_in_it() {
 
 #[test]
 fn what_is_made_and_removed_or_only_opened_is_no_change() {
-    let host = Host::new("opened replaced");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("opened replaced").start();
     guest.open("opened", WRITE).unwrap();
     guest.mkdir("d").unwrap();
     guest.put("d/new", "x").unwrap();
@@ -113,8 +106,7 @@ fn what_is_made_and_removed_or_only_opened_is_no_change() {
 
 #[test]
 fn forgetting_a_directory_keeps_no_write_off_the_list() {
-    let host = Host::new("d/file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("d/file").start();
     let handle = guest.open("d/file", WRITE).unwrap();
     guest.forget(guest.lookup("d").unwrap());
     guest.write(handle, "x").unwrap();
@@ -123,8 +115,7 @@ fn forgetting_a_directory_keeps_no_write_off_the_list() {
 
 #[test]
 fn a_write_through_a_hard_link_is_listed_under_every_name() {
-    let host = Host::new("file twin=file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file twin=file").start();
     guest.forget(guest.link("file", "alias").unwrap());
     guest.write(guest.open("alias", WRITE).unwrap(), "x").unwrap();
     guest.unlink("alias").unwrap();

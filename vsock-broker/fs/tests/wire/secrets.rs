@@ -1,21 +1,16 @@
 //! Well-known secret files stay on the host, unless git tracks them.
 
-use rustix::io::Errno;
-
-use crate::git::repository;
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 const GONE: Option<Errno> = Some(Errno::NOENT);
 
 #[test]
 fn an_untracked_secret_is_hidden_under_each_of_its_names_and_a_tracked_one_is_not() {
-    let host = repository(
+    let (host, guest) = repository(
         "mkdir -p d/.aws venv/.env; touch .env d/.aws/credentials prod .env.test .env.example venv/.env/f
         ln .env twin; ln -s prod .env.local; git add .env.test; echo more >.env.test
         echo 'BEGIN PRIVATE KEY' >k.pem; echo 'BEGIN CERTIFICATE' >c.pem",
-    );
-    let guest = host.boot();
+    ).start();
     host.add("d/.env.late");
     for path in [".env", "d/.aws/credentials", "prod", "k.pem", "d/.env.late"] {
         assert_eq!(guest.lookup(path).err(), GONE, "{path}");
@@ -90,19 +85,14 @@ fn a_reflog_is_served_without_credentials_wherever_it_is_moved() {
     host.sh("git update-ref -m 'pull https://u:SECRET@a.test/r: Fast-forward' refs/heads/b HEAD");
     let guest = host.boot();
     guest.rename(".git/logs/refs/heads/b", ".git/logs/refs/heads/c", 0).unwrap();
-    assert!(
-        guest
-            .cat(".git/logs/refs/heads/c")
-            .unwrap()
-            .ends_with("pull https://a.test/r: Fast-forward\n")
-    );
+    let log = guest.cat(".git/logs/refs/heads/c").unwrap();
+    assert!(log.ends_with("pull https://a.test/r: Fast-forward\n"), "{log}");
     assert!(!host.path(".git/logs/refs/heads/b").exists());
 }
 
 #[test]
 fn a_directory_that_only_looks_empty_is_explained() {
-    let host = Host::new("d/.env full/file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("d/.env full/file").start();
     assert_eq!([guest.rmdir("full"), guest.rmdir("d")], [Err(Errno::NOTEMPTY); 2]);
     assert_eq!(guest.events("kind path rule"), ["file.remove /w/d/.env secret-files"]);
 }

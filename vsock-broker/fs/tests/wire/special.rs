@@ -3,16 +3,13 @@
 use std::os::unix::net::UnixListener;
 
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify};
-use rustix::io::Errno;
 
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 #[test]
 fn no_device_can_be_made() {
     const WHITEOUT: u32 = 4;
-    let host = Host::new("file");
-    let guest = host.boot();
+    let (_host, guest) = Host::new("file").start();
     assert_eq!(guest.mknod("new", 0o020_666).err(), Some(Errno::PERM));
     assert_eq!(guest.mknod("new", 0o060_666).err(), Some(Errno::PERM));
     assert_eq!(guest.rename("file", "new", WHITEOUT).err(), Some(Errno::INVAL));

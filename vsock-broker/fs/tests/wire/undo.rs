@@ -3,11 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::io::Errno;
-
-use crate::git::repository;
-use crate::guest::*;
-use crate::host::Host;
+use super::*;
 
 fn differences(host: &Host) -> Vec<String> {
     let line = |file: casemate_undo::Difference| {
@@ -32,8 +28,7 @@ fn kept(host: &Host) -> Vec<u64> {
 
 #[test]
 fn the_diff_is_by_content_whatever_the_guest_does_to_times() {
-    let host = Host::new("edited same d/moved gone");
-    let guest = host.boot();
+    let (host, guest) = Host::new("edited same d/moved gone").start();
     guest.touch("edited").unwrap();
     guest.overwrite("edited", "edit\nd").and_then(|()| guest.touch("edited")).unwrap();
     guest.overwrite("same", "same").unwrap();
@@ -49,15 +44,12 @@ fn the_diff_is_by_content_whatever_the_guest_does_to_times() {
 
 #[test]
 fn a_removal_is_kept_by_a_link_and_a_move_or_a_mode_costs_no_copy() {
-    let host = Host::new("gone d/moved mode");
-    let guest = host.boot();
+    let (host, guest) = Host::new("gone d/moved mode").start();
     let inode = host.path("gone").metadata().unwrap().ino();
     let before = host.snapshot();
-    guest
-        .unlink("gone")
-        .and_then(|()| guest.rename("d", "e", 0))
-        .and_then(|()| guest.chmod("mode", 0o700))
-        .unwrap();
+    guest.unlink("gone").unwrap();
+    guest.rename("d", "e", 0).unwrap();
+    guest.chmod("mode", 0o700).unwrap();
     guest.end().unwrap();
     assert_eq!(kept(&host), [inode]);
     host.undo(&[], false);
@@ -67,8 +59,7 @@ fn a_removal_is_kept_by_a_link_and_a_move_or_a_mode_costs_no_copy() {
 
 #[test]
 fn what_was_kept_is_out_of_reach_of_a_handle_and_of_a_removal_that_failed() {
-    let host = Host::new("open d/file");
-    let guest = host.boot();
+    let (host, guest) = Host::new("open d/file").start();
     let before = host.snapshot();
     let handle = guest.open("open", WRITE).unwrap();
     guest.unlink("open").and_then(|()| guest.write(handle, "evil")).unwrap();
@@ -94,8 +85,7 @@ fn past_the_limit_a_change_is_refused_unless_the_share_opts_out() {
 
 #[test]
 fn a_later_edit_on_the_host_stops_the_undo_until_it_is_forced_or_left_out() {
-    let host = Host::new("a b gone");
-    let guest = host.boot();
+    let (host, guest) = Host::new("a b gone").start();
     let before = host.snapshot();
     ["a", "b"].iter().for_each(|path| guest.overwrite(*path, "guest").unwrap());
     guest.unlink("gone").and_then(|()| guest.put("new", "guest")).unwrap();
@@ -112,8 +102,7 @@ fn a_later_edit_on_the_host_stops_the_undo_until_it_is_forced_or_left_out() {
 
 #[test]
 fn an_edit_that_the_host_made_during_the_run_comes_back_first() {
-    let host = Host::new("a log");
-    let guest = host.boot();
+    let (host, guest) = Host::new("a log").start();
     guest.overwrite("a", "guest").unwrap();
     host.sh("echo host >a");
     guest.unlink("a").unwrap();
@@ -133,8 +122,7 @@ fn an_edit_that_the_host_made_during_the_run_comes_back_first() {
 
 #[test]
 fn a_hosts_write_is_kept_before_the_guest_cuts_the_file_through_its_handle() {
-    let host = Host::new("log");
-    let guest = host.boot();
+    let (host, guest) = Host::new("log").start();
     let handle = guest.open("log", WRITE).unwrap();
     for _ in 0..5 {
         guest.write(handle, "guest").unwrap();
@@ -151,8 +139,7 @@ fn a_hosts_write_is_kept_before_the_guest_cuts_the_file_through_its_handle() {
 
 #[test]
 fn a_file_is_not_taken_for_an_earlier_one_with_its_inode_number() {
-    let host = Host::new("a z");
-    let guest = host.boot();
+    let (host, guest) = Host::new("a z").start();
     guest.overwrite("z", "guest").unwrap();
     host.sh("sed -i s/g/G/ z; sed -i s/a/A/ a");
     guest.overwrite("z", "again").and_then(|()| guest.rename("a", "b", 0)).unwrap();
@@ -192,8 +179,7 @@ fn a_tag_of_the_hosts_keeps_its_objects_though_the_guest_has_packed_it() {
 #[test]
 fn undoing_one_end_of_a_move_loses_nothing() {
     for first in ["d/a", "b"] {
-        let host = Host::new("d/a");
-        let guest = host.boot();
+        let (host, guest) = Host::new("d/a").start();
         let before = host.snapshot();
         guest.rename("d/a", "b", 0).and_then(|()| guest.rmdir("d")).unwrap();
         guest.end().unwrap();
@@ -206,8 +192,7 @@ fn undoing_one_end_of_a_move_loses_nothing() {
 
 #[test]
 fn an_undo_follows_no_link_of_the_guests_and_keeps_the_hosts_new_files() {
-    let host = Host::new("d/secret");
-    let guest = host.boot();
+    let (host, guest) = Host::new("d/secret").start();
     let before = host.snapshot();
     guest.unlink("d/secret").and_then(|()| guest.rmdir("d")).unwrap();
     guest.symlink("d", "../outside").and_then(|_| guest.mkdir("new")).unwrap();
@@ -221,8 +206,7 @@ fn an_undo_follows_no_link_of_the_guests_and_keeps_the_hosts_new_files() {
 
 #[test]
 fn the_longest_paths_and_closed_directories_do_not_stop_an_undo() {
-    let host = Host::new("");
-    let guest = host.boot();
+    let (host, guest) = Host::new("").start();
     let before = host.snapshot();
     let name = "n".repeat(254);
     let made = Vec::from_iter(std::iter::successors(Some(ROOT), |own| {
@@ -246,11 +230,7 @@ fn replay(host: &Host, script: &str) {
     for path in files.lines().map(|own| &own[2..]) {
         let content = fs::read(host.path("../copy").join(path)).unwrap();
         if fs::read(host.path(path)).ok().as_ref() != Some(&content) {
-            let (_, handle) = guest.create("draft", 0o644).unwrap();
-            guest
-                .call(16, 0, &[&longs(&[handle, 0, content.len() as u64, 0, 0]), &content])
-                .unwrap();
-            guest.release(handle);
+            guest.put("draft", content).unwrap();
             guest.rename("draft", path, 0).unwrap();
         }
     }
@@ -263,17 +243,11 @@ fn git_status_on_the_host_is_no_edit_and_a_branch_keeps_its_objects() {
         replay(&host, "echo two >a; git commit -qam b");
         let index = host.path(".git/index").metadata().unwrap().ino();
         host.sh(later);
-        assert_eq!(
-            host.path(".git/index").metadata().unwrap().ino() != index,
-            later == "git status"
-        );
+        let is_rewritten = host.path(".git/index").metadata().unwrap().ino() != index;
+        assert_eq!(is_rewritten, later == "git status");
         assert!(host.undo(&[], false).conflicts.is_empty());
-        assert_eq!(
-            host.sh(
-                "git fsck --strict 2>&1; git status -s; git log --all --topo-order --format=%s"
-            ),
-            log
-        );
+        let check = "git fsck --strict 2>&1; git status -s; git log --all --topo-order --format=%s";
+        assert_eq!(host.sh(check), log);
     }
     let host = repository("");
     replay(&host, "echo two >a; git commit -qam b");
@@ -284,8 +258,7 @@ fn git_status_on_the_host_is_no_edit_and_a_branch_keeps_its_objects() {
 #[test]
 fn a_server_that_dies_in_mid_change_leaves_enough_to_undo() {
     use casemate_shares::journal;
-    let host = Host::new("a");
-    let guest = host.boot();
+    let (host, guest) = Host::new("a").start();
     let before = host.snapshot();
     let path = host.state.path().join("undo/0/journal");
     let saved = host.state.path().join("saved");

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 const XATTR_LIMIT: usize = 64 << 10;
 /// As many of the longest names as fit in `PATH_MAX`.
 const NAMES_AT_ONCE: usize = 15;
-const CAREFUL: OFlags =
+const SAFE_OPEN: OFlags =
     OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 pub struct PathAt {
@@ -27,7 +27,7 @@ pub struct PathAt {
 
 /// What is at an absolute path. Nothing is, beneath a link or a file.
 pub fn lstat(path: &Path) -> io::Result<Option<Stat>> {
-    match PathAt::of(path).and_then(|place| place.stat()) {
+    match PathAt::of(path).and_then(|at| at.stat()) {
         Err(error) if matches!(errno(&error), Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {
             Ok(None)
         }
@@ -35,26 +35,29 @@ pub fn lstat(path: &Path) -> io::Result<Option<Stat>> {
     }
 }
 
+/// The same as a stamp, whose mode is 0 if nothing is there.
+pub fn stamp_at(path: &Path) -> io::Result<Stamp> {
+    Ok(lstat(path)?.as_ref().map(stamp).unwrap_or_default())
+}
+
 pub fn errno(error: &io::Error) -> Errno {
     Errno::from_io_error(error).unwrap_or(Errno::IO)
 }
 
 pub fn stamp(stat: &Stat) -> Stamp {
-    let born = time(stat.stx_btime);
-    let modified = time(stat.stx_mtime);
     Stamp {
         mode: stat.stx_mode.into(),
         inode: stat.stx_ino,
-        born,
+        born: time(stat.stx_btime),
         size: stat.stx_size,
-        modified,
+        modified: time(stat.stx_mtime),
         fingerprint: 0,
     }
 }
 
 /// In nanoseconds since 1970.
 pub fn time(time: StatxTimestamp) -> i64 {
-    nanoseconds(time.tv_sec, time.tv_nsec.into())
+    nanoseconds(time.tv_sec, time.tv_nsec)
 }
 
 pub fn is_same_file(a: &Stat, b: &Stat) -> bool {
@@ -91,7 +94,7 @@ impl PathAt {
     }
 
     pub fn open(&self, flags: OFlags) -> io::Result<File> {
-        Ok(fs::openat(&self.directory, &self.name, flags | CAREFUL, Mode::RUSR | Mode::WUSR)?
+        Ok(fs::openat(&self.directory, &self.name, flags | SAFE_OPEN, Mode::RUSR | Mode::WUSR)?
             .into())
     }
 
@@ -137,8 +140,8 @@ impl PathAt {
             return Ok(());
         }
         let stat = self.stat()?;
-        let at = &to.directory;
-        let name = &to.name;
+        let Self { directory: at, name } = to;
+        let device = fs::makedev(stat.stx_rdev_major, stat.stx_rdev_minor);
         let copy = || {
             match FileType::from_raw_mode(stat.stx_mode.into()) {
                 FileType::RegularFile => {
@@ -148,13 +151,7 @@ impl PathAt {
                 }
                 FileType::Directory => fs::mkdirat(at, name, Mode::RWXU)?,
                 FileType::Symlink => fs::symlinkat(self.target()?, at, name)?,
-                other => fs::mknodat(
-                    at,
-                    name,
-                    other,
-                    Mode::RUSR | Mode::WUSR,
-                    fs::makedev(stat.stx_rdev_major, stat.stx_rdev_minor),
-                )?,
+                other => fs::mknodat(at, name, other, Mode::RUSR | Mode::WUSR, device)?,
             }
             to.take_attributes(self)
         };
@@ -183,25 +180,19 @@ impl PathAt {
     pub fn set(&self, stamp: &Stamp) -> io::Result<()> {
         const SECOND: i64 = 1_000_000_000;
         self.chmod(stamp.mode)?;
-        let time = Timespec {
-            tv_sec: stamp.modified.div_euclid(SECOND),
-            tv_nsec: stamp.modified.rem_euclid(SECOND),
-        };
         let times = Timestamps {
             last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
-            last_modification: time,
+            last_modification: Timespec {
+                tv_sec: stamp.modified.div_euclid(SECOND),
+                tv_nsec: stamp.modified.rem_euclid(SECOND),
+            },
         };
         Ok(fs::utimensat(&self.directory, &self.name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     /// A link has no mode. By way of /proc, the file need not be readable, and no link is followed.
     pub fn chmod(&self, mode: u32) -> io::Result<()> {
-        let file = fs::openat(
-            &self.directory,
-            &self.name,
-            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
+        let file = self.open(OFlags::PATH)?;
         let now = fs::fstat(&file)?.st_mode;
         if FileType::from_raw_mode(now) == FileType::Symlink || (now ^ mode) & 0o7777 == 0 {
             return Ok(());
@@ -241,12 +232,8 @@ fn copy_xattrs(from: &File, to: &File) {
     let names = |file| {
         let mut list = vec![0; XATTR_LIMIT];
         let length = fs::flistxattr(file, &mut list).unwrap_or(0);
-        Vec::from_iter(
-            list[..length]
-                .split(|byte| *byte == 0)
-                .filter(|own| !own.is_empty())
-                .map(<[u8]>::to_vec),
-        )
+        let names = list[..length].split(|byte| *byte == 0).filter(|name| !name.is_empty());
+        Vec::from_iter(names.map(<[u8]>::to_vec))
     };
     let wanted = names(from);
     for name in names(to).iter().filter(|own| own.starts_with(b"user.") && !wanted.contains(own)) {
