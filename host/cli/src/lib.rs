@@ -1,4 +1,4 @@
-//! What `casemate` shares with `casemate-bench` and `casemate-drill`.
+//! What `casemate` shares with the other programs of this package.
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "clap would show doc comments on arguments as their help")]
 

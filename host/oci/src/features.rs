@@ -4,11 +4,8 @@ use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 
 use crate::bundle::{POLICY, mount_options};
+use crate::state::SPEC_VERSION;
 
-/// The version of the OCI runtime specification.
-pub const SPEC_VERSION: &str = "1.2.0";
-
-/// The document.
 pub fn features() -> Value {
     let with = |prefix: &str, names: &str| {
         Vec::from_iter(names.split(' ').map(|name| format!("{prefix}{name}")))

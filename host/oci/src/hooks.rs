@@ -13,11 +13,16 @@ use casemate_state::printable;
 use oci_spec::runtime::Hook;
 use rustix::fs::MemfdFlags;
 
-use crate::State;
-use crate::state::Handle;
+use crate::log;
+use crate::state::{Handle, State};
 
 pub fn run(hook: &Hook, state: &State) -> Result<()> {
     attempt(hook, state).with_context(|| format!("the hook {} failed", hook.path().display()))
+}
+
+/// Runs each, and only warns of those that fail.
+pub fn run_lenient(all: &[Hook], state: &State) {
+    all.iter().filter_map(|hook| run(hook, state).err()).for_each(|error| log::warn(&error));
 }
 
 /// What decides what a hook runs: its program, its script, and its search paths. An interpreter looks

@@ -1,46 +1,99 @@
-//! The OCI runtime's life cycle, as `casemate-oci` offers it.
+//! The program `casemate-oci`: an OCI runtime that takes runc's arguments.
 //!
 //! Each container has a proxy process on the host, whose process id the orchestrator is given. The first
 //! container of a pod, or a container on its own, owns a VM. That lives in the container's network
 //! namespace and cgroup, and ends with its proxy process.
 #![forbid(unsafe_code)]
 
+mod arguments;
 mod bundle;
 mod create;
 mod exec;
 mod features;
 mod hooks;
 mod lifecycle;
+mod log;
 mod proxy;
 mod settings;
+mod show;
 mod state;
 mod vm;
 
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::process::ExitCode;
 
-pub use bundle::read_limits;
-pub use exec::ExecOverrides;
-pub use features::features;
-pub use proxy::{Child, ProcessOptions, proxy};
-pub use state::{State, Status};
-pub use vm::supervise;
+use anyhow::Result;
+use casemate_protocol::bundle::ContainerOp;
+use clap::Parser;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
-/// What every command starts from.
-pub struct Runtime {
-    /// The directory of the containers' state.
-    pub root: PathBuf,
-    /// The operator's settings, unless they are in the usual place.
-    pub settings: Option<PathBuf>,
-    /// The name of the policy to use in place of the default.
-    pub policy: Option<String>,
-    /// Whether a bundle's cgroup is named as `SLICE:PREFIX:NAME`.
-    pub has_systemd_cgroups: bool,
-    /// Gets each warning.
-    pub warn: fn(&str),
+use arguments::{Cli, Command};
+use settings::Settings;
+use state::Runtime;
+
+/// Runs this process's command line. `filter` says what to log, given whether that has `--debug`.
+pub fn main(filter: fn(bool) -> Result<Option<Targets>>) -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return u8::from(error.use_stderr()).into();
+        }
+    };
+    cli.log.install();
+    let failure = match cli.command {
+        Command::Proxy { .. } => proxy::BROKEN,
+        Command::Exec(_) => 255,
+        _ => 1,
+    };
+    let result = filter(cli.log.debug).and_then(|targets| {
+        if let Some(targets) = targets {
+            tracing_subscriber::registry().with(targets).with(cli.log.clone()).init();
+        }
+        run(&cli)
+    });
+    result
+        .inspect_err(|error| log::report("error", &format!("{error:#}")))
+        .unwrap_or(failure)
+        .into()
 }
 
-/// Whether this process is the host's root, and not just that of a user namespace.
-pub fn is_host_root() -> bool {
-    let all = casemate_jailer::IdMappings::all().ok().flatten();
-    all.is_some_and(|all| all.users.iter().any(|ids| ids.count == u32::MAX))
+fn run(cli: &Cli) -> Result<u8> {
+    let runtime = || Runtime::new(cli.root.as_deref());
+    match &cli.command {
+        Command::Create(args) => drop(runtime()?.create(cli, args, false)?),
+        Command::Run { create, detach, keep } => {
+            let runtime = runtime()?;
+            let id = &create.id;
+            let child = runtime.create(cli, create, !detach)?;
+            let code = runtime.start(id).and_then(|()| if *detach { Ok(0) } else { child.wait() });
+            let is_kept = *keep || (*detach && code.is_ok());
+            let deleted = if is_kept { Ok(()) } else { runtime.delete(id, true) };
+            return code.and_then(|code| deleted.map(|()| code));
+        }
+        Command::Exec(args) => return runtime()?.exec(args),
+        Command::Start { id } => runtime()?.start(id)?,
+        Command::State { id } => show::json(&runtime()?.state(id)?.to_json())?,
+        Command::Kill { id, signal, all } => runtime()?.kill(id, *signal, *all)?,
+        Command::Delete { id, force } => runtime()?.delete(id, *force)?,
+        Command::Pause { id } => runtime()?.freeze(id, true)?,
+        Command::Resume { id } => runtime()?.freeze(id, false)?,
+        Command::Update { id, resources } => {
+            runtime()?.cgroup(id, ContainerOp::Limit(bundle::read_limits(resources)?))?;
+        }
+        Command::Ps { id, format, .. } => show::processes(&runtime()?.state(id)?, *format)?,
+        Command::List { format, quiet } => show::list(&runtime()?.list()?, *format, *quiet)?,
+        Command::Events { id, interval, stats } => {
+            show::events(&runtime()?, id, (!stats).then_some(*interval))?
+        }
+        Command::Features => show::json(&features::features())?,
+        Command::Check => {
+            let names = Settings::load(cli.config.as_deref())?.check()?;
+            writeln!(io::stdout(), "valid, with the policies {names:?}")?
+        }
+        Command::Supervise => vm::supervise()?,
+        Command::Proxy { link, terminal } => return proxy::proxy(*link, *terminal),
+    }
+    Ok(0)
 }

@@ -9,8 +9,8 @@ use casemate_control::{Client, Error, Request, Response};
 use casemate_protocol::bundle::{ContainerOp, Usage};
 use rustix::process::Signal;
 
-use crate::state::{LockedState, Missing, State, Status};
-use crate::{Runtime, hooks};
+use crate::hooks;
+use crate::state::{LockedState, Missing, Runtime, State, Status};
 
 /// Orchestrators know these words.
 const NOT_RUNNING: &str = "container not running";
@@ -28,16 +28,14 @@ impl Runtime {
             "cannot start a container that is not in the created state"
         );
         if !own.state.is_pause {
-            own.state
-                .connect()?
-                .perform(Request::Start { attach: false })
-                .context("its process cannot start")?;
+            let start = Request::Start { attach: false };
+            own.state.connect()?.perform(start).context("its process cannot start")?;
         }
         own.state.status = Status::Running;
         own.save()?;
         // A hook may call on us.
         let LockedState { state, .. } = { own };
-        self.run_lenient(&state.poststart, &state);
+        hooks::run_lenient(&state.poststart, &state);
         Ok(())
     }
 
@@ -75,17 +73,12 @@ impl Runtime {
     /// Has the guest stop its processes, or let them go on.
     pub fn freeze(&self, id: &str, frozen: bool) -> Result<()> {
         let mut own = self.lock(id)?;
-        let (from, to) = if frozen {
-            (Status::Running, Status::Paused)
-        } else {
-            (Status::Paused, Status::Running)
-        };
-        ensure!(
-            own.state.status == from,
-            if frozen { NOT_RUNNING } else { "container not paused" }
-        );
+        match frozen {
+            true => ensure!(own.state.status == Status::Running, NOT_RUNNING),
+            false => ensure!(own.state.status == Status::Paused, "container not paused"),
+        }
         self.cgroup(id, ContainerOp::Freeze(frozen))?;
-        own.state.status = to;
+        own.state.status = if frozen { Status::Paused } else { Status::Running };
         own.save()
     }
 
@@ -102,7 +95,7 @@ impl Runtime {
         Ok(usage)
     }
 
-    pub(crate) fn destroy(&self, mut own: LockedState) -> Result<()> {
+    pub fn destroy(&self, mut own: LockedState) -> Result<()> {
         own.state.end()?;
         if let (Some(_), Some(client)) = (&own.state.vm, own.state.client()?) {
             client.stop(Duration::ZERO)?;
@@ -122,15 +115,10 @@ impl Runtime {
                 }
             }
         }
-        let state = State::stopped(std::mem::take(&mut own.state));
+        let state = State { status: Status::Stopped, ..std::mem::take(&mut own.state) };
         own.remove()?;
-        self.run_lenient(&state.poststop, &state);
+        hooks::run_lenient(&state.poststop, &state);
         Ok(())
-    }
-
-    fn run_lenient(&self, all: &[oci_spec::runtime::Hook], state: &State) {
-        let failures = all.iter().filter_map(|hook| hooks::run(hook, state).err());
-        failures.for_each(|error| (self.warn)(&format!("{error:#}")));
     }
 }
 
@@ -139,11 +127,6 @@ impl State {
         let mut client = self.client()?.context(NOT_RUNNING)?;
         client.container = Some(self.id.clone());
         Ok(client)
-    }
-
-    fn stopped(mut self) -> Self {
-        self.status = Status::Stopped;
-        self
     }
 
     /// Returns when its proxy process has ended.

@@ -11,9 +11,9 @@ use std::{process, thread};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_control::signals::{SignalAction, Signals, relayed_signals};
 use casemate_control::terminal::{Raw, terminal_size};
-use casemate_control::{BundleSpec, Client, ExitStatus, Response};
+use casemate_control::{Attachment, Client, ExitStatus, Request, Response};
 use casemate_jailer::{inherited, pivot_to_empty_root, unshare};
-use casemate_protocol::control::{Command, Output, Request};
+use casemate_protocol::control::{self, Output};
 use casemate_protocol::frame::{self, Message};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Signal;
@@ -22,53 +22,51 @@ use rustix::termios::{self, OptionalActions, Winsize};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
+use crate::arguments::ProcessOptions;
 use crate::bundle::Namespace;
+use crate::log;
 use crate::state::{Handle, write_whole};
 
-/// How an orchestrator wants to hold a process.
-#[derive(Default)]
-pub struct ProcessOptions {
-    /// Where the near end of its terminal is to be sent.
-    pub console_socket: Option<PathBuf>,
-    /// Where its id is to be written.
-    pub pid_file: Option<PathBuf>,
-    /// Whether this command waits for it, and gives it its own terminal.
-    pub is_foreground: bool,
-}
+/// The exit code of a container whose sandbox broke.
+pub const BROKEN: u8 = 125;
 
 /// What a proxy process is told.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Instruction {
+pub enum Instruction {
     /// To hold namespaces, with this one for the network.
     Namespaces(Namespace),
     /// To wait for a signal, for a pod's pause container.
     Pause,
-    /// Each of these has the directory of a run, and the container's id.
-    Create(PathBuf, String, Box<BundleSpec>),
-    Exec(PathBuf, String, Box<Command>),
+    /// To create a container or exec a process in the run that has this directory, and relay it.
+    Call { run: PathBuf, container: Option<String>, request: Request },
 }
 
 #[derive(Serialize, Deserialize)]
 struct Report(Option<String>);
 
 impl Message for Instruction {
-    const LIMIT: usize = Request::LIMIT / 2;
+    const LIMIT: usize = control::Request::LIMIT / 2;
 }
 
 impl Message for Report {
-    const LIMIT: usize = Request::LIMIT;
+    const LIMIT: usize = control::Request::LIMIT;
 }
 
 /// A proxy process, as its parent has it. One that has had no work ends when this is dropped.
 pub struct Child {
     process: process::Child,
-    pub(crate) handle: Handle,
+    pub handle: Handle,
     link: UnixStream,
     has_terminal: bool,
 }
 
 impl Child {
-    pub(crate) fn spawn(output: Output, options: &ProcessOptions) -> Result<Self> {
+    /// In the foreground, this command waits for it, and gives it its own terminal.
+    pub fn spawn(output: Output, options: &ProcessOptions, is_foreground: bool) -> Result<Self> {
+        ensure!(
+            options.preserve_fds == 0,
+            "--preserve-fds cannot be honoured: no descriptor reaches a VM"
+        );
         let (link, far_end) = UnixStream::pair()?;
         let mut command = process::Command::new(std::env::current_exe()?);
         command.args(["proxy", &far_end.as_raw_fd().to_string()]).current_dir("/");
@@ -78,14 +76,11 @@ impl Child {
                     Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
                 let terminal =
                     open_terminal(socket, size).context("cannot hand over a terminal")?;
-                command
-                    .arg("--terminal")
-                    .stdin(terminal.try_clone()?)
-                    .stdout(terminal.try_clone()?);
-                command.stderr(terminal);
+                command.arg("--terminal").stdin(terminal.try_clone()?);
+                command.stdout(terminal.try_clone()?).stderr(terminal);
             }
             (Output::Terminal(_), None) => {
-                ensure!(options.is_foreground, "process.terminal needs --console-socket");
+                ensure!(is_foreground, "process.terminal needs --console-socket");
             }
             (_, socket) => ensure!(socket.is_none(), "--console-socket needs process.terminal"),
         }
@@ -104,19 +99,16 @@ impl Child {
     }
 
     /// Returns when it has been carried out.
-    pub(crate) fn instruct(&self, instruction: &Instruction) -> Result<()> {
+    pub fn instruct(&self, instruction: &Instruction) -> Result<()> {
         frame::write(&self.link, instruction).context("cannot instruct the proxy process")?;
         let Report(failure) =
             frame::read(&self.link).ok().flatten().context("the proxy process has ended")?;
         failure.map_or(Ok(()), |reason| Err(anyhow!(reason)))
     }
 
-    pub(crate) fn announce(&self, options: &ProcessOptions) -> Result<()> {
-        let write = |path| write_whole(path, self.handle.pid.to_string().as_bytes());
-        options
-            .pid_file
-            .as_deref()
-            .map_or(Ok(()), write)
+    pub fn write_pid_file(&self, options: &ProcessOptions) -> Result<()> {
+        let Some(path) = &options.pid_file else { return Ok(()) };
+        write_whole(path, self.handle.pid.to_string().as_bytes())
             .inspect_err(|_| self.handle.signal(Signal::KILL))
     }
 
@@ -139,49 +131,31 @@ impl Child {
 
 /// The life of a proxy process, whose parent is at the other end of the descriptor `link`. With `terminal`,
 /// its streams are a terminal of its own.
-pub fn proxy(link: i32, terminal: bool) -> Result<Option<ExitStatus>> {
+pub fn proxy(link: i32, terminal: bool) -> Result<u8> {
     let link = UnixStream::from(inherited(link)?);
     casemate_jailer::close_inherited()?;
     rustix::process::setsid()?;
     if terminal {
         rustix::process::ioctl_tiocsctty(io::stdin())?;
     }
-    // `podman cp` takes this process's root for the container's, and would copy to and from the host's.
-    let connect = |run: &Path| {
-        let client = Client::connect(run)?.context("container not running: its VM has ended")?;
-        as_root(|| Ok(pivot_to_empty_root()?)).map(|()| client)
-    };
     while let Some(instruction) = frame::read(&link)? {
-        let work = match instruction {
-            Instruction::Namespaces(network) => {
-                report(&link, enter_namespaces(network));
-                continue;
-            }
+        match instruction {
+            Instruction::Namespaces(network) => drop(report(&link, enter_namespaces(network))),
             Instruction::Pause => {
                 let mut signals = relayed_signals()?;
-                report(&link, as_root(|| Ok(pivot_to_empty_root()?)))
-                    .context("cannot leave the host's files")?;
-                signals
-                    .forever()
-                    .find(|own| [Signal::TERM, Signal::INT].map(Signal::as_raw).contains(own));
-                return Ok(Some(ExitStatus::Detached));
+                report(&link, leave_root()).context("cannot leave the host's files")?;
+                let ending = [Signal::TERM, Signal::INT].map(Signal::as_raw);
+                signals.forever().find(|own| ending.contains(own));
+                return Ok(0);
             }
-            Instruction::Create(run, id, bundle) => connect(&run).and_then(|client| {
-                Relay::new(client, casemate_control::Request::Create { id, bundle: Some(bundle) })
-            }),
-            Instruction::Exec(run, id, command) => connect(&run).and_then(|mut client| {
-                client.container = Some(id);
-                Relay::new(
-                    client,
-                    casemate_control::Request::Exec { process: Box::new((*command).into()) },
-                )
-            }),
-        };
-        let work = report(&link, work);
-        drop(link);
-        return work.map(Relay::relay).transpose();
+            Instruction::Call { run, container, request } => {
+                let relay = report(&link, Relay::new(&run, container, request));
+                drop(link);
+                return relay.map_or(Ok(BROKEN), Relay::run);
+            }
+        }
     }
-    Ok(None)
+    Ok(BROKEN)
 }
 
 /// Passes this process's streams and signals to one in a pod. If it ends first, so does that one.
@@ -194,13 +168,15 @@ struct Relay {
 
 impl Relay {
     /// Returns when the guest has built the container, or runs the command.
-    fn new(client: Client, request: casemate_control::Request) -> Result<Self> {
+    fn new(run: &Path, container: Option<String>, request: Request) -> Result<Self> {
+        let mut client =
+            Client::connect(run)?.context("container not running: its VM has ended")?;
+        client.container = container;
+        leave_root()?;
         let signals = relayed_signals()?;
-        let is_exec = matches!(request, casemate_control::Request::Exec { .. });
-        let started = if is_exec {
-            Some(client.call(request)?)
-        } else {
-            client.perform(request).map(|()| None)?
+        let started = match request {
+            Request::Exec { .. } => Some(client.call(request)?),
+            _ => client.perform(request).map(|()| None)?,
         };
         if let Some(Response::Exited { status: ExitStatus::NotStarted { reason, .. } }) = started {
             bail!(reason);
@@ -208,12 +184,12 @@ impl Relay {
         Ok(Self { client, started, signals })
     }
 
-    /// Returns when the process has ended, and for a container, when that is in the record.
-    fn relay(self) -> Result<ExitStatus> {
+    /// Gives the exit code when the process has ended, and for a container, when that is in the record.
+    fn run(self) -> Result<u8> {
         let Self { client, started, mut signals } = self;
         let is_container = started.is_none();
         let started = started.map_or_else(|| client.response(), Ok)?;
-        let mut attached = casemate_control::Attachment::new(client);
+        let mut attached = Attachment::new(client);
         let action = |signal| match Signal::from_named_raw(signal) {
             Some(Signal::WINCH) => SignalAction::Resize(terminal_size()),
             _ => SignalAction::Forward { signal, group: false },
@@ -225,9 +201,19 @@ impl Relay {
             Err(casemate_control::Error::Ended) => {
                 bail!("the sandbox's supervisor has gone, and its record is not sealed")
             }
-            removed => Ok(removed.map(|_| status)?),
+            removed => removed?,
+        };
+        // An orchestrator sees none of the guest's own kills, so the container's output says it.
+        if matches!(status, ExitStatus::Exited(exit) if exit.out_of_memory && exit.status == 137) {
+            log::report("warning", "the guest reports that it killed a process for lack of memory");
         }
+        Ok(status.code())
     }
+}
+
+/// `podman cp` takes this process's root for the container's, and would copy to and from the host's.
+fn leave_root() -> Result<()> {
+    as_root(|| Ok(pivot_to_empty_root()?))
 }
 
 fn report<T>(parent: &UnixStream, result: Result<T>) -> Option<T> {
@@ -267,29 +253,25 @@ fn enter_namespaces(network: Namespace) -> Result<()> {
     }
 }
 
-/// Sends the near end of a new terminal, and gives the far one. The guest's terminal does all the
+/// Sends the master of a new pseudoterminal, and gives its peer. The guest's terminal does all the
 /// editing and echoing, so this one does none.
 fn open_terminal(socket: &Path, size: Winsize) -> Result<OwnedFd> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let near = pty::openpt(flags)?;
-    pty::unlockpt(&near)?;
-    let far = pty::ioctl_tiocgptpeer(&near, flags)?;
-    let mut modes = termios::tcgetattr(&far)?;
+    let master = pty::openpt(flags)?;
+    pty::unlockpt(&master)?;
+    let peer = pty::ioctl_tiocgptpeer(&master, flags)?;
+    let mut modes = termios::tcgetattr(&peer)?;
     modes.make_raw();
-    termios::tcsetattr(&far, OptionalActions::Now, &modes)?;
-    termios::tcsetwinsize(&far, size)?;
+    termios::tcsetattr(&peer, OptionalActions::Now, &modes)?;
+    termios::tcsetwinsize(&peer, size)?;
 
     let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    let descriptors = [near.as_fd()];
+    let descriptors = [master.as_fd()];
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     let socket = UnixStream::connect(socket)
         .with_context(|| format!("cannot reach {}", socket.display()))?;
-    rustix::net::sendmsg(
-        socket,
-        &[io::IoSlice::new(b"/dev/ptmx")],
-        &mut control,
-        SendFlags::NOSIGNAL,
-    )?;
-    Ok(far)
+    let name = [io::IoSlice::new(b"/dev/ptmx")];
+    rustix::net::sendmsg(socket, &name, &mut control, SendFlags::NOSIGNAL)?;
+    Ok(peer)
 }

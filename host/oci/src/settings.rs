@@ -14,7 +14,7 @@ use casemate_supervisor::Engine;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-const USUAL: &str = "/etc/casemate/oci.toml";
+const DEFAULT_PATH: &str = "/etc/casemate/oci.toml";
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -72,13 +72,6 @@ pub enum Ports {
     Only(Vec<u16>),
 }
 
-/// A policy that lies within the ceiling.
-pub struct Chosen {
-    pub policy: Policy,
-    /// All that decide what this sandbox or a later one may do.
-    pub files: Vec<PathBuf>,
-}
-
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -108,15 +101,17 @@ impl Default for Settings {
 impl Settings {
     /// With no file named, and none in the usual place, nothing is allowed.
     pub fn load(named: Option<&Path>) -> Result<Self> {
-        let is_there = !matches!(Path::new(USUAL).try_exists(), Ok(false));
-        let Some(file) = named.or(is_there.then_some(USUAL.as_ref())) else {
+        let is_there = !matches!(Path::new(DEFAULT_PATH).try_exists(), Ok(false));
+        let Some(file) = named.or(is_there.then_some(DEFAULT_PATH.as_ref())) else {
             return Ok(Self::default());
         };
         let read = || Self::parse(&fs::read_to_string(file)?, std::path::absolute(file)?);
         read().with_context(|| format!("cannot use the settings in {}", file.display()))
     }
 
-    pub fn home(&self, note: fn(&str)) -> Result<Home> {
+    pub fn home(&self) -> Result<Home> {
+        // No warning, since a guest can cause some notes again and again.
+        let note = |text: &str| tracing::debug!("{text}");
         let home = Home::from_env(note)?.with(self.home.clone(), self.cache.clone());
         Ok(home.distrust_shares().map(|()| home)?)
     }
@@ -124,7 +119,7 @@ impl Settings {
     /// Nobody reads a runtime's warnings, so only the operator's word makes it emulate.
     pub fn engine(&self) -> Result<Engine> {
         // That keeps a guest's files from being taken for QEMU.
-        self.home(|_| ())?;
+        self.home()?;
         let named = env::var("CASEMATE_ENGINE").ok().filter(|name| !name.is_empty());
         let named = named.map(|name| serde_json::from_value(name.into())).transpose();
         let engine = match named.context("CASEMATE_ENGINE")?.unwrap_or(self.engine) {
@@ -137,40 +132,46 @@ impl Settings {
             Engine::Kvm => anyhow!(
                 "cannot use the kvm engine: {error:#}. To do without hardware isolation, \
                 put engine = \"emulated\" in {}",
-                self.shown()
+                self.path_text()
             ),
         })
     }
 
-    /// The policy of this name, or the default.
-    pub fn policy(&self, name: Option<&str>) -> Result<Chosen> {
-        let files =
-            self.policies.values().chain(&self.ceiling).chain(&self.file).cloned().collect();
+    /// All that decide what this sandbox or a later one may do.
+    pub fn policy_files(&self) -> Vec<PathBuf> {
+        self.policies.values().chain(&self.ceiling).chain(&self.file).cloned().collect()
+    }
+
+    /// The policy of this name, or the default. It lies within the ceiling.
+    pub fn policy(&self, name: Option<&str>) -> Result<Policy> {
         let Some(name) = name.or(self.default.as_deref()) else {
-            let mut policy = Policy::default();
-            self.bind(&mut policy, "the empty policy")?;
-            return Ok(Chosen { policy, files });
+            return self.bound(Policy::default(), "the empty policy");
         };
         let Some(file) = self.policies.get(name) else {
             let known = Vec::from_iter(self.policies.keys());
-            bail!("there is no policy named {name:.100?} in {}, which has {known:?}", self.shown());
+            bail!(
+                "there is no policy named {name:.100?} in {}, which has {known:?}",
+                self.path_text()
+            );
         };
-        let mut policy = read_policy(file)?;
-        self.bind(&mut policy, &format!("the policy {name:?}"))?;
-        Ok(Chosen { policy, files })
+        self.bound(read_policy(file)?, &format!("the policy {name:?}"))
     }
 
-    fn bind(&self, policy: &mut Policy, name: &str) -> Result<()> {
-        let Some(ceiling) = &self.ceiling else { return Ok(()) };
-        bound_by(policy, read_policy(ceiling)?)
-            .map_err(|why| anyhow!("cannot use {name} under {}: {why:#}", ceiling.display()))
+    fn bound(&self, mut policy: Policy, name: &str) -> Result<Policy> {
+        if let Some(ceiling) = &self.ceiling {
+            bound_by(&mut policy, read_policy(ceiling)?)
+                .with_context(|| format!("cannot use {name} under {}", ceiling.display()))?;
+        }
+        Ok(policy)
     }
 
     /// With the ceiling. One that cannot be read may name secrets, which no share could then be kept from.
     pub fn all_policies(&self) -> Result<Vec<Policy>> {
         let files = self.policies.values().chain(&self.ceiling);
         let all = files.map(|file| read_policy(file)).collect::<Result<_, _>>();
-        all.with_context(|| format!("every policy that {} lists must be readable", self.shown()))
+        all.with_context(|| {
+            format!("every policy that {} lists must be readable", self.path_text())
+        })
     }
 
     /// Where those let a guest write.
@@ -185,8 +186,8 @@ impl Settings {
         Ok(self.policies.keys().cloned().collect())
     }
 
-    pub fn shown(&self) -> String {
-        self.file.as_deref().unwrap_or(USUAL.as_ref()).display().to_string()
+    pub fn path_text(&self) -> String {
+        self.file.as_deref().unwrap_or(DEFAULT_PATH.as_ref()).display().to_string()
     }
 
     fn parse(text: &str, file: PathBuf) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! What is known of each container between commands: a directory in the runtime's root, by its id.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use casemate_control::Client;
-use casemate_jailer::Stat;
+use casemate_jailer::{IdMappings, Stat};
 use casemate_state::is_name;
 use oci_spec::runtime::{Hook, Process};
 use rustix::event::{PollFd, PollFlags};
@@ -18,43 +18,58 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Runtime;
-use crate::features::SPEC_VERSION;
-use crate::vm::VmConfig;
-
+/// The version of the OCI runtime specification.
+pub const SPEC_VERSION: &str = "1.2.0";
 const FILE: &str = "state.json";
 const VERSION: u32 = 1;
+
+/// All containers.
+pub struct Runtime {
+    /// The directory of their state.
+    pub root: PathBuf,
+}
 
 /// One container.
 #[derive(Default, Serialize, Deserialize)]
 pub struct State {
-    version: u32,
-    /// The orchestrator's id for it.
+    pub version: u32,
     pub id: String,
-    /// The directory of its bundle.
     pub bundle: PathBuf,
     /// When it was made, in RFC 3339.
     pub created: String,
-    /// Where it is in its life.
     pub status: Status,
-    /// Its proxy process.
     #[serde(rename = "stand_in")]
     pub proxy: Handle,
-    pub(crate) rootfs: PathBuf,
-    pub(crate) annotations: BTreeMap<String, String>,
+    pub rootfs: PathBuf,
+    pub annotations: BTreeMap<String, String>,
     /// What an exec starts from.
-    pub(crate) process: Option<Process>,
-    pub(crate) poststart: Vec<Hook>,
-    pub(crate) poststop: Vec<Hook>,
+    pub process: Option<Process>,
+    pub poststart: Vec<Hook>,
+    pub poststop: Vec<Hook>,
     /// Those that were made for it.
-    pub(crate) cgroups: Vec<PathBuf>,
+    pub cgroups: Vec<PathBuf>,
     /// Unless it is a member of a pod.
     #[serde(rename = "anchor")]
-    pub(crate) vm: Option<VmConfig>,
+    pub vm: Option<VmConfig>,
     /// Whether it only holds a pod's namespaces, and has no process in the guest.
-    pub(crate) is_pause: bool,
+    pub is_pause: bool,
     /// The directory of the run that it is in. That of a pause container is its pod's latest.
-    pub(crate) run: Option<PathBuf>,
+    pub run: Option<PathBuf>,
+}
+
+/// What a VM is made from, whichever container it boots for.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct VmConfig {
+    pub policy: Option<String>,
+    pub hostname: String,
+    pub sysctls: Vec<(String, String)>,
+    pub cgroup: Option<PathBuf>,
+    pub cpus: Option<u64>,
+    pub memory_limit: Option<u64>,
+    /// The PCI addresses that its latest VM has.
+    pub devices: BTreeSet<String>,
+    /// Where the members of its pod have been able to write.
+    pub writable: BTreeSet<PathBuf>,
 }
 
 /// As the OCI runtime specification has it, with runc's `paused`.
@@ -77,20 +92,29 @@ pub enum Status {
 /// Names one process, even after its id has passed to another.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Handle {
-    /// Its id.
     pub pid: u32,
     started: u64,
 }
 
 /// A container's directory, which no other command changes meanwhile.
-pub(crate) struct LockedState {
-    pub(crate) state: State,
+pub struct LockedState {
+    pub state: State,
     directory: PathBuf,
     _lock: File,
 }
 
 impl Runtime {
-    /// The container with this id.
+    pub fn new(root: Option<&Path>) -> Result<Self> {
+        let per_user = std::env::var_os("XDG_RUNTIME_DIR").filter(|own| !own.is_empty());
+        let root = match (root, per_user) {
+            (Some(root), _) => root.into(),
+            (None, Some(base)) if !is_host_root() => Path::new(&base).join("casemate-oci"),
+            _ if rustix::process::geteuid().is_root() => "/run/casemate-oci".into(),
+            _ => bail!("pass --root, or set XDG_RUNTIME_DIR"),
+        };
+        Ok(Self { root: std::path::absolute(root)? })
+    }
+
     pub fn state(&self, id: &str) -> Result<State> {
         let bytes = fs::read(self.directory(id)?.join(FILE)).map_err(|error| missing(error, id))?;
         let mut state =
@@ -114,7 +138,7 @@ impl Runtime {
         Ok(all)
     }
 
-    pub(crate) fn lock(&self, id: &str) -> Result<LockedState> {
+    pub fn lock(&self, id: &str) -> Result<LockedState> {
         let directory = self.directory(id)?;
         let lock = File::open(&directory).map_err(|error| missing(error, id))?;
         lock.lock()?;
@@ -122,7 +146,7 @@ impl Runtime {
     }
 
     /// Takes an id that no container has.
-    pub(crate) fn claim(&self, state: State) -> Result<LockedState> {
+    pub fn claim(&self, state: State) -> Result<LockedState> {
         let directory = self.directory(&state.id)?;
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.root);
         made.with_context(|| format!("cannot make {} (--root moves it)", self.root.display()))?;
@@ -130,11 +154,8 @@ impl Runtime {
         let draft = tempfile::tempdir_in(&self.root)?;
         let lock = File::open(&draft)?;
         lock.lock()?;
-        let locked = LockedState {
-            state: State { version: VERSION, ..state },
-            directory: draft.path().into(),
-            _lock: lock,
-        };
+        let state = State { version: VERSION, ..state };
+        let locked = LockedState { state, directory: draft.path().into(), _lock: lock };
         locked.save()?;
         match fs::rename(draft.keep(), &directory) {
             Ok(()) => Ok(LockedState { directory, ..locked }),
@@ -159,16 +180,9 @@ impl Runtime {
 }
 
 /// The error for a container that is not there. Orchestrators know its words.
-#[derive(Debug)]
-pub(crate) struct Missing(String);
-
-impl std::fmt::Display for Missing {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "container does not exist: {}", self.0)
-    }
-}
-
-impl std::error::Error for Missing {}
+#[derive(Debug, thiserror::Error)]
+#[error("container does not exist: {0}")]
+pub struct Missing(String);
 
 fn missing(error: io::Error, id: &str) -> anyhow::Error {
     match error.kind() {
@@ -193,22 +207,15 @@ impl State {
         })
     }
 
-    /// Its command line.
     pub fn command(&self) -> String {
-        self.process
-            .as_ref()
-            .and_then(|own| own.args().as_ref())
-            .map(|args| args.join(" "))
-            .unwrap_or_default()
+        let args = self.process.as_ref().and_then(|own| own.args().as_deref());
+        args.unwrap_or_default().join(" ")
     }
 
     /// The way to its supervisor, if that is running.
-    pub(crate) fn client(&self) -> Result<Option<Client>> {
-        Ok(self
-            .run
-            .as_deref()
-            .filter(|directory| directory.exists())
-            .map_or(Ok(None), Client::connect)?)
+    pub fn client(&self) -> Result<Option<Client>> {
+        let run = self.run.as_deref().filter(|directory| directory.exists());
+        Ok(run.map_or(Ok(None), Client::connect)?)
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
@@ -221,23 +228,23 @@ impl State {
 }
 
 impl LockedState {
-    pub(crate) fn save(&self) -> Result<()> {
+    pub fn save(&self) -> Result<()> {
         write_whole(&self.directory.join(FILE), &serde_json::to_vec(&self.state)?)
     }
 
-    pub(crate) fn remove(self) -> Result<()> {
+    pub fn remove(self) -> Result<()> {
         fs::remove_dir_all(&self.directory)
             .with_context(|| format!("cannot remove {}", self.directory.display()))
     }
 }
 
 impl Handle {
-    pub(crate) fn of(pid: u32) -> Result<Self> {
+    pub fn of(pid: u32) -> Result<Self> {
         Ok(Self { pid, started: Stat::of(pid)?.context("a process has vanished")?.started })
     }
 
     /// Its pidfd, unless it has ended.
-    pub(crate) fn open(self) -> Option<OwnedFd> {
+    pub fn open(self) -> Option<OwnedFd> {
         let pid = Pid::from_raw(self.pid.try_into().ok()?)?;
         let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
         let stat = Stat::of(self.pid).ok()??;
@@ -245,12 +252,12 @@ impl Handle {
             .then_some(pidfd)
     }
 
-    pub(crate) fn signal(self, signal: Signal) {
+    pub fn signal(self, signal: Signal) {
         let _ = self.open().map(|pidfd| rustix::process::pidfd_send_signal(pidfd, signal));
     }
 
     /// Whether it has ended by then.
-    pub(crate) fn wait(self, limit: Option<Duration>) -> bool {
+    pub fn wait(self, limit: Option<Duration>) -> bool {
         self.open().is_none_or(|pidfd| ends_within(&pidfd, limit))
     }
 }
@@ -261,8 +268,14 @@ fn ends_within(pidfd: &OwnedFd, limit: Option<Duration>) -> bool {
     rustix::io::retry_on_intr(|| rustix::event::poll(watched, limit.as_ref())) == Ok(1)
 }
 
+/// Whether this process is the host's root, and not just that of a user namespace.
+pub fn is_host_root() -> bool {
+    let all = IdMappings::all().ok().flatten();
+    all.is_some_and(|all| all.users.iter().any(|ids| ids.count == u32::MAX))
+}
+
 /// No reader sees a part of it.
-pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let mut draft =
             tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;

@@ -1,7 +1,7 @@
 //! The VM of a pod or a lone container. It boots for the first container that has a process, and so
 //! knows that one's devices.
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -14,7 +14,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use casemate_assure::was_contained;
 use casemate_control::Client;
-use casemate_gpus::DeviceRequest;
 use casemate_jailer::join_cgroup;
 use casemate_protocol::machine::{MAX_CPUS, MAX_MEMORY_MIB};
 use casemate_state::Home;
@@ -23,37 +22,15 @@ use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::read_small;
+use crate::bundle::{BootOptions, read_small};
+use crate::log;
 use crate::settings::{Ports, Settings};
-use crate::state::{Handle, LockedState};
+use crate::state::{Handle, LockedState, VmConfig};
 
 /// What the guest's kernel and init take, besides a 32nd of its memory.
 const KERNEL_MIB: u64 = 128;
 
-/// What a VM is made from, whichever container it boots for.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct VmConfig {
-    pub policy: Option<String>,
-    pub hostname: String,
-    pub sysctls: Vec<(String, String)>,
-    pub cgroup: Option<PathBuf>,
-    pub cpus: Option<u64>,
-    pub memory_limit: Option<u64>,
-    /// The PCI addresses that its latest VM has.
-    pub devices: BTreeSet<String>,
-    /// Where the members of its pod have been able to write.
-    pub writable: BTreeSet<PathBuf>,
-}
-
-/// What the container for which a VM boots adds to that.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct BootOptions {
-    pub devices: BTreeSet<String>,
-    pub resolver: Option<PathBuf>,
-    pub oom_score: Option<i32>,
-}
-
-/// A supervisor's standard input.
+/// A supervisor's stdin.
 #[derive(Serialize, Deserialize)]
 struct Boot {
     settings: Option<PathBuf>,
@@ -67,7 +44,7 @@ struct Boot {
 }
 
 /// Gives the directory of a run whose VM has the devices. One that lacks some is replaced, if it is idle.
-pub(crate) fn provide(
+pub fn provide(
     pod: &mut LockedState,
     boot_options: BootOptions,
     settings: &Settings,
@@ -102,19 +79,22 @@ pub(crate) fn provide(
         boot_options,
     };
     let mut command = Command::new(std::env::current_exe()?);
+    log::pass_to(&mut command);
     command.arg("supervise").current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut child = command.stderr(Stdio::null()).spawn().context("cannot start a supervisor")?;
+    let mut child = command.spawn().context("cannot start a supervisor")?;
     child.stdin.take().context("no pipe")?.write_all(&serde_json::to_vec(&boot)?)?;
     let answer: Result<PathBuf, String> =
         serde_json::from_reader(child.stdout.take().context("no pipe")?)
-            .context("the supervisor has ended without a word")?;
+            .context("the supervisor has ended before it answered: --log and --debug show why")?;
     let run = state.run.insert(answer.map_err(|reason| anyhow!(reason))?).clone();
     pod.save().map(|()| run)
 }
 
-/// The life of a supervisor. It answers on standard output, with its run's directory or its failure.
+/// The life of a supervisor. It answers on stdout, with its run's directory or its failure.
 pub fn supervise() -> Result<()> {
+    let has_answered = Cell::new(false);
     let answer = |result: Result<&Path, String>| {
+        has_answered.set(true);
         let mut output = io::stdout();
         let is_heard = serde_json::to_writer(&output, &result).is_ok() && output.flush().is_ok();
         let _ = File::options().write(true).open("/dev/null").map(rustix::stdio::dup2_stdout);
@@ -131,17 +111,18 @@ pub fn supervise() -> Result<()> {
             thread::spawn(move || {
                 // If `create` was killed meanwhile, nothing knows of this VM.
                 boot.proxy.wait((!is_heard).then_some(Duration::ZERO));
-                Client::connect(&directory)
-                    .ok()
-                    .flatten()
-                    .map(|client| client.stop(Duration::ZERO).is_ok())
+                if let Ok(Some(client)) = Client::connect(&directory) {
+                    let _ = client.stop(Duration::ZERO);
+                }
             });
             Ok(())
         })
         .map(drop)
     };
-    run().inspect_err(|error| {
-        answer(Err(format!("{error:#}")));
+    // `create` logs an error that it is told of.
+    run().or_else(|error| {
+        let is_logged = !has_answered.get() && answer(Err(format!("{error:#}")));
+        if is_logged { Ok(()) } else { Err(error) }
     })
 }
 
@@ -149,8 +130,8 @@ impl Boot {
     fn prepare(&self) -> Result<(Home, Spec)> {
         let Self { vm, boot_options, .. } = self;
         let settings = Settings::load(self.settings.as_deref())?;
-        let home = settings.home(|_| ())?;
-        let chosen = settings.policy(vm.policy.as_deref())?;
+        let home = settings.home()?;
+        let policy = settings.policy(vm.policy.as_deref())?;
         home.reconcile();
         if let Some(path) = &vm.cgroup {
             join_cgroup(path, std::process::id(), &mut Vec::new())?;
@@ -173,12 +154,8 @@ impl Boot {
             namespace: if is_on_host { None } else { self.open_network()? },
             ports,
         };
-        let wants = vm
-            .devices
-            .iter()
-            .map(|address| address.parse::<DeviceRequest>().map_err(anyhow::Error::from));
         let gpus = GpuRequest {
-            wants: wants.collect::<Result<_>>()?,
+            wants: vm.devices.iter().map(|address| address.parse()).collect::<Result<_, _>>()?,
             allow_no_reset: settings.gpu.allow_no_reset,
             scrub: settings.gpu.scrub.clone(),
         };
@@ -193,6 +170,7 @@ impl Boot {
             main: None,
             is_single: self.is_single,
             other_policies: settings.all_policies()?,
+            policy_files: settings.policy_files().into_iter().map(Into::into).collect(),
             hidden: Some(self.root.clone()),
             cpus: vm
                 .cpus
@@ -202,8 +180,7 @@ impl Boot {
             driver: settings.gpu.driver.filter(|_| !gpus.wants.is_empty()),
             gpus,
             kernel: settings.kernel.map(Into::into),
-            policy: chosen.policy,
-            policy_files: chosen.files.into_iter().map(Into::into).collect(),
+            policy,
             network: Some(network),
             published: Vec::new(),
             boot_timeout: settings.boot_timeout,
@@ -234,7 +211,7 @@ impl Boot {
 }
 
 /// Whether two files stand for one namespace.
-pub(crate) fn is_same(a: &Path, b: &Path) -> Result<bool> {
+pub fn is_same(a: &Path, b: &Path) -> Result<bool> {
     let find = |path: &Path| {
         let file = fs::metadata(path)
             .with_context(|| format!("cannot find the namespace {}", path.display()))?;

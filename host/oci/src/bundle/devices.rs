@@ -83,11 +83,6 @@ fn bound_members(group: &str) -> Vec<String> {
         fs::read_link(entry.path().join("driver"))
             .is_ok_and(|own| own.to_string_lossy().contains("vfio"))
     };
-    entries
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(is_bound)
-        .flat_map(|own| own.file_name().into_string())
-        .collect()
+    let bound = entries.into_iter().flatten().flatten().filter(is_bound);
+    bound.flat_map(|own| own.file_name().into_string()).collect()
 }

@@ -7,6 +7,7 @@ mod refusals;
 mod resources;
 mod seccomp;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
@@ -20,9 +21,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::State;
 use crate::settings::Settings;
-use crate::vm::{BootOptions, VmConfig};
+use crate::state::{State, VmConfig};
 use devices::Devices;
 use mounts::Mounts;
 pub use mounts::{mount_options, read_small, writable_binds};
@@ -65,9 +65,12 @@ pub enum Namespace {
     Joined(PathBuf),
 }
 
-pub struct ContainerConfig {
-    pub container: BundleSpec,
-    pub boot_options: BootOptions,
+/// What the container for which a VM boots adds to its [`VmConfig`].
+#[derive(Serialize, Deserialize)]
+pub struct BootOptions {
+    pub devices: BTreeSet<String>,
+    pub resolver: Option<PathBuf>,
+    pub oom_score: Option<i32>,
 }
 
 impl Config {
@@ -82,7 +85,7 @@ impl Config {
         let linux =
             serde_json::from_value(json["linux"].as_object().cloned().unwrap_or_default().into())?;
         let this = Self { directory, spec, linux, not_applied: Vec::new() };
-        Ok(Self { not_applied: refusals::sift(&json, this.role() != Role::Single)?, ..this })
+        Ok(Self { not_applied: refusals::check(&json, this.role() != Role::Single)?, ..this })
     }
 
     pub fn annotation(&self, name: &str) -> Option<&str> {
@@ -177,30 +180,32 @@ impl Config {
         Ok(Some(path.into()))
     }
 
-    pub fn hooks_of_creation(&self) -> impl Iterator<Item = &Hook> {
-        self.spec
-            .hooks()
-            .iter()
-            .flat_map(|own| [own.prestart(), own.create_runtime()])
-            .flatten()
-            .flatten()
+    pub fn creation_hooks(&self) -> impl Iterator<Item = &Hook> {
+        let hooks = self.spec.hooks().iter();
+        hooks.flat_map(|own| [own.prestart(), own.create_runtime()]).flatten().flatten()
     }
 
     pub fn state(&self, id: &str) -> State {
-        let mut state = State::default();
         let hooks = self.spec.hooks().clone().unwrap_or_default();
-        state.id = id.into();
-        state.bundle = self.directory.clone();
-        state.rootfs = self.rootfs();
-        state.created = format!("{:.9}", jiff::Timestamp::now());
-        state.annotations = self.spec.annotations().clone().into_iter().flatten().collect();
-        state.process = self.spec.process().clone();
-        state.poststart = hooks.poststart().clone().unwrap_or_default();
-        state.poststop = hooks.poststop().clone().unwrap_or_default();
-        state
+        State {
+            id: id.into(),
+            bundle: self.directory.clone(),
+            rootfs: self.rootfs(),
+            created: format!("{:.9}", jiff::Timestamp::now()),
+            annotations: self.spec.annotations().clone().into_iter().flatten().collect(),
+            process: self.spec.process().clone(),
+            poststart: hooks.poststart().clone().unwrap_or_default(),
+            poststop: hooks.poststop().clone().unwrap_or_default(),
+            is_pause: self.role() == Role::Pause,
+            ..State::default()
+        }
     }
 
-    pub fn container_config(&self, vm: &VmConfig, settings: &Settings) -> Result<ContainerConfig> {
+    pub fn container_config(
+        &self,
+        vm: &VmConfig,
+        settings: &Settings,
+    ) -> Result<(BundleSpec, BootOptions)> {
         let process = self.spec.process().as_ref().context("config.json has no process")?;
         let root = self.spec.root().as_ref().context("config.json has no root")?;
         let is_member = matches!(self.role(), Role::Member(_));
@@ -226,12 +231,11 @@ impl Config {
         };
         let mut devices = Devices::default();
         self.linux.devices().iter().flatten().try_for_each(|device| devices.add_listed(device))?;
-        let mut mounts = Mounts::new(top, &self.directory, &hostname, settings.protect_git);
-        self.spec
-            .mounts()
-            .iter()
-            .flatten()
-            .try_for_each(|mount| mounts.add(mount, &mut devices))?;
+        let mut mounts =
+            Mounts::new(top, self.directory.clone(), hostname.clone(), settings.protect_git);
+        for mount in self.spec.mounts().iter().flatten() {
+            mounts.add(mount, &mut devices)?;
+        }
         let elsewhere = vm.writable.iter().cloned().chain(settings.writable_roots()?);
         let (mounts, binds, resolver) = mounts.finish(elsewhere.collect())?;
         let paths = |all: &Option<Vec<String>>| {
@@ -258,18 +262,13 @@ impl Config {
         let directory = self.directory.clone();
         let not_applied = self.not_applied.clone();
         let State { poststart, poststop, .. } = self.state("");
-        let hooks = self.hooks_of_creation().chain(&poststart).chain(&poststop);
+        let hooks = self.creation_hooks().chain(&poststart).chain(&poststop);
         let inputs = hooks.flat_map(|hook| crate::hooks::inputs(hook, &directory, &binds));
         let protected = inputs.chain([directory.join("config.json")]).collect();
         let owners = self.owners()?;
-        Ok(ContainerConfig {
-            container: BundleSpec { directory, bundle, binds, protected, owners, not_applied },
-            boot_options: BootOptions {
-                devices: devices.addresses,
-                resolver,
-                oom_score: process.oom_score_adj(),
-            },
-        })
+        let oom_score = process.oom_score_adj();
+        let boot_options = BootOptions { devices: devices.addresses, resolver, oom_score };
+        Ok((BundleSpec { directory, bundle, binds, protected, owners, not_applied }, boot_options))
     }
 
     fn rootfs(&self) -> PathBuf {

@@ -34,9 +34,9 @@ const FLAGS: [(&str, &str, Flags); 14] = [
 ];
 /// Those that ask for what is so anyway, or are read elsewhere.
 const OTHERS: [&str; 6] = ["bind", "rbind", "defaults", "private", "rprivate", "tmpcopyup"];
-const KERNELS: [&str; 5] = ["proc", "sysfs", "tmpfs", "devpts", "mqueue"];
+const KERNEL_FILE_SYSTEMS: [&str; 5] = ["proc", "sysfs", "tmpfs", "devpts", "mqueue"];
 /// A rootless bundle binds these from the host, where it may not mount them.
-const STOOD_FOR: [(&str, &str); 5] = [
+const BOUND_FROM_HOST: [(&str, &str); 5] = [
     ("/proc", "proc"),
     ("/sys", "sysfs"),
     ("/dev/pts", "devpts"),
@@ -50,7 +50,8 @@ const TMPFS_MAGIC: i64 = 0x0102_1994;
 /// The largest file that is passed as text.
 const TEXT_LIMIT: u64 = 1 << 20;
 
-pub struct Mounts<'a> {
+#[derive(Default)]
+pub struct Mounts {
     all: Vec<Mount>,
     binds: Vec<Bind>,
     /// The source of each bind, whatever it has become.
@@ -59,8 +60,8 @@ pub struct Mounts<'a> {
     copies: Vec<(usize, PathBuf)>,
     /// The orchestrator's `resolv.conf`, which is for the broker.
     resolver: Option<PathBuf>,
-    bundle: &'a Path,
-    hostname: &'a str,
+    bundle: PathBuf,
+    hostname: String,
     protect_git: bool,
 }
 
@@ -89,10 +90,9 @@ pub fn propagation(name: Option<&str>) -> Result<Option<u32>> {
     Ok(Some((kind | depth).bits()))
 }
 
-impl<'a> Mounts<'a> {
-    pub fn new(root: Bind, bundle: &'a Path, hostname: &'a str, protect_git: bool) -> Self {
-        let (all, sources, copies, resolver) = Default::default();
-        Self { all, binds: vec![root], sources, copies, resolver, bundle, hostname, protect_git }
+impl Mounts {
+    pub fn new(root: Bind, bundle: PathBuf, hostname: String, protect_git: bool) -> Self {
+        Self { binds: vec![root], bundle, hostname, protect_git, ..Self::default() }
     }
 
     pub fn add(&mut self, mount: &oci_spec::runtime::Mount, devices: &mut Devices) -> Result<()> {
@@ -119,7 +119,7 @@ impl<'a> Mounts<'a> {
             let mount = &mut self.all[*index];
             let text = String::from_utf8_lossy(&bytes).into_owned();
             let is_hosts = mount.path == Path::new(HOSTS);
-            mount.source = Source::Text(if is_hosts { hosts(&text, self.hostname) } else { text });
+            mount.source = Source::Text(if is_hosts { hosts(&text, &self.hostname) } else { text });
         }
         let needs = [
             ("/dev", kernel("tmpfs", "mode=755")),
@@ -161,7 +161,7 @@ impl<'a> Mounts<'a> {
                 }
                 None if ["shared", "slave"].contains(&option.trim_start_matches('r')) => {
                     bail!(
-                        "it has the option {option}, and no mount crosses between host and guest"
+                        "it has the option {option}, and no mount propagates between host and guest"
                     );
                 }
                 None if option.starts_with("context=") || option.ends_with("unbindable") => {}
@@ -184,16 +184,12 @@ impl<'a> Mounts<'a> {
             Source::Cgroup
         } else {
             ensure!(
-                KERNELS.contains(&kind),
+                KERNEL_FILE_SYSTEMS.contains(&kind),
                 "the guest mounts no {kind:?}: mount it on the host, and bind that"
             );
             let name = name.to_string_lossy().into();
-            Source::Kernel {
-                kind: kind.into(),
-                name,
-                options: rest.join(","),
-                is_copy: has("tmpcopyup"),
-            }
+            let is_copy = has("tmpcopyup");
+            Source::Kernel { kind: kind.into(), name, options: rest.join(","), is_copy }
         };
         self.all.push(Mount { source, path: path.into(), flags: flags.bits() });
         Ok(())
@@ -208,7 +204,7 @@ impl<'a> Mounts<'a> {
         devices: &mut Devices,
     ) -> Result<Option<Source>> {
         if let Some((_, kind)) =
-            STOOD_FOR.iter().find(|own| host == path && path == Path::new(own.0))
+            BOUND_FROM_HOST.iter().find(|own| host == path && path == Path::new(own.0))
         {
             return Ok(Some(match *kind {
                 "cgroup" => Source::Cgroup,
@@ -220,12 +216,8 @@ impl<'a> Mounts<'a> {
         self.sources.push(host.clone());
         if file.file_type().is_char_device() || file.file_type().is_block_device() {
             let numbers = (rustix::fs::major(file.rdev()), rustix::fs::minor(file.rdev()));
-            let node = Node {
-                path: path.into(),
-                mode: file.mode(),
-                numbers,
-                owner: Owner { uid: 0, gid: 0 },
-            };
+            let owner = Owner { uid: 0, gid: 0 };
+            let node = Node { path: path.into(), mode: file.mode(), numbers, owner };
             return devices.add(node).map(|()| None);
         }
         ensure!(
@@ -324,7 +316,7 @@ mod tests {
             Bind { host: bundle.into(), guest: "/".into(), is_writable: false, protect_git: false };
         let mount =
             serde_json::json!({ "destination": at, "type": "bind", "source": "volume/link" });
-        let mut mounts = Mounts::new(root, bundle, "web", true);
+        let mut mounts = Mounts::new(root, bundle.into(), "web".into(), true);
         mounts.add(&serde_json::from_value(mount)?, &mut Devices::default())?;
         Ok(mounts.finish(elsewhere)?.0)
     }

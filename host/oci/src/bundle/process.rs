@@ -19,7 +19,7 @@ const RESOURCES: [oci_spec::runtime::PosixRlimitType; 16] = [
 /// From a file of its own.
 pub fn read_process(path: &Path) -> Result<Process> {
     let (process, json) = super::read_json(path)?;
-    super::refusals::sift(&serde_json::json!({ "process": json }), false).map(|_| process)
+    super::refusals::check(&serde_json::json!({ "process": json }), false).map(|_| process)
 }
 
 pub fn command(process: &Process) -> Result<Command> {

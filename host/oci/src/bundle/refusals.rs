@@ -36,7 +36,7 @@ const REFUSED: [(&str, &str); 25] = [
 const CPUSET: [&str; 2] = ["linux.resources.cpu.cpus", "linux.resources.cpu.mems"];
 /// Orchestrators set these by themselves, to keep a container from the host's kernel, which the guest
 /// does not share.
-const MOOT: [&str; 4] = [
+const IGNORED: [&str; 4] = [
     "process.apparmorProfile",
     "process.selinuxLabel",
     "linux.mountLabel",
@@ -52,10 +52,10 @@ const STOCK_PROFILES: [&str; 6] = [
     "nerdctl-default",
 ];
 
-/// Gives the names of those that are there, and can be left out.
-pub fn sift(config: &Value, is_in_pod: bool) -> Result<Vec<String>> {
+/// Refuses those that are set. Gives the names of the settings that are set, and can be left out.
+pub fn check(config: &Value, is_in_pod: bool) -> Result<Vec<String>> {
     let find = |name: &str| name.split('.').fold(config, |value, part| &value[part]);
-    let excused = || MOOT.iter().chain(CPUSET.iter().filter(|_| is_in_pod));
+    let excused = || IGNORED.iter().chain(CPUSET.iter().filter(|_| is_in_pod));
     for (name, why) in REFUSED {
         if is_set(find(name)) && !excused().any(|own| *own == name) {
             bail!("{name} cannot be honoured: {why}");
@@ -65,11 +65,11 @@ pub fn sift(config: &Value, is_in_pod: bool) -> Result<Vec<String>> {
     if pages.into_iter().any(|own| is_set(&own["limit"])) {
         bail!("linux.resources.hugepageLimits cannot be honoured: the guest has no huge pages");
     }
-    let profile = find(MOOT[0]).as_str().unwrap_or_default();
+    let profile = find(IGNORED[0]).as_str().unwrap_or_default();
     if !profile.is_empty() && !STOCK_PROFILES.iter().any(|start| profile.starts_with(start)) {
         bail!(
             "{} {profile:?} cannot be honoured: the guest has none of the host's profiles",
-            MOOT[0]
+            IGNORED[0]
         );
     }
     if find("hooks").to_string().contains("/nvidia-container-") {

@@ -11,7 +11,7 @@ pub const PERIOD: u64 = 100_000;
 /// For `update`, from a file or with `-` from standard input.
 pub fn read_limits(path: &Path) -> Result<Vec<(String, String)>> {
     let (resources, json) = super::read_json(path)?;
-    super::refusals::sift(&serde_json::json!({ "linux": { "resources": json } }), true)?;
+    super::refusals::check(&serde_json::json!({ "linux": { "resources": json } }), true)?;
     limits(&resources)
 }
 

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use casemate_oci::{ExecOverrides, ProcessOptions};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::log::Log;
 
 /// Runs OCI containers and pods in Casemate's microVMs
 #[derive(Parser)]
@@ -28,21 +28,15 @@ pub struct Cli {
     /// The directory of the containers' state [default: casemate-oci in /run, or in XDG_RUNTIME_DIR]
     #[arg(long, value_name = "DIR")]
     pub root: Option<PathBuf>,
-    /// Add errors and warnings to this file too
-    #[arg(long, value_name = "FILE")]
-    pub log: Option<PathBuf>,
-    /// The form that they take
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
-    pub log_format: LogFormat,
+    #[command(flatten)]
+    pub log: Log,
     /// Read a bundle's cgroup as SLICE:PREFIX:NAME
     #[arg(long)]
     pub systemd_cgroup: bool,
     /// Has no effect: what is possible without root is found out
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     rootless: Option<String>,
-    /// Has no effect
-    #[arg(long)]
-    debug: bool,
+
     #[command(subcommand)]
     pub command: Command,
 }
@@ -84,18 +78,18 @@ pub enum Command {
     },
     /// Run another process in a container
     Exec(Box<Exec>),
-    /// Have the guest stop a container's processes
+    /// Freeze a container's processes
     Pause { id: String },
-    /// Have it let them go on
+    /// Thaw them
     Resume { id: String },
     /// Change a container's limits, within the size of its VM
     Update {
-        /// A file that holds `linux.resources`, or - for standard input
+        /// A file that holds `linux.resources`, or - for stdin
         #[arg(short, long, value_name = "FILE")]
         resources: PathBuf,
         id: String,
     },
-    /// Show the process of the host that stands for a container
+    /// Show a container's proxy process on the host
     Ps {
         #[arg(short, long, default_value = "table")]
         format: Format,
@@ -111,7 +105,7 @@ pub enum Command {
         #[arg(short, long)]
         quiet: bool,
     },
-    /// Print what the guest says that a container takes, as lines of JSON
+    /// Print a container's resource usage, as the guest reports it, in lines of JSON
     Events {
         /// The time between lines
         #[arg(long, value_name = "TIME", default_value = "5s", value_parser = interval)]
@@ -123,7 +117,7 @@ pub enum Command {
     },
     /// Print what is supported, as JSON
     Features,
-    /// Check the operator's settings, and hold each policy against the ceiling
+    /// Check the operator's settings, and each policy against the ceiling
     Check,
     #[command(hide = true)]
     Supervise,
@@ -141,7 +135,7 @@ pub struct Create {
     #[arg(short, long, value_name = "DIR", default_value = ".")]
     pub bundle: PathBuf,
     #[command(flatten)]
-    pub holding: Holding,
+    pub options: ProcessOptions,
     /// Has no effect
     #[arg(long)]
     no_pivot: bool,
@@ -160,86 +154,50 @@ pub struct Exec {
     #[arg(short, long)]
     pub detach: bool,
     #[command(flatten)]
-    pub holding: Holding,
+    pub options: ProcessOptions,
     /// Its working directory
     #[arg(long, value_name = "DIR")]
-    cwd: Option<PathBuf>,
-    /// Set a variable
+    pub cwd: Option<PathBuf>,
+    /// Set an environment variable
     #[arg(short, long, value_name = "NAME=VALUE")]
-    env: Vec<String>,
+    pub env: Vec<String>,
     /// Give it a terminal
     #[arg(short, long)]
-    tty: bool,
+    pub tty: bool,
     /// Who runs it
     #[arg(short, long, value_name = "UID[:GID]", value_parser = user)]
-    user: Option<(u32, Option<u32>)>,
+    pub user: Option<(u32, Option<u32>)>,
     /// Add a group
     #[arg(short = 'g', long, value_name = "GID")]
-    additional_gids: Vec<u32>,
+    pub additional_gids: Vec<u32>,
     /// Add a capability
     #[arg(short, long, value_name = "NAME")]
-    cap: Vec<String>,
+    pub cap: Vec<String>,
     /// Let it gain no privileges
     #[arg(long)]
-    no_new_privs: bool,
+    pub no_new_privs: bool,
     pub id: String,
     #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "CMD")]
-    command: Vec<String>,
+    pub command: Vec<String>,
 }
 
 #[derive(Args)]
-pub struct Holding {
-    /// Send the near end of its terminal to this socket
+pub struct ProcessOptions {
+    /// Send the master of its pseudoterminal to this socket
     #[arg(long, value_name = "PATH")]
-    console_socket: Option<PathBuf>,
-    /// Write the id of the process that stands for it here
+    pub console_socket: Option<PathBuf>,
+    /// Write the id of its proxy process here
     #[arg(long, value_name = "FILE")]
-    pid_file: Option<PathBuf>,
+    pub pid_file: Option<PathBuf>,
     /// Must be 0
     #[arg(long, value_name = "N", default_value_t = 0)]
-    preserve_fds: u32,
+    pub preserve_fds: u32,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
     Table,
     Json,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-impl Holding {
-    pub fn options(&self, is_foreground: bool) -> Result<ProcessOptions> {
-        ensure!(
-            self.preserve_fds == 0,
-            "--preserve-fds cannot be honoured: no descriptor reaches a VM"
-        );
-        Ok(ProcessOptions {
-            console_socket: self.console_socket.clone(),
-            pid_file: self.pid_file.clone(),
-            is_foreground,
-        })
-    }
-}
-
-impl Exec {
-    pub fn changes(&self) -> ExecOverrides {
-        ExecOverrides {
-            args: self.command.clone(),
-            env: self.env.clone(),
-            cwd: self.cwd.clone(),
-            user: self.user,
-            groups: self.additional_gids.clone(),
-            capabilities: self.cap.clone(),
-            terminal: self.tty,
-            no_new_privs: self.no_new_privs,
-        }
-    }
 }
 
 fn signal(text: &str) -> Result<i32, &'static str> {

@@ -4,12 +4,12 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use casemate_oci::{Runtime, State, Status};
 use casemate_protocol::bundle::ContainerOp;
 use casemate_state::printable;
 use serde_json::{Value, json};
 
 use crate::arguments::Format;
+use crate::state::{Runtime, State, Status};
 
 pub fn json(value: &Value) -> io::Result<()> {
     writeln!(io::stdout(), "{value:#}")
