@@ -9,7 +9,7 @@ use casemate_collector::{Collector, Settings};
 use casemate_state::{Home, is_running};
 use serde_json::json;
 
-use crate::{NO, YES, note, say, say_json, units};
+use crate::{NO, YES, note, say_result, units};
 
 #[derive(clap::Args)]
 #[command(
@@ -64,40 +64,34 @@ pub fn collect(args: CollectArgs) -> Result<u8> {
     let tokens = collector.tokens.to_string_lossy();
     let certificate = collector.certificate.to_string_lossy();
     let url = format!("https://{host}:{}", address.port());
-    if args.json {
-        let retention = retention.as_secs();
-        let about = json!({ "address": address, "url": url, "key": key, "tokens": tokens, "certificate": certificate, "retention_seconds": retention });
-        say_json(&about.to_string())?;
-    } else {
-        let retention = retention.as_secs_f64() / 86400.0;
-        let text = format!(
-            "Listening on {address}. A run is kept for {retention:.1} days after the last addition to it.\n\
-             Give each runner a line of {tokens} as collector.token, and {certificate} as collector.pem.\n\
-             Then add this to its policy:\n\n\
-             [collector]\nurl = \"{url}\"\nkey = \"{key}\"\ntoken = {{ file = \"collector.token\" }}\nca = \"collector.pem\""
-        );
-        text.lines().try_for_each(say)?;
-    }
+    let about = json!({
+        "address": address, "url": url, "key": key, "tokens": tokens, "certificate": certificate,
+        "retention_seconds": retention.as_secs(),
+    });
+    let days = retention.as_secs_f64() / 86400.0;
+    let text = format!(
+        "Listening on {address}. A run is kept for {days:.1} days after the last addition to it.\n\
+         Give each runner a line of {tokens} as collector.token, and {certificate} as collector.pem.\n\
+         Then add this to its policy:\n\n\
+         [collector]\nurl = \"{url}\"\nkey = \"{key}\"\ntoken = {{ file = \"collector.token\" }}\nca = \"collector.pem\""
+    );
+    say_result(args.json, &about, &text)?;
     match collector.serve()? {}
 }
 
 pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
     let directory = home.find(Some(&args.run))?;
     let policy = casemate_state::read_policy(&args.policy)?;
-    ensure!(
-        !is_running(&directory),
-        "{} is running, and its supervisor delivers its record",
-        args.run
-    );
+    let run = &args.run;
+    ensure!(!is_running(&directory), "{run} is running, and its supervisor delivers its record");
     let collector = policy
         .collector
         .as_ref()
         .with_context(|| format!("{} has no [collector]", args.policy.display()))?;
     home.check_author(&args.policy)?;
     let uploader = casemate_supervisor::uploader(home, &policy, collector)?;
-    let events = match uploader
-        .deliver(&directory, &directory.file_name().unwrap_or_default().to_string_lossy())
-    {
+    let id = directory.file_name().unwrap_or_default().to_string_lossy();
+    let events = match uploader.deliver(&directory, &id) {
         Ok(events) => events,
         Err(error) if !error.is_refusal() => {
             return Err(error).context("cannot deliver the record");
@@ -107,10 +101,7 @@ pub fn deliver(home: &Home, args: &DeliverArgs) -> Result<u8> {
             return Ok(NO);
         }
     };
-    if args.json {
-        say_json(&json!({ "events": events }).to_string())?;
-    } else {
-        say(&format!("the collector has cosigned {events} events"))?;
-    }
+    let text = format!("the collector has cosigned {events} events");
+    say_result(args.json, &json!({ "events": events }), &text)?;
     Ok(YES)
 }

@@ -8,7 +8,7 @@ use casemate_state::Home;
 use serde_json::json;
 
 use crate::record::{self, Keys};
-use crate::{CANNOT_TELL, NO, YES, say, say_json};
+use crate::{CANNOT_TELL, NO, YES, say, say_json, say_result};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  casemate contain work isolate && casemate assure work")]
@@ -55,13 +55,11 @@ pub fn contain(home: &Home, args: &ContainArgs) -> Result<u8> {
     let was_running = told.with_context(|| format!("cannot contain {run}"))?.is_some();
     // Its supervisor may have had to be killed.
     home.reconcile();
-    if args.json {
-        let id = directory.file_name().unwrap_or_default().to_string_lossy();
-        say_json(&json!({ "run": id, "action": action, "was_running": was_running }).to_string())?;
-    } else {
-        let state = if was_running { done } else { "not running" };
-        say(&format!("{run} is {state}. To check that, run: casemate assure {run}"))?;
-    }
+    let id = directory.file_name().unwrap_or_default().to_string_lossy();
+    let answer = json!({ "run": id, "action": action, "was_running": was_running });
+    let state = if was_running { done } else { "not running" };
+    let text = format!("{run} is {state}. To check that, run: casemate assure {run}");
+    say_result(args.json, &answer, &text)?;
     Ok(YES)
 }
 
@@ -80,11 +78,8 @@ pub fn assure(home: &Home, args: &AssureArgs) -> Result<u8> {
         let run = &answer.run;
         say(&format!("{level}: run {run}, at {}. Ask again by {}", answer.time, answer.expires))?;
         for surface in &answer.surfaces {
-            let mut label = format!(
-                "{:10} {}",
-                variant_name(&surface.result),
-                surface.surface.replace('_', " ")
-            );
+            let result = variant_name(&surface.result);
+            let mut label = format!("{result:10} {}", surface.surface.replace('_', " "));
             for evidence in &surface.evidence {
                 say(&format!("  {:29} {evidence}", std::mem::take(&mut label)))?;
             }

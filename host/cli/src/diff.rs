@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use casemate_record::{Change, CopyDirection, Event, Kind};
+use casemate_record::{Change, CopyDirection, Event, Kind, variant_name};
 use casemate_state::{Home, printable};
 use casemate_undo::{Difference, History};
 use serde_json::json;
@@ -117,7 +117,9 @@ fn write_file(out: &mut impl Write, file: &Difference) -> io::Result<()> {
     let has_new_mode = file.change == Change::Modified && modes[0] != modes[1];
     if !modes.into_iter().all(is_plain) || file.binary && has_new_mode {
         let [old, new] = modes.map(|mode| mode.as_deref().unwrap_or("none"));
-        writeln!(out, "# {} {}: mode {old} to {new}", kind(file), quoted("", name))?;
+        let is_directory = file.kind == Kind::Directory;
+        let kind = if is_directory { "directory".into() } else { variant_name(&file.kind) };
+        writeln!(out, "# {kind} {}: mode {old} to {new}", quoted("", name))?;
     }
     let [old, new] = modes.map(|mode| mode.as_ref().filter(|_| is_plain(mode)));
     if old.is_none() && new.is_none() {
@@ -152,9 +154,8 @@ fn write_file(out: &mut impl Write, file: &Difference) -> io::Result<()> {
 fn write_line(out: &mut impl Write, line: &[u8]) -> io::Result<()> {
     let text = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line);
     for chunk in text.utf8_chunks() {
-        out.write_all(
-            Vec::from_iter(chunk.valid().split('\t').map(printable)).join("\t").as_bytes(),
-        )?;
+        let fields = Vec::from_iter(chunk.valid().split('\t').map(printable));
+        out.write_all(fields.join("\t").as_bytes())?;
         for byte in chunk.invalid() {
             // The C1 controls, to a terminal that takes bytes.
             if (0x80..0xa0).contains(byte) {
@@ -169,47 +170,26 @@ fn write_line(out: &mut impl Write, line: &[u8]) -> io::Result<()> {
 
 fn say_stat(files: impl Iterator<Item = Difference>) -> io::Result<()> {
     const BAR: usize = 40;
-    let row = |file: Difference| {
+    let row = |mut file: Difference| {
+        file.hunks = Vec::new();
         let from = file.old_name.as_ref().map(|own| quoted("", own) + " => ");
-        (
-            from.unwrap_or_default() + &quoted("", &file.name),
-            file.insertions,
-            file.deletions,
-            file.binary,
-        )
+        (from.unwrap_or_default() + &quoted("", &file.name), file)
     };
     let rows = Vec::from_iter(files.filter(|file| file.kind != Kind::Directory).map(row));
-    let width = rows.iter().map(|row| row.0.chars().count()).max().unwrap_or(0).min(80);
-    let most = rows.iter().map(|row| row.1 + row.2).max().unwrap_or(0).max(BAR);
-    for (name, insertions, deletions, is_binary) in &rows {
+    let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(80);
+    let most = rows.iter().map(|(_, file)| file.insertions + file.deletions).fold(BAR, usize::max);
+    for (name, Difference { insertions, deletions, binary, .. }) in &rows {
         let bar = |mark: &str, lines: usize| mark.repeat((lines * BAR).div_ceil(most));
-        let count = if *is_binary { "Bin".into() } else { (insertions + deletions).to_string() };
-        say(format!(
-            " {name:width$} | {count:>5} {}{}",
-            bar("+", *insertions),
-            bar("-", *deletions)
-        )
-        .trim_end())?;
+        let bars = bar("+", *insertions) + &bar("-", *deletions);
+        let count = if *binary { "Bin".into() } else { (insertions + deletions).to_string() };
+        say(format!(" {name:width$} | {count:>5} {bars}").trim_end())?;
     }
-    let (insertions, deletions) =
-        rows.iter().fold((0, 0), |sum, row| (sum.0 + row.1, sum.1 + row.2));
     let count = |number: usize, what: &str| {
         format!("{number} {what}{}", if number == 1 { "" } else { "s" })
     };
-    say(&format!(
-        " {} changed, {}(+), {}(-)",
-        count(rows.len(), "file"),
-        count(insertions, "insertion"),
-        count(deletions, "deletion")
-    ))
-}
-
-fn kind(file: &Difference) -> String {
-    if file.kind == Kind::Directory {
-        "directory".into()
-    } else {
-        casemate_record::variant_name(&file.kind)
-    }
+    let insertions = count(rows.iter().map(|(_, file)| file.insertions).sum(), "insertion");
+    let deletions = count(rows.iter().map(|(_, file)| file.deletions).sum(), "deletion");
+    say(&format!(" {} changed, {insertions}(+), {deletions}(-)", count(rows.len(), "file")))
 }
 
 /// A name as git writes it: in quotes, with octal escapes, unless it is plain text.

@@ -12,7 +12,7 @@ use casemate_supervisor::Root;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use crate::{CANNOT_TELL, YES, note, say, say_json};
+use crate::{YES, note, remove_each, say, say_json, say_result};
 use progress::Steps;
 
 #[derive(clap::Subcommand)]
@@ -36,7 +36,7 @@ pub enum Command {
   casemate image import rootfs.tar.zst --tag debian:mine
   casemate image import ./oci-layout --tag agent:v2")]
     Import {
-        /// A directory, or a tar archive that is plain, gzip, zstd or xz. `-` is standard input
+        /// A directory, or a tar archive that is plain, gzip, zstd or xz. `-` is stdin
         path: PathBuf,
         /// The image's name. If PATH holds several images, it also picks one
         #[arg(short, long, value_name = "REF")]
@@ -96,7 +96,7 @@ pub fn provide(home: &Home, reference: Option<&str>, pull: Pull) -> Result<Root>
 fn download(home: &Home, reference: &str) -> Result<Image> {
     let name = reference.parse()?;
     note(&format!("pulling {name}"));
-    home.cache().pull(&name, Arc::new(Steps::new()))
+    home.cache().pull(&name, Arc::new(Steps::default()))
 }
 
 pub fn run(home: &Home, command: Command) -> Result<u8> {
@@ -104,24 +104,24 @@ pub fn run(home: &Home, command: Command) -> Result<u8> {
         Command::Pull { reference, json } => show(&download(home, &reference)?, json),
         Command::Import { path, tag, json } => {
             let path = if path.as_os_str() == "-" { "/dev/stdin".into() } else { path };
-            show(&home.cache().import(&path, &tag.parse()?, &Steps::new())?, json)
+            show(&home.cache().import(&path, &tag.parse()?, &Steps::default())?, json)
         }
         Command::Ls { json } => list(&home.cache().images()?, json),
-        Command::Rm { references, json } => remove(home, &references, json),
+        Command::Rm { references, json } => remove_each(&references, json, |reference| {
+            let name: Name = reference.parse()?;
+            home.cache().remove_image(&name)?;
+            Ok(name.to_string())
+        }),
     }
 }
 
 fn show(image: &Image, json: bool) -> Result<u8> {
     let Image { reference, digest, disk, config, .. } = image;
-    if json {
-        let size = disk.path.metadata()?.len();
-        let report = json!({
-            "reference": reference, "digest": digest, "disk": disk.digest, "size": size, "config": config,
-        });
-        say_json(&report.to_string())?;
-    } else {
-        say(reference.as_deref().unwrap_or_default())?;
-    }
+    let size = disk.path.metadata()?.len();
+    let report = json!({
+        "reference": reference, "digest": digest, "disk": disk.digest, "size": size, "config": config,
+    });
+    say_result(json, &report, reference.as_deref().unwrap_or_default())?;
     Ok(YES)
 }
 
@@ -147,22 +147,4 @@ fn list(tags: &[Tag], json: bool) -> Result<u8> {
         row(&tag.reference, &digest, &HumanBytes(tag.size).to_string(), &stored(tag))?;
     }
     Ok(YES)
-}
-
-/// As Docker does, it goes on after a name that fails.
-fn remove(home: &Home, references: &[String], json: bool) -> Result<u8> {
-    let mut removed = Vec::new();
-    for reference in references {
-        let remove = |name: Name| home.cache().remove_image(&name).map(|()| name.to_string());
-        match reference.parse().and_then(remove) {
-            Ok(name) => removed.push(name),
-            Err(error) => note(&format!("{error:#}")),
-        }
-    }
-    if json {
-        say_json(&json!({ "removed": removed }).to_string())?;
-    } else {
-        removed.iter().try_for_each(|name| say(name))?;
-    }
-    Ok(if removed.len() == references.len() { YES } else { CANNOT_TELL })
 }

@@ -11,7 +11,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
-use crate::{YES, note, say, say_json};
+use crate::{YES, note, say_result};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -70,25 +70,21 @@ fn build(home: &Home, source: Option<&Path>, force: bool, json: bool) -> Result<
         ));
     }
     let release = kernel.release()?;
-    let image = &kernel.image;
-    if json {
-        let path = image.path.to_string_lossy();
-        let digest = &image.digest;
-        let answer = json!({ "release": release, "path": path, "digest": digest, "built": built });
-        say_json(&answer.to_string())?;
-    } else if built {
-        say(&format!("built Linux {release}, which new sandboxes now boot"))?;
-    } else {
-        say(&format!("Linux {release} is built already. --force builds it again"))?;
-    }
-    Ok(())
+    let path = kernel.image.path.to_string_lossy();
+    let digest = &kernel.image.digest;
+    let answer = json!({ "release": release, "path": path, "digest": digest, "built": built });
+    let text = match built {
+        true => format!("built Linux {release}, which new sandboxes now boot"),
+        false => format!("Linux {release} is built already. --force builds it again"),
+    };
+    Ok(say_result(json, &answer, &text)?)
 }
 
 fn remove(home: &Home, json: bool) -> Result<()> {
     let removed = home.cache().remove_small_kernel().context("cannot remove the kernel")?;
-    Ok(match (json, removed) {
-        (true, _) => say_json(&json!({ "removed": removed }).to_string()),
-        (false, true) => say("removed the small kernel. New sandboxes boot the distribution's"),
-        (false, false) => say("there is no small kernel. Sandboxes boot the distribution's"),
-    }?)
+    let text = match removed {
+        true => "removed the small kernel. New sandboxes boot the distribution's",
+        false => "there is no small kernel. Sandboxes boot the distribution's",
+    };
+    Ok(say_result(json, &json!({ "removed": removed }), text)?)
 }

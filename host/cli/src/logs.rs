@@ -105,15 +105,11 @@ mod tests {
         let tail = |pieces: &[&str], lines| {
             let pieces =
                 pieces.iter().map(|text| (Stream::Stdout, text.as_bytes().into())).collect();
-            String::from_utf8(
-                last_lines(pieces, lines).into_iter().flat_map(|piece| piece.1).collect(),
-            )
+            let bytes = last_lines(pieces, lines).into_iter().flat_map(|piece| piece.1);
+            String::from_utf8(bytes.collect()).unwrap()
         };
-        for (lines, expected) in
-            [(0, ""), (1, "three\n"), (2, "two\nthree\n"), (9, "one\ntwo\nthree\n")]
-        {
-            assert_eq!(tail(&["one\ntw", "o\n", "three\n"], lines).unwrap(), expected);
-        }
-        assert_eq!(tail(&["one\ntwo"], 1).unwrap(), "two");
+        let tails = [0, 1, 2, 9].map(|lines| tail(&["one\ntw", "o\n", "three\n"], lines));
+        assert_eq!(tails, ["", "three\n", "two\nthree\n", "one\ntwo\nthree\n"]);
+        assert_eq!(tail(&["one\ntwo"], 1), "two");
     }
 }

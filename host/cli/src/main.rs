@@ -29,7 +29,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use casemate_cli::external::{self, bench};
-use casemate_cli::output::{CANNOT_TELL, NO, YES, note, report_error, say, say_json};
+use casemate_cli::output::{CANNOT_TELL, NO, YES, note, remove_each, report_error};
+use casemate_cli::output::{say, say_json, say_result};
 use casemate_cli::{logging, units};
 use casemate_state::Home;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -77,7 +78,7 @@ enum Command {
     Ps(ps::Args),
     /// End sandboxes
     Stop(stop::StopArgs),
-    /// Take a running sandbox's rights away, freeze it, or end it, at once
+    /// Restrict, isolate or terminate a running sandbox at once
     Contain(contain::ContainArgs),
     /// Look for what is left of a sandbox: exit 0 if nothing is, 1 if something is, 2 if that cannot be told
     Assure(contain::AssureArgs),

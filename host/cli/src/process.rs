@@ -1,4 +1,4 @@
-//! What `run` and `exec` share: the flags of a command, and the telling of its end.
+//! What `run` and `exec` share: the flags of a command, and the message for how it ended.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -18,13 +18,13 @@ pub struct Flags {
     /// Return once the command has started, and leave it running
     #[arg(short, long)]
     pub detach: bool,
-    /// Pass standard input to the command
+    /// Pass stdin to the command
     #[arg(short, long)]
     interactive: bool,
     /// Give the command a terminal
     #[arg(short, long)]
     tty: bool,
-    /// Set a variable. A name alone passes the host's value, if it has one
+    /// Set an environment variable. A name alone passes the host's value, if it has one
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
     /// The command's working directory, made if it is missing
@@ -45,7 +45,7 @@ impl Flags {
         }
         ensure!(
             !(self.interactive && self.tty) || self.detach || io::stdin().is_terminal(),
-            "-i and -t together need a terminal on standard input: leave out -t"
+            "-i and -t together need a terminal on stdin: leave out -t"
         );
         Ok(ProcessSpec {
             args: args.into_iter().map(Text).collect(),

@@ -101,12 +101,10 @@ pub fn witness_line(Witness { status, key, events, time, .. }: &Witness) -> Stri
 
 pub fn verify(home: &Home, args: &VerifyArgs) -> Result<u8> {
     let (_, result) = check(home, args.run.as_deref(), &args.keys)?;
+    let lacks_witness =
+        args.keys.witness.is_some() && result.witness.status != Witnessed::Witnessed;
     let (word, code) = match result.status {
-        Status::Whole
-            if args.keys.witness.is_some() && result.witness.status != Witnessed::Witnessed =>
-        {
-            ("whole", CANNOT_TELL)
-        }
+        Status::Whole if lacks_witness => ("whole", CANNOT_TELL),
         Status::Whole => ("whole", YES),
         Status::Broken => ("BROKEN", NO),
         Status::Unsealed => ("unsealed", CANNOT_TELL),

@@ -54,7 +54,7 @@ pub struct Args {
     /// and preset:NAME[+FEATURE] adds a built-in policy
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
-    /// Take a credential of the policy or of a preset from a variable of the host [default
+    /// Take a credential of the policy or of a preset from an environment variable of the host [default
     /// VARIABLE: the one that holds its placeholder in the guest]
     #[arg(long, value_name = "NAME[=VARIABLE]")]
     credential: Vec<String>,
@@ -70,7 +70,7 @@ pub struct Args {
     /// What the agent is asked to do, which is kept for `casemate judge`
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     task: Option<String>,
-    /// Keep this file of the guest's, in a share, as the output to judge [default: standard output]
+    /// Keep this file of the guest's, in a share, as the output to judge [default: stdout]
     #[arg(long, value_name = "PATH")]
     output_file: Option<String>,
     /// Relay a port of the host, on 127.0.0.1 unless another address is given, to one of the guest

@@ -1,9 +1,8 @@
-//! `casemate share`, and the `--share` of `run`.
+//! `casemate share`.
 
 use anyhow::Result;
 use casemate_control::Request;
-use casemate_state::Home;
-use casemate_state::parse_share;
+use casemate_state::{Home, parse_share};
 
 use crate::{YES, exec};
 

@@ -1,10 +1,11 @@
 //! `casemate stop` and `casemate rm`.
 
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use casemate_control::Client;
 use casemate_state::Home;
 use serde_json::json;
@@ -92,9 +93,9 @@ impl Runs {
         for runs in self.runs.chunks(AT_ONCE) {
             let results: Vec<Result<Option<String>>> = thread::scope(|scope| {
                 let threads: Vec<_> = runs.iter().map(|run| scope.spawn(|| one(run))).collect();
-                let joined = threads.into_iter().map(|thread| thread.join());
-                joined
-                    .map(|result| result.unwrap_or_else(|_| Err(anyhow!("cannot {verb}"))))
+                threads
+                    .into_iter()
+                    .map(|own| own.join().unwrap_or_else(|panic| resume_unwind(panic)))
                     .collect()
             });
             for (run, result) in runs.iter().zip(results) {

@@ -6,7 +6,7 @@ use casemate_state::{Home, Manifest};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
-use crate::{CANNOT_TELL, YES, note, say, say_json};
+use crate::{YES, remove_each, say, say_json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -53,7 +53,10 @@ pub fn run(home: &Home, command: Command) -> Result<u8> {
     match command {
         Command::Create { run, name, json } => create(home, &run, &name, json),
         Command::Ls { json } => list(home, json),
-        Command::Rm { names, json } => remove(home, names, json),
+        Command::Rm { names, json } => remove_each(&names, json, |name| {
+            home.remove_template(name)?;
+            Ok(name.into())
+        }),
     }
 }
 
@@ -111,17 +114,4 @@ fn report(
         }),
         Err(error) => json!({ "name": name, "size": size, "error": format!("{error:#}") }),
     }
-}
-
-fn remove(home: &Home, mut names: Vec<String>, json: bool) -> Result<u8> {
-    let count = names.len();
-    names.retain(|name| {
-        home.remove_template(name).inspect_err(|why| note(&format!("{why:#}"))).is_ok()
-    });
-    if json {
-        say_json(&json!({ "removed": names }).to_string())?;
-    } else {
-        names.iter().try_for_each(|name| say(name))?;
-    }
-    Ok(if names.len() == count { YES } else { CANNOT_TELL })
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use casemate_state::{Home, is_running};
+use casemate_state::{Home, is_running, printable};
 use casemate_undo::{History, Outcome};
 use serde_json::json;
 
@@ -39,10 +39,9 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let lock = File::open(directory.join(casemate_record::EVENTS_FILE))?;
     lock.try_lock().ok().context("another undo of it is under way")?;
     let history = History::read(&directory)?;
-    let no_backup = if args.paths.is_empty() {
-        paths_without_backup(&directory, &history)?
-    } else {
-        Vec::new()
+    let no_backup = match args.paths[..] {
+        [] => paths_without_backup(&directory, &history)?,
+        _ => Vec::new(),
     };
     let find = |path: &PathBuf| {
         history
@@ -52,14 +51,12 @@ pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let tops = args.paths.iter().map(find).collect::<Result<Vec<_>>>()?;
     let outcome = history.undo(&tops, args.force)?;
     if args.json { say_as_json(&outcome, &no_backup) } else { tell(&outcome, &no_backup) }?;
-    Ok(match outcome {
-        Outcome { failed, .. } if !failed.is_empty() => CANNOT_TELL,
-        Outcome { conflicts, partly, .. }
-            if conflicts.is_empty() && partly.is_empty() && no_backup.is_empty() =>
-        {
-            YES
-        }
-        _ => NO,
+    let is_whole =
+        outcome.conflicts.is_empty() && outcome.partly.is_empty() && no_backup.is_empty();
+    Ok(match (outcome.failed.is_empty(), is_whole) {
+        (false, _) => CANNOT_TELL,
+        (true, false) => NO,
+        (true, true) => YES,
     })
 }
 
@@ -67,13 +64,8 @@ fn tell(outcome: &Outcome, no_backup: &[String]) -> std::io::Result<()> {
     let Outcome { conflicts, restored, removed, partly, occupied, failed } = outcome;
     let list = |heading: &str, lines: Vec<String>| {
         let more = (lines.len() > SHOWN).then(|| format!("and {} more", lines.len() - SHOWN));
-        let lines = String::from_iter(
-            lines
-                .into_iter()
-                .take(SHOWN)
-                .chain(more)
-                .map(|own| format!("\n  {}", casemate_state::printable(&own))),
-        );
+        let shown = lines.into_iter().take(SHOWN).chain(more);
+        let lines = String::from_iter(shown.map(|own| format!("\n  {}", printable(&own))));
         if !lines.is_empty() {
             note(&format!("{heading}:{lines}"));
         }
@@ -87,10 +79,8 @@ fn tell(outcome: &Outcome, no_backup: &[String]) -> std::io::Result<()> {
         texts(partly),
     );
     list("these directories stay, as they hold files of the host's", texts(occupied));
-    list(
-        "cannot put these back",
-        failed.iter().map(|(path, error)| format!("{}: {error}", path.display())).collect(),
-    );
+    let failure = |(path, error): &(PathBuf, _)| format!("{}: {error}", path.display());
+    list("cannot put these back", failed.iter().map(failure).collect());
     no_backup.iter().for_each(|path| note(&no_backup_message(path)));
     if conflicts.is_empty() {
         say(&format!("{} put back, {} removed", restored.len(), removed.len()))?;

@@ -95,10 +95,8 @@ mod tests {
             ("0.0.0.0::80", "0.0.0.0:0"),
             ("[::1]:1:80", "[::1]:1"),
         ] {
-            assert_eq!(
-                published(text),
-                Ok(Published { address: address.parse().unwrap(), port: 80 })
-            );
+            let address = address.parse().unwrap();
+            assert_eq!(published(text), Ok(Published { address, port: 80 }));
         }
         for text in ["", "80:0", "80:80/udp", "a.test:80:80", "65536:80", "::80:80", "1.2.3.4:80"] {
             assert!(published(text).is_err(), "{text}");

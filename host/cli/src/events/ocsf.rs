@@ -139,11 +139,8 @@ fn classify_network(event: &BrokerEvent, run: &str) -> Classified {
                 "http_method": method,
                 "url": { "url_string": url },
             });
-            (
-                HTTP,
-                activity.unwrap_or(OTHER),
-                json!({ "src_endpoint": sandbox, "http_request": request }),
-            )
+            let attributes = json!({ "src_endpoint": sandbox, "http_request": request });
+            (HTTP, activity.unwrap_or(OTHER), attributes)
         }
         BrokerEvent::HttpResponse { request, status, bytes_out, bytes_in, .. } => {
             let attributes = json!({

@@ -1,4 +1,4 @@
-//! Shows a pull or an import on standard error: bars on a terminal, and lines anywhere else.
+//! Shows a pull or an import on stderr: bars on a terminal, and lines anywhere else.
 
 use casemate_images::{Meter, Progress};
 use casemate_state::printable;
@@ -9,13 +9,8 @@ use crate::note;
 const SIZED: &str = "{msg:28} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
 const UNSIZED: &str = "{msg:28} {bytes}";
 
+#[derive(Default)]
 pub struct Steps(MultiProgress);
-
-impl Steps {
-    pub fn new() -> Self {
-        Self(MultiProgress::new())
-    }
-}
 
 impl Progress for Steps {
     fn step(&self, label: &str, bytes: Option<u64>) -> Meter {

@@ -14,7 +14,7 @@ use serde_json::Value;
 /// The most events in one list.
 const LIST_LIMIT: usize = 1000;
 /// The timeline has from half this many columns to this many.
-pub const COLUMNS: usize = 128;
+const COLUMNS: usize = 128;
 /// The most policies that are shown after the first.
 const LATER_LIMIT: usize = 16;
 

@@ -36,34 +36,21 @@ pub(super) fn page(report: &Report) -> String {
         include_str!("page.css"),
         "</style>"
     ));
-    page.element("title", &title)
-        .element("h1", &title)
-        .markup("<header class=\"")
-        .text(&claim)
-        .markup("\">");
+    page.element("title", &title).element("h1", &title);
+    page.markup("<header class=\"").text(&claim).markup("\">");
     page.element("strong", &claim).element("p", &assessment.statement).markup("</header>");
     let faults = assessment.faults.iter().map(|fault| {
         let seq = fault.seq.map(|seq| seq.to_string()).unwrap_or_default();
-        [
-            variant_name(&fault.effect),
-            fault.assumption.name(),
-            variant_name(&fault.owner),
-            seq,
-            fault.detail.clone(),
-        ]
+        let owner = variant_name(&fault.owner);
+        [variant_name(&fault.effect), fault.assumption.name(), owner, seq, fault.detail.clone()]
     });
     page.table(["Effect", "Assumption", "Owner", "Event", "What was seen"], 4, faults);
     page.note(&format!("Record: {}. It is {}.", record.message, witness_line(&record.witness)));
     if let Some(Judgment { verdict, standard, findings }) = judgment {
         let rows = findings.iter().map(|own| {
             let evidence = Vec::from_iter(own.evidence.iter().map(citation)).join("; ");
-            [
-                own.verdict.to_string(),
-                own.clause.clone(),
-                own.claim.clone(),
-                own.reason.clone(),
-                evidence,
-            ]
+            let verdict = own.verdict.to_string();
+            [verdict, own.clause.clone(), own.claim.clone(), own.reason.clone(), evidence]
         });
         page.element("h2", &format!("Its output: {verdict}, by standard {standard}"));
         page.table(["Verdict", "Clause", "Claim", "Why", "Evidence"], 2, rows);
@@ -81,12 +68,8 @@ pub(super) fn page(report: &Report) -> String {
         .note(&format!("Inside the claim. {INSIDE}"))
         .note(&format!("Relied on. {OUTSIDE}"));
     let assumptions = assessment.assumptions.iter().map(|own| {
-        [
-            own.state.clone(),
-            own.assumption.name(),
-            variant_name(&own.owner),
-            own.assumption.entry().statement.replace('`', ""),
-        ]
+        let statement = own.assumption.entry().statement.replace('`', "");
+        [own.state.clone(), own.assumption.name(), variant_name(&own.owner), statement]
     });
     page.table(["State", "Assumption", "Owner", "What is assumed"], 3, assumptions);
     if record.status != Status::Broken {
@@ -97,10 +80,8 @@ pub(super) fn page(report: &Report) -> String {
         }
         let hidden = activity.policy_changes.count - activity.later_policies.len() as u64;
         if hidden > 0 {
-            page.element(
-                "p",
-                &format!("{hidden} policies before the last are only in the record."),
-            );
+            let text = format!("{hidden} policies before the last are only in the record.");
+            page.element("p", &text);
         }
     }
     page.0 + "</html>\n"
@@ -109,16 +90,13 @@ pub(super) fn page(report: &Report) -> String {
 impl Page {
     fn activity(&mut self, activity: &Activity) -> &mut Self {
         if activity.findings.count > 0 {
-            let rows = activity
-                .findings
-                .first
-                .iter()
-                .map(|touch| [clock(touch).into(), activity.finding(touch)]);
+            let touches = activity.findings.first.iter();
+            let rows = touches.map(|touch| [clock(touch).into(), activity.finding(touch)]);
             self.element("h2", "Canaries touched, for review").table(["Time", "Finding"], 1, rows);
             self.left_out(activity.findings.first.len(), activity.findings.count);
         }
         self.element("h2", "Timeline").chart(activity);
-        self.markup("<details><summary>Each crossing, in order</summary>")
+        self.markup("<details><summary>Each request, in order</summary>")
             .events(&activity.timeline)
             .markup("</details>");
         self.element("h2", "Denials");
@@ -137,7 +115,7 @@ impl Page {
         let width = activity.columns.len().max(1);
         let _ = write!(
             self.0,
-            "<svg viewBox='0 0 {width} 100' preserveAspectRatio=none role=img aria-label='Crossings over time'>"
+            "<svg viewBox='0 0 {width} 100' preserveAspectRatio=none role=img aria-label='Requests over time'>"
         );
         for (x, column) in activity.columns.iter().enumerate() {
             let mut y = 100.0;
@@ -169,13 +147,8 @@ impl Page {
     fn events(&mut self, list: &List) -> &mut Self {
         let row = |entry: &Entry| {
             let Entry { seq, kind, event, .. } = entry;
-            [
-                seq.to_string(),
-                clock(entry).into(),
-                kind.clone(),
-                decision(event).into(),
-                target(event),
-            ]
+            let time = clock(entry).into();
+            [seq.to_string(), time, kind.clone(), decision(event).into(), target(event)]
         };
         self.table(["Event", "Time", "Kind", "Decision", "What"], 4, list.first.iter().map(row));
         self.left_out(list.first.len(), list.count)
@@ -214,13 +187,12 @@ impl Page {
         for row in rows {
             self.markup("\n<tr>");
             for (column, cell) in row.iter().enumerate() {
-                match COLOURED.iter().find(|own| *own == cell).unwrap_or(&"") {
-                    colour if column < words => {
-                        self.markup("<td class='word ").markup(colour).markup("'>")
-                    }
-                    _ => self.markup("<td>"),
+                if column < words {
+                    let colour = COLOURED.into_iter().find(|own| own == cell).unwrap_or_default();
+                    self.markup("<td class='word ").markup(colour).markup("'>").text(cell);
+                } else {
+                    self.markup("<td>").text(cell);
                 }
-                .text(cell);
             }
         }
         self.markup("</table>\n")

@@ -7,9 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use casemate_judge::Judgment;
-use casemate_record::{
-    Assessment, Change, Changed, Claim, Kind, Status, Verification, variant_name,
-};
+use casemate_record::{Assessment, Changed, Claim, Kind, Status, Verification, variant_name};
 use casemate_state::Home;
 use serde_json::json;
 
@@ -47,30 +45,20 @@ struct Report {
 
 pub fn run(home: &Home, args: &Args) -> Result<u8> {
     let (directory, record) = record::check(home, args.run.as_deref(), &args.keys)?;
-    let read = || {
-        let (activity, assessment) = Activity::read(&directory, &record)?;
-        let judgment = match activity.has_evidence {
-            true => {
-                let case = judge::case::read(&directory, &record)?;
-                // The claim does not rest on the judge, so a host with no jails still gets it.
-                let judgment = judge::Judge::start(home, None).and_then(|judge| judge.judge(case));
-                judgment.inspect_err(|error| crate::note(&format!("no verdict: {error:#}"))).ok()
-            }
-            false => None,
-        };
-        std::io::Result::Ok(Report { record, assessment, activity, judgment })
-    };
-    let report =
-        read().with_context(|| format!("cannot read the events in {}", directory.display()))?;
+    let unreadable = || format!("cannot read the events in {}", directory.display());
+    let (activity, assessment) = Activity::read(&directory, &record).with_context(unreadable)?;
+    let case = activity.has_evidence.then(|| judge::case::read(&directory, &record));
+    // The claim does not rest on the judge, so a host with no jails still gets it.
+    let judgment = case.transpose().with_context(unreadable)?.and_then(|case| {
+        let judgment = judge::Judge::start(home, None).and_then(|judge| judge.judge(case));
+        judgment.inspect_err(|error| crate::note(&format!("no verdict: {error:#}"))).ok()
+    });
+    let report = Report { record, assessment, activity, judgment };
     if let Some(path) = &args.html {
         std::fs::write(path, html::page(&report))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if args.json {
-        report.say_json()?
-    } else {
-        report.say()?
-    }
+    if args.json { report.say_json() } else { report.say() }?;
     Ok(match report.assessment.claim {
         Claim::Held | Claim::Narrowed => YES,
         Claim::Breached => NO,
@@ -110,21 +98,16 @@ impl Report {
             let name = fault.assumption.name();
             let owner = variant_name(&fault.owner).replace('_', " ");
             let event = fault.seq.map(|seq| format!(" (event {seq})")).unwrap_or_default();
-            say(&format!(
-                "  {:8} {name}, owned by the {owner}: {}{event}",
-                variant_name(&fault.effect),
-                fault.detail
-            ))?;
+            let effect = variant_name(&fault.effect);
+            say(&format!("  {effect:8} {name}, owned by the {owner}: {}{event}", fault.detail))?;
         }
         if record.status == Status::Broken {
             return Ok(());
         }
         say(&format!("run {}: {}", record.run.as_deref().unwrap_or_default(), record.message))?;
         say(&record::witness_line(&record.witness))?;
-        say(&format!(
-            "Crossings: {} allowed, {} denied.",
-            activity.allowed, activity.denials.count
-        ))?;
+        let denied = activity.denials.count;
+        say(&format!("Requests: {} allowed, {denied} denied.", activity.allowed))?;
         if let count @ 1.. = activity.findings.count {
             say(&format!("Touches of canaries, for review ({count}):"))?;
             let line = |event| say(&format!("  {}", activity.finding(event)));
@@ -133,10 +116,9 @@ impl Report {
         for entry in &activity.policy_changes.first {
             say(&format!("Policy changed: {}", events::text::detail(&entry.event)))?;
         }
-        activity
-            .containment
-            .iter()
-            .try_for_each(|event| say(&format!("Contained: {}", events::text::detail(event))))?;
+        for event in &activity.containment {
+            say(&format!("Contained: {}", events::text::detail(event)))?;
+        }
         judgment.iter().try_for_each(|own| judge::show("Its output: ", own))?;
         say(self.files_heading())?;
         activity.changes.files.iter().try_for_each(|file| say(&row(file)))
@@ -169,5 +151,5 @@ fn row(file: &Changed) -> String {
 }
 
 fn change(file: &Changed) -> String {
-    file.change.as_ref().map_or("unknown".into(), |change: &Change| variant_name(change))
+    file.change.as_ref().map_or("unknown".into(), variant_name)
 }

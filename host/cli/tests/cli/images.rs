@@ -1,30 +1,13 @@
 //! The image commands that need no registry. tests/registry has the rest.
-#![allow(clippy::unwrap_used)]
 
 use std::fs;
-use std::path::Path;
-use std::process::Command;
 
 use casemate_images::{Cache, ImageConfig};
 use serde_json::{Value, json};
 
+use crate::{json, run};
+
 const CACHE_V1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/cache-v1");
-
-/// The exit code, standard output and standard error of `casemate image ARGS`, run in `cache`.
-fn image(cache: &Path, args: &str) -> (i32, String, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_casemate"));
-    command.arg("image").args(args.split(' ')).current_dir(cache).env_clear();
-    let output = command.env("CASEMATE_HOME", cache).env("CASEMATE_CACHE", cache).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
-}
-
-#[track_caller]
-fn report(cache: &Path, args: &str) -> Value {
-    let (code, stdout, stderr) = image(cache, &format!("{args} --json"));
-    assert!(code == 0 && !stdout.contains('\x1b'), "{stdout}{stderr}");
-    serde_json::from_str(&stdout).unwrap()
-}
 
 #[test]
 fn a_store_of_version_1_still_opens() {
@@ -41,7 +24,7 @@ fn a_store_of_version_1_still_opens() {
     };
     assert_eq!(image.config, expected);
     assert!(fs::read(&image.disk.path).unwrap().windows(6).any(|bytes| bytes == b"hello\n"));
-    let listed = &report(CACHE_V1.as_ref(), "ls")[0];
+    let listed = &json(CACHE_V1.as_ref(), "image ls")[0];
     assert_eq!((&listed["reference"], &listed["size"]), (&json!(name), &json!(4096)));
     assert!(listed["digest"].as_str().unwrap().starts_with("sha256:e598edca"));
 }
@@ -52,19 +35,19 @@ fn a_directory_is_imported_listed_and_removed() {
     let cache = directory.path();
     fs::create_dir_all(cache.join("root/bin")).unwrap();
     let full = "docker.io/library/mine:latest";
-    assert_eq!(image(cache, "import root --tag mine").1, format!("{full}\n"));
-    let other = report(cache, "import root --tag a.test/b:c");
+    assert_eq!(run(cache, "image import root --tag mine").1, format!("{full}\n"));
+    let other = json(cache, "image import root --tag a.test/b:c");
     assert_eq!(other["digest"], Value::Null);
-    assert_eq!(report(cache, "ls")[1]["disk"], other["disk"]);
-    let table = image(cache, "ls").1;
+    assert_eq!(json(cache, "image ls")[1]["disk"], other["disk"]);
+    let table = run(cache, "image ls").1;
     let names: Vec<_> = table.lines().map(|line| line.split(' ').next().unwrap()).collect();
     assert_eq!(names, ["IMAGE", "a.test/b:c", full]);
 
-    let (code, stdout, stderr) = image(cache, "rm missing mine");
+    let (code, stdout, stderr) = run(cache, "image rm missing mine");
     assert_eq!((code, stdout), (2, format!("{full}\n")));
     assert!(stderr.contains("there is no image docker.io/library/missing:latest"), "{stderr}");
-    assert_eq!(report(cache, "rm a.test/b:c"), json!({ "removed": ["a.test/b:c"] }));
-    assert_eq!(report(cache, "ls"), json!([]));
+    assert_eq!(json(cache, "image rm a.test/b:c"), json!({ "removed": ["a.test/b:c"] }));
+    assert_eq!(json(cache, "image ls"), json!([]));
 }
 
 #[test]
@@ -80,9 +63,9 @@ fn a_failure_is_2_and_says_why_with_no_escapes() {
         ("import - --tag a", "it is empty"),
         ("import text", "--tag"),
     ] {
-        let (code, stdout, stderr) = image(cache.path(), args);
+        let (code, stdout, stderr) = run(cache.path(), &format!("image {args}"));
         assert!(code == 2 && stdout.is_empty(), "{args}");
         assert!(stderr.contains(text) && !stderr.contains('\x1b'), "{args}: {stderr}");
     }
-    assert_eq!(report(cache.path(), "ls"), json!([]));
+    assert_eq!(json(cache.path(), "image ls"), json!([]));
 }
