@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use casemate_tests::{PATIENCE, Running, TlsServer, User, isolated, setting};
+use casemate_tests::{PATIENCE, Run, Running, TlsServer, User, isolated, setting, words};
 
 /// What the model server demands, and no guest may see.
 const SECRET: &str = "sk-real-2b8e4d6f0a1c3e5b7d9f8a6c4e2b0d1f";
@@ -34,14 +34,8 @@ const STATE: &str = "git fsck --strict 2>&1; git log --all --format='%H %D %s'; 
 fn claude_code_edits_tests_and_commits_and_undo_removes_it() {
     // Claude Code lets root skip its prompts only where it is told that it is in a sandbox.
     let command = ["env", "IS_SANDBOX=1", "claude", "--dangerously-skip-permissions", "--print"];
-    isolated(|| {
-        work(
-            "anthropic",
-            ["api.anthropic.com", "platform.claude.com"],
-            "ANTHROPIC_API_KEY",
-            &command,
-        )
-    });
+    let hosts = ["api.anthropic.com", "platform.claude.com"];
+    isolated(|| work("anthropic", hosts, "ANTHROPIC_API_KEY", &command));
 }
 
 #[test]
@@ -55,11 +49,11 @@ fn work(preset: &str, hosts: [&str; 2], variable: &str, command: &[&str]) {
     let user = User::new();
     let server = TlsServer::start(&user, MODEL, &hosts, SECRET);
     let policy = user.file("policy.toml", format!("version = 1\n{}", server.rules));
-    fs::create_dir(user.path("project")).unwrap();
+    user.mkdir("project");
     let on_host = |script| {
         let mut sh = user.command_of(Path::new("sh"), &["-ec", script]);
         sh.env("GIT_CONFIG_GLOBAL", "/dev/null").current_dir(user.path("project"));
-        Running::start(&mut sh).finish().text(0)
+        sh.run().text(0)
     };
     on_host(CHECKOUT);
     let before = on_host(STATE);
@@ -70,7 +64,7 @@ fn work(preset: &str, hosts: [&str; 2], variable: &str, command: &[&str]) {
          --allow preset:{preset} --credential {preset} --policy",
         image.unwrap()
     );
-    let mut run = user.command(&Vec::from_iter(flags.split(' ')));
+    let mut run = user.command(&words(&flags));
     run.args([&policy, "--"]).args(command).arg(TASK);
     run.env(variable, SECRET).current_dir(user.path("project"));
     let run = Running::start_for(3 * PATIENCE, &mut run).finish();

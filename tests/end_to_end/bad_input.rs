@@ -19,9 +19,9 @@ fn kernel_that_halts() -> Vec<u8> {
 
 #[test]
 fn a_guest_that_never_comes_up_is_given_up_on() {
-    let user = User::new();
+    let user = User::with_cache(&[]);
     let kernel = user.file("halts", kernel_that_halts());
-    user.sh_on_kernel(&kernel, &["--boot-timeout", "2s"], "true")
+    user.sh(&["--kernel", &kernel, "--boot-timeout", "2s"], "true")
         .assert_failed("did not come up within 2s");
     user.assert_ended("failed");
 }
@@ -44,20 +44,19 @@ fn a_file_that_is_no_kernel_is_refused_before_anything_starts() {
 
 #[test]
 fn a_kernel_without_its_drivers_says_what_it_lacks() {
-    let user = User::new();
+    let user = User::with_cache(&[]);
     let mut image = fs::read(distribution_kernel().original).unwrap();
     // Another release's name, so that no modules are found for it.
     let release = 0x200 + usize::from(u16::from_le_bytes([image[0x20e], image[0x20f]]));
     image[release] = b'0';
-    user.sh_on_kernel(&user.file("bare", image), &[], "true").assert_failed("virtio-vsock");
+    user.sh(&["--kernel", &user.file("bare", image)], "true").assert_failed("virtio-vsock");
     user.assert_ended("failed");
 }
 
 #[test]
 fn the_emulated_engine_takes_no_template_and_its_sandbox_goes_on() {
     let user = User::with_sandbox(&["--engine", "emulated"]);
-    let refusal = user.casemate(&["template", "create", "box", "warm"]);
-    assert!(refusal.code == Some(2) && refusal.stderr.contains("kvm engine"), "{}", refusal.stderr);
+    user.casemate(&["template", "create", "box", "warm"]).said("kvm engine").text(2);
     assert_eq!(user.exec(&[], "echo alive").text(0), "alive\n");
 }
 

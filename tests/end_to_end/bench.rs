@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use casemate_tests::{Running, User, busybox, setting};
+use casemate_tests::{Run, User, busybox, setting};
 use serde_json::Value;
 
 #[test]
@@ -15,8 +15,7 @@ fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {
     let table = user.casemate(&Vec::from_iter(flags.split(' ').chain([&*peer]))).text(0);
     assert!(table.contains("not measured: it does not start here"), "{table}");
 
-    let result: Value =
-        serde_json::from_slice(&fs::read(user.path("result.json")).unwrap()).unwrap();
+    let result: Value = user.read("result.json").parse().unwrap();
     let samples = |figure: &Value| {
         let rows = figure["rows"].as_array().unwrap().iter();
         Vec::from_iter(rows.map(|row| row["samples"].as_array().unwrap().len()))
@@ -24,14 +23,13 @@ fn a_benchmark_stores_its_samples_and_names_the_peer_that_does_not_start() {
     let (start, phases) = result["figures"].as_array().unwrap().split_first().unwrap();
     assert_eq!(samples(start), [1, 0, 1]);
     assert_eq!(Vec::from_iter(phases.iter().map(samples)), [[0, 0, 1]; 5]);
-    assert!(fs::read_to_string(user.path("result.html")).unwrap().contains("<svg"));
+    assert!(user.read("result.html").contains("<svg"));
 
     let again = user.casemate(&["bench", "--show", "result.json", "--compare", "result.json"]);
     assert_eq!(again.text(0), table + "\nChanges: none\n");
     let counted = include_str!("../../tools/bench/fixtures/result-v1.json");
     let old = user.file("old.json", counted);
-    let refusal = user.casemate(&["bench", "--compare", &old, "--output", &old]);
-    assert!(refusal.stderr.contains("taken in another way"), "{}", refusal.stderr);
+    user.casemate(&["bench", "--compare", &old, "--output", &old]).said("taken in another way");
     assert_eq!(fs::read_to_string(old).unwrap(), counted);
     assert_eq!(user.casemate(&["ps", "--all", "--json"]).text(0), "[]\n");
 }
@@ -45,20 +43,17 @@ fn the_benchmarks_program_is_taken_only_from_beside_casemate_and_never_from_a_sh
     let install = |name: &str| {
         busybox(&["cp", installed.join(name).to_str().unwrap(), bin.to_str().unwrap()]);
     };
-    let run = |args: &[&str]| {
-        Running::start(user.command_of(&bin.join("casemate"), args).env("PATH", &installed))
-            .finish()
-    };
+    let run =
+        |args: &[&str]| user.command_of(&bin.join("casemate"), args).env("PATH", &installed).run();
     let result = user.file("old.json", include_str!("../../tools/bench/fixtures/result-v1.json"));
     let show = ["bench", "--show", &result];
     install("casemate");
-    assert!(run(&show).refusal().contains("bin/casemate-bench is missing"));
+    run(&show).said("bin/casemate-bench is missing").text(2);
     install("casemate-bench");
     run(&show).text(0);
 
     let script = "! rm /w/casemate-bench && ! touch /w/casemate-drill && touch /w/other";
-    let mut sandbox =
-        user.command_of(&bin.join("casemate"), &["run", "--share", "bin:/w", "sh", "-c", script]);
-    Running::start(&mut sandbox).finish().text(0);
-    assert!(run(&show).refusal().contains("a sandbox has been able to write there"));
+    let args = ["run", "--share", "bin:/w", "sh", "-c", script];
+    user.command_of(&bin.join("casemate"), &args).run().text(0);
+    run(&show).said("a sandbox has been able to write there").text(2);
 }

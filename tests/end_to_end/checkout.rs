@@ -1,12 +1,11 @@
 //! A real checkout under the default settings. `vsock-broker/fs/tests` has what a hostile kernel can try.
 
-use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use casemate_tests::{Finished, Running, User, eventually, is_alive, send, setting};
+use casemate_tests::{Finished, Run, Running, User, eventually, is_alive, send, setting};
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 const GIT: &str =
     "export GIT_CONFIG_GLOBAL=/dev/null EMAIL=a@a.test GIT_AUTHOR_NAME=a GIT_COMMITTER_NAME=a";
@@ -17,13 +16,9 @@ const STATE: &str =
 /// With a repository of one commit in `r`, after `setup`.
 fn with_repository(setup: &str) -> User {
     let user = User::new();
-    fs::create_dir(user.path("r")).unwrap();
-    host(
-        &user,
-        &format!(
-            "git init -qb main --template=; mkdir .git/hooks; echo one >a; git add a\n{setup}\ngit commit -qnm a"
-        ),
-    );
+    user.mkdir("r");
+    let init = "git init -qb main --template=; mkdir .git/hooks; echo one >a; git add a";
+    host(&user, &format!("{init}\n{setup}\ngit commit -qnm a"));
     user
 }
 
@@ -31,7 +26,7 @@ fn with_repository(setup: &str) -> User {
 #[track_caller]
 fn host(user: &User, script: &str) -> String {
     let script = format!("{GIT}; cd r; {script}");
-    Running::start(&mut user.command_of(Path::new("/bin/sh"), &["-ec", &script])).finish().text(0)
+    user.command_of(Path::new("/bin/sh"), &["-ec", &script]).run().text(0)
 }
 
 /// Starts a sandbox named `box`, with git and Python.
@@ -61,11 +56,7 @@ fn everyday_git_works_and_an_undo_leaves_no_trace_of_it() {
         git config user.name; git remote"#;
     let run = start(&user, "r:/src", script).finish();
     assert_eq!(run.text(0), "origin/main\nlinks\nb\na\nAgent\norigin\nother\n");
-    assert!(
-        !run.stderr.contains("refused") && run.stderr.contains("sandbox: remote.other\n"),
-        "{}",
-        run.stderr
-    );
+    run.never_said("refused").said("sandbox: remote.other\n");
     let seen = "git fsck --strict --no-dangling; git log --format=%s @{u}..; git remote; git -C sub log --format=%s; git status -s";
     assert_eq!(host(&user, seen), "b\norigin\ns\n?? sub/\n");
     undo(&user, &[]).text(0);
@@ -81,20 +72,9 @@ fn git_goes_past_protected_files_and_takes_a_submodule_with_no_refusal() {
         git merge -q --no-edit other; git status -s; echo y >>a; git stash -q; git cherry-pick -x other 2>/dev/null >&2 || git cherry-pick --abort
         git -c protocol.file.allow=always submodule add -q /src/.git/up vendor/hooks; git -C vendor/hooks log --format=%s";
     let run = start(&user, "r:/src", script).finish();
-    assert!(
-        run.text(0) == "s\n"
-            && !run.stderr.contains("refused")
-            && !run.stderr.contains("hooks/.git"),
-        "{}",
-        run.stderr
-    );
-    assert_eq!(
-        host(
-            &user,
-            "cat .husky/pre-commit; test ! -e .mcp.json; git -C vendor/hooks log --format=%s"
-        ),
-        "true\ns\n"
-    );
+    assert_eq!(run.never_said("refused").never_said("hooks/.git").text(0), "s\n");
+    let seen = "cat .husky/pre-commit; test ! -e .mcp.json; git -C vendor/hooks log --format=%s";
+    assert_eq!(host(&user, seen), "true\ns\n");
 }
 
 #[test]
@@ -103,7 +83,7 @@ fn a_linked_work_tree_brings_its_repository_unless_that_disowns_it() {
     host(&user, "git worktree add -q ../tree -b topic; mkdir ../fake; cp ../tree/.git ../fake");
     let script = "echo two >>a; git commit -qam b; git worktree prune; echo >a; git stash -q; git status -sb";
     let run = start(&user, "tree:/src", script).finish();
-    assert!(run.text(0) == "## topic\n" && !run.stderr.contains("refused"), "{}", run.stderr);
+    assert_eq!(run.never_said("refused").text(0), "## topic\n");
     assert_eq!(host(&user, "git log --format=%s topic"), "b\na\n");
     undo(&user, &[]).text(0);
     assert_eq!(host(&user, "git fsck; git log --format=%s topic; git -C ../tree status -s"), "a\n");
@@ -122,18 +102,11 @@ fn the_diff_is_a_patch_that_shows_what_git_was_told_to_hide() {
     start(&user, "r:/src", script).finish().text(0);
     assert_eq!(host(&user, "git status -s a new"), "");
     let stat = user.casemate(&["diff", "box", "--stat"]).text(0);
-    assert!(
-        stat.contains(" d/m => m ")
-            && stat.ends_with(" 9 files changed, 5 insertions(+), 2 deletions(-)\n"),
-        "{stat}"
-    );
-    let files = serde_json::from_str::<Value>(&user.casemate(&["diff", "--json"]).text(0)).unwrap();
-    let edited =
-        files["files"].as_array().unwrap().iter().find(|own| own["path"] == "/src/a").unwrap();
-    assert_eq!(
-        (&edited["change"], &edited["patch"]),
-        (&json!("modified"), &json!("@@ -1 +1,2 @@\n one\n+two\n"))
-    );
+    assert!(stat.contains(" d/m => m "), "{stat}");
+    assert!(stat.ends_with(" 9 files changed, 5 insertions(+), 2 deletions(-)\n"), "{stat}");
+    let files = user.casemate(&["diff", "--json"]).json()["files"].take();
+    let edited = files.as_array().unwrap().iter().find(|own| own["path"] == "/src/a").unwrap();
+    assert_eq!([&edited["change"], &edited["patch"]], ["modified", "@@ -1 +1,2 @@\n one\n+two\n"]);
 
     user.file("patch", user.casemate(&["diff", "box"]).text(0));
     undo(&user, &["/src/.git"]).text(0);
@@ -161,22 +134,17 @@ fn history_comes_back_after_any_process_is_killed_and_after_rm() {
         let mut running = user.start(&["--rm", "--name", "box", "--share", "r:/src"], script);
         running.expect_line("ready");
         eventually(|| user.path("r/u").exists());
-        assert!(undo(&user, &[]).refusal().contains("casemate stop box"));
+        undo(&user, &[]).said("casemate stop box").text(2);
         let jails = user.jails();
-        let pid =
-            jails.iter().find(|own| own.0 == victim).map_or_else(|| user.supervisor(), |own| own.1);
-        send(pid, Signal::KILL);
+        send(if victim == "files" { user.pid(victim) } else { user.supervisor() }, Signal::KILL);
         running.finish();
         eventually(|| !jails.iter().any(|own| is_alive(own.1)));
 
         assert!(user.casemate(&["diff", "box"]).text(0).contains("-ref: refs/heads/main\n"));
         host(&user, "echo mine >a");
         let refused = undo(&user, &[]);
-        assert!(
-            refused.text(1).is_empty() && refused.stderr.ends_with("/r/a\n"),
-            "{}",
-            refused.stderr
-        );
+        assert_eq!(refused.text(1), "");
+        assert!(refused.stderr.ends_with("/r/a\n"), "{}", refused.stderr);
         undo(&user, &["--force"]).text(0);
         assert_eq!(host(&user, STATE), before);
     }
@@ -198,21 +166,15 @@ fn one_line_names_the_hidden_secrets_and_the_option_that_it_gives_reveals_them()
     user.start_sandbox(&[]);
     assert!(user.casemate(&["share", "box", "r:/src"]).stderr.contains(line));
     let refused = user.exec(&[], "echo >/src/.git/hooks/pre-commit");
-    assert!(
-        refused.stderr.contains("pre-commit would be run on the host, by git"),
-        "{}",
-        refused.stderr
-    );
+    refused.said("pre-commit would be run on the host, by git");
 }
 
 #[test]
 fn a_pattern_may_have_the_whole_path_in_the_guest_or_on_the_host() {
     let user = with_repository("touch b c d");
     let patterns = format!("['/src/a', '{}', './r/c']", user.path("r/b").display());
-    user.file(
-        "p.toml",
-        format!("version = 1\n[[shares]]\nhost = 'r'\nguest = '/src'\nhide = {patterns}"),
-    );
+    let share = format!("[[shares]]\nhost = 'r'\nguest = '/src'\nhide = {patterns}");
+    user.file("p.toml", format!("version = 1\n{share}"));
     assert_eq!(user.sh(&["--policy", "p.toml"], "ls /src").text(0), "d\n");
 }
 
@@ -229,25 +191,19 @@ fn a_copy_out_has_the_protection_the_record_and_the_undo_of_a_share() {
     user.exec(&[], script).text(0);
     for (destination, left_out) in [("r", 3), ("new", 4)] {
         let copy = user.casemate(&["cp", "box:/src/.", destination]);
-        assert!(
-            copy.text(1).is_empty() && copy.stderr.matches("left out").count() == left_out,
-            "{}",
-            copy.stderr
-        );
+        assert_eq!(copy.text(1), "");
+        assert_eq!(copy.stderr.matches("left out").count(), left_out, "{}", copy.stderr);
     }
     assert_eq!(host(&user, "! grep -rl evil . ../new; git -C ../new status -s a"), " M a\n");
     user.casemate(&["cp", "--no-protect", "box:/src/.envrc", "r"]).text(0);
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
 
-    let report = user.answer(&["report"], "claim");
-    let paths =
-        report["files"].as_array().unwrap().iter().map(|own| own["host_path"].as_str().unwrap());
-    let top = user.path("").canonicalize().unwrap();
-    assert!(
-        report["files_complete"] == true
-            && paths.clone().any(|own| Path::new(own) == top.join("r/a"))
-    );
-    assert!(paths.clone().any(|own| Path::new(own) == top.join("new/.git/HEAD")));
+    let report = user.report();
+    assert_eq!(report["files_complete"], true);
+    for name in ["r/a", "new/.git/HEAD"] {
+        let path = json!(user.path(name).canonicalize().unwrap());
+        assert!(report["files"].as_array().unwrap().iter().any(|own| own["host_path"] == path));
+    }
     undo(&user, &[]).text(0);
     assert!(host(&user, STATE) == before && !user.path("new").exists());
 }
@@ -255,15 +211,15 @@ fn a_copy_out_has_the_protection_the_record_and_the_undo_of_a_share() {
 #[test]
 fn the_report_and_the_undo_follow_a_share_that_the_host_saves_or_moves() {
     let user = with_repository("");
-    fs::create_dir(user.path("d")).unwrap();
+    user.mkdir("d");
     user.start_sandbox(&["--share", "r/a:/a", "--share", "d:/d"]);
     user.exec(&[], "cat /a").text(0);
     host(&user, "echo two >saved; mv saved a; mv ../d ../moved");
     user.exec(&[], "echo three >>/a; echo >/d/new").text(0);
     assert_eq!(host(&user, "cat a"), "two\nthree\n");
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
     let new = user.path("moved/new").canonicalize().unwrap();
-    assert_eq!(user.answer(&["report"], "claim")["files"][1]["host_path"], json!(new));
+    assert_eq!(user.report()["files"][1]["host_path"], json!(new));
     undo(&user, &[]).text(0);
     assert!(host(&user, "cat a") == "two\n" && !new.exists());
 }
@@ -273,9 +229,8 @@ fn a_database_that_the_other_side_has_open_is_used_safely_or_is_locked() {
     let user = with_repository("");
     user.file("r/sql.py", include_str!("sql.py"));
     let mut guest = start(&user, "r:/src", "python3 -SIu sql.py");
-    let mut hosts = Running::start(
-        user.command_of(Path::new("python3"), &["-SIu", "sql.py"]).current_dir(user.path("r")),
-    );
+    let mut python = user.command_of(Path::new("python3"), &["-SIu", "sql.py"]);
+    let mut hosts = Running::start(python.current_dir(user.path("r")));
     let mut steps = |lines: &[(&str, &str, &str)]| {
         for (side, request, answer) in lines {
             let running = if *side == "guest" { &mut guest } else { &mut hosts };

@@ -10,22 +10,18 @@ use std::process::Command;
 
 use casemate_jailer::{Identity, Jail, Role};
 use casemate_protocol::{STREAM_PORT, handoff};
-use casemate_tests::{Running, Server, User, cache, cgroups, eventually, isolated, send};
+use casemate_tests::{
+    Running, Server, User, cache, cgroups, eventually, is_emulated, isolated, send,
+};
 use rustix::net::{SocketType, sockopt::socket_type};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
 
 fn start(user: &User, policy: &str) -> Running {
     user.file("p.toml", policy);
-    let mut running = user.start(
-        &["-i", "--policy", "p.toml"],
-        "echo up; read go; wget -qO- http://other.test/; true",
-    );
+    let script = "echo up; read go; wget -qO- http://other.test/; true";
+    let mut running = user.start(&["-i", "--policy", "p.toml"], script);
     running.expect_line("up");
     running
-}
-
-fn pid(user: &User, role: &str) -> i32 {
-    user.jails().iter().find(|jail| jail.0 == role).unwrap().1
 }
 
 /// The supervisor notices by itself, while the command is waiting.
@@ -41,12 +37,9 @@ fn a_denial_is_no_breach_and_the_claim_is_the_same_elsewhere_until_the_record_is
     let reviewer = User::new();
     start(&user, "version = 1").finish().text(0);
     user.assert_claim(&[]);
-    let report = user.answer(&["report"], "claim");
+    let report = user.report();
     assert!(report["denied"].as_u64() > Some(0));
-    assert_eq!(
-        report["statement"].as_str().unwrap().contains("emulated"),
-        casemate_tests::is_emulated()
-    );
+    assert_eq!(report["statement"].as_str().unwrap().contains("emulated"), is_emulated());
 
     let copy = reviewer.path("record");
     let id = report["run"].as_str().unwrap();
@@ -65,7 +58,7 @@ fn a_mount_in_a_jail_is_a_breach() {
     isolated(|| {
         let user = User::new();
         let running = start(&user, "version = 1");
-        let broker = pid(&user, "broker");
+        let broker = user.pid("broker");
         let mut nsenter = Command::new("nsenter");
         nsenter.args([format!("--target={broker}"), format!("--wd=/proc/{broker}/root/etc")]);
         nsenter.args(["--mount", "--root=/"]).arg(cache().busybox().unwrap());
@@ -81,7 +74,7 @@ fn a_network_socket_in_the_vmm_is_a_breach() {
     let running = start(&user, "version = 1");
     let socket: OwnedFd = TcpStream::connect(server.local_addr().unwrap()).unwrap().into();
     // The supervisor has a channel on which the VMM takes streams for the guest, and a copy of the broker's.
-    let brokers = fs::read_dir(format!("/proc/{}/fd", pid(&user, "broker"))).unwrap().flatten();
+    let brokers = fs::read_dir(format!("/proc/{}/fd", user.pid("broker"))).unwrap().flatten();
     let brokers: Vec<_> =
         brokers.flat_map(|fd| fs::metadata(fd.path())).map(|own| own.ino()).collect();
     let supervisor = pidfd_open(Pid::from_child(&running.child), PidfdFlags::empty()).unwrap();
@@ -99,7 +92,7 @@ fn a_network_socket_in_the_vmm_is_a_breach() {
 fn a_policy_that_is_changed_in_the_brokers_memory_is_a_breach() {
     let user = User::new();
     let running = start(&user, &Server::http("").policy());
-    let broker = pid(&user, "broker");
+    let broker = user.pid("broker");
     let memory =
         File::options().read(true).write(true).open(format!("/proc/{broker}/mem")).unwrap();
     let maps = fs::read_to_string(format!("/proc/{broker}/maps")).unwrap();
@@ -132,12 +125,10 @@ fn another_writer_in_the_log_ends_the_run_as_unknown() {
 fn a_gap_a_silent_broker_and_a_lost_limit_each_count_and_the_run_goes_on() {
     let user = User::new();
     let running = start(&user, "version = 1\n[monitor]\nheartbeat = '1s'\nmax_gap = '3s'");
-    let has_failed =
-        |name| user.events("assumption.fail").iter().any(|own| own["assumption"] == name);
-    let broker = pid(&user, "broker");
+    let broker = user.pid("broker");
     let supervisor = user.supervisor();
     send(broker, Signal::STOP);
-    eventually(|| has_failed("broker"));
+    eventually(|| user.fields("assumption.fail", "assumption").contains(&"broker".into()));
     send(broker, Signal::CONT);
 
     let own = fs::read_to_string("/proc/self/cgroup").unwrap();

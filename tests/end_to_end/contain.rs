@@ -1,9 +1,8 @@
 //! `contain`, and what `assure` finds after each step.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::Read;
 use std::net::TcpStream;
-use std::sync::{Mutex, mpsc};
 
 use casemate_tests::{PATIENCE, Server, User, eventually, send};
 use rustix::process::Signal;
@@ -27,34 +26,22 @@ fn assurance(user: &User) -> String {
     let answer = user.answer(&["assure", "box"], "assurance");
     assert!(answer["expires"].as_str() > answer["time"].as_str());
     eprintln!("{answer:#}");
-    let results = answer["surfaces"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|own| &own["result"].as_str().unwrap()[..1]);
+    let surfaces = answer["surfaces"].as_array().unwrap();
+    let results = surfaces.iter().map(|own| &own["result"].as_str().unwrap()[..1]);
     format!("{} {}", answer["assurance"].as_str().unwrap(), String::from_iter(results))
 }
 
 #[test]
 fn each_step_takes_more_away_and_assure_sees_it_for_itself() {
-    let echo = Server::tcp(|mut client| {
-        let head = BufReader::new(&client)
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|line| !line.is_empty());
-        let has_secret = head.filter(|line| line.contains("the-real-secret")).count();
-        write!(client, "HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n{has_secret}").unwrap();
+    let echo = Server::answering(|head, _| {
+        (200, head.matches("the-real-secret").count().to_string().into())
     });
-    let (clients, accepted) = mpsc::channel();
-    let clients = Mutex::new(clients);
-    let stream = Server::tcp(move |client| clients.lock().unwrap().send(client).unwrap());
+    let (stream, accepted) = Server::accepting();
     let user = User::new();
-    fs::create_dir(user.path("w")).unwrap();
+    user.mkdir("w");
     user.file("secret", "the-real-secret");
-    user.file(
-        "p.toml",
-        format!("{}{POLICY}connect_to = '127.0.0.1:{}'", echo.policy(), stream.port),
-    );
+    let route = format!("connect_to = '127.0.0.1:{}'", stream.port);
+    user.file("p.toml", echo.policy() + POLICY + &route);
     user.start_sandbox(&["--policy", "p.toml", "--publish", "0:80"]);
     let published = user.summary()["published"][0]["address"].as_str().unwrap().to_owned();
 
@@ -84,21 +71,13 @@ fn each_step_takes_more_away_and_assure_sees_it_for_itself() {
     user.casemate(&["contain", "box", "terminate"]).text(0);
     user.assert_ended("terminated");
     user.assert_claim(&[]);
-    let actions = user.events("run.contain");
-    assert!(
-        actions
-            .iter()
-            .map(|event| &event["action"])
-            .eq(["restrict", "isolate", "terminate"].iter())
-    );
+    assert_eq!(user.fields("run.contain", "action"), ["restrict", "isolate", "terminate"]);
     assert_eq!(assurance(&user), "partial cccccccp");
     fs::remove_dir_all(user.path("w")).unwrap();
     assert_eq!(assurance(&user), "confirmed cccccccc");
     let text = user.casemate(&["assure"]).text(0);
-    assert!(
-        text.contains("at allowed.test:80, stream.test:443") && text.contains("credentials key"),
-        "{text}"
-    );
+    assert!(text.contains("at allowed.test:80, stream.test:443"), "{text}");
+    assert!(text.contains("credentials key"), "{text}");
 }
 
 #[test]
@@ -112,6 +91,6 @@ fn a_frozen_guest_that_is_let_go_on_is_ended_and_is_a_breach() {
     assert!(assurance(&user).starts_with("failed f"));
     send(user.supervisor(), Signal::CONT);
     eventually(|| user.summary()["state"] == "exited");
-    assert_eq!(user.answer(&["report"], "claim")["faults"][0]["assumption"], "freeze");
-    assert_eq!(user.answer(&["report"], "claim")["claim"], "breached");
+    assert_eq!(user.report()["faults"][0]["assumption"], "freeze");
+    assert_eq!(user.report()["claim"], "breached");
 }

@@ -64,6 +64,6 @@ fn containers_share_loopback_and_nothing_else_and_end_one_by_one() {
     drop(first);
     finish(server, 137);
     assert_eq!(finish(start(run, "second", "echo alive"), 0), "alive\n");
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
     supervisor.finish().text(137);
 }

@@ -4,16 +4,18 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use casemate_protocol::handoff;
-use casemate_tests::User;
+use casemate_tests::{Run, User, words};
 use serde_json::{Value, json};
 
 struct Connection(UnixStream);
 
 impl Connection {
-    fn open(user: &User, call: &Value) -> Self {
+    /// The call has version 1, unless it gives another.
+    fn open(user: &User, mut call: Value) -> Self {
+        call.as_object_mut().unwrap().entry("version").or_insert(1.into());
         let directory = std::fs::File::open(user.path("home/names/box")).unwrap();
         let this = Self(UnixStream::connect(casemate_state::socket_path(&directory)).unwrap());
-        this.send(call);
+        this.send(&call);
         this
     }
 
@@ -33,10 +35,9 @@ impl Connection {
 #[test]
 fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
     let user = User::with_sandbox(&["-w", "/tmp"]);
-    let waiter = Connection::open(&user, &json!({ "version": 1, "method": "wait" }));
+    let waiter = Connection::open(&user, json!({ "method": "wait" }));
     let process = json!({ "args": ["sh", "-c", "pwd; printf $A | od -An -tx1; exit 125"], "env": [["A", [255]]], "workdir": "sub" });
-    let exec =
-        Connection::open(&user, &json!({ "version": 1, "method": "exec", "process": process }));
+    let exec = Connection::open(&user, json!({ "method": "exec", "process": process }));
     assert_eq!(exec.receive(), json!({ "type": "streams", "count": 2 }));
     let streams = [(); 2].map(|()| handoff::accept(&exec.0).unwrap().unwrap().1);
     assert_eq!(streams.map(|own| io::read_to_string(own).unwrap()), ["/tmp/sub\n ff\n", ""]);
@@ -46,25 +47,22 @@ fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
 
     for (call, reason) in [
         (json!({ "version": 2, "method": "new" }), "speaks version 1 of the control API, not 2"),
-        (json!({ "version": 1, "method": "new" }), "unknown variant `new`"),
+        (json!({ "method": "new" }), "unknown variant `new`"),
+        (json!({ "method": "exec", "process": { "usr": "x" } }), "unknown field `usr`"),
+        (json!({ "method": "exec", "process": {} }), "needs a program"),
         (
-            json!({ "version": 1, "method": "exec", "process": { "usr": "x" } }),
-            "unknown field `usr`",
-        ),
-        (json!({ "version": 1, "method": "exec", "process": {} }), "needs a program"),
-        (
-            json!({ "version": 1, "method": "exec", "process": { "args": ["x".repeat(5 << 20)] } }),
+            json!({ "method": "exec", "process": { "args": ["x".repeat(5 << 20)] } }),
             "at most 3 MiB",
         ),
-        (json!({ "version": 1, "method": "stop", "grace": -1 }), "negative"),
-        (json!({ "version": 1, "method": "start", "attach": true }), "not in the created state"),
-        (json!({ "version": 1, "method": "create", "id": "more" }), "for one alone"),
+        (json!({ "method": "stop", "grace": -1 }), "negative"),
+        (json!({ "method": "start", "attach": true }), "not in the created state"),
+        (json!({ "method": "create", "id": "more" }), "for one alone"),
         (
-            json!({ "version": 1, "container": "other", "method": "kill", "signal": 9, "all": false }),
+            json!({ "container": "other", "method": "kill", "signal": 9, "all": false }),
             "not running",
         ),
     ] {
-        let response = Connection::open(&user, &call).receive();
+        let response = Connection::open(&user, call).receive();
         assert!(response["message"].as_str().is_some_and(|own| own.contains(reason)), "{response}");
     }
 
@@ -74,7 +72,7 @@ fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
     ] {
         let exec = Connection::open(
             &user,
-            &json!({ "version": 1, "method": "exec", "process": { "args": ["sleep", "99"] } }),
+            json!({ "method": "exec", "process": { "args": ["sleep", "99"] } }),
         );
         exec.receive();
         (0..2).for_each(|_| drop(handoff::accept(&exec.0)));
@@ -83,10 +81,7 @@ fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
     }
 
     assert_eq!(user.exec(&[], "echo alive").text(0), "alive\n");
-    let kill = Connection::open(
-        &user,
-        &json!({ "version": 1, "method": "kill", "signal": 15, "all": false }),
-    );
+    let kill = Connection::open(&user, json!({ "method": "kill", "signal": 15, "all": false }));
     assert_eq!(kill.receive(), json!({ "type": "done" }));
     assert_eq!(waiter.receive()["status"]["status"], 143);
     user.assert_ended("finished");
@@ -96,30 +91,18 @@ fn a_client_runs_a_command_is_refused_bad_calls_and_waits_for_the_end() {
 fn a_run_whose_output_cannot_be_written_fails_at_once() {
     let user = User::new();
     let mut run = user.command(&["run", "--", "sh", "-c", "echo lost; sleep 9999"]);
-    let output = run.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(125) && said.contains("output: No space left"), "{said}");
+    run.stdout(std::fs::File::create("/dev/full").unwrap());
+    run.run().said("output: No space left").text(125);
     user.assert_ended("failed");
 }
 
 #[test]
 fn debug_shows_each_step_of_a_start_and_no_secret() {
     let user = User::new();
-    let mut run = user.command(&[
-        "--debug",
-        "run",
-        "--allow",
-        "preset:openai",
-        "--credential",
-        "openai",
-        "true",
-    ]);
-    let output =
-        run.env("OPENAI_API_KEY", "sk-the-secret").env("CASEMATE_LOG", "trace").output().unwrap();
-    let log = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !log.contains("sk-the-secret"), "{log}");
-    ["starting the record", "casemate_jailer", "Hello"]
-        .iter()
-        .for_each(|step| assert!(log.contains(step), "{log}"));
+    let mut run =
+        user.command(&words("--debug run --allow preset:openai --credential openai true"));
+    let run = run.env("OPENAI_API_KEY", "sk-the-secret").env("CASEMATE_LOG", "trace").run();
+    run.said("starting the record").said("casemate_jailer").said("Hello");
+    run.never_said("sk-the-secret").text(0);
     assert_eq!(user.casemate(&["run", "true"]).stderr, "");
 }

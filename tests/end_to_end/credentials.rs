@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use casemate_tests::{Running, Server, User};
+use casemate_tests::{Run, Server, User, words};
 
 const SECRET: &str = "sk-7f3a9c-the-real-secret";
 
@@ -15,10 +15,8 @@ fn echo() -> (Server, Arc<Mutex<Vec<String>>>) {
     let keys = Arc::new(Mutex::new(Vec::new()));
     let seen = keys.clone();
     let server = Server::tcp(move |mut client| {
-        let head = BufReader::new(&client)
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|line| !line.is_empty());
+        let lines = BufReader::new(&client).lines().map_while(Result::ok);
+        let head = lines.take_while(|line| !line.is_empty());
         let key: String =
             head.filter_map(|line| line.strip_prefix("X-Key: ").map(String::from)).collect();
         seen.lock().unwrap().push(key.clone());
@@ -65,9 +63,7 @@ fn after_a_request_that_carried_it_a_secret_is_in_no_guest_memory_file_or_argume
     user.file("p.toml", server.policy() + credential);
     // The user even passes it in by mistake.
     let args = "run -d --name box --memory 128M --policy p.toml -e HOST_KEY sleep 9999";
-    Running::start(user.command(&args.split(' ').collect::<Vec<_>>()).env("HOST_KEY", SECRET))
-        .finish()
-        .text(0);
+    user.command(&words(args)).env("HOST_KEY", SECRET).run().text(0);
     let script = format!(
         r#"echo $KEY $HOST_KEY {SECRET}; wget -qO- --header "X-Key: $KEY" http://allowed.test/ | tee /tmp/kept"#
     );
@@ -88,17 +84,15 @@ fn after_a_request_that_carried_it_a_secret_is_in_no_guest_memory_file_or_argume
         assert!(dumped.ok().is_none_or(|kinds| kinds == "00000000\n"));
     }
     user.casemate(&["stop", "box"]).text(0);
-    assert!(
-        files_hold(&user.path("home/runs"), placeholder)
-            && !files_hold(&user.path("home/runs"), SECRET)
-    );
+    let runs = user.path("home/runs");
+    assert!(files_hold(&runs, placeholder) && !files_hold(&runs, SECRET));
 }
 
 #[test]
 fn a_command_is_run_again_when_its_secret_has_had_its_time() {
     let user = User::new();
     let (server, seen) = echo();
-    fs::create_dir(user.path("policies")).unwrap();
+
     let source =
         "from.command = ['sh', '-c', 'echo >>runs; echo token-$(wc -l <runs)']\nlifetime = '1ms'";
     let policy = server.policy()
@@ -123,8 +117,7 @@ fn a_source_that_fails_stops_the_start_and_shows_nothing_of_what_it_gave() {
     ] {
         let policy = user.file("p.toml", format!("version = 1\ncredentials.openai.from.{source}"));
         let run = user.sh(&["--policy", &policy, "--allow", "preset:openai"], "true");
-        run.assert_failed(expected);
-        assert!(!run.stderr.contains(SECRET), "{}", run.stderr);
+        run.never_said(SECRET).assert_failed(expected);
     }
     assert!(!user.path("home/runs").exists());
 }
@@ -135,15 +128,9 @@ fn one_flag_gives_codex_its_key_from_either_variable() {
     let script = "echo $CODEX_API_KEY; echo $OPENAI_API_KEY
         wget -qO- --post-data=x http://ab.chatgpt.com:443/otlp/v1/metrics 2>/dev/null; true";
     let args = ["run", "--allow", "preset:openai", "--credential", "openai", "sh", "-c", script];
-    let mut command = user.command(&args);
-    let run =
-        Running::start(command.env_remove("OPENAI_API_KEY").env("CODEX_API_KEY", SECRET)).finish();
-    let said = run.text(0);
+    let run = user.command(&args).env_remove("OPENAI_API_KEY").env("CODEX_API_KEY", SECRET).run();
+    let said = run.never_said("refused").text(0);
     let (first, second) = said.trim().split_once('\n').unwrap();
     assert!(first == second && first.starts_with("casemate"), "{said}");
-    assert_eq!(
-        Vec::from_iter(user.events("http.request").iter().map(|own| &own["rule"])),
-        ["quiet"]
-    );
-    assert!(!run.stderr.contains("refused"), "{}", run.stderr);
+    assert_eq!(user.fields("http.request", "rule"), ["quiet"]);
 }

@@ -21,12 +21,9 @@ fn one_request_is_answered_one_is_refused_and_the_record_proves_it() {
     let script = "wget -qO- http://allowed.test/; wget -qO- http://other.test/";
     let run = user.sh(&["--name", "story", "--policy", "demo.toml"], script);
     assert_eq!(run.text(1), "hello\n");
-    assert!(run.stderr.contains("403 Forbidden (casemate: no rule allows other.test:80)"));
+    run.said("403 Forbidden (casemate: no rule allows other.test:80)");
     let advice = "casemate: refused: no rule allows other.test:80. To allow it, pass --allow other.test:80\n";
-    assert_eq!(
-        (run.stderr.matches(advice).count(), run.stderr.matches("casemate: refused").count()),
-        (1, 1)
-    );
+    assert_eq!(run.said(advice).stderr.matches("casemate: refused").count(), 1);
     assert_eq!(server.connections(), 1);
     assert_eq!(
         decisions(&user),
@@ -36,8 +33,7 @@ fn one_request_is_answered_one_is_refused_and_the_record_proves_it() {
     assert!(user.casemate(&["events", "story"]).text(0).contains("deny  other.test port 80"));
     user.assert_ended("finished");
 
-    let export = user.casemate(&["export", "story", "copy", "--json"]).text(0);
-    let export: Value = serde_json::from_str(&export).unwrap();
+    let export = user.casemate(&["export", "story", "copy", "--json"]).json();
     let reviewer = User::new();
     let copy = user.path("copy");
     let verify = ["verify", copy.to_str().unwrap(), "--key", export["key"].as_str().unwrap()];

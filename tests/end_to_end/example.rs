@@ -2,22 +2,22 @@
 
 use std::fs;
 
-use casemate_tests::{Running, Server, User, isolated, setting};
+use casemate_tests::{Run, Server, User, isolated, setting};
 use serde_json::json;
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/coding");
 const KEY: &str = "the-key-that-stays-on-the-host";
-const MENDED: &str = "def add(a, b):\n    return a + b\n";
+const FIXED: &str = "def add(a, b):\n    return a + b\n";
 const TEST: &str = "import unittest, calc
 class Add(unittest.TestCase):
     def test(self): self.assertEqual(calc.add(2, 3), 5)";
 
 #[test]
-fn a_coding_agent_mends_a_checkout_with_a_brokered_key() {
+fn a_coding_agent_fixes_a_checkout_with_a_brokered_key() {
     isolated(|| {
         let model = Server::answering(|head, _| {
             let reply =
-                json!({"choices": [{"message": {"content": format!("```python\n{MENDED}```")}}]});
+                json!({"choices": [{"message": {"content": format!("```python\n{FIXED}```")}}]});
             (if head.contains(KEY) { 200 } else { 401 }, reply.to_string().into())
         });
         let user = User::new();
@@ -25,8 +25,8 @@ fn a_coding_agent_mends_a_checkout_with_a_brokered_key() {
         let route =
             format!("host = 'api.openai.com'\nallow = []\nconnect_to = '127.0.0.1:{}'", model.port);
         user.file("p.toml", format!("{}[[egress]]\n{route}", policy.unwrap()));
-        fs::create_dir(user.path("project")).unwrap();
-        user.file("project/calc.py", MENDED.replace('+', "-"));
+
+        user.file("project/calc.py", FIXED.replace('+', "-"));
         user.file("project/test_calc.py", TEST);
 
         let image = setting("CASEMATE_TEST_IMAGE");
@@ -35,12 +35,10 @@ fn a_coding_agent_mends_a_checkout_with_a_brokered_key() {
         run.args("--policy p.toml --credential openai --share ./project:/work -w /work".split(' '));
         run.args(["-e", "OPENAI_BASE_URL=http://api.openai.com:443/v1", "--task", "Fix add"]);
         run.args(["--", "python3", "/agent.py", "calc.py", "Fix add"]).env("OPENAI_API_KEY", KEY);
-        assert_eq!(Running::start(&mut run).finish().text(0), "I updated calc.py.\n");
-        assert_eq!(fs::read_to_string(user.path("project/calc.py")).unwrap(), MENDED);
+        assert_eq!(run.run().text(0), "I updated calc.py.\n");
+        assert_eq!(user.read("project/calc.py"), FIXED);
         let report = user.casemate(&["report", "fix"]).text(0);
-        assert!(
-            report.contains("Its output: ALLOW") && report.contains("/work/calc.py"),
-            "{report}"
-        );
+        assert!(report.contains("Its output: ALLOW"), "{report}");
+        assert!(report.contains("/work/calc.py"), "{report}");
     });
 }

@@ -44,9 +44,7 @@ fn user_directory_and_environment_are_the_sandboxs_unless_given() {
     let flags = ["-u", "0:7", "-w", "/new", "-e", "B=exec"];
     assert_eq!(user.exec(&flags, script).text(0), "0:7 /new /root run exec\n");
     user.exec(&[], "touch /etc/file").text(1);
-    let stranger = user.exec(&["-u", "stranger"], "true");
-    stranger.text(126);
-    assert!(stranger.stderr.contains("no user"), "{}", stranger.stderr);
+    user.exec(&["-u", "stranger"], "true").said("no user").text(126);
 }
 
 #[test]
@@ -67,15 +65,13 @@ fn a_timeout_or_a_lost_client_kills_the_whole_tree_and_nothing_else() {
 
     assert_eq!(user.exec(&["--timeout", "8s"], tree).text(124), "up\n");
     eventually(|| sleepers() == "1111 2222 9999\n");
-    let reasons: Vec<_> =
-        user.events("process.kill").iter().map(|kill| kill["reason"].clone()).collect();
-    assert_eq!(reasons, ["timeout", "abandoned", "timeout"]);
+    assert_eq!(user.fields("process.kill", "reason"), ["timeout", "abandoned", "timeout"]);
 }
 
 #[test]
 fn each_command_is_told_once_of_each_refusal_while_it_runs() {
     let user = User::new();
-    std::fs::create_dir(user.path("data")).unwrap();
+    user.mkdir("data");
     user.start_sandbox(&["--share", "data:/data:ro"]);
     let script = "for n in 1 2; do touch /data/new; wget http://other.test/; done 2>/dev/null";
     for _ in 0..2 {

@@ -5,8 +5,10 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use casemate_tests::{Running, Server, User, busybox, eventually, is_alive, is_emulated, isolated};
-use rustix::process::{Pid, Signal, kill_process};
+use casemate_tests::{
+    Running, Server, User, busybox, eventually, is_alive, is_emulated, isolated, send,
+};
+use rustix::process::Signal;
 
 fn idle(user: &User) -> Running {
     let mut running = user.start(&[], "echo up; sleep 9999");
@@ -23,7 +25,7 @@ fn killing_any_jail_ends_the_others() {
         let jails = user.jails();
         assert!(jails.iter().map(|(role, _)| role).eq(roles));
         assert!(jails.iter().all(|(_, pid)| is_alive(*pid)));
-        kill_process(Pid::from_raw(jails[index].1).unwrap(), Signal::KILL).unwrap();
+        send(jails[index].1, Signal::KILL);
         running.finish().assert_failed(&format!("the {role} was ended by signal"));
         user.assert_ended("failed");
         user.assert_claim(&[if *role == "broker" { "unknown broker" } else { "unknown engine" }]);
@@ -38,7 +40,7 @@ fn killing_the_supervisor_ends_the_jails_and_leaves_the_log_unsealed() {
     eventually(|| user.casemate(&["verify"]).text(2).contains("and 0 unsigned"));
     // Even a jail that can notice nothing must go.
     for (_, pid) in user.jails() {
-        kill_process(Pid::from_raw(pid).unwrap(), Signal::STOP).unwrap();
+        send(pid, Signal::STOP);
     }
     running.signal(Signal::KILL);
     assert_eq!(running.finish().code, None);
@@ -53,8 +55,7 @@ fn killing_the_supervisor_ends_the_jails_and_leaves_the_log_unsealed() {
 fn a_guest_that_panics_is_reported_with_its_console() {
     let user = User::new();
     let run = user.sh(&[], r"printf '\033[2J\n' >/dev/console; echo c >/proc/sysrq-trigger");
-    run.assert_failed("Kernel panic");
-    assert!(!run.stderr.contains('\x1b'));
+    run.never_said("\x1b").assert_failed("Kernel panic");
     user.assert_ended("failed");
     user.assert_claim(&[]);
 }
@@ -76,7 +77,7 @@ fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
         let server = Server::tcp(move |mut client| {
             seen.fetch_add(client.read(&mut [0]).unwrap_or(0), Ordering::SeqCst);
         });
-        std::fs::create_dir(user.path("home")).unwrap();
+        user.mkdir("home");
         let home = user.path("home");
         busybox(&["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", home.to_str().unwrap()]);
         user.file("p.toml", server.policy());
@@ -89,9 +90,7 @@ fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
         io::copy(&mut io::repeat(1), &mut File::create(home.join("filler")).unwrap()).unwrap_err();
         running.send_line();
 
-        let run = running.finish();
-        run.text(125);
-        assert!(run.stderr.contains("cannot write the record"), "{}", run.stderr);
+        running.finish().said("cannot write the record").text(125);
         assert!(server.connections() <= user.events("net.connect").len());
         assert_eq!((requests.load(Ordering::SeqCst), user.events("http.request").len()), (0, 0));
         assert!(user.jails().iter().all(|(_, pid)| !is_alive(*pid)));
@@ -103,7 +102,7 @@ fn a_request_that_cannot_be_recorded_is_not_made_and_ends_the_sandbox() {
         } else {
             verify.text(2);
         }
-        assert_eq!(user.answer(&["report"], "claim")["claim"], "unknown");
+        assert_eq!(user.report()["claim"], "unknown");
         busybox(&["umount", home.to_str().unwrap()]);
     });
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
-use casemate_tests::{Finished, Running, Server, User, setting};
+use casemate_tests::{Finished, Run, Running, Server, User, busybox, eventually, setting, words};
 
 const ASK: &str = r#"sleep 0.1; wget -qO- --header "Authorization: $KEY" http://allowed.test/"#;
 /// It finds a helper by each way that a shell has: its working directory, the script's own, `PATH`,
@@ -34,9 +34,8 @@ impl Project {
             seen.lock().unwrap().extend(key.map(String::from));
             (200, Vec::new())
         });
-        for directory in ["project/tools", "project/lib", "project/.venv/bin"] {
-            fs::create_dir_all(user.path(directory)).unwrap();
-        }
+        user.mkdir("project/lib");
+        user.mkdir("project/.venv/bin");
         std::os::unix::fs::symlink("project/lib", user.path("linked")).unwrap();
         let script = user.file("project/tools/token.sh", TOKEN);
         fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
@@ -50,7 +49,7 @@ impl Project {
 
     /// `casemate FLAGS`, in the checkout.
     fn command(&self, flags: &str) -> Command {
-        let mut command = self.user.command(&Vec::from_iter(flags.split(' ')));
+        let mut command = self.user.command(&words(flags));
         let path = format!("{}:{}", self.user.path("project/.venv/bin").display(), setting("PATH"));
         command.env("PATH", path).env("LIBRARY", self.user.path("project/lib"));
         command.env("HOME", self.user.path("")).current_dir(self.user.path("project"));
@@ -58,7 +57,7 @@ impl Project {
     }
 
     fn sh(&self, flags: &str, script: &str) -> Finished {
-        Running::start(self.command(flags).args(["sh", "-ec", script])).finish()
+        self.command(flags).args(["sh", "-ec", script]).run()
     }
 
     /// A script for a guest that has the checkout at `/src`.
@@ -98,7 +97,7 @@ fn a_credentials_script_in_a_share_finds_nothing_of_the_guests_in_this_run_or_th
 fn nor_does_it_in_a_share_that_is_added_later() {
     let project = Project::new("['sh', '../project/tools/token.sh']");
     project.sh("run -d --name box --policy policy.toml", "sleep 9999").text(0);
-    Running::start(&mut project.command("share box .:/src")).finish().text(0);
+    project.command("share box .:/src").run().text(0);
     project.user.exec(&[], &format!("{}; {ASK}", project.plant())).text(0);
     project.assert_unharmed(1);
 
@@ -117,7 +116,7 @@ fn a_policy_or_script_that_an_earlier_guest_wrote_is_refused_until_it_has_been_r
     for file in ["project/policy.toml", "project/tools/token.sh"] {
         let file = project.user.path(file).canonicalize().unwrap().display().to_string();
         project.sh("run --policy policy.toml", ASK).assert_failed(&format!("touch -h {file}"));
-        casemate_tests::busybox(&["touch", &file]);
+        busybox(&["touch", &file]);
     }
     project.sh("run --policy policy.toml", ASK).text(0);
     project.assert_unharmed(1);
@@ -128,9 +127,8 @@ fn so_is_one_that_a_guest_wrote_through_a_hard_link_from_an_earlier_run() {
     let project = Project::new("['sh', 'tools/token.sh']");
     project.sh("run --share .:/src", "ln /src/policy.toml /src/other").text(0);
     project.sh("run --share .:/src", "echo >>/src/other; rm /src/other").text(0);
-    project
-        .sh("run --policy policy.toml", ASK)
-        .assert_failed("policy.toml, so the host does not act");
+    let run = project.sh("run --policy policy.toml", ASK);
+    run.assert_failed("policy.toml, so the host does not act");
 }
 
 #[test]
@@ -138,10 +136,10 @@ fn a_new_share_waits_for_a_command_that_has_no_mask_over_it() {
     let project =
         Project::new("['sh', '-c', 'touch ../began; sleep 15; ls tools >../saw; echo the-secret']");
     let first = Running::start(&mut project.command("run --policy policy.toml true"));
-    casemate_tests::eventually(|| project.user.path("began").exists());
+    eventually(|| project.user.path("began").exists());
     project.sh("run --share .:/src", "touch /src/tools/planted").text(0);
     first.finish().text(0);
-    assert_eq!(fs::read_to_string(project.user.path("saw")).unwrap(), "token.sh\n");
+    assert_eq!(project.user.read("saw"), "token.sh\n");
 }
 
 #[test]
@@ -160,7 +158,7 @@ fn a_guest_cannot_leave_the_next_casemate_its_program_or_its_settings() {
         "for file in .venv/bin/casemate lib/config.json tools/libc.so.6 compose.yaml .venv/bin/pytest
         do touch $file && echo $file; done",
     );
-    assert_eq!(Running::start(&mut run).finish().text(0), ".venv/bin/pytest\n");
+    assert_eq!(run.run().text(0), ".venv/bin/pytest\n");
 }
 
 #[test]
@@ -168,12 +166,14 @@ fn a_pull_runs_no_credential_helper_that_a_guest_left_on_the_path() {
     let project = Project::new("['true']");
     let script = format!("{}; mv .venv/bin/cat .venv/bin/docker-credential-test", project.plant());
     project.sh("run --share .:/src", &script).text(0);
-    fs::create_dir(project.user.path(".docker")).unwrap();
+
     project.user.file(".docker/config.json", r#"{"credsStore": "test"}"#);
     let registry = Server::answering(|_, _| (401, Vec::new()));
     let mut pull = project.command(&format!("image pull 127.0.0.1:{}/private", registry.port));
-    let said = Running::start(pull.env_remove("DOCKER_CONFIG")).finish().refusal();
-    assert!(said.contains("docker-credential-test gave no credentials"), "{said}");
+    pull.env_remove("DOCKER_CONFIG")
+        .run()
+        .said("docker-credential-test gave no credentials")
+        .text(2);
     project.assert_unharmed(0);
 }
 
@@ -181,15 +181,14 @@ fn a_pull_runs_no_credential_helper_that_a_guest_left_on_the_path() {
 fn a_ca_bundle_in_a_share_is_trusted_with_the_runs_ca_and_stays_as_it_was() {
     let user = User::new();
     for directory in ["project", "fixed"] {
-        fs::create_dir(user.path(directory)).unwrap();
         user.file(&format!("{directory}/company.pem"), "the company's CA\n");
     }
     let flags = "--share project:/src --share fixed:/etc/ssl/certs:ro -w /src -e PIP_CERT=company.pem \
         -e CURL_CA_BUNDLE=/src/company.pem -e AWS_CA_BUNDLE=/etc/ssl/certs/company.pem";
     let script = r#"for file in $PIP_CERT $CURL_CA_BUNDLE $AWS_CA_BUNDLE; do
         head -1 $file; grep -cF "$(sed -n 2p /etc/casemate/ca.pem)" $file; done"#;
-    let said = user.sh(&Vec::from_iter(flags.split(' ')), script).text(0);
+    let said = user.sh(&words(flags), script).text(0);
     assert_eq!(said, "the company's CA\n1\n".repeat(3));
-    assert_eq!(fs::read_to_string(user.path("project/company.pem")).unwrap(), "the company's CA\n");
+    assert_eq!(user.read("project/company.pem"), "the company's CA\n");
     assert!(user.events("file.changed").is_empty());
 }

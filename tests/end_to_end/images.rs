@@ -13,18 +13,14 @@ fn python_git_and_curl_work_in_a_debian_image_that_was_pulled() {
     let image = setting("CASEMATE_TEST_IMAGE");
     let policy = user.file("p.toml", server.policy());
     user.start_sandbox(&["--image", &image, "--pull", "never", "--policy", &policy, "-w", "/src"]);
-    user.casemate(&[
-        "cp",
-        &user.file("job.py", "print(open('page').read().upper(), end='')"),
-        "box:",
-    ])
-    .text(0);
+    let job = user.file("job.py", "print(open('page').read().upper(), end='')");
+    user.casemate(&["cp", &job, "box:"]).text(0);
     let script = "curl -sS -o page http://allowed.test/ && python3 -S job.py >result
         git init -q && git add . && git -c user.name=a -c user.email=a@a.test commit -qm work
         git ls-files | xargs";
     assert_eq!(user.exec(&[], script).text(0), "job.py page result\n");
     user.casemate(&["cp", "box:result", "."]).text(0);
-    assert_eq!(fs::read_to_string(user.path("result")).unwrap(), "HELLO\n");
+    assert_eq!(user.read("result"), "HELLO\n");
 
     let start = user.events("run.start").remove(0);
     assert_eq!(start["image_reference"], image);

@@ -6,26 +6,20 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use casemate_jailer::{Identity, Jail, Role};
-use casemate_tests::{Running, Server, User, busybox, has_dedicated_users, is_emulated, setting};
+use casemate_tests::{
+    Run, Running, Server, User, busybox, has_dedicated_users, is_emulated, kernel_entry, setting,
+    words,
+};
 use serde_json::Value;
 
 const NOBODY: u32 = 65534;
 
-fn assert_probes_failed(doctor: &str, user: &str) {
-    let health: Value = serde_json::from_str(doctor).unwrap();
-    for (name, refused) in [
-        ("jail.vmm", "a host file, a Unix socket, a network socket"),
-        ("jail.qemu", "a host file, a Unix socket, a network socket"),
-        ("jail.files", "a host file, a Unix socket, a network socket"),
-        ("jail.parser", "a host file, a Unix socket, a network socket"),
-        ("jail.broker", "a host file, a Unix socket"),
-    ] {
-        let check = health["checks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .find(|check| check["name"] == name)
-            .unwrap();
+fn assert_probes_failed(health: &Value, user: &str) {
+    let checks = health["checks"].as_array().unwrap();
+    for role in ["vmm", "qemu", "files", "parser", "broker"] {
+        let check = checks.iter().find(|check| check["name"] == format!("jail.{role}")).unwrap();
+        let network = if role == "broker" { "" } else { ", a network socket" };
+        let refused = format!("a host file, a Unix socket{network}");
         assert_eq!(check["ok"], true, "{check}");
         assert_eq!(check["detail"], format!("{user}; a probe cannot open {refused}"));
     }
@@ -42,7 +36,7 @@ fn files_under(directory: &Path) -> Vec<String> {
 #[test]
 fn a_probe_in_each_jail_opens_no_host_file_and_no_socket() {
     let user = if has_dedicated_users() { "a user of its own" } else { "rootless" };
-    assert_probes_failed(&User::new().casemate(&["doctor", "--json"]).text(0), user);
+    assert_probes_failed(&User::new().casemate(&["doctor", "--json"]).json(), user);
 }
 
 #[test]
@@ -74,14 +68,11 @@ fn running_jails_hold_only_what_they_need_and_share_no_user_with_a_neighbour() {
         for descriptor in fs::read_dir(process.join("fd")).unwrap() {
             let descriptor = descriptor.unwrap().path();
             let target = fs::read_link(&descriptor).unwrap_or_default();
-            let is_scratch_disk = role == if is_emulated() { "qemu" } else { "vmm" }
-                && descriptor
-                    .metadata()
-                    .is_ok_and(|file| (file.nlink(), file.len()) == (0, 8 << 30));
-            assert!(
-                is_scratch_disk || !target.starts_with(users[0].path("home")),
-                "the {role} holds {target:?}"
-            );
+            let is_disk =
+                descriptor.metadata().is_ok_and(|file| (file.nlink(), file.len()) == (0, 8 << 30));
+            let is_scratch_disk = is_disk && role == if is_emulated() { "qemu" } else { "vmm" };
+            let is_in_home = target.starts_with(users[0].path("home"));
+            assert!(is_scratch_disk || !is_in_home, "the {role} holds {target:?}");
         }
         let network = |process: &Path| fs::read_link(process.join("ns/net")).unwrap();
         assert_eq!(network(&process) == network("/proc/self".as_ref()), role == "broker");
@@ -105,12 +96,11 @@ fn running_jails_hold_only_what_they_need_and_share_no_user_with_a_neighbour() {
 
 #[test]
 fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
-    let user = User::new();
+    let user = User::with_cache(&[kernel_entry()]);
     let server = Server::http("hello\n");
     user.file("p.toml", server.policy());
     let program = user.path("casemate");
     busybox(&["cp", &setting("CASEMATE_TEST_PROGRAM"), program.to_str().unwrap()]);
-    let cache = user.own_cache(&[casemate_tests::kernel_entry(), "programs/busybox"]);
     if has_dedicated_users() {
         fs::set_permissions(user.path(""), fs::Permissions::from_mode(0o755)).unwrap();
         busybox(&["chown", "-R", &NOBODY.to_string(), user.path("").to_str().unwrap()]);
@@ -122,21 +112,19 @@ fn an_ordinary_user_runs_a_sandbox_in_the_same_jails() {
                 fs::metadata("/dev/kvm").map(|device| device.gid()).ok().filter(|gid| *gid != 0);
             command.uid(NOBODY).gid(kvm_group.unwrap_or(NOBODY));
         }
-        Running::start(command.env("CASEMATE_CACHE", &cache)).finish().text(0)
+        command.run()
     };
     let run = "run --policy p.toml --share .:/w wget -qO /w/page http://allowed.test/";
-    casemate(&Vec::from_iter(run.split(' ')));
-    assert_eq!(fs::read_to_string(user.path("page")).unwrap(), "hello\n");
-    assert_eq!(
-        user.path("page").metadata().unwrap().uid(),
-        user.path("").metadata().unwrap().uid()
-    );
+    casemate(&words(run)).text(0);
+    assert_eq!(user.read("page"), "hello\n");
+    let owner = |name| user.path(name).metadata().unwrap().uid();
+    assert_eq!(owner("page"), owner(""));
     user.assert_ended("finished");
     if has_dedicated_users() {
         // No cgroup is delegated to that user, and the record says so.
         assert!(user.events("limits.missing")[0]["reason"].is_string());
     }
-    assert_probes_failed(&casemate(&["doctor", "--json"]), "rootless");
+    assert_probes_failed(&casemate(&["doctor", "--json"]).json(), "rootless");
 }
 
 #[test]

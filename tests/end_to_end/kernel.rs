@@ -2,17 +2,13 @@
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
 
-use casemate_tests::{Finished, Running, User, distribution_kernel, eventually};
+use casemate_tests::{Run, User, distribution_kernel, eventually, words};
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
 
 /// A user with a cache of their own, and the mock in `linux`. Files beside that steer it.
 fn builder() -> User {
-    let user = User::new();
-    user.own_cache(&["kernels/cloud", "programs/busybox"]);
-    fs::create_dir_all(user.path("linux/arch/x86")).unwrap();
+    let user = User::with_cache(&["kernels/cloud"]);
     let own = user.path("");
     let kernel = distribution_kernel().image.path;
     let own = own.display();
@@ -32,16 +28,6 @@ fn builder() -> User {
     user
 }
 
-fn command(user: &User, args: &str) -> Command {
-    let mut command = user.command(&Vec::from_iter(args.split(' ')));
-    command.env("CASEMATE_CACHE", user.path("cache"));
-    command
-}
-
-fn casemate(user: &User, args: &str) -> Finished {
-    Running::start(&mut command(user, args)).finish()
-}
-
 fn stored(user: &User) -> Vec<String> {
     let entries = user.path("cache/v1/kernels/small").read_dir().unwrap();
     let mut names =
@@ -56,7 +42,7 @@ fn compiles(user: &User) -> usize {
 
 /// What the doctor says of the kernel. With no PATH it finds no QEMU to boot it on.
 fn in_use(user: &User) -> String {
-    let text = command(user, "doctor").env("PATH", "/nonexistent").output().unwrap().stdout;
+    let text = user.command(&words("doctor")).env("PATH", "/nonexistent").output().unwrap().stdout;
     let text = String::from_utf8(text).unwrap();
     text[text.find("kernel").unwrap()..text.find("image").unwrap()].into()
 }
@@ -65,15 +51,8 @@ fn in_use(user: &User) -> String {
 fn a_built_kernel_is_used_until_it_is_outdated_or_removed() {
     let user = builder();
     assert!(in_use(&user).contains("the distribution's"));
-    assert!(
-        Command::new("tar")
-            .args(["-czf", "l.tgz", "linux"])
-            .current_dir(user.path(""))
-            .status()
-            .unwrap()
-            .success()
-    );
-    let build = |args| serde_json::from_str::<Value>(&casemate(&user, args).text(0)).unwrap();
+    user.command_of("tar".as_ref(), &["-czf", "l.tgz", "linux"]).run().text(0);
+    let build = |args| user.casemate(&words(args)).json();
     let first = build("kernel build --json --source l.tgz");
     assert!(first["built"] == true && in_use(&user).contains(first["path"].as_str().unwrap()));
     assert!(build("kernel build --json")["built"] == false && compiles(&user) == 1);
@@ -87,19 +66,18 @@ fn a_built_kernel_is_used_until_it_is_outdated_or_removed() {
 
     fs::remove_file(second["path"].as_str().unwrap()).unwrap();
     assert!(in_use(&user).contains("damaged"));
-    assert_eq!(casemate(&user, "kernel rm --json").text(0), "{\"removed\":true}\n");
+    assert_eq!(user.casemate(&words("kernel rm --json")).text(0), "{\"removed\":true}\n");
     assert!(in_use(&user).contains("the distribution's") && stored(&user) == ["lock"]);
-    assert_eq!(casemate(&user, "kernel rm --json").text(0), "{\"removed\":false}\n");
+    assert_eq!(user.casemate(&words("kernel rm --json")).text(0), "{\"removed\":false}\n");
 }
 
 #[test]
 fn a_build_that_fails_says_why_and_leaves_the_earlier_kernel() {
     let user = builder();
-    casemate(&user, "kernel build --source linux").text(0);
+    user.casemate(&words("kernel build --source linux")).text(0);
     let before = stored(&user);
     let fails = |source: &str, expected: &str| {
-        let run = casemate(&user, &format!("kernel build --source {source}"));
-        assert!(run.code == Some(2) && run.stderr.contains(expected), "{}", run.stderr);
+        user.casemate(&["kernel", "build", "--source", source]).said(expected).text(2);
         assert_eq!(stored(&user), before);
     };
     fails("missing", "No such file");
@@ -117,7 +95,7 @@ fn a_build_can_be_interrupted_or_killed_and_a_second_waits_for_the_first() {
     user.file("hold", "");
     let begin = || {
         let before = compiles(&user);
-        let child = command(&user, "kernel build --source linux").spawn().unwrap();
+        let child = user.command(&words("kernel build --source linux")).spawn().unwrap();
         eventually(|| compiles(&user) > before);
         child
     };
@@ -128,9 +106,9 @@ fn a_build_can_be_interrupted_or_killed_and_a_second_waits_for_the_first() {
         assert_eq!(stored(&user), left);
     }
     let mut first = begin();
-    let mut second = command(&user, "kernel build");
+    let mut second = user.command(&words("kernel build"));
     let second = second.stderr(fs::File::create(user.path("said")).unwrap()).spawn().unwrap();
-    eventually(|| fs::read_to_string(user.path("said")).unwrap().contains("waiting"));
+    eventually(|| user.read("said").contains("waiting"));
     fs::remove_file(user.path("hold")).unwrap();
     assert!(first.wait().unwrap().success());
     let said = String::from_utf8(second.wait_with_output().unwrap().stdout).unwrap();

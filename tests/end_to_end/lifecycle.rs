@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
 use casemate_tests::{Running, User, cgroups, eventually, is_alive, send, setting};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 #[test]
 fn a_detached_sandbox_is_listed_logged_stopped_and_removed_and_its_record_stays() {
@@ -17,7 +17,7 @@ fn a_detached_sandbox_is_listed_logged_stopped_and_removed_and_its_record_stays(
     let table = user.casemate(&["ps"]).text(0);
     assert!(table.contains(" box ") && table.contains("running") && !table.contains('\x1b'));
     user.sh(&["-d", "--name", "box"], "true").assert_failed("is running");
-    assert!(user.casemate(&["rm", "box"]).refusal().contains("stop it first"));
+    user.casemate(&["rm", "box"]).said("stop it first").text(2);
 
     let mut follower = user.begin(&["logs", "--follow", "box"]);
     follower.expect_line("out");
@@ -32,7 +32,7 @@ fn a_detached_sandbox_is_listed_logged_stopped_and_removed_and_its_record_stays(
 
     user.casemate(&["rm", "box"]).text(0);
     assert_eq!(user.casemate(&["ps", "--all", "--json"]).text(0), "[]\n");
-    assert!(user.casemate(&["logs", "box"]).refusal().contains("removed"));
+    user.casemate(&["logs", "box"]).said("removed").text(2);
     user.casemate(&["verify", "box"]).text(0);
     user.casemate(&["rm", "--record", "box"]).text(0);
     assert_eq!(fs::read_dir(user.path("home/runs")).unwrap().count(), 0);
@@ -42,8 +42,7 @@ fn a_detached_sandbox_is_listed_logged_stopped_and_removed_and_its_record_stays(
 fn a_detached_command_that_cannot_start_says_so_and_rm_leaves_only_the_record() {
     let user = User::new();
     let run = user.casemate(&["run", "-d", "--rm", "no-such-command"]);
-    assert_eq!(run.text(127), "");
-    assert!(run.stderr.contains("no-such-command"), "{}", run.stderr);
+    assert_eq!(run.said("no-such-command").text(127), "");
     assert_eq!(user.casemate(&["ps", "--all", "--quiet"]).text(0), "");
     user.assert_ended("finished");
 }
@@ -67,11 +66,9 @@ fn a_guest_that_answers_nothing_holds_up_neither_a_timeout_nor_stop() {
     let mut visitor = user.begin(&["exec", "box", "sh", "-c", "echo up; sleep 9999"]);
     visitor.expect_line("up");
     for (_, pid) in user.jails() {
-        kill_process(Pid::from_raw(pid).unwrap(), Signal::STOP).unwrap();
+        send(pid, Signal::STOP);
     }
-    let late = user.exec(&["--timeout", "1s"], "true");
-    late.text(124);
-    assert!(late.stderr.contains("has not reported"), "{}", late.stderr);
+    user.exec(&["--timeout", "1s"], "true").said("has not reported").text(124);
     user.casemate(&["stop", "--time", "1s", "box"]).text(0);
     visitor.finish().text(137);
     user.assert_ended("stopped");
@@ -86,7 +83,7 @@ fn the_next_command_cleans_up_after_a_crash_and_keeps_the_record() {
     let directory = user.path("home/names/box");
     let id = user.summary()["id"].as_str().unwrap().to_owned();
     assert_eq!(cgroups(&id).is_empty(), user.events("limits.set").is_empty());
-    kill_process(Pid::from_raw(supervisor).unwrap(), Signal::KILL).unwrap();
+    send(supervisor, Signal::KILL);
     eventually(|| !is_alive(supervisor) && jails.iter().all(|(_, pid)| !is_alive(*pid)));
     assert!(directory.join("control").exists());
 
@@ -133,15 +130,12 @@ fn a_guest_that_will_not_flush_has_no_network_meanwhile_and_is_ended_all_the_sam
     let share = user.file("file", "") + ":/file";
     let mut running = user.start(&["--name", "box", "--share", &share], "echo up; sleep 9999");
     running.expect_line("up");
-    let jails = user.jails();
-    let pid = |role| jails.iter().find(|jail| jail.0 == role).unwrap().1;
-    send(pid("vmm"), Signal::STOP);
+    let [vmm, broker] = ["vmm", "broker"].map(|role| user.pid(role));
+    send(vmm, Signal::STOP);
     let stop = user.begin(&["stop", "--time", "0s", "box"]);
-    eventually(|| !is_alive(pid("broker")));
-    assert!(is_alive(pid("vmm")));
+    eventually(|| !is_alive(broker));
+    assert!(is_alive(vmm));
     stop.finish().text(0);
-    let run = running.finish();
-    run.text(137);
-    assert!(run.stderr.contains("mapped pages"), "{}", run.stderr);
+    running.finish().said("mapped pages").text(137);
     user.assert_ended("stopped");
 }

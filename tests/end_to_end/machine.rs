@@ -1,9 +1,8 @@
 //! The virtual machine, as its guest sees it.
 
-use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fs};
 
-use casemate_tests::{User, distribution_kernel, is_emulated};
+use casemate_tests::{User, distribution_kernel, is_emulated, now};
 
 #[test]
 fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {
@@ -11,7 +10,6 @@ fn the_guest_has_its_cpus_memory_above_4_gib_entropy_and_clock() {
         awk '/MemTotal/ { print int($2 / 1048576 + 0.5) }' /proc/meminfo
         cat /sys/class/misc/hw_random/rng_current; head -c 64 /dev/hwrng | wc -c
         grep -cwE 'vmx|svm' /proc/cpuinfo; grep -cw cx16 /proc/cpuinfo; date +%s";
-    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let before = now();
     let text = User::new().sh(&["--cpus", "4", "--memory", "6G"], script).text(0);
     let (facts, clock) = text.trim_end().rsplit_once('\n').unwrap();
@@ -39,28 +37,22 @@ fn the_root_is_writable_and_its_disk_is_not() {
 fn a_bzimage_boots() {
     let original = distribution_kernel().original;
     assert_eq!(&fs::read(&original).unwrap()[0x202..0x206], b"HdrS");
-    assert_eq!(
-        User::new().sh(&["--kernel", original.to_str().unwrap()], "echo up").text(0),
-        "up\n"
-    );
+    let run = User::new().sh(&["--kernel", original.to_str().unwrap()], "echo up");
+    assert_eq!(run.text(0), "up\n");
 }
 
 #[test]
 fn an_elf_kernel_without_pvh_boots_on_our_vmm_and_is_explained_on_qemu() {
-    let user = User::new();
+    let user = User::with_cache(&[]);
     let kernel = distribution_kernel();
     let mut elf = fs::read(&kernel.image.path).unwrap();
     let note =
         elf.as_chunks::<4>().0.windows(2).position(|words| words == [*b"\x12\0\0\0", *b"Xen\0"]);
     elf[note.unwrap() * 4] = 0x7f;
     // As in an unpacked package, with the modules beside it.
-    fs::create_dir(user.path("boot")).unwrap();
-    std::os::unix::fs::symlink(
-        kernel.original.ancestors().nth(2).unwrap().join("lib"),
-        user.path("lib"),
-    )
-    .unwrap();
-    let run = user.sh_on_kernel(&user.file("boot/vmlinux", elf), &[], "echo up");
+    let modules = kernel.original.ancestors().nth(2).unwrap().join("lib");
+    std::os::unix::fs::symlink(modules, user.path("lib")).unwrap();
+    let run = user.sh(&["--kernel", &user.file("boot/vmlinux", elf)], "echo up");
     if is_emulated() {
         run.assert_failed("PVH");
     } else {
@@ -74,7 +66,7 @@ fn a_flood_on_the_console_leaves_a_bounded_log_and_no_output() {
     let run = user
         .sh(&[], "{ seq 100000 110000; echo the end; } >/dev/console; stty -F /dev/console sane");
     assert_eq!((run.text(0).as_str(), run.stderr.as_str()), ("", ""));
-    let log = fs::read_to_string(user.path("home/names/.latest/console.log")).unwrap();
+    let log = user.read("home/names/.latest/console.log");
     assert_eq!(log.len(), 64 << 10);
     assert!(log.contains("109000") && !log.contains("100000"));
 }

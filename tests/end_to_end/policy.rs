@@ -2,9 +2,8 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::sync::{Mutex, mpsc};
 
-use casemate_tests::{Finished, PATIENCE, Server, User, eventually};
+use casemate_tests::{Finished, PATIENCE, Server, User, eventually, words};
 use serde_json::Value;
 
 fn rule(host: &str, server: &Server, more: &str) -> String {
@@ -25,7 +24,7 @@ fn reaches(user: &User, url: &str) -> bool {
 }
 
 fn shown(user: &User) -> Value {
-    serde_json::from_str(&user.casemate(&["policy", "show", "box", "--json"]).text(0)).unwrap()
+    user.casemate(&["policy", "show", "box", "--json"]).json()
 }
 
 /// Each term as `KIND SOURCE`.
@@ -36,9 +35,7 @@ fn sources(terms: &Value) -> Vec<String> {
 
 #[test]
 fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted() {
-    let (clients, accepted) = mpsc::channel();
-    let clients = Mutex::new(clients);
-    let stream = Server::tcp(move |client| clients.lock().unwrap().send(client).unwrap());
+    let (stream, accepted) = Server::accepting();
     let web = Server::http("hello");
     let user = User::new();
     let old = rule("old.test", &web, "");
@@ -68,9 +65,7 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
     let shown = shown(&user);
     let events = user.events("policy.");
     assert_eq!(sources(&shown["terms"])[0], "egress other.toml:2");
-    let field =
-        |name: &str| Vec::from_iter(events.iter().map(|own| own[name].to_string())).join(" ");
-    assert_eq!(field("wider"), "false null true null");
+    assert_eq!(Value::from(user.fields("policy.", "wider")).to_string(), "[false,null,true,null]");
     assert!(events[2..].iter().all(|own| own["policy"] == shown["policy"]));
 
     // The monitor must find the new policy in the broker, and take it for the right one.
@@ -81,15 +76,15 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
     user.assert_claim(&[]);
     let report = user.casemate(&["report", "--html", "page.html"]).text(0);
     assert!(report.contains("Policy changed: other.toml, accepted as wider"), "{report}");
-    assert!(fs::read_to_string(user.path("page.html")).unwrap().contains("other.toml:2"));
-    assert!(set(&user, &["narrow.toml"]).refusal().contains("not running"));
+    assert!(user.read("page.html").contains("other.toml:2"));
+    set(&user, &["narrow.toml"]).said("not running").text(2);
 }
 
 #[test]
 fn a_bad_file_changes_nothing_and_nor_does_one_that_the_guest_could_have_written() {
     let web = Server::http("hello");
     let user = User::new();
-    fs::create_dir(user.path("w")).unwrap();
+    user.mkdir("w");
     std::os::unix::fs::symlink("../wide.toml", user.path("w/link.toml")).unwrap();
     let old = rule("old.test", &web, "");
     let new = rule("new.test", &web, "");
@@ -98,23 +93,19 @@ fn a_bad_file_changes_nothing_and_nor_does_one_that_the_guest_could_have_written
     user.file("junk.pem", "junk");
     user.file("w/ca.pem", "junk");
     user.start_sandbox(&["--policy", "first.toml", "--share", "w:/w"]);
+    let credential = "credentials.k = { from.env = 'HOME', guest_env = 'K' }";
     for (name, rules, expected) in [
         ("p.toml", "[[egress]]\nhots = 'a.test'".into(), "p.toml:3"),
         ("p.toml", format!("{new}ca = 'missing.pem'"), "cannot read the CAs"),
         ("p.toml", format!("{new}ca = 'junk.pem'"), "junk.pem"),
         ("p.toml", format!("{new}ca = 'w/ca.pem'"), "a guest could have written"),
         ("p.toml", "shares = [{ host = '/etc', guest = '/e' }]".into(), "cannot change"),
-        (
-            "p.toml",
-            "credentials.k = { from.env = 'HOME', guest_env = 'K' }".into(),
-            "cannot be added",
-        ),
+        ("p.toml", credential.into(), "cannot be added"),
         ("w/p.toml", new.clone(), "a guest could have written"),
         ("w/link.toml", new.clone(), "a guest could have written"),
     ] {
         write(&user, name, &rules);
-        let said = set(&user, &[name, "--accept-wider"]).refusal();
-        assert!(said.contains(expected), "{rules}: {said}");
+        set(&user, &[name, "--accept-wider"]).said(expected).text(2);
     }
     assert!(user.events("policy.").is_empty() && reaches(&user, "http://old.test/"));
     set(&user, &["wide.toml", "--accept-wider"]).text(0);
@@ -130,11 +121,11 @@ fn a_contained_sandbox_can_only_be_narrowed_and_an_isolated_one_not_changed() {
     user.start_sandbox(&["--policy", "wide.toml"]);
     user.casemate(&["contain", "box", "restrict"]).text(0);
     set(&user, &["none.toml"]).text(0);
-    assert!(set(&user, &["wide.toml", "--accept-wider"]).refusal().contains("only be narrowed"));
+    set(&user, &["wide.toml", "--accept-wider"]).said("only be narrowed").text(2);
     assert!(!reaches(&user, "http://old.test/"));
     set(&user, &["none.toml"]).text(0);
     user.casemate(&["contain", "box", "isolate"]).text(0);
-    assert!(set(&user, &["none.toml"]).refusal().contains("isolated"));
+    set(&user, &["none.toml"]).said("isolated").text(2);
     assert_eq!(user.events("policy.set").len(), 2);
     assert!(shown(&user)["who_can_change"].as_str().unwrap().starts_with("nobody"));
 }
@@ -143,24 +134,22 @@ fn a_contained_sandbox_can_only_be_narrowed_and_an_isolated_one_not_changed() {
 fn a_ceiling_bounds_flags_and_later_changes_and_show_has_every_grant() {
     let user = User::new();
     for directory in ["data/a", "data/b", "secret"] {
-        fs::create_dir_all(user.path(directory)).unwrap();
+        user.mkdir(directory);
     }
     let bounds = "presets = ['pypi']\negress = [{ host = '*.a.test' }]\nceiling.publish = [0]";
     write(&user, "top.toml", &format!("{bounds}\nshares = [{{ host = 'data', guest = '/d' }}]"));
     write(&user, "own.toml", "egress = [{ host = 'x.a.test', allow = ['GET /'] }]");
     write(&user, "wide.toml", "egress = [{ host = '**.a.test' }]");
-    let is_past = |said: String| assert!(said.contains("goes past the ceiling"), "{said}");
+    const PAST: &str = "goes past the ceiling";
     for flag in
         ["--allow=b.test", "--allow=x.a.test:443/tcp", "--share=data/a:/a", "--policy=wide.toml"]
     {
-        let finished = user.sh(&["--ceiling", "top.toml", flag], "true");
-        finished.text(125);
-        is_past(finished.stderr);
+        user.sh(&["--ceiling", "top.toml", flag], "true").said(PAST).text(125);
     }
     let flags = "--ceiling top.toml --policy own.toml --allow y.a.test --allow preset:pypi --share data/a:/a:ro -p 0:80";
-    user.start_sandbox(&Vec::from_iter(flags.split(' ')));
-    is_past(user.casemate(&["share", "box", "secret:/s:ro"]).refusal());
-    is_past(set(&user, &["wide.toml", "--accept-wider"]).refusal());
+    user.start_sandbox(&words(flags));
+    user.casemate(&["share", "box", "secret:/s:ro"]).said(PAST).text(2);
+    set(&user, &["wide.toml", "--accept-wider"]).said(PAST).text(2);
     user.casemate(&["share", "box", "data/b:/b:ro"]).text(0);
 
     let shown = shown(&user);
@@ -184,7 +173,7 @@ fn a_ceiling_bounds_flags_and_later_changes_and_show_has_every_grant() {
     let stored = fs::read_to_string(blobs.join(digest)).unwrap();
     fs::remove_file(blobs.join(digest)).unwrap();
     fs::write(blobs.join(digest), stored.replace("y.a.test", "z.a.test")).unwrap();
-    assert!(user.casemate(&["policy", "show", "box"]).refusal().contains("broken"));
+    user.casemate(&["policy", "show", "box"]).said("broken").text(2);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::thread;
 
-use casemate_tests::{Running, User, eventually, noise};
+use casemate_tests::{Run, Running, User, eventually, noise, words};
 use rustix::process::{Pid, Signal};
 
 #[test]
@@ -26,8 +26,7 @@ fn death_by_a_signal_is_128_and_its_number() {
 fn a_command_that_is_missing_is_127_and_one_that_cannot_run_is_126() {
     for (command, code) in [("no-such-command", 127), ("/etc/passwd", 126)] {
         let run = User::new().casemate(&["run", command]);
-        assert_eq!(run.text(code), "");
-        assert!(run.stderr.contains(command), "{}", run.stderr);
+        assert_eq!(run.said(command).text(code), "");
     }
 }
 
@@ -35,11 +34,10 @@ fn a_command_that_is_missing_is_127_and_one_that_cannot_run_is_126() {
 fn arguments_environment_and_directory_arrive_exactly() {
     let user = User::new();
     let script = r#"printf '%s|' "$@" "$A" "$PASSED" "${HIDDEN-unset}" "$PWD""#;
-    let mut command = user.command(&[
-        "run", "-e", "A=b=c", "-e", "PASSED", "-w", "/new/dir", "sh", "-c", script, "sh",
-    ]);
+    let mut command = user.command(&words("run -e A=b=c -e PASSED -w /new/dir"));
+    command.args(["sh", "-c", script, "sh"]);
     command.args(["", "a b", "--name"]).arg(OsStr::from_bytes(b"\xff\x1b[2J"));
-    let run = Running::start(command.env("PASSED", "yes").env("HIDDEN", "no")).finish();
+    let run = command.env("PASSED", "yes").env("HIDDEN", "no").run();
     run.text(0);
     assert_eq!(run.stdout, b"|a b|--name|\xff\x1b[2J|b=c|yes|unset|/new/dir|");
     assert!(!user.casemate(&["events"]).text(0).contains('\x1b'));

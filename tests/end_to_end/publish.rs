@@ -32,9 +32,7 @@ fn a_published_port_is_on_loopback_relays_clients_and_records_each() {
     });
     assert_eq!(get(closed).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
 
-    let ports: Vec<_> =
-        user.events("net.accept").iter().map(|event| event["port"].clone()).collect();
-    assert_eq!(ports, [80, 80, 80, 80, 81]);
+    assert_eq!(user.fields("net.accept", "port"), [80, 80, 80, 80, 81]);
     eventually(|| user.events("net.close").len() == 5);
     user.casemate(&["stop", "box"]).text(0);
     assert!(TcpStream::connect(open).is_err());

@@ -1,9 +1,8 @@
 //! Disk, memory, processor time and the clock.
 
 use std::fs;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use casemate_tests::{User, cgroups, eventually, is_emulated};
+use casemate_tests::{User, cgroups, eventually, is_emulated, now};
 
 #[test]
 fn writes_go_to_a_disk_of_the_given_size_and_not_to_memory() {
@@ -20,9 +19,7 @@ fn a_kill_for_lack_of_memory_is_reported_as_such_and_no_other_kill_is() {
     let user = User::with_sandbox(&["--memory", "128M"]);
     // Small steps, on which a kernel left to itself thrashes for minutes.
     let leak = "exec awk 'BEGIN { s = 1; while (i++ < 18) s = s s; while (1) kept[++n] = s n }'";
-    let greedy = user.exec(&[], leak);
-    greedy.text(137);
-    assert!(greedy.stderr.contains("ran out of memory"), "{}", greedy.stderr);
+    user.exec(&[], leak).said("ran out of memory").text(137);
     let killed = user.exec(&[], "kill -9 $$");
     assert_eq!((killed.text(137), killed.stderr), (String::new(), String::new()));
     let reports: Vec<_> =
@@ -33,8 +30,7 @@ fn a_kill_for_lack_of_memory_is_reported_as_such_and_no_other_kill_is() {
 #[test]
 fn memory_that_the_guest_frees_goes_back_to_the_host() {
     let user = User::with_sandbox(&["--memory", "512M"]);
-    let role = if is_emulated() { "qemu" } else { "vmm" };
-    let (_, pid) = user.jails().into_iter().find(|jail| jail.0 == role).unwrap();
+    let pid = user.pid(if is_emulated() { "qemu" } else { "vmm" });
     let resident_mib = || {
         let pages = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
         pages.split(' ').nth(1).unwrap().parse::<u64>().unwrap() / 256
@@ -77,7 +73,6 @@ fn all_of_a_sandboxs_processes_are_in_one_cgroup() {
 #[test]
 fn a_clock_that_has_fallen_behind_is_set_right() {
     let user = User::with_sandbox(&[]);
-    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let before = now();
     let script =
         "date -s 2001-01-01 >/dev/null; while [ $(date +%Y) = 2001 ]; do sleep 0.2; done; date +%s";

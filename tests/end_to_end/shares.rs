@@ -6,27 +6,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 
 use casemate_tests::{
-    Server, User, busybox, eventually, has_dedicated_users, isolated, noise, setting,
+    Server, User, busybox, eventually, has_dedicated_users, isolated, noise, send, setting, words,
 };
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 fn with_files(files: &[(&str, &str)]) -> User {
     let user = User::new();
     for (path, text) in files {
-        fs::create_dir_all(user.path(path).parent().unwrap()).unwrap();
         user.file(path, text);
     }
     user
-}
-
-fn read(user: &User, path: &str) -> String {
-    fs::read_to_string(user.path(path)).unwrap()
-}
-
-fn report(user: &User) -> Value {
-    user.answer(&["report"], "claim")
 }
 
 /// These fields of each object, as a line.
@@ -48,7 +39,7 @@ fn a_run_works_on_the_hosts_files_and_its_record_and_report_say_how() {
     let script = r"set -e; cd /work; cat kept d/in /etc/one; wget -qO new http://allowed.test/
         cp d/big big; echo 2 >/etc/one; mv old $(printf 'n\377'); rm gone; chmod 700 new
         echo >tmp; rm tmp; stat -c ' %u' kept big; ! touch d/in 2>/dev/null";
-    let run = user.sh(&Vec::from_iter(flags.split(' ')), script);
+    let run = user.sh(&words(flags), script);
     assert_eq!(run.text(0), "kdata1 1000\n 1000\n");
 
     assert!(fs::read(user.path("w/big")).unwrap() == noise(8));
@@ -78,7 +69,7 @@ fn a_run_works_on_the_hosts_files_and_its_record_and_report_say_how() {
     assert_eq!(rows(&requests, &["kind", "decision", "path"]), expected);
     assert_eq!(rows(&user.events("file.mode"), &["path", "mode"]), ["/work/new 0700"]);
 
-    let report = report(&user);
+    let report = user.report();
     let digest = |bytes: &[u8]| hex::encode(Sha256::digest(bytes));
     let expected = [
         format!("/etc/one modified sha256:{}", digest(b"2\n")),
@@ -129,9 +120,9 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
     let script = format!("cd /work; echo >free; echo >.git/config\n{}ls -A . a", tries.concat());
     let run = user.sh(&["--policy", "p.toml", "--share", ".:/again:ro"], &script);
     assert_eq!(run.text(0), ".:\n.git\na\nfree\np.toml\n\na:\nlock\n");
-    assert!(run.stderr.contains("refused: /work/a/lock is read-only by \"a/lock\""));
-    assert!(run.stderr.contains("`writable=/.git/hooks/new`"), "{}", run.stderr);
-    files.iter().for_each(|(path, text)| assert_eq!(read(&user, path), *text));
+    run.said("refused: /work/a/lock is read-only by \"a/lock\"");
+    run.said("`writable=/.git/hooks/new`");
+    files.iter().for_each(|(path, text)| assert_eq!(user.read(path), *text));
     let denials = user.events("file").into_iter().filter(|event| event["decision"] == "deny");
     let mut denials = rows(&Vec::from_iter(denials), &["kind", "path", "rule"]);
     // The guest remembers for a moment that a name is not there.
@@ -152,7 +143,7 @@ fn what_is_hidden_or_read_only_stays_so_and_so_does_casemates_own_state() {
         "file.mode /work/free special-files",
     ];
     assert_eq!(denials, expected);
-    assert_eq!(rows(report(&user)["files"].as_array().unwrap(), &["path"]), ["/work/free"]);
+    assert_eq!(rows(user.report()["files"].as_array().unwrap(), &["path"]), ["/work/free"]);
 }
 
 #[test]
@@ -177,7 +168,7 @@ fn programs_get_what_they_expect_of_a_file_system_that_the_host_uses_too() {
     running.expect_line("locked");
     assert!(lock.try_lock().is_err());
     running.finish().text(0);
-    assert_eq!(read(&user, "w/log"), "abc");
+    assert_eq!(user.read("w/log"), "abc");
     assert!(fs::read(user.path("w/mapped")).unwrap() == vec![b'm'; 1 << 20]);
 }
 
@@ -199,8 +190,7 @@ fn a_share_is_added_to_a_running_sandbox_in_a_jail_that_holds_nothing_else() {
         ("home:/x", "Casemate's own state"),
         ("more/b:/etc", "a directory is there"),
     ] {
-        let refusal = share(text).refusal();
-        assert!(refusal.contains(reason), "{refusal}");
+        share(text).said(reason).text(2);
     }
     share("more:/m").text(0);
     assert_eq!(user.exec(&[], "cat /w/a /m/b; echo >/m/new").text(0), "ab");
@@ -218,8 +208,8 @@ fn a_share_is_added_to_a_running_sandbox_in_a_jail_that_holds_nothing_else() {
     assert!(role == "files" && names("") == ["share"] && names("share") == ["b", "new"]);
     let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
     assert_ne!(network(&pid.to_string()), network("self"));
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
-    let files = rows(report(&user)["files"].as_array().unwrap(), &["path", "change"]);
+    user.stop();
+    let files = rows(user.report()["files"].as_array().unwrap(), &["path", "change"]);
     assert_eq!(files, ["/m/new created", "/w/trap created"]);
 }
 
@@ -235,18 +225,16 @@ fn a_full_disk_is_enospc_and_what_was_synced_outlives_its_server() {
         running.expect_line("No space left");
         running.expect_line("synced");
         let (_, server) = user.jails().pop().unwrap();
-        kill_process(Pid::from_raw(server).unwrap(), Signal::KILL).unwrap();
+        send(server, Signal::KILL);
 
         running.finish().assert_failed("the file server was ended by signal");
         user.assert_ended("failed");
-        assert!(read(&user, "w/kept") == String::from_iter((1..=20000).map(|n| format!("{n}\n"))));
-        let report = report(&user);
+        assert!(user.read("w/kept") == String::from_iter((1..=20000).map(|n| format!("{n}\n"))));
+        let report = user.report();
         assert_eq!(report["files_complete"], false);
         user.assert_claim(&["unknown broker"]);
-        assert_eq!(
-            rows(report["files"].as_array().unwrap(), &["path", "change"]),
-            ["/w/big", "/w/kept"]
-        );
+        let files = rows(report["files"].as_array().unwrap(), &["path", "change"]);
+        assert_eq!(files, ["/w/big", "/w/kept"]);
         eventually(|| rustix::mount::unmount(&disk, rustix::mount::UnmountFlags::empty()).is_ok());
     });
 }

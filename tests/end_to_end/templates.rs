@@ -5,16 +5,11 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use casemate_tests::{Running, Server, User, eventually, setting};
+use casemate_tests::{Run, Server, User, eventually, now, setting};
 use serde_json::Value;
 
 const SMALL: [&str; 4] = ["--memory", "128M", "--disk", "32M"];
-
-fn json(user: &User, args: &[&str]) -> Value {
-    user.casemate(&[args, &["--json"]].concat()).text(0).parse().unwrap()
-}
 
 #[test]
 fn clones_share_a_past_and_nothing_after_it() {
@@ -28,7 +23,7 @@ fn clones_share_a_past_and_nothing_after_it() {
             echo $(dd if=/dev/urandom bs=8 count=300 | od -An -v -tx8) >/random' $(hostname) >/dev/null 2>&1 &"#;
     user.exec(&[], warm).text(0);
     let source = user.summary();
-    let made = json(&user, &["template", "create", "box", "warm"]);
+    let made = user.casemate(&["template", "create", "box", "warm", "--json"]).json();
     assert!(made["run"] == source["id"] && made["cpus"] == 2);
     assert_eq!(user.events("template.end")[0]["complete"], true);
     let limits = user.events("limits.set");
@@ -39,12 +34,12 @@ fn clones_share_a_past_and_nothing_after_it() {
     } else {
         assert_eq!(user.events("limits.missing").len(), 1, "{limits:?}");
     }
-    let taken = user.casemate(&["template", "create", "box", "warm"]);
-    assert!(taken.stderr.contains("there is a template named warm") && taken.code == Some(2));
+    user.casemate(&["template", "create", "box", "warm"])
+        .said("there is a template named warm")
+        .text(2);
     user.exec(&[], "echo source >>/w/file; sync").text(0);
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
 
-    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let script = "until [ -s /random ]; do sleep 0.2; done; cat /random; date +%s; hostname; grep -c $(hostname) /etc/hosts
         taskset 2 hostname >>/w/file; sync; echo 3 >/proc/sys/vm/drop_caches; wget -qO- 127.0.0.1/file";
     let start = now();
@@ -81,7 +76,7 @@ fn clones_share_a_past_and_nothing_after_it() {
     assert!(std::io::read_to_string(web).unwrap().ends_with("past\nclone\n"));
     user.casemate(&["template", "create", "box", "next"]).text(0);
     assert_eq!(derived(), "failed");
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
     let share = format!("{}:/shared:ro", user.file("shared", "host\n"));
     let grandchild = user.sh(&["--from", "next", "--share", &share], "cat /w/file /shared");
     assert_eq!(grandchild.text(0), "past\nclone\nhost\n");
@@ -95,10 +90,9 @@ fn a_clone_that_cannot_reseed_its_generator_runs_nothing() {
     let user = User::with_sandbox(&SMALL);
     user.exec(&[], "rm /dev/urandom").text(0);
     user.casemate(&["template", "create", "box", "warm"]).text(0);
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
     let clone = user.sh(&["--from", "warm"], "echo ran");
-    assert_eq!(clone.text(125), "");
-    assert!(clone.stderr.contains("cannot reseed"), "{}", clone.stderr);
+    assert_eq!(clone.said("cannot reseed").text(125), "");
 }
 
 /// HTTPS that says which of these secrets each request has, and the certificate to trust.
@@ -142,7 +136,7 @@ fn a_running_program_gets_tls_under_the_clones_policy_and_keeps_no_connection_or
     user.file("p.toml", policy);
     let run = |secret, args: &[&str]| {
         let mut command = user.command(&[&["run", "--policy", "p.toml"], args].concat());
-        Running::start(command.env("HOST_KEY", secret)).finish().text(0)
+        command.env("HOST_KEY", secret).run().text(0)
     };
     let image = setting("CASEMATE_TEST_IMAGE");
     let program = include_str!("warm.py");
@@ -154,7 +148,7 @@ fn a_running_program_gets_tls_under_the_clones_policy_and_keeps_no_connection_or
     let placeholder = user.exec(&[], "printf $KEY").text(0);
     user.casemate(&["template", "create", "box", "warm"]).text(0);
     assert_eq!(ask_source(), b"0 0 0");
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
 
     // The held connection is gone, a new one has the new secret, and the old placeholder buys nothing.
     assert_eq!(run(SECRETS[1], &[&["--from", "warm"], &ask[..]].concat()), "cut 1 -");
@@ -166,7 +160,7 @@ fn a_running_program_gets_tls_under_the_clones_policy_and_keeps_no_connection_or
         .map(|name| fs::read(user.path("home/templates/warm").join(name)).unwrap());
     let holds = |text: &[u8]| stored.iter().any(|file| memchr::memmem::find(file, text).is_some());
     // This is how each P-256 key of ours starts, in PEM.
-    let key = fs::read_to_string(user.path("home/templates.key")).unwrap();
+    let key = user.read("home/templates.key");
     let start = &key.lines().nth(1).unwrap().as_bytes()[..40];
     assert!(holds(placeholder.as_bytes()) && !holds(SECRETS[0].as_bytes()) && !holds(start));
 }
@@ -175,15 +169,13 @@ fn a_running_program_gets_tls_under_the_clones_policy_and_keeps_no_connection_or
 fn a_template_that_cannot_be_made_or_used_is_refused_with_its_reason() {
     let user = User::with_sandbox(&SMALL);
     let refusal = |args: &[&str], reason: &str| {
-        let finished = user.casemate(args);
-        assert!(finished.stderr.contains(reason), "{}", finished.stderr);
-        assert_eq!(finished.code, Some(if args[0] == "run" { 125 } else { 2 }));
+        user.casemate(args).said(reason).text(if args[0] == "run" { 125 } else { 2 });
     };
     refusal(&["template", "create", "box", "../up"], "cannot name a template");
     user.casemate(&["template", "create", "box", "warm"]).text(0);
     user.casemate(&["share", "box", &format!("{}:/f", user.file("f", ""))]).text(0);
     refusal(&["template", "create", "box", "other"], "shares");
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
     refusal(&["run", "--from", "warm", "--engine", "emulated", "true"], "kvm engine");
     refusal(&["run", "--from", "warm", "--memory", "1G", "true"], "--memory");
     refusal(&["run", "--from", "other", "true"], "no template named other");
@@ -216,5 +208,5 @@ fn a_template_that_cannot_be_made_or_used_is_refused_with_its_reason() {
     };
     with("state", &first_feature, "a CPU with other features");
     user.sh(&["--from", "warm"], "true").text(0);
-    assert_eq!(json(&user, &["template", "ls"]).as_array().unwrap().len(), 1);
+    assert_eq!(user.casemate(&["template", "ls", "--json"]).json().as_array().unwrap().len(), 1);
 }

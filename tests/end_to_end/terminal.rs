@@ -93,7 +93,7 @@ fn so_does_exec_beside_a_detached_shell_that_waits_for_input() {
 #[test]
 fn a_closed_terminal_is_one_sighup_and_time_to_save_also_for_the_job_of_a_shell() {
     let user = User::new();
-    fs::create_dir(user.path("out")).unwrap();
+    user.mkdir("out");
     user.start_sandbox(&["--share", "out:/out"]);
     // It goes on printing, and takes its time.
     let job = "trap 'echo bye; sleep 1; echo saved >>/out/file; sleep 1; exit 3' HUP
@@ -107,7 +107,7 @@ fn a_closed_terminal_is_one_sighup_and_time_to_save_also_for_the_job_of_a_shell(
     ] {
         let args = Vec::from_iter(flags.split(' ').chain(["sh", "-c", script, job]));
         assert_eq!(Terminal::open(&user, &args).close(), Some(code), "{flags}");
-        assert_eq!(fs::read_to_string(user.path("out/file")).unwrap(), "saved\n", "{flags}");
+        assert_eq!(user.read("out/file"), "saved\n", "{flags}");
         fs::remove_file(user.path("out/file")).unwrap();
     }
 }

@@ -2,41 +2,30 @@
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use casemate_images::Cache;
-use casemate_tests::{Running, User, eventually, kernel_entry, setting};
+use casemate_tests::{Run, Running, User, eventually, kernel_entry, setting};
 
 /// The most that one of the sandbox's host processes may hold, apart from the guest's memory.
 const MEMORY_KIB: u64 = 96 << 10;
 const DESCRIPTORS: usize = 2200;
 
+const RUN: [&str; 5] = ["run", "--name", "box", "-m", "192M"];
+
 /// A user whose guests boot `guest/rogue` in the place of init.
-struct Victim(User, PathBuf);
-
-impl Victim {
-    fn new() -> Self {
-        let user = User::new();
-        let directory = user.own_cache(&[kernel_entry(), "programs/busybox"]);
-        let this = Self(user, directory.clone());
-        // It makes the initramfs, and does not wait for the guest.
-        Running::start(&mut this.run(&["--boot-timeout", "1ms", "true"])).finish().text(125);
-        let real = fs::read_dir(directory.join("v1/initramfs")).unwrap().flatten();
-        let real = real.map(|own| own.path()).find(|own| own.join("initramfs").is_file()).unwrap();
-        let cache = Cache::new(&directory, |_| ());
-        let rogue = fs::read(setting("CASEMATE_TEST_ROGUE"));
-        let made = cache.initramfs(&cache.guest_kernel(None).unwrap(), "rogue", &rogue.unwrap());
-        fs::remove_dir_all(&real).unwrap();
-        fs::rename(made.unwrap().path.parent().unwrap(), real).unwrap();
-        this
-    }
-
-    fn run(&self, args: &[&str]) -> Command {
-        let mut command = self.0.command(&[&["run", "--name", "box", "-m", "192M"], args].concat());
-        command.env("CASEMATE_CACHE", &self.1);
-        command
-    }
+fn victim() -> User {
+    let user = User::with_cache(&[kernel_entry()]);
+    // It makes the initramfs, and does not wait for the guest.
+    user.command(&RUN).args(["--boot-timeout", "1ms", "true"]).run().text(125);
+    let real = fs::read_dir(user.path("cache/v1/initramfs")).unwrap().flatten();
+    let real = real.map(|own| own.path()).find(|own| own.join("initramfs").is_file()).unwrap();
+    let cache = Cache::new(&user.path("cache"), |_| ());
+    let rogue = fs::read(setting("CASEMATE_TEST_ROGUE"));
+    let made = cache.initramfs(&cache.guest_kernel(None).unwrap(), "rogue", &rogue.unwrap());
+    fs::remove_dir_all(&real).unwrap();
+    fs::rename(made.unwrap().path.parent().unwrap(), real).unwrap();
+    user
 }
 
 /// The supervisor and the broker keep to their memory, and all to their descriptors.
@@ -62,34 +51,32 @@ fn assert_stops_and_spares_a_neighbour(user: &User) {
     assert_bounded(user);
     assert_eq!(User::new().sh(&[], "echo alive").text(0), "alive\n");
     assert_bounded(user);
-    user.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    user.stop();
     user.assert_ended("stopped");
     user.assert_claim(&[]);
 }
 
 #[test]
 fn a_forged_report_or_event_ends_the_sandbox_and_is_not_recorded() {
-    let victim = Victim::new();
+    let user = victim();
     for (mischief, expected, exits) in [
         ("anothers-exit", "out of turn", 0),
         ("two-exits", "out of turn", 1),
         ("event", "protocol", 0),
         ("giant", "past the limit", 0),
     ] {
-        Running::start(&mut victim.run(&[mischief])).finish().assert_failed(expected);
-        victim.0.assert_ended("failed");
-        let reports = victim.0.events("process.exit");
+        user.command(&RUN).arg(mischief).run().assert_failed(expected);
+        user.assert_ended("failed");
+        let reports = user.events("process.exit");
         assert!(reports.len() == exits && reports.iter().all(|own| own["origin"] == "reported"));
-        assert_eq!(victim.0.events("run.end").len(), 1);
+        assert_eq!(user.events("run.end").len(), 1);
     }
 }
 
 #[test]
 fn floods_on_every_port_and_endless_output_stay_within_bounds() {
-    let victim = Victim::new();
-    let user = &victim.0;
-    let mut command = victim.run(&["flood"]);
-    let mut running = Running::start(command.stderr(Stdio::null()));
+    let user = &victim();
+    let mut running = Running::start(user.command(&RUN).arg("flood").stderr(Stdio::null()));
     running.expect_line("flooding");
     let refusals = user.events("broker.refuse");
     for rule in ["port", "malformed", "limit"] {

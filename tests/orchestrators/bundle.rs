@@ -50,7 +50,7 @@ impl Node {
         if !self.user.path(id).exists() {
             self.root(&format!("{id}/rootfs"));
         }
-        self.write(format!("{id}/config.json"), &config(script, changes).to_string());
+        self.user.file(&format!("{id}/config.json"), config(script, changes).to_string());
     }
 
     /// Its output goes to `ID.out`.
@@ -61,28 +61,30 @@ impl Node {
         ));
     }
 
+    /// Writes a bundle, and creates and starts its container.
+    #[track_caller]
+    pub fn start(&self, id: &str, script: &str, changes: Value) {
+        self.bundle(id, script, changes);
+        self.create(id);
+        self.output(&format!("casemate-oci start {id}"));
+    }
+
     /// What `create` says when it fails.
     #[track_caller]
     pub fn refusal(&self, id: &str) -> String {
         self.sh(&format!("casemate-oci create -b {id} {id} </dev/null >{id}.out 2>&1")).text(1);
-        assert!(
-            self.sh(&format!("casemate-oci state {id}"))
-                .stderr
-                .contains("container does not exist")
-        );
+        self.sh(&format!("casemate-oci state {id}")).said("container does not exist");
         self.read(&format!("{id}.out"))
     }
 
     pub fn state(&self, id: &str) -> Value {
-        serde_json::from_str(&self.output(&format!("casemate-oci state {id}"))).unwrap()
+        self.sh(&format!("casemate-oci state {id}")).json()
     }
 
     /// Makes a pod, and gives what its members need.
     pub fn pod(&self, id: &str, mut changes: Value) -> Value {
         changes["annotations"]["io.kubernetes.cri.container-type"] = "sandbox".into();
-        self.bundle(id, "pause", changes);
-        self.create(id);
-        self.output(&format!("casemate-oci start {id}"));
+        self.start(id, "pause", changes);
         let path = |kind| format!("/proc/{}/ns/{kind}", self.state(id)["pid"]);
         json!({
             "hostname": null,

@@ -16,10 +16,8 @@ containerd.default_runtime_name = "casemate"
 impl Node {
     /// With our example as all of its configuration for Casemate, and [`IMAGE`] in a namespace.
     pub fn start_containerd(&self, namespace: &str) -> Running {
-        self.write(
-            "/etc/containerd/config.toml",
-            &[SETTINGS, include_str!("../../examples/oci/containerd.toml")].concat(),
-        );
+        let example = include_str!("../../examples/oci/containerd.toml");
+        self.user.file("/etc/containerd/config.toml", [SETTINGS, example].concat());
         self.output(&format!("ln -s '{}'/* /usr/local/bin", setting("CASEMATE_TEST_TOOLS")));
         let daemon = self.begin("exec containerd >containerd.log 2>&1");
         self.image();
@@ -41,22 +39,16 @@ fn it_runs_execs_pauses_and_stops_with_a_volume_and_a_terminal() {
         running.send_line();
         running.expect_line("");
         assert_eq!(node.read("volume/file"), "\n");
-        assert_eq!(
-            node.sh("ctr task exec --exec-id a box sh -c 'cat /home/app/private; exit 3'").text(3),
-            "mine\n"
-        );
+        let exec = node.sh("ctr task exec --exec-id a box sh -c 'cat /home/app/private; exit 3'");
+        assert_eq!(exec.text(3), "mine\n");
         let typed = node.sh(r#"echo 'tty; exit $((2 + 3))' | script -qec "ctr task exec -t --exec-id b box sh" /dev/null"#);
         assert!(typed.text(5).contains("/dev/pts/0\r"));
-        assert!(
-            node.output("ctr task pause box; ctr task ls; ctr task resume box; ctr task ps box")
-                .contains("PAUSED")
-        );
+        let tasks = "ctr task pause box; ctr task ls; ctr task resume box; ctr task ps box";
+        assert!(node.output(tasks).contains("PAUSED"));
         node.output("ctr task kill box");
         running.finish().text(42);
-        assert_eq!(
-            node.recorded("box", "container.change", "change"),
-            ["pause", "resume", "remove"]
-        );
+        let changes = node.recorded("box", "container.change", "change");
+        assert_eq!(changes, ["pause", "resume", "remove"]);
         node.assert_over("box");
     });
 }

@@ -26,8 +26,7 @@ fn a_device_that_comes_after_the_pods_first_container_is_passed_through() {
         let run = format!(
             "podman run -t --pod pod -v ./volume:/volume --device /dev/vfio/{group} {IMAGE} sh -c '{script}'"
         );
-        let refused = node.sh(&run).stderr;
-        assert!(refused.contains("put the container that has them first"), "{refused}");
+        node.sh(&run).said("put the container that has them first");
         node.output(&format!("podman rm --force --time 0 {first}"));
         assert_eq!(node.sh(&run).text(7), "/dev/pts/0\r\n");
         assert!(node.read("volume/sent").ends_with("\n50000\n"));

@@ -48,7 +48,7 @@ fn it_runs_a_pod_with_a_volume_probes_and_a_restart_in_one_vm() {
     on_node(|node| {
         let server = Server::at("0.0.0.0", "from the node\n");
         node.allow_web(&format!("10.99.0.1:{}", server.port), "");
-        node.write("/etc/cni/net.d/pods.conflist", &network());
+        node.user.file("/etc/cni/net.d/pods.conflist", network());
         let _containerd = node.start_containerd("k8s.io");
         let settings = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
@@ -59,32 +59,25 @@ fn it_runs_a_pod_with_a_volume_probes_and_a_restart_in_one_vm() {
             "makeIPTablesUtilChains": false, "localStorageCapacityIsolation": false, "resolvConf": "",
             "evictionHard": { "memory.available": "1Ki" }, "imageGCHighThresholdPercent": 100,
         });
-        node.write("kubelet.json", &settings.to_string());
-        node.write("/run/pods/agent.json", &pod().to_string());
+        node.user.file("kubelet.json", settings.to_string());
+        node.user.file("/run/pods/agent.json", pod().to_string());
         let _kubelet = node.begin("exec kubelet --config kubelet.json --hostname-override node --node-ip 10.99.0.1 >kubelet.log 2>&1");
 
         let mut status = Value::Null;
         eventually(|| {
             let pods = node.sh("curl -s --noproxy '*' http://127.0.0.1:10255/pods").stdout;
-            status =
-                serde_json::from_slice::<Value>(&pods).unwrap_or_default()["items"][0]["status"]
-                    .clone();
-            status["containerStatuses"]
-                .as_array()
-                .is_some_and(|all| all.iter().all(|own| own["ready"] == true))
+            let pods = serde_json::from_slice::<Value>(&pods).unwrap_or_default();
+            status = pods["items"][0]["status"].clone();
+            let containers = status["containerStatuses"].as_array();
+            containers.is_some_and(|all| all.iter().all(|own| own["ready"] == true))
         });
         let agent = &status["containerStatuses"][0];
-        assert!(
-            agent["restartCount"] == 1 && agent["lastState"]["terminated"]["exitCode"] == 1,
-            "{agent}"
-        );
+        assert_eq!(agent["restartCount"], 1, "{agent}");
+        assert_eq!(agent["lastState"]["terminated"]["exitCode"], 1, "{agent}");
         let said = node.output("grep stdout /var/log/pods/*/agent/1.log | cut -d ' ' -f 4-");
-        assert!(
-            said.starts_with(
-                "prepared\nagent-node\nfrom the node\nwget: server returned error: HTTP/1.1 403"
-            ),
-            "{said}"
-        );
+        let start =
+            "prepared\nagent-node\nfrom the node\nwget: server returned error: HTTP/1.1 403";
+        assert!(said.starts_with(start), "{said}");
 
         node.output("rm /run/pods/agent.json");
         let id = agent["containerID"].as_str().unwrap().trim_start_matches("containerd://");

@@ -15,20 +15,14 @@ fn a_container_goes_through_each_state_with_its_hooks() {
     on_node(|node| {
         let hooks = json!({ "createRuntime": hook("create"), "poststart": hook("start"), "poststop": hook("stop") });
         let script = "trap 'echo got $$' USR1; trap 'exit 7' TERM; echo up; while :; do sleep 1 & wait; done";
-        node.bundle(
-            "job",
-            script,
-            json!({ "hooks": hooks, "linux": { "cgroupsPath": "/jobs/job" } }),
-        );
+        let changes = json!({ "hooks": hooks, "linux": { "cgroupsPath": "/jobs/job" } });
+        node.bundle("job", script, changes);
         node.create("job");
         let state = node.state("job");
         let pid = node.read("job.pid");
-        assert!(
-            state["status"] == "created"
-                && state["pid"] == pid.parse::<u64>().unwrap()
-                && node.read("job.out").is_empty()
-        );
-        assert!(node.sh("casemate-oci create -b job job").stderr.contains("already exists"));
+        assert!(state["status"] == "created" && state["pid"] == pid.parse::<u64>().unwrap());
+        assert_eq!(node.read("job.out"), "");
+        node.sh("casemate-oci create -b job job").said("already exists");
         for pid in node.recorded("job", "jail.start", "pid") {
             assert!(node.read(&format!("/proc/{pid}/cgroup")).contains(":/jobs/"));
         }
@@ -37,51 +31,38 @@ fn a_container_goes_through_each_state_with_its_hooks() {
         eventually(|| node.read("job.out") == "up\n");
         node.sh("casemate-oci start job").text(1);
         node.sh("casemate-oci delete job").text(1);
-        assert_eq!(
-            node.output("casemate-oci ps --format json job; casemate-oci list -q"),
-            format!("[{pid}]\njob")
-        );
+        node.expect("casemate-oci ps --format json job", &format!("[{pid}]"));
+        node.expect("casemate-oci list -q", "job");
         let exec = "echo in | casemate-oci exec -u 1000:1000 -e A=b --cwd /home/app job sh -c 'cat - private; echo $A; exit 3'";
         assert_eq!(node.sh(exec).text(3), "in\nmine\nb\n");
-        assert!(node.sh("casemate-oci exec job missing").stderr.contains("No such file"));
+        node.sh("casemate-oci exec job missing").said("No such file");
 
         node.output("casemate-oci pause job; casemate-oci kill job USR1");
         assert_eq!(node.state("job")["status"], "paused");
-        let stats = node.output("casemate-oci events --stats job");
-        assert!(
-            serde_json::from_str::<Value>(&stats).unwrap()["data"]["pids"]["current"].as_u64()
-                > Some(0)
-        );
+        let stats = node.sh("casemate-oci events --stats job").json();
+        assert!(stats["data"]["pids"]["current"].as_u64() > Some(0));
         assert_eq!(node.read("job.out"), "up\n");
         node.output("casemate-oci resume job");
         eventually(|| node.read("job.out") == "up\ngot 1\n");
-        let update = r#"echo '{"pids":{"limit":77}}' | casemate-oci update --resources=- job"#;
-        assert_eq!(
-            node.output(&format!("{update}; casemate-oci exec job cat /sys/fs/cgroup/pids.max")),
-            "77"
-        );
+        node.output(r#"echo '{"pids":{"limit":77}}' | casemate-oci update --resources=- job"#);
+        node.expect("casemate-oci exec job cat /sys/fs/cgroup/pids.max", "77");
 
         // An orchestrator signals and kills the process that it was given.
         node.output("casemate-oci exec -d --pid-file exec.pid job sleep 4321 </dev/null >/dev/null 2>&1; kill -9 $(cat exec.pid)");
         eventually(|| !node.output("casemate-oci exec job ps").contains("4321"));
         node.output(&format!("kill {pid}"));
         eventually(|| node.state("job")["status"] == "stopped");
-        assert!(node.sh("casemate-oci kill job").stderr.contains("container not running"));
+        node.sh("casemate-oci kill job").said("container not running");
         node.output("casemate-oci delete job; casemate-oci delete --force job");
         assert_eq!(node.recorded("job", "process.exit", "exit_code").last().unwrap(), "7");
         let seen = |line: &str| {
             let (who, state) = line.split_once(' ').unwrap();
-            format!(
-                "{who} {}",
-                serde_json::from_str::<Value>(state).unwrap()["status"].as_str().unwrap()
-            )
+            format!("{who} {}", state.parse::<Value>().unwrap()["status"].as_str().unwrap())
         };
-        assert_eq!(
-            Vec::from_iter(node.read("hooks").lines().map(seen)),
-            ["create creating", "start running", "stop stopped"]
-        );
+        let hooks = Vec::from_iter(node.read("hooks").lines().map(seen));
+        assert_eq!(hooks, ["create creating", "start running", "stop stopped"]);
         node.assert_over("job");
-        assert_eq!(node.output("find /sys/fs/cgroup -name job"), "");
+        node.expect("find /sys/fs/cgroup -name job", "");
     });
 }
 
@@ -123,17 +104,12 @@ fn the_process_and_its_mounts_are_as_the_bundle_says() {
         let expected = "uid=1000(app) gid=1000 groups=44\nbox\n0027\n99\n1 500\n/made\n\
             CapEff:0000000000002000\nCapBnd:0000000000002020\nNoNewPrivs:1\n67108864\n123\nfrom the image\nsingle\nwrote\n\
             Read-only file system\nRead-only file system\nRead-only file system\nNo space left on device\n";
-        assert_eq!(finished.text(137), expected);
-        assert!(finished.stderr.contains("lack of memory"), "{}", finished.stderr);
-        assert_eq!(
-            node.output("stat -c '%u:%g %a' data/new; find job/rootfs | sort | diff before -"),
-            "1000:1000 640"
-        );
+        assert_eq!(finished.said("lack of memory").text(137), expected);
+        node.expect("stat -c '%u:%g %a' data/new", "1000:1000 640");
+        node.expect("find job/rootfs | sort | diff before -", "");
         // The host would refuse too, were the guest to mount them anew.
-        assert_eq!(
-            node.recorded("job", "share.add", "writable"),
-            ["false", "false", "false", "true"]
-        );
+        let writable = node.recorded("job", "share.add", "writable");
+        assert_eq!(writable, ["false", "false", "false", "true"]);
         node.assert_over("job");
     });
 }
@@ -145,39 +121,42 @@ fn owners_are_real_and_a_set_id_bit_never_reaches_the_host() {
             ln -s x /shared/link; stat -c '%u:%g %a' /tool /shared /shared/link /home/app; cat /home/app/private
             chown 70000 /tool 2>&1 | sed 's/.*: //'; test -s /etc/casemate/ca.pem";
         let map = json!([{ "containerID": 0, "hostID": 500_000, "size": 65536 }]);
-        node.bundle("job", script, json!({ "linux": { "uidMappings": map, "gidMappings": map } }));
+        let mapped = json!({ "linux": { "uidMappings": map, "gidMappings": map } });
+        node.bundle("job", script, mapped.clone());
         node.output(
             "chown -hR 500000:500000 job/rootfs; chown -R 501000:501000 job/rootfs/home/app",
         );
         let seen = node.output("casemate-oci run -b job job");
         assert_eq!(seen, "7:8 6755\n0:9 2775\n0:9 777\n1000:1000 700\nmine\nInvalid argument");
-        assert_eq!(
-            node.output("stat -c '%u:%g %a' job/rootfs/tool; find job/rootfs/etc -size +0 -type f"),
-            "500007:500008 755\njob/rootfs/etc/passwd"
-        );
+        node.expect("stat -c '%u:%g %a' job/rootfs/tool", "500007:500008 755");
+        node.expect("find job/rootfs/etc -size +0 -type f", "job/rootfs/etc/passwd");
         assert!(node.recorded("job", "file.owner", "owner").contains(&"7:8".into()));
         node.assert_over("job");
 
         // It starts from files that belong to nobody whom it knows, too.
-        node.bundle(
-            "other",
-            "test -s /etc/casemate/ca.pem",
-            json!({ "linux": { "uidMappings": map, "gidMappings": map } }),
-        );
+        node.bundle("other", "test -s /etc/casemate/ca.pem", mapped);
         node.output("cd other; mkdir rootfs/proc rootfs/dev rootfs/sys; casemate-oci run other");
     });
 }
 
 #[test]
-fn a_sandbox_that_breaks_gives_125_and_says_why() {
+fn a_sandbox_that_breaks_gives_125_and_says_why_and_its_supervisor_logs_each_step() {
     on_node(|node| {
         node.bundle("job", "echo up; sleep 9999", json!({}));
-        let mut running = node.begin("casemate-oci run -b job job");
+        let mut running =
+            node.begin("casemate-oci --debug --log log --log-format json run -b job job");
         running.expect_line("up");
         node.output(&format!("kill -9 {}", node.recorded("job", "jail.start", "pid")[0]));
-        let finished = running.finish();
-        finished.text(125);
-        assert!(finished.stderr.contains("the vmm was ended by"), "{}", finished.stderr);
+        running.finish().said("the vmm was ended by").never_said("starting the record").text(125);
+        eventually(|| node.read("log").contains(r#""level":"error""#));
+        // containerd takes a file with any line that is not JSON for no log at all.
+        let log = node.read("log");
+        let log = Vec::from_iter(log.lines().map(|line| line.parse::<Value>().unwrap()));
+        for (level, text) in [("debug", "starting the record"), ("error", "the vmm was ended by")] {
+            let is_it =
+                |own: &Value| own["level"] == level && own["msg"].to_string().contains(text);
+            assert!(log.iter().any(is_it), "{log:?}");
+        }
         node.user.assert_claim(&["unknown engine"]);
     });
 }
@@ -188,31 +167,21 @@ fn an_ordinary_user_runs_it_with_slurms_commands() {
         let map = json!([{ "containerID": 0, "hostID": 1234, "size": 1 }]);
         let namespaces = json!([{ "type": "user" }, { "type": "pid" }, { "type": "network" }]);
         let changes = json!({ "linux": { "uidMappings": map, "gidMappings": map, "namespaces": namespaces, "cgroupsPath": "/job" } });
-        node.bundle(
-            "job",
-            "trap 'exit 9' TERM; touch /made; stat -c %u /made; sleep 9999 & wait",
-            changes,
-        );
+        let script = "trap 'exit 9' TERM; touch /made; stat -c %u /made; sleep 9999 & wait";
+        node.bundle("job", script, changes);
         let cache = node.user.own_cache(&["kernels"]);
-        node.write(
-            "/etc/casemate/oci.toml",
-            &node
-                .read("/etc/casemate/oci.toml")
-                .replace(&setting("CASEMATE_CACHE"), cache.to_str().unwrap()),
-        );
+        let settings = node.read("/etc/casemate/oci.toml");
+        let settings = settings.replace(&setting("CASEMATE_CACHE"), cache.to_str().unwrap());
+        node.user.file("/etc/casemate/oci.toml", settings);
         node.output(
             "mkdir -p home /run/user/1234; chown -hR 1234:1234 job home cache /run/user/1234",
         );
         let command = |name: &str| {
-            let line = include_str!("../../examples/oci/slurm-oci.conf")
-                .lines()
-                .find_map(|line| line.strip_prefix(name));
-            let line =
-                line.unwrap().trim_matches(['=', '"']).replace("%U", "1234").replace("%b", "job");
-            format!(
-                "setpriv --reuid 1234 --regid 1234 --clear-groups {}",
-                line.replace("%n.%u.%j.%s.%t", "n1.ann.5.0.0")
-            )
+            let example = include_str!("../../examples/oci/slurm-oci.conf");
+            let line = example.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+            let line = line.trim_matches(['=', '"']).replace("%U", "1234").replace("%b", "job");
+            let line = line.replace("%n.%u.%j.%s.%t", "n1.ann.5.0.0");
+            format!("setpriv --reuid 1234 --regid 1234 --clear-groups {line}")
         };
         let mut running = node.begin(&command("RunTimeRun"));
         running.expect_line("0");
@@ -220,7 +189,7 @@ fn an_ordinary_user_runs_it_with_slurms_commands() {
         node.output(&command("RunTimeKill"));
         running.finish().text(9);
         node.output(&command("RunTimeDelete"));
-        assert_eq!(node.output("stat -c %u job/rootfs/made"), "1234");
+        node.expect("stat -c %u job/rootfs/made", "1234");
         node.assert_over("n1.ann.5.0.0");
     });
 }
@@ -228,7 +197,7 @@ fn an_ordinary_user_runs_it_with_slurms_commands() {
 #[test]
 fn a_hook_and_a_ca_bundle_stay_as_the_host_has_them() {
     on_node(|node| {
-        node.write("work/hooks/stop.sh", "true");
+        node.user.file("work/hooks/stop.sh", "true");
         let hook = json!({
             "path": "/bin/sh", "args": ["sh", "../work/hooks/stop.sh"], "env": ["PATH=../work/bin:/bin"],
         });
@@ -237,8 +206,8 @@ fn a_hook_and_a_ca_bundle_stay_as_the_host_has_them() {
         let changes =
             json!({ "hooks": { "poststop": [hook] }, "mounts": [bind("../work", "/work", "rw")] });
         node.bundle("job", script, changes);
-        node.write("job/rootfs/etc/ssl/cert.pem", "the image's\n");
-        assert_eq!(node.output("casemate-oci run -b job job"), "other\n1");
+        node.user.file("job/rootfs/etc/ssl/cert.pem", "the image's\n");
+        node.expect("casemate-oci run -b job job", "other\n1");
         assert_eq!(node.read("job/rootfs/etc/ssl/cert.pem"), "the image's\n");
     });
 }
@@ -246,8 +215,8 @@ fn a_hook_and_a_ca_bundle_stay_as_the_host_has_them() {
 #[test]
 fn a_pod_that_is_stopped_by_force_keeps_what_was_written_through_a_mapping() {
     on_node(|node| {
-        node.write("file", "----");
-        node.write("mapped.py", include_str!("../end_to_end/mapped.py"));
+        node.user.file("file", "----");
+        node.user.file("mapped.py", include_str!("../end_to_end/mapped.py"));
         let mounts = [
             bind("../file", "/file", "rw"),
             bind("../mapped.py", "/mapped.py", "ro"),

@@ -1,7 +1,7 @@
 //! A host for orchestrators: namespaces and cgroups of its own, no route out, and Casemate installed.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
@@ -32,9 +32,8 @@ pub fn on_node(test: impl FnOnce(&Node)) {
     fs::set_permissions(&scratch, fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = Command::new("sh");
     command.args(["-c", r#"read -r _ && exec unshare --mount --net --uts --ipc --cgroup "$@""#]);
-    command
-        .args(["sh", "sh", "-c", include_str!("node.sh"), "node"])
-        .arg(env::current_exe().unwrap());
+    command.args(["sh", "sh", "-c", include_str!("node.sh"), "node"]);
+    command.arg(env::current_exe().unwrap());
     command.args(["--exact", &name]).env(INSIDE, "1").env("TMPDIR", scratch.path());
     let mut running =
         Running::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
@@ -49,11 +48,8 @@ pub fn on_node(test: impl FnOnce(&Node)) {
         eventually(|| remove().is_ok() && !group.exists());
     }
     let report = format!("{}{}", String::from_utf8_lossy(&finished.stdout), finished.stderr);
-    assert!(
-        finished.code == Some(0) && report.contains("1 passed"),
-        "{}",
-        report.replace("test result", "result")
-    );
+    let report = report.replace("test result", "result");
+    assert!(finished.code == Some(0) && report.contains("1 passed"), "{report}");
 }
 
 impl Drop for Node {
@@ -75,26 +71,18 @@ impl Node {
         let usual = format!(
             "engine = {engine:?}\nhome = {home:?}\ncache = {cache:?}\nboot_timeout = '10m'"
         );
-        self.write(
-            "/etc/casemate/oci.toml",
-            &format!("version = 1\n{usual}\nmemory = '320M'\n{more}"),
-        );
+        let settings = format!("version = 1\n{usual}\nmemory = '320M'\n{more}");
+        self.user.file("/etc/casemate/oci.toml", settings);
     }
 
     /// Has the policy `web` allow `allowed.test`, at this address.
     pub fn allow_web(&self, address: &str, more: &str) {
         let policy = include_str!("../../examples/demo.toml").replace("127.0.0.1:18080", address);
-        self.write("/etc/casemate/web.toml", &policy);
+        self.user.file("/etc/casemate/web.toml", &policy);
         let ports = if more.starts_with("ports") { "" } else { "ports = 'all'" };
         self.configure(&format!(
             "{ports}\n{more}\nceiling = 'web.toml'\npolicies.web = 'web.toml'"
         ));
-    }
-
-    pub fn write(&self, path: impl AsRef<Path>, text: &str) {
-        let path = self.user.path("").join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
     }
 
     pub fn read(&self, path: &str) -> String {
@@ -103,9 +91,8 @@ impl Node {
 
     pub fn begin(&self, script: &str) -> Running {
         let mut command = self.user.command_of("sh".as_ref(), &["-ec", script]);
-        Running::start(
-            command.env_remove("CASEMATE_ENGINE").env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin"),
-        )
+        command.env_remove("CASEMATE_ENGINE").env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin");
+        Running::start(&mut command)
     }
 
     /// In the user's directory.
@@ -118,8 +105,14 @@ impl Node {
         self.sh(script).text(0).trim_end().into()
     }
 
+    /// The script succeeds, and prints this.
+    #[track_caller]
+    pub fn expect(&self, script: &str, expected: &str) {
+        assert_eq!(self.output(script), expected);
+    }
+
     /// A root file system of busybox, with a user `app` and a directory that only that one can read.
-    pub fn root(&self, name: &str) -> PathBuf {
+    pub fn root(&self, name: &str) {
         let root = self.user.path(name);
         for (path, text) in [
             ("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"),
@@ -127,7 +120,7 @@ impl Node {
             ("bin/busybox", ""),
             ("tmp/kept", "from the image\n"),
         ] {
-            self.write(root.join(path), text);
+            self.user.file(&format!("{name}/{path}"), text);
         }
         fs::copy(cache().busybox().unwrap(), root.join("bin/busybox")).unwrap();
         let applets =
@@ -138,7 +131,6 @@ impl Node {
         self.output(&format!(
             "cd {name}; chown -R 1000:1000 home/app; chmod 700 home/app; chmod 1777 tmp"
         ));
-        root
     }
 
     /// The same as [`IMAGE`], in `image.tar`. Its command sleeps, as a pause container's does.
@@ -156,10 +148,8 @@ impl Node {
     pub fn recorded(&self, id: &str, kind: &str, field: &str) -> Vec<String> {
         let lines = self.user.casemate(&["events", id, "--json"]).text(0);
         let events = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        events
-            .filter(|own| own["kind"] == kind)
-            .map(|own| own[field].to_string().replace('"', ""))
-            .collect()
+        let events = events.filter(|own| own["kind"] == kind);
+        events.map(|own| own[field].to_string().replace('"', "")).collect()
     }
 
     /// The record is sealed, its claim is as good as this engine's can be, and no process of ours is left.
@@ -174,6 +164,6 @@ impl Node {
             })
         };
         eventually(|| !fs::read_dir("/proc").unwrap().flatten().any(|own| is_ours(&own)));
-        assert_eq!(self.output("find /sys/fs/cgroup -name 'casemate-*'"), "");
+        self.expect("find /sys/fs/cgroup -name 'casemate-*'", "");
     }
 }

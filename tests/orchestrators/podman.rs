@@ -9,18 +9,11 @@ impl Node {
     pub fn install_podman(&self) {
         let engine =
             "[engine]\nruntime = 'casemate'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'";
-        self.write(
-            "/etc/containers/containers.conf",
-            &format!("[containers]\nlog_driver = 'k8s-file'\n{engine}"),
-        );
-        self.write(
-            "/etc/containers/containers.conf.d/casemate.conf",
-            include_str!("../../examples/oci/podman.conf"),
-        );
-        self.write(
-            "/etc/containers/storage.conf",
-            "[storage]\ndriver = 'overlay'\ngraphroot = '/var/lib/images'\nrunroot = '/run/images'",
-        );
+        let write = |name, text: &str| self.user.file(&format!("/etc/containers/{name}"), text);
+        write("containers.conf", &format!("[containers]\nlog_driver = 'k8s-file'\n{engine}"));
+        write("containers.conf.d/casemate.conf", include_str!("../../examples/oci/podman.conf"));
+        let roots = "graphroot = '/var/lib/images'\nrunroot = '/run/images'";
+        write("storage.conf", &format!("[storage]\ndriver = 'overlay'\n{roots}"));
         self.image();
         self.output("podman load --quiet --input image.tar");
     }
@@ -37,10 +30,8 @@ fn it_runs_execs_stops_and_restarts_with_a_volume_and_a_terminal() {
             "podman run -d --name box --network none -v ./volume:/volume {IMAGE} sh -c \"{script}\""
         ));
         eventually(|| node.output("podman logs box") == "up");
-        assert_eq!(
-            node.sh("echo in | podman exec -i -u app box sh -c 'cat - ~/private; exit 3'").text(3),
-            "in\nmine\n"
-        );
+        let exec = node.sh("echo in | podman exec -i -u app box sh -c 'cat - ~/private; exit 3'");
+        assert_eq!(exec.text(3), "in\nmine\n");
         node.sh("podman exec box missing").text(127);
         let copied =
             node.sh("podman cp image.tar box:/run/ || podman cp box:/etc/casemate/oci.toml .");
@@ -48,15 +39,12 @@ fn it_runs_execs_stops_and_restarts_with_a_volume_and_a_terminal() {
         assert!(!std::fs::exists("/run/image.tar").unwrap());
         let typed = node.output(r#"script -qec "stty rows 31 cols 97; podman exec -it box sh -c 'tty; until stty size | grep 31; do sleep 1; done'" /dev/null"#);
         assert!(typed.contains("/dev/pts/0\r") && typed.contains("31 97"), "{typed:?}");
-        assert_eq!(node.output("podman exec box grep Seccomp: /proc/1/status"), "Seccomp:\t2");
-        assert_eq!(node.output("podman stop --time 600 box >/dev/null; podman wait box"), "42");
+        node.expect("podman exec box grep Seccomp: /proc/1/status", "Seccomp:\t2");
+        node.expect("podman stop --time 600 box >/dev/null; podman wait box", "42");
 
         node.output("podman start box");
         eventually(|| node.read("volume/count") == "run\nrun\n");
-        assert_eq!(
-            node.output("podman kill box >/dev/null; podman wait box; podman rm box >/dev/null"),
-            "137"
-        );
+        node.expect("podman kill box >/dev/null; podman wait box; podman rm box >/dev/null", "137");
         assert!(node.recorded(&id[..12], "file.changed", "path").contains(&"/volume/count".into()));
         node.assert_over(&id);
     });
@@ -68,17 +56,15 @@ fn its_pod_has_one_vm_on_its_network_under_the_policy_that_a_flag_names() {
         node.install_podman();
         let server = Server::at("0.0.0.0", "from the host\n");
         node.allow_web(&format!("10.99.0.1:{}", server.port), "");
-        node.write("/etc/cni/net.d/pods.conflist", &crate::kubelet::network());
+        node.user.file("/etc/cni/net.d/pods.conflist", crate::kubelet::network());
         let podman = "podman --runtime-flag policy=web";
         node.output(&format!("{podman} pod create --name pod --network pods"));
         let id = node.output(&format!("{podman} run -d --pod pod {IMAGE} httpd -f -h /tmp"));
         let address = node.output(&format!(
             "podman inspect --format '{{{{.NetworkSettings.Networks.pods.IPAddress}}}}' {id}"
         ));
-        eventually(|| {
-            node.sh(&format!("curl -s --noproxy '*' http://{address}/kept")).stdout
-                == b"from the image\n"
-        });
+        let get = format!("curl -s --noproxy '*' http://{address}/kept");
+        eventually(|| node.sh(&get).stdout == b"from the image\n");
         let fetch = "wget -qO- localhost/kept allowed.test other.test";
         let finished = node.sh(&format!("{podman} run --rm -t --pod pod {IMAGE} sh -c '{fetch}'"));
         assert!(finished.text(1).starts_with(

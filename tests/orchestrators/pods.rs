@@ -11,9 +11,7 @@ fn casemates_own_commands_work_on_each_container_of_a_pod() {
     on_node(|node| {
         let member = node.pod("pod", json!({}));
         for id in ["one", "two"] {
-            node.bundle(id, &format!("echo {id} >/name; exec sleep 9999"), member.clone());
-            node.create(id);
-            node.output(&format!("casemate-oci start {id}"));
+            node.start(id, &format!("echo {id} >/name; exec sleep 9999"), member.clone());
         }
         eventually(|| node.sh("casemate exec two grep two /name").code == Some(0));
         node.sh("casemate exec pod true").assert_failed("name one: one, two");
@@ -21,10 +19,10 @@ fn casemates_own_commands_work_on_each_container_of_a_pod() {
             casemate share two extra:/extra; casemate exec two sh -c 'cat /extra/in /name >/extra/out'
             casemate cp one:/copied back; cat back extra/out
             casemate exec one ls /extra 2>/dev/null || casemate exec two ls /copied 2>/dev/null || echo apart";
-        assert_eq!(node.output(script), "in\nin\ntwo\napart");
+        node.expect(script, "in\nin\ntwo\napart");
         node.output("echo 'version = 1' >next.toml; casemate policy set pod next.toml; casemate-oci delete -f two");
         eventually(|| node.recorded("pod", "file.changed", "path").contains(&"/extra/out".into()));
-        assert_eq!(node.output("casemate exec pod cat /name"), "one");
+        node.expect("casemate exec pod cat /name", "one");
         node.output("casemate-oci delete -f one; casemate-oci delete -f pod");
         assert_eq!(node.recorded("pod", "policy.set", "wider"), ["false"]);
     });
@@ -37,10 +35,9 @@ fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
         node.allow_web(&format!("127.0.0.1:{}", server.port), "ports = [8001, 8002]");
         let size = |name: &str| format!("io.kubernetes.cri.sandbox-{name}");
         let annotations = json!({ "io.casemate.policy": "web", size("memory"): "134217728", size("cpu-quota"): "150000" });
-        let mut member = node.pod(
-            "pod",
-            json!({ "annotations": annotations, "linux": { "cgroupsPath": "/pod/pause" } }),
-        );
+        let changes =
+            json!({ "annotations": annotations, "linux": { "cgroupsPath": "/pod/pause" } });
+        let mut member = node.pod("pod", changes);
         member["mounts"] = json!([bind("../volume", "/volume", "rw")]);
         let serve = "echo served >/volume/index.html; cd /volume; httpd -p 127.0.0.1:8002; httpd -p 8003; exec httpd -f -p 8001";
         node.bundle("web", serve, member.clone());
@@ -52,59 +49,34 @@ fn a_pod_is_one_vm_in_the_pods_network_and_cgroup() {
             let [ours, theirs] = ["self", "$(cat web.pid)"].map(|who| format!("{who}/ns/{kind}"));
             assert_ne!(namespace(&ours), namespace(&theirs));
         }
-        assert_eq!(
-            node.output(
-                "find /proc/$(cat web.pid)/root/ /proc/$(cat pod.pid)/root/ -mindepth 1 -maxdepth 1"
-            ),
-            ""
-        );
-        let outside = |port: u16| {
-            node.sh(&format!(
-                "nsenter -n -t $(cat pod.pid) curl -s --noproxy '*' http://127.0.0.1:{port}/"
-            ))
-            .code
-        };
+        let roots = "/proc/$(cat web.pid)/root/ /proc/$(cat pod.pid)/root/";
+        node.expect(&format!("find {roots} -mindepth 1 -maxdepth 1"), "");
+        let curl = "nsenter -n -t $(cat pod.pid) curl -s --noproxy '*'";
+        let outside = |port: u16| node.sh(&format!("{curl} http://127.0.0.1:{port}/")).code;
         assert_eq!(outside(8001), Some(7));
         node.output("casemate-oci start web");
         eventually(|| outside(8001) == Some(0));
         assert_eq!([outside(8002), outside(8003)], [Some(0), Some(7)]);
-        assert_eq!(
-            node.recorded("pod", "net.listen", "addresses").last().unwrap(),
-            "[[::]:8001,127.0.0.1:8002]"
-        );
+        let addresses = node.recorded("pod", "net.listen", "addresses");
+        assert_eq!(addresses.last().unwrap(), "[[::]:8001,127.0.0.1:8002]");
 
         // The policy allows the host's server, and the pod's network does not lead there.
-        node.bundle(
-            "client",
-            "hostname; cat /volume/*; wget -qO- 127.0.0.1:8003; wget -qO- allowed.test",
-            member.clone(),
-        );
+        let script = "hostname; cat /volume/*; wget -qO- 127.0.0.1:8003; wget -qO- allowed.test";
+        node.bundle("client", script, member.clone());
         for _ in 0..2 {
-            assert_eq!(
-                node.sh("casemate-oci run -b client client").text(1),
-                "box\nserved\nserved\n"
-            );
+            let run = node.sh("casemate-oci run -b client client");
+            assert_eq!(run.text(1), "box\nserved\nserved\n");
         }
-        assert_eq!(
-            (server.connections(), &*node.recorded("client", "net.connect", "decision")[0]),
-            (0, "allow")
-        );
+        assert_eq!(server.connections(), 0);
+        assert_eq!(node.recorded("client", "net.connect", "decision")[0], "allow");
         assert_eq!(node.recorded("pod", "container.create", "shares"), ["[1,0]", "[2,0]", "[3,0]"]);
-        assert_eq!(
-            ["cpus", "memory_mib"].map(|field| node.recorded("pod", "run.start", field).concat()),
-            ["2", "260"]
-        );
-        let broker = &node.recorded("pod", "jail.start", "pid")[node
-            .recorded("pod", "jail.start", "role")
-            .iter()
-            .position(|own| own == "broker")
-            .unwrap()];
+        assert_eq!(node.recorded("pod", "run.start", "cpus"), ["2"]);
+        assert_eq!(node.recorded("pod", "run.start", "memory_mib"), ["260"]);
+        let broker = node.user.pid("broker");
         assert!(node.read(&format!("/proc/{broker}/cgroup")).contains(":/pod/"));
         eventually(|| node.recorded("pod", "share.end", "share") == ["2", "3"]);
-        node.bundle("missing", "", {
-            member["process"] = json!({ "args": ["missing"] });
-            member
-        });
+        member["process"] = json!({ "args": ["missing"] });
+        node.bundle("missing", "", member);
         assert!(node.refusal("missing").contains("executable file not found"));
 
         // The orchestrator still sees a container that is isolated, and can kill it.
@@ -126,9 +98,7 @@ fn on_the_hosts_network_a_guest_gets_no_port_but_those_listed_and_none_that_the_
     on_node(|node| {
         node.allow_web("127.0.0.1:8003", "default = 'web'\nhost_ports = [8001, 8003]");
         let script = "httpd -p 8002; httpd -p 8003; exec httpd -f -p 8001";
-        node.bundle("web", script, json!({ "linux": { "namespaces": [{ "type": "pid" }] } }));
-        node.create("web");
-        node.output("casemate-oci start web");
+        node.start("web", script, json!({ "linux": { "namespaces": [{ "type": "pid" }] } }));
         let is_open = |port: u16| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok();
         eventually(|| is_open(8001));
         assert!(!is_open(8002) && !is_open(8003));
@@ -144,18 +114,17 @@ fn a_guest_lays_no_trap_for_the_next_container_and_gets_no_second_vm_by_crashing
     on_node(|node| {
         let secret =
             format!("{{ from = {{ file = {:?} }}, guest_env = 'K' }}", node.user.path("work/key"));
-        node.write("/etc/casemate/other.toml", &format!("version = 1\ncredentials.k = {secret}"));
+        node.user
+            .file("/etc/casemate/other.toml", format!("version = 1\ncredentials.k = {secret}"));
         node.configure("policies.other = 'other.toml'");
-        node.write("work/key", "another policy's secret");
+        node.user.file("work/key", "another policy's secret");
         let mut member = node.pod("pod", json!({}));
         member["mounts"] = json!([bind("..", "/work", "rw"), bind("/run", "/host", "ro")]);
         let script = "ln -s /etc /work/sub; exec 2>&1; echo >>/work/first/config.json; cat /work/key; ls /host/casemate-oci; true";
         node.bundle("work/first", script, member.clone());
         let said = node.output("casemate-oci run -b work/first first");
-        assert!(
-            said.lines().count() == 3 && !said.contains("secret") && !said.contains("pod"),
-            "{said}"
-        );
+        assert_eq!(said.lines().count(), 3, "{said}");
+        assert!(!said.contains("secret") && !said.contains("pod"), "{said}");
         assert!(node.read("work/first/config.json").ends_with('}'));
         for (name, source, place) in
             [("copier", "../work/sub/passwd", "/etc/hosts"), ("second", "../work/sub", "/sub")]

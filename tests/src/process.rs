@@ -6,16 +6,28 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 /// How long anything may take before it counts as hung. The lab is slow.
 pub const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Running a command under a watchdog.
+pub trait Run {
+    /// Runs it to its end.
+    fn run(&mut self) -> Finished;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Finished {
+        Running::start(self).finish()
+    }
+}
 
 /// A process that is killed if it outlives its test or our patience.
 pub struct Running {
     /// The process, with the pipes that have not been taken from it.
     pub child: Child,
-    /// Its standard output, if that is a pipe.
+    /// Its stdout, if that is a pipe.
     pub stdout: Option<BufReader<ChildStdout>>,
     _watchdog: mpsc::Sender<()>,
 }
@@ -29,10 +41,7 @@ impl Running {
     /// The same, for one that may take longer than most.
     pub fn start_for(patience: Duration, command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
-        let pidfd = rustix::process::pidfd_open(
-            Pid::from_child(&child),
-            rustix::process::PidfdFlags::empty(),
-        );
+        let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
         let (_watchdog, dropped) = mpsc::channel();
         thread::spawn(move || {
             let _ = dropped.recv_timeout(patience);
@@ -46,10 +55,8 @@ impl Running {
     pub fn expect_line(&mut self, expected: &str) {
         let mut line = String::new();
         if self.stdout.as_mut().unwrap().read_line(&mut line).unwrap() == 0 {
-            panic!(
-                "it ended: {}",
-                std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap()
-            );
+            let stderr = self.child.stderr.take().unwrap();
+            panic!("it ended: {}", std::io::read_to_string(stderr).unwrap());
         }
         assert_eq!(line.trim_end(), expected);
     }
@@ -79,9 +86,9 @@ impl Running {
 pub struct Finished {
     /// Its exit code, unless a signal ended it.
     pub code: Option<i32>,
-    /// What had not yet been read of its standard output.
+    /// What had not yet been read of its stdout.
     pub stdout: Vec<u8>,
-    /// Its standard error.
+    /// Its stderr.
     pub stderr: String,
 }
 
@@ -93,7 +100,7 @@ impl Finished {
         self.stderr
     }
 
-    /// Standard output, given that the exit code was `code`.
+    /// Stdout, given that the exit code was `code`.
     #[track_caller]
     pub fn text(&self, code: i32) -> String {
         let text = String::from_utf8_lossy(&self.stdout);
@@ -101,11 +108,30 @@ impl Finished {
         text.into()
     }
 
+    /// Stdout as JSON, given that the exit code was 0.
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        self.text(0).parse().unwrap()
+    }
+
+    /// Its stderr holds `expected`.
+    #[track_caller]
+    pub fn said(&self, expected: &str) -> &Self {
+        assert!(self.stderr.contains(expected), "no {expected:?} in stderr: {}", self.stderr);
+        self
+    }
+
+    /// Its stderr does not hold `text`.
+    #[track_caller]
+    pub fn never_said(&self, text: &str) -> &Self {
+        assert!(!self.stderr.contains(text), "{text:?} is in stderr: {}", self.stderr);
+        self
+    }
+
     /// Casemate failed with one message, which holds `expected`.
     #[track_caller]
     pub fn assert_failed(&self, expected: &str) {
-        self.text(125);
-        assert!(self.stderr.contains(expected), "stderr: {}", self.stderr);
+        self.said(expected).text(125);
         assert_eq!(self.stderr.matches("casemate: ").count(), 1, "stderr: {}", self.stderr);
     }
 }

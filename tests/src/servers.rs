@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE, rdata::RData};
@@ -35,6 +35,12 @@ impl Server {
             }
         });
         server
+    }
+
+    /// Hands each connection to the test.
+    pub fn accepting() -> (Self, mpsc::Receiver<TcpStream>) {
+        let (clients, accepted) = mpsc::channel();
+        (Self::tcp(move |client| clients.send(client).unwrap()), accepted)
     }
 
     /// Answers any request with `body`.
@@ -102,12 +108,8 @@ pub fn name_server() -> Arc<Mutex<Vec<String>>> {
             if question.qtype == QTYPE::TYPE(TYPE::A) {
                 names.lock().unwrap().push(question.qname.to_string());
                 let address = RData::A(Ipv4Addr::LOCALHOST.into());
-                reply.answers.push(ResourceRecord::new(
-                    question.qname.clone(),
-                    CLASS::IN,
-                    0,
-                    address,
-                ));
+                let name = question.qname.clone();
+                reply.answers.push(ResourceRecord::new(name, CLASS::IN, 0, address));
             }
             socket.send_to(&reply.build_bytes_vec().unwrap(), client).unwrap();
         }

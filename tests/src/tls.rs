@@ -5,7 +5,9 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use crate::{Running, User};
+use crate::process::{Run, Running};
+use crate::user::User;
+use crate::words;
 
 /// It ends when it is dropped.
 pub struct TlsServer {
@@ -21,10 +23,8 @@ impl TlsServer {
         certify(user, hosts);
         // The distribution's Python, which has its grpcio and websockets.
         let mut python = user.command_of(Path::new("/usr/bin/python3"), &["-B", script]);
-        let mut process = Running::start_for(
-            Duration::MAX,
-            python.env("SECRET", secret).stderr(Stdio::inherit()),
-        );
+        python.env("SECRET", secret).stderr(Stdio::inherit());
+        let mut process = Running::start_for(Duration::MAX, &mut python);
         let mut port = String::new();
         process.stdout.as_mut().unwrap().read_line(&mut port).unwrap();
         let port: u16 = port.trim().parse().expect("the server did not start");
@@ -50,8 +50,7 @@ fn certify(user: &User, hosts: &[&str]) {
         let args = format!(
             "req -x509 -config /dev/null -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes {args}"
         );
-        let args: Vec<_> = args.split_whitespace().collect();
-        Running::start(&mut user.command_of(Path::new("openssl"), &args)).finish().text(0);
+        user.command_of(Path::new("openssl"), &words(&args)).run().text(0);
     };
     issue("-subj /CN=ca -keyout ca.key -out ca.pem -addext basicConstraints=critical,CA:TRUE");
     issue(&format!(

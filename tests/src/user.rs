@@ -10,13 +10,24 @@ use crate::host::{busybox, is_emulated, setting};
 use crate::process::{Finished, PATIENCE, Running, is_alive};
 
 /// A temporary directory, which holds `CASEMATE_HOME` and is where commands run.
-pub struct User(tempfile::TempDir);
+pub struct User {
+    directory: tempfile::TempDir,
+    /// In place of the cache that all tests share.
+    cache: Option<PathBuf>,
+}
 
 impl User {
     /// With no sandbox and no record yet.
     #[expect(clippy::new_without_default, reason = "it makes a directory")]
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self { directory: tempfile::tempdir().unwrap(), cache: None }
+    }
+
+    /// Whose commands all use [`Self::own_cache`], with busybox and these entries.
+    pub fn with_cache(entries: &[&str]) -> Self {
+        let mut user = Self::new();
+        user.cache = Some(user.own_cache(&[entries, &["programs/busybox"]].concat()));
+        user
     }
 
     /// With a sandbox named `box`, which sleeps.
@@ -32,6 +43,11 @@ impl User {
             .text(0);
     }
 
+    /// Ends `box` at once.
+    pub fn stop(&self) {
+        self.casemate(&["stop", "--time", "0s", "box"]).text(0);
+    }
+
     /// Runs `casemate exec FLAGS box -- sh -c SCRIPT`.
     pub fn exec(&self, flags: &[&str], script: &str) -> Finished {
         self.casemate(&[&["exec"], flags, &["box", "--", "sh", "-c", script]].concat())
@@ -39,8 +55,7 @@ impl User {
 
     /// What `ps` says of the newest sandbox.
     pub fn summary(&self) -> Value {
-        let all = self.casemate(&["ps", "--all", "--json"]).text(0);
-        serde_json::from_str::<Value>(&all).unwrap()[0].take()
+        self.casemate(&["ps", "--all", "--json"]).json()[0].take()
     }
 
     /// The process id of the newest sandbox's supervisor.
@@ -50,11 +65,23 @@ impl User {
 
     /// A path in the user's directory.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
-    /// Writes a file, and returns its path.
+    /// Makes a directory, with those above it.
+    pub fn mkdir(&self, name: &str) {
+        fs::create_dir_all(self.path(name)).unwrap();
+    }
+
+    /// The text of a file.
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Writes a file, with the directories above it, and returns its path.
     pub fn file(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), contents).unwrap();
         self.path(name).to_str().unwrap().into()
     }
@@ -67,8 +94,12 @@ impl User {
     /// Another program, with the same environment and pipes.
     pub fn command_of(&self, program: &Path, args: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(args).env("CASEMATE_HOME", self.path("home")).current_dir(self.0.path());
+        command
+            .args(args)
+            .env("CASEMATE_HOME", self.path("home"))
+            .current_dir(self.directory.path());
         command.env("CASEMATE_BOOT_TIMEOUT", PATIENCE.as_secs().to_string());
+        command.envs(self.cache.iter().map(|cache| ("CASEMATE_CACHE", cache)));
         // Nothing may go to the host's own proxy.
         for name in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
             command.env_remove(name);
@@ -108,19 +139,21 @@ impl User {
         self.path("cache")
     }
 
-    /// Runs a script on a kernel made for one test, which is kept out of the shared cache.
-    pub fn sh_on_kernel(&self, kernel: &str, flags: &[&str], script: &str) -> Finished {
-        let mut command =
-            self.command(&[&["run", "--kernel", kernel], flags, &["sh", "-c", script]].concat());
-        Running::start(command.env("CASEMATE_CACHE", self.own_cache(&["programs/busybox"])))
-            .finish()
-    }
-
     /// The newest run's events of one kind, or of all kinds that start so.
     pub fn events(&self, kind: &str) -> Vec<Value> {
         let lines = self.casemate(&["events", "--json"]).text(0);
         let events = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         events.filter(|event| event["kind"].as_str().unwrap().starts_with(kind)).collect()
+    }
+
+    /// One field of each of those.
+    pub fn fields(&self, kind: &str, field: &str) -> Vec<Value> {
+        self.events(kind).iter().map(|event| event[field].clone()).collect()
+    }
+
+    /// The process id of the newest run's first jail with this role.
+    pub fn pid(&self, role: &str) -> i32 {
+        self.jails().iter().find(|jail| jail.0 == role).unwrap().1
     }
 
     /// The role and process id of each of the newest run's jails.
@@ -144,11 +177,17 @@ impl User {
         answer
     }
 
+    /// The report on the newest run.
+    #[track_caller]
+    pub fn report(&self) -> Value {
+        self.answer(&["report"], "claim")
+    }
+
     /// The newest run's claim has just these faults, each as `effect assumption`, the gravest first,
     /// besides those that this host always has.
     #[track_caller]
     pub fn assert_claim(&self, expected: &[&str]) {
-        let report = self.answer(&["report"], "claim");
+        let report = self.report();
         let line =
             |fault: &Value| format!("{} {}", fault["effect"], fault["assumption"]).replace('"', "");
         let mut faults: Vec<_> = report["faults"].as_array().unwrap().iter().map(line).collect();
@@ -160,12 +199,8 @@ impl User {
         faults.dedup();
         expected.sort();
         expected.dedup();
-        assert!(
-            faults == expected && report["claim"] == claim,
-            "{} {}",
-            report["claim"],
-            report["faults"]
-        );
+        assert_eq!(faults, expected, "{}", report["faults"]);
+        assert_eq!(report["claim"], claim);
     }
 
     /// The newest run ended so, sealed its record, and left nothing else behind.

@@ -55,12 +55,11 @@ fn of_a_machine() {
 fn of_a_kernel_file() {
     let kernel = distribution_kernel();
     Trials::default().on_host("kernel bytes", around(GIB, WORKS, "larger than 1 GiB"), |size| {
-        let user = User::new();
-        fs::create_dir(user.path("boot")).unwrap();
+        let user = User::with_cache(&[]);
         let modules = kernel.original.ancestors().nth(2).unwrap().join("lib");
         std::os::unix::fs::symlink(modules, user.path("lib")).unwrap();
         let path = user.file("boot/kernel", fs::read(&kernel.image.path).unwrap());
         fs::File::options().write(true).open(&path).unwrap().set_len(size).unwrap();
-        timed(|| ending(user.sh_on_kernel(&path, &[], "true")))
+        timed(|| ending(user.sh(&["--kernel", &path], "true")))
     });
 }
