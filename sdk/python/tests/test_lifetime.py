@@ -19,10 +19,8 @@ def test_an_interrupt_ends_the_sandbox_and_leaves_its_record(cli, tmp_path):
     report = sandbox.report()
     assert report == cli("report", sandbox.id)
     assert report.keys() == Report.__annotations__.keys()
-    assert (report["record"], [file["path"] for file in report["files"]]) == (
-        "whole",
-        ["/out/file"],
-    )
+    assert report["record"] == "whole"
+    assert [file["path"] for file in report["files"]] == ["/out/file"]
     assert (tmp_path / "file").read_text() == "kept"
     with pytest.raises(CasemateError, match="not running"):
         sandbox.exec(["true"])
@@ -93,6 +91,21 @@ def test_a_start_that_fails_says_why(cli, options, named):
     with pytest.raises(CasemateError, match=named), Sandbox(**options):
         pass
     assert cli("ps", "--all") == []
+
+
+@pytest.mark.parametrize(
+    ("rest", "reason"),
+    [('{"seq": 1', "no supervisor"), ('{"seq": 2}\n', "event 1 is missing"), ("[\n", "damaged")],
+)
+def test_a_follower_does_not_take_a_damaged_log_for_a_whole_one(tmp_path, rest, reason):
+    (tmp_path / "events.jsonl").write_text('{"seq": 0}\n' + rest)
+    sandbox = Sandbox()
+    # An absolute id takes the place of the directory of runs.
+    sandbox._id = str(tmp_path)
+    events = sandbox.events(follow=True)
+    assert next(events) == {"seq": 0}
+    with pytest.raises(CasemateError, match=reason):
+        next(events)
 
 
 def test_a_sandbox_needs_its_block():

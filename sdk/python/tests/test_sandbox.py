@@ -65,12 +65,13 @@ def test_values_stay_out_of_the_hosts_arguments(sandbox):
     assert [arg for arg in sandbox._args if "LASTING" in arg] == ["--env=LASTING"]
 
 
-def test_commands_and_files_start_no_process(sandbox, monkeypatch):
+def test_commands_files_and_events_start_no_process(sandbox, monkeypatch):
     monkeypatch.delattr(subprocess, "Popen")
     children = Path(f"/proc/self/task/{os.getpid()}/children")
     before = children.read_text()
     sandbox.write_file("plain", "text")
     assert sandbox.read_file("plain") == sandbox.exec(["cat", "plain"]).stdout == b"text"
+    assert next(sandbox.events(follow=True))["kind"] == "run.start"
     items = sandbox.stream(WAITER)
     next(items)
     assert children.read_text() == before

@@ -1,5 +1,6 @@
 """What a sandbox does, written once as coroutines."""
 
+import asyncio
 import contextlib
 import errno
 import json
@@ -12,7 +13,8 @@ from . import _arguments as arguments
 from ._control import encode, stop
 from ._lifeline import Lifeline
 from ._process import Process, note
-from ._program import Child, Program, Stdin, StrPath, checked, failure, message, read, wait_in_loop
+from ._program import Program, Sleep, Stdin, StrPath, checked, failure, message, read, wait_in_loop
+from ._record import read_events
 from ._results import CasemateError, CommandTimeout, Exit, Output, OutputLimitError, Report, Result
 
 # The most that a guest can make one call hold in memory, unless the caller says otherwise.
@@ -46,6 +48,7 @@ class Base:
     """What both kinds of sandbox are made from."""
 
     _wait = staticmethod(wait_in_loop)
+    _sleep: Sleep = staticmethod(asyncio.sleep)
 
     def __init__(
         self,
@@ -117,8 +120,9 @@ async def start(self: Base) -> None:
     lifeline = self._lifeline = Lifeline(self._program)
     try:
         args = ["run", "--detach", f"--name={lifeline.name}", *self._args]
-        with Child(self._program, args, env=self._env, keep_open=[lifeline.descriptor]) as child:
-            result = checked(await child.collect())
+        result = checked(
+            await self._program.run(*args, env=self._env, keep_open=[lifeline.descriptor])
+        )
         if result.stderr:
             log.warning("%s", message(result.stderr))
         self._id = result.stdout.decode().strip()
@@ -254,7 +258,7 @@ async def write_file(
 async def copy_in(self: Base, source: StrPath, destination: StrPath) -> None:
     """Copies a file or directory of the host into the guest, as `casemate cp` does."""
     guest = f"{self.id}:{arguments.beneath('', destination)}"
-    await self._program.call("cp", arguments.beneath(os.getcwd(), source), guest)
+    checked(await self._program.run("cp", arguments.beneath(os.getcwd(), source), guest))
 
 
 async def copy_out(
@@ -263,31 +267,26 @@ async def copy_out(
     """Copies a file or directory out of the guest, as `casemate cp` does."""
     guest = f"{self.id}:{arguments.beneath('', source)}"
     host = arguments.beneath(os.getcwd(), destination)
-    await self._program.call("cp", *arguments.flags(max_size=max_size), guest, host)
+    checked(await self._program.run("cp", *arguments.flags(max_size=max_size), guest, host))
 
 
 async def events(
     self: Base, *, after: str | None = None, follow: bool = False
 ) -> AsyncGenerator[dict[str, Any], None]:
     """The record's events, or those after a `cursor`. To `follow` is to wait until the run ends."""
-    args = ["events", "--json", *arguments.flags(after=after), *["--follow"] * follow, self.id]
-    unfinished = stderr = b""
-    with Child(self._program, args) as child:
-        while output := await child.read():
-            if output.stream == "stderr":
-                stderr += output.data
-                continue
-            *lines, unfinished = (unfinished + output.data).split(b"\n")
-            for line in lines:
-                yield json.loads(line)
-        if code := child.exit_code():
-            raise failure(code, stderr)
+    try:
+        async with contextlib.aclosing(
+            read_events(self._directory, after, follow, self._sleep)
+        ) as items:
+            async for event in items:
+                yield event
+    except OSError as error:
+        raise CasemateError(f"cannot read the events: {error}") from error
 
 
 async def report(self: Base) -> Report:
     """What can be claimed about the run. Until its block has ended, the claim is `unknown`."""
-    with Child(self._program, ["report", "--json", self.id]) as child:
-        result = await child.collect()
+    result = await self._program.run("report", "--json", self.id)
     # The exit code is the claim's, unless nothing was printed.
     if result.exit_code < 0 or not result.stdout:
         raise failure(result.exit_code, result.stderr)

@@ -8,8 +8,9 @@ import select
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from typing import IO, Literal, Self
+from typing import IO, Literal
 
 from ._results import CasemateError, Output, Result
 
@@ -17,6 +18,7 @@ StrPath = str | os.PathLike[str]
 Stdin = bytes | str | IO[bytes] | None
 # Gives one of the descriptors, once it can be read.
 Wait = Callable[[Collection[int]], Awaitable[int]]
+Sleep = Callable[[float], Awaitable[None]]
 # Which stream each descriptor is.
 Streams = dict[int, Literal["stdout", "stderr"]]
 
@@ -46,68 +48,40 @@ class Program:
         # The sandbox must still be found after a change of directory.
         self.home = self.environ["CASEMATE_HOME"] = str(pathlib.Path(home).absolute())
 
-    async def call(self, *args: str) -> bytes:
-        """Gives the standard output of a command that must succeed."""
-        with Child(self, args) as child:
-            return checked(await child.collect()).stdout
-
-
-class Child:
-    """One run of the command. Leaving its `with` block ends it."""
-
-    def __init__(
-        self,
-        program: Program,
-        args: Sequence[str],
-        *,
-        env: Mapping[str, str] | None = None,
-        keep_open: Sequence[int] = (),
-    ) -> None:
-        self._wait = program.wait
+    async def run(
+        self, *args: str, env: Mapping[str, str] | None = None, keep_open: Sequence[int] = ()
+    ) -> Result:
+        """Runs the command to its end. Cancelling this ends it."""
         try:
             # In a session of its own, so that Ctrl-C reaches Python and not the guest.
-            self._process = subprocess.Popen(
-                [program.path, *args],
+            process = subprocess.Popen(
+                [self.path, *args],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**program.environ, **(env or {})},
+                env={**self.environ, **(env or {})},
                 pass_fds=keep_open,
                 start_new_session=True,
             )
         except OSError as error:
             raise CasemateError(f"cannot run casemate {args[0]}: {error}") from error
-        assert self._process.stdout and self._process.stderr
-        self._open: Streams = {
-            self._process.stdout.fileno(): "stdout",
-            self._process.stderr.fileno(): "stderr",
-        }
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        # This does not await, so no cancellation can cut it short.
-        with self._process as process:
-            if process.returncode is None:
-                os.killpg(process.pid, signal.SIGTERM)
-                try:
-                    process.communicate(timeout=TIDY_LIMIT)
-                except subprocess.TimeoutExpired:
-                    os.killpg(process.pid, signal.SIGKILL)
-
-    async def read(self) -> Output | None:
-        return await read(self._open, self._wait)
-
-    def exit_code(self) -> int:
-        """For after the streams have ended, which they do only as the command exits."""
-        return self._process.wait()
-
-    async def collect(self) -> Result:
+        assert process.stdout and process.stderr
+        pipes: Streams = {process.stdout.fileno(): "stdout", process.stderr.fileno(): "stderr"}
         streams = {"stdout": bytearray(), "stderr": bytearray()}
-        while output := await self.read():
-            streams[output.stream] += output.data
-        return Result(self.exit_code(), bytes(streams["stdout"]), bytes(streams["stderr"]))
+        with process:
+            try:
+                while output := await read(pipes, self.wait):
+                    streams[output.stream] += output.data
+                # Its streams end only as it exits.
+                return Result(process.wait(), bytes(streams["stdout"]), bytes(streams["stderr"]))
+            finally:
+                # This does not await, so no cancellation can cut it short.
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGTERM)
+                    try:
+                        process.communicate(timeout=TIDY_LIMIT)
+                    except subprocess.TimeoutExpired:
+                        os.killpg(process.pid, signal.SIGKILL)
 
 
 async def read(streams: Streams, wait: Wait) -> Output | None:
@@ -165,3 +139,7 @@ async def wait_in_thread(descriptors: Collection[int]) -> int:
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
     return poll.poll()[0][0]
+
+
+async def sleep_in_thread(seconds: float) -> None:
+    time.sleep(seconds)

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import ParamSpec, Self, TypeVar
 
 from . import _operations as operations
-from ._program import wait_in_thread
+from ._program import sleep_in_thread, wait_in_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -70,6 +70,7 @@ class Sandbox(operations.Base):
     """A microVM that lives for one `with` block. Threads may share it."""
 
     _wait = staticmethod(wait_in_thread)
+    _sleep = staticmethod(sleep_in_thread)
 
     def __enter__(self) -> Self:
         finish(operations.start(self))
