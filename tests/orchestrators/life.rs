@@ -148,15 +148,14 @@ fn a_sandbox_that_breaks_gives_125_and_says_why_and_its_supervisor_logs_each_ste
         running.expect_line("up");
         node.output(&format!("kill -9 {}", node.recorded("job", "jail.start", "pid")[0]));
         running.finish().said("the vmm was ended by").never_said("starting the record").text(125);
-        eventually(|| node.read("log").contains(r#""level":"error""#));
-        // containerd takes a file with any line that is not JSON for no log at all.
-        let log = node.read("log");
-        let log = Vec::from_iter(log.lines().map(|line| line.parse::<Value>().unwrap()));
-        for (level, text) in [("debug", "starting the record"), ("error", "the vmm was ended by")] {
-            let is_it =
-                |own: &Value| own["level"] == level && own["msg"].to_string().contains(text);
-            assert!(log.iter().any(is_it), "{log:?}");
-        }
+        // containerd reads nothing of a file that has any line which is not JSON.
+        let is_logged = |level: &str, text: &str| {
+            let entries =
+                Vec::from_iter(node.read("log").lines().map(|line| line.parse::<Value>().unwrap()));
+            entries.iter().any(|own| own["level"] == level && own["msg"].to_string().contains(text))
+        };
+        assert!(is_logged("debug", "starting the record"));
+        eventually(|| is_logged("error", "the vmm was ended by"));
         node.user.assert_claim(&["unknown engine"]);
     });
 }

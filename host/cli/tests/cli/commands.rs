@@ -164,7 +164,7 @@ fn a_benchmark_refuses_what_it_cannot_use_before_it_measures() {
     const RESULT: &str = "../../../../tools/bench/fixtures/result-v1.json";
     for (flags, text) in [
         ("--compare absent.json", "cannot read absent.json"),
-        ("--compare ../commands.rs", "it is not a result of casemate bench"),
+        ("--compare README.md", "it is not a result of casemate bench"),
         (&format!("--compare {RESULT} --cpus 2"), "it was taken with --cpus 1 --memory 128M"),
         ("--output same --html ./same", "--html would overwrite a result"),
         ("--output absent/new.json", "cannot write absent/new.json"),
