@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use casemate_images::{Cache, Flavor, SmallKernel};
 use casemate_jailer::{Cgroup, Identity, Jail, Limits, Role};
+use casemate_programs::{PROBE, null};
 use casemate_state::Home;
-use casemate_supervisor::{Engine, Gpus, Root, Spec, null, with_guest};
+use casemate_supervisor::{Engine, Gpus, Root, Spec, with_guest};
 use serde::Serialize;
 
 /// The state of a host.
@@ -114,7 +115,7 @@ fn try_cgroup() -> Result<String> {
 
 /// Each forbidden thing must work outside the jail and fail inside it.
 fn probe(home: &Home, role: Role) -> Result<String> {
-    let program = casemate_programs::PROBE.path(&home.cache())?;
+    let program = PROBE.path(&home.cache())?;
     let identity = Identity::acquire()?;
     let inside = |args: &[&str]| {
         let mut jail = Jail::new(role, program.clone(), [null()?, null()?, null()?]);

@@ -3,10 +3,14 @@
 //! A binary carries only those that it uses, since the linker drops the others.
 #![forbid(unsafe_code)]
 
+mod launch;
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 use casemate_images::Cache;
+
+pub use launch::{FileOwners, Launch, null};
 
 /// An embedded executable.
 pub struct Program {

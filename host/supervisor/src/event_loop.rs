@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use casemate_control::{ExitStatus, Response};
+use casemate_programs::null;
 use casemate_protocol::control::Request;
 use casemate_record::Event;
 
 use crate::broker::PolicyUpdater;
 use crate::clock::{Clock, Now};
 use crate::copies::Copies;
-use crate::jails::null;
 use crate::machine::{ClientId, Effect, Failure, Input, Machine, NewPolicy};
 use crate::monitor::Monitor;
 use crate::ports::Ports;

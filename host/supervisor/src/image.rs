@@ -1,4 +1,4 @@
-//! Finds a sandbox's image or template, and the command that the image and the user give together.
+//! Finds what a sandbox boots, and the command that the image and the user give together.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,12 +6,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use casemate_control::Text;
 use casemate_control::signals::signal_number;
+use casemate_engine::{Boot, Origin};
 use casemate_images::{Image, ImageConfig};
+use casemate_programs::INIT;
 use casemate_protocol::control::{Command, Output};
-use casemate_state::{Home, Template};
+use casemate_state::{Home, Template, new_signer};
 use signal_hook::consts::SIGTERM;
 
-use crate::spec::{Main, Root};
+use crate::spec::{Main, Root, Spec};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -29,6 +31,28 @@ pub(crate) fn find(home: &Home, root: &Root) -> Result<(Option<Image>, Option<Ar
             (Some(template.image()), Some(template.into()))
         }
     })
+}
+
+/// Gets the guest's other files, which may take a download.
+pub(crate) fn boot(
+    home: &Home,
+    spec: &Spec,
+    image: Option<Image>,
+    template: Option<Arc<Template>>,
+) -> Result<Boot> {
+    let Spec { cpus, memory_mib, .. } = *spec;
+    if let Some(template) = template {
+        let signer = template.signer(home)?;
+        let origin = Origin::Template(template);
+        return Ok(Boot { cpus, memory_mib, origin, image, driver: None, signer });
+    }
+    let cache = home.cache();
+    let kernel = cache.guest_kernel(spec.kernel())?;
+    let driver = spec.driver.as_deref().filter(|name| *name != "none");
+    let driver = driver.map(|name| cache.driver(name, &kernel)).transpose()?;
+    let initramfs = cache.initramfs(&kernel, INIT.id, INIT.bytes)?;
+    let origin = Origin::Kernel(kernel.image, initramfs);
+    Ok(Boot { cpus, memory_mib, origin, image, driver, signer: new_signer()? })
 }
 
 /// What every command in the image starts from.

@@ -1,10 +1,8 @@
 //! A sandbox's host processes: starting them on the record, and watching for their end.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, PipeReader, Read, Seek, Write};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -13,12 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use casemate_images::Cache;
-use casemate_jailer::{IdMappings, Identity, Jail, Jailed, Role, Stat, in_network_namespace};
+use casemate_jailer::{Identity, Jailed, Role, Stat, in_network_namespace};
+use casemate_programs::{FileOwners, Launch};
 use casemate_protocol::permit::Grant;
 use casemate_record::{Event, JailCheck, JailRole};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::MemfdFlags;
-use serde::Serialize;
 
 use crate::failure::diagnose;
 use crate::inbox::Inbox;
@@ -34,55 +31,6 @@ const FILES_GRACE: Duration = casemate_shares::DIGEST_TIME.saturating_mul(2);
 const STOP_LIMIT: Duration = Duration::from_secs(5);
 /// How long it has in all.
 const FREEZE_LIMIT: Duration = Duration::from_secs(60);
-
-/// A jail that is yet to start.
-pub(crate) struct Launch {
-    pub(crate) jail: Jail,
-    /// Whose files it serves.
-    pub(crate) serves_for: Option<FileOwners>,
-    /// The network namespace in which it is born, unless that is ours.
-    pub(crate) network: Option<File>,
-    role: Role,
-    stderr: PipeReader,
-}
-
-pub(crate) enum FileOwners {
-    /// One user and group.
-    Owner(u32, u32),
-    All(IdMappings),
-}
-
-impl Launch {
-    pub(crate) fn new(
-        role: Role,
-        program: PathBuf,
-        stdin: OwnedFd,
-        stdout: OwnedFd,
-    ) -> Result<Self> {
-        let (stderr, far_end) = io::pipe()?;
-        let jail = Jail::new(role, program, [stdin, stdout, far_end.into()]);
-        Ok(Self { jail, serves_for: None, network: None, role, stderr })
-    }
-
-    /// With what `config` gives on its standard input, as JSON.
-    pub(crate) fn with_config<B: Serialize>(
-        role: Role,
-        program: PathBuf,
-        config: impl FnOnce(&mut Jail) -> B,
-    ) -> Result<Self> {
-        let mut input = File::from(rustix::fs::memfd_create("config", MemfdFlags::CLOEXEC)?);
-        let mut launch = Self::new(role, program, input.try_clone()?.into(), null()?)?;
-        input.write_all(&serde_json::to_vec(&config(&mut launch.jail))?)?;
-        input.rewind()?;
-        Ok(launch)
-    }
-}
-
-/// `/dev/null`, for one of a jail's streams.
-pub fn null() -> Result<OwnedFd> {
-    let file = File::options().read(true).write(true).open("/dev/null");
-    Ok(file.context("cannot open /dev/null")?.into())
-}
 
 /// Dropping it ends them all.
 pub(crate) struct Jails {

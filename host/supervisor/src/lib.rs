@@ -11,7 +11,6 @@ mod capture;
 mod clients;
 mod clock;
 mod copies;
-mod engine;
 mod event_loop;
 mod failure;
 mod gpus;
@@ -45,13 +44,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
 use casemate_control::ExitStatus;
-use casemate_programs as programs;
 use casemate_state::Home;
 
-pub use engine::{CMDLINE, Engine};
+pub use casemate_engine::Engine;
 pub use gpus::Gpus;
 pub use internal_sandbox::{Guest, with_guest};
-pub use jails::null;
 pub use parser::Parser;
 pub use spec::{GpuRequest, Main, Network, Root, Spec};
 pub use upload::uploader;

@@ -18,7 +18,6 @@ use crate::broker::{self, PolicyUpdater};
 use crate::canaries::Canaries;
 use crate::capture::{Capture, OutputFile};
 use crate::clients::Clients;
-use crate::engine::Boot;
 use crate::event_loop::{EventLoop, Features};
 use crate::gpus::Gpus;
 use crate::inbox::Inbox;
@@ -93,7 +92,7 @@ impl Sandbox {
         let collector = spec.policy.collector.as_ref();
         let uploader =
             collector.map(|own| upload::uploader(home, &spec.policy, own)).transpose()?;
-        let boot = Boot::prepare(home, &spec, image, template)?;
+        let boot = image::boot(home, &spec, image, template)?;
 
         let host = casemate_state::host_identity().context("cannot read /proc")?;
         let identity = Identity::acquire()?;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
+use casemate_engine::Engine;
 use casemate_jailer::{Cgroup, Limits};
 use casemate_record::Event;
 
-use crate::engine::Engine;
 use crate::jails::Jails;
 use crate::machine::Input;
 use crate::run::Run;

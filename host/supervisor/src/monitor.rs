@@ -6,12 +6,12 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
+use casemate_engine::Engine;
 use casemate_jailer::{CheckError, Jailed, Role};
 use casemate_protocol::broker::ToBroker;
 use casemate_record::{Assumption, Claim, Event, PauseReason};
 
 use crate::broker::{Attestation, Channel};
-use crate::engine::Engine;
 use crate::jails::{Jails, runs_guest};
 use crate::recorder::Recorder;
 use crate::resources::Resources;
@@ -233,13 +233,17 @@ impl Monitor {
             self.checked.insert(assumption);
             return Ok(());
         };
-        // What the kernel would not say is no proof of a breach.
-        let is_inconclusive = error.is::<io::Error>()
-            || error.downcast_ref().is_some_and(CheckError::is_inconclusive);
-        let effect = if is_inconclusive { Claim::Unknown } else { Claim::Breached };
+        let effect = if is_inconclusive(&error) { Claim::Unknown } else { Claim::Breached };
         self.fail(assumption, effect, &error)?;
         Err(error.context(format!("the assumption `{}` failed", assumption.name())))
     }
+}
+
+/// What the kernel would not say is no proof of a breach.
+fn is_inconclusive(error: &Error) -> bool {
+    error.is::<io::Error>()
+        || error.downcast_ref().is_some_and(CheckError::is_inconclusive)
+        || (error.is::<casemate_gpus::Error>() && error.root_cause().is::<io::Error>())
 }
 
 /// A jail that is ending is passed over. How it ended is judged by its exit status.
@@ -252,4 +256,17 @@ fn each(
         Err(_) if jail.is_ending() => Ok(()),
         found => found.with_context(|| format!("the {}", role.name())),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_that_cannot_be_read_is_no_breach_and_one_that_is_not_isolated_is() {
+        use casemate_gpus::Error::{Io, Lease, NotIsolated};
+        let of_lease = |cause| Lease("0000:01:00.0".parse().unwrap(), Box::new(cause)).into();
+        assert!(is_inconclusive(&of_lease(Io("read it".into(), io::ErrorKind::Other.into()))));
+        assert!(!is_inconclusive(&of_lease(NotIsolated("it is not".into()))));
+    }
 }

@@ -6,10 +6,10 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use casemate_images::Cache;
 use casemate_jailer::{Identity, Jailed, Role};
+use casemate_programs::{Launch, PARSER};
 use casemate_protocol::frame::{self, Message};
 
-use crate::jails::{Jails, Launch};
-use crate::programs;
+use crate::jails::Jails;
 
 /// A running parser. It is killed when this is dropped, or when the thread that started it ends.
 pub struct Parser {
@@ -48,7 +48,7 @@ impl Parser {
 
 fn launch(cache: &Cache, mode: &str) -> Result<(UnixStream, Launch)> {
     let (socket, far_end) = UnixStream::pair()?;
-    let program = programs::PARSER.path(cache)?;
+    let program = PARSER.path(cache)?;
     let mut launch =
         Launch::new(Role::Parser, program, far_end.try_clone()?.into(), far_end.into())?;
     launch.jail.args([mode]);

@@ -7,6 +7,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use casemate_control::stream;
+use casemate_programs::null;
 use casemate_protocol::control::{
     Attach, Command, ContainerId, Output, ProcessId, Request, Stream,
 };
@@ -14,7 +15,6 @@ use casemate_record::Event;
 use casemate_state::OutputWriter;
 
 use crate::inbox::Inbox;
-use crate::jails::null;
 use crate::lock;
 use crate::machine::{ClientId, Input, MAIN};
 use crate::run::Run;

@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use anyhow::Result;
+use casemate_engine::Boot;
 use casemate_protocol::control::Command;
 use casemate_record::Event;
 use casemate_state::{Home, RunDirectory};
@@ -10,7 +11,6 @@ use casemate_state::{Home, RunDirectory};
 use crate::canaries::Canaries;
 use crate::capture::Capture;
 use crate::clients::Clients;
-use crate::engine::Boot;
 use crate::inbox::Inbox;
 use crate::recorder::Recorder;
 use crate::secrets::Secrets;

@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use casemate_control::{ProcessSpec, Text};
+use casemate_engine::Engine;
 use casemate_gpus::DeviceRequest;
 use casemate_policy::Policy;
 use casemate_record::Published;
 use serde::{Deserialize, Serialize};
-
-use crate::engine::Engine;
 
 /// All that a supervisor is told. It holds no secret, but for what the command's own text does.
 #[derive(Clone, Serialize, Deserialize)]

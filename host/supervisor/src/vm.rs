@@ -9,12 +9,13 @@ use std::thread;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
+use casemate_engine::{DRIVER_DISK, Descriptors, PassDevices, SCRATCH_DISK};
 use casemate_images::scratch;
+use casemate_jailer::Jail;
 use casemate_protocol::control::{Attach, Request};
 use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, STREAM_PORT, frame, handoff};
 use casemate_state::printable;
 
-use crate::engine::{DRIVER_DISK, Descriptors, SCRATCH_DISK};
 use crate::gpus::Gpus;
 use crate::inbox::Inbox;
 use crate::jails::Jails;
@@ -53,9 +54,15 @@ impl Vm {
             scratch: make(&run.directory.path, run.spec.disk_mib)?,
             snapshots: snapshots.1.into(),
         };
-        for launch in
-            run.spec.engine.launches(&jails.cache, &run.boot, descriptors, gpus, &run.directory)?
-        {
+        let pass = |jail: &mut Jail| gpus.pass(jail, run.boot.memory_mib);
+        let devices = (!gpus.is_empty()).then_some(&pass as PassDevices);
+        for launch in run.spec.engine.launches(
+            &jails.cache,
+            &run.boot,
+            descriptors,
+            devices,
+            &run.directory,
+        )? {
             jails.start(launch)?;
         }
         let (requests, outbox) = mpsc::channel();

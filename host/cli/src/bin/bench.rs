@@ -11,8 +11,8 @@ use casemate_bench::{Installation, Options, Progress, Report, Settings};
 use casemate_cli::engine::choose;
 use casemate_cli::external::{self, bench::Args};
 use casemate_cli::output::{NO, YES, note, say, say_json};
+use casemate_engine::{CMDLINE, Engine};
 use casemate_state::Home;
-use casemate_supervisor::{CMDLINE, Engine};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// The largest stored result that is read.

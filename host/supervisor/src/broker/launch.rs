@@ -10,13 +10,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use casemate_images::env_var;
 use casemate_jailer::{Jail, Role};
+use casemate_programs::{BROKER, Launch};
 use casemate_protocol::broker::{BrokerConfig, Proxies, ROOTS, Secret};
 use casemate_record::Published;
 use casemate_state::{CA_BUNDLES, beneath, read_cas};
 
 use super::channel::{Channel, Replies};
-use crate::jails::{Jails, Launch};
-use crate::programs;
+use crate::jails::Jails;
 use crate::run::Run;
 use crate::spec::Spec;
 
@@ -87,8 +87,7 @@ impl Inputs {
                 except: env_var("NO_PROXY").unwrap_or_default(),
             },
         };
-        let mut launch =
-            Launch::with_config(Role::Broker, programs::BROKER.path(&jails.cache)?, config)?;
+        let mut launch = Launch::with_config(Role::Broker, BROKER.path(&jails.cache)?, config)?;
         launch.jail.file(ROOTS, self.roots);
         add_resolver(&mut launch.jail, &self.resolver);
         launch.network = run.network_namespace.as_ref().map(File::try_clone).transpose()?;

@@ -96,8 +96,8 @@ impl Gpus {
     }
 
     /// Gives the devices to the VMM that is to run the guest.
-    pub(crate) fn pass(&self, jail: &mut Jail, memory_mib: u32) -> Result<Option<Passthrough>> {
-        let Some(first) = self.devices().next() else { return Ok(None) };
+    pub(crate) fn pass(&self, jail: &mut Jail, memory_mib: u32) -> Result<Passthrough> {
+        let first = self.devices().next().context("there is no device")?;
         jail.allow_vfio((u64::from(memory_mib) << 20) + PINNING_SLACK);
         if let Some(node) =
             first.numa_node.filter(|_| self.devices().all(|own| own.numa_node == first.numa_node))
@@ -105,7 +105,7 @@ impl Gpus {
             jail.bind_to_numa_node(node, &Host::system().node_cpus(node)?);
         }
         let has_peers = self.devices().filter(|device| device.is_gpu).count() > 1;
-        open(&self.leases, has_peers, jail).map(Some)
+        open(&self.leases, has_peers, jail)
     }
 
     /// Resets the devices once the guest has gone. Each gets its turn, whatever becomes of the others.

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, Result, anyhow};
 use casemate_gpus::Lease;
 use casemate_jailer::{Jail, Role};
+use casemate_programs::{VMM, null};
 use casemate_protocol::machine::{Job, RESET_FAILED};
 use casemate_record::{Event, Reset, ResetResult};
 use casemate_state::printable;
 
-use crate::jails::{Jails, null};
-use crate::programs;
+use crate::jails::Jails;
 
 /// How long the VMM of a supervisor that was killed has to let go of the devices.
 const BUSY_LIMIT: Duration = Duration::from_secs(10);
@@ -57,8 +57,7 @@ pub(super) fn reset(lease: &mut Lease, when: Reset, jails: &Jails) -> Result<()>
 
 fn attempt(lease: &Lease, jails: &Jails) -> Result<Option<Failure>> {
     let (mut said, stderr) = io::pipe()?;
-    let mut jail =
-        Jail::new(Role::Vmm, programs::VMM.path(&jails.cache)?, [null()?, null()?, stderr.into()]);
+    let mut jail = Jail::new(Role::Vmm, VMM.path(&jails.cache)?, [null()?, null()?, stderr.into()]);
     jail.allow_vfio(0);
     let devices = super::open(std::slice::from_ref(lease), false, &mut jail)?;
     jail.args([serde_json::to_string(&Job::Reset(devices))?]);

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use casemate_control::{BundleSpec, ExitStatus, Response, Update};
+use casemate_engine::ROOT_DISK;
 use casemate_protocol::bundle::ContainerOp;
 use casemate_protocol::control::{Command, ContainerId, Notice, Request, ShareId};
 use casemate_record::{ContainerAction, Event};
@@ -12,7 +13,6 @@ use super::container::{Container, Root, State};
 use super::outbox::{Awaited, Outbox};
 use super::processes::Processes;
 use super::types::{ClientId, Effect, Failure, ServedShare};
-use crate::engine::ROOT_DISK;
 
 /// Orchestrators know these words.
 pub const NOT_RUNNING: &str = "container not running";

@@ -10,6 +10,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use casemate_jailer::Role;
 use casemate_policy::share::{Access, Guard, Share};
+use casemate_programs::{FILES, Launch};
 use casemate_protocol::control::{Attach, ShareId};
 use casemate_protocol::frame;
 use casemate_record::{Decision, Event};
@@ -19,8 +20,7 @@ use casemate_undo::BackupServer;
 
 use super::table::{Found, Shares};
 use crate::jail_events::JailEvents;
-use crate::jails::{Jails, Launch};
-use crate::programs;
+use crate::jails::Jails;
 use crate::run::Run;
 
 /// The most hidden files that the user is told by name.
@@ -81,18 +81,17 @@ pub(super) fn launch(
     jails.add_guest_socket(&guest)?;
     let (recorder, backup, journal) = server_channels(run, number, &share, canary)?;
     let permit = jails.grant.permit()?;
-    let mut launch =
-        Launch::with_config(Role::Files, programs::FILES.path(&jails.cache)?, |jail| {
-            jail.share(share.host.clone(), file, is_writable);
-            ServerConfig {
-                share_config,
-                guest: jail.pass(guest),
-                recorder: jail.pass(recorder),
-                backup: jail.pass(backup),
-                journal: journal.map(|own| jail.pass(own)),
-                permit: jail.pass(permit.0),
-            }
-        })?;
+    let mut launch = Launch::with_config(Role::Files, FILES.path(&jails.cache)?, |jail| {
+        jail.share(share.host.clone(), file, is_writable);
+        ServerConfig {
+            share_config,
+            guest: jail.pass(guest),
+            recorder: jail.pass(recorder),
+            backup: jail.pass(backup),
+            journal: journal.map(|own| jail.pass(own)),
+            permit: jail.pass(permit.0),
+        }
+    })?;
     launch.serves_for = Some(owner);
     jails.start(launch)?;
     // The server can do nothing yet, as it has no guest.

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, bail, ensure};
 use casemate_jailer::IdMappings;
 use casemate_policy::Policy;
 use casemate_policy::share::{Access, Guard, PathRule, Refusal, SHARE_LIMIT, Share};
+use casemate_programs::FileOwners;
 use casemate_shares::{Ownership, is_kernel_interface};
 use casemate_state::{Home, beneath, check_links, locate, writable_roots};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
-use crate::jails::FileOwners;
 use crate::protected_paths;
 use crate::spec::Spec;
 

@@ -24,7 +24,7 @@ pub(super) fn program() -> Result<PathBuf> {
 }
 
 /// Puts QEMU's libraries and firmware in its jail, file by file.
-pub(super) fn furnish(jail: &mut Jail, program: &Path) -> Result<()> {
+pub(super) fn add_files(jail: &mut Jail, program: &Path) -> Result<()> {
     let data = output(host_command(program).args(["-L", "help"]))?;
     for name in FIRMWARE {
         let file = data

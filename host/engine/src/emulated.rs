@@ -8,12 +8,12 @@ use std::{fs, thread};
 use anyhow::{Context, Result};
 use casemate_images::Cache;
 use casemate_jailer::Role;
+use casemate_programs::{Launch, VMM, null};
 use casemate_protocol::machine::Job;
 use casemate_state::RunDirectory;
 
-use super::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock, qemu};
-use crate::jails::{Launch, null};
-use crate::programs;
+use crate::boot::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock};
+use crate::qemu;
 
 pub(super) fn launches(
     cache: &Cache,
@@ -23,7 +23,7 @@ pub(super) fn launches(
 ) -> Result<[Launch; 2]> {
     let (listener, client) =
         connected_listener(run).context("cannot make the vhost-user socket")?;
-    let mut vmm = Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, null()?)?;
+    let mut vmm = Launch::new(Role::Vmm, VMM.path(cache)?, null()?, null()?)?;
     let vsock = pass_vsock(&mut vmm.jail, descriptors.listeners, descriptors.dialer);
     let job = Job::VhostUser { listener: vmm.jail.pass(listener), vsock };
     vmm.jail.args([serde_json::to_string(&job)?]);
@@ -31,8 +31,8 @@ pub(super) fn launches(
     let program = qemu::program()?;
     let mut emulator = Launch::new(Role::Qemu, program.clone(), null()?, descriptors.console)?;
     let jail = &mut emulator.jail;
-    qemu::furnish(jail, &program)?;
-    let Origin::Kernel { kernel, initramfs } = &boot.origin else {
+    qemu::add_files(jail, &program)?;
+    let Origin::Kernel(kernel, initramfs) = &boot.origin else {
         anyhow::bail!("templates need the kvm engine");
     };
     jail.bind("/kernel", &kernel.path);

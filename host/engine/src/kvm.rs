@@ -6,14 +6,15 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use casemate_images::{Artifact, Cache};
-use casemate_jailer::Role;
-use casemate_protocol::machine::{Disk, Job, Machine, Start};
+use casemate_jailer::{Jail, Role};
+use casemate_programs::{Launch, VMM, null};
+use casemate_protocol::machine::{Disk, Job, Machine, Passthrough, Start};
 use casemate_protocol::snapshot::Files;
 
-use super::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock};
-use crate::gpus::Gpus;
-use crate::jails::{Launch, null};
-use crate::programs;
+use crate::boot::{Boot, CMDLINE, Descriptors, Origin, SCRATCH_DISK, pass_vsock};
+
+/// Opens the host's devices for the guest, and passes them into the VMM's jail.
+pub type PassDevices<'a> = &'a dyn Fn(&mut Jail) -> Result<Passthrough>;
 
 /// Opens `/dev/kvm` if the CPU's own virtualisation is behind it. On some cloud machines it opens,
 /// but is backed by software that cannot run a stock kernel.
@@ -43,20 +44,19 @@ pub(super) fn launch(
     cache: &Cache,
     boot: &Boot,
     descriptors: Descriptors,
-    gpus: &Gpus,
+    devices: Option<PassDevices>,
 ) -> Result<Launch> {
-    let mut launch =
-        Launch::new(Role::Vmm, programs::VMM.path(cache)?, null()?, descriptors.console)?;
+    let mut launch = Launch::new(Role::Vmm, VMM.path(cache)?, null()?, descriptors.console)?;
     let jail = &mut launch.jail;
     let read = |file: &Artifact| {
         File::open(&file.path).with_context(|| format!("cannot open {}", file.path.display()))
     };
     let (start, base) = match &boot.origin {
-        Origin::Kernel { kernel, initramfs } => {
+        Origin::Kernel(kernel, initramfs) => {
             let kernel = jail.pass(read(kernel)?);
             let initramfs = jail.pass(read(initramfs)?);
             let cmdline =
-                if gpus.is_empty() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") };
+                if devices.is_none() { CMDLINE.into() } else { CMDLINE.replace(" pci=off", "") };
             (Start::Boot { kernel, initramfs, cmdline }, None)
         }
         Origin::Template(template) => {
@@ -68,7 +68,7 @@ pub(super) fn launch(
     let mut machine = Machine {
         kvm: jail.pass(open()?),
         start,
-        snapshots: gpus.is_empty().then(|| jail.pass(descriptors.snapshots)),
+        snapshots: devices.is_none().then(|| jail.pass(descriptors.snapshots)),
         cpus: boot.cpus,
         memory_mib: boot.memory_mib,
         disks: vec![Disk {
@@ -78,8 +78,8 @@ pub(super) fn launch(
         }],
         vsock: Some(pass_vsock(jail, descriptors.listeners, descriptors.dialer)),
         entropy: true,
-        balloon: gpus.is_empty(),
-        passthrough: gpus.pass(jail, boot.memory_mib)?,
+        balloon: devices.is_none(),
+        passthrough: devices.map(|pass| pass(jail)).transpose()?,
     };
     for (serial, layer) in boot.layers() {
         machine.disks.push(Disk {
