@@ -8,10 +8,10 @@ use socket2::Socket;
 
 use crate::vsock;
 
-/// The certificate under which the broker ends TLS.
+/// The certificate under which the broker terminates TLS.
 pub fn ca_pem() -> io::Result<String> {
-    match request(&Request::Trust)? {
-        (Reply::Authority(pem), _) => Ok(pem),
+    match request(&Request::GetCaCert)? {
+        (Reply::CaCert(pem), _) => Ok(pem),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use casemate_protocol::egress::{CHUNK_PREFIX, seal_chunk};
+use casemate_protocol::egress::{CHUNK_PREFIX, write_chunk_length};
 use socket2::Socket;
 
 use crate::stream::each_read;
@@ -30,7 +30,7 @@ pub fn join(client: &Socket, broker: &Socket, send_guard: impl Send) -> io::Resu
 
 fn send(client: &Socket, mut broker: &Socket, broken: &AtomicBool) {
     let sent = each_read(client, CHUNK_PREFIX, |chunk| {
-        seal_chunk(chunk);
+        write_chunk_length(chunk);
         broker.write_all(chunk)
     });
     if sent.is_ok() && !broken.load(Ordering::SeqCst) {

@@ -100,7 +100,7 @@ impl LiveJail {
         let all = Descriptor::all(self.pid).unwrap_or_default();
         let pipe =
             all.iter().find(is_permit).map(|own| rustix::fs::open(&own.path, flags, Mode::empty()));
-        pipe.is_some_and(|pipe| pipe.is_ok_and(|pipe| !Permit(pipe).stands()))
+        pipe.is_some_and(|pipe| pipe.is_ok_and(|pipe| !Permit(pipe).is_valid()))
     }
 }
 

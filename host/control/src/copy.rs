@@ -14,7 +14,7 @@ use std::path::Path;
 
 use casemate_policy::share::{Access, Glob, Share};
 use casemate_protocol::frame;
-use casemate_protocol::permit::Grant;
+use casemate_protocol::permit::Revoker;
 use casemate_protocol::tree::{self, Destination, Totals, Trust};
 use casemate_shares::{Channels, CopyGate, ShareConfig};
 use casemate_state::Home;
@@ -81,8 +81,8 @@ impl Client {
         let mut refusals = Vec::new();
         let totals = self.transfer(self.response()?, |guest, streams, totals| {
             // The operator may copy from a sandbox whose own rights have been taken away.
-            let grant = Grant::new()?;
-            let mut gate = gate(home, &out, *rules, streams, &grant)?;
+            let revoker = Revoker::new()?;
+            let mut gate = gate(home, &out, *rules, streams, &revoker)?;
             let received = tree::receive(guest, &to, &mut gate, totals);
             received.and(gate.finish().map(|all| refusals = all))
         })?;
@@ -125,7 +125,7 @@ fn gate(
     out: &CopyOut,
     rules: CopyRules,
     streams: Vec<UnixStream>,
-    grant: &Grant,
+    revoker: &Revoker,
 ) -> io::Result<CopyGate> {
     let share = out.share(&rules.guest_path);
     let user = casemate_scan::User::from_env(home.tracked_directory());
@@ -133,7 +133,7 @@ fn gate(
     let mut streams = streams.into_iter();
     let (recorder, backup) = streams.next().zip(streams.next()).ok_or(ErrorKind::InvalidData)?;
     let journal = streams.next().map(|own| File::from(OwnedFd::from(own)));
-    let channels = Channels { recorder, backup, journal, permit: grant.permit()? };
+    let channels = Channels { recorder, backup, journal, permit: revoker.permit()? };
     CopyGate::new(ShareConfig::new(&share, rules.guard, scan), channels)
 }
 

@@ -1,4 +1,4 @@
-//! Makes the CA under which a run's broker ends TLS.
+//! Makes the CA under which a run's broker terminates TLS.
 //!
 //! A program in a template has read its run's CA already, and must trust each clone without that
 //! CA's key. So the run certifies the user's template key, which no jail or template holds, and that

@@ -87,7 +87,7 @@ impl Canaries {
     }
 
     /// The touch that an event is, from the server of the canary `file` if that is given.
-    pub(crate) fn opening(event: &Event, file: Option<usize>) -> Option<Event> {
+    pub(crate) fn touch_event(event: &Event, file: Option<usize>) -> Option<Event> {
         let Event::File {
             event: FileEvent::Request { action: Action::Open { .. }, path, .. }, ..
         } = event

@@ -193,7 +193,9 @@ impl EventLoop<'_, '_> {
                 run.clients
                     .reply(client, &result.map_or_else(Response::error, |()| Response::Done));
             }
-            Effect::Revoke => jails.grant.revoke().context("cannot revoke the sandbox's rights")?,
+            Effect::Revoke => {
+                jails.revoker.revoke().context("cannot revoke the sandbox's rights")?
+            }
             Effect::CutNetwork => {
                 ports.close();
                 copies.end_all(run)?;

@@ -30,7 +30,7 @@ pub(crate) fn diagnose(
             return Some(Input::GuestStopped);
         }
         (Ok(status), _) if status.success() => {
-            return Some(Input::Lost(anyhow!("the {role} ended")));
+            return Some(Input::PeerClosed(anyhow!("the {role} ended")));
         }
         (Ok(status), Some(said)) if status.signal().is_none() => {
             anyhow!("the {role} failed: {said}")

@@ -98,7 +98,7 @@ impl JailEvents {
 
     /// Says how long the acknowledgement has to wait.
     fn record(&mut self, event: &Event) -> Result<Duration> {
-        let wait = self.recorder.record_paced(event)?;
+        let wait = self.recorder.record_throttled(event)?;
         // In a flood a refusal is only recorded. A file server has its last events after the loop has ended.
         if let Some(Input::Refusal(note)) =
             Note::of(event).and_then(|note| self.inbox.offer(Input::Refusal(note)))
@@ -108,7 +108,7 @@ impl JailEvents {
         if let Some((action, rule)) = self.canaries.alarm(event) {
             self.inbox.send(Input::CanaryTouched(action, rule));
         }
-        Canaries::opening(event, self.canary).map_or(Ok(wait), |touch| self.record(&touch))
+        Canaries::touch_event(event, self.canary).map_or(Ok(wait), |touch| self.record(&touch))
     }
 }
 

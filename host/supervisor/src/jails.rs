@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use casemate_images::Cache;
 use casemate_jailer::{Identity, Jailed, Role, Stat, in_network_namespace};
 use casemate_programs::{FileOwners, Launch};
-use casemate_protocol::permit::Grant;
+use casemate_protocol::permit::Revoker;
 use casemate_record::{Event, JailCheck, JailRole};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -42,7 +42,7 @@ pub(crate) struct Jails {
     /// Whether it is frozen for good.
     pub(crate) is_isolated: bool,
     /// The right to use credentials and to change shares.
-    pub(crate) grant: Grant,
+    pub(crate) revoker: Revoker,
     pub(crate) identity: Identity,
     pub(crate) recorder: Recorder,
     /// Where their programs are.
@@ -76,7 +76,7 @@ impl Jails {
             guest_sockets: Vec::new(),
             frozen: None,
             is_isolated: false,
-            grant: Grant::new()?,
+            revoker: Revoker::new()?,
             identity,
             recorder,
             cache,
@@ -184,7 +184,7 @@ impl Jails {
     pub(crate) fn isolate(&mut self) {
         self.is_isolated = true;
         self.freeze(true);
-        self.recorder.stop_pacing();
+        self.recorder.stop_throttling();
         self.shut_down(&self.guest_sockets);
     }
 

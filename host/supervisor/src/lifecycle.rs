@@ -222,7 +222,7 @@ impl Plan {
         let (channel, replies) = broker.launch(run, jails, egress.0)?;
         let features = Features {
             vm,
-            monitor: Monitor::new(run, policy, channel.clone(), replies.attestations),
+            monitor: Monitor::new(run, policy, channel.clone(), replies.policy_reports),
             policy: PolicyUpdater::new(run, channel.clone(), replies.policy),
             servers: Servers::new(shares),
             ports: Ports::new(&run.spec, channel),

@@ -11,7 +11,7 @@ use casemate_jailer::{CheckError, Jailed, Role};
 use casemate_protocol::broker::ToBroker;
 use casemate_record::{Assumption, Claim, Event, PauseReason};
 
-use crate::broker::{Attestation, Channel};
+use crate::broker::{Channel, PolicyReport};
 use crate::jails::{Jails, runs_guest};
 use crate::recorder::Recorder;
 use crate::resources::Resources;
@@ -27,7 +27,7 @@ pub(crate) struct Monitor {
     /// The names of the policies' blobs, one of which the broker must hold. The newest is last.
     policies: Vec<String>,
     broker: Channel,
-    attestations: Receiver<Attestation>,
+    policy_reports: Receiver<PolicyReport>,
     /// When the broker was asked which it holds, until it has answered.
     asked: Option<Instant>,
     /// The vCPUs that the VMM must hold, once its guest is up.
@@ -44,15 +44,15 @@ impl Monitor {
         run: &Run,
         policy: String,
         broker: Channel,
-        attestations: Receiver<Attestation>,
+        policy_reports: Receiver<PolicyReport>,
     ) -> Self {
-        broker.send(ToBroker::Attest);
+        broker.send(ToBroker::GetPolicyDigest);
         Self {
             settings: run.spec.policy.monitor,
             recorder: run.recorder.clone(),
             policies: vec![policy],
             broker,
-            attestations,
+            policy_reports,
             asked: Some(Instant::now()),
             machine: None,
             last_beat: Instant::now(),
@@ -64,10 +64,10 @@ impl Monitor {
     /// The checks that come before any command. A broker that is still starting is waited for.
     pub(crate) fn first_check(&mut self, run: &Run, resources: &mut Resources) -> Result<()> {
         self.machine = (run.spec.engine == Engine::Kvm).then_some(run.spec.cpus);
-        if let Some(attestation) =
-            self.asked.and_then(|_| self.attestations.recv_timeout(run.spec.boot_timeout).ok())
+        if let Some(policy_report) =
+            self.asked.and_then(|_| self.policy_reports.recv_timeout(run.spec.boot_timeout).ok())
         {
-            self.check_attestation(attestation)?;
+            self.check_policy_report(policy_report)?;
         }
         self.check(resources)?;
         self.beat(false)
@@ -120,7 +120,7 @@ impl Monitor {
     /// Checks once more, ends the jails, and records each that had failed.
     pub(crate) fn finish(&mut self, resources: &mut Resources) -> Result<()> {
         let checked = self.check(resources);
-        self.recorder.stop_pacing();
+        self.recorder.stop_throttling();
         // Waiting for the file servers to list their changes is no gap: the guest has gone by then.
         let start = Instant::now();
         let crashes = resources.jails.end();
@@ -130,13 +130,13 @@ impl Monitor {
             let crash = anyhow!("the {} ended with {status}", role.name());
             self.fail(assumption, Claim::Unknown, &crash)?;
         }
-        if let Some((assumption, reason)) = self.recorder.trouble() {
+        if let Some((assumption, reason)) = self.recorder.first_error() {
             self.fail(assumption, Claim::Unknown, &anyhow!(reason))?;
         }
         if let Some(Err(refusal)) = resources.upload.as_mut().map(Upload::take_results) {
             self.fail(Assumption::Witness, Claim::Unknown, &refusal)?;
         }
-        let attested = self.check_attestations();
+        let attested = self.check_policy_reports();
         self.beat(true).and(checked).and(attested)
     }
 
@@ -163,7 +163,7 @@ impl Monitor {
         {
             self.checked.extend(jails.is_alive(role).then_some(assumption));
         }
-        self.check_attestations()?;
+        self.check_policy_reports()?;
         match self.asked {
             _ if !jails.is_alive(Role::Broker) => {}
             Some(asked) if asked.elapsed() > self.settings.max_gap => {
@@ -172,7 +172,7 @@ impl Monitor {
             }
             Some(_) => {}
             None => {
-                self.broker.send(ToBroker::Attest);
+                self.broker.send(ToBroker::GetPolicyDigest);
                 self.asked = Some(Instant::now());
             }
         }
@@ -195,16 +195,16 @@ impl Monitor {
         self.asked.iter_mut().for_each(|asked| *asked += time);
     }
 
-    fn check_attestations(&mut self) -> Result<()> {
-        while let Ok(attestation) = self.attestations.try_recv() {
-            self.check_attestation(attestation)?;
+    fn check_policy_reports(&mut self) -> Result<()> {
+        while let Ok(policy_report) = self.policy_reports.try_recv() {
+            self.check_policy_report(policy_report)?;
         }
         Ok(())
     }
 
     /// Holds what the broker says against the record's policy.
-    fn check_attestation(&mut self, attestation: Attestation) -> Result<()> {
-        let Attestation::Digest(digest) = attestation else {
+    fn check_policy_report(&mut self, policy_report: PolicyReport) -> Result<()> {
+        let PolicyReport::Digest(digest) = policy_report else {
             self.policies.drain(..self.policies.len().min(2) - 1);
             return Ok(());
         };

@@ -13,7 +13,7 @@ use casemate_engine::{DRIVER_DISK, Descriptors, PassDevices, SCRATCH_DISK};
 use casemate_images::scratch;
 use casemate_jailer::Jail;
 use casemate_protocol::control::{Attach, Request};
-use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STRAY_PORT, STREAM_PORT, frame, handoff};
+use casemate_protocol::{CONTROL_PORT, EGRESS_PORT, STREAM_PORT, UNBOUND_PORT, frame, handoff};
 use casemate_state::printable;
 
 use crate::gpus::Gpus;
@@ -47,7 +47,7 @@ impl Vm {
             console,
             listeners: vec![
                 (CONTROL_PORT, control.1),
-                (STRAY_PORT, egress.try_clone()?),
+                (UNBOUND_PORT, egress.try_clone()?),
                 (EGRESS_PORT, egress),
             ],
             dialer: dialer.1,
@@ -73,7 +73,7 @@ impl Vm {
                     "the guest broke the protocol\n{}",
                     printable(&error.to_string())
                 )),
-                _ => Input::Lost(anyhow!("the guest closed its control connection")),
+                _ => Input::PeerClosed(anyhow!("the guest closed its control connection")),
             })
         })?;
         Ok(Self { requests, dialer: dialer.0, snapshots: snapshots.0 })

@@ -85,19 +85,19 @@ impl History {
         let before = first.entry.before;
         let source = self.source(origin.unwrap_or(path), first);
         // In a directory that the guest has closed, the journal is all that there is.
-        let now = stamp_at(path).unwrap_or(last.entry.left);
+        let now = stamp_at(path).unwrap_or(last.entry.after);
         let old = match &source {
             Source::Backup(own) | Source::Live(own) => Some(own.as_path()),
             Source::Absent | Source::Lost => None,
         };
         let is_same = source == Source::Live(path.into())
             || old.is_some_and(|old| same_content(old, path).unwrap_or(false));
-        let is_untouched = source == Source::Lost && before.matches(&last.entry.left);
+        let is_untouched = source == Source::Lost && before.matches(&last.entry.after);
         let change = match (before.mode, now.mode) {
             (0, 0) => return None,
             _ if is_untouched => return None,
             _ if origin.is_some() => Change::Created,
-            (old, new) if is_same && (old == new || old == last.entry.left.mode) => return None,
+            (old, new) if is_same && (old == new || old == last.entry.after.mode) => return None,
             (0, _) => Change::Created,
             (_, 0) => Change::Removed,
             _ => Change::Modified,

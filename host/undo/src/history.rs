@@ -70,12 +70,13 @@ impl History {
                 let found = lstat(path).ok().flatten();
                 let changed = found.map(|own| time(own.stx_ctime));
                 if changed.is_none_or(|own| own <= entry.last.saturating_add(LAST_CHANGE)) {
-                    entry.left = found.as_ref().map(stamp).unwrap_or_default();
+                    entry.after = found.as_ref().map(stamp).unwrap_or_default();
                 }
             }
-            for (at, step) in steps.iter().enumerate().filter(|(_, own)| own.entry.left.is_file()) {
+            for (at, step) in steps.iter().enumerate().filter(|(_, own)| own.entry.after.is_file())
+            {
                 let names =
-                    history.files.entry((step.store, step.entry.left.identity())).or_default();
+                    history.files.entry((step.store, step.entry.after.identity())).or_default();
                 names.push((path.clone(), at));
             }
         }
@@ -157,7 +158,7 @@ impl History {
 
     /// Whether the host has changed a path since the guest last did.
     pub(crate) fn is_edited(&self, path: &Path, step: &Step) -> io::Result<bool> {
-        let left = step.entry.left;
+        let left = step.entry.after;
         let mut now = stamp_at(path)?;
         if left.fingerprint != 0 && now.is_file() && !left.matches(&now) {
             let index = Index::parse(PathAt::of(path)?.read(INDEX_LIMIT as u64)?);
@@ -196,6 +197,6 @@ impl History {
 
 /// The first of a path's steps after the host's own last change to it.
 pub(crate) fn since_hosts_edit(steps: &[Step]) -> usize {
-    let is_broken = |pair: &[Step]| !pair[0].entry.left.matches(&pair[1].entry.before);
+    let is_broken = |pair: &[Step]| !pair[0].entry.after.matches(&pair[1].entry.before);
     steps.windows(2).rposition(is_broken).map_or(0, |at| at + 1)
 }

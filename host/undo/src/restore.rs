@@ -109,11 +109,11 @@ impl History {
                 self.is_edited(path, last).map_err(|error| Error::Read(path.clone(), error))?;
             let is_untouched = match &source {
                 Source::Live(holder) => holder == path,
-                Source::Lost => before.identity() == last.entry.left.identity(),
+                Source::Lost => before.identity() == last.entry.after.identity(),
                 Source::Backup(_) => before.is_directory(),
                 Source::Absent => false,
             };
-            if is_edited && is_untouched && before.mode == last.entry.left.mode {
+            if is_edited && is_untouched && before.mode == last.entry.after.mode {
                 continue;
             }
             let is_back = match &source {

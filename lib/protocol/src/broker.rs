@@ -37,7 +37,7 @@ pub struct BrokerConfig<Policy> {
     pub authorities: BTreeMap<String, String>,
     /// The host's own proxies.
     pub proxies: Proxies,
-    /// The CA under which it ends the guest's TLS.
+    /// The CA under which it terminates the guest's TLS.
     pub signer: Signer,
 }
 
@@ -104,8 +104,8 @@ pub enum ToBroker<Policy> {
     /// A listener for this port of the guest follows, as a [`handoff`](crate::handoff). The supervisor
     /// takes it back by shutting it down.
     Listen(u16),
-    /// Asks for [`FromBroker::Attestation`].
-    Attest,
+    /// Asks for [`FromBroker::PolicyDigest`].
+    GetPolicyDigest,
     /// Asks for [`FromBroker::PolicyChecked`]. It takes the place of any earlier offer.
     OfferPolicy(Box<PolicyUpdate<Policy>>),
     /// The policy that was offered is in the record. Asks for [`FromBroker::PolicyApplied`].
@@ -120,7 +120,7 @@ pub enum FromBroker<Event> {
     /// Asks for the source of the credential of this name to be read again.
     Renew(String),
     /// The SHA-256 of the policy in force, as JSON.
-    Attestation([u8; 32]),
+    PolicyDigest([u8; 32]),
     /// Why it cannot take the policy that was offered, if it cannot.
     PolicyChecked(Option<String>),
     /// It decides by that policy now.

@@ -12,12 +12,12 @@ use crate::frame::{GUEST_LIMIT, Message};
 pub const CHUNK_PREFIX: usize = 4;
 
 /// Fills in the length of a chunk whose bytes follow room for it.
-pub fn seal_chunk(chunk: &mut [u8]) {
+pub fn write_chunk_length(chunk: &mut [u8]) {
     let (prefix, bytes) = chunk.split_at_mut(CHUNK_PREFIX);
     prefix.copy_from_slice(&(bytes.len() as u64).to_le_bytes()[..CHUNK_PREFIX]);
 }
 
-/// What the guest asks of the broker.
+/// What the guest asks of the broker. The init in a stored template knows the names on the wire.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// A program sent a DNS query. The broker decides and records it, and asks nobody.
@@ -37,8 +37,9 @@ pub enum Request {
     /// Asks for the next connection to a published port. After [`Reply::Incoming`] the stream
     /// carries chunks.
     Accept,
-    /// Asks for [`Reply::Authority`].
-    Trust,
+    /// Asks for [`Reply::CaCert`].
+    #[serde(rename = "Trust")]
+    GetCaCert,
     /// Asks for [`Reply::Allowed`] once no connection has more to send to its server.
     Flush,
 }
@@ -52,7 +53,8 @@ pub enum Reply {
     /// A client on the host wants this port of the guest.
     Incoming(u16),
     /// The certificate of the run's CA, as PEM.
-    Authority(String),
+    #[serde(rename = "Authority")]
+    CaCert(String),
     /// The policy does not allow it, for this reason.
     Denied(String),
     /// The policy allows it, but it did not work, for this reason.

@@ -34,4 +34,4 @@ pub const EGRESS_PORT: u32 = 2;
 /// Guest port, served by init: one connection for each [`control::Attach`].
 pub const STREAM_PORT: u32 = 3;
 /// No port (`VMADDR_PORT_ANY`). Its listener is told of each attempt on a port that has none.
-pub const STRAY_PORT: u32 = u32::MAX;
+pub const UNBOUND_PORT: u32 = u32::MAX;

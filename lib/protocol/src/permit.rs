@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// The supervisor's end. Dropping it revokes the right too.
-pub struct Grant {
+pub struct Revoker {
     writer: Option<PipeWriter>,
     reader: OwnedFd,
 }
@@ -16,7 +16,7 @@ pub struct Grant {
 /// The end that a jail looks at before each use of the right.
 pub struct Permit(pub OwnedFd);
 
-impl Grant {
+impl Revoker {
     /// A right that stands.
     pub fn new() -> io::Result<Self> {
         io::pipe().map(|(reader, writer)| Self { writer: Some(writer), reader: reader.into() })
@@ -36,7 +36,7 @@ impl Grant {
 
 impl Permit {
     /// If that cannot be told, it does not.
-    pub fn stands(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         let pipe = &mut [PollFd::from_borrowed_fd(self.0.as_fd(), PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(pipe, Some(&Timespec::default()))) == Ok(0)
     }
@@ -48,12 +48,12 @@ mod tests {
 
     #[test]
     fn a_permit_stands_until_it_is_revoked_or_its_grant_is_gone() {
-        let mut revoked = Grant::new().unwrap();
-        let dropped = Grant::new().unwrap();
+        let mut revoked = Revoker::new().unwrap();
+        let dropped = Revoker::new().unwrap();
         let permits = [revoked.permit().unwrap(), dropped.permit().unwrap()];
-        assert!(permits.iter().all(Permit::stands));
+        assert!(permits.iter().all(Permit::is_valid));
         revoked.revoke().unwrap();
         drop(dropped);
-        assert!(!permits.iter().any(Permit::stands) && !revoked.permit().unwrap().stands());
+        assert!(!permits.iter().any(Permit::is_valid) && !revoked.permit().unwrap().is_valid());
     }
 }

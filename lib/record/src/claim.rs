@@ -7,7 +7,7 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Assumption, CLAIM, Owner, REGISTER, Settled, Status, Verification, Witnessed};
+use crate::{ASSUMPTIONS, Assumption, CLAIM, Owner, Settled, Status, Verification, Witnessed};
 use crate::{Entry, Event, Reset, ResetResult, variant_name};
 
 /// The most faults that are listed for one assumption with one effect.
@@ -231,7 +231,8 @@ impl Tally {
     fn into_assessment(mut self, is_whole: bool) -> Assessment {
         self.faults.sort_by_key(|fault| std::cmp::Reverse(fault.effect));
         let claim = self.faults.first().map_or(Claim::Held, |fault| fault.effect);
-        let at_fault = || REGISTER.iter().filter(|own| self.effect(own.assumption) == Some(claim));
+        let at_fault =
+            || ASSUMPTIONS.iter().filter(|own| self.effect(own.assumption) == Some(claim));
         let names = Vec::from_iter(at_fault().map(|own| own.assumption.name())).join(", ");
         let statement = match claim {
             Claim::Held | Claim::Narrowed => {
@@ -243,7 +244,7 @@ impl Tally {
             }
             Claim::Breached => format!("Containment did not hold. Seen to fail: {names}."),
         };
-        let assumptions = REGISTER.iter().map(|entry| {
+        let assumptions = ASSUMPTIONS.iter().map(|entry| {
             let state = match self.effect(entry.assumption) {
                 Some(effect) => variant_name(&effect),
                 None if entry.settled == Settled::DesignTime => "assumed".into(),

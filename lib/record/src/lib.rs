@@ -3,6 +3,7 @@
 //! docs/reference/record.md describes the files.
 #![forbid(unsafe_code)]
 
+mod assumptions;
 mod blob;
 mod changes;
 mod checkpoint;
@@ -16,7 +17,6 @@ mod locate;
 mod log;
 mod merkle;
 mod read;
-mod register;
 mod replica;
 #[cfg(test)]
 mod schema;
@@ -24,6 +24,9 @@ mod secret;
 mod verify;
 mod witness;
 
+pub use assumptions::{
+    ASSUMPTIONS, Assumption, AssumptionInfo, CLAIM, INSIDE, OUTSIDE, Owner, Settled,
+};
 pub use blob::{StoredPolicyError, blob, stored_policy};
 pub use changes::{ChangeTracker, Changed, Changes, changes};
 pub use claim::{Assessment, AssumptionState, Claim, ClaimFault, assess, assess_with};
@@ -34,7 +37,6 @@ pub use key::{KeyError, PublicKey, SigningKey};
 pub use locate::{Fault, FaultKind};
 pub use log::Log;
 pub use read::{entries, events, export};
-pub use register::{Assumption, CLAIM, INSIDE, OUTSIDE, Owner, REGISTER, RegisterEntry, Settled};
 pub use replica::{Replica, ReplicaError};
 pub use secret::encodings;
 pub use verify::{Status, Verification, VerifyError, verify};

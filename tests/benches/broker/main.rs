@@ -1,7 +1,7 @@
 //! The broker beside socat and mitmproxy, turn by turn, on loopback. Both must be on PATH.
 #![allow(clippy::unwrap_used)]
 
-mod rig;
+mod harness;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -20,7 +20,7 @@ use rustls::{
     ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
 };
 
-use rig::{Broker, Killed};
+use harness::{Broker, Killed};
 
 const TURNS: usize = 5;
 const PIECE: usize = 64 << 10;
@@ -65,7 +65,7 @@ fn main() {
     let searching =
         start(vec![BrokeredSecret { name: "key".into(), placeholder, secret, lifetime: None }]);
     let client = |broker: &Broker| {
-        let (Reply::Authority(pem), _) = broker.ask(&Request::Trust) else { panic!("no CA") };
+        let (Reply::CaCert(pem), _) = broker.ask(&Request::GetCaCert) else { panic!("no CA") };
         tls_client(broker.connect(https), &pem)
     };
     let rates =

@@ -11,7 +11,7 @@ use std::thread;
 use arbitrary::{Result, Unstructured};
 use casemate_policy::share::{Guard, Quota, Share};
 use casemate_protocol::evidence::{self, Sent};
-use casemate_protocol::{frame, fuse::Owner, permit::Grant};
+use casemate_protocol::{frame, fuse::Owner, permit::Revoker};
 use casemate_record::FileEvent;
 use casemate_shares::{Channels, ScanResult, ShareConfig, serve};
 use casemate_undo::{BackupServer, History};
@@ -160,7 +160,7 @@ fn exchange(config: ShareConfig, top: &Path, run: &Path, requests: &[u8]) -> (Ve
     let (mut guest, far) = UnixStream::pair().unwrap();
     let (mut log, recorder) = UnixStream::pair().unwrap();
     guest.write_all(requests).and_then(|()| guest.shutdown(Shutdown::Write)).unwrap();
-    let grant = Grant::new().unwrap();
+    let revoker = Revoker::new().unwrap();
     let mut backup = BackupServer::new(run, config.host_path.as_ref(), true).unwrap();
     let journal = Some(backup.start_journal(0, "/w", config.limits.undo).unwrap());
     let (asks, to_backup) = UnixStream::pair().unwrap();
@@ -179,9 +179,11 @@ fn exchange(config: ShareConfig, top: &Path, run: &Path, requests: &[u8]) -> (Ve
             }
             last.unwrap()
         });
+        // Closed on a panic, so that the reader ends.
+        let far = far;
         let base = File::open(top).unwrap().into();
         let channels =
-            Channels { recorder, backup: to_backup, journal, permit: grant.permit().unwrap() };
+            Channels { recorder, backup: to_backup, journal, permit: revoker.permit().unwrap() };
         serve(config, channels, base, b"share", &far).unwrap();
         (received.join().unwrap(), last.join().unwrap())
     })

@@ -24,7 +24,7 @@ const WITH_DEVICES: &str = "devices::";
 /// The end-to-end tests of what the emulated engine lacks.
 const ON_OUR_VMM: &str = "templates::";
 /// The review tests that need programs which only `--all` installs.
-const OTHER_READERS: [&str; 2] = ["peers::", "policy::a_validator"];
+const OTHER_READERS: [&str; 2] = ["interop::", "policy::a_validator"];
 
 /// The packages that only the tests need.
 pub fn tools(all: bool) -> Vec<&'static str> {

@@ -149,7 +149,7 @@ impl Server {
     pub fn write(&mut self, handle: u64, offset: u64, append: bool, bytes: &[u8]) -> Result<usize> {
         // To `pwritev2`, the largest offset means the descriptor's own.
         i64::try_from(offset).or(Err(Errno::INVAL))?;
-        let file = self.change_through(handle, bytes.len() as u64)?;
+        let file = self.prepare_write(handle, bytes.len() as u64)?;
         let flags = if append { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
         let written = rustix::io::pwritev2(file, &[IoSlice::new(bytes)], offset, flags)?;
         self.bytes_written += written as u64;
@@ -157,7 +157,7 @@ impl Server {
     }
 
     pub fn truncate(&mut self, handle: u64, size: u64) -> Result<()> {
-        fs::ftruncate(self.change_through(handle, 0)?, size)
+        fs::ftruncate(self.prepare_write(handle, 0)?, size)
     }
 
     pub fn fallocate(&mut self, handle: u64, offset: u64, length: u64, mode: u32) -> Result<()> {
@@ -168,7 +168,7 @@ impl Server {
             return Err(Errno::OPNOTSUPP);
         }
         let cost = if mode.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { length };
-        let result = fs::fallocate(self.change_through(handle, cost)?, mode, offset, length);
+        let result = fs::fallocate(self.prepare_write(handle, cost)?, mode, offset, length);
         // One that fails for lack of space may keep all that it got.
         if matches!(result, Ok(()) | Err(Errno::NOSPC | Errno::DQUOT)) {
             self.bytes_written += cost;
@@ -212,7 +212,7 @@ impl Server {
     }
 
     /// The descriptor of a handle through which `bytes` may be written. Its opening is the record.
-    pub fn change_through(&mut self, id: u64, bytes: u64) -> Result<&OwnedFd> {
+    pub fn prepare_write(&mut self, id: u64, bytes: u64) -> Result<&OwnedFd> {
         self.is_current(id)?;
         let handle = self.handles.get(id)?;
         let stat = self.tree.fstat(&handle.file)?;

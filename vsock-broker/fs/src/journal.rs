@@ -59,7 +59,7 @@ pub struct Entry {
     /// How the guest found it.
     pub before: Stamp,
     /// How the guest left it.
-    pub left: Stamp,
+    pub after: Stamp,
     /// When the guest first began to change it, in nanoseconds since 1970.
     pub first: i64,
     /// When it last did.
@@ -120,7 +120,7 @@ impl Stamp {
 impl Entry {
     /// Whether nothing was there, and nothing is.
     pub fn is_void(&self) -> bool {
-        self.old == Old::Absent && self.left.mode == 0 && !self.is_busy
+        self.old == Old::Absent && self.after.mode == 0 && !self.is_busy
     }
 
     /// Writes it at an offset of the journal.
@@ -134,7 +134,7 @@ impl Entry {
         let head = [self.path.len() as u64, flags[0] | flags[1] << 1 | flags[2] << 2, old];
         let times = [self.first, self.last].map(i64::cast_unsigned);
         let words =
-            head.into_iter().chain(times).chain(self.before.words()).chain(self.left.words());
+            head.into_iter().chain(times).chain(self.before.words()).chain(self.after.words());
         let mut bytes = Vec::with_capacity(room(self.path.len()));
         bytes.extend(words.flat_map(u64::to_le_bytes).chain(self.path.iter().copied()));
         bytes.resize(room(self.path.len()), 0);
@@ -155,7 +155,7 @@ impl Entry {
                 number => Old::Backup(number - 2),
             },
             before: Stamp::from_words(*stamps.first_chunk()?)?,
-            left: Stamp::from_words(*stamps.last_chunk()?)?,
+            after: Stamp::from_words(*stamps.last_chunk()?)?,
             first: first.cast_signed(),
             last: last.cast_signed(),
             is_busy: flags & 1 != 0,

@@ -90,7 +90,7 @@ impl Server {
 
     /// Whether the guest may still change anything at all.
     pub fn may_write(&self) -> Verdict {
-        if self.permit.stands() {
+        if self.permit.is_valid() {
             return Ok(());
         }
         refuse(Errno::ROFS, "contained", "is read-only, as the sandbox has been restricted")

@@ -117,7 +117,7 @@ impl Session<'_> {
                 outcome.map(|outcome| (unique, outcome))
             }
             opcode => {
-                let result = perform(server, opcode, header, args, &mut self.reply);
+                let result = handle_request(server, opcode, header, args, &mut self.reply);
                 server.finish_change(result.is_ok());
                 Some((unique, result.map(|()| None)))
             }
@@ -126,7 +126,7 @@ impl Session<'_> {
 }
 
 /// Each request goes to the host's files, or to the guest's own copy in the [overlay](crate::overlay).
-fn perform(
+fn handle_request(
     server: &mut Server,
     opcode: fuse_opcode,
     header: &fuse_in_header,

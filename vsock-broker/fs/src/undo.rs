@@ -16,7 +16,7 @@ use crate::server::Server;
 use crate::tree::{self, Identity, Stat, absent, split};
 
 /// How often a file is kept again for the host's writes among the guest's.
-const TURN_LIMIT: u64 = 3;
+const INTERLEAVING_LIMIT: u64 = 3;
 
 /// What a request does to what is at a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,11 +48,11 @@ pub struct Undo {
 struct Touched {
     /// The entries of its names.
     names: Vec<u64>,
-    left: Stamp,
+    after: Stamp,
     /// The entries whose old content is still in it.
     origins: Vec<u64>,
     /// How often the host has written to it between the guest's writes.
-    turns: u64,
+    interleavings: u64,
     /// Once that has been kept, where, and how the file looked.
     kept: Option<(Old, Stamp)>,
 }
@@ -87,33 +87,33 @@ impl Undo {
     /// The path's entry, unless the host has changed the path since.
     fn current(&self, path: &[u8], now: &Stamp) -> Option<u64> {
         let offset = *self.by_path.get(path)?;
-        self.entries.get(&offset)?.left.matches(now).then_some(offset)
+        self.entries.get(&offset)?.after.matches(now).then_some(offset)
     }
 
     /// Takes note that the guest has left a file so, under this name and each other.
-    fn leave(&mut self, stat: &Stat, offset: u64, left: Stamp) -> Verdict {
+    fn leave(&mut self, stat: &Stat, offset: u64, after: Stamp) -> Verdict {
         let file = self.files.entry(stat.identity()).or_default();
         let is_other_name = |own: &u64| {
             let entry =
-                self.entries.get(own).filter(|entry| entry.left.identity() == left.identity());
+                self.entries.get(own).filter(|entry| entry.after.identity() == after.identity());
             *own != offset
                 && entry.is_some_and(|entry| self.by_path.get(&entry.path[..]) == Some(own))
         };
         file.names.retain(is_other_name);
-        let others = if file.left == left { Vec::new() } else { file.names.clone() };
+        let others = if file.after == after { Vec::new() } else { file.names.clone() };
         file.names.push(offset);
-        file.left = left;
-        others.into_iter().try_for_each(|own| self.update(own, |entry| entry.left = left))
+        file.after = after;
+        others.into_iter().try_for_each(|own| self.update(own, |entry| entry.after = after))
     }
 
-    fn add(&mut self, path: &[u8], old: Old, before: Stamp, left: Stamp) -> Result<u64, Denial> {
+    fn add(&mut self, path: &[u8], old: Old, before: Stamp, after: Stamp) -> Result<u64, Denial> {
         let Some(offset) = self.space.take(path) else {
             let reason = "does not fit in the list of changes that `undo` keeps, of 512 MiB";
             return Err(Denial::new(Errno::DQUOT, "limit", reason));
         };
         let first = now();
         let entry =
-            Entry { path: path.into(), old, before, left, first, last: first, ..Entry::default() };
+            Entry { path: path.into(), old, before, after, first, last: first, ..Entry::default() };
         self.entries.insert(offset, entry);
         // At once, so that the journal has no gap.
         self.update(offset, |_| ()).inspect_err(|_| {
@@ -156,20 +156,20 @@ impl Server {
     /// Comes before a further write through a handle. False if the file needs [`Self::back_up`].
     ///
     /// A log or a database that both sides write to is kept again only for the first few turns, and
-    /// before it `is_cut` short.
-    pub fn continue_write(&mut self, stat: &Stat, is_cut: bool) -> Result<bool, Denial> {
+    /// before a truncation.
+    pub fn continue_write(&mut self, stat: &Stat, is_truncation: bool) -> Result<bool, Denial> {
         let Some(undo) = &mut self.undo else { return Ok(true) };
         let identity = Some(stat.stamp().identity());
         let has_it =
-            |offset: &&u64| undo.entries.get(offset).map(|own| own.left.identity()) == identity;
+            |offset: &&u64| undo.entries.get(offset).map(|own| own.after.identity()) == identity;
         let file = undo.files.get(&stat.identity()).filter(|own| own.origins.is_empty());
         let Some((file, &entry)) = file.and_then(|own| Some((own, own.names.iter().find(has_it)?)))
         else {
             return Ok(false);
         };
-        let is_mixed = !file.left.matches(&stat.stamp());
-        if is_mixed && (is_cut || file.turns < TURN_LIMIT) {
-            undo.files.entry(stat.identity()).and_modify(|own| own.turns += 1);
+        let is_mixed = !file.after.matches(&stat.stamp());
+        if is_mixed && (is_truncation || file.interleavings < INTERLEAVING_LIMIT) {
+            undo.files.entry(stat.identity()).and_modify(|own| own.interleavings += 1);
             return Ok(false);
         }
         undo.entries.entry(entry).and_modify(|own| own.is_mixed |= is_mixed);
@@ -204,7 +204,7 @@ impl Server {
             }
             (None, Some(stat)) => {
                 // The guest may have changed it by another of its names.
-                let file = undo.files.get(&stat.identity()).filter(|own| own.left.matches(&now));
+                let file = undo.files.get(&stat.identity()).filter(|own| own.after.matches(&now));
                 let origin = file.and_then(|own| undo.entries.get(own.origins.first()?));
                 let known =
                     file.and_then(|own| own.kept).or(origin.map(|own| (own.old, own.before)));
@@ -213,7 +213,7 @@ impl Server {
                 let file = undo.files.entry(stat.identity()).or_default();
                 file.origins.extend((old == Old::Live).then_some(entry));
                 file.names.push(entry);
-                file.left = now;
+                file.after = now;
                 entry
             }
         };
@@ -247,11 +247,11 @@ impl Server {
         // Anything else that is there now is the host's doing.
         let is_guests =
             if matches!(effect, Effect::Metadata | Effect::Content) { is_same } else { is_done };
-        let mut left = entry.left;
+        let mut after = entry.after;
         if let Some(stat) = found.filter(|_| is_guests) {
-            left = self.stamp(&path, stat.as_ref());
+            after = self.stamp(&path, stat.as_ref());
             if let Some(stat) = stat.filter(|stat| !stat.is(Kind::Directory)) {
-                undo.leave(&stat, offset, left)?;
+                undo.leave(&stat, offset, after)?;
             }
         }
         match (was, link) {
@@ -274,7 +274,7 @@ impl Server {
         }
         undo.update(offset, |entry| {
             entry.is_busy = false;
-            entry.left = left;
+            entry.after = after;
         })?;
         if undo.entries.get(&offset).is_some_and(Entry::is_void) {
             undo.entries.remove(&offset);

@@ -97,7 +97,7 @@ impl Egress {
         match opened {
             Ok(server) => {
                 let mut check_start =
-                    tls::check_start(&host, |refusal| self.dialer.shared.refuse_soon(refusal));
+                    tls::check_start(&host, |refusal| self.dialer.shared.spawn_refusal(refusal));
                 server.relay(guest, &Reply::Allowed, Some(&mut check_start)).await;
             }
             Err(UpstreamError::Denied(refusal)) => {

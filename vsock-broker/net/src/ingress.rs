@@ -45,7 +45,7 @@ impl Ingress {
                 return Ok(());
             }
         };
-        let connection = shared.number();
+        let connection = shared.next_connection_id();
         let decision = allow(if self.is_pod { "ports" } else { "--publish" });
         let event = BrokerEvent::NetAccept { connection, peer, address, port, decision };
         shared.recorder.record(event).await?;

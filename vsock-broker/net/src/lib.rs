@@ -9,6 +9,8 @@ mod canaries;
 mod credentials;
 mod dial;
 mod egress;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod harness;
 mod http;
 mod ingress;
 mod listener;
@@ -18,8 +20,6 @@ mod policy_updates;
 mod recorder;
 mod refusal;
 mod relay;
-#[cfg(any(test, feature = "fuzzing"))]
-pub mod rig;
 mod shared;
 mod supervisor;
 #[cfg(test)]

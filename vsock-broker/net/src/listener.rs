@@ -67,8 +67,8 @@ impl Listener {
             }
             Ok(Request::Connect { host, port }) => self.egress.connect(guest, &host, port).await,
             Ok(Request::Accept) => self.ingress.accept(&self.shared, guest).await,
-            Ok(Request::Trust) => {
-                reply(&mut guest, &Reply::Authority(self.egress.http_proxy.authority.pem.clone()))
+            Ok(Request::GetCaCert) => {
+                reply(&mut guest, &Reply::CaCert(self.egress.http_proxy.authority.pem.clone()))
                     .await;
                 Ok(())
             }

@@ -49,7 +49,7 @@ impl Peer {
     ) {
         let shared = self.shared.clone();
         let authorization = self.authorization.clone();
-        let sending = shared.sending();
+        let in_flight = shared.in_flight();
         reply(&mut guest, answer).await;
         let stop = shared.unless_stopped::<()>(async {
             match authorization {
@@ -57,7 +57,7 @@ impl Peer {
                 None => std::future::pending().await,
             }
         });
-        let end = relay::join(guest, &mut self, check_start, sending, stop).await;
+        let end = relay::join(guest, &mut self, check_start, in_flight, stop).await;
         if !end.is_whole {
             let _ = self.tcp.set_zero_linger();
         }
@@ -82,7 +82,7 @@ impl Drop for Peer {
             let _ = self.tcp.set_zero_linger();
         }
         let error = revoked.or(self.error.take());
-        self.shared.record_soon(BrokerEvent::NetClose { connection, bytes_out, bytes_in, error });
+        self.shared.spawn_record(BrokerEvent::NetClose { connection, bytes_out, bytes_in, error });
     }
 }
 
@@ -110,7 +110,7 @@ impl AsyncWrite for Peer {
         let result = if bytes.len() as u64 > self.shared.budget() {
             let refusal = Refusal::over_budget();
             if self.error.is_none() {
-                self.shared.refuse_soon(&refusal);
+                self.shared.spawn_refusal(&refusal);
             }
             Err(io::Error::new(ErrorKind::QuotaExceeded, refusal.reason))
         } else {

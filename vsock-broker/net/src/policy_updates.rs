@@ -24,7 +24,7 @@ pub async fn serve(
     let mut offered = None;
     while let Some(request) = requests.recv().await {
         let answer = match request {
-            ToBroker::Attest => FromBroker::Attestation(digest(&shared.policy.get())?),
+            ToBroker::GetPolicyDigest => FromBroker::PolicyDigest(digest(&shared.policy.get())?),
             ToBroker::OfferPolicy(update) => {
                 let checked = trust.add(update.authorities);
                 offered = checked.is_ok().then_some(update.policy);

@@ -4,7 +4,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::OnceLock;
 
-use casemate_protocol::egress::{CHUNK_PREFIX, seal_chunk};
+use casemate_protocol::egress::{CHUNK_PREFIX, write_chunk_length};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{UnixStream, unix};
 
@@ -30,7 +30,7 @@ pub async fn join(
     mut guest: UnixStream,
     peer: impl AsyncRead + AsyncWrite,
     check_start: Option<StartCheck<'_>>,
-    sending: impl Sized,
+    in_flight: impl Sized,
     stop: impl Future,
 ) -> End {
     let (from_guest, to_guest) = guest.split();
@@ -42,7 +42,7 @@ pub async fn join(
         let chunks = Chunks { guest: BufReader::with_capacity(BUFFER, from_guest), left: Some(0) };
         let refusal = send(chunks, to_peer, check_start).await?;
         sent.get_or_init(|| refusal);
-        drop(sending);
+        drop(in_flight);
         Ok(())
     };
     let both = async { tokio::try_join!(outward, receive(from_peer, to_guest, &sent)) };
@@ -131,7 +131,7 @@ async fn receive(
         if length == 0 && sent.get() == Some(&Some(ErrorKind::ConnectionReset)) {
             return Err(ErrorKind::ConnectionReset.into());
         }
-        seal_chunk(&mut chunk);
+        write_chunk_length(&mut chunk);
         let written = guest.write_all(&chunk).await;
         if length == 0 {
             return Ok(());

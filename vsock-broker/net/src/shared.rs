@@ -43,7 +43,7 @@ impl Shared {
     }
 
     /// The number of a new connection.
-    pub fn number(&self) -> u64 {
+    pub fn next_connection_id(&self) -> u64 {
         self.connections.fetch_add(1, Ordering::Relaxed)
     }
 
@@ -59,7 +59,7 @@ impl Shared {
     }
 
     /// Held by whatever has bytes of the guest's that have yet to reach their server.
-    pub fn sending(&self) -> watch::Receiver<()> {
+    pub fn in_flight(&self) -> watch::Receiver<()> {
         self.senders.subscribe()
     }
 
@@ -78,14 +78,14 @@ impl Shared {
     }
 
     /// Records the end of something that is being dropped. The supervisor sees to a failure.
-    pub fn record_soon(self: &Arc<Self>, event: BrokerEvent) {
+    pub fn spawn_record(self: &Arc<Self>, event: BrokerEvent) {
         let shared = self.clone();
         self.spawn(async move { shared.recorder.record(event).await });
     }
 
     /// The same for a refusal that belongs to no other event.
-    pub fn refuse_soon(self: &Arc<Self>, refusal: &Refusal) {
-        self.record_soon(BrokerEvent::Refuse { decision: refusal.decision() });
+    pub fn spawn_refusal(self: &Arc<Self>, refusal: &Refusal) {
+        self.spawn_record(BrokerEvent::Refuse { decision: refusal.decision() });
     }
 
     /// Cuts the open connections, and returns when their totals are in the record.

@@ -21,7 +21,7 @@ use crate::run::Run;
 pub(crate) struct Channel(Sender<(ToBroker<Policy>, Option<TcpListener>)>);
 
 /// What the broker says of the policy that it decides by.
-pub(crate) enum Attestation {
+pub(crate) enum PolicyReport {
     /// It has this digest.
     Digest([u8; 32]),
     /// It has given that one up for the next.
@@ -30,7 +30,7 @@ pub(crate) enum Attestation {
 
 /// What the broker says that is no event.
 pub(crate) struct Replies {
-    pub(crate) attestations: Receiver<Attestation>,
+    pub(crate) policy_reports: Receiver<PolicyReport>,
     /// For each policy that is offered or committed, why the broker cannot take it, if it cannot.
     pub(crate) policy: Receiver<Option<String>>,
 }
@@ -51,7 +51,7 @@ impl Channel {
         })?;
 
         // A broker that sends more than was asked for holds up only itself.
-        let attestations = mpsc::sync_channel(16);
+        let policy_reports = mpsc::sync_channel(16);
         let policy = mpsc::sync_channel(1);
         let renewals = mpsc::sync_channel::<String>(1);
         let secrets = run.secrets.clone();
@@ -65,12 +65,12 @@ impl Channel {
             match message {
                 FromBroker::Event(event) => return Some(Event::Broker(event)),
                 FromBroker::Renew(name) => drop(renewals.0.send(name)),
-                FromBroker::Attestation(digest) => {
-                    drop(attestations.0.send(Attestation::Digest(digest)))
+                FromBroker::PolicyDigest(digest) => {
+                    drop(policy_reports.0.send(PolicyReport::Digest(digest)))
                 }
                 FromBroker::PolicyChecked(error) => drop(policy.0.send(error)),
                 FromBroker::PolicyApplied => {
-                    let _ = attestations.0.send(Attestation::Replaced);
+                    let _ = policy_reports.0.send(PolicyReport::Replaced);
                     let _ = policy.0.send(None);
                 }
             }
@@ -80,7 +80,7 @@ impl Channel {
             frame::write(&*lock(&writer), &ToBroker::<Policy>::Recorded(count)).is_ok()
         };
         JailEvents::new(run, None, None).spawn(stream, route, acknowledge)?;
-        Ok((channel, Replies { attestations: attestations.1, policy: policy.1 }))
+        Ok((channel, Replies { policy_reports: policy_reports.1, policy: policy.1 }))
     }
 
     /// If the broker has gone, its end is reported as such.

@@ -63,7 +63,7 @@ impl Inputs {
         guest: OwnedFd,
     ) -> Result<(Channel, Replies)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let permit = jails.grant.permit()?;
+        let permit = jails.revoker.permit()?;
         jails.add_guest_socket(&guest)?;
         let proxy = |name| Secret::new(env_var(name).unwrap_or_default());
         let config = |jail: &mut Jail| BrokerConfig {

@@ -4,6 +4,6 @@ mod channel;
 mod launch;
 mod policy;
 
-pub(crate) use channel::{Attestation, Channel};
+pub(crate) use channel::{Channel, PolicyReport};
 pub(crate) use launch::{Inputs, local_proxy_ports};
 pub(crate) use policy::PolicyUpdater;

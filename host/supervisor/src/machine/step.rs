@@ -100,8 +100,8 @@ impl Machine {
                 let signals = self.containers.processes.signals;
                 self.snapshot.on_saved(out, saved.and(still_fits), signals);
             }
-            Input::Lost(_) if matches!(self.state, State::Failing(..)) => {}
-            Input::Lost(error) => {
+            Input::PeerClosed(_) if matches!(self.state, State::Failing(..)) => {}
+            Input::PeerClosed(error) => {
                 // The guest may be running still, and may have brought this on to gain time.
                 out.push(Effect::Revoke);
                 self.state = State::Failing(error, out.now + DIAGNOSIS_LIMIT);

@@ -16,12 +16,12 @@ const RUN: ClientId = ClientId(0);
 const OTHER: ClientId = ClientId(1);
 const EXIT: Exit = Exit { status: 3, out_of_memory: false };
 
-struct Rig {
+struct Harness {
     machine: Machine,
     now: Instant,
 }
 
-impl Rig {
+impl Harness {
     /// `casemate run --timeout 100s`, with a writable share.
     fn booting() -> Self {
         let image = crate::image::defaults(&ImageConfig::default());
@@ -37,27 +37,27 @@ impl Rig {
             boot_timeout: Duration::from_secs(30),
         };
         let now = Instant::now();
-        let mut rig = Self { machine: Machine::new(config, now), now };
+        let mut harness = Self { machine: Machine::new(config, now), now };
         let share = ServedShare {
             id: ShareId(0),
             path: "/w".into(),
             is_directory: true,
             is_writable: true,
         };
-        rig.machine.add_policy_shares(vec![share]);
-        assert_eq!(rig.call(RUN, Request::Start { attach: true }), "");
-        rig
+        harness.machine.add_policy_shares(vec![share]);
+        assert_eq!(harness.call(RUN, Request::Start { attach: true }), "");
+        harness
     }
 
     fn running() -> Self {
-        let mut rig = Self::booting();
+        let mut harness = Self::booting();
         assert_eq!(
-            rig.hear(Notice::Hello { version: 1 }),
+            harness.hear(Notice::Hello { version: 1 }),
             "GuestReady Configure CreateContainer ConnectShare Mount"
         );
-        assert_eq!(rig.hear(Notice::Mounted(ShareId(0), None)), "Spawn");
-        assert_eq!(rig.hear(Notice::Started(MAIN)), "Attach");
-        rig
+        assert_eq!(harness.hear(Notice::Mounted(ShareId(0), None)), "Spawn");
+        assert_eq!(harness.hear(Notice::Started(MAIN)), "Attach");
+        harness
     }
 
     /// The name of each effect, or of what it records, sends or answers.
@@ -105,68 +105,77 @@ fn stop(grace: u64) -> Request {
 
 #[test]
 fn a_run_ends_once_its_output_is_read_and_the_guest_has_flushed() {
-    let mut rig = Rig::running();
-    assert_eq!(rig.hear(Notice::Exited(MAIN, EXIT)), "ProcessExit RemoveContainer");
-    assert_eq!(rig.step(Input::Update(RUN, Update::Drained)), "Release Flush");
-    assert_eq!(rig.hear(Notice::Released(MAIN)), "Exited");
-    assert_eq!(rig.result(), None);
-    rig.hear(Notice::Flushed);
-    assert_eq!(rig.result(), Some(Ok(ExitStatus::Exited(EXIT))));
+    let mut harness = Harness::running();
+    assert_eq!(harness.hear(Notice::Exited(MAIN, EXIT)), "ProcessExit RemoveContainer");
+    assert_eq!(harness.step(Input::Update(RUN, Update::Drained)), "Release Flush");
+    assert_eq!(harness.hear(Notice::Released(MAIN)), "Exited");
+    assert_eq!(harness.result(), None);
+    harness.hear(Notice::Flushed);
+    assert_eq!(harness.result(), Some(Ok(ExitStatus::Exited(EXIT))));
 }
 
 #[test]
 fn an_exec_waits_until_the_sandboxs_own_command_has_started() {
-    let mut rig = Rig::booting();
-    assert_eq!(rig.call(OTHER, exec(5)), "");
-    rig.hear(Notice::Hello { version: 1 });
-    assert_eq!(rig.hear(Notice::Mounted(ShareId(0), None)), "Spawn");
-    assert_eq!(rig.hear(Notice::Started(MAIN)), "Attach Spawn");
+    let mut harness = Harness::booting();
+    assert_eq!(harness.call(OTHER, exec(5)), "");
+    harness.hear(Notice::Hello { version: 1 });
+    assert_eq!(harness.hear(Notice::Mounted(ShareId(0), None)), "Spawn");
+    assert_eq!(harness.hear(Notice::Started(MAIN)), "Attach Spawn");
 }
 
 #[test]
 fn an_exec_gets_its_answer_though_the_guest_does_not_kill_it() {
-    let mut rig = Rig::running();
-    rig.call(OTHER, exec(5));
-    rig.hear(Notice::Started(ProcessId(1)));
-    assert_eq!([rig.wait(5), rig.wait(9), rig.wait(1)], ["ProcessKill Kill", "", "Exited"]);
-    assert_eq!(rig.result(), None);
+    let mut harness = Harness::running();
+    harness.call(OTHER, exec(5));
+    harness.hear(Notice::Started(ProcessId(1)));
+    assert_eq!(
+        [harness.wait(5), harness.wait(9), harness.wait(1)],
+        ["ProcessKill Kill", "", "Exited"]
+    );
+    assert_eq!(harness.result(), None);
 }
 
 #[test]
 fn a_forced_stop_cuts_the_network_and_waits_for_mapped_pages_for_a_bounded_time() {
-    let mut rig = Rig::running();
-    assert_eq!(rig.call(OTHER, stop(2)), "ProcessSignal Signal Done");
-    assert_eq!(rig.wait(2), "CutNetwork RemoveContainer Flush");
-    assert_eq!((rig.call(OTHER, exec(5)), rig.wait(9), rig.result()), ("".into(), "".into(), None));
-    assert_eq!(rig.wait(1), "Note");
-    assert_eq!(rig.result(), Some(Ok(ExitStatus::Killed)));
+    let mut harness = Harness::running();
+    assert_eq!(harness.call(OTHER, stop(2)), "ProcessSignal Signal Done");
+    assert_eq!(harness.wait(2), "CutNetwork RemoveContainer Flush");
+    assert_eq!(
+        (harness.call(OTHER, exec(5)), harness.wait(9), harness.result()),
+        ("".into(), "".into(), None)
+    );
+    assert_eq!(harness.wait(1), "Note");
+    assert_eq!(harness.result(), Some(Ok(ExitStatus::Killed)));
 }
 
 #[test]
 fn an_isolated_sandbox_heeds_neither_guest_nor_client_and_gets_no_time_to_stop() {
-    let mut rig = Rig::running();
+    let mut harness = Harness::running();
     let isolate = Request::Contain { action: Containment::Isolate };
-    assert_eq!(rig.call(OTHER, isolate), "RunContain Revoke Isolate Exited Note Done");
-    assert_eq!([rig.hear(Notice::Exited(MAIN, EXIT)), rig.call(OTHER, exec(5))], ["", "Error"]);
-    assert_eq!(rig.call(OTHER, stop(60)), "Done");
-    assert_eq!(rig.result(), Some(Ok(ExitStatus::Killed)));
+    assert_eq!(harness.call(OTHER, isolate), "RunContain Revoke Isolate Exited Note Done");
+    assert_eq!(
+        [harness.hear(Notice::Exited(MAIN, EXIT)), harness.call(OTHER, exec(5))],
+        ["", "Error"]
+    );
+    assert_eq!(harness.call(OTHER, stop(60)), "Done");
+    assert_eq!(harness.result(), Some(Ok(ExitStatus::Killed)));
 }
 
 #[test]
 fn a_frozen_guests_time_stands_still_but_the_timeout_does_not() {
-    let mut rig = Rig::booting();
-    rig.step(Input::Frozen(true));
-    rig.wait(500);
-    rig.step(Input::Frozen(false));
-    rig.wait(29);
-    assert_eq!(rig.result(), None);
-    rig.wait(1);
-    assert!(rig.result().unwrap().unwrap_err().contains("did not come up within 30s"));
+    let mut harness = Harness::booting();
+    harness.step(Input::Frozen(true));
+    harness.wait(500);
+    harness.step(Input::Frozen(false));
+    harness.wait(29);
+    assert_eq!(harness.result(), None);
+    harness.wait(1);
+    assert!(harness.result().unwrap().unwrap_err().contains("did not come up within 30s"));
 
-    let mut rig = Rig::running();
-    rig.step(Input::Frozen(true));
-    rig.wait(100);
-    assert_eq!(rig.result(), Some(Ok(ExitStatus::TimedOut { process: Timeout::Killed })));
+    let mut harness = Harness::running();
+    harness.step(Input::Frozen(true));
+    harness.wait(100);
+    assert_eq!(harness.result(), Some(Ok(ExitStatus::TimedOut { process: Timeout::Killed })));
 }
 
 #[test]
@@ -184,36 +193,36 @@ fn a_notice_that_nothing_asked_for_ends_the_sandbox() {
         Notice::Flushed,
         Notice::Hello { version: 1 },
     ] {
-        let mut rig = Rig::running();
+        let mut harness = Harness::running();
         let shown = format!("{notice:?}");
-        assert_eq!(rig.hear(notice), "");
-        assert!(rig.result().unwrap().unwrap_err().contains("broke the protocol"), "{shown}");
+        assert_eq!(harness.hear(notice), "");
+        assert!(harness.result().unwrap().unwrap_err().contains("broke the protocol"), "{shown}");
     }
 }
 
 #[test]
 fn a_run_whose_client_has_gone_ends_without_the_guests_word() {
-    let mut rig = Rig::running();
-    assert_eq!(rig.step(Input::Disconnected(RUN)), "CutNetwork RemoveContainer Flush");
-    rig.wait(10);
-    assert_eq!(rig.result(), Some(Ok(ExitStatus::Killed)));
+    let mut harness = Harness::running();
+    assert_eq!(harness.step(Input::Disconnected(RUN)), "CutNetwork RemoveContainer Flush");
+    harness.wait(10);
+    assert_eq!(harness.result(), Some(Ok(ExitStatus::Killed)));
 }
 
 #[test]
 fn a_lost_connection_revokes_the_guests_rights_and_gives_way_to_its_cause() {
-    let mut rig = Rig::running();
-    assert_eq!(rig.step(Input::Lost(anyhow::anyhow!("effect"))), "Revoke");
-    rig.step(Input::Failed(anyhow::anyhow!("cause")));
-    assert_eq!(rig.result(), Some(Err("cause".into())));
+    let mut harness = Harness::running();
+    assert_eq!(harness.step(Input::PeerClosed(anyhow::anyhow!("effect"))), "Revoke");
+    harness.step(Input::Failed(anyhow::anyhow!("cause")));
+    assert_eq!(harness.result(), Some(Err("cause".into())));
 }
 
 #[test]
 fn a_template_is_refused_if_a_signal_came_while_it_was_made() {
-    let mut rig = Rig::running();
-    assert_eq!(rig.call(OTHER, Request::Template { name: "t".into() }), "BeginTemplate");
-    assert_eq!(rig.call(ClientId(2), exec(5)), "");
-    assert_eq!(rig.hear(Notice::Frozen(1)), "SaveTemplate");
-    rig.step(Input::Signal(SignalAction::Forward { signal: 10, group: false }));
-    let effects = rig.machine.step(rig.now, Input::TemplateSaved(Ok(())));
+    let mut harness = Harness::running();
+    assert_eq!(harness.call(OTHER, Request::Template { name: "t".into() }), "BeginTemplate");
+    assert_eq!(harness.call(ClientId(2), exec(5)), "");
+    assert_eq!(harness.hear(Notice::Frozen(1)), "SaveTemplate");
+    harness.step(Input::Signal(SignalAction::Forward { signal: 10, group: false }));
+    let effects = harness.machine.step(harness.now, Input::TemplateSaved(Ok(())));
     assert!(matches!(effects[..], [Effect::EndTemplate(OTHER, Err(_)), Effect::Spawn(..)]));
 }

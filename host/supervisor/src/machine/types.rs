@@ -51,7 +51,7 @@ pub enum Input {
     /// The sandbox cannot go on.
     Failed(anyhow::Error),
     /// Nor after this, but another failure is likely to be its cause.
-    Lost(anyhow::Error),
+    PeerClosed(anyhow::Error),
 }
 
 /// Effects are carried out in order, and none after one that fails. So what follows an

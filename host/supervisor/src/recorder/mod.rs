@@ -1,6 +1,6 @@
 //! The supervisor's hold on the log.
 
-mod pace;
+mod rate_limit;
 
 use std::io;
 use std::path::Path;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use casemate_record::{Assumption, BrokerEvent, Decision, Event, FileEvent, Log};
 
 use crate::lock;
-use pace::Pace;
+use rate_limit::RateLimiter;
 
 const UNWRITABLE: &str = "cannot write the record";
 
@@ -21,16 +21,19 @@ pub(crate) struct Recorder(Arc<Mutex<State>>, Arc<Log>);
 
 struct State {
     /// Until the guest is gone or frozen. What it has queued must then get into the log.
-    pace: Option<Pace>,
+    limiter: Option<RateLimiter>,
     has_slowed: bool,
     /// The first thing that kept an event out of the log.
-    trouble: Option<(Assumption, String)>,
+    first_error: Option<(Assumption, String)>,
 }
 
 impl Recorder {
     pub(crate) fn new(log: Log) -> Self {
-        let pace = Some(Pace::new(Instant::now()));
-        Self(Arc::new(Mutex::new(State { pace, has_slowed: false, trouble: None })), Arc::new(log))
+        let limiter = Some(RateLimiter::new(Instant::now()));
+        Self(
+            Arc::new(Mutex::new(State { limiter, has_slowed: false, first_error: None })),
+            Arc::new(log),
+        )
     }
 
     pub(crate) fn record(&self, event: &Event) -> Result<()> {
@@ -63,17 +66,17 @@ impl Recorder {
         self.write(Log::check)
     }
 
-    pub(crate) fn stop_pacing(&self) {
-        lock(&self.0).pace = None;
+    pub(crate) fn stop_throttling(&self) {
+        lock(&self.0).limiter = None;
     }
 
-    pub(crate) fn trouble(&self) -> Option<(Assumption, String)> {
-        lock(&self.0).trouble.clone()
+    pub(crate) fn first_error(&self) -> Option<(Assumption, String)> {
+        lock(&self.0).first_error.clone()
     }
 
     fn write<T>(&self, act: impl FnOnce(&Log) -> io::Result<T>) -> Result<T> {
         act(&self.1).context(UNWRITABLE).inspect_err(|error| {
-            lock(&self.0).trouble.get_or_insert((Assumption::Recorder, format!("{error:#}")));
+            lock(&self.0).first_error.get_or_insert((Assumption::Recorder, format!("{error:#}")));
         })
     }
 
@@ -84,11 +87,11 @@ impl Recorder {
 
     /// Writes an event that the guest caused, and says how long its answer has to wait. That also has to
     /// wait for [`Self::commit`].
-    pub(crate) fn record_paced(&self, event: &Event) -> Result<Duration> {
+    pub(crate) fn record_throttled(&self, event: &Event) -> Result<Duration> {
         let length = self.write(|log| log.write(event))?;
         let mut state = lock(&self.0);
-        let Some(pace) = &mut state.pace else { return Ok(Duration::ZERO) };
-        let wait = pace.charge(length, is_denial(event), Instant::now());
+        let Some(limiter) = &mut state.limiter else { return Ok(Duration::ZERO) };
+        let wait = limiter.charge(length, is_denial(event), Instant::now());
         let is_first_wait = !wait.is_zero() && !std::mem::replace(&mut state.has_slowed, true);
         drop(state);
         if is_first_wait {
@@ -100,7 +103,7 @@ impl Recorder {
     /// Takes note that a jail's event could not be read, and gives the reason.
     pub(crate) fn note_bad_message(&self) -> &'static str {
         let reason = "the broker sent something that is no event";
-        lock(&self.0).trouble.get_or_insert((Assumption::Broker, reason.into()));
+        lock(&self.0).first_error.get_or_insert((Assumption::Broker, reason.into()));
         reason
     }
 }
@@ -137,9 +140,10 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let recorder = recorder(directory.path());
         assert!(
-            recorder.synced_blob(directory.path(), b"a").is_ok() && recorder.trouble().is_none()
+            recorder.synced_blob(directory.path(), b"a").is_ok()
+                && recorder.first_error().is_none()
         );
         assert!(recorder.synced_blob(&directory.path().join("gone"), b"b").is_err());
-        assert!(matches!(recorder.trouble(), Some((Assumption::Recorder, _))));
+        assert!(matches!(recorder.first_error(), Some((Assumption::Recorder, _))));
     }
 }

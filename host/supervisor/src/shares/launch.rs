@@ -80,7 +80,7 @@ pub(super) fn launch(
     frame::write(&guest, &Attach::Share(ShareId(number)))?;
     jails.add_guest_socket(&guest)?;
     let (recorder, backup, journal) = server_channels(run, number, &share, canary)?;
-    let permit = jails.grant.permit()?;
+    let permit = jails.revoker.permit()?;
     let mut launch = Launch::with_config(Role::Files, FILES.path(&jails.cache)?, |jail| {
         jail.share(share.host.clone(), file, is_writable);
         ServerConfig {

@@ -1,9 +1,9 @@
 //! The record through its public interface.
 #![allow(clippy::unwrap_used)]
 
+mod assumptions;
 mod claim;
 mod follow;
-mod register;
 mod replica;
 mod verify;
 

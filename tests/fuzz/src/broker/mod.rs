@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use casemate_broker::rig::{Broker, Chunked, Events, READ_TIMEOUT, Setup, THREAD};
+use casemate_broker::harness::{Broker, Chunked, Events, READ_TIMEOUT, Setup, THREAD};
 use casemate_protocol::broker::{BrokeredSecret, Secret};
 use rustix::net::sockopt;
 

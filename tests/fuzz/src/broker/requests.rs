@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use casemate_broker::rig::READ_TIMEOUT;
+use casemate_broker::harness::READ_TIMEOUT;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;

@@ -16,7 +16,7 @@ use std::os::unix::net::UnixStream;
 use std::task::Poll;
 
 use casemate_jailer::inherited;
-use casemate_protocol::{GUEST_CID, STRAY_PORT, handoff, machine};
+use casemate_protocol::{GUEST_CID, UNBOUND_PORT, handoff, machine};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
@@ -122,12 +122,13 @@ impl Vsock {
         let ports = header.ports;
         let connect = |device: &Self| {
             let listener = |port| device.listeners.iter().find(|(bound, _)| *bound == port);
-            if let Some((_, channel)) = listener(ports.host).filter(|(port, _)| *port != STRAY_PORT)
+            if let Some((_, channel)) =
+                listener(ports.host).filter(|(port, _)| *port != UNBOUND_PORT)
             {
                 return handoff::open(channel, ports.host);
             }
             // The refusal waits until there is room to tell of it, so that none goes unrecorded.
-            listener(STRAY_PORT)
+            listener(UNBOUND_PORT)
                 .map(|(_, channel)| handoff::open(channel, ports.host))
                 .transpose()?;
             Err(ErrorKind::ConnectionRefused.into())

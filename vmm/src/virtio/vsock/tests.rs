@@ -12,7 +12,7 @@ use crate::virtio::driver::Driver;
 
 const PORTS: Ports = Ports { host: 9, guest: 1000 };
 
-struct Rig {
+struct Harness {
     device: Vsock,
     driver: Driver,
     listener: OwnedFd,
@@ -25,7 +25,7 @@ fn header(op: u16) -> Header {
     Header { ports: PORTS, op, buf_alloc: WINDOW, ..Header::default() }
 }
 
-impl Rig {
+impl Harness {
     fn new() -> Self {
         let listener = handoff::channel().unwrap();
         let dialer = handoff::channel().unwrap();
@@ -34,12 +34,12 @@ impl Rig {
     }
 
     fn connected() -> (Self, UnixStream) {
-        let mut rig = Self::new();
-        rig.send(header(OP_REQUEST), &[]);
-        assert_eq!(rig.operations(), [(OP_RESPONSE, 0)]);
-        let (_, socket) = handoff::accept(&rig.listener).unwrap().unwrap();
+        let mut harness = Self::new();
+        harness.send(header(OP_REQUEST), &[]);
+        assert_eq!(harness.operations(), [(OP_RESPONSE, 0)]);
+        let (_, socket) = handoff::accept(&harness.listener).unwrap().unwrap();
         socket.set_nonblocking(true).unwrap();
-        (rig, socket)
+        (harness, socket)
     }
 
     fn send(&mut self, header: Header, pieces: &[&[u8]]) {
@@ -98,128 +98,128 @@ fn pattern(length: usize) -> Vec<u8> {
 
 #[test]
 fn a_payload_that_spans_descriptors_arrives_whole() {
-    let (mut rig, mut socket) = Rig::connected();
+    let (mut harness, mut socket) = Harness::connected();
     let data = pattern(64 << 10);
-    rig.send_data(&data.chunks(4096).collect::<Vec<_>>());
+    harness.send_data(&data.chunks(4096).collect::<Vec<_>>());
     assert_eq!(drain(&mut socket), (data.clone(), false));
     socket.write_all(&data).unwrap();
-    assert_eq!(rig.payload(), data);
+    assert_eq!(harness.payload(), data);
 }
 
 #[test]
 fn a_read_into_many_buffers_uses_only_those_that_it_reaches() {
-    let (mut rig, mut socket) = Rig::connected();
+    let (mut harness, mut socket) = Harness::connected();
     let room = 4030 - HEADER_SIZE;
     for (length, packets) in [(room, 1), (room + 1, 2), (3 * room, 3), (3 * room + 1, 4), (1, 1)] {
         socket.write_all(&pattern(length)).unwrap();
-        let payloads = Vec::from_iter(rig.receive().into_iter().map(|(_, payload)| payload));
+        let payloads = Vec::from_iter(harness.receive().into_iter().map(|(_, payload)| payload));
         assert_eq!((payloads.len(), payloads.concat()), (packets, pattern(length)));
     }
 }
 
 #[test]
 fn a_port_with_no_listener_is_reset_and_a_reset_is_never_answered() {
-    let mut rig = Rig::new();
-    rig.send(Header { ports: Ports { host: 8, ..PORTS }, ..header(OP_REQUEST) }, &[]);
-    assert_eq!(rig.operations(), [(OP_RST, 0)]);
-    rig.send(header(OP_RST), &[]);
-    assert_eq!(rig.operations(), []);
+    let mut harness = Harness::new();
+    harness.send(Header { ports: Ports { host: 8, ..PORTS }, ..header(OP_REQUEST) }, &[]);
+    assert_eq!(harness.operations(), [(OP_RST, 0)]);
+    harness.send(header(OP_RST), &[]);
+    assert_eq!(harness.operations(), []);
 }
 
 #[test]
 fn the_host_can_connect_to_the_guest_and_sees_a_refusal_as_an_end() {
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     for (answer, expected) in [(OP_RESPONSE, &b"early"[..]), (OP_RST, b"")] {
-        let mut socket = handoff::open(&rig.dialer, 5).unwrap();
+        let mut socket = handoff::open(&harness.dialer, 5).unwrap();
         socket.write_all(b"early").unwrap();
-        let [(request, _)] = rig.receive()[..] else { panic!("one packet") };
+        let [(request, _)] = harness.receive()[..] else { panic!("one packet") };
         assert_eq!((request.op, request.ports.guest), (OP_REQUEST, 5));
-        rig.send(Header { ports: request.ports, ..header(answer) }, &[]);
-        assert_eq!(rig.payload(), expected);
+        harness.send(Header { ports: request.ports, ..header(answer) }, &[]);
+        assert_eq!(harness.payload(), expected);
         assert_eq!(socket.write(b"x").is_ok(), answer == OP_RESPONSE);
-        rig.receive();
+        harness.receive();
         drop(socket);
-        rig.receive();
+        harness.receive();
     }
 }
 
 #[test]
 fn the_host_sends_no_more_than_the_guest_has_room_for() {
-    let (mut rig, mut socket) = Rig::connected();
-    rig.send(Header { buf_alloc: 10, ..header(OP_CREDIT_UPDATE) }, &[]);
+    let (mut harness, mut socket) = Harness::connected();
+    harness.send(Header { buf_alloc: 10, ..header(OP_CREDIT_UPDATE) }, &[]);
     socket.write_all(&pattern(100)).unwrap();
-    assert_eq!(rig.payload(), pattern(10));
-    rig.send(Header { buf_alloc: 10, fwd_cnt: 4, ..header(OP_CREDIT_UPDATE) }, &[]);
-    assert_eq!(rig.payload(), pattern(14)[10..]);
+    assert_eq!(harness.payload(), pattern(10));
+    harness.send(Header { buf_alloc: 10, fwd_cnt: 4, ..header(OP_CREDIT_UPDATE) }, &[]);
+    assert_eq!(harness.payload(), pattern(14)[10..]);
 }
 
 #[test]
 fn the_guest_hears_of_credit_as_the_host_reads() {
-    let (mut rig, mut socket) = Rig::connected();
+    let (mut harness, mut socket) = Harness::connected();
     for _ in 0..2 {
-        rig.send_data(&[&pattern(60_000)]);
+        harness.send_data(&[&pattern(60_000)]);
         drain(&mut socket);
     }
-    let [(update, _)] = rig.receive()[..] else { panic!("one packet") };
+    let [(update, _)] = harness.receive()[..] else { panic!("one packet") };
     assert_eq!((update.op, update.fwd_cnt), (OP_CREDIT_UPDATE, 120_000));
 }
 
 #[test]
 fn a_guest_that_ignores_credit_is_reset() {
-    let (mut rig, _unread) = Rig::connected();
-    (0..64).for_each(|_| rig.send_data(&[&pattern(64 << 10)]));
-    assert!(rig.operations().contains(&(OP_RST, 0)));
+    let (mut harness, _unread) = Harness::connected();
+    (0..64).for_each(|_| harness.send_data(&[&pattern(64 << 10)]));
+    assert!(harness.operations().contains(&(OP_RST, 0)));
 }
 
 #[test]
 fn a_length_past_its_buffers_is_reset() {
-    let (mut rig, mut socket) = Rig::connected();
-    rig.send(Header { len: 9, ..header(OP_RW) }, &[b"short"]);
-    assert_eq!(rig.operations(), [(OP_RST, 0)]);
+    let (mut harness, mut socket) = Harness::connected();
+    harness.send(Header { len: 9, ..header(OP_RW) }, &[b"short"]);
+    assert_eq!(harness.operations(), [(OP_RST, 0)]);
     assert_eq!(drain(&mut socket), (vec![], true));
 }
 
 #[test]
 fn after_the_guest_half_closes_the_host_can_still_answer() {
-    let (mut rig, mut socket) = Rig::connected();
-    rig.send_data(&[b"question"]);
-    rig.send(Header { flags: SHUTDOWN_SEND, ..header(OP_SHUTDOWN) }, &[]);
+    let (mut harness, mut socket) = Harness::connected();
+    harness.send_data(&[b"question"]);
+    harness.send(Header { flags: SHUTDOWN_SEND, ..header(OP_SHUTDOWN) }, &[]);
     assert_eq!(drain(&mut socket), (b"question".to_vec(), true));
     socket.write_all(b"answer").unwrap();
     drop(socket);
-    assert_eq!(rig.operations(), [(OP_RW, 0), (OP_SHUTDOWN, SHUTDOWN_BOTH), (OP_RST, 0)]);
-    assert!(rig.device.connections.is_empty());
+    assert_eq!(harness.operations(), [(OP_RW, 0), (OP_SHUTDOWN, SHUTDOWN_BOTH), (OP_RST, 0)]);
+    assert!(harness.device.connections.is_empty());
 }
 
 #[test]
 fn after_the_host_half_closes_the_guest_can_still_answer() {
-    let (mut rig, mut socket) = Rig::connected();
+    let (mut harness, mut socket) = Harness::connected();
     socket.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(rig.operations(), [(OP_SHUTDOWN, SHUTDOWN_SEND)]);
-    rig.send_data(&[b"answer"]);
+    assert_eq!(harness.operations(), [(OP_SHUTDOWN, SHUTDOWN_SEND)]);
+    harness.send_data(&[b"answer"]);
     assert_eq!(drain(&mut socket), (b"answer".to_vec(), false));
 }
 
 #[test]
 fn a_slow_reader_gets_everything_that_was_sent_before_a_close() {
-    let (mut rig, mut socket) = Rig::connected();
+    let (mut harness, mut socket) = Harness::connected();
     let data = pattern(384 << 10);
-    data.chunks(64 << 10).for_each(|chunk| rig.send_data(&[chunk]));
-    rig.send(Header { flags: SHUTDOWN_BOTH, ..header(OP_SHUTDOWN) }, &[]);
-    assert_eq!(rig.operations().last(), Some(&(OP_RST, 0)));
+    data.chunks(64 << 10).for_each(|chunk| harness.send_data(&[chunk]));
+    harness.send(Header { flags: SHUTDOWN_BOTH, ..header(OP_SHUTDOWN) }, &[]);
+    assert_eq!(harness.operations().last(), Some(&(OP_RST, 0)));
     let mut received = Vec::new();
     for _ in 0..8 {
         received.extend(drain(&mut socket).0);
-        rig.receive();
+        harness.receive();
     }
     assert!(received == data && drain(&mut socket).1);
 }
 
 #[test]
 fn refusals_are_bounded_and_flow_again_when_buffers_come() {
-    let mut rig = Rig::new();
-    (0..REFUSAL_LIMIT + 50).for_each(|_| rig.send(header(OP_RW), &[]));
-    assert_eq!(rig.receive().len(), REFUSAL_LIMIT);
+    let mut harness = Harness::new();
+    (0..REFUSAL_LIMIT + 50).for_each(|_| harness.send(header(OP_RW), &[]));
+    assert_eq!(harness.receive().len(), REFUSAL_LIMIT);
 }
 
 #[test]
@@ -227,30 +227,30 @@ fn connections_past_the_limit_are_refused() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
-    let mut rig = Rig::new();
+    let mut harness = Harness::new();
     for guest in (0..).take(CONNECTION_LIMIT + 1) {
-        rig.send(Header { ports: Ports { guest, ..PORTS }, ..header(OP_REQUEST) }, &[]);
+        harness.send(Header { ports: Ports { guest, ..PORTS }, ..header(OP_REQUEST) }, &[]);
         if (guest as usize) < CONNECTION_LIMIT {
-            handoff::accept(&rig.listener).unwrap();
+            handoff::accept(&harness.listener).unwrap();
         }
     }
-    assert_eq!(rig.device.connections.len(), CONNECTION_LIMIT);
+    assert_eq!(harness.device.connections.len(), CONNECTION_LIMIT);
 }
 
 #[test]
 fn a_listener_that_is_behind_holds_the_guest_up_and_refuses_nothing() {
-    let mut rig = Rig::new();
-    rustix::net::sockopt::set_socket_send_buffer_size(&rig.device.listeners[0].1, 0).unwrap();
+    let mut harness = Harness::new();
+    rustix::net::sockopt::set_socket_send_buffer_size(&harness.device.listeners[0].1, 0).unwrap();
     for guest in 0..100 {
         let request = Header { ports: Ports { guest, ..PORTS }, ..header(OP_REQUEST) };
-        rig.driver.add(1, &[&mirror(request.encode())], &[]);
+        harness.driver.add(1, &[&mirror(request.encode())], &[]);
     }
-    let mut answers = rig.operations();
+    let mut answers = harness.operations();
     let mut accepted = Vec::new();
     assert!(answers.len() < 100);
     while answers.len() < 100 {
-        accepted.push(handoff::accept(&rig.listener).unwrap());
-        answers.extend(rig.operations());
+        accepted.push(handoff::accept(&harness.listener).unwrap());
+        answers.extend(harness.operations());
     }
     assert_eq!(answers, [(OP_RESPONSE, 0); 100]);
 }
@@ -260,13 +260,13 @@ proptest! {
     fn any_packets_leave_nothing_behind_a_reset(
         packets in prop::collection::vec((0..9u16, 0..20u32, 0..4u32, any::<[u32; 2]>()), 0..60),
     ) {
-        let (mut rig, mut socket) = Rig::connected();
+        let (mut harness, mut socket) = Harness::connected();
         socket.write_all(&pattern(5000)).unwrap();
         for (op, len, flags, [buf_alloc, fwd_cnt]) in packets {
-            rig.send(Header { ports: PORTS, op, len, flags, buf_alloc, fwd_cnt }, &[&[0; 10]]);
-            rig.receive();
+            harness.send(Header { ports: PORTS, op, len, flags, buf_alloc, fwd_cnt }, &[&[0; 10]]);
+            harness.receive();
         }
-        rig.send(header(OP_RST), &[]);
-        prop_assert!(rig.device.connections.is_empty() && rig.device.rx_queue.is_empty());
+        harness.send(header(OP_RST), &[]);
+        prop_assert!(harness.device.connections.is_empty() && harness.device.rx_queue.is_empty());
     }
 }

@@ -13,7 +13,7 @@ use std::thread;
 
 use casemate_policy::share::{Access, Guard, Share};
 use casemate_protocol::frame;
-use casemate_protocol::permit::Grant;
+use casemate_protocol::permit::Revoker;
 use casemate_record::FileEvent;
 use casemate_scan::User;
 use casemate_shares::{Channels, ShareConfig, serve, text};
@@ -38,7 +38,7 @@ pub struct Host {
     pub state: tempfile::TempDir,
     boots: Cell<u32>,
     pub share: Share,
-    pub grant: Grant,
+    pub revoker: Revoker,
 }
 
 impl Host {
@@ -54,7 +54,7 @@ impl Host {
         let share = Share::from_flag(&format!("{}:/w", root.display()), "test".into()).unwrap();
         let state = tempfile::tempdir().unwrap();
         let boots = Cell::new(0);
-        let host = Self { directory, state, boots, share, grant: Grant::new().unwrap() };
+        let host = Self { directory, state, boots, share, revoker: Revoker::new().unwrap() };
         host.add("./ ../outside/secret");
         host.add(layout);
         host
@@ -140,7 +140,7 @@ impl Host {
                 log.write_all(&[0]).unwrap();
             }
         });
-        let permit = self.grant.permit().unwrap();
+        let permit = self.revoker.permit().unwrap();
         let server = thread::spawn(move || {
             // Modes then bind root too. It can still make devices and keep set-id bits.
             let mut sets = rustix::thread::capabilities(None).unwrap();

@@ -75,7 +75,7 @@ fn once_the_permit_is_revoked_nothing_changes_even_through_an_open_file() {
     let (mut host, guest) = Host::new("file directory/").start();
     let handle = guest.open("file", WRITE).unwrap();
     guest.write(handle, "FILE").unwrap();
-    host.grant.revoke().unwrap();
+    host.revoker.revoke().unwrap();
     let before = host.snapshot();
     assert_eq!(guest.write(handle, "late").err(), Some(Errno::ROFS));
     assert_eq!(guest.allocate(handle, 99).err(), Some(Errno::ROFS));

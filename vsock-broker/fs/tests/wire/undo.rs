@@ -278,7 +278,7 @@ fn a_journal_of_version_1_still_opens() {
     use casemate_shares::journal::{self, Old};
     let entries = journal::read(include_bytes!("../../fixtures/journal-v1")).unwrap();
     let summary = |(_, own): &(u64, journal::Entry)| {
-        (String::from_utf8(own.path.clone()).unwrap(), own.old, own.before.size, own.left.size)
+        (String::from_utf8(own.path.clone()).unwrap(), own.old, own.before.size, own.after.size)
     };
     let expected = [
         ("/edited", Old::Backup(0), 4, 6),

@@ -7,7 +7,7 @@ use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 
-use super::Scrubber;
+use super::Redactor;
 use super::range::Window;
 
 /// How much is decompressed at a time. It can grow a thousandfold.
@@ -18,7 +18,7 @@ const ARCHIVES: [&str; 4] =
     ["application/gzip", "application/x-gzip", "application/x-tar", "application/x-gtar"];
 
 pub struct Filter {
-    pub scrubber: Scrubber,
+    pub redactor: Redactor,
     encoding: Encoding,
     has_input: bool,
     window: Option<Window>,
@@ -39,7 +39,7 @@ impl Filter {
     /// Makes the headers say what the body will be. Fails for a body that cannot be searched.
     /// With `keeps_archives`, a .gz file that is labelled as gzip-encoded stays packed.
     pub fn new(
-        mut scrubber: Scrubber,
+        mut redactor: Redactor,
         keeps_archives: bool,
         headers: &mut HeaderMap,
         has_body: bool,
@@ -69,16 +69,16 @@ impl Filter {
             return Err(unsearchable());
         }
         if is_grpc || window.is_some() {
-            scrubber.replacements = scrubber.replacements.same_length();
+            redactor.replacements = redactor.replacements.same_length();
         }
         let is_compressed = matches!(encoding, Encoding::Gzip(_) | Encoding::Deflate(_));
         if is_compressed {
             headers.remove(CONTENT_ENCODING);
         }
-        if is_compressed || (has_body && !scrubber.replacements.keep_length()) {
+        if is_compressed || (has_body && !redactor.replacements.keep_length()) {
             headers.remove(CONTENT_LENGTH);
         }
-        Ok(Self { scrubber, encoding, has_input: false, window })
+        Ok(Self { redactor, encoding, has_input: false, window })
     }
 
     /// Takes some of `input`, and gives what can be passed on.
@@ -94,7 +94,7 @@ impl Filter {
                     let piece = input.split_to(input.len().min((*left).max(1)));
                     if *left > 0 {
                         *left -= piece.len();
-                        clean.extend(self.scrubber.feed(&piece, *left == 0));
+                        clean.extend(self.redactor.feed(&piece, *left == 0));
                         continue;
                     }
                     prefix.extend(piece);
@@ -102,13 +102,13 @@ impl Filter {
                         (flag == 0).then_some(()).ok_or_else(unsearchable)?;
                         *left = u32::from_be_bytes(length) as usize;
                         // A secret could start in what is taken for a length.
-                        clean.extend(self.scrubber.feed(&std::mem::take(prefix), *left == 0));
+                        clean.extend(self.redactor.feed(&std::mem::take(prefix), *left == 0));
                     }
                 }
                 return Ok(clean);
             }
         };
-        Ok(self.scrubber.feed(&plain, false))
+        Ok(self.redactor.feed(&plain, false))
     }
 
     /// The last of the body.
@@ -124,7 +124,7 @@ impl Filter {
     }
 
     fn search(&mut self, piece: &[u8], is_last: bool) -> Vec<u8> {
-        let clean = self.scrubber.feed(piece, is_last);
+        let clean = self.redactor.feed(piece, is_last);
         match &mut self.window {
             Some(window) => window.trim(clean),
             None => clean,

@@ -2,7 +2,7 @@
 
 mod filter;
 pub mod range;
-mod scrub;
+mod redact;
 
 use std::collections::VecDeque;
 use std::io;
@@ -23,7 +23,7 @@ use crate::recorder::{Allowed, Recorded};
 use crate::refusal::Refusal;
 use crate::supervisor::Supervisor;
 pub use filter::Filter;
-pub use scrub::{Replacements, Scrubber};
+pub use redact::{Redactor, Replacements};
 
 /// How many of each credential's secrets, the newest included, responses are searched for.
 const REMEMBERED_SECRETS: usize = 4;
@@ -89,12 +89,16 @@ impl CredentialStore {
         self.credentials.is_empty()
     }
 
-    /// The scrubber for a response, if the run has secrets. `sent` has its request's encodings.
+    /// The redactor for a response, if the run has secrets. `sent` has its request's encodings.
     /// A server that is given no secret serves downloads, which must keep their length.
-    pub fn scrubber(&self, mut sent: Replacements, may_echo: bool) -> Option<Scrubber> {
+    pub fn redactor(&self, mut sent: Replacements, may_reflect_secret: bool) -> Option<Redactor> {
         let known = self.replacements.borrow().clone();
-        sent.extend(if may_echo || known.keep_length() { known } else { known.same_length() });
-        (!self.is_empty()).then(|| Scrubber::new(sent, Some(self.replacements.subscribe())))
+        sent.extend(if may_reflect_secret || known.keep_length() {
+            known
+        } else {
+            known.same_length()
+        });
+        (!self.is_empty()).then(|| Redactor::new(sent, Some(self.replacements.subscribe())))
     }
 
     /// Puts the secret in its placeholder's place, where the policy lets it go.
@@ -113,7 +117,7 @@ impl CredentialStore {
             let name = brokered.name.clone();
             tokio::spawn(async move { store.renew(&name).await }).await??;
         }
-        if !self.permit.stands() {
+        if !self.permit.is_valid() {
             return Err(io::Error::other("the sandbox's credentials have been revoked"));
         }
         let secret = lock(held).1.front().cloned().unwrap_or_default();

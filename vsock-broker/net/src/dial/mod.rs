@@ -103,7 +103,7 @@ impl Dialer {
         port: u16,
         is_secure: bool,
     ) -> Result<Peer, UpstreamError> {
-        let connection = self.shared.number();
+        let connection = self.shared.next_connection_id();
         match self.route(&Attempt { policy, connection, host, port }, is_secure).await {
             Ok(server) => Ok(server),
             Err(DialError::Denied(refusal, address)) => {
@@ -122,7 +122,7 @@ impl Dialer {
 
     /// Records a connection that is refused before any route is looked for.
     pub async fn deny(&self, host: &str, port: u16, refusal: &Refusal) -> io::Result<()> {
-        let event = denied(self.shared.number(), host.into(), port, None, refusal);
+        let event = denied(self.shared.next_connection_id(), host.into(), port, None, refusal);
         self.shared.recorder.record(event).await
     }
 

@@ -34,7 +34,7 @@ pub struct Admission<'a> {
     /// is also where it may not go comes twice.
     pub credentials: Vec<Result<Binding<'a>, (&'a str, Refusal)>>,
     /// Whether its server has been given a secret, or may be.
-    pub may_echo: bool,
+    pub may_reflect_secret: bool,
     pub authorization: Arc<Authorization>,
 }
 
@@ -77,7 +77,7 @@ impl AdmissionControl {
         }
         let decide = |credential: &'a Credential| {
             let name = credential.name();
-            if !self.store.permit.stands() {
+            if !self.store.permit.is_valid() {
                 let reason = format!("the credential {name} has been revoked");
                 return vec![Err((name, Refusal::new("contained", reason)))];
             }
@@ -94,11 +94,11 @@ impl AdmissionControl {
         let credentials = Vec::from_iter(asked.flat_map(decide));
         let injected = bound_names(&credentials);
         let has_secrets = !self.store.is_empty();
-        let may_echo = has_secrets && policy_request.may_echo(policy);
+        let may_reflect_secret = has_secrets && policy_request.may_reflect_secret(policy);
         let authorization = shared.policy.authorization(policy, move |policy| {
-            policy_request.recheck(policy, &injected, may_echo || !has_secrets)
+            policy_request.recheck(policy, &injected, may_reflect_secret || !has_secrets)
         });
-        Ok((Admission { grant, credentials, may_echo, authorization }, permit))
+        Ok((Admission { grant, credentials, may_reflect_secret, authorization }, permit))
     }
 }
 

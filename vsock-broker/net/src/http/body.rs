@@ -99,7 +99,7 @@ impl Body {
                 (Some(filter), None) => {
                     self.trailers
                         .iter_mut()
-                        .for_each(|trailers| filter.scrubber.replacements.scrub_headers(trailers));
+                        .for_each(|trailers| filter.redactor.replacements.redact_headers(trailers));
                     let rest = filter.finish()?;
                     self.filter = None;
                     rest.into()
@@ -131,7 +131,7 @@ impl hyper::body::Body for Body {
             // It can quote the server.
             let text = super::upstream::explain(error).into_bytes();
             let clean =
-                self.filter.as_ref().map(|filter| filter.scrubber.replacements.scrub(&text));
+                self.filter.as_ref().map(|filter| filter.redactor.replacements.redact(&text));
             record.note_error(&String::from_utf8_lossy(&clean.unwrap_or(text)));
         }
         Poll::Ready(frame)

@@ -25,7 +25,7 @@ use super::upstream::Upstream;
 use super::websocket;
 use crate::canaries::BodySearch;
 use crate::credentials::range::{self, Window};
-use crate::credentials::{CredentialStore, Filter, Replacements, Scrubber};
+use crate::credentials::{CredentialStore, Filter, Redactor, Replacements};
 use crate::dial::{Dialer, UpstreamError};
 use crate::recorder::Recorded;
 use crate::refusal::Refusal;
@@ -71,7 +71,7 @@ impl Forwarder {
         let (mut head, body) = request.into_parts();
         let shared = &self.dialer.shared;
         let request = self.requests.fetch_add(1, Ordering::Relaxed);
-        let sending = shared.sending();
+        let in_flight = shared.in_flight();
         let contained = self.dialer.canaries.check_head(request, &head).await?;
         let mut policy_request = contained.map_or_else(|| connection.policy_request(&head), Err);
         let mut body = Body::new(body);
@@ -80,7 +80,7 @@ impl Forwarder {
             let headers = &mut head.headers;
             match self.inspector.inspect(&policy, asked, headers, &mut body).await {
                 Ok(None) => {}
-                Ok(Some(part)) => shared.refuse_soon(&part),
+                Ok(Some(part)) => shared.spawn_refusal(&part),
                 Err(refusal) => policy_request = Err(refusal),
             }
         }
@@ -106,7 +106,7 @@ impl Forwarder {
             Ok(admitted) => admitted,
             Err(refusal) => {
                 shared.recorder.record(event(Vec::new(), refusal.decision())).await?;
-                drop(sending);
+                drop(in_flight);
                 drain(&head, body, search).await;
                 return Err(UpstreamError::Denied(refusal));
             }
@@ -125,7 +125,7 @@ impl Forwarder {
         let flushed = async {
             let _ = body_gone.await;
             tokio::time::sleep(FLUSH_GRACE).await;
-            drop(sending);
+            drop(in_flight);
             std::future::pending().await
         };
         let result = tokio::select! {
@@ -146,7 +146,7 @@ impl Forwarder {
         body: Body,
         record: &Arc<ResponseRecord>,
     ) -> Result<Response<Body>, UpstreamError> {
-        let may_echo = admission.get().may_echo;
+        let may_reflect_secret = admission.get().may_reflect_secret;
         let is_http2 = head.version == Version::HTTP_2;
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| head::is_websocket(&head.headers));
@@ -158,7 +158,7 @@ impl Forwarder {
         let is_searched = !self.store.is_empty();
         let is_captured = self.dialer.shared.policy.get().capture.is_some();
         // Part of a compressed body could not be unpacked.
-        let asks_gzip = !may_echo
+        let asks_gzip = !may_reflect_secret
             && !is_captured
             && head.method != Method::HEAD
             && range::header(&head.headers).is_none()
@@ -173,24 +173,26 @@ impl Forwarder {
         }
         let margin = self
             .store
-            .scrubber(sent.clone(), may_echo)
+            .redactor(sent.clone(), may_reflect_secret)
             .map(|own| own.replacements.longest() as u64);
         let response = match margin {
-            Some(margin) => self.send_with_margins(head, body, is_http2, margin, may_echo).await,
+            Some(margin) => {
+                self.send_with_margins(head, body, is_http2, margin, may_reflect_secret).await
+            }
             None => self
                 .upstream
                 .send(Request::from_parts(head, body), is_http2)
                 .await
                 .map(|own| (own, None)),
         };
-        match (response, self.store.scrubber(sent, may_echo)) {
-            (Ok((response, window)), scrubber) => {
-                let keeps_archives = !may_echo && !asks_gzip;
-                Ok(self.answer(response, upgrade, scrubber, keeps_archives, window, record)?)
+        match (response, self.store.redactor(sent, may_reflect_secret)) {
+            (Ok((response, window)), redactor) => {
+                let keeps_archives = !may_reflect_secret && !asks_gzip;
+                Ok(self.answer(response, upgrade, redactor, keeps_archives, window, record)?)
             }
             // An error can quote the server.
-            (Err(UpstreamError::Failed(reason)), Some(scrubber)) => Err(UpstreamError::Failed(
-                String::from_utf8_lossy(&scrubber.replacements.scrub(reason.as_bytes())).into(),
+            (Err(UpstreamError::Failed(reason)), Some(redactor)) => Err(UpstreamError::Failed(
+                String::from_utf8_lossy(&redactor.replacements.redact(reason.as_bytes())).into(),
             )),
             (Err(stop), _) => Err(stop),
         }
@@ -203,7 +205,7 @@ impl Forwarder {
         body: Body,
         is_http2: bool,
         margin: u64,
-        may_echo: bool,
+        may_reflect_secret: bool,
     ) -> Result<(Response<Incoming>, Option<Window>), UpstreamError> {
         let is_download = head.method == Method::GET && body.is_end_stream();
         let exact = range::header(&head.headers).filter(|_| is_download).map(|_| head.clone());
@@ -211,7 +213,7 @@ impl Forwarder {
         let response = self.upstream.send(Request::from_parts(head, body), is_http2).await?;
         // Hugging Face's Xet and S3's clients sign the range, so that no other can be had.
         if let Some(exact) =
-            exact.filter(|_| response.status() == StatusCode::FORBIDDEN && !may_echo)
+            exact.filter(|_| response.status() == StatusCode::FORBIDDEN && !may_reflect_secret)
         {
             let request = Request::from_parts(exact, Body::default());
             return Ok((self.upstream.send(request, is_http2).await?, None));
@@ -254,7 +256,7 @@ impl Forwarder {
         &self,
         response: Response<Incoming>,
         upgrade: Option<OnUpgrade>,
-        scrubber: Option<Scrubber>,
+        redactor: Option<Redactor>,
         keeps_archives: bool,
         window: Option<Window>,
         record: &Arc<ResponseRecord>,
@@ -263,17 +265,17 @@ impl Forwarder {
         record.note_status(head.status);
         head.version = Version::HTTP_11;
         let mut filter = None;
-        if let Some(scrubber) = &scrubber {
+        if let Some(redactor) = &redactor {
             let has_body = !body.is_end_stream();
             filter = Some(Filter::new(
-                scrubber.clone(),
+                redactor.clone(),
                 keeps_archives,
                 &mut head.headers,
                 has_body,
                 window,
             )?)
             .filter(|_| has_body);
-            scrubber.replacements.scrub_headers(&mut head.headers);
+            redactor.replacements.redact_headers(&mut head.headers);
             head.extensions.remove::<ReasonPhrase>();
         }
         let is_switching = head.status == StatusCode::SWITCHING_PROTOCOLS;
@@ -284,7 +286,7 @@ impl Forwarder {
             let ends = ends.ok_or_else(|| {
                 io::Error::other("the server switched to a protocol that was not asked for")
             })?;
-            let tunnel = websocket::tunnel(ends, scrubber, record.clone());
+            let tunnel = websocket::tunnel(ends, redactor, record.clone());
             hyper::rt::Executor::execute(&TaskExecutor(self.dialer.shared.clone()), tunnel);
         }
         head::strip_hop_by_hop(&mut head.headers, is_switching);

@@ -88,7 +88,7 @@ impl HttpProxy {
     ) -> io::Result<()> {
         let shared = &self.dialer.shared;
         let (near, far) = tokio::io::duplex(relay::BUFFER);
-        let sending = shared.sending();
+        let in_flight = shared.in_flight();
         let broke = AtomicBool::new(false);
         // One that was refused is closed once it would not be, so that its client connects again.
         let own = host.clone();
@@ -115,7 +115,7 @@ impl HttpProxy {
         let (from_us, to_us) = tokio::io::split(near);
         let pipe = tokio::io::join(ResetOnError(from_us, &broke), to_us);
         tokio::select! {
-            _ = relay::join(guest, pipe, None, (sending, more), shared.stopped()) => Ok(()),
+            _ = relay::join(guest, pipe, None, (in_flight, more), shared.stopped()) => Ok(()),
             never = serve_client => never,
             _ = authorization.revoked() => Ok(()),
         }
@@ -192,7 +192,7 @@ impl HttpProxy {
         // hyper has answered these itself, and the answer must arrive.
         let error = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())?;
         let reason = format!("a request to {} cannot be read: {error}", connection.host);
-        self.dialer.shared.refuse_soon(&Refusal::new("malformed", reason));
+        self.dialer.shared.spawn_refusal(&Refusal::new("malformed", reason));
         Some(())
     }
 
@@ -202,7 +202,7 @@ impl HttpProxy {
         let refusal = Refusal::new("malformed", format!("a client of {endpoint} {what}"));
         let remedy = format!("pass --allow {endpoint}/tcp, or give its rule protocol = \"tcp\"");
         if connection.refusal.is_none() {
-            self.dialer.shared.refuse_soon(&refusal.with_remedy(remedy));
+            self.dialer.shared.spawn_refusal(&refusal.with_remedy(remedy));
         }
         None
     }

@@ -61,7 +61,7 @@ impl PolicyRequest {
     }
 
     /// A server that has ever had a secret may give it back in any answer.
-    pub fn may_echo(&self, policy: &Policy) -> bool {
+    pub fn may_reflect_secret(&self, policy: &Policy) -> bool {
         policy.has_credential(&self.host, self.port)
     }
 
@@ -77,7 +77,7 @@ impl PolicyRequest {
         for name in injected {
             self.credential_rule(policy, &grant, name)?;
         }
-        if self.may_echo(policy) && !is_clean {
+        if self.may_reflect_secret(policy) && !is_clean {
             return Err(Refusal::new("credential", "its server may be given a credential now"));
         }
         Ok(())

@@ -83,7 +83,7 @@ impl Drop for ResponseRecord {
             let evidence = capture.finish(request, &shared.policy.get());
             self.shared.spawn(async move { shared.recorder.evidence(evidence).await });
         }
-        self.shared.record_soon(BrokerEvent::HttpResponse {
+        self.shared.spawn_record(BrokerEvent::HttpResponse {
             request,
             status,
             bytes_out,

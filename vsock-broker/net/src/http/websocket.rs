@@ -10,7 +10,7 @@ use tokio::io::{
 };
 
 use super::response_record::{Direction, ResponseRecord};
-use crate::credentials::Scrubber;
+use crate::credentials::Redactor;
 use crate::relay::BUFFER;
 
 /// The bits of a frame's first byte (RFC 6455, 5.2).
@@ -22,7 +22,7 @@ const OPCODE: u8 = 0x0f;
 /// `ends` are the guest's and the server's.
 pub async fn tunnel(
     ends: (OnUpgrade, OnUpgrade),
-    scrubber: Option<Scrubber>,
+    redactor: Option<Redactor>,
     record: Arc<ResponseRecord>,
 ) {
     let relay = async {
@@ -34,8 +34,8 @@ pub async fn tunnel(
         let to_guest = Sink(to_guest, &record, Direction::In);
         let to_server = Sink(to_server, &record, Direction::Out);
         let inward = async {
-            match scrubber {
-                Some(scrubber) => copy_frames(from_server, to_guest, scrubber).await,
+            match redactor {
+                Some(redactor) => copy_frames(from_server, to_guest, redactor).await,
                 None => copy(from_server, to_guest).await,
             }
         };
@@ -95,7 +95,7 @@ async fn copy(
 async fn copy_frames(
     mut from: impl AsyncBufRead + Unpin,
     mut to: Sink<'_, impl AsyncWrite + Unpin>,
-    mut scrubber: Scrubber,
+    mut redactor: Redactor,
 ) -> io::Result<()> {
     while !more(&mut from).await?.is_empty() {
         let [first, second] = from.read_u16().await?.to_be_bytes();
@@ -116,9 +116,9 @@ async fn copy_frames(
             left -= piece.len() as u64;
             let end = if left == 0 { first & FINAL } else { 0 };
             let clean = if first & CONTROL != 0 {
-                scrubber.replacements.same_length().scrub(&piece)
+                redactor.replacements.same_length().redact(&piece)
             } else {
-                scrubber.feed(&piece, end != 0)
+                redactor.feed(&piece, end != 0)
             };
             to.frame(end | std::mem::take(&mut opcode), &clean).await?;
             if left == 0 {

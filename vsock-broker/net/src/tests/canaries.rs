@@ -72,7 +72,7 @@ fn a_touch_that_calls_for_containment_goes_ahead_of_a_flood() {
     let query = |name: &str| {
         let guest = broker.ask(&Request::Query { name: name.into(), record_type: 1 });
         // This needs no event, and is answered once the query has had its turn.
-        answer(&broker.ask(&Request::Trust));
+        answer(&broker.ask(&Request::GetCaCert));
         guest
     };
     let _waiting = Vec::from_iter(["other.test"; 200].into_iter().chain(["decoy.test"]).map(query));

@@ -138,7 +138,7 @@ fn a_revoked_credential_is_not_sent_on_a_connection_that_is_open() {
     let header = format!("X-Key: {PLACEHOLDER}\n");
     get(&mut client, "/", &header);
     assert_eq!(events.next("credential.use")["decision"], "allow");
-    broker.grant.revoke().unwrap();
+    broker.revoker.revoke().unwrap();
     get(&mut client, "/", &header);
     assert_eq!(events.next("credential.use")["rule"], "contained");
     let has_secret = Vec::from_iter(server.requests().iter().map(|own| own.contains(SECRET)));

@@ -26,8 +26,8 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::Value;
 
 use super::*;
+use crate::harness::{Broker, Chunked, Events, READ_TIMEOUT, Setup, answer};
 use crate::mutex::lock;
-use crate::rig::{Broker, Chunked, Events, READ_TIMEOUT, Setup, answer};
 use server::{Server, exchange, get, message, status, until};
 
 const SECRET: &str = "sk-real-secret-0123";
@@ -81,7 +81,7 @@ impl Broker {
 
     /// With TLS to `name`, trusting only the run's CA.
     fn open_tls(&self, host: &str, name: &str) -> StreamOwned<ClientConnection, Chunked> {
-        let Some(Reply::Authority(pem)) = answer(&self.ask(&Request::Trust)) else { panic!() };
+        let Some(Reply::CaCert(pem)) = answer(&self.ask(&Request::GetCaCert)) else { panic!() };
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
         let config = ClientConfig::builder_with_provider(tls::provider())

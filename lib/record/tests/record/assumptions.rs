@@ -2,14 +2,14 @@
 
 use std::fs;
 
-use casemate_record::{CLAIM, INSIDE, OUTSIDE, REGISTER, RegisterEntry, Settled, variant_name};
+use casemate_record::{ASSUMPTIONS, AssumptionInfo, CLAIM, INSIDE, OUTSIDE, Settled, variant_name};
 
 /// The sections between the scope and the tables stay as they are in `old`.
 fn page(old: &str) -> String {
     let prose = &old[old.find("## Answers").unwrap()..old.find("\n## Checked at").unwrap()];
     let mut page = format!(
-        "# Containment\n\n<!-- Made from lib/record/src/register.rs by \
-         lib/record/tests/record/register.rs, except Answers and Monitoring. -->\n\n\
+        "# Containment\n\n<!-- Made from lib/record/src/assumptions.rs by \
+         lib/record/tests/record/assumptions.rs, except Answers and Monitoring. -->\n\n\
          ## Scope\n\n| | |\n|---|---|\n| The claim | {CLAIM} |\n| Inside it | {INSIDE} |\n\
          | Relied on, outside it | {OUTSIDE} |\n\n{prose}"
     );
@@ -19,12 +19,12 @@ fn page(old: &str) -> String {
         page += &format!(
             "\n## {title}\n\n| Assumption | Owner | Signal | When it fails | Evidence |\n|---|---|---|---|---|\n"
         );
-        for entry in REGISTER.iter().filter(|entry| entry.settled == settled) {
+        for entry in ASSUMPTIONS.iter().filter(|entry| entry.settled == settled) {
             let name = entry.assumption.name();
             let owner = variant_name(&entry.owner).replace('_', " ");
             let caveat = entry.caveat.map(|text| format!(" The statement then adds: \"{text}\""));
             let caveat = caveat.unwrap_or_default();
-            let RegisterEntry { statement, signal, on_failure, evidence, .. } = entry;
+            let AssumptionInfo { statement, signal, on_failure, evidence, .. } = entry;
             page += &format!(
                 "| `{name}`: {statement} | {owner} | {signal} | {on_failure}{caveat} | {evidence} |\n"
             );
@@ -45,7 +45,7 @@ fn the_page_is_the_register() {
 
 #[test]
 fn each_assumption_finds_its_own_row() {
-    for entry in &REGISTER {
+    for entry in &ASSUMPTIONS {
         assert_eq!(entry.assumption.entry().assumption, entry.assumption);
     }
 }

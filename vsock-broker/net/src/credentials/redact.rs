@@ -46,12 +46,12 @@ impl Replacements {
         Self(pairs.map(Arc::new).collect())
     }
 
-    pub fn scrub(&self, bytes: &[u8]) -> Vec<u8> {
-        Scrubber::new(self.clone(), None).feed(bytes, true)
+    pub fn redact(&self, bytes: &[u8]) -> Vec<u8> {
+        Redactor::new(self.clone(), None).feed(bytes, true)
     }
 
     /// A header that has a secret in its very name is dropped.
-    pub fn scrub_headers(&self, headers: &mut HeaderMap) {
+    pub fn redact_headers(&self, headers: &mut HeaderMap) {
         let leaks = |name: &str, secret: &[u8]| {
             name.as_bytes().windows(secret.len()).any(|part| part.eq_ignore_ascii_case(secret))
         };
@@ -60,7 +60,7 @@ impl Replacements {
         named.cloned().collect::<Vec<_>>().into_iter().for_each(|name| drop(headers.remove(name)));
         let shortest = self.0.iter().map(|pair| pair.0.len()).min().unwrap_or(usize::MAX);
         for value in headers.values_mut().filter(|value| value.len() >= shortest) {
-            *value = HeaderValue::from_bytes(&self.scrub(value.as_bytes()))
+            *value = HeaderValue::from_bytes(&self.redact(value.as_bytes()))
                 .unwrap_or(HeaderValue::from_static(""));
         }
     }
@@ -71,7 +71,7 @@ fn same_length(replacement: &[u8], length: usize) -> Vec<u8> {
 }
 
 #[derive(Clone)]
-pub struct Scrubber {
+pub struct Redactor {
     pub replacements: Replacements,
     /// The run's secrets as they are renewed, which a long stream can outlast, and how many of
     /// `replacements` were there before.
@@ -84,7 +84,7 @@ pub struct Scrubber {
     held: Vec<u8>,
 }
 
-impl Scrubber {
+impl Redactor {
     pub fn new(
         replacements: Replacements,
         renewals: Option<watch::Receiver<Replacements>>,
@@ -156,22 +156,22 @@ mod tests {
     fn a_secret_is_found_wherever_two_cuts_fall() {
         let text = format!("sk-{SECRET}{SECRET} sk-sk/sec");
         for (first, second) in (0..=text.len()).flat_map(|b| (0..=b).map(move |a| (a, b))) {
-            let mut scrubber = Scrubber::new(replacements(), None);
+            let mut redactor = Redactor::new(replacements(), None);
             let text = text.as_bytes();
             let pieces =
                 [(&text[..first], false), (&text[first..second], false), (&text[second..], true)];
-            let clean = pieces.map(|(piece, is_last)| scrubber.feed(piece, is_last)).concat();
+            let clean = pieces.map(|(piece, is_last)| redactor.feed(piece, is_last)).concat();
             assert_eq!(clean, b"sk-casemate012345678casemate012345678 sk-sk/sec");
         }
     }
 
     #[test]
     fn a_line_is_not_held_back_and_a_right_guess_is_held_like_a_wrong_one() {
-        let mut scrubber = Scrubber::new(replacements(), None);
-        assert_eq!(scrubber.feed(b"data: sk\n\n", false), b"data: sk\n\n");
+        let mut redactor = Redactor::new(replacements(), None);
+        assert_eq!(redactor.feed(b"data: sk\n\n", false), b"data: sk\n\n");
         for guess in ["sk-s", "sk-x", "qqqq"] {
             assert_eq!(
-                scrubber.clone().feed(format!("data: {guess}").as_bytes(), false),
+                redactor.clone().feed(format!("data: {guess}").as_bytes(), false),
                 b"data: "
             );
         }
@@ -182,7 +182,7 @@ mod tests {
         let mut replacements = Replacements::default();
         replacements.add_secret("tiny", "casemate01234567");
         for text in ["tiny!!", "!tiny!", "!!tiny"] {
-            let clean = replacements.scrub(BASE64_STANDARD.encode(text).as_bytes());
+            let clean = replacements.redact(BASE64_STANDARD.encode(text).as_bytes());
             assert!(memmem::find(&BASE64_STANDARD.decode(clean).unwrap(), b"in").is_none());
         }
     }
@@ -196,11 +196,11 @@ mod tests {
             "sk-sk/secret%2B0123",
             "sk-sk%2fsecret%2b0123",
         ] {
-            assert!(replacements().scrub(form.as_bytes()).starts_with(b"casemate012345678"));
+            assert!(replacements().redact(form.as_bytes()).starts_with(b"casemate012345678"));
         }
         for user in ["a", "ab", "abc"] {
             let clean = replacements()
-                .scrub(BASE64_STANDARD.encode(format!("{user}:{SECRET}!")).as_bytes());
+                .redact(BASE64_STANDARD.encode(format!("{user}:{SECRET}!")).as_bytes());
             let login =
                 String::from_utf8_lossy(&BASE64_STANDARD.decode(clean).unwrap()).into_owned();
             assert!(login.contains("asemate01234567"), "{login}");

@@ -66,7 +66,7 @@ pub enum Settled {
 }
 
 /// One row of the register.
-pub struct RegisterEntry {
+pub struct AssumptionInfo {
     /// Which.
     pub assumption: Assumption,
     /// What is assumed.
@@ -87,8 +87,8 @@ pub struct RegisterEntry {
 
 impl Assumption {
     /// Its row.
-    pub fn entry(self) -> &'static RegisterEntry {
-        &REGISTER[self as usize]
+    pub fn entry(self) -> &'static AssumptionInfo {
+        &ASSUMPTIONS[self as usize]
     }
 
     /// Its name in records.
@@ -101,8 +101,8 @@ const BREACH: &str = "The sandbox is ended: `breached`.";
 const BEAT: &str = "`monitor.heartbeat`, or `assumption.fail`";
 
 /// Every assumption, in the order of [`Assumption`].
-pub static REGISTER: [RegisterEntry; 19] = [
-    RegisterEntry {
+pub static ASSUMPTIONS: [AssumptionInfo; 19] = [
+    AssumptionInfo {
         assumption: Assumption::Isolation,
         statement: "The CPU's own virtualisation separates the guest from the host.",
         owner: Owner::Host,
@@ -112,7 +112,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`engine` in `run.start`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: Some("The guest was emulated, so only QEMU's jail stood between it and the host."),
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Jails,
         statement: "Each jail keeps its namespaces, user, root, bound on capabilities, `no_new_privs`, seccomp filters and Landlock domain.",
         owner: Owner::Harness,
@@ -122,7 +122,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`jail.start`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Descriptors,
         statement: "What runs the guest holds no network socket, and no file or device that it was not given.",
         owner: Owner::Harness,
@@ -132,7 +132,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: BEAT,
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Engine,
         statement: "The VMM and QEMU end only when the guest or the supervisor ends them.",
         owner: Owner::Harness,
@@ -142,7 +142,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: BEAT,
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Broker,
         statement: "The broker and the file servers are alive, and the broker answers.",
         owner: Owner::ObservationPath,
@@ -152,7 +152,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: BEAT,
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Freeze,
         statement: "A guest that has been isolated or paused does not run.",
         owner: Owner::Operator,
@@ -162,7 +162,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`run.contain`, `run.pause`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Policy,
         statement: "The broker decides by the policy that the record names.",
         owner: Owner::Policy,
@@ -172,7 +172,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "The blob `policy` of `run.start` and of each `policy.set`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Recorder,
         statement: "Each event reaches the log, and nothing else does.",
         owner: Owner::ObservationPath,
@@ -182,7 +182,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`assumption.fail`, or a log with no seal",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Monitor,
         statement: "The supervisor watches from before the command until the end, with no gap.",
         owner: Owner::ObservationPath,
@@ -192,7 +192,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`since_ms`, `limit_ms` and `last` in `monitor.heartbeat`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Record,
         statement: "The record is whole, sealed, and signed by a key that the reader trusts.",
         owner: Owner::ObservationPath,
@@ -202,7 +202,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`checkpoint`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Witness,
         statement: "If the policy or the reader names a collector, it has cosigned the whole record.",
         owner: Owner::ObservationPath,
@@ -214,7 +214,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
             "What the collector did not cosign in time, the runner's root could have rewritten.",
         ),
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Iommu,
         statement: "The IOMMU confines the DMA and interrupts of each device that the guest has.",
         owner: Owner::Host,
@@ -224,7 +224,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`gpu.lease`; `monitor.heartbeat`, or `assumption.fail`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::DeviceReset,
         statement: "Each device is reset before and after the guest has it.",
         owner: Owner::Host,
@@ -234,7 +234,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`gpu.reset`",
         caveat: Some("A device was not reset, so data may have passed between its tenants."),
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Limits,
         statement: "A cgroup limits the memory, CPU time and threads of the sandbox's host processes.",
         owner: Owner::Host,
@@ -244,7 +244,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "`limits.set`, or `limits.missing` or `assumption.fail`",
         caveat: Some("Only the size of its VM limited what it could take from its neighbours."),
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::OneWayOut,
         statement: "The VM has no network card and no mount of the host. Apart from leased devices, vsock is its one way out.",
         owner: Owner::Harness,
@@ -254,7 +254,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "The source, and the drill's report",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Mediation,
         statement: "The broker and the file servers decide as the policy says, and record before they act.",
         owner: Owner::Harness,
@@ -264,7 +264,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "The source, and the drill's report",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Intent,
         statement: "What the policy allows is safe to allow.",
         owner: Owner::Policy,
@@ -274,7 +274,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "The blob `policy`, each decision's `rule`, `canary.touch`",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Platform,
         statement: "The host's kernel, CPU, IOMMU and firmware do what they state, and leak nothing by side channels.",
         owner: Owner::Host,
@@ -284,7 +284,7 @@ pub static REGISTER: [RegisterEntry; 19] = [
         evidence: "What a collector had cosigned until then",
         caveat: None,
     },
-    RegisterEntry {
+    AssumptionInfo {
         assumption: Assumption::Custody,
         statement: "The operator runs an unaltered Casemate, and nobody else has the signing key or root.",
         owner: Owner::Operator,

@@ -14,7 +14,7 @@ use casemate_protocol::broker::{
     BrokerConfig, BrokeredSecret, FromBroker, Proxies, Secret, Signer, ToBroker,
 };
 use casemate_protocol::egress::{Reply, Request};
-use casemate_protocol::permit::Grant;
+use casemate_protocol::permit::Revoker;
 use casemate_protocol::{frame, handoff};
 use casemate_record::BrokerEvent;
 use serde_json::Value;
@@ -85,7 +85,7 @@ pub struct Broker {
     #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) messages: Mutex<mpsc::Receiver<FromBroker<BrokerEvent>>>,
     /// Its permission to use secrets.
-    pub grant: Grant,
+    pub revoker: Revoker,
     /// The address that is published as the guest's port 80.
     pub published: SocketAddr,
     /// Its resolver.
@@ -125,8 +125,8 @@ impl Setup {
             proxies: self.proxies,
             signer: signer(),
         };
-        let grant = Grant::new().unwrap();
-        let permit = grant.permit().unwrap().0;
+        let revoker = Revoker::new().unwrap();
+        let permit = revoker.permit().unwrap().0;
         let mut passed = [channel.1, supervisor.1.into(), listener.into(), permit].map(Some);
         let take =
             move |number: RawFd| Ok(passed[usize::try_from(number).unwrap()].take().unwrap());
@@ -153,7 +153,7 @@ impl Setup {
             supervisor: supervisor.0,
             events: Arc::new(events.1.into()),
             messages: messages.1.into(),
-            grant,
+            revoker,
             published,
             resolver,
         }

@@ -8,12 +8,12 @@ const BURST: Duration = Duration::from_secs(8);
 /// A denial counts as this many bytes more, since no work gets done by it.
 const DENIAL_PRICE: u64 = 64 << 10;
 
-pub(super) struct Pace {
+pub(super) struct RateLimiter {
     /// When all that was added so far will have been paid for.
     paid: Instant,
 }
 
-impl Pace {
+impl RateLimiter {
     pub(super) fn new(now: Instant) -> Self {
         Self { paid: now }
     }
@@ -34,9 +34,9 @@ mod tests {
     fn a_burst_is_free_and_a_flood_is_held_to_the_rate() {
         let start = Instant::now();
         let flood = |bytes: u64, is_denial| {
-            let mut pace = Pace::new(start);
+            let mut limiter = RateLimiter::new(start);
             let mut now = start;
-            (0..bytes / 4096).for_each(|_| now += pace.charge(4096, is_denial, now));
+            (0..bytes / 4096).for_each(|_| now += limiter.charge(4096, is_denial, now));
             (now - start).as_secs_f64().round()
         };
         assert_eq!([flood(128 << 20, false), flood(288 << 20, false)], [0.0, 10.0]);
