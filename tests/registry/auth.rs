@@ -152,7 +152,11 @@ fn a_password_does_not_follow_a_redirect_to_another_server() {
     let registry = with_passwords();
     let user = User::new();
     let address = registry.address.clone();
+    // It redirects once more, within itself.
     let storage = Server::start(move |request, mut client| {
+        if let Some(target) = request.target.strip_prefix("/first") {
+            return respond(client, &format!("302 Found\r\nLocation: {target}"), "");
+        }
         let request = request.with_header(&format!("Authorization: Basic {}", encoded(PASSWORD)));
         client.write_all(&request.forward(&address)?)
     });
@@ -161,7 +165,11 @@ fn a_password_does_not_follow_a_redirect_to_another_server() {
         if !is_layer(&answer) {
             return client.write_all(&answer);
         }
-        respond(client, &format!("307 Moved\r\nLocation: http://{elsewhere}{}", request.target), "")
+        respond(
+            client,
+            &format!("307 Moved\r\nLocation: http://{elsewhere}/first{}", request.target),
+            "",
+        )
     });
     log_in(&user, &proxy.address, json!({ "auth": encoded(PASSWORD) }));
     user.pull(&proxy.name("agent"));
@@ -169,7 +177,7 @@ fn a_password_does_not_follow_a_redirect_to_another_server() {
         .requests("/blobs/")
         .into_iter()
         .map(|request| request.header("authorization").is_some());
-    assert_eq!(given.collect::<Vec<_>>(), [false; 3]);
+    assert_eq!(given.collect::<Vec<_>>(), [false; 6]);
 }
 
 /// A server that sends every client to the token server at `realm`.

@@ -71,7 +71,7 @@ impl Registry {
 
     async fn try_manifest(&self, reference: &str) -> Result<Vec<u8>, Failure> {
         let request = self.get(&format!("manifests/{reference}")).await?;
-        let response = request.header(ACCEPT, MANIFEST_TYPES).send().await?;
+        let response = transport::send(request.header(ACCEPT, MANIFEST_TYPES)).await?;
         let claimed = response.headers().get("Docker-Content-Digest");
         let claimed =
             claimed.and_then(|text| Digest::try_from(text.to_str().ok()?.to_owned()).ok());
@@ -129,7 +129,7 @@ impl Registry {
         if download.length > 0 {
             request = request.header(RANGE, format!("bytes={}-", download.length));
         }
-        let mut response = request.send().await?;
+        let mut response = transport::send(request).await?;
         match response.status() {
             StatusCode::PARTIAL_CONTENT => {}
             StatusCode::OK => *download = Download::default(),

@@ -62,10 +62,6 @@ impl From<reqwest::Error> for Failure {
             ));
         }
         let cause = cause.context(format!("no answer from {host}"));
-        if error.is_builder() || error.is_redirect() {
-            Self::Permanent(cause)
-        } else {
-            Self::Transient(cause)
-        }
+        if error.is_builder() { Self::Permanent(cause) } else { Self::Transient(cause) }
     }
 }

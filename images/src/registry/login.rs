@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::credentials::{Credentials, Secret};
 use super::failure::{Failure, tls_error};
-use super::transport::{document, is_loopback};
+use super::transport::{document, is_loopback, send};
 use crate::name::DOCKER_HUB;
 
 /// The API's root, and what the registry takes for authorization there.
@@ -64,13 +64,13 @@ async fn ping(http: &Client, registry: &str) -> Result<(Url, Response), Failure>
         url.context("the registry's address is not valid").map_err(Failure::Permanent)
     };
     let mut url = root("https")?;
-    let sent = http.get(url.clone()).send().await;
+    let sent = send(http.get(url.clone())).await;
     let tls_error = sent.as_ref().err().and_then(|error| tls_error(error));
     let lacks_tls = matches!(tls_error, Some(rustls::Error::InvalidMessage(_)));
     let response = match sent.map_err(Failure::from) {
         Err(Failure::Transient(_)) if is_loopback(&url) => {
             url = root("http")?;
-            http.get(url.clone()).send().await?
+            send(http.get(url.clone())).await?
         }
         Err(Failure::Transient(_)) if lacks_tls => {
             let why = anyhow!("it does not speak TLS, and plain HTTP is only for loopback");
@@ -118,7 +118,7 @@ async fn token(
         }
         Secret::None | Secret::Access(_) => http.get(realm).query(&fields),
     };
-    let response = request.send().await?;
+    let response = send(request).await?;
     // This is how OAuth refuses a refresh token.
     if response.status() == StatusCode::BAD_REQUEST {
         return Err(Failure::Unauthorized);

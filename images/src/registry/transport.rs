@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use reqwest::{Certificate, NoProxy, Proxy, Response, Url};
+use reqwest::header::{AUTHORIZATION, LOCATION};
+use reqwest::redirect::Policy;
+use reqwest::{Certificate, NoProxy, Proxy, RequestBuilder, Response, Url};
 
 use super::failure::Failure;
 use crate::environment::{certificate_directories, env_var};
@@ -17,6 +19,7 @@ const USER_AGENT: &str = concat!("casemate/", env!("CARGO_PKG_VERSION"));
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// As in Go, these never go through a proxy, where they would mean another machine.
 const LOOPBACK: &str = "localhost,127.0.0.0/8,::1";
+const REDIRECT_LIMIT: usize = 10;
 
 pub(super) fn client(registry: &str) -> Result<reqwest::Client> {
     // This fails only if there is a provider already.
@@ -27,7 +30,7 @@ pub(super) fn client(registry: &str) -> Result<reqwest::Client> {
         let seconds = seconds.context("CASEMATE_PULL_TIMEOUT must be a number of seconds");
         seconds.map(|seconds| Duration::from_secs(seconds.into()))
     })?;
-    let mut client = reqwest::Client::builder().user_agent(USER_AGENT);
+    let mut client = reqwest::Client::builder().user_agent(USER_AGENT).redirect(Policy::none());
     client = client.connect_timeout(timeout).read_timeout(timeout);
 
     let proxy_url = |name| env_var(name).or_else(|| env_var("ALL_PROXY"));
@@ -51,6 +54,30 @@ pub(super) fn client(registry: &str) -> Result<reqwest::Client> {
     }
     let client = client.build().map_err(|error| Failure::cause(&error));
     client.context("cannot set up TLS: install the package ca-certificates, or check SSL_CERT_FILE")
+}
+
+/// Follows redirects, and takes no credential to another origin. reqwest's own policy drops the header
+/// for one hop only, and so would send it when a CDN redirects within itself.
+pub(super) async fn send(request: RequestBuilder) -> reqwest::Result<Response> {
+    let (http, request) = request.build_split();
+    let mut request = request?;
+    for _ in 0..REDIRECT_LIMIT {
+        let Some(copy) = request.try_clone() else { break };
+        let response = http.execute(copy).await?;
+        let location =
+            response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+        let next = location.and_then(|own| request.url().join(own.to_str().ok()?).ok());
+        let Some(next) = next else { return Ok(response) };
+        if next.origin() != request.url().origin() {
+            // The only body is a form with a refresh token.
+            if request.body().is_some() {
+                return Ok(response);
+            }
+            request.headers_mut().remove(AUTHORIZATION);
+        }
+        *request.url_mut() = next;
+    }
+    http.execute(request).await
 }
 
 /// The body of a manifest or of a token server's answer.
