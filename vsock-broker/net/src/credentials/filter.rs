@@ -111,6 +111,12 @@ impl Filter {
         Ok(self.redactor.feed(&plain, false))
     }
 
+    /// A digest among them could describe more than the guest's range.
+    pub fn trailers(&self, mut trailers: HeaderMap) -> Option<HeaderMap> {
+        self.redactor.replacements.redact_headers(&mut trailers);
+        self.window.is_none().then_some(trailers)
+    }
+
     /// The last of the body.
     pub fn finish(&mut self) -> io::Result<Vec<u8>> {
         let rest = match std::mem::replace(&mut self.encoding, Encoding::Plain) {
@@ -141,4 +147,26 @@ fn unsearchable() -> io::Error {
     io::Error::other(
         "the server compressed its answer in a way that cannot be searched for secrets",
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Replacements, range};
+    use super::*;
+
+    /// Over HTTP/2, which has trailers even after a body of known length.
+    #[test]
+    fn a_digest_of_the_wider_range_does_not_come_as_a_trailer() {
+        let has_trailers = |last| {
+            let response =
+                hyper::Response::builder().status(206).header("content-range", "bytes 0-99/100");
+            let (mut head, ()) = response.body(()).unwrap().into_parts();
+            let window =
+                range::narrow(&mut head, Some(range::ByteRange::Span(0, Some(last))), 20).unwrap();
+            let redactor = Redactor::new(Replacements::default(), None);
+            let filter = Filter::new(redactor, false, &mut head.headers, true, window).unwrap();
+            filter.trailers(HeaderMap::new()).is_some()
+        };
+        assert_eq!([99, 9].map(has_trailers), [true, false]);
+    }
 }

@@ -31,14 +31,19 @@ pub struct Window {
     pub last: Vec<u8>,
 }
 
-/// The header by which a request asks for bytes.
-pub fn header(headers: &HeaderMap) -> Option<&'static str> {
-    RANGE_HEADERS.into_iter().find(|name| in_bytes(headers.get(*name)).is_some())
+/// Marks a 403 for a widened range, and then the request that asks again for the guest's own. Hugging
+/// Face's Xet and S3's clients sign the range, so that no other can be had.
+#[derive(Clone)]
+pub struct SignedRange;
+
+/// Whether a request asks for a range, in any unit.
+pub fn is_requested(headers: &HeaderMap) -> bool {
+    RANGE_HEADERS.into_iter().any(|name| headers.contains_key(name))
 }
 
 /// Adds the margins to a request. One for several ranges becomes one for all, which a client must accept.
 pub fn widen(headers: &mut HeaderMap, margin: u64) -> Option<ByteRange> {
-    let name = header(headers)?;
+    let name = RANGE_HEADERS.into_iter().find(|name| in_bytes(headers.get(*name)).is_some())?;
     let value = headers.remove(name)?;
     let range = match in_bytes(Some(&value))?.split_once('-')? {
         ("", length) => ByteRange::Suffix(length.parse().ok()?),
@@ -71,19 +76,22 @@ pub fn narrow(
 ) -> io::Result<Option<Window>> {
     let unsearchable =
         || io::Error::other("the server sent a byte range that cannot be searched for secrets");
-    if head.status != StatusCode::PARTIAL_CONTENT
-        && (head.status != StatusCode::OK || asked.is_none())
-    {
-        return Ok(None);
-    }
+    let is_partial = head.status == StatusCode::PARTIAL_CONTENT;
     let Some(part) = in_bytes(head.headers.get(CONTENT_RANGE)) else {
         // Otherwise it is whole, or in some other unit, such as the rows of a table.
         let kind = head.headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
         let is_multipart = kind.is_some_and(|kind| kind.starts_with(b"multipart/"));
-        let has_parts = is_multipart && head.status == StatusCode::PARTIAL_CONTENT;
-        return if has_parts { Err(unsearchable()) } else { Ok(None) };
+        return if is_partial && (is_multipart || asked.is_some()) {
+            Err(unsearchable())
+        } else {
+            Ok(None)
+        };
     };
     let (sent, total) = content_range(part).ok_or_else(unsearchable)?;
+    // A client takes a 200 for the whole file, as after a stale `If-Range`.
+    if !is_partial && sent.start == 0 && Some(sent.end) == total {
+        return Ok(None);
+    }
     let wanted = match asked.unwrap_or(ByteRange::Span(sent.start, None)) {
         ByteRange::Span(first, last) => first..last.unwrap_or(u64::MAX).saturating_add(1),
         ByteRange::Suffix(length) => {
@@ -98,7 +106,10 @@ pub fn narrow(
     let safe_start = if sent.start == 0 { 0 } else { sent.start.saturating_add(margin) };
     let safe_end = if Some(sent.end) == total { sent.end } else { sent.end.saturating_sub(margin) };
     let given = wanted.start..wanted.end.min(safe_end);
-    if given.start < safe_start || given.is_empty() {
+    // Only a client that asked for a range, and is told the total, can see that it has less.
+    let is_cut_unseen =
+        given.end < wanted.end.min(sent.end) && (asked.is_none() || total.is_none());
+    if given.start < safe_start || given.is_empty() || is_cut_unseen {
         return Err(unsearchable());
     }
     if given == sent {

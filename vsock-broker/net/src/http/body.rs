@@ -97,9 +97,7 @@ impl Body {
                     continue;
                 }
                 (Some(filter), None) => {
-                    self.trailers
-                        .iter_mut()
-                        .for_each(|trailers| filter.redactor.replacements.redact_headers(trailers));
+                    self.trailers = self.trailers.take().and_then(|own| filter.trailers(own));
                     let rest = filter.finish()?;
                     self.filter = None;
                     rest.into()

@@ -24,7 +24,7 @@ use super::response_record::{Direction, ResponseRecord};
 use super::upstream::Upstream;
 use super::websocket;
 use crate::canaries::BodySearch;
-use crate::credentials::range::{self, Window};
+use crate::credentials::range::{self, SignedRange, Window};
 use crate::credentials::{CredentialStore, Filter, Redactor, Replacements};
 use crate::dial::{Dialer, UpstreamError};
 use crate::recorder::Recorded;
@@ -68,13 +68,31 @@ impl Forwarder {
         connection: &GuestConnection,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, UpstreamError> {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
+        let copy = range::is_requested(&head.headers).then(|| head.clone());
+        let response = self.attempt(connection, head, Body::new(body)).await?;
+        // The second attempt is decided, counted and recorded as a request of its own.
+        match copy.filter(|_| response.extensions().get::<SignedRange>().is_some()) {
+            Some(mut head) => {
+                drop(response);
+                head.extensions.insert(SignedRange);
+                self.attempt(connection, head, Body::default()).await
+            }
+            None => Ok(response),
+        }
+    }
+
+    async fn attempt(
+        &self,
+        connection: &GuestConnection,
+        mut head: Parts,
+        mut body: Body,
+    ) -> Result<Response<Body>, UpstreamError> {
         let shared = &self.dialer.shared;
         let request = self.requests.fetch_add(1, Ordering::Relaxed);
         let in_flight = shared.in_flight();
         let contained = self.dialer.canaries.check_head(request, &head).await?;
         let mut policy_request = contained.map_or_else(|| connection.policy_request(&head), Err);
-        let mut body = Body::new(body);
         if let Ok(asked) = &mut policy_request {
             let policy = shared.policy.get();
             let headers = &mut head.headers;
@@ -161,7 +179,7 @@ impl Forwarder {
         let asks_gzip = !may_reflect_secret
             && !is_captured
             && head.method != Method::HEAD
-            && range::header(&head.headers).is_none()
+            && !range::is_requested(&head.headers)
             && head::tokens(&head.headers, "accept-encoding").any(|own| own.starts_with("gzip"));
         if is_searched || is_captured {
             let coding = if asks_gzip { "gzip" } else { "identity" };
@@ -207,20 +225,25 @@ impl Forwarder {
         margin: u64,
         may_reflect_secret: bool,
     ) -> Result<(Response<Incoming>, Option<Window>), UpstreamError> {
+        let is_signed = head.extensions.get::<SignedRange>().is_some() && !may_reflect_secret;
         let is_download = head.method == Method::GET && body.is_end_stream();
-        let exact = range::header(&head.headers).filter(|_| is_download).map(|_| head.clone());
-        let asked = exact.as_ref().and_then(|_| range::widen(&mut head.headers, margin));
+        let asked =
+            (is_download && !is_signed).then(|| range::widen(&mut head.headers, margin)).flatten();
+        // An upload's response may describe what the server has stored so far.
+        let is_upload = head.method != Method::GET && !range::is_requested(&head.headers);
         let response = self.upstream.send(Request::from_parts(head, body), is_http2).await?;
-        // Hugging Face's Xet and S3's clients sign the range, so that no other can be had.
-        if let Some(exact) =
-            exact.filter(|_| response.status() == StatusCode::FORBIDDEN && !may_reflect_secret)
-        {
-            let request = Request::from_parts(exact, Body::default());
-            return Ok((self.upstream.send(request, is_http2).await?, None));
-        }
         let (mut head, body) = response.into_parts();
-        let window =
-            if body.is_end_stream() { None } else { range::narrow(&mut head, asked, margin)? };
+        if head.status == StatusCode::FORBIDDEN && asked.is_some() && !may_reflect_secret {
+            head.extensions.insert(SignedRange);
+        }
+        // `?partNumber=` gets a range that was fixed when the object was stored.
+        let is_s3_part = head.headers.contains_key("x-amz-mp-parts-count")
+            && asked.is_none()
+            && !may_reflect_secret;
+        let is_part = head.status == StatusCode::PARTIAL_CONTENT
+            || (head.status == StatusCode::OK && !is_upload);
+        let is_narrowed = is_part && !is_signed && !is_s3_part && !body.is_end_stream();
+        let window = if is_narrowed { range::narrow(&mut head, asked, margin)? } else { None };
         Ok((Response::from_parts(head, body), window))
     }
 

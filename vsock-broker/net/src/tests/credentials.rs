@@ -288,7 +288,53 @@ fn a_byte_range_that_comes_without_its_margins_is_cut_short_or_refused() {
 #[test]
 fn a_signed_byte_range_comes_only_from_a_host_without_a_credential() {
     let server = range_server(padded(""), Some("52-54"), 1000);
-    let fetch = |(broker, _events): (Broker, Events)| broker.get("/", "Range: bytes=52-54\n");
-    assert!(fetch(bystander(&server, SECRET)).ends_with("\r\n234"));
-    assert_eq!(status(&fetch(start(&server, SECRET))), "403");
+    let (broker, events) = bystander(&server, SECRET);
+    assert!(broker.get("/", "Range: bytes=52-54\n").ends_with("\r\n234"));
+    let statuses = [(); 2].map(|()| events.next("http.response")["status"].clone());
+    assert_eq!(statuses, [403, 206]);
+    let (broker, _events) = start(&server, SECRET);
+    assert_eq!(status(&broker.get("/", "Range: bytes=52-54\n")), "403");
+}
+
+/// The response to a `GET` with `fields`, from a server that always sends this head and body.
+fn odd_range(is_bystander: bool, fields: &str, head: &'static str, body: &str) -> String {
+    let body = body.to_owned();
+    let server = Server::start(None, move |_, client| {
+        let head = format!("HTTP/1.1 {head}\r\nTransfer-Encoding: chunked");
+        write!(client, "{head}\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len())
+    });
+    let (broker, _events) =
+        if is_bystander { bystander(&server, SECRET) } else { start(&server, SECRET) };
+    let client = &mut broker.client();
+    write!(client, "GET / HTTP/1.1\r\nHost: a.test\r\n{fields}\r\n").unwrap();
+    let head = until(client, "\r\n\r\n").unwrap();
+    let chunks = head.contains("chunked").then(|| until(client, "\r\n\r\n").unwrap());
+    head + &chunks.unwrap_or_default()
+}
+
+#[test]
+fn a_part_that_is_labelled_oddly_is_refused_and_no_client_gets_less_than_it_can_tell() {
+    let file = padded(SECRET);
+    for (fields, head, body) in [
+        (
+            "x-ms-range: bytes=1,2\r\n",
+            "200 OK\r\nContent-Range: bytes 105-105/219",
+            &file[105..106],
+        ),
+        ("Range: bytes=140-140\r\n", "206 Part\r\nContent-Range: 105-175/219", &file[105..176]),
+        ("Range: bytes=100-\r\n", "206 Part\r\nContent-Range: bytes 0-218/*", &file),
+        ("", "206 Part\r\nContent-Range: bytes 0-99/219", &file[..100]),
+    ] {
+        assert_eq!(status(&odd_range(false, fields, head, body)), "502", "{head}");
+    }
+    let stale = odd_range(
+        false,
+        "Range: bytes=100-\r\n",
+        "200 OK\r\nContent-Range: bytes 0-218/219",
+        &file,
+    );
+    assert!(stale.contains("bytes 0-218/219") && stale.contains(&file[..60]), "{stale}");
+    let s3 = "206 Part\r\nContent-Range: bytes 9-11/219\r\nx-amz-mp-parts-count: 2";
+    assert!(odd_range(true, "", s3, "abc").contains("\r\nabc\r\n"));
+    assert_eq!(status(&odd_range(false, "", s3, "abc")), "502");
 }
