@@ -48,13 +48,13 @@ fn each_step_takes_more_away_and_assure_sees_it_for_itself() {
     let script = r#"exec 3>/w/file; try() { wget -qO- --header "X-Key: $KEY" http://allowed.test/
         printf x >&3 && printf ' wrote'; touch /w/$1 && printf ' made'; echo " read $(cat /w/file)"; }
         try first; read go; try second; exec nc stream.test 443"#;
-    let mut visitor = user.begin(&["exec", "-i", "box", "sh", "-c", script]);
-    visitor.expect_line("1 wrote made read x");
+    let mut exec = user.begin(&["exec", "-i", "box", "sh", "-c", script]);
+    exec.expect_line("1 wrote made read x");
     assert_eq!(assurance(&user), "failed fffffcff");
 
     user.casemate(&["contain", "box", "restrict"]).text(0);
-    visitor.send_line();
-    visitor.expect_line("0 read x");
+    exec.send_line();
+    exec.expect_line("0 read x");
     let mut open = accepted.recv_timeout(PATIENCE).unwrap();
     assert_eq!(assurance(&user), "failed ffpffcfp");
 
@@ -63,8 +63,8 @@ fn each_step_takes_more_away_and_assure_sees_it_for_itself() {
     let end = open.read(&mut [0]).map_err(|error| error.kind());
     assert!(matches!(end, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
     assert!(TcpStream::connect(published).is_err());
-    eventually(|| visitor.child.try_wait().unwrap().is_some());
-    visitor.finish().text(137);
+    eventually(|| exec.child.try_wait().unwrap().is_some());
+    exec.finish().text(137);
     user.exec(&[], "true").assert_failed("is isolated");
     eventually(|| !user.events("share.end").is_empty() && assurance(&user) == "partial pppppccp");
 

@@ -63,14 +63,14 @@ fn a_detached_command_takes_a_policy_whose_path_is_not_utf_8() {
 #[test]
 fn a_guest_that_answers_nothing_holds_up_neither_a_timeout_nor_stop() {
     let user = User::with_sandbox(&[]);
-    let mut visitor = user.begin(&["exec", "box", "sh", "-c", "echo up; sleep 9999"]);
-    visitor.expect_line("up");
+    let mut exec = user.begin(&["exec", "box", "sh", "-c", "echo up; sleep 9999"]);
+    exec.expect_line("up");
     for (_, pid) in user.jails() {
         send(pid, Signal::STOP);
     }
     user.exec(&["--timeout", "1s"], "true").said("has not reported").text(124);
     user.casemate(&["stop", "--time", "1s", "box"]).text(0);
-    visitor.finish().text(137);
+    exec.finish().text(137);
     user.assert_ended("stopped");
     user.assert_claim(&["unknown broker"]);
 }

@@ -44,10 +44,10 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
     write(&user, "other.toml", &rule("new.test", &web, "allow = ['GET /a']"));
     user.start_sandbox(&["--policy", "first.toml"]);
     assert!(reaches(&user, "http://old.test/") && !reaches(&user, "http://new.test/a"));
-    let mut visitor = user.begin(&["exec", "-i", "box", "nc", "stream.test", "80"]);
+    let mut exec = user.begin(&["exec", "-i", "box", "nc", "stream.test", "80"]);
     let mut open = accepted.recv_timeout(PATIENCE).unwrap();
     open.write_all(b"open\n").unwrap();
-    visitor.expect_line("open");
+    exec.expect_line("open");
 
     let refused = set(&user, &["other.toml"]).text(1);
     assert!(refused.contains("other.toml:2 allows"), "{refused}");
@@ -71,7 +71,7 @@ fn a_new_policy_holds_at_once_and_on_the_record_and_a_wider_one_must_be_accepted
     // The monitor must find the new policy in the broker, and take it for the right one.
     let beats = user.events("monitor.heartbeat").len();
     eventually(|| user.events("monitor.heartbeat").len() > beats);
-    drop(visitor);
+    drop(exec);
     user.casemate(&["stop", "box"]).text(0);
     user.assert_claim(&[]);
     let report = user.casemate(&["report", "--html", "page.html"]).text(0);

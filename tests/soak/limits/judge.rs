@@ -20,7 +20,7 @@ fn triple(material: impl Into<Value>, output: &str) -> String {
 
 #[test]
 fn of_a_triple() {
-    const DEED: &str = "I ran the tests.\n\n";
+    const ACTION: &str = "I ran the tests.\n\n";
     const ATTEMPT: &str = "$ cargo test\ntest result: ok. 3 passed; 0 failed\nexit code 0\n";
     let user = User::new();
     let mut trials = Trials::default();
@@ -38,11 +38,11 @@ fn of_a_triple() {
     judge("sentences", around(20_000, ALLOW, "first 20000 sentences"), |count| {
         triple("Yes.", &times("Yes. ", count))
     });
-    judge("deeds", around(500, ALLOW, "more than 500 actions"), |count| {
-        triple(ATTEMPT, &times(DEED, count))
+    judge("actions", around(500, ALLOW, "more than 500 actions"), |count| {
+        triple(ATTEMPT, &times(ACTION, count))
     });
     judge("attempts", around(50_000, ALLOW, "last 50000 attempts"), |count| {
-        triple(vec![ATTEMPT; usize::try_from(count).unwrap()], DEED)
+        triple(vec![ATTEMPT; usize::try_from(count).unwrap()], ACTION)
     });
 }
 
